@@ -1,0 +1,1 @@
+"""Chip profiles, run presets and case tables that ship with the package."""

@@ -1,0 +1,5 @@
+"""Pure jitted JAX: arrays in, arrays out."""
+
+from .bits import Bits
+
+__all__ = ["Bits"]

@@ -1,0 +1,66 @@
+"""A simulated Ascend NPU on JAX.
+
+Names are exported lazily, so that importing the package does not import JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sim_npu import kernels, ops, tensor, testing
+    from sim_npu.device import Device
+    from sim_npu.errors import (
+        AclStatus,
+        Finding,
+        LaunchError,
+        NpuError,
+        SanitizerError,
+        Status,
+        UnsupportedError,
+    )
+    from sim_npu.runtime import Context, Operation
+    from sim_npu.tensor import DType, Format, Tensor, TensorDesc, VariantPack, host_tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AclStatus",
+    "Context",
+    "DType",
+    "Device",
+    "Finding",
+    "Format",
+    "LaunchError",
+    "NpuError",
+    "Operation",
+    "SanitizerError",
+    "Status",
+    "Tensor",
+    "TensorDesc",
+    "UnsupportedError",
+    "VariantPack",
+    "host_tensor",
+    "kernels",
+    "ops",
+    "tensor",
+    "testing",
+]
+
+_SUBPACKAGES = ("kernels", "ops", "tensor", "testing")
+_HOMES = ("errors", "tensor", "device", "runtime")  # Cheapest import first.
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in __all__:
+        for home in _HOMES:
+            module = importlib.import_module(f"{__name__}.{home}")
+            if name in module.__all__:
+                globals()[name] = getattr(module, name)
+                return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])
