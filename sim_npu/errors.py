@@ -1,0 +1,126 @@
+"""Statuses, findings and the three kinds of failure."""
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+__all__ = [
+    "AclStatus",
+    "Finding",
+    "LaunchError",
+    "NpuError",
+    "SanitizerError",
+    "Status",
+    "UnsupportedError",
+]
+
+Phase = Literal["create", "infer_shape", "setup", "execute", "runtime"]
+Severity = Literal["error", "warning"]
+
+
+class Status(enum.IntEnum):
+    """ATB's status codes."""
+
+    NO_ERROR = 0
+    ERROR_INVALID_PARAM = 1
+    ERROR_INVALID_GRAPH = 2
+    ERROR_INTERNAL_ERROR = 3
+    ERROR_RT_FAIL = 4
+    ERROR_INVALID_IN_TENSOR_NUM = 5
+    ERROR_INVALID_TENSOR_DTYPE = 6
+    ERROR_INVALID_TENSOR_FORMAT = 7
+    ERROR_INVALID_TENSOR_DIM = 8
+    ERROR_INVALID_TENSOR_SIZE = 9
+    ERROR_OPERATION_NULL_RUNNER = 10
+    ERROR_GRAPH_INFERSHAPE_FUNC_FAIL = 11
+    ERROR_CANN_ERROR = 12
+    ERROR_INVALID_TENSOR_INI_MATCH = 13
+    ERROR_INVALID_TENSOR_ADDR = 14
+    ERROR_INVALID_TENSOR_NUM = 15
+    ERROR_INVALID_TENSOR_DIM_NUM = 16
+    ERROR_INVALID_SINGLE_OPERATION_PARAM = 17
+    ERROR_GRAPH_NODE_RESHAPE_FUNC_FAIL = 18
+    ERROR_INVALID_GRAPH_NODE_CHUNK = 19
+    ERROR_INVALID_CONTEXT_ADDR = 20
+    ERROR_INVALID_STREAM = 21
+    ERROR_INVALID_WORKSPACE_SIZE = 22
+    ERROR_INVALID_WORKSPACE_ADDR = 23
+    ERROR_INVALID_OPERATION_ADDR = 24
+    ERROR_HCCL_FAIL = 25
+    ERROR_OUT_OF_DEVICE_MEMORY = 26
+    ERROR_OUT_OF_HOST_MEMORY = 27
+    ERROR_COMM_EMPTY = 28
+    ERROR_COPY_HOST_MEMORY_FAIL = 29
+
+
+class AclStatus(enum.IntEnum):
+    """The status codes of ACL, the device runtime."""
+
+    ACL_SUCCESS = 0
+    ACL_ERROR_INVALID_PARAM = 100000
+    ACL_ERROR_OP_INPUT_NOT_MATCH = 100021
+    ACL_ERROR_OP_OUTPUT_NOT_MATCH = 100022
+    ACL_ERROR_OP_NOT_FOUND = 100024
+    ACL_ERROR_UNSUPPORTED_DATA_TYPE = 100026
+    ACL_ERROR_FORMAT_NOT_MATCH = 100027
+    ACL_ERROR_RT_PARAM_INVALID = 107000
+    ACL_ERROR_RT_INVALID_DEVICEID = 107001
+    ACL_ERROR_RT_CONTEXT_NULL = 107002
+    ACL_ERROR_RT_STREAM_CAPTURED = 107027
+    ACL_ERROR_RT_EVENT_CAPTURED = 107028
+    ACL_ERROR_RT_STREAM_NOT_CAPTURED = 107029
+    ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT = 107030
+    ACL_ERROR_API_NOT_SUPPORT = 200001
+    ACL_ERROR_RT_FEATURE_NOT_SUPPORT = 207000
+    ACL_ERROR_RT_MEMORY_ALLOCATION = 207001
+    ACL_ERROR_RT_AICORE_EXCEPTION = 507015
+    ACL_ERROR_RT_VECTOR_CORE_EXCEPTION = 507035
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that the device accepts in silence and the caller cannot have meant.
+
+    An `"error"` leaves the result undefined. A `"warning"` leaves it defined, or is unconfirmed.
+    """
+
+    rule: str
+    severity: Severity
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.message} [{self.severity}: {self.rule}]"
+
+
+class NpuError(RuntimeError):
+    """The base of every failure of the simulated device."""
+
+
+class LaunchError(NpuError):
+    """The real stack refuses this too, with `status`, in `phase`. No buffer has changed."""
+
+    def __init__(self, message: str, status: Status | AclStatus, phase: Phase, rule: str) -> None:
+        super().__init__(f"{message} [{phase}: {status.name}, rule {rule}]")
+        self.message = message
+        self.status = status
+        self.phase = phase
+        self.rule = rule
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.message, self.status, self.phase, self.rule)
+
+
+class SanitizerError(NpuError):
+    """The real stack accepts this, then reads garbage or faults. No buffer has changed."""
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self.findings = tuple(findings)
+        super().__init__("\n".join(map(str, self.findings)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.findings,)
+
+
+class UnsupportedError(NpuError):
+    """The real stack has this, and the simulator does not model it."""

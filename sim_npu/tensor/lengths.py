@@ -1,0 +1,83 @@
+"""The small arrays that attention operators read through host addresses at setup."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from absl import logging
+
+from sim_npu.errors import Finding, LaunchError, Status
+from sim_npu.tensor.buffer import reinterpret
+from sim_npu.tensor.desc import report
+from sim_npu.tensor.tensor import Tensor
+
+_INT32 = np.dtype(np.int32)
+
+
+class HostLengths(NamedTuple):
+    """Keys and queries per sequence, as read-only int32 copies."""
+
+    context: np.ndarray
+    query: np.ndarray
+
+
+def _read(host: np.ndarray, count: int, name: str, findings: list[Finding] | None) -> np.ndarray:
+    if host.nbytes < 4 * count:
+        message = (
+            f"{name}: the device reads {count} int32 values from a host buffer of {host.nbytes} "
+            "bytes, and so runs past its end. Pass one int32 per sequence."
+        )
+        report(Finding("tensor.host-overread", "error", message), findings)
+    values = reinterpret(host, _INT32, (count,)).copy()
+    values.flags.writeable = False
+    return values
+
+
+def host_values(
+    tensor: Tensor, name: str = "tensor", findings: list[Finding] | None = None
+) -> np.ndarray:
+    """A flat copy of the host buffer as raw int32, whatever the dtype says. Values are unchecked.
+
+    Reading past the buffer raises `SanitizerError`. Given a `findings` list, it is appended
+    there, and the missing values are -1.
+    """
+    if tensor.host is None:
+        message = (
+            f"{name}: expected host data, got a tensor without any. "
+            "Pass host_tensor(values), or device.tensor(values, host=True)."
+        )
+        raise LaunchError(message, Status.ERROR_INVALID_PARAM, "setup", "tensor.host-data")
+    return _read(tensor.host, tensor.desc.to_mki().numel, name, findings)
+
+
+def host_lengths(
+    context: Tensor, query: Tensor | None = None, findings: list[Finding] | None = None
+) -> HostLengths:
+    """Context lengths, then query lengths if they are needed. The counts are not compared."""
+    keys = host_values(context, "context lengths", findings)
+    if query is None:
+        return HostLengths(keys, np.empty(0, _INT32))
+    return HostLengths(keys, host_values(query, "query lengths", findings))
+
+
+def mask_use_status(
+    inputs: Sequence[Tensor],
+    position: int,
+    batch: int,
+    *,
+    needed: bool = True,
+    findings: list[Finding] | None = None,
+) -> np.ndarray:
+    """Which of `batch` sequences use the mask, from `inputs[position]`.
+
+    Empty if it is not needed or there is no such input. All ones, with a logged warning, if the
+    input has no host data. Otherwise its first `batch` values, whatever its own length; see
+    `host_values` for one that is too short.
+    """
+    if not needed or position >= len(inputs):
+        return np.empty(0, _INT32)
+    host = inputs[position].host
+    if host is None:
+        logging.warning("maskUseStatus has no host data, so every sequence counts as masked.")
+        return np.ones(batch, _INT32)
+    return _read(host, batch, "maskUseStatus", findings)

@@ -1,0 +1,64 @@
+"""The FRACTAL_NZ layout: a matrix cut into column strips of 32 bytes, stored strip by strip."""
+
+from typing import Any
+
+import numpy as np
+
+from sim_npu.tensor.codes import DType
+from sim_npu.tensor.desc import align_up
+
+_STRIPS = {DType.FLOAT16: 16, DType.BF16: 16, DType.INT8: 32}
+_ROWS = 16
+
+
+def nz_strip(dtype: Any) -> int:
+    """How many elements wide a strip is."""
+    dtype = DType.of(dtype)
+    if dtype not in _STRIPS:
+        raise ValueError(f"NZ is defined for float16, bf16 and int8, got {dtype}. Cast first.")
+    return _STRIPS[dtype]
+
+
+def nz_shape(shape: tuple[int, ...], dtype: Any) -> tuple[int, int, int, int]:
+    """The physical shape `[batch, strips, rows, strip width]` of ND matrices `[..., M, N]`."""
+    if len(shape) < 2:
+        raise ValueError(f"NZ needs a matrix or a batch of them, got shape {list(shape)}.")
+    *batch, rows, columns = shape
+    strip = nz_strip(dtype)
+    return int(np.prod(batch)), -(-columns // strip), align_up(rows, _ROWS), strip
+
+
+def to_nz(array: Any) -> np.ndarray:
+    """ND matrices `[..., M, N]` in NZ layout, padded with zeros."""
+    array = np.asarray(array)
+    batch, strips, rows, strip = nz_shape(array.shape, array.dtype)
+    m, n = array.shape[-2:]
+    padded = np.zeros((batch, rows, strips * strip), array.dtype)
+    padded[:, :m, :n] = array.reshape(batch, m, n)
+    return np.ascontiguousarray(padded.reshape(batch, rows, strips, strip).swapaxes(1, 2))
+
+
+def from_nz(array: Any, rows: int | None = None, columns: int | None = None) -> np.ndarray:
+    """NZ `[B, strips, rows, strip width]` as ND `[B, rows, columns]`; by default, uncropped."""
+    array = np.asarray(array)
+    if array.ndim != 4:
+        raise ValueError(f"An NZ array has rank 4, got shape {list(array.shape)}.")
+    batch, strips, height, strip = array.shape
+    if not (0 <= (rows or 0) <= height and 0 <= (columns or 0) <= strips * strip):
+        raise ValueError(f"Cannot crop {height} x {strips * strip} to {rows} x {columns}.")
+    return array.swapaxes(1, 2).reshape(batch, height, strips * strip)[:, :rows, :columns].copy()
+
+
+def cache_to_nz(cache: Any) -> np.ndarray:
+    """A paged cache `[blocks, block size, heads, width]` in NZ layout, block by block."""
+    cache = np.asarray(cache)
+    if cache.ndim != 4:
+        raise ValueError(f"A paged cache has rank 4, got shape {list(cache.shape)}.")
+    blocks, size, heads, width = cache.shape
+    return to_nz(cache.reshape(blocks, size, heads * width))
+
+
+def cache_from_nz(cache: Any, heads: int = 1) -> np.ndarray:
+    """The inverse of `cache_to_nz`."""
+    rows = from_nz(cache)
+    return rows.reshape(*rows.shape[:2], heads, rows.shape[2] // heads)
