@@ -1,10 +1,16 @@
 """Arrays held as raw unsigned bits, which XLA can gather from without copying them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
+
+__all__ = ["Bits", "Operand", "in_place", "narrow", "rearrange", "widen"]
 
 
 @jax.tree_util.register_dataclass
@@ -23,3 +29,43 @@ class Bits:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.array.shape)
+
+
+Operand = jax.Array | np.ndarray | Bits
+
+
+def rearrange(x: Operand, move: Callable[[Any], Any]) -> Operand:
+    """Applies a slice, reshape or other function that only moves elements, keeping bits as bits."""
+    return Bits(move(x.array), x.dtype) if isinstance(x, Bits) else move(x)
+
+
+def widen(x: Operand) -> jax.Array:
+    """Returns the values of `x` as float32, exactly."""
+    if not isinstance(x, Bits):
+        return jnp.asarray(x).astype(jnp.float32)
+    if jnp.dtype(x.dtype) == jnp.bfloat16:  # The upper half of a float32.
+        return lax.bitcast_convert_type(x.array.astype(jnp.uint32) << 16, jnp.float32)
+    return lax.bitcast_convert_type(x.array, x.dtype).astype(jnp.float32)
+
+
+def narrow(x: jax.Array, like: Operand) -> jax.Array | Bits:
+    """Rounds `x` to the dtype of `like`, and returns `Bits` if `like` is."""
+    if isinstance(like, Bits):
+        return Bits(lax.bitcast_convert_type(x.astype(like.dtype), like.array.dtype), like.dtype)
+    return x.astype(like.dtype)
+
+
+def in_place(pool: Operand) -> Operand:
+    """Views a bfloat16 array in host memory as `Bits`, without a copy; returns others unchanged.
+
+    This works only outside `jit`: within it, the bitcast itself would copy the pool.
+    """
+    if isinstance(pool, Bits | jax.core.Tracer) or pool.dtype != jnp.bfloat16:
+        return pool
+    if isinstance(pool, np.ndarray):
+        return Bits(pool.view(np.uint16), pool.dtype)
+    device, *others = pool.devices()
+    if others or device.platform != "cpu":
+        return pool
+    bits = np.asarray(pool).view(np.uint16)
+    return Bits(jax.device_put(bits, device, may_alias=True), pool.dtype)
