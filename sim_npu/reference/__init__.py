@@ -1,0 +1,5 @@
+"""What each operator should compute, in float64 NumPy that shares no code with the kernels."""
+
+from . import mla
+
+__all__ = ["mla"]
