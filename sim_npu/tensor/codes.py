@@ -25,10 +25,18 @@ class _Code(enum.IntEnum):
     def __format__(self, spec: str) -> str:
         return format(str(self), spec)
 
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(self), (self.value,)  # By number: every unlisted code has the same name.
+
     @classmethod
     def from_name(cls, name: str) -> Self:
         """ATB's own lookup: exact and case-sensitive, with `UNDEFINED` for an unknown name."""
         return next((code for code in cls if str(code) == name), cls(-1))
+
+
+def _is_number(value: Any) -> bool:
+    """Whether it is a bare code. A flag, or a format given for a dtype, is a misplaced argument."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool | _Code)
 
 
 class DType(_Code):
@@ -68,7 +76,7 @@ class DType(_Code):
         """The dtype for a code, a name (`"bf16"`, `"bfloat16"`) or a NumPy or JAX dtype."""
         if isinstance(value, cls):
             return value
-        if isinstance(value, numbers.Integral):
+        if _is_number(value):
             return cls(int(value))
         try:
             return _BY_NAME[value] if isinstance(value, str) else _BY_NUMPY[np.dtype(value or "V")]
@@ -82,6 +90,11 @@ class DType(_Code):
         if self not in _NUMPY:
             raise ValueError(f"NumPy has no dtype for {self} (code {self.value}).")
         return _NUMPY[self]
+
+    @property
+    def acl_name(self) -> str:
+        """The name of ACL's constant, such as `ACL_BF16`."""
+        return "ACL_DT_UNDEFINED" if self.name == "UNDEFINED" else f"ACL_{self.name}"
 
     @property
     def atb_size(self) -> int:
@@ -174,8 +187,22 @@ class Format(_Code):
         """The format for a code or a name such as `"nd"` or `"fractal_nz"`."""
         if isinstance(value, cls):
             return value
-        if isinstance(value, numbers.Integral):
+        if _is_number(value):
             return cls(int(value))
         if isinstance(value, str) and value.upper() in cls.__members__:
             return cls[value.upper()]
         raise ValueError(f"Unknown format {value!r}. Use one of: {', '.join(map(str, cls))}.")
+
+    @property
+    def acl_name(self) -> str:
+        """The name of ACL's constant, such as `ACL_FORMAT_ND`."""
+        return _IRREGULAR_ACL_FORMATS.get(self, f"ACL_FORMAT_{self.name}")
+
+
+# Only ACL knows the last three; ATB prints them as undefined.
+_IRREGULAR_ACL_FORMATS: dict[int, str] = {
+    Format.FRACTAL_Z_3D: "ACL_FRACTAL_Z_3D",
+    52: "ACL_FORMAT_FRACTAL_NZ_C0_2",
+    53: "ACL_FORMAT_FRACTAL_NZ_C0_4",
+    54: "ACL_FORMAT_FRACTAL_NZ_C0_8",
+}

@@ -20,6 +20,7 @@ def align_up(value: int, multiple: int) -> int:
     """Rounds up to a multiple as ATB does: dividing toward zero, and giving -1 for multiple 0."""
     if multiple == 0:
         return -1
+    value, multiple = operator.index(value), operator.index(multiple)  # NumPy integers wrap.
     padded = value + multiple - 1
     return abs(padded) // abs(multiple) * abs(multiple) * (-1 if padded < 0 else 1)
 
@@ -76,6 +77,7 @@ class _Desc:
         return self.rank == rank
 
 
+@dataclass(frozen=True, init=False)
 class TensorDesc(_Desc):
     """An ATB descriptor: `TensorDesc("float16", (2, 16, 512), format="nd")`.
 
@@ -107,11 +109,15 @@ class TensorDesc(_Desc):
             return Status.ERROR_INVALID_TENSOR_DIM
         return Status.NO_ERROR if self.has_legal_size else Status.ERROR_INVALID_TENSOR_SIZE
 
+    def same_shape(self, other: "TensorDesc") -> bool:
+        """Whether rank and dims agree. `==` also compares dtype and format."""
+        return self.shape == other.shape
+
     def compare_shape(self, other: "TensorDesc") -> Status:
         """How the two shapes differ, as a status. Dtype and format play no part."""
         if self.rank != other.rank:
             return Status.ERROR_INVALID_TENSOR_DIM_NUM
-        return Status.NO_ERROR if self.shape == other.shape else Status.ERROR_INVALID_TENSOR_DIM
+        return Status.NO_ERROR if self.same_shape(other) else Status.ERROR_INVALID_TENSOR_DIM
 
     def to_mki(self) -> "MkiTensorDesc":
         return MkiTensorDesc(self.dtype, self.shape, self.format)

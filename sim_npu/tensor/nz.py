@@ -1,5 +1,6 @@
 """The FRACTAL_NZ layout: a matrix cut into column strips of 32 bytes, stored strip by strip."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,11 @@ def nz_strip(dtype: Any) -> int:
 
 def nz_shape(shape: tuple[int, ...], dtype: Any) -> tuple[int, int, int, int]:
     """The physical shape `[batch, strips, rows, strip width]` of ND matrices `[..., M, N]`."""
-    if len(shape) < 2:
+    if len(shape) < 2 or min(shape) < 0:
         raise ValueError(f"NZ needs a matrix or a batch of them, got shape {list(shape)}.")
     *batch, rows, columns = shape
     strip = nz_strip(dtype)
-    return int(np.prod(batch)), -(-columns // strip), align_up(rows, _ROWS), strip
+    return math.prod(map(int, batch)), -(-columns // strip), align_up(rows, _ROWS), strip
 
 
 def to_nz(array: Any) -> np.ndarray:
@@ -39,10 +40,18 @@ def to_nz(array: Any) -> np.ndarray:
 
 
 def from_nz(array: Any, rows: int | None = None, columns: int | None = None) -> np.ndarray:
-    """NZ `[B, strips, rows, strip width]` as ND `[B, rows, columns]`; by default, uncropped."""
+    """NZ `[B, strips, rows, strip width]` as ND `[B, rows, columns]`; by default, uncropped.
+
+    It also takes the five-axis form `[B, strips, rows / 16, 16, strip width]` of the same bytes.
+    """
     array = np.asarray(array)
+    if array.ndim == 5 and array.shape[3] == _ROWS:
+        array = array.reshape(*array.shape[:2], array.shape[2] * _ROWS, array.shape[4])
     if array.ndim != 4:
-        raise ValueError(f"An NZ array has rank 4, got shape {list(array.shape)}.")
+        raise ValueError(
+            f"An NZ array has rank 4, or 5 with tiles of {_ROWS} rows, got shape "
+            f"{list(array.shape)}. Reshape it to nz_shape(shape, dtype)."
+        )
     batch, strips, height, strip = array.shape
     if not (0 <= (rows or 0) <= height and 0 <= (columns or 0) <= strips * strip):
         raise ValueError(f"Cannot crop {height} x {strips * strip} to {rows} x {columns}.")
@@ -58,7 +67,18 @@ def cache_to_nz(cache: Any) -> np.ndarray:
     return to_nz(cache.reshape(blocks, size, heads * width))
 
 
-def cache_from_nz(cache: Any, heads: int = 1) -> np.ndarray:
-    """The inverse of `cache_to_nz`."""
-    rows = from_nz(cache)
+def cache_from_nz(
+    cache: Any, heads: int = 1, *, block_size: int | None = None, width: int | None = None
+) -> np.ndarray:
+    """The inverse of `cache_to_nz`.
+
+    Padding cannot be told from data, so give `block_size` unless it is a multiple of 16, and
+    `width` unless `heads * width` fills whole strips.
+    """
+    rows = from_nz(cache, block_size, None if width is None else heads * width)
+    if heads < 1 or rows.shape[2] % heads:
+        raise ValueError(
+            f"Cannot split {rows.shape[2]} columns into {heads} heads. "
+            "Pass the heads and width of the ND cache."
+        )
     return rows.reshape(*rows.shape[:2], heads, rows.shape[2] // heads)
