@@ -93,6 +93,20 @@ class Buffer:
         bits = np.ascontiguousarray(data).view(_bits_dtype(data.dtype))
         self._array = jax.device_put(bits, self.jax_device)
 
+    def write_rows(self, index: np.ndarray, rows: np.ndarray) -> None:
+        """With the buffer viewed as rows as wide as those of `rows`, replaces the indexed ones."""
+        if not len(index):
+            return
+        data = np.ascontiguousarray(rows).reshape(len(index), -1).view(np.uint8)
+        whole = aligned_copy(self.peek(np.dtype(np.uint8), (self.nbytes,)))
+        width = data.shape[1]
+        whole[: self.nbytes // width * width].reshape(-1, width)[index] = data
+        self.write(whole)
+
+    def poison(self) -> None:
+        """Makes every byte undefined again."""
+        self._array, self._fill = None, POISON
+
     def wait(self) -> None:
         """Blocks until the last write has landed."""
         if self._array is not None:

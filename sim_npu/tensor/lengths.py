@@ -9,9 +9,10 @@ from absl import logging
 from sim_npu.errors import Finding, LaunchError, Status
 from sim_npu.tensor.buffer import reinterpret
 from sim_npu.tensor.desc import report
-from sim_npu.tensor.tensor import Tensor
+from sim_npu.tensor.tensor import MkiTensor, Tensor
 
 _INT32 = np.dtype(np.int32)
+_LONGEST_OVERREAD = 1 << 20
 
 
 class HostLengths(NamedTuple):
@@ -28,13 +29,14 @@ def _read(host: np.ndarray, count: int, name: str, findings: list[Finding] | Non
             "bytes, and so runs past its end. Pass one int32 per sequence."
         )
         report(Finding("tensor.host-overread", "error", message), findings)
+        count = min(count, _LONGEST_OVERREAD)
     values = reinterpret(host, _INT32, (count,)).copy()
     values.flags.writeable = False
     return values
 
 
 def host_values(
-    tensor: Tensor, name: str = "tensor", findings: list[Finding] | None = None
+    tensor: Tensor | MkiTensor, name: str = "tensor", findings: list[Finding] | None = None
 ) -> np.ndarray:
     """A flat copy of the host buffer as raw int32, whatever the dtype says. Values are unchecked.
 
@@ -47,7 +49,8 @@ def host_values(
             "Pass host_tensor(values), or device.tensor(values, host=True)."
         )
         raise LaunchError(message, Status.ERROR_INVALID_PARAM, "setup", "tensor.host-data")
-    return _read(tensor.host, tensor.desc.to_mki().numel, name, findings)
+    desc = tensor.desc if isinstance(tensor, MkiTensor) else tensor.desc.to_mki()
+    return _read(tensor.host, desc.numel, name, findings)
 
 
 def host_lengths(
@@ -70,14 +73,21 @@ def mask_use_status(
 ) -> np.ndarray:
     """Which of `batch` sequences use the mask, from `inputs[position]`.
 
-    Empty if it is not needed or there is no such input. All ones, with a logged warning, if the
-    input has no host data. Otherwise its first `batch` values, whatever its own length; see
-    `host_values` for one that is too short.
+    Empty if it is not needed or there is no such input. All ones if the input has no host data,
+    with a warning that is logged, or appended to `findings`. Otherwise its first `batch` values,
+    whatever its own length; see `host_values` for one that is too short.
     """
-    if not needed or position >= len(inputs):
+    if not needed or not 0 <= position < len(inputs) or batch <= 0:
         return np.empty(0, _INT32)
     host = inputs[position].host
     if host is None:
-        logging.warning("maskUseStatus has no host data, so every sequence counts as masked.")
+        message = (
+            "maskUseStatus has no host data, so it counts as all ones: every sequence is masked. "
+            "Pass host_tensor(values)."
+        )
+        if findings is None:
+            logging.warning(message)
+        else:
+            findings.append(Finding("tensor.status-without-host", "warning", message))
         return np.ones(batch, _INT32)
     return _read(host, batch, "maskUseStatus", findings)

@@ -22,7 +22,8 @@ class _Storage:
     def _bind(
         self, desc: Any, buffer: Buffer | None, host: np.ndarray | None, data_size: int | None
     ) -> None:
-        self.desc, self.buffer, self.host = desc, buffer, host
+        self.desc, self.buffer = desc, buffer
+        self.host = host if host is None or isinstance(host, np.ndarray) else as_array(host)
         if data_size is None:
             data_size = 0 if buffer is None and host is None else desc.nbytes
         self.data_size = data_size
@@ -66,14 +67,13 @@ class Tensor(_Storage):
 
     def peek(self) -> np.ndarray:
         """The contents without a copy, to be read and dropped before the next launch."""
-        dtype, shape = self.desc.dtype.numpy, self.shape
+        shape = self.shape
+        if min(shape, default=0) < 0 or not (self.has_data or 0 in shape):
+            raise ValueError(f"This tensor ({self}) has no memory. Allocate it with device.empty.")
+        dtype = self.desc.dtype.numpy
         if self.buffer is not None:
             return self.buffer.peek(dtype, shape)
-        if self.host is not None:
-            return reinterpret(self.host, dtype, shape)
-        if 0 in shape:
-            return np.empty(shape, dtype)
-        raise ValueError(f"This tensor ({self}) has no memory. Allocate it with device.empty.")
+        return np.empty(shape, dtype) if self.host is None else reinterpret(self.host, dtype, shape)
 
     def numpy(self) -> np.ndarray:
         """A copy of the device buffer, or of the host array if there is no device buffer."""
@@ -86,6 +86,15 @@ class Tensor(_Storage):
         if narrow != data.dtype and narrow.kind in "iu" and (data.astype(narrow) != data).any():
             raise ValueError(f"These {data.dtype} values do not fit JAX's {narrow}. Use .numpy().")
         return jax.device_put(data, self.buffer.jax_device if self.buffer else None)
+
+    def overwrite(self, data: np.ndarray) -> None:
+        """Puts `data` over the leading bytes of what `peek` reads. Users call `Device.copy`."""
+        if self.buffer is not None:
+            self.buffer.write(data)
+        elif self.host is not None:
+            whole = np.array(self.host, order="C")
+            whole.reshape(-1).view(np.uint8)[: data.nbytes] = data.reshape(-1).view(np.uint8)
+            self.host[...] = whole
 
     def to_mki(self) -> "MkiTensor":
         """The same memory under a Mki descriptor."""
@@ -114,8 +123,12 @@ class MkiTensor(_Storage):
 def as_array(values: Any) -> np.ndarray:
     """A NumPy array in native byte order. Python numbers become int32 or float32."""
     array = np.asarray(values)
-    if not hasattr(values, "dtype") and array.dtype.kind in "if":
-        return np.asarray(values, np.int32 if array.dtype.kind == "i" else np.float32)
+    if not hasattr(values, "dtype") and array.dtype.kind in "iuf":
+        if array.dtype.kind == "f":
+            return array.astype(np.float32)
+        if (array.astype(np.int32) != array).any():
+            raise ValueError("These integers do not fit int32. Pass a NumPy array of their dtype.")
+        return array.astype(np.int32)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 

@@ -1,0 +1,81 @@
+"""One use of an operator, as its rules and its kernel see it."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import chex
+import numpy as np
+
+from sim_npu.device import Chip
+from sim_npu.errors import Finding
+from sim_npu.gate.signature import Signature
+from sim_npu.kernels import Bits
+from sim_npu.tensor import Buffer, Tensor, TensorDesc, VariantPack, host_values
+
+
+class Call:
+    """Descriptors by slot name (`call["query"]`) and, from setup on, the tensors behind them."""
+
+    def __init__(self, signature: Signature, chip: Chip, descs: Sequence[TensorDesc] = ()) -> None:
+        self.signature = signature
+        self.chip = chip
+        self.descs = dict(zip(signature.slots, descs, strict=False))
+        self.tensors: dict[str, Tensor] = {}
+        self.dims = chex.Dimensions()
+        """The named axes that shape rules have bound so far."""
+        self.findings: list[Finding] = []
+        """What reading host data turned up; reported when the launch runs."""
+        self.host_data: dict[str, np.ndarray] = {}
+
+    def __getitem__(self, slot: str) -> TensorDesc:
+        return self.descs[slot]
+
+    def __contains__(self, slot: str) -> bool:
+        """Whether this mode has the slot, and the caller filled it."""
+        return slot in self.descs and not self.descs[slot].is_empty
+
+    def dim(self, slot: str, axis: int) -> int:
+        """An extent, or 0 beyond the rank: some rules read one before the rank is checked."""
+        shape = self.descs[slot].shape
+        return shape[axis] if -len(shape) <= axis < len(shape) else 0
+
+    def label(self, slot: str) -> str:
+        return self.signature.label(slot)
+
+    def on(self, pack: VariantPack) -> "Call":
+        """The same call, with the same host data, on the memory of `pack`."""
+        call = copy.copy(self)
+        call.tensors = dict(zip(self.signature.slots, pack.inputs + pack.outputs, strict=True))
+        return call
+
+    def host(self, slot: str) -> np.ndarray:
+        """The slot's host values as flat int32, copied the first time they are asked for."""
+        if slot not in self.host_data:
+            name = f"{self.signature.name} {self.label(slot)}"
+            self.host_data[slot] = host_values(self.tensors[slot], name, self.findings)
+        return self.host_data[slot]
+
+    def array(
+        self, slot: str, shape: tuple[int, ...] | None = None, dtype: Any = None
+    ) -> np.ndarray:
+        """Device contents as a read-only view, under the slot's or another shape and dtype."""
+        return self.buffer(slot).peek(*self._view(slot, shape, dtype))
+
+    def bits(self, slot: str, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Bits:
+        """Device contents as a kernel argument."""
+        return self.buffer(slot).bits(*self._view(slot, shape, dtype))
+
+    def buffer(self, slot: str) -> Buffer:
+        buffer = self.tensors[slot].buffer
+        assert buffer is not None, "The launch path checks this before any kernel runs."
+        return buffer
+
+    def _view(
+        self, slot: str, shape: tuple[int, ...] | None, dtype: Any
+    ) -> tuple[np.dtype, tuple[int, ...]]:
+        desc = self.descs[slot]
+        return (
+            desc.dtype.numpy if dtype is None else np.dtype(dtype),
+            desc.shape if shape is None else shape,
+        )

@@ -1,0 +1,111 @@
+"""Signatures: an operator's slots, its dtype and format table, and its rules, all as data."""
+
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from sim_npu.errors import Status
+from sim_npu.tensor import DType, Format
+
+if TYPE_CHECKING:
+    from sim_npu.gate.call import Call
+
+Combination = Mapping[str, DType | Format]
+"""One row of a dtype and format table: a value for each variable that the slots name."""
+
+HALF: tuple[Combination, ...] = ({"half": DType.FLOAT16}, {"half": DType.BF16})
+
+Problem = str | Literal[False] | None
+
+
+def fold(name: str) -> str:
+    """The form in which `kv_cache` and `kvCache` are the same name."""
+    return name.replace("_", "").lower()
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One input or output.
+
+    `dtype` and `format` are fixed, or name a variable of the signature's table; a dtype of
+    `None` is free. `shape` is for the reader: the rules do the checking.
+    """
+
+    name: str
+    shape: str
+    dtype: DType | str | None = "half"
+    format: Format | str = Format.ND
+    host: bool = False
+    """Read through the host address at setup, not on the device at execute."""
+    optional: bool = False
+    """May be an empty tensor."""
+    in_place: str | None = None
+    """For an output: the input whose buffer the caller is expected to pass here too."""
+
+    def resolve(self, combination: Combination) -> tuple[Any, Any]:
+        """The dtype and format that this slot has in one row of the table."""
+        dtype, format = self.dtype, self.format
+        return (
+            combination[dtype] if isinstance(dtype, str) else dtype,
+            combination[format] if isinstance(format, str) else format,
+        )
+
+
+class Stage(enum.Enum):
+    """When a rule runs. The value is how the reference prints it."""
+
+    CREATE = "create"
+    INFER = "infer-shape"
+    DESCRIPTORS = "infer-shape, setup"
+    SETUP = "setup"
+    HOST = "setup, on host data"
+    PLAN = "execute (setup succeeds)"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Something that must hold, or the device refuses with `status`.
+
+    `problem` gives a description of what is wrong, or something false if the rule holds.
+    """
+
+    name: str
+    status: Status
+    text: str
+    fix: str
+    problem: Callable[["Call"], Problem]
+    stage: Stage = Stage.DESCRIPTORS
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """What one operator takes in one mode. Rules run in order, and the first broken one decides."""
+
+    name: str
+    inputs: tuple[Slot, ...] = ()
+    outputs: tuple[Slot, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    table: tuple[Combination, ...] = HALF
+    checked: bool = True
+    """Whether the device enforces the table. If not, it is what the kernel assumes."""
+
+    @cached_property
+    def slots(self) -> dict[str, Slot]:
+        return {slot.name: slot for slot in (*self.inputs, *self.outputs)}
+
+    @cached_property
+    def _by_folded_name(self) -> dict[str, str]:
+        return {fold(slot.name): slot.name for slot in self.inputs}
+
+    def label(self, name: str) -> str:
+        """How messages name a slot: `input 2 (kvCache)`."""
+        slot = self.slots[name]
+        if slot in self.inputs:
+            return f"input {self.inputs.index(slot)} ({name})"
+        return f"output {self.outputs.index(slot)} ({name})"
+
+    def input_name(self, spelling: str) -> str | None:
+        """The input that `spelling` means, in snake_case or camelCase."""
+        return self._by_folded_name.get(fold(spelling))

@@ -1,0 +1,179 @@
+"""The operator protocol: what an operator declares, and what it hands the launch path."""
+
+import dataclasses
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from sim_npu.errors import Finding, LaunchError, Severity, Status
+from sim_npu.gate import Call, Rule, Signature, parameter
+from sim_npu.kernels import Bits
+from sim_npu.ops.params import json_key
+from sim_npu.tensor import TensorDesc
+
+Arrays = Mapping[str, np.ndarray]
+"""NumPy arrays by slot name, in slot order. An absent optional slot is left out."""
+
+
+class Hazard(NamedTuple):
+    """A finding, and which parts of the launch it leaves undefined."""
+
+    finding: Finding
+    spoils: Collection[int] | None
+    """Parts in the operator's own terms, usually sequences; `None` for the whole launch."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """Something that the device does not check and the sanitizer does."""
+
+    name: str
+    severity: Severity
+    text: str
+    fix: str
+
+    def found(self, call: Call, problem: str, spoils: Iterable[int] | None = None) -> Hazard:
+        """An error spoils the whole launch unless `spoils` narrows it; a warning spoils nothing."""
+        message = f"{call.signature.name} {problem}. {self.fix}"
+        finding = Finding(self.name, self.severity, message)
+        if self.severity == "warning":
+            return Hazard(finding, ())
+        return Hazard(finding, None if spoils is None else set(map(int, spoils)))
+
+
+class Rows(NamedTuple):
+    """A partial write: with the output viewed as rows of `data`'s width, these rows change."""
+
+    index: np.ndarray
+    data: np.ndarray
+
+
+Write = np.ndarray | Bits | Rows
+
+
+class Cost(NamedTuple):
+    """The arithmetic and the memory traffic that a launch cannot avoid."""
+
+    flops: int
+    bytes: int
+
+
+class Tolerance(NamedTuple):
+    """How close is right: every element within `band * max(1, |reference|)`."""
+
+    band: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operator:
+    """An operator's parameters, and everything that follows from them.
+
+    Subclasses are frozen dataclasses whose fields come from `params.param`. Building one checks
+    only the values' types; `Operation` runs the creation rules.
+    """
+
+    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Named parameter sets that between them reach every slot; the first is the typical one."""
+    refused_modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Parameter sets that are created but never launch, so that their rules get documented."""
+    checks: ClassVar[tuple[Check, ...]] = ()
+    reuses_plan: ClassVar[bool] = True
+    """Whether a setup with the last setup's input descriptors keeps its plan."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = self._convert(field, field.metadata["kind"].from_python, vars(self)[field.name])
+            object.__setattr__(self, field.name, value)
+
+    @classmethod
+    def _convert(cls, field: dataclasses.Field, convert: Callable[[Any], Any], value: Any) -> Any:
+        try:
+            return convert(value)
+        except ValueError as expected:
+            raise LaunchError(
+                f"{cls.__name__} parameter {json_key(field)}: expected {expected}, "
+                f"got {reprlib.repr(value)}.",
+                Status.ERROR_INVALID_PARAM,
+                "create",
+                "param.type",
+            ) from None
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        """Reads ATB's JSON as ATB does: unknown keys are ignored, and integers wrap."""
+        return cls(
+            **{
+                field.name: cls._convert(field, field.metadata["kind"].from_json, values[key])
+                for field in dataclasses.fields(cls)
+                if (key := json_key(field)) in values
+            }
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            json_key(field): field.metadata["kind"].to_json(getattr(self, field.name))
+            for field in dataclasses.fields(self)
+            if field.name != "rsv" or any(getattr(self, field.name))
+        }
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    # What the gate needs.
+
+    def creation_rules(self) -> Iterable[Rule]:
+        return ()
+
+    def signature(self) -> Signature:
+        """The slots and rules of this mode. Called only once the creation rules hold."""
+        raise NotImplementedError
+
+    def infer(self, call: Call) -> Sequence[TensorDesc]:
+        """The output descriptors, from inputs that have passed the gate."""
+        raise NotImplementedError
+
+    # What a launch needs.
+
+    def plan(self, call: Call) -> Any:
+        """Whatever setup works out from descriptors and host data. It must not change later."""
+        return None
+
+    def scratch_bytes(self, call: Call) -> int:
+        return 0
+
+    def unread(self, call: Call, plan: Any) -> Collection[str]:
+        """The inputs that this launch never looks at, so that nothing about them matters."""
+        return ()
+
+    def sanitize(self, call: Call, plan: Any) -> Iterable[Hazard]:
+        """Looks for what the device would get wrong. It stops after one that spoils everything."""
+        return ()
+
+    def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> Mapping[str, Write]:
+        """The new contents of the outputs, by slot. The `spoiled` parts come out as NaN."""
+        raise NotImplementedError
+
+    def cost(self, call: Call, plan: Any) -> Cost:
+        return Cost(0, sum(desc.nbytes for desc in call.descs.values()))
+
+    # What a test needs.
+
+    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
+        """Valid inputs, in slot order. `dtype` is the half type, and `sizes` have defaults."""
+        raise NotImplementedError
+
+    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        """The outputs in float64, computed without the kernel. Rows left unwritten are zero."""
+        raise NotImplementedError
+
+    def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
+        """How close `output` must be to the reference, given the inputs' descriptors."""
+        return Tolerance(0.0)
+
+
+def reserved_rule(name: str, rsv: tuple[int, ...]) -> Rule:
+    return parameter(name, "rsv to be all zeros", not any(rsv), "a non-zero byte", "Leave it out.")

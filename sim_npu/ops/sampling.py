@@ -1,0 +1,80 @@
+"""Pieces from which operators build valid random inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+SCORE_SPREAD = 3.0
+"""The standard deviation of attention scores. A flat softmax would hide a wrong or missing key."""
+
+MAX_SAMPLE_TOKENS = 1 << 23
+
+
+def normal(
+    rng: np.random.Generator, shape: tuple[int, ...], dtype: Any, spread: float = 1.0
+) -> np.ndarray:
+    values = rng.standard_normal(shape, np.float32)
+    values *= spread
+    return values.astype(dtype)
+
+
+def lengths_array(values: Any, name: str, batch: int | None = None) -> np.ndarray:
+    """Lengths as int32 `[batch]`; one number serves every sequence."""
+    array = np.atleast_1d(values)
+    if array.ndim != 1 or not array.size or array.dtype.kind not in "iu" or array.min() < 0:
+        raise ValueError(f"{name} must be whole numbers, none negative, got {values!r}.")
+    if batch is not None:
+        if array.size not in (1, batch):
+            raise ValueError(f"{name} must have 1 or {batch} entries, got {array.size}.")
+        array = np.broadcast_to(array, batch)
+    if (total := sum(array.tolist())) > MAX_SAMPLE_TOKENS:
+        raise ValueError(f"{name} add up to {total}; at most {MAX_SAMPLE_TOKENS} are generated.")
+    return array.astype(np.int32)
+
+
+def paged_cache(
+    rng: np.random.Generator,
+    lengths: np.ndarray,
+    parts: Sequence[tuple[int, np.dtype]],
+    *,
+    block_size: int,
+    blocks: int | None = None,
+    table_width: int | None = None,
+    shared_blocks: int = 0,
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """A block table over shuffled blocks, and an ND cache for each `(width, dtype)` of `parts`.
+
+    All sequences share their first `shared_blocks` blocks. Rows that no sequence attends hold NaN
+    (int8: -128), and unused table entries hold -1.
+    """
+    pages = -(-lengths // block_size)
+    shared = min(shared_blocks, int(pages.max()))
+    needed = shared + int(np.maximum(pages - shared, 0).sum())
+    blocks = needed + 1 if blocks is None else blocks
+    width = max(int(pages.max()), 1) if table_width is None else table_width
+    if blocks < max(needed, 1) or width < max(pages.max(), 1):
+        raise ValueError(
+            f"These lengths need {needed} blocks and a table {pages.max()} wide, "
+            f"got blocks={blocks} and table_width={width}."
+        )
+    if max(blocks * block_size, len(lengths) * width) > 2 * MAX_SAMPLE_TOKENS:
+        raise ValueError(f"blocks={blocks} or table_width={width} is too large to generate.")
+    free = iter(rng.permutation(blocks).tolist())
+    prefix = [next(free) for _ in range(shared)]
+    table = np.full((len(lengths), width), -1, np.int32)
+    filled = np.zeros(blocks, int)
+    for row, length, count in zip(table, lengths, pages, strict=True):
+        row[:count] = prefix[:count] + [next(free) for _ in range(count - shared)]
+        rows = np.minimum(length - block_size * np.arange(count), block_size)
+        filled[row[:count]] = np.maximum(filled[row[:count]], rows)
+    caches = []
+    for columns, dtype in parts:
+        int8 = dtype == np.int8
+        cache = np.full((blocks, block_size, 1, columns), dtype.type(-128 if int8 else np.nan))
+        for block in np.flatnonzero(filled):
+            shape = (filled[block], 1, columns)
+            values = rng.integers(-127, 128, shape, np.int8) if int8 else normal(rng, shape, dtype)
+            cache[block, : filled[block]] = values
+        caches.append(cache)
+    return table, caches
