@@ -45,9 +45,9 @@ class Check:
 
 
 class Rows(NamedTuple):
-    """A partial write: with the output viewed as rows of `data`'s width, these rows change."""
+    """A partial write: the output is viewed as rows like those of `data`, and rows `at` change."""
 
-    index: np.ndarray
+    at: np.ndarray
     data: np.ndarray
 
 

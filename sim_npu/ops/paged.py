@@ -127,15 +127,15 @@ def attend_paged(
 
         tables = np.zeros((batch, bucket(pages, _TABLE_WIDTH)), np.int32)
         tables[: len(owners), :pages] = table[owners, :pages]
-        extra = {}
+        extra: dict[str, Any] = {}
         if bias is not None:
             starts = np.zeros(batch, np.int32)
             starts[: len(owners)] = bias[0][owners]
             extra = {"bias": spread(bias[1]), "bias_start": starts}
-        queries = [each if exact else Bits(spread(each.array), each.dtype) for each in (q, q_rope)]
+        plain, rope = (x if exact else Bits(spread(x.array), x.dtype) for x in (q, q_rope))
         seen = visible.astype(np.int32) if exact else spread(visible.astype(np.int32))
         out, lse = mla_decode(
-            *queries, kv, kv_rope, tables, seen, return_lse=True, **extra, **options
+            plain, rope, kv, kv_rope, tables, seen, return_lse=True, **extra, **options
         )
         if exact:
             return out, lse

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
 from sim_npu.device import Device
 from sim_npu.gate import Call, Signature
@@ -110,6 +109,6 @@ def _wrong_dtypes(signature: Signature, descs: tuple[tuple[str, TensorDesc], ...
 
 def _write(buffer: Buffer, write: Write) -> None:
     if isinstance(write, Rows):
-        buffer.write_rows(np.asarray(write.index), write.data)
+        buffer.write_rows(write.at, write.data)
     else:
         buffer.write(write)

@@ -106,23 +106,22 @@ class MultiLatentAttention(MlaParams):
             MaskType.SWA_NORM: "swa",
         }
         mode, given = Mode.of(self), list(inputs.values())
-        shared: dict[str, Any] = {
+        options: dict[str, Any] = {
             "scale": self.qk_scale,
             "mask": inputs.get("mask"),
             "mask_kind": kinds.get(self.mask_type),
         }
         if self._prefill:
-            heads = {"heads": self.head_num, "kv_heads": self.kv_head_num}
-            return [oracle.prefill(*given[:7], window=self.window_size, **heads, **shared)]
-        out, lse = oracle.paged(
-            *given[:6],
+            options.update(heads=self.head_num, kv_heads=self.kv_head_num, window=self.window_size)
+            return [oracle.prefill(*given[:7], **options)]
+        options.update(
             cache="int8" if mode.int8 else "nz" if mode.nz else "nd",
             q_seqlen=inputs.get("qSeqlen"),
             qk_descale=inputs.get("qkDescale"),
             pv_descale=inputs.get("pvDescale"),
             mask_use_status=inputs.get("maskUseStatus"),
-            **shared,
         )
+        out, lse = oracle.paged(*given[:6], **options)
         return [out, lse] if mode.ring else [out]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:

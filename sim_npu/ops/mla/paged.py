@@ -75,7 +75,10 @@ def compute(p: MlaParams, call: Call, plan: Plan, spoiled: Collection[int]) -> d
         qk, pv = (call.array(name, (p.head_num,)) for name in ("qkDescale", "pvDescale"))
         quant = Int8(qk, pv, tile=512 if plan.per_token else 128)
     out, lse = attend_paged(
-        *map(call.bits, ("query", "queryRope", "kvCache", "kvCacheRope")),
+        call.bits("query"),
+        call.bits("queryRope"),
+        call.bits("kvCache"),
+        call.bits("kvCacheRope"),
         call.array("blockTables"),
         counts,
         visible,

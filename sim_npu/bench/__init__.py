@@ -1,0 +1,1 @@
+"""Workloads, peers and timing behind `sim-npu bench` and `benchmarks/`. Not a public API."""

@@ -1,0 +1,32 @@
+import contextlib
+
+import jax.monitoring
+import pytest
+
+import sim_npu as npu
+
+_compilations = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, _, **details: (
+        _compilations.append(details) if event.endswith("backend_compile_duration") else None
+    )
+)
+
+
+@pytest.fixture
+def device():
+    """A device on which any finding fails the test."""
+    return npu.Device(sanitize="strict")
+
+
+@pytest.fixture
+def compilations():
+    """`with compilations() as seen:` lists every XLA compilation in the block."""
+
+    @contextlib.contextmanager
+    def watch():
+        seen, before = [], len(_compilations)
+        yield seen
+        seen += _compilations[before:]
+
+    return watch

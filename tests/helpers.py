@@ -1,0 +1,43 @@
+"""Shorthand that many test files share."""
+
+import contextlib
+
+import pytest
+
+import sim_npu as npu
+from sim_npu import testing
+
+SCALE = 192**-0.5
+
+
+def mla(heads=16, **params):
+    """Paged MLA parameters; decode over an ND cache unless `params` say otherwise."""
+    defaults = {"head_num": heads, "kv_head_num": 1, "qk_scale": SCALE, "cache_mode": "krope_ctkv"}
+    return npu.ops.MultiLatentAttention(**defaults | params)
+
+
+def check(params, inputs, device=None):
+    """Launches, compares every output with the float64 reference, and returns the outputs."""
+    outputs = testing.launch(params, inputs, device or npu.Device(sanitize="strict"))
+    expected = testing.reference(params, inputs)
+    for comparison in testing.compare_outputs(params, inputs, outputs, expected):
+        assert comparison.passed, comparison
+    return outputs
+
+
+@contextlib.contextmanager
+def refused(status, phase, rule=None, match=None):
+    """Expects a `LaunchError`; `status` is the end of the status's name."""
+    with pytest.raises(npu.LaunchError, match=match) as caught:
+        yield caught
+    assert caught.value.status.name.endswith(status), caught.value
+    assert caught.value.phase == phase, caught.value
+    assert rule in (None, caught.value.rule), caught.value
+
+
+@contextlib.contextmanager
+def found(rule, severity="error", match=None):
+    """Expects a `SanitizerError` with exactly this finding."""
+    with pytest.raises(npu.SanitizerError, match=match) as caught:
+        yield caught
+    assert [(f.rule, f.severity) for f in caught.value.findings] == [(rule, severity)]
