@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-__all__ = ["Bits", "Operand", "in_place", "narrow", "rearrange", "widen"]
+__all__ = ["Bits", "Operand", "as_bits", "in_place", "narrow", "rearrange", "widen"]
 
 
 @jax.tree_util.register_dataclass
@@ -48,11 +48,9 @@ def widen(x: Operand) -> jax.Array:
     return lax.bitcast_convert_type(x.array, x.dtype).astype(jnp.float32)
 
 
-def narrow(x: jax.Array, like: Operand) -> jax.Array | Bits:
-    """Rounds `x` to the dtype of `like`, and returns `Bits` if `like` is."""
-    if isinstance(like, Bits):
-        return Bits(lax.bitcast_convert_type(x.astype(like.dtype), like.array.dtype), like.dtype)
-    return x.astype(like.dtype)
+def narrow(x: jax.Array, dtype: DTypeLike) -> Bits:
+    """Rounds `x` to the nearest values of `dtype`, as `Bits`."""
+    return as_bits(x.astype(dtype))
 
 
 def in_place(pool: Operand) -> Operand:
@@ -69,3 +67,10 @@ def in_place(pool: Operand) -> Operand:
         return pool
     bits = np.asarray(pool).view(np.uint16)
     return Bits(jax.device_put(bits, device, may_alias=True), pool.dtype)
+
+
+def as_bits(x: Operand) -> Bits:
+    """Returns `x` as `Bits`. Inside `jit` this may copy it once."""
+    if isinstance(x, Bits):
+        return x
+    return Bits(lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")), x.dtype)

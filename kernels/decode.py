@@ -1,80 +1,220 @@
-"""Paged multi-latent attention."""
+"""Multi-latent attention over a paged cache: a loop over sequences, and within it over tiles."""
 
+import math
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from .bits import in_place, narrow, rearrange, widen
+from .bits import Bits, Operand, as_bits, in_place, narrow, rearrange, widen
+from .checks import check_decode
+from .pages import Layout, page_size, read_pages
+from .softmax import OnlineSoftmax, matmul
+
+__all__ = ["Int8", "mla_decode"]
+
+# Keys per step. A step has a fixed cost (waking threads, repacking the queries, rescaling the
+# sums) that 1024 keys amortise at 16 heads as at 128; larger tiles gain nothing more. The smaller
+# ones finish a sequence without computing much that is masked. Each size is one more loop to
+# compile, about 0.3 s, so there are only three.
+_TILES = (1024, 384, 128)
+
+Indices = jax.Array | np.ndarray
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Int8:
+    """How to attend when `q` and `kv` are int8. The rotary parts are never quantised.
+
+    Attributes:
+        qk_descale: float32 [H], multiplies each head's `q . kv`.
+        pv_descale: float32 [H], multiplies each head's output.
+        tile: probabilities are rounded to 127ths of the largest in each run of this many keys.
+    """
+
     qk_descale: Any
     pv_descale: Any
     tile: int = field(metadata={"static": True})
 
 
-def mla_decode(q, q_rope, kv, kv_rope, block_table, lengths, *, scale, return_lse=False,
-               layout="nd", bias=None, bias_start=None, quant=None):
-    out, lse = _decode(q, q_rope, in_place(kv), in_place(kv_rope), block_table, lengths, scale,
-                       bias, bias_start, quant, layout=layout)
+def mla_decode(
+    q: Operand,
+    q_rope: Operand,
+    kv: Operand,
+    kv_rope: Operand,
+    block_table: Indices,
+    lengths: Indices,
+    *,
+    scale: ArrayLike,
+    return_lse: bool = False,
+    layout: Layout = "nd",
+    bias: Operand | None = None,
+    bias_start: Indices | None = None,
+    quant: Int8 | None = None,
+) -> Any:
+    """Attends new tokens to cached latents, which are both keys and values.
+
+    Scores, softmax and sums are float32. Time depends on the keys in use, not on the size of the
+    pool or of the table, and new lengths or a new scale compile nothing. Inside your own `jit`,
+    pass a bfloat16 cache as `Bits`, or XLA's CPU back end will copy it.
+
+    Args:
+        q: [B, H, C], with the key up-projection folded in; or [B, G, H, C] for G tokens per
+            sequence, which share the work of loading keys.
+        q_rope: the same shape with a last dimension R.
+        kv: N pages of S latents. Rows that no token of a sequence sees may hold anything.
+        kv_rope: the rotary keys, page for page.
+        block_table: int32 [B, M], each sequence's pages in order. Unused entries may hold anything.
+        lengths: int32 [B] or [B, G], how many keys each token sees, counted from the first.
+        scale: multiplies the scores.
+        return_lse: whether to return the log-sum-exp of the scores too.
+        layout: "nd" for caches [N, S, 1, width], "nz" for [N, width / c, S, c].
+        bias: [B, W] or [B, G, W], added for all heads to the scaled scores of W consecutive keys.
+            It may hold -inf.
+        bias_start: int32 [B], the first of those keys. The default is 0.
+        quant: the descales and tile, if `q` and `kv` are int8.
+
+    Returns:
+        The output, in the shape of `q` and the dtype of `q_rope`, and as `Bits` if that is. With
+        `return_lse`, the pair of it and float32 `q.shape[:-1]`. A token that sees no key gets 0
+        and -inf. A sequence that is longer than its table, or uses a page outside the pool, gets
+        NaN.
+
+    Raises:
+        ValueError: the shapes or dtypes do not fit together.
+    """
+    arguments = q, q_rope, in_place(kv), in_place(kv_rope), block_table, lengths
+    out, lse = _decode(*arguments, scale, bias, bias_start, quant, layout=layout)
     return (out, lse) if return_lse else out
 
 
 @partial(jax.jit, static_argnames="layout")
-def _decode(q, q_rope, kv, kv_rope, table, lengths, scale, bias, bias_start, quant, *, layout):
-    B, H, C = q.shape[0], *q.shape[-2:]
-    G = q.shape[1] if len(q.shape) == 4 else 1
-    S = kv.shape[1 if layout == "nd" else 2]
-    T = quant.tile if quant else 512
-    P = max(1, T // S)
-    T = P * S
-    lengths = jnp.broadcast_to(lengths.reshape(B, -1), (B, G))
-    dot = partial(jnp.matmul, precision="highest")
+def _decode(
+    q: Operand,
+    q_rope: Operand,
+    kv: Operand,
+    kv_rope: Operand,
+    table: jax.Array,
+    lengths: jax.Array,
+    scale: jax.Array,
+    bias: Operand | None,
+    bias_start: jax.Array | None,
+    quant: Int8 | None,
+    *,
+    layout: Layout,
+) -> tuple[jax.Array | Bits, jax.Array]:
+    check_decode(q, q_rope, kv, kv_rope, table, lengths, scale, bias, bias_start, quant, layout)
+    batch, *_, heads, width = q.shape
+    tokens = math.prod(q.shape[1:-2])
+    lengths = jnp.broadcast_to(lengths.reshape(batch, -1), (batch, tokens)).astype(jnp.int32)
+    starts = jnp.zeros(batch, jnp.int32) if bias_start is None else bias_start
+    # The loops slice and update bits, lest XLA convert a whole bfloat16 array at every step.
+    queries = as_bits(q), as_bits(q_rope)
+    kv, kv_rope = (as_bits(x) if x.dtype == jnp.bfloat16 else x for x in (kv, kv_rope))
+    biases = None if bias is None else as_bits(bias)
 
-    def sequence(b, results):
-        ql, qr = (widen(rearrange(x, lambda a: a[b])).reshape(G * H, -1) for x in (q, q_rope))
-        n = lengths[b].max()
+    def rows(x: Bits, b: jax.Array) -> jax.Array:
+        return widen(rearrange(x, lambda array: array[b].reshape(-1, x.shape[-1])))
 
-        def step(i, state):
-            m, l, acc = state
-            j = i * T + jnp.arange(T)
-            ids = table[b, jnp.minimum(i * P + jnp.arange(P), table.shape[1] - 1)]
+    def sequence(b: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        window = None if biases is None else (rows(biases, b), starts[b])
+        latent, rope = (rows(x, b) for x in queries)
+        out, lse = _attend(
+            latent, rope, kv, kv_rope, table[b], lengths[b], scale, window, quant, layout
+        )
+        return results[0].at[b].set(narrow(out, q_rope.dtype).array), results[1].at[b].set(lse)
 
-            def load(pool):
-                x = widen(rearrange(pool, lambda a: a.at[ids].get(mode="clip")))
-                x = x if layout == "nd" else x.swapaxes(1, 2)
-                return jnp.where((j < n)[:, None], x.reshape(T, -1), 0)
+    out = jnp.zeros((batch, tokens * heads, width), queries[1].array.dtype)
+    lse = jnp.full((batch, tokens * heads), -jnp.inf, jnp.float32)
+    # Empty sequences at the end, which pad a batch to a compiled size, are never visited.
+    used = jnp.max(jnp.arange(1, batch + 1), where=(lengths > 0).any(axis=1), initial=0)
+    out, lse = lax.fori_loop(0, used, sequence, (out, lse))
+    out, lse = out.reshape(q.shape), lse.reshape(q.shape[:-1])
+    if isinstance(q_rope, Bits):
+        return Bits(out, q_rope.dtype), lse
+    return lax.bitcast_convert_type(out, q_rope.dtype), lse
 
-            k, r = load(kv), load(kv_rope)
-            s = dot(ql, k.T).reshape(G, H, T)
-            if quant:
-                s = s * quant.qk_descale[:, None]
-            s = scale * (s + dot(qr, r.T).reshape(G, H, T))
-            if bias is not None:
-                w = j - (0 if bias_start is None else bias_start[b])
-                W = bias.shape[-1]
-                x = widen(rearrange(bias, lambda a: a.reshape(B, G, W)[b][:, w.clip(0, W - 1)]))
-                s = s + jnp.where((w >= 0) & (w < W), x, 0)[:, None]
-            s = jnp.where(j < lengths[b][:, None, None], s, -jnp.inf).reshape(G * H, T)
-            top = jnp.maximum(s.max(-1), jnp.finfo(jnp.float32).min)
-            m2 = jnp.maximum(m, top)
-            p = jnp.exp(s - top[:, None])
-            w = jnp.round((127 * p).astype(jnp.float16)).astype(jnp.float32) if quant else p
-            old, new = jnp.exp(m - m2), jnp.exp(top - m2)
-            return m2, old * l + new * p.sum(-1), old[:, None] * acc + new[:, None] * dot(w, k)
 
-        init = jnp.full(G * H, jnp.finfo(jnp.float32).min), jnp.zeros(G * H), jnp.zeros((G * H, C))
-        m, l, acc = lax.fori_loop(0, (n + T - 1) // T, step, init)
-        out = (acc / jnp.where(l == 0, 1, l)[:, None]).reshape(G, H, C)
-        if quant:
-            out = out * quant.pv_descale[:, None] / 127
-        return results[0].at[b].set(out), results[1].at[b].set(m + jnp.log(l))
+def _attend(
+    q: jax.Array,
+    q_rope: jax.Array,
+    kv: Operand,
+    kv_rope: Operand,
+    pages: jax.Array,
+    lengths: jax.Array,
+    scale: jax.Array,
+    bias: tuple[jax.Array, jax.Array] | None,
+    quant: Int8 | None,
+    layout: Layout,
+) -> tuple[jax.Array, jax.Array]:
+    """Attends one sequence: float32 queries [G * H, width], `pages` [M] and `lengths` [G]."""
+    tokens, heads, page = len(lengths), len(q) // len(lengths), page_size(kv, layout)
+    length = lengths.max()
+    page_count = (length - 1) // page + 1
+    stray = (jnp.arange(len(pages)) < page_count) & ((pages < 0) | (pages >= kv.shape[0]))
+    sound = (page_count <= len(pages)) & ~stray.any()
+    length = jnp.where(sound, length, 0)
+    # Keys are the tall left side of the first product, so only the queries need repacking: twice
+    # as fast at 16 heads. The barriers keep XLA from folding the transposes back into it.
+    columns, rope_columns = lax.optimization_barrier((q.T, q_rope.T))
 
-    out, lse = lax.fori_loop(0, B, sequence, (jnp.zeros((B, G, H, C)), jnp.zeros((B, G * H))))
-    return narrow(out.reshape(q.shape), q_rope), lse.reshape(q.shape[:-1])
+    def step(size: int, carry: tuple[jax.Array, OnlineSoftmax]) -> tuple[jax.Array, OnlineSoftmax]:
+        start, softmax = carry
+        keys = start + jnp.arange(size, dtype=jnp.int32)
+        ids = jnp.take(pages, start // page + jnp.arange(size // page), mode="clip")
+        # Unused latents are cleared because a weight of zero would keep a NaN.
+        latents = jnp.where((keys < length)[:, None], read_pages(kv, ids, layout), 0)
+        content, rotary = lax.optimization_barrier(
+            (matmul(latents, columns), matmul(read_pages(kv_rope, ids, layout), rope_columns))
+        )
+        if quant is not None:
+            content *= jnp.tile(widen(quant.qk_descale), tokens)
+        scores = (widen(scale) * (content + rotary)).T
+        if bias is not None:
+            scores += jnp.repeat(_window(*bias, keys), heads, axis=0)
+        # Only the last tiles need a mask. The branch also ends XLA's fusion here: fused with the
+        # transpose, the exponential is not vectorised and takes a fifth of the time at 16 heads.
+        scores = lax.cond(
+            start + size > lengths.min(),
+            lambda s: jnp.where(keys < jnp.repeat(lengths, heads)[:, None], s, -jnp.inf),
+            lambda s: s,
+            scores,
+        )
+        return start + size, softmax.add(scores, latents, None if quant is None else quant.tile)
+
+    def unfinished(leave: int, carry: tuple[jax.Array, OnlineSoftmax]) -> jax.Array:
+        return length - carry[0] > leave
+
+    carry = jnp.int32(0), OnlineSoftmax.empty(*q.shape)
+    unit = math.lcm(page, 1 if quant is None else quant.tile)
+    for size, leave in _tile_plan(unit, capacity=len(pages) * page):
+        carry = lax.while_loop(partial(unfinished, leave), partial(step, size), carry)
+    out, lse = carry[1].result()
+    if quant is not None:
+        out *= jnp.tile(widen(quant.pv_descale), tokens)[:, None]
+    return jnp.where(sound, out, jnp.nan), jnp.where(sound, lse, jnp.nan)
+
+
+def _tile_plan(unit: int, capacity: int) -> list[tuple[int, int]]:
+    """Returns tile sizes, multiples of `unit`, each with how many keys it leaves to smaller ones.
+
+    A size is used as long as it would waste less than one tile of the next size. Sizes that no
+    sequence of `capacity` keys can reach are left out.
+    """
+    sizes = sorted({math.ceil(size / unit) * unit for size in _TILES}, reverse=True)
+    plan = [(size, size - smaller) for size, smaller in pairwise(sizes)]
+    return [(size, leave) for size, leave in plan if leave < capacity] + [(sizes[-1], 0)]
+
+
+def _window(bias: jax.Array, first: jax.Array, keys: jax.Array) -> jax.Array:
+    """Returns [G, T]: the columns of `bias` [G, W], which begins at key `first`, or 0 outside."""
+    column = keys - first
+    inside = (column >= 0) & (column < bias.shape[1])
+    return jnp.where(inside, jnp.take(bias, column, axis=1, mode="clip"), 0)

@@ -1,0 +1,83 @@
+"""Shape and dtype checks for the paged kernel. They run when it is traced, not on each call."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+
+from .bits import Bits, Operand
+from .pages import page_size
+
+if TYPE_CHECKING:
+    from .decode import Int8
+
+__all__ = ["check_decode"]
+
+
+def check_decode(
+    q: Operand,
+    q_rope: Operand,
+    kv: Operand,
+    kv_rope: Operand,
+    table: Operand,
+    lengths: Operand,
+    scale: Operand,
+    bias: Operand | None,
+    bias_start: Operand | None,
+    quant: "Int8 | None",
+    layout: Any,
+) -> None:
+    """Raises ValueError unless these are arguments that `mla_decode` can take together."""
+    if layout not in ("nd", "nz"):
+        raise ValueError(f"layout: expected 'nd' or 'nz', got {layout!r}.")
+    latent = jnp.floating if quant is None else jnp.int8
+    _expect("q", q, latent, ("B", "H", "C"), ("B", "G", "H", "C"))
+    *tokens, heads, width = q.shape
+    batch = tokens[0]
+    _expect("q_rope", q_rope, jnp.floating, (*tokens, heads, "R"))
+    if layout == "nd":
+        _expect("kv", kv, latent, ("N", "S", 1, width))
+        _expect("kv_rope", kv_rope, jnp.floating, (*kv.shape[:3], q_rope.shape[-1]))
+    else:
+        _expect("kv", kv, latent, ("N", "C/c", "S", "c"))
+        _expect("kv_rope", kv_rope, jnp.floating, (kv.shape[0], "R/c", page_size(kv, layout), "c"))
+        for name, pool, query in (("kv", kv, q), ("kv_rope", kv_rope, q_rope)):
+            if pool.shape[1] * pool.shape[3] != query.shape[-1]:
+                raise ValueError(
+                    f"{name}: expected dimensions 1 and 3 to multiply to the query's width "
+                    f"{query.shape[-1]}, got {list(pool.shape)}. Is the layout really 'nz'?"
+                )
+    _expect("block_table", table, jnp.integer, (batch, "M"))
+    _expect("lengths", lengths, jnp.integer, (batch,), tuple(tokens))
+    _expect("scale", scale, jnp.number, ())
+    if bias is not None:
+        _expect("bias", bias, jnp.floating, (*tokens, "W"))
+    if bias_start is not None:
+        if bias is None:
+            raise ValueError("bias_start: got one without a bias. Pass both or neither.")
+        _expect("bias_start", bias_start, jnp.integer, (batch,))
+    if quant is not None:
+        _expect("qk_descale", quant.qk_descale, jnp.floating, (heads,))
+        _expect("pv_descale", quant.pv_descale, jnp.floating, (heads,))
+        if quant.tile < 1:
+            raise ValueError(f"tile: expected a positive number of keys, got {quant.tile}.")
+
+
+def _expect(name: str, x: Operand, kind: Any, *shapes: tuple[int | str, ...]) -> None:
+    """Requires a dtype of `kind` and one of `shapes`, where a name stands for any size above 0."""
+    dtype = jnp.dtype(x.dtype)
+    if not any(len(shape) == len(x.shape) and all(map(_fits, x.shape, shape)) for shape in shapes):
+        wanted = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in dict.fromkeys(shapes))
+        empty = " No dimension may be 0." if 0 in x.shape else ""
+        raise ValueError(f"{name}: expected shape {wanted}, got {list(x.shape)}.{empty}")
+    if not jnp.issubdtype(dtype, kind):
+        hint = " An int8 q and kv go with quant=Int8(...)." if name in ("q", "kv") else ""
+        raise ValueError(f"{name}: expected {kind.__name__} values, got {dtype}.{hint}")
+    if isinstance(x, Bits) and x.array.dtype != f"uint{8 * dtype.itemsize}":
+        raise ValueError(
+            f"{name}: expected Bits of {dtype} to hold uint{8 * dtype.itemsize}, got "
+            f"{x.array.dtype}. Use `array.view`."
+        )
+
+
+def _fits(size: int, wanted: int | str) -> bool:
+    return size > 0 if isinstance(wanted, str) else size == wanted

@@ -1,0 +1,58 @@
+"""Softmax-weighted sums taken a tile of keys at a time, in float32."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+__all__ = ["OnlineSoftmax", "matmul"]
+
+# Stands for the peak of no scores. It is finite so that `exp(-inf - peak)` is 0 and not NaN.
+_LOWEST = float(jnp.finfo(jnp.float32).min)
+
+
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Multiplies in true float32, which is not the default on accelerators."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+class OnlineSoftmax(NamedTuple):
+    """What Q queries have gathered from the keys seen so far."""
+
+    peak: jax.Array  # [Q]: the largest score.
+    total: jax.Array  # [Q]: the sum of exp(score - peak).
+    weighted: jax.Array  # [Q, C]: the sum of exp(score - peak) * value.
+
+    @classmethod
+    def empty(cls, queries: int, width: int) -> Self:
+        zeros = jnp.zeros(queries, jnp.float32)
+        return cls(zeros + _LOWEST, zeros, jnp.zeros((queries, width), jnp.float32))
+
+    def add(self, scores: jax.Array, values: jax.Array, int8_tile: int | None = None) -> Self:
+        """Takes in T more keys: scores [Q, T], -inf where hidden, and finite values [T, C].
+
+        With `int8_tile`, which must divide T, values are weighted by probabilities rounded to
+        127ths of the largest in each run of that many keys. The denominator is not rounded.
+        """
+        peak = jnp.maximum(self.peak, scores.max(axis=1))
+        weights = jnp.exp(scores - peak[:, None])
+        decay = jnp.exp(self.peak - peak)
+        total = decay * self.total + weights.sum(axis=1)
+        if int8_tile is not None:
+            weights = _int8_weights(scores, peak, int8_tile)
+        # The barrier keeps XLA from folding a transpose into the product, which is 5 times slower.
+        weighted = matmul(lax.optimization_barrier(weights), values)
+        return type(self)(peak, total, decay[:, None] * self.weighted + weighted)
+
+    def result(self) -> tuple[jax.Array, jax.Array]:
+        """Returns the output [Q, C] and log-sum-exp [Q]: 0 and -inf where no key was seen."""
+        out = self.weighted / jnp.where(self.total == 0, 1, self.total)[:, None]
+        return out, self.peak + jnp.log(self.total)
+
+
+def _int8_weights(scores: jax.Array, peak: jax.Array, tile: int) -> jax.Array:
+    tiles = scores.reshape(len(scores), -1, tile)
+    tile_peak = tiles.max(axis=2, keepdims=True, initial=_LOWEST)
+    levels = jnp.round((127 * jnp.exp(tiles - tile_peak)).astype(jnp.float16).astype(jnp.float32))
+    return (levels * (jnp.exp(tile_peak - peak[:, None, None]) / 127)).reshape(scores.shape)
