@@ -1,0 +1,108 @@
+"""The `sim-npu` command.
+
+A sub-command is a row of `COMMANDS` and a module, imported only when it is chosen, which has:
+
+- a docstring, which is its help: a usage line, what it does, and an example;
+- `define_flags(values)`, which adds its flags to its own `FlagValues`;
+- `main(arguments)`, which turns the flags into one frozen config and returns a `Result`.
+
+`--help`, `--json`, `--debug`, `--flagfile`, printing and exit statuses are handled here. A
+sub-command imports JAX inside its `main`, so that its help stays quick.
+"""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from absl import app, flags, logging
+
+from sim_npu import __version__
+from sim_npu.cli import arguments, failures
+from sim_npu.cli.output import Result, emit
+
+__all__ = ["COMMANDS", "Command", "main"]
+
+
+class Command(NamedTuple):
+    name: str
+    module: str
+    summary: str
+
+
+COMMANDS = (Command("run", "sim_npu.cli.run", "Launch an operator, check its result and time it."),)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `argv`, which leaves out the program's name, and returns the exit status.
+
+    Without `argv` this is the process's entry point: absl sets up logging, and then exits.
+    """
+    if argv is None:
+        app.run(main, flags_parser=_defer_parsing)
+    assert argv is not None
+    try:
+        status = _dispatch(argv)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        return failures.broken_pipe()
+    return status
+
+
+def _defer_parsing(argv: list[str]) -> list[str]:
+    """Leaves absl's global flags at their defaults, since each sub-command has its own."""
+    flags.FLAGS.mark_as_parsed()
+    flags.FLAGS.verbosity = logging.WARNING
+    return argv[1:]
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    values = flags.FlagValues()
+    values.mark_as_parsed()  # So that a failure can be reported however early it comes.
+    flags.DEFINE_bool("json", False, "Print one JSON value and nothing else.", flag_values=values)
+    flags.DEFINE_bool("debug", False, "Show the traceback of a failure.", flag_values=values)
+    flags.DEFINE_bool("help", False, "Show this help.", flag_values=values, short_name="h")
+    try:
+        result = _run(argv, values)
+        emit(result, as_json=values.json)
+    except BrokenPipeError:
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        # Parsing may have stopped before it reached these flags.
+        as_json = values.json or not {"--json", "--json=true"}.isdisjoint(argv)
+        return failures.report(error, as_json=as_json, debug=values.debug or "--debug" in argv)
+    return 0 if result.ok else failures.FAILED
+
+
+def _run(argv: Sequence[str], values: flags.FlagValues) -> Result:
+    words = list(argv)
+    while words and words[0] == "--json":
+        values.json = bool(words.pop(0))
+    name, *rest = words or ["--help"]
+    if name == "help":
+        name, rest = rest[0] if rest else "--help", ["--help"]
+    if name in ("--help", "-h", "--version"):
+        values.json = values.json or "--json" in rest
+        if name == "--version":
+            return Result.text(f"sim-npu {__version__}", {"version": __version__})
+        return Result.text(_overview(), {"commands": {c.name: c.summary for c in COMMANDS}})
+    commands = {command.name: command for command in COMMANDS}
+    if name not in commands:
+        raise app.UsageError(f"Expected a command ({', '.join(commands)}) first, got {name!r}.")
+    module = importlib.import_module(commands[name].module)
+    module.define_flags(values)
+    parsed = arguments.parse(values, rest)
+    if values.help:
+        text = f"{inspect.getdoc(module)}\n\n{arguments.describe(values)}"
+        return Result.text(text, {"help": text})
+    return module.main(parsed)
+
+
+def _overview() -> str:
+    rows = "\n".join(f"  {command.name:<9}{command.summary}" for command in COMMANDS)
+    return (
+        "Usage: sim-npu COMMAND [FLAGS]\n\nA simulated Ascend NPU on JAX.\n\n"
+        f"Commands:\n{rows}\n\n"
+        "`sim-npu COMMAND --help` lists a command's flags; `sim-npu --version` prints the version."
+    )

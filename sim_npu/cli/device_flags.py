@@ -1,0 +1,60 @@
+"""`--chip`, `--platform` and `--sanitize`, for every command that needs a device."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from logging import LogRecord
+from typing import TYPE_CHECKING, Self
+
+from absl import flags, logging
+
+from sim_npu.errors import Finding
+
+if TYPE_CHECKING:
+    from sim_npu.device import Device
+
+__all__ = ["DeviceConfig", "define_flags", "findings_unlogged"]
+
+
+def define_flags(values: flags.FlagValues, *, sanitize: str = "raise") -> None:
+    flags.DEFINE_string("chip", "Ascend910B2", "The chip to simulate.", flag_values=values)
+    flags.DEFINE_string(
+        "platform", None, "Where JAX computes, such as cpu or gpu.", flag_values=values
+    )
+    flags.DEFINE_enum(
+        "sanitize",
+        sanitize,
+        ["raise", "strict", "warn", "off"],
+        "Stop at errors, stop at warnings too, only report, or keep silent.",
+        flag_values=values,
+    )
+
+
+@dataclass(frozen=True)
+class DeviceConfig:
+    chip: str
+    platform: str | None
+    sanitize: str
+
+    @classmethod
+    def from_flags(cls, values: flags.FlagValues) -> Self:
+        return cls(values.chip, values.platform, values.sanitize)
+
+    def create(self) -> "Device":
+        from sim_npu.device import Device
+
+        return Device(self.chip, jax_device=self.platform, sanitize=self.sanitize)
+
+
+@contextlib.contextmanager
+def findings_unlogged() -> Iterator[None]:
+    """Keeps findings out of the log, for a command that prints `device.findings` itself."""
+
+    def keep(record: LogRecord) -> bool:
+        return not any(isinstance(arg, Finding) for arg in record.args or ())
+
+    logging.get_absl_logger().addFilter(keep)
+    try:
+        yield
+    finally:
+        logging.get_absl_logger().removeFilter(keep)

@@ -1,0 +1,176 @@
+"""From flags to an operator's parameters and inputs."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import app
+
+from sim_npu import testing
+from sim_npu.cli import host_memory
+from sim_npu.cli.arguments import Setting
+from sim_npu.cli.options import parse_options
+from sim_npu.errors import LaunchError
+from sim_npu.files.model_config import ModelConfig
+from sim_npu.files.tensors import load_tensors, loaded_bytes
+from sim_npu.gate import Signature
+from sim_npu.gate.signature import fold
+from sim_npu.ops import Operator, registry
+from sim_npu.testing.inputs import by_slot
+
+__all__ = ["build_params", "build_sizes", "generate_inputs", "load_inputs", "usage_errors"]
+
+_BATCH, _CONTEXT_LEN = 4, 1024
+"""Each stands in when only the other is given."""
+_CACHE_WIDTHS = (512, 64)
+_SIZE_NAMES = {"q_len": "q_lengths", "blocks": "blocks", "table_width": "table_width"}
+
+
+@contextlib.contextmanager
+def usage_errors() -> Iterator[None]:
+    """Makes a mistyped operator or parameter bad usage, rather than a failed launch."""
+    try:
+        yield
+    except LaunchError as error:
+        raise app.UsageError(error.message) from None
+
+
+def build_params(
+    op: str,
+    settings: Iterable[Setting] = (),
+    *,
+    mode: str | None = None,
+    from_defaults: bool = False,
+    tensor_parallel: int = 1,
+) -> Operator:
+    """A mode's parameters, changed by each `--model_config`, `--heads` and `--param` in turn."""
+    with usage_errors():
+        operator = registry.find(op)
+        names = {fold(field.name): field.name for field in fields(operator)}
+        values = {} if from_defaults else _mode(operator, mode)
+        for name, value, _ in settings:
+            if name == "param":
+                options = parse_options(name, value)
+                values |= {names.get(fold(key), key): item for key, item in options.items()}
+            elif name == "heads":
+                values |= _heads(operator, values, value, name)
+            else:
+                model = _load_model(value)
+                values |= _heads(operator, values, model.num_attention_heads, name)
+                if "qkscale" in names:
+                    values["qk_scale"] = model.softmax_scale
+        params = registry.from_options(op, values)
+        if tensor_parallel == 1:
+            return params
+        heads, rest = divmod(getattr(params, "head_num", 0), tensor_parallel)
+        if rest:
+            raise app.UsageError(
+                f"--tensor_parallel={tensor_parallel} does not divide {values['head_num']} heads."
+            )
+        return registry.from_options(
+            op, values | _heads(operator, values, heads, "tensor_parallel")
+        )
+
+
+def _mode(operator: type[Operator], name: str | None) -> dict[str, Any]:
+    if name is None:
+        return dict(next(iter(operator.modes.values()), {}))
+    modes = {**operator.modes, **operator.refused_modes}
+    if name not in modes:
+        known = ", ".join(operator.modes)
+        raise app.UsageError(f"{operator.__name__} has no mode {name!r}. Use one of: {known}.")
+    return dict(modes[name])
+
+
+def _heads(
+    operator: type[Operator], values: dict[str, Any], heads: int, flag: str
+) -> dict[str, int]:
+    """Sets the query heads. Where every query head has a key head of its own, that stays so."""
+    if "head_num" not in (field.name for field in fields(operator)):
+        raise app.UsageError(f"{operator.__name__} has no heads for --{flag} to set. Drop it.")
+    paired = values.get("kv_head_num", 1) == values.get("head_num") != 1
+    return {"head_num": heads} | ({"kv_head_num": heads} if paired else {})
+
+
+def _load_model(path: str) -> ModelConfig:
+    model = ModelConfig.load(Path(path).expanduser())
+    if (widths := (model.kv_lora_rank, model.qk_rope_head_dim)) != _CACHE_WIDTHS:
+        raise app.UsageError(
+            f"{path}: the device's latent attention takes a kv_lora_rank and qk_rope_head_dim of "
+            f"{_CACHE_WIDTHS}, got {widths}. To borrow only its heads, use --heads."
+        )
+    return model
+
+
+def build_sizes(settings: Iterable[Setting], seed: int) -> dict[str, Any]:
+    """Keywords for `testing.make_inputs`. What no flag sets is left to the operator."""
+    sizes: dict[str, Any] = {}
+    batch: dict[str, Any] = {}
+    for name, value, _ in settings:
+        if name in _SIZE_NAMES:
+            sizes[_SIZE_NAMES[name]] = value
+        elif name == "size":
+            sizes |= parse_options(name, value)
+        elif name == "lengths":
+            sizes.pop("lengths", None)
+            batch = {"lengths": value}
+        else:
+            if name != "batch":
+                batch.pop("lengths", None)
+            batch[name] = value
+    if reserved := sorted(sizes.keys() & {"dtype", "seed", "params", "rng"}):
+        raise app.UsageError(f"--size: {reserved[0]} is not a size. See --help for its flag.")
+    return ({"lengths": _lengths(seed, **batch)} if batch else {}) | sizes
+
+
+def _lengths(
+    seed: int,
+    *,
+    lengths: list[str] | None = None,
+    batch: int | None = None,
+    context_len: int = _CONTEXT_LEN,
+    ragged: float = 0,
+    max_len: int = 2**31 - 1,
+) -> list[int]:
+    if lengths is not None:
+        if not lengths or not all(item.isdecimal() and len(item) < 11 for item in lengths):
+            got = ",".join(lengths)[:80]
+            raise app.UsageError(f"--lengths: expected whole numbers such as 300,17, got {got!r}.")
+        if batch and len(lengths) not in (1, batch):
+            raise app.UsageError(f"--batch={batch} contradicts {len(lengths)} --lengths. Drop it.")
+        return list(map(int, lengths)) * ((batch or 0) // len(lengths) or 1)
+    if not ragged:
+        return [context_len] * (batch or _BATCH)
+    if np.isnan(ragged):
+        raise app.UsageError("--ragged: expected a sigma such as 0.8, got nan.")
+    drawn = np.random.default_rng(seed).lognormal(np.log(context_len), ragged, batch or _BATCH)
+    return np.clip(drawn.round(), 1, max_len).astype(int).tolist()
+
+
+def generate_inputs(
+    params: Operator, sizes: dict[str, Any], *, dtype: str, seed: int
+) -> dict[str, np.ndarray]:
+    """`testing.make_inputs`, unless this machine lacks the memory to launch on them."""
+    generate = functools.partial(testing.make_inputs, params, dtype=dtype, seed=seed)
+    if sizes:
+        host_memory.require(host_memory.estimate_inputs(generate, sizes))
+    try:
+        inputs = generate(**sizes)
+    except (TypeError, OverflowError) as error:
+        raise app.UsageError(f"A size is not a whole number in range ({error}).") from error
+    host_memory.require(sum(array.nbytes for array in inputs.values()))
+    return inputs
+
+
+def load_inputs(path: Path, signature: Signature) -> dict[str, np.ndarray]:
+    """A file's tensors under their slots' own names, in slot order."""
+    host_memory.require(loaded_bytes(path))
+    arrays = load_tensors(path)
+    try:
+        return by_slot(signature, arrays)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error} Name each tensor after its slot.") from None

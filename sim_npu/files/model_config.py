@@ -1,0 +1,98 @@
+"""The attention dimensions of a Hugging Face `config.json`."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from sim_npu.files.text import read_json
+
+__all__ = ["ModelConfig"]
+
+_REQUIRED = (
+    "num_attention_heads",
+    "kv_lora_rank",
+    "qk_nope_head_dim",
+    "qk_rope_head_dim",
+    "v_head_dim",
+)
+_OPTIONAL = ("q_lora_rank", "hidden_size", "num_hidden_layers", "max_position_embeddings")
+_LARGEST = 2**31
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """A model with latent attention. Fields are named as in `config.json`."""
+
+    num_attention_heads: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    q_lora_rank: int | None = None
+    hidden_size: int | None = None
+    num_hidden_layers: int | None = None
+    max_position_embeddings: int | None = None
+    mscale: float = 1.0
+    """YaRN's gain on queries and keys alike, which so enters the softmax scale twice."""
+
+    @property
+    def softmax_scale(self) -> float:
+        """What multiplies the scores. It goes by a head's width, not by the latent's."""
+        return (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * self.mscale * self.mscale
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Reads a `config.json`, or the one in a model's directory."""
+        if Path(path).is_dir():
+            path = Path(path, "config.json")
+        values = read_json(path)
+        try:
+            return cls.from_json(values)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    @classmethod
+    def from_json(cls, values: Any) -> Self:
+        """A multimodal model's language part is found under `text_config`."""
+        values = _object("the config", values)
+        if values.get("text_config"):
+            values = _object("text_config", values["text_config"])
+        if missing := [key for key in _REQUIRED if values.get(key) is None]:
+            raise ValueError(
+                f"lacks {', '.join(missing)}. Pass the config of a model with latent attention, "
+                "such as DeepSeek-V3."
+            )
+        keys = [*_REQUIRED, *(key for key in _OPTIONAL if values.get(key) not in (None, 0))]
+        return cls(**{key: _count(values, key) for key in keys}, mscale=_mscale(values))
+
+
+def _object(name: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"expected {name} to be a JSON object, got {reprlib.repr(value)}.")
+    return value
+
+
+def _number(values: Mapping[str, Any], key: str) -> float:
+    value = values.get(key)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < _LARGEST:
+        raise ValueError(f"expected {key} to be a positive number, got {reprlib.repr(value)}.")
+    return value
+
+
+def _count(values: Mapping[str, Any], key: str) -> int:
+    if (value := _number(values, key)) % 1:
+        raise ValueError(f"expected {key} to be a whole number, got {value}.")
+    return int(value)
+
+
+def _mscale(values: Mapping[str, Any]) -> float:
+    """Transformers 5 writes `rope_parameters`, and prefers the older `rope_scaling` if present."""
+    key = "rope_scaling" if values.get("rope_scaling") else "rope_parameters"
+    rope = _object(key, values.get(key) or {})
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default" or not rope.get("mscale_all_dim"):
+        return 1.0
+    return 1 + 0.1 * _number(rope, "mscale_all_dim") * math.log(max(_number(rope, "factor"), 1))
