@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from .bits import Bits, Operand, as_bits, in_place, narrow, rearrange, widen
 from .checks import check_decode
+from .halves import in_halves
 from .pages import Layout, page_size, read_pages
 from .softmax import OnlineSoftmax, matmul
 
@@ -63,7 +64,8 @@ def mla_decode(
 
     Scores, softmax and sums are float32. Time depends on the keys in use, not on the size of the
     pool or of the table, and new lengths or a new scale compile nothing. Inside your own `jit`,
-    pass a bfloat16 cache as `Bits`, or XLA's CPU back end will copy it.
+    pass a bfloat16 cache as `Bits`, or XLA's CPU back end will copy it. Outside `jit` on a CPU,
+    a large batch runs as two concurrent halves, and the call returns when both have finished.
 
     Args:
         q: [B, H, C], with the key up-projection folded in; or [B, G, H, C] for G tokens per
@@ -90,8 +92,12 @@ def mla_decode(
     Raises:
         ValueError: the shapes or dtypes do not fit together.
     """
-    arguments = q, q_rope, in_place(kv), in_place(kv_rope), block_table, lengths
-    out, lse = _decode(*arguments, scale, bias, bias_start, quant, layout=layout)
+    arrays = q, q_rope, in_place(kv), in_place(kv_rope), block_table
+    out, lse = in_halves(
+        lambda seen: _decode(*arrays, seen, scale, bias, bias_start, quant, layout=layout),
+        lengths,
+        rows=math.prod(q.shape[1:-1]),
+    )
     return (out, lse) if return_lse else out
 
 
@@ -133,9 +139,10 @@ def _decode(
 
     out = jnp.zeros((batch, tokens * heads, width), queries[1].array.dtype)
     lse = jnp.full((batch, tokens * heads), -jnp.inf, jnp.float32)
-    # Empty sequences at the end, which pad a batch to a compiled size, are never visited.
-    used = jnp.max(jnp.arange(1, batch + 1), where=(lengths > 0).any(axis=1), initial=0)
-    out, lse = lax.fori_loop(0, used, sequence, (out, lse))
+    # Empty sequences at either end, such as pad a batch to a compiled size, are never visited.
+    index, used = jnp.arange(batch), (lengths > 0).any(axis=1)
+    first, last = index.min(where=used, initial=batch), index.max(where=used, initial=-1)
+    out, lse = lax.fori_loop(first, last + 1, sequence, (out, lse))
     out, lse = out.reshape(q.shape), lse.reshape(q.shape[:-1])
     if isinstance(q_rope, Bits):
         return Bits(out, q_rope.dtype), lse
