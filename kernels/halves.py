@@ -33,9 +33,9 @@ def in_halves(kernel: Callable[[Any], Any], lengths: Any, rows: int) -> Any:
     first = kernel(front)  # Compiles if it must, then returns while the program runs.
     if isinstance(jax.tree.leaves(first)[0], jax.core.Tracer):  # The unused call is dropped.
         return kernel(lengths)
+    device = jax.config.values["jax_default_device"]  # A setting of each thread, so hand it on.
     with ThreadPoolExecutor(1) as thread:
-        # The default device is a setting of each thread.
-        second = thread.submit(jax.default_device(jax.config.jax_default_device)(kernel), back)
+        second = thread.submit(jax.default_device(device)(kernel), back)
 
     def join(a: jax.Array, b: jax.Array) -> jax.Array:  # In NumPy, which compiles nothing.
         whole = np.concatenate([np.asarray(a)[:cut], np.asarray(b)[cut:]])
