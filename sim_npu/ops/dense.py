@@ -1,18 +1,136 @@
-"""Launching the dense kernel."""
+"""Launching the dense kernel in bounded memory, on a few shapes that it has compiled.
 
-from typing import NamedTuple
+Each call of the kernel takes one head and a chunk of the queries, padded in NumPy. The shapes
+therefore depend on neither the number of heads nor the number of sequences, and only coarsely on
+length. Padding costs no attention work: a padded query sees no key, and nobody sees a padded key.
+"""
 
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
 import numpy as np
 
+from sim_npu.kernels import Bits, DenseBias, mla_prefill
+from sim_npu.ops.paged import bucket
+from sim_npu.tensor.buffer import aligned_empty
 
-class DenseBias(NamedTuple):
-    """Query `t` adds `factor * values[row[t], j - first_key[t]]` for key `j`, where that exists."""
+__all__ = ["DenseBias", "attend_dense"]
 
-    values: np.ndarray
-    row: np.ndarray
-    first_key: np.ndarray
-    factor: float = 1.0
+_CHUNK = 2048
+"""Queries per kernel call: enough that copying their keys is negligible beside attending them."""
+_SHORT = 128
+"""Prompts up to this length have a shape of their own, a quarter of the work of a whole tile."""
+_MASK_WIDTH = 512
+_MAX_THREADS = 8
 
 
-def attend_dense(*args, **kwargs):
-    raise NotImplementedError
+def attend_dense(
+    q: np.ndarray,
+    q_rope: np.ndarray | None,
+    k: np.ndarray,
+    k_rope: np.ndarray | None,
+    v: np.ndarray,
+    *,
+    counts: np.ndarray | None = None,
+    start: np.ndarray,
+    stop: np.ndarray,
+    scale: float,
+    bias: DenseBias | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """`kernels.mla_prefill` for NumPy arrays of any strides; `q` and `q_rope` may have more rows.
+
+    start, stop: `[tokens]`, the rows of keys that each query sees. Other rows cannot affect it, so
+    sequences need no further separation.
+    Returns the output `[tokens, H, Dv]` in q's dtype and the float32 log-sum-exp `[tokens, H]`.
+    """
+    tokens, heads = len(start), q.shape[1]
+    out = aligned_empty((tokens, heads, v.shape[2]), q.dtype)
+    lse = np.empty((tokens, heads), np.float32)
+    start, stop = np.clip(start, 0, len(k)), np.clip(stop, 0, len(k))
+
+    def attend_chunk(own: slice) -> None:
+        low, high = start[own], stop[own]
+        live = low < high
+        if not live.any():
+            out[own], lse[own] = 0, -np.inf
+            return
+        seen, count = slice(low[live].min(), high[live].max()), len(low)
+        longest = max(count, seen.stop - seen.start)
+        key_rows = _SHORT if longest <= _SHORT else bucket(longest, _CHUNK)
+        rows = min(key_rows, _CHUNK)
+        kernel = partial(
+            mla_prefill,
+            scale=np.float32(scale),
+            start=_indices(low - seen.start, rows),
+            stop=_indices((high - seen.start) * live, rows),
+            bias=bias and _crop(bias, own, low, high, seen.start, rows),
+            return_lse=True,
+        )
+
+        def attend_head(head: int) -> None:
+            def cut(x: np.ndarray | None, part: slice, size: int) -> Any:
+                return x if x is None else _padded(x[part, head * x.shape[1] // heads], size)
+
+            queries = (cut(x, own, rows) for x in (q, q_rope))
+            bits, sums = kernel(*queries, *(cut(x, seen, key_rows) for x in (k, k_rope, v)))
+            out[own, head] = np.asarray(bits.array).view(q.dtype)[:count, 0]
+            lse[own, head] = np.asarray(sums)[:count, 0]
+
+        _in_threads(attend_head, heads)
+
+    for top in range(0, tokens, _CHUNK):
+        attend_chunk(slice(top, min(top + _CHUNK, tokens)))
+    return out, lse
+
+
+def _in_threads(task: Callable[[int], None], count: int) -> None:
+    """Runs `task(0)`, `task(1)`, ... side by side, which XLA does not do for a program's loop."""
+    device = jax.config.values["jax_default_device"]  # A setting of each thread, so hand it on.
+
+    def run(index: int) -> None:
+        with jax.default_device(device):
+            task(index)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
+        list(threads.map(run, range(count)))
+
+
+def _padded(rows: np.ndarray, size: int) -> Bits:
+    """`[n, width]` as one head, `[size, 1, width]`. The padding is never written, so it is free."""
+    padded = aligned_empty((size, 1, rows.shape[1]), f"uint{8 * rows.itemsize}")
+    padded[: len(rows), 0] = rows.view(padded.dtype)
+    return Bits(padded, rows.dtype)
+
+
+def _indices(values: np.ndarray, size: int) -> np.ndarray:
+    padded = np.zeros(size, np.int32)
+    padded[: len(values)] = values
+    return padded
+
+
+def _crop(
+    bias: DenseBias, own: slice, start: np.ndarray, stop: np.ndarray, origin: int, size: int
+) -> DenseBias:
+    """The part of `bias` that the queries `own` read, for keys that are counted from `origin`.
+
+    A mask is as large as the prompt squared, so it can be neither padded whole nor compiled for.
+    """
+    row, first_key, (height, width) = bias.row[own], bias.first_key[own], bias.values.shape
+    reads = (start < stop) & (row >= 0) & (row < height)
+    left = max((start - first_key).min(where=reads, initial=width), 0)
+    right = min((stop - first_key).max(where=reads, initial=left), width)
+    used = np.unique(row[reads])
+    shape = size, bucket(right - left, _MASK_WIDTH)
+    values = aligned_empty(shape, f"uint{8 * bias.values.itemsize}")
+    values[: len(used), : right - left] = bias.values.view(values.dtype)[used, left:right]
+    values[: len(used), right - left :] = 0
+    return DenseBias(
+        Bits(values, bias.values.dtype),
+        _indices(np.where(reads, np.searchsorted(used, row), -1), size),
+        _indices(first_key + left - origin, size),
+        np.float32(bias.factor),
+    )

@@ -1,0 +1,204 @@
+"""Attention over dense keys: loops over heads, tiles of queries, and the keys that those see."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from .bits import Bits, Operand, as_bits, narrow, rearrange, widen
+from .checks import _expect
+from .decode import Indices
+from .softmax import OnlineSoftmax, matmul
+
+__all__ = ["DenseBias", "mla_prefill"]
+
+_QUERY_TILE, _KEY_TILE = 256, 256
+
+
+class DenseBias(NamedTuple):
+    """Query `t` adds `factor * values[row[t], j - first_key[t]]` for key `j`, where that exists.
+
+    Attributes:
+        values: [rows, columns], shared by all heads. Only a tile at a time is widened.
+        row, first_key: int32 [T].
+        factor: the product is float32, and infinite where that overflows.
+    """
+
+    values: Any
+    row: Any
+    first_key: Any
+    factor: Any = 1.0
+
+
+def mla_prefill(
+    q: Operand,
+    q_rope: Operand | None,
+    k: Operand,
+    k_rope: Operand | None,
+    v: Operand,
+    *,
+    scale: ArrayLike,
+    causal: bool = False,
+    start: Indices | None = None,
+    stop: Indices | None = None,
+    bias: DenseBias | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attends each query to one run of keys, which are already expanded per head.
+
+    The runs describe packed batches, cached prefixes and sliding windows alike. Scores, softmax
+    and sums are float32. Time depends on the keys that are seen, memory is linear in length, and
+    new runs or a new scale compile nothing.
+
+    Args:
+        q: [T, H, D].
+        q_rope: [T, H, R], or None if there is no rotary part.
+        k: [N, Hk, D]. Hk divides H, and head `h` uses key head `h // (H / Hk)`.
+        k_rope: [N, Hk, R], or [N, 1, R] if all heads share it, or None.
+        v: [N, Hk, Dv].
+        scale: multiplies the scores.
+        causal: whether query `t` also sees no key after row `t + N - T`.
+        start, stop: int32 [T]. Query `t` sees the rows `start[t] <= j < stop[t]` that exist. The
+            defaults are 0 and N.
+        bias: added to the scaled scores.
+        return_lse: whether to return the log-sum-exp of the scores too.
+
+    Returns:
+        [T, H, Dv] in the dtype of `q`, and as `Bits` if that is. With `return_lse`, the pair of it
+        and float32 [T, H]. A query that sees no key gets 0 and -inf. A row of keys or values may
+        hold anything without harm to queries that do not see it; those that see a value that is
+        not finite get NaN throughout that head.
+
+    Raises:
+        ValueError: the shapes or dtypes do not fit together.
+    """
+    out, lse = _prefill(q, q_rope, k, k_rope, v, scale, start, stop, bias, causal=causal)
+    return (out, lse) if return_lse else out
+
+
+@partial(jax.jit, static_argnames="causal")
+def _prefill(
+    q: Operand,
+    q_rope: Operand | None,
+    k: Operand,
+    k_rope: Operand | None,
+    v: Operand,
+    scale: jax.Array,
+    start: jax.Array | None,
+    stop: jax.Array | None,
+    bias: DenseBias | None,
+    *,
+    causal: bool,
+) -> tuple[jax.Array | Bits, jax.Array]:
+    _check(q, q_rope, k, k_rope, v, scale, start, stop, bias)
+    (tokens, heads, _), (rows, _, width) = q.shape, v.shape
+    ends = jnp.full(tokens, rows, jnp.int32)
+    if causal:
+        ends += jnp.arange(1 - tokens, 1, dtype=jnp.int32)
+    starts = jnp.zeros_like(ends) if start is None else jnp.maximum(start.astype(jnp.int32), 0)
+    stops = ends if stop is None else jnp.minimum(stop.astype(jnp.int32), ends)
+    # The loops slice and update bits, lest XLA convert a whole bfloat16 array at every step.
+    queries = [as_bits(x) for x in (q, q_rope) if x is not None]
+    keys, values = [as_bits(x) for x in (k, k_rope) if x is not None], as_bits(v)
+    bias = None if bias is None else bias._replace(values=as_bits(bias.values))
+    size, key_size = min(_QUERY_TILE, tokens), min(_KEY_TILE, rows)
+    tiles = -(-tokens // size)
+
+    def read(parts: list[Bits], head: jax.Array, first: jax.Array, count: int) -> jax.Array:
+        """Returns `count` rows of what `head` uses of each part, side by side in float32."""
+
+        def cut(x: jax.Array) -> jax.Array:
+            corner = first, head // (heads // x.shape[1]), jnp.int32(0)
+            return lax.dynamic_slice(x, corner, (count, 1, x.shape[2]))[:, 0]
+
+        return jnp.hstack([widen(rearrange(part, cut)) for part in parts])
+
+    def tile(index: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        head = index // tiles
+        top = jnp.minimum(index % tiles * size, tokens - size)  # The last tile overlaps.
+        own = partial(lax.dynamic_slice_in_dim, start_index=top, slice_size=size)
+        low, high = own(starts), own(stops)
+        query = read(queries, head, top, size)
+
+        def next_key(done: ArrayLike) -> jax.Array:
+            """The first row from `done` on that one of these queries sees, or N."""
+            candidates = jnp.maximum(low, done)
+            return candidates.min(where=candidates < high, initial=rows)
+
+        def step(carry: tuple[jax.Array, OnlineSoftmax]) -> tuple[jax.Array, OnlineSoftmax]:
+            position, softmax = carry
+            first = jnp.minimum(position, rows - key_size)
+            j = first + jnp.arange(key_size, dtype=jnp.int32)
+            key, value = read(keys, head, first, key_size), read([values], head, first, key_size)
+            finite = jnp.isfinite(value).all(axis=1, keepdims=True)
+            key, value = jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
+            scores = widen(scale) * matmul(query, key.T)
+            if bias is not None:
+                scores = _add_bias(scores, bias, own(bias.row), own(bias.first_key), j)
+            seen = (j >= jnp.maximum(low, position)[:, None]) & (j < high[:, None])
+            scores = jnp.where(seen, scores, -jnp.inf)
+            return next_key(first + key_size), softmax.add(scores, value)
+
+        carry = next_key(0), OnlineSoftmax.empty(size, width)
+        out, lse = lax.while_loop(lambda carry: carry[0] < rows, step, carry)[1].result()
+        bits = narrow(out, q.dtype).array[:, None]
+        return (
+            lax.dynamic_update_slice(results[0], bits, (top, head, jnp.int32(0))),
+            lax.dynamic_update_slice(results[1], lse[:, None], (top, head)),
+        )
+
+    out = jnp.zeros((tokens, heads, width), queries[0].array.dtype)
+    lse = jnp.full((tokens, heads), -jnp.inf, jnp.float32)
+    out, lse = lax.fori_loop(jnp.int32(0), jnp.int32(heads * tiles), tile, (out, lse))
+    if isinstance(q, Bits):
+        return Bits(out, q.dtype), lse
+    return lax.bitcast_convert_type(out, q.dtype), lse
+
+
+def _add_bias(
+    scores: jax.Array, bias: DenseBias, row: jax.Array, first_key: jax.Array, keys: jax.Array
+) -> jax.Array:
+    height, width = bias.values.shape
+    column = keys - first_key[:, None]
+    exists = (column >= 0) & (column < width) & ((row >= 0) & (row < height))[:, None]
+    values = rearrange(bias.values, lambda x: x.at[row[:, None], column].get(mode="clip"))
+    return scores + jnp.where(exists, widen(bias.factor) * widen(values), 0)
+
+
+def _check(
+    q: Operand,
+    q_rope: Operand | None,
+    k: Operand,
+    k_rope: Operand | None,
+    v: Operand,
+    scale: Operand,
+    start: Operand | None,
+    stop: Operand | None,
+    bias: DenseBias | None,
+) -> None:
+    """Raises ValueError unless these are arguments that `mla_prefill` can take together."""
+    _expect("q", q, jnp.floating, ("T", "H", "D"))
+    tokens, heads, width = q.shape
+    _expect("k", k, jnp.floating, ("N", "Hk", width))
+    rows, key_heads, _ = k.shape
+    if heads % key_heads:
+        raise ValueError(f"k: expected a number of heads that divides {heads}, got {key_heads}.")
+    _expect("v", v, jnp.floating, (rows, key_heads, "Dv"))
+    if q_rope is not None and k_rope is not None:
+        _expect("q_rope", q_rope, jnp.floating, (tokens, heads, "R"))
+        rope = q_rope.shape[2]
+        _expect("k_rope", k_rope, jnp.floating, (rows, key_heads, rope), (rows, 1, rope))
+    elif q_rope is not None or k_rope is not None:
+        raise ValueError("q_rope and k_rope: got only one. Pass both or neither.")
+    _expect("scale", scale, jnp.number, ())
+    indices = {"start": start, "stop": stop}
+    if bias is not None:
+        _expect("bias.values", bias.values, jnp.floating, ("rows", "columns"))
+        _expect("bias.factor", bias.factor, jnp.number, ())
+        indices |= {"bias.row": bias.row, "bias.first_key": bias.first_key}
+    for name, index in indices.items():
+        if index is not None:
+            _expect(name, index, jnp.integer, (tokens,))
