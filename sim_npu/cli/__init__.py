@@ -31,7 +31,10 @@ class Command(NamedTuple):
     summary: str
 
 
-COMMANDS = (Command("run", "sim_npu.cli.run", "Launch an operator, check its result and time it."),)
+COMMANDS = (
+    Command("run", "sim_npu.cli.run", "Launch an operator, check its result and time it."),
+    Command("explain", "sim_npu.cli.explain", "Describe an operator, a rule or a finding."),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,145 @@
+"""What the launch path refuses and reports for every operator.
+
+An operator's own rules are data. These are raised from the code of the launch path, so they are
+described here; a test fails if that code names one that `explain` does not know.
+"""
+
+from typing import NamedTuple
+
+from sim_npu.errors import AclStatus, Status
+from sim_npu.gate import Stage
+from sim_npu.ops.base import Check
+from sim_npu.runtime import launch
+
+__all__ = ["COMMON_CHECKS", "COMMON_RULES"]
+
+
+class CommonRule(NamedTuple):
+    name: str
+    text: str
+    fix: str
+    phase: str
+    status: Status | AclStatus = Status.ERROR_INVALID_PARAM
+
+
+_GATE = Stage.DESCRIPTORS.value
+
+COMMON_RULES = (
+    CommonRule("param.operator", "a known operator", "`sim-npu explain` lists them.", "create"),
+    CommonRule(
+        "param.name",
+        "known parameter names, except in ATB's JSON, where others are ignored",
+        "Use the snake_case or camelCase name.",
+        "create",
+    ),
+    CommonRule(
+        "param.type", "values of the parameters' types", "See the parameter table.", "create"
+    ),
+    CommonRule(
+        "tensor.count",
+        "as many inputs and outputs as the mode has slots",
+        "Leave out the slots that the mode lacks; later ones move up.",
+        _GATE,
+        Status.ERROR_INVALID_IN_TENSOR_NUM,
+    ),
+    CommonRule(
+        "tensor.rank",
+        "rank 1 to 8",
+        "Reshape it. Omit an optional input with Tensor().",
+        _GATE,
+        Status.ERROR_INVALID_TENSOR_DIM,
+    ),
+    CommonRule(
+        "tensor.size",
+        "1 byte to 256 GiB in each tensor",
+        "Skip an empty launch, and split a huge one.",
+        _GATE,
+        Status.ERROR_INVALID_TENSOR_SIZE,
+    ),
+    CommonRule(
+        "tensor.dtype-format",
+        "all tensors to fit one combination of dtypes and formats, where the mode is checked",
+        "Cast or convert the tensor that the message names.",
+        _GATE,
+        Status.ERROR_INVALID_TENSOR_INI_MATCH,
+    ),
+    CommonRule(
+        "tensor.bf16",
+        "no bfloat16 on a chip that lacks it",
+        "Use float16.",
+        _GATE,
+        Status.ERROR_INVALID_TENSOR_DTYPE,
+    ),
+    CommonRule(
+        "tensor.host-data",
+        "a host buffer in each tensor that setup reads",
+        "Pass host_tensor(values).",
+        "setup",
+    ),
+    CommonRule(
+        "launch.stream-id",
+        "a stream id that the context has",
+        "Give the context more streams.",
+        "setup",
+        Status.ERROR_OUT_OF_HOST_MEMORY,
+    ),
+    CommonRule("launch.setup-first", "a successful setup", "Call setup first.", "execute"),
+    CommonRule("launch.stream", "a stream that is not null", "Set context.streams.", "execute"),
+    CommonRule("launch.context", "the context given to setup", "Pass the same one.", "execute"),
+    CommonRule(
+        "launch.workspace",
+        "a device workspace of the size that setup returned",
+        "Allocate it with device.empty, or leave it out.",
+        "execute",
+    ),
+    CommonRule("launch.count", "as many tensors as at setup", "Set up again.", "execute"),
+    CommonRule(
+        "launch.data-size",
+        "tensors of the sizes given to setup",
+        "Set up again when a shape changes.",
+        "execute",
+    ),
+    CommonRule(
+        "launch.address",
+        "a device or host buffer in each tensor",
+        "Allocate it with device.empty or device.tensor.",
+        "execute",
+    ),
+    CommonRule("context.streams", "at least one stream", "Pass a list of streams.", "runtime"),
+    CommonRule(
+        "memory.size",
+        "an allocation of at least one byte",
+        "Omit an optional input with Tensor().",
+        "runtime",
+        AclStatus.ACL_ERROR_INVALID_PARAM,
+    ),
+    CommonRule(
+        "memory.capacity",
+        "allocations that fit the chip's memory",
+        "Free tensors, or use a larger chip.",
+        "runtime",
+        AclStatus.ACL_ERROR_RT_MEMORY_ALLOCATION,
+    ),
+)
+
+COMMON_CHECKS = (
+    *launch.CHECKS,
+    Check(
+        "tensor.host-overread",
+        "error",
+        "A host buffer is shorter than what setup reads from it.",
+        "Pass one int32 per sequence.",
+    ),
+    Check(
+        "tensor.status-without-host",
+        "warning",
+        "maskUseStatus has no host data, so it counts as all ones.",
+        "Pass host_tensor(values).",
+    ),
+    Check(
+        "tensor.rank-overflow",
+        "error",
+        "A descriptor is converted to a form that holds fewer dimensions than it has.",
+        "Keep to 8 dimensions.",
+    ),
+)

@@ -1,0 +1,191 @@
+"""Operators as plain data, read from their declarations: what `explain --json` prints."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from sim_npu import ops
+from sim_npu.cli import common_rules
+from sim_npu.gate import Rule, Signature, Slot, Stage
+from sim_npu.ops import Operator
+from sim_npu.ops.base import Check
+from sim_npu.ops.params import Choice, json_key
+from sim_npu.testing.inputs import signature_of
+
+__all__ = ["Description", "by_rule_name", "everything", "of_operator", "of_params"]
+
+Description = dict[str, Any]
+
+_PROBE = 1_000_003
+"""A parameter value that no rule mentions by chance."""
+
+
+def everything() -> Description:
+    """Every operator, and the rules and checks that they all share."""
+    return {
+        "operators": [of_operator(op) for op in sorted(ops.operators(), key=lambda o: o.__name__)],
+        "rules": [
+            rule._asdict() | {"status": rule.status.name} for rule in common_rules.COMMON_RULES
+        ],
+        "checks": list(map(_check, common_rules.COMMON_CHECKS)),
+    }
+
+
+def by_rule_name() -> dict[str, Description]:
+    """Every form of each rule and check. `operator` is `None` for those that all share."""
+    whole = everything()
+    found: dict[str, Description] = {}
+    for owner in (whole, *whole["operators"]):
+        for kind in ("rules", "checks"):
+            for row in owner[kind]:
+                name, modes = row["name"], [mode["name"] for mode in owner.get("modes", ())]
+                entry = found.setdefault(name, {"name": name, "rules": [], "checks": []})
+                entry[kind].append(row | {"operator": owner.get("name"), "all_modes": modes})
+    return found
+
+
+def of_operator(operator: type[Operator]) -> Description:
+    """All the named modes at once. Each slot, dtype table and rule says which modes have it."""
+    named = {**operator.modes, **operator.refused_modes} or {"default": {}}
+    return _describe(operator, {name: operator(**values) for name, values in named.items()})
+
+
+def of_params(params: Operator, name: str) -> Description:
+    """One parameter set. Raises `LaunchError` if the device would not create it."""
+    signature_of(params)
+    return _describe(type(params), {name: params}, exact=True)
+
+
+def _describe(
+    operator: type[Operator], modes: Mapping[str, Operator], *, exact: bool = False
+) -> Description:
+    signatures = {name: params.signature() for name, params in modes.items()}
+    rules = _unite({name: _rules(params, exact) for name, params in modes.items()})
+    stages = [stage.value for stage in Stage]
+    summary, _, details = (inspect.getdoc(operator) or "").partition("\n\n")
+    return {
+        "name": operator.__name__,
+        "summary": _one_line(summary),
+        "details": _one_line(details),
+        "parameters": list(map(_parameter, dataclasses.fields(operator))),
+        "modes": [
+            {
+                "name": name,
+                "params": _changed(params),
+                "launches": name not in operator.refused_modes,
+                "inputs": [slot.name for slot in signatures[name].inputs],
+                "outputs": [slot.name for slot in signatures[name].outputs],
+            }
+            for name, params in modes.items()
+        ],
+        "inputs": _unite({name: map(_slot, s.inputs) for name, s in signatures.items()}),
+        "outputs": _unite({name: map(_slot, s.outputs) for name, s in signatures.items()}),
+        "dtypes": _unite({name: [_table(s)] for name, s in signatures.items()}),
+        "rules": sorted(rules, key=lambda rule: stages.index(rule["phase"])),
+        "checks": list(map(_check, operator.checks)),
+        "sample": _one_line(inspect.getdoc(operator.sample) or ""),
+    }
+
+
+def _unite(by_mode: Mapping[str, Iterable[Description]]) -> list[Description]:
+    """Each distinct row once, with its modes. Rows of one name stay together.
+
+    A name that a later mode brings goes before the one that follows it there.
+    """
+    order: list[str | None] = []
+    rows: list[tuple[Description, list[str]]] = []
+    for mode, given in by_mode.items():
+        place = len(order)
+        for row in reversed(list(given)):
+            if row.get("name") not in order:
+                order.insert(place, row.get("name"))
+            place = order.index(row.get("name"))
+            modes = next((modes for seen, modes in rows if seen == row), None)
+            if modes is None:
+                rows.append((row, [mode]))
+            elif mode not in modes:
+                modes.append(mode)
+    rows.sort(key=lambda pair: order.index(pair[0].get("name")))
+    return [row | {"modes": modes} for row, modes in rows]
+
+
+def _rules(params: Operator, exact: bool) -> list[Description]:
+    return [
+        {
+            "name": rule.name,
+            "text": text,
+            "status": rule.status.name,
+            "phase": rule.stage.value,
+            "fix": rule.fix,
+        }
+        for rule, text in _texts(params, symbolic=not exact)
+    ]
+
+
+def _all_rules(params: Operator) -> list[Rule]:
+    return [*params.creation_rules(), *params.signature().rules]
+
+
+def _texts(params: Operator, *, symbolic: bool) -> list[tuple[Rule, str]]:
+    """The rules with their texts; if `symbolic`, `[T, 16, C]` becomes `[T, headNum, C]`.
+
+    A number stands for a parameter if it follows that parameter to a probe value.
+    """
+    rules = _all_rules(params)
+    words = [re.split(r"(\d+)", rule.text) for rule in rules]
+    for field in dataclasses.fields(params) if symbolic else ():
+        value = getattr(params, field.name)
+        if type(value) is not int:
+            continue
+        try:
+            probed = _all_rules(dataclasses.replace(params, **{field.name: _PROBE}))
+        except Exception:  # An operator owes no signature for parameters that it refuses.
+            continue
+        others = {rule.name: re.split(r"(\d+)", rule.text) for rule in probed}
+        for rule, parts in zip(rules, words, strict=True):
+            for index, pair in enumerate(zip(parts, others.get(rule.name, ()), strict=False)):
+                if pair == (str(value), str(_PROBE)):
+                    parts[index] = json_key(field)
+    return [(rule, "".join(parts)) for rule, parts in zip(rules, words, strict=True)]
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _value(value: Any) -> Any:
+    return value.name.lower() if isinstance(value, Choice) else value
+
+
+def _parameter(field: dataclasses.Field) -> Description:
+    return {
+        "name": field.name,
+        "json": json_key(field),
+        "type": str(field.metadata["kind"]),
+        "default": _value(field.default),
+        "doc": field.metadata["doc"],
+    }
+
+
+def _changed(params: Operator) -> Description:
+    return {
+        field.name: _value(getattr(params, field.name))
+        for field in dataclasses.fields(params)
+        if getattr(params, field.name) != field.default
+    }
+
+
+def _slot(slot: Slot) -> Description:
+    dtype = "any" if slot.dtype is None else str(slot.dtype)
+    return dataclasses.asdict(slot) | {"dtype": dtype, "format": str(slot.format)}
+
+
+def _table(signature: Signature) -> Description:
+    rows = [{name: str(value) for name, value in row.items()} for row in signature.table]
+    return {"combinations": rows, "checked": signature.checked}
+
+
+def _check(check: Check) -> Description:
+    return dataclasses.asdict(check)
