@@ -33,6 +33,7 @@ class Command(NamedTuple):
 
 COMMANDS = (
     Command("run", "sim_npu.cli.run", "Launch an operator, check its result and time it."),
+    Command("cases", "sim_npu.cli.cases", "Run ATB's case tables and judge each row."),
     Command("explain", "sim_npu.cli.explain", "Describe an operator, a rule or a finding."),
 )
 

@@ -4,7 +4,7 @@ import dataclasses
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -62,9 +62,35 @@ class Cost(NamedTuple):
 
 
 class Tolerance(NamedTuple):
-    """How close is right: every element within `band * max(1, |reference|)`."""
+    """How close is right. `Tolerance(0)` is exact, and `Tolerance(1, "absolute")` suits int8."""
 
     band: float
+    measure: Literal["band", "absolute", "rms"] = "band"
+    """What `band` bounds: each element's error over `max(1, |reference|)`, each element's plain
+    error, or the error's root mean square over the reference's."""
+    nonfinite_as_zero: bool = False
+    """Whether NaN and the infinities, on either side, count as 0."""
+
+
+class Case(Protocol):
+    """A row of a case table, as the `case_` methods of an operator see it."""
+
+    json: Mapping[str, Any]
+    """The row's OpParam, with the keys that are not parameters."""
+    declared: Mapping[str, TensorDesc]
+    """The inputs as the row describes them, by slot. A row may have too few."""
+    descs: dict[str, TensorDesc]
+    """The inputs after `case_descs` and, once shapes are inferred, the outputs too."""
+    rng: np.random.Generator
+
+    def kind(self, slot: str) -> str:
+        """`zero`, `one`, `random` or `customize`; empty for an input that the row leaves out."""
+
+    def bounds(self, slot: str) -> tuple[float, float]:
+        """The range of the input's values."""
+
+    def draw(self, slot: str, desc: TensorDesc | None = None) -> np.ndarray:
+        """The input's ordinary data, the same each time, for its own or another descriptor."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,6 +199,29 @@ class Operator:
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         """How close `output` must be to the reference, given the inputs' descriptors."""
         return Tolerance(0.0)
+
+    # Where case tables treat this operator specially. Most operators need none of these.
+
+    def case_descs(self, case: Case) -> Mapping[str, TensorDesc]:
+        """The inputs that ATB's runner describes otherwise than the row does.
+
+        They have not passed the gate, so expect any rank and count.
+        """
+        return {}
+
+    def case_host_data(self, case: Case, slots: Sequence[str]) -> Arrays:
+        """The host data to set up with. `slots` are the non-empty inputs that are marked host."""
+        return {slot: case.draw(slot) for slot in slots}
+
+    def case_data(self, case: Case) -> Arrays:
+        """The inputs whose device data is not `case.draw(slot)`: `customize` ones, for example.
+
+        Called only for a launch that has passed every check.
+        """
+        return {}
+
+    def case_tolerance(self, case: Case, inputs: Arrays, output: str) -> Tolerance:
+        return self.tolerance(case.descs, output)
 
 
 def reserved_rule(name: str, rsv: tuple[int, ...]) -> Rule:

@@ -1,5 +1,7 @@
 """Comparison with the device's tolerances, which says where the worst error is."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,13 +42,40 @@ class Comparison:
         )
 
 
-def errors(got: np.ndarray, expected: np.ndarray, *, equal_nan: bool = False) -> np.ndarray:
-    """`|got - expected| / max(1, |expected|)`: 0 for equal infinities, inf for a NaN."""
-    got, expected = got.astype(np.float64), expected.astype(np.float64)
+def errors(
+    got: np.ndarray, expected: np.ndarray, *, equal_nan: bool = False, relative: bool = True
+) -> np.ndarray:
+    """`|got - expected|`, over `max(1, |expected|)` if relative. A NaN's error is infinite."""
+    left, right = got.astype(np.float64), expected.astype(np.float64)
     with np.errstate(invalid="ignore"):
-        error = np.abs(got - expected) / np.maximum(1, np.abs(expected))
-    same = (got == expected) | (equal_nan & np.isnan(got) & np.isnan(expected))
+        error = np.abs(left - right)
+        same = (left == right) | (equal_nan & np.isnan(left) & np.isnan(right))
+        if got.dtype.kind in "iu" and expected.dtype.kind in "iu":  # float64 blurs large int64.
+            error, same = np.maximum(error, 1), got == expected
+        if relative:
+            error = error / np.maximum(1, np.abs(right))
     return np.where(same, 0, np.where(np.isnan(error), np.inf, error))
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind in "biu":
+        return values
+    return np.nan_to_num(values.astype(np.float64), nan=0, posinf=0, neginf=0)
+
+
+def _pieces(
+    got: np.ndarray, expected: np.ndarray, tolerance: Tolerance, equal_nan: bool
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Flat errors and their offsets, in pieces, since an output may be a whole cache."""
+    for start in range(0, got.size, _CHUNK):
+        pair = got[start : start + _CHUNK], expected[start : start + _CHUNK]
+        left, right = map(_finite, pair) if tolerance.nonfinite_as_zero else pair
+        yield start, errors(left, right, equal_nan=equal_nan, relative=tolerance.measure == "band")
+
+
+def _rms(values: np.ndarray) -> float:
+    pieces = (values[start : start + _CHUNK] for start in range(0, values.size, _CHUNK))
+    return math.sqrt(sum(np.square(_finite(p), dtype=float).sum() for p in pieces) / values.size)
 
 
 def compare(
@@ -64,20 +93,24 @@ def compare(
         raise AssertionError(f"{name}: {shapes}.")
     if tolerance is None:
         tolerance = _BANDS.get(DType.of(got.dtype), 0.0)
-    band = tolerance.band if isinstance(tolerance, Tolerance) else tolerance
+    if not isinstance(tolerance, Tolerance):
+        tolerance = Tolerance(tolerance)
     if not got.size:
-        return Comparison(name, 0.0, band, (), 0.0, 0.0, 0, 0)
+        return Comparison(name, 0.0, tolerance.band, (), 0.0, 0.0, 0, 0)
     left, right = got.reshape(-1), expected.reshape(-1)
-    worst, where, wrong = -1.0, 0, 0
-    for start in range(0, got.size, _CHUNK):  # In pieces, since an output may be a whole cache.
-        piece = slice(start, start + _CHUNK)
-        error = errors(left[piece], right[piece], equal_nan=equal_nan)
-        wrong += int((error > band).sum())
+    by_rms = tolerance.measure == "rms"
+    unit = _rms(right) if by_rms else 1.0
+    worst, where, wrong, squares = -1.0, 0, 0, 0.0
+    for start, error in _pieces(left, right, tolerance, equal_nan):
+        wrong += int((error > tolerance.band * unit).sum())
+        squares += float(np.square(error).sum()) if by_rms else 0
         if error.max() > worst:
             worst, where = float(error.max()), start + int(error.argmax())
+    if by_rms and squares:
+        worst = math.sqrt(squares / got.size) / unit if unit else math.inf
     index = tuple(map(int, np.unravel_index(where, got.shape)))
     values = float(left[where]), float(right[where])
-    return Comparison(name, worst, band, index, *values, wrong, got.size)
+    return Comparison(name, worst, tolerance.band, index, *values, wrong, got.size)
 
 
 def assert_close(

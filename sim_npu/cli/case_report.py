@@ -1,0 +1,131 @@
+"""What `sim-npu cases` shows: progress, a summary, JSON and a result table."""
+
+import csv
+import io
+import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import rich.progress
+
+from sim_npu.cli.output import Console, Result, printable
+from sim_npu.files.atomic import write_atomically
+from sim_npu.files.case_table import COLUMNS, Row
+
+if TYPE_CHECKING:
+    from sim_npu.testing.cases import Judgement
+
+__all__ = ["SkippedFile", "report", "track", "write_results"]
+
+_STYLES = {"pass": "", "fail": "red", "skip": "dim", "unsupported": "yellow", "malformed": "red"}
+_RESULT_COLUMNS = (
+    *("ActualError", "CasePassed", "Verdict", "File", "Row"),
+    *("Error", "Tolerance", "Seconds", "Findings", "Detail"),
+)
+
+
+class SkippedFile(NamedTuple):
+    file: Path
+    reason: str
+    unreadable: bool
+    """If so the run fails. If not, the file is simply something else."""
+
+
+def track(rows: Sequence[Row]) -> Iterable[Row]:
+    if not sys.stderr.isatty():
+        return rows
+    return rich.progress.track(rows, "Cases", console=Console(stderr=True).rich, transient=True)
+
+
+def report(
+    results: Sequence["Judgement"], skipped: Sequence[SkippedFile], *, chip: str, verbose: bool
+) -> Result:
+    counts = {verdict: sum(r.verdict == verdict for r in results) for verdict in _STYLES}
+    ok = not (counts["fail"] or counts["malformed"] or any(file.unreadable for file in skipped))
+    compared = sum(bool(result.comparisons) for result in results)
+
+    def show(console: Console) -> None:
+        for file in skipped:
+            console.line(f"Left out {file.reason}", "red" if file.unreadable else "dim")
+        for result in results:
+            notable = result.findings or result.too_large or result.seconds is not None
+            if verbose or notable or result.verdict in ("fail", "malformed"):
+                _show_row(console, result)
+        lacking = Counter(result.detail for result in results if result.verdict == "unsupported")
+        for reason, count in lacking.items():
+            console.line(f"{count} unsupported: {reason}", "yellow")
+        tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items() if count)
+        summary = f"Rows on {chip}: {tally}. Values were compared in {compared}."
+        console.line(summary, "green" if ok else "red")
+
+    json = {
+        "ok": ok,
+        "chip": chip,
+        "summary": counts,
+        "skipped_files": [file._asdict() for file in skipped],
+        "rows": list(map(_as_json, results)),
+    }
+    return Result(json, show, ok)
+
+
+def _show_row(console: Console, result: "Judgement") -> None:
+    row = result.row
+    line = f"{result.verdict}  {row.path}, row {row.number} ({row['CaseName']})"
+    if result.actual == row["ExpectedError"]:
+        line += f": {result.actual}"
+    elif result.actual:
+        line += f": expected {row['ExpectedError']}, got {result.actual}"
+    if result.seconds is not None:
+        line += f", {result.seconds * 1e3:.3g} ms on this machine"
+    console.line(line.replace("\n", "\\n"), _STYLES[result.verdict])
+    for note in filter(None, (*result.findings, result.detail)):
+        console.line(f"    {note}".replace("\n", "\n    "))
+
+
+def _as_json(result: "Judgement") -> dict[str, Any]:
+    return {
+        "file": str(result.row.path),
+        "row": result.row.number,
+        "name": result.row["CaseName"],
+        "expected": result.row["ExpectedError"] or None,
+        "actual": result.actual,
+        "verdict": result.verdict,
+        "detail": result.detail,
+        "findings": [asdict(finding) for finding in result.findings],
+        "comparisons": [asdict(comparison) for comparison in result.comparisons],
+        "seconds": result.seconds,
+    }
+
+
+def write_results(path: Path, results: Iterable["Judgement"]) -> None:
+    """The rows that were not skipped, with their outcomes, as CSV that a spreadsheet opens."""
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL)
+    writer.writerow((*COLUMNS, *_RESULT_COLUMNS))
+    for result in results:
+        if result.verdict == "skip":
+            continue
+        row = result.row
+        cells = (
+            *(row[column] for column in COLUMNS),
+            result.actual or "",
+            "Yes" if result.verdict == "pass" else "No",
+            *(result.verdict, row.path, row.number),
+            ";".join(f"{each.error:.3g}" for each in result.comparisons),
+            ";".join(f"{each.tolerance:.3g}" for each in result.comparisons),
+            "" if result.seconds is None else f"{result.seconds:.3g}",
+            ";".join(finding.rule for finding in result.findings),
+            result.detail,
+        )
+        writer.writerow(map(_inert, cells))
+    with write_atomically(path) as file:
+        file.write(text.getvalue().encode("utf-8-sig"))  # Without a BOM, Excel guesses wrongly.
+
+
+def _inert(value: object) -> str:
+    """Text that a spreadsheet will not take for a formula."""
+    text = printable(str(value)).replace("\n", " ").strip()
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,219 @@
+"""ATB's case tables: one test case a row, in 21 named columns.
+
+Reading a table only splits it into cells. A row that stops at an early stage may hold nonsense in
+the columns of later ones, so `Row` interprets a cell when it is asked for, and not before.
+"""
+
+import csv
+import json
+import re
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from sim_npu.errors import Status
+from sim_npu.files.text import read_text
+
+__all__ = ["COLUMNS", "MalformedRow", "NotACaseTable", "Row", "find_tables", "read_table", "refuse"]
+
+COLUMNS = (
+    *("CaseNum", "CaseName", "OpName", "OpParam"),
+    *("InNum", "InDType", "InFormat", "InShape", "OutNum", "OutDType", "OutFormat", "OutShape"),
+    *("DataGenType", "DataGenRange", "InTensorFile", "OutTensorFile"),
+    *("TestType", "TestLevel", "FromModel", "SocVersion", "ExpectedError"),
+)
+MAX_BYTES = 16 << 20
+MAX_ROWS = 100_000
+
+_BY_LOWER_CASE = {column.lower(): column for column in COLUMNS}
+_DELIMITERS = "|,;\t"
+_MAX_TITLE_LINES = 20
+_MAX_ROW_LINES = 100
+_DATA_KINDS = ("zero", "one", "random", "customize")
+
+
+class NotACaseTable(ValueError):
+    """A readable file that holds something else, such as a timing baseline."""
+
+
+class MalformedRow(ValueError):
+    """A cell that is needed cannot be understood. Other rows are unaffected."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One case. `row["InShape"]` is a cell's text, which is empty if the cell is absent."""
+
+    path: Path
+    number: int
+    """The position from 1, not counting the header or empty rows. CaseNum is only a label."""
+    cells: Mapping[str, str]
+    damage: str = ""
+    """Why the row could not be split into its columns, if it could not."""
+
+    def __getitem__(self, column: str) -> str:
+        return self.cells.get(column, "")
+
+    def runs_on(self, family: str) -> bool:
+        if not self["SocVersion"]:
+            return family not in ("Ascend910A", "Ascend310B")
+        return family in map(str.strip, self["SocVersion"].split(","))
+
+    @property
+    def operator(self) -> str:
+        return self["OpName"].partition("_")[0]
+
+    def expected(self) -> str:
+        """`NO_ERROR`, or a stage's letter and a status, as in `I:ERROR_INVALID_PARAM`."""
+        text = self["ExpectedError"]
+        stage, _, status = text.partition(":")
+        if text != "NO_ERROR" and not (stage in [*"CISE"] and status in Status.__members__):
+            refuse("ExpectedError", "NO_ERROR, or C:, I:, S: or E: and a status name", text)
+        return text
+
+    def parameters(self) -> Any:
+        def no_constant(name: str) -> NoReturn:
+            raise ValueError(name)
+
+        try:
+            return json.loads(self["OpParam"], parse_constant=no_constant, strict=False)
+        except (ValueError, RecursionError):
+            refuse("OpParam", 'JSON such as {"headNum":16}', self["OpParam"])
+
+    def count(self, column: str) -> int:
+        """InNum or OutNum. A data frame with a gap in the column writes 6 as 6.0."""
+        if not (match := re.fullmatch(r"([0-9]{1,4})(\.0+)?", self[column])):
+            refuse(column, "a number of tensors", self[column])
+        return int(match[1])
+
+    def entry(self, column: str, index: int) -> str:
+        """One tensor's part of a cell; empty if the cell has too few."""
+        entries = self[column].split(";", index + 1)
+        return entries[index].strip() if index < len(entries) else ""
+
+    def shape(self, column: str, index: int) -> tuple[int, ...]:
+        text = self.entry(column, index)
+        dims = [dim.strip() for dim in text.split(",")]
+        if not all(re.fullmatch(r"[0-9]{1,19}", dim) for dim in dims):
+            refuse(f"{column}, entry {index}", "whole numbers such as 3,16,512", text)
+        return tuple(map(int, dims))
+
+    def data_kind(self, index: int) -> str:
+        kind = self.entry("DataGenType", index) or "customize"
+        if kind not in _DATA_KINDS:
+            refuse(f"DataGenType, entry {index}", f"one of {', '.join(_DATA_KINDS)}", kind)
+        return kind
+
+    def bounds(self, index: int) -> tuple[float, float]:
+        """The range of an input's values. Equal bounds mean a constant."""
+        if constant := {"zero": (0.0, 0.0), "one": (1.0, 1.0)}.get(self.data_kind(index)):
+            return constant
+        text = self.entry("DataGenRange", index) or "-5,5"
+        try:
+            low, high = map(float, text.split(","))
+        except ValueError:
+            refuse(f"DataGenRange, entry {index}", "low,high", text)
+        return low, high
+
+
+def refuse(place: str, expected: str, got: str) -> NoReturn:
+    found = reprlib.repr(got) if got else "nothing"
+    raise MalformedRow(f"{place}: expected {expected}, got {found}.")
+
+
+def find_tables(folder: Path) -> list[Path]:
+    """Every `.csv` file below `folder`, in order, except the results of ATB's own runner."""
+    paths = sorted(folder.rglob("*.[cC][sS][vV]"))
+    return [path for path in paths if path.is_file() and "_csvopstest_" not in path.name]
+
+
+def read_table(path: str | Path) -> list[Row]:
+    """The rows of a table, as ATB writes it or as a spreadsheet saves it again."""
+    text = read_text(path, limit=MAX_BYTES).replace(" ", "")
+    lines = [line for line in text.split("\n") if line.strip()]
+    start, delimiter, header = _find_header(path, lines)
+    rows: list[Row] = []
+    for cells, damage in _records(lines[start + 1 :], delimiter):
+        if not damage and not any(cells):
+            continue
+        if len(rows) == MAX_ROWS:
+            raise ValueError(f"{path}: expected at most {MAX_ROWS:,} rows. Split the table.")
+        if not damage and any(cells[len(header) :]):
+            damage = (
+                f"Expected {len(header)} cells, got {len(cells)}. Start each row on a new line, "
+                f"and quote a cell that holds {delimiter!r}."
+            )
+        named = {column: cell for column, cell in zip(header, cells, strict=False) if column}
+        rows.append(Row(Path(path), len(rows) + 1, named, damage))
+    return rows
+
+
+def _find_header(path: str | Path, lines: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The header's line and delimiter, and its columns, with "" for those that are not ours."""
+    best: tuple[int, str, list[str]] = (0, "|", [])
+    for index, line in enumerate(lines[: _MAX_TITLE_LINES + 1]):
+        for delimiter in _DELIMITERS:
+            names = [_clean(cell).lower() for cell in _split(line, delimiter) or ()]
+            while names and not names[-1]:
+                names.pop()
+            columns = [_BY_LOWER_CASE.get(name, "") for name in names]
+            if sum(map(bool, columns)) > sum(map(bool, best[2])):
+                best = index, delimiter, columns
+    columns = best[2]
+    missing = [column for column in COLUMNS if column not in columns]
+    if not any("expectederror" in line.lower() for line in lines):
+        raise NotACaseTable(f"{path}: not a case table, since it has no ExpectedError column.")
+    if missing:
+        raise ValueError(
+            f"{path}: the header lacks {', '.join(missing)}. Expected all {len(COLUMNS)} columns "
+            f"in one of the first {_MAX_TITLE_LINES + 1} lines, with one kind of separator. In a "
+            "spreadsheet, import the table with | as the only separator."
+        )
+    if twice := [column for column in COLUMNS if columns.count(column) > 1]:
+        raise ValueError(f"{path}: the header has {', '.join(twice)} twice. Remove one.")
+    return best
+
+
+def _records(lines: Sequence[str], delimiter: str) -> Iterator[tuple[list[str], str]]:
+    """Each record's cells and damage. A quote that is never closed spoils only its own line."""
+    index = 0
+    while index < len(lines):
+        cells, used, damage = _split(lines[index], delimiter), 1, ""
+        if cells is None:
+            cells, damage = [], f"Expected cells of at most {csv.field_size_limit():,} characters."
+        elif cells and cells[-1].endswith("\n"):  # The line ends inside quotes.
+            following = lines[index : index + _MAX_ROW_LINES]
+            reader = csv.reader(_trimmed(following, delimiter), delimiter=delimiter, strict=True)
+            try:
+                joined = next(reader)
+            except csv.Error:
+                joined = None
+            # A cell that holds a whole row's bars has swallowed the next row.
+            if joined and joined[len(cells) - 1].count("|") < len(COLUMNS) - 1:
+                cells, used = joined, reader.line_num
+            else:
+                cells = cells[:-1]
+                damage = f"Cell {len(cells) + 1} opens a quote that is never closed. Close it."
+        yield [_clean(cell) for cell in cells], damage
+        index += used
+
+
+def _split(line: str, delimiter: str) -> list[str] | None:
+    try:
+        return next(csv.reader(_trimmed([line], delimiter), delimiter=delimiter))
+    except csv.Error:
+        return None
+
+
+def _trimmed(lines: Sequence[str], delimiter: str) -> Iterator[str]:
+    """The lines without tabs round their cells, where one would hide an opening quote."""
+    for line in lines:
+        yield delimiter.join(part.strip("\t") for part in line.split(delimiter)) + "\n"
+
+
+def _clean(cell: str) -> str:
+    """An apostrophe before `-1,1` is how a spreadsheet is told that it is not a formula."""
+    cell = re.sub(r"^'(?=[-+=@])", "", cell.strip())
+    return "" if cell == "nan" else cell
