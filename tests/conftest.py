@@ -30,3 +30,7 @@ def compilations():
         seen += _compilations[before:]
 
     return watch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fuzz", type=int, default=30, help="Random launches for each operator mode.")
