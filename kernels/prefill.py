@@ -15,6 +15,9 @@ from .softmax import OnlineSoftmax, matmul
 
 __all__ = ["DenseBias", "mla_prefill"]
 
+# A tile of scores is then 256 KiB, which fits a core's second-level cache. On causal prompts of
+# 2048 tokens, halving either side is about 10% slower, as each product repacks its operands for
+# less arithmetic, and so is doubling it, as more is computed above the diagonal.
 _QUERY_TILE, _KEY_TILE = 256, 256
 
 
@@ -130,14 +133,17 @@ def _prefill(
 
         def step(carry: tuple[jax.Array, OnlineSoftmax]) -> tuple[jax.Array, OnlineSoftmax]:
             position, softmax = carry
-            first = jnp.minimum(position, rows - key_size)
+            first = jnp.minimum(position, rows - key_size)  # Rows before `position` are masked.
             j = first + jnp.arange(key_size, dtype=jnp.int32)
             key, value = read(keys, head, first, key_size), read([values], head, first, key_size)
+            # A weight of zero would keep a NaN in a value and pass it to queries that do not see
+            # it. Moved into the key, it reaches only the scores, where the mask below removes it.
             finite = jnp.isfinite(value).all(axis=1, keepdims=True)
             key, value = jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
             scores = widen(scale) * matmul(query, key.T)
             if bias is not None:
                 scores = _add_bias(scores, bias, own(bias.row), own(bias.first_key), j)
+            # Masking every tile is as fast as branching round those that need none.
             seen = (j >= jnp.maximum(low, position)[:, None]) & (j < high[:, None])
             scores = jnp.where(seen, scores, -jnp.inf)
             return next_key(first + key_size), softmax.add(scores, value)
@@ -161,11 +167,18 @@ def _prefill(
 def _add_bias(
     scores: jax.Array, bias: DenseBias, row: jax.Array, first_key: jax.Array, keys: jax.Array
 ) -> jax.Array:
+    """Adds to `scores` [Q, K] for consecutive `keys`. A tile that the bias misses gathers none."""
     height, width = bias.values.shape
-    column = keys - first_key[:, None]
-    exists = (column >= 0) & (column < width) & ((row >= 0) & (row < height))[:, None]
-    values = rearrange(bias.values, lambda x: x.at[row[:, None], column].get(mode="clip"))
-    return scores + jnp.where(exists, widen(bias.factor) * widen(values), 0)
+    has_row = (row >= 0) & (row < height)
+
+    def add(scores: jax.Array) -> jax.Array:
+        column = keys - first_key[:, None]
+        exists = has_row[:, None] & (column >= 0) & (column < width)
+        values = rearrange(bias.values, lambda x: x.at[row[:, None], column].get(mode="clip"))
+        return scores + jnp.where(exists, widen(bias.factor) * widen(values), 0)
+
+    overlaps = has_row & (first_key <= keys[-1]) & (first_key + width > keys[0])
+    return lax.cond(overlaps.any(), add, lambda scores: scores, scores)
 
 
 def _check(

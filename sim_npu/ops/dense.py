@@ -26,6 +26,7 @@ _SHORT = 128
 """Prompts up to this length have a shape of their own, a quarter of the work of a whole tile."""
 _MASK_WIDTH = 512
 _MAX_THREADS = 8
+"""Each thread holds a copy of one head's keys and values, 13 MiB at 20480 tokens."""
 
 
 def attend_dense(
@@ -35,7 +36,6 @@ def attend_dense(
     k_rope: np.ndarray | None,
     v: np.ndarray,
     *,
-    counts: np.ndarray | None = None,
     start: np.ndarray,
     stop: np.ndarray,
     scale: float,
@@ -67,7 +67,7 @@ def attend_dense(
             scale=np.float32(scale),
             start=_indices(low - seen.start, rows),
             stop=_indices((high - seen.start) * live, rows),
-            bias=bias and _crop(bias, own, low, high, seen.start, rows),
+            bias=None if bias is None else _crop(bias, own, low, high, seen.start, rows),
             return_lse=True,
         )
 
@@ -122,12 +122,12 @@ def _crop(
     row, first_key, (height, width) = bias.row[own], bias.first_key[own], bias.values.shape
     reads = (start < stop) & (row >= 0) & (row < height)
     left = max((start - first_key).min(where=reads, initial=width), 0)
-    right = min((stop - first_key).max(where=reads, initial=left), width)
+    right = (stop - first_key).max(where=reads, initial=left)
     used = np.unique(row[reads])
-    shape = size, bucket(right - left, _MASK_WIDTH)
-    values = aligned_empty(shape, f"uint{8 * bias.values.itemsize}")
-    values[: len(used), : right - left] = bias.values.view(values.dtype)[used, left:right]
-    values[: len(used), right - left :] = 0
+    part = bias.values.view(f"uint{8 * bias.values.itemsize}")[used, left:right]
+    values = aligned_empty((size, bucket(part.shape[1], _MASK_WIDTH)), part.dtype)
+    values[: len(used), : part.shape[1]] = part
+    values[: len(used), part.shape[1] : right - left] = 0  # Keys that are seen beyond the mask.
     return DenseBias(
         Bits(values, bias.values.dtype),
         _indices(np.where(reads, np.searchsorted(used, row), -1), size),

@@ -1,4 +1,4 @@
-"""Launching the dense kernel, and the way the device's prefill kernels read a mask."""
+"""The way the device's prefill kernels read a mask."""
 
 from collections.abc import Iterator
 

@@ -60,7 +60,8 @@ def sanitize(p: MlaParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     ends = (plan.first_key + plan.keys) * plan.live
     yield from check_key_rows(call, "key", _key_rows(p, call), ends)
     batch, stride, _ = call["key"].shape
-    if call["key"].shape[1:] != (p.kv_head_num, WIDTH):
+    batched = call["key"].shape[1:] != (p.kv_head_num, WIDTH)
+    if batched and stride >= plan.keys.max():  # With less room, the rows can only be packed.
         shifted = np.flatnonzero(plan.live & (plan.first_key != np.arange(batch) * stride))
         if shifted.size:
             b = shifted[0]
@@ -113,7 +114,6 @@ def compute(p: MlaParams, call: Call, plan: Plan, spoiled: Collection[int]) -> d
         call.array("key", (rows, p.kv_head_num, WIDTH)),
         call.array("keyRope", (rows, p.kv_head_num, ROPE_WIDTH)),
         call.array("value", (rows, p.kv_head_num, WIDTH)),
-        counts=plan.queries,
         start=(first + start) * sound,
         stop=(first + stop) * sound,
         scale=p.qk_scale,
