@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
 
-.PHONY: run test lint bench clean
+.PHONY: run test lint docs bench clean
 
 run: $(VENV)/.installed
 	$(BIN)/sim-npu run $(ARGS)
@@ -17,6 +17,10 @@ lint: $(VENV)/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/sim-npu explain --markdown > docs/operators.md.new
+	mv docs/operators.md.new docs/operators.md
 
 bench: $(VENV)/.installed-test
 	$(BIN)/python benchmarks/decode.py $(ARGS)

@@ -131,7 +131,7 @@ def _all_rules(params: Operator) -> list[Rule]:
 def _texts(params: Operator, *, symbolic: bool) -> list[tuple[Rule, str]]:
     """The rules with their texts; if `symbolic`, `[T, 16, C]` becomes `[T, headNum, C]`.
 
-    A number stands for a parameter if it follows that parameter to a probe value.
+    A number stands for a parameter, or a multiple of it, if it follows it to a probe value.
     """
     rules = _all_rules(params)
     words = [re.split(r"(\d+)", rule.text) for rule in rules]
@@ -145,9 +145,12 @@ def _texts(params: Operator, *, symbolic: bool) -> list[tuple[Rule, str]]:
             continue
         others = {rule.name: re.split(r"(\d+)", rule.text) for rule in probed}
         for rule, parts in zip(rules, words, strict=True):
-            for index, pair in enumerate(zip(parts, others.get(rule.name, ()), strict=False)):
-                if pair == (str(value), str(_PROBE)):
-                    parts[index] = json_key(field)
+            for index, (own, moved) in enumerate(
+                zip(parts, others.get(rule.name, ()), strict=False)
+            ):
+                factor, rest = divmod(int(moved), _PROBE) if moved.isdecimal() else (0, 0)
+                if factor and not rest and own == str(factor * value):
+                    parts[index] = json_key(field) + (f"*{factor}" if factor > 1 else "")
     return [(rule, "".join(parts)) for rule, parts in zip(rules, words, strict=True)]
 
 

@@ -1,0 +1,13 @@
+import pytest
+
+from sim_npu.cli.arguments import presets
+from sim_npu.ops import MultiLatentAttention
+
+
+@pytest.mark.parametrize("mode", MultiLatentAttention.modes)
+def test_each_mode_has_a_preset_that_runs(cli, mode):
+    assert f"--mode={mode}" in presets()[f"mla-{mode}"].read_text().splitlines()
+    small = "--lengths=130,17", "--repeats=1"
+    outcome = cli("run", f"--preset=mla-{mode}", *small, "--sanitize=strict", "--json")
+    assert outcome.status == 0, outcome.out
+    assert outcome.json["ok"]
