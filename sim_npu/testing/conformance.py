@@ -126,7 +126,7 @@ def _runs(
         return values
 
     def is_count(value: Any) -> bool:
-        return isinstance(value, int | np.integer) and 1 <= value <= 256
+        return isinstance(value, int | np.integer) and 1 <= int(value) <= 256
 
     floats = each(
         "dtypes", dtypes, "float16, bfloat16, float32", lambda d: DType.of(d) in _TOLERANCES
@@ -152,7 +152,7 @@ def _inputs(
         table_width=case.table_width,
         shared_blocks=case.shared_blocks,
     )
-    seen = lengths[:, None] + np.arange(1 - tokens, 1, dtype=np.int32)
+    seen: np.ndarray = lengths[:, None] + np.arange(1 - tokens, 1, dtype=np.int32)
     width = _LATENT + _ROPE
     q = normal(rng, (*seen.shape, heads, width), np.float32, SCORE_SPREAD / case.scale / width**0.5)
     # One lost key among hundreds would go unseen, so a head leans on each end of the sequence.
