@@ -36,3 +36,26 @@ def torch_decode(inputs: Arrays, scale: float) -> Callable[[], np.ndarray]:
         return out.numpy()
 
     return run
+
+
+def torch_prefill(inputs: Arrays, heads: int, scale: float) -> Callable[[], np.ndarray]:
+    """Fused causal attention over one sequence. Its fast path needs values as wide as keys."""
+    import torch
+
+    def by_head(*slots: str) -> "torch.Tensor":
+        parts = [
+            inputs[s].astype(np.float32).reshape(len(inputs["query"]), heads, -1) for s in slots
+        ]
+        return torch.from_numpy(np.concatenate(parts, -1)).transpose(0, 1).contiguous()[None]
+
+    query, key, value = by_head("query", "queryRope"), by_head("key", "keyRope"), by_head("value")
+    width = value.shape[-1]
+    value = torch.nn.functional.pad(value, (0, key.shape[-1] - width))
+
+    @torch.inference_mode()
+    def run() -> np.ndarray:
+        attend = torch.nn.functional.scaled_dot_product_attention
+        out = attend(query, key, value, is_causal=True, scale=scale)
+        return out[0, ..., :width].transpose(0, 1).numpy()
+
+    return run

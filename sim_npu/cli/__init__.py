@@ -19,7 +19,7 @@ from typing import NamedTuple
 from absl import app, flags, logging
 
 from sim_npu import __version__
-from sim_npu.cli import arguments, failures
+from sim_npu.cli import arguments, compile_cache, failures
 from sim_npu.cli.output import Result, emit
 
 __all__ = ["COMMANDS", "Command", "main"]
@@ -35,15 +35,18 @@ COMMANDS = (
     Command("run", "sim_npu.cli.run", "Launch an operator, check its result and time it."),
     Command("cases", "sim_npu.cli.cases", "Run ATB's case tables and judge each row."),
     Command("explain", "sim_npu.cli.explain", "Describe an operator, a rule or a finding."),
+    Command("bench", "sim_npu.cli.bench", "Time this machine against its own limits."),
 )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `argv`, which leaves out the program's name, and returns the exit status.
 
-    Without `argv` this is the process's entry point: absl sets up logging, and then exits.
+    Without `argv` this is the process's entry point: it turns on the compilation cache, lets absl
+    set up logging, and exits.
     """
     if argv is None:
+        compile_cache.enable()
         app.run(main, flags_parser=_defer_parsing)
     assert argv is not None
     try:

@@ -1,6 +1,5 @@
 """One use of an operator, as its rules and its kernel see it."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +44,8 @@ class Call:
 
     def on(self, pack: VariantPack) -> "Call":
         """The same call, with the same host data, on the memory of `pack`."""
-        call = copy.copy(self)
+        call = object.__new__(type(self))
+        vars(call).update(vars(self))
         call.tensors = dict(zip(self.signature.slots, pack.inputs + pack.outputs, strict=True))
         return call
 

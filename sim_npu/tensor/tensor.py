@@ -11,6 +11,8 @@ from sim_npu.errors import Finding
 from sim_npu.tensor.buffer import Buffer, aligned_copy, reinterpret
 from sim_npu.tensor.desc import MkiTensorDesc, TensorDesc
 
+_BLANK, _MKI_BLANK = TensorDesc(), MkiTensorDesc()
+
 
 @dataclass(eq=False, init=False)
 class _Storage:
@@ -58,7 +60,7 @@ class Tensor(_Storage):
 
     def __init__(
         self,
-        desc: TensorDesc = TensorDesc(),  # noqa: B008 (it is immutable)
+        desc: TensorDesc = _BLANK,
         buffer: Buffer | None = None,
         host: np.ndarray | None = None,
         data_size: int | None = None,
@@ -108,7 +110,7 @@ class MkiTensor(_Storage):
 
     def __init__(
         self,
-        desc: MkiTensorDesc = MkiTensorDesc(),  # noqa: B008 (it is immutable)
+        desc: MkiTensorDesc = _MKI_BLANK,
         buffer: Buffer | None = None,
         host: np.ndarray | None = None,
         data_size: int | None = None,
@@ -154,7 +156,7 @@ def rebind_tensors(tensors: Sequence[Tensor], source: Sequence[Tensor]) -> list[
 
     The result is as long as `source`; slots beyond `tensors` get a blank descriptor.
     """
-    descs = [t.desc for t in tensors] + [TensorDesc()] * (len(source) - len(tensors))
+    descs = [t.desc for t in tensors] + [_BLANK] * (len(source) - len(tensors))
     return [Tensor(d, t.buffer, t.host, t.data_size) for d, t in zip(descs, source, strict=False)]
 
 
