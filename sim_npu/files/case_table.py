@@ -145,6 +145,8 @@ def read_table(path: str | Path) -> list[Row]:
                 f"Expected {len(header)} cells, got {len(cells)}. Start each row on a new line, "
                 f"and quote a cell that holds {delimiter!r}."
             )
+        elif not damage and len(cells) < len(header) and any("|" in cell for cell in cells):
+            damage = "A quote is never closed, so its cell runs into the next ones. Close it."
         named = {column: cell for column, cell in zip(header, cells, strict=False) if column}
         rows.append(Row(Path(path), len(rows) + 1, named, damage))
     return rows
