@@ -30,39 +30,39 @@ def check_decode(
     if layout not in ("nd", "nz"):
         raise ValueError(f"layout: expected 'nd' or 'nz', got {layout!r}.")
     latent = jnp.floating if quant is None else jnp.int8
-    _expect("q", q, latent, ("B", "H", "C"), ("B", "G", "H", "C"))
+    expect("q", q, latent, ("B", "H", "C"), ("B", "G", "H", "C"))
     *tokens, heads, width = q.shape
     batch = tokens[0]
-    _expect("q_rope", q_rope, jnp.floating, (*tokens, heads, "R"))
+    expect("q_rope", q_rope, jnp.floating, (*tokens, heads, "R"))
     if layout == "nd":
-        _expect("kv", kv, latent, ("N", "S", 1, width))
-        _expect("kv_rope", kv_rope, jnp.floating, (*kv.shape[:3], q_rope.shape[-1]))
+        expect("kv", kv, latent, ("N", "S", 1, width))
+        expect("kv_rope", kv_rope, jnp.floating, (*kv.shape[:3], q_rope.shape[-1]))
     else:
-        _expect("kv", kv, latent, ("N", "C/c", "S", "c"))
-        _expect("kv_rope", kv_rope, jnp.floating, (kv.shape[0], "R/c", page_size(kv, layout), "c"))
+        expect("kv", kv, latent, ("N", "C/c", "S", "c"))
+        expect("kv_rope", kv_rope, jnp.floating, (kv.shape[0], "R/c", page_size(kv, layout), "c"))
         for name, pool, query in (("kv", kv, q), ("kv_rope", kv_rope, q_rope)):
             if pool.shape[1] * pool.shape[3] != query.shape[-1]:
                 raise ValueError(
                     f"{name}: expected dimensions 1 and 3 to multiply to the query's width "
                     f"{query.shape[-1]}, got {list(pool.shape)}. Is the layout really 'nz'?"
                 )
-    _expect("block_table", table, jnp.integer, (batch, "M"))
-    _expect("lengths", lengths, jnp.integer, (batch,), tuple(tokens))
-    _expect("scale", scale, jnp.number, ())
+    expect("block_table", table, jnp.integer, (batch, "M"))
+    expect("lengths", lengths, jnp.integer, (batch,), tuple(tokens))
+    expect("scale", scale, jnp.number, ())
     if bias is not None:
-        _expect("bias", bias, jnp.floating, (*tokens, "W"))
+        expect("bias", bias, jnp.floating, (*tokens, "W"))
     if bias_start is not None:
         if bias is None:
             raise ValueError("bias_start: got one without a bias. Pass both or neither.")
-        _expect("bias_start", bias_start, jnp.integer, (batch,))
+        expect("bias_start", bias_start, jnp.integer, (batch,))
     if quant is not None:
-        _expect("qk_descale", quant.qk_descale, jnp.floating, (heads,))
-        _expect("pv_descale", quant.pv_descale, jnp.floating, (heads,))
+        expect("qk_descale", quant.qk_descale, jnp.floating, (heads,))
+        expect("pv_descale", quant.pv_descale, jnp.floating, (heads,))
         if quant.tile < 1:
             raise ValueError(f"tile: expected a positive number of keys, got {quant.tile}.")
 
 
-def _expect(name: str, x: Operand, kind: Any, *shapes: tuple[int | str, ...]) -> None:
+def expect(name: str, x: Operand, kind: Any, *shapes: tuple[int | str, ...]) -> None:
     """Requires a dtype of `kind` and one of `shapes`, where a name stands for any size above 0."""
     dtype = jnp.dtype(x.dtype)
     if not any(len(shape) == len(x.shape) and all(map(_fits, x.shape, shape)) for shape in shapes):
@@ -70,7 +70,11 @@ def _expect(name: str, x: Operand, kind: Any, *shapes: tuple[int | str, ...]) ->
         empty = " No dimension may be 0." if 0 in x.shape else ""
         raise ValueError(f"{name}: expected shape {wanted}, got {list(x.shape)}.{empty}")
     if not jnp.issubdtype(dtype, kind):
-        hint = " An int8 q and kv go with quant=Int8(...)." if name in ("q", "kv") else ""
+        hint = (
+            " An int8 q and kv go with quant=Int8(...)."
+            if name == "kv" or (name == "q" and dtype == jnp.int8)
+            else ""
+        )
         raise ValueError(f"{name}: expected {kind.__name__} values, got {dtype}.{hint}")
     if isinstance(x, Bits) and x.array.dtype != f"uint{8 * dtype.itemsize}":
         raise ValueError(

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from .bits import Bits, Operand, as_bits, narrow, rearrange, widen
-from .checks import _expect
+from .checks import expect
 from .decode import Indices
 from .softmax import OnlineSoftmax, matmul
 
@@ -193,25 +193,25 @@ def _check(
     bias: DenseBias | None,
 ) -> None:
     """Raises ValueError unless these are arguments that `mla_prefill` can take together."""
-    _expect("q", q, jnp.floating, ("T", "H", "D"))
+    expect("q", q, jnp.floating, ("T", "H", "D"))
     tokens, heads, width = q.shape
-    _expect("k", k, jnp.floating, ("N", "Hk", width))
+    expect("k", k, jnp.floating, ("N", "Hk", width))
     rows, key_heads, _ = k.shape
     if heads % key_heads:
         raise ValueError(f"k: expected a number of heads that divides {heads}, got {key_heads}.")
-    _expect("v", v, jnp.floating, (rows, key_heads, "Dv"))
+    expect("v", v, jnp.floating, (rows, key_heads, "Dv"))
     if q_rope is not None and k_rope is not None:
-        _expect("q_rope", q_rope, jnp.floating, (tokens, heads, "R"))
+        expect("q_rope", q_rope, jnp.floating, (tokens, heads, "R"))
         rope = q_rope.shape[2]
-        _expect("k_rope", k_rope, jnp.floating, (rows, key_heads, rope), (rows, 1, rope))
+        expect("k_rope", k_rope, jnp.floating, (rows, key_heads, rope), (rows, 1, rope))
     elif q_rope is not None or k_rope is not None:
         raise ValueError("q_rope and k_rope: got only one. Pass both or neither.")
-    _expect("scale", scale, jnp.number, ())
+    expect("scale", scale, jnp.number, ())
     indices = {"start": start, "stop": stop}
     if bias is not None:
-        _expect("bias.values", bias.values, jnp.floating, ("rows", "columns"))
-        _expect("bias.factor", bias.factor, jnp.number, ())
+        expect("bias.values", bias.values, jnp.floating, ("rows", "columns"))
+        expect("bias.factor", bias.factor, jnp.number, ())
         indices |= {"bias.row": bias.row, "bias.first_key": bias.first_key}
     for name, index in indices.items():
         if index is not None:
-            _expect(name, index, jnp.integer, (tokens,))
+            expect(name, index, jnp.integer, (tokens,))

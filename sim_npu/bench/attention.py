@@ -113,7 +113,7 @@ def _serving(bench: Bench) -> Measurement:
             op(*queries, *pool.tensors[2:4], device.tensor(table), host_tensor(lengths))[0].numpy()
             total += op.cost()
     figure = Figure("compilations", len(compiled), "<=", 12)
-    return Measurement(time.perf_counter() - start, *total.tolist(), figures=[figure])
+    return Measurement(time.perf_counter() - start, int(total[0]), int(total[1]), [figure])
 
 
 def _tenfold(launcher: Callable[[Bench, int], Launcher], usual: int, bench: Bench) -> Measurement:

@@ -15,8 +15,8 @@ SCALE = 192**-0.5
 
 
 def mla(heads: int, **params: Any) -> MultiLatentAttention:
-    defaults = {"head_num": heads, "kv_head_num": 1, "qk_scale": SCALE, "cache_mode": "krope_ctkv"}
-    return MultiLatentAttention(**defaults | params)
+    params = {"kv_head_num": 1, "cache_mode": "krope_ctkv", **params}
+    return MultiLatentAttention(head_num=heads, qk_scale=SCALE, **params)
 
 
 class Launcher:

@@ -89,7 +89,7 @@ def compilations() -> Iterator[list[str]]:
     """Lists every XLA compilation in the block, those served from the persistent cache too."""
     seen: list[str] = []
 
-    def listen(event: str, seconds: float, **details: Any) -> None:
+    def listen(event: str, duration_secs: float, **details: Any) -> None:
         if event.endswith("backend_compile_duration"):
             seen.append(str(details.get("fun_name")))
 

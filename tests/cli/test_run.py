@@ -123,7 +123,7 @@ def test_a_refused_launch_gives_its_status(cli):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        ("--preset=x", "deepseek-v2-lite, deepseek-v3, ragged-serving"),
+        ("--preset=x", "deepseek-v2-lite, deepseek-v3, mla-decode"),
         ("--op=x", "MultiLatentAttention"),
         ("--mode=x", "decode-nz"),
         ("--bacth=1", "Did you mean --batch?"),

@@ -80,15 +80,14 @@ def prefill(
     rng: np.random.Generator,
     dtype: np.dtype,
     *,
-    lengths: Sequence[int] | None = None,
+    lengths: Sequence[int] = (300, 129, 17),
     q_lengths: int | Sequence[int] | None = None,
 ) -> dict[str, np.ndarray]:
     causal = p.mask_type == MaskType.CAUSAL_MASK
-    if lengths is None:
-        lengths = (300, 129) if causal else (300, 129, 17)
     keys = lengths_array(lengths, "lengths")
     queries = keys if q_lengths is None else lengths_array(q_lengths, "q_lengths", len(keys))
     batch, longest, spread = len(keys), int(keys.max()), _spread(p, _WIDTH + _ROPE)
+    stride = -(-int(keys.sum()) // batch)
     inputs = {
         name: normal(rng, (int(queries.sum()), p.head_num, width), dtype, spread)
         for name, width in (("query", _WIDTH), ("queryRope", _ROPE))
@@ -96,9 +95,9 @@ def prefill(
     for name, width in (("key", _WIDTH), ("keyRope", _ROPE), ("value", _WIDTH)):
         inputs[name] = normal(rng, (int(keys.sum()), p.kv_head_num, width), dtype)
         if causal:  # It takes only the batched shape, and reads that as packed rows all the same.
-            rows = np.full((batch * longest, p.kv_head_num * width), np.nan, dtype)
+            rows = np.full((batch * stride, p.kv_head_num * width), np.nan, dtype)
             rows[: keys.sum()] = inputs[name].reshape(keys.sum(), -1)
-            inputs[name] = rows.reshape(batch, longest, -1)
+            inputs[name] = rows.reshape(batch, stride, -1)
     inputs |= {"qSeqLen": queries, "kvSeqLen": keys}
     if p.mask_type == MaskType.MASK_FREE:
         inputs["mask"] = masks.prefill_mask(dtype)

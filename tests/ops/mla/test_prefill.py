@@ -4,7 +4,6 @@ from helpers import check, found, mla
 
 import sim_npu as npu
 from sim_npu import testing
-from sim_npu.ops.mla.params import MaskType
 
 MASKS = ("undefined", "mask_free", "causal_mask", "swa_norm")
 KEYS = ("key", "keyRope", "value")
@@ -17,14 +16,7 @@ def prefill(mask, heads=2, **params):
 
 
 def make(params, lengths, **options):
-    """Inputs whose batched keys have no more room than packing them needs."""
-    inputs = testing.make_inputs(params, lengths=lengths, **options)
-    if params.mask_type == MaskType.CAUSAL_MASK:
-        batch, stride = len(lengths), -(-sum(lengths) // len(lengths))
-        for slot in KEYS:
-            rows = inputs[slot].reshape(-1, inputs[slot].shape[-1])
-            inputs[slot] = rows[: batch * stride].reshape(batch, stride, -1)
-    return inputs
+    return testing.make_inputs(params, lengths=lengths, **options)
 
 
 @halves
@@ -120,10 +112,11 @@ def test_query_rows_must_add_up(rows, rule, severity):
 
 def test_ragged_keys_that_look_padded():
     params = prefill("causal_mask")
-    check(params, testing.make_inputs(params, lengths=[20, 9]))
+    keys = {slot: make(params, [20, 20])[slot] for slot in KEYS}
+    check(params, make(params, [20, 9]) | keys)
     check(params, make(params, [9, 20]))
     with found("mla.padded-keys", "warning", match="sequence 1 is read from row 9, not from 20"):
-        check(params, testing.make_inputs(params, lengths=[9, 20]))
+        check(params, make(params, [9, 20]) | keys)
 
 
 def test_an_unaligned_prefix_is_rounded_down():
