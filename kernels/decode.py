@@ -14,17 +14,17 @@ from jax.typing import ArrayLike
 
 from .bits import Bits, Operand, as_bits, in_place, narrow, rearrange, widen
 from .checks import check_decode
-from .halves import in_halves
 from .pages import Layout, page_size, read_pages
+from .shares import in_shares
 from .softmax import OnlineSoftmax, matmul
 
 __all__ = ["Int8", "mla_decode"]
 
 # Keys per step. A step has a fixed cost (waking threads, repacking the queries, rescaling the
-# sums) that 1024 keys amortise at 16 heads as at 128; larger tiles gain nothing more. The smaller
-# ones finish a sequence without computing much that is masked. Each size is one more loop to
-# compile, about 0.3 s, so there are only three.
-_TILES = (1024, 384, 128)
+# sums) that 512 keys amortise at 16 heads as at 128; larger tiles gain nothing, and 2048 lose 10%
+# as they outgrow the cache. The smaller one finishes a sequence without computing much that is
+# masked. Each size is one more loop to compile, about 0.3 s, and a third gained nothing.
+_TILES = (512, 128)
 
 Indices = jax.Array | np.ndarray
 
@@ -65,7 +65,7 @@ def mla_decode(
     Scores, softmax and sums are float32. Time depends on the keys in use, not on the size of the
     pool or of the table, and new lengths or a new scale compile nothing. Inside your own `jit`,
     pass a bfloat16 cache as `Bits`, or XLA's CPU back end will copy it. Outside `jit` on a CPU,
-    a large batch runs as two concurrent halves, and the call returns when both have finished.
+    a large batch runs as concurrent shares, and the call returns when all have finished.
 
     Args:
         q: [B, H, C], with the key up-projection folded in; or [B, G, H, C] for G tokens per
@@ -93,7 +93,7 @@ def mla_decode(
         ValueError: the shapes or dtypes do not fit together.
     """
     arrays = q, q_rope, in_place(kv), in_place(kv_rope), block_table
-    out, lse = in_halves(
+    out, lse = in_shares(
         lambda seen: _decode(*arrays, seen, scale, bias, bias_start, quant, layout=layout),
         lengths,
         rows=math.prod(q.shape[1:-1]),
@@ -139,10 +139,10 @@ def _decode(
 
     out = jnp.zeros((batch, tokens * heads, width), queries[1].array.dtype)
     lse = jnp.full((batch, tokens * heads), -jnp.inf, jnp.float32)
-    # Empty sequences at either end, such as pad a batch to a compiled size, are never visited.
-    index, used = jnp.arange(batch), (lengths > 0).any(axis=1)
-    first, last = index.min(where=used, initial=batch), index.max(where=used, initial=-1)
-    out, lse = lax.fori_loop(first, last + 1, sequence, (out, lse))
+    # Empty sequences, such as pad a batch to a compiled size, are never visited.
+    used = (lengths > 0).any(axis=1)
+    order = jnp.argsort(~used)
+    out, lse = lax.fori_loop(0, used.sum(), lambda i, both: sequence(order[i], both), (out, lse))
     out, lse = out.reshape(q.shape), lse.reshape(q.shape[:-1])
     if isinstance(q_rope, Bits):
         return Bits(out, q_rope.dtype), lse

@@ -1,7 +1,7 @@
 """The attention workloads."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -23,34 +23,38 @@ _LIGHT = [4096] * 16
 _POOL_BLOCKS = {"16 MiB": 114, "2 GiB": 14564}
 
 
-def _beside_peer(
+def _beside_peers(
     bench: Bench,
     ours: Launcher,
-    peer: Callable[[], Contender],
+    rivals: Mapping[str, Callable[[], Contender]],
     least: float,
     matmul_share: float | None = None,
 ) -> Measurement:
-    contenders: dict[str, Contender] = {"ours": ours}
-    if bench.peers:
-        contenders["peer"] = peer()
-        assert_close(ours()[0], contenders["peer"]())  # A race counts only on the same answer.
-    if matmul_share:
-        contenders["matmul"] = machine.numpy_matmul()
-    seconds, figures = bench.time(**contenders), []
-    if bench.peers:
-        figures.append(Figure("speed / PyTorch", seconds["peer"] / seconds["ours"], ">=", least))
+    """The target applies to the first of the `rivals`; the others are shown beside it."""
+    racing = {name: build() for name, build in rivals.items() if bench.peers}
+    for rival in racing.values():
+        assert_close(ours()[0], rival())  # A race counts only on the same answer.
+    matmul = {"matmul": machine.numpy_matmul()} if matmul_share else {}
+    seconds = bench.time(ours=ours, **racing, **matmul)
+    figures = [
+        Figure(f"speed / {name}", seconds[name] / seconds["ours"], ">=", None if index else least)
+        for index, name in enumerate(racing)
+    ]
     if matmul_share:
         share = ours.op.cost().flops / seconds["ours"] * seconds["matmul"] / machine.MATMUL_FLOPS
         figures.append(Figure("rate / NumPy matmul", share, ">=", matmul_share))
-    return ours.measured(seconds["ours"], *figures, peer_seconds=seconds.get("peer"))
+    return ours.measured(seconds["ours"], *figures, peers={name: seconds[name] for name in racing})
 
 
 def _decode(
     heads: int, least: float, bench: Bench, matmul_share: float | None = None, **sizes: Any
 ) -> Measurement:
     ours = bench.launcher(mla(heads), **sizes)
-    peer = partial(peers.torch_decode, ours.inputs, SCALE)
-    return _beside_peer(bench, ours, peer, least, matmul_share)
+    rivals = {
+        "PyTorch": partial(peers.torch_decode, ours.inputs, SCALE),
+        "tuned PyTorch": partial(peers.tuned_torch_decode, ours.inputs, SCALE),
+    }
+    return _beside_peers(bench, ours, rivals, least, matmul_share)
 
 
 def _causal(bench: Bench, tokens: int) -> Launcher:
@@ -60,7 +64,8 @@ def _causal(bench: Bench, tokens: int) -> Launcher:
 
 def _prefill(bench: Bench) -> Measurement:
     ours = _causal(bench, 2048)
-    return _beside_peer(bench, ours, partial(peers.torch_prefill, ours.inputs, 16, SCALE), 1.0)
+    fused = partial(peers.torch_prefill, ours.inputs, 16, SCALE)
+    return _beside_peers(bench, ours, {"PyTorch": fused}, 1.0)
 
 
 def _variant(label: str, most: float, bench: Bench, q_lengths: int = 1, **mode: Any) -> Measurement:

@@ -33,9 +33,9 @@ class Launcher:
         return outputs
 
     def measured(
-        self, seconds: float, *figures: Figure, peer_seconds: float | None = None
+        self, seconds: float, *figures: Figure, peers: dict[str, float] | None = None
     ) -> Measurement:
-        return Measurement(seconds, *self.op.cost(), list(figures), peer_seconds)
+        return Measurement(seconds, *self.op.cost(), list(figures), peers or {})
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """This machine's ceilings, memory use and compilations."""
 
 import contextlib
-import os
 import platform
 import re
 from collections.abc import Callable, Iterator
@@ -16,14 +15,11 @@ import numpy as np
 
 from sim_npu.bench.report import Ceilings
 from sim_npu.bench.timing import Contender, interleave
+from sim_npu.kernels.shares import cores
 
 _SIDE = 2048
 MATMUL_FLOPS = 2 * _SIDE**3
 _COPY_BYTES = 256 << 20
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def describe(jax_device: Any) -> str:

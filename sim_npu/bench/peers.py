@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -13,29 +14,60 @@ def have_torch() -> bool:
 
 
 def torch_decode(inputs: Arrays, scale: float) -> Callable[[], np.ndarray]:
-    """For each sequence: gather its pages, two matrix products and a softmax.
-
-    The peer is handed one fused float32 cache, so it pays for no conversion or concatenation.
-    """
+    """The plain loop on our inputs. For each sequence: gather its pages, then two matrix products
+    and a softmax in float32."""
     import torch
 
-    def fused(*slots: str) -> "torch.Tensor":
-        return torch.from_numpy(np.concatenate([inputs[s].astype(np.float32) for s in slots], -1))
+    query, table, lengths, half = _decode_inputs(inputs)
+    kv, kv_rope = (_fused(inputs, slot).to(half) for slot in ("kvCache", "kvCacheRope"))
 
-    query, cache = fused("query", "queryRope"), fused("kvCache", "kvCacheRope")
-    table = torch.from_numpy(inputs["blockTables"].astype(np.int64))
-    lengths, latent = inputs["contextLens"].tolist(), inputs["query"].shape[-1]
+    @torch.inference_mode()
+    def run() -> np.ndarray:
+        out = torch.empty(*query.shape[:2], kv.shape[-1])
+        for b, length in enumerate(lengths):
+            pages = table[b, : -(-length // kv.shape[1])]
+            keys = torch.cat([kv[pages], kv_rope[pages]], -1).flatten(0, 2)[:length].float()
+            out[b] = torch.softmax((scale * query[b]) @ keys.T, -1) @ keys[:, : kv.shape[-1]]
+        return out.numpy()
+
+    return run
+
+
+def tuned_torch_decode(inputs: Arrays, scale: float) -> Callable[[], np.ndarray]:
+    """The same loop at its best: it is handed one fused cache, and gathers into kept buffers."""
+    import torch
+
+    query, table, lengths, half = _decode_inputs(inputs)
+    cache, latent = _fused(inputs, "kvCache", "kvCacheRope").to(half), inputs["query"].shape[-1]
+    gathered = cache.new_empty(table.shape[1], *cache.shape[1:])
+    wide = gathered.float()
 
     @torch.inference_mode()
     def run() -> np.ndarray:
         out = torch.empty(*query.shape[:2], latent)
         for b, length in enumerate(lengths):
-            pages = cache.index_select(0, table[b, : -(-length // cache.shape[1])])
-            keys = pages.view(-1, cache.shape[-1])[:length]
+            pages = -(-length // cache.shape[1])
+            torch.index_select(cache, 0, table[b, :pages], out=gathered[:pages])
+            keys = wide[:pages].copy_(gathered[:pages]).flatten(0, 2)[:length]
             out[b] = torch.softmax((scale * query[b]) @ keys.T, -1) @ keys[:, :latent]
         return out.numpy()
 
     return run
+
+
+def _fused(inputs: Arrays, *slots: str) -> Any:
+    import torch
+
+    return torch.from_numpy(np.concatenate([inputs[s].astype(np.float32) for s in slots], -1))
+
+
+def _decode_inputs(inputs: Arrays) -> tuple[Any, Any, list[int], Any]:
+    """The float32 query, the block table, the lengths and the cache's torch dtype."""
+    import torch
+
+    table = torch.from_numpy(inputs["blockTables"].astype(np.int64))
+    half = getattr(torch, inputs["kvCache"].dtype.name)
+    return _fused(inputs, "query", "queryRope"), table, inputs["contextLens"].tolist(), half
 
 
 def torch_prefill(inputs: Arrays, heads: int, scale: float) -> Callable[[], np.ndarray]:

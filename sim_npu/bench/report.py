@@ -25,10 +25,12 @@ class Figure:
     label: str
     value: float
     sense: Literal[">=", "<="]
-    target: float
+    target: float | None
 
     @property
     def met(self) -> bool:
+        if self.target is None:
+            return True
         return self.value >= self.target if self.sense == ">=" else self.value <= self.target
 
 
@@ -40,4 +42,5 @@ class Measurement:
     flops: int
     bytes: int
     figures: list[Figure] = field(default_factory=list)
-    peer_seconds: float | None = None
+    peers: dict[str, float] = field(default_factory=dict)
+    """The seconds that others took for the same work."""

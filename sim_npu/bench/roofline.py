@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-_OURS, _PEER = "#1f6feb", "#9aa4af"
+_OURS, _PEERS = "#1f6feb", ("#c3cad2", "#7d8793", "#444c56")
 
 
 def draw(figure: Any, report: dict[str, Any]) -> Any:
@@ -35,17 +35,14 @@ def _roofline(axes: Any, rows: list[dict[str, Any]], ceilings: dict[str, float])
 
 
 def _race(axes: Any, rows: list[dict[str, Any]]) -> None:
-    place = np.arange(len(rows))
-    speedups = [row["peer_seconds"] / row["seconds"] for row in rows]
-    ours = axes.barh(place - 0.2, [row["gflops"] for row in rows], 0.4, color=_OURS)
-    theirs = [row["flops"] / row["peer_seconds"] / 1e9 for row in rows]
-    peer = axes.barh(place + 0.2, theirs, 0.4, color=_PEER)
-    axes.bar_label(ours, [f"{speedup:.1f}x" for speedup in speedups], padding=3)
-    axes.set_yticks(place, [row["name"] for row in rows])
+    times = [{"sim-npu": row["seconds"], **row["peer_seconds"]} for row in rows]
+    names = list(dict.fromkeys(name for each in times for name in each))
+    height = 0.8 / len(names)
+    for index, name in enumerate(names):
+        rates = [r["flops"] / t.get(name, np.inf) / 1e9 for r, t in zip(rows, times, strict=True)]
+        color = _PEERS[(index - 1) % len(_PEERS)] if index else _OURS
+        axes.barh(np.arange(len(rows)) + index * height, rates, height, color=color, label=name)
+    axes.set_yticks(np.arange(len(rows)) + 0.4 - height / 2, [row["name"] for row in rows])
     axes.invert_yaxis()
-    axes.margins(x=0.1)
     axes.set(xlabel="GFLOP/s")
-    labels = ["sim-npu, whole launch", "PyTorch, float32"]
-    axes.legend(
-        [ours, peer], labels, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False
-    )
+    axes.legend(ncols=len(names), loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)

@@ -26,7 +26,7 @@ def run(workload: Workload, bench: Bench, ceilings: Ceilings) -> dict[str, Any]:
         "description": workload.description,
         "dtype": bench.dtype,
         "seconds": result.seconds,
-        "peer_seconds": result.peer_seconds,
+        "peer_seconds": result.peers,
         "flops": result.flops,
         "bytes": result.bytes,
         "gflops": result.flops / result.seconds / 1e9,

@@ -91,7 +91,8 @@ def main(arguments: Arguments) -> Result:
 def _show(report: dict[str, Any], console: Console) -> None:
     def figures(row: dict[str, Any]) -> str:
         return "\n".join(
-            f"{f['label']}: {f['value']:.3g} ({f['sense']} {f['target']:g})"
+            f"{f['label']}: {f['value']:.3g}"
+            + ("" if f["target"] is None else f" ({f['sense']} {f['target']:g})")
             + ("" if f["met"] else " MISSED")
             for f in row["figures"]
         )

@@ -5,7 +5,6 @@ therefore depend on neither the number of heads nor the number of sequences, and
 length. Padding costs no attention work: a padded query sees no key, and nobody sees a padded key.
 """
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,6 +14,7 @@ import jax
 import numpy as np
 
 from sim_npu.kernels import Bits, DenseBias, mla_prefill
+from sim_npu.kernels.shares import cores
 from sim_npu.ops.paged import bucket
 from sim_npu.tensor.buffer import aligned_empty
 
@@ -95,7 +95,7 @@ def _in_threads(task: Callable[[int], None], count: int) -> None:
         with jax.default_device(device):
             task(index)
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
+    with ThreadPoolExecutor(min(cores(), _MAX_THREADS)) as threads:
         list(threads.map(run, range(count)))
 
 

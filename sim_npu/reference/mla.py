@@ -273,7 +273,7 @@ def _wide(array: np.ndarray) -> Floats:
 
 
 def _ints(values: Counts) -> list[int]:
-    return [int(value) for value in values]
+    return [int(value) for value in np.ravel(values)]
 
 
 def _given(name: str, array: np.ndarray | None) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from sim_npu.kernels import Bits, Int8, halves, mla_decode
+from sim_npu.kernels import Bits, Int8, mla_decode, shares
 
 SCALE = 0.4  # Scores then spread over about +-6, so the softmax is peaked.
 HEADS, WIDTH, ROPE = 3, 24, 8
@@ -146,11 +146,12 @@ def test_stray_pages_and_overlong_sequences_give_nan():
     np.testing.assert_allclose(out[3], wanted, atol=2e-5)
 
 
-def test_a_batch_run_in_halves_is_the_same_and_compiles_nothing(monkeypatch, caplog):
+def test_a_batch_run_in_shares_is_the_same_and_compiles_nothing(monkeypatch, caplog):
     problem = Problem([700, 0, 300, 900])
     whole = decode(*problem.arguments)
-    monkeypatch.setattr(halves, "_LEAST_WORK", 1)
-    assert halves._cut(problem.lengths, HEADS) == 3
+    monkeypatch.setattr(shares, "_LEAST_WORK", 1)
+    monkeypatch.setattr(shares, "cores", lambda: 3)
+    assert set(shares._deal(problem.lengths, HEADS)) == {0, 1, 2}
     with jax.log_compiles():
         halved = decode(*problem.arguments)
     assert "Compiling" not in caplog.text
