@@ -91,6 +91,8 @@ class Device:
         target = destination.buffer or destination.host
         if not data.size:
             return
+        if isinstance(source, Tensor) and source.buffer and source.buffer is target:
+            return
         if target is None:
             message = f"Cannot copy into a tensor without memory ({destination}). Allocate it."
             raise LaunchError(message, AclStatus.ACL_ERROR_INVALID_PARAM, "runtime", "copy.null")
@@ -100,6 +102,9 @@ class Device:
             raise LaunchError(message, status, "runtime", "copy.capacity")
         with self._lock:
             destination.overwrite(aligned_copy(data))
+            origin = source.buffer if isinstance(source, Tensor) else None
+            if destination.buffer and origin:
+                destination.buffer.shadow.copy_from(origin.shadow, data.nbytes)
 
     def synchronize(self) -> None:
         """Waits for all work that has been launched."""

@@ -1,12 +1,16 @@
 """Accounting of device memory against the chip's capacity."""
 
+import sys
 import threading
 import weakref
+from types import FrameType
 from typing import Any
 
 from sim_npu.errors import AclStatus, LaunchError
 from sim_npu.tensor import Buffer, align_up
 from sim_npu.tensor.buffer import POISON
+
+_OUR_FRAMES = ("sim_npu", "torch", "contextlib")
 
 
 def readable_size(nbytes: float) -> str:
@@ -15,6 +19,14 @@ def readable_size(nbytes: float) -> str:
             return f"{nbytes:.4g} {unit}"
         nbytes /= 1024
     return f"{nbytes:.4g} TiB"
+
+
+def caller() -> str:
+    """The file and line, outside this package and torch, that led here."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _OUR_FRAMES:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
 class Memory:
@@ -33,6 +45,7 @@ class Memory:
         if nbytes <= 0:
             message = f"Cannot allocate {nbytes} bytes. Use Tensor() for an absent tensor."
             raise LaunchError(message, AclStatus.ACL_ERROR_INVALID_PARAM, "runtime", "memory.size")
+        origin = caller() if fill == POISON else ""
         reserved = align_up(nbytes, 32) + 32
         with self._lock:
             if self.in_use + reserved > self.capacity:
@@ -46,7 +59,7 @@ class Memory:
                 )
             self.in_use += reserved
             self.peak = max(self.peak, self.in_use)
-            buffer = Buffer(nbytes, self._jax_device, fill=fill)
+            buffer = Buffer(nbytes, self._jax_device, fill=fill, origin=origin)
             self._live.add(buffer)
         weakref.finalize(buffer, self._release, reserved).atexit = False
         return buffer

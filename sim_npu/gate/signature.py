@@ -43,6 +43,8 @@ class Slot:
     """May be an empty tensor."""
     in_place: str | None = None
     """For an output: the input whose buffer the caller is expected to pass here too."""
+    rows_from: tuple[str, ...] = ()
+    """For an output: inputs whose rows become its rows, one for one, so that poison follows."""
 
     def resolve(self, combination: Combination) -> tuple[Any, Any]:
         """The dtype and format that this slot has in one row of the table."""

@@ -44,11 +44,24 @@ class Check:
         return Hazard(finding, None if spoils is None else set(map(int, spoils)))
 
 
+class Taint(NamedTuple):
+    """Which rows hold uninitialised memory, and where that was allocated."""
+
+    rows: np.ndarray
+    origin: str
+
+    def join(self, rows: np.ndarray) -> "Taint":
+        return Taint(self.rows | rows, self.origin)
+
+
 class Rows(NamedTuple):
     """A partial write: the output is viewed as rows like those of `data`, and rows `at` change."""
 
     at: np.ndarray
     data: np.ndarray
+    taint: Taint | None = None
+    cache_mark: int | None = None
+    """For a write to a paged cache: the layout that the sanitizer remembers."""
 
 
 Write = np.ndarray | Bits | Rows

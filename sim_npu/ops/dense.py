@@ -15,8 +15,7 @@ import numpy as np
 
 from sim_npu.kernels import Bits, DenseBias, mla_prefill
 from sim_npu.kernels.shares import cores
-from sim_npu.ops.paged import bucket
-from sim_npu.tensor.buffer import aligned_empty
+from sim_npu.tensor.buffer import aligned_empty, bucket
 
 __all__ = ["DenseBias", "attend_dense"]
 

@@ -13,7 +13,8 @@ import numpy as np
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits, mla_decode
 from sim_npu.ops.base import Check, Hazard
-from sim_npu.tensor.buffer import aligned_empty
+from sim_npu.ops.poison import check_indices, more
+from sim_npu.tensor.buffer import aligned_empty, bucket
 
 _MAX_GROUPS = 256
 """Groups per kernel call. Larger batches loop here, which bounds shapes and temporary memory."""
@@ -44,21 +45,9 @@ class Bias(NamedTuple):
     values: np.ndarray
 
 
-def bucket(size: int, smallest: int = 1, step: int = 4) -> int:
-    """The first of `smallest`, `smallest * step`, ... that holds `size`."""
-    while smallest < size:
-        smallest *= step
-    return smallest
-
-
 def ranks_within(counts: np.ndarray) -> np.ndarray:
     """For items laid out owner by owner, each one's position within its owner."""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-
-
-def more(count: int, noun: str = "sequence") -> str:
-    """The tail of a message that names only the first of `count` offenders."""
-    return f" (and {count - 1} more {noun}{'s' * (count > 2)})" if count > 1 else ""
 
 
 def check_table(
@@ -73,7 +62,12 @@ def check_table(
             f"{block_size} hold {width * block_size} tokens{more(long.size)}"
         )
         yield TABLE_WIDTH.found(call, problem, long)
-    stray = ((table < 0) | (table >= blocks)) & (np.arange(width) < pages[:, None])
+    used = np.arange(width) < pages[:, None]
+    if table.shape == call[slot].shape:
+        for hazard in check_indices(call, slot, used):
+            used[list(hazard.spoils or ())] = False
+            yield hazard
+    stray = ((table < 0) | (table >= blocks)) & used
     if stray.any():
         b, position = np.argwhere(stray)[0]
         sequences = np.flatnonzero(stray.any(axis=1))

@@ -7,7 +7,7 @@ import numpy as np
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.ops.base import Check, Hazard, Rows, Write
-from sim_npu.ops.paged import more
+from sim_npu.ops.poison import more
 
 TOKEN_OVERRUN = Check(
     "attention.token-overrun",

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from sim_npu.device import Device
 from sim_npu.gate import Call, Signature
 from sim_npu.gate.gate import table_mismatches
-from sim_npu.ops.base import Check, Hazard, Operator, Rows, Write
+from sim_npu.kernels import Bits
+from sim_npu.ops.base import Check, Hazard, Operator, Rows, Taint, Write
+from sim_npu.ops.poison import taint
 from sim_npu.tensor import Buffer, TensorDesc
+from sim_npu.tensor.shadow import Mark
 
 HOST_ONLY = Check(
     "tensor.host-only",
@@ -37,7 +41,13 @@ OUTPUT_SHAPE = Check(
     "An output is larger than the inferred one, so only its leading elements are written.",
     "Allocate it from the descriptor that infer_shape returns.",
 )
-CHECKS = (HOST_ONLY, REINTERPRETED, OVERRUN, OUTPUT_SHAPE)
+FAILED_SETUP = Check(
+    "launch.failed-setup",
+    "error",
+    "A setup that was refused is repeated. The device's setup cache then reports success.",
+    "The repeat only hit the setup cache, and there is no plan to launch.",
+)
+CHECKS = (FAILED_SETUP, HOST_ONLY, REINTERPRETED, OVERRUN, OUTPUT_SHAPE)
 
 
 @dataclass(frozen=True)
@@ -63,8 +73,10 @@ class Launch:
         spoiled = {part for hazard in hazards for part in hazard.spoils or ()}
         with jax.default_device(self.device.jax_device):
             writes = self.operator.compute(self.call, self.plan, spoiled)
-        for slot, write in writes.items():
-            _write(self.call.buffer(slot), write)
+        slots = self.call.signature.slots
+        taints = {name: taint(self.call, *slots[name].rows_from) for name in writes}
+        for name, write in writes.items():
+            _write(self.call.buffer(name), write, taints[name])
 
     def _hazards(self) -> Iterator[Hazard]:
         call = self.call
@@ -107,8 +119,18 @@ def _wrong_dtypes(signature: Signature, descs: tuple[tuple[str, TensorDesc], ...
     return [problem for _, problem in table_mismatches(signature, present, formats=False)]
 
 
-def _write(buffer: Buffer, write: Write) -> None:
+def _write(buffer: Buffer, write: Write, poison: Taint | None) -> None:
     if isinstance(write, Rows):
-        buffer.write_rows(write.at, write.data)
+        poison, marks = write.taint, np.asarray(write.cache_mark or Mark.WRITTEN, np.uint8)
+        if poison is not None:
+            marks = marks | poison.rows * np.uint8(Mark.POISON)
+        buffer.write_rows(write.at, write.data, marks, pool=write.cache_mark is not None)
     else:
         buffer.write(write)
+        nbytes = (write.array if isinstance(write, Bits) else write).nbytes
+        if poison is not None and nbytes % len(poison.rows) == 0:
+            buffer.shadow.write(
+                nbytes // len(poison.rows), np.flatnonzero(poison.rows), Mark.POISON
+            )
+    if poison is not None and poison.rows.any():
+        buffer.shadow.origin = poison.origin

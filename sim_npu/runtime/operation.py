@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sim_npu.device import Device, Stream
-from sim_npu.errors import LaunchError, Status
+from sim_npu.errors import Finding, LaunchError, Status
 from sim_npu.gate import Call, Signature, Stage
 from sim_npu.gate.gate import check_count, check_descs, enforce
 from sim_npu.ops.base import Cost, Operator
 from sim_npu.runtime.context import Context
-from sim_npu.runtime.launch import Launch
+from sim_npu.runtime.launch import FAILED_SETUP, Launch
 from sim_npu.tensor import Tensor, TensorDesc, VariantPack, align_up
 
 _WORKSPACE_ALIGNMENT = 512
@@ -45,6 +45,8 @@ class _Setup:
     workspace_bytes: int
     plan: Any = None
     planning_failure: LaunchError | None = None
+    inherited: Finding | None = None
+    """Set if this is what the cache kept of a setup that was refused."""
 
 
 class Operation:
@@ -115,12 +117,20 @@ class Operation:
         """The setup cache: one entry, keyed by the input descriptors alone."""
         cached = self._cached
         if cached and self.params.reuses_plan and cached.pack.same_input_descs(pack):
+            call.findings += [cached.inherited] if cached.inherited else []
             return replace(cached, pack=pack, context=context, call=call)
         return None
 
     def _plan(self, pack: VariantPack, context: Context, call: Call) -> _Setup:
         rules, call = self.signature.rules, call.on(pack)
-        enforce(rules, call, "setup", Stage.HOST)
+        try:
+            enforce(rules, call, "setup", Stage.HOST)
+        except LaunchError as failure:  # The real stack keeps the key all the same.
+            stale = FAILED_SETUP.found(
+                call, f"was refused, then set up again: {failure.message[:-1]}"
+            )
+            self._cached = _Setup(pack, context, call, (), 0, inherited=stale.finding)
+            raise
         workspace_bytes = align_up(self.params.scratch_bytes(call), _WORKSPACE_ALIGNMENT)
         setup = _Setup(pack, context, call, tuple(self.params.infer(call)), workspace_bytes)
         try:
@@ -213,7 +223,9 @@ class Operation:
     def cost(self) -> Cost:
         """The FLOPs and bytes of the launch that is set up."""
         setup = self._require_setup()
-        return Cost(0, 0) if setup.planning_failure else self.params.cost(setup.call, setup.plan)
+        if setup.planning_failure or setup.inherited:
+            return Cost(0, 0)
+        return self.params.cost(setup.call, setup.plan)
 
     def __call__(
         self,

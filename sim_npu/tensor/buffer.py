@@ -8,12 +8,22 @@ import jax
 import numpy as np
 
 from sim_npu.kernels import Bits
+from sim_npu.kernels.rows import put_rows, take_rows
+from sim_npu.tensor.shadow import Mark, Shadow
 
 POISON = 0xFF
 """The byte that fills fresh memory: NaN in every float type, -1 in every signed integer."""
 
 ALIGNMENT = 64
+_SMALLEST_POOL = 256 << 10  # Copying less than this costs no more than dispatching a program.
 _addresses = itertools.count(0x1200_0000_0000, 1 << 40)
+
+
+def bucket(size: int, smallest: int = 1, step: int = 4) -> int:
+    """The first of `smallest`, `smallest * step`, ... that holds `size`, to compile for."""
+    while smallest < size:
+        smallest *= step
+    return smallest
 
 
 def _bits_dtype(dtype: np.dtype) -> np.dtype:
@@ -52,10 +62,13 @@ class Buffer:
     It takes host memory only once it is written or read; until then every byte is `fill`.
     """
 
-    def __init__(self, nbytes: int, jax_device: Any = None, *, fill: int = POISON) -> None:
+    def __init__(
+        self, nbytes: int, jax_device: Any = None, *, fill: int = POISON, origin: str = ""
+    ) -> None:
         self.nbytes = nbytes
         self.address = next(_addresses)
         self.jax_device = jax_device
+        self.shadow = Shadow(nbytes, Mark.POISON if fill == POISON else Mark.WRITTEN, origin)
         self._fill = fill
         self._array: jax.Array | None = None
 
@@ -65,7 +78,8 @@ class Buffer:
     def peek(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         """The contents as a read-only array. It may be a view: drop it before the next write."""
         if self._array is None:
-            filled = np.full(math.prod(shape) * dtype.itemsize, self._fill, np.uint8)
+            filled = aligned_empty((math.prod(shape) * dtype.itemsize,), np.uint8)
+            filled.fill(self._fill)
             return filled.view(dtype).reshape(shape)
         return reinterpret(np.asarray(self._array), dtype, shape)
 
@@ -73,13 +87,16 @@ class Buffer:
         """The contents as a kernel argument, with no copy unless the view has changed."""
         held, wanted = self._array, _bits_dtype(dtype)
         if held is None or held.shape != shape or held.dtype != wanted:
-            held = jax.device_put(aligned_copy(self.peek(wanted, shape)), self.jax_device)
+            data = self.peek(wanted, shape)
+            held = jax.device_put(data if held is None else aligned_copy(data), self.jax_device)
             if held.nbytes == self.nbytes:
                 self._array = held
         return Bits(held, dtype)
 
     def write(self, data: np.ndarray | Bits) -> None:
         """Overwrites the leading bytes. The buffer takes `data` over: do not change it later."""
+        written = data.array.nbytes if isinstance(data, Bits) else data.nbytes
+        self.shadow.fill_start(written, Mark.WRITTEN)
         if isinstance(data, Bits):
             if isinstance(data.array, jax.Array) and data.array.nbytes == self.nbytes:
                 self._array = data.array
@@ -93,19 +110,52 @@ class Buffer:
         bits = np.ascontiguousarray(data).view(_bits_dtype(data.dtype))
         self._array = jax.device_put(bits, self.jax_device)
 
-    def write_rows(self, index: np.ndarray, rows: np.ndarray) -> None:
-        """With the buffer viewed as rows as wide as those of `rows`, replaces the indexed ones."""
-        if not len(index):
+    def write_rows(
+        self, at: np.ndarray, rows: np.ndarray, marks: int | np.ndarray = 0, *, pool: bool = False
+    ) -> None:
+        """With the buffer viewed as rows like those of `rows`, replaces those `at`.
+
+        A `pool` is written in place, in time proportional to the rows. That takes a program for
+        each shape, so other buffers, which come in many shapes, are merged on the host.
+        """
+        if not len(at):
             return
-        data = np.ascontiguousarray(rows).reshape(len(index), -1).view(np.uint8)
-        whole = aligned_copy(self.peek(np.dtype(np.uint8), (self.nbytes,)))
+        data = np.ascontiguousarray(rows).reshape(len(at), -1).view(_bits_dtype(rows.dtype))
         width = data.shape[1]
-        whole[: self.nbytes // width * width].reshape(-1, width)[index] = data
-        self.write(whole)
+        count, spare = divmod(self.nbytes, width * data.itemsize)
+        if pool and self.nbytes >= _SMALLEST_POOL and not spare and count < 2**31:
+            extra = bucket(len(at), 16) - len(at)
+            padded = np.pad(at, (0, extra), constant_values=count).astype(np.int32)
+            self._array = put_rows(
+                self._held(data.dtype), padded, np.pad(data, ((0, extra), (0, 0)))
+            )
+        else:
+            whole = aligned_copy(self.peek(np.dtype(np.uint8), (self.nbytes,)))
+            whole[: self.nbytes - spare].view(data.dtype).reshape(count, width)[at] = data
+            self._array = jax.device_put(whole, self.jax_device)
+        self.shadow.write(width * data.itemsize, at, marks)
+
+    def read_rows(self, at: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
+        """A copy of the rows `at` these indices, with the buffer viewed as `width` columns."""
+        count, spare = divmod(self.nbytes, width * dtype.itemsize)
+        if self._array is None:
+            return self.peek(dtype, (len(at), width))
+        if spare or dtype.itemsize > 4 or next(iter(self._array.devices())).platform == "cpu":
+            return self.peek(dtype, (count, width))[at]
+        padded = np.pad(at, (0, bucket(len(at), 16) - len(at))).astype(np.int32)
+        rows = take_rows(self._held(_bits_dtype(dtype)), padded, width)
+        return np.asarray(rows)[: len(at)].view(dtype)
+
+    def _held(self, bits: np.dtype) -> jax.Array:
+        """The whole buffer as this unsigned type, in whatever shape spares a copy."""
+        if self._array is not None and self._array.dtype == bits:
+            return self._array
+        return self.bits(bits, (self.nbytes // bits.itemsize,)).array
 
     def poison(self) -> None:
         """Makes every byte undefined again."""
         self._array, self._fill = None, POISON
+        self.shadow.fill(Mark.POISON)
 
     def wait(self) -> None:
         """Blocks until the last write has landed."""

@@ -6,10 +6,12 @@ import numpy as np
 
 from sim_npu.gate import Call
 from sim_npu.ops.base import Check, Hazard
+from sim_npu.ops.cache import UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
 from sim_npu.ops.mla.masks import HIDES, NO_BIAS, PagedMask
 from sim_npu.ops.mla.paged import Plan
 from sim_npu.ops.mla.params import MaskType, MlaParams
-from sim_npu.ops.paged import BLOCK_ID, TABLE_WIDTH, Bias, check_table, more
+from sim_npu.ops.paged import BLOCK_ID, TABLE_WIDTH, Bias, check_table
+from sim_npu.ops.poison import POISONED_INDEX, more
 from sim_npu.ops.sequences import SURPLUS_ROWS, TOKEN_OVERRUN, check_tokens
 
 _MOST_TABLE_QUERIES = 16
@@ -90,6 +92,7 @@ CHECKS = (
     *(MISREAD_LENGTHS, NEGATIVE_LENGTH, NO_QUERIES, TOKEN_OVERRUN, SURPLUS_ROWS, TABLE_WIDTH),
     *(BLOCK_ID, SHORT_CONTEXT, STATUS_VALUE, RAGGED_QUERIES, MANY_QUERIES, DESCALE_OVERREAD),
     *(DESCALE_SURPLUS, MASK_OVERREAD, MASK_ROW_LENGTH, ALL_HIDDEN, IGNORED_MASK, IGNORED_STATUS),
+    *(POISONED_INDEX, UNWRITTEN_SLOT, WRONG_LAYOUT),
 )
 
 
@@ -106,6 +109,11 @@ def sanitize(p: MlaParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     for hazard in _sequences(call, plan):
         live[list(hazard.spoils or ())] = False
         yield hazard
+    for slot in ("kvCache", "kvCacheRope"):
+        cache = Cache.of(call, slot, nz=plan.mode.nz)
+        for hazard in cache.check_reads(call, call.array("blockTables"), plan.keys * live):
+            live[list(hazard.spoils or ())] = False
+            yield hazard
     if plan.mode.spec:
         yield from _masking(p, call, plan, np.flatnonzero(live).tolist())
 

@@ -12,7 +12,8 @@ from sim_npu.ops.dense_masks import MASK_CONVENTION, TILE, check_convention, fol
 from sim_npu.ops.mla.paged_checks import SHORT_CONTEXT
 from sim_npu.ops.mla.params import MaskType, MlaParams
 from sim_npu.ops.mla.prefill_signature import ROPE_WIDTH, WIDTH
-from sim_npu.ops.paged import more, ranks_within
+from sim_npu.ops.paged import ranks_within
+from sim_npu.ops.poison import POISONED_KEY, check_dense_keys, more
 from sim_npu.ops.sequences import KEY_OVERRUN, check_key_rows, check_tokens, written_rows
 
 PADDED_KEYS = Check(
@@ -27,7 +28,7 @@ UNALIGNED_PREFIX = Check(
     "A causal sequence's cached prefix is no multiple of 128, and the device rounds it down.",
     "Chunk the prompt at multiples of 128.",
 )
-CHECKS = (KEY_OVERRUN, PADDED_KEYS, UNALIGNED_PREFIX, MASK_CONVENTION)
+CHECKS = (KEY_OVERRUN, POISONED_KEY, PADDED_KEYS, UNALIGNED_PREFIX, MASK_CONVENTION)
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ def sanitize(p: MlaParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     yield from check_tokens(call, "query", plan.queries)
     ends = (plan.first_key + plan.keys) * plan.live
     yield from check_key_rows(call, "key", _key_rows(p, call), ends)
+    slots = ("key", "keyRope", "value")
+    yield from check_dense_keys(call, slots, _key_rows(p, call), plan.first_key, ends)
     batch, stride, _ = call["key"].shape
     batched = call["key"].shape[1:] != (p.kv_head_num, WIDTH)
     if batched and stride >= plan.keys.max():  # With less room, the rows can only be packed.

@@ -42,7 +42,7 @@ def signature(p: MlaParams) -> Signature:
     if has_status:
         inputs.append(Slot("maskUseStatus", "any; never read", None, host=True))
     rules = (*_shape_rules(p), *_host_rules(p), *_planning_rules(p))
-    outputs = (Slot("attenOut", "as query"),)
+    outputs = (Slot("attenOut", "as query", rows_from=("query", "queryRope")),)
     return Signature(p.name, tuple(inputs), outputs, rules, checked=not has_status)
 
 
