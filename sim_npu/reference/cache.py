@@ -1,0 +1,137 @@
+"""The operators that only move data, one row at a time. Results keep their inputs' dtypes.
+
+Arguments are never changed: in-place outputs come back as whole updated copies. A call that would
+make the device reach outside a tensor has no right answer and raises `ValueError`.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ._layout import from_nz, lanes, to_nz
+
+__all__ = ["paged_cache_load", "reshape_and_cache", "transdata"]
+
+
+def paged_cache_load(
+    key_cache: np.ndarray,
+    value_cache: np.ndarray,
+    block_tables: np.ndarray,
+    context_lens: np.ndarray,
+    key: np.ndarray,
+    value: np.ndarray,
+    seq_starts: np.ndarray | None = None,
+    *,
+    nz: bool,
+    cumulative: bool = False,
+) -> list[np.ndarray]:
+    """Gathers sequences' cached rows into copies of `key` and `value`; other rows are kept.
+
+    Args:
+        key_cache, value_cache: [pages, S, H, D], or [pages, width / c, S, c] if `nz`.
+        block_tables: [B, any] page numbers.
+        context_lens: [B] rows per sequence, or [B + 1] output offsets if `cumulative`.
+        key, value: [N, H, D], or [N, width] if `nz`.
+        seq_starts: [B] first tokens, rounded down to a page; None to start at 0.
+    """
+    edges = (context_lens if cumulative else np.cumsum([0, *context_lens])).tolist()
+    size = key_cache.shape[2 if nz else 1]
+    outputs = [key.copy(), value.copy()]
+    for b, table in enumerate(block_tables):
+        first = 0 if seq_starts is None else int(seq_starts[b]) // size
+        for j, row in enumerate(range(edges[b], edges[b + 1])):
+            page = int(table[_within("a block table's column", first + j // size, len(table))])
+            for cache, out in zip((key_cache, value_cache), outputs, strict=True):
+                source = _slot(cache, page * size + j % size, nz)
+                out[_within("an output row", row, len(out))] = source.reshape(out.shape[1:])
+    return outputs
+
+
+def reshape_and_cache(
+    key: np.ndarray,
+    value: np.ndarray | None,
+    key_cache: np.ndarray,
+    value_cache: np.ndarray | None,
+    slots: np.ndarray,
+    wins: np.ndarray | None = None,
+    seq_len: np.ndarray | None = None,
+    offset_index: np.ndarray | None = None,
+    *,
+    nz: bool = False,
+) -> list[np.ndarray]:
+    """Scatters rows into copies of the caches. The arguments given choose the mode.
+
+    Args:
+        key, value: [N, H, D]. With no value and no value cache, only keys are stored.
+        key_cache, value_cache: [pages, S, H, D], or [pages, H * D / c, S, c] if `nz`, or
+            [pages, S, 1, D] with `wins`.
+        slots: [N], a negative one skipping its token; with `wins`, [B * H] first slots.
+        wins, seq_len: [B * H] and [B]. Each head of each sequence keeps only its last `wins` rows.
+        offset_index: [B * H]. Instead, the `wins` rows from here on are replaced by their mean.
+    """
+    if (value is None) != (value_cache is None) or (wins is None) != (seq_len is None):
+        raise ValueError("value goes with value_cache and wins with seq_len, got half of a pair")
+    outputs = []
+    for source, cache in ((key, key_cache), (value, value_cache)):
+        if source is None or cache is None:
+            continue
+        if wins is None or seq_len is None:
+            writes = [(s, row) for s, row in zip(slots.tolist(), source, strict=True) if s >= 0]
+        else:
+            writes = list(_compress(source, slots, wins, seq_len, offset_index))
+        outputs.append(cache.copy())
+        for slot, row in writes:
+            target = _slot(outputs[-1], slot, nz)
+            target[...] = row.reshape(target.shape)
+    return outputs
+
+
+def transdata(x: np.ndarray, *, out_crops: Sequence[int] | None = None) -> np.ndarray:
+    """Pads ND [b, m, n] or [m, n] with zeros into NZ; with `out_crops`, the reverse.
+
+    Returns [b, ceil(n / c), m rounded up to 16, c], or [b, *out_crops].
+    """
+    if out_crops is not None:
+        rows, columns = out_crops
+        return from_nz(x)[:, :rows, :columns]
+    rows, columns = x.shape[-2:]
+    matrices = x.reshape(-1, rows, columns)
+    padded = np.zeros((len(matrices), rows + -rows % 16, columns + -columns % lanes(x)), x.dtype)
+    padded[:, :rows, :columns] = matrices
+    return to_nz(padded)
+
+
+def _compress(
+    source: np.ndarray,
+    slots: np.ndarray,
+    wins: np.ndarray,
+    seq_len: np.ndarray,
+    offset_index: np.ndarray | None,
+) -> Iterator[tuple[int, np.ndarray]]:
+    """The slot and contents of every row that the window and average modes write."""
+    lengths, heads = seq_len.tolist(), source.shape[1]
+    _within("the sum of seq_len", sum(lengths), len(source) + 1)
+    for entry, (slot, window) in enumerate(zip(slots.tolist(), wins.tolist(), strict=True)):
+        b, h = divmod(entry, heads)
+        length = lengths[b]
+        rows = list(source[sum(lengths[:b]) :][:length, h])
+        if offset_index is None:
+            rows = rows[length - _within("a window", window, length + 1) :]
+        elif (offset := int(offset_index[entry])) not in (-1, length) and window != 0:
+            _within("an offset", offset, length)
+            end = offset + _within("a window", window, length - offset + 1)
+            rows[offset:end] = [np.array(rows[offset:end], np.float64).mean(0).astype(source.dtype)]
+        yield from enumerate(rows, start=slot)
+
+
+def _slot(cache: np.ndarray, slot: int, nz: bool) -> np.ndarray:
+    """A view of one token's values."""
+    size = cache.shape[2 if nz else 1]
+    page, row = divmod(_within("a slot", slot, len(cache) * size), size)
+    return cache[page, :, row] if nz else cache[page, row]
+
+
+def _within(name: str, index: int, count: int) -> int:
+    if not 0 <= index < count:
+        raise ValueError(f"{name} must be 0 to {count - 1}, got {index}")
+    return index
