@@ -12,7 +12,7 @@ from sim_npu import kernels
 from sim_npu.bench import machine, peers
 from sim_npu.bench.harness import SCALE, Bench, Launcher, Workload, mla
 from sim_npu.bench.report import Figure, Measurement
-from sim_npu.bench.timing import Contender
+from sim_npu.bench.timing import Contender, interleave
 from sim_npu.runtime import Operation
 from sim_npu.tensor import host_tensor
 from sim_npu.testing import assert_close
@@ -125,7 +125,8 @@ def _tenfold(launcher: Callable[[Bench, int], Launcher], usual: int, bench: Benc
     small, large = launcher(bench, usual), launcher(bench, 10 * usual)
     outputs: list[Any] = []
     growth = machine.peak_growth(lambda: outputs.extend(large()))  # Compilation counts too.
-    seconds = bench.time(small=small, large=large)
+    small()
+    seconds = interleave({"small": small, "large": large}, min(bench.rounds, 2), warm_up=False)
     arithmetic = large.op.cost().flops / small.op.cost().flops
     growth_in_time = seconds["large"] / seconds["small"] / arithmetic
     figures = [Figure("time per FLOP / usual size", growth_in_time, "<=", 1.0)]

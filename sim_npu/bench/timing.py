@@ -12,10 +12,12 @@ _SETTLE_SECONDS = 0.15
 _TURN_SECONDS = 0.1
 
 
-def interleave(contenders: Mapping[str, Contender], rounds: int = 5) -> dict[str, float]:
+def interleave(
+    contenders: Mapping[str, Contender], rounds: int = 5, *, warm_up: bool = True
+) -> dict[str, float]:
     """The median seconds a call, for each contender. Compilation is not counted."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for contender in contenders.values():
+    for contender in contenders.values() if warm_up else ():
         contender()
     for _ in range(rounds):
         for name, contender in contenders.items():
