@@ -2,7 +2,23 @@
 
 from sim_npu.ops import masks
 from sim_npu.ops.base import Operator
+from sim_npu.ops.fa_update import FaUpdate
 from sim_npu.ops.mla import MultiLatentAttention
+from sim_npu.ops.paged_cache_load import PagedCacheLoad
 from sim_npu.ops.registry import from_json, operators
+from sim_npu.ops.reshape_and_cache import ReshapeAndCache
+from sim_npu.ops.ring import RingMLA
+from sim_npu.ops.transdata import Transdata
 
-__all__ = ["MultiLatentAttention", "Operator", "from_json", "masks", "operators"]
+__all__ = [
+    "FaUpdate",
+    "MultiLatentAttention",
+    "Operator",
+    "PagedCacheLoad",
+    "ReshapeAndCache",
+    "RingMLA",
+    "Transdata",
+    "from_json",
+    "masks",
+    "operators",
+]

@@ -10,7 +10,7 @@ from sim_npu.gate import Call
 from sim_npu.ops.base import Check, Hazard, Rows, Taint
 from sim_npu.ops.poison import check_indices, more, uninitialised
 from sim_npu.tensor import nz_strip
-from sim_npu.tensor.shadow import Mark
+from sim_npu.tensor.shadow import Mark, Shadow
 
 SLOT_RANGE = Check(
     "cache.slot-range",
@@ -130,12 +130,17 @@ class Cache:
         used = positions < lengths[owner[flagged], None]
         slots = (pages[flagged, None] * size + np.arange(size))[used]
         owner, positions = np.broadcast_to(owner[flagged, None], used.shape)[used], positions[used]
-        marks = self.marks(call, slots) & suspect
-        misread = np.isin(owner, owner[(marks & int(foreign)) != 0])  # That explains any poison.
-        layouts = f"was written as {foreign.name} and is read as {self._mark.name}"
+        marks = self.marks(call, slots)
+        misread = (marks & int(foreign)) != 0
+        explained = np.isin(owner, owner[misread])  # The wrong layout accounts for any poison.
+        poisoned = ((marks & suspect) != 0) & ~explained
         for check, wrong, what in (
-            (WRONG_LAYOUT, (marks & int(foreign)) != 0, layouts),
-            (UNWRITTEN_SLOT, (marks != 0) & ~misread, f"is {uninitialised(shadow.origin)}"),
+            (
+                WRONG_LAYOUT,
+                misread,
+                f"was written as {foreign.name} and is read as {self._mark.name}",
+            ),
+            (UNWRITTEN_SLOT, poisoned, self._history(shadow, marks[poisoned])),
         ):
             if wrong.any():
                 first, sequences = wrong.argmax(), np.unique(owner[wrong])
@@ -146,28 +151,43 @@ class Cache:
                 )
                 yield check.found(call, problem, sequences)
 
+    def _history(self, shadow: Shadow, marks: np.ndarray) -> str:
+        """How the first of these poisoned slots came to be so. A write leaves its layout."""
+        if (marks[:1] & int(self._mark)).any():
+            return f"was written from {uninitialised(shadow.origin)}"
+        return f"is {uninitialised(shadow.allocated_at or shadow.origin)}"
+
 
 def check_slots(
-    call: Call, slot: str, slots: np.ndarray, capacity: int, *, skipped: np.ndarray | None = None
+    call: Call,
+    slot: str,
+    slots: np.ndarray,
+    capacity: int,
+    *,
+    skipped: np.ndarray | None = None,
+    positions: np.ndarray | None = None,
 ) -> Iterator[Hazard]:
     """Checks the `slots` that input `slot` leads to. `skipped` defaults to those that are -1.
 
+    `positions` says which element of the input each slot comes from, unless they are one for one.
     A stray slot spoils nothing of the launch's own: that token is just not written.
     """
     yield from check_indices(call, slot)
+    positions = np.arange(len(slots)) if positions is None else positions
     tokens = np.flatnonzero(~(slots == -1 if skipped is None else skipped))
     inside = (slots[tokens] >= 0) & (slots[tokens] < capacity)
     if (stray := tokens[~inside]).size:
         problem = (
-            f"{call.label(slot)}: position {stray[0]} has slot {slots[stray[0]]}, but the cache "
-            f"has slots 0 to {capacity - 1}{more(stray.size, 'token')}"
+            f"{call.label(slot)}: position {positions[stray[0]]} leads to slot {slots[stray[0]]}, "
+            f"but the cache has slots 0 to {capacity - 1}{more(stray.size, 'token')}"
         )
         yield SLOT_RANGE.found(call, problem, ())
     tokens = tokens[inside]
     tokens = tokens[np.argsort(slots[tokens], kind="stable")]
     if (repeats := np.flatnonzero(np.diff(slots[tokens]) == 0)).size:
-        first, second = tokens[repeats[0] : repeats[0] + 2]
-        problem = f"positions {first} and {second} both have slot {slots[first]}"
+        pair = tokens[repeats[0] : repeats[0] + 2]
+        first, second = positions[pair]
+        problem = f"positions {first} and {second} both lead to slot {slots[pair[0]]}"
         yield REPEATED_SLOT.found(
             call, f"{call.label(slot)}: {problem}{more(repeats.size, 'token')}"
         )

@@ -76,7 +76,7 @@ class Launch:
         slots = self.call.signature.slots
         taints = {name: taint(self.call, *slots[name].rows_from) for name in writes}
         for name, write in writes.items():
-            _write(self.call.buffer(name), write, taints[name])
+            _write(self.call.buffer(name), self.call[name].shape, write, taints[name])
 
     def _hazards(self) -> Iterator[Hazard]:
         call = self.call
@@ -119,12 +119,13 @@ def _wrong_dtypes(signature: Signature, descs: tuple[tuple[str, TensorDesc], ...
     return [problem for _, problem in table_mismatches(signature, present, formats=False)]
 
 
-def _write(buffer: Buffer, write: Write, poison: Taint | None) -> None:
+def _write(buffer: Buffer, shape: tuple[int, ...], write: Write, poison: Taint | None) -> None:
     if isinstance(write, Rows):
         poison, marks = write.taint, np.asarray(write.cache_mark or Mark.WRITTEN, np.uint8)
         if poison is not None:
             marks = marks | poison.rows * np.uint8(Mark.POISON)
-        buffer.write_rows(write.at, write.data, marks, pool=write.cache_mark is not None)
+        pool = write.cache_mark is not None
+        buffer.write_rows(write.at, write.data, marks, pool=pool, shape=shape)
     else:
         buffer.write(write)
         nbytes = (write.array if isinstance(write, Bits) else write).nbytes

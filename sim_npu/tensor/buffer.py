@@ -111,12 +111,19 @@ class Buffer:
         self._array = jax.device_put(bits, self.jax_device)
 
     def write_rows(
-        self, at: np.ndarray, rows: np.ndarray, marks: int | np.ndarray = 0, *, pool: bool = False
+        self,
+        at: np.ndarray,
+        rows: np.ndarray,
+        marks: int | np.ndarray = 0,
+        *,
+        pool: bool = False,
+        shape: tuple[int, ...] = (),
     ) -> None:
         """With the buffer viewed as rows like those of `rows`, replaces those `at`.
 
         A `pool` is written in place, in time proportional to the rows. That takes a program for
         each shape, so other buffers, which come in many shapes, are merged on the host.
+        `shape` is how kernels are expected to view the buffer; a fresh pool is laid out so.
         """
         if not len(at):
             return
@@ -126,9 +133,8 @@ class Buffer:
         if pool and self.nbytes >= _SMALLEST_POOL and not spare and count < 2**31:
             extra = bucket(len(at), 16) - len(at)
             padded = np.pad(at, (0, extra), constant_values=count).astype(np.int32)
-            self._array = put_rows(
-                self._held(data.dtype), padded, np.pad(data, ((0, extra), (0, 0)))
-            )
+            held = self._held(data.dtype, shape)
+            self._array = put_rows(held, padded, np.pad(data, ((0, extra), (0, 0))))
         else:
             whole = aligned_copy(self.peek(np.dtype(np.uint8), (self.nbytes,)))
             whole[: self.nbytes - spare].view(data.dtype).reshape(count, width)[at] = data
@@ -146,11 +152,12 @@ class Buffer:
         rows = take_rows(self._held(_bits_dtype(dtype)), padded, width)
         return np.asarray(rows)[: len(at)].view(dtype)
 
-    def _held(self, bits: np.dtype) -> jax.Array:
+    def _held(self, bits: np.dtype, shape: tuple[int, ...] = ()) -> jax.Array:
         """The whole buffer as this unsigned type, in whatever shape spares a copy."""
         if self._array is not None and self._array.dtype == bits:
             return self._array
-        return self.bits(bits, (self.nbytes // bits.itemsize,)).array
+        size = self.nbytes // bits.itemsize
+        return self.bits(bits, shape if math.prod(shape) == size else (size,)).array
 
     def poison(self) -> None:
         """Makes every byte undefined again."""

@@ -25,8 +25,10 @@ class Shadow:
 
     def __init__(self, nbytes: int, mark: Mark, origin: str = "") -> None:
         self._nbytes = max(nbytes, 1)
+        self.allocated_at = origin
+        """Where this buffer was allocated, if it started as poison."""
         self.origin = origin
-        """Where the poison in this buffer was allocated."""
+        """Where the poison that last came into this buffer was allocated."""
         self.fill(mark)
 
     def fill(self, mark: int) -> None:
@@ -59,6 +61,7 @@ class Shadow:
 
     def copy_from(self, source: "Shadow", nbytes: int) -> None:
         """Follows a copy of the leading `nbytes`."""
+        nbytes = min(nbytes, source._nbytes, self._nbytes)
         if len(source._marks) == 1:
             self.fill_start(nbytes, source._marks[0])
         else:
