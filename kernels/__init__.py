@@ -2,6 +2,7 @@
 
 from .bits import Bits
 from .decode import Int8, mla_decode
+from .merge import merge_attention
 from .prefill import DenseBias, mla_prefill
 
-__all__ = ["Bits", "DenseBias", "Int8", "mla_decode", "mla_prefill"]
+__all__ = ["Bits", "DenseBias", "Int8", "merge_attention", "mla_decode", "mla_prefill"]

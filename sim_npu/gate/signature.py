@@ -43,6 +43,8 @@ class Slot:
     """May be an empty tensor."""
     in_place: str | None = None
     """For an output: the input whose buffer the caller is expected to pass here too."""
+    may_alias: tuple[str, ...] = ()
+    """For an output: the inputs that it may share a buffer with, though it need not."""
     rows_from: tuple[str, ...] = ()
     """For an output: inputs whose rows become its rows, one for one, so that poison follows."""
 

@@ -5,6 +5,7 @@ from sim_npu.ops.base import Operator
 from sim_npu.ops.fa_update import FaUpdate
 from sim_npu.ops.mla import MultiLatentAttention
 from sim_npu.ops.paged_cache_load import PagedCacheLoad
+from sim_npu.ops.preprocess import MlaPreprocess
 from sim_npu.ops.registry import from_json, operators
 from sim_npu.ops.reshape_and_cache import ReshapeAndCache
 from sim_npu.ops.ring import RingMLA
@@ -12,6 +13,7 @@ from sim_npu.ops.transdata import Transdata
 
 __all__ = [
     "FaUpdate",
+    "MlaPreprocess",
     "MultiLatentAttention",
     "Operator",
     "PagedCacheLoad",
