@@ -1,8 +1,10 @@
 """The attention workloads."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from statistics import NormalDist
 from typing import Any
 
 import jax
@@ -17,7 +19,8 @@ from sim_npu.runtime import Operation
 from sim_npu.tensor import host_tensor
 from sim_npu.testing import assert_close
 
-_RAGGED = np.random.default_rng(0).lognormal(np.log(900), 0.8, 16).astype(int).clip(1, 8192)
+_RAGGED = [int(900 * math.exp(NormalDist().inv_cdf((5 * b % 16 + 0.5) / 16))) for b in range(16)]
+"""The 16 quantiles of a log-normal distribution with median 900 and sigma 1, out of order."""
 _LIGHT = [4096] * 16
 """With 16 heads, the workload in which loading keys weighs most."""
 _POOL_BLOCKS = {"16 MiB": 114, "2 GiB": 14564}
@@ -83,9 +86,11 @@ def _pool(bench: Bench) -> Measurement:
 
 def _smallest(bench: Bench) -> Measurement:
     ours = bench.launcher(mla(8), lengths=[1])
-    arrays = [jax.device_put(array, bench.device.jax_device) for array in ours.inputs.values()]
+    *halves, table, lengths = ours.inputs.values()
+    bits = [kernels.Bits(array.view(np.uint16), array.dtype) for array in halves]
+    arrays = jax.device_put([*bits, table, lengths], bench.device.jax_device)
     seconds = bench.time(
-        ours=ours, bare=lambda: kernels.mla_decode(*arrays, scale=SCALE).block_until_ready()
+        ours=ours, bare=lambda: kernels.mla_decode(*arrays, scale=SCALE).array.block_until_ready()
     )
     added = 1e6 * (seconds["ours"] - seconds["bare"])
     return ours.measured(seconds["ours"], Figure("µs over the bare kernel", added, "<=", 400))

@@ -44,12 +44,12 @@ def numpy_matmul() -> Contender:
 
 
 def ceilings(jax_device: Any, rounds: int) -> Ceilings:
-    """NumPy in float32 on every core of a CPU; XLA in bfloat16 on anything else."""
+    """The best turns of NumPy in float32 on a CPU, or of XLA in bfloat16 on anything else."""
     if jax_device.platform == "cpu":
         source, target = (np.array_split(np.ones(_COPY_BYTES, np.uint8), cores()) for _ in "st")
         with ThreadPoolExecutor(cores()) as pool:
             copy = lambda: list(pool.map(np.copyto, target, source))  # noqa: E731
-            seconds = interleave({"matmul": numpy_matmul(), "copy": copy}, rounds)
+            seconds = interleave({"matmul": numpy_matmul(), "copy": copy}, 2 * rounds, summary=min)
         return Ceilings(MATMUL_FLOPS / seconds["matmul"], 2 * _COPY_BYTES / seconds["copy"])
     side = 4 * _SIDE
     matrix = jnp.ones((side, side), jnp.bfloat16, device=jax_device)
@@ -60,6 +60,7 @@ def ceilings(jax_device: Any, rounds: int) -> Ceilings:
             "copy": lambda: (data + 1).block_until_ready(),
         },
         rounds,
+        summary=min,
     )
     return Ceilings(2 * side**3 / seconds["matmul"], 2 * data.nbytes / seconds["copy"])
 

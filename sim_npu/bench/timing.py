@@ -13,9 +13,13 @@ _TURN_SECONDS = 0.1
 
 
 def interleave(
-    contenders: Mapping[str, Contender], rounds: int = 5, *, warm_up: bool = True
+    contenders: Mapping[str, Contender],
+    rounds: int = 5,
+    *,
+    warm_up: bool = True,
+    summary: Callable[[list[float]], float] = statistics.median,
 ) -> dict[str, float]:
-    """The median seconds a call, for each contender. Compilation is not counted."""
+    """The seconds a call for each contender: the `summary` of its turns."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for contender in contenders.values() if warm_up else ():
         contender()
@@ -23,7 +27,7 @@ def interleave(
         for name, contender in contenders.items():
             time.sleep(_SETTLE_SECONDS)
             samples[name].append(statistics.median(_turn(contender)))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: summary(times) for name, times in samples.items()}
 
 
 def _turn(contender: Contender) -> list[float]:
