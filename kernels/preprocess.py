@@ -1,0 +1,103 @@
+"""From hidden states to MLA's absorbed query, latent and rotary key."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .bits import Bits, Operand, narrow, rearrange, widen
+from .layers import float_product, int8_product, quantise, rms_norm, rope, rounded
+
+__all__ = ["Preprocessed", "Projection", "mla_preprocess"]
+
+
+class Projection(NamedTuple):
+    """An RMS norm and a linear layer from K to M columns. What is `None` is skipped.
+
+    An int8 weight needs `gamma`, `beta` and `descale`. Its input is quantised with `scale` and
+    `offset` or, without them, symmetrically token by token.
+    """
+
+    weight: Bits
+    """`[M, K]` in NZ layout, `[1, K / c, M, c]`."""
+    gamma: Operand | None = None
+    beta: Operand | None = None
+    descale: Operand | None = None
+    scale: Operand | None = None
+    offset: Operand | None = None
+    bias: Bits | None = None
+    """int32 `[M]`, added before `descale` is applied."""
+
+
+class Preprocessed(NamedTuple):
+    q: Bits
+    q_rope: Bits
+    latent: Bits
+    k_rope: Bits
+
+
+@jax.jit
+def mla_preprocess(
+    x: Operand,
+    cos: Operand,
+    sin: Operand,
+    *,
+    down: Projection,
+    up: Projection,
+    latent_gamma: Operand,
+    absorb: Operand,
+    epsilon: float,
+    q_scale: Operand | None = None,
+    latent_scale: Operand | None = None,
+) -> Preprocessed:
+    """Projects each token on its own, so rows of padding may hold anything.
+
+    x: [N, D], of a half type. cos, sin: [N, R]. latent_gamma: [C].
+    down: to the latent, the rotary key and the compressed query, side by side.
+    up: from the compressed query to H heads of P plain and R rotary columns.
+    absorb: the key up-projection [H, P, C], or in NZ layout [H, C / c, P, c].
+    q_scale [H] multiplies the query and latent_scale [1] divides the latent; each makes it int8.
+    Returns [N, H, C], [N, H, R], [N, C] and [N, R]. Arithmetic is float32, and every matrix
+    product is rounded to the type of `x`.
+    """
+    half, width, rotary = x.dtype, latent_gamma.shape[0], cos.shape[1]
+    heads, plain = absorb.shape[0], absorb.shape[-2]
+    cos, sin = widen(cos), widen(sin)
+
+    compressed = _project(widen(x), down, epsilon, half)
+    latent, key, query = jnp.split(compressed, [width, width + rotary], axis=1)
+    latent = rms_norm(latent, epsilon) * widen(latent_gamma)
+    query = _project(query, up, epsilon, half).reshape(-1, heads, plain + rotary)
+
+    if len(absorb.shape) == 4:
+        absorb = rearrange(absorb, lambda w: w.swapaxes(1, 2).reshape(heads, plain, width))
+    q = jnp.einsum("nhp,hpc->nhc", query[..., :plain], widen(absorb), precision="highest")
+    return Preprocessed(
+        narrow(q, half)
+        if q_scale is None
+        else narrow(quantise(rounded(q, half) * widen(q_scale)[:, None]), jnp.int8),
+        narrow(rope(query[..., plain:], cos[:, None], sin[:, None]), half),
+        narrow(latent, half)
+        if latent_scale is None
+        else narrow(quantise(latent * (1 / widen(latent_scale))), jnp.int8),
+        narrow(rope(key, cos, sin), half),
+    )
+
+
+def _project(x: jax.Array, p: Projection, epsilon: float, half: jax.typing.DTypeLike) -> jax.Array:
+    weight = rearrange(p.weight, lambda w: w[0])
+    if p.gamma is not None:
+        x = rms_norm(x, epsilon) * widen(p.gamma)
+    if p.beta is not None:
+        x += widen(p.beta)
+    if p.descale is None:
+        return rounded(float_product(rounded(x, half), weight), half)
+    if p.scale is None or p.offset is None:
+        token_scale = jnp.abs(x).max(axis=1, keepdims=True) / 127
+        sums = int8_product(quantise(x * (1 / token_scale)), weight)
+        return rounded(sums.astype(jnp.float32) * widen(p.descale) * token_scale, half)
+    sums = int8_product(quantise(x * (1 / widen(p.scale)) + widen(p.offset)), weight)
+    if p.bias is not None:
+        sums += lax.bitcast_convert_type(p.bias.array, jnp.int32)
+    return rounded(sums.astype(jnp.float32) * widen(p.descale), half)
