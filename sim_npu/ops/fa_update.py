@@ -140,7 +140,7 @@ class FaUpdate(Operator):
         out = np.array(np.asarray(weighted_sum(outs, weights))[:rows])
         if (found := taint(call, "lse", "localOut", rows=parts * rows)) is None:
             return {"output": out}
-        poisoned = Taint(found.rows.reshape(parts, rows).any(axis=0), found.origin)
+        poisoned = Taint(found.rows.reshape(parts, rows).max(axis=0), found.origin)
         return {"output": Rows(np.arange(rows), out, poisoned)}
 
     def cost(self, call: Call, plan: None) -> Cost:

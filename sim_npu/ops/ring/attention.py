@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class Plan:
     def live(self) -> np.ndarray:
         return (self.queries > 0) & (self.keys > 0)
 
-    def reach(self, position: np.ndarray, sequence: np.ndarray | slice = slice(None)) -> np.ndarray:
+    def reach(self, position: np.ndarray, sequence: Any = slice(None)) -> np.ndarray:
         """How many keys the query at `position` reads: under a mask, to the end of its tile."""
         keys = self.keys[sequence]
         return np.minimum(keys, (position // TILE + 1) * TILE) if self.masked else keys

@@ -158,7 +158,7 @@ def _first_stray(call: Call, plan: Plan, rows: np.ndarray) -> str | None:
     """Describes the first element that is read and is not as the causal triangle has it."""
     i = np.arange(rows.max())
     reach = np.zeros_like(i)
-    for b in np.flatnonzero(rows):
+    for b in np.flatnonzero(rows).tolist():
         reach[: rows[b]] = np.maximum(reach[: rows[b]], plan.reach(i[: rows[b]], b))
     j = np.arange(reach.max())
     mask = call.array("mask", (len(i), MASK_WIDTH))[:, : len(j)].astype(np.float32)

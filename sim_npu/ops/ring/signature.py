@@ -18,8 +18,9 @@ _TABLE = tuple({**half, "length": dtype} for half in HALF for dtype in (DType.IN
 
 def lengths(call: Call) -> tuple[np.ndarray, np.ndarray]:
     """Each sequence's queries and keys. One row serves as both, and a third is ignored."""
-    rows = call.host("seqLen").astype(np.int64).reshape(-1, call.dim("seqLen", -1))[:2]
-    return rows[0], rows[-1]
+    values, batch = call.host("seqLen").astype(np.int64), call.dim("seqLen", -1)
+    queries, keys = values[:batch], values[batch : 2 * batch]
+    return queries, keys if len(keys) == batch else queries
 
 
 def signature(p: RingParams) -> Signature:
