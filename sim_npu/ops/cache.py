@@ -16,7 +16,7 @@ SLOT_RANGE = Check(
     "cache.slot-range",
     "error",
     "A slot lies outside the cache.",
-    "A slot is block * block size + row; -1 skips a token.",
+    "A slot is block * block size + row.",
 )
 REPEATED_SLOT = Check(
     "cache.repeated-slot",

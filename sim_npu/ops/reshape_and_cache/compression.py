@@ -39,7 +39,13 @@ WINDOW_RANGE = Check(
     "The rows that a head keeps or averages do not lie inside its sequence.",
     "Keep the window, and any offset plus the window, between 0 and the sequence's length.",
 )
-CHECKS = (NEGATIVE_LENGTH, TOKEN_OVERRUN, SURPLUS_ROWS, WINDOW_RANGE)
+NEGATIVE_SLOT = Check(
+    "cache-write.negative-slot",
+    "error",
+    "With compression, a head that has rows to write has a negative first slot.",
+    "These modes skip nothing: give that head slots of its own.",
+)
+CHECKS = (NEGATIVE_LENGTH, TOKEN_OVERRUN, SURPLUS_ROWS, WINDOW_RANGE, NEGATIVE_SLOT)
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class Entries:
 
 
 def sanitize(call: Call, capacity: int) -> Iterator[Hazard]:
-    for slot in ("seqLen", "wins", "offsetIndex"):
+    for slot in ("slots", "wins", "seqLen", "offsetIndex"):
         yield from check_indices(call, slot) if slot in call else ()
     entries, tokens = Entries.read(call), call.dim("key", 0)
     lengths = entries.lengths[:: entries.heads]
@@ -113,8 +119,12 @@ def sanitize(call: Call, capacity: int) -> Iterator[Hazard]:
         )
         yield WINDOW_RANGE.found(call, problem, wrong)
     entry, slots, _ = entries.layout(np.flatnonzero(beyond | outside).tolist())
-    none = np.zeros(len(slots), bool)  # These modes take no slot as a sign to skip.
-    yield from check_slots(call, "slots", slots, capacity, skipped=none, positions=entry)
+    unplaced = entries.first_slots[entry] < 0
+    if (wrong := np.unique(entry[unplaced])).size:
+        problem = f"position {wrong[0]} is {entries.first_slots[wrong[0]]}"
+        problem = f"{call.label('slots')}: {problem}{more(wrong.size, 'head')}"
+        yield NEGATIVE_SLOT.found(call, problem, wrong)
+    yield from check_slots(call, "slots", slots, capacity, skipped=unplaced, positions=entry)
 
 
 def write(call: Call, source: str, cache: Cache, spoiled: Collection[int]) -> Rows:
