@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sim_npu import kernels, ops, tensor, testing
+    from sim_npu import kernels, ops, serving, tensor, testing
     from sim_npu.device import Device
     from sim_npu.errors import (
         AclStatus,
@@ -42,11 +42,12 @@ __all__ = [
     "host_tensor",
     "kernels",
     "ops",
+    "serving",
     "tensor",
     "testing",
 ]
 
-_SUBPACKAGES = ("kernels", "ops", "tensor", "testing")
+_SUBPACKAGES = ("kernels", "ops", "serving", "tensor", "testing")
 _HOMES = ("errors", "tensor", "device", "runtime")  # Cheapest import first.
 
 

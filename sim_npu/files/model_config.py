@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,6 +37,9 @@ class ModelConfig:
     max_position_embeddings: int | None = None
     mscale: float = 1.0
     """YaRN's gain on queries and keys alike, which so enters the softmax scale twice."""
+    rope_parameters: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The RoPE settings as written, with `rope_theta` among them wherever the file has it."""
+    rope_interleave: bool = True
 
     @property
     def softmax_scale(self) -> float:
@@ -66,7 +69,9 @@ class ModelConfig:
                 "such as DeepSeek-V3."
             )
         keys = [*_REQUIRED, *(key for key in _OPTIONAL if values.get(key) not in (None, 0))]
-        return cls(**{key: _count(values, key) for key in keys}, mscale=_mscale(values))
+        counts, rope = {key: _count(values, key) for key in keys}, _rope(values)
+        interleave = bool(values.get("rope_interleave", True))
+        return cls(**counts, mscale=_mscale(rope), rope_parameters=rope, rope_interleave=interleave)
 
 
 def _object(name: str, value: Any) -> Mapping[str, Any]:
@@ -88,10 +93,14 @@ def _count(values: Mapping[str, Any], key: str) -> int:
     return int(value)
 
 
-def _mscale(values: Mapping[str, Any]) -> float:
+def _rope(values: Mapping[str, Any]) -> dict[str, Any]:
     """Transformers 5 writes `rope_parameters`, and prefers the older `rope_scaling` if present."""
     key = "rope_scaling" if values.get("rope_scaling") else "rope_parameters"
-    rope = _object(key, values.get(key) or {})
+    theta = {"rope_theta": values["rope_theta"]} if "rope_theta" in values else {}
+    return {**theta, **_object(key, values.get(key) or {})}
+
+
+def _mscale(rope: Mapping[str, Any]) -> float:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default" or not rope.get("mscale_all_dim"):
         return 1.0
