@@ -86,7 +86,7 @@ def mla_preprocess(
 
 
 def _project(x: jax.Array, p: Projection, epsilon: float, half: jax.typing.DTypeLike) -> jax.Array:
-    weight = rearrange(p.weight, lambda w: w[0])
+    weight = Bits(p.weight.array[0], p.weight.dtype)
     if p.gamma is not None:
         x = rms_norm(x, epsilon) * widen(p.gamma)
     if p.beta is not None:

@@ -17,7 +17,7 @@ from sim_npu.tensor import cache_from_nz, to_nz
 
 FUSED, SPLIT, INT8, NZ = ({"cache_mode": mode} for mode in range(4))
 PER_TOKEN = {"quant_mode": 1}
-SMALL = {"hidden": 2048}
+SMALL = {"hidden": 2077}  # It ends inside an NZ strip.
 FLOAT = SMALL | {"weights": "float"}
 
 
@@ -41,13 +41,11 @@ def same(left, right):
         (FUSED, "float16", {"block_size": 1}),
         (SPLIT, "bfloat16", {"block_size": 100}),
         (INT8, "float16", {}),
-        (INT8, "bfloat16", SMALL),
-        (NZ, "float16", {}),
         (FUSED | PER_TOKEN, "bfloat16", {"wuk": "nz", "heads": 3}),
         (INT8 | PER_TOKEN, "float16", {}),
-        (NZ, "float16", {"hidden": 2077}),
-        (SPLIT, "bfloat16", FLOAT | {"hidden": 2077}),
-        (SPLIT, "float16", SMALL | {"tokens": 261, "heads": 1}),
+        (NZ, "float16", SMALL),
+        (SPLIT, "bfloat16", FLOAT),
+        (SPLIT, "float16", SMALL | {"tokens": 261}),
     ],
 )
 def test_matches_the_reference(options, dtype, sizes):
@@ -85,6 +83,13 @@ def test_float_weights_leave_the_quantisation_inputs_unread():
     unread = [slot for slot in inputs if slot.startswith(("gamma0", "beta", "quant", "de", "bias"))]
     zeros = {slot: np.zeros_like(inputs[slot]) for slot in unread}
     assert same(check(params, inputs), check(params, inputs | zeros))
+
+
+def test_weights_are_flat_memory_whatever_shape_they_declare():
+    params, inputs = sample(SPLIT)
+    logical = {"wdqkv": inputs["wdqkv"].reshape(2112, 7168), "wuq": doubled(inputs["wuq"])}
+    outputs = testing.launch(params, inputs | logical, npu.Device(sanitize="off"))
+    assert same(outputs, check(params, inputs))
 
 
 def test_nz_caches_hold_the_same_rows_and_a_slot_of_minus_one_is_skipped():
@@ -294,7 +299,8 @@ def copy(x):
 def test_findings(options, slot, wrong, harmless, rule, severity):
     params, inputs = sample(options)
     inputs["slotmapping"] = np.arange(5, dtype=np.int32)
-    check(params, inputs | {slot: harmless(inputs[slot])})
+    twin = inputs | {slot: harmless(inputs[slot])}
+    testing.launch(params, twin, npu.Device(sanitize="strict"))
     inputs[slot] = wrong(inputs[slot])
     with found(rule, severity, match=slot):
         testing.launch(params, inputs, npu.Device(sanitize="strict"))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from sim_npu.gate import Call, Rule, Signature, Slot, Stage, ranks, require, shaped, shapes
 from sim_npu.gate.rules import DIM
+from sim_npu.gate.signature import Combination
 from sim_npu.ops.preprocess.params import (
     COMPRESSED,
     HEAD,
@@ -25,10 +26,10 @@ _INFERRED = "Allocate the outputs from the descriptors that infer_shape returns.
 
 
 def signature(p: PreprocessParams) -> Signature:
-    table = tuple(
-        {"half": half, "weight": weight, "wukFormat": format}
-        | ({} if p.per_token else {"deScale": descale})
-        for half, descale in ((DType.FLOAT16, DType.INT64), (DType.BF16, DType.FLOAT))
+    packed = DType.FLOAT if p.per_token else DType.INT64
+    table: tuple[Combination, ...] = tuple(
+        {"half": half, "weight": weight, "wukFormat": format, "deScale": descale}
+        for half, descale in ((DType.FLOAT16, packed), (DType.BF16, DType.FLOAT))
         for weight in (DType.INT8, half)
         for format in (Format.ND, _NZ)
     )
@@ -45,7 +46,7 @@ def _projection(
     yield Slot(f"quantScale{k}", "[1]", DType.FLOAT16 if spare else "half", optional=spare)
     yield Slot(f"quantOffset{k}", "[1]", DType.FLOAT16 if spare else DType.INT8, optional=spare)
     yield Slot(weight, f"NZ of [{rows}, {columns}]", "weight", _NZ)
-    yield Slot(f"deScale{k}", f"[{rows}]", DType.FLOAT if spare else "deScale")
+    yield Slot(f"deScale{k}", f"[{rows}]", "deScale")
     yield Slot(f"bias{k}", f"[{rows}]", "half" if spare else DType.INT32, optional=spare)
 
 
