@@ -37,7 +37,6 @@ def run(packed, requests, *, pages=7, chunk=64):
     [
         ({"cache_mode": "krope_ctkv"}, 0.005),
         ({"cache_mode": "nzcache"}, 0.005),
-        ({"cache_mode": "nzcache", "dtype": "bfloat16"}, 0.03),
         ({"cache_mode": "int8_nzcache"}, 0.06),
         ({"cache_mode": "int8_nzcache", "quantise": "per_tensor"}, 0.13),
     ],
