@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sim_npu import kernels, ops, serving, tensor, testing
-    from sim_npu.device import Device
+    from sim_npu.device import Device, Event
     from sim_npu.errors import (
         AclStatus,
         Finding,
@@ -28,6 +28,7 @@ __all__ = [
     "Context",
     "DType",
     "Device",
+    "Event",
     "Finding",
     "Format",
     "LaunchError",

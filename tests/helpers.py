@@ -41,3 +41,16 @@ def found(rule, severity="error", match=None):
     with pytest.raises(npu.SanitizerError, match=match) as caught:
         yield caught
     assert [(f.rule, f.severity) for f in caught.value.findings] == [(rule, severity)]
+
+
+class Decode:
+    """A small decode, ready for setup."""
+
+    def __init__(self, device):
+        self.params = mla()
+        self.arrays = testing.make_inputs(self.params, dtype="float16", lengths=[130, 5])
+        self.op = npu.Operation(self.params, device)
+        self.inputs = testing.to_device(self.params, self.arrays, device)
+        (self.out,) = map(device.empty, self.op.infer_shape([t.desc for t in self.inputs]))
+        self.pack = npu.VariantPack(self.inputs, [self.out])
+        (self.expected,) = testing.reference(self.params, self.arrays)

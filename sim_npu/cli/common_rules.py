@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sim_npu.errors import AclStatus, Status
 from sim_npu.gate import Stage
 from sim_npu.ops.base import Check
-from sim_npu.runtime import launch
+from sim_npu.runtime import hazards
 
 __all__ = ["COMMON_CHECKS", "COMMON_RULES"]
 
@@ -120,10 +120,113 @@ COMMON_RULES = (
         "runtime",
         AclStatus.ACL_ERROR_RT_MEMORY_ALLOCATION,
     ),
+    CommonRule(
+        "context.launch-mode", 'launch mode "kernel" or "graph"', "Pass one of them.", "runtime"
+    ),
+    CommonRule(
+        "context.tiling-blocks", "32 to 1024 tiling blocks", "Leave the default.", "runtime"
+    ),
+    CommonRule(
+        "memory.null",
+        "a device buffer to free",
+        "Free only device tensors.",
+        "runtime",
+        AclStatus.ACL_ERROR_INVALID_PARAM,
+    ),
+    CommonRule(
+        "memory.foreign",
+        "a buffer that this device allocated",
+        "Free it on its own device.",
+        "runtime",
+        AclStatus.ACL_ERROR_RT_PARAM_INVALID,
+    ),
+    CommonRule(
+        "copy.null",
+        "memory on both sides of a copy",
+        "Allocate it.",
+        "runtime",
+        AclStatus.ACL_ERROR_INVALID_PARAM,
+    ),
+    CommonRule(
+        "copy.capacity",
+        "a copy that fits its destination",
+        "Allocate more room.",
+        "runtime",
+        AclStatus.ACL_ERROR_RT_PARAM_INVALID,
+    ),
+    CommonRule(
+        "copy.kind",
+        "a device on one side of a queued copy",
+        "Leave stream= out.",
+        "runtime",
+        AclStatus.ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
+    ),
+    CommonRule(
+        "capture.active",
+        "no capture or synchronisation on a capturing stream",
+        "End the capture first.",
+        "runtime",
+        AclStatus.ACL_ERROR_RT_STREAM_CAPTURED,
+    ),
+    CommonRule(
+        "capture.inactive",
+        "a capture, group or update to end",
+        "Begin it first.",
+        "runtime",
+        AclStatus.ACL_ERROR_RT_STREAM_NOT_CAPTURED,
+    ),
+    CommonRule(
+        "capture.event",
+        "no host wait for a captured event",
+        "Wait after the replay.",
+        "runtime",
+        AclStatus.ACL_ERROR_RT_EVENT_CAPTURED,
+    ),
+    CommonRule(
+        "capture.blocking-copy",
+        "no blocking copy during a capture",
+        "Move it out, or capture with relaxed=True.",
+        "runtime",
+        AclStatus.ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT,
+    ),
+    CommonRule(
+        "capture.update",
+        "an update that repeats its group's launches",
+        "Launch the same operators.",
+        "runtime",
+        AclStatus.ACL_ERROR_RT_PARAM_INVALID,
+    ),
+    CommonRule(
+        "event.elapsed",
+        "two completed events of one stream",
+        "Record both on one stream.",
+        "runtime",
+        AclStatus.ACL_ERROR_RT_PARAM_INVALID,
+    ),
+    CommonRule(
+        "replay.descriptors",
+        "the captured descriptors, in graph launch mode",
+        "Pad to the captured shapes.",
+        "setup",
+        Status.ERROR_INVALID_TENSOR_DIM,
+    ),
 )
 
 COMMON_CHECKS = (
-    *launch.CHECKS,
+    *hazards.CHECKS,
+    Check("memory.double-free", "error", "A buffer is freed twice.", "Free it once."),
+    Check(
+        "stream.race",
+        "error",
+        "A stream writes a buffer that another uses, in no set order. On a cache it is a warning.",
+        "Record an event after the first and wait for it before the second.",
+    ),
+    Check(
+        "stream.hang",
+        "error",
+        "The host waits for a stream that waits for an event that nobody records.",
+        "Record the event first.",
+    ),
     Check(
         "tensor.host-overread",
         "error",

@@ -1,7 +1,10 @@
 """The simulated device: chips, memory, streams and the sanitizer."""
 
+from sim_npu.device.activity import Activity, Observer
+from sim_npu.device.capture import Recording
 from sim_npu.device.chips import Chip, chips
 from sim_npu.device.device import Device
+from sim_npu.device.events import Event
 from sim_npu.device.stream import Stream
 
-__all__ = ["Chip", "Device", "Stream", "chips"]
+__all__ = ["Activity", "Chip", "Device", "Event", "Observer", "Recording", "Stream", "chips"]

@@ -1,16 +1,21 @@
-"""The simulated device: a chip's memory and a sanitizer, on top of one JAX device."""
+"""The simulated device: a chip's memory, streams and sanitizer, on top of one JAX device."""
 
-import threading
+import contextlib
+import weakref
 from typing import Any
 
 import jax
+import numpy as np
 
+from sim_npu.device.activity import Observer, Observers
 from sim_npu.device.chips import DEFAULT_CHIP, Chip, find_chip
-from sim_npu.device.memory import Memory
+from sim_npu.device.memory import Memory, caller
 from sim_npu.device.sanitizer import Sanitizer
-from sim_npu.device.stream import Stream
+from sim_npu.device.scheduler import Scheduler
+from sim_npu.device.stream import CurrentStream, Stream
+from sim_npu.device.tasks import Work
 from sim_npu.errors import AclStatus, Finding, LaunchError
-from sim_npu.tensor import Tensor, TensorDesc
+from sim_npu.tensor import Tensor, TensorDesc, host_tensor
 from sim_npu.tensor.buffer import POISON, aligned_copy
 from sim_npu.tensor.tensor import as_array
 
@@ -27,7 +32,7 @@ def _find_jax_device(wanted: Any) -> Any:
 
 
 class Device:
-    """A simulated NPU.
+    """A simulated NPU. Any number of threads may use it at once.
 
     Args:
       chip: a profile's name, or a `Chip`.
@@ -42,9 +47,9 @@ class Device:
         self.chip = chip if isinstance(chip, Chip) else find_chip(chip)
         self.sanitizer = Sanitizer(sanitize)
         self.jax_device = _find_jax_device(jax_device)
-        self.memory = Memory(self.chip.memory_bytes, self.jax_device)
-        self._lock = threading.RLock()
-        self.default_stream = Stream(self._lock)
+        self._scheduler = Scheduler(self.sanitizer, Observers())
+        self._streams = CurrentStream(self._scheduler)
+        self.memory = Memory(self.chip.memory_bytes, self.jax_device, self._scheduler)
 
     def __repr__(self) -> str:
         return f"Device({self.chip.name!r}, jax_device={self.jax_device!r})"
@@ -63,50 +68,102 @@ class Device:
         desc = TensorDesc(array.dtype, array.shape, format)
         if not array.size:
             return Tensor(desc)
-        tensor = Tensor(desc, self.memory.allocate(array.nbytes), array.copy() if host else None)
-        assert tensor.buffer is not None
-        tensor.buffer.write(aligned_copy(array))
+        with self._scheduler.blocking_copy("host to device", array.nbytes):
+            tensor = self._allocate(desc, array.nbytes, 0)
+            tensor.overwrite(aligned_copy(array))
+        tensor.host = array.copy() if host else None
         return tensor
 
     def empty(self, desc: TensorDesc) -> Tensor:
-        """An uninitialised tensor. Its bytes are poison: NaN as floats, -1 as integers."""
-        return self._allocate(desc, POISON)
+        """An uninitialised tensor.
+
+        Its bytes are poison: NaN as floats and -1 as integers. The sanitizer follows them, and
+        says where they were allocated if they reach an index, a length or an attended key.
+        """
+        return self._filled(desc, POISON)
 
     def zeros(self, desc: TensorDesc) -> Tensor:
-        return self._allocate(desc, 0)
+        return self._filled(desc, 0)
 
-    def _allocate(self, desc: TensorDesc, fill: int) -> Tensor:
+    def _filled(self, desc: TensorDesc, fill: int) -> Tensor:
         if not isinstance(desc, TensorDesc):
             raise TypeError(f"Expected a TensorDesc(dtype, shape), got {type(desc).__name__}.")
-        if desc.is_empty:
-            return Tensor(desc)
-        return Tensor(desc, self.memory.allocate(desc.nbytes, fill=fill))
+        return Tensor(desc) if desc.is_empty else self._allocate(desc, desc.nbytes, fill)
 
-    def copy(self, destination: Tensor, source: Any) -> None:
+    def _allocate(self, desc: TensorDesc, nbytes: int, fill: int) -> Tensor:
+        buffer = self.memory.allocate(nbytes, fill=fill)
+        tensor = Tensor(desc, buffer)
+        if not self.current_stream.recording:  # Otherwise it is the recording's to keep.
+            buffer.holder = weakref.ref(tensor)
+        return tensor
+
+    def free(self, tensor: Tensor) -> None:
+        """Releases the tensor's buffer now, for every handle. Dropping them all does the same."""
+        with self._scheduler.lock:
+            self.memory.free(tensor.buffer)
+
+    def copy(self, destination: Tensor, source: Any, *, stream: Stream | None = None) -> None:
         """Copies the bytes of a tensor or an array over the start of `destination`.
 
-        Each side means its device buffer if it has one, and its host array otherwise.
+        Each side means its device buffer if it has one, and its host array otherwise. The host
+        waits for the copy, unless it is queued on a `stream`.
         """
-        data = source.peek() if isinstance(source, Tensor) else as_array(source)
-        target = destination.buffer or destination.host
-        if not data.size:
+        source = source if isinstance(source, Tensor) else host_tensor(source)
+        nbytes, target = source.data_size, destination.buffer or destination.host
+        if not nbytes:
             return
-        if isinstance(source, Tensor) and source.buffer and source.buffer is target:
-            return
-        if target is None:
-            message = f"Cannot copy into a tensor without memory ({destination}). Allocate it."
+        if target is None or not source.has_data:
+            message = "Cannot copy into or from a tensor without memory. Allocate it."
             raise LaunchError(message, AclStatus.ACL_ERROR_INVALID_PARAM, "runtime", "copy.null")
-        if data.nbytes > target.nbytes:
-            message = f"Cannot copy {data.nbytes} bytes into {target.nbytes}. Allocate more room."
+        if nbytes > target.nbytes:
+            message = f"Cannot copy {nbytes} bytes into {target.nbytes}. Allocate more room."
             status = AclStatus.ACL_ERROR_RT_PARAM_INVALID
             raise LaunchError(message, status, "runtime", "copy.capacity")
-        with self._lock:
-            destination.overwrite(aligned_copy(data))
-            origin = source.buffer if isinstance(source, Tensor) else None
-            if destination.buffer and origin:
-                destination.buffer.shadow.copy_from(origin.shadow, data.nbytes)
+        into, out_of = (Tensor(t.desc, t.buffer, t.host) for t in (destination, source))
+        name = " to ".join("device" if side.buffer else "host" for side in (out_of, into))
+        if stream is None:
+            with self._scheduler.blocking_copy(name, nbytes, into.buffer, out_of.buffer):
+                _copy(into, out_of)
+            return
+        if not (into.buffer or out_of.buffer):
+            message = "A stream cannot copy from host to host. Leave stream= out."
+            status = AclStatus.ACL_ERROR_RT_FEATURE_NOT_SUPPORT
+            raise LaunchError(message, status, "runtime", "copy.kind")
+        reads, writes = ([side.buffer] if side.buffer else [] for side in (out_of, into))
+
+        def run() -> None:
+            for buffer in reads + writes:
+                self.sanitizer.report(buffer.misuse(name))
+            _copy(into, out_of)
+
+        stream.submit(Work(f"{name} at {caller()}", run, reads=reads, writes=writes, kind="copy"))
+
+    @property
+    def default_stream(self) -> Stream:
+        return self._streams.default
+
+    @property
+    def current_stream(self) -> Stream:
+        """Where this thread's launches go: the default stream, unless inside `with stream:`."""
+        return self._streams.get()
+
+    def stream(self) -> Stream:
+        """A new stream, unordered with the others."""
+        return Stream(self._scheduler, self._streams)
 
     def synchronize(self) -> None:
-        """Waits for all work that has been launched."""
-        with self._lock:
-            self.memory.wait()
+        """Waits for all work on every stream."""
+        self._scheduler.wait_for_all()
+
+    def observe(self, observer: Observer) -> contextlib.AbstractContextManager[None]:
+        """Tells `observer` of everything that the device does in the block."""
+        return self._scheduler.observers.including(observer)
+
+
+def _copy(destination: Tensor, source: Tensor) -> None:
+    if source.buffer is not None and source.buffer is destination.buffer:
+        return
+    data: np.ndarray = aligned_copy(source.peek())
+    destination.overwrite(data)
+    if destination.buffer and source.buffer:
+        destination.buffer.shadow.copy_from(source.buffer.shadow, data.nbytes)

@@ -3,13 +3,16 @@
 import sys
 import threading
 import weakref
+from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
-from sim_npu.errors import AclStatus, LaunchError
+from sim_npu.device.scheduler import Scheduler
+from sim_npu.errors import AclStatus, Finding, LaunchError
 from sim_npu.tensor import Buffer, align_up
 from sim_npu.tensor.buffer import POISON
 
+_B = TypeVar("_B", bound=Buffer)
 _OUR_FRAMES = ("sim_npu", "torch", "contextlib")
 
 
@@ -30,47 +33,78 @@ def caller() -> str:
 
 
 class Memory:
-    """Hands out buffers, and takes their bytes back when the last handle is dropped."""
+    """Hands out buffers, and takes their bytes back when one is freed or its last handle dropped.
 
-    def __init__(self, capacity: int, jax_device: Any) -> None:
+    `in_use` and `peak` are in bytes, out of `capacity`.
+    """
+
+    def __init__(self, capacity: int, jax_device: Any, scheduler: Scheduler) -> None:
         self.capacity = capacity
         self.in_use = 0
         self.peak = 0
-        self._jax_device = jax_device
-        self._live: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._jax_device, self._scheduler = jax_device, scheduler
+        self._releases: dict[int, weakref.finalize] = {}
         self._lock = threading.RLock()  # Reentrant: the collector may release while we allocate.
 
     def allocate(self, nbytes: int, *, fill: int = POISON) -> Buffer:
-        """Reserves what ACL would: the size rounded up to 32 bytes, and 32 more."""
-        if nbytes <= 0:
-            message = f"Cannot allocate {nbytes} bytes. Use Tensor() for an absent tensor."
-            raise LaunchError(message, AclStatus.ACL_ERROR_INVALID_PARAM, "runtime", "memory.size")
         origin = caller() if fill == POISON else ""
-        reserved = align_up(nbytes, 32) + 32
+        return self.adopt(Buffer(nbytes, self._jax_device, fill=fill, origin=origin))
+
+    def adopt(self, buffer: _B) -> _B:
+        """Reserves for `buffer` what ACL would: its size rounded up to 32 bytes, and 32 more."""
+        if buffer.nbytes <= 0:
+            message = f"Cannot allocate {buffer.nbytes} bytes. Use Tensor() for an absent tensor."
+            raise LaunchError(message, AclStatus.ACL_ERROR_INVALID_PARAM, "runtime", "memory.size")
+        reserved = align_up(buffer.nbytes, 32) + 32
         with self._lock:
             if self.in_use + reserved > self.capacity:
                 raise LaunchError(
-                    f"Out of device memory: asked for {readable_size(nbytes)} with "
+                    f"Out of device memory: asked for {readable_size(buffer.nbytes)} with "
                     f"{readable_size(self.in_use)} of {readable_size(self.capacity)} in use. "
                     "Drop tensors that are no longer needed, or choose a larger chip.",
                     AclStatus.ACL_ERROR_RT_MEMORY_ALLOCATION,
                     "runtime",
                     "memory.capacity",
                 )
-            self.in_use += reserved
-            self.peak = max(self.peak, self.in_use)
-            buffer = Buffer(nbytes, self._jax_device, fill=fill, origin=origin)
-            self._live.add(buffer)
-        weakref.finalize(buffer, self._release, reserved).atexit = False
+            self._count("allocate", reserved)
+            release = weakref.finalize(buffer, self._release, buffer.address, reserved)
+            release.atexit = False
+            self._releases[buffer.address] = release
+        buffer.host_read = self._host_read
         return buffer
 
-    def wait(self) -> None:
-        """Blocks until JAX has finished every write."""
-        with self._lock:
-            live = list(self._live)
-        for buffer in live:
-            buffer.wait()
+    def free(self, buffer: Buffer | None) -> None:
+        if buffer is None:
+            message = "Cannot free a tensor that has no device buffer."
+            raise LaunchError(message, AclStatus.ACL_ERROR_INVALID_PARAM, "runtime", "memory.null")
+        if buffer.freed_at is not None:
+            message = (
+                f"A buffer is freed at {caller()}, but was at {buffer.freed_at}. Free it once."
+            )
+            return self._scheduler.sanitizer.report(
+                [Finding("memory.double-free", "error", message)]
+            )
+        if buffer.address not in self._releases:
+            message = "Cannot free a buffer that this device did not allocate."
+            status = AclStatus.ACL_ERROR_RT_PARAM_INVALID
+            raise LaunchError(message, status, "runtime", "memory.foreign")
+        buffer.freed_at = caller()
+        buffer.poison()
+        self._releases[buffer.address]()
 
-    def _release(self, reserved: int) -> None:
+    def reset_peak(self) -> None:
+        self.peak = self.in_use
+
+    def _host_read(self, buffer: Buffer, nbytes: int) -> AbstractContextManager[None]:
+        return self._scheduler.blocking_copy("device to host", nbytes, buffer)
+
+    def _release(self, address: int, reserved: int) -> None:
         with self._lock:
-            self.in_use -= reserved
+            del self._releases[address]
+            self._count("free", -reserved)
+
+    def _count(self, name: str, change: int) -> None:
+        in_use = self.in_use + change
+        self.in_use, self.peak = in_use, max(self.peak, in_use)
+        with self._scheduler.observers.watching("memory", name, bytes=abs(change), in_use=in_use):
+            pass

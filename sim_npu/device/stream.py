@@ -1,15 +1,174 @@
-"""Streams: queues of work that run in order."""
+"""Streams: queues of tasks that run in order, or are captured to be replayed."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import Self
+
+from sim_npu.device.capture import Recording
+from sim_npu.device.events import Event
+from sim_npu.device.scheduler import Group, Scheduler, captured_stream
+from sim_npu.device.tasks import Task
+from sim_npu.errors import AclStatus, LaunchError
+
+
+class CurrentStream:
+    """Which stream each thread launches on when it names none."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.default = Stream(scheduler, self)
+        self._local = threading.local()
+
+    @property
+    def stack(self) -> list["Stream"]:
+        return vars(self._local).setdefault("stack", [self.default])
+
+    def get(self) -> "Stream":
+        return self.stack[-1]
 
 
 class Stream:
-    """Runs tasks in the order submitted, one at a time on its device."""
+    """Made by `Device.stream()`. Inside `with stream:` it is the thread's current stream.
 
-    def __init__(self, lock: threading.RLock) -> None:
-        self._lock = lock
+    It runs a task at once, unless it is capturing or waits for an event.
+    """
 
-    def submit(self, task: Callable[[], None]) -> None:
-        with self._lock:
-            task()
+    def __init__(self, scheduler: Scheduler, current: CurrentStream) -> None:
+        self.scheduler, self.current = scheduler, current
+        self.queue = scheduler.new_queue()
+        self.recording: Recording | None = None
+        """What this stream is being captured into."""
+        self._group: Group | None = None
+        self._updating: Group | None = None
+
+    def __repr__(self) -> str:
+        return f"Stream({self.id})"
+
+    def __enter__(self) -> Self:
+        self.current.stack.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.current.stack.pop()
+
+    @property
+    def id(self) -> int:
+        return self.queue.id
+
+    @property
+    def defers(self) -> bool:
+        """Whether tasks are recorded instead of run: during a capture or an update."""
+        return bool(self._group or self.recording)
+
+    def submit(self, task: Task) -> None:
+        with self.scheduler.lock:
+            if target := self._group or self.recording:
+                task.captured()
+                target.tasks.append(task)
+            else:
+                self.scheduler.submit(self.queue, [task])
+
+    def wait_event(self, event: Event) -> None:
+        event.wait(self)
+
+    def wait_stream(self, other: "Stream") -> None:
+        """Orders later work on this stream after what `other` has queued so far."""
+        event = Event()
+        event.record(other)
+        event.wait(self)
+
+    def synchronize(self) -> None:
+        if self.recording:
+            raise captured_stream(f"synchronize stream {self.id}")
+        queue = self.queue
+        self.scheduler.wait(f"stream {self.id}", lambda: not queue.entries, lambda: queue.clock)
+
+    @contextlib.contextmanager
+    def capture(self, *, relaxed: bool = False) -> Iterator[Recording]:
+        """Makes this the current stream, and records its work instead of running it."""
+        recording = self.begin_capture(relaxed=relaxed)
+        try:
+            with self:
+                yield recording
+        finally:
+            self.end_capture()
+
+    def begin_capture(self, *, relaxed: bool = False) -> Recording:
+        """Unless `relaxed`, this thread may make no blocking copy until the capture ends."""
+        with self.scheduler.lock:
+            if self.defers:
+                raise captured_stream(f"begin another capture on stream {self.id}")
+            self.recording = Recording(self)
+            self.scheduler.capturing[self.queue] = None if relaxed else threading.get_ident()
+            return self.recording
+
+    def end_capture(self) -> Recording:
+        with self.scheduler.lock:
+            recording = self.recording
+            if recording is None or self.queue not in self.scheduler.capturing:
+                raise _not_captured(f"No capture was begun on stream {self.id}.")
+            del self.scheduler.capturing[self.queue]
+            for stream in recording.streams:
+                stream.recording = stream._group = None
+            recording.streams = []
+            return recording
+
+    @contextlib.contextmanager
+    def group(self) -> Iterator[Group]:
+        """During a capture, makes the block's tasks a group that `update` can replace."""
+        group = self.begin_group()
+        try:
+            yield group
+        finally:
+            self.end_group()
+
+    def begin_group(self) -> Group:
+        if self.recording is None or self._group:
+            raise _not_captured("A task group begins on a capturing stream, outside any other.")
+        self._group = Group()
+        self.recording.tasks.append(self._group)
+        return self._group
+
+    def end_group(self) -> Group:
+        if self.recording is None or self._group is None:
+            raise _not_captured(f"No task group was begun on stream {self.id}.")
+        group, self._group = self._group, None
+        return group
+
+    @contextlib.contextmanager
+    def update(self, group: Group) -> Iterator[None]:
+        """The block's launches do not run: they replace the group's, in replays not yet there."""
+        self.begin_update(group)
+        try:
+            with self:
+                yield
+        except BaseException:
+            self._group = self._updating = None
+            raise
+        self.end_update()
+
+    def begin_update(self, group: Group) -> None:
+        if self.recording:
+            raise captured_stream(f"update a task group on stream {self.id}")
+        self._updating, self._group = group, Group()
+
+    def end_update(self) -> None:
+        old, new = self._updating, self._group
+        if old is None or new is None:
+            raise _not_captured(f"No update was begun on stream {self.id}.")
+        self._updating = self._group = None
+        before, after = ([task.title for task in group.tasks] for group in (old, new))
+        if before != after:
+            raise LaunchError(
+                f"An update must repeat the group's launches: expected {before}, got {after}.",
+                AclStatus.ACL_ERROR_RT_PARAM_INVALID,
+                "runtime",
+                "capture.update",
+            )
+        with self.scheduler.lock:
+            old.tasks = new.tasks
+
+
+def _not_captured(message: str) -> LaunchError:
+    status = AclStatus.ACL_ERROR_RT_STREAM_NOT_CAPTURED
+    return LaunchError(message, status, "runtime", "capture.inactive")

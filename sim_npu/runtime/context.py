@@ -1,23 +1,47 @@
 """The context that an operation is set up and executed in."""
 
+import threading
+import weakref
 from collections.abc import Sequence
 
 from sim_npu.device import Device, Stream
 from sim_npu.errors import LaunchError, Status
 
-_TILING_POOL_BYTES = 32 * (3 << 20)
+_TILING_BLOCK_BYTES = 3 << 20
+_LAUNCH_MODES = ("kernel", "graph")
+
+
+def _refusal(rule: str, message: str) -> LaunchError:
+    return LaunchError(message, Status.ERROR_INVALID_PARAM, "runtime", rule)
 
 
 class Context:
-    """Streams to launch on, and a tiling pool that takes 96 MiB of device memory.
+    """Streams to launch on, a launch mode, and a tiling pool of 3 MiB blocks in device memory.
 
     As in ATB, a new context has one null stream, and executing on that is refused: pass
-    `streams=[device.default_stream]`, or leave `context=` out to use the device's own.
+    `streams=[device.default_stream]`. Without `context=`, launches go to the current stream.
+
+    In `launch_mode="graph"` an operation's first execute captures it. From then on its setup only
+    rebinds addresses, and its execute ignores its pack, reads the host data again and replays.
     """
 
-    def __init__(self, device: Device, *, streams: Sequence[Stream | None] = (None,)) -> None:
+    def __init__(
+        self,
+        device: Device,
+        *,
+        streams: Sequence[Stream | None] = (None,),
+        launch_mode: str = "kernel",
+        tiling_blocks: int = 32,
+    ) -> None:
+        if launch_mode not in _LAUNCH_MODES:
+            message = f'Expected launch_mode "kernel" or "graph", got {launch_mode!r}.'
+            raise _refusal("context.launch-mode", message)
+        if not 32 <= tiling_blocks <= 1024:
+            message = f"Expected 32 to 1024 tiling blocks, got {tiling_blocks}."
+            raise _refusal("context.tiling-blocks", message)
+        self.launch_mode = launch_mode
         self.streams = streams
-        self._tiling_pool = device.memory.allocate(_TILING_POOL_BYTES)
+        self._tiling_pool = device.memory.allocate(tiling_blocks * _TILING_BLOCK_BYTES, fill=0)
 
     @property
     def streams(self) -> Sequence[Stream | None]:
@@ -27,6 +51,27 @@ class Context:
     @streams.setter
     def streams(self, streams: Sequence[Stream | None]) -> None:
         if not streams:
-            message = "A context needs at least one stream, got none."
-            raise LaunchError(message, Status.ERROR_INVALID_PARAM, "runtime", "context.streams")
+            raise _refusal("context.streams", "A context needs at least one stream, got none.")
         self._streams = tuple(streams)
+
+    def stream(self, stream_id: int) -> Stream | None:
+        return self._streams[stream_id] if 0 <= stream_id < len(self._streams) else None
+
+
+class _DefaultContext(Context):
+    """Its one stream is whichever is current."""
+
+    def stream(self, stream_id: int) -> Stream | None:
+        default = super().stream(stream_id)
+        return default and default.current.get()
+
+
+_defaults: weakref.WeakKeyDictionary[Device, Context] = weakref.WeakKeyDictionary()
+_defaults_lock = threading.Lock()
+
+
+def default_context(device: Device) -> Context:
+    with _defaults_lock:
+        if device not in _defaults:
+            _defaults[device] = _DefaultContext(device, streams=[device.default_stream])
+        return _defaults[device]

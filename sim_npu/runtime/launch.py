@@ -1,76 +1,84 @@
 """What runs when the stream reaches a launch: sanitize, compute, write."""
 
-import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from sim_npu.device import Device
-from sim_npu.gate import Call, Signature
-from sim_npu.gate.gate import table_mismatches
+from sim_npu.device.memory import caller
+from sim_npu.device.tasks import Clock, Task
+from sim_npu.errors import Finding
+from sim_npu.gate import Call
 from sim_npu.kernels import Bits
-from sim_npu.ops.base import Check, Hazard, Operator, Rows, Taint, Write
+from sim_npu.ops.base import Cost, Hazard, Operator, Rows, Taint, Write
 from sim_npu.ops.poison import taint
-from sim_npu.tensor import Buffer, TensorDesc
+from sim_npu.runtime import hazards
+from sim_npu.tensor import Buffer, TensorDesc, VariantPack
 from sim_npu.tensor.shadow import Mark
 
-HOST_ONLY = Check(
-    "tensor.host-only",
-    "error",
-    "A tensor that the kernel reads or writes has only a host buffer.",
-    "Put it on the device with device.tensor.",
-)
-REINTERPRETED = Check(
-    "tensor.reinterpreted",
-    "error",
-    "A dtype is wrong in a mode that has no dtype table, so the kernel misreads its bytes.",
-    "The device checks no dtype in this mode and reinterprets the bytes. Cast the tensor.",
-)
-OVERRUN = Check(
-    "tensor.overrun",
-    "error",
-    "A buffer is smaller than its descriptor, or an output is smaller than what is written.",
-    "Allocate it from the descriptor that infer_shape returns.",
-)
-OUTPUT_SHAPE = Check(
-    "tensor.output-shape",
-    "warning",
-    "An output is larger than the inferred one, so only its leading elements are written.",
-    "Allocate it from the descriptor that infer_shape returns.",
-)
-FAILED_SETUP = Check(
-    "launch.failed-setup",
-    "error",
-    "A setup that was refused is repeated. The device's setup cache then reports success.",
-    "The repeat only hit the setup cache, and there is no plan to launch.",
-)
-CHECKS = (FAILED_SETUP, HOST_ONLY, REINTERPRETED, OVERRUN, OUTPUT_SHAPE)
 
+class Launch(Task):
+    """An operator with its plan, bound to the memory of `pack`.
 
-@dataclass(frozen=True)
-class Launch:
-    """An operator with its plan, bound to memory."""
+    `given` is the caller's own pack, which a replay compares with. `warnings` are those of the
+    execute that made this launch.
+    """
 
-    device: Device
-    operator: Operator
-    call: Call
-    plan: Any
-    inferred: tuple[TensorDesc, ...]
+    def __init__(
+        self,
+        device: Device,
+        operator: Operator,
+        call: Call,
+        plan: Any,
+        inferred: Sequence[TensorDesc],
+        pack: VariantPack,
+        *,
+        given: VariantPack | None = None,
+        warnings: Iterable[Hazard] = (),
+    ) -> None:
+        self.device, self.operator, self.plan = device, operator, plan
+        self.call = call.on(pack)
+        self.name = f"{operator.name} at {caller()}"
+        self._inferred, self._pack, self._warnings = inferred, pack, list(warnings)
+        self._given = weakref.ref(given or pack)
+        self._handles = [weakref.ref(tensor) for tensor in (given or pack).inputs]
+        self._unread = operator.unread(self.call, plan)
+        inputs, outputs = (
+            [(slot, tensor.buffer) for slot, tensor in zip(*side, strict=True) if tensor.buffer]
+            for side in (
+                (call.signature.inputs, pack.inputs),
+                (call.signature.outputs, pack.outputs),
+            )
+        )
+        self.writes = [buffer for _, buffer in outputs]
+        self.partial_writes = [buffer for slot, buffer in outputs if slot.in_place]
+        self.reads = [
+            buffer
+            for slot, buffer in inputs
+            if not (slot.host or slot.name in self._unread or buffer in self.writes)
+        ]
 
-    def __call__(self) -> None:
-        hazards = []
-        for hazard in self._hazards():
-            hazards.append(hazard)
+    def cost(self) -> Cost:
+        return self.operator.cost(self.call, self.plan)
+
+    def run(self, clock: Clock) -> None:
+        found: list[Hazard] = []
+        for hazard in itertools.chain(
+            self._warnings,
+            hazards.memory_hazards(self.call, self._unread, self._inferred),
+            self._own_hazards(),
+        ):
+            found.append(hazard)
             if hazard.spoils is None:
                 break
-        if hazards:
-            self.device.sanitizer.report(hazard.finding for hazard in hazards)
-            if hazards[-1].spoils is None:
-                return self._poison_outputs()
-        spoiled = {part for hazard in hazards for part in hazard.spoils or ()}
+        self.device.sanitizer.report(hazard.finding for hazard in found)
+        if found and found[-1].spoils is None:
+            return self._poison_outputs()
+        spoiled = {part for hazard in found for part in hazard.spoils or ()}
         with jax.default_device(self.device.jax_device):
             writes = self.operator.compute(self.call, self.plan, spoiled)
         slots = self.call.signature.slots
@@ -78,30 +86,22 @@ class Launch:
         for name, write in writes.items():
             _write(self.call.buffer(name), self.call[name].shape, write, taints[name])
 
-    def _hazards(self) -> Iterator[Hazard]:
-        call = self.call
-        unread = self.operator.unread(call, self.plan)
-        used = [name for name in call.tensors if name in call and name not in unread]
-        for problem in _wrong_dtypes(call.signature, tuple((name, call[name]) for name in used)):
-            yield REINTERPRETED.found(call, problem)
-        for finding in call.findings:
-            yield Hazard(finding, None if finding.severity == "error" else ())
-        for name in used:
-            if call.signature.slots[name].host:
-                continue
-            buffer, needed = call.tensors[name].buffer, call[name].nbytes
-            if buffer is None:
-                yield HOST_ONLY.found(call, f"{call.label(name)}: has no device buffer")
-            elif buffer.nbytes < needed:
-                problem = f"describes {needed} bytes, but its buffer holds {buffer.nbytes}"
-                yield OVERRUN.found(call, f"{call.label(name)}: {problem}")
-        for slot, inferred in zip(call.signature.outputs, self.inferred, strict=True):
-            given = call[slot.name]
-            if given.nbytes != inferred.nbytes:
-                check = OVERRUN if given.nbytes < inferred.nbytes else OUTPUT_SHAPE
-                problem = f"the kernel writes {list(inferred.shape)} into {list(given.shape)}"
-                yield check.found(call, f"{call.label(slot.name)}: {problem}")
-        yield from self.operator.sanitize(call, self.plan)
+    def _own_hazards(self) -> Iterator[Hazard]:
+        """A generator, so that the operator is not asked before its memory is known to be sound."""
+        yield from self.operator.sanitize(self.call, self.plan)
+
+    def stale(self) -> Iterator[Finding]:
+        call, given = self.call, self._given()
+        found = list(hazards.stale_host_data(call, given or self._pack))
+        replaced = list(hazards.other_buffers(call, self._pack, given)) if given else []
+        for slot, handle in zip(call.signature.inputs, self._handles, strict=False):
+            buffer, tensor = call.tensors[slot.name].buffer, handle()
+            held = tensor is not None and tensor.buffer is buffer
+            if buffer in self.reads and not held and buffer and buffer.root.is_dropped():
+                problem = f"{call.label(slot.name)}: its tensor was replaced after the capture"
+                found.append(hazards.DROPPED.found(call, problem))
+                replaced = []
+        return (hazard.finding for hazard in found + replaced)
 
     def _poison_outputs(self) -> None:
         """In-place outputs are spared: which of their rows the device would ruin is unknown."""
@@ -109,14 +109,6 @@ class Launch:
             buffer = self.call.tensors[slot.name].buffer
             if buffer is not None and not slot.in_place:
                 buffer.poison()
-
-
-@functools.lru_cache(maxsize=4096)
-def _wrong_dtypes(signature: Signature, descs: tuple[tuple[str, TensorDesc], ...]) -> list[str]:
-    if signature.checked:
-        return []
-    present = [(signature.slots[name], desc) for name, desc in descs]
-    return [problem for _, problem in table_mismatches(signature, present, formats=False)]
 
 
 def _write(buffer: Buffer, shape: tuple[int, ...], write: Write, poison: Taint | None) -> None:

@@ -2,30 +2,21 @@
 
 import functools
 import threading
-import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sim_npu.device import Device, Stream
-from sim_npu.errors import Finding, LaunchError, Status
+from sim_npu.errors import Finding, LaunchError, Phase, Status
 from sim_npu.gate import Call, Signature, Stage
 from sim_npu.gate.gate import check_count, check_descs, enforce
-from sim_npu.ops.base import Cost, Operator
-from sim_npu.runtime.context import Context
-from sim_npu.runtime.launch import FAILED_SETUP, Launch
+from sim_npu.ops.base import Cost, Hazard, Operator
+from sim_npu.runtime import hazards
+from sim_npu.runtime.context import Context, default_context
+from sim_npu.runtime.launch import Launch
 from sim_npu.tensor import Tensor, TensorDesc, VariantPack, align_up
 
 _WORKSPACE_ALIGNMENT = 512
-_default_contexts: weakref.WeakKeyDictionary[Device, Context] = weakref.WeakKeyDictionary()
-_default_contexts_lock = threading.Lock()
-
-
-def _default_context(device: Device) -> Context:
-    with _default_contexts_lock:
-        if device not in _default_contexts:
-            _default_contexts[device] = Context(device, streams=[device.default_stream])
-        return _default_contexts[device]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,6 +61,7 @@ class Operation:
         self._setup: _Setup | None = None
         self._cached: _Setup | None = None
         self._bound: VariantPack | None = None
+        self._captured: _Setup | None = None
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
@@ -90,9 +82,11 @@ class Operation:
         Device buffers are not needed yet. One setup serves any number of executes.
         """
         with self._lock:
-            self._setup = None
-            context = context or _default_context(self.device)
+            context = context or default_context(self.device)
             tensors = self._tensors(pack)
+            if self._captured and context.launch_mode == "graph":
+                return self._rebind_capture(self._captured, pack)
+            self._setup = self._captured = None
             check_count(self.signature, "inputs", len(pack.inputs), "setup")
             check_count(self.signature, "outputs", len(pack.outputs), "setup")
             descs = tuple(tensor.desc for tensor in tensors)
@@ -113,6 +107,22 @@ class Operation:
             self._bound = snapshot
             return setup.workspace_bytes
 
+    def _rebind_capture(self, captured: _Setup, pack: VariantPack) -> int:
+        """Setup after a capture in graph launch mode: new addresses, and nothing else."""
+        if not captured.pack.same_descs(pack):
+            change = next(
+                hazards.differing_descs(captured.call, pack), ": the tensor count differs"
+            )
+            raise LaunchError(
+                f"{self.params.name}{change}, but a capture freezes descriptors. Pad to the "
+                "captured shapes, or use one operation for each shape.",
+                Status.ERROR_INVALID_TENSOR_DIM,
+                "setup",
+                "replay.descriptors",
+            )
+        self._bound = pack.copy()
+        return captured.workspace_bytes
+
     def _reuse(self, pack: VariantPack, context: Context, call: Call) -> _Setup | None:
         """The setup cache: one entry, keyed by the input descriptors alone."""
         cached = self._cached
@@ -121,12 +131,14 @@ class Operation:
             return replace(cached, pack=pack, context=context, call=call)
         return None
 
-    def _plan(self, pack: VariantPack, context: Context, call: Call) -> _Setup:
+    def _plan(
+        self, pack: VariantPack, context: Context, call: Call, phase: Phase = "setup"
+    ) -> _Setup:
         rules, call = self.signature.rules, call.on(pack)
         try:
-            enforce(rules, call, "setup", Stage.HOST)
+            enforce(rules, call, phase, Stage.HOST)
         except LaunchError as failure:  # The real stack keeps the key all the same.
-            stale = FAILED_SETUP.found(
+            stale = hazards.FAILED_SETUP.found(
                 call, f"was refused, then set up again: {failure.message[:-1]}"
             )
             self._cached = _Setup(pack, context, call, (), 0, inherited=stale.finding)
@@ -147,7 +159,12 @@ class Operation:
         A pack with no tensors at all launches on the memory last given.
         """
         with self._lock:
-            stream, launch = self._bind(pack, workspace, context)
+            if self._captured:
+                stream, launch = self._replay(self._captured, pack)
+            else:
+                stream, launch = self._bind(pack, workspace, context)
+                if self._require_setup().context.launch_mode == "graph":
+                    self._captured = self._setup
             stream.submit(launch)
 
     def prelaunch(
@@ -161,11 +178,7 @@ class Operation:
         self, pack: VariantPack, workspace: Tensor | None, context: Context | None
     ) -> tuple[Stream, Launch]:
         setup = self._require_setup()
-        streams = setup.context.streams
-        stream = streams[self.stream_id] if 0 <= self.stream_id < len(streams) else None
-        if stream is None:
-            fix = "Set context.streams = [device.default_stream]."
-            raise self._refusal("launch.stream", f": its stream in the context is null. {fix}")
+        stream = self._stream(setup)
         if context is not None and context is not setup.context:
             problem = ": expected the context given to setup, got another. Pass the same one."
             raise self._refusal("launch.context", problem)
@@ -176,8 +189,46 @@ class Operation:
         if failure := setup.planning_failure:
             raise LaunchError(failure.message, failure.status, failure.phase, failure.rule)
         assert self._bound is not None
-        call = setup.call.on(self._bound)
-        return stream, Launch(self.device, self.params, call, setup.plan, setup.inferred)
+        given = pack if pack.inputs or pack.outputs else self._bound
+        changes = [*hazards.changed_descs(setup.call, given)]
+        changes += hazards.stale_host_data(setup.call, given)
+        return stream, self._launch(setup, given, changes)
+
+    def _replay(self, captured: _Setup, pack: VariantPack) -> tuple[Stream, Launch]:
+        """Execute after a capture: the latest setup's memory, whose host data is read again."""
+        bound = self._bound
+        assert bound is not None
+        call = Call(self.signature, self.device.chip, list(captured.call.descs.values()))
+        setup = self._plan(bound, captured.context, call, phase="execute")
+        if setup.planning_failure:
+            raise setup.planning_failure
+        changes = [*hazards.stale_host_data(setup.call, pack)]
+        changes += hazards.other_buffers(call, bound, pack)
+        before, now = self.params.variant(captured.plan), self.params.variant(setup.plan)
+        if before != now:
+            problem = f"was captured on {before}, and these lengths call for {now}"
+            changes.append(hazards.VARIANT.found(call, problem))
+        self._setup = setup
+        return self._stream(captured), self._launch(setup, bound, changes)
+
+    def _launch(self, setup: _Setup, given: VariantPack, warnings: list[Hazard]) -> Launch:
+        assert self._bound is not None
+        return Launch(
+            self.device,
+            self.params,
+            setup.call,
+            setup.plan,
+            setup.inferred,
+            self._bound,
+            given=given,
+            warnings=warnings,
+        )
+
+    def _stream(self, setup: _Setup) -> Stream:
+        if (stream := setup.context.stream(self.stream_id)) is None:
+            fix = "Set context.streams = [device.default_stream]."
+            raise self._refusal("launch.stream", f": its stream in the context is null. {fix}")
+        return stream
 
     def _require_setup(self) -> _Setup:
         if self._setup is None:

@@ -2,11 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import numpy as np
 
+from sim_npu.errors import Finding
 from sim_npu.kernels import Bits
 from sim_npu.kernels.rows import put_rows, take_rows
 from sim_npu.tensor.shadow import Mark, Shadow
@@ -56,6 +59,10 @@ def reinterpret(array: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> n
     return data[:size].view(dtype).reshape(shape)
 
 
+def _unguarded(buffer: "Buffer", nbytes: int) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
 class Buffer:
     """A block of device memory. Every tensor that holds it sees every write.
 
@@ -69,11 +76,43 @@ class Buffer:
         self.address = next(_addresses)
         self.jax_device = jax_device
         self.shadow = Shadow(nbytes, Mark.POISON if fill == POISON else Mark.WRITTEN, origin)
+        self.offset = 0
+        """Where this buffer starts within its `root`."""
+        self.uses: dict[Any, tuple[int, str, bool]] = {}
+        """The latest uses by each stream, which the race detector keeps on the `root`."""
+        self.freed_at: str | None = None
+        self.holder: Callable[[], object] | None = None
+        """A weak reference to what the caller got when allocating this, if it is the caller's."""
+        self.host_read: Callable[[Buffer, int], AbstractContextManager[Any]] = _unguarded
+        """The device's guard round a copy to the host: it waits for the streams."""
         self._fill = fill
         self._array: jax.Array | None = None
 
     def __repr__(self) -> str:
         return f"Buffer({self.nbytes} bytes at {self.address:#x})"
+
+    @property
+    def root(self) -> "Buffer":
+        """The whole allocation, of which this may be a part."""
+        return self
+
+    def overlaps(self, other: "Buffer") -> bool:
+        ahead = other.offset - self.offset
+        return self.root is other.root and -other.nbytes < ahead < self.nbytes
+
+    def is_dropped(self) -> bool:
+        """Whether the caller has let go, so that only a recording can be keeping this alive."""
+        return self.holder is not None and self.holder() is None
+
+    def misuse(self, action: str) -> list[Finding]:
+        """What is wrong with a copy that involves this buffer."""
+        if self.root.freed_at is None:
+            return []
+        message = (
+            f"A copy from {action} uses a buffer that was freed at {self.root.freed_at}. "
+            "Free it after its last use."
+        )
+        return [Finding("memory.use-after-free", "error", message)]
 
     def peek(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         """The contents as a read-only array. It may be a view: drop it before the next write."""

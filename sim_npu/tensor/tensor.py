@@ -79,11 +79,14 @@ class Tensor(_Storage):
 
     def numpy(self) -> np.ndarray:
         """A copy of the device buffer, or of the host array if there is no device buffer."""
-        return np.array(self.peek())
+        if self.buffer is None:
+            return np.array(self.peek())
+        with self.buffer.host_read(self.buffer, self.data_size):
+            return aligned_copy(self.peek())
 
     def jax(self) -> jax.Array:
         """A copy, on the buffer's JAX device. 64-bit data is narrowed unless x64 is enabled."""
-        data = aligned_copy(self.peek())
+        data = self.numpy()
         narrow = jax.dtypes.canonicalize_dtype(data.dtype)
         if narrow != data.dtype and narrow.kind in "iu" and (data.astype(narrow) != data).any():
             raise ValueError(f"These {data.dtype} values do not fit JAX's {narrow}. Use .numpy().")

@@ -3,28 +3,10 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import found, mla, refused
+from helpers import Decode, found, mla, refused
 
 import sim_npu as npu
 from sim_npu import testing
-
-
-class Launch:
-    """A small decode, ready for setup."""
-
-    def __init__(self, device):
-        self.params = mla()
-        self.arrays = testing.make_inputs(self.params, dtype="float16", lengths=[130, 5])
-        self.op = npu.Operation(self.params, device)
-        self.inputs = testing.to_device(self.params, self.arrays, device)
-        (self.out,) = map(device.empty, self.op.infer_shape([t.desc for t in self.inputs]))
-        self.pack = npu.VariantPack(self.inputs, [self.out])
-        (self.expected,) = testing.reference(self.params, self.arrays)
-
-
-@pytest.fixture
-def it(device):
-    return Launch(device)
 
 
 def test_one_setup_serves_many_executes_on_new_buffers(it, device):
@@ -121,7 +103,7 @@ def test_a_refused_execute_changes_nothing(it, device):
 
 
 def test_execute_keeps_the_descriptors_of_setup():
-    it = Launch(npu.Device(sanitize="off"))
+    it = Decode(npu.Device(sanitize="off"))
     it.op.setup(it.pack)
     it.inputs[0].desc = npu.TensorDesc("int16", (2 * 16 * 512,))
     it.op.execute(it.pack)
@@ -150,7 +132,7 @@ def test_memory_that_the_kernel_cannot_use_is_a_finding(it, device):
 
 def test_a_larger_output_is_filled_from_its_start():
     device = npu.Device()
-    it = Launch(device)
+    it = Decode(device)
     (out,) = it.op(*it.inputs, out=device.tensor(np.full((3, 16, 512), 7, np.float16)))
     testing.assert_close(out.numpy()[:2], it.expected)
     assert (out.numpy()[2] == 7).all()

@@ -77,6 +77,9 @@ class MultiLatentAttention(MlaParams):
     def plan(self, call: Call) -> paged.Plan | prefill.Plan:
         return prefill.plan(call) if self._prefill else paged.plan(self, call)
 
+    def variant(self, plan: Any) -> str:
+        return "" if self._prefill else f"the {'per-token' if plan.per_token else 'table'} path"
+
     def scratch_bytes(self, call: Call) -> int:
         return call.chip.cube_cores * _SCRATCH_PER_CORE
 

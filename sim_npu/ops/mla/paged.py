@@ -51,6 +51,7 @@ def plan(p: MlaParams, call: Call) -> Plan:
         # The table path makes no use of the values, so only those really given matter there.
         count = len(keys) if per_token else min(len(keys), tensor.desc.numel)
         status = mask_use_status([tensor], 0, count, findings=call.findings)
+        call.host_data["maskUseStatus"] = status
     return Plan(mode, keys, queries, status, per_token)
 
 

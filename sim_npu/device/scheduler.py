@@ -1,0 +1,168 @@
+"""Runs the tasks of all of a device's streams, one at a time and always in the same order."""
+
+import collections
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from sim_npu.device.activity import Observers
+from sim_npu.device.races import find_races, note_uses
+from sim_npu.device.sanitizer import Sanitizer
+from sim_npu.device.tasks import Clock, Task, advance
+from sim_npu.errors import AclStatus, Finding, LaunchError, SanitizerError
+from sim_npu.tensor import Buffer
+
+
+class Group(Task):
+    """Captured tasks that can be replaced. A replay looks inside only when it gets there."""
+
+    def __init__(self) -> None:
+        self.tasks: list[Task] = []
+
+
+class _Entry(NamedTuple):
+    task: Task
+    after: Clock
+    """What the host had waited for when it queued the task."""
+    replayed: bool
+
+
+class Queue:
+    """The state of one stream."""
+
+    def __init__(self, id: int) -> None:
+        self.id = id
+        self.entries: collections.deque[_Entry] = collections.deque()
+        self.clock: Clock = {id: 0}
+
+
+class Scheduler:
+    hang_seconds = 5.0
+    """How long a blocked host gives other threads to record an event, without any progress."""
+
+    def __init__(self, sanitizer: Sanitizer, observers: Observers) -> None:
+        self.sanitizer, self.observers = sanitizer, observers
+        self.lock = threading.Condition(threading.RLock())
+        self.capturing: dict[Queue, int | None] = {}
+        """The streams being captured, each with the thread that may make no blocking copy."""
+        self._ids = itertools.count()
+        self._busy: set[Queue] = set()
+        self._finished: Clock = {}
+        self._host: Clock = {}
+        self._queues: weakref.WeakValueDictionary[int, Queue] = weakref.WeakValueDictionary()
+        self._in_flight: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._draining = False
+
+    def new_queue(self) -> Queue:
+        queue = Queue(next(self._ids))
+        self._queues[queue.id] = queue
+        return queue
+
+    def submit(self, queue: Queue, tasks: Iterable[Task], *, replayed: bool = False) -> None:
+        """Queues the tasks, and runs everything that can run."""
+        with self.lock:
+            after = dict(self._host)
+            queue.entries.extend(_Entry(task, after, replayed) for task in tasks)
+            self._busy.add(queue)
+            if not self._draining:
+                self._drain()
+
+    def _drain(self) -> None:
+        """A task that fails is skipped, and the first failure is raised when no more can run."""
+        failures: list[Exception] = []
+        self._draining = True
+        try:
+            while queue := self._next_queue():
+                try:
+                    self._run(queue, queue.entries.popleft())
+                except Exception as failure:
+                    failures.append(failure)
+        finally:
+            self._draining = False
+            self.lock.notify_all()
+        if failures:
+            try:
+                raise failures[0]
+            finally:
+                failures.clear()  # Or the traceback and this frame would keep each other alive.
+
+    def _next_queue(self) -> Queue | None:
+        self._busy = {queue for queue in self._busy if queue.entries}
+        ready = [queue for queue in self._busy if queue.entries[0].task.ready()]
+        return min(ready, key=lambda queue: queue.id, default=None)
+
+    def _run(self, queue: Queue, entry: _Entry) -> None:
+        task, clock = entry.task, queue.clock
+        if isinstance(task, Group):
+            queue.entries.extendleft(entry._replace(task=each) for each in reversed(task.tasks))
+            return
+        advance(clock, entry.after)
+        self._finished[queue.id] = clock[queue.id] = clock[queue.id] + 1
+        with self.observers.watching(task.kind, task.title, queue.id, task, replay=entry.replayed):
+            stale = task.stale() if entry.replayed else ()
+            self.sanitizer.report([*stale, *find_races(task, queue.id, clock)])
+            task.run(clock)
+        note_uses(task, queue.id, clock)
+        self._in_flight.update(task.writes)
+
+    def wait(self, name: str, done: Callable[[], bool], clock: Callable[[], Clock]) -> None:
+        """Blocks the host until `done`. What `clock` then holds precedes all later work."""
+        with self.lock, self.observers.watching("sync", name):
+            self._block_until(done)
+            advance(self._host, clock())
+            for buffer in list(self._in_flight):
+                buffer.wait()
+            self._in_flight.clear()
+
+    def wait_for_all(self) -> None:
+        if self.capturing:
+            raise captured_stream("synchronize the device")
+        self.wait("device", lambda: not self._busy, lambda: self._finished)
+
+    def _block_until(self, done: Callable[[], bool]) -> None:
+        while not done():
+            if threading.active_count() == 1 or not self.lock.wait(self.hang_seconds):
+                blocked = ", ".join(str(id) for id in sorted(queue.id for queue in self._busy))
+                message = (
+                    f"The host waits for stream {blocked}, which waits for an event that nobody "
+                    "records, so the device would hang. Record it first: after a replay, update "
+                    "each task group and record its event."
+                )
+                raise SanitizerError([Finding("stream.hang", "error", message)])
+
+    @contextlib.contextmanager
+    def blocking_copy(self, name: str, nbytes: int, *buffers: Buffer | None) -> Iterator[None]:
+        """A copy that the host makes itself, once the queued work on these buffers is done."""
+        with self.lock:
+            if threading.get_ident() in self.capturing.values():
+                raise LaunchError(
+                    f"A blocking copy ({name}) is forbidden while a stream is being captured. "
+                    "Move it out of the capture, or capture with relaxed=True.",
+                    AclStatus.ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT,
+                    "runtime",
+                    "capture.blocking-copy",
+                )
+            roots = [buffer.root for buffer in buffers if buffer is not None]
+            with self.observers.watching("copy", name, bytes=nbytes):
+                if self._busy and not self._draining:
+                    self._block_until(lambda: not self._queued_writes(roots))
+                for root in roots:
+                    self.sanitizer.report(root.misuse(name))
+                    for use, (count, *_) in root.uses.items():
+                        if use.writes:
+                            queue = self._queues.get(use.stream)
+                            advance(self._host, queue.clock if queue else {use.stream: count})
+                yield
+
+    def _queued_writes(self, roots: list[Buffer]) -> bool:
+        tasks = [entry.task for queue in self._busy for entry in queue.entries]
+        tasks += [each for task in tasks if isinstance(task, Group) for each in task.tasks]
+        return any(buffer.root in roots for task in tasks for buffer in task.writes)
+
+
+def captured_stream(action: str) -> LaunchError:
+    message = f"Cannot {action} while a stream is being captured. End the capture first."
+    return LaunchError(message, AclStatus.ACL_ERROR_RT_STREAM_CAPTURED, "runtime", "capture.active")

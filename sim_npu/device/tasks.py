@@ -1,0 +1,67 @@
+"""The units of work that streams queue."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from sim_npu.device.activity import Kind
+from sim_npu.errors import Finding
+from sim_npu.tensor import Buffer
+
+Clock = dict[int, int]
+"""For each stream's id, how many of its tasks are known to have finished."""
+
+
+def advance(clock: Clock, to: Clock) -> None:
+    for stream, count in to.items():
+        if count > clock.get(stream, 0):
+            clock[stream] = count
+
+
+class Task:
+    """Something that a stream does. It holds all it needs, so it can run late or many times."""
+
+    kind: Kind = "launch"
+    name = ""
+    """What it is and, after " at ", where it was launched from, if that is known."""
+    reads: Sequence[Buffer] = ()
+    writes: Sequence[Buffer] = ()
+    partial_writes: Sequence[Buffer] = ()
+    """Those of `writes` in which only some rows change."""
+
+    @property
+    def title(self) -> str:
+        """The name without where it was launched from."""
+        return self.name.partition(" at ")[0]
+
+    def ready(self) -> bool:
+        """Whether the stream may go on to this task."""
+        return True
+
+    def run(self, clock: Clock) -> None:
+        """Does the work. `clock` is the stream's own, which events read and advance."""
+        raise NotImplementedError
+
+    def captured(self) -> None:
+        """Called when the task is recorded instead of run."""
+
+    def stale(self) -> Iterable[Finding]:
+        """Before a replay: what the caller has changed since the capture, to no effect."""
+        return ()
+
+
+class Work(Task):
+    """A task that calls a function."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[], object],
+        *,
+        reads: Sequence[Buffer] = (),
+        writes: Sequence[Buffer] = (),
+        kind: Kind = "launch",
+    ) -> None:
+        self.name, self.reads, self.writes, self.kind = name, reads, writes, kind
+        self._function = function
+
+    def run(self, clock: Clock) -> None:
+        self._function()

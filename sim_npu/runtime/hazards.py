@@ -1,0 +1,171 @@
+"""What can go wrong with any operator's launch, whatever the operator."""
+
+import functools
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from sim_npu.gate import Call, Signature
+from sim_npu.gate.gate import table_mismatches
+from sim_npu.ops.base import Check, Hazard
+from sim_npu.tensor import Tensor, TensorDesc, VariantPack
+from sim_npu.tensor.buffer import reinterpret
+
+_INFERRED = "Allocate it from the descriptor that infer_shape returns."
+
+HOST_ONLY = Check(
+    "tensor.host-only",
+    "error",
+    "A tensor that the kernel reads or writes has only a host buffer.",
+    "Put it on the device with device.tensor.",
+)
+REINTERPRETED = Check(
+    "tensor.reinterpreted",
+    "error",
+    "A dtype is wrong in a mode that has no dtype table, so the kernel misreads its bytes.",
+    "The device checks no dtype in this mode and reinterprets the bytes. Cast the tensor.",
+)
+OVERRUN = Check(
+    "tensor.overrun",
+    "error",
+    "A buffer is smaller than its descriptor, or an output is smaller than what is written.",
+    _INFERRED,
+)
+OUTPUT_SHAPE = Check(
+    "tensor.output-shape",
+    "warning",
+    "An output is larger than the inferred one, so only its leading elements are written.",
+    _INFERRED,
+)
+USE_AFTER_FREE = Check(
+    "memory.use-after-free",
+    "error",
+    "A buffer is used after it was freed.",
+    "Free it after its last use.",
+)
+OVERLAP = Check(
+    "memory.overlap",
+    "error",
+    "An output shares memory with another output, or with an input that it may not.",
+    "The kernel would overwrite what it has yet to read. Give the output a buffer of its own.",
+)
+FAILED_SETUP = Check(
+    "launch.failed-setup",
+    "error",
+    "A setup that was refused is repeated. The device's setup cache then reports success.",
+    "The repeat only hit the setup cache, and there is no plan to launch.",
+)
+CHANGED_DESC = Check(
+    "launch.changed-descriptor",
+    "warning",
+    "A descriptor differs at execute from setup's, which is the one that counts.",
+    "Execute takes only addresses from its pack. Set up again.",
+)
+STALE_HOST = Check(
+    "launch.stale-host-data",
+    "warning",
+    "Host data, such as lengths, changed after setup or a capture had copied it.",
+    "The old values are used. Set up again or, after a capture, update the task.",
+)
+REBOUND = Check(
+    "replay.other-buffer",
+    "warning",
+    "A replay uses another buffer than the one that the caller now has in that slot.",
+    "Copy new data into the buffer that is replayed, or update the task or set up again.",
+)
+DROPPED = Check(
+    "replay.replaced-buffer",
+    "error",
+    "A replay reads a buffer that its owner has dropped, and that the device may have reused.",
+    "A capture keeps addresses, not tensors. Keep the tensor and copy new data into it.",
+)
+VARIANT = Check(
+    "replay.kernel-variant",
+    "warning",
+    "In graph launch mode, new lengths call for another kernel than the one captured.",
+    "The device replays the captured one. Capture a separate operation for these lengths.",
+)
+CHECKS = (
+    *(HOST_ONLY, REINTERPRETED, OVERRUN, OUTPUT_SHAPE, USE_AFTER_FREE, OVERLAP, FAILED_SETUP),
+    *(CHANGED_DESC, STALE_HOST, REBOUND, DROPPED, VARIANT),
+)
+
+
+def memory_hazards(
+    call: Call, unread: Collection[str], inferred: Sequence[TensorDesc]
+) -> Iterator[Hazard]:
+    """Everything that must hold before an operator may look at its buffers."""
+    slots = call.signature.slots
+    used = [name for name in call.tensors if name in call and name not in unread]
+    if not call.signature.checked:
+        for problem in _wrong_dtypes(call.signature, tuple((name, call[name]) for name in used)):
+            yield REINTERPRETED.found(call, problem)
+    for finding in call.findings:
+        yield Hazard(finding, None if finding.severity == "error" else ())
+    used = [name for name in used if not slots[name].host]
+    for name in used:
+        buffer, needed = call.tensors[name].buffer, call[name].nbytes
+        if buffer is None:
+            yield HOST_ONLY.found(call, f"{call.label(name)}: has no device buffer")
+        elif buffer.root.freed_at is not None:
+            problem = f"its buffer was freed at {buffer.root.freed_at}"
+            yield USE_AFTER_FREE.found(call, f"{call.label(name)}: {problem}")
+        elif buffer.nbytes < needed:
+            problem = f"describes {needed} bytes, but its buffer holds {buffer.nbytes}"
+            yield OVERRUN.found(call, f"{call.label(name)}: {problem}")
+    for slot, desc in zip(call.signature.outputs, inferred, strict=True):
+        if slot.name not in used:
+            continue
+        given, buffer = call[slot.name], call.buffer(slot.name)
+        if given.nbytes != desc.nbytes:
+            check = OVERRUN if given.nbytes < desc.nbytes else OUTPUT_SHAPE
+            problem = f"the kernel writes {list(desc.shape)} into {list(given.shape)}"
+            yield check.found(call, f"{call.label(slot.name)}: {problem}")
+        for other in used[: used.index(slot.name)]:
+            if other not in (slot.in_place, *slot.may_alias) and buffer.overlaps(
+                call.buffer(other)
+            ):
+                yield OVERLAP.found(call, f"{call.label(slot.name)}: overlaps {call.label(other)}")
+
+
+@functools.lru_cache(maxsize=4096)
+def _wrong_dtypes(signature: Signature, descs: tuple[tuple[str, TensorDesc], ...]) -> list[str]:
+    present = [(signature.slots[name], desc) for name, desc in descs]
+    return [problem for _, problem in table_mismatches(signature, present, formats=False)]
+
+
+def _by_slot(call: Call, pack: VariantPack) -> dict[str, Tensor]:
+    return dict(zip(call.signature.slots, pack.inputs + pack.outputs, strict=False))
+
+
+def differing_descs(call: Call, pack: VariantPack) -> Iterator[str]:
+    for name, tensor in _by_slot(call, pack).items():
+        if tensor.desc is not call[name] and tensor.desc != call[name]:
+            yield f" {call.label(name)}: was set up as ({call[name]}) and is now ({tensor.desc})"
+
+
+def changed_descs(call: Call, pack: VariantPack) -> Iterator[Hazard]:
+    return (CHANGED_DESC.found(call, change.lstrip()) for change in differing_descs(call, pack))
+
+
+def stale_host_data(call: Call, pack: VariantPack) -> Iterator[Hazard]:
+    """Compares the host values that `call` copied with those that `pack` has now."""
+    tensors = _by_slot(call, pack)
+    for name, old in call.host_data.items():
+        host = tensors[name].host if name in tensors else None
+        if host is None or host.tobytes() == old.tobytes():
+            continue
+        new = reinterpret(host, old.dtype, old.shape)
+        if (changed := np.flatnonzero(new != old)).size:
+            at = changed[0]
+            problem = f"position {at} is now {new[at]}, but the launch has {old[at]}"
+            yield STALE_HOST.found(call, f"{call.label(name)}: {problem}")
+
+
+def other_buffers(call: Call, launched: VariantPack, meant: VariantPack) -> Iterator[Hazard]:
+    if not launched.same_addresses(meant):
+        ours = _by_slot(call, launched)
+        for name, tensor in _by_slot(call, meant).items():
+            if tensor.buffer is not ours[name].buffer:
+                problem = "is replayed on its earlier buffer, not on the one now given"
+                yield REBOUND.found(call, f"{call.label(name)}: {problem}")

@@ -1,0 +1,7 @@
+import pytest
+from helpers import Decode
+
+
+@pytest.fixture
+def it(device):
+    return Decode(device)
