@@ -106,5 +106,6 @@ class Memory:
     def _count(self, name: str, change: int) -> None:
         in_use = self.in_use + change
         self.in_use, self.peak = in_use, max(self.peak, in_use)
-        with self._scheduler.observers.watching("memory", name, bytes=abs(change), in_use=in_use):
-            pass
+        if observers := self._scheduler.observers:
+            with observers.watching("memory", name, bytes=abs(change), in_use=in_use):
+                pass

@@ -5,7 +5,6 @@ because the device is free to choose another order.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from sim_npu.device.tasks import Clock, Task
 from sim_npu.errors import Finding
@@ -14,41 +13,32 @@ _REMEMBERED = 64
 """Uses kept for each allocation. Forgetting the oldest can only miss a race."""
 
 
-class _Use(NamedTuple):
-    stream: int
-    writes: bool
-    start: int
-    stop: int
-
-
 def note_uses(task: Task, stream: int, clock: Clock) -> None:
-    for buffer, writes in [*((b, False) for b in task.reads), *((b, True) for b in task.writes)]:
-        uses = buffer.root.uses
-        use = _Use(stream, writes, buffer.offset, buffer.offset + buffer.nbytes)
-        uses.pop(use, None)
-        uses[use] = clock[stream], task.name, buffer in task.partial_writes
-        if len(uses) > _REMEMBERED:
-            del uses[next(iter(uses))]
+    for writes, buffers in ((False, task.reads), (True, task.writes)):
+        for buffer in buffers:
+            uses, use = buffer.root.uses, (stream, writes, buffer.offset, buffer.nbytes)
+            uses.pop(use, None)
+            uses[use] = clock[stream], task.name, buffer in task.partial_writes
+            if len(uses) > _REMEMBERED:
+                del uses[next(iter(uses))]
 
 
 def find_races(task: Task, stream: int, clock: Clock) -> Iterator[Finding]:
     """A race on a cache is only a warning, since the two may well touch different rows."""
     for buffer in (*task.writes, *task.reads):
-        for use, (count, name, partial) in buffer.root.uses.items():
-            if count <= clock.get(use.stream, 0):
+        for (other, wrote, start, size), (count, name, partial) in buffer.root.uses.items():
+            if count <= clock.get(other, 0):
                 continue
             writes = buffer in task.writes
-            overlaps = use.start < buffer.offset + buffer.nbytes and buffer.offset < use.stop
-            if overlaps and (writes or use.writes):
-                certain = (use.writes and not partial) or (
-                    writes and buffer not in task.partial_writes
-                )
+            overlaps = -size < start - buffer.offset < buffer.nbytes
+            if overlaps and (writes or wrote):
+                certain = (wrote and not partial) or (writes and buffer not in task.partial_writes)
                 yield Finding(
                     "stream.race",
                     "error" if certain else "warning",
                     f"{task.name} on stream {stream} {'writes' if writes else 'reads'} a buffer of "
-                    f"{buffer.nbytes} bytes that {name} on stream {use.stream} "
-                    f"{'writes' if use.writes else 'reads'}, with nothing to order them. Record an "
+                    f"{buffer.nbytes} bytes that {name} on stream {other} "
+                    f"{'writes' if wrote else 'reads'}, with nothing to order them. Record an "
                     "event after the first and wait for it before the second, or synchronize.",
                 )
                 return

@@ -103,7 +103,8 @@ class Scheduler:
         self._finished[queue.id] = clock[queue.id] = clock[queue.id] + 1
         with self.observers.watching(task.kind, task.title, queue.id, task, replay=entry.replayed):
             stale = task.stale() if entry.replayed else ()
-            self.sanitizer.report([*stale, *find_races(task, queue.id, clock)])
+            races = find_races(task, queue.id, clock) if len(self._finished) > 1 else ()
+            self.sanitizer.report([*stale, *races])
             task.run(clock)
         note_uses(task, queue.id, clock)
         self._in_flight.update(task.writes)
@@ -151,10 +152,10 @@ class Scheduler:
                     self._block_until(lambda: not self._queued_writes(roots))
                 for root in roots:
                     self.sanitizer.report(root.misuse(name))
-                    for use, (count, *_) in root.uses.items():
-                        if use.writes:
-                            queue = self._queues.get(use.stream)
-                            advance(self._host, queue.clock if queue else {use.stream: count})
+                    for (stream, wrote, *_), (count, *_) in root.uses.items():
+                        if wrote:
+                            queue = self._queues.get(stream)
+                            advance(self._host, queue.clock if queue else {stream: count})
                 yield
 
     def _queued_writes(self, roots: list[Buffer]) -> bool:

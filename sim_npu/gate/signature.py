@@ -100,15 +100,26 @@ class Signature:
         return {slot.name: slot for slot in (*self.inputs, *self.outputs)}
 
     @cached_property
+    def late_rules(self) -> tuple[Rule, ...]:
+        """Those that descriptors alone do not settle, and that therefore run at every setup."""
+        return tuple(rule for rule in self.rules if rule.stage in (Stage.HOST, Stage.PLAN))
+
+    @cached_property
+    def _labels(self) -> dict[str, str]:
+        sides = {"input": self.inputs, "output": self.outputs}
+        return {
+            slot.name: f"{side} {index} ({slot.name})"
+            for side, slots in sides.items()
+            for index, slot in enumerate(slots)
+        }
+
+    @cached_property
     def _by_folded_name(self) -> dict[str, str]:
         return {fold(slot.name): slot.name for slot in self.inputs}
 
     def label(self, name: str) -> str:
         """How messages name a slot: `input 2 (kvCache)`."""
-        slot = self.slots[name]
-        if slot in self.inputs:
-            return f"input {self.inputs.index(slot)} ({name})"
-        return f"output {self.outputs.index(slot)} ({name})"
+        return self._labels[name]
 
     def input_name(self, spelling: str) -> str | None:
         """The input that `spelling` means, in snake_case or camelCase."""

@@ -158,6 +158,15 @@ class Cache:
         return f"is {uninitialised(shadow.allocated_at or shadow.origin)}"
 
 
+def check_caches(
+    call: Call, slots: tuple[str, ...], table: np.ndarray, lengths: np.ndarray, *, nz: bool
+) -> Iterator[Hazard]:
+    """`Cache.check_reads` for each cache that attention reads, unless it was simply uploaded."""
+    for slot in slots:
+        if call.buffer(slot).shadow.may_hold:
+            yield from Cache.of(call, slot, nz=nz).check_reads(call, table, lengths)
+
+
 def check_slots(
     call: Call,
     slot: str,

@@ -55,7 +55,7 @@ def check_table(
 ) -> Iterator[Hazard]:
     """Finds sequences whose first `lengths` tokens are not all inside the table and the cache."""
     pages, width = -(-lengths // block_size), table.shape[1]
-    if (long := np.flatnonzero(pages > width)).size:
+    if (long := (pages > width).nonzero()[0]).size:
         b = long[0]
         problem = (
             f"{call.label(slot)}: sequence {b} has length {lengths[b]}, but {width} blocks of "
@@ -68,7 +68,7 @@ def check_table(
             used[list(hazard.spoils or ())] = False
             yield hazard
     stray = ((table < 0) | (table >= blocks)) & used
-    if stray.any():
+    if np.count_nonzero(stray):
         b, position = np.argwhere(stray)[0]
         sequences = np.flatnonzero(stray.any(axis=1))
         problem = (
@@ -98,12 +98,10 @@ def attend_paged(
     Returns the output `[tokens, H, C]` and the float32 log-sum-exp `[tokens, H]`.
     """
     tokens, heads = len(visible), q.shape[1]
-    size = min(bucket(int(counts.max()), step=2), max(1, _SHARED_ROWS // heads))
-    groups = -(-counts // size)
-    owner = np.repeat(np.arange(len(counts)), groups)
-    place = np.repeat((np.cumsum(groups) - groups) * size, counts) + ranks_within(counts)
+    size = min(bucket(max(counts.tolist()), step=2), max(1, _SHARED_ROWS // heads))
+    owner, place = _group(counts, size)
     block_size = kv.shape[1 if options.get("layout", "nd") == "nd" else 2]
-    pages = -(-int(visible.max()) // block_size)
+    pages = -(-max(visible.tolist()) // block_size)
     bias = None if biases is None else _pack(biases, counts)
 
     def launch(first: int, rows: slice) -> tuple[Bits, Any]:
@@ -143,6 +141,16 @@ def attend_paged(
     parts = [launch(first, slice(edges[i], edges[i + 1])) for i, first in enumerate(firsts)]
     bits = np.concatenate([out.array for out, _ in parts])
     return Bits(bits, q_rope.dtype), np.concatenate([lse for _, lse in parts])
+
+
+def _group(counts: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts sequences into groups of `size` queries: each group's sequence, each query's place."""
+    if size == 1:
+        owner = np.arange(len(counts)).repeat(counts)
+        return owner, np.arange(len(owner))
+    groups = -(-counts // size)
+    first = (np.cumsum(groups) - groups) * size
+    return np.arange(len(counts)).repeat(groups), first.repeat(counts) + ranks_within(counts)
 
 
 def _pack(biases: list[Bias], counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

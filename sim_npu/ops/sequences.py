@@ -39,7 +39,7 @@ def check_key_rows(call: Call, slot: str, rows: int, ends: np.ndarray) -> Iterat
 
 def check_tokens(call: Call, slot: str, counts: np.ndarray) -> Iterator[Hazard]:
     """Compares the rows of `slot` with what the sequences own."""
-    rows, owned = call.dim(slot, 0), int(counts.sum())
+    rows, owned = call.dim(slot, 0), sum(counts.tolist())
     if owned != rows:
         problem = f"{call.label(slot)}: has {rows} rows, but {len(counts)} sequences own {owned}"
         yield (TOKEN_OVERRUN if owned > rows else SURPLUS_ROWS).found(call, problem)
@@ -56,7 +56,7 @@ def written_rows(
 
     The device skips a sequence without keys and leaves its rows of the output as they were.
     """
-    if not spoiled and result.shape[0] == tokens and written.all():
+    if not spoiled and result.shape[0] == tokens and all(written.tolist()):
         return result
     data = np.array(result.array).view(result.dtype) if isinstance(result, Bits) else result.copy()
     owner = np.repeat(np.arange(len(counts)), counts)

@@ -120,10 +120,10 @@ def _write(buffer: Buffer, shape: tuple[int, ...], write: Write, poison: Taint |
         buffer.write_rows(write.at, write.data, marks, pool=pool, shape=shape)
     else:
         buffer.write(write)
-        nbytes = (write.array if isinstance(write, Bits) else write).nbytes
-        if poison is not None and nbytes % len(poison.rows) == 0:
-            buffer.shadow.write(
-                nbytes // len(poison.rows), np.flatnonzero(poison.rows), Mark.POISON
-            )
+        if poison is not None:
+            nbytes = (write.array if isinstance(write, Bits) else write).nbytes
+            row, spare = divmod(nbytes, len(poison.rows))
+            if not spare:
+                buffer.shadow.write(row, np.flatnonzero(poison.rows), Mark.POISON)
     if poison is not None and poison.rows.any():
         buffer.shadow.origin = poison.origin

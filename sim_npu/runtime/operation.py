@@ -12,6 +12,15 @@ from sim_npu.gate import Call, Signature, Stage
 from sim_npu.gate.gate import check_count, check_descs, enforce
 from sim_npu.ops.base import Cost, Hazard, Operator
 from sim_npu.runtime import hazards
+from sim_npu.runtime.arguments import (
+    WRAP_ARRAYS,
+    check_memory,
+    check_workspace,
+    expect,
+    in_slot_order,
+    refusal,
+    tensors_of,
+)
 from sim_npu.runtime.context import Context, default_context
 from sim_npu.runtime.launch import Launch
 from sim_npu.tensor import Tensor, TensorDesc, VariantPack, align_up
@@ -62,6 +71,8 @@ class Operation:
         self._cached: _Setup | None = None
         self._bound: VariantPack | None = None
         self._captured: _Setup | None = None
+        self._passed: dict[Phase, object] = {}
+        self._inferred: tuple[tuple[TensorDesc, ...], tuple[TensorDesc, ...]] | None = None
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
@@ -70,11 +81,23 @@ class Operation:
     def infer_shape(self, descs: Iterable[TensorDesc]) -> list[TensorDesc]:
         """The outputs' descriptors. It needs no data and allocates nothing."""
         inputs = tuple(desc.desc if isinstance(desc, Tensor) else desc for desc in descs)
-        self._expect(TensorDesc, inputs, "Build one with TensorDesc(dtype, shape).")
+        expect(self.signature, TensorDesc, inputs, "Build one with TensorDesc(dtype, shape).")
         check_count(self.signature, "inputs", len(inputs), "infer_shape")
-        empty = tuple(desc.is_empty for desc in inputs)
-        check_descs(self.signature, self.device.chip, "infer_shape", inputs, empty)
-        return list(self.params.infer(Call(self.signature, self.device.chip, inputs)))
+        self._gate("infer_shape", inputs, tuple(desc.is_empty for desc in inputs))
+        return list(self._infer(inputs))
+
+    def _gate(self, phase: Phase, descs: tuple[TensorDesc, ...], empty: tuple[bool, ...]) -> None:
+        """Comparing with what passed last is quicker still than hashing for the gate's memo."""
+        if self._passed.get(phase) != (descs, empty):
+            check_descs(self.signature, self.device.chip, phase, descs, empty)
+            self._passed[phase] = descs, empty
+
+    def _infer(self, inputs: tuple[TensorDesc, ...]) -> tuple[TensorDesc, ...]:
+        last = self._inferred
+        if last is None or last[0] != inputs:
+            outputs = self.params.infer(Call(self.signature, self.device.chip, inputs))
+            last = self._inferred = inputs, tuple(outputs)
+        return last[1]
 
     def setup(self, pack: VariantPack, *, context: Context | None = None) -> int:
         """Checks the pack, reads its host data and plans. Returns the workspace size in bytes.
@@ -83,7 +106,7 @@ class Operation:
         """
         with self._lock:
             context = context or default_context(self.device)
-            tensors = self._tensors(pack)
+            tensors = tensors_of(self.signature, pack)
             if self._captured and context.launch_mode == "graph":
                 return self._rebind_capture(self._captured, pack)
             self._setup = self._captured = None
@@ -91,7 +114,7 @@ class Operation:
             check_count(self.signature, "outputs", len(pack.outputs), "setup")
             descs = tuple(tensor.desc for tensor in tensors)
             empty = tuple(tensor.is_empty for tensor in tensors)
-            check_descs(self.signature, self.device.chip, "setup", descs, empty)
+            self._gate("setup", descs, empty)
             snapshot = pack.copy()
             call = Call(self.signature, self.device.chip, descs)
             setup = self._reuse(snapshot, context, call) or self._plan(snapshot, context, call)
@@ -134,7 +157,7 @@ class Operation:
     def _plan(
         self, pack: VariantPack, context: Context, call: Call, phase: Phase = "setup"
     ) -> _Setup:
-        rules, call = self.signature.rules, call.on(pack)
+        rules, call = self.signature.late_rules, call.on(pack)
         try:
             enforce(rules, call, phase, Stage.HOST)
         except LaunchError as failure:  # The real stack keeps the key all the same.
@@ -144,12 +167,13 @@ class Operation:
             self._cached = _Setup(pack, context, call, (), 0, inherited=stale.finding)
             raise
         workspace_bytes = align_up(self.params.scratch_bytes(call), _WORKSPACE_ALIGNMENT)
-        setup = _Setup(pack, context, call, tuple(self.params.infer(call)), workspace_bytes)
+        inferred = self._infer(tuple(tensor.desc for tensor in pack.inputs))
+        setup = functools.partial(_Setup, pack, context, call, inferred, workspace_bytes)
         try:
             enforce(rules, call, "execute", Stage.PLAN)
         except LaunchError as failure:  # The real stack only logs this, and fails the execute.
-            return replace(setup, planning_failure=failure.with_traceback(None))
-        return replace(setup, plan=self.params.plan(call))
+            return setup(planning_failure=failure.with_traceback(None))
+        return setup(plan=self.params.plan(call))
 
     def execute(
         self, pack: VariantPack, *, workspace: Tensor | None = None, context: Context | None = None
@@ -181,10 +205,10 @@ class Operation:
         stream = self._stream(setup)
         if context is not None and context is not setup.context:
             problem = ": expected the context given to setup, got another. Pass the same one."
-            raise self._refusal("launch.context", problem)
-        self._check_workspace(workspace, setup.workspace_bytes)
-        if self._tensors(pack):
-            self._check_memory(setup.pack, pack)
+            raise refusal(self.signature, "launch.context", problem)
+        check_workspace(self.signature, workspace, setup.workspace_bytes)
+        if tensors_of(self.signature, pack):
+            check_memory(self.signature, setup.pack, pack)
             self._bound = setup.pack.rebind(pack)
         if failure := setup.planning_failure:
             raise LaunchError(failure.message, failure.status, failure.phase, failure.rule)
@@ -227,49 +251,16 @@ class Operation:
     def _stream(self, setup: _Setup) -> Stream:
         if (stream := setup.context.stream(self.stream_id)) is None:
             fix = "Set context.streams = [device.default_stream]."
-            raise self._refusal("launch.stream", f": its stream in the context is null. {fix}")
+            raise refusal(
+                self.signature, "launch.stream", f": its stream in the context is null. {fix}"
+            )
         return stream
 
     def _require_setup(self) -> _Setup:
         if self._setup is None:
             problem = ": there was no setup, or the latest one failed. Call setup first."
-            raise self._refusal("launch.setup-first", problem)
+            raise refusal(self.signature, "launch.setup-first", problem)
         return self._setup
-
-    def _check_workspace(self, workspace: Tensor | None, needed: int) -> None:
-        if workspace is None:
-            return
-        self._expect(Tensor, [workspace], "Allocate the workspace with device.empty.")
-        if workspace.data_size < needed:
-            problem = f": expected a workspace of {needed} bytes, got {workspace.data_size}."
-            raise self._refusal("launch.workspace", f"{problem} Allocate what setup returned.")
-        if needed and workspace.buffer is None:
-            problem = ": the workspace has no device buffer. Allocate it with device.empty."
-            raise self._refusal("launch.workspace", problem)
-
-    def _check_memory(self, setup: VariantPack, pack: VariantPack) -> None:
-        for side in ("inputs", "outputs"):
-            slots, before, now = (getattr(each, side) for each in (self.signature, setup, pack))
-            if len(now) != len(before):
-                problem = f": expected {len(before)} {side} as at setup, got {len(now)}."
-                raise self._refusal("launch.count", problem)
-            for slot, planned, tensor in zip(slots, before, now, strict=True):
-                if tensor.data_size != planned.desc.nbytes:
-                    raise self._refusal(
-                        "launch.data-size",
-                        f" {self.signature.label(slot.name)}: expected {planned.desc.nbytes} "
-                        f"bytes, as set up ({planned.desc}), got {tensor.data_size}. "
-                        "Allocate the tensor, and set up again if its shape has changed.",
-                    )
-                if not tensor.has_data and not (slot.optional and tensor.is_empty):
-                    raise self._refusal(
-                        "launch.address",
-                        f" {self.signature.label(slot.name)}: has neither a device nor a host "
-                        "buffer. Allocate it with device.empty or device.tensor.",
-                    )
-
-    def _refusal(self, rule: str, problem: str) -> LaunchError:
-        return LaunchError(self.params.name + problem, Status.ERROR_INVALID_PARAM, "execute", rule)
 
     def cost(self) -> Cost:
         """The FLOPs and bytes of the launch that is set up."""
@@ -290,8 +281,8 @@ class Operation:
         Inputs go by position or by slot name, and optional ones may be left out. An in-place
         output is the input tensor itself.
         """
-        tensors = self._order(inputs, named)
-        self._expect(Tensor, tensors, _WRAP_ARRAYS)
+        tensors = in_slot_order(self.signature, inputs, named)
+        expect(self.signature, Tensor, tensors, WRAP_ARRAYS)
         descs = self.infer_shape([tensor.desc for tensor in tensors])
         if out is None:
             by_name = dict(zip(self.signature.slots, tensors, strict=False))
@@ -304,40 +295,3 @@ class Operation:
             self.setup(pack, context=context)
             self.execute(pack, context=context)
         return tuple(pack.outputs)
-
-    def _order(self, inputs: Sequence[Tensor], named: dict[str, Tensor]) -> list[Tensor]:
-        slots = self.signature.inputs
-        given = {slot.name: tensor for slot, tensor in zip(slots, inputs, strict=False)}
-        for spelling, tensor in named.items():
-            name = self.signature.input_name(spelling)
-            if name is None or name in given:
-                problem = f"got {name} twice" if name else f"has no input {spelling!r} in this mode"
-                raise self._miscount(problem)
-            given[name] = tensor
-        missing = [slot.name for slot in slots if slot.name not in given and not slot.optional]
-        if missing:
-            raise self._miscount(f"expected {len(slots)} inputs, but lacks {', '.join(missing)}")
-        absent = Tensor()
-        ordered = [given.get(slot.name) for slot in slots]
-        return [absent if t is None else t for t in ordered] + list(inputs[len(slots) :])
-
-    def _miscount(self, problem: str) -> LaunchError:
-        names = ", ".join(slot.name for slot in self.signature.inputs)
-        message = f"{self.params.name} {problem}. Its inputs are {names}."
-        status = Status.ERROR_INVALID_IN_TENSOR_NUM
-        return LaunchError(message, status, "infer_shape", "tensor.count")
-
-    def _tensors(self, pack: VariantPack) -> list[Tensor]:
-        self._expect(VariantPack, [pack], "Build one with VariantPack(inputs, outputs).")
-        tensors = pack.inputs + pack.outputs
-        self._expect(Tensor, tensors, _WRAP_ARRAYS)
-        return tensors
-
-    def _expect(self, kind: type, values: Iterable[Any], fix: str) -> None:
-        for index, value in enumerate(values):
-            if not isinstance(value, kind):
-                got = f"{type(value).__name__} at position {index}"
-                raise TypeError(f"{self.params.name}: expected a {kind.__name__}, got {got}. {fix}")
-
-
-_WRAP_ARRAYS = "Wrap arrays with device.tensor, or with host_tensor for lengths."

@@ -1,5 +1,6 @@
 """Device memory: bytes without a type, held as a JAX array of raw bits."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -29,6 +30,7 @@ def bucket(size: int, smallest: int = 1, step: int = 4) -> int:
     return smallest
 
 
+@functools.cache
 def _bits_dtype(dtype: np.dtype) -> np.dtype:
     """The unsigned type that holds `dtype`. Wider elements take several, so x64 can stay off."""
     return np.dtype(f"uint{8 * min(dtype.itemsize, 4)}")
@@ -78,8 +80,9 @@ class Buffer:
         self.shadow = Shadow(nbytes, Mark.POISON if fill == POISON else Mark.WRITTEN, origin)
         self.offset = 0
         """Where this buffer starts within its `root`."""
-        self.uses: dict[Any, tuple[int, str, bool]] = {}
-        """The latest uses by each stream, which the race detector keeps on the `root`."""
+        self.uses: dict[tuple[int, bool, int, int], tuple[int, str, bool]] = {}
+        """The race detector's notes, on the `root`. For each stream, whether it wrote, offset and
+        size: the stream's task count then, the task's name, and whether only some rows changed."""
         self.freed_at: str | None = None
         self.holder: Callable[[], object] | None = None
         """A weak reference to what the caller got when allocating this, if it is the caller's."""
@@ -134,10 +137,11 @@ class Buffer:
 
     def write(self, data: np.ndarray | Bits) -> None:
         """Overwrites the leading bytes. The buffer takes `data` over: do not change it later."""
-        written = data.array.nbytes if isinstance(data, Bits) else data.nbytes
+        array = data.array if isinstance(data, Bits) else data
+        written = math.prod(array.shape) * array.dtype.itemsize
         self.shadow.fill_start(written, Mark.WRITTEN)
         if isinstance(data, Bits):
-            if isinstance(data.array, jax.Array) and data.array.nbytes == self.nbytes:
+            if isinstance(data.array, jax.Array) and written == self.nbytes:
                 self._array = data.array
                 return
             data = np.asarray(data.array)

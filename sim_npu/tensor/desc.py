@@ -33,6 +33,10 @@ def _product(shape: tuple[int, ...], unit: int) -> int:
     return product if product <= _UINT64_MAX else 0
 
 
+def mki_numel(shape: tuple[int, ...]) -> int:
+    return _product(shape, 1) if max(shape, default=0) <= _INT32_MAX else 0
+
+
 def _integers(what: str, values: Iterable[int]) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, values))
@@ -56,7 +60,7 @@ class _Desc:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def is_empty(self) -> bool:
         """Rank 0, or a dim of 0. A negative dim is invalid, not empty."""
         return not self.shape or 0 in self.shape
@@ -147,7 +151,7 @@ class MkiTensorDesc(_Desc):
     @property
     def numel(self) -> int:
         """As `TensorDesc.numel`, and also 0 if a dim is beyond int32."""
-        return _product(self.shape, 1) if max(self.shape, default=0) <= _INT32_MAX else 0
+        return mki_numel(self.shape)
 
     @property
     def nbytes(self) -> int:

@@ -8,7 +8,7 @@ from absl import logging
 
 from sim_npu.errors import Finding, LaunchError, Status
 from sim_npu.tensor.buffer import reinterpret
-from sim_npu.tensor.desc import report
+from sim_npu.tensor.desc import mki_numel, report
 from sim_npu.tensor.tensor import MkiTensor, Tensor
 
 _INT32 = np.dtype(np.int32)
@@ -49,8 +49,7 @@ def host_values(
             "Pass host_tensor(values), or device.tensor(values, host=True)."
         )
         raise LaunchError(message, Status.ERROR_INVALID_PARAM, "setup", "tensor.host-data")
-    desc = tensor.desc if isinstance(tensor, MkiTensor) else tensor.desc.to_mki()
-    return _read(tensor.host, desc.numel, name, findings)
+    return _read(tensor.host, mki_numel(tensor.shape), name, findings)
 
 
 def host_lengths(

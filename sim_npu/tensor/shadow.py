@@ -33,7 +33,7 @@ class Shadow:
 
     def fill(self, mark: int) -> None:
         self._grain = self._nbytes
-        self._marks = np.full(1, mark, np.uint8)
+        self._marks = np.array([mark], np.uint8)
         self.may_hold = int(mark)
         """Every mark that has been put anywhere: what is not in here needs no looking for."""
 

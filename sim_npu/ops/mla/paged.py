@@ -43,8 +43,8 @@ def plan(p: MlaParams, call: Call) -> Plan:
     mode = Mode.of(p)
     keys = call.host("contextLens").astype(np.int64)
     counted = mode.spec and p.mask_type != MaskType.CAUSAL_MASK
-    queries = call.host("qSeqlen").astype(np.int64) if counted else np.ones_like(keys)
-    per_token = takes_per_token_path(p, queries.max())
+    queries = call.host("qSeqlen").astype(np.int64) if counted else np.ones(len(keys), np.int64)
+    per_token = takes_per_token_path(p, queries.max() if counted else 1)
     status = np.empty(0, np.int32)
     if "maskUseStatus" in call:
         tensor = call.tensors["maskUseStatus"]
@@ -62,8 +62,9 @@ def unread(plan: Plan) -> Collection[str]:
 
 
 def compute(p: MlaParams, call: Call, plan: Plan, spoiled: Collection[int]) -> dict[str, Write]:
-    keys, counts = plan.keys.copy(), plan.queries
-    keys[list(spoiled)] = 0
+    keys, counts = plan.keys, plan.queries
+    if spoiled:
+        keys = np.where(np.isin(np.arange(len(keys)), list(spoiled)), 0, keys)
     visible = keys
     if plan.mode.spec:
         behind = np.repeat(counts - 1, counts) - ranks_within(counts)

@@ -1,12 +1,13 @@
 """What the paged modes accept and then get wrong, or do otherwise than the caller meant."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
 from sim_npu.gate import Call
 from sim_npu.ops.base import Check, Hazard
-from sim_npu.ops.cache import UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
+from sim_npu.ops.cache import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.mla.masks import HIDES, NO_BIAS, PagedMask
 from sim_npu.ops.mla.paged import Plan
 from sim_npu.ops.mla.params import MaskType, MlaParams
@@ -105,17 +106,16 @@ def sanitize(p: MlaParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     yield from check_tokens(call, "query", plan.queries)
     if plan.mode.int8:
         yield from _descales(p, call)
-    live = (plan.keys > 0) & (plan.queries > 0)
-    for hazard in _sequences(call, plan):
-        live[list(hazard.spoils or ())] = False
+    attended = plan.keys * (plan.queries > 0) if plan.mode.spec else plan.keys.copy()
+    table = call.array("blockTables")
+    for hazard in itertools.chain(
+        _sequences(call, plan, table, attended),
+        check_caches(call, ("kvCache", "kvCacheRope"), table, attended, nz=plan.mode.nz),
+    ):
+        attended[list(hazard.spoils or ())] = 0  # Later checks leave a spoiled sequence alone.
         yield hazard
-    for slot in ("kvCache", "kvCacheRope"):
-        cache = Cache.of(call, slot, nz=plan.mode.nz)
-        for hazard in cache.check_reads(call, call.array("blockTables"), plan.keys * live):
-            live[list(hazard.spoils or ())] = False
-            yield hazard
     if plan.mode.spec:
-        yield from _masking(p, call, plan, np.flatnonzero(live).tolist())
+        yield from _masking(p, call, plan, np.flatnonzero(attended).tolist())
 
 
 def _query_counts(call: Call, plan: Plan) -> Iterator[Hazard]:
@@ -141,11 +141,11 @@ def _descales(p: MlaParams, call: Call) -> Iterator[Hazard]:
             yield check.found(call, f"{call.label(slot)}: has {count} for {p.head_num} heads")
 
 
-def _sequences(call: Call, plan: Plan) -> Iterator[Hazard]:
+def _sequences(call: Call, plan: Plan, table: np.ndarray, attended: np.ndarray) -> Iterator[Hazard]:
     keys, counts = plan.keys, plan.queries
 
     def found(check: Check, slot: str, wrong: np.ndarray, *told: np.ndarray) -> Iterator[Hazard]:
-        if (sequences := np.flatnonzero(wrong)).size:
+        if (sequences := wrong.nonzero()[0]).size:
             b = sequences[0]
             values = " keys for ".join(str(each[b]) for each in told) + " queries" * (len(told) > 1)
             problem = f"{call.label(slot)}: sequence {b} has {values}{more(sequences.size)}"
@@ -153,8 +153,8 @@ def _sequences(call: Call, plan: Plan) -> Iterator[Hazard]:
 
     yield from found(NEGATIVE_LENGTH, "contextLens", keys < 0, keys)
     cache = call["kvCache"].shape
-    table, block_size = call.array("blockTables"), cache[2 if plan.mode.nz else 1]
-    yield from check_table(call, "blockTables", table, keys * (counts > 0), cache[0], block_size)
+    block_size = cache[2 if plan.mode.nz else 1]
+    yield from check_table(call, "blockTables", table, attended, cache[0], block_size)
     if plan.per_token and plan.mode.spec:
         short = plan.causal & (keys >= 0) & (keys < counts) & (counts > 1)
         yield from found(SHORT_CONTEXT, "contextLens", short, keys, counts)

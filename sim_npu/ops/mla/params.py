@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from sim_npu.gate import Rule, Stage, parameter, require
 from sim_npu.ops.base import Operator, reserved_rule
@@ -72,6 +73,16 @@ class MlaParams(Operator):
     def _prefill(self) -> bool:
         return self.calc_type == CalcType.PREFILL
 
+    @cached_property
+    def _mode(self) -> "Mode":
+        return Mode(
+            spec=self.calc_type in (CalcType.SPEC, CalcType.SPEC_AND_RING),
+            ring=self.calc_type in (CalcType.RING, CalcType.SPEC_AND_RING),
+            int8=self.cache_mode == CacheMode.INT8_NZCACHE,
+            nz=self.cache_mode in (CacheMode.INT8_NZCACHE, CacheMode.NZCACHE),
+            has_status=self.mask_use_status_type == MaskUseStatusType.BATCH_MASK,
+        )
+
     def creation_rules(self) -> Iterator[Rule]:
         scale = float32(self.qk_scale)
         yield require(
@@ -110,15 +121,9 @@ class Mode:
     """True for INT8 too."""
     has_status: bool
 
-    @classmethod
-    def of(cls, params: MlaParams) -> "Mode":
-        return cls(
-            spec=params.calc_type in (CalcType.SPEC, CalcType.SPEC_AND_RING),
-            ring=params.calc_type in (CalcType.RING, CalcType.SPEC_AND_RING),
-            int8=params.cache_mode == CacheMode.INT8_NZCACHE,
-            nz=params.cache_mode in (CacheMode.INT8_NZCACHE, CacheMode.NZCACHE),
-            has_status=params.mask_use_status_type == MaskUseStatusType.BATCH_MASK,
-        )
+    @staticmethod
+    def of(params: MlaParams) -> "Mode":
+        return params._mode
 
 
 def _paged_rules(p: MlaParams, mode: Mode) -> Iterator[Rule]:

@@ -1,0 +1,91 @@
+"""Checks on what a caller hands to an operation: Python types, slots by name, and memory."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from sim_npu.errors import LaunchError, Status
+from sim_npu.gate import Signature
+from sim_npu.tensor import Tensor, VariantPack
+
+WRAP_ARRAYS = "Wrap arrays with device.tensor, or with host_tensor for lengths."
+
+
+def check_workspace(signature: Signature, workspace: Tensor | None, needed: int) -> None:
+    if workspace is None:
+        return
+    expect(signature, Tensor, [workspace], "Allocate the workspace with device.empty.")
+    if workspace.data_size < needed:
+        problem = f": expected a workspace of {needed} bytes, got {workspace.data_size}."
+        raise refusal(signature, "launch.workspace", f"{problem} Allocate what setup returned.")
+    if needed and workspace.buffer is None:
+        problem = ": the workspace has no device buffer. Allocate it with device.empty."
+        raise refusal(signature, "launch.workspace", problem)
+
+
+def check_memory(signature: Signature, setup: VariantPack, pack: VariantPack) -> None:
+    for side in ("inputs", "outputs"):
+        slots, before, now = (getattr(each, side) for each in (signature, setup, pack))
+        if len(now) != len(before):
+            problem = f": expected {len(before)} {side} as at setup, got {len(now)}."
+            raise refusal(signature, "launch.count", problem)
+        for slot, planned, tensor in zip(slots, before, now, strict=True):
+            if tensor.data_size != planned.desc.nbytes:
+                raise refusal(
+                    signature,
+                    "launch.data-size",
+                    f" {signature.label(slot.name)}: expected {planned.desc.nbytes} "
+                    f"bytes, as set up ({planned.desc}), got {tensor.data_size}. "
+                    "Allocate the tensor, and set up again if its shape has changed.",
+                )
+            if not tensor.has_data and not (slot.optional and tensor.is_empty):
+                raise refusal(
+                    signature,
+                    "launch.address",
+                    f" {signature.label(slot.name)}: has neither a device nor a host "
+                    "buffer. Allocate it with device.empty or device.tensor.",
+                )
+
+
+def refusal(signature: Signature, rule: str, problem: str) -> LaunchError:
+    return LaunchError(signature.name + problem, Status.ERROR_INVALID_PARAM, "execute", rule)
+
+
+def in_slot_order(
+    signature: Signature, inputs: Sequence[Tensor], named: dict[str, Tensor]
+) -> list[Tensor]:
+    slots = signature.inputs
+    if len(inputs) == len(slots) and not named:
+        return list(inputs)
+    given = {slot.name: tensor for slot, tensor in zip(slots, inputs, strict=False)}
+    for spelling, tensor in named.items():
+        name = signature.input_name(spelling)
+        if name is None or name in given:
+            problem = f"got {name} twice" if name else f"has no input {spelling!r} in this mode"
+            raise _miscount(signature, problem)
+        given[name] = tensor
+    missing = [slot.name for slot in slots if slot.name not in given and not slot.optional]
+    if missing:
+        raise _miscount(signature, f"expected {len(slots)} inputs, but lacks {', '.join(missing)}")
+    absent = Tensor()
+    return [given.get(slot.name, absent) for slot in slots] + list(inputs[len(slots) :])
+
+
+def _miscount(signature: Signature, problem: str) -> LaunchError:
+    names = ", ".join(slot.name for slot in signature.inputs)
+    message = f"{signature.name} {problem}. Its inputs are {names}."
+    status = Status.ERROR_INVALID_IN_TENSOR_NUM
+    return LaunchError(message, status, "infer_shape", "tensor.count")
+
+
+def tensors_of(signature: Signature, pack: VariantPack) -> list[Tensor]:
+    expect(signature, VariantPack, [pack], "Build one with VariantPack(inputs, outputs).")
+    tensors = pack.inputs + pack.outputs
+    expect(signature, Tensor, tensors, WRAP_ARRAYS)
+    return tensors
+
+
+def expect(signature: Signature, kind: type, values: Iterable[Any], fix: str) -> None:
+    for index, value in enumerate(values):
+        if not isinstance(value, kind):
+            got = f"{type(value).__name__} at position {index}"
+            raise TypeError(f"{signature.name}: expected a {kind.__name__}, got {got}. {fix}")
