@@ -47,3 +47,12 @@ def test_the_wheel_holds_one_top_level_package_and_runs_anywhere(tmp_path):
 def test_importing_the_package_imports_no_jax(tmp_path):
     script = "import sys, sim_npu; print(sim_npu.Status(8).name, 'jax' in sys.modules)"
     assert python("-c", script, cwd=tmp_path).split() == ["ERROR_INVALID_TENSOR_DIM", "False"]
+
+
+def test_the_clone_does_not_hide_another_package_called_kernels(tmp_path):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / "__init__.py").write_text("MAKER = 'other'")
+    assert (
+        python("-c", "from kernels import MAKER; print(MAKER)", cwd=ROOT, path=tmp_path)
+        == "other\n"
+    )

@@ -181,6 +181,10 @@ class Operator:
         """Whatever setup works out from descriptors and host data. It must not change later."""
         return None
 
+    def route(self, call: Call) -> str:
+        """Which implementation descriptors pick, if an operation keeps that of its first setup."""
+        return ""
+
     def variant(self, plan: Any) -> str:
         """Which of the device's kernels the plan picks, if host data can change that."""
         return ""

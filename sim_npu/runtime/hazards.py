@@ -55,6 +55,12 @@ FAILED_SETUP = Check(
     "A setup that was refused is repeated. The device's setup cache then reports success.",
     "The repeat only hit the setup cache, and there is no plan to launch.",
 )
+CHANGED_ROUTE = Check(
+    "launch.changed-route",
+    "warning",
+    "An operation is set up for another implementation than that of its first setup.",
+    "The device seems to keep the first. Create one operation for each.",
+)
 CHANGED_DESC = Check(
     "launch.changed-descriptor",
     "warning",
@@ -87,7 +93,7 @@ VARIANT = Check(
 )
 CHECKS = (
     *(HOST_ONLY, REINTERPRETED, OVERRUN, OUTPUT_SHAPE, USE_AFTER_FREE, OVERLAP, FAILED_SETUP),
-    *(CHANGED_DESC, STALE_HOST, REBOUND, DROPPED, VARIANT),
+    *(CHANGED_ROUTE, CHANGED_DESC, STALE_HOST, REBOUND, DROPPED, VARIANT),
 )
 
 

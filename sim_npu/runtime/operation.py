@@ -71,6 +71,7 @@ class Operation:
         self._cached: _Setup | None = None
         self._bound: VariantPack | None = None
         self._captured: _Setup | None = None
+        self._route = ""
         self._passed: dict[Phase, object] = {}
         self._inferred: tuple[tuple[TensorDesc, ...], tuple[TensorDesc, ...]] | None = None
         self._lock = threading.RLock()
@@ -166,6 +167,11 @@ class Operation:
             )
             self._cached = _Setup(pack, context, call, (), 0, inherited=stale.finding)
             raise
+        route = self.params.route(call)
+        self._route = self._route or route
+        if route != self._route:
+            problem = f"was first set up for {self._route}, and now for {route}"
+            call.findings.append(hazards.CHANGED_ROUTE.found(call, problem).finding)
         workspace_bytes = align_up(self.params.scratch_bytes(call), _WORKSPACE_ALIGNMENT)
         inferred = self._infer(tuple(tensor.desc for tensor in pack.inputs))
         setup = functools.partial(_Setup, pack, context, call, inferred, workspace_bytes)

@@ -347,3 +347,11 @@ def test_an_all_zero_token_has_no_scale():
     zeros = np.zeros_like(inputs["beta1"])
     with found("preprocess.zero-token", "warning", match="token 0.*3 more"):
         check(params, inputs | {"gamma1": zeros, "beta1": zeros})
+
+
+def test_an_operation_keeps_the_route_of_its_first_setup():
+    params, device = npu.ops.MlaPreprocess(cache_mode=1), npu.Device()
+    op = npu.Operation(params, device)
+    for hidden, rules in ((2048, []), (2048, []), (7168, ["launch.changed-route"])):
+        op(*testing.to_device(params, testing.make_inputs(params, hidden=hidden, heads=1), device))
+        assert [finding.rule for finding in device.findings] == rules

@@ -10,7 +10,7 @@ from sim_npu.gate import Call, Signature
 from sim_npu.ops.base import Arrays, Case, Check, Cost, Hazard, Tolerance, Write
 from sim_npu.ops.params import float32
 from sim_npu.ops.preprocess import checks, launch, samples, signature
-from sim_npu.ops.preprocess.params import COMPRESSED, HEAD, ROPE, PreprocessParams
+from sim_npu.ops.preprocess.params import COMPRESSED, HEAD, ROPE, PreprocessParams, on_fixed_route
 from sim_npu.ops.registry import register
 from sim_npu.reference.preprocess import preprocess
 from sim_npu.tensor import TensorDesc
@@ -52,6 +52,9 @@ class MlaPreprocess(PreprocessParams):
         if not self.fused:
             outputs += [TensorDesc(call["input"].dtype, (*rows, ROPE)), call["kvCacheRope"]]
         return outputs
+
+    def route(self, call: Call) -> str:
+        return f"the {'fixed' if on_fixed_route(call) else 'general'} route"
 
     def plan(self, call: Call) -> launch.Plan:
         return launch.plan(self, call)
