@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import rich.progress
 
+from sim_npu._atomic import write_atomically
 from sim_npu.cli.output import Console, Result, printable
-from sim_npu.files.atomic import write_atomically
 from sim_npu.files.case_table import COLUMNS, Row
 
 if TYPE_CHECKING:

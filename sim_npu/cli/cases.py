@@ -20,12 +20,12 @@ from typing import Self
 
 from absl import app, flags
 
-from sim_npu.cli import device_flags
+from sim_npu._atomic import check_writable
+from sim_npu.cli import device_flags, tracing
 from sim_npu.cli.arguments import Arguments
 from sim_npu.cli.case_report import SkippedFile, report, track, write_results
 from sim_npu.cli.device_flags import DeviceConfig
 from sim_npu.cli.output import Result
-from sim_npu.files.atomic import check_writable
 from sim_npu.files.case_table import NotACaseTable, Row, find_tables, read_table
 
 _FILTERS = {
@@ -54,6 +54,7 @@ def define_flags(values: flags.FlagValues) -> None:
     count("max_mib", 512, "Judge a row with more MiB of tensors by its status alone.")
     count("max_gflop", 100, "Judge a row with more arithmetic by its status alone.")
     device_flags.define_flags(values, sanitize="warn")
+    tracing.define_flags(values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +71,7 @@ class CasesConfig:
     seed: int
     max_bytes: int
     max_flops: int
+    trace: Path | None
 
     @classmethod
     def from_arguments(cls, arguments: Arguments) -> Self:
@@ -91,6 +93,7 @@ class CasesConfig:
             seed=values.seed,
             max_bytes=values.max_mib << 20,
             max_flops=values.max_gflop * 10**9,
+            trace=tracing.destination(arguments),
         )
 
     def selects(self, row: Row) -> bool:
@@ -125,6 +128,7 @@ def _read(config: CasesConfig) -> tuple[list[Row], list[SkippedFile]]:
     rows, skipped = [], []
     found = (find_tables(path) if path.is_dir() else [path] for path in config.paths)
     for path in dict.fromkeys(path for paths in found for path in paths):
+        tracing.spare(path, config.trace)
         if config.output and config.output.exists() and config.output.samefile(path):
             raise app.UsageError(
                 f"--output would replace the input {path}. Write elsewhere, or to a name that "
@@ -164,8 +168,9 @@ def main(arguments: Arguments) -> Result:
         max_bytes=min(config.max_bytes, capacity() / _MEMORY_PER_BYTE),
         max_flops=config.max_flops,
     )
-    with device_flags.findings_unlogged():
+    with device_flags.findings_unlogged(), tracing.traced(device, config.trace) as trace:
         results = [judge(row, device, options) for row in track(rows)]
     if config.output:
         write_results(config.output, results)
-    return report(results, skipped, chip=device.chip.name, verbose=config.verbose)
+    result = report(results, skipped, chip=device.chip.name, verbose=config.verbose)
+    return tracing.summarised(result, trace, config.trace)

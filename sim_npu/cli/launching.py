@@ -10,7 +10,7 @@ import numpy as np
 from absl import app
 
 from sim_npu import testing
-from sim_npu.cli import workload
+from sim_npu.cli import tracing, workload
 from sim_npu.cli.device_flags import findings_unlogged
 from sim_npu.cli.output import Console, Result, format_bytes
 from sim_npu.errors import Finding, NpuError
@@ -44,7 +44,7 @@ def run(config: "RunConfig") -> Result:
         sizes = workload.build_sizes(config.sizes, config.seed)
         inputs = workload.generate_inputs(params, sizes, dtype=config.dtype, seed=config.seed)
     try:
-        with findings_unlogged():
+        with findings_unlogged(), tracing.traced(op.device, config.trace) as trace:
             outputs, report = _launch(op, inputs, config)
     except NpuError as error:
         for hint in _dtype_hints(op.signature, inputs):
@@ -67,7 +67,8 @@ def run(config: "RunConfig") -> Result:
         "checks": [asdict(each) | {"passed": each.passed} for each in comparisons],
         "output_file": config.output,
     }
-    return Result(report, partial(_show, params, report, findings, comparisons), ok)
+    result = Result(report, partial(_show, params, report, findings, comparisons), ok)
+    return tracing.summarised(result, trace, config.trace)
 
 
 def _check_destination(config: "RunConfig") -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from absl import app
 
-from sim_npu.files.atomic import check_writable, write_atomically
+from sim_npu._atomic import check_writable, write_atomically
 
 _FORMATS = (".png", ".svg", ".pdf")
 

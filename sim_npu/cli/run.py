@@ -19,7 +19,7 @@ from typing import Self
 
 from absl import app, flags
 
-from sim_npu.cli import device_flags
+from sim_npu.cli import device_flags, tracing
 from sim_npu.cli.arguments import Arguments, Setting, parse, presets
 from sim_npu.cli.device_flags import DeviceConfig
 from sim_npu.cli.output import Result
@@ -71,6 +71,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("check", True, "Compare with the float64 reference.", flag_values=values)
     count("repeats", 3, "Timed launches after the first; the quickest is reported.")
     device_flags.define_flags(values)
+    tracing.define_flags(values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +91,7 @@ class RunConfig:
     output: Path | None
     check: bool
     repeats: int
+    trace: Path | None
 
     @classmethod
     def from_arguments(cls, arguments: Arguments) -> Self:
@@ -126,6 +128,7 @@ class RunConfig:
             output=output,
             check=values.check,
             repeats=values.repeats,
+            trace=tracing.destination(arguments),
         )
 
 

@@ -6,5 +6,16 @@ from sim_npu.device.chips import Chip, chips
 from sim_npu.device.device import Device
 from sim_npu.device.events import Event
 from sim_npu.device.stream import Stream
+from sim_npu.device.trace import Trace
 
-__all__ = ["Activity", "Chip", "Device", "Event", "Observer", "Recording", "Stream", "chips"]
+__all__ = [
+    "Activity",
+    "Chip",
+    "Device",
+    "Event",
+    "Observer",
+    "Recording",
+    "Stream",
+    "Trace",
+    "chips",
+]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Kind = Literal["launch", "copy", "event", "sync", "memory"]
+Kind = Literal["launch", "copy", "event", "sync", "memory", "finding"]
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Activity:
     start: int = 0
     end: int = 0
     error: BaseException | None = None
+    """What ended it, until the observers have been told."""
 
 
 class Observer:
@@ -73,5 +74,8 @@ class Observers:
             raise
         finally:
             activity.end = time.perf_counter_ns()
-            for observer in observers:
-                observer.after(activity)
+            try:
+                for observer in observers:
+                    observer.after(activity)
+            finally:
+                activity.error = None  # Its traceback leads here: a cycle that holds buffers.

@@ -2,18 +2,22 @@
 
 import contextlib
 import weakref
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from sim_npu.device.activity import Observer, Observers
+from sim_npu._atomic import check_writable
+from sim_npu.device.activity import Observer
 from sim_npu.device.chips import DEFAULT_CHIP, Chip, find_chip
 from sim_npu.device.memory import Memory, caller
 from sim_npu.device.sanitizer import Sanitizer
 from sim_npu.device.scheduler import Scheduler
 from sim_npu.device.stream import CurrentStream, Stream
 from sim_npu.device.tasks import Work
+from sim_npu.device.trace import MAX_EVENTS, Trace
 from sim_npu.errors import AclStatus, Finding, LaunchError
 from sim_npu.tensor import Tensor, TensorDesc, host_tensor
 from sim_npu.tensor.buffer import POISON, aligned_copy
@@ -47,7 +51,7 @@ class Device:
         self.chip = chip if isinstance(chip, Chip) else find_chip(chip)
         self.sanitizer = Sanitizer(sanitize)
         self.jax_device = _find_jax_device(jax_device)
-        self._scheduler = Scheduler(self.sanitizer, Observers())
+        self._scheduler = Scheduler(self.sanitizer, self.sanitizer.observers)
         self._streams = CurrentStream(self._scheduler)
         self.memory = Memory(self.chip.memory_bytes, self.jax_device, self._scheduler)
 
@@ -136,7 +140,8 @@ class Device:
                 self.sanitizer.report(buffer.misuse(name))
             _copy(into, out_of)
 
-        stream.submit(Work(f"{name} at {caller()}", run, reads=reads, writes=writes, kind="copy"))
+        title = f"{name} at {caller()}"
+        stream.submit(Work(title, run, reads=reads, writes=writes, kind="copy", nbytes=nbytes))
 
     @property
     def default_stream(self) -> Stream:
@@ -158,6 +163,24 @@ class Device:
     def observe(self, observer: Observer) -> contextlib.AbstractContextManager[None]:
         """Tells `observer` of everything that the device does in the block."""
         return self._scheduler.observers.including(observer)
+
+    @contextlib.contextmanager
+    def trace(
+        self, path: str | Path | None = None, *, max_events: int = MAX_EVENTS
+    ) -> Iterator[Trace]:
+        """Records what the device does in the block. It is saved to `path` even on a failure."""
+        if path is not None:
+            check_writable(path)
+        trace = Trace(self.chip, self.memory.in_use, max_events)
+        try:
+            with self.observe(trace):
+                yield trace
+        except Exception as error:
+            trace.failed(error)
+            raise
+        finally:
+            if path is not None:
+                trace.save(path)
 
 
 def _copy(destination: Tensor, source: Tensor) -> None:

@@ -1,13 +1,13 @@
 """Events: the only thing, beside the host's waiting, that orders one stream after another."""
 
 import time
+import weakref
 from typing import TYPE_CHECKING
 
 from sim_npu.device.tasks import Clock, Task, advance
 from sim_npu.errors import AclStatus, LaunchError
 
 if TYPE_CHECKING:
-    from sim_npu.device.capture import Recording
     from sim_npu.device.stream import Stream
 
 
@@ -16,7 +16,9 @@ class _Record(Task):
 
     def __init__(self, event: "Event", stream: "Stream") -> None:
         self.event, self.stream = event, stream
-        self.recording: Recording | None = None if event.external else stream.recording
+        recording = None if event.external else stream.recording
+        self.recording = weakref.ref(recording) if recording else None
+        """Set if captured. Weak, or an event would keep the recording's buffers alive."""
         self.clock: Clock | None = None
         self.seconds = 0.0
 
@@ -75,7 +77,8 @@ class Event:
         if self.external:
             stream.submit(_Consume(self))
         elif self._latest and self._latest.recording:
-            self._latest.recording.join(stream)
+            if recording := self._latest.recording():
+                recording.join(stream)
         elif self._latest:
             stream.submit(_Wait(self._latest))
 

@@ -104,8 +104,8 @@ class Memory:
             self._count("free", -reserved)
 
     def _count(self, name: str, change: int) -> None:
-        in_use = self.in_use + change
-        self.in_use, self.peak = in_use, max(self.peak, in_use)
+        self.in_use += change  # With no call in between, at which the collector could release.
+        self.peak = max(self.peak, self.in_use)
         if observers := self._scheduler.observers:
-            with observers.watching("memory", name, bytes=abs(change), in_use=in_use):
+            with observers.watching("memory", name, bytes=abs(change), in_use=self.in_use):
                 pass

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from absl import logging
 
+from sim_npu.device.activity import Observers
 from sim_npu.errors import Finding, SanitizerError
 
 _RAISES = {"raise": ("error",), "strict": ("error", "warning"), "warn": (), "off": ()}
@@ -19,6 +20,7 @@ class Sanitizer:
         if mode not in MODES:
             raise ValueError(f"Unknown sanitize mode {mode!r}. Use one of: {', '.join(MODES)}.")
         self.mode = mode
+        self.observers = Observers()
         self._by_rule: dict[str, dict[Finding, None]] = {}
         self._lock = threading.Lock()
 
@@ -38,6 +40,10 @@ class Sanitizer:
         fatal = []
         for finding in findings:
             first = self._remember(finding)
+            with self.observers.watching(
+                "finding", finding.rule, severity=finding.severity, message=finding.message
+            ):
+                pass
             if finding.severity in _RAISES[self.mode]:
                 fatal.append(finding)
             elif first:

@@ -124,6 +124,8 @@ class Scheduler:
         self.wait("device", lambda: not self._busy, lambda: self._finished)
 
     def _block_until(self, done: Callable[[], bool]) -> None:
+        if self._busy and not self._draining:
+            self._drain()  # An interrupt can have left work that is ready to run.
         while not done():
             if threading.active_count() == 1 or not self.lock.wait(self.hang_seconds):
                 blocked = ", ".join(str(id) for id in sorted(queue.id for queue in self._busy))
@@ -152,10 +154,11 @@ class Scheduler:
                     self._block_until(lambda: not self._queued_writes(roots))
                 for root in roots:
                     self.sanitizer.report(root.misuse(name))
-                    for (stream, wrote, *_), (count, *_) in root.uses.items():
-                        if wrote:
+                    for stream, wrote, *_ in root.uses:
+                        if wrote:  # What a stream that is gone had waited for is not known.
                             queue = self._queues.get(stream)
-                            advance(self._host, queue.clock if queue else {stream: count})
+                            if queue or self._host.get(stream, 0) < self._finished.get(stream, 0):
+                                advance(self._host, queue.clock if queue else self._finished)
                 yield
 
     def _queued_writes(self, roots: list[Buffer]) -> bool:

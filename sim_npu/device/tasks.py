@@ -1,6 +1,7 @@
 """The units of work that streams queue."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from sim_npu.device.activity import Kind
 from sim_npu.errors import Finding
@@ -14,6 +15,14 @@ def advance(clock: Clock, to: Clock) -> None:
     for stream, count in to.items():
         if count > clock.get(stream, 0):
             clock[stream] = count
+
+
+class Demand(NamedTuple):
+    """The arithmetic and the memory traffic that a task cannot avoid."""
+
+    flops: int = 0
+    bytes: int = 0
+    int8: bool = False
 
 
 class Task:
@@ -40,6 +49,10 @@ class Task:
         """Does the work. `clock` is the stream's own, which events read and advance."""
         raise NotImplementedError
 
+    def demand(self) -> Demand:
+        """What the run that has just ended asked of the chip. Only traces ask."""
+        return Demand()
+
     def captured(self) -> None:
         """Called when the task is recorded instead of run."""
 
@@ -59,9 +72,13 @@ class Work(Task):
         reads: Sequence[Buffer] = (),
         writes: Sequence[Buffer] = (),
         kind: Kind = "launch",
+        nbytes: int = 0,
     ) -> None:
         self.name, self.reads, self.writes, self.kind = name, reads, writes, kind
-        self._function = function
+        self._function, self._nbytes = function, nbytes
+
+    def demand(self) -> Demand:
+        return Demand(bytes=self._nbytes)
 
     def run(self, clock: Clock) -> None:
         self._function()

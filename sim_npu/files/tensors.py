@@ -10,7 +10,7 @@ import ml_dtypes  # noqa: F401 (it teaches NumPy, and so safetensors, the name "
 import numpy as np
 import safetensors.numpy
 
-from sim_npu.files.atomic import check_writable, write_atomically
+from sim_npu._atomic import check_writable, write_atomically
 
 __all__ = ["check_savable", "load_tensors", "loaded_bytes", "save_tensors"]
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from sim_npu.device import Device
 from sim_npu.device.memory import caller
-from sim_npu.device.tasks import Clock, Task
+from sim_npu.device.tasks import Clock, Demand, Task
 from sim_npu.errors import Finding
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.ops.base import Cost, Hazard, Operator, Rows, Taint, Write
 from sim_npu.ops.poison import taint
 from sim_npu.runtime import hazards
-from sim_npu.tensor import Buffer, TensorDesc, VariantPack
+from sim_npu.tensor import Buffer, DType, TensorDesc, VariantPack
 from sim_npu.tensor.shadow import Mark
 
 
@@ -27,6 +27,9 @@ class Launch(Task):
     `given` is the caller's own pack, which a replay compares with. `warnings` are those of the
     execute that made this launch.
     """
+
+    _undefined = False
+    """Whether the last run computed nothing, in which case there may be no plan to cost."""
 
     def __init__(
         self,
@@ -65,6 +68,15 @@ class Launch(Task):
     def cost(self) -> Cost:
         return self.operator.cost(self.call, self.plan)
 
+    def demand(self) -> Demand:
+        """With any int8 operand all of it counts as int8, so the roofline stays a lower bound."""
+        if self._undefined:
+            return Demand()
+        cost, tensors = self.cost(), self.call.tensors
+        operands = (name for name in tensors if tensors[name].buffer in self.reads)
+        int8 = any(self.call[name].dtype is DType.of("int8") for name in operands)
+        return Demand(int(cost.flops), int(cost.bytes), int8)
+
     def run(self, clock: Clock) -> None:
         found: list[Hazard] = []
         for hazard in itertools.chain(
@@ -76,7 +88,8 @@ class Launch(Task):
             if hazard.spoils is None:
                 break
         self.device.sanitizer.report(hazard.finding for hazard in found)
-        if found and found[-1].spoils is None:
+        self._undefined = bool(found) and found[-1].spoils is None
+        if self._undefined:
             return self._poison_outputs()
         spoiled = {part for hazard in found for part in hazard.spoils or ()}
         with jax.default_device(self.device.jax_device):

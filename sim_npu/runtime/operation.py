@@ -48,6 +48,11 @@ class _Setup:
     inherited: Finding | None = None
     """Set if this is what the cache kept of a setup that was refused."""
 
+    def require_plan(self) -> None:
+        """Raises a copy: the one kept here would form a cycle with its traceback's buffers."""
+        if failure := self.planning_failure:
+            raise LaunchError(failure.message, failure.status, failure.phase, failure.rule)
+
 
 class Operation:
     """An operator created on a device.
@@ -216,8 +221,7 @@ class Operation:
         if tensors_of(self.signature, pack):
             check_memory(self.signature, setup.pack, pack)
             self._bound = setup.pack.rebind(pack)
-        if failure := setup.planning_failure:
-            raise LaunchError(failure.message, failure.status, failure.phase, failure.rule)
+        setup.require_plan()
         assert self._bound is not None
         given = pack if pack.inputs or pack.outputs else self._bound
         changes = [*hazards.changed_descs(setup.call, given)]
@@ -230,8 +234,7 @@ class Operation:
         assert bound is not None
         call = Call(self.signature, self.device.chip, list(captured.call.descs.values()))
         setup = self._plan(bound, captured.context, call, phase="execute")
-        if setup.planning_failure:
-            raise setup.planning_failure
+        setup.require_plan()
         changes = [*hazards.stale_host_data(setup.call, pack)]
         changes += hazards.other_buffers(call, bound, pack)
         before, now = self.params.variant(captured.plan), self.params.variant(setup.plan)

@@ -1,6 +1,6 @@
 import pytest
 
-from sim_npu.files.atomic import write_atomically
+from sim_npu._atomic import write_atomically
 
 
 def test_an_interrupted_write_loses_and_leaves_nothing(tmp_path):

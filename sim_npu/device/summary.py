@@ -1,0 +1,95 @@
+"""A trace's totals, and the roofline that they are set against."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sim_npu.device.chips import Chip
+from sim_npu.device.memory import readable_size
+from sim_npu.device.tasks import Demand
+
+
+def lower_bound(chip: Chip, demand: Demand) -> float:
+    """The roofline time in seconds: the chip cannot be quicker, and is always slower."""
+    arithmetic = demand.flops / (chip.peak_flops * (2 if demand.int8 else 1))
+    return max(arithmetic, demand.bytes / chip.bandwidth if chip.bandwidth else 0.0)
+
+
+def explain_bound(chip: Chip) -> str:
+    text = f"The roofline time of {chip.name} is a lower bound, not a prediction."
+    if not chip.bandwidth:
+        text += " This chip's bandwidth is not known, so it counts arithmetic alone."
+    return text
+
+
+@dataclass(frozen=True)
+class Totals:
+    """One operator's launches. `seconds_here` is on this machine, and includes compiling."""
+
+    count: int = 0
+    seconds_here: float = 0.0
+    flops: int = 0
+    bytes: int = 0
+    lower_bound_seconds: float = 0.0
+
+    def plus(self, seconds: float, demand: Demand, bound: float) -> "Totals":
+        return Totals(
+            self.count + 1,
+            self.seconds_here + seconds,
+            self.flops + demand.flops,
+            self.bytes + demand.bytes,
+            self.lower_bound_seconds + bound,
+        )
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Everything that a trace saw, dropped events included. `str` gives a table."""
+
+    chip: str
+    operators: dict[str, Totals]
+    blocking_transfers: int
+    """Copies to, from or within the device that the host waited for."""
+    blocking_bytes: int
+    synchronizations: int
+    peak_memory_bytes: int
+    findings: int
+    failures: int
+    dropped_events: dict[str, int]
+    """By kind, how many events the file lacks because the trace was full."""
+    note: str
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        lines = [
+            *self._table(),
+            f"Blocking transfers  {self.blocking_transfers} ({readable_size(self.blocking_bytes)})",
+            f"Synchronizations    {self.synchronizations}",
+            f"Peak memory         {readable_size(self.peak_memory_bytes)}",
+        ]
+        if self.findings or self.failures:
+            lines.append(f"Findings, failures  {self.findings}, {self.failures}")
+        if self.dropped_events:
+            kinds = ", ".join(f"{count} {kind}" for kind, count in self.dropped_events.items())
+            lines.append(f"Dropped events      {kinds}; the totals include them")
+        return "\n".join(lines)
+
+    def _table(self) -> list[str]:
+        if not self.operators:
+            return ["No launches."]
+        rows = [("operator", "count", "ms here", "GFLOP", "bytes", "lower bound, us")]
+        rows += [
+            (
+                name if name.isprintable() else ascii(name),
+                str(each.count),
+                f"{each.seconds_here * 1e3:.2f}",
+                f"{each.flops / 1e9:.3f}",
+                readable_size(each.bytes),
+                f"{each.lower_bound_seconds * 1e6:.2f}",
+            )
+            for name, each in self.operators.items()
+        ]
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+        return [*lines, self.note]
