@@ -23,7 +23,6 @@ class Activity:
     start: int = 0
     end: int = 0
     error: BaseException | None = None
-    """What ended it, until the observers have been told."""
 
 
 class Observer:
@@ -74,8 +73,5 @@ class Observers:
             raise
         finally:
             activity.end = time.perf_counter_ns()
-            try:
-                for observer in observers:
-                    observer.after(activity)
-            finally:
-                activity.error = None  # Its traceback leads here: a cycle that holds buffers.
+            for observer in observers:
+                observer.after(activity)

@@ -5,6 +5,7 @@ import gc
 import weakref
 
 import pytest
+from helpers import mla
 
 import sim_npu as npu
 from sim_npu.device import memory
@@ -38,6 +39,21 @@ def test_a_failure_under_a_trace_keeps_no_buffer(device):
     del a
     assert trace.summary().failures == 1
     assert buffer() is None
+
+
+def test_a_refused_replay_in_graph_mode_keeps_no_buffer(device):
+    params = mla(calc_type="prefill", kv_head_num=16)
+    arrays = npu.testing.make_inputs(params, dtype="float16", lengths=[5])
+    graph = npu.Context(device, streams=[device.default_stream], launch_mode="graph")
+    before = device.memory.in_use
+    op, inputs = npu.Operation(params, device), npu.testing.to_device(params, arrays, device)
+    with device.default_stream.capture():
+        op(*inputs, context=graph)
+    inputs[list(op.signature.slots).index("qSeqLen")].host[:] = 0
+    with pytest.raises(npu.LaunchError, match="prefill-work"):
+        op(*inputs, context=graph)
+    del op, inputs
+    assert device.memory.in_use == before
 
 
 def test_a_release_during_an_allocation_is_counted(device, monkeypatch):
