@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sim_npu import kernels, ops, serving, tensor, testing
+    from sim_npu import acl, kernels, ops, serving, tensor, testing
     from sim_npu.device import Device, Event
     from sim_npu.errors import (
         AclStatus,
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
         Status,
         UnsupportedError,
     )
+    from sim_npu.files.dump import load_dump, save_dump
+    from sim_npu.files.dumping import dump_launches
     from sim_npu.runtime import Context, Operation
     from sim_npu.tensor import DType, Format, Tensor, TensorDesc, VariantPack, host_tensor
 
@@ -40,16 +42,27 @@ __all__ = [
     "TensorDesc",
     "UnsupportedError",
     "VariantPack",
+    "acl",
+    "dump_launches",
     "host_tensor",
     "kernels",
+    "load_dump",
     "ops",
+    "save_dump",
     "serving",
     "tensor",
     "testing",
 ]
 
-_SUBPACKAGES = ("kernels", "ops", "serving", "tensor", "testing")
-_HOMES = ("errors", "tensor", "device", "runtime")  # Cheapest import first.
+_SUBPACKAGES = ("acl", "kernels", "ops", "serving", "tensor", "testing")
+_HOMES = (
+    "errors",
+    "files.dump",
+    "tensor",
+    "device",
+    "runtime",
+    "files.dumping",
+)  # Cheapest import first.
 
 
 def __getattr__(name: str) -> Any:

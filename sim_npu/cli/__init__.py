@@ -35,6 +35,8 @@ COMMANDS = (
     Command("run", "sim_npu.cli.run", "Launch an operator, check its result and time it."),
     Command("cases", "sim_npu.cli.cases", "Run ATB's case tables and judge each row."),
     Command("explain", "sim_npu.cli.explain", "Describe an operator, a rule or a finding."),
+    Command("replay", "sim_npu.cli.replay", "Rerun a dump and find the first divergence."),
+    Command("inspect", "sim_npu.cli.inspection", "Show what a dump or a tensor file holds."),
     Command("bench", "sim_npu.cli.bench", "Time this machine against its own limits."),
 )
 

@@ -9,6 +9,7 @@ import itertools
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -141,7 +142,8 @@ def describe(values: flags.FlagValues) -> str:
         default = "" if flag.default is None or flag.boolean else f" (default: {flag.default})"
         rows.append((name, flag.help + default))
     rows.append(("flagfile", "Read more flags from this file, one a line."))
+    column = max(len(name) for name, _ in rows) + len("  --  ")
+    wrap = partial(textwrap.fill, width=100, subsequent_indent=" " * column)
     return "Flags:\n" + "\n".join(
-        textwrap.fill(text, 100, initial_indent=f"  --{name:<17}", subsequent_indent=" " * 21)
-        for name, text in rows
+        wrap(text, initial_indent=f"  --{name}".ljust(column)) for name, text in rows
     )

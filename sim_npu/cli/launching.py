@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from sim_npu.cli import tracing, workload
 from sim_npu.cli.device_flags import findings_unlogged
 from sim_npu.cli.output import Console, Result, format_bytes
 from sim_npu.errors import Finding, NpuError
+from sim_npu.files.dumping import dump_launches
 from sim_npu.files.tensors import check_savable, save_tensors
 from sim_npu.gate import Signature, Slot
 from sim_npu.ops import Operator
@@ -105,7 +107,8 @@ def _launch(op: Operation, inputs: Arrays, config: "RunConfig") -> tuple[Arrays,
         op.device.synchronize()
         return time.perf_counter() - start, results
 
-    first, results = timed()
+    with dump_launches(op.device, config.dump) if config.dump else nullcontext() as dump:
+        first, results = timed()
     # Copied now, since further launches would change an in-place output again.
     outputs = {
         slot.name: np.empty(0) if result.is_empty else result.numpy()
@@ -115,6 +118,7 @@ def _launch(op: Operation, inputs: Arrays, config: "RunConfig") -> tuple[Arrays,
     return outputs, {
         "inputs": _describe(op.signature.inputs, tensors),
         "outputs": _describe(slots, results),
+        "dump": dump,
         "compile_seconds": max(first - seconds, 0),
         "run_seconds": seconds,
         "flops": cost.flops,
@@ -199,6 +203,8 @@ def _show(
     console.line(f"Run      {seconds * 1e3:.2f} ms on this machine: {rate}")
     if report["output_file"]:
         console.line(f"Wrote    {report['output_file']}")
+    if report["dump"]:
+        console.line(f"Dumped   {report['dump']}")
 
 
 def _spell(value: Any) -> str:

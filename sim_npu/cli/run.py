@@ -68,6 +68,7 @@ def define_flags(values: flags.FlagValues) -> None:
     text("size", None, "Any other size of the operator's inputs, as key=value; repeatable.")
     text("inputs", None, "Your tensors, named by slot, in a .safetensors or .npz file.")
     text("output", None, "Write the outputs to this .safetensors or .npz file.")
+    text("dump", None, "Dump the first launch under this folder, for `sim-npu replay`.")
     flags.DEFINE_bool("check", True, "Compare with the float64 reference.", flag_values=values)
     count("repeats", 3, "Timed launches after the first; the quickest is reported.")
     device_flags.define_flags(values)
@@ -89,6 +90,7 @@ class RunConfig:
     seed: int
     inputs: Path | None
     output: Path | None
+    dump: Path | None
     check: bool
     repeats: int
     trace: Path | None
@@ -110,9 +112,9 @@ class RunConfig:
             define_flags(blank)
             layers.insert(0, parse(blank, [f"--preset={DEFAULT_PRESET}"]))
         explicit = arguments.given("op", "inputs") and arguments.given("param")
-        inputs, output = (
+        inputs, output, dump = (
             None if path is None else Path(path).expanduser()
-            for path in (values.inputs, values.output)
+            for path in (values.inputs, values.output, values.dump or None)
         )
         return cls(
             device=DeviceConfig.from_flags(values),
@@ -126,6 +128,7 @@ class RunConfig:
             seed=values.seed,
             inputs=inputs,
             output=output,
+            dump=dump,
             check=values.check,
             repeats=values.repeats,
             trace=tracing.destination(arguments),

@@ -97,7 +97,7 @@ class Case(Protocol):
     rng: np.random.Generator
 
     def kind(self, slot: str) -> str:
-        """`zero`, `one`, `random` or `customize`; empty for an input that the row leaves out."""
+        """`zero`, `one`, `random`, `customize` or `file`; empty if the row leaves the input out."""
 
     def bounds(self, slot: str) -> tuple[float, float]:
         """The range of the input's values."""
@@ -121,6 +121,8 @@ class Operator:
     checks: ClassVar[tuple[Check, ...]] = ()
     reuses_plan: ClassVar[bool] = True
     """Whether a setup with the last setup's input descriptors keeps its plan."""
+    variadic: ClassVar[Mapping[str, str]] = {}
+    """For each list of inputs, the parameter that counts it. List `x` has slots `x0`, `x1`, ..."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

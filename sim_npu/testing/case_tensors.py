@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from sim_npu.errors import LaunchError, Status, UnsupportedError
-from sim_npu.files.case_table import Row, refuse
+from sim_npu.files.case_table import MalformedRow, Row, refuse
+from sim_npu.files.dump import Dump, open_dump
 from sim_npu.ops.base import Arrays
 from sim_npu.runtime import Operation
 from sim_npu.tensor import MAX_RANK, Buffer, DType, Format, Tensor, TensorDesc, VariantPack
@@ -33,7 +34,7 @@ _DTYPES = {
 _FORMATS = {str(format): format for format in Format} | {"nchw": Format.ND}
 
 
-def describe(row: Row, side: str) -> list[TensorDesc]:
+def describe(row: Row, side: str, files: Mapping[int, Dump] | None = None) -> list[TensorDesc]:
     """The descriptors that the library gets for the row's `"In"` or `"Out"` columns."""
 
     def choose(column: str, index: int, known: Mapping[str, Any], examples: str) -> Any:
@@ -43,6 +44,9 @@ def describe(row: Row, side: str) -> list[TensorDesc]:
 
     descs = []
     for index in range(row.count(f"{side}Num")):
+        if files and index in files:
+            descs.append(files[index].desc)
+            continue
         dtype = choose(f"{side}DType", index, _DTYPES, "float16, bf16 or int32")
         format = choose(f"{side}Format", index, _FORMATS, "nd or fractal_nz")
         shape = row.shape(f"{side}Shape", index)
@@ -84,9 +88,9 @@ class CaseTensors:
         self._draw_limit: float = MAX_HOST_VALUES
         self._host: Arrays = {}
         self.rng = np.random.default_rng(self._seed)
-        if not ignore_files:
-            self._load_files()
-        inputs = describe(row, "In")
+        files = {} if ignore_files else self._load_files()
+        self._files = {slot: files[i] for slot, i in self._index.items() if i in files}
+        inputs = describe(row, "In", files)
         self.json: Mapping[str, Any] = row.parameters()
         self.declared: Mapping[str, TensorDesc] = dict(zip(self._index, inputs, strict=False))
         self.descs = dict(self.declared)
@@ -98,15 +102,29 @@ class CaseTensors:
         self.descs.update(op.params.case_descs(self))
         self.inputs = [*self.descs.values(), *inputs[len(self.descs) :]]
 
-    def _load_files(self) -> None:
+    def _load_files(self) -> dict[int, Dump]:
+        """The headers of the row's dumps, by input. Their paths start at the table's folder."""
+        files = {}
         for index in range(self._row.count("InNum")):
             if name := self._row.entry("InTensorFile", index):
-                raise UnsupportedError(
-                    f"Input {index} comes from the dump {name}, and dumps are not read. "
-                    "Pass --ignore_tensor_files to generate it."
-                )
+                try:
+                    files[index] = open_dump(self._row.path.parent / name)
+                except FileNotFoundError as error:
+                    raise UnsupportedError(
+                        f"Input {index} comes from the dump {error.filename}, which is not there. "
+                        "Pass --ignore_tensor_files to generate it."
+                    ) from None
+                except (OSError, ValueError) as error:
+                    raise MalformedRow(f"InTensorFile, entry {index}: {error}") from None
+        return files
+
+    def _is_dumped(self, slot: str) -> bool:
+        """A dump without values gives only the descriptor."""
+        return slot in self._files and self._files[slot].source is not None
 
     def kind(self, slot: str) -> str:
+        if self._is_dumped(slot):
+            return "file"
         return self._row.data_kind(self._index[slot]) if slot in self._filled() else ""
 
     def bounds(self, slot: str) -> tuple[float, float]:
@@ -119,6 +137,8 @@ class CaseTensors:
                 f"{slot} needs {desc.numel:,} host values, and at most {MAX_HOST_VALUES:,} are "
                 "generated. Use a smaller batch."
             )
+        if self._is_dumped(slot) and (data := self._files[slot].load().host) is not None:
+            return reinterpret(data, _storage(desc), desc.shape)
         rng = np.random.default_rng((*self._seed, 1 + self._index[slot]))
         return uniform(rng, desc, *self.bounds(slot))
 
@@ -159,7 +179,8 @@ class CaseTensors:
         arrays = {}
         for slot in self._filled():
             tensor = pack.inputs[self._index[slot]]
-            data = special[slot] if slot in special else self.draw(slot)
+            made = slot in special and (slot in self._host or not self._is_dumped(slot))
+            data = special[slot] if made else self.draw(slot)
             arrays[slot] = reinterpret(data, _storage(tensor.desc), tensor.shape)
             tensor.overwrite(aligned_copy(arrays[slot]))
         return arrays

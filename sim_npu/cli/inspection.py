@@ -1,0 +1,127 @@
+"""Usage: sim-npu inspect FILE [FLAGS]
+
+Shows each tensor of a .bin dump, a .safetensors file or an .npz file: its descriptor, statistics
+of its finite values, how many are NaN or infinite, and the first few.
+
+Examples:
+  sim-npu inspect before/intensor0_query.bin
+  sim-npu inspect step.safetensors --values=32
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from absl import app, flags
+
+from sim_npu.cli.arguments import Arguments
+from sim_npu.cli.output import Console, Result, format_bytes
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_CHUNK = 1 << 20
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    text = "How many of each tensor's values to show."
+    flags.DEFINE_integer("values", 8, text, lower_bound=0, upper_bound=1 << 16, flag_values=values)
+
+
+def _dump(path: Path, shown: int) -> Result:
+    from sim_npu.files.dump import open_dump
+
+    dump = open_dump(path)
+    desc, data = dump.desc, dump.load().host
+    row = {"name": path.name, "dtype": str(desc.dtype), "format": str(desc.format)}
+    elsewhere = dump.source is not None and not dump.source.samefile(path)
+    more = {"recorded": dump.statistics, "source": dump.source if elsewhere else None}
+    if data is not None and data.dtype == "uint8" and str(desc.dtype) != "uint8":
+        data = None  # Bytes of a type that NumPy lacks.
+    described = {"shape": desc.shape, "bytes": desc.nbytes, **_contents(data, shown), **more}
+    return _tensors(path, "dump", [row | described])
+
+
+def _arrays(path: Path, shown: int) -> Result:
+    from sim_npu.cli import host_memory
+    from sim_npu.files.tensors import load_tensors, loaded_bytes
+
+    host_memory.require(loaded_bytes(path))
+    rows = [
+        {"name": name, "dtype": array.dtype.name, "shape": array.shape, "bytes": array.nbytes}
+        | _contents(array, shown)
+        for name, array in load_tensors(path).items()
+    ]
+    return _tensors(path, path.suffix[1:].lower(), rows)
+
+
+_KINDS: Mapping[str, Callable[[Path, int], Result]] = {
+    ".bin": _dump,
+    ".safetensors": _arrays,
+    ".npz": _arrays,
+}
+"""Readers by suffix. Each takes the file and how many values to show."""
+
+
+def main(arguments: Arguments) -> Result:
+    if len(arguments.operands) != 1:
+        raise app.UsageError(f"inspect takes one file, got {len(arguments.operands)}.")
+    path = Path(arguments.operands[0]).expanduser()
+    if path.is_dir():
+        raise app.UsageError(f"{path} is a folder. Name a file in it, or use `sim-npu replay`.")
+    if (reader := _KINDS.get(path.suffix.lower())) is None:
+        raise app.UsageError(f"{path}: expected a name that ends in {', '.join(_KINDS)}.")
+    return reader(path, arguments.values["values"].value)
+
+
+def _contents(array: "np.ndarray | None", shown: int) -> dict[str, Any]:
+    """Statistics in float64, a piece at a time, since a tensor may be a whole cache."""
+    import numpy as np
+
+    if array is None:
+        return {"statistics": None, "values": None}
+    flat = array.reshape(-1)
+    low, high, total, squares, count, nan = math.inf, -math.inf, 0.0, 0.0, 0, 0
+    with np.errstate(all="ignore"):
+        for start in range(0, flat.size, _CHUNK):
+            piece = flat[start : start + _CHUNK]
+            piece = (abs(piece) if piece.dtype.kind == "c" else piece).astype(np.float64)
+            finite = piece[np.isfinite(piece)]
+            low, high = finite.min(initial=low), finite.max(initial=high)
+            total, squares = total + finite.sum(), squares + np.square(finite).sum()
+            count, nan = count + finite.size, nan + int(np.isnan(piece).sum())
+        first = flat[:shown] if flat.dtype.kind in "biuc" else flat[:shown].astype(np.float64)
+    moments = {"min": low, "max": high, "mean": total / max(count, 1), "l2norm": squares**0.5}
+    statistics = {key: value if count else None for key, value in moments.items()}
+    statistics |= {"nan": nan, "inf": flat.size - count - nan}
+    return {"statistics": statistics, "values": first.tolist()}
+
+
+def _tensors(path: Path, kind: str, rows: Sequence[Mapping[str, Any]]) -> Result:
+    return Result({"file": path, "kind": kind, "tensors": rows}, partial(_show, rows))
+
+
+def _spell(value: Any) -> str:
+    return "N/A" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _show(rows: Sequence[Mapping[str, Any]], console: Console) -> None:
+    for row in rows:
+        kind = " ".join(row[key] for key in ("dtype", "format") if key in row)
+        size = format_bytes(row["bytes"])
+        console.line(f"{row['name']}: {kind} {list(row['shape'])}, {size}", "bold")
+        for key in ("statistics", "recorded"):
+            if row.get(key):
+                pairs = (f"{name} {_spell(value)}" for name, value in row[key].items())
+                console.line(f"  {key:<12}{', '.join(pairs)}")
+        if row["values"] is None:
+            console.line(f"  {'values':<12}none that can be shown")
+        elif row["values"]:
+            more = " ..." * (len(row["values"]) < math.prod(row["shape"]))
+            console.line(f"  {'values':<12}{' '.join(map(_spell, row['values']))}{more}")
+        if row.get("source"):
+            console.line(f"  {'held in':<12}{row['source']}")
+    if not rows:
+        console.line("No tensors.")
