@@ -24,6 +24,79 @@ class CommonRule(NamedTuple):
 
 _GATE = Stage.DESCRIPTORS.value
 
+_ACL_RULES = (
+    CommonRule(
+        "acl.null",
+        "a name, a handle, descriptors and buffers that are not null",
+        "Build the lists with acl.describe.",
+        "runtime",
+        AclStatus.ACL_ERROR_INVALID_PARAM,
+    ),
+    CommonRule(
+        "acl.buffer",
+        "one buffer for each descriptor, with an address if it has a length",
+        "Allocate it.",
+        "runtime",
+        AclStatus.ACL_ERROR_INVALID_PARAM,
+    ),
+    CommonRule(
+        "acl.host-tensor",
+        "no host tensor but constants, to compile ahead or create a handle",
+        "Mark it constant, or use compile_and_execute.",
+        "runtime",
+        AclStatus.ACL_ERROR_API_NOT_SUPPORT,
+    ),
+    CommonRule(
+        "acl.compile-flag",
+        "the system or the unregistered flag",
+        "Omit it.",
+        "runtime",
+        AclStatus.ACL_ERROR_API_NOT_SUPPORT,
+    ),
+    CommonRule(
+        "acl.compile-path",
+        "a path for an unregistered operator",
+        "Use the system flag.",
+        "runtime",
+        AclStatus.ACL_ERROR_INVALID_PARAM,
+    ),
+    CommonRule(
+        "acl.group-order",
+        "the inputs of a variadic group side by side",
+        "Reorder the inputs.",
+        "runtime",
+        AclStatus.ACL_ERROR_INVALID_PARAM,
+    ),
+    CommonRule(
+        "acl.group",
+        "variadic groups where the operator has them",
+        "Correct the group names.",
+        "runtime",
+        AclStatus.ACL_ERROR_OP_INPUT_NOT_MATCH,
+    ),
+    CommonRule(
+        "acl.input-count",
+        "the operator's or the handle's input count",
+        "Check the attributes.",
+        "runtime",
+        AclStatus.ACL_ERROR_OP_INPUT_NOT_MATCH,
+    ),
+    CommonRule(
+        "acl.output-count",
+        "the operator's or the handle's output count",
+        "Check the attributes.",
+        "runtime",
+        AclStatus.ACL_ERROR_OP_OUTPUT_NOT_MATCH,
+    ),
+    CommonRule(
+        "acl.stream",
+        "a stream of the device that launches",
+        "Use device.stream().",
+        "runtime",
+        AclStatus.ACL_ERROR_INVALID_PARAM,
+    ),
+)
+
 COMMON_RULES = (
     CommonRule("param.operator", "a known operator", "`sim-npu explain` lists them.", "create"),
     CommonRule(
@@ -210,6 +283,7 @@ COMMON_RULES = (
         "setup",
         Status.ERROR_INVALID_TENSOR_DIM,
     ),
+    *_ACL_RULES,
 )
 
 COMMON_CHECKS = (

@@ -6,7 +6,7 @@ from typing import Any
 
 import chex
 
-from sim_npu.errors import Status
+from sim_npu.errors import AclStatus, Status
 from sim_npu.gate.call import Call
 from sim_npu.gate.signature import Problem, Rule, Stage
 
@@ -36,7 +36,7 @@ def require(
     got: Callable[[Call], Problem],
     fix: str,
     *,
-    status: Status = PARAM,
+    status: Status | AclStatus = PARAM,
     stage: Stage = Stage.DESCRIPTORS,
     slot: str | None = None,
 ) -> Rule:
@@ -59,7 +59,7 @@ def ranks(
     name: str,
     fix: str,
     *,
-    status: Status = RANK,
+    status: Status | AclStatus = RANK,
     stage: Stage = Stage.DESCRIPTORS,
     **slots: int | tuple[int, ...],
 ) -> Rule:
@@ -79,7 +79,12 @@ def ranks(
 
 
 def shapes(
-    name: str, fix: str, *, status: Status = DIM, stage: Stage = Stage.DESCRIPTORS, **slots: str
+    name: str,
+    fix: str,
+    *,
+    status: Status | AclStatus = DIM,
+    stage: Stage = Stage.DESCRIPTORS,
+    **slots: str,
 ) -> Rule:
     """Each slot fits its pattern: `shapes(..., query="T H 512", table="B *")`.
 
@@ -109,7 +114,7 @@ def shaped(
     expected: Callable[[Call], Sequence[int | None]],
     fix: str,
     *,
-    status: Status = DIM,
+    status: Status | AclStatus = DIM,
     stage: Stage = Stage.DESCRIPTORS,
 ) -> Rule:
     """A slot has a shape that is computed from the others; `None` is any extent."""

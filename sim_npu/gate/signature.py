@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from sim_npu.errors import Status
+from sim_npu.errors import AclStatus, Status
 from sim_npu.tensor import DType, Format
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class Rule:
     """
 
     name: str
-    status: Status
+    status: Status | AclStatus
     text: str
     fix: str
     problem: Callable[["Call"], Problem]

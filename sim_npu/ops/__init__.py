@@ -1,7 +1,9 @@
 """Operators. Each is a frozen dataclass of parameters, launched through `Operation`."""
 
 from sim_npu.ops import masks
+from sim_npu.ops.attention_update import AttentionUpdate
 from sim_npu.ops.base import Operator
+from sim_npu.ops.concat_d import ConcatD
 from sim_npu.ops.fa_update import FaUpdate
 from sim_npu.ops.mla import MultiLatentAttention
 from sim_npu.ops.paged_cache_load import PagedCacheLoad
@@ -12,6 +14,8 @@ from sim_npu.ops.ring import RingMLA
 from sim_npu.ops.transdata import Transdata
 
 __all__ = [
+    "AttentionUpdate",
+    "ConcatD",
     "FaUpdate",
     "MlaPreprocess",
     "MultiLatentAttention",

@@ -1,0 +1,165 @@
+"""From a name, attributes and ACL's lists to the one launch path, and from its statuses back."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sim_npu import tensor as atb
+from sim_npu.acl.arguments import DataBuffer, Placement, TensorDesc
+from sim_npu.acl.lists import INVALID, all_descs_empty, refusal, variadic_groups
+from sim_npu.device import Device, Stream
+from sim_npu.errors import AclStatus, LaunchError, Status
+from sim_npu.gate import Signature
+from sim_npu.gate.gate import check_descs
+from sim_npu.gate.signature import fold
+from sim_npu.ops import Operator, registry
+from sim_npu.ops.lists import members
+from sim_npu.runtime import Operation
+from sim_npu.tensor import Tensor, VariantPack
+
+Attributes = Mapping[str, Any] | None
+
+MISCOUNT = {
+    "input": AclStatus.ACL_ERROR_OP_INPUT_NOT_MATCH,
+    "output": AclStatus.ACL_ERROR_OP_OUTPUT_NOT_MATCH,
+}
+_FROM_ATB = {
+    Status.ERROR_INVALID_TENSOR_DTYPE: AclStatus.ACL_ERROR_UNSUPPORTED_DATA_TYPE,
+    Status.ERROR_INVALID_TENSOR_INI_MATCH: AclStatus.ACL_ERROR_UNSUPPORTED_DATA_TYPE,
+    Status.ERROR_INVALID_TENSOR_FORMAT: AclStatus.ACL_ERROR_FORMAT_NOT_MATCH,
+}
+
+
+@contextlib.contextmanager
+def _acl_statuses() -> Iterator[None]:
+    """Gives ATB's refusals an ACL status. Their message, phase and rule stay."""
+    try:
+        yield
+    except LaunchError as error:
+        if isinstance(error.status, AclStatus):
+            raise
+        status = _FROM_ATB.get(error.status, INVALID)
+        if error.rule == "param.operator":
+            status = AclStatus.ACL_ERROR_OP_NOT_FOUND
+        raise LaunchError(error.message, status, error.phase, error.rule) from error
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """An operator with its attributes and descriptors, which have passed its rules."""
+
+    device: Device
+    params: Operator
+    inputs: tuple[TensorDesc, ...]
+    outputs: tuple[TensorDesc, ...]
+
+    @classmethod
+    def build(
+        cls,
+        device: Device,
+        name: str,
+        inputs: Sequence[TensorDesc],
+        outputs: Sequence[TensorDesc],
+        attrs: Attributes,
+    ) -> "Compiled":
+        """Shapes are not judged yet if an input is dynamic, or if there is nothing to write."""
+        groups = {
+            inputs[first].group: range(first, last + 1)
+            for first, last in zip(*variadic_groups(inputs), strict=True)
+        }
+        with _acl_statuses():
+            op = Operation(_parameters(name, attrs or {}, groups), device)
+            _check_counts(op.signature, inputs, outputs)
+            _check_groups(op, groups)
+            compiled = cls(device, op.params, tuple(inputs), tuple(outputs))
+            if not (all_descs_empty(outputs) or any(desc.is_dynamic for desc in inputs)):
+                compiled._slot_descs(op)
+        return compiled
+
+    def _slot_descs(self, op: Operation) -> tuple[atb.TensorDesc, ...]:
+        """One checked descriptor for each slot. Dynamic output dims become the inferred ones."""
+        descs = [desc.to_atb() for desc in self.inputs[: len(op.signature.inputs)]]
+        for given, inferred in zip(self.outputs, op.infer_shape(descs), strict=False):
+            desc = given.to_atb()
+            if given.is_dynamic and desc.rank == inferred.rank:
+                dims = zip(desc.shape, inferred.shape, strict=True)
+                desc = atb.TensorDesc(desc.dtype, [b if a < 0 else a for a, b in dims], desc.format)
+            descs.append(desc)
+        empty = tuple(desc.is_empty for desc in descs)
+        check_descs(op.signature, self.device.chip, "setup", tuple(descs), empty)
+        return tuple(descs)
+
+    def launch(
+        self, inputs: Sequence[DataBuffer], outputs: Sequence[DataBuffer], stream: Stream | None
+    ) -> None:
+        with _acl_statuses(), stream or contextlib.nullcontext():
+            if stream is not None and stream is not self.device.current_stream:
+                problem = "expected a stream of this device, got another's. Use device.stream()."
+                raise refusal("acl.stream", f"{self.params.name}: {problem}")
+            op = Operation(self.params, self.device)  # Afresh, as ACL has no setup cache.
+            slots = op.signature.inputs
+            buffers = [*inputs[: len(slots)], *outputs]
+            tensors = list(map(_tensor, self._slot_descs(op), buffers))
+            for index, (slot, desc) in enumerate(zip(slots, self.inputs, strict=False)):
+                if desc.placement is not Placement.DEVICE and not slot.host:
+                    tensors[index] = self._uploaded(tensors[index])
+            pack = VariantPack(tensors[: len(slots)], tensors[len(slots) :])
+            op.setup(pack)
+            op.execute(pack)
+
+    def _uploaded(self, tensor: Tensor) -> Tensor:
+        """A device copy of an input that is placed on the host, but read by the kernel."""
+        if tensor.buffer is not None or tensor.host is None:
+            return tensor
+        copy = self.device.tensor(tensor.host)
+        assert copy.buffer is not None
+        copy.buffer.holder = None  # The launch owns it, so a replay must not think it dropped.
+        return Tensor(tensor.desc, copy.buffer, tensor.host, tensor.data_size)
+
+
+def _tensor(desc: atb.TensorDesc, data: DataBuffer) -> Tensor:
+    """A buffer may be longer than its descriptor needs, and that of an empty one is ignored."""
+    if desc.is_empty:
+        return Tensor(desc)
+    return Tensor(desc, data.memory.buffer, data.memory.host, min(data.length, desc.nbytes))
+
+
+def _parameters(name: str, attrs: Mapping[str, Any], groups: Mapping[str, range]) -> Operator:
+    """An attribute that counts a variadic group may be left to the group's length."""
+    variadic = registry.find(name).variadic
+    counts = {variadic[group]: len(run) for group, run in groups.items() if group in variadic}
+    given = set(map(fold, attrs))
+    implied = {key: count for key, count in counts.items() if fold(key) not in given}
+    return registry.from_options(name, {**implied, **attrs})
+
+
+def _check_counts(
+    signature: Signature, inputs: Sequence[TensorDesc], outputs: Sequence[TensorDesc]
+) -> None:
+    """ACL's lists keep a place for what a mode lacks, so empty descriptors may trail."""
+    sides = ("input", signature.inputs, inputs), ("output", signature.outputs, outputs)
+    for side, slots, descs in sides:
+        if len(descs) < len(slots) or not all(d.to_atb().is_empty for d in descs[len(slots) :]):
+            raise refusal(
+                f"acl.{side}-count",
+                f"{signature.name}: expected {len(slots)} {side}s "
+                f"({', '.join(slot.name for slot in slots)}), got {len(descs)}. Check the "
+                "attributes, and pass acl.TensorDesc() for an optional tensor that is left out.",
+                MISCOUNT[side],
+            )
+
+
+def _check_groups(op: Operation, groups: Mapping[str, range]) -> None:
+    params, names = op.params, [slot.name for slot in op.signature.inputs]
+    for group, run in groups.items():
+        if group not in params.variadic:
+            problem = f"has no variadic input {group!r}; it has {list(params.variadic) or 'none'}"
+        else:
+            slots = members(group, getattr(params, params.variadic[group]))
+            if names[run.start : run.stop] == slots:
+                continue
+            wanted = f"{names.index(slots[0])} to {names.index(slots[-1])}"
+            problem = f"expected group {group!r} at inputs {wanted}, got {run[0]} to {run[-1]}"
+        message = f"{params.name} {problem}. Correct the descriptors' group names."
+        raise refusal("acl.group", message, MISCOUNT["input"])
