@@ -55,14 +55,8 @@ __all__ = [
 ]
 
 _SUBPACKAGES = ("acl", "kernels", "ops", "serving", "tensor", "testing")
-_HOMES = (
-    "errors",
-    "files.dump",
-    "tensor",
-    "device",
-    "runtime",
-    "files.dumping",
-)  # Cheapest import first.
+# Cheapest import first.
+_HOMES = ("errors", "files.dump", "tensor", "device", "runtime", "files.dumping")
 
 
 def __getattr__(name: str) -> Any:

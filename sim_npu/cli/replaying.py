@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from absl import app
@@ -43,8 +44,8 @@ class _Planner:
     def __init__(self, config: ReplayConfig) -> None:
         self._config, self._device = config, config.device.create()
         self._lengths = {flag: _parse_lengths(flag.text) for flag in config.host}
-        self._unused = {flag: "host" for flag in config.host}
-        self._unused |= {flag: "param" for flag in config.params}
+        self._unused = dict.fromkeys(config.host, "host")
+        self._unused |= dict.fromkeys(config.params, "param")
         self._wanted: list[str] = []
 
     def plan(self, folder: OperationFolder) -> Outcome | Callable[[], Outcome]:
@@ -85,7 +86,7 @@ class _Planner:
         try:
             if folder.param_file:
                 return registry.from_json(operator.__name__, read_json(folder.param_file))
-            options = {}
+            options: dict[str, Any] = {}
             for flag in flags:
                 self._unused.pop(flag, None)
                 options |= parse_options("param", flag.text)

@@ -100,8 +100,8 @@ class DumpedLaunch:
 
     def replay(self, op: Operation, host: Mapping[str, np.ndarray], *, heat: bool) -> Outcome:
         """`host` has values for host slots, which replace the dump's. Use a fresh device."""
-        if slot := self._overwritten():
-            detail = f"{slot} was saved only after the launch overwrote it. Dump before/ too."
+        if lost := self._overwritten():
+            detail = f"{lost} was saved only after the launch overwrote it. Dump before/ too."
             return Outcome("skipped", detail)
         try:
             inputs = {slot.name: self._input(op, slot, host) for slot in self._signature.inputs}
