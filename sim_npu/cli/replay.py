@@ -84,6 +84,6 @@ def main(arguments: Arguments) -> Result:
         raise app.UsageError(f"replay takes one dump folder, got {len(arguments.operands)}.")
     config = ReplayConfig.from_arguments(arguments)
     folders = find_operations(Path(arguments.operands[0]).expanduser())
-    from sim_npu.cli import replaying  # It imports JAX, which --help must not wait for.
+    from sim_npu.cli.replaying import run  # It imports JAX, which --help must not wait for.
 
-    return replaying.run(folders, config)
+    return run(folders, config)
