@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sim_npu import acl, kernels, ops, serving, tensor, testing
+    from sim_npu import acl, kernels, ops, serving, tensor, testing, torch_backend
     from sim_npu.device import Device, Event
     from sim_npu.errors import (
         AclStatus,
@@ -52,9 +52,10 @@ __all__ = [
     "serving",
     "tensor",
     "testing",
+    "torch_backend",
 ]
 
-_SUBPACKAGES = ("acl", "kernels", "ops", "serving", "tensor", "testing")
+_SUBPACKAGES = ("acl", "kernels", "ops", "serving", "tensor", "testing", "torch_backend")
 # Cheapest import first.
 _HOMES = ("errors", "files.dump", "tensor", "device", "runtime", "files.dumping")
 

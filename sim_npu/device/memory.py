@@ -32,6 +32,10 @@ def caller() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
+def _reserved(nbytes: int) -> int:
+    return align_up(nbytes, 32) + 32
+
+
 class Memory:
     """Hands out buffers, and takes their bytes back when one is freed or its last handle dropped.
 
@@ -55,23 +59,26 @@ class Memory:
         if buffer.nbytes <= 0:
             message = f"Cannot allocate {buffer.nbytes} bytes. Use Tensor() for an absent tensor."
             raise LaunchError(message, AclStatus.ACL_ERROR_INVALID_PARAM, "runtime", "memory.size")
-        reserved = align_up(buffer.nbytes, 32) + 32
+        reserved = _reserved(buffer.nbytes)
         with self._lock:
-            if self.in_use + reserved > self.capacity:
-                raise LaunchError(
-                    f"Out of device memory: asked for {readable_size(buffer.nbytes)} with "
-                    f"{readable_size(self.in_use)} of {readable_size(self.capacity)} in use. "
-                    "Drop tensors that are no longer needed, or choose a larger chip.",
-                    AclStatus.ACL_ERROR_RT_MEMORY_ALLOCATION,
-                    "runtime",
-                    "memory.capacity",
-                )
+            self.check_room(buffer.nbytes)
             self._count("allocate", reserved)
             release = weakref.finalize(buffer, self._release, buffer.address, reserved)
             release.atexit = False
             self._releases[buffer.address] = release
         buffer.host_read = self._host_read
         return buffer
+
+    def check_room(self, nbytes: int) -> None:
+        if self.in_use + _reserved(nbytes) > self.capacity:
+            raise LaunchError(
+                f"Out of device memory: asked for {readable_size(nbytes)} with "
+                f"{readable_size(self.in_use)} of {readable_size(self.capacity)} in use. "
+                "Drop tensors that are no longer needed, or choose a larger chip.",
+                AclStatus.ACL_ERROR_RT_MEMORY_ALLOCATION,
+                "runtime",
+                "memory.capacity",
+            )
 
     def free(self, buffer: Buffer | None) -> None:
         if buffer is None:

@@ -17,12 +17,20 @@ _KEPT_PER_RULE = 32
 
 class Sanitizer:
     def __init__(self, mode: str) -> None:
-        if mode not in MODES:
-            raise ValueError(f"Unknown sanitize mode {mode!r}. Use one of: {', '.join(MODES)}.")
         self.mode = mode
         self.observers = Observers()
         self._by_rule: dict[str, dict[Finding, None]] = {}
         self._lock = threading.Lock()
+
+    @property
+    def mode(self) -> str:
+        return self._mode
+
+    @mode.setter
+    def mode(self, mode: str) -> None:
+        if mode not in MODES:
+            raise ValueError(f"Unknown sanitize mode {mode!r}. Use one of: {', '.join(MODES)}.")
+        self._mode = mode
 
     @property
     def findings(self) -> list[Finding]:

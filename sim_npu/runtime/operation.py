@@ -301,6 +301,16 @@ class Operation:
             ]
         pack = VariantPack(tensors, [out] if isinstance(out, Tensor) else list(out))
         with self._lock:
-            self.setup(pack, context=context)
-            self.execute(pack, context=context)
+            try:
+                self.setup(pack, context=context)
+                self.execute(pack, context=context)
+            finally:
+                self._let_go()
         return tuple(pack.outputs)
+
+    def _let_go(self) -> None:
+        """Forgets the buffers of a whole launch, so that dropping a tensor releases its memory."""
+        if self._cached and not self._captured:
+            self._bound = self._cached.pack
+            for tensor in self._bound.inputs + self._bound.outputs:
+                tensor.buffer = None

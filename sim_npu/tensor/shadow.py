@@ -37,11 +37,20 @@ class Shadow:
         self.may_hold = int(mark)
         """Every mark that has been put anywhere: what is not in here needs no looking for."""
 
+    def is_all(self, mark: int) -> bool:
+        """Whether nothing has changed since the whole buffer was given this mark."""
+        return len(self._marks) == 1 and self._marks[0] == mark
+
     def fill_start(self, nbytes: int, mark: int) -> None:
-        if nbytes >= self._nbytes:
+        self.fill_range(0, nbytes, mark)
+
+    def fill_range(self, start: int, stop: int, mark: int) -> None:
+        if start == 0 and stop >= self._nbytes:
             self.fill(mark)
-        elif nbytes:
-            self.write(nbytes, np.zeros(1, int), mark)
+        elif start < stop and (mark or self.may_hold):
+            unit = math.gcd(self._grain, start, stop)
+            self._units(unit)[start // unit : stop // unit] = mark
+            self.may_hold |= int(mark)
 
     def write(self, unit: int, at: np.ndarray, marks: int | np.ndarray) -> None:
         """With the buffer cut into units of `unit` bytes, marks those `at` these indices."""
@@ -78,3 +87,36 @@ class Shadow:
             self._marks, self._grain = np.repeat(self._marks, self._grain // grain), grain
         each = unit // grain
         return self._marks[: len(self._marks) // each * each].reshape(-1, each)
+
+
+class ShadowWindow(Shadow):
+    """The marks of a part of a buffer, kept in the shadow of the whole."""
+
+    def __init__(self, whole: Shadow, offset: int, nbytes: int) -> None:
+        self._whole, self._offset, self._nbytes = whole, offset, nbytes
+        self.allocated_at = whole.allocated_at
+
+    may_hold = property(lambda self: self._whole.may_hold)
+    origin = property(
+        lambda self: self._whole.origin, lambda self, value: setattr(self._whole, "origin", value)
+    )
+
+    def fill(self, mark: int) -> None:
+        self.fill_range(0, self._nbytes, mark)
+
+    def fill_range(self, start: int, stop: int, mark: int) -> None:
+        self._whole.fill_range(self._offset + start, self._offset + min(stop, self._nbytes), mark)
+
+    def _pieces(self, unit: int, at: np.ndarray) -> tuple[int, np.ndarray]:
+        """These units as smaller ones that line up with the whole: their size and indices."""
+        piece = math.gcd(unit, self._offset)
+        first = (self._offset + unit * at.astype(np.int64)) // piece
+        return piece, first[..., None] + np.arange(unit // piece)
+
+    def write(self, unit: int, at: np.ndarray, marks: int | np.ndarray) -> None:
+        piece, pieces = self._pieces(unit, at)
+        column = np.asarray(marks, np.uint8).reshape(-1, 1)
+        self._whole.write(piece, pieces.ravel(), np.broadcast_to(column, pieces.shape))
+
+    def read(self, unit: int, at: np.ndarray) -> np.ndarray:
+        return np.bitwise_or.reduce(self._whole.read(*self._pieces(unit, at)), axis=-1)

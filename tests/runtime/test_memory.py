@@ -125,3 +125,11 @@ def test_eight_threads_get_the_results_of_one(device, own_streams):
     with ThreadPoolExecutor(8) as threads:
         together = list(threads.map(launch, range(1, 130)))
     np.testing.assert_array_equal(together, [launch(length) for length in range(1, 130)])
+
+
+def test_a_whole_launch_keeps_no_tensor_alive(it, device):
+    it.op(*it.inputs)
+    before = device.memory.in_use
+    it.op(device.tensor(it.arrays["query"]), *it.inputs[1:])
+    assert device.memory.in_use == before
+    assert it.op.cost().flops == 2 * 16 * 1088 * 135

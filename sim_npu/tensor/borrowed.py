@@ -1,0 +1,81 @@
+"""Device memory that lies in someone else's host array, as a torch tensor's does."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from sim_npu.kernels import Bits
+from sim_npu.tensor.buffer import ALIGNMENT, POISON, Buffer, aligned_copy, reinterpret
+from sim_npu.tensor.shadow import Mark, ShadowWindow
+
+
+def _flat_bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+class BorrowedBuffer(Buffer):
+    """Kernels read `memory` where it lies, and writes go through NumPy.
+
+    A donated program would never reach the owner. Writing is safe because it needs the kernel's
+    result, so the kernel has finished reading by then.
+    """
+
+    def __init__(self, memory: np.ndarray, jax_device: Any = None, *, origin: str = "") -> None:
+        super().__init__(memory.nbytes, jax_device, fill=0, origin=origin)
+        self.memory = memory
+        """Flat bytes."""
+        self._root: BorrowedBuffer | None = None
+
+    @property
+    def root(self) -> "BorrowedBuffer":
+        return self._root or self
+
+    def part(self, offset: int, nbytes: int) -> "BorrowedBuffer":
+        """A buffer for some of these bytes."""
+        if (offset, nbytes) == (0, self.nbytes):
+            return self
+        part = BorrowedBuffer(self.memory[offset : offset + nbytes], self.jax_device)
+        part._root, part.offset, part.address = self, offset, self.address + offset
+        part.shadow, part.host_read = ShadowWindow(self.shadow, offset, nbytes), self.host_read
+        return part
+
+    def peek(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        return reinterpret(self.memory, dtype, shape)
+
+    def bits(self, dtype: np.dtype, shape: tuple[int, ...]) -> Bits:
+        data = self.peek(np.dtype(f"uint{8 * min(dtype.itemsize, 4)}"), shape)
+        if data.ctypes.data % ALIGNMENT:
+            data = aligned_copy(data)
+        return Bits(jax.device_put(data, self.jax_device, may_alias=True), dtype)
+
+    def write(self, data: np.ndarray | Bits) -> None:
+        flat = _flat_bytes(np.asarray(data.array) if isinstance(data, Bits) else data)[
+            : self.nbytes
+        ]
+        self.memory[: flat.size] = flat
+        self.shadow.fill_start(flat.size, Mark.WRITTEN)
+
+    def _rows(self, row_bytes: int) -> np.ndarray:
+        return self.memory[: self.nbytes // row_bytes * row_bytes].reshape(-1, row_bytes)
+
+    def write_rows(
+        self,
+        at: np.ndarray,
+        rows: np.ndarray,
+        marks: int | np.ndarray = 0,
+        *,
+        pool: bool = False,
+        shape: tuple[int, ...] = (),
+    ) -> None:
+        if len(at):
+            data = _flat_bytes(rows).reshape(len(at), -1)
+            self._rows(data.shape[1])[at] = data
+            self.shadow.write(data.shape[1], at, marks)
+
+    def read_rows(self, at: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
+        return self._rows(width * dtype.itemsize)[at].view(dtype)
+
+    def poison(self) -> None:
+        self.memory.fill(POISON)
+        self.shadow.fill(Mark.POISON)

@@ -1,0 +1,129 @@
+"""The few PyTorch operators that need more than the fallback: memory, views and copies."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from sim_npu.tensor.borrowed import BorrowedBuffer
+from sim_npu.tensor.shadow import Mark
+from sim_npu.torch_backend import fallback, memory, state
+
+aten = torch.ops.aten
+
+_METADATA_ONLY = (
+    *(aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default),
+    *(aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default),
+    *(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset, aten.set_.source_Tensor),
+)
+_FOLLOWED_ELEMENTS = 1 << 20
+"""Poison follows a copy element by element up to this size, and beyond it only as a whole."""
+
+
+def _check_index(device: torch.device | None) -> None:
+    if device is not None and device.index not in (None, 0):
+        raise RuntimeError(f"Invalid device {device}: the stand-in has one device, npu:0.")
+
+
+def _empty(size: Sequence[int], *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+    _check_index(device)
+    layout = options.get("memory_format")
+    return memory.allocate(torch.empty(size, dtype=dtype, device="meta", memory_format=layout))
+
+
+def _empty_strided(
+    size: Sequence[int], stride: Sequence[int], *, dtype: Any = None, device: Any = None, **_: Any
+) -> Any:
+    _check_index(device)
+    return memory.allocate(torch.empty_strided(size, stride, dtype=dtype, device="meta"))
+
+
+def _resize(tensor: torch.Tensor, size: Sequence[int], *, memory_format: Any = None) -> Any:
+    like = torch.empty(size, dtype=tensor.dtype, device="meta", memory_format=memory_format)
+    storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+    held = storage.nbytes() // tensor.itemsize
+    if offset + like.numel() > held:
+        grown = torch.empty(offset + like.numel(), dtype=tensor.dtype, device="npu")
+        grown[:held] = tensor.as_strided((held,), (1,), 0)
+        storage = grown.untyped_storage()
+    if tensor.shape != like.shape or memory_format is not None:
+        memory.point(tensor, storage, offset, like.shape, like.stride())
+    return tensor
+
+
+def _item(tensor: torch.Tensor) -> Any:
+    return tensor.cpu().item()
+
+
+def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    sides = [memory.buffer(each) if memory.on_npu(each) else None for each in (source, target)]
+    out_of, into = (memory.alias(x) if memory.on_npu(x) else x.detach() for x in (source, target))
+    name = " to ".join("device" if memory.on_npu(each) else "host" for each in (source, target))
+    stream = state.stream()
+    torch.empty(target.shape, device="meta").copy_(torch.empty(source.shape, device="meta"))
+    if not target.numel():
+        return target
+
+    def work() -> None:
+        marks = _poison_of(sides[0], out_of, into)
+        with torch.inference_mode():
+            into.copy_(out_of)
+        if sides[1] is not None:
+            memory.mark_written(sides[1])
+            if marks is not None and sides[0] is not None:
+                sides[1].shadow.write(
+                    sides[1].nbytes // len(marks), np.flatnonzero(marks), Mark.POISON
+                )
+                sides[1].shadow.origin = sides[0].shadow.origin
+
+    pinned = all(memory.on_npu(each) or each.is_pinned() for each in (source, target))
+    # A scalar is passed by value, which is how `tensor[i] = 1` gets through a capture.
+    scalar = sides[0] is None and source.dim() == 0
+    if all(sides) or (non_blocking and pinned) or scalar:
+        out_of = out_of.clone() if scalar and not pinned else out_of
+        reads, writes = ([side] if side else [] for side in sides)
+        stream.submit(fallback.TorchWork(name, work, reads=reads, writes=writes, kind="copy"))
+        return target
+    with stream.scheduler.blocking_copy(name, target.nbytes, *sides):
+        if not stream.defers and stream.queue.entries:
+            stream.synchronize()
+        work()
+    return target
+
+
+def _poison_of(
+    part: BorrowedBuffer | None, source: torch.Tensor, target: torch.Tensor
+) -> np.ndarray | None:
+    """Which elements of a copy are poison, if any may be. A single flag stands for all."""
+    if part is None or not part.shadow.may_hold & Mark.POISON or not target.is_contiguous():
+        return None
+    count = part.nbytes // source.itemsize
+    if max(count, target.numel()) > _FOLLOWED_ELEMENTS:
+        return np.ones(1, bool) if part.root.shadow.is_all(Mark.POISON) else None
+    marks = part.shadow.read(source.itemsize, np.arange(count)) & Mark.POISON.value
+    spread = torch.from_numpy(marks).as_strided(source.shape, source.stride()).expand(target.shape)
+    return spread.reshape(-1).numpy() != 0
+
+
+def _convolution(*args: Any) -> Any:
+    return fallback.run(aten.convolution.default, *args)
+
+
+def register() -> list[torch.library.Library]:
+    """The libraries must be kept: dropping one removes its kernels."""
+    own, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    kernels = {
+        aten.empty.memory_format: _empty,
+        aten.empty_strided.default: _empty_strided,
+        aten.resize_.default: _resize,
+        aten._copy_from.default: _copy,
+        aten._local_scalar_dense.default: _item,
+        aten.convolution_overrideable.default: _convolution,
+    }
+    kernels |= {op: partial(op.redispatch, memory.CPU_KERNEL) for op in _METADATA_ONLY}
+    for op, kernel in kernels.items():
+        own.impl(op, kernel, "PrivateUse1")
+    rest.fallback(fallback.run, "PrivateUse1")
+    return [own, rest]

@@ -1,0 +1,5 @@
+"""The calls of `torch_npu`. Importing a module here defines its operators in `torch.ops`."""
+
+from sim_npu.torch_backend.calls import formats
+
+__all__ = ["formats"]

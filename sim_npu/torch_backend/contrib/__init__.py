@@ -1,0 +1,1 @@
+"""Loaded as `torch_npu.contrib`, where importing a module has an effect."""

@@ -1,0 +1,208 @@
+"""Every PyTorch operator on `npu`: its CPU kernel, run as a task on the current stream."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from sim_npu.device.memory import caller
+from sim_npu.device.tasks import Work
+from sim_npu.errors import Finding, UnsupportedError
+from sim_npu.runtime.hazards import DROPPED
+from sim_npu.tensor import Buffer
+from sim_npu.torch_backend import memory, state
+
+_TAKE_CPU_INDICES = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
+
+
+class TorchWork(Work):
+    def __init__(self, name: str, function: Callable[[], object], **uses: Any) -> None:
+        super().__init__(f"{name} at {caller()}", function, **uses)
+
+    def stale(self) -> Iterator[Finding]:
+        if any(buffer.root.is_dropped() for buffer in self.reads):
+            message = (
+                f"{self.name} reads a tensor that was replaced after the capture. {DROPPED.fix}"
+            )
+            yield Finding(DROPPED.name, DROPPED.severity, message)
+
+
+def buffers(tensors: list[torch.Tensor]) -> list[Any]:
+    return [part for tensor in tensors if (part := memory.buffer(tensor))]
+
+
+def mixed_devices(name: str, what: str = "") -> RuntimeError:
+    return RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices, npu:0 and "
+        f"cpu! ({name}{what}: move it with .npu().)"
+    )
+
+
+def run(op: Any, *args: Any, **kwargs: Any) -> Any:
+    schema = op._schema
+    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+    read, written = _operands(schema, given)
+    args = _wrap_numbers(schema, args)
+    stream = state.stream()
+    if stream.defers or stream.queue.entries:
+        try:
+            shapes = _call(op, args, kwargs, _to_meta)
+        except (NotImplementedError, RuntimeError):  # The result's shape depends on the data.
+            stream.synchronize()
+            if stream.defers:
+                raise UnsupportedError(f"{op} cannot be recorded in a task update.") from None
+        else:
+            return _defer(op, args, kwargs, read, written, shapes)
+    return _run_now(op, args, kwargs, read, written)
+
+
+def _operands(schema: Any, given: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """The device tensors that the call reads, and those that it writes."""
+    read: list[Any] = []
+    written: list[Any] = []
+    for argument in schema.arguments:
+        value = given.get(argument.name)
+        writes = argument.alias_info is not None and argument.alias_info.is_write
+        for tensor in value if isinstance(value, list | tuple) else (value,):
+            if memory.on_npu(tensor):
+                (written if writes else read).append(tensor)
+            elif isinstance(tensor, torch.Tensor):
+                index = schema.name in _TAKE_CPU_INDICES and argument.name == "indices"
+                if writes or not (tensor.dim() == 0 or index):
+                    raise mixed_devices(schema.name, f", argument {argument.name}")
+    return read, written
+
+
+def _wrap_numbers(schema: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The dispatcher hands us `x % 3` with a number for a tensor, which few operators take back."""
+    if torch._C._should_allow_numbers_as_tensors(schema.name.removeprefix("aten::")):
+        return args
+    peer = next((value for value in args if isinstance(value, torch.Tensor)), 0)
+    return tuple(
+        torch.scalar_tensor(value, dtype=torch.result_type(peer, value), device="cpu")
+        if isinstance(value, int | float | complex) and isinstance(argument.type, torch.TensorType)
+        else value
+        for argument, value in zip(schema.arguments, args, strict=False)
+    )
+
+
+def _to_meta(tensor: torch.Tensor) -> torch.Tensor:
+    if not memory.on_npu(tensor):
+        return tensor
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    if not memory.on_npu(tensor):
+        return tensor.clone()  # A launch takes host values as they are now.
+    if tensor.numel():
+        return memory.alias(tensor)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")  # It may be resized.
+
+
+class _Call:
+    """A call with its tensors and its device argument translated."""
+
+    def __init__(self, op: Any, args: Any, kwargs: Any, move: Callable[[Any], Any]) -> None:
+        self.op = op
+        self.moved: dict[int, Any] = {}
+        place = torch.device("meta" if move is _to_meta else "cpu")
+
+        def translate(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                if id(value) not in self.moved:
+                    self.moved[id(value)] = move(value)
+                return self.moved[id(value)]
+            if isinstance(value, list | tuple):
+                return [translate(each) for each in value]
+            return place if isinstance(value, torch.device) else value
+
+        self.args = translate(args)
+        self.kwargs = {name: translate(value) for name, value in kwargs.items()}
+        self.result: Any = None
+
+    def __call__(self) -> Any:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return self.op(*self.args, **self.kwargs)
+
+
+def _call(op: Any, args: Any, kwargs: Any, move: Callable[[Any], Any]) -> _Call:
+    call = _Call(op, args, kwargs, move)
+    call.result = call()
+    return call
+
+
+def _on_device(call: _Call, written: list[torch.Tensor], fresh: Callable[[Any], Any]) -> Any:
+    """The call's result, with the caller's own tensors for those that it wrote to."""
+    own = {id(call.moved[id(tensor)]): tensor for tensor in written}
+    for tensor in written:
+        moved = call.moved[id(tensor)]
+        if moved.shape != tensor.shape:  # An `out=` of another size.
+            new = fresh(moved)
+            memory.point(
+                tensor, new.untyped_storage(), new.storage_offset(), new.shape, new.stride()
+            )
+
+    def back(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return own[id(value)] if id(value) in own else fresh(value)
+
+    return tree_map(back, call.result)
+
+
+def _run_now(op: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any]) -> Any:
+    call, writes = _Call(op, args, kwargs, _to_cpu), buffers(written)
+    results: list[Any] = []
+    shared = {memory.allocation(tensor).host.data_ptr() for tensor in read + written}
+
+    def fresh(result: torch.Tensor) -> torch.Tensor:
+        tensor = memory.adopt(
+            result.clone() if result.untyped_storage().data_ptr() in shared else result
+        )
+        writes.extend(buffers([tensor]))
+        return tensor
+
+    def work() -> None:
+        call.result = call()
+        for part in writes:
+            memory.mark_written(part)
+        results.append(_on_device(call, written, fresh))
+
+    state.stream().submit(_task(op, work, read, writes))
+    return results.pop()
+
+
+def _defer(
+    op: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any], shapes: _Call
+) -> Any:
+    """Allocates the results now, for a task that fills them later and perhaps many times."""
+    if any(isinstance(leaf, bool | int | float) for leaf in tree_leaves(shapes.result)):
+        state.stream().synchronize()
+        return _run_now(op, args, kwargs, read, written)
+    result = _on_device(shapes, written, memory.allocate)
+    outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    call = _Call(op, args, kwargs, _to_cpu)
+    fresh = [tensor for tensor in outputs if id(tensor) not in call.moved]
+    targets = [None if id(tensor) in call.moved else memory.alias(tensor) for tensor in outputs]
+    writes = buffers(written + fresh)
+
+    def work() -> None:
+        with torch.inference_mode():  # It may write to any tensor, whatever mode that was made in.
+            values = [leaf for leaf in tree_leaves(call()) if isinstance(leaf, torch.Tensor)]
+            for target, value in zip(targets, values, strict=True):
+                if target is not None:
+                    target.copy_(value)
+        for part in writes:
+            memory.mark_written(part)
+
+    state.stream().submit(_task(op, work, read, writes))
+    return result
+
+
+def _task(op: Any, work: Callable[[], None], read: list[Any], writes: list[Buffer]) -> TorchWork:
+    task = TorchWork(op._schema.name, work, reads=buffers(read), writes=writes)
+    if "index" in op._schema.name or "scatter" in op._schema.name:
+        task.partial_writes = list(writes)
+    return task

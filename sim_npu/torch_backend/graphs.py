@@ -1,0 +1,139 @@
+"""`torch.npu`'s graph capture and task update, over the device's recordings."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from sim_npu import device as runtime
+from sim_npu.device.scheduler import Group
+from sim_npu.errors import NpuError
+from sim_npu.torch_backend import state
+from sim_npu.torch_backend.streams import Stream
+
+TaskGroupHandle = Group
+
+_pools = itertools.count(1)
+_dispatching: dict[runtime.Recording, list["_Updatable"]] = {}
+"""The captures in progress that give each attention call an event and a group."""
+
+
+@dataclass
+class _Updatable:
+    function: Callable[[SimpleNamespace], Any]
+    arguments: SimpleNamespace
+    group: Group
+    event: runtime.Event
+
+
+def graph_pool_handle() -> tuple[int, int]:
+    """A token only: a recording keeps its own memory."""
+    return 0, next(_pools)
+
+
+class NPUGraph:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._recording: runtime.Recording | None = None
+        self._updatable: list[_Updatable] | None = None
+        self._pool: Any = None
+
+    def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
+        if self._recording is not None:
+            raise NpuError("This graph already holds a capture. Call reset(), or make another.")
+        self._recording = state.stream().begin_capture(relaxed=capture_error_mode == "relaxed")
+        self._pool = pool or graph_pool_handle()
+        self._updates = state.device().stream()
+
+    def capture_end(self) -> None:
+        _dispatching.pop(state.stream().end_capture(), None)
+
+    def _captured(self) -> runtime.Recording:
+        if self._recording is None:
+            raise NpuError("This graph holds no capture. Record one with torch.npu.graph(g).")
+        return self._recording
+
+    def replay(self) -> None:
+        self._captured().replay()
+
+    def pool(self) -> Any:
+        self._captured()
+        return self._pool
+
+    def update(self, cpu_update_input: Sequence[Mapping[str, Any]]) -> None:
+        """Replaces keywords of the attention calls: one dict for all, or one for each."""
+        calls = self._updatable
+        if calls is None:
+            raise NpuError("update() needs a graph captured with auto_dispatch_capture=True.")
+        if len(cpu_update_input) not in (1, len(calls)):
+            got = len(cpu_update_input)
+            raise NpuError(f"Expected 1 or {len(calls)} dicts in cpu_update_input, got {got}.")
+        for call, changes in zip(calls, itertools.cycle(cpu_update_input)):
+            known = vars(call.arguments)
+            known.update({name: value for name, value in changes.items() if name in known["given"]})
+            with self._updates.update(call.group):
+                call.function(call.arguments)
+            call.event.record(self._updates)
+
+
+@contextlib.contextmanager
+def graph(
+    npu_graph: NPUGraph,
+    pool: Any = None,
+    stream: Stream | None = None,
+    auto_dispatch_capture: bool = False,
+    capture_error_mode: str = "global",
+) -> Iterator[None]:
+    state.device().synchronize()
+    with (stream or Stream()).inner:
+        npu_graph.capture_begin(pool, capture_error_mode)
+        if auto_dispatch_capture:
+            npu_graph._updatable = _dispatching[npu_graph._captured()] = []
+        try:
+            yield
+        finally:
+            npu_graph.capture_end()
+
+
+def dispatch(function: Callable[[SimpleNamespace], Any], arguments: SimpleNamespace) -> Any:
+    """Calls `function`, as an updatable task if the capture asks for that.
+
+    An update calls it again with `arguments.out` set to the first call's results.
+    """
+    stream = state.stream()
+    calls = _dispatching.get(stream.recording) if stream.recording else None
+    if calls is None:
+        return function(arguments)
+    event = runtime.Event(external=True)
+    event.wait(stream)
+    with stream.group() as group:
+        results = function(arguments)
+    kept = copy.copy(arguments)
+    kept.out = list(results)
+    calls.append(_Updatable(function, kept, group, event))
+    return results
+
+
+def is_current_stream_capturing() -> bool:
+    return state.stream().recording is not None
+
+
+def graph_task_group_begin(stream: Stream) -> None:
+    stream.inner.begin_group()
+
+
+def graph_task_group_end(stream: Stream) -> Group:
+    return stream.inner.end_group()
+
+
+def graph_task_update_begin(stream: Stream, handle: Group) -> None:
+    stream.inner.begin_update(handle)
+
+
+def graph_task_update_end(stream: Stream) -> None:
+    stream.inner.end_update()

@@ -1,0 +1,113 @@
+"""`npu` tensors: ordinary `torch.Tensor`s whose storage says `npu` and points at host memory.
+
+Since they are no subclass, views, `.data`, `deepcopy` and autograd are PyTorch's own. Each storage
+carries its `Allocation`, through which torch's CPU kernels and ours reach the same bytes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from sim_npu.device.memory import caller
+from sim_npu.errors import NpuError
+from sim_npu.tensor import Format
+from sim_npu.tensor.borrowed import BorrowedBuffer
+from sim_npu.tensor.shadow import Mark
+from sim_npu.torch_backend import state
+
+CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+_COARSE_ABOVE, _COARSE_GRAIN = 1 << 22, 32
+"""In a large allocation a write counts by whole 32 bytes, which keeps its shadow small."""
+
+
+@dataclass
+class Allocation:
+    host: torch.UntypedStorage
+    buffer: BorrowedBuffer | None
+    """`None` if there are no bytes."""
+    format: Format = Format.ND
+    """The tag that `npu_format_cast` sets. Views share it, as they do on the device."""
+
+
+def on_npu(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == "npu"
+
+
+def _storage(host: torch.UntypedStorage, *, poisoned: bool) -> torch.UntypedStorage:
+    nbytes, device = host.nbytes(), state.device()
+    storage = torch._C._construct_storage_from_data_pointer(
+        host.data_ptr(), torch.device("npu", 0), nbytes
+    )
+    storage.allocation = Allocation(host, None)
+    if nbytes:
+        memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(host).numpy()
+        buffer = BorrowedBuffer(memory, device.jax_device, origin=caller() if poisoned else "")
+        storage.allocation.buffer = device.memory.adopt(buffer)  # Refuses before a byte is touched.
+        if poisoned:
+            buffer.poison()
+        if not state.stream().defers:  # Otherwise it is the recording's to keep.
+            reference = StorageWeakRef(storage)
+            buffer.holder = lambda: None if reference.expired() else reference
+    return storage
+
+
+def point(
+    tensor: torch.Tensor,
+    storage: torch.UntypedStorage,
+    offset: int,
+    size: Sequence[int],
+    stride: Sequence[int],
+) -> torch.Tensor:
+    """`set_`, without autograd or the dispatcher noticing."""
+    set_ = torch.ops.aten.set_.source_Storage_storage_offset
+    return set_.redispatch(CPU_KERNEL, tensor, storage, offset, size, stride)
+
+
+def _laid_out(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
+    tensor = torch._C._acc.create_empty_tensor((0,), like.dtype)
+    return point(tensor, storage, like.storage_offset(), like.shape, like.stride())
+
+
+def allocate(like: torch.Tensor) -> torch.Tensor:
+    """A poisoned tensor with the dtype, shape and strides of `like`, which is on `meta`."""
+    nbytes = like.untyped_storage().nbytes()
+    state.device().memory.check_room(nbytes)
+    return _laid_out(_storage(torch.UntypedStorage(nbytes), poisoned=True), like)
+
+
+def adopt(result: torch.Tensor) -> torch.Tensor:
+    """Makes the memory of a fresh CPU tensor the device's."""
+    return _laid_out(_storage(result.untyped_storage(), poisoned=False), result)
+
+
+def allocation(tensor: torch.Tensor) -> Allocation:
+    storage = tensor.untyped_storage()
+    if not hasattr(storage, "allocation"):
+        raise NpuError("This npu tensor's storage was not allocated by the simulated device.")
+    return storage.allocation
+
+
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as a CPU tensor. It keeps the bytes alive, but not the caller's claim."""
+    view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    point(view, allocation(tensor).host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return view.conj() if tensor.is_conj() else view
+
+
+def buffer(tensor: torch.Tensor) -> BorrowedBuffer | None:
+    """The bytes from the tensor's first element to its last; `None` if it has no elements."""
+    whole = allocation(tensor).buffer
+    if whole is None or not tensor.numel():
+        return None
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return whole.part(tensor.storage_offset() * tensor.itemsize, span * tensor.itemsize)
+
+
+def mark_written(part: BorrowedBuffer) -> None:
+    """Whatever a torch operator writes to counts as initialised, gaps between strides included."""
+    grain = _COARSE_GRAIN if part.root.nbytes > _COARSE_ABOVE else 1
+    start, stop = part.offset // grain * grain, -(-(part.offset + part.nbytes) // grain) * grain
+    part.root.shadow.fill_range(start, min(stop, part.root.nbytes), Mark.WRITTEN)

@@ -1,0 +1,132 @@
+"""The rest of `torch.npu`: which device there is, and how much of its memory is in use."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from sim_npu.torch_backend import state
+
+_SOC_VERSIONS = {
+    **{f"Ascend910B{name}": 220 + i for i, name in enumerate(("1", "2", "2C", "3", "4", "4-1"))},
+    **{f"Ascend910_93{n}": 250 + i for i, n in enumerate((91, 92, 81, 82, 72, 62))},
+    "Ascend910_9363": 255,
+    "Ascend310P1": 200,
+    "Ascend310P3": 202,
+}
+"""Only the ranges of A2 and A3 are known to us; the order within each is inferred."""
+
+config = SimpleNamespace(allow_internal_format=True)
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return True
+
+
+def init() -> None:
+    pass
+
+
+def is_bf16_supported() -> bool:
+    return state.device().chip.has_bf16
+
+
+def device_count() -> int:
+    return 1
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: Any) -> None:
+    index = device if isinstance(device, int | None) else torch.device(device).index
+    if index not in (None, -1, 0):
+        raise RuntimeError(f"Invalid device {device}: the stand-in has one device, npu:0.")
+
+
+@contextlib.contextmanager
+def device(device: Any) -> Iterator[None]:
+    set_device(device)
+    yield
+
+
+def synchronize(device: Any = None) -> None:
+    state.device().synchronize()
+
+
+def get_device_name(device: Any = None) -> str:
+    return state.device().chip.name
+
+
+def get_soc_version() -> int:
+    return _SOC_VERSIONS.get(get_device_name(), -1)
+
+
+def get_device_properties(device: Any = None) -> SimpleNamespace:
+    chip = state.device().chip
+    return SimpleNamespace(
+        name=chip.name,
+        total_memory=chip.memory_bytes,
+        cube_core_num=chip.cube_cores,
+        vector_core_num=chip.vector_cores,
+        L2_cache_size=chip.l2_mib << 20,
+    )
+
+
+def set_compile_mode(jit_compile: bool = False) -> None:
+    """Operators are the same here in either mode."""
+
+
+def empty_cache() -> None:
+    """There is no caching allocator, so all that can be released is garbage."""
+    gc.collect(0)
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    memory = state.device().memory
+    return memory.capacity - memory.in_use, memory.capacity
+
+
+def memory_allocated(device: Any = None) -> int:
+    return state.device().memory.in_use
+
+
+def max_memory_allocated(device: Any = None) -> int:
+    return state.device().memory.peak
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    state.device().memory.reset_peak()
+
+
+def manual_seed(seed: int) -> None:
+    """The device draws from the CPU's generator."""
+    torch.default_generator.manual_seed(seed)
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    return torch.get_rng_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+    torch.set_rng_state(new_state)
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+reset_max_memory_allocated, manual_seed_all = reset_peak_memory_stats, manual_seed
