@@ -1,4 +1,9 @@
 import contextlib
+import os
+
+# Tests run in parallel, where BLAS and OpenMP threads would mostly spin and wait for each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax.monitoring
 import pytest
