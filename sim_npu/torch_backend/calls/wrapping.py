@@ -1,0 +1,103 @@
+"""What the real ATB wrappers do round an operation: string enums, contiguity, error wording."""
+
+import contextlib
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from sim_npu.errors import Finding, LaunchError, Phase, Status
+from sim_npu.torch_backend import memory, state
+from sim_npu.torch_backend.bridge import format_of
+
+__all__ = [
+    "choice",
+    "contiguous_output",
+    "destination",
+    "fresh_like",
+    "on_host",
+    "reported_as",
+    "warn",
+]
+
+
+def _refusal(message: str, phase: Phase, rule: str) -> LaunchError:
+    return LaunchError(message, Status.ERROR_INVALID_PARAM, phase, rule)
+
+
+def warn(rule: str, message: str) -> None:
+    state.device().sanitizer.report([Finding(rule, "warning", message)])
+
+
+def choice(call: str, a: SimpleNamespace, name: str, /, **values: int) -> int:
+    """The number behind a string argument. `None` selects the first of `values`."""
+    given = getattr(a, name)
+    if given is None:
+        return next(iter(values.values()))
+    if given not in values:
+        message = f"{call} {name}: expected one of {', '.join(values)}, got {given!r}."
+        raise _refusal(message, "create", "wrapper.enum")
+    return values[given]
+
+
+def on_host(call: str, a: SimpleNamespace, name: str) -> Any:
+    """Lengths that setup reads, and that therefore cannot be on the device."""
+    lengths = getattr(a, name)
+    if memory.on_npu(lengths):
+        message = (
+            f"{call} {name}: expected lengths on the host, got a tensor on {lengths.device}. "
+            f"Keep them on the CPU, or pass {name}.cpu()."
+        )
+        raise _refusal(message, "setup", "wrapper.host-lengths")
+    return lengths
+
+
+def fresh_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Uninitialised, contiguous memory with the tensor's dtype, shape and format tag."""
+    fresh = torch.empty(tensor.shape, dtype=tensor.dtype, device="npu")
+    memory.allocation(fresh).format = format_of(tensor)
+    return fresh
+
+
+def _strided(tensor: Any) -> str | None:
+    if not memory.on_npu(tensor) or tensor.is_contiguous():
+        return None
+    return f"shape {list(tensor.shape)} with strides {list(tensor.stride())}"
+
+
+def destination(call: str, name: str, output: Any) -> Any:
+    """Where an `atb.npu_*` call writes `output`: to a temporary, if that is strided."""
+    if not (layout := _strided(output)):
+        return output
+    warn(
+        "wrapper.lost-output",
+        f"{call} {name}: has {layout}, so the result goes to a contiguous temporary and is lost. "
+        "Pass a contiguous tensor, and copy from it afterwards.",
+    )
+    return fresh_like(output)
+
+
+def contiguous_output(call: str, a: SimpleNamespace, name: str) -> torch.Tensor:
+    """An output of an `_npu_*` call, which refuses a strided one."""
+    output = getattr(a, name)
+    if layout := _strided(output):
+        message = (
+            f"{call} {name}: expected a contiguous output, got {layout}. "
+            "Allocate it on its own, not as a slice of a wider tensor."
+        )
+        raise _refusal(message, "setup", "wrapper.contiguous-output")
+    return output
+
+
+@contextlib.contextmanager
+def reported_as(operator: str) -> Iterator[None]:
+    """Starts a refusal with the few words that the real call gives, and goes on with the reason."""
+    try:
+        yield
+    except LaunchError as error:
+        if error.phase == "runtime":
+            raise
+        step = "execute" if error.phase == "execute" else "setup"
+        message = f"{operator}Operation {step} failed! {error.message}"
+        raise LaunchError(message, error.status, error.phase, error.rule) from None
