@@ -36,7 +36,8 @@ def define(
         parsed = [torch._C.parse_schema(schema) for schema in schemas]
         blank = {argument.name: None for schema in parsed for argument in schema.arguments}
         for text, schema in zip(schemas, parsed, strict=True):
-            name = LIBRARIES[namespace].define(text)
+            LIBRARIES[namespace].define(text)
+            name = text.partition("(")[0]  # With its overload, which `define` leaves off.
             kernel = _kernel(function, schema, blank, updatable)
             LIBRARIES[namespace].impl(name, kernel, "CompositeExplicitAutograd")
             DEFINED[namespace].add(schema.name)

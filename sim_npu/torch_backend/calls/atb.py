@@ -1,4 +1,4 @@
-"""The wrappers of ATB's operations, in `torch.ops.atb`. Argument names are part of the interface."""
+"""The wrappers of ATB's operations, in `torch.ops.atb`. Callers rely on the argument names."""
 
 from collections.abc import Iterator
 from types import SimpleNamespace
