@@ -4,7 +4,8 @@ A sub-command is a row of `COMMANDS` and a module, imported only when it is chos
 
 - a docstring, which is its help: a usage line, what it does, and an example;
 - `define_flags(values)`, which adds its flags to its own `FlagValues`;
-- `main(arguments)`, which turns the flags into one frozen config and returns a `Result`.
+- `main(arguments)`, which turns the flags into one frozen config and returns a `Result`;
+- optionally `FLAGS_FIRST = True`, if the words after its first operand are not its own.
 
 `--help`, `--json`, `--debug`, `--flagfile`, printing and exit statuses are handled here. A
 sub-command imports JAX inside its `main`, so that its help stays quick.
@@ -13,7 +14,8 @@ sub-command imports JAX inside its `main`, so that its help stays quick.
 import importlib
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from absl import app, flags, logging
@@ -37,6 +39,7 @@ COMMANDS = (
     Command("explain", "sim_npu.cli.explain", "Describe an operator, a rule or a finding."),
     Command("replay", "sim_npu.cli.replay", "Rerun a dump and find the first divergence."),
     Command("inspect", "sim_npu.cli.inspection", "Show what a dump or a tensor file holds."),
+    Command("exec", "sim_npu.cli.script", "Run a script with the torch_npu stand-in installed."),
     Command("bench", "sim_npu.cli.bench", "Time this machine against its own limits."),
 )
 
@@ -73,7 +76,9 @@ def _dispatch(argv: Sequence[str]) -> int:
     flags.DEFINE_bool("debug", False, "Show the traceback of a failure.", flag_values=values)
     flags.DEFINE_bool("help", False, "Show this help.", flag_values=values, short_name="h")
     try:
-        result = _run(argv, values)
+        command = _parse(argv, values)
+        argv = ()  # What is left of it may be a script's flags.
+        result = command()
         emit(result, as_json=values.json)
     except BrokenPipeError:
         raise
@@ -81,10 +86,10 @@ def _dispatch(argv: Sequence[str]) -> int:
         # Parsing may have stopped before it reached these flags.
         as_json = values.json or not {"--json", "--json=true"}.isdisjoint(argv)
         return failures.report(error, as_json=as_json, debug=values.debug or "--debug" in argv)
-    return 0 if result.ok else failures.FAILED
+    return result.status if result.ok else failures.FAILED
 
 
-def _run(argv: Sequence[str], values: flags.FlagValues) -> Result:
+def _parse(argv: Sequence[str], values: flags.FlagValues) -> Callable[[], Result]:
     words = list(argv)
     while words and words[0] == "--json":
         values.json = bool(words.pop(0))
@@ -94,18 +99,19 @@ def _run(argv: Sequence[str], values: flags.FlagValues) -> Result:
     if name in ("--help", "-h", "--version"):
         values.json = values.json or "--json" in rest
         if name == "--version":
-            return Result.text(f"sim-npu {__version__}", {"version": __version__})
-        return Result.text(_overview(), {"commands": {c.name: c.summary for c in COMMANDS}})
+            return partial(Result.text, f"sim-npu {__version__}", {"version": __version__})
+        summaries = {command.name: command.summary for command in COMMANDS}
+        return partial(Result.text, _overview(), {"commands": summaries})
     commands = {command.name: command for command in COMMANDS}
     if name not in commands:
         raise app.UsageError(f"Expected a command ({', '.join(commands)}) first, got {name!r}.")
     module = importlib.import_module(commands[name].module)
     module.define_flags(values)
-    parsed = arguments.parse(values, rest)
+    parsed = arguments.parse(values, rest, flags_first=getattr(module, "FLAGS_FIRST", False))
     if values.help:
         text = f"{inspect.getdoc(module)}\n\n{arguments.describe(values)}"
-        return Result.text(text, {"help": text})
-    return module.main(parsed)
+        return partial(Result.text, text, {"help": text})
+    return partial(module.main, parsed)
 
 
 def _overview() -> str:

@@ -57,17 +57,21 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.flags"))}
 
 
-def parse(values: flags.FlagValues, argv: Sequence[str]) -> Arguments:
-    """Parses `argv` into `values`. If they define `--preset`, it names a shipped flag file."""
+def parse(values: flags.FlagValues, argv: Sequence[str], *, flags_first: bool = False) -> Arguments:
+    """Parses `argv` into `values`. If they define `--preset`, it names a shipped flag file.
+
+    With `flags_first`, every word after the first operand is an operand too.
+    """
     values.mark_as_parsed()
-    parser = _Parser(values)
+    parser = _Parser(values, flags_first)
     parser.read((("", word) for word in argv), ())
     return Arguments(values, tuple(parser.operands), tuple(parser.settings))
 
 
 class _Parser:
-    def __init__(self, values: flags.FlagValues) -> None:
+    def __init__(self, values: flags.FlagValues, flags_first: bool) -> None:
         self.values = values
+        self.flags_first = flags_first
         self.operands: list[str] = []
         self.settings: list[Setting] = []
 
@@ -82,6 +86,8 @@ class _Parser:
                 self.operands += (operand for _, operand in words)
             elif not is_flag:
                 self.operands.append(word)
+                if self.flags_first:
+                    self.operands += (operand for _, operand in words)
             else:
                 try:
                     self._flag(word, words, files)

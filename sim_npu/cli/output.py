@@ -65,6 +65,8 @@ class Result:
     show: Callable[[Console], None]
     ok: bool = True
     """If not, the exit status is 1."""
+    status: int = 0
+    """Another program's exit status, to pass on."""
 
     @classmethod
     def text(cls, text: str, json: Any) -> Self:

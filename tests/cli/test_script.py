@@ -1,0 +1,83 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+
+FINDS = """
+import sim_npu
+
+sanitizer = sim_npu.torch_backend.install().sanitizer
+sanitizer.report([sim_npu.Finding("some.rule", "warning", "Some mistake.")])
+"""
+
+
+@pytest.fixture
+def execute(cli):
+    def call(source, *flags, args=()):
+        Path("script.py").write_text(source)
+        return cli("exec", *flags, "script.py", *args)
+
+    return call
+
+
+def test_the_script_has_its_own_arguments_neighbours_and_status(execute):
+    Path("neighbour_of_script.py").write_text("STATUS = 7")
+    source = """
+import sys, torch, torch_npu, neighbour_of_script
+print(__name__, sys.argv[1:], torch.ones(1).npu().device, torch.npu.get_device_name())
+sys.exit(neighbour_of_script.STATUS)
+"""
+    args = ["--help", "--json", "--", "--chip=x"]
+    outcome = execute(source, "--chip", "Ascend910B4", args=args)
+    assert outcome == (7, f"__main__ {args} npu:0 Ascend910B4\n", "sim-npu: no findings\n")
+
+
+def test_npu_smi_lists_the_device_for_the_run_only(execute):
+    path = os.environ["PATH"]
+    source = """
+import shutil, subprocess
+print(shutil.which("npu-smi"), subprocess.check_output(["npu-smi", "info"], text=True))
+assert subprocess.run(["npu-smi", "set"], capture_output=True).returncode == 1
+"""
+    outcome = execute(source)
+    assert (outcome.status, os.environ["PATH"]) == (0, path)
+    assert "910B2" in outcome.out
+    assert not Path(outcome.out.split()[0]).parent.exists()
+
+
+def test_a_traceback_starts_in_the_script_and_findings_follow(execute):
+    outcome = execute(FINDS + "raise ValueError('mine')")
+    first, second, *_, last = outcome.err.splitlines()
+    assert (outcome.status, first) == (1, "Traceback (most recent call last):")
+    assert 'script.py", line 6' in second
+    assert last == "  Some mistake. [warning: some.rule]"
+
+
+def test_json_stays_alone_and_the_trace_survives_a_failure(execute):
+    source = "import os; print('chatter'); os.chdir('..')" + FINDS
+    trace = Path("trace.json").absolute()
+    outcome = execute(source, "--json", "--sanitize=strict", "--trace=trace.json")
+    assert (outcome.status, outcome.json["error"]["type"]) == (1, "SanitizerError")
+    assert [finding["rule"] for finding in outcome.json["findings"]] == ["some.rule"]
+    assert "chatter" in outcome.err
+    assert "some.rule" in [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
+
+
+def test_replacing_the_stand_in_fails_the_run(execute):
+    try:
+        outcome = execute("import sys; sys.modules['torch_npu'] = 'a mock'")
+    finally:
+        del sys.modules["torch_npu"]
+    assert outcome.status == 1
+    assert "torch_npu was replaced by 'a mock'" in outcome.err
+
+
+def test_bad_usage_runs_nothing(cli, execute):
+    assert cli("exec").status == 2
+    assert cli("exec", "missing.py", "--json")[:2] == (2, "")
+    assert execute("print('ran')", "--trace=script.py")[:2] == (2, "")
+    assert execute("print('ran')", "--chip=none")[:2] == (2, "")
