@@ -6,24 +6,43 @@ from sim_npu.ops.base import Operator
 from sim_npu.ops.concat_d import ConcatD
 from sim_npu.ops.fa_update import FaUpdate
 from sim_npu.ops.mla import MultiLatentAttention
+from sim_npu.ops.pa_kv_cache import GatherPaKvCache, ScatterPaKvCache
 from sim_npu.ops.paged_cache_load import PagedCacheLoad
 from sim_npu.ops.preprocess import MlaPreprocess
 from sim_npu.ops.registry import from_json, operators
 from sim_npu.ops.reshape_and_cache import ReshapeAndCache
 from sim_npu.ops.ring import RingMLA
+from sim_npu.ops.scatter_nd_update import ScatterNdUpdate
+from sim_npu.ops.toolkit import (
+    AclRmsNorm,
+    AddRmsNorm,
+    DynamicQuant,
+    InterleaveRope,
+    KvRmsNormRopeCache,
+    TransposeBatchMatMul,
+)
 from sim_npu.ops.transdata import Transdata
 
 __all__ = [
+    "AclRmsNorm",
+    "AddRmsNorm",
     "AttentionUpdate",
     "ConcatD",
+    "DynamicQuant",
     "FaUpdate",
+    "GatherPaKvCache",
+    "InterleaveRope",
+    "KvRmsNormRopeCache",
     "MlaPreprocess",
     "MultiLatentAttention",
     "Operator",
     "PagedCacheLoad",
     "ReshapeAndCache",
     "RingMLA",
+    "ScatterNdUpdate",
+    "ScatterPaKvCache",
     "Transdata",
+    "TransposeBatchMatMul",
     "from_json",
     "masks",
     "operators",

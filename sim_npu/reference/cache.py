@@ -10,7 +10,7 @@ import numpy as np
 
 from ._layout import from_nz, lanes, to_nz
 
-__all__ = ["paged_cache_load", "reshape_and_cache", "transdata"]
+__all__ = ["paged_cache_load", "reshape_and_cache", "scatter_nd_update", "transdata"]
 
 
 def paged_cache_load(
@@ -84,6 +84,15 @@ def reshape_and_cache(
             target = _slot(outputs[-1], slot, nz)
             target[...] = row.reshape(target.shape)
     return outputs
+
+
+def scatter_nd_update(var: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+    """A copy of `var` in which the slice that each row of `indices` [..., a] names is replaced."""
+    result = var.copy()
+    for row in np.ndindex(indices.shape[:-1]):
+        extents = zip(indices[row].tolist(), var.shape, strict=False)
+        result[tuple(_within("an index", index, size) for index, size in extents)] = updates[row]
+    return result
 
 
 def transdata(x: np.ndarray, *, out_crops: Sequence[int] | None = None) -> np.ndarray:

@@ -15,6 +15,8 @@ from sim_npu.ops.poison import POISONED_INDEX, check_indices, more
 from sim_npu.tensor.buffer import POISON
 
 _WIDEST_NZ_TABLE = 10223
+_HUGE = 1 << 40
+"""Beyond any tensor, and small enough that sums of int64 indices cut to it cannot wrap."""
 
 NEGATIVE = Check(
     "cache-load.negative",
@@ -46,10 +48,20 @@ OUTPUT_RANK = Check(
     "An output has another rank than its input. It is filled as if it had that input's shape.",
     "Pass key and value themselves as the outputs.",
 )
-CHECKS = (
-    *(NEGATIVE, ROW_OVERRUN, TABLE_WIDTH, BLOCK_ID, POISONED_INDEX, WRONG_LAYOUT),
-    *(START_REMAINDER, WIDE_TABLE, OUTPUT_RANK),
+SEQUENCE_CHECKS = (
+    *(NEGATIVE, ROW_OVERRUN, TABLE_WIDTH, BLOCK_ID),
+    *(POISONED_INDEX, WRONG_LAYOUT, START_REMAINDER),
 )
+CHECKS = (*SEQUENCE_CHECKS, WIDE_TABLE, OUTPUT_RANK)
+
+
+def _lengths(call: Call) -> str:
+    """GatherPaKvCache has the same inputs in the same order, but two have other names."""
+    return call.signature.inputs[3].name
+
+
+def _starts(call: Call) -> str:
+    return call.signature.inputs[6].name
 
 
 @dataclass(frozen=True)
@@ -64,12 +76,17 @@ class Sequences:
 
     @classmethod
     def read(cls, p: LoadParams, call: Call) -> Self:
-        totals = call.array("contextLens").astype(np.int64)
+        totals = call.array(_lengths(call)).astype(np.int64).clip(-_HUGE, _HUGE)
         if not p.is_seq_lens_cumsum_mode:
             totals = np.concatenate([[0], np.cumsum(totals)])
         lengths = np.diff(totals)
-        starts = call.array("seqStarts") if p.has_seq_starts else np.zeros_like(lengths)
-        return cls(call.array("blockTables"), lengths, totals[:-1], starts.astype(np.int64))
+        starts = call.array(_starts(call)) if p.has_seq_starts else np.zeros_like(lengths)
+        return cls(
+            call.array("blockTables"),
+            lengths,
+            totals[:-1],
+            starts.astype(np.int64).clip(-_HUGE, _HUGE),
+        )
 
     def pages(self, block_size: int) -> np.ndarray:
         """The table, with each row shifted so that it begins at its sequence's start."""
@@ -86,7 +103,11 @@ def sanitize(p: LoadParams, call: Call) -> Iterator[Hazard]:
             yield OUTPUT_RANK.found(call, f"{call.label(f'{side}Out')}: {problem}")
     if p.nz and (width := call.dim("blockTables", 1)) > _WIDEST_NZ_TABLE:
         yield WIDE_TABLE.found(call, f"{call.label('blockTables')}: is {width} wide")
-    yield from check_indices(call, "contextLens")
+    yield from check_sequences(p, call)
+
+
+def check_sequences(p: LoadParams, call: Call) -> Iterator[Hazard]:
+    yield from check_indices(call, _lengths(call))
     sequences = Sequences.read(p, call)
     caches = [Cache.of(call, f"{side}Cache", nz=p.nz) for side in SIDES]
     sound = sequences.lengths.copy()
@@ -112,7 +133,7 @@ def _check_rows(call: Call, sequences: Sequences) -> Iterator[Hazard]:
     if (wrong := np.flatnonzero((lengths < 0) | (first_rows < 0))).size:
         b = wrong[0]
         problem = f"sequence {b} has length {lengths[b]}, from output row {first_rows[b]}"
-        yield NEGATIVE.found(call, f"{call.label('contextLens')}: {problem}")
+        yield NEGATIVE.found(call, f"{call.label(_lengths(call))}: {problem}")
     rows, ends = call.dim("key", 0), first_rows + lengths
     if (wrong := np.flatnonzero((ends > rows) & (lengths > 0))).size:
         problem = f"has {rows} rows, but sequence {wrong[0]} needs {ends[wrong[0]]}"
@@ -120,10 +141,10 @@ def _check_rows(call: Call, sequences: Sequences) -> Iterator[Hazard]:
 
 
 def _check_starts(call: Call, starts: np.ndarray, used: np.ndarray, size: int) -> Iterator[Hazard]:
-    for hazard in check_indices(call, "seqStarts", used[:, None]):
+    for hazard in check_indices(call, _starts(call), used[:, None]):
         used[list(hazard.spoils or ())] = False
         yield hazard
-    label = call.label("seqStarts")
+    label = call.label(_starts(call))
     if (wrong := np.flatnonzero(used & (starts < 0))).size:
         problem = f"sequence {wrong[0]} starts at {starts[wrong[0]]}{more(wrong.size)}"
         yield NEGATIVE.found(call, f"{label}: {problem}", wrong)

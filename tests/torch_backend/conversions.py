@@ -1,0 +1,25 @@
+"""Sample inputs as torch tensors, and torch results against the float64 references."""
+
+import sim_npu as npu
+from sim_npu import testing
+
+
+def upload(params, **sizes):
+    """Valid float16 arrays, and torch tensors that are placed and tagged as their slots want."""
+    import torch
+    import torch_npu
+
+    arrays, tensors = testing.make_inputs(params, dtype="float16", **sizes), {}
+    for name, array in arrays.items():
+        slot, tensor = params.signature().slots[name], torch.from_numpy(array.copy())
+        tensors[name] = tensor if slot.host else tensor.npu()
+        if slot.format is npu.tensor.Format.FRACTAL_NZ:
+            tensors[name] = torch_npu.npu_format_cast(tensors[name], 29)
+    return arrays, tensors
+
+
+def agree(params, arrays, *results):
+    outputs = [result.cpu().numpy() for result in results]
+    expected = testing.reference(params, arrays)
+    for comparison in testing.compare_outputs(params, arrays, outputs, expected):
+        assert comparison.passed, comparison

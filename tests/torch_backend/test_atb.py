@@ -1,0 +1,139 @@
+"""The ATB wrappers, called as back ends call them, against the operators' float64 references."""
+
+import numpy as np
+import pytest
+
+from sim_npu import ops
+from tests.helpers import SCALE, found, mla, refused
+from tests.torch_backend.conversions import agree, upload
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture
+def torch_npu(device):
+    import torch_npu
+
+    return torch_npu
+
+
+@pytest.fixture
+def atb(torch_npu):
+    return torch_npu.atb
+
+
+def decode(**params):
+    arrays, t = upload(mla(**params), lengths=[130, 5])
+    return arrays, t, [*list(t.values())[:6], 16, SCALE, 1]
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor])
+def test_decode_takes_lengths_in_any_host_form(atb, kind):
+    arrays, _, args = decode()
+    args[5] = kind([130, 5])
+    agree(mla(), arrays, atb.npu_multi_head_latent_attention(*args))
+
+
+def test_decode_overloads(atb):
+    arrays, t, args = decode(calc_type="ring")
+    call, ring = atb.npu_multi_head_latent_attention, {"calc_type": "calc_type_ring"}
+    agree(mla(calc_type="ring"), arrays, *call(*args, return_lse=True, **ring))
+    workspace = atb._npu_multi_head_latent_attention_get_workspace(*args, True, **ring)
+    assert workspace.dtype == torch.uint8 and workspace.numel()
+    output, lse = torch.empty_like(t["query"]), t["query"].new_empty(2, 16, 1)
+    call(*args, True, **ring, workspace=workspace, output=output, lse=lse)
+    agree(mla(calc_type="ring"), arrays, output, lse)
+    assert call(*args, output=output.zero_(), mask=lse, qseqlen=[9]) is output
+    agree(mla(), arrays, output)
+    assert call(*args, True)[1] is None
+
+
+def test_speculative_int8_decode(atb):
+    mode = {"calc_type": "spec", "cache_mode": "int8_nzcache"}
+    arrays, t, args = decode(**mode)
+    out = atb.npu_multi_head_latent_attention(
+        *args,
+        qseqlen=t["qSeqlen"],
+        qk_descale=t["qkDescale"],
+        pv_descale=t["pvDescale"],
+        calc_type="calc_type_spec",
+        cache_mode="int8_nzcache",
+    )
+    agree(mla(**mode), arrays, out)
+
+
+def test_decode_mistakes(atb, device):
+    _, t, args = decode()
+    call = atb.npu_multi_head_latent_attention
+    with refused("PARAM", "create", "wrapper.enum", match="calc_type_spec"):
+        call(*args, calc_type="calc_type_prefill")
+    with refused("PARAM", "setup", "wrapper.host-lengths", match=r"context_lens\.cpu\(\)"):
+        call(*args[:5], args[5].npu(), *args[6:])
+    wide = t["query"].new_zeros(2, 16, 576)
+    with found("wrapper.lost-output", "warning"):
+        call(*args, output=wide[..., :512])
+    device.sanitizer.mode = "raise"
+    call(*args, output=wide[..., :512])
+    assert not wide.any()
+
+
+def test_ring(atb):
+    shared = {"head_num": 2, "kv_head_num": 2, "qk_scale": SCALE}
+    first = ops.RingMLA(**shared, calc_type="first_ring")
+    arrays, t = upload(first, lengths=[20, 5])
+    agree(first, arrays, *atb.npu_ring_mla(*t.values(), **shared, mask_type="mask_type_triu"))
+
+    later = ops.RingMLA(**shared, mask_type="no_mask")
+    arrays, t = upload(later, lengths=[20, 5])
+    *args, out, lse = t.values()
+    merge = {"pre_out": out, "prev_lse": lse, "output": out, "softmax_lse": lse}
+    with found("wrapper.ignored-result", "warning", match="calc_type_default"):
+        atb.npu_ring_mla(*args, **shared, **merge)
+    with refused("PARAM", "setup", "wrapper.host-lengths", match=r"seqlen\.cpu\(\)"):
+        atb.npu_ring_mla(*args[:6], args[6].npu(), **shared)
+    atb.npu_ring_mla(*args, **shared, **merge, calc_type="calc_type_default")
+    agree(later, arrays, out, lse)
+
+
+@pytest.mark.parametrize("mode", ops.PagedCacheLoad.modes)
+def test_paged_cache_load(atb, mode):
+    params = ops.PagedCacheLoad(**ops.PagedCacheLoad.modes[mode])
+    arrays, t = upload(params)
+    args = list(t.values())[:4]
+    options = {
+        "seq_starts": t["seqStarts"] if params.has_seq_starts else None,
+        "cumsum": params.is_seq_lens_cumsum_mode,
+    }
+    agree(params, arrays, *atb.npu_paged_cache_load(*args, **options))
+    atb.npu_paged_cache_load(*args, **options, key=t["key"], value=t["value"])
+    agree(params, arrays, t["key"], t["value"])
+
+
+@pytest.mark.parametrize("mode", ["plain", "key-only", "nz"])
+def test_reshape_and_cache(torch_npu, mode):
+    params = ops.ReshapeAndCache(**ops.ReshapeAndCache.modes[mode])
+    arrays, t = upload(params)
+    call = getattr(torch_npu, "_npu_reshape_and_cache" + "_siso" * (mode == "key-only"))
+    assert call(*t.values()) is None
+    agree(params, arrays, *(t[f"{source}Cache"] for source in params.sources))
+    with refused("INI_MATCH", "setup", match="^ReshapeAndCacheOperation setup failed! .*int32"):
+        call(*(t | {"slots": t["slots"].long()}).values())
+    with refused("PARAM", "setup", "wrapper.contiguous-output"):
+        call(*(t | {"keyCache": t["keyCache"][..., :8]}).values())
+
+
+def test_preprocess(atb):
+    params = ops.MlaPreprocess(cache_mode="krope_ctkv")
+    arrays, t = upload(params, tokens=2, heads=1, hidden=2048)
+    names = {"deScale0": "descale0", "deScale1": "descale1"}
+    snake = {
+        names.get(slot) or "".join(f"_{c.lower()}" if c.isupper() else c for c in slot): tensor
+        for slot, tensor in t.items()
+    }
+    snake["quant_mode"] = "per_tensor_quant_asymm"
+    q, fresh, q_rope, _ = atb.npu_mla_preprocess(**snake)
+    assert (~fresh.isnan().any(-1)).sum() == (t["slotmapping"] >= 0).sum()
+    outputs = {"q_out0": q.zero_(), "kv_cache_out0": t["kvCache"]}
+    outputs |= {"q_out1": q_rope.zero_(), "kv_cache_out1": t["kvCacheRope"]}
+    atb.npu_mla_preprocess(**snake, **outputs)
+    agree(params, arrays, *outputs.values())
