@@ -48,7 +48,7 @@ def check_decode(
                 )
     expect("block_table", table, jnp.integer, (batch, "M"))
     expect("lengths", lengths, jnp.integer, (batch,), tuple(tokens))
-    expect("scale", scale, jnp.number, ())
+    expect("scale", scale, jnp.number, (), (*tokens, heads))
     if bias is not None:
         expect("bias", bias, jnp.floating, (*tokens, "W"))
     if bias_start is not None:

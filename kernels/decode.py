@@ -13,7 +13,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from .bits import Bits, Operand, as_bits, in_place, narrow, rearrange, widen
-from .checks import check_decode
+from .checks import check_decode, expect
 from .pages import Layout, page_size, read_pages
 from .shares import in_shares
 from .softmax import OnlineSoftmax, matmul
@@ -59,6 +59,8 @@ def mla_decode(
     bias: Operand | None = None,
     bias_start: Indices | None = None,
     quant: Int8 | None = None,
+    first_key: Indices | None = None,
+    values: Operand | None = None,
 ) -> Any:
     """Attends new tokens to cached latents, which are both keys and values.
 
@@ -75,13 +77,15 @@ def mla_decode(
         kv_rope: the rotary keys, page for page.
         block_table: int32 [B, M], each sequence's pages in order. Unused entries may hold anything.
         lengths: int32 [B] or [B, G], how many keys each token sees, counted from the first.
-        scale: multiplies the scores.
+        scale: multiplies the scores. One number, or `q.shape[:-1]` for each token and head.
         return_lse: whether to return the log-sum-exp of the scores too.
         layout: "nd" for caches [N, S, 1, width], "nz" for [N, width / c, S, c].
         bias: [B, W] or [B, G, W], added for all heads to the scaled scores of W consecutive keys.
             It may hold -inf.
         bias_start: int32 [B], the first of those keys. The default is 0.
         quant: the descales and tile, if `q` and `kv` are int8.
+        first_key: int32 [B] or [B, G], like `q`. Keys before it are hidden, as in a sliding window.
+        values: a pool like `kv`, if the values are not the keys.
 
     Returns:
         The output, in the shape of `q` and the dtype of `q_rope`, and as `Bits` if that is. With
@@ -93,8 +97,9 @@ def mla_decode(
         ValueError: the shapes or dtypes do not fit together.
     """
     arrays = q, q_rope, in_place(kv), in_place(kv_rope), block_table
+    extras = bias, bias_start, quant, first_key, None if values is None else in_place(values)
     out, lse = in_shares(
-        lambda seen: _decode(*arrays, seen, scale, bias, bias_start, quant, layout=layout),
+        lambda seen: _decode(*arrays, seen, scale, *extras, layout=layout),
         lengths,
         rows=math.prod(q.shape[1:-1]),
     )
@@ -113,10 +118,17 @@ def _decode(
     bias: Operand | None,
     bias_start: jax.Array | None,
     quant: Int8 | None,
+    first_key: jax.Array | None,
+    values: Operand | None,
     *,
     layout: Layout,
 ) -> tuple[jax.Array | Bits, jax.Array]:
     check_decode(q, q_rope, kv, kv_rope, table, lengths, scale, bias, bias_start, quant, layout)
+    if first_key is not None:
+        expect("first_key", first_key, jnp.integer, q.shape[:-2])
+    if values is not None:
+        expect("values", values, jnp.floating if quant is None else jnp.int8, kv.shape)
+        values = as_bits(values)
     batch, *_, heads, width = q.shape
     tokens = math.prod(q.shape[1:-2])
     lengths = jnp.broadcast_to(lengths.reshape(batch, -1), (batch, tokens)).astype(jnp.int32)
@@ -132,8 +144,11 @@ def _decode(
     def sequence(b: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         window = None if biases is None else (rows(biases, b), starts[b])
         latent, rope = (rows(x, b) for x in queries)
+        factor = rows(as_bits(scale), b).ravel() if scale.shape else widen(scale)
+        first = None if first_key is None else first_key[b].reshape(tokens).astype(jnp.int32)
+        pools = kv, kv_rope, values
         out, lse = _attend(
-            latent, rope, kv, kv_rope, table[b], lengths[b], scale, window, quant, layout
+            latent, rope, pools, table[b], first, lengths[b], factor, window, quant, layout
         )
         return results[0].at[b].set(narrow(out, q_rope.dtype).array), results[1].at[b].set(lse)
 
@@ -152,22 +167,24 @@ def _decode(
 def _attend(
     q: jax.Array,
     q_rope: jax.Array,
-    kv: Operand,
-    kv_rope: Operand,
+    pools: tuple[Operand, Operand, Operand | None],
     pages: jax.Array,
+    first: jax.Array | None,
     lengths: jax.Array,
     scale: jax.Array,
     bias: tuple[jax.Array, jax.Array] | None,
     quant: Int8 | None,
     layout: Layout,
 ) -> tuple[jax.Array, jax.Array]:
-    """Attends one sequence: float32 queries [G * H, width], `pages` [M] and `lengths` [G]."""
+    """Attends one sequence: float32 queries [G * H, width], `pages` [M] and key bounds [G]."""
+    kv, kv_rope, values = pools
     tokens, heads, page = len(lengths), len(q) // len(lengths), page_size(kv, layout)
     length = lengths.max()
     page_count = (length - 1) // page + 1
     stray = (jnp.arange(len(pages)) < page_count) & ((pages < 0) | (pages >= kv.shape[0]))
     sound = (page_count <= len(pages)) & ~stray.any()
     length = jnp.where(sound, length, 0)
+    low = 0 if first is None else first.min(where=first < lengths, initial=length).clip(0)
     # Keys are the tall left side of the first product, so only the queries need repacking: twice
     # as fast at 16 heads. The barriers keep XLA from folding the transposes back into it.
     columns, rope_columns = lax.optimization_barrier((q.T, q_rope.T))
@@ -177,13 +194,14 @@ def _attend(
         keys = start + jnp.arange(size, dtype=jnp.int32)
         ids = jnp.take(pages, start // page + jnp.arange(size // page), mode="clip")
         # Unused latents are cleared because a weight of zero would keep a NaN.
-        latents = jnp.where((keys < length)[:, None], read_pages(kv, ids, layout), 0)
+        used = keys < length if first is None else (keys >= low) & (keys < length)
+        latents = jnp.where(used[:, None], read_pages(kv, ids, layout), 0)
         content, rotary = lax.optimization_barrier(
             (matmul(latents, columns), matmul(read_pages(kv_rope, ids, layout), rope_columns))
         )
         if quant is not None:
             content *= jnp.tile(widen(quant.qk_descale), tokens)
-        scores = (widen(scale) * (content + rotary)).T
+        scores = (scale * (content + rotary)).T
         if bias is not None:
             scores += jnp.repeat(_window(*bias, keys), heads, axis=0)
         # Only the last tiles need a mask. The branch also ends XLA's fusion here: fused with the
@@ -194,13 +212,17 @@ def _attend(
             lambda s: s,
             scores,
         )
+        if first is not None:
+            scores = jnp.where(keys >= jnp.repeat(first, heads)[:, None], scores, -jnp.inf)
+        if values is not None:
+            latents = jnp.where(used[:, None], read_pages(values, ids, layout), 0)
         return start + size, softmax.add(scores, latents, None if quant is None else quant.tile)
 
     def unfinished(leave: int, carry: tuple[jax.Array, OnlineSoftmax]) -> jax.Array:
         return length - carry[0] > leave
 
-    carry = jnp.int32(0), OnlineSoftmax.empty(*q.shape)
     unit = math.lcm(page, 1 if quant is None else quant.tile)
+    carry = jnp.int32(low // unit * unit), OnlineSoftmax.empty(*q.shape)
     for size, leave in _tile_plan(unit, capacity=len(pages) * page):
         carry = lax.while_loop(partial(unfinished, leave), partial(step, size), carry)
     out, lse = carry[1].result()

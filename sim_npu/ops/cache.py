@@ -111,12 +111,19 @@ class Cache:
         return Taint((self.marks(call, slots) & Mark.POISON) != 0, shadow.origin)
 
     def check_reads(
-        self, call: Call, table: np.ndarray, lengths: np.ndarray, *, attended: bool = True
+        self,
+        call: Call,
+        table: np.ndarray,
+        lengths: np.ndarray,
+        *,
+        attended: bool = True,
+        starts: np.ndarray | None = None,
     ) -> Iterator[Hazard]:
         """Finds sequences whose tokens are in the other layout or, if `attended`, never written.
 
         The table must be sound for these lengths. Whole pages are screened first, so that only a
-        sequence's last, partly written page is normally looked at slot by slot.
+        sequence's last, partly written page is normally looked at slot by slot. With `starts`,
+        a sequence's earlier positions, such as have left its window, do not count.
         """
         shadow, size = call.buffer(self.slot).shadow, self.block_size
         foreign = (Mark.ND | Mark.NZ) & ~self._mark if self._mark else Mark.WRITTEN
@@ -128,6 +135,8 @@ class Cache:
         flagged = (shadow.read(size * self.width * self.dtype.itemsize, pages) & suspect) != 0
         positions = column[flagged, None] * size + np.arange(size)
         used = positions < lengths[owner[flagged], None]
+        if starts is not None:
+            used &= positions >= starts[owner[flagged], None]
         slots = (pages[flagged, None] * size + np.arange(size))[used]
         owner, positions = np.broadcast_to(owner[flagged, None], used.shape)[used], positions[used]
         marks = self.marks(call, slots)

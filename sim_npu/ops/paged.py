@@ -5,7 +5,7 @@ Padding costs no attention work: a padded query sees no key, and the kernel's lo
 the pages in use.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,6 +88,7 @@ def attend_paged(
     visible: np.ndarray,
     *,
     biases: list[Bias] | None = None,
+    per_token: Mapping[str, np.ndarray] | None = None,
     **options: Any,
 ) -> tuple[Bits, Any]:
     """Paged attention for queries that are packed sequence by sequence.
@@ -95,6 +96,7 @@ def attend_paged(
     q, q_rope: `[tokens or more, H, width]`. table: `[B, any]`, checked wherever it is used.
     counts: `[B]` queries per sequence. visible: `[tokens]` keys that each query sees.
     biases: one per sequence. options: as `kernels.mla_decode` takes them.
+    per_token: those of its options that have a row for each query.
     Returns the output `[tokens, H, C]` and the float32 log-sum-exp `[tokens, H]`.
     """
     tokens, heads = len(visible), q.shape[1]
@@ -119,11 +121,11 @@ def attend_paged(
 
         tables = np.zeros((batch, bucket(pages, _TABLE_WIDTH)), np.int32)
         tables[: len(owners), :pages] = table[owners, :pages]
-        extra: dict[str, Any] = {}
+        extra: dict[str, Any] = {name: spread(x) for name, x in (per_token or {}).items()}
         if bias is not None:
             starts = np.zeros(batch, np.int32)
             starts[: len(owners)] = bias[0][owners]
-            extra = {"bias": spread(bias[1]), "bias_start": starts}
+            extra |= {"bias": spread(bias[1]), "bias_start": starts}
         plain, rope = (x if exact else Bits(spread(x.array), x.dtype) for x in (q, q_rope))
         seen = visible.astype(np.int32) if exact else spread(visible.astype(np.int32))
         out, lse = mla_decode(

@@ -1,0 +1,226 @@
+"""Fused infer attention: two versions of one operator, which differ in their keywords."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from sim_npu.errors import AclStatus, LaunchError, UnsupportedError
+from sim_npu.gate import Call, Stage
+from sim_npu.gate.gate import enforce
+from sim_npu.ops.fused import FusedInferAttentionScore
+from sim_npu.ops.fused.layouts import Layout
+from sim_npu.ops.fused.signature import rank_rules
+from sim_npu.ops.lists import INVALID, TILING
+from sim_npu.runtime import Operation
+from sim_npu.tensor import TensorDesc
+from sim_npu.torch_backend import bridge, state
+
+_WORKSPACE_ELEMENTS = 512
+"""Nothing here uses the workspace, so it is a token."""
+
+
+def _keywords(kind: str, names: str, default: Any = None) -> dict[str, tuple[str, Any]]:
+    return dict.fromkeys(names.split(), (kind, default))
+
+
+_tensors, _lists = partial(_keywords, "Tensor?"), partial(_keywords, "SymInt[]?")
+_ints = partial(_keywords, "int", default=0)
+_WINDOW = _ints("pre_tokens next_tokens", default=2**31 - 1)
+_LAYOUT = _keywords("str", "input_layout", "BSH")
+
+
+class _Version(NamedTuple):
+    name: str
+    keywords: Mapping[str, tuple[str, Any]]
+    """Each one's type and default, in the schema's order."""
+    renamed: Mapping[str, str]
+    """This version's keyword for each of `_PARAMS` and `_INPUTS` that it spells otherwise."""
+    infer_keywords: str
+
+    def schema(self, name: str, tensors: str, returns: str, only: str = "", tail: str = "") -> str:
+        spelled = (
+            f"{self.keywords[key][0]} {key}={self.keywords[key][1]!r}".replace("'", '"')
+            for key in only.split() or self.keywords
+        )
+        positional = "".join(f"Tensor {tensor}, " for tensor in tensors.split())
+        return f"{name}({positional}*, {', '.join(spelled)}{tail}) -> {returns}"
+
+    def pick(self, a: SimpleNamespace, names: list[str]) -> dict[str, Any]:
+        """Those of these arguments that the call has."""
+        spellings = {name: self.renamed.get(name, name) for name in names}
+        return {name: vars(a)[own] for name, own in spellings.items() if own in vars(a)}
+
+
+_V1 = _Version(
+    "npu_fused_infer_attention_score",
+    _tensors("pse_shift atten_mask")
+    | _lists("actual_seq_lengths actual_seq_lengths_kv")
+    | _tensors(
+        "dequant_scale1 quant_scale1 dequant_scale2 quant_scale2 quant_offset2 antiquant_scale "
+        "antiquant_offset key_antiquant_scale key_antiquant_offset value_antiquant_scale "
+        "value_antiquant_offset block_table query_padding_size kv_padding_size key_shared_prefix "
+        "value_shared_prefix"
+    )
+    | _lists("actual_shared_prefix_len")
+    | _tensors("query_rope key_rope key_rope_antiquant_scale")
+    | _ints("num_heads", default=1)
+    | _keywords("float", "scale", 1.0)
+    | _WINDOW
+    | _LAYOUT
+    | _ints(
+        "num_key_value_heads sparse_mode inner_precise block_size antiquant_mode "
+        "key_antiquant_mode value_antiquant_mode"
+    )
+    | _keywords("bool", "softmax_lse_flag", False),
+    {},
+    "input_layout quant_scale2 block_table num_heads num_key_value_heads softmax_lse_flag "
+    "query_rope",
+)
+_V2 = _Version(
+    "npu_fused_infer_attention_score_v2",
+    _tensors("query_rope key_rope pse_shift atten_mask")
+    | _lists("actual_seq_qlen actual_seq_kvlen")
+    | _tensors(
+        "block_table dequant_scale_query dequant_scale_key dequant_offset_key dequant_scale_value "
+        "dequant_offset_value dequant_scale_key_rope quant_scale_out quant_offset_out "
+        "quant_scale_p learnable_sink"
+    )
+    | _ints("num_query_heads", default=1)
+    | _ints("num_key_value_heads")
+    | _keywords("float", "softmax_scale", 1.0)
+    | _WINDOW
+    | _LAYOUT
+    | _ints("sparse_mode block_size query_quant_mode key_quant_mode value_quant_mode inner_precise")
+    | _keywords("bool", "return_softmax_lse", False)
+    | _keywords(
+        "int?",
+        "query_dtype key_dtype value_dtype query_rope_dtype key_rope_dtype key_shared_prefix_dtype "
+        "value_shared_prefix_dtype dequant_scale_query_dtype dequant_scale_key_dtype "
+        "dequant_scale_value_dtype dequant_scale_key_rope_dtype out_dtype",
+    ),
+    {
+        "actual_seq_lengths": "actual_seq_qlen",
+        "actual_seq_lengths_kv": "actual_seq_kvlen",
+        "num_heads": "num_query_heads",
+        "scale": "softmax_scale",
+        "softmax_lse_flag": "return_softmax_lse",
+    },
+    "query_dtype value_dtype input_layout quant_scale_out block_table num_query_heads "
+    "num_key_value_heads return_softmax_lse query_rope out_dtype",
+)
+
+_PARAMS = [field.name for field in fields(FusedInferAttentionScore)]
+_LENGTHS = ["actual_seq_lengths", "actual_seq_lengths_kv"]
+_INPUTS = [
+    *("query", "key", "value", "query_rope", "key_rope", "atten_mask", *_LENGTHS, "block_table"),
+    *("dequant_scale_query", "dequant_scale_key", "dequant_scale_value"),
+]
+
+
+def _refusal(version: _Version, rule: str, problem: str, status: AclStatus = TILING) -> LaunchError:
+    return LaunchError(f"{version.name} {problem}", status, "setup", f"fused-attention.{rule}")
+
+
+def _params(version: _Version, a: SimpleNamespace) -> FusedInferAttentionScore:
+    if a.input_layout not in Layout.__members__:
+        problem = f"expected one of {', '.join(Layout.__members__)}, got {a.input_layout!r}."
+        raise _refusal(version, "layout", f"input_layout: {problem}", INVALID)
+    if a.query.is_floating_point() and a.query.itemsize == 1:
+        raise UnsupportedError(f"{version.name}: the stand-in does not model {a.query.dtype}.")
+    for name in ("dequant_offset_key", "dequant_offset_value"):
+        if a.query.dtype == torch.int8 and vars(a).get(name) is not None:
+            problem = "expected no offset with int8, got one. Quantise symmetrically."
+            raise _refusal(version, "int8-offsets", f"{name}: {problem}")
+    modelled = {version.renamed.get(name, name) for name in _PARAMS + _INPUTS}
+    others = (name for name in version.keywords if name in vars(a) and name not in modelled)
+    bridge.unsupported(version.name, a, **{name: version.keywords[name][1] for name in others})
+    return FusedInferAttentionScore(**version.pick(a, _PARAMS))
+
+
+def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
+    """In slot order. Strides exist only on this side, so their rule is here."""
+    given = version.pick(a, _INPUTS)
+    for name in ("key", "value", "key_rope"):
+        if (tensor := given[name]) is not None and not tensor.is_contiguous():
+            raise _refusal(
+                version,
+                "contiguous-keys",
+                f"{name}: expected a contiguous tensor, got shape {list(tensor.shape)} with "
+                f"strides {list(tensor.stride())}. Call .contiguous() on it or, for a cache, "
+                "allocate latents and rotary keys as tensors of their own.",
+            )
+    for name in _LENGTHS:
+        values = given[name]
+        if isinstance(values, torch.Tensor):  # As the real call does, from the device too.
+            values = values.flatten().tolist()
+        values = [] if values is None else [int(value) for value in values]
+        if stray := [value for value in values if abs(value) > np.iinfo(np.int32).max]:
+            problem = f"expected lengths that fit int32, got {stray[0]}. Was it initialised?"
+            raise _refusal(version, "length-size", f"{version.renamed.get(name, name)}: {problem}")
+        given[name] = values or None
+    return [None if _absent(name, given) else given[name] for name in _INPUTS]
+
+
+def _absent(name: str, given: Mapping[str, Any]) -> bool:
+    """An optional tensor without elements counts as left out."""
+    value = given.get(name)
+    optional = name not in _INPUTS[:3]
+    return value is None or (optional and isinstance(value, torch.Tensor) and not value.numel())
+
+
+def _no_lse() -> torch.Tensor:
+    return torch.empty(0, dtype=torch.float32, device="npu")
+
+
+def _attend(version: _Version, a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
+    params, inputs = _params(version, a), _inputs(version, a)
+    if a.out is None:
+        out, *lse = bridge.launch(params, inputs, tagged=False)
+        return out, lse[0] if lse else _no_lse()
+    if len(a.out) != 2:
+        problem = f"out: expected two tensors, got {len(a.out)}. Pass out=[attention, lse]."
+        raise _refusal(version, "outputs", problem, INVALID)
+    bridge.launch(params, inputs, a.out[: 1 + params.softmax_lse_flag], tagged=False)
+    return a.out[0], a.out[1]
+
+
+def _max_workspace(version: _Version, a: SimpleNamespace) -> torch.Tensor:
+    """It serves any lengths, so only descriptors are checked."""
+    bridge.infer(_params(version, a), _inputs(version, a), tagged=False)
+    return torch.empty(_WORKSPACE_ELEMENTS, dtype=a.query.dtype, device="npu")
+
+
+def _infer_output(version: _Version, a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
+    params, device = _params(version, a), state.device()
+    descs = [
+        TensorDesc() if tensor is None else TensorDesc(bridge.dtype_of(tensor), tensor.shape)
+        for tensor in map(vars(a).get, _INPUTS)
+    ]
+    call = Call(Operation(params, device).signature, device.chip, descs)
+    enforce(rank_rules(params), call, "infer_shape", Stage.DESCRIPTORS)
+    out, *lse = (
+        torch.empty(desc.shape, dtype=bridge.torch_dtype(desc.dtype), device="npu")
+        for desc in params.infer(call)
+    )
+    return out, lse[0] if lse else _no_lse()
+
+
+def _define(version: _Version) -> None:
+    name, operands, pair = version.name, "query key value", "(Tensor, Tensor)"
+    plain = version.schema(name, operands, pair)
+    tail = ", Tensor? workspace=None, Tensor(a!)[] out"
+    out = version.schema(f"{name}.out", operands, pair, tail=tail)
+    bridge.define("npu", plain, out, updatable=True)(partial(_attend, version))
+    workspace = version.schema(f"_{name}_get_max_workspace", operands, "Tensor")
+    bridge.define("npu", workspace)(partial(_max_workspace, version))
+    infer = version.schema(f"_{name}_infer_output", "query value", pair, version.infer_keywords)
+    bridge.define("npu", infer)(partial(_infer_output, version))
+
+
+_define(_V1)
+_define(_V2)
