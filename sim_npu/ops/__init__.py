@@ -5,6 +5,7 @@ from sim_npu.ops.attention_update import AttentionUpdate
 from sim_npu.ops.base import Operator
 from sim_npu.ops.concat_d import ConcatD
 from sim_npu.ops.fa_update import FaUpdate
+from sim_npu.ops.fused import FusedInferAttentionScore
 from sim_npu.ops.mla import MultiLatentAttention
 from sim_npu.ops.pa_kv_cache import GatherPaKvCache, ScatterPaKvCache
 from sim_npu.ops.paged_cache_load import PagedCacheLoad
@@ -30,6 +31,7 @@ __all__ = [
     "ConcatD",
     "DynamicQuant",
     "FaUpdate",
+    "FusedInferAttentionScore",
     "GatherPaKvCache",
     "InterleaveRope",
     "KvRmsNormRopeCache",
