@@ -1,0 +1,101 @@
+"""Row-wise layer operators. Axis 0 counts rows; arithmetic is float32 and results round once."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from . import layers
+from .bits import Bits, Operand, narrow, widen
+
+__all__ = [
+    "add_rms_norm",
+    "dynamic_quant",
+    "head_product",
+    "interleave_rope",
+    "kv_rms_norm_rope",
+    "rms_norm",
+]
+
+
+def _norm(x: jax.Array, gamma: Operand, epsilon: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    rstd = 1 / jnp.sqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
+    return x * rstd * widen(gamma), rstd
+
+
+def _rotate(x: jax.Array, cos: Operand, sin: Operand) -> jax.Array:
+    """RoPE of neighbouring channels, which are left de-interleaved: even ones, then odd ones."""
+    return layers.rope(jnp.concatenate([x[..., ::2], x[..., 1::2]], -1), widen(cos), widen(sin))
+
+
+def _int8(x: jax.Array) -> jax.Array:
+    """Unlike `layers.quantise`, this rounds only once."""
+    return jnp.clip(jnp.round(x), -128, 127).astype(jnp.int8)
+
+
+def _per_row_int8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    scale = jnp.max(jnp.abs(x), axis=-1, keepdims=True) / 127
+    return _int8(x / jnp.where(scale == 0, 1, scale)), scale
+
+
+@jax.jit
+def rms_norm(x: Bits, gamma: Operand, epsilon: ArrayLike) -> tuple[Bits, jax.Array]:
+    """`x` [N, D] and `gamma` [D] give the result in `x`'s dtype, and float32 1 / rms [N, 1]."""
+    y, rstd = _norm(widen(x), gamma, epsilon)
+    return narrow(y, x.dtype), rstd
+
+
+@jax.jit
+def add_rms_norm(
+    x1: Bits, x2: Bits, gamma: Operand, epsilon: ArrayLike
+) -> tuple[Bits, jax.Array, Bits]:
+    """As `rms_norm`, of the unrounded sum, which is also returned."""
+    total = widen(x1) + widen(x2)
+    y, rstd = _norm(total, gamma, epsilon)
+    return narrow(y, x1.dtype), rstd, narrow(total, x1.dtype)
+
+
+@jax.jit
+def interleave_rope(x: Bits, cos: Operand, sin: Operand) -> tuple[Bits]:
+    """`x` [N, H, D], with `cos` and `sin` [N, 1, D]."""
+    return (narrow(_rotate(widen(x), cos, sin), x.dtype),)
+
+
+@jax.jit
+def dynamic_quant(x: Operand) -> tuple[jax.Array, jax.Array]:
+    """`x` [N, D] as int8, and each row's float32 step [N, 1]. A row of zeros has step 0."""
+    return _per_row_int8(widen(x))
+
+
+@jax.jit
+def head_product(x: Bits, weight: Operand) -> tuple[Bits]:
+    """`x` [N, H, K] times each head's own matrix in `weight` [H, K, M]."""
+    product = jnp.einsum("nhk,hkm->nhm", widen(x), widen(weight), precision="highest")
+    return (narrow(product, x.dtype),)
+
+
+@jax.jit
+def kv_rms_norm_rope(
+    kv: Bits,
+    cos: Bits,
+    sin: Bits,
+    v: Bits | None,
+    gamma: Bits,
+    scales: tuple[Operand | None, Operand | None],
+    epsilon: ArrayLike,
+) -> tuple[Operand, ...]:
+    """The key and latent rows as their caches hold them (int8 given a scale), then unquantised.
+
+    Without `v`, `kv` [N, C + R] is a latent to normalise and R channels to rotate. With it, all of
+    `kv` is normalised, its first R channels are then rotated, and `v` stands in for the latent.
+    """
+    x, width, rotary = widen(kv), gamma.shape[0], cos.shape[-1]
+    normed, _ = _norm(x[:, :width], gamma, epsilon)
+    if v is None:
+        rows = _rotate(x[:, width:], cos, sin), normed
+    else:
+        rows = normed.at[:, :rotary].set(_rotate(normed[:, :rotary], cos, sin)), widen(v)
+    stored = (
+        narrow(row, kv.dtype) if scale is None else _int8(row * widen(scale))
+        for row, scale in zip(rows, scales, strict=True)
+    )
+    return *stored, *(narrow(row, kv.dtype) for row in rows)

@@ -1,0 +1,16 @@
+"""The CANN toolkit's layer operators, which `torch_npu` calls. They refuse with ACL's statuses."""
+
+from sim_npu.ops.toolkit.batch_matmul import TransposeBatchMatMul
+from sim_npu.ops.toolkit.dynamic_quant import DynamicQuant
+from sim_npu.ops.toolkit.interleave_rope import InterleaveRope
+from sim_npu.ops.toolkit.kv_cache import KvRmsNormRopeCache
+from sim_npu.ops.toolkit.norms import AclRmsNorm, AddRmsNorm
+
+__all__ = [
+    "AclRmsNorm",
+    "AddRmsNorm",
+    "DynamicQuant",
+    "InterleaveRope",
+    "KvRmsNormRopeCache",
+    "TransposeBatchMatMul",
+]

@@ -1,0 +1,83 @@
+"""The layer operators behind `torch_npu`'s calls: norms, RoPE, quantisation and cache writes."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ._layout import lanes
+
+__all__ = [
+    "dynamic_quant",
+    "interleave_rope",
+    "kv_rms_norm_rope",
+    "rms_norm",
+    "store",
+    "transpose_batch_matmul",
+]
+
+
+def rms_norm(x: np.ndarray, gamma: np.ndarray, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
+    """The result and the reciprocal root mean square, over the trailing axes that `gamma` has."""
+    x = x.astype(float)
+    energy = np.square(x).sum(tuple(range(-gamma.ndim, 0)), keepdims=True)
+    rstd = (energy / gamma.size + epsilon) ** -0.5
+    return x * rstd * gamma.astype(float), rstd
+
+
+def interleave_rope(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
+    """Rotates neighbouring channels as complex numbers; real parts first, then imaginary ones."""
+    pairs = np.ascontiguousarray(x, float).view(complex)
+    first, second = np.split(cos.astype(float) + 1j * sin.astype(float), 2, axis=-1)
+    return np.concatenate([(pairs * first).real, (pairs * second).imag], axis=-1)
+
+
+def dynamic_quant(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row in steps of its largest magnitude over 127, and that step."""
+    x = x.astype(float)
+    peak = np.linalg.norm(x, np.inf, axis=-1)
+    return np.rint(127 * x / np.where(peak == 0, 1, peak)[..., None]), peak / 127
+
+
+def transpose_batch_matmul(
+    x: np.ndarray, weight: np.ndarray, perm: tuple[int, ...], split: int
+) -> np.ndarray:
+    heads = zip(x.transpose(perm).astype(float), weight.astype(float), strict=True)
+    products = [rows @ matrix for rows, matrix in heads]
+    if split == 1:
+        return np.stack(products, axis=1)
+    return np.stack(np.hsplit(np.hstack(products), split))
+
+
+def kv_rms_norm_rope(
+    inputs: Mapping[str, np.ndarray], epsilon: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows meant for the RoPE cache and for the latent cache, not yet quantised."""
+    kv, gamma, cos, sin = (inputs[name] for name in ("kv", "gamma", "cos", "sin"))
+    normed, _ = rms_norm(kv[..., : gamma.size], gamma, epsilon)
+    if "v" not in inputs:
+        return interleave_rope(kv[..., gamma.size :], cos, sin), normed
+    normed[..., :64] = interleave_rope(normed[..., :64], cos, sin)
+    return normed, inputs["v"].astype(float)
+
+
+def store(
+    cache: np.ndarray, rows: np.ndarray, index: np.ndarray, mode: str, scale: np.ndarray | None
+) -> np.ndarray:
+    """`cache` after `rows [b, 1, s, D]` are written one by one, in a mode such as `PA_BLK_NZ`."""
+    result, size, strip = cache.astype(float), cache.shape[1], lanes(cache)
+    if scale is not None:
+        rows = np.rint(rows * scale.astype(float)).clip(-128, 127)
+    index = index.reshape(len(rows), -1)
+    for request, _, token in np.ndindex(rows.shape[:3]):
+        values = rows[request, 0, token]
+        entry = index[request, token // size if "BLK" in mode else token]
+        page, row = entry // size, (token if "BLK" in mode else entry) % size
+        if entry == -1:
+            continue
+        if mode == "NORM":
+            result[request, 0, entry] = values
+        elif mode.endswith("NZ"):
+            result[page].reshape(-1, size, strip)[:, row] = values.reshape(-1, strip)
+        else:
+            result[page, row, 0] = values
+    return result
