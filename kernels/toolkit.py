@@ -1,7 +1,10 @@
 """Row-wise layer operators. Axis 0 counts rows; arithmetic is float32 and results round once."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from . import layers
@@ -13,6 +16,7 @@ __all__ = [
     "head_product",
     "interleave_rope",
     "kv_rms_norm_rope",
+    "mla_prolog",
     "rms_norm",
 ]
 
@@ -99,3 +103,50 @@ def kv_rms_norm_rope(
         for row, scale in zip(rows, scales, strict=True)
     )
     return *stored, *(narrow(row, kv.dtype) for row in rows)
+
+
+def _dequantised(x: jax.Array, row_scale: jax.Array, weight: Bits, scale: Bits) -> jax.Array:
+    """An exact int8 product, times the scales of its rows [N, 1] and its columns [1, M]."""
+    matrix = lax.bitcast_convert_type(weight.array, jnp.int8)
+    product = jnp.matmul(x, matrix, preferred_element_type=jnp.int32)
+    return product.astype(jnp.float32) * row_scale * widen(scale)
+
+
+@jax.jit
+def mla_prolog(
+    x: Bits,
+    x_scale: Bits,
+    cos: Bits,
+    sin: Bits,
+    weights: Mapping[str, Bits],
+    epsilons: tuple[ArrayLike, ArrayLike],
+) -> tuple[Operand, ...]:
+    """From int8 hidden states [N, K] to what int8 attention and its caches take.
+
+    `weights` are MlaPrologV2's inputs by slot name, and `epsilons` those of the query's norm and
+    the latent's. Returns the int8 query [N, H, C], its RoPE part [N, H, R], the int8 latent
+    [N, C], the key's RoPE part [N, R] and the query's scale [N, H, 1]. The query's RoPE part is
+    divided by the scales that attention multiplies the whole score by.
+    """
+    w, half = weights, cos.dtype
+    heads, nope, latent = w["weightUk"].shape
+    tokens, step = lax.bitcast_convert_type(x.array, jnp.int8), widen(x_scale)
+    cache_scale = widen(w["quantScaleCkv"])[0, 0]
+
+    down = _dequantised(tokens, step, w["weightDq"], w["dequantScaleWDq"])
+    down, _ = _norm(down, w["rmsnormGammaCq"], epsilons[0])
+    if "smoothScalesCq" in w:
+        down *= widen(w["smoothScalesCq"])
+    up = _dequantised(*_per_row_int8(down), w["weightUqQr"], w["dequantScaleWUqQr"])
+    up = up.reshape(len(up), heads, -1)
+    plain = layers.rounded(up[..., :nope], half)
+    absorbed = jnp.einsum("nhk,hkc->nhc", plain, widen(w["weightUk"]), precision="highest")
+    query, query_scale = _per_row_int8(layers.rounded(absorbed, half))
+    rotated = _rotate(up[..., nope:], widen(cos)[:, None], widen(sin)[:, None])
+    divisor = jnp.where(query_scale == 0, 1, query_scale)
+    query_rope = narrow(layers.rounded(rotated, half) * cache_scale / divisor, half)
+
+    kv = _dequantised(tokens, step, w["weightDkvKr"], w["dequantScaleWDkvKr"])
+    normed, _ = _norm(kv[:, :latent], w["rmsnormGammaCkv"], epsilons[1])
+    key_rope = narrow(_rotate(kv[:, latent:], cos, sin), half)
+    return query, query_rope, _int8(normed * cache_scale), key_rope, query_scale

@@ -20,6 +20,7 @@ from sim_npu.ops.toolkit import (
     DynamicQuant,
     InterleaveRope,
     KvRmsNormRopeCache,
+    MlaPrologV2,
     TransposeBatchMatMul,
 )
 from sim_npu.ops.transdata import Transdata
@@ -36,6 +37,7 @@ __all__ = [
     "InterleaveRope",
     "KvRmsNormRopeCache",
     "MlaPreprocess",
+    "MlaPrologV2",
     "MultiLatentAttention",
     "Operator",
     "PagedCacheLoad",

@@ -10,6 +10,7 @@ __all__ = [
     "dynamic_quant",
     "interleave_rope",
     "kv_rms_norm_rope",
+    "mla_prolog",
     "rms_norm",
     "store",
     "transpose_batch_matmul",
@@ -81,3 +82,38 @@ def store(
         else:
             result[page, row, 0] = values
     return result
+
+
+def mla_prolog(
+    inputs: Mapping[str, np.ndarray], mode: str, epsilon_cq: float, epsilon_ckv: float
+) -> list[np.ndarray]:
+    """The query, its RoPE part, both caches and the query's scale, from dequantised operands."""
+    *lead, hidden = inputs["tokenX"].shape
+    x = inputs["tokenX"].reshape(-1, hidden) * inputs["dequantScaleX"].astype(float)
+    cos, sin = (inputs[name].reshape(len(x), 1, -1) for name in ("ropeCos", "ropeSin"))
+    factor = inputs["quantScaleCkv"][0, :1].astype(float)
+
+    def weight(name: str) -> np.ndarray:
+        return inputs[f"weight{name}"] * inputs[f"dequantScaleW{name}"].astype(float)
+
+    def rounded(values: np.ndarray) -> np.ndarray:
+        return values.astype(cos.dtype).astype(float)
+
+    normed, _ = rms_norm(x @ weight("Dq"), inputs["rmsnormGammaCq"], epsilon_cq)
+    steps, step = dynamic_quant(normed * inputs.get("smoothScalesCq", 1))
+    heads = ((steps * step[:, None]) @ weight("UqQr")).reshape(len(x), len(inputs["weightUk"]), -1)
+    absorbed = transpose_batch_matmul(rounded(heads[..., :-64]), inputs["weightUk"], (1, 0, 2), 1)
+    query, scale = dynamic_quant(rounded(absorbed))
+    scale = scale[..., None]
+    query_rope = rounded(interleave_rope(heads[..., -64:], cos, sin)) * factor
+    query_rope /= np.where(scale == 0, 1, scale)
+
+    kv = {"kv": (x @ weight("DkvKr"))[:, None], "gamma": inputs["rmsnormGammaCkv"]}
+    key, latent = kv_rms_norm_rope(kv | {"cos": cos, "sin": sin}, epsilon_ckv)
+    return [
+        query.reshape(*lead, *query.shape[1:]),
+        query_rope.reshape(*lead, *query_rope.shape[1:]),
+        store(inputs["kvCache"], latent[:, None], inputs["cacheIndex"], mode, factor),
+        store(inputs["krCache"], key[:, None], inputs["cacheIndex"], mode, None),
+        scale,
+    ]

@@ -1,8 +1,11 @@
 """The layer calls against plain PyTorch in float64, used as serving frameworks use them."""
 
+import re
+
 import pytest
 
 import sim_npu as npu
+from sim_npu import testing
 from tests.helpers import found, refused
 
 torch = pytest.importorskip("torch")
@@ -129,3 +132,18 @@ def test_value_up_projection(torch_npu):
         torch_npu.npu_transpose_batchmatmul(x, weight, bias=randn(32))
     with pytest.raises(npu.UnsupportedError, match="scale"):
         torch_npu.npu_transpose_batchmatmul(x, weight, scale=randn(96))
+
+
+def test_the_prolog_takes_every_tensor_by_its_real_name(torch_npu):
+    options = {"rmsnorm_epsilon_cq": 0.5, "rmsnorm_epsilon_ckv": 0.1, "cache_mode": "PA_NZ"}
+    params = npu.ops.MlaPrologV2(**options)
+    inputs = testing.make_inputs(params)
+    tensors = {}
+    for slot, array in inputs.items():
+        tensor = torch.from_numpy(array.view("u1")).view(getattr(torch, array.dtype.name))
+        tensors[re.sub("([A-Z])", r"_\1", slot).lower()] = tensor.npu()
+    tensors["weight_dq"] = torch_npu.npu_format_cast(tensors["weight_dq"], 29)
+    query, rope, _, _, scale = torch_npu.npu_mla_prolog_v2(**tensors, **options)
+    results = query, rope, tensors["kv_cache"], tensors["kr_cache"], scale
+    for got, want in zip(results, testing.launch(params, inputs), strict=True):
+        close(got, torch.from_numpy(want.astype(float)), 0)

@@ -5,6 +5,7 @@ from sim_npu.ops.toolkit.dynamic_quant import DynamicQuant
 from sim_npu.ops.toolkit.interleave_rope import InterleaveRope
 from sim_npu.ops.toolkit.kv_cache import KvRmsNormRopeCache
 from sim_npu.ops.toolkit.norms import AclRmsNorm, AddRmsNorm
+from sim_npu.ops.toolkit.prolog import MlaPrologV2
 
 __all__ = [
     "AclRmsNorm",
@@ -12,5 +13,6 @@ __all__ = [
     "DynamicQuant",
     "InterleaveRope",
     "KvRmsNormRopeCache",
+    "MlaPrologV2",
     "TransposeBatchMatMul",
 ]

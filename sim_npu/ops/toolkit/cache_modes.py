@@ -70,7 +70,6 @@ class CacheMode(Choice):
         return values
 
     def check(self, call: Call, cache: Cache, batch: int, tokens: int) -> Iterator[Hazard]:
-        """Checks the input named `index`."""
         index, size = call.array("index").ravel(), cache.block_size
         slots = self.slots(index, batch, tokens, size)
         entries = self.entries(batch, tokens, size)

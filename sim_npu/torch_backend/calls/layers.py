@@ -88,3 +88,30 @@ def _transpose_batchmatmul(a: SimpleNamespace) -> torch.Tensor:
     names = "perm_x1", "perm_x2", "perm_y", "batch_split_factor"
     given = {name: value for name in names if (value := getattr(a, name)) is not None}
     return _run(ops.TransposeBatchMatMul(**given), a.input, a.weight, a.bias, a.scale)[0]
+
+
+@define(
+    "npu",
+    "npu_mla_prolog_v2(Tensor token_x, Tensor weight_dq, Tensor weight_uq_qr, Tensor weight_uk, "
+    "Tensor weight_dkv_kr, Tensor rmsnorm_gamma_cq, Tensor rmsnorm_gamma_ckv, Tensor rope_sin, "
+    "Tensor rope_cos, Tensor cache_index, Tensor kv_cache, Tensor kr_cache, *, "
+    "Tensor? dequant_scale_x=None, Tensor? dequant_scale_w_dq=None, "
+    "Tensor? dequant_scale_w_uq_qr=None, Tensor? dequant_scale_w_dkv_kr=None, "
+    "Tensor? quant_scale_ckv=None, Tensor? quant_scale_ckr=None, Tensor? smooth_scales_cq=None, "
+    "float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, str cache_mode='PA_BSND') "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+def _mla_prolog_v2(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
+    params = ops.MlaPrologV2(
+        rmsnorm_epsilon_cq=a.rmsnorm_epsilon_cq,
+        rmsnorm_epsilon_ckv=a.rmsnorm_epsilon_ckv,
+        cache_mode=a.cache_mode,
+    )
+    return _run(
+        params,
+        *(a.token_x, a.weight_dq, a.weight_uq_qr, a.weight_uk, a.weight_dkv_kr),
+        *(a.rmsnorm_gamma_cq, a.rmsnorm_gamma_ckv, a.rope_sin, a.rope_cos),
+        *(a.cache_index, a.kv_cache, a.kr_cache, a.dequant_scale_x),
+        *(a.dequant_scale_w_dq, a.dequant_scale_w_uq_qr, a.dequant_scale_w_dkv_kr),
+        *(a.quant_scale_ckv, a.quant_scale_ckr, a.smooth_scales_cq),
+    )
