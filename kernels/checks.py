@@ -15,9 +15,9 @@ __all__ = ["check_decode"]
 
 def check_decode(
     q: Operand,
-    q_rope: Operand,
+    q_rope: Operand | None,
     kv: Operand,
-    kv_rope: Operand,
+    kv_rope: Operand | None,
     table: Operand,
     lengths: Operand,
     scale: Operand,
@@ -33,8 +33,15 @@ def check_decode(
     expect("q", q, latent, ("B", "H", "C"), ("B", "G", "H", "C"))
     *tokens, heads, width = q.shape
     batch = tokens[0]
-    expect("q_rope", q_rope, jnp.floating, (*tokens, heads, "R"))
-    if layout == "nd":
+    if q_rope is not None:
+        expect("q_rope", q_rope, jnp.floating, (*tokens, heads, "R"))
+    if q_rope is None or kv_rope is None:
+        if q_rope is not kv_rope or layout != "nd" or quant is not None:
+            raise ValueError(
+                "A fused pool takes None for both q_rope and kv_rope, layout 'nd' and no quant."
+            )
+        expect("kv", kv, latent, ("N", "S", 1, width))
+    elif layout == "nd":
         expect("kv", kv, latent, ("N", "S", 1, width))
         expect("kv_rope", kv_rope, jnp.floating, (*kv.shape[:3], q_rope.shape[-1]))
     else:

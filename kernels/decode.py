@@ -47,9 +47,9 @@ class Int8:
 
 def mla_decode(
     q: Operand,
-    q_rope: Operand,
+    q_rope: Operand | None,
     kv: Operand,
-    kv_rope: Operand,
+    kv_rope: Operand | None,
     block_table: Indices,
     lengths: Indices,
     *,
@@ -61,6 +61,7 @@ def mla_decode(
     quant: Int8 | None = None,
     first_key: Indices | None = None,
     values: Operand | None = None,
+    value_width: int | None = None,
 ) -> Any:
     """Attends new tokens to cached latents, which are both keys and values.
 
@@ -72,9 +73,10 @@ def mla_decode(
     Args:
         q: [B, H, C], with the key up-projection folded in; or [B, G, H, C] for G tokens per
             sequence, which share the work of loading keys.
-        q_rope: the same shape with a last dimension R.
+        q_rope: the same shape with a last dimension R. None if `kv_rope` is.
         kv: N pages of S latents. Rows that no token of a sequence sees may hold anything.
-        kv_rope: the rotary keys, page for page.
+        kv_rope: the rotary keys, page for page. None for a fused pool, whose rows, like those of
+            `q`, hold both parts.
         block_table: int32 [B, M], each sequence's pages in order. Unused entries may hold anything.
         lengths: int32 [B] or [B, G], how many keys each token sees, counted from the first.
         scale: multiplies the scores. One number, or `q.shape[:-1]` for each token and head.
@@ -86,32 +88,33 @@ def mla_decode(
         quant: the descales and tile, if `q` and `kv` are int8.
         first_key: int32 [B] or [B, G], like `q`. Keys before it are hidden, as in a sliding window.
         values: a pool like `kv`, if the values are not the keys.
+        value_width: how many leading channels are values, and so in the output. The default is C.
 
     Returns:
-        The output, in the shape of `q` and the dtype of `q_rope`, and as `Bits` if that is. With
-        `return_lse`, the pair of it and float32 `q.shape[:-1]`. A token that sees no key gets 0
-        and -inf. A sequence that is longer than its table, or uses a page outside the pool, gets
-        NaN.
+        The output, in the shape of `q` and the dtype of `q_rope` (without one, of `q`), and as
+        `Bits` if that is. With `return_lse`, the pair of it and float32 `q.shape[:-1]`. A token
+        that sees no key gets 0 and -inf. A sequence that is longer than its table, or uses a page
+        outside the pool, gets NaN.
 
     Raises:
         ValueError: the shapes or dtypes do not fit together.
     """
-    arrays = q, q_rope, in_place(kv), in_place(kv_rope), block_table
+    arrays = q, q_rope, in_place(kv), None if kv_rope is None else in_place(kv_rope), block_table
     extras = bias, bias_start, quant, first_key, None if values is None else in_place(values)
     out, lse = in_shares(
-        lambda seen: _decode(*arrays, seen, scale, *extras, layout=layout),
+        lambda seen: _decode(*arrays, seen, scale, *extras, layout=layout, value_width=value_width),
         lengths,
         rows=math.prod(q.shape[1:-1]),
     )
     return (out, lse) if return_lse else out
 
 
-@partial(jax.jit, static_argnames="layout")
+@partial(jax.jit, static_argnames=("layout", "value_width"))
 def _decode(
     q: Operand,
-    q_rope: Operand,
+    q_rope: Operand | None,
     kv: Operand,
-    kv_rope: Operand,
+    kv_rope: Operand | None,
     table: jax.Array,
     lengths: jax.Array,
     scale: jax.Array,
@@ -122,6 +125,7 @@ def _decode(
     values: Operand | None,
     *,
     layout: Layout,
+    value_width: int | None,
 ) -> tuple[jax.Array | Bits, jax.Array]:
     check_decode(q, q_rope, kv, kv_rope, table, lengths, scale, bias, bias_start, quant, layout)
     if first_key is not None:
@@ -130,12 +134,15 @@ def _decode(
         expect("values", values, jnp.floating if quant is None else jnp.int8, kv.shape)
         values = as_bits(values)
     batch, *_, heads, width = q.shape
+    if value_width is not None and not 0 < value_width <= width:
+        raise ValueError(f"value_width: expected 1 to {width}, got {value_width}.")
+    width, like = value_width or width, q if q_rope is None else q_rope
     tokens = math.prod(q.shape[1:-2])
     lengths = jnp.broadcast_to(lengths.reshape(batch, -1), (batch, tokens)).astype(jnp.int32)
     starts = jnp.zeros(batch, jnp.int32) if bias_start is None else bias_start
     # The loops slice and update bits, lest XLA convert a whole bfloat16 array at every step.
-    queries = as_bits(q), as_bits(q_rope)
-    kv, kv_rope = (as_bits(x) if x.dtype == jnp.bfloat16 else x for x in (kv, kv_rope))
+    queries = as_bits(q), as_bits(like)
+    kv, kv_rope = _pool(kv), None if kv_rope is None else _pool(kv_rope)
     biases = None if bias is None else as_bits(bias)
 
     def rows(x: Bits, b: jax.Array) -> jax.Array:
@@ -150,7 +157,8 @@ def _decode(
         out, lse = _attend(
             latent, rope, pools, table[b], first, lengths[b], factor, window, quant, layout
         )
-        return results[0].at[b].set(narrow(out, q_rope.dtype).array), results[1].at[b].set(lse)
+        out = out[:, :width]  # A few spare sums cost less than cutting every tile of keys.
+        return results[0].at[b].set(narrow(out, like.dtype).array), results[1].at[b].set(lse)
 
     out = jnp.zeros((batch, tokens * heads, width), queries[1].array.dtype)
     lse = jnp.full((batch, tokens * heads), -jnp.inf, jnp.float32)
@@ -158,16 +166,20 @@ def _decode(
     used = (lengths > 0).any(axis=1)
     order = jnp.argsort(~used)
     out, lse = lax.fori_loop(0, used.sum(), lambda i, both: sequence(order[i], both), (out, lse))
-    out, lse = out.reshape(q.shape), lse.reshape(q.shape[:-1])
-    if isinstance(q_rope, Bits):
-        return Bits(out, q_rope.dtype), lse
-    return lax.bitcast_convert_type(out, q_rope.dtype), lse
+    out, lse = out.reshape(*q.shape[:-1], width), lse.reshape(q.shape[:-1])
+    if isinstance(like, Bits):
+        return Bits(out, like.dtype), lse
+    return lax.bitcast_convert_type(out, like.dtype), lse
+
+
+def _pool(pool: Operand) -> Operand:
+    return as_bits(pool) if pool.dtype == jnp.bfloat16 else pool
 
 
 def _attend(
     q: jax.Array,
     q_rope: jax.Array,
-    pools: tuple[Operand, Operand, Operand | None],
+    pools: tuple[Operand, Operand | None, Operand | None],
     pages: jax.Array,
     first: jax.Array | None,
     lengths: jax.Array,
@@ -196,9 +208,8 @@ def _attend(
         # Unused latents are cleared because a weight of zero would keep a NaN.
         used = keys < length if first is None else (keys >= low) & (keys < length)
         latents = jnp.where(used[:, None], read_pages(kv, ids, layout), 0)
-        content, rotary = lax.optimization_barrier(
-            (matmul(latents, columns), matmul(read_pages(kv_rope, ids, layout), rope_columns))
-        )
+        rotary = 0.0 if kv_rope is None else matmul(read_pages(kv_rope, ids, layout), rope_columns)
+        content, rotary = lax.optimization_barrier((matmul(latents, columns), rotary))
         if quant is not None:
             content *= jnp.tile(widen(quant.qk_descale), tokens)
         scores = (scale * (content + rotary)).T

@@ -80,9 +80,9 @@ def check_table(
 
 def attend_paged(
     q: Bits,
-    q_rope: Bits,
+    q_rope: Bits | None,
     kv: Bits,
-    kv_rope: Bits,
+    kv_rope: Bits | None,
     table: np.ndarray,
     counts: np.ndarray,
     visible: np.ndarray,
@@ -94,6 +94,7 @@ def attend_paged(
     """Paged attention for queries that are packed sequence by sequence.
 
     q, q_rope: `[tokens or more, H, width]`. table: `[B, any]`, checked wherever it is used.
+    q_rope and kv_rope are `None` for a fused cache.
     counts: `[B]` queries per sequence. visible: `[tokens]` keys that each query sees.
     biases: one per sequence. options: as `kernels.mla_decode` takes them.
     per_token: those of its options that have a row for each query.
@@ -111,7 +112,7 @@ def attend_paged(
         owners = owner[first : first + _MAX_GROUPS]
         batch, where = bucket(len(owners)), place[rows] - first * size
         lead = (batch,) if size == 1 else (batch, size)
-        exact = size == 1 and batch == tokens == q.shape[0] == q_rope.shape[0]
+        exact = size == 1 and batch == tokens == q.shape[0] == (q_rope or q).shape[0]
 
         def spread(array: Any) -> Any:
             padded = aligned_empty((batch * size, *array.shape[1:]), array.dtype)
@@ -126,7 +127,8 @@ def attend_paged(
             starts = np.zeros(batch, np.int32)
             starts[: len(owners)] = bias[0][owners]
             extra |= {"bias": spread(bias[1]), "bias_start": starts}
-        plain, rope = (x if exact else Bits(spread(x.array), x.dtype) for x in (q, q_rope))
+        plain = q if exact else Bits(spread(q.array), q.dtype)
+        rope = q_rope if exact or q_rope is None else Bits(spread(q_rope.array), q_rope.dtype)
         seen = visible.astype(np.int32) if exact else spread(visible.astype(np.int32))
         out, lse = mla_decode(
             plain, rope, kv, kv_rope, tables, seen, return_lse=True, **extra, **options
@@ -142,7 +144,7 @@ def attend_paged(
     edges = [*np.searchsorted(place, np.array(firsts) * size), tokens]
     parts = [launch(first, slice(edges[i], edges[i + 1])) for i, first in enumerate(firsts)]
     bits = np.concatenate([out.array for out, _ in parts])
-    return Bits(bits, q_rope.dtype), np.concatenate([lse for _, lse in parts])
+    return Bits(bits, parts[0][0].dtype), np.concatenate([lse for _, lse in parts])
 
 
 def _group(counts: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
