@@ -116,7 +116,7 @@ def fused_attention(
         if int8:
             q = q * queries("dequantScaleQuery", b)
             k, v = k * inputs["dequantScaleKey"], v * inputs["dequantScaleValue"]
-        live, needed = visible.any(axis=1), visible.any(axis=0)[:, None]
+        live, needed = visible.any(axis=1), visible.any(axis=0, keepdims=True).T
         for h in range(heads):
             g = h // (heads // kv_heads)
             scores = np.where(visible, scale * q[h] @ k[g].T, -np.inf)[live]

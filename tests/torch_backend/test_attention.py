@@ -213,6 +213,33 @@ def test_a_slot_that_was_never_written():
         call(key=cache, value=cache, actual_seq_kvlen=[0, 0, 0, 6])
 
 
+def test_an_nz_page_read_as_nd():
+    call = decode()
+    page = int(call.arrays["blockTable"][3, 0])
+    latents, rope = (call.kwargs[name].transpose(1, 2) for name in ("key", "key_rope"))
+    rows = torch.ones(5, 1, 1, 576, dtype=torch.bfloat16, device="npu")
+    gamma, angles = rows[0, 0, 0, :512], rows[..., :64].contiguous()
+    slots = torch.arange(5, device="npu") + 128 * page
+    call.module.npu_kv_rmsnorm_rope_cache(
+        rows, gamma, angles, angles, slots, rope, latents, cache_mode="PA_NZ"
+    )
+    with found("cache.layout", match="sequence 3.*written as NZ and is read as ND"):
+        call()
+    key, key_rope = (x.view(len(x), 1, -1, 128, 16) for x in (latents, rope))
+    out, _ = call(key=key, value=key, key_rope=key_rope, actual_seq_kvlen=[0, 0, 0, 5])
+    assert (out[:, 3] == 1).all()
+
+
+def test_keys_that_have_left_the_window_need_not_be_written():
+    call = Attention(V1, "TND", PAGED | WINDOW | LSE, SPEC)
+    cache, table = torch.empty_like(call.kwargs["key"]), call.arrays["blockTable"]
+    for page, first in [(table[0, 4], 16), (table[2, 0], 57), (table[2, 1], 0), (table[3, 0], 0)]:
+        cache[page, 0, first:] = call.kwargs["key"][page, 0, first:]
+    call.check(call(key=cache, value=cache))
+    with found("cache.unwritten-slot", match="sequence 0, position 527"):
+        call(key=cache, value=cache, pre_tokens=71)
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [

@@ -50,7 +50,7 @@ class FusedInferAttentionScore(FusedParams):
     reuses_plan: ClassVar[bool] = False  # The plan depends on host data.
 
     def signature(self) -> Signature:
-        if self.input_layout is Layout.NSD:
+        if self.layout is Layout.NSD:
             raise UnsupportedError(f"{self.name}: the NSD layout is not modelled. Use BNSD.")
         if self.sparse_mode not in (0, CAUSAL, BAND):
             message = f"{self.name}: sparse mode {self.sparse_mode} is not modelled. Use 0, 3 or 4."
@@ -81,7 +81,7 @@ class FusedInferAttentionScore(FusedParams):
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         return fused_attention(
             inputs,
-            layout=self.input_layout.name,
+            layout=self.layout.name,
             heads=self.num_heads,
             kv_heads=self.kv_heads,
             scale=self.scale,

@@ -50,7 +50,7 @@ def poisoned_rows(p: FusedParams, call: Call, slot: str) -> Taint | None:
     """Which `[tokens, heads]` of a query-like or an unpaged key-like input hold poison."""
     if slot not in call:
         return None
-    size, axes = p.extents(call, slot), p.input_layout.axes
+    size, axes = p.extents(call, slot), p.layout.axes
     found = taint(call, slot, rows=call[slot].numel // size.width)
     if found is None:
         return None

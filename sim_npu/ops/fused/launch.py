@@ -43,15 +43,15 @@ def compute(p: FusedParams, call: Call, plan: Plan, spoiled: Collection[int]) ->
         rows = from_tokens(poison.rows[..., None], axes, len(plan.rows)).ravel()
         return Rows(np.arange(len(rows)), data.reshape(len(rows), -1), Taint(rows, poison.origin))
 
-    writes = {"attentionOut": write(out, p.input_layout.out_axes)}
+    writes = {"attentionOut": write(out, p.layout.out_axes)}
     if p.softmax_lse_flag:
-        writes["softmaxLse"] = write(lse[..., None], p.input_layout.lse_axes)
+        writes["softmaxLse"] = write(lse[..., None], p.layout.lse_axes)
     return writes
 
 
 def _tokens(p: FusedParams, call: Call, slot: str) -> Any:
     """An unpaged input as `[tokens, heads, width]`, or `None` if it is absent."""
-    return to_tokens(call.array(slot), p.input_layout.axes, p.heads(slot)) if slot in call else None
+    return to_tokens(call.array(slot), p.layout.axes, p.heads(slot)) if slot in call else None
 
 
 def _hidden(p: FusedParams, call: Call, plan: Plan) -> np.ndarray | None:

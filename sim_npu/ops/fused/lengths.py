@@ -46,7 +46,7 @@ class Plan:
 
 def plan(p: FusedParams, call: Call) -> Plan:
     queries, keys = _lengths(p, call, Q_LENGTHS), _lengths(p, call, KV_LENGTHS)
-    if p.input_layout.packed:
+    if p.layout.packed:
         rows, first_key = queries, np.cumsum(keys) - keys
     else:
         rows = np.full(len(keys), p.extents(call, "query").rows)
@@ -64,7 +64,7 @@ def plan(p: FusedParams, call: Call) -> Plan:
 
 
 def _batch(p: FusedParams, call: Call) -> int:
-    return call[Q_LENGTHS].numel if p.input_layout.packed else call.dim("query", 0)
+    return call[Q_LENGTHS].numel if p.layout.packed else call.dim("query", 0)
 
 
 def _axis(p: FusedParams, call: Call, slot: str) -> int | None:
@@ -75,7 +75,7 @@ def _axis(p: FusedParams, call: Call, slot: str) -> int | None:
 
 def _counts(p: FusedParams, call: Call, slot: str) -> bool:
     """Whether the list is there and is read."""
-    ignored = slot == Q_LENGTHS and not p.input_layout.packed and _axis(p, call, slot) == 1
+    ignored = slot == Q_LENGTHS and not p.layout.packed and _axis(p, call, slot) == 1
     return slot in call and not ignored
 
 
@@ -85,7 +85,7 @@ def _lengths(p: FusedParams, call: Call, slot: str) -> np.ndarray:
     if not _counts(p, call, slot):
         return np.full(batch, axis)
     values = call.host(slot).astype(np.int64)
-    if p.input_layout.packed and axis is not None:
+    if p.layout.packed and axis is not None:
         values = np.diff(values, prepend=0)
     return np.resize(values, batch)
 
@@ -117,7 +117,7 @@ def rules(p: FusedParams) -> Iterator[Rule]:
         return next((f"none for {call.label(slot)}" for slot in slots), None)
 
     yield _rule("host-lengths", None, "host data", on_device, "Pass host_tensor(values).")
-    yield from (_packed_rules if p.input_layout.packed else _batched_rules)(p)
+    yield from (_packed_rules if p.layout.packed else _batched_rules)(p)
 
     def bad_rows(call: Call) -> Problem:
         rows, batch = call.dim("blockTable", 0), _batch(p, call)
@@ -144,7 +144,7 @@ def rules(p: FusedParams) -> Iterator[Rule]:
             return None
         shape, batch = call["attenMask"].shape, _batch(p, call)
         rows = p.extents(call, "query").rows
-        rows = _lengths(p, call, Q_LENGTHS).max() if p.input_layout.packed else rows
+        rows = _lengths(p, call, Q_LENGTHS).max() if p.layout.packed else rows
         keys = _lengths(p, call, KV_LENGTHS).max()
         wrong = shape[0] not in (1, batch) or shape[-2] < rows or shape[-1] < keys
         return bool(wrong) and f"{list(shape)} for {batch} requests, {rows} queries and {keys} keys"

@@ -27,7 +27,7 @@ class FusedParams(Operator):
     num_heads: int = param(1, Int(64), "Query heads.")
     num_key_value_heads: int = param(0, Int(64), "Key and value heads; 0 means numHeads.")
     scale: float = param(1.0, Float(), "Multiplies the scores.")
-    input_layout: Layout = param(
+    input_layout: int = param(
         Layout.BSH, Int(choices=Layout), "The query's axes and, after the underscore, the output's."
     )
     sparse_mode: int = param(0, Int(64), "0: the mask, if any, decides. 3: causal. 4: a window.")
@@ -43,6 +43,10 @@ class FusedParams(Operator):
     @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_heads
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.input_layout)
 
     def creation_rules(self) -> Iterator[Rule]:
         yield lists.attribute(
@@ -94,7 +98,7 @@ class FusedParams(Operator):
     def axes(self, call: Call, slot: str) -> str:
         """The axes of a query-like or key-like input whose rank has been checked."""
         paged = slot in KEYS and "blockTable" in call
-        return CACHE_AXES[call[slot].rank] if paged else self.input_layout.axes
+        return CACHE_AXES[call[slot].rank] if paged else self.layout.axes
 
     def heads(self, slot: str) -> int:
         return self.kv_heads if slot in KEYS else self.num_heads
@@ -104,7 +108,7 @@ class FusedParams(Operator):
 
     def infer(self, call: Call) -> list[TensorDesc]:
         """It looks only at the query, the value, the query's RoPE and the block table."""
-        layout, dtype = self.input_layout, call["query"].dtype
+        layout, dtype = self.layout, call["query"].dtype
         if is_int8(call) and "queryRope" in call:
             dtype = call["queryRope"].dtype
         size = self.extents(call, "query")._replace(

@@ -34,7 +34,7 @@ def sample(
     cache: str | None = None,
     masked: bool = False,
 ) -> dict[str, np.ndarray]:
-    layout, paged, int8 = p.input_layout, p.block_size > 0, p.query_quant_mode == INT8_MODES[0]
+    layout, paged, int8 = p.layout, p.block_size > 0, p.query_quant_mode == INT8_MODES[0]
     width, cache = width or (LATENT if paged else HEAD_WIDTH), cache or ("nz" if int8 else "nd")
     if cache not in _CACHES or not 0 < width <= LATENT:
         got = f"{cache!r} and {width}"
@@ -57,7 +57,7 @@ def sample(
         if kind == np.int8:
             return from_tokens(rng.integers(-127, 128, shape, np.int8), layout.axes, batch).copy()
         values = normal(rng, shape, kind, spread)
-        if not layout.packed:
+        if not layout.packed and counts.max() > 1:  # A single query row is never padding.
             values[(np.arange(counts.max()) >= counts[:, None]).ravel()] = np.nan
         return from_tokens(values, layout.axes, batch).copy()
 

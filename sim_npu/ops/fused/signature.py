@@ -31,7 +31,7 @@ _MAX_HEADS, _MAX_BLOCK_SIZE = 128, 1024
 
 
 def signature(p: FusedParams) -> Signature:
-    layout = p.input_layout
+    layout = p.layout
     own = f"[{', '.join(layout.axes)}]"
     keys = f"{own} or, paged, [P, S, N * D], [P, N, S, D] or NZ [P, N, D / c, S, c]"
     counts = "[B], cumulative" if layout.packed else "[B] or [1]"
@@ -82,7 +82,7 @@ def _each(
 
 def rank_rules(p: FusedParams) -> Iterator[Rule]:
     """All that must hold for shapes to be inferred."""
-    axes = p.input_layout.axes
+    axes = p.layout.axes
     yield lists.each(
         "fused-attention.query-rank",
         ("query",),
@@ -191,7 +191,7 @@ def _shape_rules(p: FusedParams) -> Iterator[Rule]:
 
 
 def _width_rules(p: FusedParams) -> Iterator[Rule]:
-    layout, heads = p.input_layout, p.num_heads
+    layout, heads = p.layout, p.num_heads
 
     def widths(call: Call) -> tuple[int, int]:
         return p.extents(call, "query").width, p.extents(call, "value").width
@@ -263,7 +263,7 @@ def _int8_rules(p: FusedParams) -> Iterator[Rule]:
             ("queryRope" not in call and "no RoPE")
             or (width != LATENT and f"D = {width}")
             or (call["key"].rank != 5 and f"the key {list(call['key'].shape)}")
-            or (p.input_layout.axes == "BNSD" and p.input_layout.name)
+            or (p.layout.axes == "BNSD" and p.layout.name)
             or (modes != INT8_MODES and f"quant modes {modes}")
         )
 
@@ -273,8 +273,8 @@ def _int8_rules(p: FusedParams) -> Iterator[Rule]:
     def bad_scale(call: Call) -> Problem:
         if not is_int8(call):
             return SCALES[0] in call and f"{SCALES[0]} for a {call['query'].dtype} query"
-        each = p.extents(call, "query")._replace(width=1).shape(p.input_layout.axes)
-        each = each if p.input_layout.axes == "BSH" else each[:-1]
+        each = p.extents(call, "query")._replace(width=1).shape(p.layout.axes)
+        each = each if p.layout.axes == "BSH" else each[:-1]
         for slot, shape in zip(SCALES, (each, (1,), (1,)), strict=True):
             if (call[slot].dtype, call[slot].shape) != (DType.FLOAT, shape):
                 got = f"({call[slot]})" if slot in call else "nothing"
