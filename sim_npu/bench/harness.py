@@ -65,3 +65,4 @@ class Workload:
     name: str
     description: str
     run: Callable[[Bench], Measurement]
+    needs_torch: bool = False

@@ -70,6 +70,8 @@ def main(arguments: Arguments) -> Result:
         return Result(listed, lambda console: console.table(["workload", "is"], listed.items()))
     jax_device, rows = config.device.create().jax_device, []
     with_peers = config.peers and peers.have_torch()
+    skipped = [each.name for each in workloads if each.needs_torch and not peers.have_torch()]
+    workloads = [each for each in workloads if each.name not in skipped]
     with Console(stderr=True).rich.status("ceilings") as status:
         ceilings = machine.ceilings(jax_device, config.rounds)
         for workload in workloads:
@@ -82,6 +84,7 @@ def main(arguments: Arguments) -> Result:
         "ceilings": {"gflops": ceilings.flops / 1e9, "gbps": ceilings.bandwidth / 1e9},
         "peers": with_peers,
         "workloads": rows,
+        "skipped": skipped,
     }
     if config.plot:
         plots.save(roofline.draw(plots.new_figure(11, 4.2), report), config.plot)
@@ -110,5 +113,7 @@ def _show(report: dict[str, Any], console: Console) -> None:
             for row in report["workloads"]
         ],
     )
+    if report["skipped"]:
+        console.line(f"\nSkipped, since PyTorch is not installed: {', '.join(report['skipped'])}.")
     if not report["peers"]:
         console.line("\nNo peer ran. PyTorch joins in when it is installed, unless --nopeers.")

@@ -10,7 +10,7 @@ from helpers import SCALE, mla
 
 import sim_npu as npu
 from sim_npu import cli, testing
-from sim_npu.bench import attention, peers, suite
+from sim_npu.bench import attention, machine, peers, suite
 from sim_npu.bench.harness import Bench
 from sim_npu.bench.report import Ceilings, Figure
 
@@ -75,3 +75,10 @@ def test_a_second_run_finds_its_programs_compiled(tmp_path):
         for _ in range(2)
     ]
     assert ["cache hit" in log for log in logs] == [False, True]
+
+
+def test_workloads_that_need_torch_are_skipped_without_it(monkeypatch, capsys):
+    monkeypatch.setattr(peers, "have_torch", lambda: False)
+    monkeypatch.setattr(machine, "ceilings", lambda *_: Ceilings(flops=1e9, bandwidth=1e9))
+    assert cli.main(["bench", "torch-decode", "torch-step"]) == 0
+    assert "PyTorch is not installed: torch-decode, torch-step." in capsys.readouterr().out
