@@ -8,12 +8,14 @@ from sim_npu.ops.fa_update import FaUpdate
 from sim_npu.ops.fused import FusedInferAttentionScore
 from sim_npu.ops.mla import MultiLatentAttention
 from sim_npu.ops.pa_kv_cache import GatherPaKvCache, ScatterPaKvCache
+from sim_npu.ops.paged_attention import PagedAttention
 from sim_npu.ops.paged_cache_load import PagedCacheLoad
 from sim_npu.ops.preprocess import MlaPreprocess
 from sim_npu.ops.registry import from_json, operators
 from sim_npu.ops.reshape_and_cache import ReshapeAndCache
 from sim_npu.ops.ring import RingMLA
 from sim_npu.ops.scatter_nd_update import ScatterNdUpdate
+from sim_npu.ops.self_attention import SelfAttention
 from sim_npu.ops.toolkit import (
     AclRmsNorm,
     AddRmsNorm,
@@ -40,11 +42,13 @@ __all__ = [
     "MlaPrologV2",
     "MultiLatentAttention",
     "Operator",
+    "PagedAttention",
     "PagedCacheLoad",
     "ReshapeAndCache",
     "RingMLA",
     "ScatterNdUpdate",
     "ScatterPaKvCache",
+    "SelfAttention",
     "Transdata",
     "TransposeBatchMatMul",
     "from_json",

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sim_npu.errors import UnsupportedError
 from sim_npu.gate import Call, Rule, Signature, Slot, ranks, shaped, shapes
 from sim_npu.ops import lists
 from sim_npu.ops.base import Arrays, Check, Cost, Hazard, Operator, Write
@@ -19,6 +18,7 @@ from sim_npu.ops.poison import POISONED_INDEX, taint
 from sim_npu.ops.registry import register
 from sim_npu.ops.reshape_and_cache import samples as write_samples
 from sim_npu.ops.reshape_and_cache.signature import WriteParams
+from sim_npu.ops.unmodelled import only
 from sim_npu.reference import cache as oracle
 from sim_npu.tensor import DType, TensorDesc, cache_to_nz, nz_strip
 
@@ -221,8 +221,10 @@ class ScatterPaKvCache(_PagedCaches):
         wanted: dict[str, Any] = dict.fromkeys(SIDES, (3, 4)) | dict.fromkeys(_CACHES, 4)
         fix = "Keep the heads axis, even for one head."
         yield ranks("scatter-cache.ranks", fix, status=lists.INVALID, **wanted)
-        yield lists.each(
-            "scatter-cache.key-rank", ["key"], "rank 3; rank 4 is not modelled", _unbatched, ""
+        yield only(
+            "scatter-cache.key-rank",
+            "for keys [tokens, heads, width]",
+            lambda call: call["key"].rank == 4 and "rank 4",
         )
         yield shapes(
             "scatter-cache.tokens",
@@ -277,10 +279,3 @@ class ScatterPaKvCache(_PagedCaches):
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         given = [inputs[slot] for slot in (*SIDES, *_CACHES, "slotMapping")]
         return [x.astype(np.float64) for x in oracle.reshape_and_cache(*given, nz=self.nz)]
-
-
-def _unbatched(call: Call, key: TensorDesc) -> None:
-    if key.rank == 4:
-        raise UnsupportedError(
-            "ScatterPaKvCache: keys of rank 4 are not modelled. Pass [tokens, heads, width]."
-        )

@@ -9,6 +9,9 @@ from sim_npu.kernels import Bits
 from sim_npu.ops.base import Check, Hazard, Rows, Write
 from sim_npu.ops.poison import more
 
+NEGATIVE_LENGTH = Check(
+    "attention.negative-length", "error", "A length is negative.", "Give counts of 0 or more."
+)
 TOKEN_OVERRUN = Check(
     "attention.token-overrun",
     "error",

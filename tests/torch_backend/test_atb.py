@@ -137,3 +137,39 @@ def test_preprocess(atb):
     outputs |= {"q_out1": q_rope.zero_(), "kv_cache_out1": t["kvCacheRope"]}
     atb.npu_mla_preprocess(**snake, **outputs)
     agree(params, arrays, *outputs.values())
+
+
+def test_paged_attention_mla(torch_npu):
+    params = ops.PagedAttention(**ops.PagedAttention.modes["mla"])
+    arrays, t = upload(params)
+    given = {
+        "query": t["query"],
+        "key_cache": t["keyCache"],
+        "block_table": t["blockTables"],
+        "context_lens": t["contextLens"],
+        "out": t["query"].new_empty(2, 16, 512),
+        "num_kv_heads": 1,
+        "num_heads": 16,
+        "scale_value": SCALE,
+        "mla_vheadsize": 512,
+    }
+    torch_npu._npu_paged_attention_mla(**given)
+    agree(params, arrays, given["out"])
+    for change, status, reason in [
+        ({"context_lens": t["contextLens"].npu()}, "INVALID_PARAM", r"context_lens\.cpu\(\)"),
+        ({"mla_vheadsize": 0}, "IN_TENSOR_NUM", "value cache"),
+        ({"num_heads": 8}, "RT_FAIL", "headNum heads"),
+        ({"out": t["query"][..., :512]}, "INVALID_PARAM", "contiguous"),
+    ]:
+        with refused(status, "setup", match=f"^PagedAttentionOperation setup failed! .*{reason}"):
+            torch_npu._npu_paged_attention_mla(**given | change)
+
+
+def test_flash_attention(torch_npu):
+    params = ops.SelfAttention(**ops.SelfAttention.modes["encoder"])
+    arrays, t = upload(params)
+    out = torch.empty_like(t["value"])
+    torch_npu._npu_flash_attention(*t.values(), SCALE, 2, 2, out)
+    agree(params, arrays, out)
+    with found("self-attention.bool-mask"):
+        torch_npu._npu_flash_attention(*(t | {"mask": t["mask"] != 0}).values(), SCALE, 2, 2, out)

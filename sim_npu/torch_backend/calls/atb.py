@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sim_npu import ops
+from sim_npu.errors import LaunchError, Status
 from sim_npu.tensor import Format
 from sim_npu.torch_backend.bridge import define, format_of, launch, workspace_bytes
 from sim_npu.torch_backend.calls.wrapping import (
@@ -255,3 +256,49 @@ def _reshape_and_cache_siso(a: SimpleNamespace) -> None:
         cache = contiguous_output("_npu_reshape_and_cache_siso", a, "key_cache")
         params = ops.ReshapeAndCache(kv_cache_cfg="k_cache_v_bypass")
         launch(params, [a.key, cache, a.slot_indices], [cache])
+
+
+@define(
+    "atb",
+    "_npu_paged_attention_mla(Tensor query, Tensor key_cache, int num_kv_heads, int num_heads, "
+    "float scale_value, Tensor block_table, Tensor context_lens, int mla_vheadsize, "
+    "Tensor(a!) out) -> ()",
+)
+def _paged_attention_mla(a: SimpleNamespace) -> None:
+    call = "_npu_paged_attention_mla"
+    with reported_as("PagedAttention"):
+        params = ops.PagedAttention(
+            head_num=a.num_heads,
+            kv_head_num=a.num_kv_heads,
+            qk_scale=a.scale_value,
+            mla_v_head_size=a.mla_vheadsize,
+        )
+        inputs = [a.query, a.key_cache, a.block_table, on_host(call, a, "context_lens")]
+        if not a.mla_vheadsize:
+            raise LaunchError(
+                f"{call} mla_vheadsize: got 0, with which the operation expects a value cache "
+                "too. Pass the width of the latent, such as 512.",
+                Status.ERROR_INVALID_IN_TENSOR_NUM,
+                "setup",
+                "tensor.count",
+            )
+        launch(params, inputs, [contiguous_output(call, a, "out")])
+
+
+@define(
+    "atb",
+    "_npu_flash_attention(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor seq_len, "
+    "float scale_value, int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
+)
+def _flash_attention(a: SimpleNamespace) -> None:
+    call = "_npu_flash_attention"
+    with reported_as("SelfAttention"):
+        params = ops.SelfAttention(
+            head_num=a.num_heads,
+            kv_head_num=a.num_kv_heads,
+            qk_scale=a.scale_value,
+            calc_type="pa_encoder",
+            mask_type="norm",
+        )
+        inputs = [a.query, a.key, a.value, a.mask, on_host(call, a, "seq_len")]
+        launch(params, inputs, [contiguous_output(call, a, "out")])

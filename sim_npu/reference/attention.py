@@ -1,0 +1,57 @@
+"""ATB's general attention operators in float64, one query at a time."""
+
+import numpy as np
+
+__all__ = ["fused_paged", "masked_self"]
+
+
+def _weights(scores: np.ndarray) -> np.ndarray:
+    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def fused_paged(
+    query: np.ndarray,
+    cache: np.ndarray,
+    table: np.ndarray,
+    lengths: np.ndarray,
+    *,
+    scale: float,
+    value_width: int,
+) -> np.ndarray:
+    """Decode over `cache` [pages, S, 1, D], whose leading channels are also the values.
+
+    Requests that have keys take the rows of `query` [T, H, D] in turn. Other rows come out zero.
+    """
+    out, size = np.zeros((*query.shape[:2], value_width)), cache.shape[1]
+    for row, b in enumerate(b for b, length in enumerate(lengths) if length):
+        keys = np.array([cache[table[b, j // size], j % size, 0] for j in range(lengths[b])], float)
+        out[row] = _weights(scale * query[row].astype(float) @ keys.T) @ keys[:, :value_width]
+    return out
+
+
+def masked_self(
+    query: np.ndarray,
+    key: np.ndarray,
+    value: np.ndarray,
+    mask: np.ndarray,
+    lengths: np.ndarray,
+    *,
+    scale: float,
+) -> np.ndarray:
+    """Each packed sequence attends to itself, under the top left corner of its mask.
+
+    A float16 mask is added to the scores, and a bfloat16 one is multiplied by -3e38 first.
+    """
+    factor = 1.0 if mask.dtype == np.float16 else -3e38
+    masks = np.broadcast_to(mask.reshape(-1, *mask.shape[-2:]), (len(lengths), *mask.shape[-2:]))
+    key, value = (x.astype(float).repeat(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    out, first = np.zeros((*query.shape[:2], value.shape[2])), 0
+    for length, bias in zip(lengths.tolist(), masks, strict=True):
+        own = slice(first, first + length)
+        for i in range(length):
+            scores = scale * np.einsum("hd,jhd->hj", query[first + i].astype(float), key[own])
+            weights = _weights(scores + factor * bias[i, :length].astype(float))
+            out[first + i] = np.einsum("hj,jhd->hd", weights, value[own])
+        first += length
+    return out
