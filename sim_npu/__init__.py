@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sim_npu import acl, kernels, ops, serving, tensor, testing, torch_backend
+    from sim_npu import acl, graph, kernels, ops, serving, tensor, testing, torch_backend
     from sim_npu.device import Device, Event
     from sim_npu.errors import (
         AclStatus,
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     )
     from sim_npu.files.dump import load_dump, save_dump
     from sim_npu.files.dumping import dump_launches
+    from sim_npu.graph import RawTensor
     from sim_npu.runtime import Context, Operation
     from sim_npu.tensor import DType, Format, Tensor, TensorDesc, VariantPack, host_tensor
 
@@ -36,6 +37,7 @@ __all__ = [
     "LaunchError",
     "NpuError",
     "Operation",
+    "RawTensor",
     "SanitizerError",
     "Status",
     "Tensor",
@@ -44,6 +46,7 @@ __all__ = [
     "VariantPack",
     "acl",
     "dump_launches",
+    "graph",
     "host_tensor",
     "kernels",
     "load_dump",
@@ -55,9 +58,9 @@ __all__ = [
     "torch_backend",
 ]
 
-_SUBPACKAGES = ("acl", "kernels", "ops", "serving", "tensor", "testing", "torch_backend")
+_SUBPACKAGES = ("acl", "graph", "kernels", "ops", "serving", "tensor", "testing", "torch_backend")
 # Cheapest import first.
-_HOMES = ("errors", "files.dump", "tensor", "device", "runtime", "files.dumping")
+_HOMES = ("errors", "files.dump", "tensor", "device", "runtime", "graph", "files.dumping")
 
 
 def __getattr__(name: str) -> Any:

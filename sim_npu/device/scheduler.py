@@ -55,6 +55,7 @@ class Scheduler:
         self._queues: weakref.WeakValueDictionary[int, Queue] = weakref.WeakValueDictionary()
         self._in_flight: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._draining = False
+        self._running = 0
 
     def new_queue(self) -> Queue:
         queue = Queue(next(self._ids))
@@ -100,6 +101,7 @@ class Scheduler:
             queue.entries.extendleft(entry._replace(task=each) for each in reversed(task.tasks))
             return
         advance(clock, entry.after)
+        self._running = queue.id
         self._finished[queue.id] = clock[queue.id] = clock[queue.id] + 1
         with self.observers.watching(task.kind, task.title, queue.id, task, replay=entry.replayed):
             stale = task.stale() if entry.replayed else ()
@@ -108,6 +110,11 @@ class Scheduler:
             task.run(clock)
         note_uses(task, queue.id, clock)
         self._in_flight.update(task.writes)
+
+    def run_inside(self, task: Task) -> None:
+        """Runs a part of the task that is running, such as a graph's node, for observers to see."""
+        with self.observers.watching(task.kind, task.title, self._running, task, nested=True):
+            task.run({})
 
     def wait(self, name: str, done: Callable[[], bool], clock: Callable[[], Clock]) -> None:
         """Blocks the host until `done`. What `clock` then holds precedes all later work."""

@@ -94,6 +94,8 @@ class Signature:
     table: tuple[Combination, ...] = HALF
     checked: bool = True
     """Whether the device enforces the table. If not, it is what the kernel assumes."""
+    mutated: tuple[str, ...] = ()
+    """Inputs that are written although no output stands for them."""
 
     @cached_property
     def slots(self) -> dict[str, Slot]:

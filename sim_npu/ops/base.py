@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from sim_npu.device import Device
 from sim_npu.errors import Finding, LaunchError, Severity, Status
 from sim_npu.gate import Call, Rule, Signature, parameter
 from sim_npu.kernels import Bits
@@ -179,9 +180,21 @@ class Operator:
 
     # What a launch needs.
 
+    def instantiate(self, device: Device) -> "Operator":
+        """What one `Operation` launches. Only a graph, whose nodes have state, is not its own."""
+        return self
+
     def plan(self, call: Call) -> Any:
         """Whatever setup works out from descriptors and host data. It must not change later."""
         return None
+
+    def written(self, call: Call) -> Sequence[TensorDesc] | None:
+        """After `plan`: the outputs as they will be written, unless `infer` is the authority."""
+        return None
+
+    def executing(self, call: Call, plan: Any) -> Iterable[Hazard]:
+        """Called at each execute, though not at a replay."""
+        return ()
 
     def route(self, call: Call) -> str:
         """Which implementation descriptors pick, if an operation keeps that of its first setup."""

@@ -57,13 +57,17 @@ class Launch(Task):
                 (call.signature.outputs, pack.outputs),
             )
         )
-        self.writes = [buffer for _, buffer in outputs]
-        self.partial_writes = [buffer for slot, buffer in outputs if slot.in_place]
+        mutated = [buffer for slot, buffer in inputs if slot.name in call.signature.mutated]
+        self.writes = [buffer for _, buffer in outputs] + mutated
+        self.partial_writes = [buffer for slot, buffer in outputs if slot.in_place] + mutated
         self.reads = [
             buffer
             for slot, buffer in inputs
             if not (slot.host or slot.name in self._unread or buffer in self.writes)
         ]
+
+    def warn(self, hazards: Iterable[Hazard]) -> None:
+        self._warnings += hazards
 
     def cost(self) -> Cost:
         return self.operator.cost(self.call, self.plan)

@@ -70,6 +70,7 @@ class Operation:
         self.params = params
         self.device = device
         self.signature = _signature(params)
+        self._operator = params.instantiate(device)
         self.stream_id = 0
         """Which of the context's streams this operation launches on."""
         self._setup: _Setup | None = None
@@ -101,7 +102,7 @@ class Operation:
     def _infer(self, inputs: tuple[TensorDesc, ...]) -> tuple[TensorDesc, ...]:
         last = self._inferred
         if last is None or last[0] != inputs:
-            outputs = self.params.infer(Call(self.signature, self.device.chip, inputs))
+            outputs = self._operator.infer(Call(self.signature, self.device.chip, inputs))
             last = self._inferred = inputs, tuple(outputs)
         return last[1]
 
@@ -177,14 +178,17 @@ class Operation:
         if route != self._route:
             problem = f"was first set up for {self._route}, and now for {route}"
             call.findings.append(hazards.CHANGED_ROUTE.found(call, problem).finding)
-        workspace_bytes = align_up(self.params.scratch_bytes(call), _WORKSPACE_ALIGNMENT)
-        inferred = self._infer(tuple(tensor.desc for tensor in pack.inputs))
-        setup = functools.partial(_Setup, pack, context, call, inferred, workspace_bytes)
+        operator, plan, deferred = self._operator, None, None
         try:
             enforce(rules, call, "execute", Stage.PLAN)
-        except LaunchError as failure:  # The real stack only logs this, and fails the execute.
-            return setup(planning_failure=failure.with_traceback(None))
-        return setup(plan=self.params.plan(call))
+            plan = operator.plan(call)
+        except LaunchError as failure:
+            if failure.phase != "execute":
+                raise
+            deferred = failure.with_traceback(None)  # The real stack only logs this for now.
+        workspace_bytes = align_up(operator.scratch_bytes(call), _WORKSPACE_ALIGNMENT)
+        inferred = operator.written(call) or self._infer(tuple(t.desc for t in pack.inputs))
+        return _Setup(pack, context, call, tuple(inferred), workspace_bytes, plan, deferred)
 
     def execute(
         self, pack: VariantPack, *, workspace: Tensor | None = None, context: Context | None = None
@@ -198,6 +202,7 @@ class Operation:
                 stream, launch = self._replay(self._captured, pack)
             else:
                 stream, launch = self._bind(pack, workspace, context)
+                launch.warn(self._operator.executing(launch.call, launch.plan))
                 if self._require_setup().context.launch_mode == "graph":
                     self._captured = self._setup
             stream.submit(launch)
@@ -248,7 +253,7 @@ class Operation:
         assert self._bound is not None
         return Launch(
             self.device,
-            self.params,
+            self._operator,
             setup.call,
             setup.plan,
             setup.inferred,
@@ -276,7 +281,7 @@ class Operation:
         setup = self._require_setup()
         if setup.planning_failure or setup.inherited:
             return Cost(0, 0)
-        return self.params.cost(setup.call, setup.plan)
+        return self._operator.cost(setup.call, setup.plan)
 
     def __call__(
         self,
