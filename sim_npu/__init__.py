@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     )
     from sim_npu.files.dump import load_dump, save_dump
     from sim_npu.files.dumping import dump_launches
+    from sim_npu.files.graphs import load_graph, save_graph
     from sim_npu.graph import RawTensor
     from sim_npu.runtime import Context, Operation
     from sim_npu.tensor import DType, Format, Tensor, TensorDesc, VariantPack, host_tensor
@@ -50,8 +51,10 @@ __all__ = [
     "host_tensor",
     "kernels",
     "load_dump",
+    "load_graph",
     "ops",
     "save_dump",
+    "save_graph",
     "serving",
     "tensor",
     "testing",
@@ -60,7 +63,16 @@ __all__ = [
 
 _SUBPACKAGES = ("acl", "graph", "kernels", "ops", "serving", "tensor", "testing", "torch_backend")
 # Cheapest import first.
-_HOMES = ("errors", "files.dump", "tensor", "device", "runtime", "graph", "files.dumping")
+_HOMES = (
+    "errors",
+    "files.dump",
+    "tensor",
+    "device",
+    "runtime",
+    "graph",
+    "files.dumping",
+    "files.graphs",
+)
 
 
 def __getattr__(name: str) -> Any:

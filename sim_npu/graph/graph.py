@@ -62,7 +62,7 @@ class GraphOperator(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Graph(GraphOperator):
-    """Made by `GraphBuilder` or `load`, and launched through `Operation` like any operator.
+    """Made by `GraphBuilder` or `load_graph`, and launched through `Operation` as any operator.
 
     Tensors go by name; those that are neither inputs nor outputs are internal. `infer_function`
     replaces the nodes at infer-shape. The value `"chunks"` asks the nodes and, unlike the device's
@@ -90,7 +90,7 @@ class Graph(GraphOperator):
         return self
 
     def to_json(self) -> dict[str, Any]:
-        """The sizes alone, as ATB dumps a graph's parameters. `sim_npu.graph.save` has the rest."""
+        """The sizes alone, as ATB dumps a graph's parameters. `save_graph` has the rest."""
         sizes = {"inTensorNum": self.inputs, "outTensorNum": self.outputs, "nodes": self.nodes}
         return {"name": self.name} | {key: len(items) for key, items in sizes.items()}
 
@@ -118,7 +118,7 @@ class Graph(GraphOperator):
     def dynamic_axes(self) -> list[str]:
         return list({d: None for each in self.inputs for d in each.shape if isinstance(d, str)})
 
-    def input_descs(self, **sizes: int) -> list[TensorDesc]:
+    def input_descs(self, /, **sizes: int) -> list[TensorDesc]:
         """The declared inputs, with a size for each dynamic axis."""
         if set(sizes) != set(self.dynamic_axes):
             axes = ", ".join(self.dynamic_axes) or "none"
