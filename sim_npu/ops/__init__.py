@@ -6,6 +6,7 @@ from sim_npu.ops.base import Operator
 from sim_npu.ops.concat_d import ConcatD
 from sim_npu.ops.fa_update import FaUpdate
 from sim_npu.ops.fused import FusedInferAttentionScore
+from sim_npu.ops.linear import Linear
 from sim_npu.ops.mla import MultiLatentAttention
 from sim_npu.ops.pa_kv_cache import GatherPaKvCache, ScatterPaKvCache
 from sim_npu.ops.paged_attention import PagedAttention
@@ -38,6 +39,7 @@ __all__ = [
     "GatherPaKvCache",
     "InterleaveRope",
     "KvRmsNormRopeCache",
+    "Linear",
     "MlaPreprocess",
     "MlaPrologV2",
     "MultiLatentAttention",

@@ -256,6 +256,10 @@ class Operator:
         """
         return {}
 
+    def case_stored(self, case: Case, slot: str, values: np.ndarray) -> np.ndarray:
+        """An input's values as its buffer holds them, which may take more than is described."""
+        return values
+
     def case_tolerance(self, case: Case, inputs: Arrays, output: str) -> Tolerance:
         return self.tolerance(case.descs, output)
 

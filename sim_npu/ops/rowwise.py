@@ -20,13 +20,17 @@ _MOST_VALUES = 1 << 22
 
 
 def map_rows(
-    kernel: Callable[..., Sequence[Operand]], rows: Sequence[np.ndarray | None], *shared: Any
+    kernel: Callable[..., Sequence[Operand]],
+    rows: Sequence[np.ndarray | None],
+    *shared: Any,
+    fewest: int = _FEWEST_ROWS,
 ) -> list[np.ndarray]:
     """`kernel(*rows, *shared)` as new NumPy arrays, for a jitted kernel that returns a tuple.
 
     Axis 0 of `rows` and of every result counts the same rows. The kernel gets them as `Bits`
     (`None` stays `None`), padded with zeros to 16, 64, 256 or 1024 rows; more go in several
-    steps, as do very wide rows. Elements are at most four bytes wide.
+    steps, as do very wide rows. Elements are at most four bytes wide. Where padding is
+    dear, `fewest` starts the series lower.
     """
     given = [array for array in rows if array is not None]
     count, width = len(given[0]), max(math.prod(array.shape[1:]) for array in given)
@@ -34,7 +38,7 @@ def map_rows(
     results: list[np.ndarray] = []
     for start in range(0, count, step):
         stop = min(start + step, count)
-        size = min(bucket(stop - start, _FEWEST_ROWS), step)
+        size = min(bucket(stop - start, fewest), step)
         padded = (None if array is None else _padded(array[start:stop], size) for array in rows)
         parts = [_to_numpy(part) for part in kernel(*padded, *shared)]
         results = results or [aligned_empty((count, *p.shape[1:]), p.dtype) for p in parts]

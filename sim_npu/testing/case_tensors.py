@@ -182,5 +182,8 @@ class CaseTensors:
             made = slot in special and (slot in self._host or not self._is_dumped(slot))
             data = special[slot] if made else self.draw(slot)
             arrays[slot] = reinterpret(data, _storage(tensor.desc), tensor.shape)
-            tensor.overwrite(aligned_copy(arrays[slot]))
+            stored = self._op.params.case_stored(self, slot, arrays[slot])
+            if stored.nbytes > tensor.desc.nbytes:
+                tensor.buffer = Buffer(stored.nbytes, self._op.device.jax_device)
+            tensor.overwrite(aligned_copy(stored))
         return arrays

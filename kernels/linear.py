@@ -1,0 +1,70 @@
+"""Products with a large weight, of which only one cache-sized block is ever held as float32."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .bits import Bits, narrow, widen
+from .layers import rounded
+
+__all__ = ["linear"]
+
+_BLOCK_VALUES = 1 << 19
+_FEWEST_COLUMNS = 32  # A multiple of the NZ strip, so that every block begins one.
+
+
+@partial(jax.jit, static_argnames=("columns", "transposed"))
+def linear(x: Bits, weight: Bits, bias: Bits | None, *, columns: int, transposed: bool) -> Bits:
+    """`out[m, b] = x[m, b] @ weight[b] + bias[b]`, summed in float32.
+
+    Args:
+        x: [M, B, K].
+        weight: B matrices [R, C], which are [N, K] if `transposed` and else [K, N]. They come as
+            [B, R, C], as [R, C] if B is 1, or in NZ layout as [B, C / c, R, c], where R and C may
+            be padded with anything.
+        bias: [B, N], or [N] if B is 1. One of x's dtype is added to the rounded product.
+        columns: N.
+
+    Returns:
+        [M, B, N] in x's dtype.
+    """
+    rows, batch, depth = x.shape
+    stored = weight.array if weight.array.ndim > 2 else weight.array[None]
+    held = stored.shape[-2] if transposed else stored[0].size // stored.shape[-2]
+    size = min(max(_BLOCK_VALUES // depth // _FEWEST_COLUMNS, 1) * _FEWEST_COLUMNS, held)
+    blocks = -(-held // size)
+    inputs = widen(x).swapaxes(0, 1)
+
+    def step(index: jax.Array, out: jax.Array) -> jax.Array:
+        b, block = jnp.divmod(index, blocks)
+        first = jnp.minimum(block * size, held - size)  # The last block overlaps its neighbour.
+        if transposed:
+            tile = _window(stored, b, (first, 0), (size, depth))
+        else:
+            tile = _window(stored, b, (0, first), (depth, size))
+        spec = "mk,nk->mn" if transposed else "mk,kn->mn"
+        part = jnp.einsum(spec, inputs[b], widen(Bits(tile, weight.dtype)), precision="highest")
+        return lax.dynamic_update_slice(out, part[:, None], (0, b, first))
+
+    out = jnp.zeros((rows, batch, held), jnp.float32)
+    out = lax.fori_loop(0, batch * blocks, step, out)[..., :columns]
+    if bias is not None:
+        out = (rounded(out, x.dtype) if bias.dtype == x.dtype else out) + widen(bias)
+    return narrow(out, x.dtype)
+
+
+def _window(
+    stored: jax.Array,
+    b: jax.Array,
+    corner: tuple[int | jax.Array, int | jax.Array],
+    shape: tuple[int, int],
+) -> jax.Array:
+    """Part of matrix `b`, row by row. In NZ layout its first column must begin a strip."""
+    if stored.ndim == 3:
+        return lax.dynamic_slice(stored, (b, *corner), (1, *shape))[0]
+    (row, column), (height, width), strip = corner, shape, stored.shape[3]
+    extents = (1, -(-width // strip), height, strip)
+    strips = lax.dynamic_slice(stored, (b, column // strip, row, 0), extents)[0]
+    return strips.swapaxes(0, 1).reshape(height, -1)[:, :width]

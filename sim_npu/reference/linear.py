@@ -1,0 +1,39 @@
+"""Linear in float64, one matrix product at a time."""
+
+import numpy as np
+
+from sim_npu.reference._layout import from_nz
+
+__all__ = ["linear"]
+
+
+def linear(
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None = None,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = True,
+    per_head: bool = False,
+) -> np.ndarray:
+    """`x @ weight + bias`, without the output's own rounding.
+
+    A weight of rank 4 is NZ; any other holds plain matrices. With `per_head`, x and the result
+    have the batch as their middle axis. A bias of x's type is added to the product as that type
+    holds it, which shows wherever the two cancel.
+    """
+    if weight.ndim == 4:
+        weight = from_nz(weight)
+    lefts = list(x.swapaxes(0, 1)) if per_head else list(x) if x.ndim == 3 else [x]
+    rights = list(weight) if weight.ndim == 3 else [weight]
+    results = []
+    for index, left in enumerate(lefts):
+        own = index if len(rights) > 1 else 0
+        a, b = left.astype(np.float64), rights[own].astype(np.float64)
+        product = (a.T if transpose_a else a) @ (b.T if transpose_b else b)
+        if bias is not None:
+            if bias.dtype == x.dtype:
+                product = product.astype(x.dtype).astype(np.float64)
+            product += np.atleast_2d(bias)[own].astype(np.float64)
+        results.append(product)
+    return np.stack(results, axis=int(per_head)) if x.ndim == 3 else results[0]
