@@ -3,6 +3,7 @@
 from sim_npu.ops import masks
 from sim_npu.ops.attention_update import AttentionUpdate
 from sim_npu.ops.base import Operator
+from sim_npu.ops.blocks import Concat, RmsNorm, Rope, Split, Transpose
 from sim_npu.ops.concat_d import ConcatD
 from sim_npu.ops.fa_update import FaUpdate
 from sim_npu.ops.fused import FusedInferAttentionScore
@@ -32,6 +33,7 @@ __all__ = [
     "AclRmsNorm",
     "AddRmsNorm",
     "AttentionUpdate",
+    "Concat",
     "ConcatD",
     "DynamicQuant",
     "FaUpdate",
@@ -48,10 +50,14 @@ __all__ = [
     "PagedCacheLoad",
     "ReshapeAndCache",
     "RingMLA",
+    "RmsNorm",
+    "Rope",
     "ScatterNdUpdate",
     "ScatterPaKvCache",
     "SelfAttention",
+    "Split",
     "Transdata",
+    "Transpose",
     "TransposeBatchMatMul",
     "from_json",
     "masks",

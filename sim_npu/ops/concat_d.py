@@ -18,7 +18,7 @@ from sim_npu.ops.sampling import normal
 from sim_npu.reference import lists as oracle
 from sim_npu.tensor import MAX_RANK, DType, TensorDesc
 
-__all__ = ["ConcatD"]
+__all__ = ["ConcatD", "concatenate"]
 
 MAX_INPUTS = 2048
 _DTYPES = (
@@ -26,6 +26,26 @@ _DTYPES = (
     *(DType.INT8, DType.INT16, DType.INT32, DType.INT64),
     *(DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64),
 )
+
+
+def concatenate(call: Call, slots: Sequence[str], axis: int) -> Write:
+    """The inputs joined along `axis`, with their poison."""
+    joined = np.concatenate([call.array(slot) for slot in slots], axis)
+    # Poison moves in the longest runs of elements that no input's border cuts.
+    outer = math.prod(joined.shape[:axis])
+    run = math.gcd(*(call[slot].numel // outer for slot in slots))
+    if axis % joined.ndim < joined.ndim - 1:
+        run = joined.shape[-1]
+    counts = [call[slot].numel // run for slot in slots]
+    taints = [taint(call, slot, rows=count) for slot, count in zip(slots, counts, strict=True)]
+    if not (found := next(filter(None, taints), None)):
+        return joined
+    marks = [
+        (part.rows if part else np.zeros(count, bool)).reshape(outer, -1)
+        for part, count in zip(taints, counts, strict=True)
+    ]
+    poison = Taint(np.hstack(marks).ravel(), found.origin)
+    return Rows(np.arange(sum(counts)), joined.reshape(-1, run), poison)
 
 
 @register
@@ -95,22 +115,7 @@ class ConcatD(Operator):
 
     def compute(self, call: Call, plan: None, spoiled: Collection[int]) -> Mapping[str, Write]:
         slots = [slot for slot in self._slots if slot in call]
-        joined = np.concatenate([call.array(slot) for slot in slots], self.concat_dim)
-        # Poison moves in the longest runs of elements that no input's border cuts.
-        outer = math.prod(joined.shape[: self.concat_dim])
-        run = math.gcd(*(call[slot].numel // outer for slot in slots))
-        if self.concat_dim % joined.ndim < joined.ndim - 1:
-            run = joined.shape[-1]
-        counts = [call[slot].numel // run for slot in slots]
-        taints = [taint(call, slot, rows=count) for slot, count in zip(slots, counts, strict=True)]
-        if not (found := next(filter(None, taints), None)):
-            return {"y": joined}
-        marks = [
-            (part.rows if part else np.zeros(count, bool)).reshape(outer, -1)
-            for part, count in zip(taints, counts, strict=True)
-        ]
-        poison = Taint(np.hstack(marks).ravel(), found.origin)
-        return {"y": Rows(np.arange(sum(counts)), joined.reshape(-1, run), poison)}
+        return {"y": concatenate(call, slots, self.concat_dim)}
 
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
         """Sizes: `size`, the extent of every axis but the joined one, where it is the largest."""
