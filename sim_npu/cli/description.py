@@ -12,6 +12,7 @@ from sim_npu.gate import Rule, Signature, Slot, Stage
 from sim_npu.ops import Operator
 from sim_npu.ops.base import Check
 from sim_npu.ops.params import Choice, json_key
+from sim_npu.serving import layer  # noqa: F401 (it registers DeepseekAttention)
 from sim_npu.testing.inputs import signature_of
 
 __all__ = ["Description", "by_rule_name", "everything", "of_operator", "of_params"]

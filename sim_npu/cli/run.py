@@ -45,7 +45,7 @@ def define_flags(values: flags.FlagValues) -> None:
         "Parameters, as a JSON object or key=value,key=value; repeatable. With --op or --inputs "
         "and no --mode, those not given take the device's own defaults.",
     )
-    text("model_config", None, "A Hugging Face config.json, for the heads and the softmax scale.")
+    text("model_config", None, "A Hugging Face config.json, for heads, softmax scale and widths.")
     count("heads", None, "Query heads.")
     count("tensor_parallel", 1, "Split the heads over this many devices, and run one of them.")
     text("dtype", "bfloat16", "Of generated inputs: float16 or bfloat16.")

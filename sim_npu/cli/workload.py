@@ -20,6 +20,7 @@ from sim_npu.files.tensors import load_tensors, loaded_bytes
 from sim_npu.gate import Signature
 from sim_npu.gate.signature import fold
 from sim_npu.ops import Operator, registry
+from sim_npu.serving import DeepseekAttention
 from sim_npu.testing.inputs import by_slot
 
 __all__ = ["build_params", "build_sizes", "generate_inputs", "load_inputs", "usage_errors"]
@@ -27,6 +28,7 @@ __all__ = ["build_params", "build_sizes", "generate_inputs", "load_inputs", "usa
 _BATCH, _CONTEXT_LEN = 4, 1024
 """Each stands in when only the other is given."""
 _CACHE_WIDTHS = (512, 64)
+_LAYER_SIZES = ("hidden_size", "q_lora_rank", "qk_nope_head_dim", "v_head_dim")
 _SIZE_NAMES = {"q_len": "q_lengths", "blocks": "blocks", "table_width": "table_width"}
 
 
@@ -63,6 +65,9 @@ def build_params(
                 values |= _heads(operator, values, model.num_attention_heads, name)
                 if "qkscale" in names:
                     values["qk_scale"] = model.softmax_scale
+                if operator is DeepseekAttention:
+                    layer = DeepseekAttention.from_config(model)
+                    values |= {size: getattr(layer, size) for size in _LAYER_SIZES}
         params = registry.from_options(op, values)
         if tensor_parallel == 1:
             return params
