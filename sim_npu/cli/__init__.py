@@ -38,7 +38,7 @@ COMMANDS = (
     Command("cases", "sim_npu.cli.cases", "Run ATB's case tables and judge each row."),
     Command("explain", "sim_npu.cli.explain", "Describe an operator, a rule or a finding."),
     Command("replay", "sim_npu.cli.replay", "Rerun a dump and find the first divergence."),
-    Command("inspect", "sim_npu.cli.inspection", "Show what a dump or a tensor file holds."),
+    Command("inspect", "sim_npu.cli.inspection", "Show a dump, a tensor file or a saved graph."),
     Command("exec", "sim_npu.cli.script", "Run a script with the torch_npu stand-in installed."),
     Command("bench", "sim_npu.cli.bench", "Time this machine against its own limits."),
 )

@@ -3,9 +3,13 @@
 Shows each tensor of a .bin dump, a .safetensors file or an .npz file: its descriptor, statistics
 of its finite values, how many are NaN or infinite, and the first few.
 
+A .json file is a saved graph, shown as a listing and a memory plan, or holds RawTensor records:
+one, a list, or a PyPTO program dump.
+
 Examples:
   sim-npu inspect before/intensor0_query.bin
   sim-npu inspect step.safetensors --values=32
+  sim-npu inspect layer.json --size T=8 --plot=memory.png
 """
 
 import math
@@ -23,17 +27,25 @@ if TYPE_CHECKING:
     import numpy as np
 
 _CHUNK = 1 << 20
+# The planner's, repeated so that --help imports no JAX.
+_ALLOCATORS = ("no-reuse", "first-fit", "best-fit", "split-and-merge")
 
 
 def define_flags(values: flags.FlagValues) -> None:
     text = "How many of each tensor's values to show."
     flags.DEFINE_integer("values", 8, text, lower_bound=0, upper_bound=1 << 16, flag_values=values)
+    text = "A graph's dynamic axes, such as T=8,N=64. An axis that is not given is 16."
+    flags.DEFINE_multi_string("size", None, text, flag_values=values)
+    text = "How a graph's internal tensors are placed. The default is ATB's."
+    flags.DEFINE_enum("allocator", "first-fit", _ALLOCATORS, text, flag_values=values)
+    text = "Draw a graph's memory plan: .png, .svg or .pdf."
+    flags.DEFINE_string("plot", None, text, flag_values=values)
 
 
-def _dump(path: Path, shown: int) -> Result:
+def _dump(path: Path, values: flags.FlagValues) -> Result:
     from sim_npu.files.dump import open_dump
 
-    dump = open_dump(path)
+    shown, dump = _shown(values), open_dump(path)
     desc, data = dump.desc, dump.load().host
     row = {"name": path.name, "dtype": str(desc.dtype), "format": str(desc.format)}
     elsewhere = dump.source is not None and not dump.source.samefile(path)
@@ -44,10 +56,11 @@ def _dump(path: Path, shown: int) -> Result:
     return _tensors(path, "dump", [row | described])
 
 
-def _arrays(path: Path, shown: int) -> Result:
+def _arrays(path: Path, values: flags.FlagValues) -> Result:
     from sim_npu.cli import host_memory
     from sim_npu.files.tensors import load_tensors, loaded_bytes
 
+    shown = _shown(values)
     host_memory.require(loaded_bytes(path))
     rows = [
         {"name": name, "dtype": array.dtype.name, "shape": array.shape, "bytes": array.nbytes}
@@ -57,12 +70,26 @@ def _arrays(path: Path, shown: int) -> Result:
     return _tensors(path, path.suffix[1:].lower(), rows)
 
 
-_KINDS: Mapping[str, Callable[[Path, int], Result]] = {
+def _json(path: Path, values: flags.FlagValues) -> Result:
+    from sim_npu.cli.graph_report import inspect_json
+
+    return inspect_json(path, values)
+
+
+def _shown(values: flags.FlagValues) -> int:
+    for name in ("size", "allocator", "plot"):
+        if values[name].present:
+            raise app.UsageError(f"--{name} is for a saved graph, not for a file of tensors.")
+    return values["values"].value
+
+
+_KINDS: Mapping[str, Callable[[Path, flags.FlagValues], Result]] = {
     ".bin": _dump,
     ".safetensors": _arrays,
     ".npz": _arrays,
+    ".json": _json,
 }
-"""Readers by suffix. Each takes the file and how many values to show."""
+"""Readers by suffix. Each takes the file and the flags."""
 
 
 def main(arguments: Arguments) -> Result:
@@ -73,7 +100,7 @@ def main(arguments: Arguments) -> Result:
         raise app.UsageError(f"{path} is a folder. Name a file in it, or use `sim-npu replay`.")
     if (reader := _KINDS.get(path.suffix.lower())) is None:
         raise app.UsageError(f"{path}: expected a name that ends in {', '.join(_KINDS)}.")
-    return reader(path, arguments.values["values"].value)
+    return reader(path, arguments.values)
 
 
 def _contents(array: "np.ndarray | None", shown: int) -> dict[str, Any]:

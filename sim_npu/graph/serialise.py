@@ -232,12 +232,17 @@ def _operator(node: _Value) -> ops.Operator:
     given = params.of(dict)
     with params.blamed():
         operator = kind.from_json(given)
-    read = operator.to_json()
-    params.only(*read)
-    for key, value in given.items():
-        if read[key] != value:
-            raise params[key].error(f"{reprlib.repr(value)} would be read as {read[key]}.")
+    _require_kept(params, operator.to_json())
     return operator
+
+
+def _require_kept(given: _Value, read: Any) -> None:
+    if isinstance(read, dict):  # Some operators group their parameters.
+        given.only(*read)
+        for key in given.data:
+            _require_kept(given[key], read[key])
+    elif given.data != read:
+        raise given.error(f"{reprlib.repr(given.data)} would be read as {read}.")
 
 
 def _view(value: _Value) -> View | None:
