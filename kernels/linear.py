@@ -11,7 +11,8 @@ from .layers import rounded
 
 __all__ = ["linear"]
 
-_BLOCK_VALUES = 1 << 19
+# 8 MiB as float32. Each step wakes threads and repacks x, so smaller blocks are slower.
+_BLOCK_VALUES = 1 << 21
 _FEWEST_COLUMNS = 32  # A multiple of the NZ strip, so that every block begins one.
 
 
@@ -41,15 +42,18 @@ def linear(x: Bits, weight: Bits, bias: Bits | None, *, columns: int, transposed
         b, block = jnp.divmod(index, blocks)
         first = jnp.minimum(block * size, held - size)  # The last block overlaps its neighbour.
         if transposed:
-            tile = _window(stored, b, (first, 0), (size, depth))
-        else:
-            tile = _window(stored, b, (0, first), (depth, size))
-        spec = "mk,nk->mn" if transposed else "mk,kn->mn"
-        part = jnp.einsum(spec, inputs[b], widen(Bits(tile, weight.dtype)), precision="highest")
-        return lax.dynamic_update_slice(out, part[:, None], (0, b, first))
+            tile = widen(Bits(_window(stored, b, (first, 0), (size, depth)), weight.dtype))
+            part = jnp.einsum("nk,mk->nm", tile, inputs[b], precision="highest")
+            return lax.dynamic_update_slice(out, part[None], (b, first, 0))
+        tile = widen(Bits(_window(stored, b, (0, first), (depth, size)), weight.dtype))
+        part = jnp.matmul(inputs[b], tile, precision="highest")
+        return lax.dynamic_update_slice(out, part[None], (b, 0, first))
 
-    out = jnp.zeros((rows, batch, held), jnp.float32)
-    out = lax.fori_loop(0, batch * blocks, step, out)[..., :columns]
+    # An [N, K] weight is the tall left side of its product, so that only x needs repacking: twice
+    # as fast at 8 rows. The sums stay in that order until the loop is over.
+    out = jnp.zeros((batch, held, rows) if transposed else (batch, rows, held), jnp.float32)
+    out = lax.fori_loop(0, batch * blocks, step, out)
+    out = out.transpose((2, 0, 1) if transposed else (1, 0, 2))[..., :columns]
     if bias is not None:
         out = (rounded(out, x.dtype) if bias.dtype == x.dtype else out) + widen(bias)
     return narrow(out, x.dtype)

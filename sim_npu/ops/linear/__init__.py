@@ -192,7 +192,8 @@ class Linear(Operator):
 
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
         """Sizes: `m`, `k`, `n`, `batch` (0 for no such axis) and `nz` (k and n in 16s)."""
-        return self._sample(rng, dtype, **{"batch": 3 * self.per_head} | sizes)
+        sizes.setdefault("batch", 3 if self.per_head else 0)
+        return self._sample(rng, dtype, **sizes)
 
     def _sample(
         self,
@@ -221,7 +222,8 @@ class Linear(Operator):
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         transposes = {"transpose_a": self.transpose_a, "transpose_b": self.transpose_b}
-        return [oracle.linear(**inputs, **transposes, per_head=self.per_head)]
+        x, weight, bias = inputs["x"], inputs["weight"], inputs.get("bias")
+        return [oracle.linear(x, weight, bias, **transposes, per_head=self.per_head)]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         dtype, k = descs["x"].dtype, sizes_of(self, descs).k
