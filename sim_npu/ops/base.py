@@ -154,6 +154,11 @@ class Operator:
             }
         )
 
+    @classmethod
+    def flatten(cls, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Options as people type them, with any group that ATB's JSON nests lifted to the top."""
+        return options
+
     def to_json(self) -> dict[str, Any]:
         return {
             json_key(field): field.metadata["kind"].to_json(getattr(self, field.name))

@@ -50,6 +50,7 @@ def from_json(name: str, values: Mapping[str, Any]) -> Operator:
 def from_options(name: str, values: Mapping[str, Any]) -> Operator:
     """Parameters as people type them: either spelling, enums by name, and no unknown key."""
     operator = find(name)
+    values = operator.flatten(values)
     names = {fold(field.name): field.name for field in fields(operator)}
     for key in values:
         if fold(key) not in names:

@@ -1,5 +1,6 @@
 """Float64 references for the building blocks of a layer: norm, rotation and the copies."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,7 +23,7 @@ def rope(
     Positions restart with each of `lengths`, if given. With float16 tables the two products are
     rounded to float16, since no tolerance covers that where they cancel.
     """
-    tokens, size = np.prod(x.shape[: x.ndim // 2]), cos.shape[1]
+    tokens, size = math.prod(x.shape[: x.ndim // 2]), cos.shape[1]
     rows = [position for length in lengths or [tokens] for position in range(length)]
     column, step = np.arange(size), size // blocks
     sign = np.where(column // step % 2, 1, -1)

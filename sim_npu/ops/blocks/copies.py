@@ -257,7 +257,8 @@ class Transpose(Operator):
         return [replace(call["x"], shape=tuple(call.dim("x", axis) for axis in self.perm))]
 
     def compute(self, call: Call, plan: None, spoiled: Collection[int]) -> Mapping[str, Write]:
-        run = call.dim("x", -1) if self.perm[-1] == len(self.perm) - 1 else 1
+        keeps_rows = 0 < self.perm[-1] == len(self.perm) - 1
+        run = call.dim("x", -1) if keeps_rows else 1
         return _rearranged(call, run, lambda x, _: [x.transpose(self.perm)])
 
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:

@@ -11,6 +11,7 @@ import numpy as np
 from sim_npu.errors import LaunchError, Status, UnsupportedError
 from sim_npu.gate import Call, Rule, Signature, Slot, Stage, parameter, require, shaped
 from sim_npu.gate.rules import PARAM, SIZE
+from sim_npu.gate.signature import fold
 from sim_npu.kernels import blocks as kernels
 from sim_npu.ops.base import (
     Arrays,
@@ -153,6 +154,15 @@ class RmsNorm(Operator):
             raise LaunchError(message, PARAM, "create", "param.type")
         inner = super().from_json({key: group[key] for key in (*keys, "rsv") if key in group})
         return replace(inner, layer_type=head.layer_type, rsv=head.rsv + inner.rsv)
+
+    @classmethod
+    def flatten(cls, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A group that layerType does not select stays, to be refused as an unknown key."""
+        chosen = next((value for key, value in options.items() if fold(key) == "layertype"), 0)
+        name, _ = _GROUPS.get(int(cls(layer_type=chosen).layer_type), _GROUPS[LayerType.NORM])
+        if not isinstance(group := options.get(name), Mapping):
+            return options
+        return {**group, **{key: value for key, value in options.items() if key != name}}
 
     def to_json(self) -> dict[str, Any]:
         flat = super().to_json()
