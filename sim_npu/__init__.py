@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sim_npu import acl, graph, kernels, ops, serving, tensor, testing, torch_backend
+    from sim_npu import acl, gate, graph, kernels, ops, serving, tensor, testing, torch_backend
     from sim_npu.device import Device, Event
     from sim_npu.errors import (
         AclStatus,
@@ -47,6 +47,7 @@ __all__ = [
     "VariantPack",
     "acl",
     "dump_launches",
+    "gate",
     "graph",
     "host_tensor",
     "kernels",
@@ -61,7 +62,17 @@ __all__ = [
     "torch_backend",
 ]
 
-_SUBPACKAGES = ("acl", "graph", "kernels", "ops", "serving", "tensor", "testing", "torch_backend")
+_SUBPACKAGES = (
+    "acl",
+    "gate",
+    "graph",
+    "kernels",
+    "ops",
+    "serving",
+    "tensor",
+    "testing",
+    "torch_backend",
+)
 # Cheapest import first.
 _HOMES = (
     "errors",

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from absl import app, flags, logging
 
 from sim_npu import __version__
-from sim_npu.cli import arguments, compile_cache, failures
+from sim_npu.cli import arguments, compile_cache, failures, plugins
 from sim_npu.cli.output import Result, emit
 
 __all__ = ["COMMANDS", "Command", "main"]
@@ -40,6 +40,7 @@ COMMANDS = (
     Command("replay", "sim_npu.cli.replay", "Rerun a dump and find the first divergence."),
     Command("inspect", "sim_npu.cli.inspection", "Show a dump, a tensor file or a saved graph."),
     Command("exec", "sim_npu.cli.script", "Run a script with the torch_npu stand-in installed."),
+    Command("fit", "sim_npu.cli.fit", "Say which sizes of a model the chip accepts."),
     Command("bench", "sim_npu.cli.bench", "Time this machine against its own limits."),
 )
 
@@ -107,10 +108,13 @@ def _parse(argv: Sequence[str], values: flags.FlagValues) -> Callable[[], Result
         raise app.UsageError(f"Expected a command ({', '.join(commands)}) first, got {name!r}.")
     module = importlib.import_module(commands[name].module)
     module.define_flags(values)
+    plugins.define_flags(values)
     parsed = arguments.parse(values, rest, flags_first=getattr(module, "FLAGS_FIRST", False))
     if values.help:
         text = f"{inspect.getdoc(module)}\n\n{arguments.describe(values)}"
         return partial(Result.text, text, {"help": text})
+    for plugin in values.plugin:
+        plugins.load(plugin)
     return partial(module.main, parsed)
 
 

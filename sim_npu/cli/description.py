@@ -8,18 +8,19 @@ from typing import Any
 
 from sim_npu import ops
 from sim_npu.cli import common_rules
+from sim_npu.device import Device
 from sim_npu.gate import Rule, Signature, Slot, Stage
 from sim_npu.ops import Operator
 from sim_npu.ops.base import Check
 from sim_npu.ops.params import Choice, json_key
+from sim_npu.runtime import Operation
 from sim_npu.serving import layer  # noqa: F401 (it registers DeepseekAttention)
-from sim_npu.testing.inputs import signature_of
 
 __all__ = ["Description", "by_rule_name", "everything", "of_operator", "of_params"]
 
 Description = dict[str, Any]
 
-_PROBE = 1_000_003
+_PROBE = 1009
 """A parameter value that no rule mentions by chance."""
 
 
@@ -55,7 +56,7 @@ def of_operator(operator: type[Operator]) -> Description:
 
 def of_params(params: Operator, name: str) -> Description:
     """One parameter set. Raises `LaunchError` if the device would not create it."""
-    signature_of(params)
+    Operation(params, Device())
     return _describe(type(params), {name: params}, exact=True)
 
 

@@ -1,4 +1,4 @@
-"""`--chip`, `--platform` and `--sanitize`, for every command that needs a device."""
+"""`--chip`, `--platform`, `--sanitize` and `--relax`, for every command that needs a device."""
 
 import contextlib
 from collections.abc import Iterator
@@ -28,6 +28,8 @@ def define_flags(values: flags.FlagValues, *, sanitize: str = "raise") -> None:
         "Stop at errors, stop at warnings too, only report, or keep silent.",
         flag_values=values,
     )
+    text = "The chip's limits to lift, such as mla.heads,mla.block-size."
+    flags.DEFINE_list("relax", [], text, flag_values=values)
 
 
 @dataclass(frozen=True)
@@ -35,15 +37,16 @@ class DeviceConfig:
     chip: str
     platform: str | None
     sanitize: str
+    relax: tuple[str, ...] = ()
 
     @classmethod
     def from_flags(cls, values: flags.FlagValues) -> Self:
-        return cls(values.chip, values.platform, values.sanitize)
+        return cls(values.chip, values.platform, values.sanitize, tuple(values.relax))
 
     def create(self) -> "Device":
         from sim_npu.device import Device
 
-        return Device(self.chip, jax_device=self.platform, sanitize=self.sanitize)
+        return Device(self.chip, jax_device=self.platform, sanitize=self.sanitize, relax=self.relax)
 
 
 @contextlib.contextmanager

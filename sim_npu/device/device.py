@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ import numpy as np
 from sim_npu._atomic import check_writable
 from sim_npu.device.activity import Observer
 from sim_npu.device.chips import DEFAULT_CHIP, Chip, find_chip
+from sim_npu.device.eager import require_eager
+from sim_npu.device.limits import relaxed
 from sim_npu.device.memory import Memory, caller
 from sim_npu.device.sanitizer import Sanitizer
 from sim_npu.device.scheduler import Scheduler
@@ -43,12 +45,19 @@ class Device:
       jax_device: where the numbers are computed: a JAX device or a platform such as `"gpu"`.
       sanitize: `"raise"` raises errors and logs warnings, `"strict"` raises both, `"warn"` logs
         both and gives NaN for what is undefined, and `"off"` does the same in silence.
+      relax: the chip's limits to lift, by rule name, such as `"mla.heads"`.
     """
 
     def __init__(
-        self, chip: str | Chip = DEFAULT_CHIP, *, jax_device: Any = None, sanitize: str = "raise"
+        self,
+        chip: str | Chip = DEFAULT_CHIP,
+        *,
+        jax_device: Any = None,
+        sanitize: str = "raise",
+        relax: Iterable[str] = (),
     ) -> None:
         self.chip = chip if isinstance(chip, Chip) else find_chip(chip)
+        self.relax = relaxed(relax)
         self.sanitizer = Sanitizer(sanitize)
         self.jax_device = _find_jax_device(jax_device)
         self._scheduler = Scheduler(self.sanitizer, self.sanitizer.observers)
@@ -68,6 +77,7 @@ class Device:
 
         `format` labels the bytes as they are given. `host=True` keeps a host copy too.
         """
+        require_eager("device.tensor")
         array = as_array(array)
         desc = TensorDesc(array.dtype, array.shape, format)
         if not array.size:

@@ -7,13 +7,15 @@ from sim_npu.ops.blocks import Concat, RmsNorm, Rope, Split, Transpose
 from sim_npu.ops.concat_d import ConcatD
 from sim_npu.ops.fa_update import FaUpdate
 from sim_npu.ops.fused import FusedInferAttentionScore
+from sim_npu.ops.jax_operator import JaxOperator
 from sim_npu.ops.linear import Linear
 from sim_npu.ops.mla import MultiLatentAttention
 from sim_npu.ops.pa_kv_cache import GatherPaKvCache, ScatterPaKvCache
 from sim_npu.ops.paged_attention import PagedAttention
 from sim_npu.ops.paged_cache_load import PagedCacheLoad
+from sim_npu.ops.params import Bool, Float, Int, Ints, param
 from sim_npu.ops.preprocess import MlaPreprocess
-from sim_npu.ops.registry import from_json, operators
+from sim_npu.ops.registry import from_json, operators, register
 from sim_npu.ops.reshape_and_cache import ReshapeAndCache
 from sim_npu.ops.ring import RingMLA
 from sim_npu.ops.scatter_nd_update import ScatterNdUpdate
@@ -33,13 +35,18 @@ __all__ = [
     "AclRmsNorm",
     "AddRmsNorm",
     "AttentionUpdate",
+    "Bool",
     "Concat",
     "ConcatD",
     "DynamicQuant",
     "FaUpdate",
+    "Float",
     "FusedInferAttentionScore",
     "GatherPaKvCache",
+    "Int",
     "InterleaveRope",
+    "Ints",
+    "JaxOperator",
     "KvRmsNormRopeCache",
     "Linear",
     "MlaPreprocess",
@@ -62,4 +69,6 @@ __all__ = [
     "from_json",
     "masks",
     "operators",
+    "param",
+    "register",
 ]

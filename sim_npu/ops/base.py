@@ -120,6 +120,8 @@ class Operator:
     refused_modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Parameter sets that are created but never launch, so that their rules get documented."""
     checks: ClassVar[tuple[Check, ...]] = ()
+    limits: ClassVar[tuple[str, ...]] = ()
+    """Rules that `Device(relax=...)` may lift, beside those that `device.limits` lists."""
     reuses_plan: ClassVar[bool] = True
     """Whether a setup with the last setup's input descriptors keeps its plan."""
     variadic: ClassVar[Mapping[str, str]] = {}

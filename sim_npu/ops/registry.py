@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
+from sim_npu.device.limits import LIFTABLE
 from sim_npu.errors import LaunchError, Status
 from sim_npu.gate.signature import fold
 from sim_npu.ops.base import Operator
@@ -25,6 +26,7 @@ def _refusal(message: str, rule: str) -> LaunchError:
 def register(operator: _T) -> _T:
     """Makes an operator known to `from_json` and to the command line."""
     _OPERATORS[_key(operator.__name__)] = operator
+    LIFTABLE.update(operator.limits)
     return operator
 
 

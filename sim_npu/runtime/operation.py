@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sim_npu.device import Device, Stream
+from sim_npu.device.eager import require_eager
 from sim_npu.errors import Finding, LaunchError, Phase, Status
 from sim_npu.gate import Call, Signature, Stage
 from sim_npu.gate.gate import check_count, check_descs, enforce
@@ -29,9 +30,10 @@ _WORKSPACE_ALIGNMENT = 512
 
 
 @functools.lru_cache(maxsize=1024)
-def _signature(params: Operator) -> Signature:
+def _signature(params: Operator, relax: frozenset[str]) -> Signature:
     """One object per parameter set, since the gate's memo goes by its identity."""
-    return params.signature()
+    signature = params.signature()
+    return replace(signature, rules=tuple(r for r in signature.rules if r.name not in relax))
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,11 @@ class Operation:
             got = f"{type(params).__name__}, {type(device).__name__}"
             raise TypeError(f"Expected Operation(sim_npu.ops parameters, Device), got ({got}).")
         blank = Call(Signature(params.name), device.chip)
-        enforce(params.creation_rules(), blank, "create", Stage.CREATE)
+        rules = (rule for rule in params.creation_rules() if rule.name not in device.relax)
+        enforce(rules, blank, "create", Stage.CREATE)
         self.params = params
         self.device = device
-        self.signature = _signature(params)
+        self.signature = _signature(params, device.relax)
         self._operator = params.instantiate(device)
         self.stream_id = 0
         """Which of the context's streams this operation launches on."""
@@ -197,6 +200,7 @@ class Operation:
 
         A pack with no tensors at all launches on the memory last given.
         """
+        require_eager(self.params.name)
         with self._lock:
             if self._captured:
                 stream, launch = self._replay(self._captured, pack)
@@ -295,6 +299,7 @@ class Operation:
         Inputs go by position or by slot name, and optional ones may be left out. An in-place
         output is the input tensor itself.
         """
+        require_eager(self.params.name)
         tensors = in_slot_order(self.signature, inputs, named)
         expect(self.signature, Tensor, tensors, WRAP_ARRAYS)
         descs = self.infer_shape([tensor.desc for tensor in tensors])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sim_npu.device import Device
+from sim_npu.device.limits import LIFTABLE
 from sim_npu.gate import Signature
 from sim_npu.ops import Operator
 from sim_npu.runtime import Operation
@@ -16,8 +17,8 @@ Inputs = Mapping[str, Any] | Sequence[Any]
 
 
 def signature_of(params: Operator) -> Signature:
-    """Raises `LaunchError` if the device would not create these parameters."""
-    return Operation(params, Device()).signature
+    """Raises `LaunchError` if no device would create these parameters, whatever it relaxed."""
+    return Operation(params, Device(relax=LIFTABLE)).signature
 
 
 def make_inputs(

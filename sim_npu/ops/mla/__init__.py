@@ -98,7 +98,8 @@ class MultiLatentAttention(MlaParams):
         return prefill.cost(self, call, plan) if self._prefill else paged.cost(call, plan)
 
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        """Sizes: `lengths`, `q_lengths` and, if paged, `blocks`, `table_width`, `shared_blocks`."""
+        """Sizes: `lengths`, `q_lengths` and, if paged, `blocks`, `table_width`, `shared_blocks`;
+        for a relaxed device also `block_size`, `latent` and `rope`."""
         return (samples.prefill if self._prefill else samples.paged)(self, rng, dtype, **sizes)
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:

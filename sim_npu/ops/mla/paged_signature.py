@@ -99,12 +99,7 @@ def _shape_rules(p: MlaParams, mode: Mode) -> Iterator[Rule]:
         kvCache=f"* * {BLOCK_SIZE} *" if mode.nz else f"* {BLOCK_SIZE} * *",
     )
     if mode.nz:
-        yield shapes(
-            "mla.cache-shape",
-            "Convert both caches with sim_npu.tensor.cache_to_nz.",
-            kvCache="N 16 S 32" if mode.int8 else "N 32 S 16",
-            kvCacheRope="N 4 S 16",
-        )
+        yield from _nz_rules(32 if mode.int8 else 16)
     else:
         yield shapes(
             "mla.cache-shape",
@@ -112,6 +107,20 @@ def _shape_rules(p: MlaParams, mode: Mode) -> Iterator[Rule]:
             kvCache="N S 1 C",
             kvCacheRope="N S 1 R",
         )
+
+
+def _nz_rules(latent_strip: int) -> Iterator[Rule]:
+    fix = "Convert both caches with sim_npu.tensor.cache_to_nz."
+    yield shapes("mla.cache-shape", fix, kvCache=f"N * S {latent_strip}", kvCacheRope="N * S 16")
+
+    def narrow(call: Call) -> str | None:
+        for cache, query in (("kvCache", "query"), ("kvCacheRope", "queryRope")):
+            if call.dim(cache, 1) * call.dim(cache, 3) != call.dim(query, 2):
+                return f"{call.label(cache)} as {list(call[cache].shape)} for {call.dim(query, 2)}"
+        return None
+
+    text = "each cache's strips to add up to its query's width"
+    yield require("mla.cache-strips", text, narrow, fix, status=DIM)
 
 
 def _mode_rules(p: MlaParams, mode: Mode) -> Iterator[Rule]:

@@ -9,7 +9,7 @@ from sim_npu.ops.mla.params import BLOCK_SIZE, MaskType, MlaParams, Mode
 from sim_npu.ops.sampling import SCORE_SPREAD, lengths_array, normal, paged_cache
 from sim_npu.tensor import cache_to_nz
 
-_LATENT, _ROPE, _WIDTH = 512, 64, 128
+_ROPE, _WIDTH = 64, 128
 _INT8_RMS = 73.6
 
 
@@ -28,6 +28,9 @@ def paged(
     blocks: int | None = None,
     table_width: int | None = None,
     shared_blocks: int = 0,
+    block_size: int = BLOCK_SIZE,
+    latent: int = 512,
+    rope: int = 64,
 ) -> dict[str, np.ndarray]:
     mode, heads = Mode.of(p), p.head_num
     keys = lengths_array(lengths, "lengths")
@@ -36,23 +39,23 @@ def paged(
     queries = lengths_array(q_lengths, "q_lengths", len(keys))
     if not mode.spec and (queries != 1).any():
         raise ValueError('q_lengths other than 1 need calc_type "spec" or "spec_and_ring".')
-    tokens, spread = int(queries.sum()), _spread(p, _LATENT + _ROPE)
+    tokens, spread = int(queries.sum()), _spread(p, latent + rope)
     table, (kv, kv_rope) = paged_cache(
         rng,
         keys,
-        [(_LATENT, np.dtype(np.int8) if mode.int8 else dtype), (_ROPE, dtype)],
-        block_size=BLOCK_SIZE,
+        [(latent, np.dtype(np.int8) if mode.int8 else dtype), (rope, dtype)],
+        block_size=block_size,
         blocks=blocks,
         table_width=table_width,
         shared_blocks=shared_blocks,
     )
-    shape = (tokens, heads, _LATENT)
+    shape = (tokens, heads, latent)
     query = (
         rng.integers(-127, 128, shape, np.int8) if mode.int8 else normal(rng, shape, dtype, spread)
     )
     inputs = {
         "query": query,
-        "queryRope": normal(rng, (tokens, heads, _ROPE), dtype, spread),
+        "queryRope": normal(rng, (tokens, heads, rope), dtype, spread),
         "kvCache": cache_to_nz(kv) if mode.nz else kv,
         "kvCacheRope": cache_to_nz(kv_rope) if mode.nz else kv_rope,
         "blockTables": table,
