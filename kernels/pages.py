@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from .bits import Operand, rearrange, widen
 
-__all__ = ["Layout", "page_size", "read_pages"]
+__all__ = ["Layout", "as_rows", "page_size", "read_pages", "take_pages"]
 
 Layout = Literal["nd", "nz"]
 
@@ -17,16 +17,20 @@ def page_size(pool: Operand, layout: Layout) -> int:
     return pool.shape[1 if layout == "nd" else 2]
 
 
+def take_pages(pool: Operand, ids: jax.Array) -> Operand:
+    """Returns the pages `ids` as they are stored. Stray ids are clamped."""
+    return rearrange(pool, lambda array: jnp.take(array, ids, axis=0, mode="clip"))
+
+
+def as_rows(pages: Operand, layout: Layout) -> Operand:
+    """Returns `pages` as [their count * S, C]."""
+    rows = pages.shape[0] * page_size(pages, layout)
+    return rearrange(pages, lambda x: (x.swapaxes(1, 2) if layout == "nz" else x).reshape(rows, -1))
+
+
 def read_pages(pool: Operand, ids: jax.Array, layout: Layout) -> jax.Array:
-    """Returns the rows of pages `ids` as float32 [len(ids) * S, C]. Stray ids are clamped.
+    """Returns the rows of pages `ids` as float32 [len(ids) * S, C].
 
     XLA fuses the gather, the change of layout and the widening into one pass over those pages.
     """
-
-    def rows(array: jax.Array) -> jax.Array:
-        pages = jnp.take(array, ids, axis=0, mode="clip")
-        if layout == "nz":
-            pages = pages.swapaxes(1, 2)
-        return pages.reshape(len(ids) * page_size(pool, layout), -1)
-
-    return widen(rearrange(pool, rows))
+    return widen(as_rows(take_pages(pool, ids), layout))

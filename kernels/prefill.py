@@ -1,39 +1,27 @@
 """Attention over dense keys: loops over heads, tiles of queries, and the keys that those see."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from . import gradients
 from .bits import Bits, Operand, as_bits, narrow, rearrange, widen
 from .checks import expect
-from .decode import Indices
+from .decode import Indices, as_pytree
+from .dense import Dense, DenseBias
+from .paged import ScoreFn
 from .softmax import OnlineSoftmax, matmul
 
-__all__ = ["DenseBias", "mla_prefill"]
+__all__ = ["mla_prefill"]
 
 # A tile of scores is then 256 KiB, which fits a core's second-level cache. On causal prompts of
 # 2048 tokens, halving either side is about 10% slower, as each product repacks its operands for
 # less arithmetic, and so is doubling it, as more is computed above the diagonal.
 _QUERY_TILE, _KEY_TILE = 256, 256
-
-
-class DenseBias(NamedTuple):
-    """Query `t` adds `factor * values[row[t], j - first_key[t]]` for key `j`, where that exists.
-
-    Attributes:
-        values: [rows, columns], shared by all heads. Only a tile at a time is widened.
-        row, first_key: int32 [T].
-        factor: the product is float32, and infinite where that overflows.
-    """
-
-    values: Any
-    row: Any
-    first_key: Any
-    factor: Any = 1.0
 
 
 def mla_prefill(
@@ -49,12 +37,13 @@ def mla_prefill(
     stop: Indices | None = None,
     bias: DenseBias | None = None,
     return_lse: bool = False,
+    score_fn: ScoreFn | None = None,
 ) -> Any:
     """Attends each query to one run of keys, which are already expanded per head.
 
     The runs describe packed batches, cached prefixes and sliding windows alike. Scores, softmax
     and sums are float32. Time depends on the keys that are seen, memory is linear in length, and
-    new runs or a new scale compile nothing.
+    new runs or a new scale compile nothing. The same holds for reverse-mode gradients.
 
     Args:
         q: [T, H, D].
@@ -68,6 +57,7 @@ def mla_prefill(
             defaults are 0 and N.
         bias: added to the scaled scores.
         return_lse: whether to return the log-sum-exp of the scores too.
+        score_fn: as in `mla_decode`; `query` is `t + N - T` and `key` a row of `k`.
 
     Returns:
         [T, H, Dv] in the dtype of `q`, and as `Bits` if that is. With `return_lse`, the pair of it
@@ -78,7 +68,8 @@ def mla_prefill(
     Raises:
         ValueError: the shapes or dtypes do not fit together.
     """
-    out, lse = _prefill(q, q_rope, k, k_rope, v, scale, start, stop, bias, causal=causal)
+    extras = start, stop, bias, as_pytree(score_fn)
+    out, lse = _prefill(q, q_rope, k, k_rope, v, scale, *extras, causal=causal)
     return (out, lse) if return_lse else out
 
 
@@ -93,20 +84,29 @@ def _prefill(
     start: jax.Array | None,
     stop: jax.Array | None,
     bias: DenseBias | None,
+    score_fn: Any,
     *,
     causal: bool,
 ) -> tuple[jax.Array | Bits, jax.Array]:
     _check(q, q_rope, k, k_rope, v, scale, start, stop, bias)
-    (tokens, heads, _), (rows, _, width) = q.shape, v.shape
+    tokens, rows = q.shape[0], v.shape[0]
     ends = jnp.full(tokens, rows, jnp.int32)
     if causal:
         ends += jnp.arange(1 - tokens, 1, dtype=jnp.int32)
     starts = jnp.zeros_like(ends) if start is None else jnp.maximum(start.astype(jnp.int32), 0)
     stops = ends if stop is None else jnp.minimum(stop.astype(jnp.int32), ends)
+    queries, keys = ([x for x in parts if x is not None] for parts in ((q, q_rope), (k, k_rope)))
+    problem = Dense(queries, keys, v, widen(scale), starts, stops, bias, score_fn)
+    return gradients.with_gradient(_attend, gradients.of_dense)(problem)
+
+
+def _attend(p: Dense) -> tuple[jax.Array | Bits, jax.Array]:
+    q, starts, stops = p.queries[0], p.starts, p.stops
+    (tokens, heads, _), (rows, _, width) = q.shape, p.values.shape
     # The loops slice and update bits, lest XLA convert a whole bfloat16 array at every step.
-    queries = [as_bits(x) for x in (q, q_rope) if x is not None]
-    keys, values = [as_bits(x) for x in (k, k_rope) if x is not None], as_bits(v)
-    bias = None if bias is None else bias._replace(values=as_bits(bias.values))
+    queries, keys, values = [*map(as_bits, p.queries)], [*map(as_bits, p.keys)], as_bits(p.values)
+    if p.bias is not None:
+        p = p._replace(bias=p.bias._replace(values=as_bits(p.bias.values)))
     size, key_size = min(_QUERY_TILE, tokens), min(_KEY_TILE, rows)
     tiles = -(-tokens // size)
 
@@ -140,9 +140,7 @@ def _prefill(
             # it. Moved into the key, it reaches only the scores, where the mask below removes it.
             finite = jnp.isfinite(value).all(axis=1, keepdims=True)
             key, value = jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
-            scores = widen(scale) * matmul(query, key.T)
-            if bias is not None:
-                scores = _add_bias(scores, bias, own(bias.row), own(bias.first_key), j)
+            scores = p.adjusted(p.scale * matmul(query, key.T), head, top + jnp.arange(size), j)
             # Masking every tile is as fast as branching round those that need none.
             seen = (j >= jnp.maximum(low, position)[:, None]) & (j < high[:, None])
             scores = jnp.where(seen, scores, -jnp.inf)
@@ -162,23 +160,6 @@ def _prefill(
     if isinstance(q, Bits):
         return Bits(out, q.dtype), lse
     return lax.bitcast_convert_type(out, q.dtype), lse
-
-
-def _add_bias(
-    scores: jax.Array, bias: DenseBias, row: jax.Array, first_key: jax.Array, keys: jax.Array
-) -> jax.Array:
-    """Adds to `scores` [Q, K] for consecutive `keys`. A tile that the bias misses gathers none."""
-    height, width = bias.values.shape
-    has_row = (row >= 0) & (row < height)
-
-    def add(scores: jax.Array) -> jax.Array:
-        column = keys - first_key[:, None]
-        exists = has_row[:, None] & (column >= 0) & (column < width)
-        values = rearrange(bias.values, lambda x: x.at[row[:, None], column].get(mode="clip"))
-        return scores + jnp.where(exists, widen(bias.factor) * widen(values), 0)
-
-    overlaps = has_row & (first_key <= keys[-1]) & (first_key + width > keys[0])
-    return lax.cond(overlaps.any(), add, lambda scores: scores, scores)
 
 
 def _check(

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-__all__ = ["OnlineSoftmax", "matmul"]
+__all__ = ["LOWEST", "OnlineSoftmax", "matmul"]
 
 # Stands for the peak of no scores. It is finite so that `exp(-inf - peak)` is 0 and not NaN.
-_LOWEST = float(jnp.finfo(jnp.float32).min)
+LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -27,7 +27,7 @@ class OnlineSoftmax(NamedTuple):
     @classmethod
     def empty(cls, queries: int, width: int) -> Self:
         zeros = jnp.zeros(queries, jnp.float32)
-        return cls(zeros + _LOWEST, zeros, jnp.zeros((queries, width), jnp.float32))
+        return cls(zeros + LOWEST, zeros, jnp.zeros((queries, width), jnp.float32))
 
     def add(self, scores: jax.Array, values: jax.Array, int8_tile: int | None = None) -> Self:
         """Takes in T more keys: scores [Q, T], -inf where hidden, and finite values [T, C].
@@ -53,6 +53,6 @@ class OnlineSoftmax(NamedTuple):
 
 def _int8_weights(scores: jax.Array, peak: jax.Array, tile: int) -> jax.Array:
     tiles = scores.reshape(len(scores), -1, tile)
-    tile_peak = tiles.max(axis=2, keepdims=True, initial=_LOWEST)
+    tile_peak = tiles.max(axis=2, keepdims=True, initial=LOWEST)
     levels = jnp.round((127 * jnp.exp(tiles - tile_peak)).astype(jnp.float16).astype(jnp.float32))
     return (levels * (jnp.exp(tile_peak - peak[:, None, None]) / 127)).reshape(scores.shape)

@@ -1,0 +1,98 @@
+"""Paged attention for a CPU: a loop over sequences, and within it over tiles."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .bits import Bits, as_bits, narrow, widen
+from .paged import Paged, Queries
+from .pages import read_pages
+from .softmax import OnlineSoftmax, matmul
+
+__all__ = ["attend"]
+
+# Keys per step. A step has a fixed cost (waking threads, repacking the queries, rescaling the
+# sums) that 512 keys amortise at 16 heads as at 128; larger tiles gain nothing, and 2048 lose 10%
+# as they outgrow the cache. The smaller one finishes a sequence without computing much that is
+# masked. Each size is one more loop to compile, about 0.3 s, and a third gained nothing.
+_TILES = (512, 128)
+
+
+def attend(p: Paged) -> tuple[Bits, jax.Array]:
+    """Returns the output [B, G * H, value width] and the log-sum-exp [B, G * H]."""
+    # The loops slice and update bits, lest XLA convert a whole bfloat16 array at every step.
+    queries, pools = (
+        [as_bits(x) if x is not None and x.dtype == jnp.bfloat16 else x for x in operands]
+        for operands in (p.queries, p.pools)
+    )
+    p = replace(p, queries=Queries(*queries), pools=(pools[0], pools[1], pools[2]))
+    dtype, shape = jnp.dtype(p.like.dtype), p.queries.scale.shape
+
+    def sequence(b: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        out, lse = _sequence(p, b)
+        out = out[:, : p.value_width]  # A few spare sums cost less than cutting every tile of keys.
+        return results[0].at[b].set(narrow(out, dtype).array), results[1].at[b].set(lse)
+
+    out = jnp.zeros((*shape, p.value_width), f"uint{8 * dtype.itemsize}")
+    lse = jnp.full(shape, -jnp.inf, jnp.float32)
+    # Empty sequences, such as pad a batch to a compiled size, are never visited.
+    used = (p.lengths > 0).any(axis=1)
+    order = jnp.argsort(~used)
+    out, lse = lax.fori_loop(0, used.sum(), lambda i, both: sequence(order[i], both), (out, lse))
+    return Bits(out, p.like.dtype), lse
+
+
+def _sequence(p: Paged, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    (kv, kv_rope, values), quant, own = p.pools, p.quant, p.queries.of(b)
+    pages, (low, length), shortest = p.table[b], p.span(b), p.lengths[b].min()
+    # Keys are the tall left side of the first product, so only the queries need repacking: twice
+    # as fast at 16 heads. The barriers keep XLA from folding the transposes back into it.
+    columns = lax.optimization_barrier([widen(x).T for x in own[:2] if x is not None])
+
+    def step(size: int, carry: tuple[jax.Array, OnlineSoftmax]) -> tuple[jax.Array, OnlineSoftmax]:
+        start, softmax = carry
+        keys = start + jnp.arange(size, dtype=jnp.int32)
+        ids = jnp.take(pages, start // p.page + jnp.arange(size // p.page), mode="clip")
+        # Unused latents are cleared because a weight of zero would keep a NaN.
+        used = keys < length if p.first is None else (keys >= low) & (keys < length)
+        latents = jnp.where(used[:, None], read_pages(kv, ids, p.layout), 0)
+        rotary = 0.0 if kv_rope is None else matmul(read_pages(kv_rope, ids, p.layout), columns[1])
+        content, rotary = lax.optimization_barrier((matmul(latents, columns[0]), rotary))
+        if quant is not None:
+            content *= jnp.tile(widen(quant.qk_descale), p.tokens)
+        scores = p.adjusted(b, own, (own.scale * (content + rotary)).T, keys)
+        # Only the last tiles need a mask. The branch also ends XLA's fusion here: fused with the
+        # transpose, the exponential is not vectorised and takes a fifth of the time at 16 heads.
+        edge = (start + size > shortest) | (p.first is not None and start < p.first[b].max())
+        scores = lax.cond(edge, lambda s: p.masked(b, s, keys), lambda s: s, scores)
+        if values is not None:
+            latents = jnp.where(used[:, None], read_pages(values, ids, p.layout), 0)
+        return start + size, softmax.add(scores, latents, None if quant is None else quant.tile)
+
+    def unfinished(leave: int, carry: tuple[jax.Array, OnlineSoftmax]) -> jax.Array:
+        return length - carry[0] > leave
+
+    unit = math.lcm(p.page, 1 if quant is None else quant.tile)
+    carry = jnp.int32(low // unit * unit), OnlineSoftmax.empty(*own.q.shape)
+    for size, leave in _tile_plan(unit, capacity=len(pages) * p.page):
+        carry = lax.while_loop(partial(unfinished, leave), partial(step, size), carry)
+    out, lse = carry[1].result()
+    if quant is not None:
+        out *= jnp.tile(widen(quant.pv_descale), p.tokens)[:, None]
+    return jnp.where(p.sound(b), out, jnp.nan), jnp.where(p.sound(b), lse, jnp.nan)
+
+
+def _tile_plan(unit: int, capacity: int) -> list[tuple[int, int]]:
+    """Returns tile sizes, multiples of `unit`, each with how many keys it leaves to smaller ones.
+
+    A size is used as long as it would waste less than one tile of the next size. Sizes that no
+    sequence of `capacity` keys can reach are left out.
+    """
+    sizes = sorted({math.ceil(size / unit) * unit for size in _TILES}, reverse=True)
+    plan = [(size, size - smaller) for size, smaller in pairwise(sizes)]
+    return [(size, leave) for size, leave in plan if leave < capacity] + [(sizes[-1], 0)]
