@@ -84,10 +84,10 @@ def of_paged(p: Paged, lse: jax.Array, g: jax.Array, c: jax.Array) -> Paged:
         b, keys, used, ids = tiles[index]
 
         def share(own: Queries, pages: Any, score_fn: Any) -> jax.Array:
-            latents, ropes, values = (
-                x if x is None else jnp.where(used[:, None], widen(as_rows(x, p.layout)), 0)
-                for x in pages
-            )
+            def rows(x: Any) -> Any:
+                return x if x is None else jnp.where(used[:, None], widen(as_rows(x, p.layout)), 0)
+
+            latents, ropes, values = map(rows, pages)
             scores = matmul(widen(own.q), latents.T)
             if ropes is not None:
                 scores += matmul(widen(own.q_rope), ropes.T)

@@ -12,6 +12,8 @@ from .decode import Indices, mla_decode
 
 __all__ = ["mla_sparse"]
 
+_PAGE = 128
+
 
 def mla_sparse(
     q: Operand,
@@ -38,26 +40,32 @@ def mla_sparse(
 def _sparse(
     q: Any, q_rope: Any, kv: Any, kv_rope: Any, table: Any, selected: Any, scale: Any
 ) -> tuple[Any, jax.Array]:
-    """The same kernel serves: each token is a sequence, and each cache row a page."""
+    """The same kernel serves: each token's selected rows are gathered into a small cache."""
     expect("q", q, jnp.floating, ("B", "H", "C"), ("B", "G", "H", "C"))
     expect("kv", kv, jnp.floating, ("N", "S", 1, "C"))
     expect("block_table", table, jnp.integer, (q.shape[0], "M"))
     expect("selected", selected, jnp.integer, (*q.shape[:-2], "K"))
     (blocks, size), count = kv.shape[:2], selected.shape[-1]
-    positions = -jnp.sort(-selected.astype(jnp.int32)).reshape(len(table), -1)  # Padding goes last.
-    pages = jnp.take_along_axis(table, positions // size, axis=1, mode="fill", fill_value=-1)
-    slots = jnp.where((pages >= 0) & (pages < blocks), pages * size + positions % size, -1)
-    q_rows, rope_rows = (rearrange(x, lambda a: a.reshape(-1, *a.shape[-2:])) for x in (q, q_rope))
-    rows, ropes = (rearrange(x, lambda a: a.reshape(-1, 1, *a.shape[2:])) for x in (kv, kv_rope))
-    lengths = (selected >= 0).sum(axis=-1).ravel()
-    out, lse = mla_decode(
-        q_rows,
-        rope_rows,
-        rows,
-        ropes,
-        slots.reshape(-1, count),
-        lengths,
-        scale=scale,
-        return_lse=True,
-    )
+    pages = -(-count // _PAGE)
+    positions = -jnp.sort(-selected.astype(jnp.int32)).reshape(-1, count)  # Padding goes last.
+    positions = jnp.pad(positions, ((0, 0), (0, pages * _PAGE - count)), constant_values=-1)
+    owners = jnp.arange(len(positions)) // (len(positions) // len(table))
+    rows = [rearrange(x, lambda a: a.reshape(-1, 1, *a.shape[-2:])) for x in (q, q_rope)]
+
+    @jax.checkpoint
+    def token(own: Any) -> Any:
+        query, query_rope, b, chosen = own
+        block = table[b].at[chosen // size].get(mode="fill", fill_value=-1)
+        sound = ((chosen < 0) | ((block >= 0) & (block < blocks))).all()
+
+        def gather(pool: jax.Array) -> jax.Array:
+            return pool.at[block, chosen % size].get(mode="clip").reshape(pages, _PAGE, 1, -1)
+
+        ids, length = jnp.where(sound, jnp.arange(pages), -1), (chosen >= 0).sum()
+        keys, ropes = rearrange(kv, gather), rearrange(kv_rope, gather)
+        return mla_decode(
+            query, query_rope, keys, ropes, ids[None], length[None], scale=scale, return_lse=True
+        )
+
+    out, lse = jax.lax.map(token, (*rows, owners, positions))
     return rearrange(out, lambda array: array.reshape(q.shape)), lse.reshape(q.shape[:-1])

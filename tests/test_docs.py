@@ -1,18 +1,27 @@
-"""The manual's Python blocks run, page by page, and its links lead somewhere."""
+"""The manual's Python blocks and commands run, page by page, and its links lead somewhere."""
 
+import json
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import safetensors.numpy
+from helpers import mla
+
+import sim_npu as npu
+from sim_npu import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def blocks(page, language="python"):
+    pattern = rf"^```{language}\n(.*?)^```"
+    return re.findall(pattern, page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
@@ -27,3 +36,41 @@ def test_python_blocks_run(page, tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def commands(page):
+    """Each `sim-npu` line of the page's shell blocks, as arguments."""
+    text = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    lines = (shlex.split(line, comments=True) for line in text.splitlines())
+    return [words[1:] for words in lines if words[:1] == ["sim-npu"]]
+
+
+@pytest.fixture
+def users_files(tmp_path, monkeypatch):
+    """The files that the manual's commands take for granted, in the current directory."""
+    monkeypatch.chdir(tmp_path)
+    sizes = {
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    }
+    Path("config.json").write_text(json.dumps(sizes | {"num_attention_heads": 128}))
+    Path("docs").mkdir()
+    Path("my_tables").mkdir()
+    for folder in (".", "my_tables"):
+        shutil.copy(ROOT / "configs/cases/mla.csv", folder)
+    shutil.copy(ROOT / "tests/graph/version_1.json", "project.json")
+    inputs = npu.testing.make_inputs(mla(), lengths=[300, 129])
+    safetensors.numpy.save_file(inputs, "step.safetensors")
+    with npu.dump_launches(device := npu.Device(), "msit_dump_20250101_120000"):
+        npu.testing.launch(mla(), inputs, device)
+
+
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+def test_commands_run(page, users_files):
+    """Those that take minutes or a process of their own have other tests; here they only parse."""
+    for argv in commands(page):
+        if argv[0] in ("bench", "exec") or argv == ["cases"] or "--mesh" in " ".join(argv):
+            argv.insert(1, "--help")
+        assert cli.main(argv) == 0, argv

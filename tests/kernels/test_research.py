@@ -1,5 +1,8 @@
 """Gradients and variants, against dense attention that JAX differentiates by itself."""
 
+import runpy
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -166,3 +169,8 @@ def test_cache_writes_in_both_layouts_under_scan():
     empty = kernels.Bits(np.zeros((2, 2, 16, 16), np.uint16), jnp.bfloat16)
     nz = kernels.write_cache(empty, slots.ravel(), rows.reshape(6, 32), layout="nz")
     np.testing.assert_array_equal(nz.array, cache_to_nz(want).view(np.uint16))
+
+
+def test_the_training_example_learns():
+    losses = runpy.run_path(str(Path(__file__).parents[2] / "examples/train_mla.py"))["train"]()
+    assert losses[-20:].mean() < 0.1 * losses[:20].mean()
