@@ -3,14 +3,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
+PYTHON_NEXT ?= python3.12
 
-.PHONY: run test lint docs bench clean
+.PHONY: run test test-next lint docs bench clean
 
 run: $(VENV)/.installed
 	$(BIN)/sim-npu run $(ARGS)
 
 test: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The kernels once more, under the newest JAX, which needs Python 3.12.
+test-next: $(VENV)-next/.installed
+	$(VENV)-next/bin/pytest -n 2 --dist loadfile tests/kernels $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
@@ -23,10 +28,10 @@ docs: $(VENV)/.installed
 	mv docs/operators.md.new docs/operators.md
 
 bench: $(VENV)/.installed-test
-	$(BIN)/python benchmarks/decode.py $(ARGS)
+	$(BIN)/sim-npu bench $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-next build dist *.egg-info
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
@@ -40,3 +45,8 @@ $(VENV)/.installed: setup.cfg | $(BIN)/python
 $(VENV)/.installed-test: setup.cfg | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[test]'
 	touch $@ $(VENV)/.installed
+
+$(VENV)-next/.installed: setup.cfg
+	$(PYTHON_NEXT) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable . 'jax==0.11.*' pytest pytest-xdist
+	touch $@

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-__all__ = ["Bits", "Operand", "as_bits", "in_place", "narrow", "rearrange", "widen"]
+__all__ = ["Bits", "Operand", "as_bits", "from_bits", "in_place", "narrow", "rearrange", "widen"]
 
 
 @jax.tree_util.register_dataclass
@@ -74,3 +74,8 @@ def as_bits(x: Operand) -> Bits:
     if isinstance(x, Bits):
         return x
     return Bits(lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")), x.dtype)
+
+
+def from_bits(x: Operand) -> jax.Array:
+    """Returns `x` as an array of its own dtype."""
+    return lax.bitcast_convert_type(x.array, x.dtype) if isinstance(x, Bits) else jnp.asarray(x)

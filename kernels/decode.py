@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
-from . import gradients, looped
-from .bits import Bits, Operand, in_place, rearrange, widen
+from . import backends, gradients
+from .bits import Bits, Operand, from_bits, in_place, rearrange, widen
 from .checks import check_decode, expect
 from .paged import Int8, Paged, Queries, ScoreFn
 from .pages import Layout
@@ -46,6 +45,7 @@ def mla_decode(
     values: Operand | None = None,
     value_width: int | None = None,
     score_fn: ScoreFn | None = None,
+    backend: str | None = None,
 ) -> Any:
     """Attends new tokens to cached latents, which are both keys and values.
 
@@ -78,6 +78,9 @@ def mla_decode(
         score_fn: `(scores, head, query, key) -> scores`, applied after the bias; -inf hides a key.
             `query` is a token's length less one. Each new function compiles, so give it its
             numbers through `jax.tree_util.Partial`, which also makes them differentiable.
+        backend: "loop" suits a CPU and "xla" an accelerator; by default the platform decides.
+            "pallas" is the Hopper kernel, and "pallas-interpret" runs it on a CPU. What those two
+            lack goes to "xla".
 
     Returns:
         The output, in the shape of `q` and the dtype of `q_rope` (without one, of `q`), and as
@@ -90,16 +93,21 @@ def mla_decode(
     """
     pools = tuple(None if pool is None else in_place(pool) for pool in (kv, kv_rope, values))
     extras = bias, bias_start, quant, first_key, as_pytree(score_fn)
-    kernel = partial(_decode, layout=layout, value_width=value_width)
-    out, lse = in_shares(
-        lambda seen: kernel(q, q_rope, pools, block_table, seen, scale, *extras),
-        lengths,
-        rows=math.prod(q.shape[1:-1]),
-    )
+    plain = layout == "nd" and all(x is None for x in (*extras, values, value_width))
+    backend = backends.choose(backend, [q, q_rope, kv, kv_rope], plain and not np.ndim(scale))
+    static = {"layout": layout, "value_width": value_width, "platform": backends.platform()}
+
+    def kernel(seen: Indices) -> Any:
+        return _decode(
+            q, q_rope, pools, block_table, seen, scale, *extras, backend=backend, **static
+        )
+
+    rows = math.prod(q.shape[1:-1])
+    out, lse = in_shares(kernel, lengths, rows) if backend == "loop" else kernel(lengths)
     return (out, lse) if return_lse else out
 
 
-@partial(jax.jit, static_argnames=("layout", "value_width"))
+@partial(jax.jit, static_argnames=("layout", "value_width", "backend", "platform"))
 def _decode(
     q: Operand,
     q_rope: Operand | None,
@@ -115,6 +123,8 @@ def _decode(
     *,
     layout: Layout,
     value_width: int | None,
+    backend: str,
+    platform: str,
 ) -> tuple[Any, jax.Array]:
     kv, kv_rope, values = pools
     check_decode(q, q_rope, kv, kv_rope, table, lengths, scale, bias, bias_start, quant, layout)
@@ -147,9 +157,8 @@ def _decode(
     )
 
     def forward(problem: Paged) -> tuple[Any, jax.Array]:
-        out, lse = looped.attend(problem)
-        plain = not isinstance(problem.like, Bits)
-        return lax.bitcast_convert_type(out.array, out.dtype) if plain else out, lse
+        out, lse = backends.attend(problem, backend, platform)
+        return out if isinstance(problem.like, Bits) else from_bits(out), lse
 
     out, lse = gradients.with_gradient(forward, gradients.of_paged)(problem)
     return rearrange(out, lambda array: array.reshape(*q.shape[:-1], -1)), lse.reshape(q.shape[:-1])

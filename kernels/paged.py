@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .bits import Operand, rearrange, widen
+from .bits import Bits, Operand, narrow, rearrange, widen
 from .pages import Layout, page_size
 
 __all__ = ["Int8", "Paged", "Queries", "ScoreFn", "Tiles", "window"]
@@ -90,6 +90,12 @@ class Paged:
             return 0, length
         first = self.first[b]
         return first.min(where=first < self.lengths[b], initial=length).clip(0), length
+
+    def finished(self, out: jax.Array, lse: jax.Array) -> tuple[Bits, jax.Array]:
+        """Rounds the whole batch's output, and makes that of unsound sequences NaN."""
+        sound = jax.vmap(self.sound)(jnp.arange(len(out)))[:, None]
+        out = jnp.where(sound[..., None], out, jnp.nan)
+        return narrow(out, self.like.dtype), jnp.where(sound, lse, jnp.nan)
 
     def adjusted(self, b: jax.Array, own: Queries, scores: jax.Array, keys: jax.Array) -> jax.Array:
         """Adds the bias to scaled `scores` [G * H, T], then applies the score function."""

@@ -1,4 +1,4 @@
-"""`--chip`, `--platform`, `--sanitize` and `--relax`, for every command that needs a device."""
+"""The flags of every command that needs a device."""
 
 import contextlib
 from collections.abc import Iterator
@@ -28,6 +28,9 @@ def define_flags(values: flags.FlagValues, *, sanitize: str = "raise") -> None:
         "Stop at errors, stop at warnings too, only report, or keep silent.",
         flag_values=values,
     )
+    kernels = ["auto", "loop", "xla", "pallas", "pallas-interpret"]
+    text = "The kernel for paged attention."
+    flags.DEFINE_enum("backend", "auto", kernels, text, flag_values=values)
     text = "The chip's limits to lift, such as mla.heads,mla.block-size."
     flags.DEFINE_list("relax", [], text, flag_values=values)
 
@@ -38,15 +41,24 @@ class DeviceConfig:
     platform: str | None
     sanitize: str
     relax: tuple[str, ...] = ()
+    backend: str = "auto"
 
     @classmethod
     def from_flags(cls, values: flags.FlagValues) -> Self:
-        return cls(values.chip, values.platform, values.sanitize, tuple(values.relax))
+        return cls(
+            values.chip, values.platform, values.sanitize, tuple(values.relax), values.backend
+        )
 
     def create(self) -> "Device":
         from sim_npu.device import Device
 
-        return Device(self.chip, jax_device=self.platform, sanitize=self.sanitize, relax=self.relax)
+        return Device(
+            self.chip,
+            jax_device=self.platform,
+            sanitize=self.sanitize,
+            relax=self.relax,
+            backend=self.backend,
+        )
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from sim_npu.device.stream import CurrentStream, Stream
 from sim_npu.device.tasks import Work
 from sim_npu.device.trace import MAX_EVENTS, Trace
 from sim_npu.errors import AclStatus, Finding, LaunchError
+from sim_npu.kernels import backends
 from sim_npu.tensor import Tensor, TensorDesc, host_tensor
 from sim_npu.tensor.buffer import POISON, aligned_copy
 from sim_npu.tensor.tensor import as_array
@@ -46,6 +47,7 @@ class Device:
       sanitize: `"raise"` raises errors and logs warnings, `"strict"` raises both, `"warn"` logs
         both and gives NaN for what is undefined, and `"off"` does the same in silence.
       relax: the chip's limits to lift, by rule name, such as `"mla.heads"`.
+      backend: which kernel computes paged attention; see `kernels.mla_decode`.
     """
 
     def __init__(
@@ -55,11 +57,15 @@ class Device:
         jax_device: Any = None,
         sanitize: str = "raise",
         relax: Iterable[str] = (),
+        backend: str = "auto",
     ) -> None:
         self.chip = chip if isinstance(chip, Chip) else find_chip(chip)
         self.relax = relaxed(relax)
         self.sanitizer = Sanitizer(sanitize)
         self.jax_device = _find_jax_device(jax_device)
+        self.backend = backends.check(backend)
+        if backend == "pallas" and self.jax_device.platform != "gpu":
+            raise ValueError('The pallas backend needs a GPU. On a CPU, use "pallas-interpret".')
         self._scheduler = Scheduler(self.sanitizer, self.sanitizer.observers)
         self._streams = CurrentStream(self._scheduler)
         self.memory = Memory(self.chip.memory_bytes, self.jax_device, self._scheduler)

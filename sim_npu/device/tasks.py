@@ -1,6 +1,6 @@
 """The units of work that streams queue."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from sim_npu.device.activity import Kind
@@ -35,6 +35,8 @@ class Task:
     writes: Sequence[Buffer] = ()
     partial_writes: Sequence[Buffer] = ()
     """Those of `writes` in which only some rows change."""
+    backends: Collection[str] = ()
+    """The paged kernels that its last run used."""
 
     @property
     def title(self) -> str:

@@ -89,6 +89,8 @@ class Trace(Observer):
             if kind == "launch":
                 bound = lower_bound(self._chip, demand)
                 args |= demand._asdict() | {"lower_bound_us": bound * 1e6}
+                if task.backends:
+                    args["backend"] = ", ".join(sorted(task.backends))
                 totals = self._operators.get(name, Totals())
                 self._operators[name] = totals.plus(nanoseconds / 1e9, demand, bound)
             elif kind == "copy":

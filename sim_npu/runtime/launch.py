@@ -13,7 +13,7 @@ from sim_npu.device.memory import caller
 from sim_npu.device.tasks import Clock, Demand, Task
 from sim_npu.errors import Finding
 from sim_npu.gate import Call
-from sim_npu.kernels import Bits
+from sim_npu.kernels import Bits, backends
 from sim_npu.ops.base import Cost, Hazard, Operator, Rows, Taint, Write
 from sim_npu.ops.poison import taint
 from sim_npu.runtime import hazards
@@ -96,7 +96,10 @@ class Launch(Task):
         if self._undefined:
             return self._poison_outputs()
         spoiled = {part for hazard in found for part in hazard.spoils or ()}
-        with jax.default_device(self.device.jax_device):
+        with (
+            jax.default_device(self.device.jax_device),
+            backends.using(self.device.backend) as self.backends,
+        ):
             writes = self.operator.compute(self.call, self.plan, spoiled)
         slots = self.call.signature.slots
         taints = {name: taint(self.call, *slots[name].rows_from) for name in writes}

@@ -8,10 +8,16 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from sim_npu.kernels import Bits, Int8, mla_decode, shares
+from sim_npu.kernels import Bits, Int8, backends, mla_decode, shares
 
 SCALE = 0.4  # Scores then spread over about +-6, so the softmax is peaked.
 HEADS, WIDTH, ROPE = 3, 24, 8
+
+
+@pytest.fixture(autouse=True, params=["loop", "xla"])
+def backend(request):
+    with backends.using(request.param):
+        yield request.param
 
 
 def bits(x):
@@ -146,6 +152,7 @@ def test_stray_pages_and_overlong_sequences_give_nan():
     np.testing.assert_allclose(out[3], wanted, atol=2e-5)
 
 
+@pytest.mark.parametrize("backend", ["loop"], indirect=True)
 def test_a_batch_run_in_shares_is_the_same_and_compiles_nothing(monkeypatch, caplog):
     problem = Problem([700, 0, 300, 900])
     whole = decode(*problem.arguments)

@@ -1,0 +1,85 @@
+"""Which implementation of paged attention runs."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from . import looped, parallel
+from .bits import Bits, from_bits
+from .paged import Paged
+
+__all__ = ["BACKENDS", "attend", "check", "choose", "platform", "using"]
+
+BACKENDS = ("auto", "loop", "xla", "pallas", "pallas-interpret")
+
+_setting: contextvars.ContextVar[tuple[str, set[str]] | None] = contextvars.ContextVar(
+    "backend", default=None
+)
+
+
+def check(backend: str) -> str:
+    if backend not in BACKENDS:
+        raise ValueError(f"Unknown backend {backend!r}. Use one of: {', '.join(BACKENDS)}.")
+    return backend
+
+
+@contextlib.contextmanager
+def using(backend: str) -> Iterator[set[str]]:
+    """Makes `backend` the default in the block, and collects the names of those that ran."""
+    ran: set[str] = set()
+    token = _setting.set((backend, ran))
+    try:
+        yield ran
+    finally:
+        _setting.reset(token)
+
+
+def platform() -> str:
+    device = jax.config.values["jax_default_device"]
+    return getattr(device, "platform", device) or jax.default_backend()
+
+
+def choose(backend: str | None, operands: list[Any], plain: bool) -> str:
+    """The back end for `operands` (q, q_rope, kv, kv_rope). `plain` means ND, with no extras."""
+    default, ran = _setting.get() or ("auto", set())
+    chosen = check(backend or default)
+    if chosen == "auto":
+        chosen = "loop" if platform() == "cpu" else "xla"
+    if chosen.startswith("pallas") and not (plain and _fits_pallas(*operands)):
+        chosen = "xla"
+    ran.add(chosen)
+    return chosen
+
+
+def _fits_pallas(q: Any, q_rope: Any, kv: Any, kv_rope: Any) -> bool:
+    from . import mosaic  # Importing Pallas takes a second.
+
+    if q_rope is None or kv_rope is None or len(kv.shape) != 4:
+        return False
+    dtypes = {jnp.dtype(x.dtype) for x in (q, q_rope, kv, kv_rope)}
+    return mosaic.takes(dtypes, kv.shape[-1], kv_rope.shape[-1], kv.shape[1])
+
+
+def attend(p: Paged, backend: str, platform: str) -> tuple[Bits, jax.Array]:
+    if backend == "loop":
+        return looped.attend(p)
+    if backend == "xla":
+        return parallel.attend(p, platform)
+    from . import mosaic
+
+    sound = jax.vmap(p.sound)(jnp.arange(len(p.table)))
+    out, lse = mosaic.attend(
+        from_bits(p.queries.q),
+        from_bits(p.queries.q_rope),
+        from_bits(p.pools[0])[:, :, 0],
+        from_bits(p.pools[1])[:, :, 0],
+        p.table.astype(jnp.int32),
+        p.lengths.clip(0) * sound[:, None],
+        p.queries.scale[0, 0],
+        interpret=mosaic.interpreter(detect_races=True) if backend == "pallas-interpret" else None,
+    )
+    return p.finished(out, lse)
