@@ -25,6 +25,7 @@ def dump_launches(device: Device, folder: str | Path) -> Iterator[Path]:
 
     Each block is a new run, `<folder>/0_<process id>/<run>`, so nothing is ever overwritten.
     Launches are numbered as they run. Host lengths are saved too, unlike on hardware.
+    A graph is dumped as one launch, without its nodes.
     """
     run = _new_run(Path(folder) / f"0_{os.getpid()}")
     try:
@@ -53,7 +54,7 @@ class _Dumper(Observer):
         self._numbers = itertools.count()
 
     def before(self, activity: Activity) -> None:
-        if isinstance(launch := activity.task, Launch):
+        if launch := _outer_launch(activity):
             self._folder = self._run / f"{next(self._numbers)}_{launch.operator.name}Operation"
             self._save("before", "in", launch.call, launch.call.signature.inputs)
             text = json.dumps(launch.operator.to_json(), sort_keys=True, separators=(",", ":"))
@@ -61,7 +62,7 @@ class _Dumper(Observer):
                 file.write(f"{text}\n".encode())
 
     def after(self, activity: Activity) -> None:
-        if isinstance(launch := activity.task, Launch) and activity.error is None:
+        if (launch := _outer_launch(activity)) and activity.error is None:
             self._save("after", "out", launch.call, launch.call.signature.outputs)
 
     def _save(self, stage: str, side: str, call: Call, slots: Sequence[Slot]) -> None:
@@ -70,6 +71,11 @@ class _Dumper(Observer):
             if slot.name in call:
                 path = folder / tensor_name(side, index, slot.name)
                 write_dump(path, _as_launched(call, slot), wait=False)
+
+
+def _outer_launch(activity: Activity) -> Launch | None:
+    is_node = activity.details.get("nested")
+    return activity.task if isinstance(activity.task, Launch) and not is_node else None
 
 
 def _as_launched(call: Call, slot: Slot) -> Tensor:

@@ -88,8 +88,8 @@ class _Plan:
 class Instance(Operator):
     """The graph of one `Operation`. What `plan` worked out stays here until the next."""
 
-    def __init__(self, graph: "Graph", device: Device) -> None:
-        self.graph, self._device = graph, device
+    def __init__(self, graph: "Graph", device: Device, params: Operator | None = None) -> None:
+        self.graph, self._device, self._params = graph, device, params or graph
         self._operations = [
             _NodeOperation(node, f"{graph.name} {node.label(index)}", device)
             for index, node in enumerate(graph.nodes)
@@ -109,6 +109,9 @@ class Instance(Operator):
     @property
     def name(self) -> str:
         return self.graph.name
+
+    def to_json(self) -> dict[str, Any]:
+        return self._params.to_json()
 
     def resolve(
         self, descs: Sequence[TensorDesc], *, chunks: bool = True, phase: Phase = "infer_shape"

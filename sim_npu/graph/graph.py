@@ -46,7 +46,7 @@ class GraphOperator(Operator):
         return replace(_signature(self._graph), name=self.name)
 
     def instantiate(self, device: Device) -> Operator:
-        return execution.Instance(self._graph, device)
+        return execution.Instance(self._graph, device, self)
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         return self.instantiate(Device(call.chip)).infer(call)

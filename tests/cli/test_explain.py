@@ -32,7 +32,8 @@ def test_every_name_that_the_launch_path_raises_is_explained():
 
 
 def test_operators_are_listed(cli):
-    assert all(op.__name__ in cli("explain").out for op in npu.ops.operators())
+    listed = cli("explain").out
+    assert all(op.__name__ in listed for op in npu.ops.operators())
 
 
 @pytest.mark.parametrize("operator", npu.ops.operators())
