@@ -7,7 +7,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sim_npu import acl, gate, graph, kernels, ops, serving, tensor, testing, torch_backend
+    from sim_npu import (
+        acl,
+        gate,
+        graph,
+        kernels,
+        ops,
+        parallel,
+        serving,
+        tensor,
+        testing,
+        torch_backend,
+    )
     from sim_npu.device import Device, Event
     from sim_npu.errors import (
         AclStatus,
@@ -54,6 +65,7 @@ __all__ = [
     "load_dump",
     "load_graph",
     "ops",
+    "parallel",
     "save_dump",
     "save_graph",
     "serving",
@@ -68,6 +80,7 @@ _SUBPACKAGES = (
     "graph",
     "kernels",
     "ops",
+    "parallel",
     "serving",
     "tensor",
     "testing",

@@ -25,13 +25,13 @@ from sim_npu.tensor import DType, Tensor
 if TYPE_CHECKING:
     from sim_npu.cli.run import RunConfig
 
-__all__ = ["run"]
+__all__ = ["check_destination", "compare", "run", "show_verdict"]
 
 Arrays = Mapping[str, np.ndarray]
 
 
 def run(config: "RunConfig") -> Result:
-    _check_destination(config)
+    check_destination(config)
     params = workload.build_params(
         config.op,
         config.params,
@@ -56,7 +56,7 @@ def run(config: "RunConfig") -> Result:
         save_tensors(config.output, outputs)
     findings = op.device.findings
     undefined = any(finding.severity == "error" for finding in findings)
-    comparisons = _compare(params, inputs, outputs) if config.check and not undefined else []
+    comparisons = compare(params, inputs, outputs) if config.check and not undefined else []
     ok = not undefined and all(comparison.passed for comparison in comparisons)
     report = {
         "ok": ok,
@@ -73,7 +73,7 @@ def run(config: "RunConfig") -> Result:
     return tracing.summarised(result, trace, config.trace)
 
 
-def _check_destination(config: "RunConfig") -> None:
+def check_destination(config: "RunConfig") -> None:
     if config.output is None:
         return
     check_savable(config.output, {})
@@ -153,7 +153,7 @@ def _dtype_hints(signature: Signature, inputs: Arrays) -> Iterator[str]:
             yield f"{name} is {array.dtype} in the file. Convert it to {wanted} before saving."
 
 
-def _compare(params: Operator, inputs: Arrays, outputs: Arrays) -> list[testing.Comparison]:
+def compare(params: Operator, inputs: Arrays, outputs: Arrays) -> list[testing.Comparison]:
     try:
         with np.errstate(all="ignore"):
             expected = testing.reference(params, inputs)
@@ -185,6 +185,23 @@ def _show(
         ),
     )
     console.line()
+    show_verdict(report["ok"], findings, comparisons, console)
+    seconds = report["run_seconds"]
+    rate = f"{report['gflops_per_second']:.1f} GFLOP/s, {report['bytes'] / seconds / 1e9:.2f} GB/s"
+    console.line(f"Compile  {report['compile_seconds']:.2f} s")
+    console.line(f"Run      {seconds * 1e3:.2f} ms on this machine: {rate}")
+    if report["output_file"]:
+        console.line(f"Wrote    {report['output_file']}")
+    if report["dump"]:
+        console.line(f"Dumped   {report['dump']}")
+
+
+def show_verdict(
+    ok: bool,
+    findings: Sequence[Finding],
+    comparisons: Sequence[testing.Comparison],
+    console: Console,
+) -> None:
     for finding in findings:
         console.line(f"Finding  {finding}", "red" if finding.severity == "error" else "yellow")
     if not findings:
@@ -196,15 +213,7 @@ def _show(
         else:
             console.line(f"Check    FAILED. {each}", "red")
     if not comparisons:
-        console.line(f"Check    {'skipped' if report['ok'] else 'FAILED. The result is undefined'}")
-    seconds = report["run_seconds"]
-    rate = f"{report['gflops_per_second']:.1f} GFLOP/s, {report['bytes'] / seconds / 1e9:.2f} GB/s"
-    console.line(f"Compile  {report['compile_seconds']:.2f} s")
-    console.line(f"Run      {seconds * 1e3:.2f} ms on this machine: {rate}")
-    if report["output_file"]:
-        console.line(f"Wrote    {report['output_file']}")
-    if report["dump"]:
-        console.line(f"Dumped   {report['dump']}")
+        console.line(f"Check    {'skipped' if ok else 'FAILED. The result is undefined'}")
 
 
 def _spell(value: Any) -> str:

@@ -8,6 +8,7 @@ Examples:
   sim-npu run --batch=4 --context_len=2048 --dtype=float16
   sim-npu run --model_config=config.json --tensor_parallel=8
   sim-npu run --mode=spec --lengths=300,129 --q_len=2
+  sim-npu run --mesh=heads=2,context=2
   sim-npu run --inputs=step.safetensors --output=out.safetensors \\
       --param='{"headNum": 16, "kvHeadNum": 1, "qkScale": 0.1147, "cacheMode": 1}'
 """
@@ -19,7 +20,7 @@ from typing import Self
 
 from absl import app, flags
 
-from sim_npu.cli import device_flags, tracing
+from sim_npu.cli import device_flags, mesh_flags, tracing
 from sim_npu.cli.arguments import Arguments, Setting, parse, presets
 from sim_npu.cli.device_flags import DeviceConfig
 from sim_npu.cli.output import Result
@@ -72,6 +73,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("check", True, "Compare with the float64 reference.", flag_values=values)
     count("repeats", 3, "Timed launches after the first; the quickest is reported.")
     device_flags.define_flags(values)
+    mesh_flags.define_flags(values)
     tracing.define_flags(values)
 
 
@@ -137,6 +139,10 @@ class RunConfig:
 
 def main(arguments: Arguments) -> Result:
     config = RunConfig.from_arguments(arguments)
-    from sim_npu.cli import launching  # It imports JAX, which --help must not wait for.
+    mesh = mesh_flags.MeshConfig.from_arguments(arguments)
+    # These import JAX, which --help must not wait for.
+    from sim_npu.cli import launching, mesh_launching
 
+    if mesh:
+        return mesh_launching.run(config, mesh, as_json=arguments.values.json)
     return launching.run(config)

@@ -1,0 +1,152 @@
+"""The work of `sim-npu run --mesh`: join, split, launch, check and report."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from absl import app
+
+from sim_npu import parallel, testing
+from sim_npu.cli import failures, launching, workload
+from sim_npu.cli.device_flags import findings_unlogged
+from sim_npu.cli.mesh_flags import MeshConfig
+from sim_npu.cli.output import Console, Result, format_bytes
+from sim_npu.errors import Finding
+from sim_npu.files.tensors import save_tensors
+from sim_npu.ops import MultiLatentAttention
+from sim_npu.ops.mla.params import CalcType
+from sim_npu.testing.inputs import signature_of
+
+if TYPE_CHECKING:
+    from sim_npu.cli.run import RunConfig
+
+__all__ = ["run"]
+
+
+def run(config: "RunConfig", mesh: MeshConfig, *, as_json: bool) -> Result:
+    try:
+        with findings_unlogged(), _quiet_stdout() if mesh.coordinator else contextlib.nullcontext():
+            return _run(config, mesh)
+    except parallel.PeerError as error:
+        status = failures.report(error, as_json=as_json)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)  # An ordinary exit would wait for the peer again, and then abort.
+
+
+@contextlib.contextmanager
+def _quiet_stdout() -> Iterator[None]:
+    """Sends what Gloo prints as it connects to standard error."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _run(config: "RunConfig", mesh: MeshConfig) -> Result:
+    launching.check_destination(config)
+    params = workload.build_params(
+        config.op,
+        config.params,
+        mode=config.mode,
+        from_defaults=config.from_defaults,
+        tensor_parallel=config.tensor_parallel,
+    )
+    if not isinstance(params, MultiLatentAttention) or params.calc_type == CalcType.PREFILL:
+        raise app.UsageError("--mesh splits only the paged modes of MultiLatentAttention.")
+    platform = config.device.platform or "cpu"
+    if platform == "cpu":
+        parallel.simulate_devices(mesh.local_devices)
+    if mesh.coordinator is not None:
+        parallel.join(
+            mesh.coordinator,
+            num_processes=mesh.num_processes,
+            process_id=mesh.process_id,
+            timeout=mesh.timeout,
+        )
+    signature, device = signature_of(params), config.device.create()
+    if config.inputs:
+        inputs = workload.load_inputs(config.inputs, signature)
+    else:
+        sizes = workload.build_sizes(config.sizes, config.seed)
+        inputs = workload.generate_inputs(params, sizes, dtype=config.dtype, seed=config.seed)
+    devices = parallel.make_mesh(**mesh.sizes, platform=platform)
+    launch = parallel.ShardedLaunch(params, inputs, devices, device=device)
+
+    seconds = []
+    for _ in range(1 + config.repeats):
+        start = time.perf_counter()
+        results = parallel.within(mesh.timeout, launch) if mesh.coordinator else launch()
+        seconds.append(time.perf_counter() - start)
+    if mesh.coordinator:
+        parallel.leave(timeout=mesh.timeout)
+
+    outputs = {slot.name: x for slot, x in zip(signature.outputs, results, strict=True)}
+    if config.output:
+        save_tensors(config.output, outputs)
+    comparisons = launching.compare(params, inputs, outputs) if config.check else []
+    page_bytes = inputs["kvCache"][0].nbytes + inputs["kvCacheRope"][0].nbytes
+    report = {
+        "ok": all(each.passed for each in comparisons),
+        "op": params.name,
+        "params": params.to_json(),
+        "chip": device.chip.name,
+        "platform": platform,
+        "mesh": dict(launch.mesh.shape),
+        "processes": mesh.num_processes,
+        "shards": [_describe(shard, page_bytes) for shard in launch.shards],
+        "compile_seconds": max(seconds[0] - min(seconds[1:]), 0),
+        "run_seconds": min(seconds[1:]),
+        "findings": [asdict(finding) for finding in device.findings],
+        "checks": [asdict(each) | {"passed": each.passed} for each in comparisons],
+        "output_file": config.output,
+    }
+    return Result(report, partial(_show, report, device.findings, comparisons), bool(report["ok"]))
+
+
+def _describe(shard: parallel.Shard, page_bytes: int) -> dict[str, Any]:
+    masking = [slot for slot in ("mask", "maskUseStatus") if slot in shard.arrays]
+    calc_type = CalcType(shard.params.calc_type)
+    return {
+        "position": dict(shard.position),
+        "params": shard.params.to_json(),
+        "launch": " + ".join([calc_type.name.lower() if calc_type else "decode", *masking]),
+        "tokens": len(shard.checked.visible),
+        "keys": int(shard.checked.plan.keys.sum()),
+        "cache_bytes": len(shard.pages) * page_bytes,
+    }
+
+
+def _show(
+    report: Mapping[str, Any],
+    findings: Sequence[Finding],
+    comparisons: Sequence[testing.Comparison],
+    console: Console,
+) -> None:
+    shards = report["shards"]
+    where = f"{len(shards)} simulated {report['chip']} ({report['platform']})"
+    console.line(f"{report['op']} on {where}\n", "bold")
+    console.table(
+        (*report["mesh"], "launch", "headNum", "tokens", "keys", "cache"),
+        (
+            (
+                *(*shard["position"].values(), shard["launch"], shard["params"]["headNum"]),
+                *(shard["tokens"], shard["keys"], format_bytes(shard["cache_bytes"])),
+            )
+            for shard in shards
+        ),
+    )
+    console.line()
+    launching.show_verdict(report["ok"], findings, comparisons, console)
+    console.line(f"Compile  {report['compile_seconds']:.2f} s")
+    console.line(f"Run      {report['run_seconds'] * 1e3:.2f} ms on this machine")
+    if report["output_file"]:
+        console.line(f"Wrote    {report['output_file']}")
