@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sim_npu import (
         acl,
+        device,
         gate,
         graph,
         kernels,
@@ -57,6 +58,7 @@ __all__ = [
     "UnsupportedError",
     "VariantPack",
     "acl",
+    "device",
     "dump_launches",
     "gate",
     "graph",
@@ -76,6 +78,7 @@ __all__ = [
 
 _SUBPACKAGES = (
     "acl",
+    "device",
     "gate",
     "graph",
     "kernels",

@@ -145,8 +145,10 @@ def describe(values: flags.FlagValues) -> str:
     rows = []
     for flag in sorted(unique, key=lambda flag: flag.name in ("json", "debug", "help")):
         name = f"[no]{flag.name}" if flag.boolean and flag.default else flag.name
-        default = "" if flag.default is None or flag.boolean else f" (default: {flag.default})"
-        rows.append((name, flag.help + default))
+        text = flag.help.partition(";\n    repeat this option")[0]  # absl appends that to ours.
+        default = ",".join(flag.default) if isinstance(flag.default, list) else flag.default
+        shown = default not in (None, "") and not flag.boolean
+        rows.append((name, f"{text} (default: {default})" if shown else text))
     rows.append(("flagfile", "Read more flags from this file, one a line."))
     column = max(len(name) for name, _ in rows) + len("  --  ")
     wrap = partial(textwrap.fill, width=100, subsequent_indent=" " * column)

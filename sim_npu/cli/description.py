@@ -14,7 +14,6 @@ from sim_npu.ops import Operator
 from sim_npu.ops.base import Check
 from sim_npu.ops.params import Choice, json_key
 from sim_npu.runtime import Operation
-from sim_npu.serving import layer  # noqa: F401 (it registers DeepseekAttention)
 
 __all__ = ["Description", "by_rule_name", "everything", "of_operator", "of_params"]
 

@@ -31,8 +31,9 @@ def define_flags(values: flags.FlagValues) -> None:
     listed("tensor_parallel", "1,2,4,8,16,32", "Devices to split the heads over.")
     listed("batch", "1,16,128", "Sequences.")
     listed("context_len", "4096,32768", "Tokens in each sequence.")
-    choice("dtype", "bfloat16", ["float16", "bfloat16", "bf16"], "The half type.")
-    choice("cache_mode", "krope_ctkv", ["krope_ctkv", "nzcache", "int8_nzcache"], "The cache.")
+    choice("dtype", "bfloat16", ["float16", "bfloat16", "bf16"], "Of the queries and the cache.")
+    modes = ["krope_ctkv", "nzcache", "int8_nzcache"]
+    choice("cache_mode", "krope_ctkv", modes, "The cache's layout: ND, NZ, or NZ in int8.")
     flags.DEFINE_integer("block_size", 128, "Tokens in a block.", 1, 1 << 20, flag_values=values)
     text = "Memory on each device that is not for the cache, such as weights."
     flags.DEFINE_float("reserved_gib", 0, text, 0, 1 << 20, flag_values=values)

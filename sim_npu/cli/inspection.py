@@ -34,7 +34,7 @@ _ALLOCATORS = ("no-reuse", "first-fit", "best-fit", "split-and-merge")
 def define_flags(values: flags.FlagValues) -> None:
     text = "How many of each tensor's values to show."
     flags.DEFINE_integer("values", 8, text, lower_bound=0, upper_bound=1 << 16, flag_values=values)
-    text = "A graph's dynamic axes, such as T=8,N=64. An axis that is not given is 16."
+    text = "A graph's dynamic axes, such as T=8,N=64; repeatable. An axis that is not given is 16."
     flags.DEFINE_multi_string("size", None, text, flag_values=values)
     text = "How a graph's internal tensors are placed. The default is ATB's."
     flags.DEFINE_enum("allocator", "first-fit", _ALLOCATORS, text, flag_values=values)

@@ -11,20 +11,14 @@ import rich.console
 from rich.table import Table
 from rich.text import Text
 
+from sim_npu._units import format_bytes
+
 __all__ = ["Console", "Result", "emit", "format_bytes", "print_json", "printable"]
 
 
 def printable(text: str) -> str:
     """`text` with every control character but the newline spelt out, so that none can act."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:,.1f} GiB"
 
 
 class _Rich(rich.console.Console):

@@ -22,7 +22,6 @@ from sim_npu.files.text import read_json
 from sim_npu.gate import Signature
 from sim_npu.ops import Operator, registry
 from sim_npu.runtime import Operation
-from sim_npu.serving import layer  # noqa: F401 (it registers DeepseekAttention)
 from sim_npu.testing.replay import DumpedLaunch, Outcome
 
 __all__ = ["run"]

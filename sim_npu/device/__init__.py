@@ -1,6 +1,5 @@
 """The simulated device: chips, memory, streams and the sanitizer."""
 
-from sim_npu.device.activity import Activity, Observer
 from sim_npu.device.capture import Recording
 from sim_npu.device.chips import Chip, chips
 from sim_npu.device.device import Device
@@ -9,11 +8,9 @@ from sim_npu.device.stream import Stream
 from sim_npu.device.trace import Trace
 
 __all__ = [
-    "Activity",
     "Chip",
     "Device",
     "Event",
-    "Observer",
     "Recording",
     "Stream",
     "Trace",

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, TypeVar
 
+from sim_npu._units import format_bytes
 from sim_npu.device.scheduler import Scheduler
 from sim_npu.errors import AclStatus, Finding, LaunchError
 from sim_npu.tensor import Buffer, align_up
@@ -14,14 +15,6 @@ from sim_npu.tensor.buffer import POISON
 
 _B = TypeVar("_B", bound=Buffer)
 _OUR_FRAMES = ("sim_npu", "torch", "contextlib")
-
-
-def readable_size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024:
-            return f"{nbytes:.4g} {unit}"
-        nbytes /= 1024
-    return f"{nbytes:.4g} TiB"
 
 
 def caller() -> str:
@@ -72,8 +65,8 @@ class Memory:
     def check_room(self, nbytes: int) -> None:
         if self.in_use + _reserved(nbytes) > self.capacity:
             raise LaunchError(
-                f"Out of device memory: asked for {readable_size(nbytes)} with "
-                f"{readable_size(self.in_use)} of {readable_size(self.capacity)} in use. "
+                f"Out of device memory: asked for {format_bytes(nbytes)} with "
+                f"{format_bytes(self.in_use)} of {format_bytes(self.capacity)} in use. "
                 "Drop tensors that are no longer needed, or choose a larger chip.",
                 AclStatus.ACL_ERROR_RT_MEMORY_ALLOCATION,
                 "runtime",

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from sim_npu._units import format_bytes
 from sim_npu.device.chips import Chip
-from sim_npu.device.memory import readable_size
 from sim_npu.device.tasks import Demand
 
 
@@ -64,9 +64,9 @@ class Summary:
     def __str__(self) -> str:
         lines = [
             *self._table(),
-            f"Blocking transfers  {self.blocking_transfers} ({readable_size(self.blocking_bytes)})",
+            f"Blocking transfers  {self.blocking_transfers} ({format_bytes(self.blocking_bytes)})",
             f"Synchronizations    {self.synchronizations}",
-            f"Peak memory         {readable_size(self.peak_memory_bytes)}",
+            f"Peak memory         {format_bytes(self.peak_memory_bytes)}",
         ]
         if self.findings or self.failures:
             lines.append(f"Findings, failures  {self.findings}, {self.failures}")
@@ -85,7 +85,7 @@ class Summary:
                 str(each.count),
                 f"{each.seconds_here * 1e3:.2f}",
                 f"{each.flops / 1e9:.3f}",
-                readable_size(each.bytes),
+                format_bytes(each.bytes),
                 f"{each.lower_bound_seconds * 1e6:.2f}",
             )
             for name, each in self.operators.items()

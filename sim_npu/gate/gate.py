@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import chex
 import numpy as np
 
+from sim_npu._units import format_bytes
 from sim_npu.device import Chip
-from sim_npu.device.memory import readable_size
 from sim_npu.errors import LaunchError, Phase, Status
 from sim_npu.gate.call import Call
 from sim_npu.gate.rules import passes
@@ -89,7 +89,7 @@ def _check_size(signature: Signature, slot: Slot, desc: TensorDesc, phase: Phase
     if status is Status.ERROR_INVALID_TENSOR_DIM:
         rule, problem = "tensor.rank", f"rank 1 to {MAX_RANK}, got {list(desc.shape)}"
     else:
-        size = readable_size(desc.nbytes)
+        size = format_bytes(desc.nbytes)
         rule, problem = "tensor.size", f"1 byte to 256 GiB, got {size} ({desc})"
     fix = "To omit it, pass Tensor()." if slot.optional else f"It should be {slot.shape}."
     message = f"{signature.name} {signature.label(slot.name)}: expected {problem}. {fix}"

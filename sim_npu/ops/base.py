@@ -13,7 +13,7 @@ from sim_npu.errors import Finding, LaunchError, Severity, Status
 from sim_npu.gate import Call, Rule, Signature, parameter
 from sim_npu.kernels import Bits
 from sim_npu.ops.params import json_key
-from sim_npu.tensor import TensorDesc
+from sim_npu.tensor import DType, TensorDesc
 
 Arrays = Mapping[str, np.ndarray]
 """NumPy arrays by slot name, in slot order. An absent optional slot is left out."""
@@ -84,6 +84,11 @@ class Tolerance(NamedTuple):
     error, or the error's root mean square over the reference's."""
     nonfinite_as_zero: bool = False
     """Whether NaN and the infinities, on either side, count as 0."""
+
+    @classmethod
+    def of_attention(cls, *dtypes: DType) -> Self:
+        """For half-precision attention, by the coarsest of its operands."""
+        return cls(2**-6 if DType.BF16 in dtypes else 2**-7)
 
 
 class Case(Protocol):

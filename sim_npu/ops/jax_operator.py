@@ -11,7 +11,7 @@ import numpy as np
 from sim_npu.errors import LaunchError, Status, UnsupportedError
 from sim_npu.gate import Call
 from sim_npu.ops.base import Arrays, Operator, Tolerance, Write
-from sim_npu.tensor import DType, TensorDesc
+from sim_npu.tensor import TensorDesc
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +72,7 @@ class JaxOperator(Operator):
         raise UnsupportedError(f"{self.name} defines no reference(), so it cannot be checked.")
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
-        dtypes = {desc.dtype for desc in descs.values()}
-        return Tolerance(2**-6 if DType.BF16 in dtypes else 2**-7)
+        return Tolerance.of_attention(*(desc.dtype for desc in descs.values()))
 
 
 @functools.lru_cache(maxsize=256)

@@ -272,7 +272,7 @@ class PagedAttention(Operator):
         return [oracle.fused_paged(*given, scale=self.qk_scale, value_width=width)]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
-        return Tolerance(2**-6 if descs["query"].dtype is DType.BF16 else 2**-7)
+        return Tolerance.of_attention(descs["query"].dtype)
 
     def case_data(self, case: Case) -> Arrays:
         if case.kind("blockTables") != "customize":

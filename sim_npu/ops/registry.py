@@ -1,6 +1,7 @@
 """Operators by name."""
 
 import difflib
+import importlib
 import reprlib
 from collections.abc import Mapping
 from dataclasses import fields
@@ -13,6 +14,9 @@ from sim_npu.ops.base import Operator
 
 _OPERATORS: dict[str, type[Operator]] = {}
 _T = TypeVar("_T", bound=type[Operator])
+_GRAPH_OPERATORS = ("sim_npu.serving.layer",)
+"""Modules of built-in operators that are made of others. They import this package, so they are
+loaded on demand: what is known by name must not depend on what the caller has imported."""
 
 
 def _key(name: str) -> str:
@@ -31,6 +35,9 @@ def register(operator: _T) -> _T:
 
 
 def operators() -> list[type[Operator]]:
+    """Every built-in operator, and those that have been given to `register`."""
+    for module in _GRAPH_OPERATORS:
+        importlib.import_module(module)
     return list(_OPERATORS.values())
 
 
@@ -38,7 +45,8 @@ def find(name: str) -> type[Operator]:
     """An operator by name, in any letter case, with or without ATB's `Operation` suffix."""
     if _key(name) not in _OPERATORS:
         known = ", ".join(operator.__name__ for operator in operators())
-        raise _refusal(f"Unknown operator {name!r}. Use one of: {known}.", "param.operator")
+        if _key(name) not in _OPERATORS:  # Listing them has loaded the rest.
+            raise _refusal(f"Unknown operator {name!r}. Use one of: {known}.", "param.operator")
     return _OPERATORS[_key(name)]
 
 

@@ -247,4 +247,4 @@ class SelfAttention(Operator):
         return [oracle.masked_self(*inputs.values(), scale=self.qk_scale)]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
-        return Tolerance(2**-6 if descs["query"].dtype is DType.BF16 else 2**-7)
+        return Tolerance.of_attention(descs["query"].dtype)

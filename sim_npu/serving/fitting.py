@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sim_npu._units import format_bytes
 from sim_npu.device import Device
-from sim_npu.device.memory import readable_size
 from sim_npu.errors import LaunchError
 from sim_npu.files.model_config import ModelConfig
 from sim_npu.ops import MultiLatentAttention
@@ -87,6 +87,6 @@ def fit(
     except LaunchError as error:
         return verdict(error.rule, error.message)
     if cache_bytes > (room := max(device.chip.memory_bytes - reserved_bytes, 0)):
-        reason = f"The cache needs {readable_size(cache_bytes)}, and {readable_size(room)} is free."
+        reason = f"The cache needs {format_bytes(cache_bytes)}, and {format_bytes(room)} is free."
         return verdict("memory.capacity", reason)
     return verdict()
