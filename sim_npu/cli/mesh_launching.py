@@ -114,7 +114,7 @@ def _run(config: "RunConfig", mesh: MeshConfig) -> Result:
 
 def _describe(shard: parallel.Shard, page_bytes: int) -> dict[str, Any]:
     masking = [slot for slot in ("mask", "maskUseStatus") if slot in shard.arrays]
-    calc_type = CalcType(shard.params.calc_type)
+    calc_type = CalcType(int(shard.params.calc_type))
     return {
         "position": dict(shard.position),
         "params": shard.params.to_json(),
