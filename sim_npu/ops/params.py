@@ -62,6 +62,8 @@ class Int(Kind):
             for name, choice in self.choices.__members__.items():
                 if fold(value) in (fold(name), fold(self.prefix + name)):
                     return choice
+        if getattr(value, "shape", None) == ():
+            value = np.asarray(value).item()
         if not (_is_number(value) and isinstance(value, numbers.Integral)):
             raise ValueError(f"one of {self}" if self.choices else "an integer")
         number = int(value)
@@ -108,7 +110,9 @@ class Ints(Kind):
         return f"list of {self.item}"
 
     def _items(self, value: Any) -> list[Any]:
-        if not isinstance(value, list | tuple | bytes | np.ndarray):
+        if isinstance(value, np.ndarray):
+            value = value.tolist()
+        if not isinstance(value, list | tuple | bytes):
             raise ValueError(f"a {self}")
         return list(value)
 

@@ -1,6 +1,7 @@
 """What runs when the stream reaches a launch: sanitize, compute, write."""
 
 import itertools
+import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -131,9 +132,18 @@ class Launch(Task):
                 buffer.poison()
 
 
+def _among(write: Rows, shape: tuple[int, ...], poison: Taint) -> Taint | None:
+    """The poison of the rows that a partial write changes, if they are the inputs' rows."""
+    row = math.prod(write.data.shape[1:])
+    if write.cache_mark is None and row * len(poison.rows) == math.prod(shape):
+        return Taint(poison.rows[write.at], poison.origin)
+    return None
+
+
 def _write(buffer: Buffer, shape: tuple[int, ...], write: Write, poison: Taint | None) -> None:
     if isinstance(write, Rows):
-        poison, marks = write.taint, np.asarray(write.cache_mark or Mark.WRITTEN, np.uint8)
+        poison = write.taint or (poison and _among(write, shape, poison))
+        marks = np.asarray(write.cache_mark or Mark.WRITTEN, np.uint8)
         if poison is not None:
             marks = marks | poison.rows * np.uint8(Mark.POISON)
         pool = write.cache_mark is not None

@@ -115,7 +115,10 @@ class Operation:
         Device buffers are not needed yet. One setup serves any number of executes.
         """
         with self._lock:
-            context = context or default_context(self.device)
+            if context is None:
+                context = default_context(self.device)
+            else:
+                expect(self.signature, Context, [context], "Build one with Context(device).")
             tensors = tensors_of(self.signature, pack)
             if self._captured and context.launch_mode == "graph":
                 return self._rebind_capture(self._captured, pack)
@@ -309,13 +312,15 @@ class Operation:
                 by_name[slot.in_place] if slot.in_place else self.device.zeros(desc)
                 for slot, desc in zip(self.signature.outputs, descs, strict=True)
             ]
-        pack = VariantPack(tensors, [out] if isinstance(out, Tensor) else list(out))
+        pack = VariantPack(tensors, list(out) if isinstance(out, Iterable) else [out])
         with self._lock:
+            earlier = self._cached
             try:
                 self.setup(pack, context=context)
                 self.execute(pack, context=context)
             finally:
-                self._let_go()
+                if self._cached is not earlier:  # Queued launches may rely on an earlier setup.
+                    self._let_go()
         return tuple(pack.outputs)
 
     def _let_go(self) -> None:

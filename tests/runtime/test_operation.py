@@ -143,3 +143,23 @@ def test_errors_survive_pickling(device):
     with refused("INVALID_PARAM", "create", "mla.heads") as caught:
         npu.Operation(mla(20), device)
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_a_call_that_never_reaches_setup_leaves_an_earlier_setup_its_memory(it):
+    it.op.setup(it.pack)
+    with pytest.raises(TypeError, match="expected a Tensor, got TensorDesc"):
+        it.op(*it.inputs, out=it.out.desc)
+    it.op.execute(npu.VariantPack([], []))
+    testing.assert_close(it.out, it.expected)
+
+
+def test_a_stream_is_not_taken_for_a_context(it, device):
+    with pytest.raises(TypeError, match="expected a Context, got Stream"):
+        it.op(*it.inputs, context=device.default_stream)
+
+
+def test_an_array_of_rank_0_is_an_integer_but_not_a_list():
+    assert mla(np.array(16)) == mla(16)
+    for wrong in ({"heads": np.array(16.0)}, {"heads": np.True_}, {"rsv": np.array(0)}):
+        with refused("INVALID_PARAM", "create", "param.type"):
+            mla(**wrong)

@@ -12,7 +12,7 @@ from sim_npu.ops.mla.masks import HIDES, NO_BIAS, PagedMask
 from sim_npu.ops.mla.paged import Plan
 from sim_npu.ops.mla.params import MaskType, MlaParams
 from sim_npu.ops.paged import BLOCK_ID, TABLE_WIDTH, Bias, check_table
-from sim_npu.ops.poison import POISONED_INDEX, more
+from sim_npu.ops.poison import POISONED_INDEX, more, taint
 from sim_npu.ops.sequences import SURPLUS_ROWS, TOKEN_OVERRUN, check_tokens
 
 _MOST_TABLE_QUERIES = 16
@@ -214,6 +214,8 @@ def _ignored_mask(
     """An all-zero mask is a placeholder, and a status of 0 disowns the mask: neither is lost."""
     if call.dim("mask", -1) != mask.row_length and call["mask"].rank > 1:
         return  # What the caller meant by such a mask is not known.
+    if taint(call, "mask", rows=1):
+        return  # Memory that was never written is a placeholder too.
     for b, (start, values) in biases.items():
         if not values.size or (b < plan.status.size and plan.status[b] == 0):
             continue

@@ -37,9 +37,11 @@ def signature(p: MlaParams) -> Signature:
         inputs += [Slot(name, "[H]", DType.FLOAT) for name in ("qkDescale", "pvDescale")]
     if mode.has_status:
         inputs.append(Slot("maskUseStatus", "[B]", DType.INT32, host=True, optional=checked))
-    outputs = [Slot("attenOut", "[T, H, 512]", rows_from=("query", "queryRope"))]
+    queries = ("query", "queryRope")
+    outputs = [Slot("attenOut", "[T, H, 512]", rows_from=queries)]
     if mode.ring:
-        outputs.append(Slot("lseOut", "[T, H, 1]", DType.FLOAT if mode.int8 else "half"))
+        lse = DType.FLOAT if mode.int8 else "half"
+        outputs.append(Slot("lseOut", "[T, H, 1]", lse, rows_from=queries))
     rules = (*_shape_rules(p, mode), *_mode_rules(p, mode), *_host_rules(p, mode, inputs))
     return Signature(p.name, tuple(inputs), tuple(outputs), rules, checked=checked)
 

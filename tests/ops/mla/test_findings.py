@@ -9,6 +9,7 @@ from helpers import check, found, mla, refused
 import sim_npu as npu
 from sim_npu import testing
 from sim_npu.ops import masks
+from sim_npu.tensor.shadow import Mark
 
 SPEC = {"calc_type": "spec"}
 MASKED = SPEC | {"mask_type": "spec"}
@@ -134,3 +135,23 @@ def test_a_planning_failure_passes_setup_and_fails_execute(device):
     with refused("INVALID_PARAM", "execute", "mla.mask-slabs", "3 for 2 sequences"):
         op.execute(pack)
     assert not pack.outputs[0].numpy().any()
+
+
+def test_a_mask_that_is_never_read_may_be_uninitialised():
+    params, arrays = sample(MASKED | WIDE)
+    device = npu.Device(sanitize="strict")
+    inputs = testing.to_device(params, arrays, device)
+    inputs[6] = device.empty(inputs[6].desc)
+    (out,) = npu.Operation(params, device)(*inputs)
+    testing.assert_close(out, testing.reference(params, arrays)[0])
+
+
+@pytest.mark.parametrize("lengths", [[130, 20], [0, 20]])
+def test_an_uninitialised_query_poisons_the_rows_written_in_both_outputs(lengths):
+    params, arrays = sample({"calc_type": "ring"})
+    device = npu.Device(sanitize="strict")
+    inputs = testing.to_device(params, arrays | {"contextLens": np.int32(lengths)}, device)
+    inputs[0] = device.empty(inputs[0].desc)
+    for out in npu.Operation(params, device)(*inputs):
+        marks = out.buffer.shadow.read(out.desc.nbytes // 2, np.arange(2))
+        assert (marks == Mark.POISON).tolist() == [length > 0 for length in lengths]
