@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from sim_npu.device import Stream
+from sim_npu.device.scheduler import Group
+from sim_npu.errors import UnsupportedError
 from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend import fallback, memory, state
@@ -79,18 +82,32 @@ def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
                 sides[1].shadow.origin = sides[0].shadow.origin
 
     pinned = all(memory.on_npu(each) or each.is_pinned() for each in (source, target))
-    # A scalar is passed by value, which is how `tensor[i] = 1` gets through a capture.
-    scalar = sides[0] is None and source.dim() == 0
-    if all(sides) or (non_blocking and pinned) or scalar:
-        out_of = out_of.clone() if scalar and not pinned else out_of
+    asynchronous = all(sides) or (non_blocking and pinned)
+    # Host values are taken as they are now if the copy has to wait its turn. A scalar is passed
+    # by value, which is how `tensor[i] = 1` gets through a capture.
+    by_value = sides[0] is None and (
+        source.dim() == 0 if stream.defers else _is_awaited(sides[1], stream)
+    )
+    if asynchronous or by_value:
+        out_of = out_of if asynchronous else out_of.clone()
         reads, writes = ([side] if side else [] for side in sides)
         stream.submit(fallback.TorchWork(name, work, reads=reads, writes=writes, kind="copy"))
         return target
     with stream.scheduler.blocking_copy(name, target.nbytes, *sides):
-        if not stream.defers and stream.queue.entries:
+        # Behind a replay, only the work on these buffers is waited for: the update may come next.
+        if not stream.defers and not stream.queue.entries:
             stream.synchronize()
         work()
     return target
+
+
+def _is_awaited(part: BorrowedBuffer | None, stream: Stream) -> bool:
+    """Whether a task that is still queued on the stream uses this allocation."""
+    with stream.scheduler.lock:
+        tasks = [entry.task for entry in stream.queue.entries]
+    tasks += [each for task in tasks if isinstance(task, Group) for each in task.tasks]
+    used = (buffer.root for task in tasks for buffer in (*task.reads, *task.writes))
+    return part is not None and any(root is part.root for root in used)
 
 
 def _poison_of(
@@ -111,6 +128,10 @@ def _convolution(*args: Any) -> Any:
     return fallback.run(aten.convolution.default, *args)
 
 
+def _autocast(op: Any, *_: Any, **__: Any) -> Any:
+    raise UnsupportedError(f"{op}: the stand-in does not model autocast. Cast with .to(dtype).")
+
+
 def register() -> list[torch.library.Library]:
     """The libraries must be kept: dropping one removes its kernels."""
     own, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
@@ -126,4 +147,7 @@ def register() -> list[torch.library.Library]:
     for op, kernel in kernels.items():
         own.impl(op, kernel, "PrivateUse1")
     rest.fallback(fallback.run, "PrivateUse1")
+    rest.fallback(_autocast, "AutocastPrivateUse1")
+    for lazy in ("Conjugate", "Negative"):  # Resolving such a view is itself a copy, without end.
+        own.impl(aten._copy_from.default, torch.library.fallthrough_kernel, lazy)
     return [own, rest]

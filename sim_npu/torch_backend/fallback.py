@@ -105,22 +105,22 @@ class _Call:
     """A call with its tensors and its device argument translated."""
 
     def __init__(self, op: Any, args: Any, kwargs: Any, move: Callable[[Any], Any]) -> None:
-        self.op = op
+        self.op, self._move = op, move
         self.moved: dict[int, Any] = {}
-        place = torch.device("meta" if move is _to_meta else "cpu")
-
-        def translate(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                if id(value) not in self.moved:
-                    self.moved[id(value)] = move(value)
-                return self.moved[id(value)]
-            if isinstance(value, list | tuple):
-                return [translate(each) for each in value]
-            return place if isinstance(value, torch.device) else value
-
-        self.args = translate(args)
-        self.kwargs = {name: translate(value) for name, value in kwargs.items()}
+        self.args = self._translate(args)
+        self.kwargs = {name: self._translate(value) for name, value in kwargs.items()}
         self.result: Any = None
+
+    def _translate(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if id(value) not in self.moved:
+                self.moved[id(value)] = self._move(value)
+            return self.moved[id(value)]
+        if isinstance(value, list | tuple):
+            return [self._translate(each) for each in value]
+        if isinstance(value, torch.device):
+            return torch.device("meta" if self._move is _to_meta else "cpu")
+        return value
 
     def __call__(self) -> Any:
         with torch._C._AutoDispatchBelowADInplaceOrView():

@@ -94,6 +94,7 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as a CPU tensor. It keeps the bytes alive, but not the caller's claim."""
     view = torch.empty(0, dtype=tensor.dtype, device="cpu")
     point(view, allocation(tensor).host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    view = view._neg_view() if tensor.is_neg() else view
     return view.conj() if tensor.is_conj() else view
 
 

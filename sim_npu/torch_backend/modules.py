@@ -48,6 +48,14 @@ def _cast_format(input: Any, acl_format: int, customize_dtype: Any = None) -> An
     return torch.ops.npu.npu_format_cast(input, acl_format, customize_dtype)
 
 
+def _fusion_attention(*_: Any, **__: Any) -> Any:
+    """`transformers` imports this name with every model, once it has seen an `npu`."""
+    raise UnsupportedError(
+        "torch_npu.npu_fusion_attention is not modelled by sim-npu's stand-in. In transformers, "
+        'choose attn_implementation="eager" or "sdpa".'
+    )
+
+
 @functools.cache
 def _build() -> tuple[dict[str, ModuleType], list[torch.library.Library]]:
     if torch._C._get_privateuse1_backend_name() != "privateuseone":
@@ -81,6 +89,7 @@ def _build() -> tuple[dict[str, ModuleType], list[torch.library.Library]]:
     package = _module(
         "torch_npu",
         **own | parts | {"npu_format_cast": _cast_format},
+        npu_fusion_attention=_fusion_attention,
         Format=calls.formats.Format,
         hifloat8=290,
         float8_e8m0fnu=293,

@@ -10,15 +10,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.jit._builtins import _register_builtin
+from torch.utils._device import _device_constructors
 
-from sim_npu.torch_backend import memory, state
+from sim_npu.torch_backend import memory, queries
 
 FACTORIES = (
     *("arange", "empty", "empty_like", "empty_strided", "eye", "full", "full_like", "linspace"),
-    *("ones", "ones_like", "rand", "rand_like", "randint", "randn", "randn_like", "randperm"),
-    *("tensor", "zeros", "zeros_like"),
+    *("ones", "ones_like", "rand", "rand_like", "randint", "randint_like", "randn"),
+    *("randn_like", "randperm", "tensor", "zeros", "zeros_like"),
 )
 FACTORY_METHODS = ("new_empty", "new_full", "new_ones", "new_zeros")
+_ACCELERATOR_QUERIES = (
+    *("synchronize", "empty_cache", "memory_stats", "reset_peak_memory_stats"),
+    *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
+)
 
 
 def _label(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,14 +52,22 @@ def _pinning(factory: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _moving(to: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch would pin the result of a non-blocking copy to the host."""
+    """A non-blocking copy to the host lands in pinned memory, which PyTorch cannot allocate."""
 
     @functools.wraps(to)
     def move(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if memory.on_npu(tensor) and (kwargs.get("non_blocking") or any(a is True for a in args)):
-            args = tuple(False if arg is True else arg for arg in args[:3]) + args[3:]
-            kwargs = kwargs | {"non_blocking": False} if "non_blocking" in kwargs else kwargs
-        return to(tensor, *args, **kwargs)
+        if not (kwargs.get("non_blocking") or any(arg is True for arg in args)):
+            return to(tensor, *args, **kwargs)
+        if not memory.on_npu(tensor):
+            return to(tensor, *args, **kwargs)
+        flags = [arg for arg in args if isinstance(arg, bool)]  # non_blocking, then copy.
+        options = {name: value for name, value in kwargs.items() if name != "copy"}
+        where = args[: len(args) - len(flags)]
+        device, dtype, non_blocking, layout = torch._C._nn._parse_to(*where, *flags[:1], **options)
+        if not non_blocking or device is None or device.type != "cpu":
+            return to(tensor, *args, **kwargs)
+        host = torch.empty_like(tensor, dtype=dtype, device="cpu", memory_format=layout)
+        return _label(host).copy_(tensor, non_blocking=True)
 
     return move
 
@@ -85,13 +99,29 @@ def _allocating(new: Callable[..., Any]) -> Callable[..., Any]:
     return create
 
 
+def _distinct(query: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` fails if `torch.accelerator` and `torch.npu` share a function."""
+    return lambda *args, **kwargs: query(*args, **kwargs)
+
+
+def wrap_factory(name: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replaces `torch.<name>`, which parts of PyTorch recognise by its identity."""
+    _device_constructors()  # `with torch.device(...)` sees the originals, and caches this list.
+    wrapper = wrap(getattr(torch, name))
+    wrapper.__module__, wrapper.__qualname__ = "torch", name  # For pickle.
+    _register_builtin(wrapper, f"aten::{name}")  # For TorchScript.
+    setattr(torch, name, wrapper)
+
+
 def apply() -> None:
-    for owner, names in ((torch, FACTORIES), (torch.Tensor, FACTORY_METHODS)):
-        for name in names:
-            setattr(owner, name, _pinning(getattr(owner, name)))
+    for name in FACTORIES:
+        wrap_factory(name, _pinning)
+    for name in FACTORY_METHODS:
+        setattr(torch.Tensor, name, _pinning(getattr(torch.Tensor, name)))
     torch.Tensor.pin_memory, torch.Tensor.is_pinned = _pin_memory, _is_pinned
     torch.UntypedStorage.__new__ = staticmethod(_allocating(torch._C.StorageBase.__new__))
     torch.Tensor.to = _moving(torch.Tensor.to)
     torch.Tensor.__deepcopy__ = _deep_copying(torch.Tensor.__deepcopy__)
     torch.Tensor.record_stream = lambda tensor, stream: None  # A queued task holds its memory.
-    torch.accelerator.synchronize = lambda device=None: state.device().synchronize()
+    for name in _ACCELERATOR_QUERIES:
+        setattr(torch.accelerator, name, _distinct(getattr(queries, name)))

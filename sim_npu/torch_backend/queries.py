@@ -103,6 +103,16 @@ def max_memory_allocated(device: Any = None) -> int:
     return state.device().memory.peak
 
 
+def memory_stats(device: Any = None) -> dict[str, int]:
+    """Totals only. Nothing is cached, so all that is reserved is allocated."""
+    memory = state.device().memory
+    return {
+        f"{kind}_bytes.all.{when}": nbytes
+        for kind in ("allocated", "active", "reserved")
+        for when, nbytes in (("current", memory.in_use), ("peak", memory.peak))
+    }
+
+
 def reset_peak_memory_stats(device: Any = None) -> None:
     state.device().memory.reset_peak()
 

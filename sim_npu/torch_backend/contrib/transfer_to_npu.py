@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sim_npu.torch_backend.patches import FACTORIES, FACTORY_METHODS
+from sim_npu.torch_backend.patches import FACTORIES, FACTORY_METHODS, wrap_factory
 
 
 def _renamed(value: Any) -> Any:
@@ -23,11 +23,9 @@ def _renaming(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-for owner, names in (
-    (torch, (*FACTORIES, "as_tensor")),
-    (torch.Tensor, (*FACTORY_METHODS, "to")),
-    (torch.nn.Module, ("to",)),
-):
+for name in (*FACTORIES, "as_tensor"):
+    wrap_factory(name, _renaming)
+for owner, names in ((torch.Tensor, (*FACTORY_METHODS, "to")), (torch.nn.Module, ("to",))):
     for name in names:
         setattr(owner, name, _renaming(getattr(owner, name)))
 torch.Tensor.cuda, torch.nn.Module.cuda = torch.Tensor.npu, torch.nn.Module.npu
