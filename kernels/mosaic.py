@@ -84,7 +84,7 @@ class _Hardware:
 
         def product(accumulator: Any) -> jax.Array:
             for queries, keys in pairs:
-                plgpu.wgmma(accumulator, queries, plgpu.transpose_ref(keys, (1, 0)))
+                plgpu.wgmma(accumulator, queries, keys.transpose((1, 0)))
             return accumulator[...]
 
         return pl.run_scoped(product, plgpu.ACC((_ROWS, _KEYS), jnp.float32))

@@ -33,6 +33,8 @@ class Context:
         launch_mode: str = "kernel",
         tiling_blocks: int = 32,
     ) -> None:
+        if not isinstance(device, Device):
+            raise TypeError(f"Expected Context(Device, ...), got {type(device).__name__}.")
         if launch_mode not in _LAUNCH_MODES:
             message = f'Expected launch_mode "kernel" or "graph", got {launch_mode!r}.'
             raise _refusal("context.launch-mode", message)
@@ -50,6 +52,8 @@ class Context:
 
     @streams.setter
     def streams(self, streams: Sequence[Stream | None]) -> None:
+        if isinstance(streams, Stream):
+            raise TypeError("Expected a list of streams, got one stream. Pass [stream].")
         if not streams:
             raise _refusal("context.streams", "A context needs at least one stream, got none.")
         self._streams = tuple(streams)

@@ -129,4 +129,4 @@ class MultiLatentAttention(MlaParams):
         return [out, lse] if mode.ring else [out]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
-        return Tolerance(2**-6 if descs["queryRope"].dtype is DType.BF16 else 2**-7)
+        return Tolerance.of_attention(descs["queryRope"].dtype)
