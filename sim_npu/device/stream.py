@@ -63,7 +63,6 @@ class Stream:
     def submit(self, task: Task) -> None:
         with self.scheduler.lock:
             if target := self._group or self.recording:
-                task.captured()
                 target.tasks.append(task)
             else:
                 self.scheduler.submit(self.queue, [task])

@@ -55,9 +55,6 @@ class Task:
         """What the run that has just ended asked of the chip. Only traces ask."""
         return Demand()
 
-    def captured(self) -> None:
-        """Called when the task is recorded instead of run."""
-
     def stale(self) -> Iterable[Finding]:
         """Before a replay: what the caller has changed since the capture, to no effect."""
         return ()

@@ -10,7 +10,7 @@ import numpy as np
 
 from sim_npu.device import Device
 from sim_npu.errors import Finding, LaunchError, Severity, Status
-from sim_npu.gate import Call, Rule, Signature, parameter
+from sim_npu.gate import Call, Rule, Signature, Stage, parameter, require
 from sim_npu.kernels import Bits
 from sim_npu.ops.params import json_key
 from sim_npu.tensor import DType, TensorDesc
@@ -274,6 +274,16 @@ class Operator:
 
     def case_tolerance(self, case: Case, inputs: Arrays, output: str) -> Tolerance:
         return self.tolerance(case.descs, output)
+
+
+def chip_rule(name: str) -> Rule:
+    return require(
+        name,
+        "an Atlas A2 or A3 chip",
+        lambda call: call.chip.family != "Ascend910B" and call.chip.name,
+        "Use a chip such as Ascend910B2.",
+        stage=Stage.CREATE,
+    )
 
 
 def reserved_rule(name: str, rsv: tuple[int, ...]) -> Rule:

@@ -20,7 +20,17 @@ from sim_npu.gate import (
     shapes,
 )
 from sim_npu.gate.rules import DIM, RT_FAIL
-from sim_npu.ops.base import Arrays, Case, Check, Cost, Hazard, Operator, Tolerance, Write
+from sim_npu.ops.base import (
+    Arrays,
+    Case,
+    Check,
+    Cost,
+    Hazard,
+    Operator,
+    Tolerance,
+    Write,
+    chip_rule,
+)
 from sim_npu.ops.cache import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.paged import BLOCK_ID, TABLE_WIDTH, attend_paged, check_table
 from sim_npu.ops.params import Float, Int, param
@@ -108,13 +118,7 @@ class PagedAttention(Operator):
             f"{width}",
             "Pass the width of the latent, such as 512.",
         )
-        yield require(
-            "paged-attention.chip",
-            "an Atlas A2 or A3 chip",
-            lambda call: call.chip.family != "Ascend910B" and call.chip.name,
-            "Use a chip such as Ascend910B2.",
-            stage=Stage.CREATE,
-        )
+        yield chip_rule("paged-attention.chip")
 
     def signature(self) -> Signature:
         cache = "[blocks, block size, 1, width]"

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from sim_npu.gate import Rule, Stage, parameter, require
-from sim_npu.ops.base import Operator, reserved_rule
+from sim_npu.gate import Rule, parameter
+from sim_npu.ops.base import Operator, chip_rule, reserved_rule
 from sim_npu.ops.params import Choice, Float, Int, float32, param, reserved
 
 BLOCK_SIZE = 128
@@ -85,13 +85,7 @@ class MlaParams(Operator):
 
     def creation_rules(self) -> Iterator[Rule]:
         scale = float32(self.qk_scale)
-        yield require(
-            "mla.chip",
-            "an Atlas A2 or A3 chip",
-            lambda call: call.chip.family != "Ascend910B" and call.chip.name,
-            "Use a chip such as Ascend910B2.",
-            stage=Stage.CREATE,
-        )
+        yield chip_rule("mla.chip")
         yield parameter(
             "mla.scale",
             "0 < qkScale <= 1",
