@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from sim_npu import testing
+from sim_npu._config import MEMORY_HELP, DeviceConfig, parse_memory
 from sim_npu.errors import NpuError
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--sim-npu-chip", default="Ascend910B2", metavar="NAME", help="The chip to simulate."
     )
+    group.addoption("--sim-npu-memory", metavar="SIZE", help=MEMORY_HELP)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -40,13 +42,17 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     options = early_config.known_args_namespace
     if not options.sim_npu:
         return (yield)
-    from sim_npu.device import Device
     from sim_npu.torch_backend.session import session
 
     stack = contextlib.ExitStack()
     early_config.add_cleanup(stack.close)
     with _as_usage_error():
-        device = Device(options.sim_npu_chip, sanitize=options.sim_npu_sanitize)
+        memory = options.sim_npu_memory
+        device = DeviceConfig(
+            options.sim_npu_chip,
+            sanitize=options.sim_npu_sanitize,
+            memory_bytes=None if memory is None else parse_memory(memory),
+        ).create()
         running = early_config.stash[_SESSION] = stack.enter_context(session(device))
     early_config.pluginmanager.register(_Watcher(running))
     result = yield

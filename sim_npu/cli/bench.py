@@ -55,7 +55,7 @@ class BenchConfig:
             values.rounds,
             values.peers,
             plots.plot_path(values.plot),
-            DeviceConfig.from_flags(values),
+            device_flags.from_flags(values),
         )
 
 

@@ -78,7 +78,7 @@ class CasesConfig:
         values = arguments.values
         operands = arguments.operands or [str(resources.files("sim_npu.configs") / "cases")]
         return cls(
-            device=DeviceConfig.from_flags(values),
+            device=device_flags.from_flags(values),
             paths=tuple(Path(operand).expanduser() for operand in operands),
             patterns=tuple(
                 (column, tuple(pattern.replace(" ", "").lower() for pattern in values[name].value))

@@ -2,22 +2,19 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from logging import LogRecord
-from typing import TYPE_CHECKING, Self
 
 from absl import flags, logging
 
+from sim_npu._config import MEMORY_HELP, DeviceConfig, parse_memory
 from sim_npu.errors import Finding
 
-if TYPE_CHECKING:
-    from sim_npu.device import Device
-
-__all__ = ["DeviceConfig", "define_flags", "findings_unlogged"]
+__all__ = ["DeviceConfig", "define_flags", "findings_unlogged", "from_flags"]
 
 
 def define_flags(values: flags.FlagValues, *, sanitize: str = "raise") -> None:
     flags.DEFINE_string("chip", "Ascend910B2", "The chip to simulate.", flag_values=values)
+    flags.DEFINE_string("memory", None, MEMORY_HELP, flag_values=values)
     flags.DEFINE_string(
         "platform", None, "Where JAX computes, such as cpu or gpu.", flag_values=values
     )
@@ -35,30 +32,15 @@ def define_flags(values: flags.FlagValues, *, sanitize: str = "raise") -> None:
     flags.DEFINE_list("relax", [], text, flag_values=values)
 
 
-@dataclass(frozen=True)
-class DeviceConfig:
-    chip: str
-    platform: str | None
-    sanitize: str
-    relax: tuple[str, ...] = ()
-    backend: str = "auto"
-
-    @classmethod
-    def from_flags(cls, values: flags.FlagValues) -> Self:
-        return cls(
-            values.chip, values.platform, values.sanitize, tuple(values.relax), values.backend
-        )
-
-    def create(self) -> "Device":
-        from sim_npu.device import Device
-
-        return Device(
-            self.chip,
-            jax_device=self.platform,
-            sanitize=self.sanitize,
-            relax=self.relax,
-            backend=self.backend,
-        )
+def from_flags(values: flags.FlagValues) -> DeviceConfig:
+    return DeviceConfig(
+        chip=values.chip,
+        platform=values.platform,
+        sanitize=values.sanitize,
+        relax=tuple(values.relax),
+        backend=values.backend,
+        memory_bytes=None if values.memory is None else parse_memory(values.memory),
+    )
 
 
 @contextlib.contextmanager

@@ -60,7 +60,7 @@ class FitConfig:
             )
         options = {name: values[name].value for name in ("dtype", "cache_mode", "block_size")}
         options["reserved_bytes"] = int(values.reserved_gib * 2**30)
-        return cls(models[0], axes, options, DeviceConfig.from_flags(values))
+        return cls(models[0], axes, options, device_flags.from_flags(values))
 
 
 def _counts(flag: str, words: list[str]) -> tuple[int, ...]:

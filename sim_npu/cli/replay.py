@@ -75,7 +75,7 @@ class ReplayConfig:
             given = (Scoped.parse(setting.value) for setting in arguments.by_precedence(name))
             return tuple(sorted(given, key=lambda each: bool(each.scope)))
 
-        device, plot = DeviceConfig.from_flags(arguments.values), arguments.values.plot
+        device, plot = device_flags.from_flags(arguments.values), arguments.values.plot
         return cls(device, scoped("host"), scoped("param"), plots.plot_path(plot))
 
 

@@ -119,7 +119,7 @@ class RunConfig:
             for path in (values.inputs, values.output, values.dump or None)
         )
         return cls(
-            device=DeviceConfig.from_flags(values),
+            device=device_flags.from_flags(values),
             op=values.op,
             mode=values.mode,
             from_defaults=explicit and not values.mode,

@@ -51,7 +51,7 @@ class ScriptConfig:
         script, trace = Path(arguments.operands[0]), tracing.destination(arguments)
         script.open("rb").close()
         tracing.spare(script, trace)
-        device = DeviceConfig.from_flags(arguments.values)
+        device = device_flags.from_flags(arguments.values)
         # The script may change the working directory.
         return cls(arguments.operands, device, trace and trace.absolute(), arguments.values.json)
 

@@ -1,0 +1,53 @@
+"""The options that make a device. Importing this does not import JAX."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from sim_npu.device import Chip, Device
+
+MEMORY_HELP = "The device's memory, such as 8GiB or 512MiB, in place of the chip's."
+
+
+def parse_memory(text: str) -> int:
+    """Bytes. As on a data sheet, GB means GiB."""
+    if match := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([KMGT])(?:i?B)?|B)", text, re.I):
+        power = " KMGT".index((match[2] or " ").upper())
+        if size := int(float(match[1]) * 1024**power):
+            return size
+    raise ValueError(f"Expected the device's memory as a size such as 8GiB, got {text[:80]!r}.")
+
+
+@dataclass(frozen=True)
+class DeviceConfig:
+    """What the command's flags and pytest's options become, and what child processes are given."""
+
+    chip: "str | Chip"
+    platform: str | None = None
+    sanitize: str = "raise"
+    relax: tuple[str, ...] = ()
+    backend: str = "auto"
+    memory_bytes: int | None = None
+
+    @classmethod
+    def of(cls, device: "Device") -> Self:
+        platform, mode = device.jax_device.platform, device.sanitizer.mode
+        return cls(device.chip, platform, mode, tuple(device.relax), device.backend)
+
+    def profile(self) -> "Chip":
+        from sim_npu.device.chips import find_chip
+
+        chip = find_chip(self.chip) if isinstance(self.chip, str) else self.chip
+        return replace(chip, memory_bytes=self.memory_bytes or chip.memory_bytes)
+
+    def create(self) -> "Device":
+        from sim_npu.device import Device
+
+        return Device(
+            self.profile(),
+            jax_device=self.platform,
+            sanitize=self.sanitize,
+            relax=self.relax,
+            backend=self.backend,
+        )
