@@ -35,6 +35,9 @@ class Memory:
     `in_use` and `peak` are in bytes, out of `capacity`.
     """
 
+    exhausted: type[LaunchError] = LaunchError
+    """What a full device raises. A front end may put a subclass here that its users catch."""
+
     def __init__(self, capacity: int, jax_device: Any, scheduler: Scheduler) -> None:
         self.capacity = capacity
         self.in_use = 0
@@ -64,7 +67,7 @@ class Memory:
 
     def check_room(self, nbytes: int) -> None:
         if self.in_use + _reserved(nbytes) > self.capacity:
-            raise LaunchError(
+            raise self.exhausted(
                 f"Out of device memory: asked for {format_bytes(nbytes)} with "
                 f"{format_bytes(self.in_use)} of {format_bytes(self.capacity)} in use. "
                 "Drop tensors that are no longer needed, or choose a larger chip.",

@@ -7,7 +7,9 @@ import numpy as np
 
 from sim_npu.kernels import Bits
 from sim_npu.tensor.buffer import ALIGNMENT, POISON, Buffer, aligned_copy, reinterpret
+from sim_npu.tensor.lazy import LazyMemory
 from sim_npu.tensor.shadow import Mark, ShadowWindow
+from sim_npu.tensor.sparse_shadow import SparseShadow
 
 
 def _flat_bytes(array: np.ndarray) -> np.ndarray:
@@ -77,5 +79,24 @@ class BorrowedBuffer(Buffer):
         return self._rows(width * dtype.itemsize)[at].view(dtype)
 
     def poison(self) -> None:
-        self.memory.fill(POISON)
+        self.root._reset(self.offset, self.offset + self.nbytes, poison=True)
         self.shadow.fill(Mark.POISON)
+
+    def zero(self) -> None:
+        """Clears the bytes. Marking them as written is left to the caller."""
+        self.root._reset(self.offset, self.offset + self.nbytes, poison=False)
+
+    def _reset(self, start: int, stop: int, *, poison: bool) -> None:
+        self.memory[start:stop] = POISON if poison else 0
+
+
+class LazyBuffer(BorrowedBuffer):
+    """A large allocation. It and its shadow take host memory only where they are written."""
+
+    def __init__(self, nbytes: int, jax_device: Any = None, *, origin: str = "") -> None:
+        self._pages = LazyMemory(nbytes)
+        super().__init__(self._pages.array, jax_device, origin=origin)
+        self.shadow = SparseShadow(nbytes, Mark.WRITTEN, origin)
+
+    def _reset(self, start: int, stop: int, *, poison: bool) -> None:
+        self._pages.reset(start, stop, poison=poison)

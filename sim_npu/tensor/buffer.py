@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from sim_npu._forks import Renewed
 from sim_npu.errors import Finding
 from sim_npu.kernels import Bits
 from sim_npu.kernels.rows import put_rows, take_rows
@@ -71,6 +72,9 @@ class Buffer:
     It takes host memory only once it is written or read; until then every byte is `fill`.
     """
 
+    jax_device = Renewed()
+    _array = Renewed()
+
     def __init__(
         self, nbytes: int, jax_device: Any = None, *, fill: int = POISON, origin: str = ""
     ) -> None:
@@ -89,7 +93,7 @@ class Buffer:
         self.host_read: Callable[[Buffer, int], AbstractContextManager[Any]] = _unguarded
         """The device's guard round a copy to the host: it waits for the streams."""
         self._fill = fill
-        self._array: jax.Array | None = None
+        self._array = None
 
     def __repr__(self) -> str:
         return f"Buffer({self.nbytes} bytes at {self.address:#x})"

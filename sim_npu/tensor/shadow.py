@@ -16,6 +16,13 @@ class Mark(enum.IntFlag):
     NZ = 4
 
 
+def _pieces(offset: int, unit: int, at: np.ndarray) -> tuple[int, np.ndarray]:
+    """These units as smaller ones that line up with the buffer's start: their size and indices."""
+    piece = math.gcd(unit, offset)
+    first = (offset + unit * at.astype(np.int64)) // piece
+    return piece, first[..., None] + np.arange(unit // piece)
+
+
 class Shadow:
     """One mark for each grain of a buffer.
 
@@ -23,7 +30,7 @@ class Shadow:
     is written row by row costs a byte a row, and one that was uploaded costs nothing.
     """
 
-    def __init__(self, nbytes: int, mark: Mark, origin: str = "") -> None:
+    def __init__(self, nbytes: int, mark: int, origin: str = "") -> None:
         self._nbytes = max(nbytes, 1)
         self.allocated_at = origin
         """Where this buffer was allocated, if it started as poison."""
@@ -68,6 +75,15 @@ class Shadow:
             return np.full(at.shape, self._marks[0])
         return np.bitwise_or.reduce(self._units(unit)[at], axis=-1)
 
+    def write_from(self, offset: int, unit: int, at: np.ndarray, marks: int | np.ndarray) -> None:
+        """`write`, with the units counted from `offset` bytes in."""
+        piece, pieces = _pieces(offset, unit, at)
+        column = np.asarray(marks, np.uint8).reshape(-1, 1)
+        self.write(piece, pieces.ravel(), np.broadcast_to(column, pieces.shape))
+
+    def read_from(self, offset: int, unit: int, at: np.ndarray) -> np.ndarray:
+        return np.bitwise_or.reduce(self.read(*_pieces(offset, unit, at)), axis=-1)
+
     def copy_from(self, source: "Shadow", nbytes: int) -> None:
         """Follows a copy of the leading `nbytes`."""
         nbytes = min(nbytes, source._nbytes, self._nbytes)
@@ -107,16 +123,8 @@ class ShadowWindow(Shadow):
     def fill_range(self, start: int, stop: int, mark: int) -> None:
         self._whole.fill_range(self._offset + start, self._offset + min(stop, self._nbytes), mark)
 
-    def _pieces(self, unit: int, at: np.ndarray) -> tuple[int, np.ndarray]:
-        """These units as smaller ones that line up with the whole: their size and indices."""
-        piece = math.gcd(unit, self._offset)
-        first = (self._offset + unit * at.astype(np.int64)) // piece
-        return piece, first[..., None] + np.arange(unit // piece)
-
     def write(self, unit: int, at: np.ndarray, marks: int | np.ndarray) -> None:
-        piece, pieces = self._pieces(unit, at)
-        column = np.asarray(marks, np.uint8).reshape(-1, 1)
-        self._whole.write(piece, pieces.ravel(), np.broadcast_to(column, pieces.shape))
+        self._whole.write_from(self._offset, unit, at, marks)
 
     def read(self, unit: int, at: np.ndarray) -> np.ndarray:
-        return np.bitwise_or.reduce(self._whole.read(*self._pieces(unit, at)), axis=-1)
+        return self._whole.read_from(self._offset, unit, at)

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from sim_npu.device import Stream
+from sim_npu.device.memory import Memory
 from sim_npu.device.scheduler import Group
 from sim_npu.errors import UnsupportedError
+from sim_npu.tensor import lazy
 from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend import fallback, memory, state
@@ -21,6 +23,7 @@ _METADATA_ONLY = (
     *(aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default),
     *(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset, aten.set_.source_Tensor),
 )
+_FILLS = (aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
 _FOLLOWED_ELEMENTS = 1 << 20
 """Poison follows a copy element by element up to this size, and beyond it only as a whole."""
 
@@ -56,6 +59,40 @@ def _resize(tensor: torch.Tensor, size: Sequence[int], *, memory_format: Any = N
     return tensor
 
 
+def _fill(op: Any, tensor: torch.Tensor, *value: Any) -> torch.Tensor:
+    """Clearing a large tensor gives its pages back, where the CPU's kernel would write them all."""
+    large = lazy.is_worthwhile(tensor.nbytes) and memory.on_npu(tensor)
+    if large and value and memory.on_npu(value[0]) and value[0].dim() == 0:
+        return _copy(value[0], tensor)
+    if large and not any(map(memory.on_npu, value)) and (part := memory.buffer(tensor)):
+        one = op(torch.empty((), dtype=tensor.dtype, device="cpu"), *value)
+        if _clears(one, memory.alias(tensor)):
+
+            def work() -> None:
+                part.zero()
+                memory.mark_written(part)
+
+            state.stream().submit(fallback.TorchWork(op._schema.name, work, writes=[part]))
+            return tensor
+    return fallback.run(op, tensor, *value)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements leave no gaps, in whatever order they lie."""
+    axes = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(axes).is_contiguous()
+
+
+def _clears(source: torch.Tensor, target: torch.Tensor) -> bool:
+    """Whether this copy between host tensors leaves one large run of zero bytes."""
+    if not lazy.is_worthwhile(target.nbytes) or not _is_dense(target) or target.is_neg():
+        return False
+    if any(size > 1 and step for size, step in zip(source.shape, source.stride(), strict=True)):
+        return False
+    value = torch.empty(1, dtype=target.dtype, device="cpu").copy_(source[(0,) * source.dim()])
+    return not value.view(torch.uint8).any()
+
+
 def _item(tensor: torch.Tensor) -> Any:
     return tensor.cpu().item()
 
@@ -71,8 +108,11 @@ def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
 
     def work() -> None:
         marks = _poison_of(sides[0], out_of, into)
-        with torch.inference_mode():
-            into.copy_(out_of)
+        if sides[1] is not None and _clears(out_of, into):
+            sides[1].zero()
+        else:
+            with torch.inference_mode():
+                into.copy_(out_of)
         if sides[1] is not None:
             memory.mark_written(sides[1])
             if marks is not None and sides[0] is not None:
@@ -134,6 +174,7 @@ def _autocast(op: Any, *_: Any, **__: Any) -> Any:
 
 def register() -> list[torch.library.Library]:
     """The libraries must be kept: dropping one removes its kernels."""
+    Memory.exhausted = memory.OutOfMemoryError
     own, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     kernels = {
         aten.empty.memory_format: _empty,
@@ -144,10 +185,11 @@ def register() -> list[torch.library.Library]:
         aten.convolution_overrideable.default: _convolution,
     }
     kernels |= {op: partial(op.redispatch, memory.CPU_KERNEL) for op in _METADATA_ONLY}
+    kernels |= {op: partial(_fill, op) for op in _FILLS}
     for op, kernel in kernels.items():
         own.impl(op, kernel, "PrivateUse1")
     rest.fallback(fallback.run, "PrivateUse1")
     rest.fallback(_autocast, "AutocastPrivateUse1")
-    for lazy in ("Conjugate", "Negative"):  # Resolving such a view is itself a copy, without end.
-        own.impl(aten._copy_from.default, torch.library.fallthrough_kernel, lazy)
+    for key in ("Conjugate", "Negative"):  # Resolving such a view is itself a copy, without end.
+        own.impl(aten._copy_from.default, torch.library.fallthrough_kernel, key)
     return [own, rest]

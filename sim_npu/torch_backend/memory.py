@@ -11,9 +11,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from sim_npu.device.memory import caller
-from sim_npu.errors import NpuError
-from sim_npu.tensor import Format
-from sim_npu.tensor.borrowed import BorrowedBuffer
+from sim_npu.errors import LaunchError, NpuError
+from sim_npu.tensor import Format, lazy
+from sim_npu.tensor.borrowed import BorrowedBuffer, LazyBuffer
 from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend import state
 
@@ -21,6 +21,10 @@ CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 _COARSE_ABOVE, _COARSE_GRAIN = 1 << 22, 32
 """In a large allocation a write counts by whole 32 bytes, which keeps its shadow small."""
+
+
+class OutOfMemoryError(LaunchError, torch.OutOfMemoryError):
+    """A full device, for code that catches either."""
 
 
 @dataclass
@@ -36,18 +40,21 @@ def on_npu(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.device.type == "npu"
 
 
-def _storage(host: torch.UntypedStorage, *, poisoned: bool) -> torch.UntypedStorage:
-    nbytes, device = host.nbytes(), state.device()
+def _borrow(host: torch.UntypedStorage, origin: str = "") -> Allocation:
+    if not host.nbytes():
+        return Allocation(host, None)
+    memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(host).numpy()
+    return Allocation(host, BorrowedBuffer(memory, state.device().jax_device, origin=origin))
+
+
+def _storage(allocation: Allocation) -> torch.UntypedStorage:
+    host, buffer = allocation.host, allocation.buffer
     storage = torch._C._construct_storage_from_data_pointer(
-        host.data_ptr(), torch.device("npu", 0), nbytes
+        host.data_ptr(), torch.device("npu", 0), host.nbytes()
     )
-    storage.allocation = Allocation(host, None)
-    if nbytes:
-        memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(host).numpy()
-        buffer = BorrowedBuffer(memory, device.jax_device, origin=caller() if poisoned else "")
-        storage.allocation.buffer = device.memory.adopt(buffer)  # Refuses before a byte is touched.
-        if poisoned:
-            buffer.poison()
+    storage.allocation = allocation
+    if buffer is not None:
+        state.device().memory.adopt(buffer)
         if not state.stream().defers:  # Otherwise it is the recording's to keep.
             reference = StorageWeakRef(storage)
             buffer.holder = lambda: None if reference.expired() else reference
@@ -73,14 +80,21 @@ def _laid_out(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor
 
 def allocate(like: torch.Tensor) -> torch.Tensor:
     """A poisoned tensor with the dtype, shape and strides of `like`, which is on `meta`."""
-    nbytes = like.untyped_storage().nbytes()
-    state.device().memory.check_room(nbytes)
-    return _laid_out(_storage(torch.UntypedStorage(nbytes), poisoned=True), like)
+    nbytes, device = like.untyped_storage().nbytes(), state.device()
+    device.memory.check_room(nbytes)
+    if lazy.is_worthwhile(nbytes):
+        large = LazyBuffer(nbytes, device.jax_device, origin=caller())
+        fresh = Allocation(torch.from_numpy(large.memory).untyped_storage(), large)
+    else:
+        fresh = _borrow(torch.UntypedStorage(nbytes), caller())
+    if fresh.buffer is not None:
+        fresh.buffer.poison()
+    return _laid_out(_storage(fresh), like)
 
 
 def adopt(result: torch.Tensor) -> torch.Tensor:
     """Makes the memory of a fresh CPU tensor the device's."""
-    return _laid_out(_storage(result.untyped_storage(), poisoned=False), result)
+    return _laid_out(_storage(_borrow(result.untyped_storage())), result)
 
 
 def allocation(tensor: torch.Tensor) -> Allocation:

@@ -1,0 +1,121 @@
+"""The shadow of a buffer that may be far larger than what is ever written to it."""
+
+import math
+
+import numpy as np
+
+from sim_npu.tensor.shadow import Shadow
+
+
+def _runs(firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`counts[i]` integers from each `firsts[i]` on, end to end, and where each run begins."""
+    begins = np.cumsum(counts) - counts
+    return np.arange(counts.sum()) + np.repeat(firsts - begins, counts), begins
+
+
+class SparseShadow(Shadow):
+    """One mark for each page, and a mark for each grain only in pages that were partly written.
+
+    `_rows` says which row of `_detail` holds a page's grains. Row 0 is a placeholder: a page that
+    points there has its one mark in `_marks`.
+    """
+
+    def __init__(self, nbytes: int, mark: int, origin: str = "", *, page: int = 1 << 16) -> None:
+        self._page = page
+        super().__init__(nbytes, mark, origin)
+
+    def fill(self, mark: int) -> None:
+        self._grain, self._filled_with, self.may_hold = self._page, int(mark), int(mark)
+        self._marks = np.full(-(-self._nbytes // self._page), mark, np.uint8)
+        self._rows = np.zeros(len(self._marks), np.int32)
+        self._detail, self._used = np.zeros((1, 1), np.uint8), 1
+
+    def is_all(self, mark: int) -> bool:
+        return self._filled_with == mark
+
+    def fill_range(self, start: int, stop: int, mark: int) -> None:
+        stop = min(stop, self._nbytes)
+        if (start, stop) == (0, self._nbytes):
+            return self.fill(mark)
+        if start >= stop or not (mark or self.may_hold):
+            return
+        self._filled_with = -1
+        self.may_hold |= int(mark)
+        first, last = -(-start // self._page), stop // self._page
+        self._marks[first:last], self._rows[first:last] = mark, 0
+        head = min(first * self._page, stop)
+        for begin, end in ((start, head), (max(head, last * self._page), stop)):
+            if begin < end:
+                self.write_from(begin, end - begin, np.zeros(1, np.int64), mark)
+
+    def write(self, unit: int, at: np.ndarray, marks: int | np.ndarray) -> None:
+        self.write_from(0, unit, at, marks)
+
+    def read(self, unit: int, at: np.ndarray) -> np.ndarray:
+        return self.read_from(0, unit, at)
+
+    def write_from(self, offset: int, unit: int, at: np.ndarray, marks: int | np.ndarray) -> None:
+        marks = np.broadcast_to(np.asarray(marks, np.uint8).ravel(), len(at))
+        added = int(np.bitwise_or.reduce(marks))
+        if not len(at) or not (added or self.may_hold):
+            return
+        self._filled_with = -1
+        self.may_hold |= added
+        pages, starts, stops, begins = self._cut(offset, unit, at)
+        marks = np.repeat(marks, np.diff(begins, append=len(pages)))
+        whole = stops - starts == self._page
+        self._marks[pages[whole]], self._rows[pages[whole]] = marks[whole], 0
+        partly = ~whole & ((self._rows[pages] != 0) | (self._marks[pages] != marks))
+        if partly.any():
+            self._refine(math.gcd(self._grain, offset, unit))
+            self._open(pages[partly])
+            grains, begins = self._grains(pages[partly], starts[partly], stops[partly])
+            counts = np.diff(begins, append=len(grains))
+            self._detail.reshape(-1)[grains] = np.repeat(marks[partly], counts)
+
+    def read_from(self, offset: int, unit: int, at: np.ndarray) -> np.ndarray:
+        if self._filled_with >= 0 or not at.size:
+            return np.full(at.shape, self._marks[0])
+        pages, starts, stops, units = self._cut(offset, unit, at.ravel())
+        marks = self._marks[pages]
+        if (fine := self._rows[pages] != 0).any():
+            grains, begins = self._grains(pages[fine], starts[fine], stops[fine])
+            marks[fine] = np.bitwise_or.reduceat(self._detail.reshape(-1)[grains], begins)
+        return np.bitwise_or.reduceat(marks, units).reshape(at.shape)
+
+    def _cut(self, offset: int, unit: int, at: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Cuts units at the edges of pages.
+
+        Returns each piece's page, its start and stop within that, and each unit's first piece.
+        """
+        starts = offset + unit * at.astype(np.int64)
+        firsts = starts // self._page
+        counts = (starts + unit - 1) // self._page - firsts + 1
+        pages, begins = _runs(firsts, counts)
+        starts = np.repeat(starts, counts) - pages * self._page
+        return pages, np.maximum(starts, 0), np.minimum(starts + unit, self._page), begins
+
+    def _grains(
+        self, pages: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The grains that these pieces touch, as `_runs` of flat indices into `_detail`."""
+        firsts = starts // self._grain
+        rows = self._rows[pages].astype(np.int64) * self._detail.shape[1]
+        return _runs(rows + firsts, -(-stops // self._grain) - firsts)
+
+    def _refine(self, grain: int) -> None:
+        if grain != self._grain:
+            self._detail = np.repeat(self._detail[: self._used], self._grain // grain, axis=1)
+            self._grain = grain
+
+    def _open(self, pages: np.ndarray) -> None:
+        """Gives each of these pages a row of its own, if it has none."""
+        pages = np.unique(pages[self._rows[pages] == 0])
+        if self._used + len(pages) > len(self._detail):  # Grows, and drops rows that no page uses.
+            live = np.flatnonzero(self._rows)
+            kept, self._used = self._detail[self._rows[live]], 1 + len(live)
+            self._detail = np.zeros((2 * self._used + len(pages), kept.shape[1]), np.uint8)
+            self._detail[1 : self._used], self._rows[live] = kept, np.arange(1, self._used)
+        rows = self._used + np.arange(len(pages))
+        self._detail[rows], self._rows[pages] = self._marks[pages, None], rows
+        self._used += len(pages)
