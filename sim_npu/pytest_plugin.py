@@ -48,12 +48,12 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     early_config.add_cleanup(stack.close)
     with _as_usage_error():
         memory = options.sim_npu_memory
-        device = DeviceConfig(
+        config = DeviceConfig(
             options.sim_npu_chip,
             sanitize=options.sim_npu_sanitize,
             memory_bytes=None if memory is None else parse_memory(memory),
-        ).create()
-        running = early_config.stash[_SESSION] = stack.enter_context(session(device))
+        )
+        running = early_config.stash[_SESSION] = stack.enter_context(session(config))
     early_config.pluginmanager.register(_Watcher(running))
     result = yield
     with _as_usage_error():
@@ -86,8 +86,9 @@ class _Watcher:
     def _take_findings(self) -> list[str]:
         sanitizer = self._session.device.sanitizer
         findings = sorted(sanitizer.findings, key=lambda finding: finding.severity)
+        theirs = sorted(self._session.children.findings, key=lambda each: each.finding.severity)
         sanitizer.clear()
-        return list(map(str, findings))
+        return [str(each) for each in (*findings, *theirs)]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self) -> Generator[None, Any, Any]:

@@ -15,6 +15,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ COMMANDS = (
     Command("explain", "sim_npu.cli.explain", "Describe an operator, a rule or a finding."),
     Command("replay", "sim_npu.cli.replay", "Rerun a dump and find the first divergence."),
     Command("inspect", "sim_npu.cli.inspection", "Show a dump, a tensor file or a saved graph."),
-    Command("exec", "sim_npu.cli.script", "Run a script with the torch_npu stand-in installed."),
+    Command("exec", "sim_npu.cli.script", "Run a program with the torch_npu stand-in installed."),
     Command("fit", "sim_npu.cli.fit", "Say which sizes of a model the chip accepts."),
     Command("bench", "sim_npu.cli.bench", "Time this machine against its own limits."),
 )
@@ -53,10 +54,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     if argv is None:
         compile_cache.enable()
-        app.run(main, flags_parser=_defer_parsing)
+        app.run(partial(_main, own_process=True), flags_parser=_defer_parsing)
     assert argv is not None
+    return _main(argv, own_process=False)
+
+
+def _main(argv: Sequence[str], *, own_process: bool) -> int:
     try:
-        status = _dispatch(argv)
+        status = _dispatch(argv, own_process)
         sys.stdout.flush()
     except BrokenPipeError:
         return failures.broken_pipe()
@@ -70,14 +75,14 @@ def _defer_parsing(argv: list[str]) -> list[str]:
     return argv[1:]
 
 
-def _dispatch(argv: Sequence[str]) -> int:
+def _dispatch(argv: Sequence[str], own_process: bool) -> int:
     values = flags.FlagValues()
     values.mark_as_parsed()  # So that a failure can be reported however early it comes.
     flags.DEFINE_bool("json", False, "Print one JSON value and nothing else.", flag_values=values)
     flags.DEFINE_bool("debug", False, "Show the traceback of a failure.", flag_values=values)
     flags.DEFINE_bool("help", False, "Show this help.", flag_values=values, short_name="h")
     try:
-        command = _parse(argv, values)
+        command = _parse(argv, values, own_process)
         argv = ()  # What is left of it may be a script's flags.
         result = command()
         emit(result, as_json=values.json)
@@ -90,7 +95,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     return result.status if result.ok else failures.FAILED
 
 
-def _parse(argv: Sequence[str], values: flags.FlagValues) -> Callable[[], Result]:
+def _parse(argv: Sequence[str], values: flags.FlagValues, own_process: bool) -> Callable[[], Result]:
     words = list(argv)
     while words and words[0] == "--json":
         values.json = bool(words.pop(0))
@@ -115,7 +120,7 @@ def _parse(argv: Sequence[str], values: flags.FlagValues) -> Callable[[], Result
         return partial(Result.text, text, {"help": text})
     for plugin in values.plugin:
         plugins.load(plugin)
-    return partial(module.main, parsed)
+    return partial(module.main, replace(parsed, own_process=own_process))
 
 
 def _overview() -> str:

@@ -37,6 +37,8 @@ class Arguments:
     operands: tuple[str, ...]
     settings: tuple[Setting, ...]
     """Every use of a flag, in order, with flag files expanded in place."""
+    own_process: bool = False
+    """Whether the process ends with this command, which was not called from other Python code."""
 
     def given(self, *names: str) -> bool:
         return any(setting.name in names for setting in self.settings)
@@ -60,7 +62,7 @@ def presets() -> dict[str, Path]:
 def parse(values: flags.FlagValues, argv: Sequence[str], *, flags_first: bool = False) -> Arguments:
     """Parses `argv` into `values`. If they define `--preset`, it names a shipped flag file.
 
-    With `flags_first`, every word after the first operand is an operand too.
+    With `flags_first`, every word after the first operand is an operand too, and `-m` is one.
     """
     values.mark_as_parsed()
     parser = _Parser(values, flags_first)
@@ -80,6 +82,8 @@ class _Parser:
         words = iter(words)
         for place, word in words:
             is_flag = word.startswith("-") and word.strip("-")
+            if self.flags_first and word == "-m":
+                is_flag = False
             if files and not is_flag:
                 raise app.UsageError(f"{place}expected --flag=value, got {word[:80]!r}.")
             if word == "--":

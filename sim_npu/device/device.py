@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from sim_npu._atomic import check_writable
+from sim_npu._forks import Renewed
 from sim_npu.device.activity import Observer
 from sim_npu.device.chips import DEFAULT_CHIP, Chip, find_chip
 from sim_npu.device.eager import require_eager
@@ -49,6 +50,8 @@ class Device:
       relax: the chip's limits to lift, by rule name, such as `"mla.heads"`.
       backend: which kernel computes paged attention; see `kernels.mla_decode`.
     """
+
+    jax_device = Renewed()
 
     def __init__(
         self,

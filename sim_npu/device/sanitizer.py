@@ -5,22 +5,34 @@ from collections.abc import Iterable
 
 from absl import logging
 
+from sim_npu._forks import freed_in_child
 from sim_npu.device.activity import Observers
 from sim_npu.errors import Finding, SanitizerError
 
 _RAISES = {"raise": ("error",), "strict": ("error", "warning"), "warn": (), "off": ()}
 MODES = tuple(_RAISES)
 
-_KEPT_PER_RULE = 32
+KEPT_PER_RULE = 32
 """The bound is per rule, so that a warning at every step cannot crowd out a later error."""
+
+
+class Listener:
+    """Told of findings alone. Unlike an observer, it adds nothing to the cost of a launch."""
+
+    def found(self, finding: Finding, raised: bool) -> None:
+        pass
+
+    def cleared(self) -> None:
+        pass
 
 
 class Sanitizer:
     def __init__(self, mode: str) -> None:
         self.mode = mode
         self.observers = Observers()
+        self.listener = Listener()
         self._by_rule: dict[str, dict[Finding, None]] = {}
-        self._lock = threading.Lock()
+        self._lock = freed_in_child(threading.Lock())
 
     @property
     def mode(self) -> str:
@@ -40,6 +52,7 @@ class Sanitizer:
     def clear(self) -> None:
         with self._lock:
             self._by_rule.clear()
+        self.listener.cleared()
 
     def report(self, findings: Iterable[Finding]) -> None:
         """Remembers the findings, logs the first of each rule, and raises as the mode says."""
@@ -52,7 +65,9 @@ class Sanitizer:
                 "finding", finding.rule, severity=finding.severity, message=finding.message
             ):
                 pass
-            if finding.severity in _RAISES[self.mode]:
+            raised = finding.severity in _RAISES[self.mode]
+            self.listener.found(finding, raised)
+            if raised:
                 fatal.append(finding)
             elif first:
                 logging.warning("%s", finding)
@@ -63,6 +78,6 @@ class Sanitizer:
         with self._lock:
             kept = self._by_rule.setdefault(finding.rule, {})
             first = not kept
-            if len(kept) < _KEPT_PER_RULE:
+            if len(kept) < KEPT_PER_RULE:
                 kept[finding] = None
             return first

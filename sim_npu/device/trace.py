@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,13 @@ class Trace(Observer):
         self._chip, self._max_events = chip, max_events
         self._origin = time.perf_counter_ns()
         self._events: list[dict[str, Any]] = []
+        self._lengths: Counter[int] = Counter()
         self._dropped: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
         self._operators: dict[str, Totals] = {}
         self._peak = 0
-        self._tracks = {"host": 1}
+        self._processes = {_PROCESS: f"simulated {chip.name}"}
+        self._tracks = {(_PROCESS, "host"): 1}
         self._hosts = {threading.get_ident(): "host"}
         self._running: dict[int, list[int]] = {}
         """For each thread, the streams whose tasks it is inside."""
@@ -81,7 +84,7 @@ class Trace(Observer):
 
     def _span(self, activity: Activity) -> None:
         kind, name, args = activity.kind, _text(activity.name), dict(activity.details)
-        nanoseconds = activity.end - activity.start
+        launch, blocking = None, False
         if task := activity.task:
             if place := task.name.partition(" at ")[2]:
                 args["from"] = _text(place)
@@ -91,43 +94,55 @@ class Trace(Observer):
                 args |= demand._asdict() | {"lower_bound_us": bound * 1e6}
                 if task.backends:
                     args["backend"] = ", ".join(sorted(task.backends))
-                totals = self._operators.get(name, Totals())
-                self._operators[name] = totals.plus(nanoseconds / 1e9, demand, bound)
+                launch = name
             elif kind == "copy":
                 args["bytes"] = demand.bytes
         elif kind == "sync":
-            self._counts["sync"] += 1
             name = f"synchronize {name}"
         elif kind == "copy" and activity.error is None and name != "host to host":
-            self._counts.update(transfers=1, transferred=args["bytes"])
+            blocking = True
         name += " (replay)" if args.get("replay") else ""
-        self._add(kind, name, activity.start, args, ph="X", dur=nanoseconds / 1e3)
+        fields = {"dur": (activity.end - activity.start) / 1e3, "of": launch, "blocking": blocking}
+        self._add(kind, name, activity.start, args, ph="X", **fields)
 
     def _memory(self, when: int, in_use: int) -> None:
-        self._peak = max(self._peak, in_use)
         self._add("memory", "device memory", when, {"bytes": in_use}, ph="C")
 
     def _instant(self, kind: str, name: str, when: int, details: dict[str, Any]) -> None:
-        self._counts[kind] += 1
         args = {key: _text(value) for key, value in details.items()}
         self._add(kind, _text(name), when, args, ph="i", s="t")
 
     def _add(self, kind: str, name: str, when: int, args: dict[str, Any], **fields: Any) -> None:
-        if len(self._events) >= self._max_events + (_RESERVE if fields["ph"] == "i" else 0):
+        event = {"name": name, "cat": kind, "ts": when, "args": args} | fields
+        self._record(_PROCESS, "host" if kind == "memory" else self._track(), event)
+
+    def _record(self, process: int, track: str, event: dict[str, Any]) -> None:
+        """Counts an event, and keeps it if there is room. "of" and "blocking" are only counted."""
+        kind, args = event["cat"], event["args"]
+        self._counts[kind] += 1
+        if kind == "memory":
+            self._peak = max(self._peak, args["bytes"])
+        if event.pop("blocking", False):
+            self._counts.update(transfers=1, transferred=args["bytes"])
+        if (operator := event.pop("of", None)) is not None:
+            demand, totals = Demand(args["flops"], args["bytes"]), self._operators.get(operator)
+            seconds, bound = event["dur"] / 1e6, args["lower_bound_us"] / 1e6
+            self._operators[operator] = (totals or Totals()).plus(seconds, demand, bound)
+        self._lengths[process] += 1
+        if self._lengths[process] > self._max_events + (_RESERVE if event["ph"] == "i" else 0):
+            self._lengths[process] -= 1
             self._dropped[kind] += 1
             return
-        event = {"name": name, "cat": kind, "ts": (when - self._origin) / 1e3, "pid": _PROCESS}
-        track = 1 if kind == "memory" else self._track()
-        self._events.append(event | fields | {"tid": track, "args": args})
+        number = self._tracks.setdefault((process, track), len(self._tracks) + 1)
+        when = (event["ts"] - self._origin) / 1e3
+        self._events.append(event | {"ts": when, "pid": process, "tid": number})
 
-    def _track(self) -> int:
+    def _track(self) -> str:
         """The running task's stream, or the host. Threads' waits overlap, so each has a track."""
         thread = threading.get_ident()
         if streams := self._running.get(thread):
-            name = f"stream {streams[-1]}"
-        else:
-            name = self._hosts.setdefault(thread, f"host, thread {len(self._hosts) + 1}")
-        return self._tracks.setdefault(name, len(self._tracks) + 1)
+            return f"stream {streams[-1]}"
+        return self._hosts.setdefault(thread, f"host, thread {len(self._hosts) + 1}")
 
     def summary(self) -> Summary:
         """The totals so far. Print it for a table."""
@@ -147,12 +162,31 @@ class Trace(Observer):
     def save(self, path: str | Path) -> None:
         """Writes the trace so far, atomically, as JSON that ui.perfetto.dev opens."""
         events = sorted(self._events.copy(), key=lambda event: (event["ts"], -event.get("dur", 0)))
-        titles = [("process_name", 1, _text(f"simulated {self._chip.name}"))]
-        titles += [("thread_name", track, name) for name, track in self._tracks.copy().items()]
+        titles = [("process_name", pid, 1, name) for pid, name in self._processes.items()]
+        titles += [("thread_name", pid, n, name) for (pid, name), n in self._tracks.copy().items()]
         metadata = [
-            {"name": kind, "ph": "M", "pid": _PROCESS, "tid": track, "args": {"name": name}}
-            for kind, track, name in titles
+            {"name": kind, "ph": "M", "pid": pid, "tid": track, "args": {"name": _text(name)}}
+            for kind, pid, track, name in titles
         ]
         document = {"traceEvents": metadata + events, "otherData": self.summary().to_json()}
         with write_atomically(path) as file:
             file.write(json.dumps(document, allow_nan=False, separators=(",", ":")).encode())
+
+
+class Forwarder(Trace):
+    """Keeps nothing, but sends each track and event on its way to another process's `absorb`."""
+
+    def __init__(
+        self, chip: Chip, in_use: int, send: Callable[[str, dict[str, Any]], None]
+    ) -> None:
+        self._send = send
+        super().__init__(chip, in_use)
+
+    def _record(self, process: int, track: str, event: dict[str, Any]) -> None:
+        self._send(track, event)
+
+
+def absorb(trace: Trace, pid: int, process: str, track: str, event: dict[str, Any]) -> None:
+    """Adds another process's event. The processes of one machine share their clock."""
+    trace._processes[pid] = f"{trace._processes[_PROCESS]} in {process}"
+    trace._record(pid, track, event)

@@ -27,6 +27,7 @@ def install(device: "Device | None" = None, *, sanitize: str | None = None) -> "
             f"Cannot install the stand-in: torch_npu is already {present!r}. A process has room "
             "for one such device, so install it before anything imports or mocks torch_npu."
         )
+    importlib.import_module("torch")  # First and alone: in a child process, this installs too.
     from sim_npu.torch_backend import modules, state
 
     state.choose(device, sanitize)

@@ -5,31 +5,21 @@ session answers that question, and notices if the stand-in is replaced all the s
 """
 
 import contextlib
-import os
-import shlex
 import sys
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
-from sim_npu.device import Chip, Device
+from sim_npu._config import DeviceConfig
+from sim_npu.device import Device
 from sim_npu.errors import NpuError
 from sim_npu.torch_backend import install, state
+from sim_npu.torch_backend.processes.children import Children, children
 
 __all__ = ["Session", "session"]
 
-_NPU_SMI = """\
-#!/bin/sh
-if [ "$*" != info ]; then
-    echo 'npu-smi: the simulated device answers only "npu-smi info".' >&2
-    exit 1
-fi
-printf '%s\\n' {listing}
-"""
-
 
 class Session:
-    def __init__(self) -> None:
+    def __init__(self, children: Children) -> None:
+        self.children = children
         self._modules = {
             name: module
             for name, module in sys.modules.copy().items()
@@ -54,28 +44,9 @@ class Session:
 
 
 @contextlib.contextmanager
-def session(device: Device) -> Iterator[Session]:
-    """Installs the stand-in for good, and puts an `npu-smi` on the PATH for the block."""
-    install(device)
-    with tempfile.TemporaryDirectory(prefix="sim-npu-") as folder:
-        program = Path(folder, "npu-smi")
-        program.write_text(_NPU_SMI.format(listing=shlex.quote(_listing(device.chip))))
-        program.chmod(0o700)
-        before = os.environ.get("PATH")
-        os.environ["PATH"] = os.pathsep.join([folder, before or os.defpath])
-        try:
-            yield Session()
-        finally:
-            if before is None:
-                os.environ.pop("PATH", None)
-            else:
-                os.environ["PATH"] = before
-
-
-def _listing(chip: Chip) -> str:
-    rows = [
-        ("NPU", "Name", "Health", "HBM (MB)"),
-        ("0", chip.name.removeprefix("Ascend"), "OK", str(chip.memory_bytes >> 20)),
-    ]
-    table = ("| {:<4}{:<12}| {:<7}| {:<9}|".format(*row) for row in rows)
-    return "\n".join(["npu-smi: a device simulated by sim-npu", *table])
+def session(device: Device | DeviceConfig) -> Iterator[Session]:
+    """Installs the stand-in for good. Processes started in the block get it too, and `npu-smi`."""
+    config = DeviceConfig.of(device) if isinstance(device, Device) else device
+    with children(config) as below:
+        install(device if isinstance(device, Device) else config.create())
+        yield Session(below)

@@ -1,0 +1,1 @@
+"""The stand-in in child processes, and the way back for their findings and traces."""

@@ -1,0 +1,58 @@
+"""The files through which children tell the first process what happens, as it happens.
+
+Each record is one line, appended by one system call, so a child that is killed loses nothing.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Process(NamedTuple):
+    name: str
+    pid: int
+
+    def __str__(self) -> str:
+        return f"{self.name} (pid {self.pid})"
+
+
+def _this_process() -> Process:
+    name = multiprocessing.current_process().name
+    if name == "MainProcess":
+        name = os.path.basename(sys.argv[0]) if sys.argv else ""
+        name = "python" if name[:1] in ("", "-") else name
+    return Process(name, os.getpid())
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._position = 0
+
+    def write(self, *record: Any) -> None:
+        # The first newline ends whatever a killed writer may have left.
+        line = f"\n{json.dumps([*_this_process(), *record])}\n".encode()
+        # Opened each time, as daemons close descriptors. It is gone once the run has ended.
+        with contextlib.suppress(FileNotFoundError):
+            file = os.open(self.path, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(file, line)
+            finally:
+                os.close(file)
+
+    def read(self) -> Iterator[tuple[Process, list[Any]]]:
+        """The records written since the last call."""
+        with self.path.open("rb") as file:
+            file.seek(self._position)
+            end = os.fstat(file.fileno()).st_size  # A child may be writing as fast as we read.
+            while self._position < end and (line := file.readline()).endswith(b"\n"):
+                self._position += len(line)
+                if line.endswith(b"]\n"):
+                    with contextlib.suppress(json.JSONDecodeError):
+                        name, pid, *record = json.loads(line)
+                        yield Process(name, pid), record
