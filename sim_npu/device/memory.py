@@ -14,7 +14,7 @@ from sim_npu.tensor import Buffer, align_up
 from sim_npu.tensor.buffer import POISON
 
 _B = TypeVar("_B", bound=Buffer)
-_OUR_FRAMES = ("sim_npu", "torch", "contextlib")
+_OUR_FRAMES = ("sim_npu", "torch", "triton", "contextlib")
 
 
 def caller() -> str:
@@ -94,6 +94,11 @@ class Memory:
         buffer.freed_at = caller()
         buffer.poison()
         self._releases[buffer.address]()
+
+    def buffers(self) -> list[Buffer]:
+        """Every allocation that is alive."""
+        with self._lock:
+            return [held[0] for each in self._releases.copy().values() if (held := each.peek())]
 
     def reset_peak(self) -> None:
         self.peak = self.in_use

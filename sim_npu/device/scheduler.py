@@ -104,10 +104,13 @@ class Scheduler:
         self._running = queue.id
         self._finished[queue.id] = clock[queue.id] = clock[queue.id] + 1
         with self.observers.watching(task.kind, task.title, queue.id, task, replay=entry.replayed):
+            if task.learns_uses:
+                task.run(clock)
             stale = task.stale() if entry.replayed else ()
             races = find_races(task, queue.id, clock) if len(self._finished) > 1 else ()
             self.sanitizer.report([*stale, *races])
-            task.run(clock)
+            if not task.learns_uses:
+                task.run(clock)
         note_uses(task, queue.id, clock)
         self._in_flight.update(task.writes)
 

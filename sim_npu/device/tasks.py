@@ -35,6 +35,8 @@ class Task:
     writes: Sequence[Buffer] = ()
     partial_writes: Sequence[Buffer] = ()
     """Those of `writes` in which only some rows change."""
+    learns_uses = False
+    """Whether `reads` and `writes` are known only once it has run, as a Triton kernel's are."""
     backends: Collection[str] = ()
     """The paged kernels that its last run used."""
 

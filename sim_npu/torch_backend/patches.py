@@ -6,6 +6,7 @@ label matters: only a copy to or from pinned memory is asynchronous, and can be 
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -25,17 +26,18 @@ _ACCELERATOR_QUERIES = (
     *("synchronize", "empty_cache", "memory_stats", "reset_peak_memory_stats"),
     *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
 )
+PINNED: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def _label(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device.type != "cpu":
         raise RuntimeError(f"Only dense CPU tensors can be pinned, got one on {tensor.device}.")
-    tensor.untyped_storage().pinned = True
+    PINNED.add(tensor.untyped_storage())
     return tensor
 
 
 def _is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:
-    return getattr(tensor.untyped_storage(), "pinned", False)
+    return tensor.untyped_storage() in PINNED
 
 
 def _pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
