@@ -87,7 +87,7 @@ class Shadow:
     def copy_from(self, source: "Shadow", nbytes: int) -> None:
         """Follows a copy of the leading `nbytes`."""
         nbytes = min(nbytes, source._nbytes, self._nbytes)
-        if len(source._marks) == 1:
+        if source.is_all(source._marks[0]):
             self.fill_start(nbytes, source._marks[0])
         else:
             unit = math.gcd(source._grain, nbytes)

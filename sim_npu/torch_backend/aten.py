@@ -14,7 +14,7 @@ from sim_npu.errors import UnsupportedError
 from sim_npu.tensor import lazy
 from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.shadow import Mark
-from sim_npu.torch_backend import fallback, memory, state
+from sim_npu.torch_backend import fallback, memory, pinning, state
 
 aten = torch.ops.aten
 
@@ -121,8 +121,9 @@ def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
                 )
                 sides[1].shadow.origin = sides[0].shadow.origin
 
-    pinned = all(memory.on_npu(each) or each.is_pinned() for each in (source, target))
-    asynchronous = all(sides) or (non_blocking and pinned)
+    asynchronous = all(sides) or (
+        non_blocking and all(memory.on_npu(each) or each.is_pinned() for each in (source, target))
+    )
     # Host values are taken as they are now if the copy has to wait its turn. A scalar is passed
     # by value, which is how `tensor[i] = 1` gets through a capture.
     by_value = sides[0] is None and (
@@ -183,11 +184,13 @@ def register() -> list[torch.library.Library]:
         aten._copy_from.default: _copy,
         aten._local_scalar_dense.default: _item,
         aten.convolution_overrideable.default: _convolution,
+        aten.record_stream.default: lambda tensor, stream: None,  # A queued task holds its memory.
     }
     kernels |= {op: partial(op.redispatch, memory.CPU_KERNEL) for op in _METADATA_ONLY}
     kernels |= {op: partial(_fill, op) for op in _FILLS}
     for op, kernel in kernels.items():
         own.impl(op, kernel, "PrivateUse1")
+    pinning.register(own)
     rest.fallback(fallback.run, "PrivateUse1")
     rest.fallback(_autocast, "AutocastPrivateUse1")
     for key in ("Conjugate", "Negative"):  # Resolving such a view is itself a copy, without end.

@@ -1,5 +1,6 @@
 """Every PyTorch operator on `npu`: its CPU kernel, run as a task on the current stream."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from sim_npu.tensor import Buffer
 from sim_npu.torch_backend import memory, state
 
 _TAKE_CPU_INDICES = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
+_HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 
 
 class TorchWork(Work):
@@ -123,8 +125,13 @@ class _Call:
         return value
 
     def __call__(self) -> Any:
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            return self.op(*self.args, **self.kwargs)
+        try:
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                return self.op(*self.args, **self.kwargs)
+        except RuntimeError as error:
+            if refused := _HOST_IS_FULL.search(str(error)):  # Perhaps the device would be too.
+                state.device().memory.check_room(int(refused[1]))
+            raise
 
 
 def _call(op: Any, args: Any, kwargs: Any, move: Callable[[Any], Any]) -> _Call:

@@ -1,10 +1,13 @@
 """Shadow memory and row access, against models that keep every byte."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from sim_npu.tensor import Buffer
-from sim_npu.tensor.shadow import Mark, Shadow
+from sim_npu.tensor.shadow import Mark, Shadow, ShadowWindow
+from sim_npu.tensor.sparse_shadow import SparseShadow
 
 
 def some_units(rng, nbytes):
@@ -17,11 +20,15 @@ def as_units(model, unit):
     return model[: len(model) // unit * unit].reshape(-1, unit)
 
 
+KINDS = pytest.mark.parametrize("kind", [Shadow, partial(SparseShadow, page=16)])
+
+
+@KINDS
 @pytest.mark.parametrize("seed", range(40))
-def test_a_shadow_agrees_with_a_mark_for_every_byte(seed):
+def test_a_shadow_agrees_with_a_mark_for_every_byte(seed, kind):
     rng = np.random.default_rng(seed)
     starts = [(int(rng.choice([7, 96, 100, 384])), Mark(int(rng.integers(2)))) for _ in range(2)]
-    pairs = [(Shadow(size, mark), np.full(size, mark, np.uint8)) for size, mark in starts]
+    pairs = [(kind(size, mark), np.full(size, mark, np.uint8)) for size, mark in starts]
     for _ in range(60):
         (shadow, model), (other, other_model) = pairs[:: rng.choice([1, -1])]
         mark, size = int(rng.choice([0, 0, 1, 2, 3, 4])), int(rng.integers(1, len(model) + 9))
@@ -48,6 +55,28 @@ def test_a_shadow_agrees_with_a_mark_for_every_byte(seed):
         expected = np.bitwise_or.reduce(as_units(model, unit), axis=1)
         np.testing.assert_array_equal(shadow.read(unit, np.arange(len(expected))), expected)
         assert not np.bitwise_or.reduce(model) & ~np.uint8(shadow.may_hold)
+
+
+@KINDS
+@pytest.mark.parametrize("seed", range(20))
+def test_windows_agree_with_a_mark_for_every_byte(seed, kind):
+    rng = np.random.default_rng(seed)
+    whole, model = kind(390, Mark.POISON), np.full(390, Mark.POISON, np.uint8)
+    step = int(rng.choice([1, 4, 16]))
+    for _ in range(60):
+        start, stop = step * np.sort(rng.choice(390 // step + 1, 2, replace=False))
+        window, part = ShadowWindow(whole, int(start), int(stop - start)), model[start:stop]
+        unit, at = some_units(rng, len(part))
+        expected = np.bitwise_or.reduce(as_units(part, unit)[at], axis=1)
+        np.testing.assert_array_equal(window.read(unit, at), expected)
+        if rng.integers(3):
+            marks = rng.integers(0, 6, len(at))
+            window.write(unit, at, marks)
+            as_units(part, unit)[at] = marks[:, None]
+        else:
+            part[:] = mark = int(rng.integers(3))
+            window.fill(mark)
+    np.testing.assert_array_equal(whole.read(1, np.arange(390)), model)
 
 
 @pytest.mark.parametrize("pool", [False, True])

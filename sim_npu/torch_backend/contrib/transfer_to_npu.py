@@ -5,8 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.jit._builtins import _register_builtin
+from torch.utils._device import _device_constructors
 
-from sim_npu.torch_backend.patches import FACTORIES, FACTORY_METHODS, wrap_factory
+_FACTORIES = (
+    *("arange", "empty", "empty_like", "empty_strided", "eye", "full", "full_like", "linspace"),
+    *("ones", "ones_like", "rand", "rand_like", "randint", "randint_like", "randn"),
+    *("randn_like", "randperm", "tensor", "zeros", "zeros_like", "as_tensor"),
+)
+_METHODS = ("new_empty", "new_full", "new_ones", "new_zeros", "to")
 
 
 def _renamed(value: Any) -> Any:
@@ -23,9 +30,18 @@ def _renaming(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-for name in (*FACTORIES, "as_tensor"):
-    wrap_factory(name, _renaming)
-for owner, names in ((torch.Tensor, (*FACTORY_METHODS, "to")), (torch.nn.Module, ("to",))):
+def _wrap_factory(name: str) -> None:
+    """Replaces `torch.<name>`, which parts of PyTorch recognise by its identity."""
+    _device_constructors()  # `with torch.device(...)` sees the originals, and caches this list.
+    wrapper = _renaming(getattr(torch, name))
+    wrapper.__module__, wrapper.__qualname__ = "torch", name  # For pickle.
+    _register_builtin(wrapper, f"aten::{name}")  # For TorchScript.
+    setattr(torch, name, wrapper)
+
+
+for name in _FACTORIES:
+    _wrap_factory(name)
+for owner, names in ((torch.Tensor, _METHODS), (torch.nn.Module, ("to",))):
     for name in names:
         setattr(owner, name, _renaming(getattr(owner, name)))
 torch.Tensor.cuda, torch.nn.Module.cuda = torch.Tensor.npu, torch.nn.Module.npu
