@@ -4,25 +4,29 @@ JAX's clients wait for threads that are gone, so the child drops them and makes 
 use. What belonged to an old client is moved over by `Renewed`.
 """
 
+import contextlib
 import ctypes
 import os
 import weakref
 from typing import Any, TypeVar
 
 import jax
+import jax.monitoring
 import numpy as np
-from jax._src import xla_bridge
+from jax._src import compiler, xla_bridge
+from jax._src.interpreters import mlir
 from jax.extend import backend
 
+from sim_npu._fork_compiler import SPAWN_INSTEAD, Compiler
 from sim_npu.errors import NpuError
 
-_L = TypeVar("_L")
+_T = TypeVar("_T")
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 _abandoned: list[Any] = []
-_ADVICE = 'Start the process with the "spawn" method.'
+_may_have_compiled = xla_bridge.backends_are_initialized()
 
 
-def freed_in_child(lock: _L) -> _L:
+def freed_in_child(lock: _T) -> _T:
     """Returns `lock`, which a forked child finds free even if another thread was holding it."""
     _locks.add(lock)
     return lock
@@ -52,13 +56,26 @@ def _renewed(value: Any) -> Any:
     if old.client not in _abandoned:
         return value
     if old.platform != "cpu":
-        raise NpuError(f"A forked process cannot use its parent's {old.platform}. {_ADVICE}")
+        raise NpuError(f"A forked process cannot use its parent's {old.platform}. {SPAWN_INSTEAD}")
     new = next(each for each in jax.local_devices(backend="cpu") if each.id == old.id)
     if not is_array:
         return new
     if not value.is_ready():
-        raise NpuError(f"This tensor was still being computed when the process forked. {_ADVICE}")
+        raise NpuError(f"This tensor was being computed when the process forked. {SPAWN_INSTEAD}")
     return jax.device_put(np.array(value), new)
+
+
+def _note_compilation(event: str, *_: Any, **__: Any) -> None:
+    global _may_have_compiled
+    _may_have_compiled |= event.startswith("/jax/core/compile/")
+
+
+def _before_fork() -> None:
+    """JAX is asynchronous, and no thread would finish its work in the child."""
+    if _may_have_compiled and (client := xla_bridge._backends.get("cpu")):
+        for array in client.live_arrays():
+            with contextlib.suppress(RuntimeError):  # A failure is for its user to see.
+                array.block_until_ready()
 
 
 def _after_fork() -> None:
@@ -68,11 +85,21 @@ def _after_fork() -> None:
         else:
             lock._at_fork_reinit()
     if clients := list(xla_bridge._backends.values()):
-        for client in clients:  # Never freed, even at exit: that would wait for its threads.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
-        _abandoned.extend(clients)
+        _abandoned.extend(map(_immortal, clients))
         backend.clear_backends()
+    if _may_have_compiled:
+        _immortal(mlir.global_thread_pool)
+        mlir.global_thread_pool = mlir.ir.ThreadPool()
+        compiler.backend_compile_and_load = Compiler()  # type: ignore[assignment]
+
+
+def _immortal(owner: _T) -> _T:
+    """Never freed, even at exit: that would wait for its threads."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    return owner
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    freed_in_child(xla_bridge._backend_lock)
+    jax.monitoring.register_event_duration_secs_listener(_note_compilation)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

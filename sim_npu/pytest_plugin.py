@@ -13,6 +13,7 @@ from sim_npu.errors import NpuError
 
 if TYPE_CHECKING:
     from sim_npu.device import Device
+    from sim_npu.torch_backend.processes.children import ChildFinding
     from sim_npu.torch_backend.session import Session
 
 _SESSION: "pytest.StashKey[Session]" = pytest.StashKey()
@@ -66,6 +67,10 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(
             f"--sim-npu: the plugin was loaded after conftest.py. Load it with -p {__name__}."
         )
+    if _SESSION in config.stash:
+        from sim_npu.torch_backend.processes.children import FORK_WARNING
+
+        config.addinivalue_line("filterwarnings", f"ignore:{FORK_WARNING}")
 
 
 @contextlib.contextmanager
@@ -82,12 +87,14 @@ class _Watcher:
     def __init__(self, session: "Session") -> None:
         self._session = session
         self._findings: dict[str, list[str]] = {}
+        self._blamed: set[ChildFinding] = set()
 
     def _take_findings(self) -> list[str]:
         sanitizer = self._session.device.sanitizer
         findings = sorted(sanitizer.findings, key=lambda finding: finding.severity)
         theirs = sorted(self._session.children.findings, key=lambda each: each.finding.severity)
         sanitizer.clear()
+        self._blamed.clear()
         return [str(each) for each in (*findings, *theirs)]
 
     @pytest.hookimpl(wrapper=True)
@@ -106,9 +113,27 @@ class _Watcher:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, Any, Any]:
         self._session.check()
-        result = yield
-        self._session.check()
+        with self._failing_with_children():
+            result = yield
+            self._session.check()
         return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self) -> Generator[None, Any, Any]:
+        with self._failing_with_children():
+            return (yield)
+
+    @contextlib.contextmanager
+    def _failing_with_children(self) -> Iterator[None]:
+        """A finding that was raised in a child fails the test, once, unless it fails anyway."""
+        try:
+            yield
+        finally:
+            found = self._session.children.findings
+            raised = [str(each) for each in found if each.raised and each not in self._blamed]
+            self._blamed = {each for each in found if each.raised}
+        if raised:
+            pytest.fail("\n".join(["A finding was raised in a child:", *raised]), pytrace=False)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if findings := getattr(report, "npu_findings", None):

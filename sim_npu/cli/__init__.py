@@ -95,7 +95,9 @@ def _dispatch(argv: Sequence[str], own_process: bool) -> int:
     return result.status if result.ok else failures.FAILED
 
 
-def _parse(argv: Sequence[str], values: flags.FlagValues, own_process: bool) -> Callable[[], Result]:
+def _parse(
+    argv: Sequence[str], values: flags.FlagValues, own_process: bool
+) -> Callable[[], Result]:
     words = list(argv)
     while words and words[0] == "--json":
         values.json = bool(words.pop(0))

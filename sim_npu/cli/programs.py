@@ -15,16 +15,16 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from absl import app
 from absl.logging import get_absl_handler
 
-from sim_npu.cli import failures
+from sim_npu.cli import failures, signals
 
 __all__ = ["Ending", "Program"]
 
-_SIGNALLED = 128  # A shell adds the signal's number to this.
+_TERMINATED = signals.SIGNALLED + signal.SIGTERM
 
 
 class Ending(NamedTuple):
@@ -67,14 +67,17 @@ class Program:
         first, name = os.getpid(), self.argv[0]
         folder = os.getcwd() if self.kind == "module" else str(Path(name).resolve().parent)
         logging.root.removeHandler(get_absl_handler())  # Logging is the program's to configure.
-        with _as_main(self.argv, folder), _handling({signal.SIGTERM: _terminator(first)}):
+        if last:
+            signals.unwind_on_sigterm()
+        with _as_main(self.argv, folder):
             ending = _ending_of(self._interpret)
             if os.getpid() != first:  # A forked child has reached the end, and has no summary.
                 raise SystemExit(ending.status)
-            if last:
+            if last and ending.status != _TERMINATED:
                 # The interpreter's own steps. They wait for children, which may still report.
                 waited = _ending_of(threading._shutdown)  # type: ignore[attr-defined]
-                atexit._run_exitfuncs()
+                if waited.status != _TERMINATED:
+                    atexit._run_exitfuncs()
                 return ending if ending.status else waited
         return ending
 
@@ -91,7 +94,9 @@ def _find_command(name: str) -> str | None:
         return shutil.which(name, path=os.path.dirname(sys.executable)) or shutil.which(name)
     with open(name, "rb") as file:
         start = file.readline(256)
-    is_program = b"\0" in start or (start.startswith(b"#!") and b"python" not in start)
+    # A console script lies beside the interpreter that it needs.
+    is_ours = b"python" in start and not Path(name).absolute().with_name("python").exists()
+    is_program = b"\0" in start or (start.startswith(b"#!") and not is_ours)
     return os.path.abspath(name) if is_program else None
 
 
@@ -106,6 +111,8 @@ def _ending_of(code: Callable[[], object]) -> Ending:
         return Ending(failures.FAILED)
     except BrokenPipeError:
         raise
+    except signals.Terminated:
+        return Ending(_TERMINATED)
     except KeyboardInterrupt as interrupt:
         return Ending(failures.report(interrupt, as_json=False), interrupt)
     except Exception as error:
@@ -117,47 +124,11 @@ def _ending_of(code: Callable[[], object]) -> Ending:
     return Ending(0)
 
 
-def _terminator(first: int) -> Callable[[int, Any], None]:
-    """Lets the program unwind, so that the summary follows. A second signal ends it at once."""
-
-    def terminate(number: int, _: Any) -> None:
-        signal.signal(number, signal.SIG_DFL)
-        if os.getpid() != first:
-            signal.raise_signal(number)
-        raise SystemExit(_SIGNALLED + number)
-
-    return terminate
-
-
 def _run_command(argv: Sequence[str]) -> Ending:
     child = subprocess.Popen(argv, close_fds=False)
-
-    def forward(number: int, _: Any) -> None:
-        if number != signal.SIGINT or not _in_foreground():  # A terminal tells the child itself.
-            child.send_signal(number)
-
-    with _handling(dict.fromkeys((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), forward)):
+    with signals.forwarded_to(child):
         status = child.wait()
-    return Ending(status if status >= 0 else _SIGNALLED - status, pid=child.pid)
-
-
-def _in_foreground() -> bool:
-    try:
-        with open(os.ctermid(), "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
-
-
-@contextlib.contextmanager
-def _handling(handlers: dict[signal.Signals, Callable[[int, Any], None]]) -> Iterator[None]:
-    """Signals that are being ignored, as under `nohup`, stay so."""
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number, handler in handlers.items():
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    stack.callback(signal.signal, number, signal.signal(number, handler))
-        yield
+    return Ending(status if status >= 0 else signals.SIGNALLED - status, pid=child.pid)
 
 
 @contextlib.contextmanager

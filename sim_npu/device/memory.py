@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, TypeVar
 
+from sim_npu._forks import freed_in_child
 from sim_npu._units import format_bytes
 from sim_npu.device.scheduler import Scheduler
 from sim_npu.errors import AclStatus, Finding, LaunchError
@@ -44,7 +45,8 @@ class Memory:
         self.peak = 0
         self._jax_device, self._scheduler = jax_device, scheduler
         self._releases: dict[int, weakref.finalize] = {}
-        self._lock = threading.RLock()  # Reentrant: the collector may release while we allocate.
+        # Reentrant: the collector may release while we allocate.
+        self._lock = freed_in_child(threading.RLock())
 
     def allocate(self, nbytes: int, *, fill: int = POISON) -> Buffer:
         origin = caller() if fill == POISON else ""

@@ -3,11 +3,13 @@
 import collections
 import contextlib
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from sim_npu._forks import freed_in_child
 from sim_npu.device.activity import Observers
 from sim_npu.device.races import find_races, note_uses
 from sim_npu.device.sanitizer import Sanitizer
@@ -45,7 +47,7 @@ class Scheduler:
 
     def __init__(self, sanitizer: Sanitizer, observers: Observers) -> None:
         self.sanitizer, self.observers = sanitizer, observers
-        self.lock = threading.Condition(threading.RLock())
+        self.lock = freed_in_child(threading.Condition(threading.RLock()))
         self.capturing: dict[Queue, int | None] = {}
         """The streams being captured, each with the thread that may make no blocking copy."""
         self._ids = itertools.count()
@@ -56,6 +58,7 @@ class Scheduler:
         self._in_flight: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._draining = False
         self._running = 0
+        _schedulers.add(self)
 
     def new_queue(self) -> Queue:
         queue = Queue(next(self._ids))
@@ -175,6 +178,32 @@ class Scheduler:
         tasks = [entry.task for queue in self._busy for entry in queue.entries]
         tasks += [each for task in tasks if isinstance(task, Group) for each in task.tasks]
         return any(buffer.root in roots for task in tasks for buffer in task.writes)
+
+
+_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+_paused = threading.local()
+_PAUSE_SECONDS = 30
+
+
+def _pause() -> None:
+    """Lets other threads' tasks end before a fork, so that the child inherits none half done."""
+    _paused.locks = [e.lock for e in list(_schedulers) if e.lock.acquire(timeout=_PAUSE_SECONDS)]
+
+
+def _resume() -> None:
+    for lock in _paused.locks:
+        lock.release()
+
+
+def _resume_in_child() -> None:
+    for scheduler in _schedulers:
+        if scheduler.lock not in _paused.locks:  # The thread that was stuck in a task is gone.
+            scheduler._draining = False
+    _resume()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume_in_child)
 
 
 def captured_stream(action: str) -> LaunchError:

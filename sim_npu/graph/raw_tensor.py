@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, Self
 
+from sim_npu._forks import freed_in_child
 from sim_npu.tensor import DType, Format, TensorDesc
 
 DYNAMIC_BYTES = 2**63 - 1
@@ -62,7 +63,7 @@ class RawTensor:
     """
 
     _next_id = 0
-    _counter_lock = threading.Lock()
+    _counter_lock = freed_in_child(threading.Lock())
 
     def __init__(
         self,

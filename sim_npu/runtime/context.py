@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 
+from sim_npu._forks import freed_in_child
 from sim_npu.device import Device, Stream
 from sim_npu.errors import LaunchError, Status
 
@@ -71,7 +72,7 @@ class _DefaultContext(Context):
 
 
 _defaults: weakref.WeakKeyDictionary[Device, Context] = weakref.WeakKeyDictionary()
-_defaults_lock = threading.Lock()
+_defaults_lock = freed_in_child(threading.Lock())
 
 
 def default_context(device: Device) -> Context:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sim_npu._forks import freed_in_child
 from sim_npu.device import Device, Stream
 from sim_npu.device.eager import require_eager
 from sim_npu.errors import Finding, LaunchError, Phase, Status
@@ -83,7 +84,7 @@ class Operation:
         self._route = ""
         self._passed: dict[Phase, object] = {}
         self._inferred: tuple[tuple[TensorDesc, ...], tuple[TensorDesc, ...]] | None = None
-        self._lock = threading.RLock()
+        self._lock = freed_in_child(threading.RLock())
 
     def __repr__(self) -> str:
         return f"Operation({self.params!r}, {self.device!r})"

@@ -29,7 +29,9 @@ def install(device: "Device | None" = None, *, sanitize: str | None = None) -> "
         )
     importlib.import_module("torch")  # First and alone: in a child process, this installs too.
     from sim_npu.torch_backend import modules, state
+    from sim_npu.torch_backend.processes import openmp
 
+    openmp.survive_forks()
     state.choose(device, sanitize)
     modules.register()
     return state.device()

@@ -137,7 +137,8 @@ def _after_fork() -> None:
         _take_part(_Child(_run._folder))
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def join(folder: str, options: bytes) -> None:

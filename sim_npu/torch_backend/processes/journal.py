@@ -18,7 +18,7 @@ class Process(NamedTuple):
     pid: int
 
     def __str__(self) -> str:
-        return f"{self.name} (pid {self.pid})"
+        return f"{self.name if self.name.isprintable() else ascii(self.name)} (pid {self.pid})"
 
 
 def _this_process() -> Process:

@@ -9,6 +9,8 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+STAND_INS = ("torch_npu", "acl", "fla_npu")
+"""The packages that exist only once the stand-in is installed."""
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -28,7 +30,7 @@ class _Hook:
             self._options = file.read()
 
     def find_spec(self, name: str, *_: object, **__: object) -> "ModuleSpec | None":
-        if name not in ("torch", "torch_npu"):
+        if name != "torch" and name not in STAND_INS:
             return None
         torch = _find("torch")
         if not (torch and torch.loader and _find("sim_npu") and _find("jax")):

@@ -1,0 +1,77 @@
+"""Signals under `sim-npu exec`, which must end the program and still leave a summary."""
+
+import _thread
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+__all__ = ["SIGNALLED", "Terminated", "forwarded_to", "unwind_on_sigterm"]
+
+SIGNALLED = 128  # A shell adds the signal's number to this.
+_GRACE_SECONDS = 10
+
+
+class Terminated(BaseException):
+    """To SIGTERM what `KeyboardInterrupt` is to Ctrl-C."""
+
+
+def _terminate(*_: Any) -> None:
+    for child in multiprocessing.active_children():  # Python would wait for them.
+        child.terminate()
+    raise Terminated
+
+
+def unwind_on_sigterm() -> None:
+    """From now on SIGTERM raises `Terminated`, and ends the process if that has not done so."""
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        return
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+
+    def enforce() -> None:  # Python runs no handler while the main thread is stuck in C.
+        with contextlib.suppress(OSError):
+            while numbers := os.read(reader, 64):
+                if signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) is _terminate:
+                    time.sleep(_GRACE_SECONDS)
+                    os._exit(SIGNALLED + signal.SIGTERM)
+
+    def undo() -> None:
+        if signal.getsignal(signal.SIGTERM) is _terminate:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if (other := signal.set_wakeup_fd(-1)) != writer:
+            signal.set_wakeup_fd(other)
+
+    signal.signal(signal.SIGTERM, _terminate)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    os.register_at_fork(after_in_child=undo)
+    _thread.start_new_thread(enforce, ())  # Unlisted: a device counts threads to tell a hang.
+
+
+@contextlib.contextmanager
+def forwarded_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Passes on the signals that end a process, but for any that is ignored, as under `nohup`."""
+
+    def forward(number: int, _: Any) -> None:
+        if number != signal.SIGINT or not _in_foreground():  # A terminal tells the child itself.
+            child.send_signal(number)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    stack.callback(signal.signal, number, signal.signal(number, forward))
+        yield
+
+
+def _in_foreground() -> bool:
+    try:
+        with open(os.ctermid(), "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
