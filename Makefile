@@ -4,8 +4,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
 PYTHON_NEXT ?= python3.12
+VLLM ?= 0.35.0
+VLLM_ASCEND ?= $(VLLM)rc1
+VLLM_VENV ?= .venv-vllm-$(VLLM)
+VLLM_READY := $(VLLM_VENV)/.vllm-$(VLLM)-ascend-$(VLLM_ASCEND)
 
-.PHONY: run test test-next lint docs bench clean
+.PHONY: run test test-next test-vllm vllm vllm-env lint docs bench clean
 
 run: $(VENV)/.installed
 	$(BIN)/sim-npu run $(ARGS)
@@ -16,6 +20,15 @@ test: $(VENV)/.installed-test
 # The kernels once more, under the newest JAX, which needs Python 3.12.
 test-next: $(VENV)-next/.installed
 	$(VENV)-next/bin/pytest -n 2 --dist loadfile tests/kernels $(ARGS)
+
+vllm-env: $(VLLM_READY)
+
+# vLLM-Ascend writes a folder of its own wherever it is started.
+vllm: $(VLLM_READY)
+	cd $(VLLM_VENV) && bin/sim-npu exec $(CURDIR)/examples/vllm_generate.py $(ARGS)
+
+test-vllm: $(VLLM_READY)
+	$(VLLM_VENV)/bin/pytest tests/engine $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
@@ -31,12 +44,12 @@ bench: $(VENV)/.installed-test
 	$(BIN)/sim-npu bench $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(VENV)-next build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-next .venv-vllm-* build dist *.egg-info
 
-$(BIN)/python:
+$(BIN)/python $(VLLM_VENV)/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"sim-npu needs Python 3.11 or later. Try: make PYTHON=python3.11")'
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(@:%/bin/python=%)
 
 $(VENV)/.installed: setup.cfg | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
@@ -49,4 +62,9 @@ $(VENV)/.installed-test: setup.cfg | $(BIN)/python
 $(VENV)-next/.installed: setup.cfg
 	$(PYTHON_NEXT) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable . 'jax==0.11.*' pytest pytest-xdist
+	touch $@
+
+$(VLLM_READY): | $(VLLM_VENV)/bin/python
+	rm -f $(@D)/.vllm-*
+	$(@D)/bin/python scripts/vllm_env.py $(VLLM) $(VLLM_ASCEND)
 	touch $@

@@ -16,8 +16,10 @@ __all__ = [
     "head_product",
     "interleave_rope",
     "kv_rms_norm_rope",
+    "matmul_add",
     "mla_prolog",
     "rms_norm",
+    "swiglu",
 ]
 
 
@@ -150,3 +152,16 @@ def mla_prolog(
     normed, _ = _norm(kv[:, :latent], w["rmsnormGammaCkv"], epsilons[1])
     key_rope = narrow(_rotate(kv[:, latent:], cos, sin), half)
     return query, query_rope, _int8(normed * cache_scale), key_rope, query_scale
+
+
+@jax.jit
+def swiglu(x: Bits) -> tuple[Bits]:
+    """`silu(a) * b` for the halves of `x` [N, 2 D]."""
+    gate, value = jnp.split(widen(x), 2, axis=-1)
+    return (narrow(jax.nn.silu(gate) * value, x.dtype),)
+
+
+@jax.jit
+def matmul_add(x: Bits, weight: Bits, total: Operand) -> jax.Array:
+    """Float32 `total` [M, N] plus the product of `x` [K, M], transposed, and `weight` [K, N]."""
+    return widen(total) + jnp.matmul(widen(x).T, widen(weight), precision="highest")

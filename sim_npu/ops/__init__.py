@@ -26,7 +26,10 @@ from sim_npu.ops.toolkit import (
     DynamicQuant,
     InterleaveRope,
     KvRmsNormRopeCache,
+    MatmulAddFp32,
     MlaPrologV2,
+    SwiGlu,
+    TopKTopP,
     TransposeBatchMatMul,
 )
 from sim_npu.ops.transdata import Transdata
@@ -49,6 +52,7 @@ __all__ = [
     "JaxOperator",
     "KvRmsNormRopeCache",
     "Linear",
+    "MatmulAddFp32",
     "MlaPreprocess",
     "MlaPrologV2",
     "MultiLatentAttention",
@@ -63,6 +67,8 @@ __all__ = [
     "ScatterPaKvCache",
     "SelfAttention",
     "Split",
+    "SwiGlu",
+    "TopKTopP",
     "Transdata",
     "Transpose",
     "TransposeBatchMatMul",

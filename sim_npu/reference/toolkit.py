@@ -10,9 +10,11 @@ __all__ = [
     "dynamic_quant",
     "interleave_rope",
     "kv_rms_norm_rope",
+    "matmul_add",
     "mla_prolog",
     "rms_norm",
     "store",
+    "swiglu",
     "transpose_batch_matmul",
 ]
 
@@ -117,3 +119,12 @@ def mla_prolog(
         store(inputs["krCache"], key[:, None], inputs["cacheIndex"], mode, None),
         scale,
     ]
+
+
+def swiglu(x: np.ndarray, axis: int) -> np.ndarray:
+    gate, value = np.split(x.astype(float), 2, axis)
+    return gate * value * (1 + np.tanh(gate / 2)) / 2
+
+
+def matmul_add(x: np.ndarray, weight: np.ndarray, total: np.ndarray) -> np.ndarray:
+    return total + np.einsum("km,kn->mn", x.astype(float), weight.astype(float))

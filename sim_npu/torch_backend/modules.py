@@ -1,31 +1,24 @@
 """Builds `torch_npu` and `torch.npu` in memory, and registers the device with PyTorch."""
 
 import functools
-import importlib.machinery
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from sim_npu.errors import NpuError, UnsupportedError
-from sim_npu.torch_backend import aten, graphs, patches, queries, streams
+from sim_npu.errors import NpuError
+from sim_npu.torch_backend import accelerator, aten, graphs, hccl, patches, queries, streams, vendor
+from sim_npu.torch_backend.packages import Package, assemble, unmodelled, unmodelled_class
 
-
-class UnknownCall(UnsupportedError, AttributeError):
-    """An `AttributeError` too, since clients probe with `hasattr`."""
-
-
-class _Module(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        raise UnknownCall(f"{self.__name__}.{name} is not modelled by sim-npu's stand-in.")
-
-
-def _module(name: str, **members: Any) -> ModuleType:
-    module = _Module(name)
-    module.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
-    vars(module).update(members, __path__=[])
-    return module
+_IMPORTED_ONLY = {
+    "npu_fusion_attention": 'In transformers, choose attn_implementation="eager" or "sdpa".',
+    "_npu_paged_attention": "",
+    "profiler.dynamic_profile.init": "Record a trace with sim-npu's --trace.",
+    "profiler.dynamic_profile.step": "Record a trace with sim-npu's --trace.",
+}
+"""Functions that clients import without calling them, each with what to do instead."""
 
 
 def _public(module: ModuleType) -> dict[str, Any]:
@@ -37,37 +30,24 @@ def _public(module: ModuleType) -> dict[str, Any]:
     }
 
 
-def _npu() -> ModuleType:
+def _npu() -> dict[str, Any]:
     members = _public(queries) | _public(streams) | _public(graphs)
     hidden = ("inner", "dispatch", "_Updatable")
     members = {name: value for name, value in members.items() if name not in hidden}
-    return _module("torch_npu.npu", **members, config=queries.config)
+    allocator = unmodelled_class("torch.npu.memory.NPUPluggableAllocator")
+    members |= {"config": queries.config, "memory.NPUPluggableAllocator": allocator}
+    return {f"npu.{name}": value for name, value in members.items()}
 
 
 def _cast_format(input: Any, acl_format: int, customize_dtype: Any = None) -> Any:
     return torch.ops.npu.npu_format_cast(input, acl_format, customize_dtype)
 
 
-def _fusion_attention(*_: Any, **__: Any) -> Any:
-    """`transformers` imports this name with every model, once it has seen an `npu`."""
-    raise UnsupportedError(
-        "torch_npu.npu_fusion_attention is not modelled by sim-npu's stand-in. In transformers, "
-        'choose attn_implementation="eager" or "sdpa".'
-    )
+def _register_atb_extensions() -> None:
+    """The ATB calls are there from the start."""
 
 
-@functools.cache
-def _build() -> tuple[dict[str, ModuleType], list[torch.library.Library]]:
-    if torch._C._get_privateuse1_backend_name() != "privateuseone":
-        raise NpuError(
-            "Cannot install the stand-in: PyTorch's one slot for an outside device is taken by "
-            f"{torch._C._get_privateuse1_backend_name()!r}. If the real torch_npu loads itself, "
-            "set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
-        )
-    npu = _npu()
-    torch.utils.backend_registration._setup_privateuseone_for_python_backend("npu", npu)
-    libraries = aten.register()
-    patches.apply()
+def _calls() -> dict[str, Any]:
     from sim_npu.torch_backend import bridge, calls
 
     own, atb = (
@@ -76,29 +56,43 @@ def _build() -> tuple[dict[str, ModuleType], list[torch.library.Library]]:
     )
     # The calls that write in place sit on the package itself, and the rest on `atb`.
     own |= {name: op for name, op in atb.items() if name[0] == "_" and "workspace" not in name}
-    parts = {
-        "npu": npu,
-        "atb": _module("torch_npu.atb", **atb),
-        "_C": _module(
-            "torch_npu._C",
-            _NPUTaskGroupHandle=graphs.TaskGroupHandle,
-            _weak_ref_tensor=torch.Tensor.detach,
-        ),
-        "contrib": _module("torch_npu.contrib"),
+    own |= {f"atb.{name}": op for name, op in atb.items()}
+    return own | {"npu_format_cast": _cast_format, "Format": calls.formats.Format}
+
+
+@functools.cache
+def _build() -> tuple[dict[str, Package], list[torch.library.Library]]:
+    if torch._C._get_privateuse1_backend_name() != "privateuseone":
+        raise NpuError(
+            "Cannot install the stand-in: PyTorch's one slot for an outside device is taken by "
+            f"{torch._C._get_privateuse1_backend_name()!r}. If the real torch_npu loads itself, "
+            "set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        )
+    members = {
+        **_npu(),
+        **{name: unmodelled(f"torch_npu.{name}", fix) for name, fix in _IMPORTED_ONLY.items()},
+        "_C._NPUTaskGroupHandle": graphs.TaskGroupHandle,
+        "_C._weak_ref_tensor": torch.Tensor.detach,
+        "_C._distributed_c10d.ProcessGroupHCCL": hccl.ProcessGroupHCCL,
+        "_inductor.__doc__": "Inductor generates no code for the simulated device.",
+        "op_plugin.atb._atb_ops._register_atb_extensions": _register_atb_extensions,
+        "contrib.__path__": [str(Path(__file__).with_name("contrib"))],
+        "hifloat8": 290,
+        "float8_e8m0fnu": 293,
+        "float4_e2m1fn_x2": 296,
+        "__version__": torch.__version__.partition("+")[0],
+        "__sim_npu__": True,
+        **_calls(),
     }
-    package = _module(
-        "torch_npu",
-        **own | parts | {"npu_format_cast": _cast_format},
-        npu_fusion_attention=_fusion_attention,
-        Format=calls.formats.Format,
-        hifloat8=290,
-        float8_e8m0fnu=293,
-        float4_e2m1fn_x2=296,
-        __version__=torch.__version__.partition("+")[0],
-        __sim_npu__=True,
-    )
-    parts["contrib"].__path__ = [str(__file__).removesuffix("modules.py") + "contrib"]
-    return {module.__name__: module for module in (package, *parts.values())}, libraries
+    packages = assemble({f"torch_npu.{name}": value for name, value in members.items()})
+    npu = packages["torch_npu.npu"]
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend("npu", npu)
+    libraries = aten.register()
+    patches.apply()
+    accelerator.register()
+    hccl.register()
+    vendor.install()
+    return packages, libraries
 
 
 def register() -> None:

@@ -13,18 +13,24 @@ from sim_npu.torch_backend import state
 _wrappers: weakref.WeakValueDictionary[runtime.Stream, "Stream"] = weakref.WeakValueDictionary()
 
 
-class Stream:
-    def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
-        self._wrap(state.device().stream())
+class Stream(torch._C.Stream):
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        return cls._wrap(state.device().stream())
 
-    def _wrap(self, inner: runtime.Stream) -> Self:
-        self.inner, self.npu_stream, self.stream_id = inner, inner.id, inner.id
+    def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
+        pass
+
+    @classmethod
+    def _wrap(cls, inner: runtime.Stream) -> Self:
+        kind = int(torch._C._autograd.DeviceType.PrivateUse1)
+        self = super().__new__(cls, stream_id=inner.id, device_index=0, device_type=kind)
+        self.inner, self.npu_stream = inner, inner.id
         _wrappers[inner] = self
         return self
 
     @classmethod
     def of(cls, inner: runtime.Stream) -> "Stream":
-        return _wrappers.get(inner) or object.__new__(cls)._wrap(inner)
+        return _wrappers.get(inner) or cls._wrap(inner)
 
     def __repr__(self) -> str:
         return f"<torch.npu.Stream {self.stream_id}>"
@@ -36,9 +42,8 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.inner.__exit__()
 
-    @property
-    def device(self) -> Any:
-        return torch.device("npu", 0)
+    def is_capturing(self) -> bool:
+        return self.inner.recording is not None
 
     def synchronize(self) -> None:
         self.inner.synchronize()
@@ -62,7 +67,10 @@ def inner(stream: Stream | None) -> runtime.Stream:
     return state.stream() if stream is None else stream.inner
 
 
-class Event:
+class Event(torch._C.Event):
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        return super().__new__(cls, "npu")
+
     def __init__(
         self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> None:

@@ -147,3 +147,39 @@ def test_the_prolog_takes_every_tensor_by_its_real_name(torch_npu):
     results = query, rope, tensors["kv_cache"], tensors["kr_cache"], scale
     for got, want in zip(results, testing.launch(params, inputs), strict=True):
         close(got, torch.from_numpy(want.astype(float)), 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((5, 64), -1), ((2, 6, 8), 1), ((4, 3), 0), ((0, 8), 1)]
+)
+def test_swiglu(torch_npu, shape, dim):
+    x = randn(*shape)
+    gate, value = exact(x).chunk(2, dim)
+    close(torch_npu.npu_swiglu(x, dim), torch.nn.functional.silu(gate) * value)
+
+
+def test_matmul_add_accumulates_in_place(torch_npu):
+    x, weight, total = randn(3, 4), randn(3, 5), torch.ones(4, 5, device="npu")
+    torch_npu._npu_matmul_add_fp32(x, weight, total)
+    close(total, 1 + exact(x).T @ exact(weight), 2**-20)
+
+
+@pytest.mark.parametrize(
+    ("filters", "kept"),
+    [
+        ({"k": 2}, [1, 2, 4]),
+        ({"p": 0.6}, [1, 4]),
+        ({"p": 0.0}, [1]),
+        ({"p": 1.0, "k": 5}, [0, 1, 2, 3, 4]),
+        ({"p": 0.5, "k": 3}, [1]),
+    ],
+)
+def test_top_k_keeps_ties_and_top_p_breaks_them_by_position(torch_npu, filters, kept):
+    logits = torch.tensor([[0.05, 0.5, 0.2, 0.05, 0.2]]).log().npu()
+    dtypes = {"p": torch.float32, "k": torch.int32}
+    given = {
+        name: torch.tensor([value], dtype=dtypes[name]).npu() for name, value in filters.items()
+    }
+    out = torch_npu.npu_top_k_top_p(logits, **given)[0]
+    assert out.isfinite().nonzero()[:, 0].tolist() == kept
+    assert torch.equal(out[kept], logits[0, kept])

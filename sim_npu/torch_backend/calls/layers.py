@@ -115,3 +115,20 @@ def _mla_prolog_v2(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
         *(a.dequant_scale_w_dq, a.dequant_scale_w_uq_qr, a.dequant_scale_w_dkv_kr),
         *(a.quant_scale_ckv, a.quant_scale_ckr, a.smooth_scales_cq),
     )
+
+
+@define("npu", "npu_swiglu(Tensor self, int dim=-1) -> Tensor")
+def _swiglu(a: SimpleNamespace) -> torch.Tensor:
+    if not a.self.numel():
+        return a.self.chunk(2, a.dim)[0].clone()
+    return _run(ops.SwiGlu(dim=a.dim), a.self)[0]
+
+
+@define("atb", "_npu_matmul_add_fp32(Tensor x, Tensor weight, Tensor(a!) C) -> ()")
+def _matmul_add_fp32(a: SimpleNamespace) -> None:
+    _run(ops.MatmulAddFp32(), a.x, a.weight, a.C)
+
+
+@define("npu", "npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor")
+def _top_k_top_p(a: SimpleNamespace) -> torch.Tensor:
+    return _run(ops.TopKTopP(), a.logits, a.p, a.k)[0]

@@ -1,0 +1,81 @@
+"""PyTorch's device-neutral API for the `npu`: `torch.accelerator`, streams, events, generators.
+
+A device written in Python gives these nothing to work with: its streams and events do nothing, and
+it has no allocator to ask. So the private functions beneath `torch.accelerator` are replaced, and
+`torch.Stream`, `torch.Event` and `torch.Generator` make objects of ours, which derive from them.
+"""
+
+from typing import Any, Self
+
+import torch
+
+from sim_npu.torch_backend import queries, streams
+
+
+def _exchange_device(index: int) -> int:
+    before = queries.current_device()
+    queries.set_device(index)
+    return before
+
+
+_BENEATH = {
+    "getDeviceIndex": queries.current_device,
+    "setDeviceIndex": queries.set_device,
+    "exchangeDevice": _exchange_device,
+    "maybeExchangeDevice": _exchange_device,
+    "getStream": streams.current_stream,
+    "setStream": streams.set_stream,
+    "synchronizeDevice": queries.synchronize,
+    "isAllocatorInitialized": queries.is_initialized,
+    "emptyCache": queries.empty_cache,
+    "emptyHostCache": queries.empty_cache,
+    "getDeviceStats": queries.memory_stats,
+    "getMemoryInfo": queries.mem_get_info,
+    "resetPeakStats": queries.reset_peak_memory_stats,
+    "resetAccumulatedStats": lambda device: None,  # No statistic here is a running total.
+}
+
+
+class Generator(torch._C.Generator):
+    """Draws on the host, where the device's random operators run."""
+
+    def __new__(cls) -> Self:
+        return super().__new__(cls, "cpu")
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("npu")
+
+
+def _neutral(original: type, ours: type, default: str) -> type:
+    """A class that makes `ours` for the `npu`, and otherwise stands for `original`."""
+
+    class Neutral(type(original)):  # type: ignore[misc]
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls is not neutral:
+                return super().__call__(*args, **kwargs)
+            device = args[0] if args else kwargs.pop("device", None)
+            if "stream_id" in kwargs or len(args) == 3:  # A handle to a stream that exists.
+                return original(*args, **kwargs)
+            device = default if device is None else device
+            if isinstance(device, int) or torch.device(device).type == "npu":
+                return ours(**kwargs)
+            return original(device, **kwargs)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return issubclass(type(value), cls)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return type.__subclasscheck__(original if cls is neutral else cls, other)
+
+    neutral = Neutral(original.__name__, (original,), {"__module__": "torch"})
+    return neutral
+
+
+def register() -> None:
+    for name, function in _BENEATH.items():
+        # `torch.compile` fails if it meets one function under two names.
+        setattr(torch._C, f"_accelerator_{name}", lambda *args, _call=function: _call(*args))
+    torch.Stream = _neutral(torch.Stream, streams.Stream, default="npu")
+    torch.Event = _neutral(torch.Event, streams.Event, default="npu")
+    torch.Generator = _neutral(torch.Generator, Generator, default="cpu")

@@ -1,0 +1,54 @@
+"""Small random models, and what `transformers` makes of a sequence."""
+
+import numpy as np
+import torch
+import transformers
+
+VOCABULARY = 1024
+_SMALL = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 1024,
+    "tie_word_embeddings": False,
+}
+
+
+def deepseek(**changes):
+    shape = {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 128}
+    dense = {"first_k_dense_replace": 2, "n_routed_experts": 8, "num_experts_per_tok": 2}
+    groups = {"n_group": 2, "topk_group": 1, "moe_intermediate_size": 128}
+    return transformers.DeepseekV3Config(**_SMALL | shape | dense | groups | changes)
+
+
+def save(config, folder):
+    """Saves bfloat16 weights, and returns the same model in float32.
+
+    Queries are large, so that attention is peaked and a wrong or missing key changes the tokens.
+    """
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
+        else:
+            gain = 3 if "q_b_proj" in name else 1
+            torch.nn.init.normal_(
+                weight, std=1 if "embed" in name else gain / weight.shape[-1] ** 0.5
+            )
+    model.to(torch.bfloat16).save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def logprobs(model, result):
+    """[generated token, vocabulary]: the reference's view of each step, on vLLM's own prefix."""
+    with torch.no_grad():
+        logits = model(torch.tensor([result["prompt"] + result["tokens"][:-1]])).logits
+    return logits[0, len(result["prompt"]) - 1 :].log_softmax(-1).numpy()
+
+
+def regret(model, result):
+    """How far below the reference's best token each of vLLM's tokens is. Ties may go either way."""
+    scores = logprobs(model, result)
+    return scores.max(-1) - scores[np.arange(len(scores)), result["tokens"]]

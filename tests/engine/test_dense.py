@@ -1,0 +1,41 @@
+"""Unmodified vLLM-Ascend on a dense DeepSeek-V3, eagerly, with its default cache and processes."""
+
+import numpy as np
+import pytest
+
+from engine import models, runs
+
+CHUNK = 256
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dense")
+    model = models.save(models.deepseek(), folder)
+    long = runs.request(CHUNK + 100)
+    rounds = [[runs.request(5, seed=1), long], [runs.request(30, prefix=long["prompt"][:300])]]
+    run = runs.generate(folder, rounds, enforce_eager=True, max_num_batched_tokens=CHUNK)
+    assert run.status == 0, run.output
+    return model, run
+
+
+def test_tokens_agree_with_transformers(served):
+    model, run = served
+    assert [len(result["tokens"]) for result in run.results] == [8, 8, 8]
+    for result in run.results:
+        assert models.regret(model, result).max() < 0.1
+        steps = list(zip(result["tokens"], result["logprobs"], strict=True))
+        want = models.logprobs(model, result)[np.arange(8), result["tokens"]]
+        np.testing.assert_allclose([step[str(token)] for token, step in steps], want, atol=0.15)
+
+
+def test_the_shared_prefix_comes_from_the_cache(served):
+    assert [result["cached"] for result in served[1].results] == [0, 0, 256]
+
+
+def test_there_are_no_findings(served):
+    assert "no findings" in served[1].output.splitlines()[-1]
+
+
+def test_a_cache_of_tens_of_gibibytes_fits_a_laptop(served):
+    assert 0 < served[1].peak_bytes < 4 << 30

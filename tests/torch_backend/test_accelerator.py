@@ -1,0 +1,98 @@
+"""PyTorch's device-neutral API, one-rank HCCL, and the names that clients only import."""
+
+import importlib
+
+import pytest
+
+import sim_npu as npu
+from tests.helpers import refused
+
+torch = pytest.importorskip("torch")
+dist = torch.distributed
+
+
+def test_the_accelerator_reports_the_devices_memory(device):
+    free, total = torch.accelerator.get_memory_info()
+    held = torch.empty(1 << 20, dtype=torch.uint8, device="npu")
+    assert torch.accelerator.get_memory_info() == torch.npu.mem_get_info()
+    assert free - torch.accelerator.get_memory_info()[0] >= held.numel()
+    assert torch.accelerator.memory_allocated() == device.memory.in_use
+    assert total == device.memory.capacity
+
+
+def test_a_neutral_stream_is_one_of_the_devices(device):
+    side, default = torch.Stream(), torch.accelerator.current_stream()
+    torch.accelerator.set_stream(side)
+    assert device.current_stream.id == side.stream_id != default.stream_id
+    torch.accelerator.set_stream(default)
+    assert isinstance(torch.npu.Stream(), torch.Stream)
+    assert isinstance(torch.npu.Event(), torch.Event)
+    assert torch.Stream("cpu").device.type == "cpu"
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_neutral_event_orders_two_streams(device, waits):
+    device.sanitizer.mode = "warn"
+    x, event = torch.zeros(4, device="npu"), torch.Event()
+    event.record()
+    with torch.Stream("npu") as side:
+        if waits:
+            side.wait_event(event)
+        x.add_(1)
+    assert bool(device.findings) != waits
+
+
+def test_a_generator_has_its_own_state():
+    first, second = (torch.Generator(device="npu").manual_seed(3) for _ in range(2))
+    drawn = torch.randn(5, generator=first, device="npu")
+    torch.randn(5, device="npu")
+    assert torch.equal(drawn, torch.randn(5, generator=second, device="npu"))
+    assert (first.device.type, torch.Generator().device.type) == ("npu", "cpu")
+    assert isinstance(torch.default_generator, torch.Generator)
+
+
+@pytest.fixture
+def world():
+    dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "collective",
+    [
+        lambda out, x: dist.all_gather([out], x),
+        lambda out, x: dist.reduce_scatter(out, [x]),
+        lambda out, x: dist.all_gather_into_tensor(out, x),
+        lambda out, x: dist.reduce_scatter_tensor(out, x),
+        lambda out, x: dist.all_to_all_single(out, x, async_op=True).wait(),
+        lambda out, x: dist.all_reduce(out.copy_(x)),
+    ],
+)
+def test_a_collective_of_one_rank_gives_its_input_back(world, collective):
+    out = torch.empty(4, device="npu")
+    collective(out, torch.arange(4.0, device="npu"))
+    assert out.tolist() == [0, 1, 2, 3]
+
+
+def test_hccl_refuses_host_and_strided_tensors(world):
+    with refused("INVALID_PARAM", "runtime", "hccl.device"):
+        dist.all_reduce(torch.ones(2))
+    with refused("INVALID_PARAM", "runtime", "hccl.contiguous"):
+        dist.all_reduce(torch.ones(4, device="npu")[::2])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "acl.rt.memcpy",
+        "fla_npu.ops.ascendc.recurrent_kda",
+        "torch_npu.profiler.dynamic_profile.step",
+        "torch_npu.npu.memory.NPUPluggableAllocator",
+    ],
+)
+def test_a_name_that_is_only_imported_refuses_to_run(name):
+    module, _, leaf = name.rpartition(".")
+    with pytest.raises(npu.UnsupportedError, match=leaf):
+        getattr(importlib.import_module(module), leaf)()
