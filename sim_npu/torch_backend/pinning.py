@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensorMode
 
 _HEADERS = Path(torch.__file__).parent / "include/ATen/detail"
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -98,6 +99,23 @@ def storages(*, search: bool) -> list[torch.UntypedStorage]:
     return list(_found)
 
 
+def _is_pinned_kernel(tensor: torch.Tensor, device: Any = None) -> bool:
+    return is_pinned(tensor.untyped_storage())
+
+
+def _support_compile(library: torch.library.Library) -> None:
+    """`torch.compile` must not trace our kernel, and has no rule for `pin_memory()`."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(_is_pinned_kernel.__code__, skip)
+
+    def fake(mode: FakeTensorMode, op: Any, types: Any, args: Any, kwargs: Any) -> torch.Tensor:
+        with mode:
+            return args[0].new_empty_strided(args[0].shape, args[0].stride())
+
+    torch.library.register_torch_dispatch("aten::_pin_memory", FakeTensorMode, fake, lib=library)
+
+
 def register(library: torch.library.Library) -> None:
     try:
         _allocator_field()
@@ -105,4 +123,5 @@ def register(library: torch.library.Library) -> None:
     except (OSError, AttributeError, ValueError) as error:  # No such header, symbol or method.
         warnings.warn(f"sim-npu cannot pin memory with this PyTorch: {error}", stacklevel=1)
     else:
-        library.impl("is_pinned", lambda x, device=None: is_pinned(x.untyped_storage()), "CPU")
+        library.impl("is_pinned", _is_pinned_kernel, "CPU")
+        _support_compile(library)

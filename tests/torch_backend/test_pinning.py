@@ -48,13 +48,14 @@ def test_only_host_memory_is_pinned():
         x.npu().pin_memory()
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know")
 def test_pinning_under_torch_compile():
-    @torch.compile(backend="eager", fullgraph=True)
+    @torch.compile(backend="eager")
     def stage(x):
-        return torch.zeros(3, pin_memory=True).copy_(x + 1)
+        return x.is_pinned(), torch.zeros(3, pin_memory=True).copy_(x + 1), (x + 1).pin_memory()
 
-    staged = stage(torch.ones(3))
-    assert staged.is_pinned() and staged.tolist() == [2, 2, 2]
+    was_pinned, *staged = stage(torch.ones(3).pin_memory())
+    assert was_pinned and all(each.is_pinned() and each.tolist() == [2, 2, 2] for each in staged)
 
 
 def test_a_search_finds_pinned_storages_even_if_frozen():
