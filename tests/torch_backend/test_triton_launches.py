@@ -96,8 +96,8 @@ def test_addresses_in_a_table_may_point_into_any_live_device_or_pinned_tensor():
     table = torch.tensor([each[1:].data_ptr() for each in (first, second, pinned)]).npu()
     gather[(1,)](table, out, 3)
     assert out.tolist() == [1, 10, 7]
-    del second
-    with pytest.raises(npu.SanitizerError, match="outside every live tensor"):
+    table[1] = 64
+    with pytest.raises(npu.SanitizerError, match=r"outside every live tensor \(address 0x40,"):
         gather[(1,)](table, out, 3)
 
 
