@@ -90,7 +90,7 @@ def _after_fork() -> None:
     if _may_have_compiled:
         _immortal(mlir.global_thread_pool)
         mlir.global_thread_pool = mlir.ir.ThreadPool()
-        compiler.backend_compile_and_load = Compiler()  # type: ignore[assignment]
+        compiler.backend_compile_and_load = Compiler()
 
 
 def _immortal(owner: _T) -> _T:

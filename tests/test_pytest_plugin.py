@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -79,7 +80,7 @@ if "910B4" not in listed:
 """
 
 BACK_END = """
-import shutil, sys
+import shutil, subprocess, sys
 from unittest import mock
 
 import torch
@@ -97,6 +98,16 @@ def test_finds(npu_device):
 def test_starts_afresh(npu_device):
     assert (npu_device.findings, npu_device.sanitizer.mode) == ([], "warn")
 
+CHILD = '''
+import torch, sim_npu
+device = sim_npu.torch_backend.install(sanitize="raise")
+assert device.chip.memory_bytes == 1 << 29
+device.sanitizer.report([sim_npu.Finding("child.rule", "error", "Its mistake.")])
+'''
+
+def test_ignores_its_child():
+    subprocess.run([sys.executable, "-c", CHILD])
+
 def test_mocks(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", mock.Mock())
 """
@@ -106,11 +117,14 @@ def test_the_flag_installs_before_conftest_and_lists_findings_from_workers(tmp_p
     pytest.importorskip("torch")
     (tmp_path / "conftest.py").write_text(CONFTEST)
     flags = "--sim-npu", "--sim-npu-chip=Ascend910B4", "--sim-npu-sanitize=warn", "-n1"
-    out = run(tmp_path, BACK_END, *flags, status=1)
-    assert "1 failed, 2 passed" in out
+    out = run(tmp_path, BACK_END, *flags, "--sim-npu-memory=0.5GiB", status=1)
+    assert "2 failed, 2 passed in" in out
+    assert "A finding was raised in a child" in out
     assert "torch_npu was replaced by <Mock" in out
-    summary = out.partition("sim-npu: 1 finding ")[2].splitlines()[1:3]
-    assert summary == ["test_user.py::test_finds", "  Some mistake. [error: some.rule]"]
+    summary = out.partition("sim-npu: 2 findings ")[2].splitlines()[1:5]
+    assert summary[:2] == ["test_user.py::test_finds", "  Some mistake. [error: some.rule]"]
+    assert summary[2] == "test_user.py::test_ignores_its_child"
+    assert re.fullmatch(r"  python \(pid \d+\): Its mistake. \[error: child.rule]", summary[3])
     assert not Path((tmp_path / "npu-smi.txt").read_text()).parent.exists()
 
 

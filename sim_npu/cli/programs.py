@@ -7,7 +7,6 @@ import logging
 import os
 import runpy
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -23,8 +22,6 @@ from absl.logging import get_absl_handler
 from sim_npu.cli import failures, signals
 
 __all__ = ["Ending", "Program"]
-
-_TERMINATED = signals.SIGNALLED + signal.SIGTERM
 
 
 class Ending(NamedTuple):
@@ -73,10 +70,10 @@ class Program:
             ending = _ending_of(self._interpret)
             if os.getpid() != first:  # A forked child has reached the end, and has no summary.
                 raise SystemExit(ending.status)
-            if last and ending.status != _TERMINATED:
+            if last and ending.status != signals.TERMINATED:
                 # The interpreter's own steps. They wait for children, which may still report.
                 waited = _ending_of(threading._shutdown)  # type: ignore[attr-defined]
-                if waited.status != _TERMINATED:
+                if waited.status != signals.TERMINATED:
                     atexit._run_exitfuncs()
                 return ending if ending.status else waited
         return ending
@@ -111,8 +108,6 @@ def _ending_of(code: Callable[[], object]) -> Ending:
         return Ending(failures.FAILED)
     except BrokenPipeError:
         raise
-    except signals.Terminated:
-        return Ending(_TERMINATED)
     except KeyboardInterrupt as interrupt:
         return Ending(failures.report(interrupt, as_json=False), interrupt)
     except Exception as error:

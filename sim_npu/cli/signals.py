@@ -11,24 +11,21 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-__all__ = ["SIGNALLED", "Terminated", "forwarded_to", "unwind_on_sigterm"]
+__all__ = ["SIGNALLED", "TERMINATED", "forwarded_to", "unwind_on_sigterm"]
 
 SIGNALLED = 128  # A shell adds the signal's number to this.
+TERMINATED = SIGNALLED + signal.SIGTERM
 _GRACE_SECONDS = 10
-
-
-class Terminated(BaseException):
-    """To SIGTERM what `KeyboardInterrupt` is to Ctrl-C."""
 
 
 def _terminate(*_: Any) -> None:
     for child in multiprocessing.active_children():  # Python would wait for them.
         child.terminate()
-    raise Terminated
+    raise SystemExit(TERMINATED)
 
 
 def unwind_on_sigterm() -> None:
-    """From now on SIGTERM raises `Terminated`, and ends the process if that has not done so."""
+    """From now on SIGTERM raises `SystemExit`, and ends the process if that has not done so."""
     if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         return
     reader, writer = os.pipe()
@@ -39,17 +36,26 @@ def unwind_on_sigterm() -> None:
             while numbers := os.read(reader, 64):
                 if signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) is _terminate:
                     time.sleep(_GRACE_SECONDS)
-                    os._exit(SIGNALLED + signal.SIGTERM)
+                    os._exit(TERMINATED)
+
+    forking = threading.local()
+
+    def hold() -> None:  # Until a forked child has its own handling, it would lose the signal.
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
 
     def undo() -> None:
         if signal.getsignal(signal.SIGTERM) is _terminate:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if (other := signal.set_wakeup_fd(-1)) != writer:
             signal.set_wakeup_fd(other)
+        release()
 
     signal.signal(signal.SIGTERM, _terminate)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    os.register_at_fork(after_in_child=undo)
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=undo)
     _thread.start_new_thread(enforce, ())  # Unlisted: a device counts threads to tell a hang.
 
 

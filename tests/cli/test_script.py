@@ -81,3 +81,23 @@ def test_bad_usage_runs_nothing(cli, execute):
     assert cli("exec", "missing.py", "--json")[:2] == (2, "")
     assert execute("print('ran')", "--trace=script.py")[:2] == (2, "")
     assert execute("print('ran')", "--chip=none")[:2] == (2, "")
+    assert execute("print('ran')", "--memory=8")[:2] == (2, "")
+    assert cli("exec", "-m").status == 2
+    assert cli("exec", "-m", "absent").err == "sim-npu: There is no module named 'absent'.\n"
+    assert "no script or command named 'absent'" in cli("exec", "absent").err
+
+
+def test_a_module_has_its_own_flags(cli):
+    Path("module_to_run.py").write_text("import sys; print(__name__, sys.argv[1:])")
+    assert cli("exec", "-m", "module_to_run", "--json").out == "__main__ ['--json']\n"
+
+
+def test_a_command_passes_on_its_status(cli):
+    assert cli("exec", "sh", "-c", "npu-smi info > listed && exit 7").status == 7
+    assert cli("exec", "sh", "-c", "kill -KILL $$").status == 137
+
+
+def test_an_interrupt_is_followed_by_the_findings(execute):
+    outcome = execute(FINDS + "raise KeyboardInterrupt")
+    assert outcome.status == 130
+    assert outcome.err.startswith("sim-npu: Interrupted.\nsim-npu: 1 finding\n")

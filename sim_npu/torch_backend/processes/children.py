@@ -163,7 +163,7 @@ def children(config: DeviceConfig) -> Iterator[Children]:
         run = Children(folder)
         run._findings.path.touch()
         for name, default in (("PATH", os.defpath), ("PYTHONPATH", "")):
-            entries = value.split(os.pathsep) if (value := before[name] or default) else []
+            entries = path.split(os.pathsep) if (path := before[name] or default) else []
             others = (entry for entry in entries if entry != before[_FOLDER_VARIABLE])
             os.environ[name] = os.pathsep.join([str(folder), *others])
         os.environ[_FOLDER_VARIABLE] = str(folder)
