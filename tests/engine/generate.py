@@ -1,6 +1,7 @@
 """A user's script, which imports only vLLM: `generate.py JOB.json RESULTS.json`.
 
-The job holds the arguments of `LLM`, and rounds of requests that are served one after another.
+The job holds the arguments of `LLM`, methods to call in its workers, and rounds of requests that
+are served one after another.
 """
 
 import json
@@ -26,6 +27,8 @@ if __name__ == "__main__":
     job = json.loads(Path(sys.argv[1]).read_text())
     llm = LLM(**job["engine"])
     results = []
+    for method in job["in_workers"]:
+        llm.collective_rpc(method)
     for requests in job["rounds"]:
         prompts = [{"prompt_token_ids": request["prompt"]} for request in requests]
         sampling = [SamplingParams(**request["sampling"]) for request in requests]

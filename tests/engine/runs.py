@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from engine.models import VOCABULARY
+from tests.engine.models import VOCABULARY
 
 SIM_NPU = Path(sys.executable).with_name("sim-npu")
 _LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -43,11 +43,11 @@ def _held(root):
     return total
 
 
-def generate(folder, rounds, *, flags=(), env=None, **engine):
+def generate(folder, rounds, *, flags=(), env=None, in_workers=(), **engine):
     """Serves the rounds of requests from the model in `folder`."""
     job, results, log = (folder / name for name in ("job.json", "results.json", "output.txt"))
     engine = {"model": str(folder), "skip_tokenizer_init": True, **engine}
-    job.write_text(json.dumps({"engine": engine, "rounds": rounds}))
+    job.write_text(json.dumps({"engine": engine, "in_workers": in_workers, "rounds": rounds}))
     results.write_text("[]")
     command = [SIM_NPU, "exec", *flags, Path(__file__).with_name("generate.py"), job, results]
     with log.open("w") as output:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from engine import models, runs
+from tests.engine import models, runs
 
 CHUNK = 256
 
