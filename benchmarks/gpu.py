@@ -41,7 +41,7 @@ def measure(backend):
 
     from sim_npu import kernels, testing
     from sim_npu.bench import machine
-    from sim_npu.reference import mla
+    from sim_npu.reference.attention import mla
 
     device = jax.devices()[0]
     bandwidth = machine.ceilings(device, rounds=1).bandwidth

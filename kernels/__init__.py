@@ -1,13 +1,13 @@
 """Pure jitted JAX: arrays in, arrays out."""
 
-from .bits import Bits
+from .attention.decode import mla_decode
+from .attention.dense import DenseBias
+from .attention.merge import merge_attention
+from .attention.paged import Int8
+from .attention.prefill import mla_prefill
+from .attention.sparse import mla_sparse
 from .cache import write_cache
-from .decode import mla_decode
-from .dense import DenseBias
-from .merge import merge_attention
-from .paged import Int8
-from .prefill import mla_prefill
-from .sparse import mla_sparse
+from .core.bits import Bits
 
 __all__ = [
     "Bits",

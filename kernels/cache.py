@@ -1,17 +1,21 @@
-"""Writing tokens into a paged cache, as a pure function."""
+"""Preparing tokens for a paged cache, and writing them there as a pure function."""
 
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from .bits import Bits, Operand, narrow, widen
-from .checks import expect
-from .decode import Indices
-from .pages import Layout, page_size
+from .attention.checks import expect
+from .attention.decode import Indices
+from .attention.pages import Layout, page_size
+from .core.bits import Bits, Operand, narrow, widen
+from .norm import scaled_norm
+from .quant import round_to_int8
+from .rope import rotate_pairs
 
-__all__ = ["write_cache"]
+__all__ = ["kv_rms_norm_rope", "write_cache"]
 
 
 @partial(jax.jit, static_argnames="layout")
@@ -44,3 +48,31 @@ def write_cache(cache: Operand, slots: Indices, rows: Operand, *, layout: Layout
             cache.array.at[where].set(narrow(values, cache.dtype).array, mode="drop"), cache.dtype
         )
     return jnp.asarray(cache).at[where].set(values.astype(cache.dtype), mode="drop")
+
+
+@jax.jit
+def kv_rms_norm_rope(
+    kv: Bits,
+    cos: Bits,
+    sin: Bits,
+    v: Bits | None,
+    gamma: Bits,
+    scales: tuple[Operand | None, Operand | None],
+    epsilon: ArrayLike,
+) -> tuple[Operand, ...]:
+    """The key and latent rows as their caches hold them (int8 given a scale), then unquantised.
+
+    Without `v`, `kv` [N, C + R] is a latent to normalise and R channels to rotate. With it, all of
+    `kv` is normalised, its first R channels are then rotated, and `v` stands in for the latent.
+    """
+    x, width, rotary = widen(kv), gamma.shape[0], cos.shape[-1]
+    normed, _ = scaled_norm(x[:, :width], gamma, epsilon)
+    if v is None:
+        rows = rotate_pairs(x[:, width:], cos, sin), normed
+    else:
+        rows = normed.at[:, :rotary].set(rotate_pairs(normed[:, :rotary], cos, sin)), widen(v)
+    stored = (
+        narrow(row, kv.dtype) if scale is None else round_to_int8(row * widen(scale))
+        for row, scale in zip(rows, scales, strict=True)
+    )
+    return *stored, *(narrow(row, kv.dtype) for row in rows)

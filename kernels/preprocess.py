@@ -6,8 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .bits import Bits, Operand, narrow, rearrange, widen
-from .layers import float_product, int8_product, quantise, rms_norm, rope, rounded
+from .core.bits import Bits, Operand, narrow, rearrange, rounded, widen
+from .matmul import float_product, int8_product
+from .norm import unit_norm
+from .quant import quantise
+from .rope import rotate_halves
 
 __all__ = ["Preprocessed", "Projection", "mla_preprocess"]
 
@@ -67,7 +70,7 @@ def mla_preprocess(
 
     compressed = _project(widen(x), down, epsilon, half)
     latent, key, query = jnp.split(compressed, [width, width + rotary], axis=1)
-    latent = rms_norm(latent, epsilon) * widen(latent_gamma)
+    latent = unit_norm(latent, epsilon) * widen(latent_gamma)
     query = _project(query, up, epsilon, half).reshape(-1, heads, plain + rotary)
 
     if len(absorb.shape) == 4:
@@ -77,18 +80,18 @@ def mla_preprocess(
         narrow(q, half)
         if q_scale is None
         else narrow(quantise(rounded(q, half) * widen(q_scale)[:, None]), jnp.int8),
-        narrow(rope(query[..., plain:], cos[:, None], sin[:, None]), half),
+        narrow(rotate_halves(query[..., plain:], cos[:, None], sin[:, None]), half),
         narrow(latent, half)
         if latent_scale is None
         else narrow(quantise(latent * (1 / widen(latent_scale))), jnp.int8),
-        narrow(rope(key, cos, sin), half),
+        narrow(rotate_halves(key, cos, sin), half),
     )
 
 
 def _project(x: jax.Array, p: Projection, epsilon: float, half: jax.typing.DTypeLike) -> jax.Array:
     weight = Bits(p.weight.array[0], p.weight.dtype)
     if p.gamma is not None:
-        x = rms_norm(x, epsilon) * widen(p.gamma)
+        x = unit_norm(x, epsilon) * widen(p.gamma)
     if p.beta is not None:
         x += widen(p.beta)
     if p.descale is None:

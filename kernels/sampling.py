@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .bits import Bits, narrow, widen
+from .core.bits import Bits, narrow, widen
 
 __all__ = ["top_k_top_p"]
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from sim_npu.bench.report import Ceilings
 from sim_npu.bench.timing import Contender, interleave
-from sim_npu.kernels.shares import cores
+from sim_npu.kernels.core.shares import cores
 
 _SIDE = 2048
 MATMUL_FLOPS = 2 * _SIDE**3

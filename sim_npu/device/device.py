@@ -22,7 +22,7 @@ from sim_npu.device.stream import CurrentStream, Stream
 from sim_npu.device.tasks import Work
 from sim_npu.device.trace import MAX_EVENTS, Trace
 from sim_npu.errors import AclStatus, Finding, LaunchError
-from sim_npu.kernels import backends
+from sim_npu.kernels.attention import backends
 from sim_npu.tensor import Tensor, TensorDesc, host_tensor
 from sim_npu.tensor.buffer import POISON, aligned_copy
 from sim_npu.tensor.tensor import as_array

@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Rule, Signature, Slot, ranks, require
-from sim_npu.kernels.merge import merge_attention
+from sim_npu.kernels.attention.merge import merge_attention
 from sim_npu.ops import lists
 from sim_npu.ops.base import Arrays, Cost, Operator, Rows, Taint, Tolerance, Write
 from sim_npu.ops.params import Int, param
 from sim_npu.ops.poison import taint
 from sim_npu.ops.registry import register
 from sim_npu.ops.sampling import SCORE_SPREAD, normal
-from sim_npu.reference import lists as oracle
+from sim_npu.reference.attention import general as oracle
 from sim_npu.tensor import DType, TensorDesc
 from sim_npu.tensor.buffer import aligned_empty, bucket
 

@@ -15,7 +15,7 @@ from sim_npu.ops.params import Int, param
 from sim_npu.ops.poison import taint
 from sim_npu.ops.registry import register
 from sim_npu.ops.sampling import normal
-from sim_npu.reference import lists as oracle
+from sim_npu.reference import movement as oracle
 from sim_npu.tensor import MAX_RANK, DType, TensorDesc
 
 __all__ = ["ConcatD", "concatenate"]

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from sim_npu.kernels import Bits, DenseBias, mla_prefill
-from sim_npu.kernels.shares import cores
+from sim_npu.kernels.core.shares import cores
 from sim_npu.tensor.buffer import aligned_empty, bucket
 
 __all__ = ["DenseBias", "attend_dense"]

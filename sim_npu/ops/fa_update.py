@@ -8,7 +8,7 @@ import numpy as np
 
 from sim_npu.gate import Call, Rule, Signature, Slot, Stage, parameter, ranks, require, shapes
 from sim_npu.gate.rules import DIM
-from sim_npu.kernels.merge import weighted_sum
+from sim_npu.kernels.attention.merge import weighted_sum
 from sim_npu.ops.base import (
     Arrays,
     Check,
@@ -25,7 +25,7 @@ from sim_npu.ops.params import Choice, Int, param, reserved
 from sim_npu.ops.poison import more, taint
 from sim_npu.ops.registry import register
 from sim_npu.ops.sampling import SCORE_SPREAD, normal
-from sim_npu.reference import ring as oracle
+from sim_npu.reference.attention import ring as oracle
 from sim_npu.tensor import DType, TensorDesc
 from sim_npu.tensor.buffer import aligned_empty, bucket
 

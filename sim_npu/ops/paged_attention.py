@@ -39,7 +39,7 @@ from sim_npu.ops.registry import register
 from sim_npu.ops.sampling import SCORE_SPREAD, lengths_array, normal, paged_cache
 from sim_npu.ops.sequences import NEGATIVE_LENGTH, SURPLUS_ROWS, written_rows
 from sim_npu.ops.unmodelled import only, only_defaults
-from sim_npu.reference import attention as oracle
+from sim_npu.reference.attention import general as oracle
 from sim_npu.tensor import DType, TensorDesc
 
 __all__ = ["PagedAttention"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits
-from sim_npu.kernels.bits import Operand
+from sim_npu.kernels.core.bits import Operand
 from sim_npu.ops.base import Rows, Taint, Write
 from sim_npu.ops.poison import taint
 from sim_npu.tensor.buffer import aligned_empty, bucket

@@ -26,7 +26,7 @@ from sim_npu.ops.sequences import (
     written_rows,
 )
 from sim_npu.ops.unmodelled import only, only_defaults
-from sim_npu.reference import attention as oracle
+from sim_npu.reference.attention import general as oracle
 from sim_npu.tensor import DType, TensorDesc
 
 __all__ = ["SelfAttention"]

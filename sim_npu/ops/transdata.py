@@ -14,7 +14,7 @@ from sim_npu.ops.params import Choice, Int, Ints, param, reserved
 from sim_npu.ops.poison import taint
 from sim_npu.ops.registry import register
 from sim_npu.ops.sampling import normal
-from sim_npu.reference import cache as oracle
+from sim_npu.reference import movement as oracle
 from sim_npu.tensor import DType, Format, TensorDesc, align_up, from_nz, nz_shape, to_nz
 
 __all__ = ["Transdata"]

@@ -4,13 +4,11 @@ Arguments are never changed: in-place outputs come back as whole updated copies.
 make the device reach outside a tensor has no right answer and raises `ValueError`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from ._layout import from_nz, lanes, to_nz
-
-__all__ = ["paged_cache_load", "reshape_and_cache", "scatter_nd_update", "transdata"]
+__all__ = ["paged_cache_load", "reshape_and_cache", "scatter_nd_update"]
 
 
 def paged_cache_load(
@@ -93,21 +91,6 @@ def scatter_nd_update(var: np.ndarray, indices: np.ndarray, updates: np.ndarray)
         extents = zip(indices[row].tolist(), var.shape, strict=False)
         result[tuple(_within("an index", index, size) for index, size in extents)] = updates[row]
     return result
-
-
-def transdata(x: np.ndarray, *, out_crops: Sequence[int] | None = None) -> np.ndarray:
-    """Pads ND [b, m, n] or [m, n] with zeros into NZ; with `out_crops`, the reverse.
-
-    Returns [b, ceil(n / c), m rounded up to 16, c], or [b, *out_crops].
-    """
-    if out_crops is not None:
-        rows, columns = out_crops
-        return from_nz(x)[:, :rows, :columns]
-    rows, columns = x.shape[-2:]
-    matrices = x.reshape(-1, rows, columns)
-    padded = np.zeros((len(matrices), rows + -rows % 16, columns + -columns % lanes(x)), x.dtype)
-    padded[:, :rows, :columns] = matrices
-    return to_nz(padded)
 
 
 def _compress(

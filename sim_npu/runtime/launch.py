@@ -14,7 +14,8 @@ from sim_npu.device.memory import caller
 from sim_npu.device.tasks import Clock, Demand, Task
 from sim_npu.errors import Finding
 from sim_npu.gate import Call
-from sim_npu.kernels import Bits, backends
+from sim_npu.kernels import Bits
+from sim_npu.kernels.attention import backends
 from sim_npu.ops.base import Cost, Hazard, Operator, Rows, Taint, Write
 from sim_npu.ops.poison import taint
 from sim_npu.runtime import hazards

@@ -13,7 +13,7 @@ import numpy as np
 from sim_npu._forks import Renewed
 from sim_npu.errors import Finding
 from sim_npu.kernels import Bits
-from sim_npu.kernels.rows import put_rows, take_rows
+from sim_npu.kernels.core.rows import put_rows, take_rows
 from sim_npu.tensor.shadow import Mark, Shadow
 
 POISON = 0xFF

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from sim_npu.kernels.bits import Bits, in_place, widen
+from sim_npu.kernels.core.bits import Bits, in_place, widen
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from sim_npu.kernels import Bits, Int8, backends, mla_decode, shares
+from sim_npu.kernels import Bits, Int8, mla_decode
+from sim_npu.kernels.attention import backends
+from sim_npu.kernels.core import shares
 
 SCALE = 0.4  # Scores then spread over about +-6, so the softmax is peaked.
 HEADS, WIDTH, ROPE = 3, 24, 8

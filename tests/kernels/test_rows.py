@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sim_npu.kernels.rows import put_rows, take_rows
+from sim_npu.kernels.core.rows import put_rows, take_rows
 
 
 @pytest.mark.parametrize(

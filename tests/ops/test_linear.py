@@ -7,7 +7,7 @@ import pytest
 import sim_npu as npu
 from sim_npu import testing
 from sim_npu.kernels import Bits
-from sim_npu.kernels import linear as kernel
+from sim_npu.kernels import matmul as kernel
 from sim_npu.tensor import to_nz
 from tests.helpers import check, found, refused
 

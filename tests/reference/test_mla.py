@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from sim_npu.reference import mla
+from sim_npu.reference.attention import mla
 
 C, R, SCALE = 64, 16, 0.35  # Narrow, for speed. Scores have a standard deviation near 3.
 

@@ -18,8 +18,7 @@ from sim_npu.ops.registry import register
 from sim_npu.ops.rowwise import written
 from sim_npu.ops.sampling import normal
 from sim_npu.ops.toolkit.common import HALVES, check_sizes
-from sim_npu.reference import blocks as oracle
-from sim_npu.reference.lists import concat
+from sim_npu.reference import movement as oracle
 from sim_npu.tensor import MAX_RANK, DType, TensorDesc
 from sim_npu.tensor.buffer import aligned_copy
 
@@ -120,7 +119,7 @@ class Concat(Operator):
         return {slot: _cube(rng, dtype, self.concat_dim, n, size) for slot, n in extents.items()}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return [concat([inputs["x"], inputs["y"]], self.concat_dim)]
+        return [oracle.concat([inputs["x"], inputs["y"]], self.concat_dim)]
 
 
 @register

@@ -12,7 +12,7 @@ from sim_npu.errors import LaunchError, Status, UnsupportedError
 from sim_npu.gate import Call, Rule, Signature, Slot, Stage, parameter, require, shaped
 from sim_npu.gate.rules import PARAM, SIZE
 from sim_npu.gate.signature import fold
-from sim_npu.kernels import blocks as kernels
+from sim_npu.kernels import norm as kernels
 from sim_npu.ops.base import (
     Arrays,
     Case,
@@ -29,7 +29,7 @@ from sim_npu.ops.registry import register
 from sim_npu.ops.rowwise import map_rows, row_taint, written
 from sim_npu.ops.sampling import normal
 from sim_npu.ops.toolkit.common import check_sizes, gains
-from sim_npu.reference import blocks as oracle
+from sim_npu.reference import norm as oracle
 from sim_npu.tensor import DType, TensorDesc
 
 __all__ = ["RmsNorm"]
@@ -294,7 +294,7 @@ class RmsNorm(Operator):
         width = call["gamma"].numel
         count = call["x"].numel // width
         (y,) = map_rows(
-            functools.partial(kernels.rms_norm, gemma=self._gemma, round_twice=self._fast),
+            functools.partial(kernels.atb_rms_norm, gemma=self._gemma, round_twice=self._fast),
             [call.array("x", (count, width))],
             call.bits("gamma", (width,)),
             float32(self.epsilon),
@@ -315,7 +315,7 @@ class RmsNorm(Operator):
         return {"x": normal(rng, (rows, width), dtype, 3.0), "gamma": gains(rng, width, dtype)}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return [oracle.rms_norm(inputs["x"], inputs["gamma"], self.epsilon, gemma=self._gemma)]
+        return [oracle.atb_rms_norm(inputs["x"], inputs["gamma"], self.epsilon, gemma=self._gemma)]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         return Tolerance(2**-9 if descs["x"].dtype == DType.FLOAT16 else 2**-7)

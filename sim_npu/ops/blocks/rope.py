@@ -10,7 +10,7 @@ import numpy as np
 
 from sim_npu.gate import Call, Rule, Signature, Slot, Stage, ranks, require, shaped
 from sim_npu.gate.rules import DIM, RT_FAIL, SIZE
-from sim_npu.kernels import blocks as kernels
+from sim_npu.kernels import rope as kernels
 from sim_npu.ops import poison
 from sim_npu.ops.base import (
     Arrays,
@@ -29,7 +29,7 @@ from sim_npu.ops.registry import register
 from sim_npu.ops.rowwise import map_rows, written
 from sim_npu.ops.sampling import lengths_array, normal
 from sim_npu.ops.toolkit.common import check_sizes
-from sim_npu.reference import blocks as oracle
+from sim_npu.reference import rope as oracle
 from sim_npu.tensor import DType, TensorDesc
 
 __all__ = ["Rope"]

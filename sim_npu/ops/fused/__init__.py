@@ -15,7 +15,7 @@ from sim_npu.ops.fused.layouts import Layout
 from sim_npu.ops.fused.params import BAND, CAUSAL, FusedParams
 from sim_npu.ops.fused.signature import signature
 from sim_npu.ops.registry import register
-from sim_npu.reference.fused import fused_attention
+from sim_npu.reference.attention.fused import fused_attention
 from sim_npu.tensor import DType, TensorDesc
 
 __all__ = ["FusedInferAttentionScore"]

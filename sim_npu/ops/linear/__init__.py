@@ -9,7 +9,7 @@ import numpy as np
 
 from sim_npu.gate import Call, Rule, Signature, Stage, parameter
 from sim_npu.kernels import Bits
-from sim_npu.kernels.linear import linear
+from sim_npu.kernels.matmul import linear
 from sim_npu.ops.base import (
     Arrays,
     Case,
@@ -29,7 +29,7 @@ from sim_npu.ops.registry import register
 from sim_npu.ops.rowwise import map_rows, row_taint, written
 from sim_npu.ops.sampling import normal
 from sim_npu.ops.unmodelled import only
-from sim_npu.reference import linear as oracle
+from sim_npu.reference import matmul as oracle
 from sim_npu.tensor import DType, Format, TensorDesc, nz_shape, to_nz
 
 __all__ = ["Linear"]

@@ -19,7 +19,7 @@ from sim_npu.ops.mla import (
 )
 from sim_npu.ops.mla.params import MaskType, MlaParams, Mode
 from sim_npu.ops.registry import register
-from sim_npu.reference import mla as oracle
+from sim_npu.reference.attention import mla as oracle
 from sim_npu.tensor import DType, TensorDesc
 
 _PAGED = {"head_num": 16, "kv_head_num": 1, "qk_scale": 192**-0.5, "cache_mode": "krope_ctkv"}

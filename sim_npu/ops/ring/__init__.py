@@ -19,7 +19,7 @@ from sim_npu.ops.ring.checks import CHECKS, sanitize
 from sim_npu.ops.ring.params import RingParams
 from sim_npu.ops.ring.signature import ROPE_WIDTH, WIDTH, signature
 from sim_npu.ops.sampling import SCORE_SPREAD, lengths_array, normal
-from sim_npu.reference import ring as oracle
+from sim_npu.reference.attention import ring as oracle
 from sim_npu.tensor import DType, TensorDesc
 
 __all__ = ["RingMLA"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from sim_npu.errors import UnsupportedError
 from sim_npu.gate import Call, Rule, Signature, Stage, require, shapes
-from sim_npu.kernels import toolkit as kernels
+from sim_npu.kernels import matmul as kernels
 from sim_npu.ops import lists
 from sim_npu.ops.base import Arrays, Cost, Operator, Taint, Tolerance, Write
 from sim_npu.ops.params import Int, Ints, param
@@ -17,7 +17,7 @@ from sim_npu.ops.rowwise import map_rows, row_taint, written
 from sim_npu.ops.sampling import normal
 from sim_npu.ops.toolkit import common
 from sim_npu.ops.toolkit.common import slot
-from sim_npu.reference import toolkit as oracle
+from sim_npu.reference import matmul as oracle
 from sim_npu.tensor import TensorDesc
 
 __all__ = ["TransposeBatchMatMul"]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Signature, shapes
-from sim_npu.kernels import toolkit as kernels
+from sim_npu.kernels import rope as kernels
 from sim_npu.ops import lists
 from sim_npu.ops.base import Arrays, Cost, Operator, Tolerance, Write
 from sim_npu.ops.registry import register
@@ -15,7 +15,7 @@ from sim_npu.ops.rowwise import map_rows, row_taint, written
 from sim_npu.ops.sampling import normal
 from sim_npu.ops.toolkit import common
 from sim_npu.ops.toolkit.common import ROPE, slot
-from sim_npu.reference import toolkit as oracle
+from sim_npu.reference import rope as oracle
 from sim_npu.tensor import TensorDesc
 
 __all__ = ["InterleaveRope"]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Rule, Signature, require, shaped, shapes
-from sim_npu.kernels import toolkit as kernels
+from sim_npu.kernels import cache as kernels
 from sim_npu.ops import lists
 from sim_npu.ops.base import Arrays, Check, Cost, Hazard, Operator, Tolerance, Write
 from sim_npu.ops.params import Bool, Float, Int, float32, param
@@ -17,7 +17,7 @@ from sim_npu.ops.sampling import normal
 from sim_npu.ops.toolkit import cache_modes, common
 from sim_npu.ops.toolkit.cache_modes import CacheMode
 from sim_npu.ops.toolkit.common import LATENT, ROPE, slot
-from sim_npu.reference import toolkit as oracle
+from sim_npu.reference import prolog as oracle
 from sim_npu.tensor import DType, TensorDesc
 
 __all__ = ["KvRmsNormRopeCache"]

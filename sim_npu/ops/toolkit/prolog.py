@@ -9,7 +9,7 @@ import numpy as np
 
 from sim_npu.errors import UnsupportedError
 from sim_npu.gate import Call, Rule, Signature, require, shapes
-from sim_npu.kernels import toolkit as kernels
+from sim_npu.kernels import prolog as kernels
 from sim_npu.ops import lists
 from sim_npu.ops.base import Arrays, Check, Cost, Hazard, Operator, Taint, Tolerance, Write
 from sim_npu.ops.cache import check_slots
@@ -20,7 +20,7 @@ from sim_npu.ops.sampling import normal
 from sim_npu.ops.toolkit import cache_modes, common
 from sim_npu.ops.toolkit.cache_modes import CacheMode
 from sim_npu.ops.toolkit.common import LATENT, ROPE, slot
-from sim_npu.reference import toolkit as oracle
+from sim_npu.reference import prolog as oracle
 from sim_npu.tensor import DType, TensorDesc
 
 __all__ = ["MlaPrologV2"]

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..core.bits import Bits, from_bits
 from . import looped, parallel
-from .bits import Bits, from_bits
 from .paged import Paged
 
 __all__ = ["BACKENDS", "attend", "check", "choose", "platform", "using"]

@@ -20,8 +20,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ..core.softmax import LOWEST
 from .merge import merge_attention
-from .softmax import LOWEST
 
 __all__ = ["attend", "interpreter", "takes"]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .bits import Bits, Operand, narrow, rearrange, widen
+from ..core.bits import Bits, Operand, narrow, rearrange, widen
 from .pages import Layout, page_size
 
 __all__ = ["Int8", "Paged", "Queries", "ScoreFn", "Tiles", "window"]

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .bits import Bits, Operand, narrow, widen
+from ..core.bits import Bits, Operand, narrow, widen
 from .checks import expect
 
 __all__ = ["merge_attention", "weighted_sum"]

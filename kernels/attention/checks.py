@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
-from .bits import Bits, Operand
+from ..core.bits import Bits, Operand
 from .pages import page_size
 
 if TYPE_CHECKING:

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .bits import rearrange, widen
+from ..core.bits import rearrange, widen
+from ..core.softmax import matmul
 from .dense import Dense
 from .paged import Paged, Queries, Tiles
 from .pages import as_rows, take_pages
-from .softmax import matmul
 
 __all__ = ["of_dense", "of_paged", "with_gradient"]
 

@@ -1,8 +1,10 @@
-"""ATB's general attention operators in float64, one query at a time."""
+"""ATB's general attention operators, one query at a time, and ACL's merge of their results."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-__all__ = ["fused_paged", "masked_self"]
+__all__ = ["attention_update", "fused_paged", "masked_self"]
 
 
 def _weights(scores: np.ndarray) -> np.ndarray:
@@ -55,3 +57,17 @@ def masked_self(
             out[first + i] = np.einsum("hj,jhd->hd", weights, value[own])
         first += length
     return out
+
+
+def attention_update(
+    lses: Sequence[np.ndarray], outs: Sequence[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Merges parts `[rows]` and `[rows, width]`. A part with an infinite lse saw no key."""
+    logs = np.array([np.where(np.isinf(lse), -np.inf, lse) for lse in lses], np.float64)
+    with np.errstate(invalid="ignore"):
+        total = np.logaddexp.reduce(logs, axis=0)
+        merged = np.zeros(outs[0].shape)
+        for log, out in zip(logs, outs, strict=True):
+            values = np.where(np.isinf(log)[:, None], 0, out.astype(np.float64))
+            merged += values * np.exp(log - total)[:, None]
+    return merged, total

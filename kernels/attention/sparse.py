@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from .bits import Operand, in_place, rearrange
+from ..core.bits import Operand, in_place, rearrange
 from .checks import expect
 from .decode import Indices, mla_decode
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from ..core.bits import Bits, Operand, from_bits, in_place, rearrange, widen
+from ..core.shares import in_shares
 from . import backends, gradients
-from .bits import Bits, Operand, from_bits, in_place, rearrange, widen
 from .checks import check_decode, expect
 from .paged import Int8, Paged, Queries, ScoreFn
 from .pages import Layout
-from .shares import in_shares
 
 __all__ = ["Indices", "as_pytree", "mla_decode"]
 

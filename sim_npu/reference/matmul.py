@@ -1,10 +1,10 @@
-"""Linear in float64, one matrix product at a time."""
+"""Matrix products, one at a time."""
 
 import numpy as np
 
 from sim_npu.reference._layout import from_nz
 
-__all__ = ["linear"]
+__all__ = ["linear", "matmul_add", "transpose_batch_matmul"]
 
 
 def linear(
@@ -37,3 +37,17 @@ def linear(
             product += np.atleast_2d(bias)[own].astype(np.float64)
         results.append(product)
     return np.stack(results, axis=int(per_head)) if x.ndim == 3 else results[0]
+
+
+def transpose_batch_matmul(
+    x: np.ndarray, weight: np.ndarray, perm: tuple[int, ...], split: int
+) -> np.ndarray:
+    heads = zip(x.transpose(perm).astype(float), weight.astype(float), strict=True)
+    products = [rows @ matrix for rows, matrix in heads]
+    if split == 1:
+        return np.stack(products, axis=1)
+    return np.stack(np.hsplit(np.hstack(products), split))
+
+
+def matmul_add(x: np.ndarray, weight: np.ndarray, total: np.ndarray) -> np.ndarray:
+    return total + np.einsum("km,kn->mn", x.astype(float), weight.astype(float))

@@ -1,54 +1,16 @@
-"""The layer operators behind `torch_npu`'s calls: norms, RoPE, quantisation and cache writes."""
+"""ACL's fused steps before attention: norm, rotation and the write to the cache."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from ._layout import lanes
+from .matmul import transpose_batch_matmul
+from .norm import rms_norm
+from .quant import dynamic_quant
+from .rope import interleave_rope
 
-__all__ = [
-    "dynamic_quant",
-    "interleave_rope",
-    "kv_rms_norm_rope",
-    "matmul_add",
-    "mla_prolog",
-    "rms_norm",
-    "store",
-    "swiglu",
-    "transpose_batch_matmul",
-]
-
-
-def rms_norm(x: np.ndarray, gamma: np.ndarray, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
-    """The result and the reciprocal root mean square, over the trailing axes that `gamma` has."""
-    x = x.astype(float)
-    energy = np.square(x).sum(tuple(range(-gamma.ndim, 0)), keepdims=True)
-    rstd = (energy / gamma.size + epsilon) ** -0.5
-    return x * rstd * gamma.astype(float), rstd
-
-
-def interleave_rope(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
-    """Rotates neighbouring channels as complex numbers; real parts first, then imaginary ones."""
-    pairs = np.ascontiguousarray(x, float).view(complex)
-    first, second = np.split(cos.astype(float) + 1j * sin.astype(float), 2, axis=-1)
-    return np.concatenate([(pairs * first).real, (pairs * second).imag], axis=-1)
-
-
-def dynamic_quant(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row in steps of its largest magnitude over 127, and that step."""
-    x = x.astype(float)
-    peak = np.linalg.norm(x, np.inf, axis=-1)
-    return np.rint(127 * x / np.where(peak == 0, 1, peak)[..., None]), peak / 127
-
-
-def transpose_batch_matmul(
-    x: np.ndarray, weight: np.ndarray, perm: tuple[int, ...], split: int
-) -> np.ndarray:
-    heads = zip(x.transpose(perm).astype(float), weight.astype(float), strict=True)
-    products = [rows @ matrix for rows, matrix in heads]
-    if split == 1:
-        return np.stack(products, axis=1)
-    return np.stack(np.hsplit(np.hstack(products), split))
+__all__ = ["kv_rms_norm_rope", "mla_prolog", "store"]
 
 
 def kv_rms_norm_rope(
@@ -119,12 +81,3 @@ def mla_prolog(
         store(inputs["krCache"], key[:, None], inputs["cacheIndex"], mode, None),
         scale,
     ]
-
-
-def swiglu(x: np.ndarray, axis: int) -> np.ndarray:
-    gate, value = np.split(x.astype(float), 2, axis)
-    return gate * value * (1 + np.tanh(gate / 2)) / 2
-
-
-def matmul_add(x: np.ndarray, weight: np.ndarray, total: np.ndarray) -> np.ndarray:
-    return total + np.einsum("km,kn->mn", x.astype(float), weight.astype(float))

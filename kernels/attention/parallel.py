@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .bits import Bits, Operand, from_bits, widen
+from ..core.bits import Bits, Operand, from_bits, widen
+from ..core.softmax import LOWEST, OnlineSoftmax
 from .paged import Paged, Tiles
 from .pages import as_rows, take_pages
-from .softmax import LOWEST, OnlineSoftmax
 
 __all__ = ["attend"]
 

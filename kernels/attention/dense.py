@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .bits import rearrange, widen
+from ..core.bits import rearrange, widen
 
 __all__ = ["Dense", "DenseBias"]
 

@@ -5,7 +5,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from .bits import Operand, rearrange, widen
+from ..core.bits import Operand, rearrange, widen
 
 __all__ = ["Layout", "as_rows", "page_size", "read_pages", "take_pages"]
 

@@ -10,7 +10,17 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-__all__ = ["Bits", "Operand", "as_bits", "from_bits", "in_place", "narrow", "rearrange", "widen"]
+__all__ = [
+    "Bits",
+    "Operand",
+    "as_bits",
+    "from_bits",
+    "in_place",
+    "narrow",
+    "rearrange",
+    "rounded",
+    "widen",
+]
 
 
 @jax.tree_util.register_dataclass
@@ -79,3 +89,8 @@ def as_bits(x: Operand) -> Bits:
 def from_bits(x: Operand) -> jax.Array:
     """Returns `x` as an array of its own dtype."""
     return lax.bitcast_convert_type(x.array, x.dtype) if isinstance(x, Bits) else jnp.asarray(x)
+
+
+def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Rounds to `dtype` and widens again. Without the barrier XLA may drop the pair of casts."""
+    return widen(lax.optimization_barrier(narrow(x, dtype)))

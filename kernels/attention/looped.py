@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .bits import Bits, as_bits, narrow, widen
+from ..core.bits import Bits, as_bits, narrow, widen
+from ..core.softmax import OnlineSoftmax, matmul
 from .paged import Paged, Queries
 from .pages import read_pages
-from .softmax import OnlineSoftmax, matmul
 
 __all__ = ["attend"]
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from ..core.bits import Bits, Operand, as_bits, narrow, rearrange, widen
+from ..core.softmax import OnlineSoftmax, matmul
 from . import gradients
-from .bits import Bits, Operand, as_bits, narrow, rearrange, widen
 from .checks import expect
 from .decode import Indices, as_pytree
 from .dense import Dense, DenseBias
 from .paged import ScoreFn
-from .softmax import OnlineSoftmax, matmul
 
 __all__ = ["mla_prefill"]
 

@@ -1,0 +1,1 @@
+"""Paged, dense and sparse attention, their back ends and their gradients."""
