@@ -11,10 +11,11 @@ from sim_npu.acl.lists import INVALID, all_descs_empty, refusal, variadic_groups
 from sim_npu.device import Device, Stream
 from sim_npu.errors import AclStatus, LaunchError, Status
 from sim_npu.gate import Signature
+from sim_npu.gate.aclnn import members
 from sim_npu.gate.gate import check_descs
 from sim_npu.gate.signature import fold
-from sim_npu.ops import Operator, registry
-from sim_npu.ops.lists import members
+from sim_npu.ops import Operator
+from sim_npu.ops.define import registry
 from sim_npu.runtime import Operation
 from sim_npu.tensor import Tensor, VariantPack
 

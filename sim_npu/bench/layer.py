@@ -10,7 +10,7 @@ from sim_npu.bench.harness import Bench, Launcher, Workload
 from sim_npu.bench.report import Figure, Measurement
 from sim_npu.bench.timing import Contender
 from sim_npu.graph.nodes import View
-from sim_npu.ops.base import Arrays
+from sim_npu.ops.define.protocol import Arrays
 from sim_npu.runtime import Operation
 from sim_npu.serving import DeepseekAttention
 from sim_npu.tensor import Tensor, TensorDesc

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.ops.base import Arrays
+from sim_npu.ops.define.protocol import Arrays
 
 
 def have_torch() -> bool:

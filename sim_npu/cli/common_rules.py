@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sim_npu.errors import AclStatus, Status
 from sim_npu.gate import Stage
-from sim_npu.ops.base import Check
+from sim_npu.ops.define.protocol import Check
 from sim_npu.runtime import hazards
 
 __all__ = ["COMMON_CHECKS", "COMMON_RULES"]

@@ -11,8 +11,8 @@ from sim_npu.cli import common_rules
 from sim_npu.device import Device
 from sim_npu.gate import Rule, Signature, Slot, Stage
 from sim_npu.ops import Operator
-from sim_npu.ops.base import Check
-from sim_npu.ops.params import Choice, json_key
+from sim_npu.ops.define.params import Choice, json_key
+from sim_npu.ops.define.protocol import Check
 from sim_npu.runtime import Operation
 
 __all__ = ["Description", "by_rule_name", "everything", "of_operator", "of_params"]

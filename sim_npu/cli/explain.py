@@ -79,7 +79,7 @@ def _rule(name: str) -> "Description":
 
 def _operator(name: str, arguments: Arguments) -> "Description":
     from sim_npu.cli import description, workload
-    from sim_npu.ops import registry
+    from sim_npu.ops.define import registry
 
     with workload.usage_errors():
         operator = registry.find(name)

@@ -19,7 +19,7 @@ from sim_npu.cli.output import Console, Result, format_bytes
 from sim_npu.errors import Finding
 from sim_npu.files.tensors import save_tensors
 from sim_npu.ops import MultiLatentAttention
-from sim_npu.ops.mla.params import CalcType
+from sim_npu.ops.attention.mla.params import CalcType
 from sim_npu.testing.inputs import signature_of
 
 if TYPE_CHECKING:

@@ -20,7 +20,8 @@ from sim_npu.errors import LaunchError, UnsupportedError
 from sim_npu.files.dump_layout import PARAM_FILE, OperationFolder
 from sim_npu.files.text import read_json
 from sim_npu.gate import Signature
-from sim_npu.ops import Operator, registry
+from sim_npu.ops import Operator
+from sim_npu.ops.define import registry
 from sim_npu.runtime import Operation
 from sim_npu.testing.replay import DumpedLaunch, Outcome
 

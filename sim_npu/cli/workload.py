@@ -19,7 +19,8 @@ from sim_npu.files.model_config import ModelConfig
 from sim_npu.files.tensors import load_tensors, loaded_bytes
 from sim_npu.gate import Signature
 from sim_npu.gate.signature import fold
-from sim_npu.ops import Operator, registry
+from sim_npu.ops import Operator
+from sim_npu.ops.define import registry
 from sim_npu.serving import DeepseekAttention
 from sim_npu.testing.inputs import by_slot
 

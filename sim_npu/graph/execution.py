@@ -12,7 +12,7 @@ from sim_npu.gate import Call
 from sim_npu.graph.nodes import Node, View
 from sim_npu.graph.planner import MemoryPlan, Step, allocate
 from sim_npu.ops import Operator
-from sim_npu.ops.base import Arrays, Check, Cost, Hazard, Write
+from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Write
 from sim_npu.runtime import Operation, hazards
 from sim_npu.runtime.context import default_context
 from sim_npu.runtime.launch import Launch

@@ -15,8 +15,8 @@ from sim_npu.gate.signature import Problem
 from sim_npu.graph import execution
 from sim_npu.graph.nodes import Input, Node
 from sim_npu.ops import Operator
-from sim_npu.ops.base import Arrays, Check, Tolerance
-from sim_npu.ops.sampling import normal
+from sim_npu.ops.define.protocol import Arrays, Check, Tolerance
+from sim_npu.ops.define.samples import normal
 from sim_npu.tensor import DType, TensorDesc
 
 MAX_TENSORS, MAX_NODES, MAX_DEPTH = 256, 1024, 16

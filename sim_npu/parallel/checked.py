@@ -9,9 +9,9 @@ from sim_npu.device import Device
 from sim_npu.errors import SanitizerError
 from sim_npu.gate import Call
 from sim_npu.ops import MultiLatentAttention
-from sim_npu.ops.mla import paged
-from sim_npu.ops.mla.masks import NO_BIAS, PagedMask
-from sim_npu.ops.paged import Bias, ranks_within
+from sim_npu.ops.attention.mla import paged
+from sim_npu.ops.attention.mla.masks import NO_BIAS, PagedMask
+from sim_npu.ops.attention.paged import Bias, ranks_within
 from sim_npu.runtime import Operation
 from sim_npu.tensor import Tensor, TensorDesc, VariantPack, host_tensor
 

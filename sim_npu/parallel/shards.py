@@ -9,8 +9,8 @@ import numpy as np
 from sim_npu.device import Device
 from sim_npu.errors import NpuError, UnsupportedError
 from sim_npu.ops import MultiLatentAttention
-from sim_npu.ops.mla.masks import HIDES
-from sim_npu.ops.mla.params import CalcType, Mode
+from sim_npu.ops.attention.mla.masks import HIDES
+from sim_npu.ops.attention.mla.params import CalcType, Mode
 from sim_npu.parallel.checked import CACHES, Checked, check
 from sim_npu.parallel.mesh import check_sizes
 from sim_npu.runtime import Operation

@@ -7,7 +7,7 @@ import numpy as np
 
 from sim_npu.gate import Call, Signature
 from sim_npu.gate.gate import table_mismatches
-from sim_npu.ops.base import Check, Hazard
+from sim_npu.ops.define.protocol import Check, Hazard
 from sim_npu.tensor import Tensor, TensorDesc, VariantPack
 from sim_npu.tensor.buffer import reinterpret
 

@@ -16,8 +16,8 @@ from sim_npu.errors import Finding
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends
-from sim_npu.ops.base import Cost, Hazard, Operator, Rows, Taint, Write
-from sim_npu.ops.poison import taint
+from sim_npu.ops.define.poison import taint
+from sim_npu.ops.define.protocol import Cost, Hazard, Operator, Rows, Taint, Write
 from sim_npu.runtime import hazards
 from sim_npu.tensor import Buffer, DType, TensorDesc, VariantPack
 from sim_npu.tensor.shadow import Mark

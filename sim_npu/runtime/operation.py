@@ -12,7 +12,7 @@ from sim_npu.device.eager import require_eager
 from sim_npu.errors import Finding, LaunchError, Phase, Status
 from sim_npu.gate import Call, Signature, Stage
 from sim_npu.gate.gate import check_count, check_descs, enforce
-from sim_npu.ops.base import Cost, Hazard, Operator
+from sim_npu.ops.define.protocol import Cost, Hazard, Operator
 from sim_npu.runtime import hazards
 from sim_npu.runtime.arguments import (
     WRAP_ARRAYS,

@@ -9,7 +9,7 @@ from sim_npu.device import Device
 from sim_npu.errors import LaunchError
 from sim_npu.files.model_config import ModelConfig
 from sim_npu.ops import MultiLatentAttention
-from sim_npu.ops.mla.params import BLOCK_SIZE, Mode
+from sim_npu.ops.attention.mla.params import BLOCK_SIZE, Mode
 from sim_npu.runtime import Operation
 from sim_npu.tensor import DType, Format, TensorDesc, nz_shape
 

@@ -11,10 +11,10 @@ from sim_npu import ops
 from sim_npu.files.model_config import ModelConfig
 from sim_npu.gate import Rule, parameter
 from sim_npu.graph import Graph, GraphBuilder, GraphOperator
-from sim_npu.ops.base import Arrays
-from sim_npu.ops.params import Choice, Float, Int, param
-from sim_npu.ops.registry import register
-from sim_npu.ops.sampling import SCORE_SPREAD, lengths_array, normal, paged_cache
+from sim_npu.ops.define.params import Choice, Float, Int, param
+from sim_npu.ops.define.protocol import Arrays
+from sim_npu.ops.define.registry import register
+from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal, paged_cache
 from sim_npu.tensor import DType
 
 __all__ = ["AttentionLayer", "DeepseekAttention"]

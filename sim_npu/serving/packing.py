@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from sim_npu.device import Device
-from sim_npu.ops.mla.params import BLOCK_SIZE
-from sim_npu.ops.preprocess import MlaPreprocess
-from sim_npu.ops.preprocess.params import CacheMode
+from sim_npu.ops.attention.mla.params import BLOCK_SIZE
+from sim_npu.ops.cache.preprocess import MlaPreprocess
+from sim_npu.ops.cache.preprocess.params import CacheMode
 from sim_npu.serving.layer import EPSILON, LATENT, QUERY_RANK, ROPE, AttentionLayer
 from sim_npu.tensor import DType, Tensor, TensorDesc, nz_shape, to_nz
 

@@ -9,7 +9,7 @@ import numpy as np
 from sim_npu.errors import LaunchError, Status, UnsupportedError
 from sim_npu.files.case_table import MalformedRow, Row, refuse
 from sim_npu.files.dump import Dump, open_dump
-from sim_npu.ops.base import Arrays
+from sim_npu.ops.define.protocol import Arrays
 from sim_npu.runtime import Operation
 from sim_npu.tensor import MAX_RANK, Buffer, DType, Format, Tensor, TensorDesc, VariantPack
 from sim_npu.tensor.buffer import aligned_copy, reinterpret

@@ -10,8 +10,9 @@ import numpy as np
 from sim_npu.device import Device
 from sim_npu.errors import Finding, LaunchError, SanitizerError, Status, UnsupportedError
 from sim_npu.files.case_table import MalformedRow, Row, refuse
-from sim_npu.ops import Operator, registry
-from sim_npu.ops.base import Arrays
+from sim_npu.ops import Operator
+from sim_npu.ops.define import registry
+from sim_npu.ops.define.protocol import Arrays
 from sim_npu.runtime import Operation
 from sim_npu.tensor import TensorDesc, VariantPack
 from sim_npu.testing.case_tensors import CaseTensors

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sim_npu.ops import Operator
-from sim_npu.ops.base import Tolerance
+from sim_npu.ops.define.protocol import Tolerance
 from sim_npu.tensor import DType, Tensor, TensorDesc
 from sim_npu.testing.inputs import Inputs, by_slot, signature_of, to_numpy
 

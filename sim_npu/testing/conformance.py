@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sim_npu.ops.sampling import SCORE_SPREAD, normal, paged_cache
+from sim_npu.ops.define.samples import SCORE_SPREAD, normal, paged_cache
 from sim_npu.reference.attention import mla as oracle
 from sim_npu.tensor import DType, cache_to_nz
 from sim_npu.testing.comparison import Comparison, compare

@@ -10,7 +10,7 @@ from sim_npu.errors import Finding, LaunchError, SanitizerError, UnsupportedErro
 from sim_npu.files.dump import Dump, open_dump
 from sim_npu.files.dump_layout import OperationFolder
 from sim_npu.gate import Signature, Slot
-from sim_npu.ops.base import Tolerance
+from sim_npu.ops.define.protocol import Tolerance
 from sim_npu.runtime import Operation
 from sim_npu.tensor import Tensor, host_tensor
 from sim_npu.testing.comparison import Comparison, compare, errors

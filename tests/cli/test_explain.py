@@ -8,8 +8,8 @@ import pytest
 import sim_npu as npu
 from sim_npu.cli import description
 from sim_npu.gate import Signature, Slot, shapes
-from sim_npu.ops import registry
-from sim_npu.ops.params import Int, param
+from sim_npu.ops.define import registry
+from sim_npu.ops.define.params import Int, param
 
 ROOT = Path(__file__).parents[2]
 MLA = "MultiLatentAttention"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from sim_npu.kernels import Bits, DenseBias, mla_prefill
-from sim_npu.ops.dense import attend_dense
+from sim_npu.ops.attention.dense import attend_dense
 
 SCALE = 0.7  # Scores spread by 3 or more, so the softmax is peaked.
 BF16 = ml_dtypes.bfloat16

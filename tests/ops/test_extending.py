@@ -13,7 +13,7 @@ import sim_npu as npu
 from sim_npu import cli, testing
 from sim_npu.cli import description
 from sim_npu.device.limits import LIFTABLE
-from sim_npu.ops import registry
+from sim_npu.ops.define import registry
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_operator.py"
 

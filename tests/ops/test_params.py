@@ -2,7 +2,7 @@ import pytest
 from helpers import mla, refused
 
 import sim_npu as npu
-from sim_npu.ops.registry import from_options
+from sim_npu.ops.define.registry import from_options
 
 NAME = "MultiLatentAttentionOperation"
 

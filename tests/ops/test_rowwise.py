@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sim_npu.ops.rowwise import map_rows
+from sim_npu.ops.define.rows import map_rows
 
 
 def sizes_seen(counts, width):

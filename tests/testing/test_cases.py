@@ -8,8 +8,9 @@ import pytest
 import sim_npu as npu
 from sim_npu.files.case_table import COLUMNS, read_table
 from sim_npu.gate import Signature, Slot
-from sim_npu.ops import Operator, registry
-from sim_npu.ops.base import Tolerance
+from sim_npu.ops import Operator
+from sim_npu.ops.define import registry
+from sim_npu.ops.define.protocol import Tolerance
 from sim_npu.tensor import Buffer, DType, TensorDesc
 from sim_npu.testing import compare
 from sim_npu.testing.case_tensors import describe, uniform

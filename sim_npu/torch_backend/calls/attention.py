@@ -11,11 +11,11 @@ import torch
 
 from sim_npu.errors import AclStatus, LaunchError, UnsupportedError
 from sim_npu.gate import Call, Stage
+from sim_npu.gate.aclnn import INVALID, TILING
 from sim_npu.gate.gate import enforce
-from sim_npu.ops.fused import FusedInferAttentionScore
-from sim_npu.ops.fused.layouts import Layout
-from sim_npu.ops.fused.signature import rank_rules
-from sim_npu.ops.lists import INVALID, TILING
+from sim_npu.ops.attention.fused import FusedInferAttentionScore
+from sim_npu.ops.attention.fused.layouts import Layout
+from sim_npu.ops.attention.fused.signature import rank_rules
 from sim_npu.runtime import Operation
 from sim_npu.tensor import TensorDesc
 from sim_npu.torch_backend import bridge, state

@@ -6,7 +6,7 @@ from helpers import check, found, refused
 
 import sim_npu as npu
 from sim_npu import ops, testing
-from sim_npu.ops.registry import from_options
+from sim_npu.ops.define.registry import from_options
 from sim_npu.tensor.shadow import Mark
 
 NORM = ops.RmsNorm(layer_type="norm", epsilon=1e-6)

@@ -8,7 +8,7 @@ from helpers import SCALE, check, found, refused
 
 import sim_npu as npu
 from sim_npu import testing
-from sim_npu.ops.fused.layouts import Layout
+from sim_npu.ops.attention.fused.layouts import Layout
 
 PAGED = {"num_key_value_heads": 1, "block_size": 128}
 INT8 = PAGED | {"query_quant_mode": 3}

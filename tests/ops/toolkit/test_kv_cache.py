@@ -3,7 +3,7 @@ import pytest
 
 import sim_npu as npu
 from sim_npu import testing
-from sim_npu.ops.toolkit.cache_modes import CacheMode
+from sim_npu.ops.cache.cache_modes import CacheMode
 from sim_npu.tensor.shadow import Mark
 from tests.helpers import check, found, refused
 

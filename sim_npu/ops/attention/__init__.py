@@ -1,0 +1,1 @@
+"""Attention, and the merging of its partial results."""

@@ -1,0 +1,97 @@
+"""FusedInferAttentionScore: ACL's attention, behind both `npu_fused_infer_attention_score`s."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from sim_npu.errors import UnsupportedError
+from sim_npu.gate import Call, Signature
+from sim_npu.ops.attention.fused import launch, lengths, samples
+from sim_npu.ops.attention.fused.checks import CHECKS, sanitize
+from sim_npu.ops.attention.fused.layouts import Layout
+from sim_npu.ops.attention.fused.params import BAND, CAUSAL, FusedParams
+from sim_npu.ops.attention.fused.signature import signature
+from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Tolerance, Write
+from sim_npu.ops.define.registry import register
+from sim_npu.reference.attention.fused import fused_attention
+from sim_npu.tensor import DType, TensorDesc
+
+__all__ = ["FusedInferAttentionScore"]
+
+_COMMON = {"num_heads": 4, "scale": 192**-0.5}
+_PAGED = _COMMON | {"num_key_value_heads": 1, "block_size": 128}
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class FusedInferAttentionScore(FusedParams):
+    """Attention over a paged cache of latents or over expanded keys, in many layouts.
+
+    This is the ACL operator behind both versions of `npu_fused_infer_attention_score`. Its slots
+    are those that MLA uses, and its lengths are int32 host data. Sparse modes 3 and 4 align the
+    last query with the last key. A row that sees no key, or lies beyond its request's length,
+    gets the output 0 and an lse of +inf.
+
+    With int8, the scales of query and key multiply the rotary term too, and probabilities are
+    rounded to 127ths of the largest in each 512 keys. Masks over several queries, mode 4, empty
+    rows and that tile size are inferred from reading. Sparse modes 1, 2 and 9 and the NSD layout
+    are not modelled.
+    """
+
+    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "decode": _PAGED | {"input_layout": "BNSD_NBSD"},
+        "decode-int8": _PAGED | {"input_layout": "BSND_NBSD", "query_quant_mode": 3},
+        "spec": _PAGED | {"input_layout": "TND_NTD", "sparse_mode": CAUSAL},
+        "prefill": _COMMON | {"input_layout": "TND", "softmax_lse_flag": True},
+    }
+    checks: ClassVar[tuple[Check, ...]] = CHECKS
+    reuses_plan: ClassVar[bool] = False  # The plan depends on host data.
+
+    def signature(self) -> Signature:
+        if self.layout is Layout.NSD:
+            raise UnsupportedError(f"{self.name}: the NSD layout is not modelled. Use BNSD.")
+        if self.sparse_mode not in (0, CAUSAL, BAND):
+            message = f"{self.name}: sparse mode {self.sparse_mode} is not modelled. Use 0, 3 or 4."
+            raise UnsupportedError(message)
+        return signature(self)
+
+    def plan(self, call: Call) -> lengths.Plan:
+        return lengths.plan(self, call)
+
+    def sanitize(self, call: Call, plan: lengths.Plan) -> Iterable[Hazard]:
+        return sanitize(self, call, plan)
+
+    def compute(
+        self, call: Call, plan: lengths.Plan, spoiled: Collection[int]
+    ) -> Mapping[str, Write]:
+        return launch.compute(self, call, plan, spoiled)
+
+    def cost(self, call: Call, plan: lengths.Plan) -> Cost:
+        return launch.cost(self, call, plan)
+
+    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
+        """Sizes: `lengths`, `q_lengths`, `width`, `cache` (nd, merged or nz) and `masked`.
+
+        Keys are paged if there is a block size, and int8 if the query's quant mode is 3.
+        """
+        return samples.sample(self, rng, dtype, **sizes)
+
+    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        return fused_attention(
+            inputs,
+            layout=self.layout.name,
+            heads=self.num_heads,
+            kv_heads=self.kv_heads,
+            scale=self.scale,
+            sparse_mode=self.sparse_mode,
+            pre_tokens=self.pre_tokens,
+            next_tokens=self.next_tokens,
+        )[: 1 + self.softmax_lse_flag]
+
+    def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
+        if output == "softmaxLse":
+            return Tolerance(2**-14)
+        bands = {DType.FLOAT16: 2**-10, DType.BF16: 2**-7}
+        return Tolerance(bands.get(descs["query"].dtype, 2**-6))

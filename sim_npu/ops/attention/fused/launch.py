@@ -1,0 +1,152 @@
+"""Fused infer attention, translated into arguments for the paged or the dense kernel."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sim_npu.gate import Call
+from sim_npu.kernels import Bits, Int8
+from sim_npu.ops.attention.dense import DenseBias, attend_dense
+from sim_npu.ops.attention.fused.checks import poisoned_rows, values_are_keys
+from sim_npu.ops.attention.fused.layouts import from_tokens, to_tokens
+from sim_npu.ops.attention.fused.lengths import Plan
+from sim_npu.ops.attention.fused.params import KEYS, LATENT, ROPE, SCALES, FusedParams, is_int8
+from sim_npu.ops.attention.paged import Bias, attend_paged, ranks_within
+from sim_npu.ops.define.protocol import Cost, Rows, Taint, Write
+
+_INT8_TILE = 512
+
+
+def compute(p: FusedParams, call: Call, plan: Plan, spoiled: Collection[int]) -> dict[str, Write]:
+    if spoiled:
+        undefined = np.isin(plan.owner, list(spoiled))
+        plan = replace(plan, start=plan.start * ~undefined, stop=plan.stop * ~undefined)
+    latent = "queryRope" in call and p.extents(call, "query").width == LATENT
+    out, lse = (_paged if latent and "blockTable" in call else _dense)(p, call, plan)
+    empty = lse == -np.inf
+    lse = np.where(empty, np.float32(np.inf), lse)
+    if spoiled:
+        out = out.copy()
+        out[undefined] = lse[undefined] = np.nan
+    poison = None
+    for slot in ("query", "queryRope"):
+        if found := poisoned_rows(p, call, slot):
+            rows = found.rows & ~empty  # A row that sees no key is 0, whatever its query holds.
+            poison = poison.join(rows) if poison else Taint(rows, found.origin)
+
+    def write(result: np.ndarray, axes: str) -> Write:
+        data = from_tokens(result, axes, len(plan.rows))
+        if poison is None or not poison.rows.any():
+            return data
+        rows = from_tokens(poison.rows[..., None], axes, len(plan.rows)).ravel()
+        return Rows(np.arange(len(rows)), data.reshape(len(rows), -1), Taint(rows, poison.origin))
+
+    writes = {"attentionOut": write(out, p.layout.out_axes)}
+    if p.softmax_lse_flag:
+        writes["softmaxLse"] = write(lse[..., None], p.layout.lse_axes)
+    return writes
+
+
+def _tokens(p: FusedParams, call: Call, slot: str) -> Any:
+    """An unpaged input as `[tokens, heads, width]`, or `None` if it is absent."""
+    return to_tokens(call.array(slot), p.layout.axes, p.heads(slot)) if slot in call else None
+
+
+def _hidden(p: FusedParams, call: Call, plan: Plan) -> np.ndarray | None:
+    """`[rows, keys]`: what the caller's own mask hides, if there is one."""
+    if p.sparse_mode or "attenMask" not in call:
+        return None
+    mask = call.array("attenMask", dtype=np.uint8)
+    mask = mask.reshape(-1, *mask.shape[-2:])
+    return mask[plan.owner % len(mask), ranks_within(plan.rows), : max(plan.stop.max(), 1)] != 0
+
+
+def _paged(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+    """Latent attention, which reads the pages where they lie."""
+    nz = call["key"].rank == 5
+
+    def pool(slot: str) -> Bits:
+        shape = call[slot].shape
+        return call.bits(slot, (shape[0], *(shape[2:] if nz else (p.block_size, 1, shape[-1]))))
+
+    def query(slot: str) -> Bits:
+        rows = _tokens(p, call, slot)
+        return Bits(rows.view(f"uint{8 * rows.itemsize}"), rows.dtype)
+
+    options: dict[str, Any] = {"scale": p.scale, "layout": "nz" if nz else "nd"}
+    per_token = {"first_key": plan.start.astype(np.int32)} if plan.start.any() else {}
+    if not values_are_keys(call):
+        options["values"] = pool("value")
+    if is_int8(call):  # The descales cover the rotary term too, so they are part of the scale.
+        sq, sk, sv = map(call.array, SCALES)
+        ones = np.ones(p.num_heads, np.float32)
+        per_token["scale"] = np.float32(options.pop("scale")) * sk * sq.reshape(-1, p.num_heads)
+        options["quant"] = Int8(ones, sv * ones, _INT8_TILE)
+    if (hidden := _hidden(p, call, plan)) is not None:
+        requests = zip(np.split(hidden, plan.rows.cumsum()[:-1]), plan.reach[1], strict=True)
+        options["biases"] = [_bias(rows[:, :stop]) for rows, stop in requests]
+    out, lse = attend_paged(
+        query("query"),
+        query("queryRope"),
+        pool("key"),
+        pool("keyRope"),
+        call.array("blockTable"),
+        plan.rows,
+        plan.stop,
+        per_token=per_token,
+        **options,
+    )
+    return np.asarray(out.array).view(out.dtype), np.asarray(lse)
+
+
+def _bias(hidden: np.ndarray) -> Bias:
+    """It starts at the first hidden key, which keeps a speculative step's bias a few keys wide."""
+    start = int(np.flatnonzero(hidden.any(axis=0)).min(initial=hidden.shape[1]))
+    return Bias(start, np.where(hidden[:, start:], np.float32(-np.inf), np.float32(0)))
+
+
+def _dense(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+    """Attention over expanded keys. If they are paged, only the pages in use are gathered."""
+    first_key = plan.first_key
+    if "blockTable" in call:
+        table, counts = call.array("blockTable"), -(-plan.reach[1] // p.block_size)
+        pages = table[np.arange(table.shape[1]) < counts[:, None]]
+        first_key = (counts.cumsum() - counts) * p.block_size
+        key, value, key_rope = (_gather(p, call, slot, pages) for slot in KEYS)
+    else:
+        key, value, key_rope = (_tokens(p, call, slot) for slot in KEYS)
+    first, bias = first_key[plan.owner], None
+    if (hidden := _hidden(p, call, plan)) is not None:
+        values = np.where(hidden, np.float16(-np.inf), np.float16(0))
+        bias = DenseBias(values, np.arange(len(first)), first)
+    return attend_dense(
+        _tokens(p, call, "query"),
+        _tokens(p, call, "queryRope"),
+        key,
+        key_rope,
+        value,
+        start=first + plan.start,
+        stop=first + plan.stop,
+        scale=p.scale,
+        bias=bias,
+    )
+
+
+def _gather(p: FusedParams, call: Call, slot: str, pages: np.ndarray) -> Any:
+    if slot not in call:
+        return None
+    desc = call[slot]
+    rows = call.buffer(slot).read_rows(pages, desc.numel // desc.shape[0], desc.dtype.numpy)
+    return to_tokens(rows.reshape(len(pages), *desc.shape[1:]), p.axes(call, slot), p.kv_heads)
+
+
+def cost(p: FusedParams, call: Call, plan: Plan) -> Cost:
+    widths = sum(p.extents(call, slot).width for slot in KEYS[:2]) + ROPE * ("keyRope" in call)
+    flops = 2 * p.num_heads * widths * int((plan.stop - plan.start).sum())
+    shared = p.extents(call, "key").width == LATENT  # Latents are both keys and values.
+    slots = [slot for slot in KEYS if slot in call and not (shared and slot == "value")]
+    per_key = sum(p.kv_heads * p.extents(call, s).width * call[s].dtype.atb_size for s in slots)
+    moved = sum(call[slot].nbytes for slot in ("query", "queryRope", "attentionOut"))
+    return Cost(flops, per_key * int((plan.reach[1] - plan.reach[0]).sum()) + moved)

@@ -1,0 +1,123 @@
+"""The parameters of fused infer attention, and what they make of its descriptors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sim_npu.gate import Call, Rule, Stage, require
+from sim_npu.gate import aclnn as lists
+from sim_npu.ops.attention.fused.layouts import CACHE_AXES, Extents, Layout
+from sim_npu.ops.define.params import Bool, Float, Int, param
+from sim_npu.ops.define.protocol import Operator
+from sim_npu.tensor import DType, TensorDesc
+
+UNLIMITED = 2**31 - 1
+LATENT, HEAD_WIDTH, ROPE = 512, 128, 64
+CAUSAL, BAND = 3, 4
+"""The sparse modes that take the compressed mask."""
+MASK_SIZE = 2048
+INT8_MODES = (3, 0, 0)
+
+Q_LENGTHS, KV_LENGTHS = "actualSeqLengths", "actualSeqLengthsKv"
+KEYS = ("key", "value", "keyRope")
+SCALES = ("dequantScaleQuery", "dequantScaleKey", "dequantScaleValue")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedParams(Operator):
+    num_heads: int = param(1, Int(64), "Query heads.")
+    num_key_value_heads: int = param(0, Int(64), "Key and value heads; 0 means numHeads.")
+    scale: float = param(1.0, Float(), "Multiplies the scores.")
+    input_layout: int = param(
+        Layout.BSH, Int(choices=Layout), "The query's axes and, after the underscore, the output's."
+    )
+    sparse_mode: int = param(0, Int(64), "0: the mask, if any, decides. 3: causal. 4: a window.")
+    pre_tokens: int = param(UNLIMITED, Int(64), "How far back a window reaches.")
+    next_tokens: int = param(UNLIMITED, Int(64), "How far ahead a window reaches.")
+    block_size: int = param(0, Int(64), "Tokens in a page, if there is a block table.")
+    query_quant_mode: int = param(0, Int(64), "3 with int8: a scale for each token and head.")
+    key_quant_mode: int = param(0, Int(64), "0 with int8: one scale.")
+    value_quant_mode: int = param(0, Int(64), "0 with int8: one scale.")
+    inner_precise: int = param(0, Int(64), "0 to 3, which all compute the same here.")
+    softmax_lse_flag: bool = param(False, Bool(), "Whether to return the log-sum-exp too.")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_heads
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.input_layout)
+
+    def creation_rules(self) -> Iterator[Rule]:
+        yield lists.attribute(
+            "fused-attention.layout",
+            "a known inputLayout",
+            isinstance(self.input_layout, Layout),
+            self.input_layout,
+            f"Use one of {', '.join(Layout.__members__)}.",
+        )
+        yield lists.attribute(
+            "fused-attention.head-count",
+            "numHeads > 0",
+            self.num_heads > 0,
+            self.num_heads,
+            "Pass the query's number of heads.",
+        )
+        for name, text, holds, got, fix in (
+            (
+                "head-groups",
+                "a numKeyValueHeads that divides numHeads",
+                self.kv_heads > 0 and self.num_heads % self.kv_heads == 0,
+                f"{self.kv_heads} for {self.num_heads}",
+                "Pass 1 for a latent cache, or 0 for as many as the query has.",
+            ),
+            (
+                "sparse-mode",
+                "sparseMode 0 to 4, or 9",
+                self.sparse_mode in (0, 1, 2, CAUSAL, BAND, 9),
+                f"{self.sparse_mode}",
+                "Use 0 for no mask or your own, 3 for causal attention and 4 for a window.",
+            ),
+            (
+                "inner-precise",
+                "innerPrecise 0 to 3",
+                0 <= self.inner_precise <= 3,
+                f"{self.inner_precise}",
+                "Leave it out.",
+            ),
+        ):
+            yield require(
+                f"fused-attention.{name}",
+                text,
+                lambda _, problem=not holds and got: problem,  # type: ignore[misc]
+                fix,
+                status=lists.TILING,
+                stage=Stage.CREATE,
+            )
+
+    def axes(self, call: Call, slot: str) -> str:
+        """The axes of a query-like or key-like input whose rank has been checked."""
+        paged = slot in KEYS and "blockTable" in call
+        return CACHE_AXES[call[slot].rank] if paged else self.layout.axes
+
+    def heads(self, slot: str) -> int:
+        return self.kv_heads if slot in KEYS else self.num_heads
+
+    def extents(self, call: Call, slot: str) -> Extents:
+        return Extents.of(call[slot].shape, self.axes(call, slot), self.heads(slot))
+
+    def infer(self, call: Call) -> list[TensorDesc]:
+        """It looks only at the query, the value, the query's RoPE and the block table."""
+        layout, dtype = self.layout, call["query"].dtype
+        if is_int8(call) and "queryRope" in call:
+            dtype = call["queryRope"].dtype
+        size = self.extents(call, "query")._replace(
+            heads=self.num_heads, width=self.extents(call, "value").width
+        )
+        out = TensorDesc(dtype, size.shape(layout.out_axes))
+        lse = TensorDesc(DType.FLOAT, size._replace(width=1).shape(layout.lse_axes))
+        return [out, lse] if self.softmax_lse_flag else [out]
+
+
+def is_int8(call: Call) -> bool:
+    return call["query"].dtype is DType.INT8

@@ -1,0 +1,98 @@
+"""Valid inputs for every layout, with a peaked softmax, shuffled pages and NaN in unused rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sim_npu.ops.attention.fused.checks import triangle
+from sim_npu.ops.attention.fused.layouts import from_tokens
+from sim_npu.ops.attention.fused.params import (
+    HEAD_WIDTH,
+    INT8_MODES,
+    KV_LENGTHS,
+    LATENT,
+    Q_LENGTHS,
+    ROPE,
+    SCALES,
+    FusedParams,
+)
+from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal, paged_cache
+from sim_npu.tensor import DType, cache_to_nz
+
+_INT8_RMS = 73.6
+_CACHES = ("nd", "merged", "nz")
+
+
+def sample(
+    p: FusedParams,
+    rng: np.random.Generator,
+    dtype: np.dtype,
+    *,
+    lengths: Sequence[int] = (100, 17),
+    q_lengths: int | Sequence[int] | None = None,
+    width: int | None = None,
+    cache: str | None = None,
+    masked: bool = False,
+) -> dict[str, np.ndarray]:
+    layout, paged, int8 = p.layout, p.block_size > 0, p.query_quant_mode == INT8_MODES[0]
+    width, cache = width or (LATENT if paged else HEAD_WIDTH), cache or ("nz" if int8 else "nd")
+    if cache not in _CACHES or not 0 < width <= LATENT:
+        got = f"{cache!r} and {width}"
+        raise ValueError(f"cache must be one of {_CACHES} and width 1 to {LATENT}, got {got}.")
+    keys = lengths_array(lengths, "lengths")
+    if q_lengths is None:
+        q_lengths = (2 if p.sparse_mode else 1) if paged else lengths
+    queries, batch = lengths_array(q_lengths, "q_lengths", len(keys)), len(keys)
+    half = DType.BF16.numpy if int8 else dtype
+    plain = np.dtype(np.int8) if int8 else half
+    parts = {"key": (width, plain)}
+    if width != LATENT:
+        parts["value"] = (min(width, HEAD_WIDTH), plain)
+    if width in (LATENT, HEAD_WIDTH):
+        parts["keyRope"] = (ROPE, half)
+
+    def draw(counts: np.ndarray, heads: int, part: str, spread: float) -> np.ndarray:
+        rows = counts.sum() if layout.packed else batch * counts.max()
+        shape, kind = (rows, heads, parts[part][0]), parts[part][1]
+        if kind == np.int8:
+            return from_tokens(rng.integers(-127, 128, shape, np.int8), layout.axes, batch).copy()
+        values = normal(rng, shape, kind, spread)
+        if not layout.packed and counts.max() > 1:  # A single query row is never padding.
+            values[(np.arange(counts.max()) >= counts[:, None]).ravel()] = np.nan
+        return from_tokens(values, layout.axes, batch).copy()
+
+    spread = SCORE_SPREAD / (max(abs(p.scale), 1e-3) * (width + ROPE) ** 0.5)
+    inputs = {"query": draw(queries, p.num_heads, "key", spread)}
+    if "keyRope" in parts:
+        rope_spread = _INT8_RMS**2 if int8 else spread
+        inputs["queryRope"] = draw(queries, p.num_heads, "keyRope", rope_spread)
+    if paged:
+        columns = [(p.kv_heads * size, kind) for size, kind in parts.values()]
+        inputs["blockTable"], pools = paged_cache(rng, keys, columns, block_size=p.block_size)
+        inputs |= {
+            name: _shaped(x, p.kv_heads, cache) for name, x in zip(parts, pools, strict=True)
+        }
+    else:
+        inputs |= {name: draw(keys, p.kv_heads, name, 1) for name in parts}
+    inputs.setdefault("value", inputs["key"])
+    inputs[Q_LENGTHS] = queries.cumsum(dtype=np.int32) if layout.packed else queries
+    inputs[KV_LENGTHS] = keys.cumsum(dtype=np.int32) if layout.packed and not paged else keys
+    if p.sparse_mode:
+        inputs["attenMask"] = triangle().astype(np.int8)
+    elif masked:
+        inputs["attenMask"] = rng.random((batch, queries.max(), keys.max() + 3)) < 0.4
+    if int8:
+        shape = inputs["query"].shape[:-1] + (p.num_heads,) * (layout.axes == "BSH")
+        scales = rng.uniform(0.7, 1.3, shape) * spread / _INT8_RMS, [1 / _INT8_RMS], [1 / 100]
+        inputs |= {name: np.array(x, np.float32) for name, x in zip(SCALES, scales, strict=True)}
+    return {name: inputs[name] for name in p.signature().slots if name in inputs}
+
+
+def _shaped(pool: np.ndarray, heads: int, cache: str) -> np.ndarray:
+    """`[P, S, 1, heads * width]` in one of the three paged forms."""
+    if cache == "nz":
+        strips = cache_to_nz(pool)
+        return strips.reshape(len(pool), heads, -1, *strips.shape[2:])
+    if cache == "merged":
+        return pool[:, :, 0]
+    return pool.reshape(*pool.shape[:2], heads, -1).swapaxes(1, 2).copy()

@@ -1,0 +1,327 @@
+"""The slots of fused infer attention, and the rules that their descriptors decide."""
+
+from collections.abc import Callable, Iterator
+
+from sim_npu.gate import Call, Rule, Signature, Slot, require
+from sim_npu.gate import aclnn as lists
+from sim_npu.gate.signature import Problem
+from sim_npu.ops.attention.fused import lengths
+from sim_npu.ops.attention.fused.layouts import CACHE_AXES, Layout
+from sim_npu.ops.attention.fused.params import (
+    HEAD_WIDTH,
+    INT8_MODES,
+    KEYS,
+    KV_LENGTHS,
+    LATENT,
+    MASK_SIZE,
+    Q_LENGTHS,
+    ROPE,
+    SCALES,
+    FusedParams,
+    is_int8,
+)
+from sim_npu.tensor import DType, TensorDesc, nz_strip
+
+_HALVES = (DType.FLOAT16, DType.BF16)
+_OPERANDS = ("query", "key", "value", "queryRope", "keyRope")
+_LATENT_ONLY = (Layout.BSH_NBSD, Layout.BSND_NBSD, Layout.BNSD_NBSD, Layout.TND_NTD)
+_LATENT_LAYOUTS = (Layout.BSH, Layout.BSND, Layout.BNSD, Layout.TND, *_LATENT_ONLY)
+_PACKED_WIDTHS = ((64, 64), (128, 128), (192, 128), (192, 192))
+_MAX_HEADS, _MAX_BLOCK_SIZE = 128, 1024
+
+
+def signature(p: FusedParams) -> Signature:
+    layout = p.layout
+    own = f"[{', '.join(layout.axes)}]"
+    keys = f"{own} or, paged, [P, S, N * D], [P, N, S, D] or NZ [P, N, D / c, S, c]"
+    counts = "[B], cumulative" if layout.packed else "[B] or [1]"
+    inputs = (
+        Slot("query", own, None),
+        Slot("key", keys, None),
+        Slot("value", "like key", None),
+        Slot("queryRope", f"like query, with D = {ROPE}", None, optional=True),
+        Slot("keyRope", f"like key, with D = {ROPE}", None, optional=True),
+        Slot("attenMask", "[2048, 2048]" if p.sparse_mode else "[B, Sq, Sk]", None, optional=True),
+        Slot(Q_LENGTHS, counts, None, host=True, optional=True),
+        Slot(KV_LENGTHS, counts + " unless paged" * layout.packed, None, host=True, optional=True),
+        Slot("blockTable", "[B, pages]", None, optional=True),
+        Slot(SCALES[0], "like query, without D", None, optional=True),
+        *(Slot(name, "[1]", None, optional=True) for name in SCALES[1:]),
+    )
+    outputs = (
+        Slot("attentionOut", f"[{', '.join(layout.out_axes)}]", None),
+        Slot("softmaxLse", f"[{', '.join(layout.lse_axes[:-1])}, 1]", None),
+    )
+    rules = (
+        *rank_rules(p),
+        *_dtype_rules(),
+        *_shape_rules(p),
+        *_width_rules(p),
+        *_int8_rules(p),
+        *_paging_rules(p),
+        _mask_rule(p),
+        *lengths.rules(p),
+        lists.as_inferred("fused-attention.outputs", p.infer),
+    )
+    return Signature(p.name, inputs, outputs[: 1 + p.softmax_lse_flag], rules, table=({},))
+
+
+def _rule(name: str, slot: str | None, text: str, got: Callable[[Call], Problem], fix: str) -> Rule:
+    return require(f"fused-attention.{name}", text, got, fix, status=lists.TILING, slot=slot)
+
+
+def _each(
+    name: str,
+    slots: tuple[str, ...],
+    text: str,
+    got: Callable[[Call, TensorDesc], Problem],
+    fix: str,
+) -> Rule:
+    return lists.each(f"fused-attention.{name}", slots, text, got, fix, status=lists.TILING)
+
+
+def rank_rules(p: FusedParams) -> Iterator[Rule]:
+    """All that must hold for shapes to be inferred."""
+    axes = p.layout.axes
+    yield lists.each(
+        "fused-attention.query-rank",
+        ("query",),
+        f"the axes {axes}",
+        lambda _, desc: desc.rank != len(axes) and f"{list(desc.shape)}",
+        "Reshape it, or pass the layout that it has.",
+    )
+    yield lists.each(
+        "fused-attention.value-rank",
+        ("value",),
+        f"rank 3, 4 or 5 with a block table, and otherwise the axes {axes}",
+        lambda call, desc: (
+            desc.rank not in (CACHE_AXES if "blockTable" in call else (len(axes),))
+            and f"{list(desc.shape)}"
+        ),
+        "Give unpaged values the query's layout, and a cache its block table.",
+    )
+
+
+def _dtype_rules() -> Iterator[Rule]:
+    def unlike_query(call: Call, desc: TensorDesc) -> Problem:
+        dtype = call["query"].dtype
+        wrong = desc.dtype != dtype or dtype not in (*_HALVES, DType.INT8)
+        return wrong and f"{desc.dtype} for a {dtype} query"
+
+    text = "one dtype for query, key and value: float16, bf16 or int8"
+    yield _each("dtypes", _OPERANDS[:3], text, unlike_query, "Cast it.")
+    yield _each(
+        "rope-dtype",
+        _OPERANDS[3:],
+        "RoPE in the query's dtype, or in bf16 beside int8",
+        lambda call, desc: (
+            desc.dtype != (DType.BF16 if is_int8(call) else call["query"].dtype) and f"{desc.dtype}"
+        ),
+        "Cast it.",
+    )
+    yield _each(
+        "mask-dtype",
+        ("attenMask",),
+        "a bool, int8 or uint8 mask",
+        lambda _, desc: not desc.has_dtype("bool", "int8", "uint8") and f"{desc.dtype}",
+        "This mask is not added to the scores: pass True where a key is hidden.",
+    )
+    yield _each(
+        "index-dtype",
+        ("blockTable", Q_LENGTHS, KV_LENGTHS),
+        "int32 tables and lengths",
+        lambda _, desc: desc.dtype is not DType.INT32 and f"{desc.dtype}",
+        "Cast it.",
+    )
+
+
+def _shape_rules(p: FusedParams) -> Iterator[Rule]:
+    yield _rule(
+        "rope-pair",
+        None,
+        "both queryRope and keyRope, or neither",
+        lambda call: ("queryRope" in call) != ("keyRope" in call) and "only one",
+        "Pass both, or concatenate the rotary parts to query and key.",
+    )
+
+    def beside(slot: str, partner: str, width: int | None) -> Callable[[Call], Problem]:
+        def got(call: Call) -> Problem:
+            if slot not in call:
+                return None
+            fits = call[slot].rank == call[partner].rank
+            if fits:
+                mine, theirs = p.extents(call, slot), p.extents(call, partner)
+                fits = mine[:3] == theirs[:3] and width in (None, mine.width)
+            return not fits and f"{list(call[slot].shape)} beside {list(call[partner].shape)}"
+
+        return got
+
+    def bad_heads(slot: str) -> Callable[[Call], Problem]:
+        return lambda call: (
+            p.extents(call, slot).heads != p.heads(slot)
+            and f"{list(call[slot].shape)}, read as {p.axes(call, slot)}, for {p.heads(slot)}"
+        )
+
+    fix = "Pass the number that it has, or the layout that it is in."
+    yield _rule("query-heads", "query", "numHeads heads", bad_heads("query"), fix)
+    fix = "A latent cache has one head: pass numKeyValueHeads 1, and view it as [P, 1, S, D]."
+    yield _rule("value-heads", "value", "numKeyValueHeads heads", bad_heads("value"), fix)
+    text, fix = "the value's shape but for D", "Give key and value the same tokens and heads."
+    yield _rule("key-shape", "key", text, beside("key", "value", None), fix)
+
+    def unlike_query(call: Call) -> Problem:
+        query, key = p.extents(call, "query"), p.extents(call, "key")
+        wrong = query.width != key.width or ("blockTable" not in call and query.batch != key.batch)
+        return wrong and f"{list(call['key'].shape)} for {list(call['query'].shape)}"
+
+    text, fix = "the query's D and, unpaged, its B", "Split off the rotary part of both or neither."
+    yield _rule("key-width", "key", text, unlike_query, fix)
+    for slot in ("query", "key"):
+        text, fix = f"the {slot}'s shape with D = {ROPE}", f"View it as you view the {slot}."
+        yield _rule(f"{slot}-rope", f"{slot}Rope", text, beside(f"{slot}Rope", slot, ROPE), fix)
+    yield _each(
+        "nz-strips",
+        KEYS,
+        "NZ strips of 16 elements, or of 32 in int8",
+        lambda _, desc: (
+            desc.rank == 5 and desc.shape[4] != nz_strip(desc.dtype) and f"{list(desc.shape)}"
+        ),
+        "View the cache as [P, N, D / c, S, c].",
+    )
+
+
+def _width_rules(p: FusedParams) -> Iterator[Rule]:
+    layout, heads = p.layout, p.num_heads
+
+    def widths(call: Call) -> tuple[int, int]:
+        return p.extents(call, "query").width, p.extents(call, "value").width
+
+    def rope(call: Call, width: int) -> bool:
+        return "queryRope" in call and widths(call) == (width, width)
+
+    yield _rule(
+        "rope-widths",
+        None,
+        f"a query and value that are both {LATENT} or both {HEAD_WIDTH} wide beside RoPE",
+        lambda call: (
+            "queryRope" in call
+            and not (rope(call, LATENT) or rope(call, HEAD_WIDTH))
+            and f"{widths(call)}"
+        ),
+        "Keep the rotary part out of the query and key.",
+    )
+    yield _rule(
+        "latent-kv-heads",
+        None,
+        f"numKeyValueHeads 1 at D = {LATENT}",
+        lambda call: rope(call, LATENT) and p.kv_heads != 1 and f"{p.kv_heads}",
+        "All heads share one latent.",
+    )
+    padded = 1 << (heads - 1).bit_length()
+    yield _rule(
+        "latent-heads",
+        "query",
+        f"a number of heads that is a power of two up to {_MAX_HEADS} at D = {LATENT}",
+        lambda call: rope(call, LATENT) and heads != min(padded, _MAX_HEADS) and f"{heads}",
+        f"Pad the query and its RoPE to {padded} heads, and drop the output's extra heads."
+        if heads < padded <= _MAX_HEADS
+        else "Pad the heads to the next power of two, or split them between calls.",
+    )
+    yield _rule(
+        "latent-layout",
+        None,
+        f"one of {', '.join(each.name for each in _LATENT_LAYOUTS)} at D = {LATENT}",
+        lambda call: rope(call, LATENT) and layout not in _LATENT_LAYOUTS and layout.name,
+        "Transpose the query, or the output afterwards.",
+    )
+    yield _rule(
+        "expanded-layout",
+        None,
+        f"neither an NBSD output nor TND_NTD at D = {HEAD_WIDTH} with RoPE",
+        lambda call: rope(call, HEAD_WIDTH) and layout in _LATENT_ONLY and layout.name,
+        "Transpose the output afterwards.",
+    )
+
+    def bad_widths(call: Call) -> Problem:
+        pair = widths(call)
+        fits = all(width % 16 == 0 and width <= LATENT for width in pair)
+        fits = pair in _PACKED_WIDTHS if layout.packed else fits
+        return "queryRope" not in call and not fits and f"{pair}"
+
+    allowed = f"multiples of 16 up to {LATENT}"
+    if layout.packed:
+        allowed = f"one of {', '.join(map(str, _PACKED_WIDTHS))}"
+    text = f"key and value widths that are {allowed}, without RoPE"
+    yield _rule("widths", None, text, bad_widths, "Pass the rotary parts separately, or pad.")
+
+
+def _int8_rules(p: FusedParams) -> Iterator[Rule]:
+    def unfit(call: Call) -> Problem:
+        modes = p.query_quant_mode, p.key_quant_mode, p.value_quant_mode
+        width = p.extents(call, "query").width
+        return is_int8(call) and (
+            ("queryRope" not in call and "no RoPE")
+            or (width != LATENT and f"D = {width}")
+            or (call["key"].rank != 5 and f"the key {list(call['key'].shape)}")
+            or (p.layout.axes == "BNSD" and p.layout.name)
+            or (modes != INT8_MODES and f"quant modes {modes}")
+        )
+
+    text = f"with int8, D = {LATENT}, RoPE, an NZ cache, no BNSD and quant modes {INT8_MODES}"
+    yield _rule("int8", None, text, unfit, "Change that, or attend in bf16.")
+
+    def bad_scale(call: Call) -> Problem:
+        if not is_int8(call):
+            return SCALES[0] in call and f"{SCALES[0]} for a {call['query'].dtype} query"
+        each = p.extents(call, "query")._replace(width=1).shape(p.layout.axes)
+        each = each if p.layout.axes == "BSH" else each[:-1]
+        for slot, shape in zip(SCALES, (each, (1,), (1,)), strict=True):
+            if (call[slot].dtype, call[slot].shape) != (DType.FLOAT, shape):
+                got = f"({call[slot]})" if slot in call else "nothing"
+                return f"{got} for {slot}, which should be {list(shape)}"
+        return None
+
+    text = "three float32 scales with int8, and no query scale otherwise"
+    fix = "The query has one for each token and head, and key and value have one each."
+    yield _rule("int8-scales", None, text, bad_scale, fix)
+
+
+def _paging_rules(p: FusedParams) -> Iterator[Rule]:
+    yield _each(
+        "table-rank",
+        ("blockTable",),
+        "a block table [B, pages]",
+        lambda _, desc: desc.rank != 2 and f"{list(desc.shape)}",
+        "Give each request a row.",
+    )
+
+    def bad_size(call: Call) -> Problem:
+        size = p.extents(call, "key").rows
+        wrong = size != p.block_size or size % nz_strip(call["key"].dtype) or size > _MAX_BLOCK_SIZE
+        return "blockTable" in call and bool(wrong) and f"{p.block_size} for pages of {size}"
+
+    text = f"the cache's page size as blockSize: a multiple of 16 (int8: 32) to {_MAX_BLOCK_SIZE}"
+    yield _rule("block-size", None, text, bad_size, "Use pages of 128 tokens, and pass that.")
+
+
+def _mask_rule(p: FusedParams) -> Rule:
+    if not p.sparse_mode:
+        return _each(
+            "mask-rank",
+            ("attenMask",),
+            "a mask [B, Sq, Sk] or [B, 1, Sq, Sk] in sparse mode 0",
+            lambda _, desc: (
+                not (desc.rank == 3 or (desc.rank == 4 and desc.shape[1] == 1))
+                and f"{list(desc.shape)}"
+            ),
+            "Add a batch axis or, for the causal triangle, pass sparseMode 3.",
+        )
+
+    def not_compressed(call: Call) -> Problem:
+        mask = call["attenMask"]
+        fits = mask.shape[-2:] == (MASK_SIZE, MASK_SIZE) and mask.numel == MASK_SIZE**2
+        return not fits and (f"{list(mask.shape)}" if "attenMask" in call else "none")
+
+    text = f"a [{MASK_SIZE}, {MASK_SIZE}] mask in sparse modes 3 and 4, whatever the lengths"
+    fix = f"Pass triu(ones({MASK_SIZE}, {MASK_SIZE}), 1) as bool or int8."
+    return _rule("compressed-mask", "attenMask", text, not_compressed, fix)

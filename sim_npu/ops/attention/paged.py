@@ -1,0 +1,166 @@
+"""Launching the paged kernel so that a serving loop keeps meeting shapes that it has compiled.
+
+Every eager `jax.numpy` call on a new shape compiles, so all padding and slicing here is NumPy.
+Padding costs no attention work: a padded query sees no key, and the kernel's loops run only over
+the pages in use.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sim_npu.gate import Call
+from sim_npu.kernels import Bits, mla_decode
+from sim_npu.ops.define.poison import check_indices, more
+from sim_npu.ops.define.protocol import Check, Hazard
+from sim_npu.tensor.buffer import aligned_empty, bucket
+
+_MAX_GROUPS = 256
+"""Groups per kernel call. Larger batches loop here, which bounds shapes and temporary memory."""
+_TABLE_WIDTH = 1024
+"""The narrowest padded table: 131072 tokens in 128-token pages, at 4 KiB a sequence."""
+_BIAS_WIDTH = 256
+_SHARED_ROWS = 128
+"""Queries of a sequence share loaded keys up to this many rows; beyond it, arithmetic dominates."""
+
+BLOCK_ID = Check(
+    "paged.block-id",
+    "error",
+    "A block table entry that is in use lies outside the cache.",
+    "Fill the table's first ceil(length / block size) entries with allocated blocks.",
+)
+TABLE_WIDTH = Check(
+    "paged.table-width",
+    "error",
+    "A sequence is longer than its block table can address.",
+    "Widen the block table, or correct the length.",
+)
+
+
+class Bias(NamedTuple):
+    """What is added to one sequence's scores: float32 `[queries, width]`, from key `start` on."""
+
+    start: int
+    values: np.ndarray
+
+
+def ranks_within(counts: np.ndarray) -> np.ndarray:
+    """For items laid out owner by owner, each one's position within its owner."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def check_table(
+    call: Call, slot: str, table: np.ndarray, lengths: np.ndarray, blocks: int, block_size: int
+) -> Iterator[Hazard]:
+    """Finds sequences whose first `lengths` tokens are not all inside the table and the cache."""
+    pages, width = -(-lengths // block_size), table.shape[1]
+    if (long := (pages > width).nonzero()[0]).size:
+        b = long[0]
+        problem = (
+            f"{call.label(slot)}: sequence {b} has length {lengths[b]}, but {width} blocks of "
+            f"{block_size} hold {width * block_size} tokens{more(long.size)}"
+        )
+        yield TABLE_WIDTH.found(call, problem, long)
+    used = np.arange(width) < pages[:, None]
+    if table.shape == call[slot].shape:
+        for hazard in check_indices(call, slot, used):
+            used[list(hazard.spoils or ())] = False
+            yield hazard
+    stray = ((table < 0) | (table >= blocks)) & used
+    if np.count_nonzero(stray):
+        b, position = np.argwhere(stray)[0]
+        sequences = np.flatnonzero(stray.any(axis=1))
+        problem = (
+            f"{call.label(slot)}: sequence {b} has block id {table[b, position]} at position "
+            f"{position}, but the cache has blocks 0 to {blocks - 1}{more(sequences.size)}"
+        )
+        yield BLOCK_ID.found(call, problem, sequences)
+
+
+def attend_paged(
+    q: Bits,
+    q_rope: Bits | None,
+    kv: Bits,
+    kv_rope: Bits | None,
+    table: np.ndarray,
+    counts: np.ndarray,
+    visible: np.ndarray,
+    *,
+    biases: list[Bias] | None = None,
+    per_token: Mapping[str, np.ndarray] | None = None,
+    **options: Any,
+) -> tuple[Bits, Any]:
+    """Paged attention for queries that are packed sequence by sequence.
+
+    q, q_rope: `[tokens or more, H, width]`. table: `[B, any]`, checked wherever it is used.
+    q_rope and kv_rope are `None` for a fused cache.
+    counts: `[B]` queries per sequence. visible: `[tokens]` keys that each query sees.
+    biases: one per sequence. options: as `kernels.mla_decode` takes them.
+    per_token: those of its options that have a row for each query.
+    Returns the output `[tokens, H, C]` and the float32 log-sum-exp `[tokens, H]`.
+    """
+    tokens, heads = len(visible), q.shape[1]
+    size = min(bucket(max(counts.tolist()), step=2), max(1, _SHARED_ROWS // heads))
+    owner, place = _group(counts, size)
+    block_size = kv.shape[1 if options.get("layout", "nd") == "nd" else 2]
+    pages = -(-max(visible.tolist()) // block_size)
+    bias = None if biases is None else _pack(biases, counts)
+
+    def launch(first: int, rows: slice) -> tuple[Bits, Any]:
+        """Runs the groups from `first` on, which hold these token rows."""
+        owners = owner[first : first + _MAX_GROUPS]
+        batch, where = bucket(len(owners)), place[rows] - first * size
+        lead = (batch,) if size == 1 else (batch, size)
+        exact = size == 1 and batch == tokens == q.shape[0] == (q_rope or q).shape[0]
+
+        def spread(array: Any) -> Any:
+            padded = aligned_empty((batch * size, *array.shape[1:]), array.dtype)
+            padded.fill(0)
+            padded[where] = np.asarray(array)[rows]
+            return padded.reshape(*lead, *array.shape[1:])
+
+        tables = np.zeros((batch, bucket(pages, _TABLE_WIDTH)), np.int32)
+        tables[: len(owners), :pages] = table[owners, :pages]
+        extra: dict[str, Any] = {name: spread(x) for name, x in (per_token or {}).items()}
+        if bias is not None:
+            starts = np.zeros(batch, np.int32)
+            starts[: len(owners)] = bias[0][owners]
+            extra |= {"bias": spread(bias[1]), "bias_start": starts}
+        plain = q if exact else Bits(spread(q.array), q.dtype)
+        rope = q_rope if exact or q_rope is None else Bits(spread(q_rope.array), q_rope.dtype)
+        seen = visible.astype(np.int32) if exact else spread(visible.astype(np.int32))
+        out, lse = mla_decode(
+            plain, rope, kv, kv_rope, tables, seen, return_lse=True, **extra, **options
+        )
+        if exact:
+            return out, lse
+        bits = np.asarray(out.array).reshape(batch * size, heads, -1)[where]
+        return Bits(bits, out.dtype), np.asarray(lse).reshape(batch * size, heads)[where]
+
+    if len(owner) <= _MAX_GROUPS:
+        return launch(0, slice(0, tokens))
+    firsts = range(0, len(owner), _MAX_GROUPS)
+    edges = [*np.searchsorted(place, np.array(firsts) * size), tokens]
+    parts = [launch(first, slice(edges[i], edges[i + 1])) for i, first in enumerate(firsts)]
+    bits = np.concatenate([out.array for out, _ in parts])
+    return Bits(bits, parts[0][0].dtype), np.concatenate([lse for _, lse in parts])
+
+
+def _group(counts: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts sequences into groups of `size` queries: each group's sequence, each query's place."""
+    if size == 1:
+        owner = np.arange(len(counts)).repeat(counts)
+        return owner, np.arange(len(owner))
+    groups = -(-counts // size)
+    first = (np.cumsum(groups) - groups) * size
+    return np.arange(len(counts)).repeat(groups), first.repeat(counts) + ranks_within(counts)
+
+
+def _pack(biases: list[Bias], counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each sequence's first biased key, and one row of a common width for each query."""
+    width = bucket(max(bias.values.shape[1] for bias in biases), _BIAS_WIDTH)
+    rows = np.zeros((counts.sum(), width), np.float32)
+    for first, (_, values) in zip(np.cumsum(counts) - counts, biases, strict=True):
+        rows[first : first + len(values), : values.shape[1]] = values
+    return np.array([bias.start for bias in biases], np.int32), rows

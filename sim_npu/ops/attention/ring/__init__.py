@@ -1,0 +1,151 @@
+"""RingMLA: prefill attention over one chunk of keys, merged with the chunks before it."""
+
+import reprlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from sim_npu.errors import LaunchError, Status
+from sim_npu.gate import Call, Signature
+from sim_npu.ops.attention.ring import attention
+from sim_npu.ops.attention.ring.attention import Plan
+from sim_npu.ops.attention.ring.checks import CHECKS, sanitize
+from sim_npu.ops.attention.ring.params import RingParams
+from sim_npu.ops.attention.ring.signature import ROPE_WIDTH, WIDTH, signature
+from sim_npu.ops.define.params import Ints
+from sim_npu.ops.define.protocol import Arrays, Case, Check, Cost, Hazard, Tolerance, Write
+from sim_npu.ops.define.registry import register
+from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal
+from sim_npu.ops.masks import prefill_mask
+from sim_npu.reference.attention import ring as oracle
+from sim_npu.tensor import DType, TensorDesc
+
+__all__ = ["RingMLA"]
+
+_TYPICAL = {"head_num": 16, "qk_scale": 192**-0.5}
+_LARGE = 2044
+"""From this product of heads and longest length on, the tolerance is doubled."""
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class RingMLA(RingParams):
+    """Prefill attention over one chunk of keys, merged with the result for earlier chunks.
+
+    Launch `first_ring` on one chunk, then the default type on each of the others, passing the last
+    outputs as `prevOut` and `prevLse`; the new outputs may share those buffers. The causal
+    triangle starts at the top left, so mask only the chunk that holds the queries' own keys. The
+    output rows of a sequence without keys are left as they were, and not copied from `prevOut`.
+    Scores are float32 here. With float16 inputs the device rounds them to float16, which is less
+    precise, and the sanitizer warns where that would overflow.
+    """
+
+    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "first": _TYPICAL | {"calc_type": "first_ring"},
+        "first-unmasked": _TYPICAL | {"calc_type": "first_ring", "mask_type": "no_mask"},
+        "merge": _TYPICAL | {"mask_type": "no_mask"},
+        "merge-causal": _TYPICAL | {"kv_head_num": 4},
+    }
+    checks: ClassVar[tuple[Check, ...]] = CHECKS
+    reuses_plan: ClassVar[bool] = False  # The plan depends on host data.
+
+    def signature(self) -> Signature:
+        return signature(self)
+
+    def infer(self, call: Call) -> Sequence[TensorDesc]:
+        tokens, heads, _ = call["query"].shape
+        return [call["query"], TensorDesc(DType.FLOAT, (heads, tokens))]
+
+    def plan(self, call: Call) -> Plan:
+        return Plan.of(self, call)
+
+    def unread(self, call: Call, plan: Plan) -> Collection[str]:
+        return () if self.masked else ("mask",)
+
+    def sanitize(self, call: Call, plan: Plan) -> Iterable[Hazard]:
+        return sanitize(self, call, plan)
+
+    def compute(self, call: Call, plan: Plan, spoiled: Collection[int]) -> Mapping[str, Write]:
+        return attention.compute(self, call, plan, spoiled)
+
+    def cost(self, call: Call, plan: Plan) -> Cost:
+        return attention.cost(self, call, plan)
+
+    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
+        """Sizes: `lengths` and `q_lengths`."""
+        return self._sample(rng, dtype, **sizes)
+
+    def _sample(
+        self,
+        rng: np.random.Generator,
+        dtype: np.dtype,
+        *,
+        lengths: Sequence[int] = (150, 129, 17),
+        q_lengths: int | Sequence[int] | None = None,
+    ) -> Arrays:
+        keys = lengths_array(lengths, "lengths")
+        queries = keys if q_lengths is None else lengths_array(q_lengths, "q_lengths", len(keys))
+        q, k = (int(queries.sum()), self.head_num), (int(keys.sum()), self.key_heads)
+        scale = abs(self.qk_scale) if 1e-3 < abs(self.qk_scale) < np.inf else 1.0
+        spread = SCORE_SPREAD / (scale * (WIDTH + ROPE_WIDTH) ** 0.5)
+        inputs = {
+            "query": normal(rng, (*q, WIDTH), dtype, spread),
+            "queryRope": normal(rng, (*q, ROPE_WIDTH), dtype, spread),
+            "key": normal(rng, (*k, WIDTH), dtype),
+            "keyRope": normal(rng, (*k, ROPE_WIDTH), dtype),
+            "value": normal(rng, (*k, WIDTH), dtype),
+            "mask": prefill_mask(dtype),
+            "seqLen": keys if q_lengths is None else np.stack([queries, keys]),
+        }
+        if self.merges:  # About as heavy as this chunk, so that both parts count.
+            inputs["prevOut"] = normal(rng, (*q, WIDTH), dtype, 0.5)
+            inputs["prevLse"] = normal(rng, q[::-1], np.float32, 2.0) + 2 * SCORE_SPREAD
+        return inputs
+
+    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        operands = [inputs[slot] for slot in (*attention.OPERANDS, "seqLen")]
+        out, lse = oracle.ring_mla(
+            *operands,
+            scale=self.qk_scale,
+            mask=inputs["mask"] if self.masked else None,
+            prev_out=inputs.get("prevOut"),
+            prev_lse=inputs.get("prevLse"),
+            round_scores=False,
+        )
+        rows = np.atleast_2d(inputs["seqLen"])[:2]
+        written = np.repeat(rows[-1] > 0, rows[0])
+        skipped = ~np.pad(written, (0, len(out) - len(written)))
+        out[skipped], lse[:, skipped] = 0, 0
+        return [out, lse]
+
+    def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
+        """Descriptors give only the mean length, which errs on the strict side."""
+        rows = max(descs["query"].shape[0], descs["key"].shape[0])
+        return self._band(descs, rows / descs["seqLen"].shape[-1])
+
+    def _band(self, descs: Mapping[str, TensorDesc], longest: float) -> Tolerance:
+        band = 2**-7 if descs["query"].dtype is DType.BF16 else 2**-8
+        return Tolerance(2 * band if self.head_num * longest >= _LARGE else band)
+
+    def case_host_data(self, case: Case, slots: Sequence[str]) -> Arrays:
+        """The lengths come from the row's `seqLen` key; without it there is no host data."""
+        if "seqLen" not in case.json or "seqLen" not in slots:
+            return {}
+        try:
+            return {"seqLen": np.array(Ints().from_json(case.json["seqLen"]), np.int32)}
+        except ValueError:
+            got = reprlib.repr(case.json["seqLen"])
+            message = f"{self.name} key seqLen: expected a flat list of integers, got {got}."
+            raise LaunchError(message, Status.ERROR_INVALID_PARAM, "setup", "param.type") from None
+
+    def case_data(self, case: Case) -> Arrays:
+        desc = case.descs["mask"]
+        if case.kind("mask") != "customize" or desc.rank < 2:
+            return {}
+        hidden = prefill_mask(desc.dtype)[0, -1]
+        return {"mask": np.triu(np.full(desc.shape, hidden), 1)}
+
+    def case_tolerance(self, case: Case, inputs: Arrays, output: str) -> Tolerance:
+        return self._band(case.descs, int(np.atleast_2d(inputs["seqLen"])[:2].max()))

@@ -1,0 +1,210 @@
+"""What RingMLA accepts on the device and then gets wrong."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from sim_npu.gate import Call
+from sim_npu.ops.attention.dense_masks import MASK_CONVENTION, TILE, check_convention
+from sim_npu.ops.attention.ring.attention import Plan
+from sim_npu.ops.attention.ring.params import RingParams
+from sim_npu.ops.attention.ring.signature import MASK_WIDTH, ROPE_WIDTH, WIDTH
+from sim_npu.ops.attention.sequences import (
+    KEY_OVERRUN,
+    SURPLUS_ROWS,
+    TOKEN_OVERRUN,
+    check_key_rows,
+    check_tokens,
+)
+from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
+from sim_npu.ops.define.protocol import Check, Hazard
+from sim_npu.tensor import DType
+
+_STANDARD_MASK = "Pass ops.masks.prefill_mask(dtype)."
+_FLOAT16_OVERFLOW = 65520.0
+"""The least value that rounds to infinity."""
+_HIDES = -1000.0
+"""A float16 bias at or below this is taken to hide its key; -10000 and -inf are both in use."""
+
+HEAD_COUNT = Check(
+    "ring.head-count",
+    "error",
+    "headNum or kvHeadNum is not the tensor's, and the device steps through rows by the parameter.",
+    "Set head_num to the query's heads and kv_head_num to the key's.",
+)
+NONFINITE_SCALE = Check(
+    "ring.nonfinite-scale",
+    "warning",
+    "qkScale is NaN or infinite, which creation lets through.",
+    "Pass the softmax scale, such as 192 ** -0.5.",
+)
+NO_QUERIES = Check(
+    "ring.no-queries",
+    "warning",
+    "A sequence has no queries. It is skipped here, but ATB's planner reads outside a table.",
+    "Leave the sequence and its keys out of the batch.",
+)
+SURPLUS_KEYS = Check(
+    "ring.surplus-keys",
+    "warning",
+    "The key or the value has rows that no sequence owns.",
+    "Make the key lengths add up, or pass seqLen as [2, batch] if they differ from the queries'.",
+)
+MASK_OVERREAD = Check(
+    "ring.mask-overread",
+    "error",
+    "The device reads the mask in rows of 512 whatever its shape, and runs past its end.",
+    _STANDARD_MASK,
+)
+MASK_MISREAD = Check(
+    "ring.mask-misread",
+    "warning",
+    "The mask is not 512 wide, or its slices differ; the device reads one 512 x 512 matrix.",
+    _STANDARD_MASK,
+)
+MASK_PATTERN = Check(
+    "ring.mask-pattern",
+    "warning",
+    "The mask is not the causal triangle, which the device assumes when it skips tiles.",
+    f'{_STANDARD_MASK} To hide nothing, use mask_type="no_mask".',
+)
+SCORE_OVERFLOW = Check(
+    "ring.score-overflow",
+    "warning",
+    "A float16 score overflows. The device keeps scores in float16, and that row becomes NaN.",
+    "Scale the query down and qk_scale up, or use bfloat16.",
+)
+CHECKS = (
+    HEAD_COUNT,
+    NONFINITE_SCALE,
+    TOKEN_OVERRUN,
+    SURPLUS_ROWS,
+    NO_QUERIES,
+    KEY_OVERRUN,
+    SURPLUS_KEYS,
+    POISONED_KEY,
+    MASK_OVERREAD,
+    MASK_MISREAD,
+    MASK_CONVENTION,
+    MASK_PATTERN,
+    SCORE_OVERFLOW,
+)
+
+
+def sanitize(p: RingParams, call: Call, plan: Plan) -> Iterator[Hazard]:
+    for slot, name, heads in (("query", "headNum", p.head_num), ("key", "kvHeadNum", p.key_heads)):
+        if call.dim(slot, 1) != heads:
+            problem = f"has {call.dim(slot, 1)} heads, but {name} means {heads}"
+            yield HEAD_COUNT.found(call, f"{call.label(slot)}: {problem}")
+    if not math.isfinite(p.qk_scale):
+        yield NONFINITE_SCALE.found(call, f"has a qkScale of {p.qk_scale}, so every output is NaN")
+    yield from check_tokens(call, "query", plan.queries)
+    if (idle := np.flatnonzero(plan.queries == 0)).size:
+        problem = f"sequence {idle[0]} has no queries{more(idle.size)}"
+        yield NO_QUERIES.found(call, f"{call.label('seqLen')}: {problem}")
+    yield from _check_keys(call, plan)
+    if p.masked:
+        yield from _check_mask(call, plan)
+    if call["query"].dtype is DType.FLOAT16 and math.isfinite(p.qk_scale):
+        yield from _check_overflow(p, call, plan)
+
+
+def _check_keys(call: Call, plan: Plan) -> Iterator[Hazard]:
+    fewest, most = sorted(("key", "value"), key=lambda slot: call.dim(slot, 0))
+    ends, owned = (plan.first_key + plan.keys) * plan.live, plan.keys.sum()
+    yield from check_key_rows(call, fewest, call.dim(fewest, 0), ends)
+    if call.dim(most, 0) > owned:
+        slot = "key" if call.dim("key", 0) > owned else most
+        problem = f"has {call.dim(slot, 0)} rows, but {len(ends)} sequences own {owned}"
+        yield SURPLUS_KEYS.found(call, f"{call.label(slot)}: {problem}")
+    read = (plan.first_key + plan.reach(plan.queries - 1)) * plan.live
+    for slots in (("key", "keyRope"), ("value",)):
+        yield from check_dense_keys(call, slots, call.dim(slots[0], 0), plan.first_key, read)
+
+
+def _check_mask(call: Call, plan: Plan) -> Iterator[Hazard]:
+    """Reports the first thing wrong with the mask, since each one explains those after it."""
+    label, desc = call.label("mask"), call["mask"]
+    rows = np.minimum(plan.queries, MASK_WIDTH) * plan.live
+    columns = plan.reach(rows - 1)
+    needed = ((rows - 1) * MASK_WIDTH + columns) * plan.live
+    if (beyond := np.flatnonzero(needed > desc.numel)).size:
+        b = beyond[0]
+        problem = (
+            f"sequence {b} reads up to element {needed[b] - 1} of the {desc.numel} in "
+            f"{list(desc.shape)}{more(beyond.size)}"
+        )
+        yield MASK_OVERREAD.found(call, f"{label}: {problem}", beyond)
+        return
+    if desc.shape[-1] != MASK_WIDTH and rows.max() > 1:
+        problem = f"has rows of {desc.shape[-1]}, which are read as rows of {MASK_WIDTH}"
+        yield MASK_MISREAD.found(call, f"{label}: {problem}")
+        return
+    if desc.rank == 3:
+        slices = call.array("mask").view(np.uint16)
+        for b in np.flatnonzero(plan.live):
+            own = np.s_[: rows[b], : columns[b]]
+            if not np.array_equal(slices[b][own], slices[0][own]):
+                problem = f"slice {b} differs from slice 0, which every sequence reads"
+                yield MASK_MISREAD.found(call, f"{label}: {problem}")
+                return
+    if (stray := _first_stray(call, plan, rows)) is not None:
+        hazards = list(check_convention(call, "mask"))
+        yield hazards[0] if hazards else MASK_PATTERN.found(call, f"{label}: {stray}")
+
+
+def _first_stray(call: Call, plan: Plan, rows: np.ndarray) -> str | None:
+    """Describes the first element that is read and is not as the causal triangle has it."""
+    i = np.arange(rows.max())
+    reach = np.zeros_like(i)
+    for b in np.flatnonzero(rows).tolist():
+        reach[: rows[b]] = np.maximum(reach[: rows[b]], plan.reach(i[: rows[b]], b))
+    j = np.arange(reach.max())
+    mask = call.array("mask", (len(i), MASK_WIDTH))[:, : len(j)].astype(np.float32)
+    hides = mask > 0 if call["mask"].dtype is DType.BF16 else mask <= _HIDES
+    wrong = np.where(j > i[:, None], ~hides, mask != 0) & (j < reach[:, None])
+    if not wrong.any():
+        return None
+    row, column = np.argwhere(wrong)[0]
+    wanted = "hides a key" if column > row else "has 0"
+    return f"has {mask[row, column]:g} at [{row}, {column}], where the triangle {wanted}"
+
+
+def _check_overflow(p: RingParams, call: Call, plan: Plan) -> Iterator[Hazard]:
+    """Multiplies out only the queries whose norm allows an overflow, which is usually none."""
+    limit = _FLOAT16_OVERFLOW / max(abs(p.qk_scale), 1)  # The product is rounded before scaling.
+    if _largest(call, "query") * _largest(call, "key") * (WIDTH + ROPE_WIDTH) < limit:
+        return
+    position, owner = plan.tokens()
+    start = plan.first_key[owner]
+    stop = start + plan.reach(position, owner)
+    for head in range(p.head_num):
+        queries = _head(call, "query", head)[: len(owner)]
+        keys = _head(call, "key", head * p.key_heads // p.head_num)
+        bounds = np.linalg.norm(queries, axis=1) * np.linalg.norm(keys, axis=1).max()
+        suspects = np.flatnonzero(bounds >= limit)
+        for top in range(0, len(suspects), TILE):
+            t, j = suspects[top : top + TILE], np.arange(len(keys))
+            seen = (start[t, None] <= j) & (j < stop[t, None])
+            peaks = (queries[t] @ keys.T).max(axis=1, where=seen, initial=0)
+            if peaks.max() >= limit:
+                worst = t[peaks.argmax()]
+                problem = (
+                    f"sequence {owner[worst]}, position {position[worst]}, head {head} has a dot "
+                    f"product of {peaks.max():.0f} with a key, and float16 ends at 65504"
+                )
+                yield SCORE_OVERFLOW.found(call, f"{call.label('query')}: {problem}")
+                return
+
+
+def _largest(call: Call, slot: str) -> float:
+    """The largest magnitude in `slot` and its rotary part, from the bits, which is much faster."""
+    bits = max((call.array(part).view(np.uint16) & 0x7FFF).max() for part in (slot, f"{slot}Rope"))
+    return float(bits.view(np.float16))
+
+
+def _head(call: Call, slot: str, head: int) -> np.ndarray:
+    """One head of `slot` beside its rotary part, in float32, with 0 for what is not finite."""
+    parts = [call.array(part)[:, head] for part in (slot, f"{slot}Rope")]
+    return np.nan_to_num(np.hstack(parts, dtype=np.float32), posinf=0, neginf=0)

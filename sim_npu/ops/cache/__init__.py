@@ -1,0 +1,1 @@
+"""Writing and reading key-value caches, alone or fused with the steps before."""

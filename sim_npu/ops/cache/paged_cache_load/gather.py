@@ -1,0 +1,208 @@
+"""Which slots PagedCacheLoad reads, where they go, and what the device would get wrong."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from sim_npu.gate import Call
+from sim_npu.ops.attention.paged import BLOCK_ID, TABLE_WIDTH, ranks_within
+from sim_npu.ops.cache.paged_cache_load.signature import SIDES, LoadParams
+from sim_npu.ops.cache.slots import WRONG_LAYOUT, Cache
+from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more
+from sim_npu.ops.define.protocol import Check, Hazard, Rows, Taint
+from sim_npu.tensor.buffer import POISON
+
+_WIDEST_NZ_TABLE = 10223
+_HUGE = 1 << 40
+"""Beyond any tensor, and small enough that sums of int64 indices cut to it cannot wrap."""
+
+NEGATIVE = Check(
+    "cache-load.negative",
+    "error",
+    "A length, a start or the first running total is negative, or the running totals fall.",
+    "Give counts of 0 or more, and running totals only with isSeqLensCumsumMode.",
+)
+ROW_OVERRUN = Check(
+    "cache-load.row-overrun",
+    "error",
+    "The sequences have more tokens than key and value have rows.",
+    "Allocate a row for every token, and give running totals only with isSeqLensCumsumMode.",
+)
+START_REMAINDER = Check(
+    "cache-load.start-remainder",
+    "warning",
+    "A start lies inside a block. The device reads from that block's first row all the same.",
+    "Start at a multiple of the block size, and drop the leading rows afterwards.",
+)
+WIDE_TABLE = Check(
+    "cache-load.wide-table",
+    "warning",
+    f"In NZ mode, a block table over {_WIDEST_NZ_TABLE} wide may not fit the core's own memory.",
+    "Trim the table to the blocks in use.",
+)
+OUTPUT_RANK = Check(
+    "cache-load.output-rank",
+    "warning",
+    "An output has another rank than its input. It is filled as if it had that input's shape.",
+    "Pass key and value themselves as the outputs.",
+)
+SEQUENCE_CHECKS = (
+    *(NEGATIVE, ROW_OVERRUN, TABLE_WIDTH, BLOCK_ID),
+    *(POISONED_INDEX, WRONG_LAYOUT, START_REMAINDER),
+)
+CHECKS = (*SEQUENCE_CHECKS, WIDE_TABLE, OUTPUT_RANK)
+
+
+def _lengths(call: Call) -> str:
+    """GatherPaKvCache has the same inputs in the same order, but two have other names."""
+    return call.signature.inputs[3].name
+
+
+def _starts(call: Call) -> str:
+    return call.signature.inputs[6].name
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """The launch's indices, unchecked, with one element a sequence."""
+
+    table: np.ndarray
+    lengths: np.ndarray
+    first_rows: np.ndarray
+    """Where each sequence goes in the outputs."""
+    starts: np.ndarray
+
+    @classmethod
+    def read(cls, p: LoadParams, call: Call) -> Self:
+        totals = call.array(_lengths(call)).astype(np.int64).clip(-_HUGE, _HUGE)
+        if not p.is_seq_lens_cumsum_mode:
+            totals = np.concatenate([[0], np.cumsum(totals)])
+        lengths = np.diff(totals)
+        starts = call.array(_starts(call)) if p.has_seq_starts else np.zeros_like(lengths)
+        return cls(
+            call.array("blockTables"),
+            lengths,
+            totals[:-1],
+            starts.astype(np.int64).clip(-_HUGE, _HUGE),
+        )
+
+    def pages(self, block_size: int) -> np.ndarray:
+        """The table, with each row shifted so that it begins at its sequence's start."""
+        width = self.table.shape[1]
+        columns = self.starts[:, None] // block_size + np.arange(width)
+        return np.take_along_axis(self.table, columns.clip(0, width - 1), axis=1)
+
+
+def sanitize(p: LoadParams, call: Call) -> Iterator[Hazard]:
+    for side in SIDES:
+        given, expected = call[f"{side}Out"], call[side]
+        if given.rank != expected.rank:
+            problem = f"is {list(given.shape)}, but {side} is {list(expected.shape)}"
+            yield OUTPUT_RANK.found(call, f"{call.label(f'{side}Out')}: {problem}")
+    if p.nz and (width := call.dim("blockTables", 1)) > _WIDEST_NZ_TABLE:
+        yield WIDE_TABLE.found(call, f"{call.label('blockTables')}: is {width} wide")
+    yield from check_sequences(p, call)
+
+
+def check_sequences(p: LoadParams, call: Call) -> Iterator[Hazard]:
+    yield from check_indices(call, _lengths(call))
+    sequences = Sequences.read(p, call)
+    caches = [Cache.of(call, f"{side}Cache", nz=p.nz) for side in SIDES]
+    sound = sequences.lengths.copy()
+    for hazard in _check_rows(call, sequences):
+        yield hazard
+        sound[list(hazard.spoils or ())] = 0
+    if p.has_seq_starts:
+        for hazard in _check_starts(call, sequences.starts, sound > 0, caches[0].block_size):
+            yield hazard
+            sound[list(hazard.spoils or ())] = 0
+    for hazard in _check_table(call, sequences, sound.copy(), caches[0]):
+        yield hazard
+        sound[list(hazard.spoils or ())] = 0
+    pages = sequences.pages(caches[0].block_size)
+    for cache in caches:
+        for hazard in cache.check_reads(call, pages, sound, attended=False):
+            yield hazard
+            sound[list(hazard.spoils or ())] = 0
+
+
+def _check_rows(call: Call, sequences: Sequences) -> Iterator[Hazard]:
+    lengths, first_rows = sequences.lengths, sequences.first_rows
+    if (wrong := np.flatnonzero((lengths < 0) | (first_rows < 0))).size:
+        b = wrong[0]
+        problem = f"sequence {b} has length {lengths[b]}, from output row {first_rows[b]}"
+        yield NEGATIVE.found(call, f"{call.label(_lengths(call))}: {problem}")
+    rows, ends = call.dim("key", 0), first_rows + lengths
+    if (wrong := np.flatnonzero((ends > rows) & (lengths > 0))).size:
+        problem = f"has {rows} rows, but sequence {wrong[0]} needs {ends[wrong[0]]}"
+        yield ROW_OVERRUN.found(call, f"{call.label('key')}: {problem}{more(wrong.size)}", wrong)
+
+
+def _check_starts(call: Call, starts: np.ndarray, used: np.ndarray, size: int) -> Iterator[Hazard]:
+    for hazard in check_indices(call, _starts(call), used[:, None]):
+        used[list(hazard.spoils or ())] = False
+        yield hazard
+    label = call.label(_starts(call))
+    if (wrong := np.flatnonzero(used & (starts < 0))).size:
+        problem = f"sequence {wrong[0]} starts at {starts[wrong[0]]}{more(wrong.size)}"
+        yield NEGATIVE.found(call, f"{label}: {problem}", wrong)
+    if (wrong := np.flatnonzero(used & (starts > 0) & (starts % size != 0))).size:
+        start = starts[wrong[0]]
+        problem = f"sequence {wrong[0]} starts at {start}, but is read from {start // size * size}"
+        yield START_REMAINDER.found(call, f"{label}: {problem}{more(wrong.size)}")
+
+
+def _check_table(
+    call: Call, sequences: Sequences, lengths: np.ndarray, cache: Cache
+) -> Iterator[Hazard]:
+    """Entries before a sequence's start are not in use: their blocks may have been freed."""
+    table, size, label = sequences.table, cache.block_size, call.label("blockTables")
+    first, columns = sequences.starts // size, np.arange(table.shape[1])
+    stop = first - (-lengths // size)
+    if (wrong := np.flatnonzero((lengths > 0) & (stop > len(columns)))).size:
+        b = wrong[0]
+        problem = (
+            f"{label}: sequence {b} reads {lengths[b]} tokens from position {first[b] * size}, but "
+            f"{len(columns)} blocks of {size} hold {len(columns) * size}{more(wrong.size)}"
+        )
+        yield TABLE_WIDTH.found(call, problem, wrong)
+    used = (first[:, None] <= columns) & (columns < stop[:, None])
+    for hazard in check_indices(call, "blockTables", used):
+        used[list(hazard.spoils or ())] = False
+        yield hazard
+    if (stray := used & ((table < 0) | (table >= cache.blocks))).any():
+        (b, column), wrong = np.argwhere(stray)[0], np.flatnonzero(stray.any(axis=1))
+        problem = (
+            f"{label}: sequence {b} has block id {table[b, column]} at position {column}, but the "
+            f"cache has blocks 0 to {cache.blocks - 1}{more(wrong.size)}"
+        )
+        yield BLOCK_ID.found(call, problem, wrong)
+
+
+def gather(p: LoadParams, call: Call, spoiled: Collection[int]) -> dict[str, Rows]:
+    """The rows of both outputs. Those of `spoiled` sequences hold the bytes of fresh memory."""
+    sequences = Sequences.read(p, call)
+    counts = np.minimum(sequences.lengths, call.dim("key", 0) - sequences.first_rows).clip(0)
+    owner, position = np.repeat(np.arange(len(counts)), counts), ranks_within(counts)
+    at, sound = sequences.first_rows[owner] + position, ~np.isin(owner, list(spoiled))
+    caches = [Cache.of(call, f"{side}Cache", nz=p.nz) for side in SIDES]
+    size = caches[0].block_size
+    column, row = np.divmod(position[sound], size)
+    slots = sequences.pages(size)[owner[sound], column].astype(np.int64) * size + row
+
+    def rows(cache: Cache) -> Rows:
+        data, poison = cache.read(call, slots), cache.taint(call, slots)
+        if len(slots) < len(at):
+            data = _spread(data.view(np.uint8), sound, POISON).view(cache.dtype)
+            poison = poison and Taint(_spread(poison.rows, sound, False), poison.origin)
+        return Rows(at, data, poison)
+
+    return {f"{side}Out": rows(cache) for side, cache in zip(SIDES, caches, strict=True)}
+
+
+def _spread(rows: np.ndarray, where: np.ndarray, fill: int) -> np.ndarray:
+    spread = np.full((len(where), *rows.shape[1:]), fill, rows.dtype)
+    spread[where] = rows
+    return spread

@@ -1,0 +1,151 @@
+"""Running MlaPreprocess: which bytes the kernel reads, and where its rows go."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sim_npu.gate import Call
+from sim_npu.kernels import Bits
+from sim_npu.kernels.preprocess import Projection, mla_preprocess
+from sim_npu.ops.cache.preprocess.params import (
+    COMPRESSED,
+    FIXED_EPSILON,
+    HEAD,
+    LATENT,
+    NZ_BLOCK,
+    PLAIN,
+    QUERY_RANK,
+    ROPE,
+    PreprocessParams,
+    int8_weights,
+    on_fixed_route,
+)
+from sim_npu.ops.cache.slots import Cache
+from sim_npu.ops.define.params import float32
+from sim_npu.ops.define.poison import taint
+from sim_npu.ops.define.protocol import Cost, Write
+from sim_npu.tensor import DType, Format, nz_shape
+from sim_npu.tensor.buffer import bucket
+
+_FEWEST_TOKENS, _MOST_TOKENS = 4, 256
+"""The kernel is compiled for 4, 16, 64 and 256 tokens. Larger launches run in pieces."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    reads: Mapping[str, tuple[int, ...]]
+    """The inputs that the kernel reads, each in the shape it assumes, whatever was declared."""
+    epsilon: float
+
+
+def plan(p: PreprocessParams, call: Call) -> Plan:
+    (tokens, hidden), heads = call["input"].shape, call.dim("wuk", 0)
+    weight, absorb = call["wdqkv"].dtype, (heads, PLAIN, LATENT)
+    reads: dict[str, tuple[int, ...]] = {
+        "input": (tokens, hidden),
+        "wdqkv": nz_shape((COMPRESSED, hidden), weight),
+        "gamma1": (QUERY_RANK,),
+        "wuq": nz_shape((HEAD * heads, QUERY_RANK), weight),
+        "gamma2": (LATENT,),
+        "cos": (tokens, ROPE),
+        "sin": (tokens, ROPE),
+        "wuk": absorb if call["wuk"].format is Format.ND else nz_shape(absorb, call["wuk"].dtype),
+        "slotmapping": (tokens,),
+    }
+    if int8_weights(call):
+        for k, (rows, columns) in enumerate([(COMPRESSED, hidden), (HEAD * heads, QUERY_RANK)]):
+            reads |= {f"gamma{k}": (columns,), f"beta{k}": (columns,), f"deScale{k}": (rows,)}
+            if not p.per_token:
+                reads |= {f"quantScale{k}": (1,), f"quantOffset{k}": (1,), f"bias{k}": (rows,)}
+    if p.int8_cache:
+        reads |= {"ctkvScale": (1,), "qNopeScale": (heads,)}
+    return Plan(reads, FIXED_EPSILON if on_fixed_route(call) else float32(p.epsilon))
+
+
+def caches(p: PreprocessParams, call: Call) -> list[Cache]:
+    """The cache outputs as the device sees them: flat memory, with rows of the mode's widths."""
+    widths = {"kvCacheOut0": p.query_width} | ({} if p.fused else {"kvCacheOut1": ROPE})
+    found = []
+    for slot, width in widths.items():
+        rows, size = call[slot].numel // width, NZ_BLOCK if p.nz else call.dim("kvCache", 1)
+        if not p.nz and rows % size:  # Blocks mean nothing to ND rows, so a part of one counts.
+            size = rows
+        found.append(Cache(slot, rows // size, size, width, call[slot].dtype.numpy, p.nz))
+    return found
+
+
+def scale(call: Call, plan: Plan, slot: str) -> np.ndarray:
+    """A scale's values as the kernel reads them, in float32."""
+    (count,) = plan.reads[slot]
+    if call[slot].dtype is DType.INT64:  # The low half of each element is a float32.
+        return call.array(slot, (count, 2), np.float32)[:, 0].copy()
+    dtype = np.float32 if slot.startswith("deScale") else call["input"].dtype.numpy
+    return call.array(slot, (count,), dtype).astype(np.float32)
+
+
+def compute(p: PreprocessParams, call: Call, plan: Plan) -> Mapping[str, Write]:
+    q, q_rope, latent, k_rope = _run(call, plan)
+    slots, rotated = call.array("slotmapping"), taint(call, "input", "cos", "sin")
+    if p.fused:
+        (cache,) = caches(p, call)
+        return {
+            "qOut0": np.concatenate([q, q_rope], axis=-1),
+            "kvCacheOut0": cache.write(slots, np.hstack([latent, k_rope]), rotated),
+        }
+    cache, rope_cache = caches(p, call)
+    return {
+        "qOut0": q,
+        "kvCacheOut0": cache.write(slots, latent, taint(call, "input")),
+        "qOut1": q_rope,
+        "kvCacheOut1": rope_cache.write(slots, k_rope, rotated),
+    }
+
+
+def _run(call: Call, plan: Plan) -> list[np.ndarray]:
+    """The kernel's four results, for the launch's own tokens."""
+    constants = _constants(call, plan)
+    rows = [call.array(slot) for slot in ("input", "cos", "sin")]
+    tokens, pieces = len(rows[0]), []
+    for start in range(0, tokens, _MOST_TOKENS):
+        piece = (_padded(each[start : start + _MOST_TOKENS]) for each in rows)
+        pieces.append(mla_preprocess(*piece, **constants))
+    return [
+        np.concatenate([np.asarray(part.array) for part in parts])[:tokens].view(parts[0].dtype)
+        for parts in zip(*pieces, strict=True)
+    ]
+
+
+def _padded(rows: np.ndarray) -> Bits:
+    padded = np.zeros((bucket(len(rows), _FEWEST_TOKENS), rows.shape[1]), np.uint16)
+    padded[: len(rows)] = rows.view(np.uint16)
+    return Bits(padded, rows.dtype)
+
+
+def _constants(call: Call, plan: Plan) -> dict[str, Any]:
+    """The kernel's arguments that do not go by token. Weights stay where they are."""
+
+    def read(slot: str) -> Any:
+        if slot not in plan.reads:
+            return None
+        return scale(call, plan, slot) if "Scale" in slot else call.bits(slot, plan.reads[slot])
+
+    parts = ("gamma", "beta", "deScale", "quantScale", "quantOffset", "bias")
+    return {
+        "down": Projection(read("wdqkv"), *(read(f"{part}0") for part in parts)),
+        "up": Projection(read("wuq"), *(read(f"{part}1") for part in parts)),
+        "latent_gamma": read("gamma2"),
+        "absorb": read("wuk"),
+        "epsilon": plan.epsilon,
+        "q_scale": read("qNopeScale"),
+        "latent_scale": read("ctkvScale"),
+    }
+
+
+def cost(p: PreprocessParams, call: Call, plan: Plan) -> Cost:
+    (tokens, hidden), heads = call["input"].shape, call.dim("wuk", 0)
+    products = COMPRESSED * hidden + heads * (HEAD * QUERY_RANK + PLAIN * LATENT)
+    row = p.query_width * call["kvCache"].dtype.numpy.itemsize + (0 if p.fused else 2 * ROPE)
+    read = sum(call[slot].nbytes for slot in plan.reads)
+    return Cost(2 * tokens * products, read + tokens * (heads + 1) * row)

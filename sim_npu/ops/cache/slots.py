@@ -1,0 +1,211 @@
+"""A paged cache by slots: where a token's bytes lie in either layout, and who put them there."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from sim_npu.gate import Call
+from sim_npu.ops.define.poison import check_indices, more, uninitialised
+from sim_npu.ops.define.protocol import Check, Hazard, Rows, Taint
+from sim_npu.tensor import nz_strip
+from sim_npu.tensor.shadow import Mark, Shadow
+
+SLOT_RANGE = Check(
+    "cache.slot-range",
+    "error",
+    "A slot lies outside the cache.",
+    "A slot is block * block size + row.",
+)
+REPEATED_SLOT = Check(
+    "cache.repeated-slot",
+    "warning",
+    "Two tokens are written to one slot. Which wins is a race on the device; here the last does.",
+    "Give each token a slot of its own, and padding the slot -1.",
+)
+UNWRITTEN_SLOT = Check(
+    "cache.unwritten-slot",
+    "error",
+    "Attention reads a slot that nothing wrote, or that was written from uninitialised memory.",
+    "Write every token that the length counts, to the slot that the block table leads to.",
+)
+WRONG_LAYOUT = Check(
+    "cache.layout",
+    "error",
+    "A page that was written as NZ is read as ND, or the reverse.",
+    "Write and read the cache in the same mode.",
+)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The cache in input `slot`. Token slot `s` is `divmod(s, block_size)`: a block and a row."""
+
+    slot: str
+    blocks: int
+    block_size: int
+    width: int
+    """Elements a token, all heads together."""
+    dtype: np.dtype
+    nz: bool
+
+    @classmethod
+    def of(cls, call: Call, slot: str, *, nz: bool) -> Self:
+        """From a descriptor `[blocks, block size, ...]`, or NZ `[blocks, *, block size, *]`."""
+        desc = call[slot]
+        blocks, size = desc.shape[0], desc.shape[2 if nz else 1]
+        return cls(slot, blocks, size, desc.numel // (blocks * size), desc.dtype.numpy, nz)
+
+    @property
+    def capacity(self) -> int:
+        return self.blocks * self.block_size
+
+    @property
+    def _run(self) -> int:
+        """How many of a token's elements lie together."""
+        return nz_strip(self.dtype) if self.nz else self.width
+
+    @property
+    def _mark(self) -> Mark:
+        if self.block_size == 1 or self.width * self.dtype.itemsize <= 32:
+            return Mark.WRITTEN  # The two layouts are the same bytes.
+        return Mark.NZ if self.nz else Mark.ND
+
+    def _runs(self, slots: np.ndarray) -> np.ndarray:
+        """`[len(slots), runs a token]`: the indices of those runs in the buffer."""
+        block, row = np.divmod(slots.astype(np.int64)[:, None], self.block_size)
+        strips = self.width // self._run
+        return (block * strips + np.arange(strips)) * self.block_size + row
+
+    def slots(self, pages: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """The slots of these positions in a sequence whose blocks are `pages`."""
+        index, row = np.divmod(positions, self.block_size)
+        return pages[index].astype(np.int64) * self.block_size + row
+
+    def write(self, slots: np.ndarray, rows: np.ndarray, taint: Taint | None = None) -> Rows:
+        """Puts `rows[t]` in `slots[t]`, unless that is outside the cache. The last writer wins."""
+        tokens = np.flatnonzero((slots >= 0) & (slots < self.capacity))[::-1]
+        tokens = tokens[np.unique(slots[tokens], return_index=True)[1]]
+        runs = self._runs(slots[tokens])
+        if taint is not None:
+            taint = Taint(np.repeat(taint.rows[tokens], runs.shape[1]), taint.origin)
+        data = rows[tokens].reshape(runs.size, self._run)
+        return Rows(runs.ravel(), data, taint, cache_mark=self._mark)
+
+    def read(self, call: Call, slots: np.ndarray) -> np.ndarray:
+        """`[len(slots), width]`, for slots inside the cache."""
+        runs = call.buffer(self.slot).read_rows(self._runs(slots).ravel(), self._run, self.dtype)
+        return runs.reshape(len(slots), self.width)
+
+    def marks(self, call: Call, slots: np.ndarray) -> np.ndarray:
+        shadow = call.buffer(self.slot).shadow
+        marks = shadow.read(self._run * self.dtype.itemsize, self._runs(slots))
+        return np.bitwise_or.reduce(marks, axis=1)
+
+    def taint(self, call: Call, slots: np.ndarray) -> Taint | None:
+        """Which of these slots hold poison, for an operator that copies them."""
+        shadow = call.buffer(self.slot).shadow
+        if not shadow.may_hold & Mark.POISON:
+            return None
+        return Taint((self.marks(call, slots) & Mark.POISON) != 0, shadow.origin)
+
+    def check_reads(
+        self,
+        call: Call,
+        table: np.ndarray,
+        lengths: np.ndarray,
+        *,
+        attended: bool = True,
+        starts: np.ndarray | None = None,
+    ) -> Iterator[Hazard]:
+        """Finds sequences whose tokens are in the other layout or, if `attended`, never written.
+
+        The table must be sound for these lengths. Whole pages are screened first, so that only a
+        sequence's last, partly written page is normally looked at slot by slot. With `starts`,
+        a sequence's earlier positions, such as have left its window, do not count.
+        """
+        shadow, size = call.buffer(self.slot).shadow, self.block_size
+        foreign = (Mark.ND | Mark.NZ) & ~self._mark if self._mark else Mark.WRITTEN
+        suspect = int(foreign | (Mark.POISON if attended else 0)) & shadow.may_hold
+        if not suspect:
+            return
+        owner, column = np.nonzero(np.arange(table.shape[1]) * size < lengths[:, None])
+        pages = table[owner, column].astype(np.int64)
+        flagged = (shadow.read(size * self.width * self.dtype.itemsize, pages) & suspect) != 0
+        positions = column[flagged, None] * size + np.arange(size)
+        used = positions < lengths[owner[flagged], None]
+        if starts is not None:
+            used &= positions >= starts[owner[flagged], None]
+        slots = (pages[flagged, None] * size + np.arange(size))[used]
+        owner, positions = np.broadcast_to(owner[flagged, None], used.shape)[used], positions[used]
+        marks = self.marks(call, slots)
+        misread = (marks & int(foreign)) != 0
+        explained = np.isin(owner, owner[misread])  # The wrong layout accounts for any poison.
+        poisoned = ((marks & suspect) != 0) & ~explained
+        for check, wrong, what in (
+            (
+                WRONG_LAYOUT,
+                misread,
+                f"was written as {foreign.name} and is read as {self._mark.name}",
+            ),
+            (UNWRITTEN_SLOT, poisoned, self._history(shadow, marks[poisoned])),
+        ):
+            if wrong.any():
+                first, sequences = wrong.argmax(), np.unique(owner[wrong])
+                problem = (
+                    f"{call.label(self.slot)}: sequence {owner[first]}, position "
+                    f"{positions[first]} (slot {slots[first]} in block {slots[first] // size}) "
+                    f"{what}{more(sequences.size)}"
+                )
+                yield check.found(call, problem, sequences)
+
+    def _history(self, shadow: Shadow, marks: np.ndarray) -> str:
+        """How the first of these poisoned slots came to be so. A write leaves its layout."""
+        if (marks[:1] & int(self._mark)).any():
+            return f"was written from {uninitialised(shadow.origin)}"
+        return f"is {uninitialised(shadow.allocated_at or shadow.origin)}"
+
+
+def check_caches(
+    call: Call, slots: tuple[str, ...], table: np.ndarray, lengths: np.ndarray, *, nz: bool
+) -> Iterator[Hazard]:
+    """`Cache.check_reads` for each cache that attention reads, unless it was simply uploaded."""
+    for slot in slots:
+        if call.buffer(slot).shadow.may_hold:
+            yield from Cache.of(call, slot, nz=nz).check_reads(call, table, lengths)
+
+
+def check_slots(
+    call: Call,
+    slot: str,
+    slots: np.ndarray,
+    capacity: int,
+    *,
+    skipped: np.ndarray | None = None,
+    positions: np.ndarray | None = None,
+) -> Iterator[Hazard]:
+    """Checks the `slots` that input `slot` leads to. `skipped` defaults to those that are -1.
+
+    `positions` says which element of the input each slot comes from, unless they are one for one.
+    A stray slot spoils nothing of the launch's own: that token is just not written.
+    """
+    yield from check_indices(call, slot)
+    positions = np.arange(len(slots)) if positions is None else positions
+    tokens = np.flatnonzero(~(slots == -1 if skipped is None else skipped))
+    inside = (slots[tokens] >= 0) & (slots[tokens] < capacity)
+    if (stray := tokens[~inside]).size:
+        problem = (
+            f"{call.label(slot)}: position {positions[stray[0]]} leads to slot {slots[stray[0]]}, "
+            f"but the cache has slots 0 to {capacity - 1}{more(stray.size, 'token')}"
+        )
+        yield SLOT_RANGE.found(call, problem, ())
+    tokens = tokens[inside]
+    tokens = tokens[np.argsort(slots[tokens], kind="stable")]
+    if (repeats := np.flatnonzero(np.diff(slots[tokens]) == 0)).size:
+        pair = tokens[repeats[0] : repeats[0] + 2]
+        first, second = positions[pair]
+        problem = f"positions {first} and {second} both lead to slot {slots[pair[0]]}"
+        yield REPEATED_SLOT.found(
+            call, f"{call.label(slot)}: {problem}{more(repeats.size, 'token')}"
+        )

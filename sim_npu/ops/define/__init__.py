@@ -1,0 +1,1 @@
+"""What operators are made from: the protocol, declarations, parameters and the registry."""

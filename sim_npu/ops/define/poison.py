@@ -1,0 +1,85 @@
+"""Following uninitialised memory. It flows through copies and row-wise operators, and is an error
+only where it decides what is read: in an index, a length or an attended key."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sim_npu.gate import Call
+from sim_npu.ops.define.protocol import Check, Hazard, Taint
+from sim_npu.tensor.shadow import Mark
+
+POISONED_INDEX = Check(
+    "memory.poisoned-index",
+    "error",
+    "An index or a length that is in use was never written.",
+    "Fill it before the launch; fresh memory is not zero on the device.",
+)
+POISONED_KEY = Check(
+    "memory.poisoned-key",
+    "error",
+    "A key or value that is attended was never written, or was computed from such memory.",
+    "Write every token that the lengths count before attending to it.",
+)
+
+
+def more(count: int, noun: str = "sequence") -> str:
+    """The tail of a message that names only the first of `count` offenders."""
+    return f" (and {count - 1} more {noun}{'s' * (count > 2)})" if count > 1 else ""
+
+
+def uninitialised(origin: str) -> str:
+    return f"uninitialised memory, allocated at {origin}" if origin else "uninitialised memory"
+
+
+def taint(call: Call, *slots: str, rows: int | None = None) -> Taint | None:
+    """Which rows hold poison in any of `slots`, each cut into `rows` (by default, its dim 0)."""
+    found = None
+    for slot in slots:
+        buffer = call.tensors[slot].buffer if slot in call else None
+        if buffer is None or not buffer.shadow.may_hold & Mark.POISON.value:
+            continue
+        count = rows or call.dim(slots[0], 0)
+        if call[slot].nbytes % count or buffer.nbytes < call[slot].nbytes:
+            continue
+        marks = buffer.shadow.read(call[slot].nbytes // count, np.arange(count))
+        if (poisoned := (marks & Mark.POISON) != 0).any():
+            origin = buffer.shadow.origin
+            found = Taint(poisoned, origin) if found is None else found.join(poisoned)
+    return found
+
+
+def check_indices(call: Call, slot: str, used: np.ndarray | None = None) -> Iterator[Hazard]:
+    """Finds poison among the elements of `slot` that are `used`; by default, all of them.
+
+    With `used` of shape `[sequences, entries]`, only the sequences at fault are spoiled.
+    """
+    found = taint(call, slot, rows=call[slot].numel)
+    if found is None:
+        return
+    wrong = found.rows if used is None else found.rows.reshape(used.shape) & used
+    if wrong.any():
+        *sequence, position = np.argwhere(wrong)[0]
+        where = f"sequence {sequence[0]}, " if sequence else ""
+        problem = f"{call.label(slot)}: {where}position {position} is {uninitialised(found.origin)}"
+        spoils = np.flatnonzero(wrong.any(axis=1)) if sequence else None
+        yield POISONED_INDEX.found(call, problem, spoils)
+
+
+def check_dense_keys(
+    call: Call, slots: tuple[str, ...], rows: int, starts: np.ndarray, stops: np.ndarray
+) -> Iterator[Hazard]:
+    """Finds sequences that attend a poisoned row between `starts` and `stops`, out of `rows`."""
+    for slot in slots:
+        if (found := taint(call, slot, rows=rows)) is None:
+            continue
+        before = np.concatenate([[0], np.cumsum(found.rows)])
+        wrong = np.flatnonzero(before[stops.clip(0, rows)] > before[starts.clip(0, rows)])
+        if wrong.size:
+            b = wrong[0]
+            problem = (
+                f"{call.label(slot)}: sequence {b}, position {found.rows[starts[b] :].argmax()} is "
+                f"{uninitialised(found.origin)}{more(wrong.size)}"
+            )
+            yield POISONED_KEY.found(call, problem, wrong)
+            return

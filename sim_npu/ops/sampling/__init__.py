@@ -1,0 +1,1 @@
+"""Filtering logits before a token is drawn."""
