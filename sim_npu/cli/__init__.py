@@ -35,14 +35,36 @@ class Command(NamedTuple):
 
 
 COMMANDS = (
-    Command("run", "sim_npu.cli.run", "Launch an operator, check its result and time it."),
-    Command("cases", "sim_npu.cli.cases", "Run ATB's case tables and judge each row."),
-    Command("explain", "sim_npu.cli.explain", "Describe an operator, a rule or a finding."),
-    Command("replay", "sim_npu.cli.replay", "Rerun a dump and find the first divergence."),
-    Command("inspect", "sim_npu.cli.inspection", "Show a dump, a tensor file or a saved graph."),
-    Command("exec", "sim_npu.cli.script", "Run a program with the torch_npu stand-in installed."),
-    Command("fit", "sim_npu.cli.fit", "Say which sizes of a model the chip accepts."),
-    Command("bench", "sim_npu.cli.bench", "Time this machine against its own limits."),
+    Command(
+        "run",
+        "sim_npu.cli.commands.run.command",
+        "Launch an operator, check its result and time it.",
+    ),
+    Command(
+        "cases", "sim_npu.cli.commands.cases.command", "Run ATB's case tables and judge each row."
+    ),
+    Command(
+        "explain",
+        "sim_npu.cli.commands.explain.command",
+        "Describe an operator, a rule or a finding.",
+    ),
+    Command(
+        "replay",
+        "sim_npu.cli.commands.replay.command",
+        "Rerun a dump and find the first divergence.",
+    ),
+    Command(
+        "inspect",
+        "sim_npu.cli.commands.inspect.command",
+        "Show a dump, a tensor file or a saved graph.",
+    ),
+    Command(
+        "exec",
+        "sim_npu.cli.commands.exec.command",
+        "Run a program with the torch_npu stand-in installed.",
+    ),
+    Command("fit", "sim_npu.cli.commands.fit", "Say which sizes of a model the chip accepts."),
+    Command("bench", "sim_npu.cli.commands.bench", "Time this machine against its own limits."),
 )
 
 

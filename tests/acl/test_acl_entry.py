@@ -7,7 +7,7 @@ import pytest
 
 import sim_npu as npu
 from sim_npu import acl, testing
-from sim_npu.cli import description
+from sim_npu.cli.commands.explain import description
 from tests.helpers import Decode, refused
 
 INVALID = "ACL_ERROR_INVALID_PARAM"

@@ -6,7 +6,7 @@ from typing import ClassVar
 import pytest
 
 import sim_npu as npu
-from sim_npu.cli import description
+from sim_npu.cli.commands.explain import description
 from sim_npu.gate import Signature, Slot, shapes
 from sim_npu.ops.define import registry
 from sim_npu.ops.define.params import Int, param

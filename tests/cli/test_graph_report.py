@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sim_npu.cli import inspection
+from sim_npu.cli.commands.inspect import command as inspection
 from sim_npu.graph.planner import ALGORITHMS
 
 GRAPH = Path(__file__).parents[1] / "graph" / "version_1.json"

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from sim_npu import __version__
-from sim_npu.cli import COMMANDS, run
+from sim_npu.cli import COMMANDS
+from sim_npu.cli.commands.run import command as run
 from sim_npu.cli.options import parse_options
 from sim_npu.cli.output import Result
 

@@ -8,7 +8,9 @@ import pytest
 from absl import flags
 
 from sim_npu import ops, testing
-from sim_npu.cli import arguments, host_memory, run, workload
+from sim_npu.cli import arguments, host_memory
+from sim_npu.cli.commands.run import command as run
+from sim_npu.cli.commands.run import workload
 from sim_npu.files.tensors import load_tensors, save_tensors
 
 MLA = ops.MultiLatentAttention

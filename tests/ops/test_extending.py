@@ -11,7 +11,7 @@ from helpers import Decode, check, found, mla, refused
 
 import sim_npu as npu
 from sim_npu import cli, testing
-from sim_npu.cli import description
+from sim_npu.cli.commands.explain import description
 from sim_npu.device.limits import LIFTABLE
 from sim_npu.ops.define import registry
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sim_npu import ops
-from sim_npu.cli import common_rules
+from sim_npu.cli.commands.explain import common_rules
 from sim_npu.device import Device
 from sim_npu.gate import Rule, Signature, Slot, Stage
 from sim_npu.ops import Operator

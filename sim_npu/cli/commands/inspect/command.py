@@ -71,7 +71,7 @@ def _arrays(path: Path, values: flags.FlagValues) -> Result:
 
 
 def _json(path: Path, values: flags.FlagValues) -> Result:
-    from sim_npu.cli.graph_report import inspect_json
+    from sim_npu.cli.commands.inspect.graph_report import inspect_json
 
     return inspect_json(path, values)
 

@@ -23,7 +23,7 @@ from absl import app, flags
 from sim_npu._atomic import check_writable
 from sim_npu.cli import device_flags, tracing
 from sim_npu.cli.arguments import Arguments
-from sim_npu.cli.case_report import SkippedFile, report, track, write_results
+from sim_npu.cli.commands.cases.report import SkippedFile, report, track, write_results
 from sim_npu.cli.device_flags import DeviceConfig
 from sim_npu.cli.output import Result
 from sim_npu.files.case_table import NotACaseTable, Row, find_tables, read_table

@@ -19,7 +19,8 @@ from typing import Literal, NamedTuple, Self
 from absl import app
 from absl.logging import get_absl_handler
 
-from sim_npu.cli import failures, signals
+from sim_npu.cli import failures
+from sim_npu.cli.commands.exec import signals
 
 __all__ = ["Ending", "Program"]
 

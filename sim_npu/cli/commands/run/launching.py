@@ -11,7 +11,8 @@ import numpy as np
 from absl import app
 
 from sim_npu import testing
-from sim_npu.cli import tracing, workload
+from sim_npu.cli import tracing
+from sim_npu.cli.commands.run import workload
 from sim_npu.cli.device_flags import findings_unlogged
 from sim_npu.cli.output import Console, Result, format_bytes
 from sim_npu.errors import Finding, NpuError
@@ -23,7 +24,7 @@ from sim_npu.runtime import Operation
 from sim_npu.tensor import DType, Tensor
 
 if TYPE_CHECKING:
-    from sim_npu.cli.run import RunConfig
+    from sim_npu.cli.commands.run.command import RunConfig
 
 __all__ = ["check_destination", "compare", "run", "show_verdict"]
 

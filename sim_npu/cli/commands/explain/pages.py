@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sim_npu.cli.description import Description
+from sim_npu.cli.commands.explain.description import Description
 from sim_npu.cli.output import Console
 
 __all__ = ["markdown", "operator", "overview", "reference", "rule", "show"]

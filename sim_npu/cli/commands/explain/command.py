@@ -20,7 +20,7 @@ from sim_npu.cli.output import Result
 from sim_npu.errors import LaunchError
 
 if TYPE_CHECKING:
-    from sim_npu.cli.description import Description
+    from sim_npu.cli.commands.explain.description import Description
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -39,7 +39,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def main(arguments: Arguments) -> Result:
     # These import JAX, which --help must not wait for.
-    from sim_npu.cli import description, pages
+    from sim_npu.cli.commands.explain import description, pages
 
     values, names = arguments.values, arguments.operands
     if len(names) > 1:
@@ -67,7 +67,7 @@ def main(arguments: Arguments) -> Result:
 
 
 def _rule(name: str) -> "Description":
-    from sim_npu.cli import description
+    from sim_npu.cli.commands.explain import description
 
     known = description.by_rule_name()
     if name.lower() not in known:
@@ -78,7 +78,8 @@ def _rule(name: str) -> "Description":
 
 
 def _operator(name: str, arguments: Arguments) -> "Description":
-    from sim_npu.cli import description, workload
+    from sim_npu.cli.commands.explain import description
+    from sim_npu.cli.commands.run import workload
     from sim_npu.ops.define import registry
 
     with workload.usage_errors():

@@ -11,11 +11,11 @@ import numpy as np
 from absl import app
 
 from sim_npu.cli import host_memory
+from sim_npu.cli.commands.replay.command import ReplayConfig, Scoped
+from sim_npu.cli.commands.replay.report import report
 from sim_npu.cli.device_flags import findings_unlogged
 from sim_npu.cli.options import parse_options
 from sim_npu.cli.output import Result
-from sim_npu.cli.replay import ReplayConfig, Scoped
-from sim_npu.cli.replay_report import report
 from sim_npu.errors import LaunchError, UnsupportedError
 from sim_npu.files.dump_layout import PARAM_FILE, OperationFolder
 from sim_npu.files.text import read_json

@@ -23,9 +23,9 @@ from absl import flags
 
 from sim_npu.cli import device_flags, failures, tracing
 from sim_npu.cli.arguments import Arguments
+from sim_npu.cli.commands.exec.programs import Program
 from sim_npu.cli.device_flags import DeviceConfig
 from sim_npu.cli.output import Console, Result
-from sim_npu.cli.programs import Program
 from sim_npu.errors import NpuError
 
 FLAGS_FIRST = True

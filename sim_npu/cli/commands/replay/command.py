@@ -84,6 +84,8 @@ def main(arguments: Arguments) -> Result:
         raise app.UsageError(f"replay takes one dump folder, got {len(arguments.operands)}.")
     config = ReplayConfig.from_arguments(arguments)
     folders = find_operations(Path(arguments.operands[0]).expanduser())
-    from sim_npu.cli.replaying import run  # It imports JAX, which --help must not wait for.
+    from sim_npu.cli.commands.replay.replaying import (
+        run,  # It imports JAX, which --help must not wait for.
+    )
 
     return run(folders, config)

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 from absl import app
 
 from sim_npu import parallel, testing
-from sim_npu.cli import failures, launching, workload
+from sim_npu.cli import failures
+from sim_npu.cli.commands.run import launching, workload
+from sim_npu.cli.commands.run.mesh_flags import MeshConfig
 from sim_npu.cli.device_flags import findings_unlogged
-from sim_npu.cli.mesh_flags import MeshConfig
 from sim_npu.cli.output import Console, Result, format_bytes
 from sim_npu.errors import Finding
 from sim_npu.files.tensors import save_tensors
@@ -23,7 +24,7 @@ from sim_npu.ops.attention.mla.params import CalcType
 from sim_npu.testing.inputs import signature_of
 
 if TYPE_CHECKING:
-    from sim_npu.cli.run import RunConfig
+    from sim_npu.cli.commands.run.command import RunConfig
 
 __all__ = ["run"]
 

@@ -20,8 +20,9 @@ from typing import Self
 
 from absl import app, flags
 
-from sim_npu.cli import device_flags, mesh_flags, tracing
+from sim_npu.cli import device_flags, tracing
 from sim_npu.cli.arguments import Arguments, Setting, parse, presets
+from sim_npu.cli.commands.run import mesh_flags
 from sim_npu.cli.device_flags import DeviceConfig
 from sim_npu.cli.output import Result
 
@@ -141,7 +142,7 @@ def main(arguments: Arguments) -> Result:
     config = RunConfig.from_arguments(arguments)
     mesh = mesh_flags.MeshConfig.from_arguments(arguments)
     # These import JAX, which --help must not wait for.
-    from sim_npu.cli import launching, mesh_launching
+    from sim_npu.cli.commands.run import launching, mesh_launching
 
     if mesh:
         return mesh_launching.run(config, mesh, as_json=arguments.values.json)
