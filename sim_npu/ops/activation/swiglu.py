@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Signature
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.kernels import activation as kernels
 from sim_npu.ops.define import common
 from sim_npu.ops.define.common import slot
@@ -33,8 +33,8 @@ class SwiGlu(Operator):
 
     def signature(self) -> Signature:
         rules = [
-            lists.one_dtype("swiglu.dtype", ["x"], "float16, bf16 or float", common.FLOATS),
-            lists.each(
+            aclnn.one_dtype("swiglu.dtype", ["x"], "float16, bf16 or float", common.FLOATS),
+            aclnn.each(
                 "swiglu.axis",
                 ["x"],
                 f"an axis {self.dim} of even size",

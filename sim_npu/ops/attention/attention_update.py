@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Rule, Signature, Slot, ranks, require
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.kernels.attention.merge import merge_attention
 from sim_npu.ops.define.params import Int, param
 from sim_npu.ops.define.poison import taint
@@ -46,21 +46,21 @@ class AttentionUpdate(Operator):
 
     @property
     def _lses(self) -> list[str]:
-        return lists.members("lse", self.sp)
+        return aclnn.members("lse", self.sp)
 
     @property
     def _outs(self) -> list[str]:
-        return lists.members("go", self.sp)
+        return aclnn.members("go", self.sp)
 
     def creation_rules(self) -> Iterator[Rule]:
-        yield lists.attribute(
+        yield aclnn.attribute(
             "attention-update.part-count",
             f"1 <= sp <= {MAX_PARTS}",
             1 <= self.sp <= MAX_PARTS,
             self.sp,
             "Pass the number of parts, and merge more in several rounds.",
         )
-        yield lists.attribute(
+        yield aclnn.attribute(
             "attention-update.type",
             "updateType 0 or 1",
             self.update_type in (0, 1),
@@ -79,14 +79,14 @@ class AttentionUpdate(Operator):
 
     def _rules(self) -> Iterator[Rule]:
         lses, outs = self._lses, self._outs
-        yield lists.one_dtype("attention-update.lse-dtype", lses, "float32 lse", [DType.FLOAT])
+        yield aclnn.one_dtype("attention-update.lse-dtype", lses, "float32 lse", [DType.FLOAT])
         text = "parts that are all float16, all bf16 or all float32"
-        yield lists.one_dtype("attention-update.part-dtype", outs, text, _BANDS)
-        yield lists.row_major("attention-update.format", lses + outs)
+        yield aclnn.one_dtype("attention-update.part-dtype", outs, text, _BANDS)
+        yield aclnn.row_major("attention-update.format", lses + outs)
         wanted: dict[str, Any] = dict.fromkeys(lses, 1) | dict.fromkeys(outs, 2)
         fix = "Flatten tokens and heads into one axis."
-        yield ranks("attention-update.ranks", fix, status=lists.INVALID, **wanted)
-        yield lists.each(
+        yield ranks("attention-update.ranks", fix, status=aclnn.INVALID, **wanted)
+        yield aclnn.each(
             "attention-update.shapes",
             lses + outs,
             "the rows and width of go0 in every part",
@@ -103,9 +103,9 @@ class AttentionUpdate(Operator):
 
         text, fix = f"a width that is a multiple of 8, up to {MAX_WIDTH}", "Pad or split it."
         yield require(
-            "attention-update.width", text, bad_width, fix, status=lists.TILING, slot="go0"
+            "attention-update.width", text, bad_width, fix, status=aclnn.TILING, slot="go0"
         )
-        yield lists.as_inferred("attention-update.outputs", self.infer)
+        yield aclnn.as_inferred("attention-update.outputs", self.infer)
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         return [call["go0"], call["lse0"]][: 1 + self.update_type]
@@ -145,9 +145,9 @@ class AttentionUpdate(Operator):
     def _sample(
         self, rng: np.random.Generator, dtype: np.dtype, *, rows: int = 64, width: int = 128
     ) -> Arrays:
-        if min(rows, width) < 1 or self.sp * rows * width > lists.MAX_SAMPLE_VALUES:
+        if min(rows, width) < 1 or self.sp * rows * width > aclnn.MAX_SAMPLE_VALUES:
             raise ValueError(
-                f"rows and width must be positive, with at most {lists.MAX_SAMPLE_VALUES} values "
+                f"rows and width must be positive, with at most {aclnn.MAX_SAMPLE_VALUES} values "
                 f"in all parts, got {rows} and {width}."
             )
         lses = normal(rng, (self.sp, rows), np.float32, SCORE_SPREAD)

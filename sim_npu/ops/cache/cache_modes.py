@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sim_npu.gate import Call, Rule
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, Cache, check_slots
 from sim_npu.ops.define.params import Choice
 from sim_npu.ops.define.poison import POISONED_INDEX, more
@@ -91,11 +91,11 @@ class CacheMode(Choice):
 
 
 def page_size_rule(name: str, caches: Sequence[str]) -> Rule:
-    return lists.each(
+    return aclnn.each(
         name,
         caches,
         "a page size that is a multiple of 16, or of 32 for int8",
         lambda _, desc: desc.shape[1] % nz_strip(desc.dtype.numpy) > 0 and f"{desc.shape[1]}",
         "Use pages of 128 tokens, for example.",
-        status=lists.TILING,
+        status=aclnn.TILING,
     )

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Rule, Signature, require, shaped, shapes
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.kernels import cache as kernels
 from sim_npu.ops.cache import cache_modes
 from sim_npu.ops.cache.cache_modes import CacheMode
@@ -82,7 +82,7 @@ class KvRmsNormRopeCache(Operator):
     def creation_rules(self) -> Iterator[Rule]:
         known = isinstance(self.cache_mode, CacheMode)
         fix = f"Use one of {', '.join(CacheMode.__members__)}."
-        yield lists.attribute("kv-cache.mode", "a known cacheMode", known, self.cache_mode, fix)
+        yield aclnn.attribute("kv-cache.mode", "a known cacheMode", known, self.cache_mode, fix)
 
     def signature(self) -> Signature:
         mode = self._mode
@@ -112,11 +112,11 @@ class KvRmsNormRopeCache(Operator):
         table = "B 1 T 64 | B 1 1 64"
         fix = "For packed tokens, view kv, cos and sin as [tokens, 1, 1, width]."
         yield shapes(
-            "kv-cache.shapes", fix, status=lists.INVALID, kv="B 1 T *", cos=table, sin=table
+            "kv-cache.shapes", fix, status=aclnn.INVALID, kv="B 1 T *", cos=table, sin=table
         )
         pool = "P S 1 *" if self._mode.paged else "B 1 L *"
         fix = "Norm takes [batch, 1, rows, width], and every PA mode [pages, page size, 1, width]."
-        yield shapes("kv-cache.cache-shapes", fix, status=lists.INVALID, kCache=pool, ckvCache=pool)
+        yield shapes("kv-cache.cache-shapes", fix, status=aclnn.INVALID, kCache=pool, ckvCache=pool)
 
         def width(name: str) -> Rule:
             def expected(call: Call) -> list[int]:
@@ -126,10 +126,10 @@ class KvRmsNormRopeCache(Operator):
             text = f"width {_widths(False)[name]}, or {_widths(True)[name]} with v"
             fix = "The RoPE cache comes first." if name in _CACHES else "Widths are fixed."
             rule = f"kv-cache.{name.removesuffix('Cache')}-width"
-            return shaped(rule, name, text, expected, fix, status=lists.TILING)
+            return shaped(rule, name, text, expected, fix, status=aclnn.TILING)
 
         yield from map(width, _widths(False))
-        yield lists.each(
+        yield aclnn.each(
             "kv-cache.v-shape",
             ["v"],
             f"a v of [batch, 1, tokens, {VALUE}]",
@@ -140,7 +140,7 @@ class KvRmsNormRopeCache(Operator):
         if self._mode.paged:
             yield cache_modes.page_size_rule("kv-cache.page-size", _CACHES)
         else:
-            yield lists.each(
+            yield aclnn.each(
                 "kv-cache.rows",
                 ["kCache"],
                 "at least as many cache rows as tokens",
@@ -169,7 +169,7 @@ class KvRmsNormRopeCache(Operator):
             count = -(-tokens // call.dim("kCache", 1)) if mode.per_page else tokens
             return [batch * count] if mode.paged else [batch, count]
 
-        return shaped("kv-cache.index-shape", "index", text, expected, fix, status=lists.TILING)
+        return shaped("kv-cache.index-shape", "index", text, expected, fix, status=aclnn.TILING)
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         kv, caches = call["kv"], [call[name] for name in _CACHES]
@@ -274,9 +274,9 @@ class KvRmsNormRopeCache(Operator):
 def _dtype_rules() -> Iterator[Rule]:
     halves = ["kv", "gamma", "cos", "sin", "v"]
     text = "kv, gamma, cos, sin and v all float16 or all bf16"
-    yield lists.one_dtype("kv-cache.dtype", halves, text, common.HALVES)
-    yield lists.one_dtype("kv-cache.index-dtype", ["index"], "an int64 index", [DType.INT64])
-    yield lists.each(
+    yield aclnn.one_dtype("kv-cache.dtype", halves, text, common.HALVES)
+    yield aclnn.one_dtype("kv-cache.index-dtype", ["index"], "an int64 index", [DType.INT64])
+    yield aclnn.each(
         "kv-cache.cache-dtype",
         _CACHES,
         "caches of kv's dtype or int8",
@@ -287,7 +287,7 @@ def _dtype_rules() -> Iterator[Rule]:
         "Cast kv, or allocate the cache in its dtype.",
     )
     offsets, fix = ["kRopeOffset", "cKvOffset"], "Quantisation is symmetric: leave it out."
-    yield lists.each("kv-cache.offset", offsets, "no offset", lambda *_: "one", fix)
+    yield aclnn.each("kv-cache.offset", offsets, "no offset", lambda *_: "one", fix)
 
 
 def _scale_rule(cache: str) -> Rule:
@@ -307,6 +307,6 @@ def _scale_rule(cache: str) -> Rule:
         f"a float32 scale, [width] or [1], exactly when {cache} is int8",
         got,
         "An int8 cache stores round(value * scale), and any other takes no scale.",
-        status=lists.INVALID,
+        status=aclnn.INVALID,
         slot=name,
     )

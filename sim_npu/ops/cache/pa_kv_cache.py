@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Rule, Signature, Slot, ranks, shaped, shapes
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.ops.cache.paged_cache_load import gather
 from sim_npu.ops.cache.paged_cache_load import samples as load_samples
 from sim_npu.ops.cache.paged_cache_load.signature import SIDES, LoadParams
@@ -51,7 +51,7 @@ class _PagedCaches(Operator):
 
     def creation_rules(self) -> Iterator[Rule]:
         known, fix = isinstance(self.cache_mode, CacheMode), 'Use "norm" or "pa_nz".'
-        yield lists.attribute(
+        yield aclnn.attribute(
             f"{self.prefix}.cache-mode", "cacheMode 0 or 1", known, int(self.cache_mode), fix
         )
 
@@ -63,13 +63,13 @@ class _PagedCaches(Operator):
     def _dtype_rules(self) -> Iterator[Rule]:
         for side in SIDES:
             text = f"{_DATA_TEXT}{side} and its cache"
-            yield lists.one_dtype(f"{self.prefix}.dtype", [f"{side}Cache", side], text, _DATA)
+            yield aclnn.one_dtype(f"{self.prefix}.dtype", [f"{side}Cache", side], text, _DATA)
 
     def _cache_rules(self) -> Iterator[Rule]:
         fix = "Allocate the two caches block for block, in the layout that the cache mode names."
         layout = "P * S *" if self.nz else "P S N *"
         if self.nz:
-            yield lists.each(
+            yield aclnn.each(
                 f"{self.prefix}.strip",
                 _CACHES,
                 "an NZ cache [blocks, strips, block size, 16], or [..., 32] for int8",
@@ -77,7 +77,7 @@ class _PagedCaches(Operator):
                 'For caches [blocks, block size, heads, width], pass cache_mode="Norm".',
             )
         yield shapes(
-            f"{self.prefix}.caches", fix, status=lists.INVALID, keyCache=layout, valueCache=layout
+            f"{self.prefix}.caches", fix, status=aclnn.INVALID, keyCache=layout, valueCache=layout
         )
 
     def cost(self, call: Call, plan: Any) -> Cost:
@@ -127,11 +127,11 @@ class GatherPaKvCache(_PagedCaches):
     def _rules(self) -> Iterator[Rule]:
         yield from self._dtype_rules()
         indices, text = ["blockTables", "seqLens", "seqOffset"], "indices all int32 or all int64"
-        yield lists.one_dtype("gather-cache.index-dtype", indices, text, _INDICES)
+        yield aclnn.one_dtype("gather-cache.index-dtype", indices, text, _INDICES)
         wanted: dict[str, Any] = dict.fromkeys(_CACHES, 4) | {"blockTables": 2, "seqLens": 1}
         wanted |= dict.fromkeys(SIDES, 2 if self.nz else 3)
         fix = "NZ rows have no heads axis, and ND rows have one."
-        yield ranks("gather-cache.ranks", fix, status=lists.INVALID, **wanted)
+        yield ranks("gather-cache.ranks", fix, status=aclnn.INVALID, **wanted)
         yield from self._cache_rules()
         yield shaped(
             "gather-cache.lengths",
@@ -139,9 +139,9 @@ class GatherPaKvCache(_PagedCaches):
             "an entry for each row of blockTables" + ", and one more" * self.is_seq_lens_cumsum,
             lambda call: [call.dim("blockTables", 0) + self.is_seq_lens_cumsum],
             "Plain lengths have one entry a sequence; running totals also have a leading 0.",
-            status=lists.INVALID,
+            status=aclnn.INVALID,
         )
-        yield lists.each(
+        yield aclnn.each(
             "gather-cache.offsets",
             ["seqOffset"],
             "an offset for each row of blockTables",
@@ -151,7 +151,7 @@ class GatherPaKvCache(_PagedCaches):
             "Give one a sequence, or leave it out.",
         )
         yield from map(self._row_rule, SIDES)
-        yield lists.as_inferred("gather-cache.outputs", self.infer)
+        yield aclnn.as_inferred("gather-cache.outputs", self.infer)
 
     def _row_rule(self, side: str) -> Rule:
         def expected(call: Call) -> list[int]:
@@ -160,7 +160,7 @@ class GatherPaKvCache(_PagedCaches):
 
         text = "as many rows as key, each a token of its cache"
         fix = "Allocate it for whole tokens of that cache."
-        return shaped("gather-cache.rows", side, text, expected, fix, status=lists.INVALID)
+        return shaped("gather-cache.rows", side, text, expected, fix, status=aclnn.INVALID)
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         return [call[side] for side in SIDES]
@@ -215,12 +215,12 @@ class ScatterPaKvCache(_PagedCaches):
     def _rules(self) -> Iterator[Rule]:
         yield from self._dtype_rules()
         if not self.nz:
-            yield lists.one_dtype("scatter-cache.nd-dtype", _CACHES, f"{_DATA_TEXT}both", _DATA)
+            yield aclnn.one_dtype("scatter-cache.nd-dtype", _CACHES, f"{_DATA_TEXT}both", _DATA)
         text = "int32 or int64"
-        yield lists.one_dtype("scatter-cache.index-dtype", ["slotMapping"], text, _INDICES)
+        yield aclnn.one_dtype("scatter-cache.index-dtype", ["slotMapping"], text, _INDICES)
         wanted: dict[str, Any] = dict.fromkeys(SIDES, (3, 4)) | dict.fromkeys(_CACHES, 4)
         fix = "Keep the heads axis, even for one head."
-        yield ranks("scatter-cache.ranks", fix, status=lists.INVALID, **wanted)
+        yield ranks("scatter-cache.ranks", fix, status=aclnn.INVALID, **wanted)
         yield only(
             "scatter-cache.key-rank",
             "for keys [tokens, heads, width]",
@@ -229,14 +229,14 @@ class ScatterPaKvCache(_PagedCaches):
         yield shapes(
             "scatter-cache.tokens",
             "Give a value and a slot for every key; a slot of -1 skips it.",
-            status=lists.INVALID,
+            status=aclnn.INVALID,
             key="T H *",
             value="T H *",
             slotMapping="T",
         )
         yield from self._cache_rules()
         yield from map(self._row_rule, SIDES)
-        yield lists.as_inferred("scatter-cache.outputs", self.infer)
+        yield aclnn.as_inferred("scatter-cache.outputs", self.infer)
 
     def _row_rule(self, side: str) -> Rule:
         def expected(call: Call) -> list[int | None]:
@@ -249,7 +249,7 @@ class ScatterPaKvCache(_PagedCaches):
         text = f"room for exactly the heads and width of {side}"
         fix = "Allocate it so, in the layout that the cache mode names."
         cache = f"{side}Cache"
-        return shaped("scatter-cache.rows", cache, text, expected, fix, status=lists.INVALID)
+        return shaped("scatter-cache.rows", cache, text, expected, fix, status=aclnn.INVALID)
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         return [call[cache] for cache in _CACHES]

@@ -9,7 +9,7 @@ import numpy as np
 
 from sim_npu.errors import UnsupportedError
 from sim_npu.gate import Call, Rule, Signature, require, shapes
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.kernels import prolog as kernels
 from sim_npu.ops.cache import cache_modes
 from sim_npu.ops.cache.cache_modes import CacheMode
@@ -105,7 +105,7 @@ class MlaPrologV2(Operator):
     def creation_rules(self) -> Iterator[Rule]:
         known = isinstance(self.cache_mode, PrologCacheMode)
         fix = "Use PA_BSND or PA_NZ."
-        yield lists.attribute("prolog.mode", "a known cacheMode", known, self.cache_mode, fix)
+        yield aclnn.attribute("prolog.mode", "a known cacheMode", known, self.cache_mode, fix)
 
     def signature(self) -> Signature:
         inputs = [
@@ -190,14 +190,14 @@ def _quantised(call: Call) -> bool:
 
 def _dtype_rules() -> Iterator[Rule]:
     weights = [f"weight{name}" for name in _PROJECTIONS]
-    yield lists.each(
+    yield aclnn.each(
         "prolog.dtype",
         ["tokenX", *weights, *_CACHES],
         "int8 or bf16 tokens, projections and caches",
         lambda _, desc: desc.dtype not in (DType.INT8, DType.BF16) and f"{desc.dtype}",
         "Cast or quantise it.",
     )
-    yield lists.each(
+    yield aclnn.each(
         "prolog.weight-dtype",
         weights,
         "int8 projections for int8 tokens",
@@ -206,9 +206,9 @@ def _dtype_rules() -> Iterator[Rule]:
     )
     halves = ["weightUk", "rmsnormGammaCq", "rmsnormGammaCkv", "ropeSin", "ropeCos"]
     text = "bf16 in weightUk, the gammas, sine and cosine"
-    yield lists.one_dtype("prolog.half-dtype", halves, text, [DType.BF16])
-    yield lists.one_dtype("prolog.index-dtype", ["cacheIndex"], "int64 slots", [DType.INT64])
-    yield lists.one_dtype("prolog.scale-dtype", list(_SCALES), "float32 scales", [DType.FLOAT])
+    yield aclnn.one_dtype("prolog.half-dtype", halves, text, [DType.BF16])
+    yield aclnn.one_dtype("prolog.index-dtype", ["cacheIndex"], "int64 slots", [DType.INT64])
+    yield aclnn.one_dtype("prolog.scale-dtype", list(_SCALES), "float32 scales", [DType.FLOAT])
     yield require(
         "prolog.scales",
         f"{', '.join(_NEEDED_SCALES)} with int8 tokens and cache",
@@ -216,7 +216,7 @@ def _dtype_rules() -> Iterator[Rule]:
             _quantised(call) and ", ".join(f"no {n}" for n in _NEEDED_SCALES if n not in call)
         ),
         "Every int8 tensor needs its scale.",
-        status=lists.INVALID,
+        status=aclnn.INVALID,
     )
 
 
@@ -224,7 +224,7 @@ def _shape_rules() -> Iterator[Rule]:
     yield shapes(
         "prolog.shapes",
         "Weights are [inputs, outputs], and the latent cache comes first.",
-        status=lists.TILING,
+        status=aclnn.TILING,
         tokenX=f"* {HIDDEN} | * * {HIDDEN}",
         weightDq=f"{HIDDEN} {QUERY_RANK}",
         weightUk=f"H {NOPE} {LATENT}",
@@ -256,7 +256,7 @@ def _shape_rules() -> Iterator[Rule]:
 
     text = "the other inputs have the tokens of tokenX and the heads of weightUk"
     fix = "Tokens follow tokenX and heads weightUk. Scales are columns or rows of rank 2."
-    yield Rule("prolog.matching-shapes", lists.TILING, text, fix, problem)
+    yield Rule("prolog.matching-shapes", aclnn.TILING, text, fix, problem)
     yield cache_modes.page_size_rule("prolog.page-size", _CACHES)
 
 

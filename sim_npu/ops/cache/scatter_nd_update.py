@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Rule, Signature, Slot, shaped
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.ops.cache.slots import Cache
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more, taint
 from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Operator, Write
@@ -58,10 +58,10 @@ class ScatterNdUpdate(Operator):
 
     def _rules(self) -> Iterator[Rule]:
         text = "one of float16, bf16, float32, bool, int8 and int64 for var and updates"
-        yield lists.one_dtype("scatter-nd.dtype", ["var", "updates"], text, _DATA)
+        yield aclnn.one_dtype("scatter-nd.dtype", ["var", "updates"], text, _DATA)
         integers = (DType.INT32, DType.INT64)
-        yield lists.one_dtype("scatter-nd.index-dtype", ["indices"], "int32 or int64", integers)
-        yield lists.each(
+        yield aclnn.one_dtype("scatter-nd.index-dtype", ["indices"], "int32 or int64", integers)
+        yield aclnn.each(
             "scatter-nd.indices",
             ["indices"],
             "rank 2 or more, and a last extent of at most the rank of var",
@@ -76,9 +76,9 @@ class ScatterNdUpdate(Operator):
             "a slice of var for each row of indices",
             lambda call: call["indices"].shape[:-1] + call["var"].shape[call.dim("indices", -1) :],
             "Reshape it; nothing is broadcast.",
-            status=lists.INVALID,
+            status=aclnn.INVALID,
         )
-        yield lists.as_inferred("scatter-nd.output", self.infer)
+        yield aclnn.as_inferred("scatter-nd.output", self.infer)
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         return [call["var"]]
@@ -139,8 +139,8 @@ def _sample(
     width: int = 64,
 ) -> Arrays:
     shape = (blocks, block_size, width)
-    if min(tokens, *shape) < 1 or math.prod(shape) > lists.MAX_SAMPLE_VALUES:
-        raise ValueError(f"Sizes must be positive, with at most {lists.MAX_SAMPLE_VALUES} values.")
+    if min(tokens, *shape) < 1 or math.prod(shape) > aclnn.MAX_SAMPLE_VALUES:
+        raise ValueError(f"Sizes must be positive, with at most {aclnn.MAX_SAMPLE_VALUES} values.")
     if tokens > blocks * block_size:
         raise ValueError(f"{tokens} tokens do not fit {blocks} blocks of {block_size}.")
     slots = rng.choice(blocks * block_size, tokens, replace=False)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sim_npu.gate import Rule, Signature, Slot
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.ops.define.protocol import Operator, Tolerance
 from sim_npu.tensor import DType
 
@@ -37,17 +37,17 @@ def signature(
     rules: Iterable[Rule],
 ) -> Signature:
     """Adds the rules that all have: row-major inputs, and outputs as inferred."""
-    formats = lists.row_major(f"{prefix}.format", [each.name for each in inputs])
-    rules = (formats, *rules, lists.as_inferred(f"{prefix}.outputs", operator.infer))
+    formats = aclnn.row_major(f"{prefix}.format", [each.name for each in inputs])
+    rules = (formats, *rules, aclnn.as_inferred(f"{prefix}.outputs", operator.infer))
     return Signature(operator.name, tuple(inputs), tuple(outputs), rules, table=({},))
 
 
 def check_sizes(unit: int = 1, **sizes: int) -> None:
     """Refuses an empty or huge sample. It has `unit` times the product of `sizes` values."""
-    if min(sizes.values()) < 1 or unit * math.prod(sizes.values()) > lists.MAX_SAMPLE_VALUES:
+    if min(sizes.values()) < 1 or unit * math.prod(sizes.values()) > aclnn.MAX_SAMPLE_VALUES:
         got = ", ".join(f"{name}={size}" for name, size in sizes.items())
         raise ValueError(
-            f"Sizes must be positive, and make at most {lists.MAX_SAMPLE_VALUES} values, got {got}."
+            f"Sizes must be positive, and make at most {aclnn.MAX_SAMPLE_VALUES} values, got {got}."
         )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from sim_npu.errors import UnsupportedError
 from sim_npu.gate import Call, Rule, Signature, Stage, require, shapes
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.kernels import matmul as kernels
 from sim_npu.ops.define import common
 from sim_npu.ops.define.common import slot
@@ -56,10 +56,10 @@ class TransposeBatchMatMul(Operator):
                 perms not in ((KEEP, KEEP, SWAP), (SWAP, KEEP, SWAP)) and ", ".join(map(str, perms))
             ),
             "Transpose the tensors yourself for any other order.",
-            status=lists.INVALID,
+            status=aclnn.INVALID,
             stage=Stage.CREATE,
         )
-        yield lists.attribute(
+        yield aclnn.attribute(
             "batch-matmul.split-factor",
             "a batchSplitFactor of at least 1",
             self.batch_split_factor >= 1,
@@ -79,14 +79,14 @@ class TransposeBatchMatMul(Operator):
 
     def _rules(self) -> Iterator[Rule]:
         text = "x1 and x2 both float16, both bf16 or both float32"
-        yield lists.one_dtype("batch-matmul.dtype", ["x1", "x2"], text, common.FLOATS)
-        yield lists.each(
+        yield aclnn.one_dtype("batch-matmul.dtype", ["x1", "x2"], text, common.FLOATS)
+        yield aclnn.each(
             "batch-matmul.bias", ["bias"], "no bias", lambda *_: "one", "Add it afterwards."
         )
         yield shapes(
             "batch-matmul.shapes",
             "permX1 (0, 1, 2) takes x1 as [H, T, K], and (1, 0, 2) as [T, H, K].",
-            status=lists.INVALID,
+            status=aclnn.INVALID,
             x2="H K N",
             x1="H T K" if self.perm_x1 == KEEP else "T H K",
         )
@@ -95,7 +95,7 @@ class TransposeBatchMatMul(Operator):
             def got(call: Call, desc: TensorDesc) -> str | None:
                 return None if holds(*desc.shape) else f"[H, K, N] = {list(desc.shape)}"
 
-            return lists.each(f"batch-matmul.{name}", ["x2"], text, got, fix)
+            return aclnn.each(f"batch-matmul.{name}", ["x2"], text, got, fix)
 
         text = "K and N that are multiples of 16"
         yield weight("alignment", text, lambda h, k, n: k % 16 == n % 16 == 0, "Pad them.")

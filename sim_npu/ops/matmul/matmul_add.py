@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Signature
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.kernels import matmul as kernels
 from sim_npu.ops.define import common
 from sim_npu.ops.define.common import slot
@@ -31,9 +31,9 @@ class MatmulAddFp32(Operator):
     def signature(self) -> Signature:
         inputs = [slot("x", "[k, m]"), slot("weight", "[k, n]"), slot("c", "[m, n]")]
         rules = [
-            lists.one_dtype("matmul-add.dtype", ["x", "weight"], "float16 or bf16", common.HALVES),
-            lists.one_dtype("matmul-add.sum-dtype", ["c"], "float", [DType.FLOAT]),
-            lists.each(
+            aclnn.one_dtype("matmul-add.dtype", ["x", "weight"], "float16 or bf16", common.HALVES),
+            aclnn.one_dtype("matmul-add.sum-dtype", ["c"], "float", [DType.FLOAT]),
+            aclnn.each(
                 "matmul-add.shape",
                 ["c"],
                 "[m, n], for x [k, m] and weight [k, n]",

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Rule, Signature, Slot, require
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.define.params import Int, param
 from sim_npu.ops.define.poison import taint
@@ -65,11 +65,11 @@ class ConcatD(Operator):
 
     @property
     def _slots(self) -> list[str]:
-        return lists.members("x", self.n)
+        return aclnn.members("x", self.n)
 
     def creation_rules(self) -> Iterator[Rule]:
         text, fix = f"1 <= N <= {MAX_INPUTS}", "Pass the number of inputs."
-        yield lists.attribute("concat-d.input-count", text, 1 <= self.n <= MAX_INPUTS, self.n, fix)
+        yield aclnn.attribute("concat-d.input-count", text, 1 <= self.n <= MAX_INPUTS, self.n, fix)
 
     def signature(self) -> Signature:
         inputs = tuple(Slot(name, "[..., size, ...]", None, optional=True) for name in self._slots)
@@ -80,7 +80,7 @@ class ConcatD(Operator):
         slots, axis = self._slots, self.concat_dim
 
         def bad_axis(call: Call) -> Problem:
-            rank = lists.first(call, slots).rank
+            rank = aclnn.first(call, slots).rank
             return not -rank <= axis < rank and f"{axis} for rank {rank}"
 
         def other_axes(desc: TensorDesc) -> tuple[int, ...]:
@@ -88,24 +88,24 @@ class ConcatD(Operator):
             return desc.shape[:at] + desc.shape[at + 1 :]
 
         def bad_shape(call: Call, desc: TensorDesc) -> Problem:
-            leader = lists.first(call, slots)
+            leader = aclnn.first(call, slots)
             fits = desc.rank == leader.rank and other_axes(desc) == other_axes(leader)
             return not fits and f"{list(desc.shape)} after {list(leader.shape)}"
 
         yield require(
             "concat-d.elements",
             "an input with elements",
-            lambda call: lists.first(call, slots).is_empty and "only empty ones",
+            lambda call: aclnn.first(call, slots).is_empty and "only empty ones",
             "Skip the launch, as the ACL entry points do.",
-            status=lists.INVALID,
+            status=aclnn.INVALID,
         )
-        yield lists.one_dtype("concat-d.dtype", slots, "one float, integer or bool dtype", _DTYPES)
-        yield lists.row_major("concat-d.format", slots)
+        yield aclnn.one_dtype("concat-d.dtype", slots, "one float, integer or bool dtype", _DTYPES)
+        yield aclnn.row_major("concat-d.format", slots)
         text, fix = "-rank <= concatDim < rank", "Name an axis of the inputs."
-        yield require("concat-d.axis", text, bad_axis, fix, status=lists.INVALID)
+        yield require("concat-d.axis", text, bad_axis, fix, status=aclnn.INVALID)
         text, fix = "shapes that differ only along concatDim", "Pad it, or join on another axis."
-        yield lists.each("concat-d.shapes", slots, text, bad_shape, fix)
-        yield lists.as_inferred("concat-d.output", self.infer)
+        yield aclnn.each("concat-d.shapes", slots, text, bad_shape, fix)
+        yield aclnn.as_inferred("concat-d.output", self.infer)
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         parts = [call[slot] for slot in self._slots if slot in call]
@@ -123,9 +123,9 @@ class ConcatD(Operator):
 
     def _sample(self, rng: np.random.Generator, dtype: np.dtype, *, size: int = 8) -> Arrays:
         rank = max(2, self.concat_dim + 1, -self.concat_dim)
-        if rank > MAX_RANK or size < 1 or self.n * size**rank > lists.MAX_SAMPLE_VALUES:
+        if rank > MAX_RANK or size < 1 or self.n * size**rank > aclnn.MAX_SAMPLE_VALUES:
             raise ValueError(
-                f"size must be positive, with at most {lists.MAX_SAMPLE_VALUES} values in all and "
+                f"size must be positive, with at most {aclnn.MAX_SAMPLE_VALUES} values in all and "
                 f"{MAX_RANK} axes, got {size} and {rank} axes."
             )
         shapes = np.full((self.n, rank), size)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Rule, Signature, shaped
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.kernels import norm as kernels
 from sim_npu.ops.define import common
 from sim_npu.ops.define.common import slot
@@ -47,8 +47,8 @@ class _Norm(Operator):
     def _rules(self) -> Iterator[Rule]:
         x = self._terms[0]
         text = "float16, bf16 or float32" + ", the same in both terms" * self._adds
-        yield lists.one_dtype(f"{self._prefix}.dtype", self._terms, text, common.FLOATS)
-        yield lists.each(
+        yield aclnn.one_dtype(f"{self._prefix}.dtype", self._terms, text, common.FLOATS)
+        yield aclnn.each(
             f"{self._prefix}.gamma-dtype",
             ["gamma"],
             f"a gamma of {x}'s dtype or float32",
@@ -64,7 +64,7 @@ class _Norm(Operator):
             f"the trailing axes of {x}",
             lambda call: call[x].shape[-call["gamma"].rank :],
             "Its shape says which axes are normalised.",
-            status=lists.INVALID,
+            status=aclnn.INVALID,
         )
         if self._adds:
             yield shaped(
@@ -73,7 +73,7 @@ class _Norm(Operator):
                 f"the shape of {x}",
                 lambda call: call[x].shape,
                 "Nothing is broadcast: expand it.",
-                status=lists.INVALID,
+                status=aclnn.INVALID,
             )
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:

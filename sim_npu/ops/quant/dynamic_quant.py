@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Signature
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.kernels import quant as kernels
 from sim_npu.ops.define import common
 from sim_npu.ops.define.common import slot
@@ -34,8 +34,8 @@ class DynamicQuant(Operator):
 
     def signature(self) -> Signature:
         rules = [
-            lists.one_dtype("dynamic-quant.dtype", ["x"], "float16 or bf16", common.HALVES),
-            lists.each(
+            aclnn.one_dtype("dynamic-quant.dtype", ["x"], "float16 or bf16", common.HALVES),
+            aclnn.each(
                 "dynamic-quant.rank",
                 ["x"],
                 "rank 2 or more",

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Signature, shapes
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.kernels import rope as kernels
 from sim_npu.ops.define import common
 from sim_npu.ops.define.common import ROPE, slot
@@ -37,12 +37,12 @@ class InterleaveRope(Operator):
         inputs = [slot("x", shape), slot("cos", table), slot("sin", table)]
         text = "x, cos and sin all float16 or all bf16"
         rules = [
-            lists.one_dtype("interleave-rope.dtype", ["x", "cos", "sin"], text, common.HALVES),
+            aclnn.one_dtype("interleave-rope.dtype", ["x", "cos", "sin"], text, common.HALVES),
             shapes(
                 "interleave-rope.shapes",
                 "For packed tokens, view x as [tokens, heads, 1, 64] and cos and sin as "
                 "[tokens, 1, 1, 64].",
-                status=lists.INVALID,
+                status=aclnn.INVALID,
                 x="B H S 64",
                 cos="B 1 S 64 | B 1 1 64",
                 sin="B 1 S 64 | B 1 1 64",

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.gate import Call, Signature, require
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.kernels import sampling as kernels
 from sim_npu.ops.define import common
 from sim_npu.ops.define.common import slot
@@ -34,8 +34,8 @@ class TopKTopP(Operator):
     def signature(self) -> Signature:
         filters = [slot(name, "[batch]", optional=True) for name in ("p", "k")]
         rules = [
-            lists.one_dtype("top-k-top-p.dtype", ["logits", "p"], "a float type", common.FLOATS),
-            lists.one_dtype("top-k-top-p.k-dtype", ["k"], "int32", [DType.INT32]),
+            aclnn.one_dtype("top-k-top-p.dtype", ["logits", "p"], "a float type", common.FLOATS),
+            aclnn.one_dtype("top-k-top-p.k-dtype", ["k"], "int32", [DType.INT32]),
             require(
                 "top-k-top-p.shape",
                 "logits [batch, vocabulary], and p, k or both as [batch]",
@@ -50,7 +50,7 @@ class TopKTopP(Operator):
                     )
                 ),
                 "Give one p or k for each row.",
-                status=lists.INVALID,
+                status=aclnn.INVALID,
             ),
         ]
         inputs = [slot("logits", "[batch, vocabulary]"), *filters]

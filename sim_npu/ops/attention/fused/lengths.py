@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from sim_npu.gate import Call, Rule, Stage, require
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention.fused.params import BAND, CAUSAL, KV_LENGTHS, Q_LENGTHS, FusedParams
 from sim_npu.ops.attention.paged import ranks_within
@@ -99,7 +99,7 @@ def _rule(
     stage: Stage = Stage.HOST,
 ) -> Rule:
     name = f"fused-attention.{name}"
-    return require(name, text, got, fix, status=lists.TILING, stage=stage, slot=slot)
+    return require(name, text, got, fix, status=aclnn.TILING, stage=stage, slot=slot)
 
 
 def rules(p: FusedParams) -> Iterator[Rule]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sim_npu.gate import Call, Rule, Stage, require
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.ops.attention.fused.layouts import CACHE_AXES, Extents, Layout
 from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.protocol import Operator
@@ -49,14 +49,14 @@ class FusedParams(Operator):
         return Layout(self.input_layout)
 
     def creation_rules(self) -> Iterator[Rule]:
-        yield lists.attribute(
+        yield aclnn.attribute(
             "fused-attention.layout",
             "a known inputLayout",
             isinstance(self.input_layout, Layout),
             self.input_layout,
             f"Use one of {', '.join(Layout.__members__)}.",
         )
-        yield lists.attribute(
+        yield aclnn.attribute(
             "fused-attention.head-count",
             "numHeads > 0",
             self.num_heads > 0,
@@ -91,7 +91,7 @@ class FusedParams(Operator):
                 text,
                 lambda _, problem=not holds and got: problem,  # type: ignore[misc]
                 fix,
-                status=lists.TILING,
+                status=aclnn.TILING,
                 stage=Stage.CREATE,
             )
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from sim_npu.gate import Call, Rule, Signature, Slot, require
-from sim_npu.gate import aclnn as lists
+from sim_npu.gate import aclnn
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention.fused import lengths
 from sim_npu.ops.attention.fused.layouts import CACHE_AXES, Layout
@@ -61,13 +61,13 @@ def signature(p: FusedParams) -> Signature:
         *_paging_rules(p),
         _mask_rule(p),
         *lengths.rules(p),
-        lists.as_inferred("fused-attention.outputs", p.infer),
+        aclnn.as_inferred("fused-attention.outputs", p.infer),
     )
     return Signature(p.name, inputs, outputs[: 1 + p.softmax_lse_flag], rules, table=({},))
 
 
 def _rule(name: str, slot: str | None, text: str, got: Callable[[Call], Problem], fix: str) -> Rule:
-    return require(f"fused-attention.{name}", text, got, fix, status=lists.TILING, slot=slot)
+    return require(f"fused-attention.{name}", text, got, fix, status=aclnn.TILING, slot=slot)
 
 
 def _each(
@@ -77,20 +77,20 @@ def _each(
     got: Callable[[Call, TensorDesc], Problem],
     fix: str,
 ) -> Rule:
-    return lists.each(f"fused-attention.{name}", slots, text, got, fix, status=lists.TILING)
+    return aclnn.each(f"fused-attention.{name}", slots, text, got, fix, status=aclnn.TILING)
 
 
 def rank_rules(p: FusedParams) -> Iterator[Rule]:
     """All that must hold for shapes to be inferred."""
     axes = p.layout.axes
-    yield lists.each(
+    yield aclnn.each(
         "fused-attention.query-rank",
         ("query",),
         f"the axes {axes}",
         lambda _, desc: desc.rank != len(axes) and f"{list(desc.shape)}",
         "Reshape it, or pass the layout that it has.",
     )
-    yield lists.each(
+    yield aclnn.each(
         "fused-attention.value-rank",
         ("value",),
         f"rank 3, 4 or 5 with a block table, and otherwise the axes {axes}",

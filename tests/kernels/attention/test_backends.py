@@ -78,7 +78,7 @@ def test_pallas_is_opt_in_and_needs_a_gpu():
 
 
 def test_the_gpu_script_checks_and_times_each_back_end():
-    script = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
+    script = Path(__file__).parents[3] / "benchmarks" / "gpu.py"
     command = [sys.executable, script, "--backends=xla", "--shapes=2x8x200"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr

@@ -172,5 +172,5 @@ def test_cache_writes_in_both_layouts_under_scan():
 
 
 def test_the_training_example_learns():
-    losses = runpy.run_path(str(Path(__file__).parents[2] / "examples/train_mla.py"))["train"]()
+    losses = runpy.run_path(str(Path(__file__).parents[3] / "examples/train_mla.py"))["train"]()
     assert losses[-20:].mean() < 0.1 * losses[:20].mean()
