@@ -12,11 +12,10 @@ from sim_npu.device import Device, Stream
 from sim_npu.errors import AclStatus, LaunchError, Status
 from sim_npu.gate import Signature
 from sim_npu.gate.aclnn import members
-from sim_npu.gate.gate import check_descs
 from sim_npu.gate.signature import fold
 from sim_npu.ops import Operator
 from sim_npu.ops.define import registry
-from sim_npu.runtime import Operation
+from sim_npu.runtime import Launcher
 from sim_npu.tensor import Tensor, VariantPack
 
 Attributes = Mapping[str, Any] | None
@@ -70,15 +69,16 @@ class Compiled:
             for first, last in zip(*variadic_groups(inputs), strict=True)
         }
         with _acl_statuses():
-            op = Operation(_parameters(name, attrs or {}, groups), device)
+            params = _parameters(name, attrs or {}, groups)
+            op = Launcher(params, device)
             _check_counts(op.signature, inputs, outputs)
             _check_groups(op, groups)
-            compiled = cls(device, op.params, tuple(inputs), tuple(outputs))
+            compiled = cls(device, params, tuple(inputs), tuple(outputs))
             if not (all_descs_empty(outputs) or any(desc.is_dynamic for desc in inputs)):
                 compiled._slot_descs(op)
         return compiled
 
-    def _slot_descs(self, op: Operation) -> tuple[atb.TensorDesc, ...]:
+    def _slot_descs(self, op: Launcher) -> tuple[atb.TensorDesc, ...]:
         """One checked descriptor for each slot. Dynamic output dims become the inferred ones."""
         descs = [desc.to_atb() for desc in self.inputs[: len(op.signature.inputs)]]
         for given, inferred in zip(self.outputs, op.infer_shape(descs), strict=False):
@@ -87,8 +87,7 @@ class Compiled:
                 dims = zip(desc.shape, inferred.shape, strict=True)
                 desc = atb.TensorDesc(desc.dtype, [b if a < 0 else a for a, b in dims], desc.format)
             descs.append(desc)
-        empty = tuple(desc.is_empty for desc in descs)
-        check_descs(op.signature, self.device.chip, "setup", tuple(descs), empty)
+        op.check(_pack(op, list(map(Tensor, descs))))
         return tuple(descs)
 
     def launch(
@@ -98,16 +97,14 @@ class Compiled:
             if stream is not None and stream is not self.device.current_stream:
                 problem = "expected a stream of this device, got another's. Use device.stream()."
                 raise refusal("acl.stream", f"{self.params.name}: {problem}")
-            op = Operation(self.params, self.device)  # Afresh, as ACL has no setup cache.
+            op = Launcher(self.params, self.device)
             slots = op.signature.inputs
             buffers = [*inputs[: len(slots)], *outputs]
             tensors = list(map(_tensor, self._slot_descs(op), buffers))
             for index, (slot, desc) in enumerate(zip(slots, self.inputs, strict=False)):
                 if desc.placement is not Placement.DEVICE and not slot.host:
                     tensors[index] = self._uploaded(tensors[index])
-            pack = VariantPack(tensors[: len(slots)], tensors[len(slots) :])
-            op.setup(pack)
-            op.execute(pack)
+            op.launch(_pack(op, tensors))
 
     def _uploaded(self, tensor: Tensor) -> Tensor:
         """A device copy of an input that is placed on the host, but read by the kernel."""
@@ -117,6 +114,11 @@ class Compiled:
         assert copy.buffer is not None
         copy.buffer.holder = None  # The launch owns it, so a replay must not think it dropped.
         return Tensor(tensor.desc, copy.buffer, tensor.host, tensor.data_size)
+
+
+def _pack(op: Launcher, tensors: list[Tensor]) -> VariantPack:
+    count = len(op.signature.inputs)
+    return VariantPack(tensors[:count], tensors[count:])
 
 
 def _tensor(desc: atb.TensorDesc, data: DataBuffer) -> Tensor:
@@ -151,8 +153,8 @@ def _check_counts(
             )
 
 
-def _check_groups(op: Operation, groups: Mapping[str, range]) -> None:
-    params, names = op.params, [slot.name for slot in op.signature.inputs]
+def _check_groups(op: Launcher, groups: Mapping[str, range]) -> None:
+    params, names = op.operator, [slot.name for slot in op.signature.inputs]
     for group, run in groups.items():
         if group not in params.variadic:
             problem = f"has no variadic input {group!r}; it has {list(params.variadic) or 'none'}"

@@ -1,7 +1,7 @@
-"""A graph on a device: its nodes are operations, and go through the one launch path."""
+"""A graph on a device: its nodes go through the one launch path."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,8 @@ from sim_npu.graph.nodes import Node, View
 from sim_npu.graph.planner import MemoryPlan, Step, allocate
 from sim_npu.ops import Operator
 from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Write
-from sim_npu.runtime import Operation, hazards
-from sim_npu.runtime.context import default_context
-from sim_npu.runtime.launch import Launch
-from sim_npu.runtime.operation import _Setup
+from sim_npu.runtime import Launch, Launcher, Plan, hazards
+from sim_npu.runtime.plan import FirstRoute
 from sim_npu.tensor import Buffer, DType, Format, Tensor, TensorDesc, VariantPack
 from sim_npu.tensor.buffer import aligned_copy
 
@@ -47,32 +45,11 @@ SECOND_EXECUTE = Check(
 CHECKS = (RESIZED, CHUNK_INDEX, INPUT_CHUNK, SECOND_EXECUTE)
 
 
-class _NodeOperation(Operation):
-    """A node is inferred and planned, but its setup skips the checks on descriptors."""
-
-    def __init__(self, node: Node, label: str, device: Device) -> None:
-        super().__init__(node.operator, device)
-        self.signature = replace(self.signature, name=label)
-
-    def prepare(self, inputs: list[Tensor], outputs: list[TensorDesc]) -> _Setup:
-        call = Call(self.signature, self.device.chip, [t.desc for t in inputs] + outputs)
-        pack = VariantPack(inputs, [Tensor(desc) for desc in outputs])
-        return self._plan(pack, default_context(self.device), call)
-
-    def run(self, setup: _Setup, pack: VariantPack) -> None:
-        """On the stream's time, as a part of the graph's task."""
-        launch = Launch(self.device, self._operator, setup.call, setup.plan, setup.inferred, pack)
-        self.device.default_stream.scheduler.run_inside(launch)
-
-    def cost_of(self, setup: _Setup) -> Cost:
-        return self._operator.cost(setup.call, setup.plan)
-
-
 class Resolved(NamedTuple):
     """A node with its descriptors."""
 
     node: Node
-    operation: _NodeOperation
+    launcher: Launcher
     inputs: list[TensorDesc]
     outputs: list[TensorDesc]
     sources: list[TensorDesc]
@@ -81,7 +58,7 @@ class Resolved(NamedTuple):
 
 @dataclass(frozen=True)
 class _Plan:
-    steps: list[tuple[Resolved, _Setup]]
+    steps: list[tuple[Resolved, Plan]]
     hazards: list[Hazard]
 
 
@@ -90,10 +67,11 @@ class Instance(Operator):
 
     def __init__(self, graph: "Graph", device: Device, params: Operator | None = None) -> None:
         self.graph, self._device, self._params = graph, device, params or graph
-        self._operations = [
-            _NodeOperation(node, f"{graph.name} {node.label(index)}", device)
+        self._launchers = [
+            Launcher(node.operator, device, f"{graph.name} {node.label(index)}")
             for index, node in enumerate(graph.nodes)
         ]
+        self._routes = [FirstRoute() for _ in graph.nodes]
         self._last_use = {
             name: index
             for index, node in enumerate(graph.nodes)
@@ -119,18 +97,18 @@ class Instance(Operator):
         """Runs each node's infer-shape in turn."""
         known = dict(zip(self.graph.input_names, descs, strict=False))
         resolved = []
-        for node, operation in zip(self.graph.nodes, self._operations, strict=True):
+        for node, launcher in zip(self.graph.nodes, self._launchers, strict=True):
             sources = [known[view.tensor] if view else TensorDesc() for view in node.inputs]
             inputs = [
-                _viewed(operation.signature.name, view, source, chunks, phase) if view else source
+                _viewed(launcher.signature.name, view, source, chunks, phase) if view else source
                 for view, source in zip(node.inputs, sources, strict=True)
             ]
             try:
-                outputs = operation.infer_shape(inputs)
+                outputs = launcher.infer_shape(inputs)
             except LaunchError as error:
                 raise LaunchError(error.message, error.status, phase, error.rule) from None
             known.update(zip(node.outputs, outputs, strict=True))
-            resolved.append(Resolved(node, operation, inputs, outputs, sources))
+            resolved.append(Resolved(node, launcher, inputs, outputs, sources))
         return resolved
 
     def _outputs(self, resolved: list[Resolved]) -> list[TensorDesc]:
@@ -169,12 +147,12 @@ class Instance(Operator):
         `outer` gives the enclosing graphs' names for this one's inputs and outputs, if internal.
         """
         names = {name: prefix + name for name in self.graph.internals} | dict(outer or {})
-        for index, (node, operation, inputs, outputs, _) in enumerate(resolved):
+        for index, (node, launcher, inputs, outputs, _) in enumerate(resolved):
             reads = [names.get(view.tensor) if view else None for view in node.inputs]
             writes = [names.get(name) for name in node.outputs]
-            inner = operation._operator
+            inner = launcher.operator
             if isinstance(inner, Instance):
-                slots = dict(zip(operation.signature.slots, reads + writes, strict=True))
+                slots = dict(zip(launcher.signature.slots, reads + writes, strict=True))
                 inside = f"{prefix}{node.name or index}/"
                 yield from inner._steps(inner.resolve(inputs), inside, slots)
                 continue
@@ -182,7 +160,7 @@ class Instance(Operator):
                 prefix + (node.name or node.operator.name),
                 [name for name in reads if name],
                 {name: desc for name, desc in zip(writes, outputs, strict=True) if name},
-                inner.scratch_bytes(Call(operation.signature, self._device.chip, inputs + outputs)),
+                inner.scratch_bytes(Call(launcher.signature, self._device.chip, inputs + outputs)),
             )
 
     def plan(self, call: Call) -> _Plan:
@@ -203,16 +181,18 @@ class Instance(Operator):
         _, resolved, self._workspace = self._resolved
         self._written = self._outputs(resolved)
         steps = [(each, self._prepare(call, each)) for each in resolved]
-        for _, setup in steps:
-            setup.require_plan()
+        for (_, setup), route in zip(steps, self._routes, strict=True):
+            route.check(setup.operator, setup.call)
+            setup.require()
         return _Plan(steps, [hazard for r, setup in steps for hazard in self._views(r, setup.call)])
 
-    def _prepare(self, call: Call, each: Resolved) -> _Setup:
+    def _prepare(self, call: Call, each: Resolved) -> Plan:
+        """A node's setup skips the checks on descriptors."""
         names = [view.tensor if view else "" for view in each.node.inputs]
         hosts = [call.tensors[name].host if name in call.tensors else None for name in names]
         inputs = [Tensor(desc, host=host) for desc, host in zip(each.inputs, hosts, strict=True)]
-        setup = each.operation.prepare(inputs, each.outputs)
-        for name, slot in zip(names, each.operation.signature.slots, strict=False):
+        setup = each.launcher.plan(VariantPack(inputs, list(map(Tensor, each.outputs))), gate=False)
+        for name, slot in zip(names, each.launcher.signature.slots, strict=False):
             if slot in setup.call.host_data:  # So that later edits are noticed.
                 call.host_data[name] = setup.call.host_data[slot]
         return setup
@@ -268,7 +248,8 @@ class Instance(Operator):
                     origin = f"{self.name}'s internal tensor {name!r}"
                     buffers[name] = Buffer(desc.nbytes, self._device.jax_device, origin=origin)
                 outputs.append(Tensor(desc, buffers[name]))
-            each.operation.run(setup, VariantPack(inputs, outputs))
+            launch = Launch(setup.on(VariantPack(inputs, outputs)))
+            self._device.default_stream.scheduler.run_inside(launch)
             for name in {*node.reads, *node.outputs}:
                 if self._last_use[name] == index:
                     del buffers[name]
@@ -283,7 +264,7 @@ class Instance(Operator):
         return part
 
     def cost(self, call: Call, plan: _Plan) -> Cost:
-        costs = [each.operation.cost_of(setup) for each, setup in plan.steps]
+        costs = [setup.cost() for _, setup in plan.steps]
         return Cost(sum(cost.flops for cost in costs), sum(cost.bytes for cost in costs))
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
@@ -296,10 +277,10 @@ class Instance(Operator):
             for name, format in declared.items()
         ]
         values = dict(inputs)
-        for node, operation, viewed, outputs, _ in self.resolve(descs):
+        for node, launcher, viewed, outputs, _ in self.resolve(descs):
             given = {}
             for slot, view, desc in zip(
-                operation.signature.slots, node.inputs, viewed, strict=False
+                launcher.signature.slots, node.inputs, viewed, strict=False
             ):
                 if view is not None and view.tensor in values:
                     start = view.index * desc.numel * (view.tensor in self.graph.internals)

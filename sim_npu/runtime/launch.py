@@ -1,30 +1,27 @@
 """What runs when the stream reaches a launch: sanitize, compute, write."""
 
-import itertools
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
 
-from sim_npu.device import Device
 from sim_npu.device.memory import caller
 from sim_npu.device.tasks import Clock, Demand, Task
 from sim_npu.errors import Finding
-from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends
 from sim_npu.ops.define.poison import taint
-from sim_npu.ops.define.protocol import Cost, Hazard, Operator, Rows, Taint, Write
+from sim_npu.ops.define.protocol import Cost, Hazard, Rows, Taint, Write
 from sim_npu.runtime import hazards
-from sim_npu.tensor import Buffer, DType, TensorDesc, VariantPack
+from sim_npu.runtime.plan import Plan, diagnose
+from sim_npu.tensor import Buffer, DType, VariantPack
 from sim_npu.tensor.shadow import Mark
 
 
 class Launch(Task):
-    """An operator with its plan, bound to the memory of `pack`.
+    """A plan, as a task for a stream.
 
     `given` is the caller's own pack, which a replay compares with. `warnings` are those of the
     execute that made this launch.
@@ -34,24 +31,15 @@ class Launch(Task):
     """Whether the last run computed nothing, in which case there may be no plan to cost."""
 
     def __init__(
-        self,
-        device: Device,
-        operator: Operator,
-        call: Call,
-        plan: Any,
-        inferred: Sequence[TensorDesc],
-        pack: VariantPack,
-        *,
-        given: VariantPack | None = None,
-        warnings: Iterable[Hazard] = (),
+        self, plan: Plan, *, given: VariantPack | None = None, warnings: Iterable[Hazard] = ()
     ) -> None:
-        self.device, self.operator, self.plan = device, operator, plan
-        self.call = call.on(pack)
-        self.name = f"{operator.name} at {caller()}"
-        self._inferred, self._pack, self._warnings = inferred, pack, list(warnings)
+        call, pack = plan.call, plan.pack
+        self.plan, self.device, self.operator, self.call = plan, plan.device, plan.operator, call
+        self.name = f"{plan.operator.name} at {caller()}"
+        self._warnings = list(warnings)
         self._given = weakref.ref(given or pack)
         self._handles = [weakref.ref(tensor) for tensor in (given or pack).inputs]
-        self._unread = operator.unread(self.call, plan)
+        unread = plan.operator.unread(call, plan.details)
         inputs, outputs = (
             [(slot, tensor.buffer) for slot, tensor in zip(*side, strict=True) if tensor.buffer]
             for side in (
@@ -65,14 +53,11 @@ class Launch(Task):
         self.reads = [
             buffer
             for slot, buffer in inputs
-            if not (slot.host or slot.name in self._unread or buffer in self.writes)
+            if not (slot.host or slot.name in unread or buffer in self.writes)
         ]
 
-    def warn(self, hazards: Iterable[Hazard]) -> None:
-        self._warnings += hazards
-
     def cost(self) -> Cost:
-        return self.operator.cost(self.call, self.plan)
+        return self.plan.cost()
 
     def demand(self) -> Demand:
         """With any int8 operand all of it counts as int8, so the roofline stays a lower bound."""
@@ -84,16 +69,7 @@ class Launch(Task):
         return Demand(int(cost.flops), int(cost.bytes), int8)
 
     def run(self, clock: Clock) -> None:
-        found: list[Hazard] = []
-        for hazard in itertools.chain(
-            self._warnings,
-            hazards.memory_hazards(self.call, self._unread, self._inferred),
-            self._own_hazards(),
-        ):
-            found.append(hazard)
-            if hazard.spoils is None:
-                break
-        self.device.sanitizer.report(hazard.finding for hazard in found)
+        found = diagnose(self.plan, self._warnings)
         self._undefined = bool(found) and found[-1].spoils is None
         if self._undefined:
             return self._poison_outputs()
@@ -102,20 +78,16 @@ class Launch(Task):
             jax.default_device(self.device.jax_device),
             backends.using(self.device.backend) as self.backends,
         ):
-            writes = self.operator.compute(self.call, self.plan, spoiled)
+            writes = self.operator.compute(self.call, self.plan.details, spoiled)
         slots = self.call.signature.slots
         taints = {name: taint(self.call, *slots[name].rows_from) for name in writes}
         for name, write in writes.items():
             _write(self.call.buffer(name), self.call[name].shape, write, taints[name])
 
-    def _own_hazards(self) -> Iterator[Hazard]:
-        """A generator, so that the operator is not asked before its memory is known to be sound."""
-        yield from self.operator.sanitize(self.call, self.plan)
-
     def stale(self) -> Iterator[Finding]:
         call, given = self.call, self._given()
-        found = list(hazards.stale_host_data(call, given or self._pack))
-        replaced = list(hazards.other_buffers(call, self._pack, given)) if given else []
+        found = list(hazards.stale_host_data(call, given or self.plan.pack))
+        replaced = list(hazards.other_buffers(call, self.plan.pack, given)) if given else []
         for slot, handle in zip(call.signature.inputs, self._handles, strict=False):
             buffer, tensor = call.tensors[slot.name].buffer, handle()
             held = tensor is not None and tensor.buffer is buffer

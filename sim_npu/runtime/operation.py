@@ -1,17 +1,12 @@
-"""The one launch path: create, infer-shape, setup, execute."""
+"""ATB's operation: the launch path in separate steps, with what it remembers between them."""
 
-import functools
 import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
 
 from sim_npu._forks import freed_in_child
 from sim_npu.device import Device, Stream
 from sim_npu.device.eager import require_eager
 from sim_npu.errors import Finding, LaunchError, Phase, Status
-from sim_npu.gate import Call, Signature, Stage
-from sim_npu.gate.gate import check_count, check_descs, enforce
 from sim_npu.ops.define.protocol import Cost, Hazard, Operator
 from sim_npu.runtime import hazards
 from sim_npu.runtime.arguments import (
@@ -25,36 +20,9 @@ from sim_npu.runtime.arguments import (
 )
 from sim_npu.runtime.context import Context, default_context
 from sim_npu.runtime.launch import Launch
-from sim_npu.tensor import Tensor, TensorDesc, VariantPack, align_up
-
-_WORKSPACE_ALIGNMENT = 512
-
-
-@functools.lru_cache(maxsize=1024)
-def _signature(params: Operator, relax: frozenset[str]) -> Signature:
-    """One object per parameter set, since the gate's memo goes by its identity."""
-    signature = params.signature()
-    return replace(signature, rules=tuple(r for r in signature.rules if r.name not in relax))
-
-
-@dataclass(frozen=True)
-class _Setup:
-    """What a successful setup leaves for execute."""
-
-    pack: VariantPack
-    context: Context
-    call: Call
-    inferred: tuple[TensorDesc, ...]
-    workspace_bytes: int
-    plan: Any = None
-    planning_failure: LaunchError | None = None
-    inherited: Finding | None = None
-    """Set if this is what the cache kept of a setup that was refused."""
-
-    def require_plan(self) -> None:
-        """Raises a copy: the one kept here would form a cycle with its traceback's buffers."""
-        if failure := self.planning_failure:
-            raise LaunchError(failure.message, failure.status, failure.phase, failure.rule)
+from sim_npu.runtime.launcher import Launcher
+from sim_npu.runtime.plan import FirstRoute, Plan
+from sim_npu.tensor import Tensor, TensorDesc, VariantPack
 
 
 class Operation:
@@ -65,25 +33,20 @@ class Operation:
     """
 
     def __init__(self, params: Operator, device: Device) -> None:
-        if not isinstance(params, Operator) or not isinstance(device, Device):
-            got = f"{type(params).__name__}, {type(device).__name__}"
-            raise TypeError(f"Expected Operation(sim_npu.ops parameters, Device), got ({got}).")
-        blank = Call(Signature(params.name), device.chip)
-        rules = (rule for rule in params.creation_rules() if rule.name not in device.relax)
-        enforce(rules, blank, "create", Stage.CREATE)
+        self._launcher = Launcher(params, device)
         self.params = params
         self.device = device
-        self.signature = _signature(params, device.relax)
-        self._operator = params.instantiate(device)
+        self.signature = self._launcher.signature
         self.stream_id = 0
         """Which of the context's streams this operation launches on."""
-        self._setup: _Setup | None = None
-        self._cached: _Setup | None = None
-        self._bound: VariantPack | None = None
-        self._captured: _Setup | None = None
-        self._route = ""
-        self._passed: dict[Phase, object] = {}
-        self._inferred: tuple[tuple[TensorDesc, ...], tuple[TensorDesc, ...]] | None = None
+        self._setup: Plan | None = None
+        self._context: Context | None = None
+        self._cached: Plan | None = None
+        self._inherited: Finding | None = None
+        """Set if `_cached` is what the cache kept of a setup that was refused."""
+        self._bound = VariantPack()
+        self._captured: Plan | None = None
+        self._route = FirstRoute()
         self._lock = freed_in_child(threading.RLock())
 
     def __repr__(self) -> str:
@@ -91,24 +54,7 @@ class Operation:
 
     def infer_shape(self, descs: Iterable[TensorDesc]) -> list[TensorDesc]:
         """The outputs' descriptors. It needs no data and allocates nothing."""
-        inputs = tuple(desc.desc if isinstance(desc, Tensor) else desc for desc in descs)
-        expect(self.signature, TensorDesc, inputs, "Build one with TensorDesc(dtype, shape).")
-        check_count(self.signature, "inputs", len(inputs), "infer_shape")
-        self._gate("infer_shape", inputs, tuple(desc.is_empty for desc in inputs))
-        return list(self._infer(inputs))
-
-    def _gate(self, phase: Phase, descs: tuple[TensorDesc, ...], empty: tuple[bool, ...]) -> None:
-        """Comparing with what passed last is quicker still than hashing for the gate's memo."""
-        if self._passed.get(phase) != (descs, empty):
-            check_descs(self.signature, self.device.chip, phase, descs, empty)
-            self._passed[phase] = descs, empty
-
-    def _infer(self, inputs: tuple[TensorDesc, ...]) -> tuple[TensorDesc, ...]:
-        last = self._inferred
-        if last is None or last[0] != inputs:
-            outputs = self._operator.infer(Call(self.signature, self.device.chip, inputs))
-            last = self._inferred = inputs, tuple(outputs)
-        return last[1]
+        return self._launcher.infer_shape(descs)
 
     def setup(self, pack: VariantPack, *, context: Context | None = None) -> int:
         """Checks the pack, reads its host data and plans. Returns the workspace size in bytes.
@@ -120,18 +66,14 @@ class Operation:
                 context = default_context(self.device)
             else:
                 expect(self.signature, Context, [context], "Build one with Context(device).")
-            tensors = tensors_of(self.signature, pack)
+            tensors_of(self.signature, pack)
             if self._captured and context.launch_mode == "graph":
                 return self._rebind_capture(self._captured, pack)
             self._setup = self._captured = None
-            check_count(self.signature, "inputs", len(pack.inputs), "setup")
-            check_count(self.signature, "outputs", len(pack.outputs), "setup")
-            descs = tuple(tensor.desc for tensor in tensors)
-            empty = tuple(tensor.is_empty for tensor in tensors)
-            self._gate("setup", descs, empty)
+            self._launcher.check(pack)
             snapshot = pack.copy()
-            call = Call(self.signature, self.device.chip, descs)
-            setup = self._reuse(snapshot, context, call) or self._plan(snapshot, context, call)
+            hit = self._hits_cache(snapshot)
+            setup = self._reuse(snapshot) if hit else self._plan(snapshot)
             if not 0 <= self.stream_id < len(context.streams):
                 raise LaunchError(
                     f"{self.params.name}: expected a stream id below {len(context.streams)}, got "
@@ -140,11 +82,13 @@ class Operation:
                     "setup",
                     "launch.stream-id",
                 )
+            if not hit:
+                self._inherited = None
             self._setup = self._cached = setup
-            self._bound = snapshot
+            self._context, self._bound = context, snapshot
             return setup.workspace_bytes
 
-    def _rebind_capture(self, captured: _Setup, pack: VariantPack) -> int:
+    def _rebind_capture(self, captured: Plan, pack: VariantPack) -> int:
         """Setup after a capture in graph launch mode: new addresses, and nothing else."""
         if not captured.pack.same_descs(pack):
             change = next(
@@ -160,42 +104,29 @@ class Operation:
         self._bound = pack.copy()
         return captured.workspace_bytes
 
-    def _reuse(self, pack: VariantPack, context: Context, call: Call) -> _Setup | None:
-        """The setup cache: one entry, keyed by the input descriptors alone."""
+    def _hits_cache(self, pack: VariantPack) -> bool:
+        """The setup cache has one entry, keyed by the input descriptors alone."""
         cached = self._cached
-        if cached and self.params.reuses_plan and cached.pack.same_input_descs(pack):
-            call.findings += [cached.inherited] if cached.inherited else []
-            return replace(cached, pack=pack, context=context, call=call)
-        return None
+        return bool(cached and self.params.reuses_plan and cached.pack.same_input_descs(pack))
 
-    def _plan(
-        self, pack: VariantPack, context: Context, call: Call, phase: Phase = "setup"
-    ) -> _Setup:
-        rules, call = self.signature.late_rules, call.on(pack)
+    def _reuse(self, pack: VariantPack) -> Plan:
+        assert self._cached is not None
+        call = self._launcher.call(pack)
+        call.findings += [self._inherited] if self._inherited else []
+        return self._cached._replace(call=call, pack=pack)
+
+    def _plan(self, pack: VariantPack, phase: Phase = "setup") -> Plan:
+        launcher = self._launcher
         try:
-            enforce(rules, call, phase, Stage.HOST)
+            call = launcher.read_host(pack, phase)
         except LaunchError as failure:  # The real stack keeps the key all the same.
-            stale = hazards.FAILED_SETUP.found(
-                call, f"was refused, then set up again: {failure.message[:-1]}"
-            )
-            self._cached = _Setup(pack, context, call, (), 0, inherited=stale.finding)
+            call = launcher.call(pack)
+            problem = f"was refused, then set up again: {failure.message[:-1]}"
+            self._inherited = hazards.FAILED_SETUP.found(call, problem).finding
+            self._cached = Plan(self.device, launcher.operator, call, pack)
             raise
-        route = self.params.route(call)
-        self._route = self._route or route
-        if route != self._route:
-            problem = f"was first set up for {self._route}, and now for {route}"
-            call.findings.append(hazards.CHANGED_ROUTE.found(call, problem).finding)
-        operator, plan, deferred = self._operator, None, None
-        try:
-            enforce(rules, call, "execute", Stage.PLAN)
-            plan = operator.plan(call)
-        except LaunchError as failure:
-            if failure.phase != "execute":
-                raise
-            deferred = failure.with_traceback(None)  # The real stack only logs this for now.
-        workspace_bytes = align_up(operator.scratch_bytes(call), _WORKSPACE_ALIGNMENT)
-        inferred = operator.written(call) or self._infer(tuple(t.desc for t in pack.inputs))
-        return _Setup(pack, context, call, tuple(inferred), workspace_bytes, plan, deferred)
+        self._route.check(self.params, call)
+        return launcher.plan_call(call, pack)
 
     def execute(
         self, pack: VariantPack, *, workspace: Tensor | None = None, context: Context | None = None
@@ -207,13 +138,18 @@ class Operation:
         require_eager(self.params.name)
         with self._lock:
             if self._captured:
-                stream, launch = self._replay(self._captured, pack)
+                plan, changes = self._replay(self._captured, pack)
+                given = self._bound
             else:
-                stream, launch = self._bind(pack, workspace, context)
-                launch.warn(self._operator.executing(launch.call, launch.plan))
-                if self._require_setup().context.launch_mode == "graph":
-                    self._captured = self._setup
-            stream.submit(launch)
+                plan, given = self._bind(pack, workspace, context)
+                changes = [
+                    *hazards.changed_descs(plan.call, given),
+                    *hazards.stale_host_data(plan.call, given),
+                    *plan.operator.executing(plan.call, plan.details),
+                ]
+                if self._context and self._context.launch_mode == "graph":
+                    self._captured = plan
+            self._stream().submit(Launch(plan.on(self._bound), given=given, warnings=changes))
 
     def prelaunch(
         self, pack: VariantPack, *, workspace: Tensor | None = None, context: Context | None = None
@@ -224,61 +160,39 @@ class Operation:
 
     def _bind(
         self, pack: VariantPack, workspace: Tensor | None, context: Context | None
-    ) -> tuple[Stream, Launch]:
+    ) -> tuple[Plan, VariantPack]:
+        """The plan, and the pack that stands for the caller's."""
         setup = self._require_setup()
-        stream = self._stream(setup)
-        if context is not None and context is not setup.context:
+        self._stream()
+        if context is not None and context is not self._context:
             problem = ": expected the context given to setup, got another. Pass the same one."
             raise refusal(self.signature, "launch.context", problem)
         check_workspace(self.signature, workspace, setup.workspace_bytes)
         if tensors_of(self.signature, pack):
             check_memory(self.signature, setup.pack, pack)
             self._bound = setup.pack.rebind(pack)
-        setup.require_plan()
-        assert self._bound is not None
-        given = pack if pack.inputs or pack.outputs else self._bound
-        changes = [*hazards.changed_descs(setup.call, given)]
-        changes += hazards.stale_host_data(setup.call, given)
-        return stream, self._launch(setup, given, changes)
+        return setup.require(), pack if pack.inputs or pack.outputs else self._bound
 
-    def _replay(self, captured: _Setup, pack: VariantPack) -> tuple[Stream, Launch]:
+    def _replay(self, captured: Plan, pack: VariantPack) -> tuple[Plan, list[Hazard]]:
         """Execute after a capture: the latest setup's memory, whose host data is read again."""
-        bound = self._bound
-        assert bound is not None
-        call = Call(self.signature, self.device.chip, list(captured.call.descs.values()))
-        setup = self._plan(bound, captured.context, call, phase="execute")
-        setup.require_plan()
-        changes = [*hazards.stale_host_data(setup.call, pack)]
-        changes += hazards.other_buffers(call, bound, pack)
-        before, now = self.params.variant(captured.plan), self.params.variant(setup.plan)
+        plan = self._setup = self._plan(self._bound, "execute").require()
+        changes = [*hazards.stale_host_data(plan.call, pack)]
+        changes += hazards.other_buffers(plan.call, self._bound, pack)
+        before, now = self.params.variant(captured.details), self.params.variant(plan.details)
         if before != now:
             problem = f"was captured on {before}, and these lengths call for {now}"
-            changes.append(hazards.VARIANT.found(call, problem))
-        self._setup = setup
-        return self._stream(captured), self._launch(setup, bound, changes)
+            changes.append(hazards.VARIANT.found(plan.call, problem))
+        return plan, changes
 
-    def _launch(self, setup: _Setup, given: VariantPack, warnings: list[Hazard]) -> Launch:
-        assert self._bound is not None
-        return Launch(
-            self.device,
-            self._operator,
-            setup.call,
-            setup.plan,
-            setup.inferred,
-            self._bound,
-            given=given,
-            warnings=warnings,
-        )
-
-    def _stream(self, setup: _Setup) -> Stream:
-        if (stream := setup.context.stream(self.stream_id)) is None:
+    def _stream(self) -> Stream:
+        if (stream := self._context and self._context.stream(self.stream_id)) is None:
             fix = "Set context.streams = [device.default_stream]."
             raise refusal(
                 self.signature, "launch.stream", f": its stream in the context is null. {fix}"
             )
         return stream
 
-    def _require_setup(self) -> _Setup:
+    def _require_setup(self) -> Plan:
         if self._setup is None:
             problem = ": there was no setup, or the latest one failed. Call setup first."
             raise refusal(self.signature, "launch.setup-first", problem)
@@ -287,9 +201,7 @@ class Operation:
     def cost(self) -> Cost:
         """The FLOPs and bytes of the launch that is set up."""
         setup = self._require_setup()
-        if setup.planning_failure or setup.inherited:
-            return Cost(0, 0)
-        return self._operator.cost(setup.call, setup.plan)
+        return Cost(0, 0) if setup.failure or self._inherited else setup.cost()
 
     def __call__(
         self,

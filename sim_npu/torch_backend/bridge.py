@@ -10,7 +10,7 @@ import torch
 from sim_npu.errors import UnsupportedError
 from sim_npu.gate import Slot
 from sim_npu.ops import Operator
-from sim_npu.runtime import Operation
+from sim_npu.runtime import Launcher
 from sim_npu.runtime.arguments import in_slot_order
 from sim_npu.tensor import DType, Format, Tensor, TensorDesc, VariantPack, host_tensor
 from sim_npu.torch_backend import graphs, memory, state
@@ -105,8 +105,8 @@ def _contiguous(value: Any) -> Any:
 
 def _prepare(
     params: Operator, inputs: Sequence[Any], tagged: bool
-) -> tuple[Operation, dict[int, Any], list[Tensor]]:
-    op = Operation(params, state.device())
+) -> tuple[Launcher, dict[int, Any], list[Tensor]]:
+    op = Launcher(params, state.device())
     slots = op.signature.inputs
     dense = {id(value): _contiguous(value) for value in inputs}
     tensors = [
@@ -131,7 +131,7 @@ def _empty(desc: TensorDesc) -> torch.Tensor:
 def workspace_bytes(params: Operator, inputs: Sequence[Any], *, tagged: bool = True) -> int:
     op, _, tensors = _prepare(params, inputs, tagged)
     outputs = op.infer_shape([tensor.desc for tensor in tensors])
-    return op.setup(VariantPack(tensors, [Tensor(desc) for desc in outputs]))
+    return op.plan(VariantPack(tensors, [Tensor(desc) for desc in outputs])).workspace_bytes
 
 
 def launch(
@@ -159,9 +159,7 @@ def launch(
                 results[index] = sources[slot.in_place] if slot.in_place else _empty(desc)
     targets = [dense[id(each)] if id(each) in dense else _contiguous(each) for each in results]
     written = [_tensor(params.name, slots[-1], target, tagged) for target in targets]
-    pack = VariantPack(tensors, written)
-    op.setup(pack)
-    op.execute(pack)
+    op.launch(VariantPack(tensors, written))
     for result, target in zip(results, targets, strict=True):
         if target is not result:
             result.copy_(target)
