@@ -1,9 +1,12 @@
-"""Statuses, findings and the three kinds of failure."""
+"""Statuses, findings, the three kinds of failure, and how a rule or a finding is defined.
+
+A `Refusal` or a `Check` is a constant of the module that raises it, where `catalogue` finds it.
+"""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 __all__ = [
     "AclStatus",
@@ -126,3 +129,52 @@ class SanitizerError(NpuError):
 
 class UnsupportedError(NpuError):
     """The real stack has this, and the simulator does not model it."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A rule that code enforces, where the gate's `Rule` is data. It expects `text`."""
+
+    name: str
+    text: str
+    fix: str
+    status: Status | AclStatus = Status.ERROR_INVALID_PARAM
+    phase: Phase = "runtime"
+    also: Phase | None = None
+    """Another phase that enforces it."""
+
+    def error(self, problem: str, fix: str = "", *, phase: Phase | None = None) -> LaunchError:
+        """The error to raise. Give a `fix` only if it says more than the rule's own."""
+        message = f"{problem}. {fix or self.fix}"
+        return LaunchError(message, self.status, phase or self.phase, self.name)
+
+
+class Hazard(NamedTuple):
+    """A finding, and which parts of the launch it leaves undefined."""
+
+    finding: Finding
+    spoils: Collection[int] | None
+    """Parts in the operator's own terms, usually sequences; `None` for the whole launch."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """Something that the device does not check and the sanitizer does."""
+
+    name: str
+    severity: Severity
+    text: str
+    fix: str
+
+    def finding(self, problem: str) -> Finding:
+        return Finding(self.name, self.severity, f"{problem}. {self.fix}")
+
+    def found(self, call: Any, problem: str, spoils: Iterable[int] | None = None) -> Hazard:
+        """A finding in the launch that the gate's `call` describes.
+
+        An error spoils the whole launch unless `spoils` narrows it; a warning spoils nothing.
+        """
+        finding = self.finding(f"{call.signature.name} {problem}")
+        if self.severity == "warning":
+            return Hazard(finding, ())
+        return Hazard(finding, None if spoils is None else set(map(int, spoils)))

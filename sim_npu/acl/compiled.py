@@ -7,7 +7,8 @@ from typing import Any
 
 from sim_npu import tensor as atb
 from sim_npu.acl.arguments import DataBuffer, Placement, TensorDesc
-from sim_npu.acl.lists import INVALID, all_descs_empty, refusal, variadic_groups
+from sim_npu.acl.lists import INVALID, all_descs_empty, variadic_groups
+from sim_npu.acl.refusals import GROUP, MISCOUNT, STREAM
 from sim_npu.device import Device, Stream
 from sim_npu.errors import AclStatus, LaunchError, Status
 from sim_npu.gate import Signature
@@ -20,10 +21,6 @@ from sim_npu.tensor import Tensor, VariantPack
 
 Attributes = Mapping[str, Any] | None
 
-MISCOUNT = {
-    "input": AclStatus.ACL_ERROR_OP_INPUT_NOT_MATCH,
-    "output": AclStatus.ACL_ERROR_OP_OUTPUT_NOT_MATCH,
-}
 _FROM_ATB = {
     Status.ERROR_INVALID_TENSOR_DTYPE: AclStatus.ACL_ERROR_UNSUPPORTED_DATA_TYPE,
     Status.ERROR_INVALID_TENSOR_INI_MATCH: AclStatus.ACL_ERROR_UNSUPPORTED_DATA_TYPE,
@@ -95,8 +92,8 @@ class Compiled:
     ) -> None:
         with _acl_statuses(), stream or contextlib.nullcontext():
             if stream is not None and stream is not self.device.current_stream:
-                problem = "expected a stream of this device, got another's. Use device.stream()."
-                raise refusal("acl.stream", f"{self.params.name}: {problem}")
+                problem = "expected a stream of this device, got another's"
+                raise STREAM.error(f"{self.params.name}: {problem}")
             op = Launcher(self.params, self.device)
             slots = op.signature.inputs
             buffers = [*inputs[: len(slots)], *outputs]
@@ -144,12 +141,9 @@ def _check_counts(
     sides = ("input", signature.inputs, inputs), ("output", signature.outputs, outputs)
     for side, slots, descs in sides:
         if len(descs) < len(slots) or not all(d.to_atb().is_empty for d in descs[len(slots) :]):
-            raise refusal(
-                f"acl.{side}-count",
+            raise MISCOUNT[side].error(
                 f"{signature.name}: expected {len(slots)} {side}s "
-                f"({', '.join(slot.name for slot in slots)}), got {len(descs)}. Check the "
-                "attributes, and pass acl.TensorDesc() for an optional tensor that is left out.",
-                MISCOUNT[side],
+                f"({', '.join(slot.name for slot in slots)}), got {len(descs)}"
             )
 
 
@@ -164,5 +158,4 @@ def _check_groups(op: Launcher, groups: Mapping[str, range]) -> None:
                 continue
             wanted = f"{names.index(slots[0])} to {names.index(slots[-1])}"
             problem = f"expected group {group!r} at inputs {wanted}, got {run[0]} to {run[-1]}"
-        message = f"{params.name} {problem}. Correct the descriptors' group names."
-        raise refusal("acl.group", message, MISCOUNT["input"])
+        raise GROUP.error(f"{params.name} {problem}")

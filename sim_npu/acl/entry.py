@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from sim_npu.acl.arguments import DataBuffer, TensorDesc
-from sim_npu.acl.compiled import MISCOUNT, Attributes, Compiled
+from sim_npu.acl.compiled import Attributes, Compiled
 from sim_npu.acl.lists import (
     Buffers,
     Descs,
@@ -18,13 +18,12 @@ from sim_npu.acl.lists import (
     all_descs_empty,
     check_buffers,
     check_host_tensors,
-    refusal,
 )
+from sim_npu.acl.refusals import BUFFER, FLAG, HOST_TENSOR, MISCOUNT, NULL, PATH
 from sim_npu.device import Device, Stream
-from sim_npu.errors import AclStatus, UnsupportedError
+from sim_npu.errors import UnsupportedError
 
 _T = TypeVar("_T")
-_NOT_SUPPORTED = AclStatus.ACL_ERROR_API_NOT_SUPPORT
 
 
 class CompileFlag(enum.IntEnum):
@@ -131,7 +130,7 @@ def execute_with_handle(
 ) -> None:
     """`aclopExecWithHandle`. Outputs all of length 0 succeed before anything is counted."""
     if handle is None:
-        raise refusal("acl.null", "Expected a handle, got None. Get one from create_handle.")
+        raise NULL.error("Expected a handle, got None", "Get one from create_handle.")
     compiled = handle._compiled
     name = compiled.params.name
     ins = _entries(name, "input", inputs, DataBuffer, needed=bool(compiled.inputs))
@@ -141,14 +140,13 @@ def execute_with_handle(
     for side, descs, got in ("input", compiled.inputs, ins), ("output", compiled.outputs, outs):
         if len(got) != len(descs):
             problem = f"expected the handle's {len(descs)} {side}s, got {len(got)}"
-            message = f"{name}: {problem}. Pass one buffer for each descriptor."
-            raise refusal(f"acl.{side}-count", message, MISCOUNT[side])
+            raise MISCOUNT[side].error(f"{name}: {problem}", "Pass one buffer for each descriptor.")
     compiled.launch(ins, outs, stream)
 
 
 def _basic(name: str, inputs: Descs, outputs: Descs) -> tuple[list[TensorDesc], list[TensorDesc]]:
     if not isinstance(name, str):
-        raise refusal("acl.null", f"Expected an operator name, got {name!r}. Pass a string.")
+        raise NULL.error(f"Expected an operator name, got {name!r}", "Pass a string.")
     return _entries(name, "input", inputs, TensorDesc), _entries(
         name, "output", outputs, TensorDesc
     )
@@ -158,16 +156,16 @@ def _entries(
     name: str, side: str, values: Sequence[_T | None] | None, kind: type[_T], needed: bool = False
 ) -> list[_T]:
     """The list without nulls. A null list is an empty one, unless entries are `needed`."""
-    expected, fix = f"expected an acl.{kind.__name__}", "Build the lists with acl.describe."
+    expected = f"expected an acl.{kind.__name__}"
     if values is None and needed:
-        raise refusal("acl.null", f"{name}: {expected} for each {side}, got None. {fix}")
+        raise NULL.error(f"{name}: {expected} for each {side}, got None")
     entries = []
     for index, value in enumerate(values or ()):
         if value is None:
-            raise refusal("acl.null", f"{name} {side} {index}: {expected}, got None. {fix}")
+            raise NULL.error(f"{name} {side} {index}: {expected}, got None")
         if not isinstance(value, kind):
             got = f"{type(value).__module__}.{type(value).__name__}"
-            raise TypeError(f"{name} {side} {index}: {expected}, got {got}. {fix}")
+            raise TypeError(f"{name} {side} {index}: {expected}, got {got}. {NULL.fix}")
         entries.append(value)
     return entries
 
@@ -176,16 +174,16 @@ def _paired(name: str, side: str, descs: list[TensorDesc], buffers: Buffers) -> 
     entries = _entries(name, side, buffers, DataBuffer, needed=bool(descs))
     if len(entries) != len(descs):
         problem = f"expected {len(descs)} {side} buffers, got {len(entries)}"
-        raise refusal("acl.buffer", f"{name}: {problem}. Pass one for each descriptor.")
+        raise BUFFER.error(f"{name}: {problem}")
     return entries
 
 
 def _usable(name: str, side: str, descs: list[TensorDesc], buffers: Buffers) -> list[DataBuffer]:
     entries = _paired(name, side, descs, buffers)
     for index, buffer in enumerate(entries):
-        if status := check_buffers([buffer]):
-            problem = f"expected an address for {buffer.length} bytes, got null. Allocate it."
-            raise refusal("acl.buffer", f"{name} {side} {index}: {problem}", status)
+        if check_buffers([buffer]):
+            problem = f"expected an address for {buffer.length} bytes, got null"
+            raise BUFFER.error(f"{name} {side} {index}: {problem}", "Allocate it.")
     return entries
 
 
@@ -193,24 +191,18 @@ def _check_placement(name: str, inputs: list[TensorDesc], outputs: list[TensorDe
     for side, descs in ("input", inputs), ("output", outputs):
         for index, desc in enumerate(descs):
             if check_host_tensors([desc]):
-                raise refusal(
-                    "acl.host-tensor",
-                    f"{name} {side} {index}: expected a device tensor or a constant, got a host "
-                    "tensor. Mark it constant, or use compile_and_execute.",
-                    _NOT_SUPPORTED,
-                )
+                problem = "expected a device tensor or a constant, got a host tensor"
+                raise HOST_TENSOR.error(f"{name} {side} {index}: {problem}")
 
 
 def _check_flag(flag: int) -> None:
     if flag not in list(CompileFlag):
-        message = f"Expected compile flag 0 (system) or 1 (unregistered), got {flag!r}. Omit it."
-        raise refusal("acl.compile-flag", message, _NOT_SUPPORTED)
+        raise FLAG.error(f"Expected {FLAG.text}, got {flag!r}")
 
 
 def _check_path(name: str, flag: int, path: str | None) -> None:
     if flag != CompileFlag.UNREGISTERED:
         return
     if path is None:
-        problem = "expected the path of an unregistered operator, got None. Use the system flag."
-        raise refusal("acl.compile-path", f"{name}: {problem}")
+        raise PATH.error(f"{name}: expected {PATH.text}, got None")
     raise UnsupportedError(f"{name}: compiling an operator from its source is not modelled.")

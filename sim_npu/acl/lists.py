@@ -4,16 +4,13 @@ import itertools
 from collections.abc import Sequence
 
 from sim_npu.acl.arguments import DataBuffer, Placement, TensorDesc
-from sim_npu.errors import AclStatus, LaunchError
+from sim_npu.acl.refusals import GROUP_ORDER
+from sim_npu.errors import AclStatus
 
 Descs = Sequence[TensorDesc | None] | None
 Buffers = Sequence[DataBuffer | None] | None
 
 INVALID = AclStatus.ACL_ERROR_INVALID_PARAM
-
-
-def refusal(rule: str, message: str, status: AclStatus = INVALID) -> LaunchError:
-    return LaunchError(message, status, "runtime", rule)
 
 
 def all_descs_empty(descs: Sequence[TensorDesc]) -> bool:
@@ -58,10 +55,9 @@ def variadic_groups(descs: Sequence[TensorDesc]) -> tuple[list[int], list[int]]:
     for group, members in itertools.groupby(range(len(descs)), lambda at: descs[at].group):
         indices = list(members)
         if group in runs:
-            raise refusal(
-                "acl.group-order",
+            raise GROUP_ORDER.error(
                 f"Expected the inputs of group {group!r} side by side, but it ends at input "
-                f"{runs[group][-1]} and comes back at {indices[0]}. Reorder the inputs.",
+                f"{runs[group][-1]} and comes back at {indices[0]}"
             )
         if group:
             runs[group] = indices

@@ -16,12 +16,13 @@ from sim_npu.device.chips import DEFAULT_CHIP, Chip, find_chip
 from sim_npu.device.eager import require_eager
 from sim_npu.device.limits import relaxed
 from sim_npu.device.memory import Memory, caller
+from sim_npu.device.refusals import COPY_KIND, COPY_NULL, COPY_ROOM
 from sim_npu.device.sanitizer import Sanitizer
 from sim_npu.device.scheduler import Scheduler
 from sim_npu.device.stream import CurrentStream, Stream
 from sim_npu.device.tasks import Work
 from sim_npu.device.trace import MAX_EVENTS, Trace
-from sim_npu.errors import AclStatus, Finding, LaunchError
+from sim_npu.errors import Finding
 from sim_npu.kernels.attention import backends
 from sim_npu.tensor import Tensor, TensorDesc, host_tensor
 from sim_npu.tensor.buffer import POISON, aligned_copy
@@ -136,12 +137,9 @@ class Device:
         if not nbytes:
             return
         if target is None or not source.has_data:
-            message = "Cannot copy into or from a tensor without memory. Allocate it."
-            raise LaunchError(message, AclStatus.ACL_ERROR_INVALID_PARAM, "runtime", "copy.null")
+            raise COPY_NULL.error("Cannot copy into or from a tensor without memory")
         if nbytes > target.nbytes:
-            message = f"Cannot copy {nbytes} bytes into {target.nbytes}. Allocate more room."
-            status = AclStatus.ACL_ERROR_RT_PARAM_INVALID
-            raise LaunchError(message, status, "runtime", "copy.capacity")
+            raise COPY_ROOM.error(f"Cannot copy {nbytes} bytes into {target.nbytes}")
         into, out_of = (Tensor(t.desc, t.buffer, t.host) for t in (destination, source))
         name = " to ".join("device" if side.buffer else "host" for side in (out_of, into))
         if stream is None:
@@ -149,9 +147,7 @@ class Device:
                 _copy(into, out_of)
             return
         if not (into.buffer or out_of.buffer):
-            message = "A stream cannot copy from host to host. Leave stream= out."
-            status = AclStatus.ACL_ERROR_RT_FEATURE_NOT_SUPPORT
-            raise LaunchError(message, status, "runtime", "copy.kind")
+            raise COPY_KIND.error("A stream cannot copy from host to host")
         reads, writes = ([side.buffer] if side.buffer else [] for side in (out_of, into))
 
         def run() -> None:

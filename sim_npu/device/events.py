@@ -4,8 +4,8 @@ import time
 import weakref
 from typing import TYPE_CHECKING
 
+from sim_npu.device.refusals import CAPTURED_EVENT, ELAPSED
 from sim_npu.device.tasks import Clock, Task, advance
-from sim_npu.errors import AclStatus, LaunchError
 
 if TYPE_CHECKING:
     from sim_npu.device.stream import Stream
@@ -93,9 +93,8 @@ class Event:
         if (record := self._latest) is None:
             return
         if record.recording:
-            message = "Cannot wait on the host for an event that was recorded during a capture."
-            status = AclStatus.ACL_ERROR_RT_EVENT_CAPTURED
-            raise LaunchError(message, status, "runtime", "capture.event")
+            problem = "Cannot wait on the host for an event that was recorded during a capture"
+            raise CAPTURED_EVENT.error(problem)
         scheduler = record.stream.scheduler
         scheduler.wait("event", lambda: record.clock is not None, lambda: record.clock or {})
 
@@ -103,7 +102,5 @@ class Event:
         """Milliseconds from this event to `end`, on this machine: they say nothing of an NPU."""
         first, last = self._latest, end._latest
         if not (first and last and first.clock and last.clock and first.stream is last.stream):
-            message = "Elapsed time needs two events that have completed on one stream."
-            status = AclStatus.ACL_ERROR_RT_PARAM_INVALID
-            raise LaunchError(message, status, "runtime", "event.elapsed")
+            raise ELAPSED.error("Elapsed time needs two events that have completed on one stream")
         return 1e3 * (last.seconds - first.seconds)

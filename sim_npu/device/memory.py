@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 
 from sim_npu._forks import freed_in_child
 from sim_npu._units import format_bytes
+from sim_npu.device.refusals import CAPACITY, EMPTY, FREE_FOREIGN, FREE_NULL
 from sim_npu.device.scheduler import Scheduler
-from sim_npu.errors import AclStatus, Finding, LaunchError
+from sim_npu.errors import Check, LaunchError
 from sim_npu.tensor import Buffer, align_up
 from sim_npu.tensor.buffer import POISON
 
+DOUBLE_FREE = Check("memory.double-free", "error", "A buffer is freed twice.", "Free it once.")
 _B = TypeVar("_B", bound=Buffer)
 _OUR_FRAMES = ("sim_npu", "torch", "triton", "contextlib")
 
@@ -55,8 +57,7 @@ class Memory:
     def adopt(self, buffer: _B) -> _B:
         """Reserves for `buffer` what ACL would: its size rounded up to 32 bytes, and 32 more."""
         if buffer.nbytes <= 0:
-            message = f"Cannot allocate {buffer.nbytes} bytes. Use Tensor() for an absent tensor."
-            raise LaunchError(message, AclStatus.ACL_ERROR_INVALID_PARAM, "runtime", "memory.size")
+            raise EMPTY.error(f"Cannot allocate {buffer.nbytes} bytes")
         reserved = _reserved(buffer.nbytes)
         with self._lock:
             self.check_room(buffer.nbytes)
@@ -69,30 +70,21 @@ class Memory:
 
     def check_room(self, nbytes: int) -> None:
         if self.in_use + _reserved(nbytes) > self.capacity:
-            raise self.exhausted(
+            message = (
                 f"Out of device memory: asked for {format_bytes(nbytes)} with "
                 f"{format_bytes(self.in_use)} of {format_bytes(self.capacity)} in use. "
-                "Drop tensors that are no longer needed, or choose a larger chip.",
-                AclStatus.ACL_ERROR_RT_MEMORY_ALLOCATION,
-                "runtime",
-                "memory.capacity",
+                f"{CAPACITY.fix}"
             )
+            raise self.exhausted(message, CAPACITY.status, CAPACITY.phase, CAPACITY.name)
 
     def free(self, buffer: Buffer | None) -> None:
         if buffer is None:
-            message = "Cannot free a tensor that has no device buffer."
-            raise LaunchError(message, AclStatus.ACL_ERROR_INVALID_PARAM, "runtime", "memory.null")
+            raise FREE_NULL.error("Cannot free a tensor that has no device buffer")
         if buffer.freed_at is not None:
-            message = (
-                f"A buffer is freed at {caller()}, but was at {buffer.freed_at}. Free it once."
-            )
-            return self._scheduler.sanitizer.report(
-                [Finding("memory.double-free", "error", message)]
-            )
+            problem = f"A buffer is freed at {caller()}, but was at {buffer.freed_at}"
+            return self._scheduler.sanitizer.report([DOUBLE_FREE.finding(problem)])
         if buffer.address not in self._releases:
-            message = "Cannot free a buffer that this device did not allocate."
-            status = AclStatus.ACL_ERROR_RT_PARAM_INVALID
-            raise LaunchError(message, status, "runtime", "memory.foreign")
+            raise FREE_FOREIGN.error("Cannot free a buffer that this device did not allocate")
         buffer.freed_at = caller()
         buffer.poison()
         self._releases[buffer.address]()

@@ -5,10 +5,17 @@ because the device is free to choose another order.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from sim_npu.device.tasks import Clock, Task
-from sim_npu.errors import Finding
+from sim_npu.errors import Check, Finding
 
+RACE = Check(
+    "stream.race",
+    "error",
+    "A stream writes a buffer that another uses, in no set order. On a cache it is a warning.",
+    "Record an event after the first and wait for it before the second, or synchronize.",
+)
 _REMEMBERED = 64
 """Uses kept for each allocation. Forgetting the oldest can only miss a race."""
 
@@ -33,12 +40,10 @@ def find_races(task: Task, stream: int, clock: Clock) -> Iterator[Finding]:
             overlaps = -size < start - buffer.offset < buffer.nbytes
             if overlaps and (writes or wrote):
                 certain = (wrote and not partial) or (writes and buffer not in task.partial_writes)
-                yield Finding(
-                    "stream.race",
-                    "error" if certain else "warning",
+                finding = RACE.finding(
                     f"{task.name} on stream {stream} {'writes' if writes else 'reads'} a buffer of "
                     f"{buffer.nbytes} bytes that {name} on stream {other} "
-                    f"{'writes' if wrote else 'reads'}, with nothing to order them. Record an "
-                    "event after the first and wait for it before the second, or synchronize.",
+                    f"{'writes' if wrote else 'reads'}, with nothing to order them"
                 )
+                yield finding if certain else replace(finding, severity="warning")
                 return

@@ -12,10 +12,18 @@ from typing import NamedTuple
 from sim_npu._forks import freed_in_child
 from sim_npu.device.activity import Observers
 from sim_npu.device.races import find_races, note_uses
+from sim_npu.device.refusals import BLOCKING_COPY, CAPTURING
 from sim_npu.device.sanitizer import Sanitizer
 from sim_npu.device.tasks import Clock, Task, advance
-from sim_npu.errors import AclStatus, Finding, LaunchError, SanitizerError
+from sim_npu.errors import Check, LaunchError, SanitizerError
 from sim_npu.tensor import Buffer
+
+HANG = Check(
+    "stream.hang",
+    "error",
+    "The host waits for a stream that waits for an event that nobody records.",
+    "Record it first: after a replay, update each task group and record its event.",
+)
 
 
 class Group(Task):
@@ -142,24 +150,19 @@ class Scheduler:
         while not done():
             if threading.active_count() == 1 or not self.lock.wait(self.hang_seconds):
                 blocked = ", ".join(str(id) for id in sorted(queue.id for queue in self._busy))
-                message = (
+                problem = (
                     f"The host waits for stream {blocked}, which waits for an event that nobody "
-                    "records, so the device would hang. Record it first: after a replay, update "
-                    "each task group and record its event."
+                    "records, so the device would hang"
                 )
-                raise SanitizerError([Finding("stream.hang", "error", message)])
+                raise SanitizerError([HANG.finding(problem)])
 
     @contextlib.contextmanager
     def blocking_copy(self, name: str, nbytes: int, *buffers: Buffer | None) -> Iterator[None]:
         """A copy that the host makes itself, once the queued work on these buffers is done."""
         with self.lock:
             if threading.get_ident() in self.capturing.values():
-                raise LaunchError(
-                    f"A blocking copy ({name}) is forbidden while a stream is being captured. "
-                    "Move it out of the capture, or capture with relaxed=True.",
-                    AclStatus.ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT,
-                    "runtime",
-                    "capture.blocking-copy",
+                raise BLOCKING_COPY.error(
+                    f"A blocking copy ({name}) is forbidden while a stream is being captured"
                 )
             roots = [buffer.root for buffer in buffers if buffer is not None]
             with self.observers.watching("copy", name, bytes=nbytes):
@@ -207,5 +210,4 @@ if hasattr(os, "register_at_fork"):
 
 
 def captured_stream(action: str) -> LaunchError:
-    message = f"Cannot {action} while a stream is being captured. End the capture first."
-    return LaunchError(message, AclStatus.ACL_ERROR_RT_STREAM_CAPTURED, "runtime", "capture.active")
+    return CAPTURING.error(f"Cannot {action} while a stream is being captured")

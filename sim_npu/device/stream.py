@@ -7,9 +7,9 @@ from typing import Self
 
 from sim_npu.device.capture import Recording
 from sim_npu.device.events import Event
+from sim_npu.device.refusals import NOT_CAPTURING, UPDATE
 from sim_npu.device.scheduler import Group, Scheduler, captured_stream
 from sim_npu.device.tasks import Task
-from sim_npu.errors import AclStatus, LaunchError
 
 
 class CurrentStream:
@@ -105,7 +105,7 @@ class Stream:
         with self.scheduler.lock:
             recording = self.recording
             if recording is None or self.queue not in self.scheduler.capturing:
-                raise _not_captured(f"No capture was begun on stream {self.id}.")
+                raise NOT_CAPTURING.error(f"No capture was begun on stream {self.id}")
             del self.scheduler.capturing[self.queue]
             for stream in recording.streams:
                 stream.recording = stream._group = None
@@ -123,14 +123,17 @@ class Stream:
 
     def begin_group(self) -> Group:
         if self.recording is None or self._group:
-            raise _not_captured("A task group begins on a capturing stream, outside any other.")
+            raise NOT_CAPTURING.error(
+                "A task group begins on a capturing stream, outside any other",
+                "Begin a capture, or end the open group.",
+            )
         self._group = Group()
         self.recording.tasks.append(self._group)
         return self._group
 
     def end_group(self) -> Group:
         if self.recording is None or self._group is None:
-            raise _not_captured(f"No task group was begun on stream {self.id}.")
+            raise NOT_CAPTURING.error(f"No task group was begun on stream {self.id}")
         group, self._group = self._group, None
         return group
 
@@ -154,20 +157,12 @@ class Stream:
     def end_update(self) -> None:
         old, new = self._updating, self._group
         if old is None or new is None:
-            raise _not_captured(f"No update was begun on stream {self.id}.")
+            raise NOT_CAPTURING.error(f"No update was begun on stream {self.id}")
         self._updating = self._group = None
         before, after = ([task.title for task in group.tasks] for group in (old, new))
         if before != after:
-            raise LaunchError(
-                f"An update must repeat the group's launches: expected {before}, got {after}.",
-                AclStatus.ACL_ERROR_RT_PARAM_INVALID,
-                "runtime",
-                "capture.update",
+            raise UPDATE.error(
+                f"An update must repeat the group's launches: expected {before}, got {after}"
             )
         with self.scheduler.lock:
             old.tasks = new.tasks
-
-
-def _not_captured(message: str) -> LaunchError:
-    status = AclStatus.ACL_ERROR_RT_STREAM_NOT_CAPTURED
-    return LaunchError(message, status, "runtime", "capture.inactive")

@@ -8,12 +8,37 @@ import numpy as np
 
 from sim_npu._units import format_bytes
 from sim_npu.device import Chip
-from sim_npu.errors import LaunchError, Phase, Status
+from sim_npu.errors import LaunchError, Phase, Refusal, Status
 from sim_npu.gate.call import Call
 from sim_npu.gate.rules import passes
 from sim_npu.gate.signature import Combination, Rule, Signature, Slot, Stage
 from sim_npu.tensor import MAX_RANK, DType, TensorDesc
 
+_refusal = functools.partial(Refusal, phase="infer_shape", also="setup")
+COUNT = _refusal(
+    "tensor.count",
+    "as many inputs and outputs as the mode has slots",
+    "Slots that the parameters do not call for are left out, and later ones move up.",
+    Status.ERROR_INVALID_IN_TENSOR_NUM,
+)
+RANK = _refusal(
+    "tensor.rank", f"rank 1 to {MAX_RANK}", "Reshape it.", Status.ERROR_INVALID_TENSOR_DIM
+)
+SIZE = _refusal(
+    "tensor.size",
+    "1 byte to 256 GiB",
+    "Skip or split the launch.",
+    Status.ERROR_INVALID_TENSOR_SIZE,
+)
+TABLE = _refusal(
+    "tensor.dtype-format",
+    "the mode's dtypes and formats, where the device checks them",
+    "All tensors must fit one combination of dtypes and formats; `sim-npu explain` lists them.",
+    Status.ERROR_INVALID_TENSOR_INI_MATCH,
+)
+BF16 = _refusal(
+    "tensor.bf16", "a dtype that the chip has", "Use float16.", Status.ERROR_INVALID_TENSOR_DTYPE
+)
 _STAGES: dict[Phase, tuple[Stage, ...]] = {
     "infer_shape": (Stage.INFER, Stage.DESCRIPTORS),
     "setup": (Stage.DESCRIPTORS, Stage.SETUP),
@@ -32,14 +57,9 @@ def check_count(signature: Signature, side: str, count: int, phase: Phase) -> No
     """`side` is `"inputs"` or `"outputs"`."""
     slots = getattr(signature, side)
     if count != len(slots):
-        raise LaunchError(
-            f"{signature.name}: expected {len(slots)} {side} "
-            f"({', '.join(slot.name for slot in slots)}), got {count}. "
-            "Slots that the parameters do not call for are left out, and later ones move up.",
-            Status.ERROR_INVALID_IN_TENSOR_NUM,
-            phase,
-            "tensor.count",
-        )
+        names = ", ".join(slot.name for slot in slots)
+        problem = f"expected {len(slots)} {side} ({names}), got {count}"
+        raise COUNT.error(f"{signature.name}: {problem}", phase=phase)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,22 +82,14 @@ def check_descs(
     ]
     for slot, desc in present:
         _check_size(signature, slot, desc, phase)
-    if signature.checked and (mismatches := table_mismatches(signature, present)):
-        raise LaunchError(
-            f"{signature.name} {mismatches[0][1]}. All tensors must fit one combination of dtypes "
-            "and formats; `sim-npu explain` lists them.",
-            Status.ERROR_INVALID_TENSOR_INI_MATCH,
-            phase,
-            "tensor.dtype-format",
-        )
+    enforced = signature.checked and signature.dialect.has_table
+    if enforced and (mismatches := table_mismatches(signature, present)):
+        raise TABLE.error(f"{signature.name} {mismatches[0][1]}", phase=phase)
     for slot, desc in zip(slots, descs, strict=True):
         if desc.dtype is DType.BF16 and not chip.has_bf16:
-            raise LaunchError(
-                f"{signature.name} {signature.label(slot.name)}: expected a dtype that "
-                f"{chip.name} has, got bf16. Use float16.",
-                Status.ERROR_INVALID_TENSOR_DTYPE,
-                phase,
-                "tensor.bf16",
+            problem = f"expected a dtype that {chip.name} has, got bf16"
+            raise BF16.error(
+                f"{signature.name} {signature.label(slot.name)}: {problem}", phase=phase
             )
     enforce(signature.rules, Call(signature, chip, descs), phase, *_STAGES[phase])
 
@@ -87,13 +99,12 @@ def _check_size(signature: Signature, slot: Slot, desc: TensorDesc, phase: Phase
     if not status:
         return
     if status is Status.ERROR_INVALID_TENSOR_DIM:
-        rule, problem = "tensor.rank", f"rank 1 to {MAX_RANK}, got {list(desc.shape)}"
+        rule, got = RANK, f"{list(desc.shape)}"
     else:
-        size = format_bytes(desc.nbytes)
-        rule, problem = "tensor.size", f"1 byte to 256 GiB, got {size} ({desc})"
+        rule, got = SIZE, f"{format_bytes(desc.nbytes)} ({desc})"
     fix = "To omit it, pass Tensor()." if slot.optional else f"It should be {slot.shape}."
-    message = f"{signature.name} {signature.label(slot.name)}: expected {problem}. {fix}"
-    raise LaunchError(message, status, phase, rule)
+    problem = f"{signature.name} {signature.label(slot.name)}: expected {rule.text}, got {got}"
+    raise rule.error(problem, fix, phase=phase)
 
 
 class _Typed:

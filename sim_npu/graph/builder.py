@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from sim_npu.device import Device
-from sim_npu.errors import LaunchError, Status
+from sim_npu.errors import LaunchError
 from sim_npu.graph.graph import MAX_TENSORS, Graph, InferFunction
 from sim_npu.graph.nodes import Input, Node, Reshape, Shape, View
+from sim_npu.graph.refusals import NOT_AN_OPERATOR, TOO_MANY_NAMES
 from sim_npu.ops import Operator
 from sim_npu.runtime import Operation
 from sim_npu.tensor import DType, Format
@@ -43,8 +44,8 @@ class GraphBuilder:
         Unless `outputs` names them, an in-place output is its input, and the others are new.
         """
         if not isinstance(operator, Operator):
-            message = f"Expected an operator or a graph for a node, got {type(operator).__name__}."
-            raise LaunchError(message, Status.ERROR_INVALID_PARAM, "create", "graph.operator")
+            got = type(operator).__name__
+            raise NOT_AN_OPERATOR.error(f"Expected {NOT_AN_OPERATOR.text}, got {got}")
         views = tuple(each if each is None else _view(each) for each in inputs)
         node = Node(operator, views, (), name)
         try:
@@ -98,8 +99,7 @@ class GraphBuilder:
             infer_function=infer,
         )
         if max(map(len, (graph.inputs, graph.outputs, graph.internals))) > MAX_TENSORS:
-            message = f"{graph.name} has over {MAX_TENSORS} names of one kind. Nest a part of it."
-            raise LaunchError(message, Status.ERROR_INVALID_IN_TENSOR_NUM, "create", "graph.size")
+            raise TOO_MANY_NAMES.error(f"{graph.name} has over {MAX_TENSORS} names of one kind")
         Operation(graph, self._device)
         return graph
 

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sim_npu.device import Device
-from sim_npu.errors import LaunchError, Phase, Status
+from sim_npu.errors import LaunchError, Phase
 from sim_npu.gate import Call
 from sim_npu.graph.nodes import Node, View
 from sim_npu.graph.planner import MemoryPlan, Step, allocate
+from sim_npu.graph.refusals import CHUNK_COUNT, INFER_FUNCTION
 from sim_npu.ops import Operator
 from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Write
 from sim_npu.runtime import Launch, Launcher, Plan, hazards
@@ -128,12 +129,10 @@ class Instance(Operator):
             raise
         except Exception as error:
             problem = f"raised {error!r}"
-        raise LaunchError(
-            f"{call.signature.name}: its infer function {problem}. It must give each of the "
-            f"{len(self.graph.outputs)} outputs a shape, a dtype and a format.",
-            Status.ERROR_GRAPH_INFERSHAPE_FUNC_FAIL,
-            "infer_shape",
-            "graph.infer-function",
+        raise INFER_FUNCTION.error(
+            f"{call.signature.name}: its infer function {problem}",
+            f"It must give each of the {len(self.graph.outputs)} outputs a shape, a dtype and a "
+            "format.",
         )
 
     def memory_plan(self, resolved: list[Resolved], algorithm: str = "first-fit") -> MemoryPlan:
@@ -173,9 +172,7 @@ class Instance(Operator):
             try:
                 resolved, self._refused = self.resolve(descs, phase="setup"), None
             except LaunchError as error:  # The real stack remembers a node's inputs all the same.
-                self._refused = (
-                    None if error.rule == "graph.chunk-count" else (descs, error.message)
-                )
+                self._refused = None if error.rule == CHUNK_COUNT.name else (descs, error.message)
                 raise
             self._resolved = descs, resolved, self.memory_plan(resolved).workspace_bytes
         _, resolved, self._workspace = self._resolved
@@ -305,12 +302,10 @@ def _viewed(label: str, view: View, desc: TensorDesc, chunks: bool, phase: Phase
     shape = desc.shape if view.reshape is None else tuple(view.reshape(desc.shape))
     if chunks and view.count != 1:
         if view.count <= 0 or not (desc.shape and shape) or desc.shape[0] % view.count:
-            raise LaunchError(
+            raise CHUNK_COUNT.error(
                 f"{label}: expected axis 0 of {view.tensor!r} to divide into {view.count} chunks, "
-                f"got {list(desc.shape)}. It is the axis before any reshape that must divide.",
-                Status.ERROR_INVALID_PARAM,
-                phase,
-                "graph.chunk-count",
+                f"got {list(desc.shape)}",
+                phase=phase,
             )
         shape = (shape[0] // view.count, *shape[1:])
     return desc if shape == desc.shape else TensorDesc(desc.dtype, shape, desc.format)

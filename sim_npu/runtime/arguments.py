@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sim_npu.errors import LaunchError, Status
+from sim_npu.errors import LaunchError
 from sim_npu.gate import Signature
+from sim_npu.gate.gate import COUNT
+from sim_npu.runtime.refusals import DATA_SIZE, NO_ADDRESS, OTHER_COUNT, WORKSPACE
 from sim_npu.tensor import Tensor, VariantPack
 
 WRAP_ARRAYS = "Wrap arrays with device.tensor, or with host_tensor for lengths."
@@ -15,39 +17,29 @@ def check_workspace(signature: Signature, workspace: Tensor | None, needed: int)
         return
     expect(signature, Tensor, [workspace], "Allocate the workspace with device.empty.")
     if workspace.data_size < needed:
-        problem = f": expected a workspace of {needed} bytes, got {workspace.data_size}."
-        raise refusal(signature, "launch.workspace", f"{problem} Allocate what setup returned.")
+        problem = f"expected a workspace of {needed} bytes, got {workspace.data_size}"
+        raise WORKSPACE.error(f"{signature.name}: {problem}")
     if needed and workspace.buffer is None:
-        problem = ": the workspace has no device buffer. Allocate it with device.empty."
-        raise refusal(signature, "launch.workspace", problem)
+        problem = f"{signature.name}: the workspace has no device buffer"
+        raise WORKSPACE.error(problem, "Allocate it with device.empty.")
 
 
 def check_memory(signature: Signature, setup: VariantPack, pack: VariantPack) -> None:
     for side in ("inputs", "outputs"):
         slots, before, now = (getattr(each, side) for each in (signature, setup, pack))
         if len(now) != len(before):
-            problem = f": expected {len(before)} {side} as at setup, got {len(now)}."
-            raise refusal(signature, "launch.count", problem)
+            problem = f"expected {len(before)} {side} as at setup, got {len(now)}"
+            raise OTHER_COUNT.error(f"{signature.name}: {problem}")
         for slot, planned, tensor in zip(slots, before, now, strict=True):
             if tensor.data_size != planned.desc.nbytes:
-                raise refusal(
-                    signature,
-                    "launch.data-size",
-                    f" {signature.label(slot.name)}: expected {planned.desc.nbytes} "
-                    f"bytes, as set up ({planned.desc}), got {tensor.data_size}. "
-                    "Allocate the tensor, and set up again if its shape has changed.",
+                raise DATA_SIZE.error(
+                    f"{signature.name} {signature.label(slot.name)}: expected "
+                    f"{planned.desc.nbytes} bytes, as set up ({planned.desc}), "
+                    f"got {tensor.data_size}"
                 )
             if not tensor.has_data and not (slot.optional and tensor.is_empty):
-                raise refusal(
-                    signature,
-                    "launch.address",
-                    f" {signature.label(slot.name)}: has neither a device nor a host "
-                    "buffer. Allocate it with device.empty or device.tensor.",
-                )
-
-
-def refusal(signature: Signature, rule: str, problem: str) -> LaunchError:
-    return LaunchError(signature.name + problem, Status.ERROR_INVALID_PARAM, "execute", rule)
+                problem = "has neither a device nor a host buffer"
+                raise NO_ADDRESS.error(f"{signature.name} {signature.label(slot.name)}: {problem}")
 
 
 def in_slot_order(
@@ -72,9 +64,7 @@ def in_slot_order(
 
 def _miscount(signature: Signature, problem: str) -> LaunchError:
     names = ", ".join(slot.name for slot in signature.inputs)
-    message = f"{signature.name} {problem}. Its inputs are {names}."
-    status = Status.ERROR_INVALID_IN_TENSOR_NUM
-    return LaunchError(message, status, "infer_shape", "tensor.count")
+    return COUNT.error(f"{signature.name} {problem}", f"Its inputs are {names}.")
 
 
 def tensors_of(signature: Signature, pack: VariantPack) -> list[Tensor]:

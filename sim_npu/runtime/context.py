@@ -6,14 +6,10 @@ from collections.abc import Sequence
 
 from sim_npu._forks import freed_in_child
 from sim_npu.device import Device, Stream
-from sim_npu.errors import LaunchError, Status
+from sim_npu.runtime.refusals import LAUNCH_MODE, NO_STREAMS, TILING_BLOCKS
 
 _TILING_BLOCK_BYTES = 3 << 20
 _LAUNCH_MODES = ("kernel", "graph")
-
-
-def _refusal(rule: str, message: str) -> LaunchError:
-    return LaunchError(message, Status.ERROR_INVALID_PARAM, "runtime", rule)
 
 
 class Context:
@@ -37,11 +33,9 @@ class Context:
         if not isinstance(device, Device):
             raise TypeError(f"Expected Context(Device, ...), got {type(device).__name__}.")
         if launch_mode not in _LAUNCH_MODES:
-            message = f'Expected launch_mode "kernel" or "graph", got {launch_mode!r}.'
-            raise _refusal("context.launch-mode", message)
+            raise LAUNCH_MODE.error(f"Expected {LAUNCH_MODE.text}, got {launch_mode!r}")
         if not 32 <= tiling_blocks <= 1024:
-            message = f"Expected 32 to 1024 tiling blocks, got {tiling_blocks}."
-            raise _refusal("context.tiling-blocks", message)
+            raise TILING_BLOCKS.error(f"Expected {TILING_BLOCKS.text}, got {tiling_blocks}")
         self.launch_mode = launch_mode
         self.streams = streams
         self._tiling_pool = device.memory.allocate(tiling_blocks * _TILING_BLOCK_BYTES, fill=0)
@@ -56,7 +50,7 @@ class Context:
         if isinstance(streams, Stream):
             raise TypeError("Expected a list of streams, got one stream. Pass [stream].")
         if not streams:
-            raise _refusal("context.streams", "A context needs at least one stream, got none.")
+            raise NO_STREAMS.error("A context needs at least one stream, got none")
         self._streams = tuple(streams)
 
     def stream(self, stream_id: int) -> Stream | None:

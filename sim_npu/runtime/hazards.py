@@ -9,7 +9,7 @@ from sim_npu.gate import Call, Signature
 from sim_npu.gate.gate import table_mismatches
 from sim_npu.ops.define.protocol import Check, Hazard
 from sim_npu.tensor import Tensor, TensorDesc, VariantPack
-from sim_npu.tensor.buffer import reinterpret
+from sim_npu.tensor.buffer import USE_AFTER_FREE, reinterpret
 
 _INFERRED = "Allocate it from the descriptor that infer_shape returns."
 
@@ -36,12 +36,6 @@ OUTPUT_SHAPE = Check(
     "warning",
     "An output is larger than the inferred one, so only its leading elements are written.",
     _INFERRED,
-)
-USE_AFTER_FREE = Check(
-    "memory.use-after-free",
-    "error",
-    "A buffer is used after it was freed.",
-    "Free it after its last use.",
 )
 OVERLAP = Check(
     "memory.overlap",
@@ -90,35 +84,6 @@ VARIANT = Check(
     "warning",
     "In graph launch mode, new lengths call for another kernel than the one captured.",
     "The device replays the captured one. Capture a separate operation for these lengths.",
-)
-STRAY_STORE = Check(
-    "triton.stray-store",
-    "error",
-    "A Triton kernel writes outside its tensor's storage.",
-    "The device would overwrite other memory or fault. Mask the store, or enlarge the tensor.",
-)
-STRAY_LOAD = Check(
-    "triton.stray-load",
-    "warning",
-    "A Triton kernel reads outside its tensor's storage, though it may discard what it reads.",
-    "The device would read other memory or fault. Mask the load.",
-)
-STRAY_VALUE = Check(
-    "triton.stray-value",
-    "error",
-    "A Triton kernel reads outside its tensor's storage, and what it reads reaches a result.",
-    "That result is undefined. Mask the load, and give the masked lanes a value with `other`.",
-)
-PAGEABLE = Check(
-    "triton.host-tensor",
-    "warning",
-    "A Triton kernel uses a host tensor that is not pinned.",
-    "The device cannot reach pageable memory. Move the tensor with .npu(), or pin it.",
-)
-CHECKS = (
-    *(HOST_ONLY, REINTERPRETED, OVERRUN, OUTPUT_SHAPE, USE_AFTER_FREE, OVERLAP, FAILED_SETUP),
-    *(CHANGED_ROUTE, CHANGED_DESC, STALE_HOST, REBOUND, DROPPED, VARIANT),
-    *(STRAY_STORE, STRAY_LOAD, STRAY_VALUE, PAGEABLE),
 )
 
 

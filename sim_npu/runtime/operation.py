@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from sim_npu._forks import freed_in_child
 from sim_npu.device import Device, Stream
 from sim_npu.device.eager import require_eager
-from sim_npu.errors import Finding, LaunchError, Phase, Status
+from sim_npu.errors import Finding, LaunchError, Phase
 from sim_npu.ops.define.protocol import Cost, Hazard, Operator
 from sim_npu.runtime import hazards
 from sim_npu.runtime.arguments import (
@@ -15,13 +15,13 @@ from sim_npu.runtime.arguments import (
     check_workspace,
     expect,
     in_slot_order,
-    refusal,
     tensors_of,
 )
 from sim_npu.runtime.context import Context, default_context
 from sim_npu.runtime.launch import Launch
 from sim_npu.runtime.launcher import Launcher
 from sim_npu.runtime.plan import FirstRoute, Plan
+from sim_npu.runtime.refusals import FROZEN_DESCS, NO_SETUP, NULL_STREAM, OTHER_CONTEXT, STREAM_ID
 from sim_npu.tensor import Tensor, TensorDesc, VariantPack
 
 
@@ -75,13 +75,8 @@ class Operation:
             hit = self._hits_cache(snapshot)
             setup = self._reuse(snapshot) if hit else self._plan(snapshot)
             if not 0 <= self.stream_id < len(context.streams):
-                raise LaunchError(
-                    f"{self.params.name}: expected a stream id below {len(context.streams)}, got "
-                    f"{self.stream_id}. Give the context more streams.",
-                    Status.ERROR_OUT_OF_HOST_MEMORY,
-                    "setup",
-                    "launch.stream-id",
-                )
+                problem = f"expected a stream id below {len(context.streams)}, got {self.stream_id}"
+                raise STREAM_ID.error(f"{self.params.name}: {problem}")
             if not hit:
                 self._inherited = None
             self._setup = self._cached = setup
@@ -94,12 +89,8 @@ class Operation:
             change = next(
                 hazards.differing_descs(captured.call, pack), ": the tensor count differs"
             )
-            raise LaunchError(
-                f"{self.params.name}{change}, but a capture freezes descriptors. Pad to the "
-                "captured shapes, or use one operation for each shape.",
-                Status.ERROR_INVALID_TENSOR_DIM,
-                "setup",
-                "replay.descriptors",
+            raise FROZEN_DESCS.error(
+                f"{self.params.name}{change}, but a capture freezes descriptors"
             )
         self._bound = pack.copy()
         return captured.workspace_bytes
@@ -165,8 +156,8 @@ class Operation:
         setup = self._require_setup()
         self._stream()
         if context is not None and context is not self._context:
-            problem = ": expected the context given to setup, got another. Pass the same one."
-            raise refusal(self.signature, "launch.context", problem)
+            problem = "expected the context given to setup, got another"
+            raise OTHER_CONTEXT.error(f"{self.signature.name}: {problem}")
         check_workspace(self.signature, workspace, setup.workspace_bytes)
         if tensors_of(self.signature, pack):
             check_memory(self.signature, setup.pack, pack)
@@ -186,16 +177,13 @@ class Operation:
 
     def _stream(self) -> Stream:
         if (stream := self._context and self._context.stream(self.stream_id)) is None:
-            fix = "Set context.streams = [device.default_stream]."
-            raise refusal(
-                self.signature, "launch.stream", f": its stream in the context is null. {fix}"
-            )
+            raise NULL_STREAM.error(f"{self.signature.name}: its stream in the context is null")
         return stream
 
     def _require_setup(self) -> Plan:
         if self._setup is None:
-            problem = ": there was no setup, or the latest one failed. Call setup first."
-            raise refusal(self.signature, "launch.setup-first", problem)
+            problem = "there was no setup, or the latest one failed"
+            raise NO_SETUP.error(f"{self.signature.name}: {problem}")
         return self._setup
 
     def cost(self) -> Cost:

@@ -6,12 +6,20 @@ import numpy as np
 
 from sim_npu._units import format_bytes
 from sim_npu.device import Device
-from sim_npu.errors import LaunchError
+from sim_npu.device.refusals import CAPACITY
+from sim_npu.errors import LaunchError, Refusal
 from sim_npu.files.model_config import ModelConfig
 from sim_npu.ops import MultiLatentAttention
 from sim_npu.ops.attention.mla.params import BLOCK_SIZE, Mode
 from sim_npu.runtime import Operation
 from sim_npu.tensor import DType, Format, TensorDesc, nz_shape
+
+HEAD_SPLIT = Refusal(
+    "model.head-split",
+    "heads that divide evenly among the devices, in `fit`",
+    "Choose a tensor-parallel size that divides the head count.",
+    phase="create",
+)
 
 
 @dataclass(frozen=True)
@@ -72,10 +80,8 @@ def fit(
         return TensorDesc(kind, (batch * pages, block_size, 1, width))
 
     if spare:
-        reason = (
-            f"{config.num_attention_heads} heads do not divide among {tensor_parallel} devices."
-        )
-        return verdict("model.head-split", reason)
+        reason = f"{config.num_attention_heads} heads do not divide among {tensor_parallel} devices"
+        return verdict(HEAD_SPLIT.name, f"{reason}.")
     descs = [
         *(TensorDesc(kind, (batch, heads, width)) for kind, width in parts),
         *(cache(*part) for part in parts),
@@ -88,5 +94,5 @@ def fit(
         return verdict(error.rule, error.message)
     if cache_bytes > (room := max(device.chip.memory_bytes - reserved_bytes, 0)):
         reason = f"The cache needs {format_bytes(cache_bytes)}, and {format_bytes(room)} is free."
-        return verdict("memory.capacity", reason)
+        return verdict(CAPACITY.name, reason)
     return verdict()

@@ -11,11 +11,14 @@ import jax
 import numpy as np
 
 from sim_npu._forks import Renewed
-from sim_npu.errors import Finding
+from sim_npu.errors import Check, Finding
 from sim_npu.kernels import Bits
 from sim_npu.kernels.core.rows import put_rows, take_rows
 from sim_npu.tensor.shadow import Mark, Shadow
 
+USE_AFTER_FREE = Check(
+    "memory.use-after-free", "error", "A freed buffer is used.", "Free it after its last use."
+)
 POISON = 0xFF
 """The byte that fills fresh memory: NaN in every float type, -1 in every signed integer."""
 
@@ -115,11 +118,8 @@ class Buffer:
         """What is wrong with a copy that involves this buffer."""
         if self.root.freed_at is None:
             return []
-        message = (
-            f"A copy from {action} uses a buffer that was freed at {self.root.freed_at}. "
-            "Free it after its last use."
-        )
-        return [Finding("memory.use-after-free", "error", message)]
+        problem = f"uses a buffer that was freed at {self.root.freed_at}"
+        return [USE_AFTER_FREE.finding(f"A copy from {action} {problem}")]
 
     def peek(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         """The contents as a read-only array. It may be a view: drop it before the next write."""

@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from sim_npu.errors import Finding, SanitizerError, Status
+from sim_npu.errors import Check, Finding, SanitizerError, Status
 from sim_npu.tensor.codes import DType, Format
 
+RANK_OVERFLOW = Check(
+    "tensor.rank-overflow", "error", "ATB has no room for so many dims.", "Merge axes first."
+)
 MAX_RANK = 8
 MAX_TENSOR_BYTES = 256 << 30
 _UINT64_MAX = 2**64 - 1
@@ -165,11 +168,8 @@ class MkiTensorDesc(_Desc):
         `SanitizerError`; given a `findings` list, it is appended there and 8 dims are kept.
         """
         if self.rank > MAX_RANK:
-            message = (
-                f"Converting ({self}) to ATB writes {self.rank} dims into room for {MAX_RANK}. "
-                "Merge axes first."
-            )
-            report(Finding("tensor.rank-overflow", "error", message), findings)
+            problem = f"Converting ({self}) to ATB writes {self.rank} dims into room for {MAX_RANK}"
+            report(RANK_OVERFLOW.finding(problem), findings)
         return TensorDesc(self.dtype, self.shape[:MAX_RANK], self.format)
 
     def __str__(self) -> str:

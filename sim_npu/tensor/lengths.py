@@ -6,11 +6,29 @@ from typing import NamedTuple
 import numpy as np
 from absl import logging
 
-from sim_npu.errors import Finding, LaunchError, Status
+from sim_npu.errors import Check, Finding, Refusal
 from sim_npu.tensor.buffer import reinterpret
 from sim_npu.tensor.desc import mki_numel, report
 from sim_npu.tensor.tensor import MkiTensor, Tensor
 
+NO_HOST_DATA = Refusal(
+    "tensor.host-data",
+    "a host buffer in each tensor that setup reads",
+    "Pass host_tensor(values), or device.tensor(values, host=True).",
+    phase="setup",
+)
+OVERREAD = Check(
+    "tensor.host-overread",
+    "error",
+    "Setup reads past a host buffer.",
+    "Pass one int32 per sequence.",
+)
+NO_STATUS = Check(
+    "tensor.status-without-host",
+    "warning",
+    "maskUseStatus has no host data, so it counts as all ones: every sequence is masked.",
+    "Pass host_tensor(values).",
+)
 _INT32 = np.dtype(np.int32)
 _LONGEST_OVERREAD = 1 << 20
 
@@ -24,11 +42,10 @@ class HostLengths(NamedTuple):
 
 def _read(host: np.ndarray, count: int, name: str, findings: list[Finding] | None) -> np.ndarray:
     if host.nbytes < 4 * count:
-        message = (
-            f"{name}: the device reads {count} int32 values from a host buffer of {host.nbytes} "
-            "bytes, and so runs past its end. Pass one int32 per sequence."
+        problem = f"reads {count} int32 values from a host buffer of {host.nbytes} bytes"
+        report(
+            OVERREAD.finding(f"{name}: the device {problem}, and so runs past its end"), findings
         )
-        report(Finding("tensor.host-overread", "error", message), findings)
         count = min(count, _LONGEST_OVERREAD)
     values = reinterpret(host, _INT32, (count,)).copy()
     values.flags.writeable = False
@@ -44,11 +61,7 @@ def host_values(
     there, and the missing values are -1.
     """
     if tensor.host is None:
-        message = (
-            f"{name}: expected host data, got a tensor without any. "
-            "Pass host_tensor(values), or device.tensor(values, host=True)."
-        )
-        raise LaunchError(message, Status.ERROR_INVALID_PARAM, "setup", "tensor.host-data")
+        raise NO_HOST_DATA.error(f"{name}: expected host data, got a tensor without any")
     return _read(tensor.host, mki_numel(tensor.shape), name, findings)
 
 
@@ -80,13 +93,10 @@ def mask_use_status(
         return np.empty(0, _INT32)
     host = inputs[position].host
     if host is None:
-        message = (
-            "maskUseStatus has no host data, so it counts as all ones: every sequence is masked. "
-            "Pass host_tensor(values)."
-        )
+        finding = NO_STATUS.finding(NO_STATUS.text.rstrip("."))
         if findings is None:
-            logging.warning(message)
+            logging.warning(finding.message)
         else:
-            findings.append(Finding("tensor.status-without-host", "warning", message))
+            findings.append(finding)
         return np.ones(batch, _INT32)
     return _read(host, batch, "maskUseStatus", findings)

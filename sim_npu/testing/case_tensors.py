@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.errors import LaunchError, Status, UnsupportedError
+from sim_npu.errors import Refusal, Status, UnsupportedError
 from sim_npu.files.case_table import MalformedRow, Row, refuse
 from sim_npu.files.dump import Dump, open_dump
 from sim_npu.ops.define.protocol import Arrays
@@ -16,6 +16,13 @@ from sim_npu.tensor.buffer import aligned_copy, reinterpret
 
 __all__ = ["CaseTensors", "describe", "uniform"]
 
+CASE_RANK = Refusal(
+    "case.rank",
+    f"at most {MAX_RANK} dims",
+    "Merge axes.",
+    Status.ERROR_INVALID_TENSOR_DIM,
+    "infer_shape",
+)
 MAX_HOST_VALUES = 1 << 22
 
 # ATB's runner builds its tensors with PyTorch, and the statuses in its tables depend on what
@@ -96,9 +103,7 @@ class CaseTensors:
         self.descs = dict(self.declared)
         for index, desc in enumerate(inputs):
             if desc.rank > MAX_RANK:
-                message = f"Input {index}: expected at most {MAX_RANK} dims, got {desc.rank}."
-                status = Status.ERROR_INVALID_TENSOR_DIM
-                raise LaunchError(message, status, "infer_shape", "case.rank")
+                raise CASE_RANK.error(f"Input {index}: expected {CASE_RANK.text}, got {desc.rank}")
         self.descs.update(op.params.case_descs(self))
         self.inputs = [*self.descs.values(), *inputs[len(self.descs) :]]
 

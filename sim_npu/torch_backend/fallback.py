@@ -24,10 +24,7 @@ class TorchWork(Work):
 
     def stale(self) -> Iterator[Finding]:
         if any(buffer.root.is_dropped() for buffer in self.reads):
-            message = (
-                f"{self.name} reads a tensor that was replaced after the capture. {DROPPED.fix}"
-            )
-            yield Finding(DROPPED.name, DROPPED.severity, message)
+            yield DROPPED.finding(f"{self.name} reads a tensor that was replaced after the capture")
 
 
 def buffers(tensors: list[torch.Tensor]) -> list[Any]:

@@ -11,27 +11,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sim_npu.errors import LaunchError, Status, UnsupportedError
+from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import memory, queries
+from sim_npu.torch_backend.refusals import HCCL_DEVICE, HCCL_SIZE, HCCL_STRIDED
 
 Tensors = Sequence[torch.Tensor]
-
-
-def _refusal(rule: str, message: str) -> LaunchError:
-    return LaunchError(message, Status.ERROR_INVALID_PARAM, "runtime", f"hccl.{rule}")
 
 
 def _exchange(outputs: Tensors, inputs: Tensors) -> dist.Work:
     for output, source in zip(outputs, inputs, strict=True):
         if not (memory.on_npu(output) and memory.on_npu(source)):
-            raise _refusal("device", "Tensors must be NPU and dense. Move them to the npu.")
+            raise HCCL_DEVICE.error("Tensors must be NPU and dense")
         if not (output.is_contiguous() and source.is_contiguous()):
-            raise _refusal("contiguous", "Tensors must be contiguous. Call contiguous() first.")
+            raise HCCL_STRIDED.error("Tensors must be contiguous")
         if (output.dtype, output.numel()) != (source.dtype, source.numel()):
-            raise _refusal(
-                "size",
+            raise HCCL_SIZE.error(
                 f"With one rank the output must match the input, {source.dtype} "
-                f"{list(source.shape)}; got {output.dtype} {list(output.shape)}.",
+                f"{list(source.shape)}; got {output.dtype} {list(output.shape)}"
             )
         if output is not source:
             output.detach().copy_(source.detach().view(output.shape))

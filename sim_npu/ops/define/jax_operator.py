@@ -8,10 +8,18 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from sim_npu.errors import LaunchError, Status, UnsupportedError
+from sim_npu.errors import Refusal, Status, UnsupportedError
 from sim_npu.gate import Call
 from sim_npu.ops.define.protocol import Arrays, Operator, Tolerance, Write
 from sim_npu.tensor import TensorDesc
+
+UNTRACEABLE = Refusal(
+    "function.shapes",
+    "inputs that the operator's JAX function takes",
+    "Correct their shapes and dtypes.",
+    Status.ERROR_INVALID_TENSOR_DIM,
+    "infer_shape",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,12 +43,8 @@ class JaxOperator(Operator):
         try:
             results = jax.tree.leaves(jax.eval_shape(_jitted(self), *arguments))
         except (TypeError, ValueError, IndexError) as error:
-            raise LaunchError(
-                f"{call.signature.name}: its function does not take these inputs: {error}",
-                Status.ERROR_INVALID_TENSOR_DIM,
-                "infer_shape",
-                "function.shapes",
-            ) from error
+            problem = f"its function does not take these inputs: {str(error).rstrip('.')}"
+            raise UNTRACEABLE.error(f"{call.signature.name}: {problem}") from error
         if len(results) != len(call.signature.outputs):
             counts = f"{len(results)} arrays for {len(call.signature.outputs)} output slots"
             raise TypeError(f"{self.name}.function returns {counts}.")

@@ -9,40 +9,24 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 import numpy as np
 
 from sim_npu.device import Device
-from sim_npu.errors import Finding, LaunchError, Severity, Status
+from sim_npu.errors import Check as Check
+from sim_npu.errors import Hazard as Hazard
+from sim_npu.errors import Refusal
 from sim_npu.gate import Call, Rule, Signature, Stage, parameter, require
 from sim_npu.kernels import Bits
 from sim_npu.ops.define.params import json_key
 from sim_npu.tensor import DType, TensorDesc
 
+PARAM_TYPE = Refusal(
+    "param.type",
+    "values of the parameters' types",
+    "`sim-npu explain` lists the types.",
+    phase="create",
+    also="setup",
+)
+
 Arrays = Mapping[str, np.ndarray]
 """NumPy arrays by slot name, in slot order. An absent optional slot is left out."""
-
-
-class Hazard(NamedTuple):
-    """A finding, and which parts of the launch it leaves undefined."""
-
-    finding: Finding
-    spoils: Collection[int] | None
-    """Parts in the operator's own terms, usually sequences; `None` for the whole launch."""
-
-
-@dataclass(frozen=True)
-class Check:
-    """Something that the device does not check and the sanitizer does."""
-
-    name: str
-    severity: Severity
-    text: str
-    fix: str
-
-    def found(self, call: Call, problem: str, spoils: Iterable[int] | None = None) -> Hazard:
-        """An error spoils the whole launch unless `spoils` narrows it; a warning spoils nothing."""
-        message = f"{call.signature.name} {problem}. {self.fix}"
-        finding = Finding(self.name, self.severity, message)
-        if self.severity == "warning":
-            return Hazard(finding, ())
-        return Hazard(finding, None if spoils is None else set(map(int, spoils)))
 
 
 class Taint(NamedTuple):
@@ -142,12 +126,9 @@ class Operator:
         try:
             return convert(value)
         except ValueError as expected:
-            raise LaunchError(
-                f"{cls.__name__} parameter {json_key(field)}: expected {expected}, "
-                f"got {reprlib.repr(value)}.",
-                Status.ERROR_INVALID_PARAM,
-                "create",
-                "param.type",
+            problem = f"expected {expected}, got {reprlib.repr(value)}"
+            raise PARAM_TYPE.error(
+                f"{cls.__name__} parameter {json_key(field)}: {problem}"
             ) from None
 
     @classmethod

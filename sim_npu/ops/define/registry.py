@@ -2,17 +2,30 @@
 
 import difflib
 import importlib
+import os
 import reprlib
+import sys
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
 from sim_npu.device.limits import LIFTABLE
-from sim_npu.errors import LaunchError, Status
+from sim_npu.errors import Refusal
 from sim_npu.gate.signature import fold
-from sim_npu.ops.define.protocol import Operator
+from sim_npu.ops.define.protocol import PARAM_TYPE, Operator
 
+UNKNOWN_OPERATOR = Refusal(
+    "param.operator", "a known operator", "`sim-npu explain` lists them.", phase="create"
+)
+UNKNOWN_NAME = Refusal(
+    "param.name",
+    "known parameter names, except in ATB's JSON",
+    "Check the spelling.",
+    phase="create",
+)
 _OPERATORS: dict[str, type[Operator]] = {}
+_ORIGINS: dict[str, str] = {}
+"""Where each was written: a file keeps its names, whichever module it is loaded as."""
 _T = TypeVar("_T", bound=type[Operator])
 _GRAPH_OPERATORS = ("sim_npu.serving.layer",)
 """Modules of built-in operators that are made of others. They import this package, so they are
@@ -23,13 +36,23 @@ def _key(name: str) -> str:
     return fold(name).removesuffix("operation")
 
 
-def _refusal(message: str, rule: str) -> LaunchError:
-    return LaunchError(message, Status.ERROR_INVALID_PARAM, "create", rule)
-
-
 def register(operator: _T) -> _T:
-    """Makes an operator known to `from_json` and to the command line."""
-    _OPERATORS[_key(operator.__name__)] = operator
+    """Makes an operator known to `from_json` and to the command line.
+
+    Raises `ValueError` if another operator has its name. A module may be loaded again.
+    """
+    key = _key(operator.__name__)
+    if not operator.__module__.startswith("sim_npu."):
+        operators()  # The names of those that are loaded on demand are taken too.
+    file = getattr(sys.modules.get(operator.__module__), "__file__", None)
+    origin = f"{operator.__qualname__} in {os.path.realpath(file) if file else operator.__module__}"
+    if _OPERATORS.get(key, operator) is not operator and _ORIGINS.get(key, origin) != origin:
+        raise ValueError(
+            f"Cannot register {operator.__name__}: the name is taken by {_ORIGINS[key]}. Letter "
+            "case and the suffix Operation do not count. Rename the class."
+        )
+    _ORIGINS[key] = origin
+    _OPERATORS[key] = operator
     LIFTABLE.update(operator.limits)
     return operator
 
@@ -46,14 +69,14 @@ def find(name: str) -> type[Operator]:
     if _key(name) not in _OPERATORS:
         known = ", ".join(operator.__name__ for operator in operators())
         if _key(name) not in _OPERATORS:  # Listing them has loaded the rest.
-            raise _refusal(f"Unknown operator {name!r}. Use one of: {known}.", "param.operator")
+            raise UNKNOWN_OPERATOR.error(f"Unknown operator {name!r}", f"Use one of: {known}.")
     return _OPERATORS[_key(name)]
 
 
 def from_json(name: str, values: Mapping[str, Any]) -> Operator:
     """Parameters from ATB's JSON: camelCase keys, integer enums, unknown keys ignored."""
     if not isinstance(values, Mapping):
-        raise _refusal(f"Expected a JSON object, got {reprlib.repr(values)}.", "param.type")
+        raise PARAM_TYPE.error(f"Expected a JSON object, got {reprlib.repr(values)}")
     return find(name).from_json(values)
 
 
@@ -67,6 +90,6 @@ def from_options(name: str, values: Mapping[str, Any]) -> Operator:
             close = difflib.get_close_matches(fold(key), names, n=1)
             hint = f"Did you mean {names[close[0]]}?" if close else ""
             known = ", ".join(names.values())
-            message = f"{operator.__name__} has no parameter {key!r}; it has {known}. {hint}"
-            raise _refusal(message.strip(), "param.name")
+            problem = f"{operator.__name__} has no parameter {key!r}; it has {known}"
+            raise UNKNOWN_NAME.error(problem, hint)
     return operator(**{names[fold(key)]: value for key, value in values.items()})

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sim_npu import ops
-from sim_npu.errors import LaunchError, Status
+from sim_npu.gate.gate import COUNT
 from sim_npu.tensor import Format
 from sim_npu.torch_backend.bridge import define, format_of, launch, workspace_bytes
 from sim_npu.torch_backend.calls.wrapping import (
@@ -19,6 +19,7 @@ from sim_npu.torch_backend.calls.wrapping import (
     reported_as,
     warn,
 )
+from sim_npu.torch_backend.refusals import IGNORED_RESULT
 
 _MLA = "npu_multi_head_latent_attention"
 _CACHE_MODES = {"krope_ctkv": 1, "int8_nzcache": 2, "nzcache": 3}
@@ -139,11 +140,8 @@ def _ring_mla(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
     if params.merges:
         inputs += [a.pre_out, a.prev_lse]
     elif a.calc_type is None and a.pre_out is not None:
-        warn(
-            "wrapper.ignored-result",
-            f"{call} pre_out: is ignored, since a call without calc_type starts afresh. "
-            'To merge with it, pass calc_type="calc_type_default".',
-        )
+        problem = "is ignored, since a call without calc_type starts afresh"
+        warn(IGNORED_RESULT, f"{call} pre_out: {problem}")
     if a.output is None:
         output, lse = launch(params, inputs)
         return output, lse
@@ -275,13 +273,9 @@ def _paged_attention_mla(a: SimpleNamespace) -> None:
         )
         inputs = [a.query, a.key_cache, a.block_table, on_host(call, a, "context_lens")]
         if not a.mla_vheadsize:
-            raise LaunchError(
-                f"{call} mla_vheadsize: got 0, with which the operation expects a value cache "
-                "too. Pass the width of the latent, such as 512.",
-                Status.ERROR_INVALID_IN_TENSOR_NUM,
-                "setup",
-                "tensor.count",
-            )
+            problem = "got 0, with which the operation expects a value cache too"
+            fix = "Pass the width of the latent, such as 512."
+            raise COUNT.error(f"{call} mla_vheadsize: {problem}", fix, phase="setup")
         launch(params, inputs, [contiguous_output(call, a, "out")])
 
 

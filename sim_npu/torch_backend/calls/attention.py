@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from sim_npu.errors import AclStatus, LaunchError, UnsupportedError
+from sim_npu.errors import UnsupportedError
 from sim_npu.gate import Call, Stage
-from sim_npu.gate.aclnn import INVALID, TILING
 from sim_npu.gate.gate import enforce
 from sim_npu.ops.attention.fused import FusedInferAttentionScore
 from sim_npu.ops.attention.fused.layouts import Layout
@@ -19,6 +18,7 @@ from sim_npu.ops.attention.fused.signature import rank_rules
 from sim_npu.runtime import Operation
 from sim_npu.tensor import TensorDesc
 from sim_npu.torch_backend import bridge, state
+from sim_npu.torch_backend.refusals import INT8_OFFSETS, LAYOUT, LENGTH_SIZE, OUTPUTS, STRIDED_KEYS
 
 _WORKSPACE_ELEMENTS = 512
 """Nothing here uses the workspace, so it is a token."""
@@ -122,20 +122,16 @@ _INPUTS = [
 ]
 
 
-def _refusal(version: _Version, rule: str, problem: str, status: AclStatus = TILING) -> LaunchError:
-    return LaunchError(f"{version.name} {problem}", status, "setup", f"fused-attention.{rule}")
-
-
 def _params(version: _Version, a: SimpleNamespace) -> FusedInferAttentionScore:
     if a.input_layout not in Layout.__members__:
-        problem = f"expected one of {', '.join(Layout.__members__)}, got {a.input_layout!r}."
-        raise _refusal(version, "layout", f"input_layout: {problem}", INVALID)
+        problem = f"expected one of {', '.join(Layout.__members__)}, got {a.input_layout!r}"
+        raise LAYOUT.error(f"{version.name} input_layout: {problem}")
     if a.query.is_floating_point() and a.query.itemsize == 1:
         raise UnsupportedError(f"{version.name}: the stand-in does not model {a.query.dtype}.")
     for name in ("dequant_offset_key", "dequant_offset_value"):
         if a.query.dtype == torch.int8 and vars(a).get(name) is not None:
-            problem = "expected no offset with int8, got one. Quantise symmetrically."
-            raise _refusal(version, "int8-offsets", f"{name}: {problem}")
+            problem = "expected no offset with int8, got one"
+            raise INT8_OFFSETS.error(f"{version.name} {name}: {problem}")
     modelled = {version.renamed.get(name, name) for name in _PARAMS + _INPUTS}
     others = (name for name in version.keywords if name in vars(a) and name not in modelled)
     bridge.unsupported(version.name, a, **{name: version.keywords[name][1] for name in others})
@@ -147,12 +143,9 @@ def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
     given = version.pick(a, _INPUTS)
     for name in ("key", "value", "key_rope"):
         if (tensor := given[name]) is not None and not tensor.is_contiguous():
-            raise _refusal(
-                version,
-                "contiguous-keys",
-                f"{name}: expected a contiguous tensor, got shape {list(tensor.shape)} with "
-                f"strides {list(tensor.stride())}. Call .contiguous() on it or, for a cache, "
-                "allocate latents and rotary keys as tensors of their own.",
+            raise STRIDED_KEYS.error(
+                f"{version.name} {name}: expected a contiguous tensor, got shape "
+                f"{list(tensor.shape)} with strides {list(tensor.stride())}"
             )
     for name in _LENGTHS:
         values = given[name]
@@ -160,8 +153,8 @@ def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
             values = values.flatten().tolist()
         values = [] if values is None else [int(value) for value in values]
         if stray := [value for value in values if abs(value) > np.iinfo(np.int32).max]:
-            problem = f"expected lengths that fit int32, got {stray[0]}. Was it initialised?"
-            raise _refusal(version, "length-size", f"{version.renamed.get(name, name)}: {problem}")
+            problem = f"expected lengths that fit int32, got {stray[0]}"
+            raise LENGTH_SIZE.error(f"{version.name} {version.renamed.get(name, name)}: {problem}")
         given[name] = values or None
     return [None if _absent(name, given) else given[name] for name in _INPUTS]
 
@@ -183,8 +176,7 @@ def _attend(version: _Version, a: SimpleNamespace) -> tuple[torch.Tensor, torch.
         out, *lse = bridge.launch(params, inputs, tagged=False)
         return out, lse[0] if lse else _no_lse()
     if len(a.out) != 2:
-        problem = f"out: expected two tensors, got {len(a.out)}. Pass out=[attention, lse]."
-        raise _refusal(version, "outputs", problem, INVALID)
+        raise OUTPUTS.error(f"{version.name} out: expected two tensors, got {len(a.out)}")
     bridge.launch(params, inputs, a.out[: 1 + params.softmax_lse_flag], tagged=False)
     return a.out[0], a.out[1]
 

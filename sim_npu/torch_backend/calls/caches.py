@@ -8,26 +8,22 @@ from types import SimpleNamespace
 import torch
 
 from sim_npu import ops
-from sim_npu.errors import AclStatus, LaunchError, UnsupportedError
+from sim_npu.errors import UnsupportedError
 from sim_npu.runtime import Operation
 from sim_npu.tensor import Format
 from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.bridge import define, format_of, launch, unsupported
 from sim_npu.torch_backend.calls.wrapping import fresh_like
-
-
-def _refusal(message: str, rule: str) -> LaunchError:
-    return LaunchError(message, AclStatus.ACLNN_ERR_PARAM_INVALID, "setup", rule)
+from sim_npu.torch_backend.refusals import LIST_LENGTHS, STRIDED_INPUT
 
 
 def _require_contiguous(call: str, a: SimpleNamespace, *names: str) -> None:
     for name in names:
         if not (tensor := getattr(a, name)).is_contiguous():
-            raise _refusal(
+            raise STRIDED_INPUT.error(
                 f"{call} {name}: expected a contiguous tensor, got shape {list(tensor.shape)} with "
-                f"strides {list(tensor.stride())}. Pass {name}.contiguous(), or allocate a cache "
-                "on its own.",
-                "wrapper.contiguous-input",
+                f"strides {list(tensor.stride())}",
+                f"Pass {name}.contiguous(), or allocate a cache on its own.",
             )
 
 
@@ -46,10 +42,9 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 )
 def _attention_update(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor | None]:
     if len(a.lse) != len(a.local_out):
-        raise _refusal(
+        raise LIST_LENGTHS.error(
             f"npu_attention_update: expected one lse for each of the {len(a.local_out)} tensors in "
-            f"local_out, got {len(a.lse)}. Pass the two results of every part.",
-            "attention-update.list-lengths",
+            f"local_out, got {len(a.lse)}"
         )
     params = ops.AttentionUpdate(sp=len(a.lse), update_type=a.update_type)
     if a.lse and _no_rows(*a.lse, *a.local_out):

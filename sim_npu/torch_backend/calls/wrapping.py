@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from sim_npu.errors import Finding, LaunchError, Phase, Status
+from sim_npu.errors import Check, LaunchError
 from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.bridge import format_of
+from sim_npu.torch_backend.refusals import ENUM, HOST_LENGTHS, LOST_OUTPUT, STRIDED_OUTPUT
 
 __all__ = [
     "choice",
@@ -22,12 +23,8 @@ __all__ = [
 ]
 
 
-def _refusal(message: str, phase: Phase, rule: str) -> LaunchError:
-    return LaunchError(message, Status.ERROR_INVALID_PARAM, phase, rule)
-
-
-def warn(rule: str, message: str) -> None:
-    state.device().sanitizer.report([Finding(rule, "warning", message)])
+def warn(check: Check, problem: str) -> None:
+    state.device().sanitizer.report([check.finding(problem)])
 
 
 def choice(call: str, a: SimpleNamespace, name: str, /, **values: int) -> int:
@@ -36,8 +33,7 @@ def choice(call: str, a: SimpleNamespace, name: str, /, **values: int) -> int:
     if given is None:
         return next(iter(values.values()))
     if given not in values:
-        message = f"{call} {name}: expected one of {', '.join(values)}, got {given!r}."
-        raise _refusal(message, "create", "wrapper.enum")
+        raise ENUM.error(f"{call} {name}: expected one of {', '.join(values)}, got {given!r}")
     return values[given]
 
 
@@ -45,11 +41,8 @@ def on_host(call: str, a: SimpleNamespace, name: str) -> Any:
     """Lengths that setup reads, and that therefore cannot be on the device."""
     lengths = getattr(a, name)
     if memory.on_npu(lengths):
-        message = (
-            f"{call} {name}: expected lengths on the host, got a tensor on {lengths.device}. "
-            f"Keep them on the CPU, or pass {name}.cpu()."
-        )
-        raise _refusal(message, "setup", "wrapper.host-lengths")
+        problem = f"{call} {name}: expected lengths on the host, got a tensor on {lengths.device}"
+        raise HOST_LENGTHS.error(problem, f"Keep them on the CPU, or pass {name}.cpu().")
     return lengths
 
 
@@ -70,11 +63,8 @@ def destination(call: str, name: str, output: Any) -> Any:
     """Where an `atb.npu_*` call writes `output`: to a temporary, if that is strided."""
     if not (layout := _strided(output)):
         return output
-    warn(
-        "wrapper.lost-output",
-        f"{call} {name}: has {layout}, so the result goes to a contiguous temporary and is lost. "
-        "Pass a contiguous tensor, and copy from it afterwards.",
-    )
+    problem = f"has {layout}, so the result goes to a contiguous temporary and is lost"
+    warn(LOST_OUTPUT, f"{call} {name}: {problem}")
     return fresh_like(output)
 
 
@@ -82,11 +72,7 @@ def contiguous_output(call: str, a: SimpleNamespace, name: str) -> torch.Tensor:
     """An output of an `_npu_*` call, which refuses a strided one."""
     output = getattr(a, name)
     if layout := _strided(output):
-        message = (
-            f"{call} {name}: expected a contiguous output, got {layout}. "
-            "Allocate it on its own, not as a slice of a wider tensor."
-        )
-        raise _refusal(message, "setup", "wrapper.contiguous-output")
+        raise STRIDED_OUTPUT.error(f"{call} {name}: expected a contiguous output, got {layout}")
     return output
 
 

@@ -1,0 +1,50 @@
+"""What the calls of `torch_npu` refuse and report. `explain` reads this, so it needs no torch."""
+
+from functools import partial
+
+from sim_npu.errors import AclStatus, Check, Refusal
+
+_atb = partial(Refusal, phase="setup")
+_aclnn = partial(_atb, status=AclStatus.ACLNN_ERR_PARAM_INVALID)
+_tiling = partial(_atb, status=AclStatus.ACLNN_ERR_INNER_TILING_ERROR)
+
+ENUM = Refusal("wrapper.enum", "a string that the call knows", "Pass one of those.", phase="create")
+HOST_LENGTHS = _atb("wrapper.host-lengths", "lengths on the host", "Keep them on the CPU.")
+STRIDED_OUTPUT = _atb(
+    "wrapper.contiguous-output",
+    "a contiguous output",
+    "Allocate it on its own, not as a slice of a wider tensor.",
+)
+STRIDED_INPUT = _aclnn("wrapper.contiguous-input", "a contiguous tensor", "Call .contiguous().")
+LOST_OUTPUT = Check(
+    "wrapper.lost-output",
+    "warning",
+    "An output is strided, so the result goes to a temporary.",
+    "Pass a contiguous tensor, and copy from it afterwards.",
+)
+IGNORED_RESULT = Check(
+    "wrapper.ignored-result",
+    "warning",
+    "A ring attention call without calc_type ignores pre_out.",
+    'To merge with it, pass calc_type="calc_type_default".',
+)
+
+LIST_LENGTHS = _aclnn(
+    "attention-update.list-lengths",
+    "one lse for each output",
+    "Pass the two results of every part.",
+)
+LAYOUT = _aclnn("fused-attention.layout", "a known input_layout", "Pass one of those.")
+OUTPUTS = _aclnn("fused-attention.outputs", "two tensors in out", "Pass out=[attention, lse].")
+INT8_OFFSETS = _tiling("fused-attention.int8-offsets", "no int8 offset", "Quantise symmetrically.")
+STRIDED_KEYS = _tiling(
+    "fused-attention.contiguous-keys",
+    "contiguous keys and values",
+    "Call .contiguous() on it or, for a cache, "
+    "allocate latents and rotary keys as tensors of their own.",
+)
+LENGTH_SIZE = _tiling("fused-attention.length-size", "int32 lengths", "Was it initialised?")
+
+HCCL_DEVICE = Refusal("hccl.device", "tensors on the device", "Move them to the npu.")
+HCCL_STRIDED = Refusal("hccl.contiguous", "contiguous tensors", "Call contiguous() first.")
+HCCL_SIZE = Refusal("hccl.size", "an output like the input", "Give both one dtype and size.")
