@@ -1,15 +1,10 @@
-"""Activations. Axis 0 counts rows; arithmetic is float32 and results round once."""
+"""Activations. Axis 0 counts rows, and values are float32."""
 
 import jax
 import jax.numpy as jnp
 
-from .core.bits import Bits, narrow, widen
 
-__all__ = ["swiglu"]
-
-
-@jax.jit
-def swiglu(x: Bits) -> tuple[Bits]:
-    """`silu(a) * b` for the halves of `x` [N, 2 D]."""
-    gate, value = jnp.split(widen(x), 2, axis=-1)
-    return (narrow(jax.nn.silu(gate) * value, x.dtype),)
+def swiglu(x: jax.Array) -> jax.Array:
+    """`silu(a) * b` for the halves of axis 1."""
+    gate, value = jnp.split(x, 2, axis=1)
+    return jax.nn.silu(gate) * value

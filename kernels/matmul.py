@@ -116,7 +116,6 @@ def head_product(x: Bits, weight: Operand) -> tuple[Bits]:
     return (narrow(product, x.dtype),)
 
 
-@jax.jit
-def matmul_add(x: Bits, weight: Bits, total: Operand) -> jax.Array:
-    """Float32 `total` [M, N] plus the product of `x` [K, M], transposed, and `weight` [K, N]."""
-    return widen(total) + jnp.matmul(widen(x).T, widen(weight), precision="highest")
+def matmul_add(x: jax.Array, weight: jax.Array, total: jax.Array) -> jax.Array:
+    """`total` [M, N] plus the product of `x` [K, M], transposed, and `weight` [K, N]."""
+    return total + jnp.matmul(x.T, weight, precision="highest")

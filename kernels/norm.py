@@ -8,8 +8,6 @@ from jax.typing import ArrayLike
 
 from .core.bits import Bits, Operand, narrow, rounded, widen
 
-__all__ = ["add_rms_norm", "atb_rms_norm", "rms_norm", "scaled_norm", "unit_norm"]
-
 
 def unit_norm(x: jax.Array, epsilon: ArrayLike) -> jax.Array:
     """Divides by the root mean square of the last axis."""
@@ -19,23 +17,6 @@ def unit_norm(x: jax.Array, epsilon: ArrayLike) -> jax.Array:
 def scaled_norm(x: jax.Array, gamma: Operand, epsilon: ArrayLike) -> tuple[jax.Array, jax.Array]:
     rstd = 1 / jnp.sqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
     return x * rstd * widen(gamma), rstd
-
-
-@jax.jit
-def rms_norm(x: Bits, gamma: Operand, epsilon: ArrayLike) -> tuple[Bits, jax.Array]:
-    """`x` [N, D] and `gamma` [D] give the result in `x`'s dtype, and float32 1 / rms [N, 1]."""
-    y, rstd = scaled_norm(widen(x), gamma, epsilon)
-    return narrow(y, x.dtype), rstd
-
-
-@jax.jit
-def add_rms_norm(
-    x1: Bits, x2: Bits, gamma: Operand, epsilon: ArrayLike
-) -> tuple[Bits, jax.Array, Bits]:
-    """As `rms_norm`, of the unrounded sum, which is also returned."""
-    total = widen(x1) + widen(x2)
-    y, rstd = scaled_norm(total, gamma, epsilon)
-    return narrow(y, x1.dtype), rstd, narrow(total, x1.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("gemma", "round_twice"))
@@ -50,3 +31,15 @@ def atb_rms_norm(
     if round_twice:
         unit = rounded(unit, x.dtype)
     return (narrow(unit * (widen(gamma) + 1 if gemma else widen(gamma)), x.dtype),)
+
+
+def rms_norm(x: jax.Array, gamma: jax.Array, epsilon: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """`x` [N, *D] and `gamma` [*D] give the result [N, D], and 1 / rms [N, 1]."""
+    return scaled_norm(x.reshape(len(x), -1), gamma.ravel(), epsilon)
+
+
+def add_rms_norm(
+    x1: jax.Array, x2: jax.Array, gamma: jax.Array, epsilon: ArrayLike
+) -> tuple[jax.Array, ...]:
+    """As `rms_norm`, of the unrounded sum, which is also returned."""
+    return *rms_norm(x1 + x2, gamma, epsilon), x1 + x2

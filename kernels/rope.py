@@ -7,8 +7,6 @@ import jax.numpy as jnp
 
 from .core.bits import Bits, Operand, narrow, rounded, widen
 
-__all__ = ["interleave_rope", "rope", "rotate_halves", "rotate_pairs"]
-
 
 def rotate_halves(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """Rotary embedding that pairs each column of the first half with its twin in the second."""
@@ -19,12 +17,6 @@ def rotate_halves(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
 def rotate_pairs(x: jax.Array, cos: Operand, sin: Operand) -> jax.Array:
     """RoPE of neighbouring channels, which are left de-interleaved: even ones, then odd ones."""
     return rotate_halves(jnp.concatenate([x[..., ::2], x[..., 1::2]], -1), widen(cos), widen(sin))
-
-
-@jax.jit
-def interleave_rope(x: Bits, cos: Operand, sin: Operand) -> tuple[Bits]:
-    """`x` [N, H, D], with `cos` and `sin` [N, 1, D]."""
-    return (narrow(rotate_pairs(widen(x), cos, sin), x.dtype),)
 
 
 @functools.partial(jax.jit, static_argnames="blocks")

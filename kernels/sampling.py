@@ -6,10 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .core.bits import Bits, narrow, widen
-
-__all__ = ["top_k_top_p"]
-
 
 def _ordered(x: jax.Array) -> jax.Array:
     """uint32 keys that compare as the float32 values do."""
@@ -47,12 +43,7 @@ def _top_p(x: jax.Array, p: jax.Array) -> jax.Array:
     return jnp.where((keys < edge) | (keys == edge) & goes, -jnp.inf, x)
 
 
-@jax.jit
-def top_k_top_p(logits: Bits, p: Bits | None, k: Bits | None) -> tuple[Bits]:
-    """`logits` [N, V] with -inf for what top-k, and then top-p, rejects. `p` and `k` are [N, 1]."""
-    x = widen(logits)
-    if k is not None:
-        x = _top_k(x, lax.bitcast_convert_type(k.array, jnp.int32))
-    if p is not None:
-        x = _top_p(x, widen(p))
-    return (narrow(x, logits.dtype),)
+def top_k_top_p(logits: jax.Array, p: jax.Array | None, k: jax.Array | None) -> jax.Array:
+    """`logits` [N, V] with -inf for what top-k, and then top-p, rejects. `p` and `k` are [N]."""
+    kept = logits if k is None else _top_k(logits, k[:, None])
+    return kept if p is None else _top_p(kept, p[:, None])

@@ -2,9 +2,11 @@
 
 from sim_npu.gate.call import Call
 from sim_npu.gate.rules import host_data, parameter, ranks, require, shaped, shapes
-from sim_npu.gate.signature import HALF, Rule, Signature, Slot, Stage
+from sim_npu.gate.signature import ACLNN, ATB, HALF, Rule, Signature, Slot, Stage
 
 __all__ = [
+    "ACLNN",
+    "ATB",
     "HALF",
     "Call",
     "Rule",

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import chex
 
 from sim_npu.errors import AclStatus, Status
+from sim_npu.gate.axes import pattern
 from sim_npu.gate.call import Call
 from sim_npu.gate.signature import Problem, Rule, Stage
 
@@ -88,23 +90,23 @@ def shapes(
 ) -> Rule:
     """Each slot fits its pattern: `shapes(..., query="T H 512", table="B *")`.
 
-    A number is that extent and `*` is any. A letter is bound where it first appears, in this rule
-    or an earlier one, and must agree from there on. `a | b` allows either pattern.
+    A number is that extent and `*` is any. A name is bound where it first appears, in this rule
+    or an earlier one, and must agree from there on. `sim_npu.gate.axes` has the whole notation.
     """
-    patterns = {slot: [p.split() for p in text.split("|")] for slot, text in slots.items()}
 
     def problem(call: Call) -> Problem:
-        for slot, options in patterns.items():
-            if not any(_bind(call, slot, axes) for axes in options):
-                wanted = " or ".join(_spell(axes, call.dims) for axes in options)
-                return f" {call.label(slot)}: expected {wanted}, got {list(call[slot].shape)}"
-        return None
+        return next(filter(None, (misfit(call, *each) for each in slots.items())), None)
 
-    text = ", ".join(
-        f"{slot} is {' or '.join(_spell(axes, chex.Dimensions()) for axes in options)}"
-        for slot, options in patterns.items()
-    )
+    text = ", ".join(f"{slot} is {pattern(axes).spell({})}" for slot, axes in slots.items())
     return Rule(name, status, text, fix, problem, stage)
+
+
+def misfit(call: Call, slot: str, axes: str) -> Problem:
+    """Binds the slot's axes in `call.dims`, or says how its shape differs."""
+    desc, sizes = call[slot], vars(call.dims)
+    if pattern(axes).bind(desc.shape, sizes, partial(passes, chex.assert_shape, desc)):
+        return None
+    return f" {call.label(slot)}: expected {pattern(axes).spell(sizes)}, got {list(desc.shape)}"
 
 
 def shaped(
@@ -139,24 +141,3 @@ def host_data(name: str, slot: str) -> Rule:
         stage=Stage.HOST,
         slot=slot,
     )
-
-
-def _size(axis: str, dims: chex.Dimensions) -> int | None:
-    if axis.isalpha():
-        return getattr(dims, axis, None)
-    return None if axis == "*" else int(axis)
-
-
-def _bind(call: Call, slot: str, axes: list[str]) -> bool:
-    desc = call[slot]
-    if not passes(chex.assert_shape, desc, [_size(axis, call.dims) for axis in axes]):
-        return False
-    for axis, size in zip(axes, desc.shape, strict=True):
-        if axis.isalpha():
-            call.dims[axis] = (size,)
-    return True
-
-
-def _spell(axes: list[str], dims: chex.Dimensions) -> str:
-    bound = {axis: _size(axis, dims) for axis in axes if axis.isalpha()}
-    return f"[{', '.join(a if bound.get(a) is None else f'{a}={bound[a]}' for a in axes)}]"

@@ -1,5 +1,6 @@
 """Signatures: an operator's slots, its dtype and format table, and its rules, all as data."""
 
+import contextlib
 import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -48,6 +49,11 @@ class Slot:
     rows_from: tuple[str, ...] = ()
     """For an output: inputs whose rows become its rows, one for one, so that poison follows."""
 
+    def __post_init__(self) -> None:
+        with contextlib.suppress(ValueError):  # Any other name is a variable of the table.
+            if isinstance(self.dtype, str) and self.dtype != "half":
+                object.__setattr__(self, "dtype", DType.of(self.dtype))
+
     def resolve(self, combination: Combination) -> tuple[Any, Any]:
         """The dtype and format that this slot has in one row of the table."""
         dtype, format = self.dtype, self.format
@@ -83,6 +89,30 @@ class Rule:
     stage: Stage = Stage.DESCRIPTORS
 
 
+@dataclass(frozen=True)
+class Dialect:
+    """How one of the device's two libraries of operators refuses."""
+
+    name: str
+    parameter: Status | AclStatus
+    shape: Status | AclStatus
+    has_table: bool
+    """Whether one rule checks all dtypes and formats against a table, and not a rule for each."""
+    allows_no_rows: bool
+    """Whether its torch calls take a batch of no rows, and then launch nothing."""
+
+
+ATB = Dialect(
+    "ATB",
+    Status.ERROR_INVALID_PARAM,
+    Status.ERROR_INVALID_TENSOR_DIM,
+    has_table=True,
+    allows_no_rows=False,
+)
+_INVALID = AclStatus.ACLNN_ERR_PARAM_INVALID
+ACLNN = Dialect("aclnn", _INVALID, _INVALID, has_table=False, allows_no_rows=True)
+
+
 @dataclass(frozen=True, eq=False)
 class Signature:
     """What one operator takes in one mode. Rules run in order, and the first broken one decides."""
@@ -96,6 +126,7 @@ class Signature:
     """Whether the device enforces the table. If not, it is what the kernel assumes."""
     mutated: tuple[str, ...] = ()
     """Inputs that are written although no output stands for them."""
+    dialect: Dialect = ATB
 
     @cached_property
     def slots(self) -> dict[str, Slot]:

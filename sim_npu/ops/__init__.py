@@ -1,7 +1,14 @@
-"""Operators. Each is a frozen dataclass of parameters, launched through `Operation`."""
+"""Operators. Each is a frozen dataclass of parameters, launched through `Operation`.
+
+Every operator beneath this package is found and exported. Those imported by name here are also
+known to type checkers.
+"""
+
+import importlib
+import pkgutil
+from typing import Any
 
 from sim_npu.ops import masks
-from sim_npu.ops.activation.swiglu import SwiGlu
 from sim_npu.ops.attention.attention_update import AttentionUpdate
 from sim_npu.ops.attention.fa_update import FaUpdate
 from sim_npu.ops.attention.fused import FusedInferAttentionScore
@@ -16,13 +23,30 @@ from sim_npu.ops.cache.preprocess import MlaPreprocess
 from sim_npu.ops.cache.prolog import MlaPrologV2
 from sim_npu.ops.cache.reshape_and_cache import ReshapeAndCache
 from sim_npu.ops.cache.scatter_nd_update import ScatterNdUpdate
+from sim_npu.ops.cache.tables import BlockTable
+from sim_npu.ops.define import (
+    Bool,
+    Check,
+    Declared,
+    Float,
+    Int,
+    Ints,
+    Operator,
+    Require,
+    Rowwise,
+    T,
+    Tolerance,
+    TorchCall,
+    Whole,
+    Within,
+    Work,
+    param,
+    register,
+)
 from sim_npu.ops.define.jax_operator import JaxOperator
-from sim_npu.ops.define.params import Bool, Float, Int, Ints, param
-from sim_npu.ops.define.protocol import Operator
-from sim_npu.ops.define.registry import from_json, operators, register
+from sim_npu.ops.define.registry import from_json, operators, registered
 from sim_npu.ops.matmul.batch_matmul import TransposeBatchMatMul
 from sim_npu.ops.matmul.linear import Linear
-from sim_npu.ops.matmul.matmul_add import MatmulAddFp32
 from sim_npu.ops.movement.concat_d import ConcatD
 from sim_npu.ops.movement.copies import Concat, Split, Transpose
 from sim_npu.ops.movement.transdata import Transdata
@@ -31,15 +55,17 @@ from sim_npu.ops.norm.rms_norm import AclRmsNorm, AddRmsNorm
 from sim_npu.ops.quant.dynamic_quant import DynamicQuant
 from sim_npu.ops.rope.atb_rope import Rope
 from sim_npu.ops.rope.interleave import InterleaveRope
-from sim_npu.ops.sampling.top_k_top_p import TopKTopP
 
 __all__ = [
     "AclRmsNorm",
     "AddRmsNorm",
     "AttentionUpdate",
+    "BlockTable",
     "Bool",
+    "Check",
     "Concat",
     "ConcatD",
+    "Declared",
     "DynamicQuant",
     "FaUpdate",
     "Float",
@@ -51,29 +77,45 @@ __all__ = [
     "JaxOperator",
     "KvRmsNormRopeCache",
     "Linear",
-    "MatmulAddFp32",
     "MlaPreprocess",
     "MlaPrologV2",
     "MultiLatentAttention",
     "Operator",
     "PagedAttention",
     "PagedCacheLoad",
+    "Require",
     "ReshapeAndCache",
     "RingMLA",
     "RmsNorm",
     "Rope",
+    "Rowwise",
     "ScatterNdUpdate",
     "ScatterPaKvCache",
     "SelfAttention",
     "Split",
-    "SwiGlu",
-    "TopKTopP",
+    "T",
+    "Tolerance",
+    "TorchCall",
     "Transdata",
     "Transpose",
     "TransposeBatchMatMul",
+    "Whole",
+    "Within",
+    "Work",
     "from_json",
     "masks",
     "operators",
     "param",
     "register",
 ]
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
+_FOUND = {kind.__name__: kind for kind in registered() if kind.__module__.startswith(__name__)}
+__all__ += sorted(_FOUND.keys() - __all__)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _FOUND[name]

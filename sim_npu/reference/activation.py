@@ -5,6 +5,6 @@ import numpy as np
 __all__ = ["swiglu"]
 
 
-def swiglu(x: np.ndarray, axis: int) -> np.ndarray:
-    gate, value = np.split(x.astype(float), 2, axis)
+def swiglu(x: np.ndarray, dim: int) -> np.ndarray:
+    gate, value = np.split(x.astype(float), 2, dim)
     return gate * value * (1 + np.tanh(gate / 2)) / 2

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-__all__ = ["atb_rms_norm", "rms_norm"]
+__all__ = ["add_rms_norm", "atb_rms_norm", "rms_norm"]
 
 
 def rms_norm(x: np.ndarray, gamma: np.ndarray, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
@@ -18,3 +18,9 @@ def atb_rms_norm(x: np.ndarray, gamma: np.ndarray, epsilon: float, *, gemma: boo
     x, gains = x.astype(float), gamma.astype(float).ravel() + gemma
     length = np.linalg.norm(x, axis=-1, keepdims=True)
     return x * gains * (length**2 / gains.size + epsilon) ** -0.5
+
+
+def add_rms_norm(
+    x1: np.ndarray, x2: np.ndarray, gamma: np.ndarray, epsilon: float
+) -> tuple[np.ndarray, ...]:
+    return *rms_norm(x1 + x2, gamma, epsilon), x1 + x2

@@ -40,7 +40,7 @@ def make_inputs(
         if "unexpected keyword" not in str(error):
             raise
         size = str(error).split()[-1]
-        message = f"{params.name} takes no size {size} in this mode. {params.sample.__doc__}"
+        message = f"{params.name} takes no size {size} in this mode. {params.sample_help()}"
         raise ValueError(message) from None
 
 

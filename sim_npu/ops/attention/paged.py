@@ -5,15 +5,13 @@ Padding costs no attention work: a padded query sees no key, and the kernel's lo
 the pages in use.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sim_npu.gate import Call
 from sim_npu.kernels import Bits, mla_decode
-from sim_npu.ops.define.poison import check_indices, more
-from sim_npu.ops.define.protocol import Check, Hazard
+from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.tensor.buffer import aligned_empty, bucket
 
 _MAX_GROUPS = 256
@@ -24,58 +22,12 @@ _BIAS_WIDTH = 256
 _SHARED_ROWS = 128
 """Queries of a sequence share loaded keys up to this many rows; beyond it, arithmetic dominates."""
 
-BLOCK_ID = Check(
-    "paged.block-id",
-    "error",
-    "A block table entry that is in use lies outside the cache.",
-    "Fill the table's first ceil(length / block size) entries with allocated blocks.",
-)
-TABLE_WIDTH = Check(
-    "paged.table-width",
-    "error",
-    "A sequence is longer than its block table can address.",
-    "Widen the block table, or correct the length.",
-)
-
 
 class Bias(NamedTuple):
     """What is added to one sequence's scores: float32 `[queries, width]`, from key `start` on."""
 
     start: int
     values: np.ndarray
-
-
-def ranks_within(counts: np.ndarray) -> np.ndarray:
-    """For items laid out owner by owner, each one's position within its owner."""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-
-
-def check_table(
-    call: Call, slot: str, table: np.ndarray, lengths: np.ndarray, blocks: int, block_size: int
-) -> Iterator[Hazard]:
-    """Finds sequences whose first `lengths` tokens are not all inside the table and the cache."""
-    pages, width = -(-lengths // block_size), table.shape[1]
-    if (long := (pages > width).nonzero()[0]).size:
-        b = long[0]
-        problem = (
-            f"{call.label(slot)}: sequence {b} has length {lengths[b]}, but {width} blocks of "
-            f"{block_size} hold {width * block_size} tokens{more(long.size)}"
-        )
-        yield TABLE_WIDTH.found(call, problem, long)
-    used = np.arange(width) < pages[:, None]
-    if table.shape == call[slot].shape:
-        for hazard in check_indices(call, slot, used):
-            used[list(hazard.spoils or ())] = False
-            yield hazard
-    stray = ((table < 0) | (table >= blocks)) & used
-    if np.count_nonzero(stray):
-        b, position = np.argwhere(stray)[0]
-        sequences = np.flatnonzero(stray.any(axis=1))
-        problem = (
-            f"{call.label(slot)}: sequence {b} has block id {table[b, position]} at position "
-            f"{position}, but the cache has blocks 0 to {blocks - 1}{more(sequences.size)}"
-        )
-        yield BLOCK_ID.found(call, problem, sequences)
 
 
 def attend_paged(

@@ -20,9 +20,10 @@ from sim_npu.gate import (
     shapes,
 )
 from sim_npu.gate.rules import DIM, RT_FAIL
-from sim_npu.ops.attention.paged import BLOCK_ID, TABLE_WIDTH, attend_paged, check_table
+from sim_npu.ops.attention.paged import attend_paged
 from sim_npu.ops.attention.sequences import NEGATIVE_LENGTH, SURPLUS_ROWS, written_rows
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
+from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table
 from sim_npu.ops.define.params import Float, Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, more
 from sim_npu.ops.define.protocol import (

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.gate import Rule, Signature, Slot
-from sim_npu.gate import aclnn
+from sim_npu.gate import Rule, Signature, Slot, aclnn
 from sim_npu.ops.define.protocol import Operator, Tolerance
+from sim_npu.ops.define.samples import rotations as rotations
 from sim_npu.tensor import DType
 
 ROPE, LATENT = 64, 512
@@ -49,14 +49,6 @@ def check_sizes(unit: int = 1, **sizes: int) -> None:
         raise ValueError(
             f"Sizes must be positive, and make at most {aclnn.MAX_SAMPLE_VALUES} values, got {got}."
         )
-
-
-def rotations(
-    rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype
-) -> dict[str, np.ndarray]:
-    """`cos` and `sin`, `[*shape, 64]`. The halves differ, so that mixing them up shows."""
-    angles = rng.uniform(-np.pi, np.pi, (*shape, ROPE))
-    return {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}
 
 
 def gains(rng: np.random.Generator, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:

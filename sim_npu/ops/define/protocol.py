@@ -1,6 +1,7 @@
 """The operator protocol: what an operator declares, and what it hands the launch path."""
 
 import dataclasses
+import inspect
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from sim_npu.errors import Refusal
 from sim_npu.gate import Call, Rule, Signature, Stage, parameter, require
 from sim_npu.kernels import Bits
 from sim_npu.ops.define.params import json_key
+from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.tensor import DType, TensorDesc
 
 PARAM_TYPE = Refusal(
@@ -70,6 +72,13 @@ class Tolerance(NamedTuple):
     """Whether NaN and the infinities, on either side, count as 0."""
 
     @classmethod
+    def of_rounding(cls, dtype: DType) -> Self:
+        """For a result that is rounded once, to `dtype`. Integers wider than int8 are exact."""
+        if dtype is DType.INT8:
+            return cls(1, "absolute")
+        return cls({DType.FLOAT: 2**-16, DType.FLOAT16: 2**-10, DType.BF16: 2**-7}.get(dtype, 0.0))
+
+    @classmethod
     def of_attention(cls, *dtypes: DType) -> Self:
         """For half-precision attention, by the coarsest of its operands."""
         return cls(2**-6 if DType.BF16 in dtypes else 2**-7)
@@ -111,6 +120,8 @@ class Operator:
     checks: ClassVar[tuple[Check, ...]] = ()
     limits: ClassVar[tuple[str, ...]] = ()
     """Rules that `Device(relax=...)` may lift, beside those that `device.limits` lists."""
+    torch: ClassVar[TorchCall | None] = None
+    """Its call in the `torch_npu` stand-in, if that only passes arguments on."""
     reuses_plan: ClassVar[bool] = True
     """Whether a setup with the last setup's input descriptors keeps its plan."""
     variadic: ClassVar[Mapping[str, str]] = {}
@@ -220,6 +231,10 @@ class Operator:
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
         """Valid inputs, in slot order. `dtype` is the half type, and `sizes` have defaults."""
         raise NotImplementedError
+
+    def sample_help(self) -> str:
+        """Which sizes `sample` takes."""
+        return " ".join((inspect.getdoc(self.sample) or "").split())
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         """The outputs in float64, computed without the kernel. Rows left unwritten are zero."""

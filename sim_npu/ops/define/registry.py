@@ -61,6 +61,11 @@ def operators() -> list[type[Operator]]:
     """Every built-in operator, and those that have been given to `register`."""
     for module in _GRAPH_OPERATORS:
         importlib.import_module(module)
+    return registered()
+
+
+def registered() -> list[type[Operator]]:
+    """The operators whose modules have been imported."""
     return list(_OPERATORS.values())
 
 

@@ -13,10 +13,10 @@ from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Rows, Taint, Write
 from sim_npu.tensor.buffer import aligned_empty, bucket
 
-__all__ = ["map_rows", "row_taint", "written"]
+__all__ = ["as_operand", "map_rows", "row_taint", "to_numpy", "written"]
 
 _FEWEST_ROWS, _MOST_ROWS = 16, 1024
-_MOST_VALUES = 1 << 22
+_WIDE, _MOST_VALUES = 1 << 15, 1 << 22
 
 
 def map_rows(
@@ -29,31 +29,40 @@ def map_rows(
 
     Axis 0 of `rows` and of every result counts the same rows. The kernel gets them as `Bits`
     (`None` stays `None`), padded with zeros to 16, 64, 256 or 1024 rows; more go in several
-    steps, as do very wide rows. Elements are at most four bytes wide. Where padding is
-    dear, `fewest` starts the series lower.
+    steps, as do very wide rows. Where padding is dear, because rows are wide or `fewest` says so,
+    the series starts lower.
     """
     given = [array for array in rows if array is not None]
     count, width = len(given[0]), max(math.prod(array.shape[1:]) for array in given)
     step = min(_MOST_ROWS, max(_MOST_VALUES // width, 1))
+    fewest = 1 if width > _WIDE else fewest
     results: list[np.ndarray] = []
     for start in range(0, count, step):
         stop = min(start + step, count)
         size = min(bucket(stop - start, fewest), step)
         padded = (None if array is None else _padded(array[start:stop], size) for array in rows)
-        parts = [_to_numpy(part) for part in kernel(*padded, *shared)]
+        parts = [to_numpy(part) for part in kernel(*padded, *shared)]
         results = results or [aligned_empty((count, *p.shape[1:]), p.dtype) for p in parts]
         for result, part in zip(results, parts, strict=True):
             result[start:stop] = part[: stop - start]
     return results
 
 
+def as_operand(array: np.ndarray) -> Bits:
+    """64-bit integers become int32, clipped so that an index out of range stays out of range."""
+    if array.itemsize == 8:
+        array = array.clip(-(2**31), 2**31 - 1).astype(np.int32)
+    return Bits(array.view(f"u{array.itemsize}"), array.dtype)
+
+
 def _padded(array: np.ndarray, size: int) -> Bits:
-    bits = aligned_empty((size, *array.shape[1:]), f"u{array.itemsize}")
-    bits[: len(array)], bits[len(array) :] = array.view(bits.dtype), 0
-    return Bits(bits, array.dtype)
+    rows = as_operand(array)
+    bits = aligned_empty((size, *array.shape[1:]), rows.array.dtype)
+    bits[: len(array)], bits[len(array) :] = rows.array, 0
+    return Bits(bits, rows.dtype)
 
 
-def _to_numpy(x: Operand) -> np.ndarray:
+def to_numpy(x: Operand) -> np.ndarray:
     return np.asarray(x.array).view(x.dtype) if isinstance(x, Bits) else np.asarray(x)
 
 

@@ -1,6 +1,7 @@
 """Pieces from which operators build valid random inputs."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 SCORE_SPREAD = 3.0
 """The standard deviation of attention scores. A flat softmax would hide a wrong or missing key."""
 
-MAX_SAMPLE_TOKENS = 1 << 23
+MAX_SAMPLE_TOKENS, MAX_SAMPLE_VALUES = 1 << 23, 1 << 28
 
 
 def normal(
@@ -78,3 +79,33 @@ def paged_cache(
             cache[block, : filled[block]] = values
         caches.append(cache)
     return table, caches
+
+
+def draw(
+    rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype, fill: float | Sequence[float]
+) -> np.ndarray:
+    """Uniform in a range, both ends included, or normal with a spread. Integers have a range."""
+    if dtype.kind in "iub":
+        small = (-127, 127) if dtype.kind == "i" else (0, 1)
+        low, high = fill if isinstance(fill, Sequence) else small
+        return rng.integers(int(low), int(high) + 1, shape, dtype)
+    if isinstance(fill, Sequence):
+        return rng.uniform(fill[0], fill[1], shape).astype(dtype)
+    return normal(rng, shape, dtype, fill)
+
+
+def check_shapes(sizes: Mapping[str, Any], shapes: Iterable[Sequence[int]]) -> None:
+    """Refuses an empty or huge sample."""
+    if any(min(shape, default=1) < 1 or math.prod(shape) > MAX_SAMPLE_VALUES for shape in shapes):
+        got = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        raise ValueError(
+            f"Sizes must be positive, and make at most {MAX_SAMPLE_VALUES} values, got {got}."
+        )
+
+
+def rotations(
+    rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype
+) -> dict[str, np.ndarray]:
+    """`cos` and `sin`, `[*shape, 64]`. The halves differ, so that mixing them up shows."""
+    angles = rng.uniform(-np.pi, np.pi, (*shape, 64))
+    return {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}

@@ -1,38 +1,40 @@
-"""TransposeBatchMatMul, behind `npu_transpose_batchmatmul`."""
+"""A matrix product for each head."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from sim_npu.errors import UnsupportedError
-from sim_npu.gate import Call, Rule, Signature, Stage, require, shapes
-from sim_npu.gate import aclnn
+from sim_npu.gate import Call
+from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import matmul as kernels
-from sim_npu.ops.define import common
-from sim_npu.ops.define.common import slot
-from sim_npu.ops.define.params import Int, Ints, param
-from sim_npu.ops.define.protocol import Arrays, Cost, Operator, Taint, Tolerance, Write
-from sim_npu.ops.define.registry import register
+from sim_npu.ops.define import (
+    ANY,
+    FLOATS,
+    Declared,
+    Int,
+    Ints,
+    Require,
+    T,
+    TorchCall,
+    Work,
+    param,
+    register,
+)
+from sim_npu.ops.define.protocol import Arrays, Taint, Write
 from sim_npu.ops.define.rows import map_rows, row_taint, written
-from sim_npu.ops.define.samples import normal
-from sim_npu.reference import matmul as oracle
+from sim_npu.reference import matmul as reference
 from sim_npu.tensor import TensorDesc
 
-__all__ = ["TransposeBatchMatMul"]
-
 KEEP, SWAP = (0, 1, 2), (1, 0, 2)
-LIMIT = 65536
 
 
 @register
-@dataclass(frozen=True, kw_only=True)
-class TransposeBatchMatMul(Operator):
+class TransposeBatchMatMul(Declared):
     """Multiplies each head's rows by that head's matrix, and returns the products token by token.
 
-    This is the ACL operator behind `npu_transpose_batchmatmul`, which MLA uses for the value
-    up-projection. With a split factor f above 1, each token's H * N results are cut into f runs,
+    MLA uses it for the value up-projection.
+    With a split factor f above 1, each token's H * N results are cut into f runs,
     and the output is [f, T, H * N / f]. Quantising the result with `scale` is not modelled.
     """
 
@@ -41,82 +43,57 @@ class TransposeBatchMatMul(Operator):
     perm_y: tuple[int, ...] = param(SWAP, Ints(), "Must be 1, 0, 2.")
     batch_split_factor: int = param(1, Int(), "Into how many runs a token's results are cut.")
 
-    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    prefix = "batch-matmul"
+    modes = {
         "heads-first": {},
         "tokens-first": {"perm_x1": SWAP},
         "split": {"batch_split_factor": 2},
     }
+    sizes = {"tokens": 5, "heads": 3, "k": 64, "n": 32}
+    work = Work(cube="2 * tokens * heads * k * n")
+    torch = TorchCall(
+        "npu::npu_transpose_batchmatmul(Tensor input, Tensor weight, *, Tensor? bias=None, "
+        "Tensor? scale=None, int[]? perm_x1=None, int[]? perm_x2=None, int[]? perm_y=None, "
+        "int? batch_split_factor=1) -> Tensor",
+        names={"input": "x1", "weight": "x2"},
+    )
 
-    def creation_rules(self) -> Iterator[Rule]:
-        perms = self.perm_x1, self.perm_x2, self.perm_y
-        yield require(
-            "batch-matmul.permutations",
-            f"permX1 {KEEP} or {SWAP}, permX2 {KEEP} and permY {SWAP}",
-            lambda _: (
-                perms not in ((KEEP, KEEP, SWAP), (SWAP, KEEP, SWAP)) and ", ".join(map(str, perms))
-            ),
-            "Transpose the tensors yourself for any other order.",
-            status=aclnn.INVALID,
-            stage=Stage.CREATE,
-        )
-        yield aclnn.attribute(
-            "batch-matmul.split-factor",
-            "a batchSplitFactor of at least 1",
-            self.batch_split_factor >= 1,
-            self.batch_split_factor,
-            "Pass 1 for no split.",
-        )
+    @property
+    def inputs(self) -> Mapping[str, T]:
+        fix = "permX1 (0, 1, 2) takes x1 as [H, T, K], and (1, 0, 2) as [T, H, K]."
+        x1 = T("heads tokens k" if self.perm_x1 == KEEP else "tokens heads k", FLOATS, fix=fix)
+        absent = T(dtype=ANY, optional=True, fill=None)
+        return {"x1": x1, "x2": T("heads k n", fill="k**-0.5"), "bias": absent, "scale": absent}
 
-    def signature(self) -> Signature:
-        inputs = [
-            slot("x1", "[H, T, K]" if self.perm_x1 == KEEP else "[T, H, K]"),
-            slot("x2", "[H, K, N]"),
-            slot("bias", "absent", optional=True),
-            slot("scale", "[H * N]", optional=True),
+    @property
+    def outputs(self) -> Mapping[str, T]:
+        if self.batch_split_factor == 1:
+            return {"y": T("tokens heads n")}
+        return {"y": T("batch_split_factor tokens heads*n/batch_split_factor")}
+
+    @property
+    def rules(self) -> Sequence[Require]:
+        orders = f"perm_x1 in ({KEEP}, {SWAP}) and perm_x2 == {KEEP} and perm_y == {SWAP}"
+        rules = [
+            Require("permutations", orders, "Transpose the tensors yourself for any other order."),
+            Require("split-factor", "batch_split_factor >= 1", "Pass 1 for no split."),
+            Require("bias", "not bias", "Add it afterwards."),
+            Require("alignment", "k % 16 == n % 16 == 0", "Pad them."),
+            Require("extents", "max(heads, k, n) < 65536", "Split the product."),
         ]
-        y = slot("y", "[T, H, N]" if self.batch_split_factor == 1 else "[f, T, H * N / f]")
-        return common.signature(self, "batch-matmul", inputs, [y], self._rules())
-
-    def _rules(self) -> Iterator[Rule]:
-        text = "x1 and x2 both float16, both bf16 or both float32"
-        yield aclnn.one_dtype("batch-matmul.dtype", ["x1", "x2"], text, common.FLOATS)
-        yield aclnn.each(
-            "batch-matmul.bias", ["bias"], "no bias", lambda *_: "one", "Add it afterwards."
-        )
-        yield shapes(
-            "batch-matmul.shapes",
-            "permX1 (0, 1, 2) takes x1 as [H, T, K], and (1, 0, 2) as [T, H, K].",
-            status=aclnn.INVALID,
-            x2="H K N",
-            x1="H T K" if self.perm_x1 == KEEP else "T H K",
-        )
-
-        def weight(name: str, text: str, holds: Callable[[int, int, int], bool], fix: str) -> Rule:
-            def got(call: Call, desc: TensorDesc) -> str | None:
-                return None if holds(*desc.shape) else f"[H, K, N] = {list(desc.shape)}"
-
-            return aclnn.each(f"batch-matmul.{name}", ["x2"], text, got, fix)
-
-        text = "K and N that are multiples of 16"
-        yield weight("alignment", text, lambda h, k, n: k % 16 == n % 16 == 0, "Pad them.")
-        text = f"H, K and N below {LIMIT}"
-        yield weight("extents", text, lambda *sizes: max(sizes) < LIMIT, "Split the product.")
         if self.perm_x1 == SWAP:
-            text, fix = f"H * K below {LIMIT}", "Pass x1 as [H, T, K], with permX1 (0, 1, 2)."
-            yield weight("row-length", text, lambda h, k, n: h * k < LIMIT, fix)
-        if (split := self.batch_split_factor) > 1:
-            text, fix = f"an N that batchSplitFactor {split} divides", "Choose another factor."
-            yield weight("split", text, lambda h, k, n: n % split == 0, fix)
+            fix = "Pass x1 as [H, T, K], with permX1 (0, 1, 2)."
+            rules.append(Require("row-length", "heads * k < 65536", fix))
+        if self.batch_split_factor > 1:
+            rules.append(Require("split", "n % batch_split_factor == 0", "Choose another factor."))
+        return rules
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         if "scale" in call:
             raise UnsupportedError(f"{self.name}: scale is not modelled. Quantise afterwards.")
-        (heads, _, width), split = call["x2"].shape, self.batch_split_factor
-        tokens = call.dim("x1", self.perm_x1[1])
-        shape = (tokens, heads, width) if split == 1 else (split, tokens, heads * width // split)
-        return [TensorDesc(call["x1"].dtype, shape)]
+        return super().infer(call)
 
-    def compute(self, call: Call, plan: None, spoiled: Collection[int]) -> Mapping[str, Write]:
+    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:
         x, split = self._by_token(call.array("x1")), self.batch_split_factor
         (y,) = map_rows(kernels.head_product, [x], call.bits("x2"))
 
@@ -133,32 +110,6 @@ class TransposeBatchMatMul(Operator):
     def _by_token(self, x1: np.ndarray) -> np.ndarray:
         return x1.swapaxes(0, 1) if self.perm_x1 == KEEP else x1
 
-    def cost(self, call: Call, plan: None) -> Cost:
-        return Cost(2 * call["x1"].numel * call.dim("x2", 2), super().cost(call, plan).bytes)
-
-    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        """Sizes: `tokens`, `heads`, `k` and `n`."""
-        return self._sample(rng, dtype, **sizes)
-
-    def _sample(
-        self,
-        rng: np.random.Generator,
-        dtype: np.dtype,
-        *,
-        tokens: int = 5,
-        heads: int = 3,
-        k: int = 64,
-        n: int = 32,
-    ) -> Arrays:
-        common.check_sizes(heads=heads, k=k, n=n)
-        common.check_sizes(max(k, n), tokens=tokens, heads=heads)
-        rows = (heads, tokens) if self.perm_x1 == KEEP else (tokens, heads)
-        x1 = normal(rng, (*rows, k), dtype)
-        return {"x1": x1, "x2": normal(rng, (heads, k, n), dtype, k**-0.5)}
-
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         x1, x2 = inputs["x1"], inputs["x2"]
-        return [oracle.transpose_batch_matmul(x1, x2, self.perm_x1, self.batch_split_factor)]
-
-    def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
-        return common.TOLERANCES[descs["x1"].dtype]
+        return [reference.transpose_batch_matmul(x1, x2, self.perm_x1, self.batch_split_factor)]

@@ -9,8 +9,8 @@ from sim_npu.gate import Call
 from sim_npu.ops.attention.fused.layouts import to_tokens
 from sim_npu.ops.attention.fused.lengths import Plan
 from sim_npu.ops.attention.fused.params import KEYS, MASK_SIZE, SCALES, FusedParams, is_int8
-from sim_npu.ops.attention.paged import BLOCK_ID, check_table
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
+from sim_npu.ops.cache.tables import BLOCK_ID, check_table
 from sim_npu.ops.define.poison import POISONED_INDEX, POISONED_KEY, more, taint, uninitialised
 from sim_npu.ops.define.protocol import Check, Hazard, Taint
 

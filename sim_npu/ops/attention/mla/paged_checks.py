@@ -9,9 +9,10 @@ from sim_npu.gate import Call
 from sim_npu.ops.attention.mla.masks import HIDES, NO_BIAS, PagedMask
 from sim_npu.ops.attention.mla.paged import Plan
 from sim_npu.ops.attention.mla.params import MaskType, MlaParams
-from sim_npu.ops.attention.paged import BLOCK_ID, TABLE_WIDTH, Bias, check_table
+from sim_npu.ops.attention.paged import Bias
 from sim_npu.ops.attention.sequences import SURPLUS_ROWS, TOKEN_OVERRUN, check_tokens
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
+from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table
 from sim_npu.ops.define.poison import POISONED_INDEX, more, taint
 from sim_npu.ops.define.protocol import Check, Hazard
 

@@ -1,0 +1,80 @@
+"""Block tables: which of a paged cache's blocks hold each sequence."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sim_npu.gate import Call
+from sim_npu.gate.axes import Sizes
+from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
+from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more
+from sim_npu.ops.define.protocol import Check, Hazard
+from sim_npu.ops.define.values import Shapes, read
+
+BLOCK_ID = Check(
+    "paged.block-id",
+    "error",
+    "A block table entry that is in use lies outside the cache.",
+    "Fill the table's first ceil(length / block size) entries with allocated blocks.",
+)
+TABLE_WIDTH = Check(
+    "paged.table-width",
+    "error",
+    "A sequence is longer than its block table can address.",
+    "Widen the block table, or correct the length.",
+)
+
+
+def check_table(
+    call: Call, slot: str, table: np.ndarray, lengths: np.ndarray, blocks: int, block_size: int
+) -> Iterator[Hazard]:
+    """Finds sequences whose first `lengths` tokens are not all inside the table and the cache."""
+    pages, width = -(-lengths // block_size), table.shape[1]
+    if (long := (pages > width).nonzero()[0]).size:
+        b = long[0]
+        problem = (
+            f"{call.label(slot)}: sequence {b} has length {lengths[b]}, but {width} blocks of "
+            f"{block_size} hold {width * block_size} tokens{more(long.size)}"
+        )
+        yield TABLE_WIDTH.found(call, problem, long)
+    used = np.arange(width) < pages[:, None]
+    if table.shape == call[slot].shape:
+        for hazard in check_indices(call, slot, used):
+            used[list(hazard.spoils or ())] = False
+            yield hazard
+    stray = ((table < 0) | (table >= blocks)) & used
+    if np.count_nonzero(stray):
+        b, position = np.argwhere(stray)[0]
+        sequences = np.flatnonzero(stray.any(axis=1))
+        problem = (
+            f"{call.label(slot)}: sequence {b} has block id {table[b, position]} at position "
+            f"{position}, but the cache has blocks 0 to {blocks - 1}{more(sequences.size)}"
+        )
+        yield BLOCK_ID.found(call, problem, sequences)
+
+
+@dataclass(frozen=True)
+class BlockTable:
+    """The values of a table `[sequences, entries]`, as `T(..., values=BlockTable(...))`.
+
+    `cache` names an input `[blocks, block size, ...]`, and `lengths` one that counts each
+    sequence's tokens. Entries beyond those that the tokens need may hold anything.
+    """
+
+    cache: str
+    lengths: str
+    checks = (TABLE_WIDTH, BLOCK_ID, POISONED_INDEX, UNWRITTEN_SLOT, WRONG_LAYOUT)
+
+    def bounds(self, sizes: Sizes, shapes: Shapes) -> Sequence[float]:
+        return 0, shapes[self.cache][0] - 1
+
+    def sanitize(self, call: Call, slot: str, sizes: Sizes) -> Iterator[Hazard]:
+        table, lengths = call.array(slot), read(call, self.lengths).astype(np.int64)
+        found = list(check_table(call, slot, table, lengths, *call[self.cache].shape[:2]))
+        yield from found or check_caches(call, (self.cache,), table, lengths, nz=False)
+
+
+def ranks_within(counts: np.ndarray) -> np.ndarray:
+    """For items laid out owner by owner, each one's position within its owner."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)

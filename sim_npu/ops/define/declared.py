@@ -1,0 +1,270 @@
+"""Operators that are stated once, as named axes, a kernel and a reference."""
+
+import dataclasses
+import functools
+import inspect
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, dataclass_transform
+
+import numpy as np
+
+from sim_npu.errors import UnsupportedError
+from sim_npu.gate import ACLNN, Call, Rule, Signature, Stage, aclnn
+from sim_npu.gate.axes import Sizes, formula, pattern, run_name
+from sim_npu.gate.rules import misfit
+from sim_npu.gate.signature import Dialect, Problem
+from sim_npu.ops.define import samples
+from sim_npu.ops.define.conditions import Require, Work
+from sim_npu.ops.define.protocol import (
+    Arrays,
+    Check,
+    Cost,
+    Hazard,
+    Operator,
+    Tolerance,
+    reserved_rule,
+)
+from sim_npu.ops.define.slots import Dtypes, T, by_rule
+from sim_npu.tensor import DType, TensorDesc
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Declared(Operator):
+    """The rules, output descriptors, sanitizer checks, samples and cost that follow from axes.
+
+    A subclass is a frozen dataclass without saying so. It sets `inputs`, `outputs` and the other
+    attributes below, or makes them properties where they depend on its parameters. Any method of
+    `Operator` can still be overridden. It has no `compute`: `Rowwise` and `Whole` add one.
+    """
+
+    dialect: ClassVar[Dialect] = ACLNN
+    prefix: ClassVar[str]
+    """What its rules' names start with; by default its own name, as in `add-rms-norm`."""
+    oracle: ClassVar[Any] = None
+    """The reference. It gets the inputs in order, with floats as float64, and by keyword those
+    parameters and axes that it names. `dtype` names the first input's dtype."""
+    sizes: ClassVar[Mapping[str, int]] = {}
+    """The axes of a sample. `rows` stands for `...`, unless it is an axis itself."""
+    modes = {"default": {}}
+    reuses_plan = False
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        if "prefix" not in vars(cls):
+            cls.prefix = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).lower()
+
+    @property
+    def inputs(self) -> Mapping[str, T]:
+        raise NotImplementedError(f"{self.name} declares no inputs.")
+
+    @property
+    def outputs(self) -> Mapping[str, T]:
+        raise NotImplementedError(f"{self.name} declares no outputs.")
+
+    @property
+    def rules(self) -> Sequence[Require | Rule]:
+        """What axes and dtypes cannot say."""
+        return ()
+
+    @property
+    def work(self) -> Work:
+        return Work()
+
+    def known_axes(self, shapes: Mapping[str, tuple[int, ...]]) -> Sizes:
+        """Axes that no pattern can bind, from the given inputs' unchecked shapes."""
+        return {}
+
+    # Axes.
+
+    @functools.cached_property
+    def parameters(self) -> Sizes:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def _shapes(self, call: Call) -> dict[str, tuple[int, ...]]:
+        """A required input counts even if it has no rows."""
+        slots = self.inputs.items()
+        return {name: call[name].shape for name, t in slots if not t.optional or name in call}
+
+    def _unbound(self, shapes: Mapping[str, tuple[int, ...]]) -> Sizes:
+        present = {name: name in shapes for name, slot in self.inputs.items() if slot.optional}
+        return self.parameters | present | self.known_axes(shapes)
+
+    def _bound(self, shapes: Mapping[str, tuple[int, ...]]) -> Sizes:
+        sizes = self._unbound(shapes)
+        for name in self._binding_order:
+            if name in shapes:
+                pattern(self.inputs[name].axes).bind(shapes[name], sizes)
+        return {"rows": math.prod(sizes.get("...", ()))} | sizes
+
+    @functools.cached_property
+    def _patterned(self) -> Mapping[str, T]:
+        return {name: tensor for name, tensor in self.inputs.items() if tensor.axes}
+
+    @functools.cached_property
+    def _binding_order(self) -> list[str]:
+        return [name for _, names in by_rule(self._patterned, "shape_rule") for name in names]
+
+    def axes(self, call: Call) -> Sizes:
+        """Every name that a formula may use, for inputs that have passed the gate."""
+        return self._bound(self._shapes(call))
+
+    # What the gate needs.
+
+    @functools.cached_property
+    def _dtypes(self) -> Dtypes:
+        return Dtypes({**self.inputs, **self.outputs})
+
+    def creation_rules(self) -> Iterator[Rule]:
+        status = self.dialect.parameter
+        if "rsv" in self.parameters:
+            yield reserved_rule(f"{self.prefix}.reserved", self.parameters["rsv"])
+        for rule in self.rules:
+            if isinstance(rule, Rule) and rule.stage is Stage.CREATE:
+                yield rule
+            elif isinstance(rule, Require) and rule.names <= self.parameters.keys():
+                yield rule.rule(self.prefix, lambda _: self.parameters, status, Stage.CREATE)
+
+    def signature(self) -> Signature:
+        inputs, outputs = (tuple(map(self._dtypes.slot, s)) for s in (self.inputs, self.outputs))
+        rules = list(self._input_rules())
+        if not self.dialect.has_table:
+            dtypes = (
+                self._dtypes.rule(f"{self.prefix}.{rule}", names)
+                for rule, names in by_rule(self.inputs, "dtype_rule")
+            )
+            formats = aclnn.row_major(f"{self.prefix}.format", list(self.inputs))
+            results = aclnn.as_inferred(f"{self.prefix}.outputs", self.infer)
+            rules = [formats, *dtypes, *rules, results]
+        table = self._dtypes.table()
+        return Signature(self.name, inputs, outputs, tuple(rules), table, dialect=self.dialect)
+
+    def _input_rules(self) -> Iterator[Rule]:
+        fixed = self.parameters.keys()
+        early = fixed | self.inputs.keys()
+        before, after = [], []
+        for rule in self.rules:
+            if isinstance(rule, Rule):
+                after += [rule] * (rule.stage is not Stage.CREATE)
+            elif not rule.names <= fixed:
+                status = self.dialect.parameter if rule.names <= early else self.dialect.shape
+                built = rule.rule(self.prefix, self.axes, status, Stage.DESCRIPTORS)
+                (before if rule.names <= early else after).append(built)
+        yield from before
+        yield from (self._shape_rule(*each) for each in by_rule(self._patterned, "shape_rule"))
+        yield from after
+
+    def _shape_rule(self, rule: str, names: list[str]) -> Rule:
+        tensors = {name: self.inputs[name] for name in names}
+
+        def problem(call: Call) -> Problem:
+            vars(call.dims).update(self._unbound(self._shapes(call)))
+            found = (
+                misfit(call, name, each.axes) for name, each in tensors.items() if name in call
+            )
+            return next(filter(None, found), None)
+
+        text = ", ".join(f"{name} is {self._dtypes.slot(name).shape}" for name in names)
+        fixes = (tensor.fix for tensor in tensors.values() if tensor.fix)
+        fix = next(fixes, "Check the order of the inputs and of their axes.")
+        return Rule(f"{self.prefix}.{rule}", self.dialect.shape, text, fix, problem)
+
+    def infer(self, call: Call) -> Sequence[TensorDesc]:
+        """An output of an input's axes and dtype has that input's format too."""
+        sizes = self.axes(call)
+        chosen = {name: call[name].dtype for name in self._shapes(call)}
+        alike = {(self.inputs[name].axes, chosen[name]): name for name in reversed(chosen)}
+        descs = []
+        for name, output in self.outputs.items():
+            dtype = self._dtypes.allowed(name, chosen)[0]
+            if twin := output.in_place or alike.get((output.axes, dtype)):
+                descs.append(call[twin])
+            else:
+                descs.append(TensorDesc(dtype, pattern(output.axes).shape(sizes), output.format))
+        return descs
+
+    # What a launch needs.
+
+    @property
+    def checks(self) -> tuple[Check, ...]:  # type: ignore[override]
+        found = (c for each in self.inputs.values() if each.values for c in each.values.checks)
+        return tuple(dict.fromkeys(found))
+
+    def plan(self, call: Call) -> Sizes:
+        """The axes. Host inputs are copied now, as every operator's are."""
+        for name, tensor in self.inputs.items():
+            if tensor.host and name in call:
+                call.host(name)
+        return self.axes(call)
+
+    def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
+        for name, tensor in self.inputs.items():
+            if tensor.values and name in call:
+                for hazard in tensor.values.sanitize(call, name, plan):
+                    whole = hazard.finding.severity == "error"
+                    yield hazard._replace(spoils=None) if whole else hazard
+
+    def cost(self, call: Call, plan: Sizes) -> Cost:
+        return Cost(self.work.flops(plan), super().cost(call, plan).bytes)
+
+    def keywords(self, function: Any, sizes: Sizes, dtype: np.dtype) -> dict[str, Any]:
+        """The parameters and axes that `function` names after its inputs."""
+        names = _parameter_names(function)[len(self.inputs) :]
+        known = sizes | {"dtype": dtype} | self.parameters
+        return {name: known[name] for name in names if name in known}
+
+    # What a test needs.
+
+    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
+        if unknown := sizes.keys() - self.sizes.keys():
+            raise ValueError(f"{self.name} takes no size {min(unknown)!r}. {self.sample_help()}")
+        sizes = {**self.sizes, **sizes}
+        shapes = self._sample_shapes(sizes)
+        samples.check_shapes(sizes, shapes.values())
+        axes, chosen, arrays = self._bound(shapes), dict[str, DType](), {}
+        for name, shape in shapes.items():
+            tensor, allowed = self.inputs[name], self._dtypes.allowed(name, chosen)
+            chosen[name] = (
+                DType.of(dtype) if DType.of(dtype) in allowed or not allowed else allowed[0]
+            )
+            fill: Any = formula(tensor.fill)(axes) if isinstance(tensor.fill, str) else tensor.fill
+            if tensor.values and not isinstance(fill, tuple):
+                fill = tuple(tensor.values.bounds(axes, shapes))
+            arrays[name] = samples.draw(rng, shape, chosen[name].numpy, fill)
+        return arrays
+
+    def _sample_shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+        drawn = {name: tensor for name, tensor in self.inputs.items() if tensor.fill is not None}
+        axes = {axis for tensor in drawn.values() for axis in tensor.axes.split()}
+        runs = {name for axis in axes if (name := run_name(axis))}
+        if "rows" in sizes and "rows" not in axes:
+            sizes = sizes | {"...": sizes["rows"]}
+        known = self.parameters | sizes | {n: (sizes[n],) if n in sizes else () for n in runs}
+        try:
+            return {name: pattern(tensor.axes).shape(known) for name, tensor in drawn.items()}
+        except NameError as error:
+            raise UnsupportedError(f"{self.name} has no size for {error.name!r}.") from None
+
+    def sample_help(self) -> str:
+        return "Sizes: " + ", ".join(f"`{name}`" for name in self.sizes) + "."
+
+    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        if (oracle := type(self).oracle) is None:
+            raise UnsupportedError(f"{self.name} declares no oracle, so it cannot be checked.")
+        sizes = self._bound({name: array.shape for name, array in inputs.items()})
+        exact = {n: a if a.dtype.kind in "iub" else a.astype(float) for n, a in inputs.items()}
+        keywords = self.keywords(oracle, sizes, next(iter(inputs.values())).dtype)
+        results = oracle(*map(exact.get, self.inputs), **keywords)
+        return [results] if isinstance(results, np.ndarray) else list(results)
+
+    def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
+        chosen = {name: desc.dtype for name, desc in descs.items() if not desc.is_empty}
+        dtype = self._dtypes.allowed(output, chosen)[0]
+        return self.outputs[output].tolerance or Tolerance.of_rounding(dtype)
+
+
+@functools.cache
+def _parameter_names(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)

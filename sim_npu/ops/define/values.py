@@ -1,0 +1,62 @@
+"""What an input may hold. The device does not check this, so the sanitizer does."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from sim_npu.gate import Call
+from sim_npu.gate.axes import Sizes, formula
+from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more
+from sim_npu.ops.define.protocol import Check, Hazard
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+OUT_OF_RANGE = Check(
+    "input.out-of-range",
+    "error",
+    "An index, count or probability lies outside the range that its operator defines.",
+    "The device does not check it, and reads other memory or gives an undefined result.",
+)
+
+
+class Values(Protocol):
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        """Every finding that `sanitize` can give."""
+
+    def sanitize(self, call: Call, slot: str, sizes: Sizes) -> Iterator[Hazard]: ...
+
+    def bounds(self, sizes: Sizes, shapes: Shapes) -> Sequence[float]:
+        """The least and greatest valid value, given the axes and every input's shape."""
+
+
+def read(call: Call, slot: str) -> np.ndarray:
+    """An input's values, wherever its slot keeps them."""
+    on_host = call.signature.slots[slot].host
+    return call.host(slot).reshape(call[slot].shape) if on_host else call.array(slot)
+
+
+@dataclass(frozen=True)
+class Within:
+    """Values from `low` to `high`, both included and both formulas: `Within(0, "rows - 1")`."""
+
+    low: float | str
+    high: float | str
+    padding: int | None = None
+    """One more value, which marks an entry as unused."""
+    checks = (POISONED_INDEX, OUT_OF_RANGE)
+
+    def bounds(self, sizes: Sizes, shapes: Shapes) -> Sequence[float]:
+        return [formula(str(bound))(sizes) for bound in (self.low, self.high)]
+
+    def sanitize(self, call: Call, slot: str, sizes: Sizes) -> Iterator[Hazard]:
+        values, (low, high) = read(call, slot).ravel(), self.bounds(sizes, {})
+        if values.dtype.kind in "iu" and not call.signature.slots[slot].host:
+            yield from check_indices(call, slot)
+        stray = np.flatnonzero(((values < low) | (values > high)) & (values != self.padding))
+        if stray.size:
+            problem = f"position {stray[0]} is {values[stray[0]]}, outside {low} to {high}"
+            problem += more(stray.size, "position")
+            yield OUT_OF_RANGE.found(call, f"{call.label(slot)}: {problem}")
