@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         testing,
         torch_backend,
     )
+    from sim_npu.catalogue import explain
     from sim_npu.device import Device, Event
     from sim_npu.errors import (
         AclStatus,
@@ -60,6 +61,7 @@ __all__ = [
     "acl",
     "device",
     "dump_launches",
+    "explain",
     "gate",
     "graph",
     "host_tensor",
@@ -99,6 +101,7 @@ _HOMES = (
     "graph",
     "files.dumping",
     "files.graphs",
+    "catalogue",
 )
 
 

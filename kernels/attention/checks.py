@@ -1,14 +1,12 @@
 """Shape and dtype checks for the paged kernel. They run when it is traced, not on each call."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 
 from ..core.bits import Bits, Operand
+from .paged import Int8
 from .pages import page_size
-
-if TYPE_CHECKING:
-    from .decode import Int8
 
 __all__ = ["check_decode"]
 
@@ -23,7 +21,7 @@ def check_decode(
     scale: Operand,
     bias: Operand | None,
     bias_start: Operand | None,
-    quant: "Int8 | None",
+    quant: Int8 | None,
     layout: Any,
 ) -> None:
     """Raises ValueError unless these are arguments that `mla_decode` can take together."""

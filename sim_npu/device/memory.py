@@ -65,7 +65,7 @@ class Memory:
             release = weakref.finalize(buffer, self._release, buffer.address, reserved)
             release.atexit = False
             self._releases[buffer.address] = release
-        buffer.host_read = self._host_read
+        buffer.owner, buffer.host_read = self, self._host_read
         return buffer
 
     def check_room(self, nbytes: int) -> None:

@@ -2,26 +2,27 @@
 
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, cast
 
 from sim_npu.device import Device
 from sim_npu.graph.execution import Instance
-from sim_npu.graph.graph import Graph, GraphOperator
 from sim_npu.graph.nodes import Reshape, View
 from sim_npu.graph.planner import MemoryPlan, raw_tensor
 from sim_npu.graph.raw_tensor import RawTensor
 from sim_npu.ops import Operator
-from sim_npu.runtime import Operation
+from sim_npu.runtime import Launcher
 from sim_npu.tensor import TensorDesc
 
+if TYPE_CHECKING:
+    from sim_npu.graph.graph import Graph, GraphOperator
 
-def _instance(graph: Graph, device: Device | None) -> Instance:
-    device = device or Device()
-    Operation(graph, device)  # Refuses what the device would not create.
-    return Instance(graph, device)
+
+def _instance(graph: "Graph", device: Device | None) -> Instance:
+    return cast(Instance, Launcher(graph, device or Device()).operator)
 
 
 def plan_memory(
-    graph: GraphOperator,
+    graph: "GraphOperator",
     *,
     algorithm: str = "first-fit",
     device: Device | None = None,
@@ -35,7 +36,7 @@ def plan_memory(
     return instance.memory_plan(instance.resolve(instance.graph.input_descs(**sizes)), algorithm)
 
 
-def raw_tensors(graph: GraphOperator, device: Device | None = None) -> dict[str, RawTensor]:
+def raw_tensors(graph: "GraphOperator", device: Device | None = None) -> dict[str, RawTensor]:
     """Every tensor by name, numbered as ATB does: inputs, outputs, then internal ones.
 
     A dim that follows a dynamic axis is -1. Such dims are found by inferring shapes at two sizes.
@@ -60,13 +61,13 @@ def raw_tensors(graph: GraphOperator, device: Device | None = None) -> dict[str,
     return tensors
 
 
-def listing(graph: GraphOperator, device: Device | None = None) -> str:
+def listing(graph: "GraphOperator", device: Device | None = None) -> str:
     """The graph in SSA form, followed by those that it nests."""
     return "\n".join(_lines(graph.graph(), device))
 
 
-def _lines(graph: Graph, device: Device | None) -> Iterator[str]:
-    tensors = raw_tensors(graph, device)
+def _lines(graph: "Graph", device: Device | None) -> Iterator[str]:
+    tensors, nested = raw_tensors(graph, device), _instance(graph, device).nested
 
     def use(view: View | None) -> str:
         if view is None:
@@ -83,18 +84,16 @@ def _lines(graph: Graph, device: Device | None) -> Iterator[str]:
         results = ", ".join(str(tensors[name]) for name in node.outputs)
         call = f"{node.operator.name}({', '.join(map(use, node.inputs))})"
         comment = f"  // {node.name}" if node.name else ""
-        yield f"  {results} = {call}{_settings(node.operator)}{comment}"
+        settings = "" if node.operator in nested else _settings(node.operator)
+        yield f"  {results} = {call}{settings}{comment}"
     yield f"  return {', '.join(use(View(name)) for name in graph.outputs)}"
     yield "}"
-    inner = (node.operator for node in graph.nodes)
-    for nested in dict.fromkeys(each.graph() for each in inner if isinstance(each, GraphOperator)):
-        yield from _lines(nested, device)
+    for inner in nested:
+        yield from _lines(inner, device)
 
 
 def _settings(operator: Operator) -> str:
     """The parameters that differ from the defaults."""
-    if isinstance(operator, Graph):
-        return ""
     values, defaults = operator.to_json(), type(operator)().to_json()
     changed = [f"{key}={value}" for key, value in values.items() if value != defaults.get(key)]
     return f" {{{', '.join(changed)}}}" if changed else ""

@@ -10,7 +10,7 @@ from sim_npu.graph.graph import MAX_TENSORS, Graph, InferFunction
 from sim_npu.graph.nodes import Input, Node, Reshape, Shape, View
 from sim_npu.graph.refusals import NOT_AN_OPERATOR, TOO_MANY_NAMES
 from sim_npu.ops import Operator
-from sim_npu.runtime import Operation
+from sim_npu.runtime import Launcher
 from sim_npu.tensor import DType, Format
 
 
@@ -49,7 +49,7 @@ class GraphBuilder:
         views = tuple(each if each is None else _view(each) for each in inputs)
         node = Node(operator, views, (), name)
         try:
-            signature = Operation(operator, self._device).signature
+            signature = Launcher(operator, self._device).signature
         except LaunchError as error:
             where = f"{self._name or 'GraphOperation'} {node.label(len(self._nodes))}"
             raise LaunchError(
@@ -100,7 +100,7 @@ class GraphBuilder:
         )
         if max(map(len, (graph.inputs, graph.outputs, graph.internals))) > MAX_TENSORS:
             raise TOO_MANY_NAMES.error(f"{graph.name} has over {MAX_TENSORS} names of one kind")
-        Operation(graph, self._device)
+        Launcher(graph, self._device)
         return graph
 
 

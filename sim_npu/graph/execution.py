@@ -89,6 +89,12 @@ class Instance(Operator):
     def name(self) -> str:
         return self.graph.name
 
+    @property
+    def nested(self) -> list["Graph"]:
+        """The graphs that are its nodes, each once."""
+        inner = (launcher.operator for launcher in self._launchers)
+        return list(dict.fromkeys(each.graph for each in inner if isinstance(each, Instance)))
+
     def to_json(self) -> dict[str, Any]:
         return self._params.to_json()
 

@@ -12,7 +12,7 @@ from sim_npu.device import Device
 from sim_npu.errors import Status
 from sim_npu.gate import Call, Rule, Signature, Slot, Stage, require
 from sim_npu.gate.signature import Problem
-from sim_npu.graph import execution
+from sim_npu.graph import analysis, execution
 from sim_npu.graph.nodes import Input, Node
 from sim_npu.ops import Operator
 from sim_npu.ops.define.protocol import Arrays, Check, Tolerance
@@ -82,9 +82,7 @@ class Graph(GraphOperator):
         return f"<Graph {self.name}: {len(self.nodes)} nodes>"
 
     def __str__(self) -> str:
-        from sim_npu.graph.analysis import listing  # It builds on this module.
-
-        return listing(self)
+        return analysis.listing(self)
 
     def graph(self) -> "Graph":
         return self

@@ -13,6 +13,7 @@ from sim_npu.graph.analysis import raw_tensors
 from sim_npu.graph.graph import MAX_DEPTH, MAX_NODES, MAX_TENSORS, Graph, GraphOperator
 from sim_npu.graph.nodes import Input, Node, Reshape, View
 from sim_npu.graph.raw_tensor import RawTensor
+from sim_npu.ops.define import registry
 from sim_npu.tensor import DType, Format
 
 __all__ = ["FORMAT", "MAX_TOTAL_NODES", "VERSION", "from_dict", "to_dict"]
@@ -226,7 +227,7 @@ def _input(value: _Value) -> Input:
 
 def _operator(node: _Value) -> ops.Operator:
     """Stricter than ATB's reader, which would drop a misspelt key and wrap an integer."""
-    kind, params = node["operator"].parsed(ops.registry.find), node.get("params", {})
+    kind, params = node["operator"].parsed(registry.find), node.get("params", {})
     if issubclass(kind, GraphOperator):
         raise node.error(f'{kind.__name__} builds a graph. Give that under the key "graph".')
     given = params.of(dict)

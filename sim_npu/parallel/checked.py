@@ -7,13 +7,13 @@ import numpy as np
 
 from sim_npu.device import Device
 from sim_npu.errors import SanitizerError
-from sim_npu.gate import Call
 from sim_npu.ops import MultiLatentAttention
 from sim_npu.ops.attention.mla import paged
 from sim_npu.ops.attention.mla.masks import NO_BIAS, PagedMask
-from sim_npu.ops.attention.paged import Bias, ranks_within
-from sim_npu.runtime import Operation
-from sim_npu.tensor import Tensor, TensorDesc, VariantPack, host_tensor
+from sim_npu.ops.attention.paged import Bias
+from sim_npu.ops.cache.tables import ranks_within
+from sim_npu.runtime import Launcher, diagnose
+from sim_npu.tensor import Buffer, Tensor, TensorDesc, VariantPack, host_tensor
 
 CACHES = ("kvCache", "kvCacheRope")
 _UPLOADED = ("blockTables", "mask")
@@ -34,15 +34,18 @@ class Checked:
     outputs: list[TensorDesc]
 
 
+def _unread(desc: TensorDesc) -> Tensor:
+    """Stands for uploaded data. A buffer takes no memory until it is read or written."""
+    return Tensor(desc, Buffer(desc.nbytes, fill=0))
+
+
 def check(
     params: MultiLatentAttention, inputs: Mapping[str, np.ndarray], device: Device
 ) -> Checked:
     """Raises what launching would. An undefined result raises whatever `sanitize` is set to."""
-    op = Operation(params, device)
-    # Uploaded data has no history for the sanitizer to follow, so one byte stands for all of it.
-    unread = device.tensor(np.zeros(1, np.int8)).buffer
+    launcher = Launcher(params, device)
     tensors = []
-    for slot in op.signature.inputs:
+    for slot in launcher.signature.inputs:
         if (array := inputs.get(slot.name)) is None:
             tensors.append(Tensor())
         elif slot.host:
@@ -50,23 +53,13 @@ def check(
         elif slot.name in _UPLOADED:
             tensors.append(device.tensor(array))
         else:
-            tensors.append(Tensor(TensorDesc(array.dtype, array.shape, slot.format), unread))
-    outputs = op.infer_shape(tensor.desc for tensor in tensors)
-    pack = VariantPack(tensors, [Tensor(desc, unread) for desc in outputs])
-    op.setup(pack)
-    op.prelaunch(pack)
-
-    call = Call(op.signature, device.chip, [each.desc for each in tensors] + outputs).on(pack)
-    plan = paged.plan(params, call)
-    findings = []
-    for hazard in params.sanitize(call, plan):
-        findings.append(hazard.finding)
-        if hazard.spoils is None:
-            break
-    device.sanitizer.report(findings)
-    if errors := [finding for finding in findings if finding.severity == "error"]:
+            tensors.append(_unread(TensorDesc(array.dtype, array.shape, slot.format)))
+    outputs = launcher.infer_shape(tensors)
+    planned = launcher.plan(VariantPack(tensors, list(map(_unread, outputs)))).require()
+    if errors := [each.finding for each in diagnose(planned) if each.finding.severity == "error"]:
         raise SanitizerError(errors)
 
+    call, plan = planned.call, planned.details
     keys, counts = plan.keys, plan.queries
     owner = np.arange(len(keys)).repeat(counts)
     behind = (counts[owner] - 1 - ranks_within(counts)) * plan.causal[owner]

@@ -14,7 +14,7 @@ from sim_npu.kernels import Bits, Int8, merge_attention, mla_decode
 from sim_npu.kernels.attention.pages import Layout
 from sim_npu.ops import MultiLatentAttention
 from sim_npu.ops.attention.mla.params import Mode
-from sim_npu.ops.attention.paged import ranks_within
+from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.parallel.checked import CACHES
 from sim_npu.parallel.mesh import AXES, with_all_axes
 from sim_npu.parallel.shards import Shard, split

@@ -8,12 +8,13 @@ import numpy as np
 
 from sim_npu.device import Device
 from sim_npu.errors import NpuError, UnsupportedError
+from sim_npu.gate import Signature
 from sim_npu.ops import MultiLatentAttention
 from sim_npu.ops.attention.mla.masks import HIDES
 from sim_npu.ops.attention.mla.params import CalcType, Mode
 from sim_npu.parallel.checked import CACHES, Checked, check
 from sim_npu.parallel.mesh import check_sizes
-from sim_npu.runtime import Operation
+from sim_npu.runtime import Launcher
 
 Arrays = dict[str, np.ndarray]
 
@@ -89,7 +90,7 @@ def split(
     device = device or Device()
     lenient = Device(device.chip, jax_device=device.jax_device, relax=device.relax | _SPLIT_LIMITS)
     lenient.sanitizer = device.sanitizer
-    arrays = _by_slot(Operation(params, lenient), inputs)
+    arrays = _by_slot(Launcher(params, lenient).signature, inputs)
     whole = check(params, arrays, lenient)
     live = np.flatnonzero(whole.plan.queries)
     if batch > len(live):
@@ -103,9 +104,9 @@ def split(
     ]
 
 
-def _by_slot(op: Operation, inputs: Mapping[str, Any]) -> Arrays:
-    slots = op.signature.inputs
-    arrays = {op.signature.input_name(key) or key: np.asarray(x) for key, x in inputs.items()}
+def _by_slot(signature: Signature, inputs: Mapping[str, Any]) -> Arrays:
+    slots = signature.inputs
+    arrays = {signature.input_name(key) or key: np.asarray(x) for key, x in inputs.items()}
     names = [slot.name for slot in slots]
     if not {slot.name for slot in slots if not slot.optional} <= arrays.keys() <= set(names):
         raise ValueError(f"Expected the inputs {', '.join(names)}, got {', '.join(inputs)}.")

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
+from sim_npu.device.memory import Memory
 from sim_npu.gate import Call, Signature
 from sim_npu.gate.gate import table_mismatches
 from sim_npu.ops.define.protocol import Check, Hazard
@@ -42,6 +43,12 @@ OVERLAP = Check(
     "error",
     "An output shares memory with another output, or with an input that it may not.",
     "The kernel would overwrite what it has yet to read. Give the output a buffer of its own.",
+)
+OTHER_DEVICE = Check(
+    "memory.other-device",
+    "warning",
+    "A tensor lies on another Device than the one that launches.",
+    "A kernel reaches only its own device's memory. Copy it with device.tensor(tensor.numpy()).",
 )
 FAILED_SETUP = Check(
     "launch.failed-setup",
@@ -122,6 +129,13 @@ def memory_hazards(
                 call.buffer(other)
             ):
                 yield OVERLAP.found(call, f"{call.label(slot.name)}: overlaps {call.label(other)}")
+
+
+def foreign_buffers(call: Call, unread: Collection[str], memory: Memory) -> Iterator[Hazard]:
+    for name, tensor in call.tensors.items():
+        foreign = tensor.buffer and tensor.buffer.root.owner not in (None, memory)
+        if foreign and name not in unread and not call.signature.slots[name].host:
+            yield OTHER_DEVICE.found(call, f"{call.label(name)}: lies on another device")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -176,7 +176,8 @@ class Operation:
         return plan, changes
 
     def _stream(self) -> Stream:
-        if (stream := self._context and self._context.stream(self.stream_id)) is None:
+        stream = self._context.stream(self.stream_id) if self._context else None
+        if stream is None:
             raise NULL_STREAM.error(f"{self.signature.name}: its stream in the context is null")
         return stream
 

@@ -47,6 +47,7 @@ def diagnose(plan: Plan, warnings: Iterable[Hazard] = ()) -> list[Hazard]:
         yield from warnings
         unread = plan.operator.unread(plan.call, plan.details)
         yield from hazards.memory_hazards(plan.call, unread, plan.inferred)
+        yield from hazards.foreign_buffers(plan.call, unread, plan.device.memory)
         yield from plan.operator.sanitize(plan.call, plan.details)
 
     found = []

@@ -11,7 +11,7 @@ from sim_npu.errors import LaunchError, Refusal
 from sim_npu.files.model_config import ModelConfig
 from sim_npu.ops import MultiLatentAttention
 from sim_npu.ops.attention.mla.params import BLOCK_SIZE, Mode
-from sim_npu.runtime import Operation
+from sim_npu.runtime import Launcher
 from sim_npu.tensor import DType, Format, TensorDesc, nz_shape
 
 HEAD_SPLIT = Refusal(
@@ -89,7 +89,7 @@ def fit(
         *[TensorDesc(np.float32, (heads,))] * (2 * mode.int8),
     ]
     try:
-        Operation(params, device).infer_shape(descs)
+        Launcher(params, device).infer_shape(descs)
     except LaunchError as error:
         return verdict(error.rule, error.message)
     if cache_bytes > (room := max(device.chip.memory_bytes - reserved_bytes, 0)):

@@ -77,6 +77,8 @@ class Buffer:
 
     jax_device = Renewed()
     _array = Renewed()
+    owner: object = None
+    """The device memory that this is counted in, if any."""
 
     def __init__(
         self, nbytes: int, jax_device: Any = None, *, fill: int = POISON, origin: str = ""

@@ -30,7 +30,7 @@ def align_up(value: int, multiple: int) -> int:
 
 def _product(shape: tuple[int, ...], unit: int) -> int:
     """`unit` times the dims, or 0 for rank 0, a dim below 1, or a result beyond 64 bits."""
-    if not shape or min(shape) <= 0:
+    if not shape or any(size <= 0 for size in shape):
         return 0
     product = unit * math.prod(shape)
     return product if product <= _UINT64_MAX else 0
@@ -41,8 +41,9 @@ def mki_numel(shape: tuple[int, ...]) -> int:
 
 
 def _integers(what: str, values: Iterable[int]) -> tuple[int, ...]:
+    """A symbolic size of PyTorch's has a `node`, and is kept: `index` would fix its value."""
     try:
-        return tuple(map(operator.index, values))
+        return tuple([size if hasattr(size, "node") else operator.index(size) for size in values])
     except TypeError:
         raise ValueError(f"{what} must be a sequence of integers, got {values!r}.") from None
 

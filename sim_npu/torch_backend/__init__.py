@@ -2,14 +2,32 @@
 
 import importlib.util
 import sys
+import warnings
 from typing import TYPE_CHECKING
 
-from sim_npu.errors import NpuError
+from sim_npu.errors import NpuError, UnsupportedError
 
 if TYPE_CHECKING:
     from sim_npu.device import Device
 
 __all__ = ["install"]
+
+_OLDEST, _TESTED = "2.10", "2.13"
+
+
+def _check_version(version: str) -> None:
+    """The stand-in rests on private API, which any release may change."""
+    release = tuple(map(int, version.split(".")[:2]))
+    fix = f"Install torch {_TESTED}."
+    if release < tuple(map(int, _OLDEST.split("."))):
+        raise UnsupportedError(f"The torch_npu stand-in does not support PyTorch {version}. {fix}")
+    try:
+        importlib.import_module("sim_npu.torch_backend.private")
+    except (ImportError, AttributeError) as error:
+        message = f"The torch_npu stand-in does not support PyTorch {version}: {error}. {fix}"
+        raise UnsupportedError(message) from error
+    if not version.startswith(f"{_TESTED}."):
+        warnings.warn(f"sim-npu is not tested with PyTorch {version}. {fix}", stacklevel=3)
 
 
 def install(device: "Device | None" = None, *, sanitize: str | None = None) -> "Device":
@@ -27,7 +45,8 @@ def install(device: "Device | None" = None, *, sanitize: str | None = None) -> "
             f"Cannot install the stand-in: torch_npu is already {present!r}. A process has room "
             "for one such device, so install it before anything imports or mocks torch_npu."
         )
-    importlib.import_module("torch")  # First and alone: in a child process, this installs too.
+    torch = importlib.import_module("torch")  # First: in a child process, this installs too.
+    _check_version(torch.__version__)
     from sim_npu.torch_backend import modules, state
     from sim_npu.torch_backend.processes import openmp
 

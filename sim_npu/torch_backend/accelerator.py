@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 
-from sim_npu.torch_backend import queries, streams
+from sim_npu.torch_backend import private, queries, streams
 
 
 def _exchange_device(index: int) -> int:
@@ -18,7 +18,7 @@ def _exchange_device(index: int) -> int:
     return before
 
 
-_BENEATH = {
+_BENEATH: dict[str, Any] = {
     "getDeviceIndex": queries.current_device,
     "setDeviceIndex": queries.set_device,
     "exchangeDevice": _exchange_device,
@@ -36,7 +36,7 @@ _BENEATH = {
 }
 
 
-class Generator(torch._C.Generator):
+class Generator(private.Generator):
     """Draws on the host, where the device's random operators run."""
 
     def __new__(cls) -> Self:
@@ -74,8 +74,7 @@ def _neutral(original: type, ours: type, default: str) -> type:
 
 def register() -> None:
     for name, function in _BENEATH.items():
-        # `torch.compile` fails if it meets one function under two names.
-        setattr(torch._C, f"_accelerator_{name}", lambda *args, _call=function: _call(*args))
+        private.replace_accelerator_function(name, function)
     torch.Stream = _neutral(torch.Stream, streams.Stream, default="npu")
     torch.Event = _neutral(torch.Event, streams.Event, default="npu")
     torch.Generator = _neutral(torch.Generator, Generator, default="cpu")

@@ -14,16 +14,21 @@ from sim_npu.errors import UnsupportedError
 from sim_npu.tensor import lazy
 from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.shadow import Mark
-from sim_npu.torch_backend import fallback, memory, pinning, state
+from sim_npu.torch_backend import fallback, memory, pinning, private, state
 
 aten = torch.ops.aten
 
 _METADATA_ONLY = (
-    *(aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default),
+    *(aten.as_strided.default, aten.view.default, private.reshape_alias, aten.unfold.default),
     *(aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default),
     *(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset, aten.set_.source_Tensor),
 )
 _FILLS = (aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
+_UPDATED_COPIES = (
+    *(aten.copy.default, aten.select_scatter.default, aten.slice_scatter.default),
+    aten.as_strided_scatter.default,
+)
+"""What a compiler makes of a write in place. The result stands for the tensor that was written."""
 _FOLLOWED_ELEMENTS = 1 << 20
 """Poison follows a copy element by element up to this size, and beyond it only as a whole."""
 
@@ -72,7 +77,9 @@ def _fill(op: Any, tensor: torch.Tensor, *value: Any) -> torch.Tensor:
                 part.zero()
                 memory.mark_written(part)
 
-            state.stream().submit(fallback.TorchWork(op._schema.name, work, writes=[part]))
+            state.stream().submit(
+                fallback.TorchWork(private.schema_of(op).name, work, writes=[part])
+            )
             return tensor
     return fallback.run(op, tensor, *value)
 
@@ -165,6 +172,16 @@ def _poison_of(
     return spread.reshape(-1).numpy() != 0
 
 
+def _updated_copy(op: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if op is aten.copy.default:  # This way the poison follows.
+        result = torch.empty_like(tensor).copy_(*args, **kwargs)
+    else:
+        result = fallback.run(op, tensor, *args, **kwargs)
+    if memory.on_npu(result):
+        memory.allocation(result).format = memory.allocation(tensor).format
+    return result
+
+
 def _convolution(*args: Any) -> Any:
     return fallback.run(aten.convolution.default, *args)
 
@@ -177,22 +194,24 @@ def register() -> list[torch.library.Library]:
     """The libraries must be kept: dropping one removes its kernels."""
     Memory.exhausted = memory.OutOfMemoryError
     own, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    kernels = {
+    kernels: dict[Any, Any] = {
         aten.empty.memory_format: _empty,
         aten.empty_strided.default: _empty_strided,
         aten.resize_.default: _resize,
-        aten._copy_from.default: _copy,
-        aten._local_scalar_dense.default: _item,
+        private.copy_from: _copy,
+        private.local_scalar: _item,
         aten.convolution_overrideable.default: _convolution,
         aten.record_stream.default: lambda tensor, stream: None,  # A queued task holds its memory.
     }
-    kernels |= {op: partial(op.redispatch, memory.CPU_KERNEL) for op in _METADATA_ONLY}
+    kernels |= {op: partial(op.redispatch, private.CPU_KERNEL) for op in _METADATA_ONLY}
     kernels |= {op: partial(_fill, op) for op in _FILLS}
+    kernels |= {op: partial(_updated_copy, op) for op in _UPDATED_COPIES}
     for op, kernel in kernels.items():
+        private.untraced(getattr(kernel, "func", kernel))
         own.impl(op, kernel, "PrivateUse1")
     pinning.register(own)
-    rest.fallback(fallback.run, "PrivateUse1")
+    rest.fallback(private.untraced(fallback.run), "PrivateUse1")
     rest.fallback(_autocast, "AutocastPrivateUse1")
     for key in ("Conjugate", "Negative"):  # Resolving such a view is itself a copy, without end.
-        own.impl(aten._copy_from.default, torch.library.fallthrough_kernel, key)
+        own.impl(private.copy_from, torch.library.fallthrough_kernel, key)
     return [own, rest]

@@ -1,6 +1,10 @@
 """From a `torch_npu` call to a launch. Calls only translate: the operators hold rules and maths."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,54 +12,39 @@ import numpy as np
 import torch
 
 from sim_npu.errors import UnsupportedError
-from sim_npu.gate import Slot
+from sim_npu.gate import Call, Slot
 from sim_npu.ops import Operator
 from sim_npu.runtime import Launcher
 from sim_npu.runtime.arguments import in_slot_order
 from sim_npu.tensor import DType, Format, Tensor, TensorDesc, VariantPack, host_tensor
-from sim_npu.torch_backend import graphs, memory, state
+from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.fallback import mixed_devices
+from sim_npu.torch_backend.refusals import HUGE_LENGTH
 
-Implementation = Callable[[SimpleNamespace], Any]
+_rehearsing = ContextVar("rehearsing", default=False)
+_watchers: ContextVar[tuple[list[torch.Tensor], ...]] = ContextVar("watchers", default=())
 
-LIBRARIES = {name: torch.library.Library(name, "FRAGMENT") for name in ("atb", "npu")}
-DEFINED: dict[str, set[str]] = {name: set() for name in LIBRARIES}
-
-
-def define(
-    namespace: str, *schemas: str, updatable: bool = False
-) -> Callable[[Implementation], Implementation]:
-    """Implements one or more overloads in `torch.ops.<namespace>`, by their real schemas.
-
-    The function gets one namespace of all arguments by name, with defaults filled in and `given`
-    naming those that the caller set. An argument that only another of these overloads has is
-    `None`. `updatable` marks the calls that `NPUGraph.update` reaches; see `graphs.dispatch`.
-    """
-
-    def decorate(function: Implementation) -> Implementation:
-        parsed = [torch._C.parse_schema(schema) for schema in schemas]
-        blank = {argument.name: None for schema in parsed for argument in schema.arguments}
-        for text, schema in zip(schemas, parsed, strict=True):
-            LIBRARIES[namespace].define(text)
-            name = text.partition("(")[0]  # With its overload, which `define` leaves off.
-            kernel = _kernel(function, schema, blank, updatable)
-            LIBRARIES[namespace].impl(name, kernel, "CompositeExplicitAutograd")
-            DEFINED[namespace].add(schema.name)
-        return function
-
-    return decorate
+rehearsing = _rehearsing.get
+"""Whether a compiler is asking: tensors then have no data or tag, and sizes may be symbolic."""
 
 
-def _kernel(function: Implementation, schema: Any, blank: dict[str, None], updatable: bool) -> Any:
-    names = [argument.name for argument in schema.arguments]
-    defaults = blank | {argument.name: argument.default_value for argument in schema.arguments}
+@contextlib.contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False)) | kwargs
-        arguments = SimpleNamespace(**defaults | given, given=frozenset(given))
-        return graphs.dispatch(function, arguments) if updatable else function(arguments)
 
-    return kernel
+def rehearsal() -> contextlib.AbstractContextManager[None]:
+    """Within it, a launch only allocates its outputs. The gate waits for the real one."""
+    return _setting(_rehearsing, True)
+
+
+def watching(writes: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Within it, each launch adds its outputs to `writes`."""
+    return _setting(_watchers, (*_watchers.get(), writes))
 
 
 def unsupported(call: str, arguments: SimpleNamespace, **defaults: Any) -> None:
@@ -78,16 +67,48 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def format_of(tensor: torch.Tensor) -> Format:
-    return memory.allocation(tensor).format if memory.on_npu(tensor) else Format.ND
+    has_tag = memory.on_npu(tensor) and not rehearsing()
+    return memory.allocation(tensor).format if has_tag else Format.ND
 
 
-def _tensor(name: str, slot: Slot, value: Any, tagged: bool) -> Tensor:
+def tag(tensor: torch.Tensor, format: Format) -> torch.Tensor:
+    if not rehearsing():
+        memory.allocation(tensor).format = format
+    return tensor
+
+
+def empty(desc: TensorDesc) -> torch.Tensor:
+    return tag(torch.empty(desc.shape, dtype=torch_dtype(desc.dtype), device="npu"), desc.format)
+
+
+def fresh_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Uninitialised, contiguous memory with the tensor's dtype, shape and format tag."""
+    return tag(torch.empty(tensor.shape, dtype=tensor.dtype, device="npu"), format_of(tensor))
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same format tag. A CPU tensor is left for the launch to refuse."""
+    return fresh_like(tensor).copy_(tensor) if memory.on_npu(tensor) else tensor
+
+
+def _lengths(name: str, slot: Slot, values: Sequence[int]) -> Tensor:
+    if rehearsing():
+        return Tensor(TensorDesc(DType.INT32, (len(values),)))
+    if stray := [value for value in values if abs(value) > np.iinfo(np.int32).max]:
+        argument = re.sub("([A-Z])", r"_\1", slot.name).lower()
+        raise HUGE_LENGTH.error(f"{name} {argument}: expected int32 lengths, got {stray[0]}")
+    return host_tensor([int(each) for each in values] or np.empty(0, np.int32))
+
+
+def _tensor(name: str, slot: Slot, value: Any, aclnn: bool) -> Tensor:
     """`value` must be contiguous if it is on the device."""
-    if value is None or isinstance(value, Tensor):
-        return value or Tensor()
+    if value is None:
+        return Tensor()
     if not isinstance(value, torch.Tensor):
-        return host_tensor([int(each) for each in value] or np.empty(0, np.int32))
-    desc = TensorDesc(dtype_of(value), value.shape, format_of(value) if tagged else Format.ND)
+        return _lengths(name, slot, value)
+    desc = TensorDesc(dtype_of(value), value.shape, Format.ND if aclnn else format_of(value))
+    if rehearsing():
+        return Tensor(desc, data_size=0)
     if memory.on_npu(value):
         return Tensor(desc, memory.buffer(value))
     if not slot.host:
@@ -96,40 +117,67 @@ def _tensor(name: str, slot: Slot, value: Any, tagged: bool) -> Tensor:
 
 
 def _contiguous(value: Any) -> Any:
-    if not memory.on_npu(value) or value.is_contiguous():
+    if rehearsing() or not memory.on_npu(value) or value.is_contiguous():
         return value
-    dense = value.contiguous()
-    memory.allocation(dense).format = format_of(value)
-    return dense
+    return tag(value.contiguous(), format_of(value))
 
 
 def _prepare(
-    params: Operator, inputs: Sequence[Any], tagged: bool
+    params: Operator, inputs: Sequence[Any], aclnn: bool
 ) -> tuple[Launcher, dict[int, Any], list[Tensor]]:
     op = Launcher(params, state.device())
     slots = op.signature.inputs
     dense = {id(value): _contiguous(value) for value in inputs}
     tensors = [
-        _tensor(params.name, slots[min(index, len(slots) - 1)], dense[id(value)], tagged)
+        _tensor(params.name, slots[min(index, len(slots) - 1)], dense[id(value)], aclnn)
         for index, value in enumerate(inputs)
     ]
     return op, dense, in_slot_order(op.signature, tensors, {})
 
 
-def infer(params: Operator, inputs: Sequence[Any], *, tagged: bool = True) -> list[torch.Tensor]:
-    """Uninitialised outputs for these inputs."""
-    op, _, tensors = _prepare(params, inputs, tagged)
-    return [_empty(desc) for desc in op.infer_shape([tensor.desc for tensor in tensors])]
+def _infer(op: Launcher, descs: Sequence[TensorDesc]) -> Sequence[TensorDesc]:
+    if rehearsing():
+        return op.operator.infer(Call(op.signature, op.device.chip, descs))
+    return op.infer_shape(descs)
 
 
-def _empty(desc: TensorDesc) -> torch.Tensor:
-    tensor = torch.empty(desc.shape, dtype=torch_dtype(desc.dtype), device="npu")
-    memory.allocation(tensor).format = desc.format
-    return tensor
+def _is_zero(size: Any) -> bool:
+    """A compiler never makes 0 symbolic, and must not be asked about a size that is."""
+    return isinstance(size, int) and size == 0
 
 
-def workspace_bytes(params: Operator, inputs: Sequence[Any], *, tagged: bool = True) -> int:
-    op, _, tensors = _prepare(params, inputs, tagged)
+def _without_rows(op: Launcher, descs: Sequence[TensorDesc]) -> list[TensorDesc] | None:
+    """The outputs, if the first input has no rows and so nothing is to be computed.
+
+    The gate takes no empty tensor, so it is shown two and four rows, and the outputs' sizes are
+    extended from those to none.
+    """
+    if not descs or not any(map(_is_zero, descs[0].shape)):
+        return None
+    two, four = (
+        _infer(
+            op, [replace(d, shape=tuple(n if _is_zero(s) else s for s in d.shape)) for d in descs]
+        )
+        for n in (2, 4)
+    )
+    outputs = [
+        replace(few, shape=tuple(2 * m - n for m, n in zip(few.shape, more.shape, strict=True)))
+        for few, more in zip(two, four, strict=True)
+    ]
+    pairs = zip(op.signature.outputs, outputs, strict=True)
+    return outputs if all(slot.in_place or 0 in desc.shape for slot, desc in pairs) else None
+
+
+def check(params: Operator, inputs: Sequence[Any]) -> None:
+    """Shows the descriptors of an aclnn call to the gate."""
+    op, _, tensors = _prepare(params, inputs, aclnn=True)
+    _infer(op, [tensor.desc for tensor in tensors])
+
+
+def workspace_bytes(params: Operator, inputs: Sequence[Any]) -> int:
+    op, _, tensors = _prepare(params, inputs, aclnn=False)
+    if rehearsing():
+        return torch.library.get_ctx().new_dynamic_size()
     outputs = op.infer_shape([tensor.desc for tensor in tensors])
     return op.plan(VariantPack(tensors, [Tensor(desc) for desc in outputs])).workspace_bytes
 
@@ -139,26 +187,32 @@ def launch(
     inputs: Sequence[Any],
     outputs: Sequence[torch.Tensor | None] | None = None,
     *,
-    tagged: bool = True,
+    aclnn: bool = False,
 ) -> list[torch.Tensor]:
     """Launches on the current stream, on torch's own memory, and returns the outputs.
 
-    inputs: in slot order. Each is a torch tensor, a list of integers (host data), `None` (an empty
-      tensor) or one of our own tensors. Strided ones are copied in.
+    inputs: in slot order. Each is a torch tensor, a list of integers (host data) or `None` (an
+      empty tensor). Strided ones are copied in.
     outputs: in slot order. One that is `None`, or all if there is no list, is allocated
       uninitialised, or is its input if the slot is in place. Strided ones are copied back.
-    tagged: whether the operator sees the NZ tags of `npu_format_cast`, or takes everything as ND.
+    aclnn: whether the operator takes everything as ND, whatever `npu_format_cast` has tagged it,
+      and launches nothing for a batch of no rows.
     """
-    op, dense, tensors = _prepare(params, inputs, tagged)
+    op, dense, tensors = _prepare(params, inputs, aclnn)
     slots, sources = op.signature.outputs, dict(zip(op.signature.slots, inputs, strict=False))
+    descs = [tensor.desc for tensor in tensors]
+    idle = _without_rows(op, descs) if aclnn else None
     results: list[Any] = list(outputs or [None] * len(slots))
     if any(result is None for result in results):
-        descs = op.infer_shape([tensor.desc for tensor in tensors])
-        for index, (slot, desc) in enumerate(zip(slots, descs, strict=False)):
+        for index, (slot, desc) in enumerate(zip(slots, idle or _infer(op, descs), strict=False)):
             if results[index] is None:
-                results[index] = sources[slot.in_place] if slot.in_place else _empty(desc)
+                results[index] = sources[slot.in_place] if slot.in_place else empty(desc)
+    for writes in _watchers.get():
+        writes += results
+    if idle or rehearsing():
+        return results
     targets = [dense[id(each)] if id(each) in dense else _contiguous(each) for each in results]
-    written = [_tensor(params.name, slots[-1], target, tagged) for target in targets]
+    written = [_tensor(params.name, slots[-1], target, aclnn) for target in targets]
     op.launch(VariantPack(tensors, written))
     for result, target in zip(results, targets, strict=True):
         if target is not result:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from sim_npu.device.memory import caller
 from sim_npu.device.tasks import Work
 from sim_npu.errors import Finding, UnsupportedError
 from sim_npu.runtime.hazards import DROPPED
 from sim_npu.tensor import Buffer
-from sim_npu.torch_backend import memory, state
+from sim_npu.torch_backend import memory, private, state
+from sim_npu.torch_backend.private import tree_leaves, tree_map
 
 _TAKE_CPU_INDICES = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
 _HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
@@ -39,7 +39,7 @@ def mixed_devices(name: str, what: str = "") -> RuntimeError:
 
 
 def run(op: Any, *args: Any, **kwargs: Any) -> Any:
-    schema = op._schema
+    schema = private.schema_of(op)
     given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
     read, written = _operands(schema, given)
     args = _wrap_numbers(schema, args)
@@ -75,7 +75,7 @@ def _operands(schema: Any, given: dict[str, Any]) -> tuple[list[Any], list[Any]]
 
 def _wrap_numbers(schema: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """The dispatcher hands us `x % 3` with a number for a tensor, which few operators take back."""
-    if torch._C._should_allow_numbers_as_tensors(schema.name.removeprefix("aten::")):
+    if private.takes_numbers(schema.name.removeprefix("aten::")):
         return args
     peer = next((value for value in args if isinstance(value, torch.Tensor)), 0)
     return tuple(
@@ -123,7 +123,7 @@ class _Call:
 
     def __call__(self) -> Any:
         try:
-            with torch._C._AutoDispatchBelowADInplaceOrView():
+            with private.below_views():
                 return self.op(*self.args, **self.kwargs)
         except RuntimeError as error:
             if refused := _HOST_IS_FULL.search(str(error)):  # Perhaps the device would be too.
@@ -206,7 +206,8 @@ def _defer(
 
 
 def _task(op: Any, work: Callable[[], None], read: list[Any], writes: list[Buffer]) -> TorchWork:
-    task = TorchWork(op._schema.name, work, reads=buffers(read), writes=writes)
-    if "index" in op._schema.name or "scatter" in op._schema.name:
+    name = private.schema_of(op).name
+    task = TorchWork(name, work, reads=buffers(read), writes=writes)
+    if "index" in name or "scatter" in name:
         task.partial_writes = list(writes)
     return task

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from sim_npu.errors import UnsupportedError
-from sim_npu.torch_backend import memory, queries
+from sim_npu.torch_backend import memory, private, queries
 from sim_npu.torch_backend.refusals import HCCL_DEVICE, HCCL_SIZE, HCCL_STRIDED
 
 Tensors = Sequence[torch.Tensor]
@@ -33,7 +33,7 @@ def _exchange(outputs: Tensors, inputs: Tensors) -> dist.Work:
             output.detach().copy_(source.detach().view(output.shape))
     result: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     result.set_result(list(outputs))
-    return torch._C._distributed_c10d._create_work_from_future(result)
+    return private.finished_work(result)
 
 
 class ProcessGroupHCCL(dist.ProcessGroup):

@@ -15,9 +15,7 @@ from sim_npu.errors import LaunchError, NpuError
 from sim_npu.tensor import Format, lazy
 from sim_npu.tensor.borrowed import BorrowedBuffer, LazyBuffer
 from sim_npu.tensor.shadow import Mark
-from sim_npu.torch_backend import state
-
-CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+from sim_npu.torch_backend import private, state
 
 _COARSE_ABOVE, _COARSE_GRAIN = 1 << 22, 32
 """In a large allocation a write counts by whole 32 bytes, which keeps its shadow small."""
@@ -49,9 +47,7 @@ def _borrow(host: torch.UntypedStorage, origin: str = "") -> Allocation:
 
 def _storage(allocation: Allocation) -> torch.UntypedStorage:
     host, buffer = allocation.host, allocation.buffer
-    storage = torch._C._construct_storage_from_data_pointer(
-        host.data_ptr(), torch.device("npu", 0), host.nbytes()
-    )
+    storage = private.storage_at(host.data_ptr(), torch.device("npu", 0), host.nbytes())
     storage.allocation = allocation
     if buffer is not None:
         state.device().memory.adopt(buffer)
@@ -70,11 +66,11 @@ def point(
 ) -> torch.Tensor:
     """`set_`, without autograd or the dispatcher noticing."""
     set_ = torch.ops.aten.set_.source_Storage_storage_offset
-    return set_.redispatch(CPU_KERNEL, tensor, storage, offset, size, stride)
+    return set_.redispatch(private.CPU_KERNEL, tensor, storage, offset, size, stride)
 
 
 def _laid_out(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
-    tensor = torch._C._acc.create_empty_tensor((0,), like.dtype)
+    tensor = private.empty_tensor((0,), like.dtype)
     return point(tensor, storage, like.storage_offset(), like.shape, like.stride())
 
 
@@ -108,7 +104,7 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as a CPU tensor. It keeps the bytes alive, but not the caller's claim."""
     view = torch.empty(0, dtype=tensor.dtype, device="cpu")
     point(view, allocation(tensor).host, tensor.storage_offset(), tensor.shape, tensor.stride())
-    view = view._neg_view() if tensor.is_neg() else view
+    view = private.negative_view(view) if tensor.is_neg() else view
     return view.conj() if tensor.is_conj() else view
 
 

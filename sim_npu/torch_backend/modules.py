@@ -9,7 +9,22 @@ from typing import Any
 import torch
 
 from sim_npu.errors import NpuError
-from sim_npu.torch_backend import accelerator, aten, graphs, hccl, patches, queries, streams, vendor
+from sim_npu.ops import Operator
+from sim_npu.ops.define import registry
+from sim_npu.torch_backend import (
+    accelerator,
+    aten,
+    binding,
+    calls,
+    graphs,
+    hccl,
+    overloads,
+    patches,
+    private,
+    queries,
+    streams,
+    vendor,
+)
 from sim_npu.torch_backend.packages import Package, assemble, unmodelled, unmodelled_class
 
 _IMPORTED_ONLY = {
@@ -19,6 +34,7 @@ _IMPORTED_ONLY = {
     "profiler.dynamic_profile.step": "Record a trace with sim-npu's --trace.",
 }
 """Functions that clients import without calling them, each with what to do instead."""
+_INDUCTOR_HOOKS = ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen")
 
 
 def _public(module: ModuleType) -> dict[str, Any]:
@@ -35,6 +51,8 @@ def _npu() -> dict[str, Any]:
     hidden = ("inner", "dispatch", "_Updatable")
     members = {name: value for name, value in members.items() if name not in hidden}
     allocator = unmodelled_class("torch.npu.memory.NPUPluggableAllocator")
+    refusal = unmodelled("Inductor on the npu", 'Pass backend="aot_eager" to torch.compile.')
+    members |= dict.fromkeys(_INDUCTOR_HOOKS, refusal)
     members |= {"config": queries.config, "memory.NPUPluggableAllocator": allocator}
     return {f"npu.{name}": value for name, value in members.items()}
 
@@ -43,29 +61,35 @@ def _cast_format(input: Any, acl_format: int, customize_dtype: Any = None) -> An
     return torch.ops.npu.npu_format_cast(input, acl_format, customize_dtype)
 
 
+def _get_format(tensor: Any) -> int:
+    return torch.ops.sim_npu.format_of(tensor)
+
+
 def _register_atb_extensions() -> None:
     """The ATB calls are there from the start."""
 
 
-def _calls() -> dict[str, Any]:
-    from sim_npu.torch_backend import bridge, calls
+_WRAPPERS = {"npu_format_cast": _cast_format, "get_npu_format": _get_format}
 
-    own, atb = (
-        {name: getattr(getattr(torch.ops, space), name) for name in bridge.DEFINED[space]}
-        for space in ("npu", "atb")
-    )
-    # The calls that write in place sit on the package itself, and the rest on `atb`.
-    own |= {name: op for name, op in atb.items() if name[0] == "_" and "workspace" not in name}
-    own |= {f"atb.{name}": op for name, op in atb.items()}
-    return own | {"npu_format_cast": _cast_format, "Format": calls.formats.Format}
+
+def _publish(package: Package) -> None:
+    """Puts the calls that have been defined on `torch_npu`, unless a function there wraps one."""
+    for space, name in overloads.DEFINED:
+        op = getattr(getattr(torch.ops, space), name)
+        if space == "atb":
+            setattr(package.atb, name, op)
+        # ATB's calls that write in place sit on the package itself too.
+        in_place = space == "atb" and name[0] == "_" and "workspace" not in name
+        if (space == "npu" or in_place) and name not in _WRAPPERS:
+            setattr(package, name, op)
 
 
 @functools.cache
 def _build() -> tuple[dict[str, Package], list[torch.library.Library]]:
-    if torch._C._get_privateuse1_backend_name() != "privateuseone":
+    if private.backend_name() != "privateuseone":
         raise NpuError(
             "Cannot install the stand-in: PyTorch's one slot for an outside device is taken by "
-            f"{torch._C._get_privateuse1_backend_name()!r}. If the real torch_npu loads itself, "
+            f"{private.backend_name()!r}. If the real torch_npu loads itself, "
             "set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
         )
     members = {
@@ -82,12 +106,20 @@ def _build() -> tuple[dict[str, Package], list[torch.library.Library]]:
         "float4_e2m1fn_x2": 296,
         "__version__": torch.__version__.partition("+")[0],
         "__sim_npu__": True,
-        **_calls(),
+        "atb.__doc__": "The wrappers of ATB's operations.",
+        "Format": calls.formats.Format,
+        **_WRAPPERS,
     }
     packages = assemble({f"torch_npu.{name}": value for name, value in members.items()})
     npu = packages["torch_npu.npu"]
-    torch.utils.backend_registration._setup_privateuseone_for_python_backend("npu", npu)
+    private.set_up_backend("npu", npu)
     libraries = aten.register()
+
+    def offer(operator: type[Operator]) -> None:
+        if binding.bind(operator):
+            _publish(packages["torch_npu"])
+
+    registry.watch(offer)
     patches.apply()
     accelerator.register()
     hccl.register()

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from sim_npu.torch_backend import private
+
 
 def _allocating(new: Callable[..., Any]) -> Callable[..., Any]:
     """A bare storage, as `torch.load` makes, would go to the allocator that we lack."""
@@ -32,5 +34,5 @@ def _keeping_format(clone: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def apply() -> None:
-    torch.UntypedStorage.__new__ = staticmethod(_allocating(torch._C.StorageBase.__new__))
+    torch.UntypedStorage.__new__ = staticmethod(_allocating(private.new_storage))
     torch.UntypedStorage.clone = _keeping_format(torch.UntypedStorage.clone)

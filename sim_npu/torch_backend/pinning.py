@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
+
+from sim_npu.torch_backend import private
 
 _HEADERS = Path(torch.__file__).parent / "include/ATen/detail"
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -32,7 +33,7 @@ _found: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 def _function(symbol: str) -> Any:
     """A C++ function of PyTorch's that takes nothing and returns an address."""
-    function = ctypes.CDLL(torch._C.__file__)[symbol]
+    function = ctypes.CDLL(private.LIBRARY_PATH)[symbol]
     function.restype = ctypes.c_void_p
     return function
 
@@ -67,17 +68,17 @@ def _allocator_field() -> tuple[int, int]:
     """Which word of a storage is its allocator, and what that is for ordinary memory."""
     ordinary = _function("_ZN3c1015GetCPUAllocatorEv")()
     probe = torch.UntypedStorage(1, allocator=ordinary)
-    return list(_words(probe._cdata, _STORAGE_WORDS)).index(ordinary), ordinary
+    return list(_words(private.storage_address(probe), _STORAGE_WORDS)).index(ordinary), ordinary
 
 
 def _allocator(storage: torch.UntypedStorage) -> int:
-    return _words(storage._cdata, _STORAGE_WORDS)[_allocator_field()[0]]
+    return _words(private.storage_address(storage), _STORAGE_WORDS)[_allocator_field()[0]]
 
 
 @functools.cache
 def _pinned_allocator() -> int:
     """Found by trying, and only when needed: beside a GPU, PyTorch starts CUDA and takes its."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with private.no_dispatch_modes(), private.no_function_modes():
         return _allocator(torch.empty(1, device="cpu", pin_memory=True).untyped_storage())
 
 
@@ -99,21 +100,15 @@ def storages(*, search: bool) -> list[torch.UntypedStorage]:
     return list(_found)
 
 
+@private.untraced
 def _is_pinned_kernel(tensor: torch.Tensor, device: Any = None) -> bool:
     return is_pinned(tensor.untyped_storage())
 
 
-def _support_compile(library: torch.library.Library) -> None:
-    """`torch.compile` must not trace our kernel, and has no rule for `pin_memory()`."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(_is_pinned_kernel.__code__, skip)
-
-    def fake(mode: FakeTensorMode, op: Any, types: Any, args: Any, kwargs: Any) -> torch.Tensor:
-        with mode:
-            return args[0].new_empty_strided(args[0].shape, args[0].stride())
-
-    torch.library.register_torch_dispatch("aten::_pin_memory", FakeTensorMode, fake, lib=library)
+def _fake_pin(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> torch.Tensor:
+    """`torch.compile` has no rule for `pin_memory()`."""
+    with mode:
+        return args[0].new_empty_strided(args[0].shape, args[0].stride())
 
 
 def register(library: torch.library.Library) -> None:
@@ -124,4 +119,5 @@ def register(library: torch.library.Library) -> None:
         warnings.warn(f"sim-npu cannot pin memory with this PyTorch: {error}", stacklevel=1)
     else:
         library.impl("is_pinned", _is_pinned_kernel, "CPU")
-        _support_compile(library)
+        mode = private.FakeTensorMode
+        torch.library.register_torch_dispatch("aten::_pin_memory", mode, _fake_pin, lib=library)

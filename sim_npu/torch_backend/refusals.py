@@ -9,6 +9,8 @@ _aclnn = partial(_atb, status=AclStatus.ACLNN_ERR_PARAM_INVALID)
 _tiling = partial(_atb, status=AclStatus.ACLNN_ERR_INNER_TILING_ERROR)
 
 ENUM = Refusal("wrapper.enum", "a string that the call knows", "Pass one of those.", phase="create")
+REQUIRED = _atb("wrapper.required", "a tensor where the schema has one", "It cannot be left out.")
+HUGE_LENGTH = _atb("wrapper.length-size", "lengths that fit int32", "Was it initialised?")
 HOST_LENGTHS = _atb("wrapper.host-lengths", "lengths on the host", "Keep them on the CPU.")
 STRIDED_OUTPUT = _atb(
     "wrapper.contiguous-output",

@@ -5,15 +5,13 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
-import torch
-
 from sim_npu import device as runtime
-from sim_npu.torch_backend import state
+from sim_npu.torch_backend import private, state
 
 _wrappers: weakref.WeakValueDictionary[runtime.Stream, "Stream"] = weakref.WeakValueDictionary()
 
 
-class Stream(torch._C.Stream):
+class Stream(private.Stream):
     def __new__(cls, *_: Any, **__: Any) -> Self:
         return cls._wrap(state.device().stream())
 
@@ -22,7 +20,7 @@ class Stream(torch._C.Stream):
 
     @classmethod
     def _wrap(cls, inner: runtime.Stream) -> Self:
-        kind = int(torch._C._autograd.DeviceType.PrivateUse1)
+        kind = private.DEVICE_TYPE
         self = super().__new__(cls, stream_id=inner.id, device_index=0, device_type=kind)
         self.inner, self.npu_stream = inner, inner.id
         _wrappers[inner] = self
@@ -67,7 +65,7 @@ def inner(stream: Stream | None) -> runtime.Stream:
     return state.stream() if stream is None else stream.inner
 
 
-class Event(torch._C.Event):
+class Event(private.Event):
     def __new__(cls, *_: Any, **__: Any) -> Self:
         return super().__new__(cls, "npu")
 

@@ -1,13 +1,10 @@
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import sim_npu as npu
 from sim_npu import acl, testing
-from sim_npu.cli.commands.explain import description
 from tests.helpers import Decode, refused
 
 INVALID = "ACL_ERROR_INVALID_PARAM"
@@ -162,9 +159,3 @@ def test_an_atb_operator_is_reachable_by_name():
     descs[0] = replace(descs[0], dtype="int16")
     with refused("UNSUPPORTED_DATA_TYPE", "infer_shape", "tensor.dtype-format"):
         acl.execute_v2(device, name, descs, buffers, *outputs, attrs)
-
-
-def test_every_rule_is_explained():
-    source = "".join(path.read_text() for path in Path(acl.__file__).parent.glob("*.py"))
-    names = {*re.findall(r'"(acl\.[a-z-]+)"', source), "acl.input-count", "acl.output-count"}
-    assert names <= set(description.by_rule_name())

@@ -1,4 +1,3 @@
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -6,7 +5,6 @@ from typing import ClassVar
 import pytest
 
 import sim_npu as npu
-from sim_npu.cli.commands.explain import description
 from sim_npu.gate import Signature, Slot, shapes
 from sim_npu.ops.define import registry
 from sim_npu.ops.define.params import Int, param
@@ -23,12 +21,6 @@ def test_the_reference_is_current(cli):
     page = (ROOT / "docs/operators.md").read_text()
     if cli("explain", "--markdown").out != page:
         pytest.fail("docs/operators.md is stale. Regenerate it with `make docs`.")
-
-
-def test_every_name_that_the_launch_path_raises_is_explained():
-    source = "".join(path.read_text() for path in (ROOT / "sim_npu").rglob("*.py"))
-    names = re.findall(r'"((?:tensor|param|launch|context|memory|mla)\.[a-z0-9-]+)"', source)
-    assert set(names) <= set(description.by_rule_name()), "Describe it in cli/common_rules.py."
 
 
 def test_operators_are_listed(cli):

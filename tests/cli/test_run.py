@@ -22,9 +22,7 @@ def resolve(*argv):
     values = flags.FlagValues()
     run.define_flags(values)
     config = run.RunConfig.from_arguments(arguments.parse(values, argv))
-    options = {key: getattr(config, key) for key in ("mode", "from_defaults", "tensor_parallel")}
-    params = workload.build_params(config.op, config.params, **options)
-    return params, workload.build_sizes(config.sizes, config.seed)
+    return workload.params_of(config), workload.build_sizes(config.sizes, config.seed)
 
 
 def test_presets():
@@ -46,6 +44,13 @@ def test_later_flags_override_a_preset():
     assert resolve("--mode=prefill", "--heads=8")[0].kv_head_num == 8
 
 
+def test_heads_reach_an_operator_that_names_them_as_aclnn_does():
+    fused = "--op=FusedInferAttentionScore"
+    assert resolve(fused, "--heads=64", "--tensor_parallel=2")[0].num_heads == 32
+    prefill, _ = resolve(fused, "--mode=prefill", "--heads=8")
+    assert (prefill.num_heads, prefill.kv_heads) == (8, 8)
+
+
 def test_param_starts_from_the_defaults_only_with_op_or_inputs():
     for flag in ("--op=MultiLatentAttentionOperation", "--inputs=x.npz"):
         assert resolve(flag, "--param=headNum=8")[0] == MLA(head_num=8)
@@ -60,6 +65,8 @@ def test_model_config(tmp_path):
     params, _ = resolve(f"--model_config={path}", "--tensor_parallel=4")
     assert (params.head_num, params.kv_head_num, params.qk_scale) == (16, 1, 1 / 16)
     assert resolve("--heads=8", f"--model_config={path}")[0].head_num == 8
+    fused, _ = resolve("--op=FusedInferAttentionScore", f"--model_config={path}")
+    assert (fused.num_heads, fused.scale) == (64, 1 / 16)
 
 
 @pytest.mark.parametrize("operator", ops.operators())

@@ -10,8 +10,7 @@ import pytest
 from helpers import Decode, check, found, mla, refused
 
 import sim_npu as npu
-from sim_npu import cli, testing
-from sim_npu.cli.commands.explain import description
+from sim_npu import catalogue, cli, testing
 from sim_npu.device.limits import LIFTABLE
 from sim_npu.ops.define import registry
 
@@ -36,7 +35,7 @@ def test_each_refusal_names_the_limit_to_lift_and_the_rest_stays(cache):
 
 
 def test_only_limits_can_be_lifted():
-    assert set(description.by_rule_name()) >= LIFTABLE
+    assert set(catalogue.by_rule_name()) >= LIFTABLE
     for name in ("mla.head", "mla.cache-shape"):
         with pytest.raises(ValueError, match=r"mla\.heads"):
             npu.Device(relax=[name])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sim_npu.ops.masks import prefill_mask
-from sim_npu.reference import cache
+from sim_npu.reference import cache, movement
 from sim_npu.reference.attention import ring
 from sim_npu.tensor import cache_to_nz, to_nz
 
@@ -61,5 +61,5 @@ def test_compression(offset, want):
 
 def test_transdata_pads_and_crops():
     x = normal((2, 17, 33)).astype(np.float16)
-    np.testing.assert_array_equal(cache.transdata(x), to_nz(x), strict=True)
-    np.testing.assert_array_equal(cache.transdata(to_nz(x), out_crops=(17, 33)), x, strict=True)
+    np.testing.assert_array_equal(movement.transdata(x), to_nz(x), strict=True)
+    np.testing.assert_array_equal(movement.transdata(to_nz(x), out_crops=(17, 33)), x, strict=True)

@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sim_npu.gate import Call, Rule, Signature, Slot, ranks, require
-from sim_npu.gate import aclnn
+from sim_npu.gate import Call, Rule, Signature, Slot, aclnn, ranks, require
 from sim_npu.kernels.attention.merge import merge_attention
 from sim_npu.ops.define.params import Int, param
 from sim_npu.ops.define.poison import taint

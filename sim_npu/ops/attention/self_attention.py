@@ -10,7 +10,6 @@ from sim_npu.gate import Call, Rule, Signature, Slot, Stage, host_data, paramete
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention.dense import attend_dense
 from sim_npu.ops.attention.dense_masks import MASK_CONVENTION, check_convention, mask_bias
-from sim_npu.ops.attention.paged import ranks_within
 from sim_npu.ops.attention.sequences import (
     KEY_OVERRUN,
     NEGATIVE_LENGTH,
@@ -20,6 +19,7 @@ from sim_npu.ops.attention.sequences import (
     check_tokens,
     written_rows,
 )
+from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.params import Choice, Float, Int, param
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
 from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Operator, Tolerance, Write

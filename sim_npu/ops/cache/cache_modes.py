@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sim_npu.gate import Call, Rule
-from sim_npu.gate import aclnn
+from sim_npu.gate import Call, Rule, aclnn
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, Cache, check_slots
 from sim_npu.ops.define.params import Choice
 from sim_npu.ops.define.poison import POISONED_INDEX, more

@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sim_npu.gate import Call, Rule, Signature, require, shaped, shapes
-from sim_npu.gate import aclnn
+from sim_npu.gate import Call, Rule, Signature, aclnn, require, shaped, shapes
 from sim_npu.kernels import cache as kernels
 from sim_npu.ops.cache import cache_modes
 from sim_npu.ops.cache.cache_modes import CacheMode
@@ -18,6 +17,7 @@ from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Operator, T
 from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import normal
+from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.reference import prolog as oracle
 from sim_npu.tensor import DType, TensorDesc
 
@@ -69,6 +69,13 @@ class KvRmsNormRopeCache(Operator):
         *cache_modes.CHECKS,
         cache_modes.PAGE_OFFSET,
         cache_modes.ROW_RANGE,
+    )
+    torch = TorchCall(
+        "npu::npu_kv_rmsnorm_rope_cache(Tensor kv, Tensor gamma, Tensor cos, Tensor sin, "
+        "Tensor index, Tensor k_cache, Tensor ckv_cache, *, Tensor? k_rope_scale=None, "
+        "Tensor? c_kv_scale=None, Tensor? k_rope_offset=None, Tensor? c_kv_offset=None, "
+        "Tensor? v=None, float epsilon=1e-5, str cache_mode='Norm', bool is_output_kv=False) "
+        "-> (Tensor, Tensor, Tensor, Tensor)"
     )
 
     @property

@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sim_npu.gate import Call, Rule, Signature, Slot, ranks, shaped, shapes
-from sim_npu.gate import aclnn
+from sim_npu.gate import Call, Rule, Signature, Slot, aclnn, ranks, shaped, shapes
 from sim_npu.ops.cache.paged_cache_load import gather
 from sim_npu.ops.cache.paged_cache_load import samples as load_samples
 from sim_npu.ops.cache.paged_cache_load.signature import SIDES, LoadParams

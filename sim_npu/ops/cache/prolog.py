@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.errors import UnsupportedError
-from sim_npu.gate import Call, Rule, Signature, require, shapes
-from sim_npu.gate import aclnn
+from sim_npu.gate import Call, Rule, Signature, aclnn, require, shapes
 from sim_npu.kernels import prolog as kernels
 from sim_npu.ops.cache import cache_modes
 from sim_npu.ops.cache.cache_modes import CacheMode
@@ -30,6 +29,7 @@ from sim_npu.ops.define.protocol import (
 from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import normal
+from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.reference import prolog as oracle
 from sim_npu.tensor import DType, TensorDesc
 
@@ -97,6 +97,17 @@ class MlaPrologV2(Operator):
 
     modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paged": {}}
     checks: ClassVar[tuple[Check, ...]] = cache_modes.CHECKS
+    torch = TorchCall(
+        "npu::npu_mla_prolog_v2(Tensor token_x, Tensor weight_dq, Tensor weight_uq_qr, "
+        "Tensor weight_uk, Tensor weight_dkv_kr, Tensor rmsnorm_gamma_cq, "
+        "Tensor rmsnorm_gamma_ckv, Tensor rope_sin, Tensor rope_cos, Tensor cache_index, "
+        "Tensor kv_cache, Tensor kr_cache, *, Tensor? dequant_scale_x=None, "
+        "Tensor? dequant_scale_w_dq=None, Tensor? dequant_scale_w_uq_qr=None, "
+        "Tensor? dequant_scale_w_dkv_kr=None, Tensor? quant_scale_ckv=None, "
+        "Tensor? quant_scale_ckr=None, Tensor? smooth_scales_cq=None, "
+        "float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, "
+        "str cache_mode='PA_BSND') -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    )
 
     @property
     def _mode(self) -> CacheMode:

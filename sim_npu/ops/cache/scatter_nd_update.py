@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sim_npu.gate import Call, Rule, Signature, Slot, shaped
-from sim_npu.gate import aclnn
+from sim_npu.gate import Call, Rule, Signature, Slot, aclnn, shaped
 from sim_npu.ops.cache.slots import Cache
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more, taint
 from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Operator, Write

@@ -144,7 +144,8 @@ class Declared(Operator):
     def _input_rules(self) -> Iterator[Rule]:
         fixed = self.parameters.keys()
         early = fixed | self.inputs.keys()
-        before, after = [], []
+        before: list[Rule] = []
+        after: list[Rule] = []
         for rule in self.rules:
             if isinstance(rule, Rule):
                 after += [rule] * (rule.stage is not Stage.CREATE)

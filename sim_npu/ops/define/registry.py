@@ -5,7 +5,7 @@ import importlib
 import os
 import reprlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ UNKNOWN_NAME = Refusal(
 _OPERATORS: dict[str, type[Operator]] = {}
 _ORIGINS: dict[str, str] = {}
 """Where each was written: a file keeps its names, whichever module it is loaded as."""
+_WATCHERS: list[Callable[[type[Operator]], None]] = []
 _T = TypeVar("_T", bound=type[Operator])
 _GRAPH_OPERATORS = ("sim_npu.serving.layer",)
 """Modules of built-in operators that are made of others. They import this package, so they are
@@ -51,10 +52,19 @@ def register(operator: _T) -> _T:
             f"Cannot register {operator.__name__}: the name is taken by {_ORIGINS[key]}. Letter "
             "case and the suffix Operation do not count. Rename the class."
         )
+    for watcher in _WATCHERS:
+        watcher(operator)
     _ORIGINS[key] = origin
     _OPERATORS[key] = operator
     LIFTABLE.update(operator.limits)
     return operator
+
+
+def watch(watcher: Callable[[type[Operator]], None]) -> None:
+    """Shows `watcher` every operator: those that are registered now, and each later one."""
+    for operator in registered():
+        watcher(operator)
+    _WATCHERS.append(watcher)
 
 
 def operators() -> list[type[Operator]]:

@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sim_npu.gate import Call, Rule, Signature, Slot, require
-from sim_npu.gate import aclnn
+from sim_npu.gate import Call, Rule, Signature, Slot, aclnn, require
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.define.params import Int, param
 from sim_npu.ops.define.poison import taint

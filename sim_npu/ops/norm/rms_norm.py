@@ -1,6 +1,7 @@
 """ACL's norms by the root mean square."""
 
 from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import norm as kernels
@@ -31,7 +32,8 @@ class AclRmsNorm(Rowwise):
 
     inputs = {"x": T("... *width", FLOATS, fill=3, shape_rule="gamma-shape"), "gamma": _gamma("x")}
     outputs = {"y": T("... *width"), "rstd": T("... *ones", "float", made_from=("x",))}
-    kernel, oracle = kernels.rms_norm, reference.rms_norm
+    kernel: ClassVar[Any] = kernels.rms_norm
+    oracle: ClassVar[Any] = reference.rms_norm
     sizes = {"rows": 5, "width": 512}
     work = Work(vector="4 * rows * prod(width)")
     torch = TorchCall(

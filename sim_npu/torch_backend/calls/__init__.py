@@ -1,5 +1,5 @@
-"""The calls of `torch_npu`. Importing a module here defines its operators in `torch.ops`."""
+"""The calls that no `TorchCall` can state. Importing a module defines them in `torch.ops`."""
 
-from sim_npu.torch_backend.calls import atb, attention, caches, formats, layers
+from sim_npu.torch_backend.calls import atb, attention, caches, formats
 
-__all__ = ["atb", "attention", "caches", "formats", "layers"]
+__all__ = ["atb", "attention", "caches", "formats"]

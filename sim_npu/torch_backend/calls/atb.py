@@ -9,16 +9,16 @@ import torch
 from sim_npu import ops
 from sim_npu.gate.gate import COUNT
 from sim_npu.tensor import Format
-from sim_npu.torch_backend.bridge import define, format_of, launch, workspace_bytes
+from sim_npu.torch_backend.bridge import format_of, fresh_like, launch, rehearsing, workspace_bytes
 from sim_npu.torch_backend.calls.wrapping import (
     choice,
     contiguous_output,
     destination,
-    fresh_like,
     on_host,
     reported_as,
     warn,
 )
+from sim_npu.torch_backend.overloads import define
 from sim_npu.torch_backend.refusals import IGNORED_RESULT
 
 _MLA = "npu_multi_head_latent_attention"
@@ -123,6 +123,7 @@ _RING = (
     f"npu_ring_mla({_RING}) -> (Tensor, Tensor)",
     f"npu_ring_mla.out({_RING}, Tensor(a!) output, Tensor(b!) softmax_lse) "
     "-> (Tensor(a!), Tensor(b!))",
+    nullable=("mask",),
 )
 def _ring_mla(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
     call = "npu_ring_mla"
@@ -170,6 +171,8 @@ def _rows_of(cache: torch.Tensor, count: int, nz: bool) -> torch.Tensor:
 )
 def _paged_cache_load(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
     nz = _is_nz(a.key_cache)
+    if rehearsing():  # A compiler sees no tag, so it goes by the strips of 32 bytes that NZ has.
+        nz = bool(a.key_cache.shape[-1] * a.key_cache.itemsize == 32)
     params = ops.PagedCacheLoad(
         kv_cache_cfg="nz" if nz else "nd",
         is_seq_lens_cumsum_mode=a.cumsum,
@@ -178,7 +181,7 @@ def _paged_cache_load(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
     key, value = a.key, a.value
     if key is None:
         lengths = a.context_lens.cpu().flatten()  # The real call waits for them too.
-        count = max(int((lengths[-1:] if a.cumsum else lengths).sum()), 0)
+        count = torch.sym_int((lengths[-1:] if a.cumsum else lengths).sum().clamp(min=0).item())
         key, value = _rows_of(a.key_cache, count, nz), _rows_of(a.value_cache, count, nz)
     call = "npu_paged_cache_load"
     rows = [destination(call, "key", key), destination(call, "value", value)]
@@ -207,6 +210,7 @@ _PREPROCESS_OUTPUTS = ("q_out0", "kv_cache_out0", "q_out1", "kv_cache_out1")
     f"npu_mla_preprocess.out({_PREPROCESS}, Tensor(a!) q_out0, Tensor(b!) kv_cache_out0, "
     "Tensor(c!) q_out1, Tensor(d!) kv_cache_out1) "
     "-> (Tensor(a!), Tensor(b!), Tensor(c!), Tensor(d!))",
+    nullable=("kv_cache_rope",),
 )
 def _mla_preprocess(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
     call = "npu_mla_preprocess"

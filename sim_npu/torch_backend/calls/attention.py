@@ -18,6 +18,7 @@ from sim_npu.ops.attention.fused.signature import rank_rules
 from sim_npu.runtime import Operation
 from sim_npu.tensor import TensorDesc
 from sim_npu.torch_backend import bridge, state
+from sim_npu.torch_backend.overloads import define
 from sim_npu.torch_backend.refusals import INT8_OFFSETS, LAYOUT, LENGTH_SIZE, OUTPUTS, STRIDED_KEYS
 
 _WORKSPACE_ELEMENTS = 512
@@ -151,8 +152,8 @@ def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
         values = given[name]
         if isinstance(values, torch.Tensor):  # As the real call does, from the device too.
             values = values.flatten().tolist()
-        values = [] if values is None else [int(value) for value in values]
-        if stray := [value for value in values if abs(value) > np.iinfo(np.int32).max]:
+        known = [] if bridge.rehearsing() else values or []
+        if stray := [value for value in known if abs(value) > np.iinfo(np.int32).max]:
             problem = f"expected lengths that fit int32, got {stray[0]}"
             raise LENGTH_SIZE.error(f"{version.name} {version.renamed.get(name, name)}: {problem}")
         given[name] = values or None
@@ -173,17 +174,17 @@ def _no_lse() -> torch.Tensor:
 def _attend(version: _Version, a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
     params, inputs = _params(version, a), _inputs(version, a)
     if a.out is None:
-        out, *lse = bridge.launch(params, inputs, tagged=False)
+        out, *lse = bridge.launch(params, inputs, aclnn=True)
         return out, lse[0] if lse else _no_lse()
     if len(a.out) != 2:
         raise OUTPUTS.error(f"{version.name} out: expected two tensors, got {len(a.out)}")
-    bridge.launch(params, inputs, a.out[: 1 + params.softmax_lse_flag], tagged=False)
+    bridge.launch(params, inputs, a.out[: 1 + params.softmax_lse_flag], aclnn=True)
     return a.out[0], a.out[1]
 
 
 def _max_workspace(version: _Version, a: SimpleNamespace) -> torch.Tensor:
     """It serves any lengths, so only descriptors are checked."""
-    bridge.infer(_params(version, a), _inputs(version, a), tagged=False)
+    bridge.check(_params(version, a), _inputs(version, a))
     return torch.empty(_WORKSPACE_ELEMENTS, dtype=a.query.dtype, device="npu")
 
 
@@ -195,10 +196,7 @@ def _infer_output(version: _Version, a: SimpleNamespace) -> tuple[torch.Tensor, 
     ]
     call = Call(Operation(params, device).signature, device.chip, descs)
     enforce(rank_rules(params), call, "infer_shape", Stage.DESCRIPTORS)
-    out, *lse = (
-        torch.empty(desc.shape, dtype=bridge.torch_dtype(desc.dtype), device="npu")
-        for desc in params.infer(call)
-    )
+    out, *lse = map(bridge.empty, params.infer(call))
     return out, lse[0] if lse else _no_lse()
 
 
@@ -207,11 +205,11 @@ def _define(version: _Version) -> None:
     plain = version.schema(name, operands, pair)
     tail = ", Tensor? workspace=None, Tensor(a!)[] out"
     out = version.schema(f"{name}.out", operands, pair, tail=tail)
-    bridge.define("npu", plain, out, updatable=True)(partial(_attend, version))
+    define("npu", plain, out, updatable=True)(partial(_attend, version))
     workspace = version.schema(f"_{name}_get_max_workspace", operands, "Tensor")
-    bridge.define("npu", workspace)(partial(_max_workspace, version))
+    define("npu", workspace)(partial(_max_workspace, version))
     infer = version.schema(f"_{name}_infer_output", "query value", pair, version.infer_keywords)
-    bridge.define("npu", infer)(partial(_infer_output, version))
+    define("npu", infer)(partial(_infer_output, version))
 
 
 _define(_V1)

@@ -9,11 +9,9 @@ import torch
 
 from sim_npu import ops
 from sim_npu.errors import UnsupportedError
-from sim_npu.runtime import Operation
 from sim_npu.tensor import Format
-from sim_npu.torch_backend import memory, state
-from sim_npu.torch_backend.bridge import define, format_of, launch, unsupported
-from sim_npu.torch_backend.calls.wrapping import fresh_like
+from sim_npu.torch_backend.bridge import copy_of, format_of, launch, unsupported
+from sim_npu.torch_backend.overloads import define
 from sim_npu.torch_backend.refusals import LIST_LENGTHS, STRIDED_INPUT
 
 
@@ -31,11 +29,6 @@ def _no_rows(*tensors: torch.Tensor) -> bool:
     return all(tensor.shape[:1] == (0,) for tensor in tensors)
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy with the same format tag. A CPU tensor is left for the launch to refuse."""
-    return fresh_like(tensor).copy_(tensor) if memory.on_npu(tensor) else tensor
-
-
 @define(
     "npu",
     "npu_attention_update(Tensor[] lse, Tensor[] local_out, int update_type) -> (Tensor, Tensor)",
@@ -47,11 +40,7 @@ def _attention_update(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor | 
             f"local_out, got {len(a.lse)}"
         )
     params = ops.AttentionUpdate(sp=len(a.lse), update_type=a.update_type)
-    if a.lse and _no_rows(*a.lse, *a.local_out):
-        Operation(params, state.device())  # Its creation rules hold even then.
-        results = [fresh_like(a.local_out[0]), fresh_like(a.lse[0])]
-    else:
-        results = launch(params, [*a.lse, *a.local_out], tagged=False)
+    results = launch(params, [*a.lse, *a.local_out], aclnn=True)
     return results[0], results[1] if a.update_type else None
 
 
@@ -64,7 +53,7 @@ def _gather(a: SimpleNamespace, key: torch.Tensor, value: torch.Tensor) -> None:
         is_seq_lens_cumsum=a.is_seq_lens_cumsum,
     )
     inputs = [a.key_cache, a.value_cache, a.block_tables, a.seq_lens, key, value, a.seq_offset]
-    launch(params, inputs, [key, value], tagged=False)
+    launch(params, inputs, [key, value], aclnn=True)
 
 
 _GATHER = (
@@ -80,7 +69,7 @@ def _gather_in_place(a: SimpleNamespace) -> None:
 
 @define("npu", f"npu_gather_pa_kv_cache_functional{_GATHER.format('', '')} -> (Tensor, Tensor)")
 def _gather_into_copies(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
-    copies = _copy(a.key), _copy(a.value)
+    copies = copy_of(a.key), copy_of(a.value)
     _gather(a, *copies)
     return copies
 
@@ -94,7 +83,7 @@ def _scatter(a: SimpleNamespace, key_cache: torch.Tensor, value_cache: torch.Ten
     if not _no_rows(a.key, a.value, a.slot_mapping):
         params = ops.ScatterPaKvCache(cache_mode=a.cache_mode or "norm")
         inputs = [a.key, key_cache, a.slot_mapping, a.value, value_cache]
-        launch(params, inputs, [key_cache, value_cache], tagged=False)
+        launch(params, inputs, [key_cache, value_cache], aclnn=True)
 
 
 _SCATTER = (
@@ -111,14 +100,14 @@ def _scatter_in_place(a: SimpleNamespace) -> None:
 
 @define("npu", f"npu_scatter_pa_kv_cache_functional{_SCATTER.format('', '')} -> (Tensor, Tensor)")
 def _scatter_into_copies(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
-    copies = _copy(a.key_cache), _copy(a.value_cache)
+    copies = copy_of(a.key_cache), copy_of(a.value_cache)
     _scatter(a, *copies)
     return copies
 
 
 def _update(a: SimpleNamespace, var: torch.Tensor) -> torch.Tensor:
     if a.indices.numel() or a.updates.numel():
-        launch(ops.ScatterNdUpdate(), [var, a.indices, a.updates], [var], tagged=False)
+        launch(ops.ScatterNdUpdate(), [var, a.indices, a.updates], [var], aclnn=True)
     return var
 
 
@@ -131,4 +120,4 @@ def _update_in_place(a: SimpleNamespace) -> torch.Tensor:
 
 @define("npu", "npu_scatter_nd_update(Tensor self, Tensor indices, Tensor updates) -> Tensor")
 def _update_a_copy(a: SimpleNamespace) -> torch.Tensor:
-    return _update(a, _copy(a.self))
+    return _update(a, copy_of(a.self))

@@ -8,13 +8,14 @@ import torch
 from sim_npu import tensor
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import memory
-from sim_npu.torch_backend.bridge import define, format_of, unsupported
+from sim_npu.torch_backend.bridge import format_of, rehearsing, tag, unsupported
 from sim_npu.torch_backend.fallback import mixed_devices
+from sim_npu.torch_backend.overloads import OWN, define
 
 Format = enum.IntEnum("Format", {each.name: each.value for each in tensor.Format})  # type: ignore[misc]
 
 
-def _tag(call: str, a: SimpleNamespace) -> tensor.Format:
+def _format(call: str, a: SimpleNamespace) -> tensor.Format:
     unsupported(call, a, customize_dtype=None)
     if not memory.on_npu(a.self):
         raise mixed_devices(call)
@@ -23,14 +24,16 @@ def _tag(call: str, a: SimpleNamespace) -> tensor.Format:
     return tensor.Format(a.acl_format)
 
 
-@define("npu", "npu_format_cast(Tensor self, int acl_format, int? customize_dtype=None) -> Tensor")
+@define(
+    "npu",
+    "npu_format_cast(Tensor self, int acl_format, int? customize_dtype=None) -> Tensor",
+    backward=lambda a: [a.grads[0].clone()],
+)
 def _cast(a: SimpleNamespace) -> torch.Tensor:
-    tag = _tag("npu_format_cast", a)
-    if tag == format_of(a.self):
+    format = _format("npu_format_cast", a)
+    if format == format_of(a.self) and not rehearsing():
         return a.self
-    result = a.self.clone(memory_format=torch.contiguous_format)
-    memory.allocation(result).format = tag
-    return result
+    return tag(a.self.clone(memory_format=torch.contiguous_format), format)
 
 
 @define(
@@ -38,10 +41,15 @@ def _cast(a: SimpleNamespace) -> torch.Tensor:
     "npu_format_cast_(Tensor(a!) self, int acl_format, int? customize_dtype=None) -> Tensor(a!)",
 )
 def _cast_in_place(a: SimpleNamespace) -> torch.Tensor:
-    memory.allocation(a.self).format = _tag("npu_format_cast_", a)
-    return a.self
+    return tag(a.self, _format("npu_format_cast_", a))
 
 
 @define("npu", "get_npu_format(Tensor self) -> int")
 def _get_format(a: SimpleNamespace) -> int:
     return int(format_of(a.self))
+
+
+@define(OWN, "format_of(Tensor self) -> SymInt")
+def _format_at_run_time(a: SimpleNamespace) -> int:
+    """A compiled graph can hold no call that gives a plain `int`."""
+    return torch.library.get_ctx().new_dynamic_size() if rehearsing() else _get_format(a)

@@ -9,14 +9,13 @@ import torch
 
 from sim_npu.errors import Check, LaunchError
 from sim_npu.torch_backend import memory, state
-from sim_npu.torch_backend.bridge import format_of
+from sim_npu.torch_backend.bridge import fresh_like, rehearsing
 from sim_npu.torch_backend.refusals import ENUM, HOST_LENGTHS, LOST_OUTPUT, STRIDED_OUTPUT
 
 __all__ = [
     "choice",
     "contiguous_output",
     "destination",
-    "fresh_like",
     "on_host",
     "reported_as",
     "warn",
@@ -24,7 +23,8 @@ __all__ = [
 
 
 def warn(check: Check, problem: str) -> None:
-    state.device().sanitizer.report([check.finding(problem)])
+    if not rehearsing():
+        state.device().sanitizer.report([check.finding(problem)])
 
 
 def choice(call: str, a: SimpleNamespace, name: str, /, **values: int) -> int:
@@ -44,13 +44,6 @@ def on_host(call: str, a: SimpleNamespace, name: str) -> Any:
         problem = f"{call} {name}: expected lengths on the host, got a tensor on {lengths.device}"
         raise HOST_LENGTHS.error(problem, f"Keep them on the CPU, or pass {name}.cpu().")
     return lengths
-
-
-def fresh_like(tensor: torch.Tensor) -> torch.Tensor:
-    """Uninitialised, contiguous memory with the tensor's dtype, shape and format tag."""
-    fresh = torch.empty(tensor.shape, dtype=tensor.dtype, device="npu")
-    memory.allocation(fresh).format = format_of(tensor)
-    return fresh
 
 
 def _strided(tensor: Any) -> str | None:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.jit._builtins import _register_builtin
-from torch.utils._device import _device_constructors
+
+from sim_npu.torch_backend import private
 
 _FACTORIES = (
     *("arange", "empty", "empty_like", "empty_strided", "eye", "full", "full_like", "linspace"),
@@ -32,10 +32,10 @@ def _renaming(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _wrap_factory(name: str) -> None:
     """Replaces `torch.<name>`, which parts of PyTorch recognise by its identity."""
-    _device_constructors()  # `with torch.device(...)` sees the originals, and caches this list.
+    private.device_constructors()  # `with torch.device(...)` caches the originals.
     wrapper = _renaming(getattr(torch, name))
     wrapper.__module__, wrapper.__qualname__ = "torch", name  # For pickle.
-    _register_builtin(wrapper, f"aten::{name}")  # For TorchScript.
+    private.register_builtin(wrapper, f"aten::{name}")  # For TorchScript.
     setattr(torch, name, wrapper)
 
 

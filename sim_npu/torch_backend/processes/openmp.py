@@ -9,6 +9,8 @@ import os
 
 import torch
 
+from sim_npu.torch_backend import private
+
 _SOFT_PAUSE = 1
 
 
@@ -17,7 +19,7 @@ def survive_forks() -> None:
     """Lets the threads go before a fork. Each process starts new ones when it needs them."""
     if not hasattr(os, "register_at_fork"):
         return
-    if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
+    if pause := getattr(ctypes.CDLL(private.LIBRARY_PATH), "omp_pause_resource_all", None):
         os.register_at_fork(before=lambda: pause(_SOFT_PAUSE))
     else:
         os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))

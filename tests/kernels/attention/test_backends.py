@@ -13,6 +13,7 @@ from helpers import SCALE, check, mla
 
 import sim_npu as npu
 from sim_npu import kernels, testing
+from sim_npu.kernels.attention import backends
 
 
 def ran(trace, path):
@@ -30,7 +31,7 @@ def test_the_interpreted_kernel_matches_the_oracle_with_no_race(capfd, dtype, le
     inputs = testing.make_inputs(params, dtype=dtype, lengths=lengths, q_lengths=tokens)
     q, q_rope, kv, kv_rope, table, *_ = inputs.values()
     seen = np.int32(lengths)[:, None] + np.arange(1 - tokens, 1, dtype=np.int32)
-    with kernels.backends.using("pallas-interpret") as names:
+    with backends.using("pallas-interpret") as names:
         out, lse = kernels.mla_decode(
             q[None], q_rope[None], kv, kv_rope, table, seen, scale=SCALE, return_lse=True
         )
@@ -70,8 +71,8 @@ def test_what_pallas_lacks_goes_to_xla_and_the_trace_says_so(mode, tmp_path):
 
 
 def test_pallas_is_opt_in_and_needs_a_gpu():
-    with kernels.backends.using("auto"), jax.default_device("gpu"):
-        assert kernels.backends.choose(None, [], plain=True) == "xla"
+    with backends.using("auto"), jax.default_device("gpu"):
+        assert backends.choose(None, [], plain=True) == "xla"
     for backend, message in (("pallas", "needs a GPU"), ("triton", "Unknown backend")):
         with pytest.raises(ValueError, match=message):
             npu.Device(jax_device="cpu", backend=backend)

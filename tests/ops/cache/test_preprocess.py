@@ -11,7 +11,7 @@ from helpers import check, found, refused
 
 import sim_npu as npu
 from sim_npu import testing
-from sim_npu.kernels import Bits, layers
+from sim_npu.kernels import Bits, matmul, quant
 from sim_npu.kernels.preprocess import mla_preprocess
 from sim_npu.tensor import cache_from_nz, to_nz
 
@@ -62,13 +62,13 @@ def test_int8_products_are_exact_beyond_float32():
     x, weight = rng.integers(100, 128, (3, 8190), np.int8), rng.integers(100, 128, (16, 8190))
     x[0], weight[0] = -128, -128
     strips = Bits(to_nz(weight.astype(np.int8))[0].view(np.uint8), np.int8)
-    got = jax.jit(layers.int8_product)(x, strips)
+    got = jax.jit(matmul.int8_product)(x, strips)
     np.testing.assert_array_equal(got, (x.astype(int) @ weight.T).astype(np.int32), strict=True)
 
 
 def test_quantising_rounds_twice_and_saturates():
     values = np.array([0.5, 1.5, 100.51, 100.54, 101.49, 200, -1e9], np.float32)
-    assert jax.jit(layers.quantise)(values).tolist() == [0, 2, 100, 101, 102, 127, -128]
+    assert jax.jit(quant.quantise)(values).tolist() == [0, 2, 100, 101, 102, 127, -128]
 
 
 @pytest.mark.parametrize(("sizes", "matters"), [({}, False), (SMALL, True), (FLOAT, True)])

@@ -9,7 +9,6 @@ Examples:
   sim-npu explain mla.block-size
 """
 
-import difflib
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -20,7 +19,7 @@ from sim_npu.cli.output import Result
 from sim_npu.errors import LaunchError
 
 if TYPE_CHECKING:
-    from sim_npu.cli.commands.explain.description import Description
+    from sim_npu.catalogue import Description
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -39,7 +38,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def main(arguments: Arguments) -> Result:
     # These import JAX, which --help must not wait for.
-    from sim_npu.cli.commands.explain import description, pages
+    from sim_npu import catalogue
+    from sim_npu.cli.commands.explain import pages
 
     values, names = arguments.values, arguments.operands
     if len(names) > 1:
@@ -53,10 +53,13 @@ def main(arguments: Arguments) -> Result:
             "`sim-npu explain MultiLatentAttention --mode=spec`."
         )
     if not names:
-        data = description.everything()
+        data = catalogue.everything()
         page = pages.reference(data) if values.markdown else pages.overview(data)
     elif is_rule:
-        data = _rule(names[0])
+        try:
+            data = catalogue.explain(names[0])
+        except ValueError as error:
+            raise app.UsageError(str(error)) from None
         page = pages.rule(data)
     else:
         data = _operator(names[0], arguments)
@@ -66,30 +69,19 @@ def main(arguments: Arguments) -> Result:
     return Result(data, partial(pages.show, page))
 
 
-def _rule(name: str) -> "Description":
-    from sim_npu.cli.commands.explain import description
-
-    known = description.by_rule_name()
-    if name.lower() not in known:
-        close = difflib.get_close_matches(name[:80].lower(), known, n=1)
-        hint = f"Did you mean {close[0]}?" if close else "`sim-npu explain OPERATOR` lists them."
-        raise app.UsageError(f"Unknown rule or finding {name[:80]!r}. {hint}")
-    return known[name.lower()]
-
-
 def _operator(name: str, arguments: Arguments) -> "Description":
-    from sim_npu.cli.commands.explain import description
+    from sim_npu import catalogue
     from sim_npu.cli.commands.run import workload
     from sim_npu.ops.define import registry
 
     with workload.usage_errors():
         operator = registry.find(name)
     if not arguments.given("mode", "param"):
-        return description.of_operator(operator)
+        return catalogue.of_operator(operator)
     mode, changes = arguments.values.mode, list(arguments.by_precedence("param"))
     params = workload.build_params(name, changes, mode=mode, from_defaults=mode is None)
     try:
-        return description.of_params(params, "given" if changes else mode)
+        return catalogue.of_params(params, "given" if changes else mode)
     except LaunchError as error:
         if mode is not None:
             raise

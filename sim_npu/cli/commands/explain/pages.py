@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sim_npu.cli.commands.explain.description import Description
+from sim_npu.catalogue import Description
 from sim_npu.cli.output import Console
 
 __all__ = ["markdown", "operator", "overview", "reference", "rule", "show"]
@@ -43,7 +43,7 @@ def reference(whole: Description) -> Iterator[Block]:
         "reading, and has not been observed on an NPU."
     )
     yield _operators(whole)
-    yield Heading(2, "Every operator")
+    yield Heading(2, "Rules and findings of no one operator")
     yield "A broken rule raises `LaunchError`. A finding is something that the device lets through."
     yield Table(_RULE_HEADERS, [_rule_row(row) for row in whole["rules"]], wordy=True)
     yield _checks(whole["checks"])
@@ -56,14 +56,14 @@ def rule(found: Description) -> Iterator[Block]:
         yield Table(
             (*_RULE_HEADERS, "Operator", "Modes"),
             [
-                (*_rule_row(r), r["operator"] or "all", _modes(r.get("modes", ()), r["all_modes"]))
+                (*_rule_row(r), r["operator"] or "any", _modes(r.get("modes", ()), r["all_modes"]))
                 for r in rows
             ],
             wordy=True,
         )
     if rows := found["checks"]:
         headers, cells, _ = _checks(rows)
-        owned = [(*cell, row["operator"] or "all") for cell, row in zip(cells, rows, strict=True)]
+        owned = [(*cell, row["operator"] or "any") for cell, row in zip(cells, rows, strict=True)]
         yield Table((*headers, "Operator"), owned, wordy=True)
 
 
@@ -113,7 +113,6 @@ def operator(op: Description) -> Iterator[Block]:
     yield table(_RULE_HEADERS, "rules", _rule_row, wordy=True)
     if op["checks"]:
         yield Heading(3, "Sanitizer checks")
-        yield "These are the checks of all the operator's modes."
         yield _checks(op["checks"])
     yield Heading(3, "Generated inputs")
     yield f"For `testing.make_inputs` and `sim-npu run --size`. {op['sample']}"
@@ -146,7 +145,9 @@ def _slot_row(slot: Description) -> Sequence[str]:
 
 def _dtype_row(table: Description) -> Sequence[str]:
     rows = (", ".join(f"{k}={v}" for k, v in row.items()) for row in table["combinations"])
-    checked = "yes" if table["checked"] else "no; a wrong dtype is the finding tensor.reinterpreted"
+    checked = "yes" if table["as_table"] else "yes, by the operator's own rules"
+    if not table["checked"]:
+        checked = "no; a wrong dtype is the finding tensor.reinterpreted"
     return " or ".join(rows) or "fixed", checked
 
 

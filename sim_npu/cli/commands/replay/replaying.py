@@ -11,7 +11,7 @@ import numpy as np
 from absl import app
 
 from sim_npu.cli import host_memory
-from sim_npu.cli.commands.replay.command import ReplayConfig, Scoped
+from sim_npu.cli.commands.replay.config import ReplayConfig, Scoped
 from sim_npu.cli.commands.replay.report import report
 from sim_npu.cli.device_flags import findings_unlogged
 from sim_npu.cli.options import parse_options

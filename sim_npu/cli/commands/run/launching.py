@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, fields
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from absl import app
@@ -13,6 +13,7 @@ from absl import app
 from sim_npu import testing
 from sim_npu.cli import tracing
 from sim_npu.cli.commands.run import workload
+from sim_npu.cli.commands.run.config import RunConfig
 from sim_npu.cli.device_flags import findings_unlogged
 from sim_npu.cli.output import Console, Result, format_bytes
 from sim_npu.errors import Finding, NpuError
@@ -23,29 +24,16 @@ from sim_npu.ops import Operator
 from sim_npu.runtime import Operation
 from sim_npu.tensor import DType, Tensor
 
-if TYPE_CHECKING:
-    from sim_npu.cli.commands.run.command import RunConfig
-
 __all__ = ["check_destination", "compare", "run", "show_verdict"]
 
 Arrays = Mapping[str, np.ndarray]
 
 
-def run(config: "RunConfig") -> Result:
+def run(config: RunConfig) -> Result:
     check_destination(config)
-    params = workload.build_params(
-        config.op,
-        config.params,
-        mode=config.mode,
-        from_defaults=config.from_defaults,
-        tensor_parallel=config.tensor_parallel,
-    )
+    params = workload.params_of(config)
     op = _create(params, config)
-    if config.inputs:
-        inputs = workload.load_inputs(config.inputs, op.signature)
-    else:
-        sizes = workload.build_sizes(config.sizes, config.seed)
-        inputs = workload.generate_inputs(params, sizes, dtype=config.dtype, seed=config.seed)
+    inputs = workload.build_inputs(config, params)
     try:
         with findings_unlogged(), tracing.traced(op.device, config.trace) as trace:
             outputs, report = _launch(op, inputs, config)
@@ -74,7 +62,7 @@ def run(config: "RunConfig") -> Result:
     return tracing.summarised(result, trace, config.trace)
 
 
-def check_destination(config: "RunConfig") -> None:
+def check_destination(config: RunConfig) -> None:
     if config.output is None:
         return
     check_savable(config.output, {})
@@ -82,7 +70,7 @@ def check_destination(config: "RunConfig") -> None:
         raise app.UsageError(f"--output={config.output} is the input file. Choose another name.")
 
 
-def _create(params: Operator, config: "RunConfig") -> Operation:
+def _create(params: Operator, config: RunConfig) -> Operation:
     try:
         return Operation(params, config.device.create())
     except NpuError as error:
@@ -94,7 +82,7 @@ def _create(params: Operator, config: "RunConfig") -> Operation:
         raise
 
 
-def _launch(op: Operation, inputs: Arrays, config: "RunConfig") -> tuple[Arrays, dict[str, Any]]:
+def _launch(op: Operation, inputs: Arrays, config: RunConfig) -> tuple[Arrays, dict[str, Any]]:
     """The first launch's outputs, and the report's descriptors and timing."""
     tensors, slots = testing.to_device(op.params, inputs, op.device), op.signature.outputs
     if config.output:

@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from absl import app
 
 from sim_npu import parallel, testing
 from sim_npu.cli import failures
 from sim_npu.cli.commands.run import launching, workload
+from sim_npu.cli.commands.run.config import RunConfig
 from sim_npu.cli.commands.run.mesh_flags import MeshConfig
 from sim_npu.cli.device_flags import findings_unlogged
 from sim_npu.cli.output import Console, Result, format_bytes
@@ -21,15 +22,11 @@ from sim_npu.errors import Finding
 from sim_npu.files.tensors import save_tensors
 from sim_npu.ops import MultiLatentAttention
 from sim_npu.ops.attention.mla.params import CalcType
-from sim_npu.testing.inputs import signature_of
-
-if TYPE_CHECKING:
-    from sim_npu.cli.commands.run.command import RunConfig
 
 __all__ = ["run"]
 
 
-def run(config: "RunConfig", mesh: MeshConfig, *, as_json: bool) -> Result:
+def run(config: RunConfig, mesh: MeshConfig, *, as_json: bool) -> Result:
     try:
         with findings_unlogged(), _quiet_stdout() if mesh.coordinator else contextlib.nullcontext():
             return _run(config, mesh)
@@ -52,15 +49,9 @@ def _quiet_stdout() -> Iterator[None]:
         os.close(saved)
 
 
-def _run(config: "RunConfig", mesh: MeshConfig) -> Result:
+def _run(config: RunConfig, mesh: MeshConfig) -> Result:
     launching.check_destination(config)
-    params = workload.build_params(
-        config.op,
-        config.params,
-        mode=config.mode,
-        from_defaults=config.from_defaults,
-        tensor_parallel=config.tensor_parallel,
-    )
+    params = workload.params_of(config)
     if not isinstance(params, MultiLatentAttention) or params.calc_type == CalcType.PREFILL:
         raise app.UsageError("--mesh splits only the paged modes of MultiLatentAttention.")
     platform = config.device.platform or "cpu"
@@ -73,12 +64,8 @@ def _run(config: "RunConfig", mesh: MeshConfig) -> Result:
             process_id=mesh.process_id,
             timeout=mesh.timeout,
         )
-    signature, device = signature_of(params), config.device.create()
-    if config.inputs:
-        inputs = workload.load_inputs(config.inputs, signature)
-    else:
-        sizes = workload.build_sizes(config.sizes, config.seed)
-        inputs = workload.generate_inputs(params, sizes, dtype=config.dtype, seed=config.seed)
+    device = config.device.create()
+    inputs = workload.build_inputs(config, params)
     devices = parallel.make_mesh(**mesh.sizes, platform=platform)
     launch = parallel.ShardedLaunch(params, inputs, devices, device=device)
 
@@ -90,7 +77,8 @@ def _run(config: "RunConfig", mesh: MeshConfig) -> Result:
     if mesh.coordinator:
         parallel.leave(timeout=mesh.timeout)
 
-    outputs = {slot.name: x for slot, x in zip(signature.outputs, results, strict=True)}
+    slots = params.signature().outputs
+    outputs = {slot.name: x for slot, x in zip(slots, results, strict=True)}
     if config.output:
         save_tensors(config.output, outputs)
     comparisons = launching.compare(params, inputs, outputs) if config.check else []

@@ -13,6 +13,7 @@ from absl import app
 from sim_npu import testing
 from sim_npu.cli import host_memory
 from sim_npu.cli.arguments import Setting
+from sim_npu.cli.commands.run.config import RunConfig
 from sim_npu.cli.options import parse_options
 from sim_npu.errors import LaunchError
 from sim_npu.files.model_config import ModelConfig
@@ -22,12 +23,14 @@ from sim_npu.gate.signature import fold
 from sim_npu.ops import Operator
 from sim_npu.ops.define import registry
 from sim_npu.serving import DeepseekAttention
-from sim_npu.testing.inputs import by_slot
+from sim_npu.testing.inputs import by_slot, signature_of
 
-__all__ = ["build_params", "build_sizes", "generate_inputs", "load_inputs", "usage_errors"]
+__all__ = ["build_inputs", "build_params", "build_sizes", "params_of", "usage_errors"]
 
 _BATCH, _CONTEXT_LEN = 4, 1024
 """Each stands in when only the other is given."""
+_HEADS = {"head_num": "kv_head_num", "num_heads": "num_key_value_heads"}
+"""The parameters that count query heads and key heads, in ATB and in aclnn."""
 _CACHE_WIDTHS = (512, 64)
 _LAYER_SIZES = ("hidden_size", "q_lora_rank", "qk_nope_head_dim", "v_head_dim")
 _SIZE_NAMES = {"q_len": "q_lengths", "blocks": "blocks", "table_width": "table_width"}
@@ -42,12 +45,17 @@ def usage_errors() -> Iterator[None]:
         raise app.UsageError(error.message) from None
 
 
+def params_of(config: RunConfig) -> Operator:
+    return build_params(
+        config.op, config.params, config.mode, config.from_defaults, config.tensor_parallel
+    )
+
+
 def build_params(
     op: str,
-    settings: Iterable[Setting] = (),
-    *,
-    mode: str | None = None,
-    from_defaults: bool = False,
+    settings: Iterable[Setting],
+    mode: str | None,
+    from_defaults: bool,
     tensor_parallel: int = 1,
 ) -> Operator:
     """A mode's parameters, changed by each `--model_config`, `--heads` and `--param` in turn."""
@@ -64,22 +72,20 @@ def build_params(
             else:
                 model = _load_model(value)
                 values |= _heads(operator, values, model.num_attention_heads, name)
-                if "qkscale" in names:
-                    values["qk_scale"] = model.softmax_scale
+                if scale := names.get("qkscale") or names.get("scale"):
+                    values[scale] = model.softmax_scale
                 if operator is DeepseekAttention:
                     layer = DeepseekAttention.from_config(model)
                     values |= {size: getattr(layer, size) for size in _LAYER_SIZES}
         params = registry.from_options(op, values)
         if tensor_parallel == 1:
             return params
-        heads, rest = divmod(getattr(params, "head_num", 0), tensor_parallel)
-        if rest:
-            raise app.UsageError(
-                f"--tensor_parallel={tensor_parallel} does not divide {values['head_num']} heads."
-            )
-        return registry.from_options(
-            op, values | _heads(operator, values, heads, "tensor_parallel")
-        )
+        flag = "tensor_parallel"
+        heads = getattr(params, _head_names(operator, flag)[0])
+        if heads % tensor_parallel:
+            raise app.UsageError(f"--{flag}={tensor_parallel} does not divide {heads} heads.")
+        values |= _heads(operator, values, heads // tensor_parallel, flag)
+        return registry.from_options(op, values)
 
 
 def _mode(operator: type[Operator], name: str | None) -> dict[str, Any]:
@@ -96,10 +102,16 @@ def _heads(
     operator: type[Operator], values: dict[str, Any], heads: int, flag: str
 ) -> dict[str, int]:
     """Sets the query heads. Where every query head has a key head of its own, that stays so."""
-    if "head_num" not in (field.name for field in fields(operator)):
-        raise app.UsageError(f"{operator.__name__} has no heads for --{flag} to set. Drop it.")
-    paired = values.get("kv_head_num", 1) == values.get("head_num") != 1
-    return {"head_num": heads} | ({"kv_head_num": heads} if paired else {})
+    query, key = _head_names(operator, flag)
+    paired = values.get(key, 1) == values.get(query) != 1
+    return {query: heads} | ({key: heads} if paired else {})
+
+
+def _head_names(operator: type[Operator], flag: str) -> tuple[str, str]:
+    for field in fields(operator):
+        if field.name in _HEADS:
+            return field.name, _HEADS[field.name]
+    raise app.UsageError(f"{operator.__name__} has no heads for --{flag} to set. Drop it.")
 
 
 def _load_model(path: str) -> ModelConfig:
@@ -157,11 +169,12 @@ def _lengths(
     return np.clip(drawn.round(), 1, max_len).astype(int).tolist()
 
 
-def generate_inputs(
-    params: Operator, sizes: dict[str, Any], *, dtype: str, seed: int
-) -> dict[str, np.ndarray]:
-    """`testing.make_inputs`, unless this machine lacks the memory to launch on them."""
-    generate = functools.partial(testing.make_inputs, params, dtype=dtype, seed=seed)
+def build_inputs(config: RunConfig, params: Operator) -> dict[str, np.ndarray]:
+    """Loaded or generated, unless this machine lacks the memory to launch on them."""
+    if config.inputs:
+        return _load_inputs(config.inputs, signature_of(params))
+    sizes = build_sizes(config.sizes, config.seed)
+    generate = functools.partial(testing.make_inputs, params, dtype=config.dtype, seed=config.seed)
     if sizes:
         host_memory.require(host_memory.estimate_inputs(generate, sizes))
     try:
@@ -172,7 +185,7 @@ def generate_inputs(
     return inputs
 
 
-def load_inputs(path: Path, signature: Signature) -> dict[str, np.ndarray]:
+def _load_inputs(path: Path, signature: Signature) -> dict[str, np.ndarray]:
     """A file's tensors under their slots' own names, in slot order."""
     host_memory.require(loaded_bytes(path))
     arrays = load_tensors(path)

@@ -13,7 +13,8 @@ from sim_npu.ops.attention.fused.checks import poisoned_rows, values_are_keys
 from sim_npu.ops.attention.fused.layouts import from_tokens, to_tokens
 from sim_npu.ops.attention.fused.lengths import Plan
 from sim_npu.ops.attention.fused.params import KEYS, LATENT, ROPE, SCALES, FusedParams, is_int8
-from sim_npu.ops.attention.paged import Bias, attend_paged, ranks_within
+from sim_npu.ops.attention.paged import Bias, attend_paged
+from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.protocol import Cost, Rows, Taint, Write
 
 _INT8_TILE = 512

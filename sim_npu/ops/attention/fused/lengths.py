@@ -6,11 +6,10 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from sim_npu.gate import Call, Rule, Stage, require
-from sim_npu.gate import aclnn
+from sim_npu.gate import Call, Rule, Stage, aclnn, require
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention.fused.params import BAND, CAUSAL, KV_LENGTHS, Q_LENGTHS, FusedParams
-from sim_npu.ops.attention.paged import ranks_within
+from sim_npu.ops.cache.tables import ranks_within
 
 MAX_REQUESTS = 4096
 _FAR = 1 << 40

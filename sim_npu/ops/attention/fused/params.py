@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sim_npu.gate import Call, Rule, Stage, require
-from sim_npu.gate import aclnn
+from sim_npu.gate import Call, Rule, Stage, aclnn, require
 from sim_npu.ops.attention.fused.layouts import CACHE_AXES, Extents, Layout
 from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.protocol import Operator

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from sim_npu.gate import Call, Rule, Signature, Slot, require
-from sim_npu.gate import aclnn
+from sim_npu.gate import Call, Rule, Signature, Slot, aclnn, require
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention.fused import lengths
 from sim_npu.ops.attention.fused.layouts import CACHE_AXES, Layout

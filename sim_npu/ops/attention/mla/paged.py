@@ -10,8 +10,9 @@ from sim_npu.kernels import Bits, Int8
 from sim_npu.ops.attention.mla.masks import NO_BIAS, PagedMask
 from sim_npu.ops.attention.mla.paged_signature import takes_per_token_path
 from sim_npu.ops.attention.mla.params import MaskType, MlaParams, Mode
-from sim_npu.ops.attention.paged import attend_paged, ranks_within
+from sim_npu.ops.attention.paged import attend_paged
 from sim_npu.ops.attention.sequences import written_rows
+from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.protocol import Cost, Write
 from sim_npu.tensor import mask_use_status
 

@@ -17,8 +17,8 @@ from sim_npu.ops.attention.dense_masks import (
 from sim_npu.ops.attention.mla.paged_checks import SHORT_CONTEXT
 from sim_npu.ops.attention.mla.params import MaskType, MlaParams
 from sim_npu.ops.attention.mla.prefill_signature import ROPE_WIDTH, WIDTH
-from sim_npu.ops.attention.paged import ranks_within
 from sim_npu.ops.attention.sequences import KEY_OVERRUN, check_key_rows, check_tokens, written_rows
+from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
 from sim_npu.ops.define.protocol import Check, Cost, Hazard, Write
 

@@ -10,9 +10,9 @@ from sim_npu.gate import Call
 from sim_npu.kernels import Bits, merge_attention
 from sim_npu.ops.attention.dense import attend_dense
 from sim_npu.ops.attention.dense_masks import TILE, folded_bias
-from sim_npu.ops.attention.paged import ranks_within
 from sim_npu.ops.attention.ring.params import RingParams
 from sim_npu.ops.attention.ring.signature import ROPE_WIDTH, WIDTH, lengths
+from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Cost, Rows, Taint, Write
 from sim_npu.tensor.buffer import aligned_empty, bucket

@@ -10,8 +10,8 @@ from typing import Self
 import numpy as np
 
 from sim_npu.gate import Call
-from sim_npu.ops.attention.paged import ranks_within
 from sim_npu.ops.cache.slots import Cache, check_slots
+from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import check_indices, more, taint
 from sim_npu.ops.define.protocol import Check, Hazard, Rows, Taint
 

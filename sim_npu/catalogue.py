@@ -1,41 +1,79 @@
-"""Operators as plain data, read from their declarations: what `explain --json` prints."""
+"""The catalogue: every operator, rule and finding as plain data, read from its definition.
+
+An operator brings its own rules and checks. The others are the `Refusal` and `Check` constants of
+the modules that raise them. `sim-npu explain --json` prints this data.
+"""
 
 import dataclasses
+import difflib
+import importlib
 import inspect
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sim_npu import ops
-from sim_npu.cli.commands.explain import common_rules
 from sim_npu.device import Device
+from sim_npu.errors import Check, Refusal
 from sim_npu.gate import Rule, Signature, Slot, Stage
 from sim_npu.ops import Operator
+from sim_npu.ops.define import registry
 from sim_npu.ops.define.params import Choice, json_key
-from sim_npu.ops.define.protocol import Check
 from sim_npu.runtime import Operation
 
-__all__ = ["Description", "by_rule_name", "everything", "of_operator", "of_params"]
+__all__ = ["Description", "by_rule_name", "everything", "explain", "of_operator", "of_params"]
 
 Description = dict[str, Any]
 
+_LAYERS = (
+    *("acl", "graph", "parallel", "serving", "testing"),
+    *("torch_backend.refusals", "torch_backend.vendor.triton.checks"),
+)
+"""Importing these loads every definition, and neither torch nor Triton."""
 _PROBE = 1009
 """A parameter value that no rule mentions by chance."""
 
 
+def explain(name: str) -> Description:
+    """Describes an operator, or the rule or finding that a message names, as plain data.
+
+    For a rule or finding, `rules` and `checks` list each form of it, with its `text` and `fix`.
+    Raises `ValueError` for an unknown rule, and `LaunchError` for an unknown operator.
+    """
+    if "." not in name:
+        return of_operator(registry.find(name))
+    known = by_rule_name()
+    if name.lower() not in known:
+        close = difflib.get_close_matches(name[:80].lower(), known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else "`sim-npu explain --markdown` lists them."
+        raise ValueError(f"Unknown rule or finding {name[:80]!r}. {hint}")
+    return known[name.lower()]
+
+
 def everything() -> Description:
-    """Every operator, and the rules and checks that they all share."""
+    """Every operator, and the rules and checks that belong to none of them."""
+    operators = [of_operator(op) for op in sorted(ops.operators(), key=lambda op: op.__name__)]
+    owned = [check for operator in operators for check in operator["checks"]]
+    checks = map(dataclasses.asdict, _defined(Check))
     return {
-        "operators": [of_operator(op) for op in sorted(ops.operators(), key=lambda o: o.__name__)],
-        "rules": [
-            rule._asdict() | {"status": rule.status.name} for rule in common_rules.COMMON_RULES
-        ],
-        "checks": list(map(_check, common_rules.COMMON_CHECKS)),
+        "operators": operators,
+        "rules": [_rule(each, each.text) for each in _defined(Refusal)],
+        "checks": [check for check in checks if check not in owned],
     }
 
 
+def _defined(kind: type) -> list[Any]:
+    """The constants of this type in the package's modules, in order of name."""
+    for layer in _LAYERS:
+        importlib.import_module(f"sim_npu.{layer}")
+    modules = [each for name, each in sys.modules.copy().items() if name.startswith("sim_npu.")]
+    found = {value for each in modules for value in vars(each).values() if type(value) is kind}
+    return sorted(found, key=lambda each: (each.name, each.text))
+
+
 def by_rule_name() -> dict[str, Description]:
-    """Every form of each rule and check. `operator` is `None` for those that all share."""
+    """Every form of each rule and check. `operator` is `None` for those of no operator."""
     whole = everything()
     found: dict[str, Description] = {}
     for owner in (whole, *whole["operators"]):
@@ -64,6 +102,7 @@ def _describe(
 ) -> Description:
     signatures = {name: params.signature() for name, params in modes.items()}
     rules = _unite({name: _rules(params, exact) for name, params in modes.items()})
+    checks = dict.fromkeys(check for params in modes.values() for check in params.checks)
     stages = [stage.value for stage in Stage]
     summary, _, details = (inspect.getdoc(operator) or "").partition("\n\n")
     return {
@@ -85,7 +124,7 @@ def _describe(
         "outputs": _unite({name: map(_slot, s.outputs) for name, s in signatures.items()}),
         "dtypes": _unite({name: [_table(s)] for name, s in signatures.items()}),
         "rules": sorted(rules, key=lambda rule: stages.index(rule["phase"])),
-        "checks": list(map(_check, operator.checks)),
+        "checks": list(map(dataclasses.asdict, checks)),
         "sample": _one_line(inspect.getdoc(operator.sample) or ""),
     }
 
@@ -112,31 +151,27 @@ def _unite(by_mode: Mapping[str, Iterable[Description]]) -> list[Description]:
     return [row | {"modes": modes} for row, modes in rows]
 
 
-def _rules(params: Operator, exact: bool) -> list[Description]:
-    return [
-        {
-            "name": rule.name,
-            "text": text,
-            "status": rule.status.name,
-            "phase": rule.stage.value,
-            "fix": rule.fix,
-        }
-        for rule, text in _texts(params, symbolic=not exact)
-    ]
+def _rule(rule: Rule | Refusal, text: str) -> Description:
+    if isinstance(rule, Rule):
+        phase = rule.stage.value
+    else:
+        phase = ", ".join(filter(None, (rule.phase, rule.also))).replace("_", "-")
+    status = rule.status.name
+    return {"name": rule.name, "text": text, "status": status, "phase": phase, "fix": rule.fix}
 
 
 def _all_rules(params: Operator) -> list[Rule]:
     return [*params.creation_rules(), *params.signature().rules]
 
 
-def _texts(params: Operator, *, symbolic: bool) -> list[tuple[Rule, str]]:
-    """The rules with their texts; if `symbolic`, `[T, 16, C]` becomes `[T, headNum, C]`.
+def _rules(params: Operator, exact: bool) -> list[Description]:
+    """The rules of one mode. Unless `exact`, `[T, 16, C]` becomes `[T, headNum, C]`.
 
     A number stands for a parameter, or a multiple of it, if it follows it to a probe value.
     """
     rules = _all_rules(params)
     words = [re.split(r"(\d+)", rule.text) for rule in rules]
-    for field in dataclasses.fields(params) if symbolic else ():
+    for field in () if exact else dataclasses.fields(params):
         value = getattr(params, field.name)
         if type(value) is not int:
             continue
@@ -152,7 +187,7 @@ def _texts(params: Operator, *, symbolic: bool) -> list[tuple[Rule, str]]:
                 factor, rest = divmod(int(moved), _PROBE) if moved.isdecimal() else (0, 0)
                 if factor and not rest and own == str(factor * value):
                     parts[index] = json_key(field) + (f"*{factor}" if factor > 1 else "")
-    return [(rule, "".join(parts)) for rule, parts in zip(rules, words, strict=True)]
+    return [_rule(rule, "".join(parts)) for rule, parts in zip(rules, words, strict=True)]
 
 
 def _one_line(text: str) -> str:
@@ -188,8 +223,5 @@ def _slot(slot: Slot) -> Description:
 
 def _table(signature: Signature) -> Description:
     rows = [{name: str(value) for name, value in row.items()} for row in signature.table]
-    return {"combinations": rows, "checked": signature.checked}
-
-
-def _check(check: Check) -> Description:
-    return dataclasses.asdict(check)
+    as_table = signature.dialect.has_table
+    return {"combinations": rows, "checked": signature.checked, "as_table": as_table}

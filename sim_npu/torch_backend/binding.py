@@ -1,0 +1,105 @@
+"""Makes the call that an operator's `TorchCall` states. That class describes the convention."""
+
+import dataclasses
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from sim_npu.errors import UnsupportedError
+from sim_npu.gate import Signature
+from sim_npu.gate.signature import fold
+from sim_npu.ops import Operator
+from sim_npu.ops.define.torch_call import TorchCall
+from sim_npu.runtime import Launcher
+from sim_npu.tensor import DType
+from sim_npu.torch_backend import bridge, gradients, overloads, private, state
+from sim_npu.torch_backend.autograd import is_floating
+
+_DTYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32"}
+_DTYPES |= {7: "float64", 11: "bool", 12: "int8", 13: "uint8", 14: "int32", 15: "bfloat16"}
+"""By the number that a `torch.dtype` becomes in an integer argument; 12 to 14 are quantised."""
+
+_bindings: dict[str, "_Binding"] = {}
+
+
+def bind(operator: type[Operator]) -> bool:
+    """Defines the operator's own call, if it has one. A subclass does not inherit it."""
+    if (call := vars(operator).get("torch")) is None:
+        return False
+    for text in call.schemas:
+        if (known := _bindings.get(text)) and known.operator.__name__ == operator.__name__:
+            known.operator = operator  # Its module was loaded again.
+        else:
+            _bindings[text] = _Binding(operator, call, text)
+    return True
+
+
+class _Binding:
+    def __init__(self, operator: type[Operator], call: TorchCall, text: str) -> None:
+        if call.gradient and not hasattr(operator, "function"):
+            raise ValueError(f"{operator.__name__}: gradient=True needs a Whole or a Rowwise.")
+        self.namespace, separator, own = text.partition("::")
+        if not separator:
+            raise ValueError(f"{operator.__name__}: start the schema with a namespace, as npu::.")
+        self.operator, self.call, self.schema = operator, call, private.parse_schema(own)
+        self.defaults = {each.name: each.default_value for each in self.schema.arguments}
+        self.targets = {name: fold(call.names.get(name, name)) for name in self.defaults}
+        self.fields = {fold(field.name): field.name for field in dataclasses.fields(operator)}
+        backward = self.backward if call.gradient else None
+        overloads.define(self.namespace, own, hides_writes=True, backward=backward)(self.forward)
+
+    def _unmodelled(self, what: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.schema.name}: the stand-in does not model {what}.")
+
+    def _value(self, name: str, value: Any) -> Any:
+        if name not in self.call.dtypes or value is None:
+            return value
+        if value not in _DTYPES:
+            raise self._unmodelled(f"the {name} with the number {value}")
+        return DType.of(_DTYPES[value])
+
+    def _translate(self, a: SimpleNamespace) -> tuple[Operator, Signature, dict[str, Any]]:
+        """The parameters, their signature, and the argument for each slot."""
+        values = {target: self._value(name, vars(a)[name]) for name, target in self.targets.items()}
+        for group, count in self.operator.variadic.items():
+            members = values.pop(fold(group), None) or []
+            values |= {fold(f"{group}{at}"): member for at, member in enumerate(members)}
+            values[fold(count)] = max(len(members), values.get(fold(count)) or 0)
+        options = {field: values.pop(key, None) for key, field in self.fields.items()}
+        params = self.operator(**{k: value for k, value in options.items() if value is not None})
+        signature = Launcher(params, state.device()).signature
+        slots = {name: self._single(name, values.pop(fold(name), None)) for name in signature.slots}
+        for name, target in self.targets.items():
+            if (value := values.get(target)) is not None:
+                accepted = self.defaults[name], self.call.accepts.get(name)
+                if overloads.tensors_in(value) or vars(a)[name] not in accepted:
+                    raise self._unmodelled(f"this {name}. Leave it out")
+        return params, signature, slots
+
+    def _single(self, slot: str, value: Any) -> Any:
+        if not isinstance(value, list) or (value and not isinstance(value[0], torch.Tensor)):
+            return value
+        if len(value) > 1:
+            raise self._unmodelled(f"more than one tensor in {slot}")
+        return value[0] if value else None
+
+    def forward(self, a: SimpleNamespace) -> Any:
+        params, signature, slots = self._translate(a)
+        inputs, outputs = (
+            [slots[s.name] for s in x] for x in (signature.inputs, signature.outputs)
+        )
+        aclnn = self.namespace != "atb" or signature.dialect.allows_no_rows
+        results = bridge.launch(params, inputs, outputs, aclnn=aclnn)
+        returns = self.schema.returns
+        if len(returns) == 1:
+            return results if isinstance(returns[0].type, torch.ListType) else results[0]
+        return (*results, *[None] * len(returns))[: len(returns)] or None
+
+    def backward(self, a: SimpleNamespace) -> list[torch.Tensor]:
+        params, signature, slots = self._translate(a)
+        inputs = [slots[slot.name] for slot in signature.inputs]
+        arguments = overloads.tensors_in([vars(a)[name] for name in self.targets])
+        return gradients.pull_back(
+            params, signature, inputs, a.grads, [*filter(is_floating, arguments)]
+        )

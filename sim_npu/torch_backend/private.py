@@ -1,0 +1,62 @@
+"""Every private name of PyTorch's that the stand-in uses. A new PyTorch is checked against this.
+
+Importing this module looks them all up, so a version that lacks one fails here and not mid-run.
+"""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch.jit import _builtins
+from torch.utils import _device, _pytree, backend_registration
+
+# The device.
+backend_name = torch._C._get_privateuse1_backend_name
+set_up_backend = backend_registration._setup_privateuseone_for_python_backend
+DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)
+Stream, Event, Generator = torch._C.Stream, torch._C.Event, torch._C.Generator
+LIBRARY_PATH = torch._C.__file__
+
+# Memory.
+new_storage = torch._C.StorageBase.__new__
+storage_at = torch._C._construct_storage_from_data_pointer
+storage_address = attrgetter("_cdata")
+empty_tensor = torch._C._acc.create_empty_tensor
+negative_view = torch.Tensor._neg_view
+
+# The dispatcher.
+CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+AFTER_AUTOGRAD = torch._C._after_autograd_keyset
+below_autograd = torch._C._AutoDispatchBelowAutograd
+below_views = torch._C._AutoDispatchBelowADInplaceOrView
+no_dispatch_modes, no_function_modes = torch._C._DisableTorchDispatch, torch._C.DisableTorchFunction
+parse_schema, schema_of = torch._C.parse_schema, attrgetter("_schema")
+takes_numbers = torch._C._should_allow_numbers_as_tensors
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+reshape_alias = torch.ops.aten._reshape_alias.default
+copy_from = torch.ops.aten._copy_from.default
+local_scalar = torch.ops.aten._local_scalar_dense.default
+
+# Compilers.
+device_constructors = _device._device_constructors
+register_builtin = _builtins._register_builtin
+_frames = torch._C._dynamo.eval_frame
+_SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+
+
+def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps `torch.compile` out of a kernel that runs between graphs, and out of what it calls."""
+    _frames.set_code_exec_strategy(kernel.__code__, _SKIP)
+    return kernel
+
+
+def replace_accelerator_function(name: str, function: Callable[..., Any]) -> None:
+    # `torch.compile` fails if it meets one function under two names.
+    setattr(torch._C, f"_accelerator_{name}", lambda *args: function(*args))
+
+
+def finished_work(result: torch.futures.Future) -> Any:
+    return torch._C._distributed_c10d._create_work_from_future(result)
