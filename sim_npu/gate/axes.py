@@ -16,10 +16,20 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from sim_npu.tensor import DType, Format, TensorDesc, nz_strip
+
 Sizes = dict[str, Any]
 """Extents by name. A run of axes is a tuple, under `"..."` or its name without the star."""
 
-_FUNCTIONS = {"prod": math.prod, "min": min, "max": max, "len": len, "all": all, "sum": sum}
+
+def dim(tensor: TensorDesc | None, axis: int) -> int:
+    """An extent, or 0 beyond the rank: some rules read one before the rank is checked."""
+    return tensor.shape[axis] if tensor and -tensor.rank <= axis < tensor.rank else 0
+
+
+_FUNCTIONS = (math.prod, min, max, len, all, sum, abs, sorted, list, range, dim, nz_strip)
+_BUILT_IN = {function.__name__: function for function in _FUNCTIONS} | dict(DType.__members__)
+_BUILT_IN["FRACTAL_NZ"] = Format.FRACTAL_NZ
 
 
 class Formula:
@@ -29,11 +39,11 @@ class Formula:
         self.text = text
         tree = ast.parse(text.replace("//", "/").replace("/", "//"), mode="eval")
         found = (node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
-        self.names = tuple(dict.fromkeys(name for name in found if name not in _FUNCTIONS))
+        self.names = tuple(dict.fromkeys(name for name in found if name not in _BUILT_IN))
         self._code = compile(tree, text, "eval")
 
     def __call__(self, sizes: Mapping[str, Any]) -> Any:
-        return eval(self._code, {"__builtins__": _FUNCTIONS}, sizes)
+        return eval(self._code, {"__builtins__": _BUILT_IN}, sizes)
 
     def solve(self, extent: Any, sizes: Sizes) -> None:
         """Binds the one name that is new, if any, so that a linear formula comes to `extent`."""

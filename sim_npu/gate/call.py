@@ -8,6 +8,7 @@ import numpy as np
 
 from sim_npu.device import Chip
 from sim_npu.errors import Finding
+from sim_npu.gate.axes import dim
 from sim_npu.gate.signature import Signature
 from sim_npu.kernels import Bits
 from sim_npu.tensor import Buffer, Tensor, TensorDesc, VariantPack, host_values
@@ -35,9 +36,7 @@ class Call:
         return slot in self.descs and not self.descs[slot].is_empty
 
     def dim(self, slot: str, axis: int) -> int:
-        """An extent, or 0 beyond the rank: some rules read one before the rank is checked."""
-        shape = self.descs[slot].shape
-        return shape[axis] if -len(shape) <= axis < len(shape) else 0
+        return dim(self.descs[slot], axis)
 
     def label(self, slot: str) -> str:
         return self.signature.label(slot)

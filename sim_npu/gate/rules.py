@@ -17,6 +17,7 @@ DIM = Status.ERROR_INVALID_TENSOR_DIM
 RANK = Status.ERROR_INVALID_TENSOR_DIM_NUM
 SIZE = Status.ERROR_INVALID_TENSOR_SIZE
 RT_FAIL = Status.ERROR_RT_FAIL
+INFERRED = "Allocate it from the descriptor that infer_shape returns."
 
 
 def passes(assertion: Callable[..., None], *args: Any) -> bool:

@@ -4,6 +4,8 @@ Every operator beneath this package is found and exported. Those imported by nam
 known to type checkers.
 """
 
+# ruff: noqa: F401
+
 import importlib
 import pkgutil
 from typing import Any
@@ -56,63 +58,11 @@ from sim_npu.ops.quant.dynamic_quant import DynamicQuant
 from sim_npu.ops.rope.atb_rope import Rope
 from sim_npu.ops.rope.interleave import InterleaveRope
 
-__all__ = [
-    "AclRmsNorm",
-    "AddRmsNorm",
-    "AttentionUpdate",
-    "BlockTable",
-    "Bool",
-    "Check",
-    "Concat",
-    "ConcatD",
-    "Declared",
-    "DynamicQuant",
-    "FaUpdate",
-    "Float",
-    "FusedInferAttentionScore",
-    "GatherPaKvCache",
-    "Int",
-    "InterleaveRope",
-    "Ints",
-    "JaxOperator",
-    "KvRmsNormRopeCache",
-    "Linear",
-    "MlaPreprocess",
-    "MlaPrologV2",
-    "MultiLatentAttention",
-    "Operator",
-    "PagedAttention",
-    "PagedCacheLoad",
-    "Require",
-    "ReshapeAndCache",
-    "RingMLA",
-    "RmsNorm",
-    "Rope",
-    "Rowwise",
-    "ScatterNdUpdate",
-    "ScatterPaKvCache",
-    "SelfAttention",
-    "Split",
-    "T",
-    "Tolerance",
-    "TorchCall",
-    "Transdata",
-    "Transpose",
-    "TransposeBatchMatMul",
-    "Whole",
-    "Within",
-    "Work",
-    "from_json",
-    "masks",
-    "operators",
-    "param",
-    "register",
-]
-
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)
 _FOUND = {kind.__name__: kind for kind in registered() if kind.__module__.startswith(__name__)}
-__all__ += sorted(_FOUND.keys() - __all__)
+_IMPORTED = {name for name in dir() if name[0].isupper()} - {"Any"}
+__all__ = sorted({*_FOUND, *_IMPORTED, "from_json", "masks", "operators", "param", "register"})
 
 
 def __getattr__(name: str) -> Any:

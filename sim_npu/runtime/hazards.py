@@ -8,11 +8,10 @@ import numpy as np
 from sim_npu.device.memory import Memory
 from sim_npu.gate import Call, Signature
 from sim_npu.gate.gate import table_mismatches
+from sim_npu.gate.rules import INFERRED
 from sim_npu.ops.define.protocol import Check, Hazard
 from sim_npu.tensor import Tensor, TensorDesc, VariantPack
 from sim_npu.tensor.buffer import USE_AFTER_FREE, reinterpret
-
-_INFERRED = "Allocate it from the descriptor that infer_shape returns."
 
 HOST_ONLY = Check(
     "tensor.host-only",
@@ -30,13 +29,13 @@ OVERRUN = Check(
     "tensor.overrun",
     "error",
     "A buffer is smaller than its descriptor, or an output is smaller than what is written.",
-    _INFERRED,
+    INFERRED,
 )
 OUTPUT_SHAPE = Check(
     "tensor.output-shape",
     "warning",
     "An output is larger than the inferred one, so only its leading elements are written.",
-    _INFERRED,
+    INFERRED,
 )
 OVERLAP = Check(
     "memory.overlap",

@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from sim_npu.testing.backends import devices, platforms
     from sim_npu.testing.comparison import Comparison, assert_close, compare, compare_outputs
     from sim_npu.testing.conformance import check_mla
+    from sim_npu.testing.contract import check_operator
     from sim_npu.testing.inputs import launch, make_inputs, reference, to_device
 
 __all__ = [
     "Comparison",
     "assert_close",
     "check_mla",
+    "check_operator",
     "compare",
     "compare_outputs",
     "devices",
@@ -26,7 +28,7 @@ __all__ = [
     "to_device",
 ]
 
-_HOMES = ("inputs", "comparison", "backends", "conformance")
+_HOMES = ("inputs", "comparison", "backends", "conformance", "contract")
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sim_npu.device.memory import caller
-from sim_npu.device.tasks import Work
+from sim_npu.device.tasks import Demand, Work
 from sim_npu.errors import Finding, UnsupportedError
 from sim_npu.runtime.hazards import DROPPED
 from sim_npu.tensor import Buffer
@@ -15,12 +15,22 @@ from sim_npu.torch_backend import memory, private, state
 from sim_npu.torch_backend.private import tree_leaves, tree_map
 
 _TAKE_CPU_INDICES = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
+_PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm", "aten::_int_mm")
 _HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 
 
 class TorchWork(Work):
+    product: tuple[Any, ...] = ()
+    """The shapes of a matrix product's two operands."""
+
     def __init__(self, name: str, function: Callable[[], object], **uses: Any) -> None:
         super().__init__(f"{name} at {caller()}", function, **uses)
+
+    def demand(self) -> Demand:
+        if not self.product:
+            return super().demand()
+        moved = sum(buffer.nbytes for buffer in (*self.reads, *self.writes))
+        return Demand(2 * self.product[0].numel() * self.product[1][-1], moved)
 
     def stale(self) -> Iterator[Finding]:
         if any(buffer.root.is_dropped() for buffer in self.reads):
@@ -210,4 +220,6 @@ def _task(op: Any, work: Callable[[], None], read: list[Any], writes: list[Buffe
     task = TorchWork(name, work, reads=buffers(read), writes=writes)
     if "index" in name or "scatter" in name:
         task.partial_writes = list(writes)
+    if name in _PRODUCTS:
+        task.product = tuple(tensor.shape for tensor in read[-2:])
     return task

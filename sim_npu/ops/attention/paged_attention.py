@@ -1,29 +1,20 @@
 """PagedAttention in its MLA configuration, behind `_npu_paged_attention_mla`."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from types import SimpleNamespace
+from typing import Any, Self
 
 import numpy as np
 
 from sim_npu.errors import UnsupportedError
-from sim_npu.gate import (
-    Call,
-    Rule,
-    Signature,
-    Slot,
-    Stage,
-    host_data,
-    parameter,
-    ranks,
-    require,
-    shapes,
-)
-from sim_npu.gate.rules import DIM, RT_FAIL
+from sim_npu.gate import ATB, Call, Stage, host_data, ranks
+from sim_npu.gate.rules import INFERRED, PARAM, RT_FAIL
 from sim_npu.ops.attention.paged import attend_paged
 from sim_npu.ops.attention.sequences import NEGATIVE_LENGTH, SURPLUS_ROWS, written_rows
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table
+from sim_npu.ops.define.conditions import Require
+from sim_npu.ops.define.declared import Declared, Rules
 from sim_npu.ops.define.params import Float, Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, more
 from sim_npu.ops.define.protocol import (
@@ -32,21 +23,23 @@ from sim_npu.ops.define.protocol import (
     Check,
     Cost,
     Hazard,
-    Operator,
     Tolerance,
     Write,
     chip_rule,
 )
 from sim_npu.ops.define.registry import register
-from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal, paged_cache
+from sim_npu.ops.define.samples import (
+    SCORE_SPREAD,
+    check_shapes,
+    lengths_array,
+    normal,
+    paged_cache,
+)
+from sim_npu.ops.define.slots import T, Tensors
 from sim_npu.ops.define.unmodelled import only, only_defaults
 from sim_npu.reference.attention import general as oracle
-from sim_npu.tensor import DType, TensorDesc
+from sim_npu.tensor import TensorDesc
 
-__all__ = ["PagedAttention"]
-
-MAX_WIDTH = 576
-MAX_BATCH = 8192
 _OTHER_PARAMETERS = {
     **dict.fromkeys(("maskType", "batchRunStatusEnable", "quantType", "hasQuantOffset"), 0),
     **dict.fromkeys(("compressType", "calcType", "scaleType", "inputLayout"), 0),
@@ -69,8 +62,7 @@ SHIFTED_ROWS = Check(
 
 
 @register
-@dataclass(frozen=True, kw_only=True)
-class PagedAttention(Operator):
+class PagedAttention(Declared):
     """Decode over one fused cache, whose leading `mlaVHeadSize` channels are also the values.
 
     It takes any number of heads and more block sizes than MultiLatentAttention. A request of
@@ -84,14 +76,22 @@ class PagedAttention(Operator):
     kv_head_num: int = param(0, Int(), "Must be 1.")
     mla_v_head_size: int = param(0, Int(), "How many leading channels of a key are its value.")
 
-    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    modes = {
         "mla": {"head_num": 16, "kv_head_num": 1, "qk_scale": 192**-0.5, "mla_v_head_size": 512}
     }
-    checks: ClassVar[tuple[Check, ...]] = (
+    checks = (
         *(NEGATIVE_LENGTH, MISSING_ROWS, SHIFTED_ROWS, SURPLUS_ROWS, TABLE_WIDTH, BLOCK_ID),
         *(POISONED_INDEX, UNWRITTEN_SLOT, WRONG_LAYOUT),
     )
-    reuses_plan: ClassVar[bool] = False  # The plan is the lengths.
+    dialect = ATB
+    sizes = {
+        "lengths": (130, 5),
+        "width": 576,
+        "block_size": 128,
+        "blocks": None,
+        "table_width": None,
+    }
+    outputs = {"attnOut": T("rows heads mla_v_head_size", rows_from=("query",))}
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
@@ -101,108 +101,61 @@ class PagedAttention(Operator):
             raise UnsupportedError(f"{cls.__name__} is modelled only with mlaVHeadSize above 0.")
         return params
 
-    def creation_rules(self) -> Iterator[Rule]:
-        heads, width = self.head_num, self.mla_v_head_size
-        fix = "Pass the number of query heads."
-        yield parameter("paged-attention.heads", "headNum > 0", heads > 0, f"{heads}", fix)
-        yield parameter(
-            "paged-attention.kv-heads",
-            "kvHeadNum 1",
-            self.kv_head_num == 1 or not width,
-            f"{self.kv_head_num}",
-            "All heads share one latent cache: pass 1.",
-        )
-        yield parameter(
-            "paged-attention.value-width",
-            f"mlaVHeadSize 0 to {MAX_WIDTH}",
-            0 <= width <= MAX_WIDTH,
-            f"{width}",
-            "Pass the width of the latent, such as 512.",
-        )
-        yield chip_rule("paged-attention.chip")
-
-    def signature(self) -> Signature:
-        cache = "[blocks, block size, 1, width]"
-        inputs = [
-            Slot("query", "[batch, heads, width]"),
-            Slot("keyCache", cache),
-            Slot("blockTables", "[batch, table width]", DType.INT32),
-            Slot("contextLens", "[batch]", DType.INT32, host=True),
-        ]
-        outputs = (Slot("attnOut", "[batch, heads, mlaVHeadSize]", rows_from=("query",)),)
-        if self.mla_v_head_size:
-            return Signature(self.name, tuple(inputs), outputs, tuple(self._rules()))
-        inputs.insert(2, Slot("valueCache", cache))
-        limit = only("paged-attention.fused", "with mlaVHeadSize above 0", lambda _: "0")
-        return Signature(self.name, tuple(inputs), outputs, (limit,), checked=False)
-
-    def _rules(self) -> Iterator[Rule]:
-        values = self.mla_v_head_size
-        fix = "Tokens come first, without a batch axis; the cache keeps its head axis of 1."
-        yield ranks("paged-attention.ranks", fix, query=3, keyCache=4, blockTables=2, contextLens=1)
+    @property
+    def inputs(self) -> Tensors:
         fix = "Join the latent and the rotary part, in the query as in the cache."
-        yield shapes("paged-attention.widths", fix, query="* H D", keyCache="* * * D")
-        yield require(
-            "paged-attention.width",
-            f"a width from mlaVHeadSize ({values}) to {MAX_WIDTH}",
-            lambda call: (
-                not values <= (width := call.dim("keyCache", 3)) <= MAX_WIDTH and f"{width}"
+        cache = T("blocks block_size kv_heads width", shape_rule="widths")
+        return {
+            "query": T("rows heads width", shape_rule="widths", fix=fix),
+            "keyCache": cache,
+            **({} if self.mla_v_head_size else {"valueCache": cache}),
+            "blockTables": T("* table_width", "int32", shape_rule=None),
+            "contextLens": T("batch", "int32", host=True, shape_rule=None),
+        }
+
+    @property
+    def rules(self) -> Rules:
+        fix = "Tokens come first, without a batch axis; the cache keeps its head axis of 1."
+        special = "(block_size, width, mla_v_head_size) == (256, 576, 512) and head_num in (16, 32)"
+        blocks, output = (
+            "Use blocks of 128 tokens.",
+            "attnOut.shape[1:] == (heads, mla_v_head_size)",
+        )
+        return [
+            Require("heads", "head_num > 0", "Pass the number of query heads."),
+            Require(
+                "kv-heads", "kv_head_num == 1 or not mla_v_head_size", "All heads share one cache."
             ),
-            "A key is its value followed by the rotary part.",
-            status=DIM,
-            slot="keyCache",
-        )
-        yield require(
-            "paged-attention.batch-limit",
-            f"at most {MAX_BATCH} requests",
-            lambda call: (batch := call.dim("contextLens", 0)) > MAX_BATCH and f"{batch}",
-            "Split the batch.",
-            status=DIM,
-            slot="contextLens",
-        )
+            Require("value-width", "0 <= mla_v_head_size <= 576", "Pass the width of the latent."),
+            chip_rule("paged-attention.chip"),
+            only(
+                "paged-attention.fused",
+                "with mlaVHeadSize above 0",
+                lambda _: not self.mla_v_head_size and "0",
+            ),
+            ranks("paged-attention.ranks", fix, query=3, keyCache=4, blockTables=2, contextLens=1),
+            "widths",
+            Require("width", "mla_v_head_size <= width <= 576", "A key starts with its value."),
+            Require("batch-limit", "batch <= 8192", "Split the batch."),
+            Require("block-size", f"block_size <= 128 or width <= 256 or {special}", blocks),
+            Require("output", output, INFERRED, stage=Stage.SETUP),
+            host_data("paged-attention.host-lengths", "contextLens"),
+            Require(
+                "head-counts",
+                "(heads, kv_heads) == (head_num, 1)",
+                "Correct headNum, or the cache.",
+                status=RT_FAIL,
+                stage=Stage.HOST,
+            ),
+            Require(
+                "block-alignment", "block_size % 16 == 0", blocks, status=PARAM, stage=Stage.PLAN
+            ),
+        ]
 
-        def oversized(call: Call) -> str | None:
-            _, size, _, width = call["keyCache"].shape
-            special = (size, width, values) == (256, 576, 512) and self.head_num in (16, 32)
-            return f"{size}" if size > 128 and width > 256 and not special else None
-
-        yield require(
-            "paged-attention.block-size",
-            "a block size of at most 128 for keys over 256 wide (or 256, for 16 or 32 heads, keys "
-            "of 576 and values of 512)",
-            oversized,
-            "Use blocks of 128 tokens.",
-            status=DIM,
-            slot="keyCache",
-        )
-        fix = "Give it the query's heads, each mlaVHeadSize wide."
-        yield shapes("paged-attention.output", fix, stage=Stage.SETUP, attnOut=f"* H {values}")
-        yield host_data("paged-attention.host-lengths", "contextLens")
-        yield shapes(
-            "paged-attention.head-counts",
-            "The query has headNum heads, and the cache one.",
-            status=RT_FAIL,
-            stage=Stage.HOST,
-            query=f"* {self.head_num} *",
-            keyCache="* * 1 *",
-        )
-        yield require(
-            "paged-attention.block-alignment",
-            "a block size that is a multiple of 16",
-            lambda call: (size := call.dim("keyCache", 1)) % 16 != 0 and f"{size}",
-            "Use blocks of 128 tokens.",
-            stage=Stage.PLAN,
-            slot="keyCache",
-        )
-
-    def infer(self, call: Call) -> Sequence[TensorDesc]:
-        query = call["query"]
-        return [replace(query, shape=(*query.shape[:2], self.mla_v_head_size))]
-
-    def plan(self, call: Call) -> np.ndarray:
+    def plan(self, call: Call) -> Any:
         return call.host("contextLens").astype(np.int64)
 
-    def sanitize(self, call: Call, plan: np.ndarray) -> Iterator[Hazard]:
+    def sanitize(self, call: Call, plan: Any) -> Iterator[Hazard]:
         label, rows = call.label("contextLens"), call.dim("query", 0)
         if (negative := np.flatnonzero(plan < 0)).size:
             problem = f"sequence {negative[0]} has length {plan[negative[0]]}{more(negative.size)}"
@@ -227,7 +180,7 @@ class PagedAttention(Operator):
             yield hazard
         yield from check_caches(call, ("keyCache",), table, lengths, nz=False)
 
-    def compute(self, call: Call, plan: np.ndarray, spoiled: Collection[int]) -> dict[str, Write]:
+    def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> dict[str, Write]:
         if not (live := np.flatnonzero(plan)).size:
             return {}
         counts = (plan[: live[-1] + 1] > 0).astype(np.int64)
@@ -244,30 +197,17 @@ class PagedAttention(Operator):
         )
         return {"attnOut": written_rows(out, call.dim("query", 0), counts, counts > 0, spoiled)}
 
-    def cost(self, call: Call, plan: np.ndarray) -> Cost:
+    def cost(self, call: Call, plan: Any) -> Cost:
         keys, width = int(plan.clip(0).sum()), call.dim("keyCache", 3)
         moved = keys * width * call["keyCache"].dtype.atb_size
         moved += call["query"].nbytes + call["attnOut"].nbytes
         return Cost(2 * self.head_num * (width + self.mla_v_head_size) * keys, moved)
 
-    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        """Sizes: `lengths`, `width`, `block_size`, `blocks` and `table_width`."""
-        return self._sample(rng, dtype, **sizes)
-
-    def _sample(
-        self,
-        rng: np.random.Generator,
-        dtype: np.dtype,
-        *,
-        lengths: Any = (130, 5),
-        width: int = MAX_WIDTH,
-        block_size: int = 128,
-        **pool: Any,
-    ) -> Arrays:
-        lengths = lengths_array(lengths, "lengths")
-        if min(width, block_size) < 1:
-            raise ValueError(f"width and block_size must be positive, got {width}, {block_size}.")
-        table, (cache,) = paged_cache(rng, lengths, [(width, dtype)], block_size=block_size, **pool)
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        lengths, width = lengths_array(size.lengths, "lengths"), size.width
+        check_shapes(vars(size), [(width, size.block_size)])
+        pool = {name: vars(size)[name] for name in ("block_size", "blocks", "table_width")}
+        table, (cache,) = paged_cache(rng, lengths, [(width, dtype)], **pool)
         spread = SCORE_SPREAD / (abs(self.qk_scale) or 1) / width**0.5
         query = normal(rng, (len(lengths), self.head_num, width), dtype, spread)
         return {"query": query, "keyCache": cache, "blockTables": table, "contextLens": lengths}

@@ -1,12 +1,14 @@
 """SelfAttention in the one mode that `_npu_flash_attention` uses."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from types import SimpleNamespace
+from typing import Any, Self
 
 import numpy as np
 
-from sim_npu.gate import Call, Rule, Signature, Slot, Stage, host_data, parameter, shapes
+from sim_npu.gate import ATB, Call, Stage, host_data
+from sim_npu.gate.axes import Sizes
+from sim_npu.gate.rules import INFERRED
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention.dense import attend_dense
 from sim_npu.ops.attention.dense_masks import MASK_CONVENTION, check_convention, mask_bias
@@ -20,16 +22,18 @@ from sim_npu.ops.attention.sequences import (
     written_rows,
 )
 from sim_npu.ops.cache.tables import ranks_within
+from sim_npu.ops.define.conditions import Require
+from sim_npu.ops.define.declared import Declared, Rules
 from sim_npu.ops.define.params import Choice, Float, Int, param
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
-from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Operator, Tolerance, Write
+from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Tolerance, Write
 from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal
+from sim_npu.ops.define.slots import T
 from sim_npu.ops.define.unmodelled import only, only_defaults
+from sim_npu.ops.define.values import Shapes
 from sim_npu.reference.attention import general as oracle
 from sim_npu.tensor import DType, TensorDesc
-
-__all__ = ["SelfAttention"]
 
 _LONGEST_SAMPLE = 16384
 _OTHER_PARAMETERS = {
@@ -39,11 +43,6 @@ _OTHER_PARAMETERS = {
     "outDataType": -1,
     "qScale": 1,
 }
-_TABLE = tuple(
-    {"half": half, "mask": mask}
-    for half in (DType.FLOAT16, DType.BF16)
-    for mask in (half, DType.BOOL)
-)
 
 BOOL_MASK = Check(
     "self-attention.bool-mask",
@@ -70,8 +69,7 @@ class MaskType(Choice):
 
 
 @register
-@dataclass(frozen=True, kw_only=True)
-class SelfAttention(Operator):
+class SelfAttention(Declared):
     """Attention of packed sequences to themselves, under a mask; behind `_npu_flash_attention`.
 
     Query `i` and key `j` of a sequence get `mask[i, j]`, and nothing else makes it causal. A
@@ -90,14 +88,20 @@ class SelfAttention(Operator):
         MaskType.UNDEFINED, Int(choices=MaskType, prefix="mask_type"), "Only norm is modelled."
     )
 
-    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "encoder": {"head_num": 2, "qk_scale": 192**-0.5, "calc_type": 3, "mask_type": 1}
-    }
-    checks: ClassVar[tuple[Check, ...]] = (
+    modes = {"encoder": {"head_num": 2, "qk_scale": 192**-0.5, "calc_type": 3, "mask_type": 1}}
+    checks = (
         *(BOOL_MASK, NEGATIVE_LENGTH, TOKEN_OVERRUN, SURPLUS_ROWS, KEY_OVERRUN),
         *(MASK_OVERREAD, MASK_CONVENTION, POISONED_KEY),
     )
-    reuses_plan: ClassVar[bool] = False  # The plan is the lengths.
+    dialect, sizes = ATB, {"lengths": (20, 5), "width": 192, "value_width": 128}
+    inputs = {
+        "query": T("tokens head_num width", fix="Give a key and a value for each kv head."),
+        "key": T("keys kv_heads width"),
+        "value": T("keys kv_heads value_width"),
+        "mask": T("*masks height length", ("query", "bool")),
+        "seqLen": T("batch", "int32", host=True),
+    }
+    outputs = {"output": T("tokens head_num value_width", rows_from=("query",))}
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
@@ -108,71 +112,41 @@ class SelfAttention(Operator):
     def _key_heads(self) -> int:
         return self.kv_head_num or self.head_num
 
-    def creation_rules(self) -> Iterator[Rule]:
-        heads, kv_heads = self.head_num, self.kv_head_num
-        modelled = (self.calc_type, self.mask_type) == (CalcType.PA_ENCODER, MaskType.NORM)
-        yield only(
-            "self-attention.mode",
-            "for calcType pa_encoder (3) and maskType norm (1) on an Atlas A2 or A3 chip",
-            lambda call: (
-                not (modelled and call.chip.family == "Ascend910B")
-                and f"{self.calc_type} and {self.mask_type} on {call.chip.name}"
-            ),
-            Stage.CREATE,
-        )
-        fix = "Pass the number of query heads."
-        yield parameter("self-attention.heads", "headNum > 0", heads > 0, f"{heads}", fix)
-        yield parameter(
-            "self-attention.kv-heads",
-            "a kvHeadNum that is 0 or a positive divisor of headNum",
-            kv_heads == 0 or (kv_heads > 0 and heads % kv_heads == 0),
-            f"{kv_heads} for {heads}",
-            "Give every key head the same number of query heads.",
-        )
+    def known_axes(self, shapes: Shapes) -> Sizes:
+        return {"kv_heads": self._key_heads}
 
-    def signature(self) -> Signature:
-        inputs = (
-            Slot("query", "[tokens, heads, width]"),
-            Slot("key", "[tokens, kv heads, width]"),
-            Slot("value", "[tokens, kv heads, value width]"),
-            Slot("mask", "[longest or more, longest or more], or one a sequence", "mask"),
-            Slot("seqLen", "[batch]", DType.INT32, host=True),
-        )
-        outputs = (Slot("output", "[tokens, heads, value width]", rows_from=("query",)),)
-        return Signature(self.name, inputs, outputs, tuple(self._rules()), _TABLE)
+    @property
+    def rules(self) -> Rules:
+        def other_mode(call: Call) -> Problem:
+            modelled = (self.calc_type, self.mask_type, call.chip.family) == (3, 1, "Ascend910B")
+            return not modelled and f"{self.calc_type} and {self.mask_type} on {call.chip.name}"
 
-    def _rules(self) -> Iterator[Rule]:
         def other_layout(call: Call) -> Problem:
             for slot, rank in (("query", 3), ("key", 3), ("value", 3), ("seqLen", 1)):
                 if call[slot].rank != rank:
                     return f"{slot} {list(call[slot].shape)}"
             mask, batch = call["mask"].shape, call.dim("seqLen", 0)
-            return (
-                mask[:-2] not in ((), (1,), (1, 1), (batch,), (batch, 1)) and f"mask {list(mask)}"
-            )
+            shared = mask[:-2] in ((), (1,), (1, 1), (batch,), (batch, 1))
+            return not shared and f"mask {list(mask)}"
 
-        text = "for [tokens, heads, width], one row of lengths and a mask that all heads share"
-        yield only("self-attention.layout", text, other_layout)
-        yield shapes(
-            "self-attention.shapes",
-            "Give the query headNum heads, and a key of its width and a value for each kv head.",
-            query=f"T {self.head_num} D",
-            key=f"N {self._key_heads} D",
-            value=f"N {self._key_heads} V",
-            mask="* * | * * * | * * * *",
-        )
-        fix = "Give it the query's tokens and heads, and the value's width."
-        output = f"T {self.head_num} V"
-        yield shapes("self-attention.output", fix, stage=Stage.SETUP, output=output)
-        yield host_data("self-attention.host-lengths", "seqLen")
+        mode = "for calcType pa_encoder (3) and maskType norm (1) on an Atlas A2 or A3 chip"
+        layout = "for [tokens, heads, width], one row of lengths and a mask that all heads share"
+        divides = "kv_head_num >= 0 and head_num % (kv_head_num or 1) == 0"
+        output = "output.shape == (tokens, head_num, value_width)"
+        return [
+            only("self-attention.mode", mode, other_mode, Stage.CREATE),
+            Require("heads", "head_num > 0", "Pass the number of query heads."),
+            Require("kv-heads", divides, "Give every key head the same number of query heads."),
+            only("self-attention.layout", layout, other_layout),
+            "shapes",
+            Require("output", output, INFERRED, stage=Stage.SETUP),
+            host_data("self-attention.host-lengths", "seqLen"),
+        ]
 
-    def infer(self, call: Call) -> Sequence[TensorDesc]:
-        return [replace(call["query"], shape=(*call["query"].shape[:2], call.dim("value", 2)))]
-
-    def plan(self, call: Call) -> np.ndarray:
+    def plan(self, call: Call) -> Any:
         return call.host("seqLen").astype(np.int64)
 
-    def sanitize(self, call: Call, plan: np.ndarray) -> Iterator[Hazard]:
+    def sanitize(self, call: Call, plan: Any) -> Iterator[Hazard]:
         label, mask = call.label("mask"), call["mask"]
         if mask.dtype is DType.BOOL:
             yield BOOL_MASK.found(call, f"{label}: is bool, which is reported to hang the device")
@@ -188,7 +162,7 @@ class SelfAttention(Operator):
         yield from check_convention(call, "mask")
         yield from check_dense_keys(call, ("key", "value"), rows, ends - plan, ends)
 
-    def compute(self, call: Call, plan: np.ndarray, spoiled: Collection[int]) -> dict[str, Write]:
+    def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> dict[str, Write]:
         owner = np.repeat(np.arange(len(plan)), plan)
         first = (np.cumsum(plan) - plan)[owner]
         height, width = call["mask"].shape[-2:]
@@ -209,25 +183,15 @@ class SelfAttention(Operator):
         out[lse == -np.inf] = np.nan  # A softmax over no key divides 0 by 0.
         return {"output": written_rows(out, len(query), plan, plan > 0, spoiled)}
 
-    def cost(self, call: Call, plan: np.ndarray) -> Cost:
+    def cost(self, call: Call, plan: Any) -> Cost:
         pairs = sum(length * length for length in plan.clip(0).tolist())
         widths = call.dim("key", 2) + call.dim("value", 2)
         return Cost(2 * self.head_num * widths * pairs, super().cost(call, plan).bytes)
 
-    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        """Sizes: `lengths`, `width` and `value_width`. The mask is causal."""
-        return self._sample(rng, dtype, **sizes)
-
-    def _sample(
-        self,
-        rng: np.random.Generator,
-        dtype: np.dtype,
-        *,
-        lengths: Any = (20, 5),
-        width: int = 192,
-        value_width: int = 128,
-    ) -> Arrays:
-        lengths = lengths_array(lengths, "lengths")
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        """The mask is causal."""
+        lengths = lengths_array(size.lengths, "lengths")
+        width, value_width = size.width, size.value_width
         tokens, longest = int(lengths.sum()), int(lengths.max())
         if min(longest, width, value_width) < 1 or longest > _LONGEST_SAMPLE:
             raise ValueError(

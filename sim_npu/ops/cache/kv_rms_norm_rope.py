@@ -1,28 +1,29 @@
 """KvRmsNormRopeCache, behind `npu_kv_rmsnorm_rope_cache`."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from types import SimpleNamespace
 
 import numpy as np
 
-from sim_npu.gate import Call, Rule, Signature, aclnn, require, shaped, shapes
+from sim_npu.gate import Call, Rule, aclnn, require, shaped
+from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import cache as kernels
 from sim_npu.ops.cache import cache_modes
 from sim_npu.ops.cache.cache_modes import CacheMode
-from sim_npu.ops.define import common
-from sim_npu.ops.define.common import LATENT, ROPE, slot
+from sim_npu.ops.define.conditions import Require
+from sim_npu.ops.define.declared import Declared, Rules
 from sim_npu.ops.define.params import Bool, Float, Int, float32, param
-from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Operator, Tolerance, Write
+from sim_npu.ops.define.protocol import Arrays, Cost, Hazard, Write, Writes
 from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.rows import map_rows, row_taint, written
-from sim_npu.ops.define.samples import normal
+from sim_npu.ops.define.samples import GAINS, check_shapes, draw, rotations
+from sim_npu.ops.define.slots import ANY, T, Tensors
 from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.reference import prolog as oracle
-from sim_npu.tensor import DType, TensorDesc
+from sim_npu.tensor import DType
 
-__all__ = ["KvRmsNormRopeCache"]
-
+ROPE, LATENT = 64, 512
 KEY, VALUE = 192, 128
 """The widths of the two caches when `v` is given."""
 
@@ -38,8 +39,7 @@ def _widths(with_v: bool) -> dict[str, int]:
 
 
 @register
-@dataclass(frozen=True, kw_only=True)
-class KvRmsNormRopeCache(Operator):
+class KvRmsNormRopeCache(Declared):
     """Normalises each token's latent, rotates its RoPE part, and writes both to the caches.
 
     This is the ACL operator behind `npu_kv_rmsnorm_rope_cache`. The RoPE cache comes first, and
@@ -58,18 +58,20 @@ class KvRmsNormRopeCache(Operator):
     )
     is_output_kv: bool = param(False, Bool(), "Whether a paged mode also fills kRope and cKv.")
 
-    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    modes = {
         "paged": {"cache_mode": "pa", "is_output_kv": True},
         "paged-nz": {"cache_mode": "pa_nz"},
         "per-page": {"cache_mode": "pa_blk_bnsd"},
         "per-page-nz": {"cache_mode": "pa_blk_nz"},
         "contiguous": {},
     }
-    checks: ClassVar[tuple[Check, ...]] = (
+    checks = (
         *cache_modes.CHECKS,
         cache_modes.PAGE_OFFSET,
         cache_modes.ROW_RANGE,
     )
+    prefix = "kv-cache"
+    sizes = {"batch": 2, "tokens": 3, "block_size": 32, "int8": False, "v": False}
     torch = TorchCall(
         "npu::npu_kv_rmsnorm_rope_cache(Tensor kv, Tensor gamma, Tensor cos, Tensor sin, "
         "Tensor index, Tensor k_cache, Tensor ckv_cache, *, Tensor? k_rope_scale=None, "
@@ -86,77 +88,53 @@ class KvRmsNormRopeCache(Operator):
     def _returns_rows(self) -> bool:
         return self.is_output_kv and self._mode.paged
 
-    def creation_rules(self) -> Iterator[Rule]:
-        known = isinstance(self.cache_mode, CacheMode)
-        fix = f"Use one of {', '.join(CacheMode.__members__)}."
-        yield aclnn.attribute("kv-cache.mode", "a known cacheMode", known, self.cache_mode, fix)
-
-    def signature(self) -> Signature:
-        mode = self._mode
-        pool = "pages, page size, 1" if mode.paged else "batch, 1, rows"
-        index = "[batch * pages a request]" if mode.per_page else "[batch * tokens]"
-        key, latent = "64, or 192 with v", "512, or 128 with v"
-        inputs = [
-            slot("kv", "[batch, 1, tokens, 576, or 192 with v]"),
-            slot("gamma", "[512, or 192 with v]"),
-            *(slot(name, "[batch, 1, tokens or 1, 64]") for name in ("cos", "sin")),
-            slot("index", index if mode.paged else "[batch, tokens]"),
-            slot("kCache", f"[{pool}, {key}]"),
-            slot("ckvCache", f"[{pool}, {latent}]"),
-            *(slot(name, "[its cache's width or 1]", optional=True) for name in _SCALES.values()),
-            *(slot(name, "absent", optional=True) for name in ("kRopeOffset", "cKvOffset")),
-            slot("v", "[batch, 1, tokens, 128]", optional=True),
-        ]
-        outputs = [
-            *(slot(f"{name}Out", f"as {name}", in_place=name) for name in _CACHES),
-            slot("kRope", f"[batch, 1, tokens, {key}]"),
-            slot("cKv", f"[batch, 1, tokens, {latent}]"),
-        ]
-        rules = [*_dtype_rules(), *self._shape_rules(), self._index_rule()]
-        return common.signature(self, "kv-cache", inputs, outputs, rules)
-
-    def _shape_rules(self) -> Iterator[Rule]:
-        table = "B 1 T 64 | B 1 1 64"
-        fix = "For packed tokens, view kv, cos and sin as [tokens, 1, 1, width]."
-        yield shapes(
-            "kv-cache.shapes", fix, status=aclnn.INVALID, kv="B 1 T *", cos=table, sin=table
-        )
-        pool = "P S 1 *" if self._mode.paged else "B 1 L *"
+    @property
+    def inputs(self) -> Tensors:
+        pool = "pages page_size 1" if self._mode.paged else "batch 1 length"
         fix = "Norm takes [batch, 1, rows, width], and every PA mode [pages, page size, 1, width]."
-        yield shapes("kv-cache.cache-shapes", fix, status=aclnn.INVALID, kCache=pool, ckvCache=pool)
-
-        def width(name: str) -> Rule:
-            def expected(call: Call) -> list[int]:
-                leading = () if name == "gamma" else call[name].shape[:-1]
-                return [*leading, _widths("v" in call)[name]]
-
-            text = f"width {_widths(False)[name]}, or {_widths(True)[name]} with v"
-            fix = "The RoPE cache comes first." if name in _CACHES else "Widths are fixed."
-            rule = f"kv-cache.{name.removesuffix('Cache')}-width"
-            return shaped(rule, name, text, expected, fix, status=aclnn.TILING)
-
-        yield from map(width, _widths(False))
-        yield aclnn.each(
-            "kv-cache.v-shape",
-            ["v"],
-            f"a v of [batch, 1, tokens, {VALUE}]",
-            lambda call, v: v.shape != (*call["kv"].shape[:3], VALUE) and f"{list(v.shape)}",
-            "Give it kv's tokens.",
+        cache = functools.partial(
+            T, dtype=("kv", "int8"), dtype_rule="cache-dtype", shape_rule="cache-shapes", fix=fix
         )
-        yield from map(_scale_rule, _CACHES)
-        if self._mode.paged:
-            yield cache_modes.page_size_rule("kv-cache.page-size", _CACHES)
-        else:
-            yield aclnn.each(
-                "kv-cache.rows",
-                ["kCache"],
-                "at least as many cache rows as tokens",
-                lambda call, cache: (
-                    cache.shape[2] < call.dim("kv", 2)
-                    and f"{cache.shape[2]} for {call.dim('kv', 2)}"
-                ),
-                "Allocate a longer cache.",
-            )
+        table = T("batch 1 tokens 64 | batch 1 1 64")
+        return {
+            "kv": T("batch 1 tokens width", fix="View packed tokens as [tokens, 1, 1, width]."),
+            "gamma": T("gamma_width", shape_rule=None),
+            "cos": table,
+            "sin": table,
+            "index": T("*entries", "int64", dtype_rule="index-dtype", shape_rule=None),
+            "kCache": cache(f"{pool} key_width"),
+            "ckvCache": cache(f"{pool} latent_width"),
+            **dict.fromkeys(
+                [*_SCALES.values(), "kRopeOffset", "cKvOffset"], T("", ANY, optional=True)
+            ),
+            "v": T(f"batch 1 tokens {VALUE}", optional=True, shape_rule="v-shape"),
+        }
+
+    @property
+    def outputs(self) -> Tensors:
+        caches = {f"{name}Out": T(self.inputs[name].axes, in_place=name) for name in _CACHES}
+        return caches | {
+            "kRope": T("batch 1 tokens key_width"),
+            "cKv": T("batch 1 tokens latent_width"),
+        }
+
+    @property
+    def rules(self) -> Rules:
+        known = Require(
+            "mode", "0 <= cache_mode <= 5", f"Use one of {', '.join(CacheMode.__members__)}."
+        )
+        if not isinstance(self.cache_mode, CacheMode):
+            return [known]
+        paged = cache_modes.page_size_rule("kv-cache.page-size", _CACHES)
+        return [
+            known,
+            Require("offset", "not (kRopeOffset or cKvOffset)", "Quantisation is symmetric."),
+            *map(_width_rule, _widths(False)),
+            "v-shape",
+            *map(_scale_rule, _CACHES),
+            paged if self._mode.paged else Require("rows", "length >= tokens", "Allocate more."),
+            self._index_rule(),
+        ]
 
     def _index_rule(self) -> Rule:
         mode = self._mode
@@ -178,15 +156,11 @@ class KvRmsNormRopeCache(Operator):
 
         return shaped("kv-cache.index-shape", "index", text, expected, fix, status=aclnn.TILING)
 
-    def infer(self, call: Call) -> Sequence[TensorDesc]:
-        kv, caches = call["kv"], [call[name] for name in _CACHES]
-        return caches + [TensorDesc(kv.dtype, (*kv.shape[:3], c.shape[3])) for c in caches]
-
-    def sanitize(self, call: Call, plan: None) -> Iterator[Hazard]:
+    def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         cache = self._mode.cache(call, "kCache")
         return self._mode.check(call, cache, call.dim("kv", 0), call.dim("kv", 2))
 
-    def compute(self, call: Call, plan: None, spoiled: Collection[int]) -> Mapping[str, Write]:
+    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         batch, _, tokens, _ = call["kv"].shape
 
         def by_token(name: str) -> np.ndarray:
@@ -214,7 +188,7 @@ class KvRmsNormRopeCache(Operator):
                 writes[_ROWS[part]] = written(results[2 + part], poison)
         return writes
 
-    def cost(self, call: Call, plan: None) -> Cost:
+    def cost(self, call: Call, plan: Sizes) -> Cost:
         read = (each.name for each in call.signature.inputs if each.name not in _CACHES)
         moved = sum(call[name].nbytes for name in read)
         for name, rows in zip(_CACHES, _ROWS, strict=True):
@@ -222,25 +196,14 @@ class KvRmsNormRopeCache(Operator):
             moved += call[rows].nbytes * self._returns_rows
         return Cost(4 * call["kv"].numel, moved)
 
-    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        """Sizes: `batch`, `tokens` (a request), `block_size`, and the switches `int8` and `v`."""
-        return self._sample(rng, dtype, **sizes)
-
-    def _sample(
-        self,
-        rng: np.random.Generator,
-        dtype: np.dtype,
-        *,
-        batch: int = 2,
-        tokens: int = 3,
-        block_size: int = 32,
-        int8: bool = False,
-        v: bool = False,
-    ) -> Arrays:
-        common.check_sizes(batch=batch, tokens=tokens, block_size=block_size)
-        mode, widths, each = self._mode, _widths(v), -(-tokens // block_size)
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        """`tokens` counts those of one request."""
+        batch, tokens, block_size = size.batch, size.tokens, size.block_size
+        check_shapes(
+            vars(size), [(batch, tokens, block_size), (batch, tokens + block_size, LATENT)]
+        )
+        mode, widths, each = self._mode, _widths(size.v), -(-tokens // block_size)
         pages = batch * each + 1
-        common.check_sizes(LATENT, pages=pages, block_size=block_size)
         pool = (pages, block_size, 1) if mode.paged else (batch, 1, each * block_size)
         if mode.per_page:
             index = rng.permutation(pages)[1:] * block_size
@@ -249,20 +212,19 @@ class KvRmsNormRopeCache(Operator):
         else:
             index = rng.random((batch, pool[2])).argsort()[:, :tokens]
         inputs = {
-            "kv": normal(rng, (batch, 1, tokens, widths["kv"]), dtype, 2.0),
-            "gamma": common.gains(rng, widths["gamma"], dtype),
-            **common.rotations(rng, (batch, 1, tokens), dtype),
+            "kv": draw(rng, (batch, 1, tokens, widths["kv"]), dtype, 2.0),
+            "gamma": draw(rng, [widths["gamma"]], dtype, GAINS),
+            **rotations(rng, (batch, 1, tokens), dtype),
             "index": index.astype(np.int64),
         }
         for name in _CACHES:
-            inputs[name] = rng.integers(-99, 99, (*pool, widths[name])).astype(
-                "i1" if int8 else dtype
-            )
-        if int8:
+            steps = rng.integers(-99, 99, (*pool, widths[name]))
+            inputs[name] = steps.astype("i1" if size.int8 else dtype)
+        if size.int8:
             for name, scale in _SCALES.items():
-                inputs[scale] = 40 * common.gains(rng, widths[name], np.float32)
-        if v:
-            inputs["v"] = normal(rng, (batch, 1, tokens, VALUE), dtype)
+                inputs[scale] = 40 * draw(rng, [widths[name]], np.float32, GAINS)
+        if size.v:
+            inputs["v"] = draw(rng, (batch, 1, tokens, VALUE), dtype)
         return inputs
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
@@ -273,28 +235,15 @@ class KvRmsNormRopeCache(Operator):
         ]
         return caches + [new if self._returns_rows else np.zeros_like(new) for new in rows]
 
-    def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
-        like = "kv" if output in _ROWS else output.removesuffix("Out")
-        return common.TOLERANCES[descs[like].dtype]
 
+def _width_rule(name: str) -> Rule:
+    def expected(call: Call) -> list[int]:
+        return [*(() if name == "gamma" else call[name].shape[:-1]), _widths("v" in call)[name]]
 
-def _dtype_rules() -> Iterator[Rule]:
-    halves = ["kv", "gamma", "cos", "sin", "v"]
-    text = "kv, gamma, cos, sin and v all float16 or all bf16"
-    yield aclnn.one_dtype("kv-cache.dtype", halves, text, common.HALVES)
-    yield aclnn.one_dtype("kv-cache.index-dtype", ["index"], "an int64 index", [DType.INT64])
-    yield aclnn.each(
-        "kv-cache.cache-dtype",
-        _CACHES,
-        "caches of kv's dtype or int8",
-        lambda call, cache: (
-            cache.dtype not in (call["kv"].dtype, DType.INT8)
-            and f"{cache.dtype} for {call['kv'].dtype}"
-        ),
-        "Cast kv, or allocate the cache in its dtype.",
-    )
-    offsets, fix = ["kRopeOffset", "cKvOffset"], "Quantisation is symmetric: leave it out."
-    yield aclnn.each("kv-cache.offset", offsets, "no offset", lambda *_: "one", fix)
+    text = f"width {_widths(False)[name]}, or {_widths(True)[name]} with v"
+    fix = "The RoPE cache comes first." if name in _CACHES else "Widths are fixed."
+    rule = f"kv-cache.{name.removesuffix('Cache')}-width"
+    return shaped(rule, name, text, expected, fix, status=aclnn.TILING)
 
 
 def _scale_rule(cache: str) -> Rule:

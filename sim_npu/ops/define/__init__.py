@@ -1,37 +1,15 @@
 """What operators are made from: the protocol, declarations, parameters and the registry."""
 
-from sim_npu.gate import ACLNN, ATB
+# ruff: noqa: F401
+
+from sim_npu.gate import ACLNN, ATB, Call, Stage
+from sim_npu.gate.axes import Sizes
 from sim_npu.ops.define.computed import Rowwise, Whole
 from sim_npu.ops.define.conditions import Require, Work
-from sim_npu.ops.define.declared import Declared
-from sim_npu.ops.define.params import Bool, Float, Int, Ints, param
-from sim_npu.ops.define.protocol import Check, Operator, Tolerance
+from sim_npu.ops.define.declared import Declared, Rules
+from sim_npu.ops.define.params import Bool, Choice, Float, Int, Ints, param, reserved
+from sim_npu.ops.define.protocol import Arrays, Check, Hazard, Operator, Tolerance, Writes
 from sim_npu.ops.define.registry import register
-from sim_npu.ops.define.slots import ANY, FLOATS, HALVES, T
+from sim_npu.ops.define.slots import ANY, FLOATS, HALVES, T, Tensors
 from sim_npu.ops.define.torch_call import TorchCall
-from sim_npu.ops.define.values import Within
-
-__all__ = [
-    "ACLNN",
-    "ANY",
-    "ATB",
-    "FLOATS",
-    "HALVES",
-    "Bool",
-    "Check",
-    "Declared",
-    "Float",
-    "Int",
-    "Ints",
-    "Operator",
-    "Require",
-    "Rowwise",
-    "T",
-    "Tolerance",
-    "TorchCall",
-    "Whole",
-    "Within",
-    "Work",
-    "param",
-    "register",
-]
+from sim_npu.ops.define.values import Shapes, Within

@@ -4,16 +4,19 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from sim_npu.errors import AclStatus, Status
-from sim_npu.gate import Call, Rule, Stage, require
+from sim_npu.gate import Call, Rule, Stage
 from sim_npu.gate.axes import Sizes, formula
+from sim_npu.gate.rules import PARAM
+from sim_npu.tensor import TensorDesc
 
 
 @dataclass(frozen=True)
 class Require:
     """A formula that must be true, such as `Require("alignment", "k % 16 == 0", "Pad it.")`.
 
-    It may name parameters, axes and optional inputs, which are true if given. It is checked as soon
-    as all that it names is known, and not at all if it names an axis that no input has.
+    It may name parameters, axes, dtypes such as `INT8`, and tensors, which stand for their
+    descriptors or are `None` if absent. It is checked as soon as all that it names is known, and
+    not at all if it names an axis that no input has.
     """
 
     name: str
@@ -22,6 +25,8 @@ class Require:
     _: KW_ONLY
     status: Status | AclStatus | None = None
     """If not the dialect's."""
+    stage: Stage | None = None
+    """If the device checks it later than it could. It then keeps its place among the rules."""
 
     @property
     def names(self) -> set[str]:
@@ -32,14 +37,25 @@ class Require:
     ) -> Rule:
         holds = formula(self.condition)
 
-        def got(call: Call) -> str | None:
+        def problem(call: Call) -> str | None:
             known = sizes(call)
             if not self.names <= known.keys() or holds(known):
                 return None
-            return ", ".join(f"{name}={known[name]}" for name in holds.names)
+            where = next((f" {call.label(n)}" for n in holds.names if n in call.descs), "")
+            got = ", ".join(f"{name}={_spell(known[name])}" for name in holds.names)
+            return f"{where}: expected {self.condition}, got {got}"
 
         name, status = f"{prefix}.{self.name}", self.status or status
-        return require(name, self.condition, got, self.fix, status=status, stage=stage)
+        return Rule(name, status, self.condition, self.fix, problem, self.stage or stage)
+
+
+def at_creation(prefix: str, operator: object, *rules: Require) -> list[Rule]:
+    """Conditions on the parameters of an operator whose signature is written by hand."""
+    return [rule.rule(prefix, lambda _: vars(operator), PARAM, Stage.CREATE) for rule in rules]
+
+
+def _spell(value: object) -> str:
+    return f"{value.dtype} {list(value.shape)}" if isinstance(value, TensorDesc) else f"{value}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,8 @@ import functools
 import inspect
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, ClassVar, dataclass_transform
 
 import numpy as np
@@ -14,7 +15,7 @@ from sim_npu.errors import UnsupportedError
 from sim_npu.gate import ACLNN, Call, Rule, Signature, Stage, aclnn
 from sim_npu.gate.axes import Sizes, formula, pattern, run_name
 from sim_npu.gate.rules import misfit
-from sim_npu.gate.signature import Dialect, Problem
+from sim_npu.gate.signature import Combination, Dialect, Problem
 from sim_npu.ops.define import samples
 from sim_npu.ops.define.conditions import Require, Work
 from sim_npu.ops.define.protocol import (
@@ -26,8 +27,10 @@ from sim_npu.ops.define.protocol import (
     Tolerance,
     reserved_rule,
 )
-from sim_npu.ops.define.slots import Dtypes, T, by_rule
-from sim_npu.tensor import DType, TensorDesc
+from sim_npu.ops.define.slots import ANY, Dtypes, T, by_rule
+from sim_npu.tensor import DType, Format, TensorDesc
+
+Rules = Sequence[Require | Rule | str]
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -41,20 +44,23 @@ class Declared(Operator):
     """
 
     dialect: ClassVar[Dialect] = ACLNN
-    prefix: ClassVar[str]
-    """What its rules' names start with; by default its own name, as in `add-rms-norm`."""
+    format_rule: ClassVar[str | None] = "format"
+    output_rule: ClassVar[str] = "outputs"
+    """The aclnn dialect's rules that inputs are row-major, and that outputs are as inferred."""
     oracle: ClassVar[Any] = None
     """The reference. It gets the inputs in order, with floats as float64, and by keyword those
     parameters and axes that it names. `dtype` names the first input's dtype."""
-    sizes: ClassVar[Mapping[str, int]] = {}
+    sizes: ClassVar[Mapping[str, Any]] = {}
     """The axes of a sample. `rows` stands for `...`, unless it is an axis itself."""
     modes = {"default": {}}
-    reuses_plan = False
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
-        if "prefix" not in vars(cls):
-            cls.prefix = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).lower()
+
+    @property
+    def prefix(self) -> str:
+        """What its rules' names start with; by default its own name, as in `add-rms-norm`."""
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", self.name).lower()
 
     @property
     def inputs(self) -> Mapping[str, T]:
@@ -65,13 +71,17 @@ class Declared(Operator):
         raise NotImplementedError(f"{self.name} declares no outputs.")
 
     @property
-    def rules(self) -> Sequence[Require | Rule]:
-        """What axes and dtypes cannot say."""
+    def rules(self) -> Rules:
+        """What axes and dtypes cannot say. The name of a derived rule moves it to that place."""
         return ()
 
     @property
     def work(self) -> Work:
         return Work()
+
+    @property
+    def reuses_plan(self) -> bool:  # type: ignore[override]
+        return not any(tensor.host for tensor in self.inputs.values())
 
     def known_axes(self, shapes: Mapping[str, tuple[int, ...]]) -> Sizes:
         """Axes that no pattern can bind, from the given inputs' unchecked shapes."""
@@ -89,8 +99,7 @@ class Declared(Operator):
         return {name: call[name].shape for name, t in slots if not t.optional or name in call}
 
     def _unbound(self, shapes: Mapping[str, tuple[int, ...]]) -> Sizes:
-        present = {name: name in shapes for name, slot in self.inputs.items() if slot.optional}
-        return self.parameters | present | self.known_axes(shapes)
+        return self.parameters | self.known_axes(shapes)
 
     def _bound(self, shapes: Mapping[str, tuple[int, ...]]) -> Sizes:
         sizes = self._unbound(shapes)
@@ -105,7 +114,8 @@ class Declared(Operator):
 
     @functools.cached_property
     def _binding_order(self) -> list[str]:
-        return [name for _, names in by_rule(self._patterned, "shape_rule") for name in names]
+        checked = [name for _, names in by_rule(self._patterned, "shape_rule") for name in names]
+        return list(dict.fromkeys([*checked, *self._patterned]))
 
     def axes(self, call: Call) -> Sizes:
         """Every name that a formula may use, for inputs that have passed the gate."""
@@ -117,45 +127,67 @@ class Declared(Operator):
     def _dtypes(self) -> Dtypes:
         return Dtypes({**self.inputs, **self.outputs})
 
-    def creation_rules(self) -> Iterator[Rule]:
+    def _settled(self, rule: Require | Rule | str, known: Iterable[str] = ()) -> bool:
+        """Whether it needs only the parameters and `known`, and may be checked that early."""
+        names = {*self.parameters, *known}
+        return isinstance(rule, Require) and not rule.stage and rule.names <= names
+
+    def _built(self, rule: Require | Rule) -> Rule:
+        if isinstance(rule, Rule):
+            return rule
         status = self.dialect.parameter
+        if self._settled(rule):
+            return rule.rule(self.prefix, lambda _: self.parameters, status, Stage.CREATE)
+
+        def names(call: Call) -> Sizes:
+            tensors = {name: None if d.is_empty else d for name, d in call.descs.items()}
+            return tensors | (self.parameters if early else self.axes(call))
+
+        early = rule.names <= {*self.parameters, *self._optional}
+        status = status if early else self.dialect.shape
+        return rule.rule(self.prefix, names, status, Stage.DESCRIPTORS)
+
+    @property
+    def _optional(self) -> list[str]:
+        return [name for name, tensor in self.inputs.items() if tensor.optional]
+
+    def creation_rules(self) -> Iterator[Rule]:
         if "rsv" in self.parameters:
             yield reserved_rule(f"{self.prefix}.reserved", self.parameters["rsv"])
-        for rule in self.rules:
-            if isinstance(rule, Rule) and rule.stage is Stage.CREATE:
-                yield rule
-            elif isinstance(rule, Require) and rule.names <= self.parameters.keys():
-                yield rule.rule(self.prefix, lambda _: self.parameters, status, Stage.CREATE)
+        built = (self._built(rule) for rule in self.rules if not isinstance(rule, str))
+        yield from (rule for rule in built if rule.stage is Stage.CREATE)
 
     def signature(self) -> Signature:
         inputs, outputs = (tuple(map(self._dtypes.slot, s)) for s in (self.inputs, self.outputs))
-        rules = list(self._input_rules())
-        if not self.dialect.has_table:
-            dtypes = (
-                self._dtypes.rule(f"{self.prefix}.{rule}", names)
-                for rule, names in by_rule(self.inputs, "dtype_rule")
-            )
-            formats = aclnn.row_major(f"{self.prefix}.format", list(self.inputs))
-            results = aclnn.as_inferred(f"{self.prefix}.outputs", self.infer)
-            rules = [formats, *dtypes, *rules, results]
-        table = self._dtypes.table()
-        return Signature(self.name, inputs, outputs, tuple(rules), table, dialect=self.dialect)
+        rules = tuple(rule for rule in self._rules() if rule.stage is not Stage.CREATE)
+        return Signature(self.name, inputs, outputs, rules, self.table(), dialect=self.dialect)
 
-    def _input_rules(self) -> Iterator[Rule]:
-        fixed = self.parameters.keys()
-        early = fixed | self.inputs.keys()
-        before: list[Rule] = []
-        after: list[Rule] = []
-        for rule in self.rules:
-            if isinstance(rule, Rule):
-                after += [rule] * (rule.stage is not Stage.CREATE)
-            elif not rule.names <= fixed:
-                status = self.dialect.parameter if rule.names <= early else self.dialect.shape
-                built = rule.rule(self.prefix, self.axes, status, Stage.DESCRIPTORS)
-                (before if rule.names <= early else after).append(built)
-        yield from before
-        yield from (self._shape_rule(*each) for each in by_rule(self._patterned, "shape_rule"))
-        yield from after
+    def table(self) -> tuple[Combination, ...]:
+        """The dtypes that go together, by the inputs that choose them."""
+        return self._dtypes.table()
+
+    def _rules(self) -> Iterator[Rule]:
+        """Formats, dtypes, which inputs are given, shapes, the rest, and outputs."""
+        types: dict[str, Rule] = {}
+        if not self.dialect.has_table:
+            if name := self.format_rule:
+                types[name] = aclnn.row_major(f"{self.prefix}.{name}", list(self.inputs))
+            typed = {name: t for name, t in self.inputs.items() if t.dtype != ANY}
+            for name, slots in by_rule(typed, "dtype_rule"):
+                types[name] = self._dtypes.rule(f"{self.prefix}.{name}", slots)
+        shapes = {n: self._shape_rule(n, s) for n, s in by_rule(self._patterned, "shape_rule")}
+        listed = list(self.rules)
+        late = [
+            rule
+            for rule in listed
+            if self._settled(rule) or not self._settled(rule, self._optional)
+        ]
+        early = [rule for rule in listed if rule not in late]
+        unplaced = [each for each in (*types, *early, *shapes) if each not in late]
+        for rule in (*unplaced, *late):
+            yield (types | shapes)[rule] if isinstance(rule, str) else self._built(rule)
+        if not self.dialect.has_table:
+            yield aclnn.as_inferred(f"{self.prefix}.{self.output_rule}", self.infer)
 
     def _shape_rule(self, rule: str, names: list[str]) -> Rule:
         tensors = {name: self.inputs[name] for name in names}
@@ -183,7 +215,8 @@ class Declared(Operator):
             if twin := output.in_place or alike.get((output.axes, dtype)):
                 descs.append(call[twin])
             else:
-                descs.append(TensorDesc(dtype, pattern(output.axes).shape(sizes), output.format))
+                format = output.format if isinstance(output.format, Format) else Format.ND
+                descs.append(TensorDesc(dtype, pattern(output.axes).shape(sizes), format))
         return descs
 
     # What a launch needs.
@@ -221,7 +254,11 @@ class Declared(Operator):
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
         if unknown := sizes.keys() - self.sizes.keys():
             raise ValueError(f"{self.name} takes no size {min(unknown)!r}. {self.sample_help()}")
-        sizes = {**self.sizes, **sizes}
+        return self.draw(rng, dtype, SimpleNamespace(**{**self.sizes, **sizes}))
+
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        """A sample, given every one of `sizes`. Override it where inputs depend on each other."""
+        sizes = vars(size)
         shapes = self._sample_shapes(sizes)
         samples.check_shapes(sizes, shapes.values())
         axes, chosen, arrays = self._bound(shapes), dict[str, DType](), {}
@@ -249,6 +286,8 @@ class Declared(Operator):
             raise UnsupportedError(f"{self.name} has no size for {error.name!r}.") from None
 
     def sample_help(self) -> str:
+        if type(self).sample is not Declared.sample:
+            return super().sample_help()
         return "Sizes: " + ", ".join(f"`{name}`" for name in self.sizes) + "."
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:

@@ -1,6 +1,7 @@
 """The short way to an operator: a JAX function, a signature and rules."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ import numpy as np
 
 from sim_npu.errors import Refusal, Status, UnsupportedError
 from sim_npu.gate import Call
-from sim_npu.ops.define.protocol import Arrays, Operator, Tolerance, Write
+from sim_npu.ops.define.protocol import Arrays, Cost, Operator, Tolerance, Write
 from sim_npu.tensor import TensorDesc
 
 UNTRACEABLE = Refusal(
@@ -37,11 +38,8 @@ class JaxOperator(Operator):
         raise NotImplementedError
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
-        arguments = self._arguments(
-            call, lambda name: jax.ShapeDtypeStruct(call[name].shape, call[name].dtype.numpy)
-        )
         try:
-            results = jax.tree.leaves(jax.eval_shape(_jitted(self), *arguments))
+            results = jax.tree.leaves(jax.eval_shape(_jitted(self), *self._abstract(call)))
         except (TypeError, ValueError, IndexError) as error:
             problem = f"its function does not take these inputs: {str(error).rstrip('.')}"
             raise UNTRACEABLE.error(f"{call.signature.name}: {problem}") from error
@@ -65,6 +63,17 @@ class JaxOperator(Operator):
             if slot.host and slot.name in call:
                 call.host(slot.name)
 
+    def cost(self, call: Call, plan: Any) -> Cost:
+        """XLA's estimate, which knows what part of a large input the function reads."""
+        estimate = _estimate(self, *self._abstract(call))
+        moved = min(estimate.get("bytes accessed", math.inf), super().cost(call, plan).bytes)
+        return Cost(max(int(estimate.get("flops", 0)), 0), int(moved))
+
+    def _abstract(self, call: Call) -> list[Any]:
+        return self._arguments(
+            call, lambda n: jax.ShapeDtypeStruct(call[n].shape, call[n].dtype.numpy)
+        )
+
     @staticmethod
     def _arguments(call: Call, read: Callable[[str], Any]) -> list[Any]:
         return [read(slot.name) if slot.name in call else None for slot in call.signature.inputs]
@@ -82,3 +91,8 @@ class JaxOperator(Operator):
 @functools.lru_cache(maxsize=256)
 def _jitted(operator: JaxOperator) -> Any:
     return jax.jit(lambda *arrays: operator.function(*arrays))
+
+
+@functools.lru_cache(maxsize=256)
+def _estimate(operator: JaxOperator, *arguments: Any) -> Mapping[str, float]:
+    return _jitted(operator).lower(*arguments).compile().cost_analysis() or {}

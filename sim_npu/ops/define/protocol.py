@@ -52,6 +52,7 @@ class Rows(NamedTuple):
 
 
 Write = np.ndarray | Bits | Rows
+Writes = Mapping[str, Write]
 
 
 class Cost(NamedTuple):
@@ -82,6 +83,9 @@ class Tolerance(NamedTuple):
     def of_attention(cls, *dtypes: DType) -> Self:
         """For half-precision attention, by the coarsest of its operands."""
         return cls(2**-6 if DType.BF16 in dtypes else 2**-7)
+
+
+EXACT = Tolerance(0.0)
 
 
 class Case(Protocol):
@@ -126,6 +130,8 @@ class Operator:
     """Whether a setup with the last setup's input descriptors keeps its plan."""
     variadic: ClassVar[Mapping[str, str]] = {}
     """For each list of inputs, the parameter that counts it. List `x` has slots `x0`, `x1`, ..."""
+    cases_zero_nonfinite: ClassVar[bool] = False
+    """Whether ATB's runner counts NaN and the infinities as 0 when it compares."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -242,7 +248,7 @@ class Operator:
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         """How close `output` must be to the reference, given the inputs' descriptors."""
-        return Tolerance(0.0)
+        return EXACT
 
     # Where case tables treat this operator specially. Most operators need none of these.
 
@@ -269,7 +275,9 @@ class Operator:
         return values
 
     def case_tolerance(self, case: Case, inputs: Arrays, output: str) -> Tolerance:
-        return self.tolerance(case.descs, output)
+        return self.tolerance(case.descs, output)._replace(
+            nonfinite_as_zero=self.cases_zero_nonfinite
+        )
 
 
 def chip_rule(name: str) -> Rule:

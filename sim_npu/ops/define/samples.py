@@ -9,6 +9,9 @@ import numpy as np
 SCORE_SPREAD = 3.0
 """The standard deviation of attention scores. A flat softmax would hide a wrong or missing key."""
 
+GAINS = (0.5, 1.5)
+"""The range of a norm's weights."""
+
 MAX_SAMPLE_TOKENS, MAX_SAMPLE_VALUES = 1 << 23, 1 << 28
 
 
@@ -82,9 +85,11 @@ def paged_cache(
 
 
 def draw(
-    rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype, fill: float | Sequence[float]
+    rng: np.random.Generator, shape: Sequence[int], dtype: Any, fill: float | Sequence[float] = 1.0
 ) -> np.ndarray:
     """Uniform in a range, both ends included, or normal with a spread. Integers have a range."""
+    shape, dtype = tuple(shape), np.dtype(dtype)
+    check_shapes({"a tensor": list(shape)}, [shape])
     if dtype.kind in "iub":
         small = (-127, 127) if dtype.kind == "i" else (0, 1)
         low, high = fill if isinstance(fill, Sequence) else small
@@ -104,8 +109,8 @@ def check_shapes(sizes: Mapping[str, Any], shapes: Iterable[Sequence[int]]) -> N
 
 
 def rotations(
-    rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype
+    rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype, width: int = 64
 ) -> dict[str, np.ndarray]:
-    """`cos` and `sin`, `[*shape, 64]`. The halves differ, so that mixing them up shows."""
-    angles = rng.uniform(-np.pi, np.pi, (*shape, 64))
+    """`cos` and `sin`, `[*shape, width]`. The halves differ, so that mixing them up shows."""
+    angles = draw(rng, (*shape, width), float, (-np.pi, np.pi))
     return {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}

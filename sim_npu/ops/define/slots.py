@@ -34,7 +34,7 @@ class T:
     optional: bool = False
     host: bool = False
     """Read as int32 from the host at setup, as lengths often are."""
-    format: Format = Format.ND
+    format: Format | str = Format.ND
     """For ATB's dialect. The aclnn dialect takes every row-major format."""
     values: Values | None = None
     """What it may hold, which the sanitizer checks and samples respect."""
@@ -43,8 +43,9 @@ class T:
     raw: bool = False
     """The kernel gets it as `Bits`, not widened to float32. This suits large weights and caches."""
     dtype_rule: str = "dtype"
-    shape_rule: str = "shapes"
-    """The rules that check it. Inputs that name the same rule are checked together."""
+    shape_rule: str | None = "shapes"
+    """The rules that check it. Inputs that name the same rule are checked together. With `None`,
+    the pattern only binds axes, and the operator's own rules do the checking."""
     fix: str = ""
     """What to do when its shape rule refuses."""
     in_place: str | None = None
@@ -53,8 +54,13 @@ class T:
     """For an output: the inputs that it may share a buffer with."""
     made_from: tuple[str, ...] | None = None
     """For an output: the only inputs that it depends on, if not all."""
+    rows_from: tuple[str, ...] = ()
+    """For an output of a hand-written `compute`: inputs whose poison follows, row by row."""
     tolerance: Tolerance | None = None
     """For an output that is rounded more than once."""
+
+
+Tensors = Mapping[str, T]
 
 
 class Dtypes:
@@ -84,6 +90,7 @@ class Dtypes:
         tensor = self._tensors[name]
         shape = pattern(tensor.axes).spell({}) if tensor.axes else "any"
         options = {key: getattr(tensor, key) for key in ("host", "optional", "in_place")}
+        options["rows_from"] = tensor.rows_from
         variable = self._variable(name)
         return Slot(name, shape, variable, tensor.format, may_alias=tensor.may_alias, **options)
 
@@ -111,6 +118,12 @@ class Dtypes:
                 if (allowed := self.allowed(name, chosen)) and chosen[name] not in allowed:
                     wanted = " or ".join(map(str, allowed))
                     return f" {call.label(name)}: expected dtype {wanted}, got {chosen[name]}"
+                if (
+                    (leader := self.choices[name])
+                    and len(leader) == 1
+                    and isinstance(leader[0], str)
+                ):
+                    chosen.setdefault(leader[0], chosen[name])  # It speaks for an absent input.
             return None
 
         groups = itertools.groupby(filter(self.choices.get, names), spell)
@@ -121,5 +134,5 @@ class Dtypes:
 def by_rule(inputs: Mapping[str, T], field: str) -> Iterator[tuple[str, list[str]]]:
     """Each rule that `field` names, with its inputs, in the order of first mention."""
     rules = {name: getattr(tensor, field) for name, tensor in inputs.items()}
-    for rule in dict.fromkeys(rules.values()):
+    for rule in filter(None, dict.fromkeys(rules.values())):
         yield rule, [name for name in rules if rules[name] == rule]

@@ -1,30 +1,36 @@
 """ConcatD: ACL's concatenation of a list of tensors."""
 
+import functools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
-from sim_npu.gate import Call, Rule, Signature, Slot, aclnn, require
+from sim_npu.gate import Call, aclnn, require
+from sim_npu.gate.axes import Sizes
 from sim_npu.gate.signature import Problem
+from sim_npu.ops.define.conditions import Require
+from sim_npu.ops.define.declared import Declared, Rules
 from sim_npu.ops.define.params import Int, param
 from sim_npu.ops.define.poison import taint
-from sim_npu.ops.define.protocol import Arrays, Operator, Rows, Taint, Write
+from sim_npu.ops.define.protocol import EXACT, Arrays, Rows, Taint, Write, Writes
 from sim_npu.ops.define.registry import register
-from sim_npu.ops.define.samples import normal
+from sim_npu.ops.define.samples import check_shapes, draw
+from sim_npu.ops.define.slots import FLOATS, T, Tensors
+from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import movement as oracle
-from sim_npu.tensor import MAX_RANK, DType, TensorDesc
-
-__all__ = ["ConcatD", "concatenate"]
+from sim_npu.tensor import MAX_RANK, TensorDesc
 
 MAX_INPUTS = 2048
-_DTYPES = (
-    *(DType.FLOAT16, DType.BF16, DType.FLOAT, DType.DOUBLE, DType.BOOL),
-    *(DType.INT8, DType.INT16, DType.INT32, DType.INT64),
-    *(DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64),
-)
+_INTEGERS = (f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
+_DTYPES = (*FLOATS, "double", "bool", *_INTEGERS)
+
+
+def axes_before(x: tuple[int, ...], axis: int) -> Sizes:
+    """The axes before `axis`; all of them if there is no such axis."""
+    return {"before": x[:axis] if axis >= -len(x) else x}
 
 
 def concatenate(call: Call, slots: Sequence[str], axis: int) -> Write:
@@ -48,8 +54,7 @@ def concatenate(call: Call, slots: Sequence[str], axis: int) -> Write:
 
 
 @register
-@dataclass(frozen=True, kw_only=True)
-class ConcatD(Operator):
+class ConcatD(Declared):
     """Joins `N` tensors along one axis, bit for bit.
 
     This is an ACL operator with one variadic group, `x`. Inputs without elements are skipped.
@@ -59,52 +64,46 @@ class ConcatD(Operator):
     n: int = param(1, Int(64), f"ACL's `N`: how many inputs are joined, 1 to {MAX_INPUTS}.")
     concat_dim: int = param(0, Int(64), "The axis; a negative one counts from the end.")
 
-    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {"last-axis": {"n": 3, "concat_dim": -1}}
-    variadic: ClassVar[Mapping[str, str]] = {"x": "n"}
+    modes = {"last-axis": {"n": 3, "concat_dim": -1}}
+    variadic = {"x": "n"}
+    output_rule, sizes = "output", {"size": 8}
+    outputs = {"y": T("*before total *after", tolerance=EXACT)}
 
     @property
     def _slots(self) -> list[str]:
-        return aclnn.members("x", self.n)
+        return aclnn.members("x", min(max(self.n, 1), MAX_INPUTS))
 
-    def creation_rules(self) -> Iterator[Rule]:
-        text, fix = f"1 <= N <= {MAX_INPUTS}", "Pass the number of inputs."
-        yield aclnn.attribute("concat-d.input-count", text, 1 <= self.n <= MAX_INPUTS, self.n, fix)
+    @property
+    def inputs(self) -> Tensors:
+        fix = "Pad it, or join on another axis."
+        first = T("*before * *after", _DTYPES, optional=True, fix=fix)
+        return dict.fromkeys(self._slots, replace(first, dtype=None)) | {"x0": first}
 
-    def signature(self) -> Signature:
-        inputs = tuple(Slot(name, "[..., size, ...]", None, optional=True) for name in self._slots)
-        outputs = (Slot("y", "[..., sum of sizes, ...]", None),)
-        return Signature(self.name, inputs, outputs, tuple(self._rules()), table=({},))
-
-    def _rules(self) -> Iterator[Rule]:
-        slots, axis = self._slots, self.concat_dim
+    @property
+    def rules(self) -> Rules:
+        def first(call: Call) -> TensorDesc:
+            return next((call[slot] for slot in self._slots if slot in call), TensorDesc())
 
         def bad_axis(call: Call) -> Problem:
-            rank = aclnn.first(call, slots).rank
+            axis, rank = self.concat_dim, first(call).rank
             return not -rank <= axis < rank and f"{axis} for rank {rank}"
 
-        def other_axes(desc: TensorDesc) -> tuple[int, ...]:
-            at = axis % desc.rank
-            return desc.shape[:at] + desc.shape[at + 1 :]
-
-        def bad_shape(call: Call, desc: TensorDesc) -> Problem:
-            leader = aclnn.first(call, slots)
-            fits = desc.rank == leader.rank and other_axes(desc) == other_axes(leader)
-            return not fits and f"{list(desc.shape)} after {list(leader.shape)}"
-
-        yield require(
-            "concat-d.elements",
-            "an input with elements",
-            lambda call: aclnn.first(call, slots).is_empty and "only empty ones",
-            "Skip the launch, as the ACL entry points do.",
-            status=aclnn.INVALID,
+        rule, skip = (
+            functools.partial(require, status=aclnn.INVALID),
+            "Skip the launch, as ACL does.",
         )
-        yield aclnn.one_dtype("concat-d.dtype", slots, "one float, integer or bool dtype", _DTYPES)
-        yield aclnn.row_major("concat-d.format", slots)
-        text, fix = "-rank <= concatDim < rank", "Name an axis of the inputs."
-        yield require("concat-d.axis", text, bad_axis, fix, status=aclnn.INVALID)
-        text, fix = "shapes that differ only along concatDim", "Pad it, or join on another axis."
-        yield aclnn.each("concat-d.shapes", slots, text, bad_shape, fix)
-        yield aclnn.as_inferred("concat-d.output", self.infer)
+        return [
+            Require("input-count", f"1 <= n <= {MAX_INPUTS}", "Pass the number of inputs."),
+            rule(
+                "concat-d.elements", "elements", lambda call: first(call).is_empty and "none", skip
+            ),
+            *("dtype", "format"),
+            rule("concat-d.axis", "-rank <= concatDim < rank", bad_axis, "Name an input's axis."),
+            "shapes",
+        ]
+
+    def known_axes(self, shapes: Shapes) -> Sizes:
+        return axes_before(next(iter(shapes.values()), ()), self.concat_dim)
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         parts = [call[slot] for slot in self._slots if slot in call]
@@ -112,24 +111,17 @@ class ConcatD(Operator):
         shape[self.concat_dim] = sum(part.shape[self.concat_dim] for part in parts)
         return [replace(parts[0], shape=tuple(shape))]
 
-    def compute(self, call: Call, plan: None, spoiled: Collection[int]) -> Mapping[str, Write]:
+    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         slots = [slot for slot in self._slots if slot in call]
         return {"y": concatenate(call, slots, self.concat_dim)}
 
-    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        """Sizes: `size`, the extent of every axis but the joined one, where it is the largest."""
-        return self._sample(rng, dtype, **sizes)
-
-    def _sample(self, rng: np.random.Generator, dtype: np.dtype, *, size: int = 8) -> Arrays:
-        rank = max(2, self.concat_dim + 1, -self.concat_dim)
-        if rank > MAX_RANK or size < 1 or self.n * size**rank > aclnn.MAX_SAMPLE_VALUES:
-            raise ValueError(
-                f"size must be positive, with at most {aclnn.MAX_SAMPLE_VALUES} values in all and "
-                f"{MAX_RANK} axes, got {size} and {rank} axes."
-            )
-        shapes = np.full((self.n, rank), size)
-        shapes[:, self.concat_dim] = rng.integers(1, size + 1, self.n)
-        parts = [normal(rng, tuple(shape), dtype) for shape in shapes]
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        """`size` is the extent of every axis but the joined one, where it is the largest."""
+        rank, extent = min(max(2, self.concat_dim + 1, -self.concat_dim), MAX_RANK), size.size
+        check_shapes(vars(size), [(self.n, *[extent] * rank)])
+        shapes = np.full((self.n, rank), extent)
+        shapes[:, self.concat_dim % rank] = rng.integers(1, extent + 1, self.n)
+        parts = [draw(rng, shape, dtype) for shape in shapes]
         return dict(zip(self._slots, parts, strict=True))
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:

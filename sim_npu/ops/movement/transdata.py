@@ -1,35 +1,27 @@
 """Transdata: matrices from the ND layout to FRACTAL_NZ, and back."""
 
-import math
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
-from sim_npu.gate import HALF, Call, Rule, Signature, Slot, Stage, ranks, require
-from sim_npu.gate.rules import DIM
+from sim_npu.gate import ATB, Call, Stage
+from sim_npu.gate.axes import Sizes
+from sim_npu.gate.rules import INFERRED, PARAM
+from sim_npu.ops.define.conditions import Require
+from sim_npu.ops.define.declared import Declared, Rules
 from sim_npu.ops.define.params import Choice, Int, Ints, param, reserved
 from sim_npu.ops.define.poison import taint
-from sim_npu.ops.define.protocol import (
-    Arrays,
-    Check,
-    Hazard,
-    Operator,
-    Rows,
-    Taint,
-    Write,
-    reserved_rule,
-)
+from sim_npu.ops.define.protocol import EXACT, Arrays, Check, Hazard, Rows, Taint, Writes
 from sim_npu.ops.define.registry import register
-from sim_npu.ops.define.samples import normal
+from sim_npu.ops.define.samples import draw
+from sim_npu.ops.define.slots import HALVES, T, Tensors
 from sim_npu.reference import movement as oracle
-from sim_npu.tensor import DType, Format, TensorDesc, align_up, from_nz, nz_shape, to_nz
-
-__all__ = ["Transdata"]
+from sim_npu.tensor import Format, TensorDesc, align_up, from_nz, nz_shape, to_nz
 
 _TILE = 16
-_MAX_SAMPLE_VALUES = 1 << 28
 
 PARTIAL_TILES = Check(
     "transdata.partial-tiles",
@@ -41,7 +33,7 @@ OUTPUT_EXTENTS = Check(
     "transdata.output-extents",
     "warning",
     "The output has the right size but other extents, so its elements are not where they seem.",
-    "Allocate it from the descriptor that infer_shape returns.",
+    INFERRED,
 )
 
 
@@ -52,8 +44,7 @@ class TransdataType(Choice):
 
 
 @register
-@dataclass(frozen=True, kw_only=True)
-class Transdata(Operator):
+class Transdata(Declared):
     """Converts a batch of matrices between the ND and FRACTAL_NZ layouts, bit for bit.
 
     Going to NZ pads the rows to a multiple of 16 and the columns to whole strips, with zeros.
@@ -70,63 +61,60 @@ class Transdata(Operator):
     )
     rsv: tuple[int, ...] = reserved()
 
-    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    modes = {
         "to-nz": {"transdata_type": "nd_to_fractal_nz"},
         "to-nd": {"transdata_type": "fractal_nz_to_nd", "out_crops": (19, 45)},
     }
-    checks: ClassVar[tuple[Check, ...]] = (PARTIAL_TILES, OUTPUT_EXTENTS)
+    checks = (PARTIAL_TILES, OUTPUT_EXTENTS)
+    dialect = ATB
 
     @property
     def _to_nz(self) -> bool:
         return self.transdata_type == TransdataType.ND_TO_FRACTAL_NZ
 
-    def creation_rules(self) -> Iterator[Rule]:
-        yield reserved_rule("transdata.reserved", self.rsv)
+    @property
+    def sizes(self) -> Mapping[str, int]:  # type: ignore[override]
+        return {"batch": 2, "rows": 19, "columns": 45} if self._to_nz else {"batch": 2}
 
-    def signature(self) -> Signature:
-        rules = tuple(self._rules())
-        if self._to_nz:
-            x = Slot("x", "[batch, rows, columns] or [rows, columns]")
-            y = Slot("y", "[batch, strips, padded rows, 16; int8: 32]", format=Format.FRACTAL_NZ)
-            return Signature(self.name, (x,), (y,), rules, (*HALF, {"half": DType.INT8}))
-        x = Slot("x", "[batch, strips, padded rows, 16]", format=Format.FRACTAL_NZ)
-        return Signature(self.name, (x,), (Slot("y", "[batch, *outCrops]"),), rules)
-
-    def _rules(self) -> Iterator[Rule]:
-        known = self.transdata_type in (
-            TransdataType.FRACTAL_NZ_TO_ND,
-            TransdataType.ND_TO_FRACTAL_NZ,
-        )
-        direction = require(
-            "transdata.type",
-            "transdataType 1 or 2",
-            lambda _: not known and f"{self.transdata_type}",
-            'Pass "fractal_nz_to_nd" or "nd_to_fractal_nz".',
-            stage=Stage.INFER,
-        )
-        yield direction
+    @property
+    def inputs(self) -> Tensors:
         fix = "Merge the leading axes into one batch axis."
-        yield ranks("transdata.input-rank", fix, status=DIM, x=(2, 3) if self._to_nz else 4)
-        fix, rank = "Allocate it from the descriptor that infer_shape returns.", 3 + self._to_nz
-        yield ranks("transdata.output-rank", fix, status=DIM, stage=Stage.SETUP, y=rank)
-        if not self._to_nz:
-            yield from self._crop_rules()
-        if not known:  # Setup notices only after everything else.
-            yield replace(direction, stage=Stage.SETUP)
+        x = functools.partial(T, shape_rule="input-rank", fix=fix)
+        if self._to_nz:
+            return {"x": x("batch rows columns | rows columns", (*HALVES, "int8"))}
+        return {"x": x("batch strips padded_rows strip", format=Format.FRACTAL_NZ)}
 
-    def _crop_rules(self) -> Iterator[Rule]:
-        crops, fix = list(self.out_crops), "Pass the rows and columns of the ND matrix."
-        text = "two outCrops"
-        yield require("transdata.crop-count", text, lambda _: len(crops) != 2 and f"{crops}", fix)
+    @property
+    def outputs(self) -> Tensors:
+        if self._to_nz:
+            return {
+                "y": T("batch strips padded_rows strip", format=Format.FRACTAL_NZ, tolerance=EXACT)
+            }
+        return {"y": T("batch *out_crops", tolerance=EXACT)}
 
-        def misfit(call: Call) -> str | None:
-            _, strips, rows, strip = call["x"].shape
-            held = [rows, strips * strip]
-            same = [-(-n // _TILE) for n in crops] == [-(-n // _TILE) for n in held]
-            return None if same else f"{crops} for a matrix of {held}"
-
-        text = "outCrops that round up to the same multiples of 16 as the input's rows and columns"
-        yield require("transdata.crops", text, misfit, fix)
+    @property
+    def rules(self) -> Rules:
+        fix = 'Pass "fractal_nz_to_nd" or "nd_to_fractal_nz".'
+        direction = Require("type", "transdata_type in (1, 2)", fix, stage=Stage.INFER)
+        rank = Require("output-rank", f"y.rank == {3 + self._to_nz}", INFERRED, stage=Stage.SETUP)
+        if self._to_nz:
+            return [direction, "input-rank", rank]
+        fix = (
+            "Pass the ND matrix's rows and columns, which round up to the input's multiples of 16."
+        )
+        crop = functools.partial(Require, fix=fix, status=PARAM, stage=Stage.DESCRIPTORS)
+        tiles = "[(out_crops[0]+15)/16, (out_crops[1]+15)/16]"
+        tiles += " == [(padded_rows+15)/16, (strips*strip+15)/16]"
+        # Setup notices a wrong type only after everything else.
+        late = [] if self.transdata_type == 1 else [replace(direction, stage=Stage.SETUP)]
+        return [
+            direction,
+            "input-rank",
+            rank,
+            crop("crop-count", "len(out_crops) == 2"),
+            crop("crops", tiles),
+            *late,
+        ]
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         x = call["x"]
@@ -134,7 +122,7 @@ class Transdata(Operator):
             return [TensorDesc(x.dtype, nz_shape(x.shape, x.dtype), Format.FRACTAL_NZ)]
         return [TensorDesc(x.dtype, (x.shape[0], *self.out_crops))]
 
-    def sanitize(self, call: Call, plan: None) -> Iterator[Hazard]:
+    def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         x, y, (inferred,) = call["x"], call["y"], self.infer(call)
         if not self._to_nz and x.shape[2:] != (align_up(x.shape[2], _TILE), _TILE):
             problem = f"{list(x.shape)} has strips of {x.shape[2]} x {x.shape[3]}"
@@ -143,7 +131,7 @@ class Transdata(Operator):
             problem = f"the kernel writes {list(inferred.shape)} into {list(y.shape)}"
             yield OUTPUT_EXTENTS.found(call, f"{call.label('y')}: {problem}")
 
-    def compute(self, call: Call, plan: None, spoiled: Collection[int]) -> Mapping[str, Write]:
+    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         x = call.array("x")
         y = self._move(x)
         if (found := taint(call, "x", rows=x.size)) is None:
@@ -154,30 +142,13 @@ class Transdata(Operator):
     def _move(self, x: np.ndarray) -> np.ndarray:
         return to_nz(x) if self._to_nz else from_nz(x, *self.out_crops)
 
-    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        """Sizes: `batch` and, on the way to NZ, `rows` and `columns`."""
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         if self._to_nz:
-            return {"x": _matrices(rng, dtype, **sizes)}
+            return super().draw(rng, dtype, size)
         if len(self.out_crops) != 2:
             raise ValueError(f"out_crops must be rows and columns, got {list(self.out_crops)}.")
-        rows, columns = (align_up(max(n, 0), _TILE) for n in self.out_crops)
-        if extra := sizes.keys() & {"rows", "columns"}:
-            raise ValueError(
-                f"On the way to ND, out_crops gives the {' and '.join(sorted(extra))}."
-            )
-        return {"x": to_nz(_matrices(rng, dtype, rows=rows, columns=columns, **sizes))}
+        padded = (align_up(max(n, 0), _TILE) for n in self.out_crops)
+        return {"x": to_nz(draw(rng, (size.batch, *padded), dtype))}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         return [oracle.transdata(inputs["x"], out_crops=None if self._to_nz else self.out_crops)]
-
-
-def _matrices(
-    rng: np.random.Generator, dtype: np.dtype, *, batch: int = 2, rows: int = 19, columns: int = 45
-) -> np.ndarray:
-    shape = (batch, rows, columns)
-    if min(shape) < 1 or math.prod(shape) > _MAX_SAMPLE_VALUES:
-        raise ValueError(
-            f"batch, rows and columns must be positive, with at most {_MAX_SAMPLE_VALUES} values, "
-            f"got {list(shape)}."
-        )
-    return normal(rng, shape, dtype)

@@ -3,36 +3,28 @@
 import functools
 import reprlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
 from sim_npu.errors import LaunchError, Status, UnsupportedError
-from sim_npu.gate import Call, Rule, Signature, Slot, Stage, parameter, require, shaped
-from sim_npu.gate.rules import PARAM, SIZE
+from sim_npu.gate import ATB, Call, Signature, Stage, parameter
+from sim_npu.gate.axes import Sizes
+from sim_npu.gate.rules import INFERRED, PARAM, SIZE
 from sim_npu.gate.signature import fold
 from sim_npu.kernels import norm as kernels
-from sim_npu.ops.define.common import check_sizes, gains
+from sim_npu.ops.define.conditions import Require, Work
+from sim_npu.ops.define.declared import Declared, Rules
 from sim_npu.ops.define.params import Bool, Choice, Float, Int, float32, param, reserved
-from sim_npu.ops.define.protocol import (
-    Arrays,
-    Case,
-    Check,
-    Cost,
-    Hazard,
-    Operator,
-    Tolerance,
-    Write,
-    reserved_rule,
-)
+from sim_npu.ops.define.protocol import Arrays, Check, Hazard, Tolerance, Writes
 from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.rows import map_rows, row_taint, written
-from sim_npu.ops.define.samples import normal
+from sim_npu.ops.define.samples import GAINS
+from sim_npu.ops.define.slots import T
+from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import norm as oracle
 from sim_npu.tensor import DType, TensorDesc
-
-__all__ = ["RmsNorm"]
 
 
 class LayerType(Choice):
@@ -97,8 +89,7 @@ IGNORED_BIAS = Check(
 
 
 @register
-@dataclass(frozen=True, kw_only=True)
-class RmsNorm(Operator):
+class RmsNorm(Declared):
     """Divides each row of x by its root mean square, and multiplies it by gamma.
 
     Only the plain mode is modelled: `layer_type="norm"`, without quantisation or rstd. The others
@@ -133,11 +124,23 @@ class RmsNorm(Operator):
     has_bias: bool = param(False, Bool(), "Whether prenorm or postnorm adds a bias.")
     rsv: tuple[int, ...] = reserved()
 
-    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    modes = {
         "plain": {"layer_type": "norm"},
         "gemma": {"layer_type": "norm", "model_type": "gemma"},
     }
-    checks: ClassVar[tuple[Check, ...]] = (IGNORED_BIAS,)
+    checks = (IGNORED_BIAS,)
+    dialect, sizes, cases_zero_nonfinite = ATB, {"rows": 5, "width": 48}, True
+    inputs = {
+        "x": T("... width", fill=3, shape_rule=None),
+        "gamma": T(
+            "*ones width",
+            fill=GAINS,
+            shape_rule="gamma-shape",
+            fix="Only the last axis is normalised.",
+        ),
+    }
+    outputs = {"y": T("... width", may_alias=("x",))}
+    work = Work(vector="4 * rows * width")
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
@@ -178,37 +181,39 @@ class RmsNorm(Operator):
     def _fast(self) -> bool:
         return self.precision_mode == PrecisionMode.HIGH_PERFORMANCE
 
-    def creation_rules(self) -> Iterator[Rule]:
-        yield reserved_rule("rms-norm.reserved", self.rsv)
-        yield parameter(
-            "rms-norm.epsilon",
-            f"epsilon and layerNormEps of magnitude {_SMALLEST_EPSILON} or more",
-            all(abs(e) >= _SMALLEST_EPSILON for e in (float32(self.epsilon), self.layer_norm_eps)),
-            f"{self.epsilon} and {self.layer_norm_eps}",
-            "Use the model's value, such as 1e-6.",
-        )
-        yield parameter(
-            "rms-norm.layer-type",
-            "layerType norm (1), prenorm (2) or postnorm (3)",
-            self.layer_type in _GROUPS,
-            f"{self.layer_type}",
-            "It has no usable default: set it to norm.",
-        )
-        yield parameter(
-            "rms-norm.quant-type",
-            "quantType unquant (0) or int8 (2)",
-            self.quant_type in (QuantType.UNQUANT, QuantType.INT8),
-            f"{self.quant_type}",
-            "Leave it out.",
-        )
-        yield parameter(
-            "rms-norm.dynamic-quant-type",
-            "a dynamicQuantType other than asymmetric (2)",
-            self.layer_type != LayerType.NORM
-            or self.dynamic_quant_type != DynamicQuantType.ASYMMETRIC,
-            f"{self.dynamic_quant_type}",
-            "Leave it out.",
-        )
+    @property
+    def rules(self) -> Rules:
+        usual, out = "Use the model's value, such as 1e-6.", "Leave it out."
+        tiny = min(abs(float32(self.epsilon)), abs(self.layer_norm_eps)) < _SMALLEST_EPSILON
+        text = f"epsilon and layerNormEps of magnitude {_SMALLEST_EPSILON} or more"
+        slow = functools.partial(Require, fix="Leave precisionMode out.", stage=Stage.DESCRIPTORS)
+        return [
+            parameter(
+                "rms-norm.epsilon",
+                text,
+                not tiny,
+                f"{self.epsilon} and {self.layer_norm_eps}",
+                usual,
+            ),
+            Require("layer-type", "layer_type in (1, 2, 3)", "It has no default: set it to norm."),
+            Require("quant-type", "quant_type in (0, 2)", out),
+            Require("dynamic-quant-type", "layer_type != 1 or dynamic_quant_type != 2", out),
+            Require("output-rank", "y.rank == x.rank", INFERRED, status=SIZE, stage=Stage.SETUP),
+            Require("output-shape", "y.shape == x.shape", INFERRED, stage=Stage.SETUP),
+            slow(
+                "high-performance-dtype",
+                "precision_mode != 1 or x.dtype == FLOAT16",
+                status=Status.ERROR_INVALID_TENSOR_DTYPE,
+            ),
+            "gamma-shape",
+            Require("width", "width % 16 == 0", "Rows must fill 32-byte blocks.", status=SIZE),
+            slow("model-precision", "precision_mode != 1 or model_type == 0"),
+            Require("negative-epsilon", "epsilon >= 0", usual, stage=Stage.PLAN),
+            Require("precision-mode", "precision_mode in (0, 1)", out, stage=Stage.PLAN),
+        ]
+
+    def known_axes(self, shapes: Shapes) -> Sizes:
+        return {"width": shapes["x"][-1], "ones": (1,) * (len(shapes["gamma"]) - 1)}
 
     def signature(self) -> Signature:
         if self.layer_type != LayerType.NORM or self.quant_type or self.rstd:
@@ -216,81 +221,13 @@ class RmsNorm(Operator):
                 "RmsNorm is modelled only with layerType norm (1), no quantisation and no rstd, "
                 f"got layerType {self.layer_type}, quantType {self.quant_type}, rstd {self.rstd}."
             )
-        inputs = Slot("x", "[..., H]"), Slot("gamma", "[H] or [1, ..., H]")
-        outputs = (Slot("y", "[..., H]", may_alias=("x",)),)
-        return Signature(self.name, inputs, outputs, tuple(self._rules()))
+        return super().signature()
 
-    def _rules(self) -> Iterator[Rule]:
-        fix = "Allocate it with the descriptor of x."
-        yield shaped(
-            "rms-norm.output-rank",
-            "y",
-            "the rank of x",
-            lambda call: [None] * call["x"].rank,
-            fix,
-            status=SIZE,
-            stage=Stage.SETUP,
-        )
-        yield shaped(
-            "rms-norm.output-shape",
-            "y",
-            "the shape of x",
-            lambda call: call["x"].shape,
-            fix,
-            stage=Stage.SETUP,
-        )
-        yield require(
-            "rms-norm.high-performance-dtype",
-            "float16 if precisionMode is high_performance (1)",
-            lambda call: self._fast and call["x"].dtype != DType.FLOAT16 and f"{call['x'].dtype}",
-            "Leave precisionMode out.",
-            status=Status.ERROR_INVALID_TENSOR_DTYPE,
-            slot="x",
-        )
-        yield shaped(
-            "rms-norm.gamma-shape",
-            "gamma",
-            "a single row as wide as x",
-            lambda call: [1] * (call["gamma"].rank - 1) + [call.dim("x", -1)],
-            "Only the last axis is normalised.",
-        )
-        yield require(
-            "rms-norm.width",
-            "a last axis that is a multiple of 16",
-            lambda call: call.dim("x", -1) % 16 != 0 and f"{call.dim('x', -1)}",
-            "Rows must fill whole 32-byte blocks.",
-            status=SIZE,
-            slot="x",
-        )
-        yield require(
-            "rms-norm.model-precision",
-            "modelType llama (0) if precisionMode is high_performance (1)",
-            lambda _: self._fast and self.model_type != ModelType.LLAMA and f"{self.model_type}",
-            "Leave precisionMode out.",
-        )
-        yield require(
-            "rms-norm.negative-epsilon",
-            "a positive epsilon",
-            lambda _: self.epsilon < 0 and f"{self.epsilon}",
-            "Use the model's value, such as 1e-6.",
-            stage=Stage.PLAN,
-        )
-        yield require(
-            "rms-norm.precision-mode",
-            "precisionMode high_precision (0) or high_performance (1)",
-            lambda _: self.precision_mode not in list(PrecisionMode) and f"{self.precision_mode}",
-            "Leave it out.",
-            stage=Stage.PLAN,
-        )
-
-    def infer(self, call: Call) -> Sequence[TensorDesc]:
-        return [call["x"]]
-
-    def sanitize(self, call: Call, plan: None) -> Iterator[Hazard]:
+    def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         if self.has_bias:
             yield IGNORED_BIAS.found(call, f"ignores hasBias with layerType {self.layer_type}")
 
-    def compute(self, call: Call, plan: None, spoiled: Collection[int]) -> Mapping[str, Write]:
+    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         width = call["gamma"].numel
         count = call["x"].numel // width
         (y,) = map_rows(
@@ -301,24 +238,8 @@ class RmsNorm(Operator):
         )
         return {"y": written(y, row_taint(call, (count,), x=(count,), gamma=()))}
 
-    def cost(self, call: Call, plan: None) -> Cost:
-        return Cost(4 * call["x"].numel, super().cost(call, plan).bytes)
-
-    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        """Sizes: `rows` and `width`."""
-        return self._sample(rng, dtype, **sizes)
-
-    def _sample(
-        self, rng: np.random.Generator, dtype: np.dtype, *, rows: int = 5, width: int = 48
-    ) -> Arrays:
-        check_sizes(rows=rows, width=width)
-        return {"x": normal(rng, (rows, width), dtype, 3.0), "gamma": gains(rng, width, dtype)}
-
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         return [oracle.atb_rms_norm(inputs["x"], inputs["gamma"], self.epsilon, gemma=self._gemma)]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         return Tolerance(2**-9 if descs["x"].dtype == DType.FLOAT16 else 2**-7)
-
-    def case_tolerance(self, case: Case, inputs: Arrays, output: str) -> Tolerance:
-        return self.tolerance(case.descs, output)._replace(nonfinite_as_zero=True)

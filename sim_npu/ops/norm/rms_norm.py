@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import norm as kernels
 from sim_npu.ops.define import FLOATS, Float, Rowwise, T, TorchCall, Work, param, register
+from sim_npu.ops.define.samples import GAINS
 from sim_npu.reference import norm as reference
 
 
@@ -13,7 +14,7 @@ def _gamma(x: str) -> T:
     return T(
         "*width",
         (x, "float"),
-        fill=(0.5, 1.5),
+        fill=GAINS,
         dtype_rule="gamma-dtype",
         shape_rule="gamma-shape",
         fix="Its shape says which axes are normalised.",

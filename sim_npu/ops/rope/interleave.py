@@ -1,6 +1,6 @@
 """Rotary embedding of neighbouring channels, as MLA stores them."""
 
-from typing import Any
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -33,6 +33,8 @@ class InterleaveRope(Rowwise):
     work = Work(vector="3 * batch * heads * tokens * 64")
     torch = TorchCall("npu::npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor")
 
-    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        x = super().sample(rng, dtype, **sizes)["x"]
-        return {"x": x} | rotations(rng, (len(x), 1, x.shape[2]), dtype)
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        return {
+            **super().draw(rng, dtype, size),
+            **rotations(rng, (size.batch, 1, size.tokens), dtype),
+        }

@@ -1,10 +1,11 @@
 """The parameters of fused infer attention, and what they make of its descriptors."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from sim_npu.gate import Call, Rule, Stage, aclnn, require
+from sim_npu.gate import Call, Rule, aclnn
 from sim_npu.ops.attention.fused.layouts import CACHE_AXES, Extents, Layout
+from sim_npu.ops.define.conditions import Require, at_creation
 from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.protocol import Operator
 from sim_npu.tensor import DType, TensorDesc
@@ -47,52 +48,19 @@ class FusedParams(Operator):
     def layout(self) -> Layout:
         return Layout(self.input_layout)
 
-    def creation_rules(self) -> Iterator[Rule]:
-        yield aclnn.attribute(
-            "fused-attention.layout",
-            "a known inputLayout",
-            isinstance(self.input_layout, Layout),
-            self.input_layout,
-            f"Use one of {', '.join(Layout.__members__)}.",
+    def creation_rules(self) -> list[Rule]:
+        invalid, tiling = (partial(Require, status=each) for each in (aclnn.INVALID, aclnn.TILING))
+        groups = "num_key_value_heads >= 0 and num_heads % (num_key_value_heads or 1) == 0"
+        modes = "Use 0 for no mask or your own, 3 for causal attention and 4 for a window."
+        return at_creation(
+            "fused-attention",
+            self,
+            invalid("layout", "0 <= input_layout <= 13", f"Use one of {Int(choices=Layout)}."),
+            invalid("head-count", "num_heads > 0", "Pass the query's number of heads."),
+            tiling("head-groups", groups, "Pass 1 for a latent cache, or 0 for the query's."),
+            tiling("sparse-mode", "sparse_mode in (0, 1, 2, 3, 4, 9)", modes),
+            tiling("inner-precise", "0 <= inner_precise <= 3", "Leave it out."),
         )
-        yield aclnn.attribute(
-            "fused-attention.head-count",
-            "numHeads > 0",
-            self.num_heads > 0,
-            self.num_heads,
-            "Pass the query's number of heads.",
-        )
-        for name, text, holds, got, fix in (
-            (
-                "head-groups",
-                "a numKeyValueHeads that divides numHeads",
-                self.kv_heads > 0 and self.num_heads % self.kv_heads == 0,
-                f"{self.kv_heads} for {self.num_heads}",
-                "Pass 1 for a latent cache, or 0 for as many as the query has.",
-            ),
-            (
-                "sparse-mode",
-                "sparseMode 0 to 4, or 9",
-                self.sparse_mode in (0, 1, 2, CAUSAL, BAND, 9),
-                f"{self.sparse_mode}",
-                "Use 0 for no mask or your own, 3 for causal attention and 4 for a window.",
-            ),
-            (
-                "inner-precise",
-                "innerPrecise 0 to 3",
-                0 <= self.inner_precise <= 3,
-                f"{self.inner_precise}",
-                "Leave it out.",
-            ),
-        ):
-            yield require(
-                f"fused-attention.{name}",
-                text,
-                lambda _, problem=not holds and got: problem,  # type: ignore[misc]
-                fix,
-                status=aclnn.TILING,
-                stage=Stage.CREATE,
-            )
 
     def axes(self, call: Call, slot: str) -> str:
         """The axes of a query-like or key-like input whose rank has been checked."""

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from sim_npu.gate import Rule, parameter
+from sim_npu.gate import Rule
+from sim_npu.ops.define.conditions import Require, at_creation
 from sim_npu.ops.define.params import Choice, Float, Int, param, reserved
 from sim_npu.ops.define.protocol import Operator, reserved_rule
 
@@ -73,33 +74,15 @@ class RingParams(Operator):
         return self.kv_head_num or self.head_num
 
     def creation_rules(self) -> Iterator[Rule]:
-        heads, kv_heads = self.head_num, self.kv_head_num
         yield reserved_rule("ring.reserved", self.rsv)
-        yield parameter(
-            "ring.calc-type",
-            "calcType 0 or 1",
-            isinstance(self.calc_type, CalcType),
-            f"{self.calc_type}",
-            f"Use one of {Int(choices=CalcType)}.",
+        divides = "kv_head_num >= 0 and head_num % (kv_head_num or 1) == 0"
+        yield from at_creation(
+            "ring",
+            self,
+            Require("calc-type", "calc_type in (0, 1)", f"Use one of {Int(choices=CalcType)}."),
+            Require("heads", "head_num > 0", "Pass the number of query heads."),
+            Require("kv-heads", divides, "Give every key head the same number of query heads."),
+            Require("mask-type", "mask_type in (0, 1)", f"Use one of {Int(choices=MaskType)}."),
+            Require("input-layout", "input_layout == 0", "Leave it out."),
+            Require("kernel-type", "kernel_type == 1", "Leave it out."),
         )
-        fix = "Pass the number of query heads."
-        yield parameter("ring.heads", "headNum > 0", heads > 0, f"{heads}", fix)
-        yield parameter(
-            "ring.kv-heads",
-            "a kvHeadNum that is 0 or a positive divisor of headNum",
-            kv_heads == 0 or (kv_heads > 0 and heads % kv_heads == 0),
-            f"{kv_heads} for {heads}",
-            "Give every key head the same number of query heads.",
-        )
-        yield parameter(
-            "ring.mask-type",
-            "maskType 0 or 1",
-            isinstance(self.mask_type, MaskType),
-            f"{self.mask_type}",
-            f"Use one of {Int(choices=MaskType)}.",
-        )
-        for name, key, value, only in (
-            ("ring.input-layout", "inputLayout", self.input_layout, InputLayout.BSND),
-            ("ring.kernel-type", "kernelType", self.kernel_type, KernelType.HIGH_PRECISION),
-        ):
-            yield parameter(name, f"{key} {only}", value == only, f"{value}", "Leave it out.")

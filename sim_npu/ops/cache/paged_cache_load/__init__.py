@@ -1,24 +1,19 @@
 """PagedCacheLoad: gathers sequences out of a paged cache."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from sim_npu.gate import Call
 from sim_npu.ops.cache.paged_cache_load import gather, samples
 from sim_npu.ops.cache.paged_cache_load.signature import SIDES, LoadParams
-from sim_npu.ops.define.protocol import Arrays, Case, Check, Cost, Hazard, Write
+from sim_npu.ops.define.protocol import Arrays, Case, Cost, Hazard, Writes
 from sim_npu.ops.define.registry import register
 from sim_npu.reference import cache as oracle
-from sim_npu.tensor import TensorDesc
-
-__all__ = ["PagedCacheLoad"]
 
 
 @register
-@dataclass(frozen=True, kw_only=True)
 class PagedCacheLoad(LoadParams):
     """Copies sequences out of two paged caches into `key` and `value`, in place and bit for bit.
 
@@ -27,16 +22,13 @@ class PagedCacheLoad(LoadParams):
     its row counts as uninitialised, and is reported if something attends to it.
     """
 
-    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    modes = {
         "nd": {"kv_cache_cfg": "nd"},
         "nd-totals": {"kv_cache_cfg": "nd", "is_seq_lens_cumsum_mode": True},
         "nd-starts": {"kv_cache_cfg": "nd", "has_seq_starts": True},
         "nz": {"kv_cache_cfg": "nz"},
     }
-    checks: ClassVar[tuple[Check, ...]] = gather.CHECKS
-
-    def infer(self, call: Call) -> Sequence[TensorDesc]:
-        return [call[side] for side in SIDES]
+    checks = gather.CHECKS
 
     def unread(self, call: Call, plan: Any) -> Collection[str]:
         return SIDES if self.has_seq_starts else (*SIDES, "seqStarts")
@@ -44,7 +36,7 @@ class PagedCacheLoad(LoadParams):
     def sanitize(self, call: Call, plan: Any) -> Iterable[Hazard]:
         return gather.sanitize(self, call)
 
-    def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> Mapping[str, Write]:
+    def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> Writes:
         return gather.gather(self, call, spoiled)
 
     def cost(self, call: Call, plan: Any) -> Cost:

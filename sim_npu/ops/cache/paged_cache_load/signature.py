@@ -1,20 +1,20 @@
 """PagedCacheLoad's parameters, slots and rules."""
 
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from sim_npu.gate import Call, Rule, Signature, Slot, Stage, parameter, ranks
+from sim_npu.gate import ATB, Rule, Stage, ranks
 from sim_npu.gate.rules import PARAM, RT_FAIL
-from sim_npu.gate.signature import Problem
-from sim_npu.ops.cache.rules import agree, each, nz_block_size, nz_strips
+from sim_npu.gate.signature import Combination
+from sim_npu.ops.cache.rules import CACHES, each, nz_block_size, nz_strips
+from sim_npu.ops.define.conditions import Require
+from sim_npu.ops.define.declared import Declared, Rules
 from sim_npu.ops.define.params import Bool, Choice, Int, param, reserved
-from sim_npu.ops.define.protocol import Operator, reserved_rule
+from sim_npu.ops.define.protocol import EXACT
+from sim_npu.ops.define.slots import HALVES, T, Tensors
 from sim_npu.tensor import DType, Format
 
 SIDES = ("key", "value")
-_CACHES = ("keyCache", "valueCache")
-_MAX_STRIPS = 4608
-_HALVES = (DType.FLOAT16, DType.BF16)
 
 
 class KvCacheCfg(Choice):
@@ -22,8 +22,7 @@ class KvCacheCfg(Choice):
     ND = 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoadParams(Operator):
+class LoadParams(Declared):
     kv_cache_cfg: int | str = param(
         KvCacheCfg.NZ,
         Int(8, choices=KvCacheCfg, prefix="K_CACHE_V_CACHE_"),
@@ -37,138 +36,82 @@ class LoadParams(Operator):
     )
     rsv: tuple[int, ...] = reserved()
 
+    dialect, prefix = ATB, "cache-load"
+
     @property
     def nz(self) -> bool:
         return self.kv_cache_cfg == KvCacheCfg.NZ
 
-    def creation_rules(self) -> Iterator[Rule]:
-        yield reserved_rule("cache-load.reserved", self.rsv)
-        yield parameter(
-            "cache-load.cache-config",
-            "kvCacheCfg to be 0 or 1",
-            isinstance(self.kv_cache_cfg, KvCacheCfg),
-            str(self.kv_cache_cfg),
-            f"Use one of: {Int(choices=KvCacheCfg)}.",
-        )
-        yield parameter(
-            "cache-load.nz-options",
-            "neither isSeqLensCumsumMode nor hasSeqStarts with NZ caches",
-            not (self.nz and (self.is_seq_lens_cumsum_mode or self.has_seq_starts)),
-            "hasSeqStarts" if self.has_seq_starts else "isSeqLensCumsumMode",
-            "Pass plain lengths and slice the block table, or use ND caches (kvCacheCfg 1).",
-        )
+    @property
+    def inputs(self) -> Tensors:
+        slot, dtypes = functools.partial(T, shape_rule=None), (*HALVES, DType.INT8)
+        caches, rows = {}, {}
+        for side in SIDES:
+            row = f"{side}_width" if self.nz else f"heads {side}_width"
+            axes = (
+                f"blocks {side}_strips block_size strip" if self.nz else f"blocks block_size {row}"
+            )
+            format = Format.FRACTAL_NZ if self.nz else Format.ND
+            caches[f"{side}Cache"] = slot(axes, dtypes, format=format)
+            rows[side] = slot(f"tokens {row}", f"{side}Cache")
+        lengths = slot("batch+1" if self.is_seq_lens_cumsum_mode else "batch", "int32")
+        indices = {"blockTables": slot("batch table_width", "int32"), "contextLens": lengths}
+        starts = {} if self.nz else {"seqStarts": slot("batch", "int32", optional=True)}
+        return caches | indices | rows | starts
 
-    def signature(self) -> Signature:
-        caches, rows, outputs = zip(*(_side(self, side) for side in SIDES), strict=True)
-        lengths = "[batch + 1]" if self.is_seq_lens_cumsum_mode else "[batch]"
-        inputs = [
-            *caches,
-            Slot("blockTables", "[batch, table width]", DType.INT32),
-            Slot("contextLens", lengths, DType.INT32),
-            *rows,
-        ]
-        pairs = [(dtype, dtype) for dtype in (*_HALVES, DType.INT8)]
+    @property
+    def outputs(self) -> Tensors:
+        return {f"{s}Out": T(self.inputs[s].axes, in_place=s, tolerance=EXACT) for s in SIDES}
+
+    def table(self) -> tuple[Combination, ...]:
+        mixed = [(DType.INT8, half) for half in HALVES if self.nz]
+        pairs = [*((dtype, dtype) for dtype in (*HALVES, DType.INT8)), *mixed]
+        return tuple(dict(zip(CACHES, pair, strict=True)) for pair in pairs)
+
+    @property
+    def rules(self) -> Rules:
+        return list(self._listed())
+
+    def _listed(self) -> Iterator[Require | Rule]:
+        """The device checks ranks late, so earlier rules read extents that may be missing."""
+        yield Require("cache-config", "kv_cache_cfg in (0, 1)", 'Use "nz" or "nd".')
+        fix = "Pass plain lengths and slice the block table, or use ND caches (kvCacheCfg 1)."
+        yield Require(
+            "nz-options", "kv_cache_cfg or not (is_seq_lens_cumsum_mode or has_seq_starts)", fix
+        )
+        refit, paired = "Allocate it for whole tokens of its cache.", "Allocate both caches alike."
+        row = "dim({0}%s, 1) == dim({0}Cache, 1) * dim({0}Cache, 3)"
+        if not self.nz:
+            row = "(dim({0}%s, 1), dim({0}%s, 2)) == (dim({0}Cache, 2), dim({0}Cache, 3))"
+        yield from each("output", SIDES, row.replace("%s", "Out"), refit, stage=Stage.SETUP)
+        yield Require("blocks", "dim(valueCache, 0) == dim(keyCache, 0)", paired)
+        yield Require("tokens", "dim(value, 0) == dim(key, 0)", "Give both as many rows.")
         if self.nz:
-            pairs += [(DType.INT8, half) for half in _HALVES]
+            yield from nz_block_size()
         else:
-            inputs.append(Slot("seqStarts", "[batch]", DType.INT32, optional=True))
-        table = tuple(dict(zip(SIDES, pair, strict=True)) for pair in pairs)
-        return Signature(self.name, tuple(inputs), outputs, tuple(_rules(self)), table)
-
-
-def _side(p: LoadParams, side: str) -> tuple[Slot, Slot, Slot]:
-    """A cache, the rows that it is gathered into, and those rows as an output."""
-    row = f"{side} width" if p.nz else f"heads, {side} width"
-    shape = (
-        f"[blocks, {row} / strip, block size, strip]" if p.nz else f"[blocks, block size, {row}]"
-    )
-    return (
-        Slot(f"{side}Cache", shape, side, Format.FRACTAL_NZ if p.nz else Format.ND),
-        Slot(side, f"[tokens, {row}]", side),
-        Slot(f"{side}Out", f"[tokens, {row}]", side, in_place=side),
-    )
-
-
-def _rules(p: LoadParams) -> Iterator[Rule]:
-    """The device checks ranks late, so the rules before that read extents that may be missing."""
-
-    def misfit(call: Call, slot: str) -> Problem:
-        _, d1, d2, d3 = (call.dim(f"{slot.removesuffix('Out')}Cache", axis) for axis in range(4))
-        row = [d1 * d3] if p.nz else [d2, d3]
-        fits = all(call.dim(slot, axis) == size for axis, size in enumerate(row, 1))
-        return not fits and f"{list(call[slot].shape)} for rows of {row}"
-
-    def miscount(call: Call, slot: str) -> Problem:
-        batch, count = call.dim("blockTables", 0), call.dim(slot, 0)
-        return count != batch + p.is_seq_lens_cumsum_mode and f"{count} for {batch} rows"
-
-    fitting = "rows as wide as its cache's " + ("dim 1 x dim 3" if p.nz else "dims 2 and 3")
-    refit = "Allocate it for whole tokens of that cache."
-    paired = "Allocate the two caches block for block."
-    yield from each(
-        "cache-load.output", ["keyOut", "valueOut"], fitting, misfit, refit, stage=Stage.SETUP
-    )
-    yield agree("cache-load.blocks", "valueCache", "keyCache", {0: "blocks"}, paired)
-    yield agree("cache-load.tokens", "value", "key", {0: "tokens"}, "Give both as many rows.")
-    if p.nz:
-        yield from nz_block_size("cache-load.block-size")
-    else:
-        axes = {1: "block size", 2: "heads"}
-        yield agree("cache-load.block-shape", "valueCache", "keyCache", axes, paired)
+            yield from each(
+                "block-shape", "12", "dim(valueCache, {0}) == dim(keyCache, {0})", paired
+            )
+            yield Require("block-shape", "keyCache.rank > 1", "It is [blocks, size, heads, width].")
+        fix = "Plain lengths have one entry a sequence; running totals also have a leading 0."
+        count = "dim(contextLens, 0) == dim(blockTables, 0) + is_seq_lens_cumsum_mode"
+        yield Require("lengths", count, fix)
+        wanted: dict = {"keyCache": 4, "valueCache": 4, "blockTables": 2, "contextLens": 1}
+        wanted |= dict.fromkeys(SIDES, 2 if self.nz else 3)
+        yield ranks("cache-load.rank", "NZ rows have no heads axis; ND rows have one.", **wanted)
+        if self.nz:
+            yield from nz_strips()
+            yield from each("strip-count", CACHES, "dim({0}, 1) <= 4608", "Split the heads.")
+        else:
+            fix = "ND mode needs it even without hasSeqStarts; then any int32 vector will do."
+            yield ranks("cache-load.starts-rank", fix, seqStarts=1)
+            aligned = "dim({0}, 2) * dim({0}, 3) * {0}.dtype.atb_size % 32 == 0"
+            yield from each("token-bytes", CACHES, aligned, "Pad the width.")
+            if self.has_seq_starts:
+                fix = "Give one start a sequence."
+                yield Require("starts", "dim(seqStarts, 0) == dim(blockTables, 0)", fix)
         yield from each(
-            "cache-load.block-shape",
-            ["keyCache"],
-            "a block size (dim 1)",
-            lambda call, slot: not call.dim(slot, 1) and str(list(call[slot].shape)),
-            "An ND cache is [blocks, block size, heads, width].",
+            "row", SIDES, row.replace("%s", ""), refit, status=RT_FAIL, stage=Stage.HOST
         )
-    yield from each(
-        "cache-load.lengths",
-        ["contextLens"],
-        "an entry for each row of blockTables" + ", and one more" * p.is_seq_lens_cumsum_mode,
-        miscount,
-        "Plain lengths have one entry a sequence; running totals also have a leading 0.",
-    )
-    wanted: dict = {"keyCache": 4, "valueCache": 4, "blockTables": 2, "contextLens": 1}
-    wanted |= dict.fromkeys(SIDES, 2 if p.nz else 3)
-    yield ranks("cache-load.rank", "NZ rows have no heads axis, and ND rows have one.", **wanted)
-    yield from _nz_rules() if p.nz else _nd_rules(p)
-    yield from each(
-        "cache-load.row", SIDES, fitting, misfit, refit, status=RT_FAIL, stage=Stage.HOST
-    )
-    yield from each(
-        "cache-load.block-bytes",
-        _CACHES,
-        "blocks of less than 2 GiB",
-        lambda call, slot: (
-            (size := call[slot].nbytes // call.dim(slot, 0)) >= 2**31 and f"{size} bytes"
-        ),
-        "Use a smaller block size.",
-        status=PARAM,
-        stage=Stage.PLAN,
-    )
-
-
-def _nz_rules() -> Iterator[Rule]:
-    yield from nz_strips("cache-load.strip")
-    yield from each(
-        "cache-load.strip-count",
-        _CACHES,
-        f"at most {_MAX_STRIPS} strips (dim 1)",
-        lambda call, slot: call.dim(slot, 1) > _MAX_STRIPS and str(call.dim(slot, 1)),
-        "Split the heads over several caches.",
-    )
-
-
-def _nd_rules(p: LoadParams) -> Iterator[Rule]:
-    def misaligned(call: Call, slot: str) -> Problem:
-        size = call.dim(slot, 2) * call.dim(slot, 3) * call[slot].dtype.atb_size
-        return size % 32 != 0 and f"{size} bytes"
-
-    fix = "ND mode needs it even without hasSeqStarts; then any int32 vector will do."
-    yield ranks("cache-load.starts-rank", fix, seqStarts=1)
-    text = "tokens (dim 2 x dim 3) that fill a multiple of 32 bytes"
-    yield from each("cache-load.token-bytes", _CACHES, text, misaligned, "Pad the width.")
-    if p.has_seq_starts:
-        fix = "Give one start a sequence."
-        yield agree("cache-load.starts", "seqStarts", "blockTables", {0: "sequences"}, fix)
+        small, fix = "{0}.nbytes / dim({0}, 0) < 2**31", "Use a smaller block size."
+        yield from each("block-bytes", CACHES, small, fix, status=PARAM, stage=Stage.PLAN)

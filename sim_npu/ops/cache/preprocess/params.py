@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from sim_npu.gate import Call, Rule, parameter
+from sim_npu.gate import Call, Rule
+from sim_npu.ops.define.conditions import Require, at_creation
 from sim_npu.ops.define.params import Bool, Choice, Float, Int, param, reserved
 from sim_npu.ops.define.protocol import Operator, reserved_rule
 from sim_npu.tensor import DType
@@ -81,20 +82,10 @@ class PreprocessParams(Operator):
         return LATENT + ROPE if self.fused else LATENT
 
     def creation_rules(self) -> Iterable[Rule]:
-        yield parameter(
-            "preprocess.cache-mode",
-            "cacheMode from 0 to 3",
-            isinstance(self.cache_mode, CacheMode),
-            str(self.cache_mode),
-            "Use kvcache, krope_ctkv, int8_nzcache or nzcache.",
-        )
-        yield parameter(
-            "preprocess.quant-mode",
-            "quantMode to be neither 2 nor 3",
-            self.quant_mode not in (QuantMode.PER_TOKEN_QUANT_ASYMM, QuantMode.UNQUANT),
-            str(self.quant_mode),
-            "Use 0 or 1. For no quantisation, pass float weights with quantMode 0.",
-        )
+        modes = Require("cache-mode", "cache_mode <= 3", f"Use one of {Int(choices=CacheMode)}.")
+        fix = "Use 0 or 1. For no quantisation, pass float weights with quantMode 0."
+        quantises = Require("quant-mode", "quant_mode not in (2, 3)", fix)
+        yield from at_creation("preprocess", self, modes, quantises)
         yield reserved_rule("preprocess.reserved", self.rsv)
 
 

@@ -1,8 +1,7 @@
 """ReshapeAndCache: scatters tokens into a paged cache."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -11,16 +10,13 @@ from sim_npu.ops.cache.reshape_and_cache import compression, samples
 from sim_npu.ops.cache.reshape_and_cache.signature import WriteParams
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, Cache, check_slots
 from sim_npu.ops.define.poison import POISONED_INDEX, taint
-from sim_npu.ops.define.protocol import Arrays, Case, Check, Cost, Hazard, Rows, Tolerance, Write
+from sim_npu.ops.define.protocol import Arrays, Case, Cost, Hazard, Rows, Tolerance, Writes
 from sim_npu.ops.define.registry import register
 from sim_npu.reference import cache as oracle
 from sim_npu.tensor import DType, TensorDesc
 
-__all__ = ["ReshapeAndCache"]
-
 
 @register
-@dataclass(frozen=True, kw_only=True)
 class ReshapeAndCache(WriteParams):
     """Copies tokens into a paged cache, in place and bit for bit.
 
@@ -33,22 +29,19 @@ class ReshapeAndCache(WriteParams):
     a window of 0, averages nothing.
     """
 
-    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    modes = {
         "plain": {},
         "key-only": {"kv_cache_cfg": "k_cache_v_bypass"},
         "nz": {"kv_cache_cfg": "k_cache_v_cache_nz"},
         "window": {"compress_type": "kvhead"},
         "average": {"compress_type": "kvhead_rope"},
     }
-    checks: ClassVar[tuple[Check, ...]] = (
+    checks = (
         SLOT_RANGE,
         REPEATED_SLOT,
         POISONED_INDEX,
         *compression.CHECKS,
     )
-
-    def infer(self, call: Call) -> Sequence[TensorDesc]:
-        return [call[f"{source}Cache"] for source in self.sources]
 
     def unread(self, call: Call, plan: Any) -> Collection[str]:
         return ("keyCache", "valueCache")  # The device goes by the outputs' addresses.
@@ -60,7 +53,7 @@ class ReshapeAndCache(WriteParams):
         slots = call.array("slots")
         return check_slots(call, "slots", slots, capacity, skipped=slots < 0)
 
-    def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> Mapping[str, Write]:
+    def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> Writes:
         return {f"{source}CacheOut": self._write(call, source, spoiled) for source in self.sources}
 
     def _write(self, call: Call, source: str, spoiled: Collection[int]) -> Rows:
