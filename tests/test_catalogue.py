@@ -60,7 +60,8 @@ def test_a_refusal_is_explained_as_it_is_raised(device):
 @pytest.fixture
 def plugin(tmp_path, monkeypatch):
     npu.ops.operators()
-    monkeypatch.setattr(registry, "_OPERATORS", dict(registry._OPERATORS))
+    for table in ("_OPERATORS", "_ORIGINS"):
+        monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
 
     def load(file, name, module="plugin"):
         (tmp_path / file).write_text(PLUGIN.format(name))

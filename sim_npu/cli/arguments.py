@@ -18,8 +18,6 @@ from absl import app, flags
 
 from sim_npu.files.text import read_text
 
-__all__ = ["Arguments", "Setting", "describe", "parse", "presets"]
-
 
 class Setting(NamedTuple):
     """One use of a flag."""

@@ -9,8 +9,6 @@ from absl import flags, logging
 from sim_npu._config import MEMORY_HELP, DeviceConfig, parse_memory
 from sim_npu.errors import Finding
 
-__all__ = ["DeviceConfig", "define_flags", "findings_unlogged", "from_flags"]
-
 
 def define_flags(values: flags.FlagValues, *, sanitize: str = "raise") -> None:
     flags.DEFINE_string("chip", "Ascend910B2", "The chip to simulate.", flag_values=values)

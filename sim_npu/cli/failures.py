@@ -11,8 +11,6 @@ from absl import app
 from sim_npu.cli.output import Console, print_json
 from sim_npu.errors import LaunchError, NpuError, SanitizerError
 
-__all__ = ["FAILED", "USAGE", "as_dict", "broken_pipe", "report"]
-
 FAILED, USAGE = 1, 2
 INTERRUPTED, BROKEN_PIPE = 130, 141  # As a shell reports SIGINT and SIGPIPE.
 

@@ -11,8 +11,6 @@ from absl import app
 
 from sim_npu.cli.output import format_bytes
 
-__all__ = ["estimate_inputs", "require"]
-
 _COPIES = 4
 """Inputs exist on the host, in transit and on the device; outputs and the reference add more."""
 

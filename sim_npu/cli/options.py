@@ -6,8 +6,6 @@ from typing import Any
 
 from absl import app
 
-__all__ = ["parse_options"]
-
 _BEFORE_A_KEY = re.compile(r"[,\s]\s*(?=\w+\s*=)")
 
 

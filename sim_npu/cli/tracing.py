@@ -16,7 +16,6 @@ from sim_npu.cli.output import Console, Result
 if TYPE_CHECKING:
     from sim_npu.device import Device, Trace
 
-__all__ = ["define_flags", "destination", "spare", "summarised", "traced"]
 
 _FILE_FLAGS = ("inputs", "output", "model_config")
 

@@ -16,8 +16,6 @@ from typing import Any, NoReturn
 from sim_npu.errors import Status
 from sim_npu.files.text import read_text
 
-__all__ = ["COLUMNS", "MalformedRow", "NotACaseTable", "Row", "find_tables", "read_table", "refuse"]
-
 COLUMNS = (
     *("CaseNum", "CaseName", "OpName", "OpParam"),
     *("InNum", "InDType", "InFormat", "InShape", "OutNum", "OutDType", "OutFormat", "OutShape"),

@@ -21,7 +21,6 @@ from sim_npu.files.dump_layout import confine, dump_folder
 if TYPE_CHECKING:
     from sim_npu.tensor import Tensor, TensorDesc
 
-__all__ = ["Dump", "load_dump", "open_dump", "save_dump", "write_dump"]
 
 MAX_FILE_BYTES = 10 << 30
 _MAX_ELEMENTS = 256 << 30

@@ -9,15 +9,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-__all__ = [
-    "PARAM_FILE",
-    "OperationFolder",
-    "confine",
-    "dump_folder",
-    "find_operations",
-    "tensor_name",
-]
-
 PARAM_FILE = "op_param.json"
 
 _STAGES = ("before", "after")

@@ -16,8 +16,6 @@ from sim_npu.gate import Call, Slot
 from sim_npu.runtime.launch import Launch
 from sim_npu.tensor import Tensor
 
-__all__ = ["dump_launches"]
-
 
 @contextlib.contextmanager
 def dump_launches(device: Device, folder: str | Path) -> Iterator[Path]:

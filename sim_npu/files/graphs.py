@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from sim_npu.device import Device
     from sim_npu.graph import Graph, GraphOperator
 
-__all__ = ["MAX_BYTES", "load_graph", "save_graph"]
 
 MAX_BYTES = 16 << 20
 

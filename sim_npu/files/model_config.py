@@ -9,8 +9,6 @@ from typing import Any, Self
 
 from sim_npu.files.text import read_json
 
-__all__ = ["ModelConfig"]
-
 _REQUIRED = (
     "num_attention_heads",
     "kv_lora_rank",

@@ -12,8 +12,6 @@ import safetensors.numpy
 
 from sim_npu._atomic import check_writable, write_atomically
 
-__all__ = ["check_savable", "load_tensors", "loaded_bytes", "save_tensors"]
-
 _DAMAGE = (
     safetensors.SafetensorError,
     zipfile.BadZipFile,

@@ -5,8 +5,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-__all__ = ["read_json", "read_text"]
-
 
 def read_text(path: str | Path, *, limit: int = 1 << 20) -> str:
     """UTF-8, UTF-16 or UTF-32 text of at most `limit` bytes, with no BOM and `\\n` line ends."""

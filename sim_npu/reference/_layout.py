@@ -2,8 +2,6 @@
 
 import numpy as np
 
-__all__ = ["from_nz", "lanes", "to_nz"]
-
 
 def lanes(array: np.ndarray) -> int:
     """How many columns one NZ strip holds."""

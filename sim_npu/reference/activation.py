@@ -2,8 +2,6 @@
 
 import numpy as np
 
-__all__ = ["swiglu"]
-
 
 def swiglu(x: np.ndarray, dim: int) -> np.ndarray:
     gate, value = np.split(x.astype(float), 2, dim)

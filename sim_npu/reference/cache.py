@@ -8,8 +8,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-__all__ = ["paged_cache_load", "reshape_and_cache", "scatter_nd_update"]
-
 
 def paged_cache_load(
     key_cache: np.ndarray,

@@ -4,8 +4,6 @@ import numpy as np
 
 from sim_npu.reference._layout import from_nz
 
-__all__ = ["linear", "matmul_add", "transpose_batch_matmul"]
-
 
 def linear(
     x: np.ndarray,

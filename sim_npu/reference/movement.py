@@ -6,8 +6,6 @@ import numpy as np
 
 from ._layout import from_nz, lanes, to_nz
 
-__all__ = ["concat", "split", "transdata", "transpose"]
-
 
 def concat(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
     """Lays the parts' slices along `axis` end to end. Parts without elements add nothing."""

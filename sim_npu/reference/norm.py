@@ -2,8 +2,6 @@
 
 import numpy as np
 
-__all__ = ["add_rms_norm", "atb_rms_norm", "rms_norm"]
-
 
 def rms_norm(x: np.ndarray, gamma: np.ndarray, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
     """The result and the reciprocal root mean square, over the trailing axes that `gamma` has."""

@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 
 from ._layout import from_nz, lanes
 
-__all__ = ["preprocess"]
-
 Floats = NDArray[np.float64]
 Inputs = Mapping[str, np.ndarray]
 

@@ -10,8 +10,6 @@ from .norm import rms_norm
 from .quant import dynamic_quant
 from .rope import interleave_rope
 
-__all__ = ["kv_rms_norm_rope", "mla_prolog", "store"]
-
 
 def kv_rms_norm_rope(
     inputs: Mapping[str, np.ndarray], epsilon: float

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-__all__ = ["dynamic_quant"]
-
 
 def dynamic_quant(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row in steps of its largest magnitude over 127, and that step."""

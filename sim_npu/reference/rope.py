@@ -5,8 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-__all__ = ["interleave_rope", "rope"]
-
 
 def interleave_rope(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
     """Rotates neighbouring channels as complex numbers; real parts first, then imaginary ones."""

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-__all__ = ["top_k_top_p"]
-
 
 def top_k_top_p(logits: np.ndarray, p: np.ndarray | None, k: np.ndarray | None) -> np.ndarray:
     result = logits.astype(float)

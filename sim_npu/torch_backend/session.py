@@ -14,8 +14,6 @@ from sim_npu.errors import NpuError
 from sim_npu.torch_backend import install, state
 from sim_npu.torch_backend.processes.children import Children, children
 
-__all__ = ["Session", "session"]
-
 
 class Session:
     def __init__(self, children: Children) -> None:

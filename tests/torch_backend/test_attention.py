@@ -9,6 +9,7 @@ from helpers import SCALE, found, refused
 
 import sim_npu as npu
 from sim_npu import testing
+from tests.torch_backend.conversions import to_torch
 
 torch = pytest.importorskip("torch")
 
@@ -40,9 +41,7 @@ PROMPTS = {"lengths": [70, 9, 30]}
 
 
 def on_device(array):
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16).npu()
-    return torch.from_numpy(array.copy()).npu()
+    return to_torch(array).npu()
 
 
 class Attention:

@@ -9,12 +9,9 @@ import numpy as np
 from sim_npu.gate import Call, aclnn, ranks
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels.attention.merge import merge_attention
-from sim_npu.ops.define.conditions import Require, Work
-from sim_npu.ops.define.declared import Declared, Rules
-from sim_npu.ops.define.params import Int, param
+from sim_npu.ops.define import Declared, Int, Require, Rules, Work, param, register
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Arrays, Taint, Writes
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.rows import written
 from sim_npu.ops.define.samples import SCORE_SPREAD, draw
 from sim_npu.ops.define.slots import FLOATS, T, Tensors

@@ -17,8 +17,6 @@ from sim_npu.kernels import Bits, DenseBias, mla_prefill
 from sim_npu.kernels.core.shares import cores
 from sim_npu.tensor.buffer import aligned_empty, bucket
 
-__all__ = ["DenseBias", "attend_dense"]
-
 _CHUNK = 2048
 """Queries per kernel call: enough that copying their keys is negligible beside attending them."""
 _SHORT = 128

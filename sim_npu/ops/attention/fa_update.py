@@ -9,15 +9,11 @@ from sim_npu.gate import ATB, Call, Stage, ranks
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED
 from sim_npu.kernels.attention.merge import weighted_sum
-from sim_npu.ops.define.conditions import Require, Work
-from sim_npu.ops.define.declared import Declared
-from sim_npu.ops.define.params import Choice, Int, param, reserved
+from sim_npu.ops.define import Choice, Declared, Int, Require, T, Work, param, register, reserved
 from sim_npu.ops.define.poison import more, taint
 from sim_npu.ops.define.protocol import Check, Hazard, Taint, Tolerance, Writes
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.rows import written
 from sim_npu.ops.define.samples import SCORE_SPREAD
-from sim_npu.ops.define.slots import T
 from sim_npu.reference.attention import ring as reference
 from sim_npu.tensor.buffer import aligned_empty, bucket
 

@@ -13,9 +13,7 @@ from sim_npu.ops.attention.paged import attend_paged
 from sim_npu.ops.attention.sequences import NEGATIVE_LENGTH, SURPLUS_ROWS, written_rows
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table
-from sim_npu.ops.define.conditions import Require
-from sim_npu.ops.define.declared import Declared, Rules
-from sim_npu.ops.define.params import Float, Int, param
+from sim_npu.ops.define import Declared, Float, Int, Require, Rules, T, Tensors, param, register
 from sim_npu.ops.define.poison import POISONED_INDEX, more
 from sim_npu.ops.define.protocol import (
     Arrays,
@@ -27,7 +25,6 @@ from sim_npu.ops.define.protocol import (
     Write,
     chip_rule,
 )
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.samples import (
     SCORE_SPREAD,
     check_shapes,
@@ -35,7 +32,6 @@ from sim_npu.ops.define.samples import (
     normal,
     paged_cache,
 )
-from sim_npu.ops.define.slots import T, Tensors
 from sim_npu.ops.define.unmodelled import only, only_defaults
 from sim_npu.reference.attention import general as oracle
 from sim_npu.tensor import TensorDesc

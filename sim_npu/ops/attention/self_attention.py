@@ -22,14 +22,10 @@ from sim_npu.ops.attention.sequences import (
     written_rows,
 )
 from sim_npu.ops.cache.tables import ranks_within
-from sim_npu.ops.define.conditions import Require
-from sim_npu.ops.define.declared import Declared, Rules
-from sim_npu.ops.define.params import Choice, Float, Int, param
+from sim_npu.ops.define import Choice, Declared, Float, Int, Require, Rules, T, param, register
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
 from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Tolerance, Write
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal
-from sim_npu.ops.define.slots import T
 from sim_npu.ops.define.unmodelled import only, only_defaults
 from sim_npu.ops.define.values import Shapes
 from sim_npu.reference.attention import general as oracle

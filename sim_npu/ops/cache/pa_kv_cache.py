@@ -13,12 +13,9 @@ from sim_npu.ops.cache.paged_cache_load.signature import SIDES, LoadParams
 from sim_npu.ops.cache.reshape_and_cache import samples as write_samples
 from sim_npu.ops.cache.reshape_and_cache.signature import WriteParams
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, Cache, check_slots
-from sim_npu.ops.define.conditions import Require
-from sim_npu.ops.define.declared import Declared, Rules
-from sim_npu.ops.define.params import Bool, Choice, Int, param
+from sim_npu.ops.define import Bool, Choice, Declared, Int, Require, Rules, param, register
 from sim_npu.ops.define.poison import POISONED_INDEX, taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Cost, Hazard, Tolerance, Writes
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.slots import FLOATS, T, Tensors
 from sim_npu.ops.define.unmodelled import only
 from sim_npu.reference import cache as oracle

@@ -15,16 +15,11 @@ from sim_npu.kernels import prolog as kernels
 from sim_npu.ops.cache import cache_modes
 from sim_npu.ops.cache.cache_modes import CacheMode
 from sim_npu.ops.cache.slots import check_slots
-from sim_npu.ops.define.conditions import Require
-from sim_npu.ops.define.declared import Declared
+from sim_npu.ops.define import Declared, Require, Shapes, T, TorchCall, register
 from sim_npu.ops.define.params import Choice, Float, Int, float32, param
 from sim_npu.ops.define.protocol import Arrays, Cost, Hazard, Taint, Tolerance, Writes
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS, check_shapes, draw, rotations
-from sim_npu.ops.define.slots import T
-from sim_npu.ops.define.torch_call import TorchCall
-from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import prolog as oracle
 from sim_npu.tensor import DType, TensorDesc
 

@@ -13,9 +13,11 @@ from sim_npu.gate import Call
 from sim_npu.gate.axes import Sizes, pattern
 from sim_npu.kernels.core.bits import Bits, narrow, widen
 from sim_npu.ops.define.declared import Declared
-from sim_npu.ops.define.protocol import Write
+from sim_npu.ops.define.protocol import Taint, Write
 from sim_npu.ops.define.rows import as_operand, map_rows, row_taint, to_numpy, written
 from sim_npu.ops.define.values import read
+
+Shape = tuple[int, ...]
 
 
 class Whole(Declared):
@@ -58,7 +60,12 @@ class Whole(Declared):
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:
         results = self._program(call, plan)([self._operand(call, name) for name in self.inputs])
-        return self._results(call, [to_numpy(result) for result in results])
+        writes = self._results(call, [to_numpy(result) for result in results])
+        return {name: written(data, self._taint(call, name)) for name, data in writes.items()}
+
+    def _taint(self, call: Call, output: str, grid: Shape = (), **grids: Shape) -> Taint | None:
+        sources = self.outputs[output].made_from or self.inputs
+        return row_taint(call, grid, **{name: grids.get(name, ()) for name in sources})
 
 
 class Rowwise(Whole):
@@ -76,7 +83,7 @@ class Rowwise(Whole):
         first = self.rows.split()[0]
         return [name for name, tensor in self.inputs.items() if first in tensor.axes.split()[:1]]
 
-    def _as_rows(self, array: Any, grid: tuple[int, ...], xp: Any = np) -> Any:
+    def _as_rows(self, array: Any, grid: Shape, xp: Any = np) -> Any:
         rest = array.shape[len(grid) :]
         return xp.broadcast_to(array, grid + rest).reshape(-1, *rest)
 
@@ -98,12 +105,9 @@ class Rowwise(Whole):
             return program([operands[name] for name in self.inputs])
 
         rows = [self._as_rows(read(call, name), grid) for name in varying]
-        grids = dict.fromkeys(shared, ()) | {n: call[n].shape[: len(grid)] for n in varying}
-        writes = {}
-        for name, data in self._results(call, map_rows(step, rows)).items():
-            sources = self.outputs[name].made_from or self.inputs
-            writes[name] = written(data, row_taint(call, grid, **{n: grids[n] for n in sources}))
-        return writes
+        grids = {name: call[name].shape[: len(grid)] for name in varying}
+        writes = self._results(call, map_rows(step, rows))
+        return {n: written(data, self._taint(call, n, grid, **grids)) for n, data in writes.items()}
 
 
 def _listed(results: Any) -> list[Any]:

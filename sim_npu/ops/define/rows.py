@@ -13,8 +13,6 @@ from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Rows, Taint, Write
 from sim_npu.tensor.buffer import aligned_empty, bucket
 
-__all__ = ["as_operand", "map_rows", "row_taint", "to_numpy", "written"]
-
 _FEWEST_ROWS, _MOST_ROWS = 16, 1024
 _WIDE, _MOST_VALUES = 1 << 15, 1 << 22
 

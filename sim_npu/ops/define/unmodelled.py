@@ -8,8 +8,6 @@ from sim_npu.gate import Call, Rule, Stage
 from sim_npu.gate.rules import PARAM
 from sim_npu.gate.signature import Problem
 
-__all__ = ["only", "only_defaults"]
-
 
 def only_defaults(operator: str, values: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     """Raises if JSON sets one of ATB's parameters that we lack to anything but its default."""

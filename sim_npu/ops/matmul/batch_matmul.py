@@ -8,13 +8,9 @@ from sim_npu.errors import UnsupportedError
 from sim_npu.gate import Call
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import matmul as kernels
-from sim_npu.ops.define.conditions import Require, Work
-from sim_npu.ops.define.declared import Declared
-from sim_npu.ops.define.params import Int, Ints, param
+from sim_npu.ops.define import ANY, FLOATS, Declared, Int, Ints, Require, T, Work, param, register
 from sim_npu.ops.define.protocol import Arrays, Taint, Write
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.rows import map_rows, row_taint, written
-from sim_npu.ops.define.slots import ANY, FLOATS, T
 from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.reference import matmul as reference
 from sim_npu.tensor import TensorDesc

@@ -15,9 +15,7 @@ from sim_npu.gate.rules import INFERRED, PARAM, RANK, RT_FAIL
 from sim_npu.gate.signature import Combination
 from sim_npu.kernels import Bits
 from sim_npu.kernels.matmul import linear
-from sim_npu.ops.define.conditions import Require, Work
-from sim_npu.ops.define.declared import Declared, Rules
-from sim_npu.ops.define.params import Bool, Choice, Int, param, reserved
+from sim_npu.ops.define import Bool, Choice, Declared, Int, Require, Rules, Work, param, reserved
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Arrays, Case, Check, Hazard, Taint, Tolerance, Writes
 from sim_npu.ops.define.registry import register

@@ -11,14 +11,10 @@ import numpy as np
 from sim_npu.gate import Call, aclnn, require
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.signature import Problem
-from sim_npu.ops.define.conditions import Require
-from sim_npu.ops.define.declared import Declared, Rules
-from sim_npu.ops.define.params import Int, param
+from sim_npu.ops.define import FLOATS, Declared, Int, Require, Rules, T, Tensors, param, register
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Rows, Taint, Write, Writes
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.samples import check_shapes, draw
-from sim_npu.ops.define.slots import FLOATS, T, Tensors
 from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import movement as oracle
 from sim_npu.tensor import MAX_RANK, TensorDesc

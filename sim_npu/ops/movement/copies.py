@@ -11,12 +11,9 @@ import numpy as np
 from sim_npu.gate import ATB, Call, Stage
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import PARAM
-from sim_npu.ops.define.conditions import Require
-from sim_npu.ops.define.declared import Declared, Rules
-from sim_npu.ops.define.params import Int, Ints, param, reserved
+from sim_npu.ops.define import Declared, Int, Ints, Require, Rules, param, register, reserved
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Taint, Write, Writes
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.rows import written
 from sim_npu.ops.define.samples import draw
 from sim_npu.ops.define.slots import HALVES, T, Tensors

@@ -10,9 +10,7 @@ import numpy as np
 from sim_npu.gate import ATB, Call, Stage
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED, PARAM
-from sim_npu.ops.define.conditions import Require
-from sim_npu.ops.define.declared import Declared, Rules
-from sim_npu.ops.define.params import Choice, Int, Ints, param, reserved
+from sim_npu.ops.define import Choice, Declared, Int, Ints, Require, Rules, param, reserved
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Check, Hazard, Rows, Taint, Writes
 from sim_npu.ops.define.registry import register

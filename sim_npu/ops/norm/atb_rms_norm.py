@@ -14,15 +14,11 @@ from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED, PARAM, SIZE
 from sim_npu.gate.signature import fold
 from sim_npu.kernels import norm as kernels
-from sim_npu.ops.define.conditions import Require, Work
-from sim_npu.ops.define.declared import Declared, Rules
+from sim_npu.ops.define import Declared, Require, Rules, Shapes, T, Work, register
 from sim_npu.ops.define.params import Bool, Choice, Float, Int, float32, param, reserved
 from sim_npu.ops.define.protocol import Arrays, Check, Hazard, Tolerance, Writes
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS
-from sim_npu.ops.define.slots import T
-from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import norm as oracle
 from sim_npu.tensor import DType, TensorDesc
 

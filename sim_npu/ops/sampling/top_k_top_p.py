@@ -1,12 +1,7 @@
 """The filter that sampling applies to logits."""
 
 from sim_npu.kernels import sampling as kernels
-from sim_npu.ops.define.computed import Rowwise
-from sim_npu.ops.define.conditions import Require, Work
-from sim_npu.ops.define.protocol import Tolerance
-from sim_npu.ops.define.registry import register
-from sim_npu.ops.define.slots import FLOATS, T
-from sim_npu.ops.define.torch_call import TorchCall
+from sim_npu.ops.define import FLOATS, Require, Rowwise, T, Tolerance, TorchCall, Work, register
 from sim_npu.ops.define.values import Within
 from sim_npu.reference import sampling as reference
 

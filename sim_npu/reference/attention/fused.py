@@ -6,8 +6,6 @@ import numpy as np
 
 from sim_npu.reference._layout import from_nz
 
-__all__ = ["fused_attention"]
-
 _INT8_TILE = 512
 
 

@@ -13,8 +13,6 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["paged", "prefill"]
-
 Floats = NDArray[np.float64]
 Counts = Sequence[int] | np.ndarray
 

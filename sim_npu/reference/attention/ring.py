@@ -6,8 +6,6 @@ Departures from the textbook are inferred from reading the library, not observed
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["fa_update", "ring_mla"]
-
 Floats = NDArray[np.float64]
 
 _TILE = 128

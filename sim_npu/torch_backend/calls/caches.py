@@ -4,6 +4,7 @@ A call with no rows to work on launches nothing.
 """
 
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ from sim_npu import ops
 from sim_npu.errors import UnsupportedError
 from sim_npu.tensor import Format
 from sim_npu.torch_backend.bridge import copy_of, format_of, launch, unsupported
-from sim_npu.torch_backend.overloads import define
+from sim_npu.torch_backend.overloads import Implementation, define
 from sim_npu.torch_backend.refusals import LIST_LENGTHS, STRIDED_INPUT
 
 
@@ -44,65 +45,54 @@ def _attention_update(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor | 
     return results[0], results[1] if a.update_type else None
 
 
-def _gather(a: SimpleNamespace, key: torch.Tensor, value: torch.Tensor) -> None:
-    _require_contiguous("npu_gather_pa_kv_cache", a, "seq_lens")
-    if _no_rows(a.block_tables) or _no_rows(key, value):
-        return
-    params = ops.GatherPaKvCache(
-        cache_mode="pa_nz" if format_of(a.key_cache) is Format.FRACTAL_NZ else "norm",
-        is_seq_lens_cumsum=a.is_seq_lens_cumsum,
-    )
-    inputs = [a.key_cache, a.value_cache, a.block_tables, a.seq_lens, key, value, a.seq_offset]
-    launch(params, inputs, [key, value], aclnn=True)
+def _writes(name: str, arguments: str, written: tuple[str, str]) -> Any:
+    """Defines a call that writes to some of its arguments, and its form that returns copies."""
+
+    def decorate(function: Implementation) -> None:
+        def on_copies(a: SimpleNamespace) -> Any:
+            copies = {each: copy_of(vars(a)[each]) for each in written}
+            function(SimpleNamespace(**vars(a) | copies))
+            return tuple(copies.values())
+
+        define("npu", f"{name}({arguments.format('(a!)', '(b!)')}) -> ()")(function)
+        functional = f"{name}_functional({arguments.format('', '')}) -> (Tensor, Tensor)"
+        define("npu", functional)(on_copies)
+
+    return decorate
 
 
-_GATHER = (
-    "(Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor seq_lens, Tensor{} key, "
-    "Tensor{} value, *, Tensor? seq_offset=None, bool is_seq_lens_cumsum=False)"
+@_writes(
+    "npu_gather_pa_kv_cache",
+    "Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor seq_lens, Tensor{} key, "
+    "Tensor{} value, *, Tensor? seq_offset=None, bool is_seq_lens_cumsum=False",
+    ("key", "value"),
 )
+def _gather(a: SimpleNamespace) -> None:
+    _require_contiguous("npu_gather_pa_kv_cache", a, "seq_lens")
+    if _no_rows(a.block_tables) or _no_rows(a.key, a.value):
+        return
+    mode = "pa_nz" if format_of(a.key_cache) is Format.FRACTAL_NZ else "norm"
+    params = ops.GatherPaKvCache(cache_mode=mode, is_seq_lens_cumsum=a.is_seq_lens_cumsum)
+    inputs = [a.key_cache, a.value_cache, a.block_tables, a.seq_lens, a.key, a.value, a.seq_offset]
+    launch(params, inputs, aclnn=True)
 
 
-@define("npu", f"npu_gather_pa_kv_cache{_GATHER.format('(a!)', '(b!)')} -> ()")
-def _gather_in_place(a: SimpleNamespace) -> None:
-    _gather(a, a.key, a.value)
-
-
-@define("npu", f"npu_gather_pa_kv_cache_functional{_GATHER.format('', '')} -> (Tensor, Tensor)")
-def _gather_into_copies(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
-    copies = copy_of(a.key), copy_of(a.value)
-    _gather(a, *copies)
-    return copies
-
-
-def _scatter(a: SimpleNamespace, key_cache: torch.Tensor, value_cache: torch.Tensor) -> None:
+@_writes(
+    "npu_scatter_pa_kv_cache",
+    "Tensor key, Tensor value, Tensor{} key_cache, Tensor{} value_cache, Tensor slot_mapping, *, "
+    "Tensor? compress_lens=None, Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, "
+    "str? cache_mode='PA_NZ'",
+    ("key_cache", "value_cache"),
+)
+def _scatter(a: SimpleNamespace) -> None:
     call = "npu_scatter_pa_kv_cache"
     unsupported(call, a, compress_lens=None, compress_seq_offsets=None, seq_lens=None)
     if a.cache_mode not in (None, "Norm", "PA_NZ"):
         raise UnsupportedError(f"{call}: only cache_mode 'Norm' and 'PA_NZ', got {a.cache_mode!r}.")
     _require_contiguous(call, a, "key", "value", "key_cache", "value_cache", "slot_mapping")
     if not _no_rows(a.key, a.value, a.slot_mapping):
-        params = ops.ScatterPaKvCache(cache_mode=a.cache_mode or "norm")
-        inputs = [a.key, key_cache, a.slot_mapping, a.value, value_cache]
-        launch(params, inputs, [key_cache, value_cache], aclnn=True)
-
-
-_SCATTER = (
-    "(Tensor key, Tensor value, Tensor{} key_cache, Tensor{} value_cache, Tensor slot_mapping, *, "
-    "Tensor? compress_lens=None, Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, "
-    "str? cache_mode='PA_NZ')"
-)
-
-
-@define("npu", f"npu_scatter_pa_kv_cache{_SCATTER.format('(a!)', '(b!)')} -> ()")
-def _scatter_in_place(a: SimpleNamespace) -> None:
-    _scatter(a, a.key_cache, a.value_cache)
-
-
-@define("npu", f"npu_scatter_pa_kv_cache_functional{_SCATTER.format('', '')} -> (Tensor, Tensor)")
-def _scatter_into_copies(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
-    copies = copy_of(a.key_cache), copy_of(a.value_cache)
-    _scatter(a, *copies)
-    return copies
+        inputs = [a.key, a.key_cache, a.slot_mapping, a.value, a.value_cache]
+        launch(ops.ScatterPaKvCache(cache_mode=a.cache_mode or "norm"), inputs, aclnn=True)
 
 
 def _update(a: SimpleNamespace, var: torch.Tensor) -> torch.Tensor:
@@ -111,13 +101,6 @@ def _update(a: SimpleNamespace, var: torch.Tensor) -> torch.Tensor:
     return var
 
 
-@define(
-    "npu", "npu_scatter_nd_update_(Tensor(a!) self, Tensor indices, Tensor updates) -> Tensor(a!)"
-)
-def _update_in_place(a: SimpleNamespace) -> torch.Tensor:
-    return _update(a, a.self)
-
-
-@define("npu", "npu_scatter_nd_update(Tensor self, Tensor indices, Tensor updates) -> Tensor")
-def _update_a_copy(a: SimpleNamespace) -> torch.Tensor:
-    return _update(a, copy_of(a.self))
+_UPDATE = "npu_scatter_nd_update{0}(Tensor{1} self, Tensor indices, Tensor updates) -> Tensor{1}"
+define("npu", _UPDATE.format("_", "(a!)"))(lambda a: _update(a, a.self))
+define("npu", _UPDATE.format("", ""))(lambda a: _update(a, copy_of(a.self)))

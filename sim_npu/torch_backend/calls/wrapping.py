@@ -12,15 +12,6 @@ from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.bridge import fresh_like, rehearsing
 from sim_npu.torch_backend.refusals import ENUM, HOST_LENGTHS, LOST_OUTPUT, STRIDED_OUTPUT
 
-__all__ = [
-    "choice",
-    "contiguous_output",
-    "destination",
-    "on_host",
-    "reported_as",
-    "warn",
-]
-
 
 def warn(check: Check, problem: str) -> None:
     if not rehearsing():

@@ -18,7 +18,6 @@ from sim_npu.files.case_table import COLUMNS, Row
 if TYPE_CHECKING:
     from sim_npu.testing.cases import Judgement
 
-__all__ = ["SkippedFile", "report", "track", "write_results"]
 
 _STYLES = {"pass": "", "fail": "red", "skip": "dim", "unsupported": "yellow", "malformed": "red"}
 _RESULT_COLUMNS = (

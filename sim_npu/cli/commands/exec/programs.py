@@ -22,8 +22,6 @@ from absl.logging import get_absl_handler
 from sim_npu.cli import failures
 from sim_npu.cli.commands.exec import signals
 
-__all__ = ["Ending", "Program"]
-
 
 class Ending(NamedTuple):
     status: int

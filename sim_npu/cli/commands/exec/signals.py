@@ -11,8 +11,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-__all__ = ["SIGNALLED", "TERMINATED", "forwarded_to", "unwind_on_sigterm"]
-
 SIGNALLED = 128  # A shell adds the signal's number to this.
 TERMINATED = SIGNALLED + signal.SIGTERM
 _GRACE_SECONDS = 10

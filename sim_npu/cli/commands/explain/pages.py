@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 from sim_npu.catalogue import Description
 from sim_npu.cli.output import Console
 
-__all__ = ["markdown", "operator", "overview", "reference", "rule", "show"]
-
 
 class Heading(NamedTuple):
     level: int

@@ -18,8 +18,6 @@ from sim_npu.graph import Graph, MemoryPlan, RawTensor, listing, serialise
 from sim_npu.graph.execution import Instance
 from sim_npu.graph.raw_tensor import DYNAMIC_BYTES
 
-__all__ = ["inspect_json"]
-
 _DEFAULT_SIZE = 16
 _GRAPH_FLAGS = ("size", "allocator", "plot")
 

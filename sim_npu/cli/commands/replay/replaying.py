@@ -25,8 +25,6 @@ from sim_npu.ops.define import registry
 from sim_npu.runtime import Operation
 from sim_npu.testing.replay import DumpedLaunch, Outcome
 
-__all__ = ["run"]
-
 _MAX_ASKED = 12
 
 

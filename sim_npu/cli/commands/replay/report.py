@@ -13,8 +13,6 @@ from sim_npu.cli import plots
 from sim_npu.cli.output import Console, Result, printable
 from sim_npu.testing.replay import Outcome, OutputCheck
 
-__all__ = ["report"]
-
 _STYLES = {"match": "green", "skipped": "yellow"}
 _MAX_CELLS = 256
 

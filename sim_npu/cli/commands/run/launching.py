@@ -24,8 +24,6 @@ from sim_npu.ops import Operator
 from sim_npu.runtime import Operation
 from sim_npu.tensor import DType, Tensor
 
-__all__ = ["check_destination", "compare", "run", "show_verdict"]
-
 Arrays = Mapping[str, np.ndarray]
 
 

@@ -10,8 +10,6 @@ from absl import app, flags
 
 from sim_npu.cli.arguments import Arguments
 
-__all__ = ["MeshConfig", "define_flags"]
-
 _MOST_DEVICES = 256
 _HOST_FLAGS = ("coordinator", "num_processes", "process_id")
 

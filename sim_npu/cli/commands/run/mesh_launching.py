@@ -23,8 +23,6 @@ from sim_npu.files.tensors import save_tensors
 from sim_npu.ops import MultiLatentAttention
 from sim_npu.ops.attention.mla.params import CalcType
 
-__all__ = ["run"]
-
 
 def run(config: RunConfig, mesh: MeshConfig, *, as_json: bool) -> Result:
     try:

@@ -25,8 +25,6 @@ from sim_npu.ops.define import registry
 from sim_npu.serving import DeepseekAttention
 from sim_npu.testing.inputs import by_slot, signature_of
 
-__all__ = ["build_inputs", "build_params", "build_sizes", "params_of", "usage_errors"]
-
 _BATCH, _CONTEXT_LEN = 4, 1024
 """Each stands in when only the other is given."""
 _HEADS = {"head_num": "kv_head_num", "num_heads": "num_key_value_heads"}

@@ -5,9 +5,8 @@ from functools import partial
 
 from sim_npu.gate import Call, Rule, aclnn
 from sim_npu.ops.attention.fused.layouts import CACHE_AXES, Extents, Layout
+from sim_npu.ops.define import Bool, Float, Int, Operator, param
 from sim_npu.ops.define.conditions import Require, at_creation
-from sim_npu.ops.define.params import Bool, Float, Int, param
-from sim_npu.ops.define.protocol import Operator
 from sim_npu.tensor import DType, TensorDesc
 
 UNLIMITED = 2**31 - 1

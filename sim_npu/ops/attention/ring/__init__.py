@@ -14,9 +14,8 @@ from sim_npu.ops.attention.ring.attention import Plan
 from sim_npu.ops.attention.ring.checks import CHECKS, sanitize
 from sim_npu.ops.attention.ring.params import RingParams
 from sim_npu.ops.attention.ring.signature import ROPE_WIDTH, WIDTH, signature
-from sim_npu.ops.define.params import Ints
+from sim_npu.ops.define import Ints, register
 from sim_npu.ops.define.protocol import Arrays, Case, Check, Cost, Hazard, Tolerance, Write
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal
 from sim_npu.ops.masks import prefill_mask
 from sim_npu.reference.attention import ring as oracle

@@ -7,9 +7,7 @@ from sim_npu.gate import ATB, Rule, Stage, ranks
 from sim_npu.gate.rules import PARAM, RT_FAIL
 from sim_npu.gate.signature import Combination
 from sim_npu.ops.cache.rules import CACHES, each, nz_block_size, nz_strips
-from sim_npu.ops.define.conditions import Require
-from sim_npu.ops.define.declared import Declared, Rules
-from sim_npu.ops.define.params import Bool, Choice, Int, param, reserved
+from sim_npu.ops.define import Bool, Choice, Declared, Int, Require, Rules, param, reserved
 from sim_npu.ops.define.protocol import EXACT
 from sim_npu.ops.define.slots import HALVES, T, Tensors
 from sim_npu.tensor import DType, Format

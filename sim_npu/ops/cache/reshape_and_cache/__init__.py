@@ -63,7 +63,9 @@ class ReshapeAndCache(WriteParams):
         return cache.write(call.array("slots"), call.array(source), taint(call, source))
 
     def cost(self, call: Call, plan: Any) -> Cost:
-        return Cost(0, 2 * sum(call[source].nbytes for source in self.sources))
+        sources = [call[source] for source in self.sources]
+        sums = sum(source.numel for source in sources) if self.averages else 0
+        return Cost(sums, 2 * sum(source.nbytes for source in sources))
 
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
         """Sizes: `lengths`, `heads`, `key_width`, `value_width`, `block_size` and `blocks`."""

@@ -1,0 +1,180 @@
+"""Every call under `torch.compile` equals eager execution, writes included, at any batch size."""
+
+import dataclasses
+
+import pytest
+
+import sim_npu as npu
+from sim_npu import ops
+from sim_npu.gate.signature import fold
+from tests.helpers import SCALE, mla
+from tests.torch_backend.conversions import agree, upload
+
+torch = pytest.importorskip("torch")
+leaves, tree_map_only = torch.utils._pytree.tree_leaves, torch.utils._pytree.tree_map_only
+
+DECLARED = {
+    text.partition("(")[0]: (kind, text)
+    for kind in ops.operators()
+    if kind.__module__.startswith("sim_npu.") and "torch" in vars(kind) and kind.torch
+    for text in kind.torch.schemas
+}
+
+
+def overload(name):
+    namespace, _, name = name.partition("::")
+    name, _, which = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), name), which or "default")
+
+
+def declared_call(name, **sizes):
+    """A sample of the first mode that the schema can express, as arguments of the call."""
+    kind, op = DECLARED[name][0], overload(name)
+    targets = {fold(kind.torch.names.get(a.name, a.name)): a for a in op._schema.arguments}
+    for mode in kind.modes.values():
+        params = kind(**mode)
+        arrays, tensors = upload(params, **sizes)
+        if targets.keys() >= set(map(fold, [*mode, *tensors])):
+            break
+    values = {fold(key): x for key, x in (dataclasses.asdict(params) | tensors).items()}
+    arguments = {}
+    for target, argument in targets.items():
+        value, kind_of = values.get(target), str(argument.type)
+        if argument.name in kind.torch.dtypes and value is not None:
+            value = getattr(torch, npu.DType.of(value).numpy.name)
+        elif isinstance(value, torch.Tensor) and "List" in kind_of:
+            value = [value] if "Tensor" in kind_of else value.tolist()
+        elif isinstance(value, npu.ops.define.Choice):
+            value = value.name.lower() if "str" in kind_of else int(value)
+        if value is not None or not argument.has_default_value():
+            arguments[argument.name] = value
+    return params, arrays, op, arguments
+
+
+def same_as_eager(call, *batches, backend="aot_eager"):
+    torch.compiler.reset()
+    compiled = torch.compile(call, backend=backend, fullgraph=True, dynamic=True)
+    for step, arguments in enumerate(batches):
+        copies = tree_map_only(torch.Tensor, torch.clone, arguments)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            got = compiled(arguments), arguments
+        for a, b in zip(leaves(got), leaves((call(copies), copies)), strict=True):
+            if isinstance(a, torch.Tensor):
+                torch.testing.assert_close(a.cpu(), b.cpu(), rtol=0, atol=0, equal_nan=True)
+
+
+def batches(kind):
+    """Sizes that no other axis has, since a compiler takes equal sizes for one."""
+    size = next((n for n in ("rows", "tokens", "batch", "k") if n in getattr(kind, "sizes", {})), 0)
+    return [{size: rows} for rows in (7, 11)] if size else [{}]
+
+
+@pytest.mark.parametrize("name", DECLARED)
+def test_a_declared_call_matches_its_reference_and_compiles(name):
+    params, arrays, op, arguments = declared_call(name)
+    results = [x for x in leaves(op(**arguments)) if x is not None]
+    if results and not any(slot.in_place for slot in params.signature().outputs):
+        agree(params, arrays, *results[: len(params.signature().outputs)])
+    samples = [declared_call(name, **sizes)[3] for sizes in batches(type(params))]
+    same_as_eager(lambda given: op(**given), *samples)
+
+
+def listed(params, **sizes):
+    return list(upload(params, **sizes)[1].values())
+
+
+def mode(kind, name):
+    return kind(**kind.modes[name])
+
+
+def written_by(call, t, like):
+    out = torch.zeros_like(like)
+    call(*t, out)
+    return out
+
+
+def fused(call, heads):
+    params = ops.FusedInferAttentionScore(num_heads=4, input_layout="BNSD")
+    options = {heads: 4, "input_layout": "BNSD"}
+    return (lambda n: listed(params, lengths=[20] * n)[:3]), lambda t: call(*t, **options)
+
+
+def irregular():
+    npu_, atb = torch.ops.npu, torch.ops.atb
+    ring = ops.RingMLA(head_num=2, kv_head_num=2, calc_type="first_ring")
+    scatter = ops.ScatterPaKvCache(cache_mode="norm")
+    return {
+        "mla": (
+            lambda n: listed(mla(), lengths=[9] * n),
+            lambda t: atb.npu_multi_head_latent_attention(*t, 16, SCALE, 1),
+        ),
+        "ring": (
+            lambda n: listed(ring, lengths=[9] * n),
+            lambda t: atb.npu_ring_mla(*t, 2, 2, mask_type="mask_type_triu"),
+        ),
+        "load": (
+            lambda n: listed(ops.PagedCacheLoad(kv_cache_cfg="nd"), lengths=[9] * n),
+            lambda t: atb.npu_paged_cache_load(*t[:4], key=t[4], value=t[5]),
+        ),
+        "write": (
+            lambda n: listed(ops.ReshapeAndCache(), lengths=[n]),
+            lambda t: atb._npu_reshape_and_cache(*t),
+        ),
+        "paged": (
+            lambda n: listed(mode(ops.PagedAttention, "mla"), lengths=[9] * n),
+            lambda t: written_by(
+                atb._npu_paged_attention_mla, [*t[:2], 1, 16, SCALE, *t[2:], 512], t[0][..., :512]
+            ),
+        ),
+        "flash": (
+            lambda n: listed(mode(ops.SelfAttention, "encoder"), lengths=[9] * n),
+            lambda t: written_by(atb._npu_flash_attention, [*t, SCALE, 2, 2], t[2]),
+        ),
+        "fused": fused(npu_.npu_fused_infer_attention_score, "num_heads"),
+        "fused-v2": fused(npu_.npu_fused_infer_attention_score_v2, "num_query_heads"),
+        "update": (
+            lambda n: listed(ops.AttentionUpdate(sp=2), rows=n),
+            lambda t: npu_.npu_attention_update(t[:2], t[2:], 1),
+        ),
+        "gather": (
+            lambda n: listed(ops.GatherPaKvCache(), lengths=[9] * n),
+            lambda t: npu_.npu_gather_pa_kv_cache(*t[:6], seq_offset=t[6]),
+        ),
+        "scatter": (
+            lambda n: listed(scatter, tokens=n),
+            lambda t: npu_.npu_scatter_pa_kv_cache(t[0], t[3], t[1], t[4], t[2], cache_mode="Norm"),
+        ),
+        "scatter-nd": (
+            lambda n: listed(ops.ScatterNdUpdate(), tokens=n),
+            lambda t: npu_.npu_scatter_nd_update_(*t),
+        ),
+        "format": (
+            lambda n: [torch.randn(n, 32).half().npu()],
+            lambda t: npu_.npu_format_cast(t[0], 29) + 1,
+        ),
+    }
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_the_hand_written_calls_compile(backend, subtests):
+    for name, (inputs, call) in irregular().items():
+        with subtests.test(name):
+            same_as_eager(call, inputs(7), inputs(11), backend=backend)
+
+
+def test_inductor_is_refused_by_name():
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"Inductor on the npu is not modelled.*aot_eager"):
+        torch.compile(lambda x: torch.ops.npu.npu_swiglu(x + 1))(torch.ones(2, 8).npu())
+
+
+def test_a_gradient_is_right_or_refused():
+    torch.manual_seed(0)
+    x, gamma = torch.randn(5, 64, requires_grad=True), torch.rand(64, requires_grad=True)
+    weights = torch.randn(5, 64)
+    loss = (torch.ops.npu.npu_rms_norm(x.npu(), gamma.npu())[0].cpu() * weights).sum()
+    plain = (torch.nn.functional.rms_norm(x, [64], gamma, 1e-6) * weights).sum()
+    torch.testing.assert_close(*(torch.autograd.grad(each, (x, gamma)) for each in (loss, plain)))
+    scale = torch.ops.npu.npu_dynamic_quant(x.half().npu())[1]
+    with pytest.raises(npu.UnsupportedError, match=r"npu_dynamic_quant.*no gradient"):
+        scale.sum().backward()
