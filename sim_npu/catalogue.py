@@ -27,7 +27,7 @@ __all__ = ["Description", "by_rule_name", "everything", "explain", "of_operator"
 Description = dict[str, Any]
 
 _LAYERS = (
-    *("acl", "graph", "parallel", "serving", "testing"),
+    *("acl", "graph", "parallel", "serving", "testing.cases"),
     *("torch_backend.refusals", "torch_backend.vendor.triton.checks"),
 )
 """Importing these loads every definition, and neither torch nor Triton."""

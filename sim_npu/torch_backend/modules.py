@@ -52,7 +52,8 @@ def _npu() -> dict[str, Any]:
     members = {name: value for name, value in members.items() if name not in hidden}
     allocator = unmodelled_class("torch.npu.memory.NPUPluggableAllocator")
     refusal = unmodelled("Inductor on the npu", 'Pass backend="aot_eager" to torch.compile.')
-    members |= dict.fromkeys(_INDUCTOR_HOOKS, refusal)
+    hook = type("Inductor", (), {"__init__": refusal, "create": refusal, "supports_caching": False})
+    members |= dict.fromkeys(_INDUCTOR_HOOKS, hook)
     members |= {"config": queries.config, "memory.NPUPluggableAllocator": allocator}
     return {f"npu.{name}": value for name, value in members.items()}
 

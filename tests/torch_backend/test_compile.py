@@ -141,7 +141,7 @@ def irregular():
             lambda t: npu_.npu_gather_pa_kv_cache(*t[:6], seq_offset=t[6]),
         ),
         "scatter": (
-            lambda n: listed(scatter, tokens=n),
+            lambda n: listed(scatter, lengths=[n]),
             lambda t: npu_.npu_scatter_pa_kv_cache(t[0], t[3], t[1], t[4], t[2], cache_mode="Norm"),
         ),
         "scatter-nd": (

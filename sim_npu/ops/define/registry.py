@@ -54,8 +54,8 @@ def register(operator: _T) -> _T:
         )
     for watcher in _WATCHERS:
         watcher(operator)
-    _ORIGINS[key] = origin
-    _OPERATORS[key] = operator
+    if _OPERATORS.get(key) is not operator:
+        _OPERATORS[key], _ORIGINS[key] = operator, origin
     LIFTABLE.update(operator.limits)
     return operator
 

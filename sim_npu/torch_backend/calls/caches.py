@@ -74,7 +74,7 @@ def _gather(a: SimpleNamespace) -> None:
     mode = "pa_nz" if format_of(a.key_cache) is Format.FRACTAL_NZ else "norm"
     params = ops.GatherPaKvCache(cache_mode=mode, is_seq_lens_cumsum=a.is_seq_lens_cumsum)
     inputs = [a.key_cache, a.value_cache, a.block_tables, a.seq_lens, a.key, a.value, a.seq_offset]
-    launch(params, inputs, aclnn=True)
+    launch(params, inputs, [a.key, a.value], aclnn=True)
 
 
 @_writes(
@@ -92,7 +92,8 @@ def _scatter(a: SimpleNamespace) -> None:
     _require_contiguous(call, a, "key", "value", "key_cache", "value_cache", "slot_mapping")
     if not _no_rows(a.key, a.value, a.slot_mapping):
         inputs = [a.key, a.key_cache, a.slot_mapping, a.value, a.value_cache]
-        launch(ops.ScatterPaKvCache(cache_mode=a.cache_mode or "norm"), inputs, aclnn=True)
+        params = ops.ScatterPaKvCache(cache_mode=a.cache_mode or "norm")
+        launch(params, inputs, [a.key_cache, a.value_cache], aclnn=True)
 
 
 def _update(a: SimpleNamespace, var: torch.Tensor) -> torch.Tensor:
