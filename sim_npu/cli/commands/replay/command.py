@@ -14,9 +14,11 @@ from pathlib import Path
 from absl import app
 
 from sim_npu.cli.arguments import Arguments
-from sim_npu.cli.commands.replay.config import ReplayConfig
+from sim_npu.cli.commands.replay.config import ReplayConfig, define_flags
 from sim_npu.cli.output import Result
 from sim_npu.files.dump_layout import find_operations
+
+__all__ = ["define_flags", "main"]
 
 
 def main(arguments: Arguments) -> Result:

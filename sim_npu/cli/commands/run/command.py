@@ -15,8 +15,10 @@ Examples:
 
 from sim_npu.cli.arguments import Arguments
 from sim_npu.cli.commands.run import mesh_flags
-from sim_npu.cli.commands.run.config import RunConfig
+from sim_npu.cli.commands.run.config import RunConfig, define_flags
 from sim_npu.cli.output import Result
+
+__all__ = ["define_flags", "main"]
 
 
 def main(arguments: Arguments) -> Result:
