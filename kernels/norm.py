@@ -4,9 +4,10 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from .core.bits import Bits, Operand, narrow, rounded, widen
+from .quant import round_to_int8
 
 
 def unit_norm(x: jax.Array, epsilon: ArrayLike) -> jax.Array:
@@ -43,3 +44,48 @@ def add_rms_norm(
 ) -> tuple[jax.Array, ...]:
     """As `rms_norm`, of the unrounded sum, which is also returned."""
     return *rms_norm(x1 + x2, gamma, epsilon), x1 + x2
+
+
+def gemma_rms_norm(x: jax.Array, gamma: jax.Array, epsilon: ArrayLike) -> tuple[jax.Array, ...]:
+    return rms_norm(x, 1 + gamma, epsilon)
+
+
+def add_rms_norm_bias(
+    x1: jax.Array,
+    x2: jax.Array,
+    gamma: jax.Array,
+    beta: jax.Array | None,
+    epsilon: ArrayLike,
+    dtype: DTypeLike,
+) -> tuple[jax.Array, ...]:
+    """As `add_rms_norm`, but rounded to `dtype` before `gamma`, and in float16 at every step."""
+
+    def step(x: jax.Array) -> jax.Array:
+        return rounded(x, dtype) if dtype == jnp.float16 else x
+
+    unit, rstd = rms_norm(step(x1 + x2), jnp.ones(1), epsilon)
+    y = rounded(unit, dtype) * gamma.ravel()
+    return y if beta is None else step(y) + beta.ravel(), rstd, x1 + x2
+
+
+def add_rms_norm_quant(
+    x1: jax.Array,
+    x2: jax.Array,
+    gamma: jax.Array,
+    scales1: jax.Array,
+    zero_points1: jax.Array | None,
+    beta: jax.Array | None,
+    scales2: jax.Array | None,
+    zero_points2: jax.Array | None,
+    epsilon: ArrayLike,
+    div_mode: bool,
+) -> tuple[jax.Array, ...]:
+    """The norm of the sum in int8, once for each pair of scales and zero points, and the sum."""
+    y = rms_norm(x1 + x2, gamma, epsilon)[0] + (0 if beta is None else beta.ravel())
+
+    def quantised(scales: jax.Array, zeros: jax.Array | None) -> jax.Array:
+        steps = y / scales.ravel() if div_mode else y * scales.ravel()
+        return round_to_int8(steps if zeros is None else steps + zeros.ravel())
+
+    first = quantised(scales1, zero_points1)
+    return first, first if scales2 is None else quantised(scales2, zero_points2), x1 + x2

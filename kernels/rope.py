@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from .core.bits import Bits, Operand, narrow, rounded, widen
 
@@ -39,3 +40,34 @@ def rope(q: Bits, k: Bits, cos: Bits, sin: Bits, *, blocks: int) -> tuple[Bits, 
         return narrow((times(heads, cos) + times(turned, sin)).reshape(x.shape), x.dtype)
 
     return rotate(q), rotate(k)
+
+
+def _turned(x: jax.Array, style: str) -> jax.Array:
+    """Each pair (a, b) of the last axis as (-b, a). Pairs are of halves, or of neighbours."""
+    axis, shape = (-2, (2, -1)) if style == "half" else (-1, (-1, 2))
+    a, b = jnp.split(x.reshape(*x.shape[:-1], *shape), 2, axis)
+    return jnp.concatenate([-b, a], axis).reshape(x.shape)
+
+
+def rotary_mul(x: jax.Array, cos: jax.Array, sin: jax.Array, rotary_mode: str) -> jax.Array:
+    return x * cos + _turned(x, rotary_mode) * sin
+
+
+def rotate_in_steps(
+    query: jax.Array, key: jax.Array, cos: jax.Array, sin: jax.Array, dtype: DTypeLike
+) -> list[jax.Array]:
+    """Pairs the halves of `[N, heads, D]`. In float16 each product is rounded."""
+    step = functools.partial(rounded, dtype=dtype) if dtype == jnp.float16 else widen
+    return [step(x * cos) + step(_turned(x, "half") * sin) for x in (query, key)]
+
+
+@functools.partial(jax.jit, static_argnames="style")
+def rotate_leading(q: Bits, k: Bits, cos: Bits, sin: Bits, *, style: str) -> list[Bits]:
+    """Rotates the first R channels of `q` and `k` [N, heads, D] by `cos` and `sin` [N, R]."""
+
+    def rotate(x: Bits) -> Bits:
+        head, rest = jnp.split(widen(x), [cos.shape[1]], axis=-1)
+        head = rotary_mul(head, widen(cos)[:, None], widen(sin)[:, None], style)
+        return narrow(jnp.concatenate([head, rest], axis=-1), x.dtype)
+
+    return [rotate(q), rotate(k)]

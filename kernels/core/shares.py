@@ -6,23 +6,35 @@ different threads run side by side instead: 1.3 to 1.5 times as fast on two core
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
-__all__ = ["cores", "in_shares"]
+__all__ = ["cores", "in_shares", "in_threads"]
 
 # Work is counted in query-key pairs. Reading a key costs about as much as 16 queries, and starting
 # a sequence as much as 128 keys. A share of less than about 6 ms does not pay for its dispatch.
 _READ_COST, _START_COST, _LEAST_WORK = 16, 128, 2**19
-_MOST_SHARES = 8  # Each holds an output for the whole batch.
+_MOST_SHARES = 8  # Each holds an output for the whole batch, or a copy of one head's keys.
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_threads(task: Callable[[Any], None], items: Sequence[Any]) -> None:
+    """Runs `task` for each item, side by side, which XLA does not do for a program's loop."""
+    device = jax.config.values["jax_default_device"]  # A setting of each thread, so hand it on.
+
+    def run(item: Any) -> None:
+        with jax.default_device(device):
+            task(item)
+
+    with ThreadPoolExecutor(min(cores(), _MOST_SHARES)) as threads:
+        list(threads.map(run, items))
 
 
 def in_shares(kernel: Callable[[Any], Any], lengths: Any, rows: int) -> Any:

@@ -27,8 +27,14 @@ def dim(tensor: TensorDesc | None, axis: int) -> int:
     return tensor.shape[axis] if tensor and -tensor.rank <= axis < tensor.rank else 0
 
 
-_FUNCTIONS = (math.prod, min, max, len, all, sum, abs, sorted, list, range, dim, nz_strip)
-_BUILT_IN = {function.__name__: function for function in _FUNCTIONS} | dict(DType.__members__)
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    """Whether `shape` has the same rank, and the same extents or 1."""
+    return len(shape) == len(to) and all(a in (1, b) for a, b in zip(shape, to, strict=True))
+
+
+_FUNCTIONS = (math.prod, min, max, len, all, sum, abs, sorted, list, range)
+_BUILT_IN: dict[str, Any] = {f.__name__: f for f in (*_FUNCTIONS, dim, nz_strip, broadcasts)}
+_BUILT_IN |= DType.__members__
 _BUILT_IN["FRACTAL_NZ"] = Format.FRACTAL_NZ
 
 

@@ -1,8 +1,11 @@
 """Matrix products, one at a time."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from sim_npu.reference._layout import from_nz
+from sim_npu.reference.quant import pack_scale, unpack_scale
 
 
 def linear(
@@ -49,3 +52,34 @@ def transpose_batch_matmul(
 
 def matmul_add(x: np.ndarray, weight: np.ndarray, total: np.ndarray) -> np.ndarray:
     return total + np.einsum("km,kn->mn", x.astype(float), weight.astype(float))
+
+
+def quant_matmul(inputs: Mapping[str, np.ndarray], dtype: np.dtype, *, packs: bool) -> np.ndarray:
+    """For inputs under the operator's slot names. `packs` says that a float32 scale loses bits."""
+    sums, bias = inputs["x1"].astype(float) @ inputs["x2"].astype(float), inputs.get("bias")
+    if bias is not None and bias.dtype == np.int32:
+        sums, bias = sums + bias, None
+    if dtype == np.int32:
+        return sums
+    scale, offset = inputs["scale"], np.zeros(1)
+    if packs:
+        scale, offset = unpack_scale(scale if scale.dtype == np.int64 else pack_scale(scale, None))
+    y = sums * scale.astype(float) * inputs.get("pertokenScale", np.ones(1))[..., None]
+    if dtype == np.int8:
+        return np.rint(y + inputs.get("offset", offset)).clip(-128, 127)
+    return y if bias is None else y + bias.astype(float)
+
+
+def weight_quant_matmul(
+    x: np.ndarray,
+    weight: np.ndarray,
+    scale: np.ndarray,
+    offset: np.ndarray | None,
+    bias: np.ndarray | None,
+    dtype: np.dtype,
+    antiquant_group_size: int = 0,
+) -> np.ndarray:
+    run = np.arange(len(weight)) // (antiquant_group_size or len(weight))
+    shifted = weight + (0.0 if offset is None else np.atleast_2d(offset)[run])
+    values = shifted.astype(dtype).astype(float) * np.atleast_2d(scale)[run]
+    return x @ values.astype(dtype).astype(float) + (0 if bias is None else bias)

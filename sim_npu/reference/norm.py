@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from sim_npu.reference.quant import quantize
+
 
 def rms_norm(x: np.ndarray, gamma: np.ndarray, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
     """The result and the reciprocal root mean square, over the trailing axes that `gamma` has."""
@@ -22,3 +24,31 @@ def add_rms_norm(
     x1: np.ndarray, x2: np.ndarray, gamma: np.ndarray, epsilon: float
 ) -> tuple[np.ndarray, ...]:
     return *rms_norm(x1 + x2, gamma, epsilon), x1 + x2
+
+
+def gemma_rms_norm(x: np.ndarray, gamma: np.ndarray, epsilon: float) -> tuple[np.ndarray, ...]:
+    return rms_norm(x, gamma + 1, epsilon)
+
+
+def add_rms_norm_bias(
+    x1: np.ndarray, x2: np.ndarray, gamma: np.ndarray, beta: np.ndarray | None, epsilon: float
+) -> tuple[np.ndarray, ...]:
+    y, *rest = add_rms_norm(x1, x2, gamma, epsilon)
+    return y if beta is None else y + beta, *rest
+
+
+def add_rms_norm_quant(
+    x1: np.ndarray,
+    x2: np.ndarray,
+    gamma: np.ndarray,
+    scales1: np.ndarray,
+    zero_points1: np.ndarray | None,
+    beta: np.ndarray | None,
+    scales2: np.ndarray | None,
+    zero_points2: np.ndarray | None,
+    epsilon: float,
+    div_mode: bool,
+) -> list[np.ndarray]:
+    y, _, x = add_rms_norm_bias(x1, x2, gamma, beta, epsilon)
+    pairs = (scales1, zero_points1), (scales2, zero_points2)
+    return [0 * y if s is None else quantize(y, s, z, div_mode) for s, z in pairs] + [x]

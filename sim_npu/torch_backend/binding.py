@@ -12,13 +12,9 @@ from sim_npu.gate.signature import fold
 from sim_npu.ops import Operator
 from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.runtime import Launcher
-from sim_npu.tensor import DType
 from sim_npu.torch_backend import bridge, gradients, overloads, private, state
 from sim_npu.torch_backend.autograd import is_floating
-
-_DTYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32"}
-_DTYPES |= {7: "float64", 11: "bool", 12: "int8", 13: "uint8", 14: "int32", 15: "bfloat16"}
-"""By the number that a `torch.dtype` becomes in an integer argument; 12 to 14 are quantised."""
+from sim_npu.torch_backend.calls import wrapping
 
 _bindings: dict[str, "_Binding"] = {}
 
@@ -37,7 +33,7 @@ def bind(operator: type[Operator]) -> bool:
 
 class _Binding:
     def __init__(self, operator: type[Operator], call: TorchCall, text: str) -> None:
-        if call.gradient and not hasattr(operator, "function"):
+        if call.gradient and not hasattr(operator, "gradients"):
             raise ValueError(f"{operator.__name__}: gradient=True needs a Whole or a Rowwise.")
         self.namespace, separator, own = text.partition("::")
         if not separator:
@@ -53,25 +49,26 @@ class _Binding:
         return UnsupportedError(f"{self.schema.name}: the stand-in does not model {what}.")
 
     def _value(self, name: str, value: Any) -> Any:
-        if name not in self.call.dtypes or value is None:
-            return value
-        if value not in _DTYPES:
-            raise self._unmodelled(f"the {name} with the number {value}")
-        return DType.of(_DTYPES[value])
+        value = int(value) if isinstance(value, torch.SymInt) else value
+        is_dtype = name in self.call.dtypes and value is not None
+        return bridge.numbered_dtype(self.schema.name, name, value) if is_dtype else value
 
     def _translate(self, a: SimpleNamespace) -> tuple[Operator, Signature, dict[str, Any]]:
         """The parameters, their signature, and the argument for each slot."""
-        values = {target: self._value(name, vars(a)[name]) for name, target in self.targets.items()}
+        given = vars(a) | dict(self.call.simplify(a))
+        values = {target: self._value(name, given[name]) for name, target in self.targets.items()}
         for group, count in self.operator.variadic.items():
             members = values.pop(fold(group), None) or []
             values |= {fold(f"{group}{at}"): member for at, member in enumerate(members)}
             values[fold(count)] = max(len(members), values.get(fold(count)) or 0)
-        options = {field: values.pop(key, None) for key, field in self.fields.items()}
+        implied = {f"has{key}": value is not None for key, value in values.items()}
+        implied["fork"] = self.namespace == "_C_ascend"
+        options = {field: values.pop(key, implied.get(key)) for key, field in self.fields.items()}
         params = self.operator(**{k: value for k, value in options.items() if value is not None})
         signature = Launcher(params, state.device()).signature
         slots = {name: self._single(name, values.pop(fold(name), None)) for name in signature.slots}
         for name, target in self.targets.items():
-            if (value := values.get(target)) is not None:
+            if (value := values.get(target)) is not None and name not in self.call.ignores:
                 accepted = self.defaults[name], self.call.accepts.get(name)
                 if overloads.tensors_in(value) or vars(a)[name] not in accepted:
                     raise self._unmodelled(f"this {name}. Leave it out")
@@ -90,7 +87,12 @@ class _Binding:
             [slots[s.name] for s in x] for x in (signature.inputs, signature.outputs)
         )
         aclnn = self.namespace != "atb" or signature.dialect.allows_no_rows
-        results = bridge.launch(params, inputs, outputs, aclnn=aclnn)
+        if self.call.raw_pointers:
+            wrapping.check_strides(self.schema.name, slots)
+        if self.call.zeros_without_rows and 0 in inputs[0].shape:
+            results = bridge.zeros(params, inputs)
+        else:
+            results = bridge.launch(params, inputs, outputs, aclnn=aclnn)
         returns = self.schema.returns
         if len(returns) == 1:
             return results if isinstance(returns[0].type, torch.ListType) else results[0]

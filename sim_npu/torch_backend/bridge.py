@@ -21,6 +21,10 @@ from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.fallback import mixed_devices
 from sim_npu.torch_backend.refusals import HUGE_LENGTH
 
+_DTYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32"}
+_DTYPES |= {7: "float64", 11: "bool", 12: "int8", 13: "uint8", 14: "int32", 15: "bfloat16"}
+"""By the number that a `torch.dtype` becomes in an integer argument; 12 to 14 are quantised."""
+
 _rehearsing = ContextVar("rehearsing", default=False)
 _watchers: ContextVar[tuple[list[torch.Tensor], ...]] = ContextVar("watchers", default=())
 
@@ -47,6 +51,11 @@ def watching(writes: list[torch.Tensor]) -> contextlib.AbstractContextManager[No
     return _setting(_watchers, (*_watchers.get(), writes))
 
 
+def note_written(*tensors: torch.Tensor) -> None:
+    for writes in _watchers.get():
+        writes += tensors
+
+
 def unsupported(call: str, arguments: SimpleNamespace, **defaults: Any) -> None:
     """Raises if an argument that we do not model has anything but the value given here."""
     for name, default in defaults.items():
@@ -62,6 +71,12 @@ def dtype_of(tensor: torch.Tensor) -> DType:
         return DType.UNDEFINED
 
 
+def numbered_dtype(call: str, name: str, number: int) -> DType:
+    if number not in _DTYPES:
+        raise UnsupportedError(f"{call}: the stand-in does not model the {name} numbered {number}.")
+    return DType.of(_DTYPES[number])
+
+
 def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.numpy.name)
 
@@ -69,6 +84,10 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 def format_of(tensor: torch.Tensor) -> Format:
     has_tag = memory.on_npu(tensor) and not rehearsing()
     return memory.allocation(tensor).format if has_tag else Format.ND
+
+
+def is_nz(tensor: torch.Tensor) -> bool:
+    return format_of(tensor) is Format.FRACTAL_NZ
 
 
 def tag(tensor: torch.Tensor, format: Format) -> torch.Tensor:
@@ -168,6 +187,13 @@ def _without_rows(op: Launcher, descs: Sequence[TensorDesc]) -> list[TensorDesc]
     return outputs if all(slot.in_place or 0 in desc.shape for slot, desc in pairs) else None
 
 
+def zeros(params: Operator, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    """Outputs of zeros, for a call that returns before it checks its inputs."""
+    op, _, tensors = _prepare(params, inputs, aclnn=True)
+    call = Call(op.signature, op.device.chip, [tensor.desc for tensor in tensors])
+    return [empty(desc).zero_() for desc in op.operator.infer(call)]
+
+
 def check(params: Operator, inputs: Sequence[Any]) -> None:
     """Shows the descriptors of an aclnn call to the gate."""
     op, _, tensors = _prepare(params, inputs, aclnn=True)
@@ -207,8 +233,7 @@ def launch(
         for index, (slot, desc) in enumerate(zip(slots, idle or _infer(op, descs), strict=False)):
             if results[index] is None:
                 results[index] = sources[slot.in_place] if slot.in_place else empty(desc)
-    for writes in _watchers.get():
-        writes += results
+    note_written(*results)
     if idle or rehearsing():
         return results
     targets = [dense[id(each)] if id(each) in dense else _contiguous(each) for each in results]

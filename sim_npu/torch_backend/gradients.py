@@ -1,4 +1,4 @@
-"""The backward pass of a declared operator: `jax.vjp` of its kernel, as a task on the stream."""
+"""The backward pass of a declared operator, from its `gradients`, as a task on the stream."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ def _array(host: torch.Tensor) -> np.ndarray:
 def pull_back(
     params: Any,
     signature: Signature,
-    inputs: Sequence[torch.Tensor | None],
+    inputs: Sequence[Any],
     grads: Sequence[torch.Tensor],
     wanted: Sequence[torch.Tensor],
 ) -> list[torch.Tensor]:
@@ -30,26 +30,25 @@ def pull_back(
     results = [torch.zeros(each.shape, dtype=each.dtype, device="npu") for each in wanted]
     if bridge.rehearsing() or not any(grad.numel() for grad in grads):
         return results
-    given = [each for each in (*inputs, *grads) if each is not None]
-    hosts = {id(each): memory.alias(each) if memory.on_npu(each) else each for each in given}
-    targets = {id(x): memory.alias(y) for x, y in reversed([*zip(wanted, results, strict=True)])}
-    keys, grad_keys = [id(each) for each in inputs], [id(each) for each in grads]
+    inputs = [torch.tensor(x, device="cpu") if isinstance(x, list) else x for x in inputs]
+    named = {s.name: x for s, x in zip(signature.inputs, inputs, strict=False) if x is not None}
+    given = [*named.values(), *grads]
+    hosts = [memory.alias(each) if memory.on_npu(each) else each for each in given]
+    first = {id(x): memory.alias(y) for x, y in reversed([*zip(wanted, results, strict=True)])}
+    targets = {name: first[id(x)] for name, x in named.items() if id(x) in first}
     descs = [TensorDesc() if x is None else TensorDesc(bridge.dtype_of(x), x.shape) for x in inputs]
-    device = state.device()
+    device, names = state.device(), list(named)
     call = Call(signature, device.chip, descs)
 
     def work() -> None:
-        arrays = {key: _array(host) for key, host in hosts.items()}
-
-        def forward(varied: dict[int, Any]) -> list[Any]:
-            outputs = params.function(call, *map((arrays | varied).get, keys))
-            return [output.astype(np.float32) for output in outputs[: len(grad_keys)]]
-
+        arrays = [_array(host) for host in hosts]
         with jax.default_device(device.jax_device), torch.inference_mode():
-            _, pull = jax.vjp(forward, {key: arrays[key] for key in targets})
-            (found,) = pull([arrays[key].astype(np.float32) for key in grad_keys])
-            for key, gradient in found.items():
-                targets[key].copy_(torch.from_numpy(np.array(gradient)))
+            values = dict(zip(names, arrays, strict=False))
+            found = params.gradients(call, values, arrays[len(names) :])
+            for target in first.values():
+                target.zero_()
+            for name, target in targets.items():
+                target += torch.from_numpy(np.array(found[name]))
 
     reads = fallback.buffers([each for each in given if memory.on_npu(each)])
     name = f"{params.name} backward"

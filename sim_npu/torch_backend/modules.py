@@ -28,8 +28,6 @@ from sim_npu.torch_backend import (
 from sim_npu.torch_backend.packages import Package, assemble, unmodelled, unmodelled_class
 
 _IMPORTED_ONLY = {
-    "npu_fusion_attention": 'In transformers, choose attn_implementation="eager" or "sdpa".',
-    "_npu_paged_attention": "",
     "profiler.dynamic_profile.init": "Record a trace with sim-npu's --trace.",
     "profiler.dynamic_profile.step": "Record a trace with sim-npu's --trace.",
 }
@@ -80,7 +78,7 @@ def _publish(package: Package) -> None:
         if space == "atb":
             setattr(package.atb, name, op)
         # ATB's calls that write in place sit on the package itself too.
-        in_place = space == "atb" and name[0] == "_" and "workspace" not in name
+        in_place = space == "atb" and name[0] == "_" and "latent" not in name
         if (space == "npu" or in_place) and name not in _WRAPPERS:
             setattr(package, name, op)
 

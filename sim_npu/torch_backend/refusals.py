@@ -50,3 +50,28 @@ LENGTH_SIZE = _tiling("fused-attention.length-size", "int32 lengths", "Was it in
 HCCL_DEVICE = Refusal("hccl.device", "tensors on the device", "Move them to the npu.")
 HCCL_STRIDED = Refusal("hccl.contiguous", "contiguous tensors", "Call contiguous() first.")
 HCCL_SIZE = Refusal("hccl.size", "an output like the input", "Give both one dtype and size.")
+IGNORED_STRIDES = Check(
+    "wrapper.ignored-strides",
+    "error",
+    "A strided tensor goes to a kernel that takes only its address, and so reads other elements.",
+    "Pass a contiguous tensor.",
+)
+SECOND_TABLE = Check(
+    "wrapper.second-rotary-table",
+    "warning",
+    "_npu_rotary_embedding keeps the first table that it sees for the life of the process, and "
+    "ignores later ones. Here the given table is used.",
+    "For a model with two tables, use npu_mrope.",
+)
+GROUP_TYPE = _aclnn("grouped-matmul.group-type", "group_type -1, 0 or 2", "Pass 0 for experts.")
+GROUPED_LISTS = _aclnn(
+    "grouped-matmul.lists",
+    "one x with a group list or one for each of up to 128 weights, a bias or scale for each "
+    "weight, and split_item 2 or 3 unless group_type is -1",
+    "For experts, pass x=[rows], weight=[stack], split_item=2, group_type=0 and a group_list.",
+)
+UNTAGGED_WEIGHT = _aclnn(
+    "grouped-matmul-swiglu-quant.nz-weight",
+    "a weight that is stored as NZ",
+    "Convert it with npu_format_cast(weight, 29).",
+)

@@ -5,16 +5,13 @@ therefore depend on neither the number of heads nor the number of sequences, and
 length. Padding costs no attention work: a padded query sees no key, and nobody sees a padded key.
 """
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from sim_npu.kernels import Bits, DenseBias, mla_prefill
-from sim_npu.kernels.core.shares import cores
+from sim_npu.kernels.core.shares import in_threads
 from sim_npu.tensor.buffer import aligned_empty, bucket
 
 _CHUNK = 2048
@@ -22,8 +19,6 @@ _CHUNK = 2048
 _SHORT = 128
 """Prompts up to this length have a shape of their own, a quarter of the work of a whole tile."""
 _MASK_WIDTH = 512
-_MAX_THREADS = 8
-"""Each thread holds a copy of one head's keys and values, 13 MiB at 20480 tokens."""
 
 
 def attend_dense(
@@ -77,23 +72,11 @@ def attend_dense(
             out[own, head] = np.asarray(bits.array).view(q.dtype)[:count, 0]
             lse[own, head] = np.asarray(sums)[:count, 0]
 
-        _in_threads(attend_head, heads)
+        in_threads(attend_head, range(heads))
 
     for top in range(0, tokens, _CHUNK):
         attend_chunk(slice(top, min(top + _CHUNK, tokens)))
     return out, lse
-
-
-def _in_threads(task: Callable[[int], None], count: int) -> None:
-    """Runs `task(0)`, `task(1)`, ... side by side, which XLA does not do for a program's loop."""
-    device = jax.config.values["jax_default_device"]  # A setting of each thread, so hand it on.
-
-    def run(index: int) -> None:
-        with jax.default_device(device):
-            task(index)
-
-    with ThreadPoolExecutor(min(cores(), _MAX_THREADS)) as threads:
-        list(threads.map(run, range(count)))
 
 
 def _padded(rows: np.ndarray, size: int) -> Bits:

@@ -5,13 +5,19 @@ Padding costs no attention work: a padded query sees no key, and the kernel's lo
 the pages in use.
 """
 
+import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from sim_npu.gate import Call
 from sim_npu.kernels import Bits, mla_decode
+from sim_npu.kernels.attention.grouped import grouped_decode
+from sim_npu.kernels.core.shares import in_shares
 from sim_npu.ops.cache.tables import ranks_within
+from sim_npu.ops.define.rows import map_rows
 from sim_npu.tensor.buffer import aligned_empty, bucket
 
 _MAX_GROUPS = 256
@@ -97,6 +103,35 @@ def attend_paged(
     parts = [launch(first, slice(edges[i], edges[i + 1])) for i, first in enumerate(firsts)]
     bits = np.concatenate([out.array for out, _ in parts])
     return Bits(bits, parts[0][0].dtype), np.concatenate([lse for _, lse in parts])
+
+
+def merged_heads(call: Call, slot: str) -> Bits:
+    """A cache `[blocks, block size, ...]` as `attend_grouped` takes it."""
+    blocks, size, *rest = call[slot].shape
+    return call.bits(slot, (blocks, size, math.prod(rest)))
+
+
+def attend_grouped(
+    q: np.ndarray,
+    keys: Bits,
+    values: Bits,
+    tables: np.ndarray,
+    start: np.ndarray,
+    stop: np.ndarray,
+    scale: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """`kernels.grouped_decode`, for any number of queries. Each has its own row of `tables`."""
+    pages = -(-int(stop.max()) // keys.shape[1])
+    table = np.zeros((len(q), bucket(pages, _TABLE_WIDTH)), np.int32)
+    table[:, :pages] = tables[:, :pages]
+
+    def kernel(q: Bits, *indices: Bits) -> Any:
+        table, start, stop = (each.array.view(np.int32) for each in indices)
+        attend = partial(grouped_decode, q, keys, values, table, start, scale=np.float32(scale))
+        return in_shares(attend, stop, rows=_SHARED_ROWS)
+
+    out, lse = map_rows(kernel, [q, table, start, stop], fewest=4)
+    return out, lse
 
 
 def _group(counts: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""PagedAttention in its MLA configuration, behind `_npu_paged_attention_mla`."""
+"""PagedAttention, behind `_npu_paged_attention` and `_npu_paged_attention_mla`."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -6,14 +6,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from sim_npu.errors import UnsupportedError
 from sim_npu.gate import ATB, Call, Stage, host_data, ranks
 from sim_npu.gate.rules import INFERRED, PARAM, RT_FAIL
-from sim_npu.ops.attention.paged import attend_paged
+from sim_npu.ops.attention.paged import attend_grouped, attend_paged, merged_heads
 from sim_npu.ops.attention.sequences import NEGATIVE_LENGTH, SURPLUS_ROWS, written_rows
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table
-from sim_npu.ops.define import Declared, Float, Int, Require, Rules, T, Tensors, param, register
+from sim_npu.ops.define import (
+    Declared,
+    Float,
+    Int,
+    Require,
+    Rules,
+    Shapes,
+    Sizes,
+    T,
+    Tensors,
+    param,
+    register,
+)
 from sim_npu.ops.define.poison import POISONED_INDEX, more
 from sim_npu.ops.define.protocol import (
     Arrays,
@@ -32,7 +43,7 @@ from sim_npu.ops.define.samples import (
     normal,
     paged_cache,
 )
-from sim_npu.ops.define.unmodelled import only, only_defaults
+from sim_npu.ops.define.unmodelled import only_defaults
 from sim_npu.reference.attention import general as oracle
 from sim_npu.tensor import TensorDesc
 
@@ -59,21 +70,22 @@ SHIFTED_ROWS = Check(
 
 @register
 class PagedAttention(Declared):
-    """Decode over one fused cache, whose leading `mlaVHeadSize` channels are also the values.
+    """Decode over paged keys and values, whose heads may each serve several query heads.
 
-    It takes any number of heads and more block sizes than MultiLatentAttention. A request of
+    With `mlaVHeadSize` there is one fused cache, whose leading channels are also the values. That
+    takes any number of heads and more block sizes than MultiLatentAttention. A request of
     length 0 owns no row of the query or the output: later requests move up, and the last rows
-    stay unwritten. Separate value caches, masks, quantisation and the rest of ATB's parameters
-    raise `UnsupportedError`.
+    stay unwritten. Masks, quantisation and the rest of ATB's parameters raise `UnsupportedError`.
     """
 
     head_num: int = param(0, Int(), "Query heads.")
     qk_scale: float = param(1.0, Float(), "Multiplies the scores. It is never checked.")
-    kv_head_num: int = param(0, Int(), "Must be 1.")
+    kv_head_num: int = param(0, Int(), "Key and value heads; 0 means headNum. 1 for a fused cache.")
     mla_v_head_size: int = param(0, Int(), "How many leading channels of a key are its value.")
 
     modes = {
-        "mla": {"head_num": 16, "kv_head_num": 1, "qk_scale": 192**-0.5, "mla_v_head_size": 512}
+        "mla": {"head_num": 16, "kv_head_num": 1, "qk_scale": 192**-0.5, "mla_v_head_size": 512},
+        "gqa": {"head_num": 6, "kv_head_num": 2, "qk_scale": 128**-0.5},
     }
     checks = (
         *(NEGATIVE_LENGTH, MISSING_ROWS, SHIFTED_ROWS, SURPLUS_ROWS, TABLE_WIDTH, BLOCK_ID),
@@ -82,63 +94,73 @@ class PagedAttention(Declared):
     dialect = ATB
     sizes = {
         "lengths": (130, 5),
-        "width": 576,
+        "width": None,
         "block_size": 128,
         "blocks": None,
         "table_width": None,
     }
-    outputs = {"attnOut": T("rows heads mla_v_head_size", rows_from=("query",))}
+    outputs = {"attnOut": T("rows heads value_width", rows_from=("query",))}
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
         only_defaults(cls.__name__, values, _OTHER_PARAMETERS)
-        params = super().from_json(values)
-        if not params.mla_v_head_size:
-            raise UnsupportedError(f"{cls.__name__} is modelled only with mlaVHeadSize above 0.")
-        return params
+        return super().from_json(values)
+
+    @property
+    def _caches(self) -> tuple[str, ...]:
+        return ("keyCache",) if self.mla_v_head_size else ("keyCache", "valueCache")
+
+    def known_axes(self, shapes: Shapes) -> Sizes:
+        return {"value_width": self.mla_v_head_size} if self.mla_v_head_size else {}
 
     @property
     def inputs(self) -> Tensors:
         fix = "Join the latent and the rotary part, in the query as in the cache."
-        cache = T("blocks block_size kv_heads width", shape_rule="widths")
+        fix = fix if self.mla_v_head_size else "Give both caches the same blocks and heads."
+        values = T("blocks block_size kv_heads value_width", shape_rule="widths")
         return {
             "query": T("rows heads width", shape_rule="widths", fix=fix),
-            "keyCache": cache,
-            **({} if self.mla_v_head_size else {"valueCache": cache}),
+            "keyCache": T("blocks block_size kv_heads width", shape_rule="widths"),
+            **({} if self.mla_v_head_size else {"valueCache": values}),
             "blockTables": T("* table_width", "int32", shape_rule=None),
             "contextLens": T("batch", "int32", host=True, shape_rule=None),
         }
 
     @property
     def rules(self) -> Rules:
-        fix = "Tokens come first, without a batch axis; the cache keeps its head axis of 1."
+        fix = "Tokens come first, without a batch axis; a cache keeps its head axis, even of 1."
         special = "(block_size, width, mla_v_head_size) == (256, 576, 512) and head_num in (16, 32)"
-        blocks, output = (
-            "Use blocks of 128 tokens.",
-            "attnOut.shape[1:] == (heads, mla_v_head_size)",
-        )
+        blocks, output = "Use blocks of 128 tokens.", "attnOut.shape[1:] == (heads, value_width)"
+        if self.mla_v_head_size:
+            heads = Require("kv-heads", "kv_head_num == 1", "All heads share one cache.")
+            limits = [
+                Require("width", "mla_v_head_size <= width <= 576", "A key starts with its value."),
+                Require("batch-limit", "batch <= 8192", "Split the batch."),
+                Require("block-size", f"block_size <= 128 or width <= 256 or {special}", blocks),
+            ]
+        else:
+            divides = "kv_head_num >= 0 and head_num % (kv_head_num or 1) == 0"
+            heads = Require("kv-heads", divides, "Give each key head as many query heads.")
+            limits = [
+                Require("width", "width <= 576 and value_width <= 576", "Split the heads."),
+                Require(
+                    "block-size", "block_size <= 128 or max(width, value_width) <= 256", blocks
+                ),
+            ]
+        caches: dict[str, Any] = dict.fromkeys(self._caches, 4)
         return [
             Require("heads", "head_num > 0", "Pass the number of query heads."),
-            Require(
-                "kv-heads", "kv_head_num == 1 or not mla_v_head_size", "All heads share one cache."
-            ),
+            heads,
             Require("value-width", "0 <= mla_v_head_size <= 576", "Pass the width of the latent."),
             chip_rule("paged-attention.chip"),
-            only(
-                "paged-attention.fused",
-                "with mlaVHeadSize above 0",
-                lambda _: not self.mla_v_head_size and "0",
-            ),
-            ranks("paged-attention.ranks", fix, query=3, keyCache=4, blockTables=2, contextLens=1),
+            ranks("paged-attention.ranks", fix, query=3, **caches, blockTables=2, contextLens=1),
             "widths",
-            Require("width", "mla_v_head_size <= width <= 576", "A key starts with its value."),
-            Require("batch-limit", "batch <= 8192", "Split the batch."),
-            Require("block-size", f"block_size <= 128 or width <= 256 or {special}", blocks),
+            *limits,
             Require("output", output, INFERRED, stage=Stage.SETUP),
             host_data("paged-attention.host-lengths", "contextLens"),
             Require(
                 "head-counts",
-                "(heads, kv_heads) == (head_num, 1)",
+                "(heads, kv_heads) == (head_num, kv_head_num or head_num)",
                 "Correct headNum, or the cache.",
                 status=RT_FAIL,
                 stage=Stage.HOST,
@@ -174,43 +196,51 @@ class PagedAttention(Declared):
         for hazard in check_table(call, "blockTables", table, lengths, *call["keyCache"].shape[:2]):
             lengths[list(hazard.spoils or ())] = 0
             yield hazard
-        yield from check_caches(call, ("keyCache",), table, lengths, nz=False)
+        yield from check_caches(call, self._caches, table, lengths, nz=False)
 
     def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> dict[str, Write]:
         if not (live := np.flatnonzero(plan)).size:
             return {}
         counts = (plan[: live[-1] + 1] > 0).astype(np.int64)
-        out, _ = attend_paged(
-            call.bits("query"),
-            None,
-            call.bits("keyCache"),
-            None,
-            call.array("blockTables"),
-            counts,
-            np.where(np.isin(live, list(spoiled)), 0, plan[live]),
-            scale=self.qk_scale,
-            value_width=self.mla_v_head_size,
-        )
+        table, visible = call.array("blockTables"), plan[live] * ~np.isin(live, list(spoiled))
+        out: Any
+        if self.mla_v_head_size:
+            options: dict[str, Any] = {"scale": self.qk_scale, "value_width": self.mla_v_head_size}
+            query, cache = call.bits("query"), call.bits("keyCache")
+            out, _ = attend_paged(query, None, cache, None, table, counts, visible, **options)
+        else:
+            keys, values = (merged_heads(call, slot) for slot in self._caches)
+            rows = call.array("query")[: live.size]
+            out, _ = attend_grouped(
+                rows, keys, values, table[live], 0 * live, visible, self.qk_scale
+            )
+            out = out.astype(rows.dtype)
         return {"attnOut": written_rows(out, call.dim("query", 0), counts, counts > 0, spoiled)}
 
     def cost(self, call: Call, plan: Any) -> Cost:
-        keys, width = int(plan.clip(0).sum()), call.dim("keyCache", 3)
-        moved = keys * width * call["keyCache"].dtype.atb_size
+        keys, sizes = int(plan.clip(0).sum()), self.axes(call)
+        pool = sum(call[slot].nbytes for slot in self._caches)
+        moved = keys * pool // (sizes["blocks"] * sizes["block_size"])
         moved += call["query"].nbytes + call["attnOut"].nbytes
-        return Cost(2 * self.head_num * (width + self.mla_v_head_size) * keys, moved)
+        return Cost(2 * self.head_num * (sizes["width"] + sizes["value_width"]) * keys, moved)
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
-        lengths, width = lengths_array(size.lengths, "lengths"), size.width
+        lengths, heads = lengths_array(size.lengths, "lengths"), self.kv_head_num or self.head_num
+        width = (576 if self.mla_v_head_size else 128) if size.width is None else size.width
         check_shapes(vars(size), [(width, size.block_size)])
         pool = {name: vars(size)[name] for name in ("block_size", "blocks", "table_width")}
-        table, (cache,) = paged_cache(rng, lengths, [(width, dtype)], **pool)
+        parts = [(heads * width, dtype)] * len(self._caches)
+        table, pools = paged_cache(rng, lengths, parts, **pool)
+        caches = (each.reshape(*each.shape[:2], heads, width) for each in pools)
         spread = SCORE_SPREAD / (abs(self.qk_scale) or 1) / width**0.5
         query = normal(rng, (len(lengths), self.head_num, width), dtype, spread)
-        return {"query": query, "keyCache": cache, "blockTables": table, "contextLens": lengths}
+        return dict(zip(self.inputs, (query, *caches, table, lengths), strict=True))
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        given, width = inputs.values(), self.mla_v_head_size
-        return [oracle.fused_paged(*given, scale=self.qk_scale, value_width=width)]
+        query, keys, *rest = inputs.values()
+        if self.mla_v_head_size:
+            rest.insert(0, keys[..., : self.mla_v_head_size])
+        return [oracle.paged(query, keys, *rest, scale=self.qk_scale)]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         return Tolerance.of_attention(descs["query"].dtype)

@@ -1,4 +1,4 @@
-"""SelfAttention in the one mode that `_npu_flash_attention` uses."""
+"""SelfAttention in the modes that `_npu_flash_attention` and its unmasked form use."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -22,7 +22,18 @@ from sim_npu.ops.attention.sequences import (
     written_rows,
 )
 from sim_npu.ops.cache.tables import ranks_within
-from sim_npu.ops.define import Choice, Declared, Float, Int, Require, Rules, T, param, register
+from sim_npu.ops.define import (
+    Choice,
+    Declared,
+    Float,
+    Int,
+    Require,
+    Rules,
+    T,
+    Tensors,
+    param,
+    register,
+)
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
 from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Tolerance, Write
 from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal
@@ -70,8 +81,9 @@ class SelfAttention(Declared):
 
     Query `i` and key `j` of a sequence get `mask[i, j]`, and nothing else makes it causal. A
     float16 mask is added to the scores; a bf16 one is multiplied by -3e38 first. Only `pa_encoder`
-    with a `norm` mask is modelled: ATB's other modes and parameters raise `UnsupportedError`. The
-    rules here are those that the arithmetic needs, and their statuses are inferred.
+    with a `norm` mask or none is modelled: ATB's other modes and parameters raise
+    `UnsupportedError`. The rules here are those that the arithmetic needs, and their statuses are
+    inferred.
     """
 
     head_num: int = param(0, Int(), "Query heads.")
@@ -81,28 +93,34 @@ class SelfAttention(Declared):
         CalcType.UNDEFINED, Int(choices=CalcType), "Only pa_encoder is modelled."
     )
     mask_type: int | str = param(
-        MaskType.UNDEFINED, Int(choices=MaskType, prefix="mask_type"), "Only norm is modelled."
+        MaskType.UNDEFINED, Int(choices=MaskType, prefix="mask_type"), "Whether there is a mask."
     )
 
-    modes = {"encoder": {"head_num": 2, "qk_scale": 192**-0.5, "calc_type": 3, "mask_type": 1}}
+    modes = {
+        "encoder": {"head_num": 2, "qk_scale": 192**-0.5, "calc_type": 3, "mask_type": 1},
+        "unmasked": {"head_num": 4, "kv_head_num": 2, "qk_scale": 192**-0.5, "calc_type": 3},
+    }
     checks = (
         *(BOOL_MASK, NEGATIVE_LENGTH, TOKEN_OVERRUN, SURPLUS_ROWS, KEY_OVERRUN),
         *(MASK_OVERREAD, MASK_CONVENTION, POISONED_KEY),
     )
     dialect, sizes = ATB, {"lengths": (20, 5), "width": 192, "value_width": 128}
-    inputs = {
-        "query": T("tokens head_num width", fix="Give a key and a value for each kv head."),
-        "key": T("keys kv_heads width"),
-        "value": T("keys kv_heads value_width"),
-        "mask": T("*masks height length", ("query", "bool")),
-        "seqLen": T("batch", "int32", host=True),
-    }
     outputs = {"output": T("tokens head_num value_width", rows_from=("query",))}
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
         only_defaults(cls.__name__, values, _OTHER_PARAMETERS)
         return super().from_json(values)
+
+    @property
+    def inputs(self) -> Tensors:
+        return {
+            "query": T("tokens head_num width", fix="Give a key and a value for each kv head."),
+            "key": T("keys kv_heads width"),
+            "value": T("keys kv_heads value_width"),
+            **({"mask": T("*masks height length", ("query", "bool"))} if self.mask_type else {}),
+            "seqLen": T("batch", "int32", host=True),
+        }
 
     @property
     def _key_heads(self) -> int:
@@ -114,18 +132,19 @@ class SelfAttention(Declared):
     @property
     def rules(self) -> Rules:
         def other_mode(call: Call) -> Problem:
-            modelled = (self.calc_type, self.mask_type, call.chip.family) == (3, 1, "Ascend910B")
+            modelled = (self.calc_type, call.chip.family) == (3, "Ascend910B")
+            modelled &= self.mask_type in (0, 1)
             return not modelled and f"{self.calc_type} and {self.mask_type} on {call.chip.name}"
 
         def other_layout(call: Call) -> Problem:
             for slot, rank in (("query", 3), ("key", 3), ("value", 3), ("seqLen", 1)):
                 if call[slot].rank != rank:
                     return f"{slot} {list(call[slot].shape)}"
-            mask, batch = call["mask"].shape, call.dim("seqLen", 0)
+            mask, batch = call["mask"].shape if self.mask_type else (), call.dim("seqLen", 0)
             shared = mask[:-2] in ((), (1,), (1, 1), (batch,), (batch, 1))
             return not shared and f"mask {list(mask)}"
 
-        mode = "for calcType pa_encoder (3) and maskType norm (1) on an Atlas A2 or A3 chip"
+        mode = "for calcType pa_encoder (3) and maskType 0 or 1 on an Atlas A2 or A3 chip"
         layout = "for [tokens, heads, width], one row of lengths and a mask that all heads share"
         divides = "kv_head_num >= 0 and head_num % (kv_head_num or 1) == 0"
         output = "output.shape == (tokens, head_num, value_width)"
@@ -135,6 +154,7 @@ class SelfAttention(Declared):
             Require("kv-heads", divides, "Give every key head the same number of query heads."),
             only("self-attention.layout", layout, other_layout),
             "shapes",
+            Require("width", "mask_type or max(width, value_width) <= 576", "Split the heads."),
             Require("output", output, INFERRED, stage=Stage.SETUP),
             host_data("self-attention.host-lengths", "seqLen"),
         ]
@@ -143,27 +163,28 @@ class SelfAttention(Declared):
         return call.host("seqLen").astype(np.int64)
 
     def sanitize(self, call: Call, plan: Any) -> Iterator[Hazard]:
-        label, mask = call.label("mask"), call["mask"]
-        if mask.dtype is DType.BOOL:
-            yield BOOL_MASK.found(call, f"{label}: is bool, which is reported to hang the device")
+        if self.mask_type and call["mask"].dtype is DType.BOOL:
+            problem = "is bool, which is reported to hang the device"
+            yield BOOL_MASK.found(call, f"{call.label('mask')}: {problem}")
         if (negative := np.flatnonzero(plan < 0)).size:
             problem = f"sequence {negative[0]} has length {plan[negative[0]]}{more(negative.size)}"
             yield NEGATIVE_LENGTH.found(call, f"{call.label('seqLen')}: {problem}")
         yield from check_tokens(call, "query", plan)
         rows, ends = call.dim("key", 0), np.cumsum(plan)
         yield from check_key_rows(call, "key", rows, ends)
-        if (long := np.flatnonzero(plan > min(mask.shape[-2:]))).size:
-            problem = f"is {list(mask.shape)}, but sequence {long[0]} has length {plan[long[0]]}"
-            yield MASK_OVERREAD.found(call, f"{label}: {problem}{more(long.size)}", long)
-        yield from check_convention(call, "mask")
+        if self.mask_type:
+            yield from _check_mask(call, plan)
         yield from check_dense_keys(call, ("key", "value"), rows, ends - plan, ends)
 
     def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> dict[str, Write]:
         owner = np.repeat(np.arange(len(plan)), plan)
-        first = (np.cumsum(plan) - plan)[owner]
-        height, width = call["mask"].shape[-2:]
-        mask = call.array("mask").reshape(-1, width)
-        row = ranks_within(plan) + owner * height * (len(mask) > height)
+        first, bias = (np.cumsum(plan) - plan)[owner], None
+        if self.mask_type:
+            height, width = call["mask"].shape[-2:]
+            mask = call.array("mask").reshape(-1, width)
+            bias = mask_bias(
+                mask, ranks_within(plan) + owner * height * (len(mask) > height), first
+            )
         query, key, value = map(call.array, ("query", "key", "value"))
         out, lse = attend_dense(
             query,
@@ -174,7 +195,7 @@ class SelfAttention(Declared):
             start=first,
             stop=first + plan[owner] * ~np.isin(owner, list(spoiled)),
             scale=self.qk_scale,
-            bias=mask_bias(mask, row, first),
+            bias=bias,
         )
         out[lse == -np.inf] = np.nan  # A softmax over no key divides 0 by 0.
         return {"output": written_rows(out, len(query), plan, plan > 0, spoiled)}
@@ -195,16 +216,28 @@ class SelfAttention(Declared):
             )
         spread = SCORE_SPREAD / (abs(self.qk_scale) or 1) / width**0.5
         hides = -np.inf if dtype == np.float16 else 1
-        return {
+        arrays = {
             "query": normal(rng, (tokens, self.head_num, width), dtype, spread),
             "key": normal(rng, (tokens, self._key_heads, width), dtype),
             "value": normal(rng, (tokens, self._key_heads, value_width), dtype),
             "mask": np.triu(np.full((longest, longest), hides, dtype), 1),
             "seqLen": lengths,
         }
+        return {name: arrays[name] for name in self.inputs}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return [oracle.masked_self(*inputs.values(), scale=self.qk_scale)]
+        given: list[Any] = [
+            inputs.get(slot) for slot in ("query", "key", "value", "mask", "seqLen")
+        ]
+        return [oracle.masked_self(*given, scale=self.qk_scale)]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         return Tolerance.of_attention(descs["query"].dtype)
+
+
+def _check_mask(call: Call, lengths: np.ndarray) -> Iterator[Hazard]:
+    shape = list(call["mask"].shape)
+    if (long := np.flatnonzero(lengths > min(shape[-2:]))).size:
+        problem = f"is {shape}, but sequence {long[0]} has length {lengths[long[0]]}"
+        yield MASK_OVERREAD.found(call, f"{call.label('mask')}: {problem}{more(long.size)}", long)
+    yield from check_convention(call, "mask")

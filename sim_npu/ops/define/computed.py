@@ -1,6 +1,7 @@
 """Declared operators whose arithmetic is a plain JAX function of float32 arrays."""
 
 import functools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -13,8 +14,9 @@ from sim_npu.gate import Call
 from sim_npu.gate.axes import Sizes, pattern
 from sim_npu.kernels.core.bits import Bits, narrow, widen
 from sim_npu.ops.define.declared import Declared
-from sim_npu.ops.define.protocol import Taint, Write
-from sim_npu.ops.define.rows import as_operand, map_rows, row_taint, to_numpy, written
+from sim_npu.ops.define.groups import Groups
+from sim_npu.ops.define.protocol import Arrays, Taint, Write
+from sim_npu.ops.define.rows import as_operand, leading, map_rows, row_taint, to_numpy, written
 from sim_npu.ops.define.values import read
 
 Shape = tuple[int, ...]
@@ -27,11 +29,20 @@ class Whole(Declared):
     """It gets what `oracle` gets, but as float32 and int32, and gives an array for each output.
     It is jitted here, with float parameters traced, and its results are rounded once."""
 
-    def function(self, call: Call, *arrays: Any) -> tuple[jax.Array, ...]:
-        """The unrounded outputs for whole inputs, as pure JAX. Gradients are taken of this."""
-        results = self._apply(call, self.axes(call), arrays)
-        shapes = (desc.shape for desc in self.infer(call))
-        return tuple(r.reshape(shape) for r, shape in zip(results, shapes, strict=True))
+    def unwritten(self, call: Call) -> Collection[str]:
+        """The outputs that the device leaves as they are, whatever the kernel gives for them."""
+        return ()
+
+    def gradients(self, call: Call, arrays: Arrays, grads: Sequence[np.ndarray]) -> Arrays:
+        """Those of the float32 inputs among `arrays`, from those of the leading outputs."""
+
+        def forward(varied: dict[str, Any]) -> list[Any]:
+            given = [*map({**arrays, **varied}.get, self.inputs)]
+            pairs = zip(self._apply(call, self.axes(call), given), grads, strict=False)
+            return [result.reshape(grad.shape).astype(grad.dtype) for result, grad in pairs]
+
+        floats = {name: array for name, array in arrays.items() if array.dtype.kind == "f"}
+        return jax.vjp(forward, floats)[1](list(grads))[0]
 
     def _keywords(self, call: Call, sizes: Sizes) -> dict[str, Any]:
         return self.keywords(type(self).kernel, sizes, call[next(iter(self.inputs))].dtype.numpy)
@@ -55,8 +66,11 @@ class Whole(Declared):
         return call.bits(name) if in_place else as_operand(read(call, name))
 
     def _results(self, call: Call, results: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        pairs = zip(self.outputs, results, strict=True)
-        return {name: data.astype(call[name].dtype.numpy, copy=False) for name, data in pairs}
+        return {
+            name: data.astype(call[name].dtype.numpy, copy=False)
+            for name, data in zip(self.outputs, results, strict=True)
+            if name not in self.unwritten(call)
+        }
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:
         results = self._program(call, plan)([self._operand(call, name) for name in self.inputs])
@@ -72,7 +86,8 @@ class Rowwise(Whole):
     """Its rows are independent, so any batch size runs on a few compiled programs.
 
     The kernel gets an input that has row axes as `[rows, the rest]`, and any other whole. A row
-    that is computed from uninitialised memory counts as uninitialised.
+    that is computed from uninitialised memory counts as uninitialised. For an input whose values
+    are `Groups` it gets each row's group, and rows in no group stay unwritten.
     """
 
     rows: ClassVar[str] = "..."
@@ -97,17 +112,22 @@ class Rowwise(Whole):
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:
         grid, program = pattern(self.rows).shape(plan), self._program(call, plan)
-        varying = [name for name in self._by_row if name in call]
-        shared = {name: self._operand(call, name) for name in self.inputs if name not in varying}
+        rows = {n: self._as_rows(read(call, n), grid) for n in self._by_row if n in call}
+        grids = {name: call[name].shape[: len(grid)] for name in rows}
+        for name, tensor in self.inputs.items():
+            if isinstance(tensor.values, Groups) and name in call:
+                rows[name] = tensor.values.owners(call, name)
+        shared = {name: self._operand(call, name) for name in self.inputs if name not in rows}
 
-        def step(*rows: Bits) -> Any:
-            operands = shared | dict(zip(varying, rows, strict=True))
+        def step(*parts: Bits) -> Any:
+            operands = shared | dict(zip(rows, parts, strict=True))
             return program([operands[name] for name in self.inputs])
 
-        rows = [self._as_rows(read(call, name), grid) for name in varying]
-        grids = {name: call[name].shape[: len(grid)] for name in varying}
-        writes = self._results(call, map_rows(step, rows))
-        return {n: written(data, self._taint(call, n, grid, **grids)) for n, data in writes.items()}
+        if not (count := min(map(len, rows.values()))):
+            return {}
+        write = written if count == math.prod(grid) else leading
+        results = self._results(call, map_rows(step, [each[:count] for each in rows.values()]))
+        return {n: write(data, self._taint(call, n, grid, **grids)) for n, data in results.items()}
 
 
 def _listed(results: Any) -> list[Any]:

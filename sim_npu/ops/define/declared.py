@@ -18,6 +18,7 @@ from sim_npu.gate.rules import misfit
 from sim_npu.gate.signature import Combination, Dialect, Problem
 from sim_npu.ops.define import samples
 from sim_npu.ops.define.conditions import Require, Work
+from sim_npu.ops.define.groups import Groups
 from sim_npu.ops.define.protocol import (
     Arrays,
     Check,
@@ -268,6 +269,9 @@ class Declared(Operator):
                 DType.of(dtype) if DType.of(dtype) in allowed or not allowed else allowed[0]
             )
             fill: Any = formula(tensor.fill)(axes) if isinstance(tensor.fill, str) else tensor.fill
+            if isinstance(tensor.values, Groups):
+                arrays[name] = tensor.values.draw(rng, shape[0], axes).astype(chosen[name].numpy)
+                continue
             if tensor.values and not isinstance(fill, tuple):
                 fill = tuple(tensor.values.bounds(axes, shapes))
             arrays[name] = samples.draw(rng, shape, chosen[name].numpy, fill)
@@ -302,7 +306,8 @@ class Declared(Operator):
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         chosen = {name: desc.dtype for name, desc in descs.items() if not desc.is_empty}
         dtype = self._dtypes.allowed(output, chosen)[0]
-        return self.outputs[output].tolerance or Tolerance.of_rounding(dtype)
+        once, tensor = Tolerance.of_rounding(dtype), self.outputs[output]
+        return tensor.tolerance or once._replace(band=once.band * tensor.roundings)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Parameter fields: their C types, and how Python and JSON values become them."""
 
+import contextlib
 import dataclasses
 import enum
 import math
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from sim_npu.gate.signature import fold
+from sim_npu.tensor import DType
 
 
 class Choice(enum.IntEnum):
@@ -100,6 +102,32 @@ class Bool(Kind):
         if not isinstance(value, bool | np.bool_):
             raise ValueError("true or false")
         return bool(value)
+
+
+class Text(Kind):
+    def __str__(self) -> str:
+        return "string"
+
+    def from_python(self, value: Any) -> str:
+        if not isinstance(value, str):
+            raise ValueError("a string")
+        return value
+
+
+class Dtype(Kind):
+    """`DType.UNDEFINED` stands for a default that depends on the inputs."""
+
+    def __str__(self) -> str:
+        return "dtype"
+
+    def from_python(self, value: Any) -> DType:
+        if isinstance(value, str) or (_is_number(value) and value in list(DType)):
+            with contextlib.suppress(ValueError):
+                return DType.of(value) if isinstance(value, str) else DType(value)
+        raise ValueError("a dtype's name or number")
+
+    def to_json(self, value: DType) -> int:
+        return int(value)
 
 
 @dataclass(frozen=True)

@@ -84,3 +84,9 @@ def written(data: np.ndarray, poison: Taint | None) -> Write:
         return data
     count = len(poison.rows)
     return Rows(np.arange(count), data.reshape(count, -1), poison)
+
+
+def leading(data: np.ndarray, poison: Taint | None = None) -> Rows:
+    """An output's first rows; the rest stay unwritten. `poison` may have more rows than `data`."""
+    poison = poison and Taint(poison.rows[: len(data)], poison.origin)
+    return Rows(np.arange(len(data)), data.reshape(len(data), math.prod(data.shape[1:])), poison)

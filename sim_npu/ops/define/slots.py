@@ -57,7 +57,9 @@ class T:
     rows_from: tuple[str, ...] = ()
     """For an output of a hand-written `compute`: inputs whose poison follows, row by row."""
     tolerance: Tolerance | None = None
-    """For an output that is rounded more than once."""
+    """For an output whose error is not that of rounding."""
+    roundings: int = 1
+    """For an output: how often the device rounds to its dtype on the way."""
 
 
 Tensors = Mapping[str, T]

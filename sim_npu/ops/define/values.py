@@ -19,6 +19,12 @@ OUT_OF_RANGE = Check(
     "An index, count or probability lies outside the range that its operator defines.",
     "The device does not check it, and reads other memory or gives an undefined result.",
 )
+ZERO_DIVISOR = Check(
+    "input.zero-divisor",
+    "error",
+    "A scale is 0, and the kernel divides by it.",
+    "Pass the value of one step, such as the largest magnitude over 127.",
+)
 
 
 class Values(Protocol):
@@ -60,3 +66,18 @@ class Within:
             problem = f"position {stray[0]} is {values[stray[0]]}, outside {low} to {high}"
             problem += more(stray.size, "position")
             yield OUT_OF_RANGE.found(call, f"{call.label(slot)}: {problem}")
+
+
+@dataclass(frozen=True)
+class Divisor:
+    """The values of a scale that is divided by."""
+
+    checks = (ZERO_DIVISOR,)
+
+    def bounds(self, sizes: Sizes, shapes: Shapes) -> Sequence[float]:
+        return 0.02, 0.05
+
+    def sanitize(self, call: Call, slot: str, sizes: Sizes) -> Iterator[Hazard]:
+        if (zeros := np.flatnonzero(call.array(slot) == 0)).size:
+            problem = f"position {zeros[0]} is 0{more(zeros.size, 'position')}"
+            yield ZERO_DIVISOR.found(call, f"{call.label(slot)}: {problem}")

@@ -1,24 +1,36 @@
 """ACL's norms by the root mean square."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import norm as kernels
-from sim_npu.ops.define import FLOATS, Float, Rowwise, T, TorchCall, Work, param, register
+from sim_npu.ops.define import (
+    FLOATS,
+    Bool,
+    Call,
+    Divisor,
+    Float,
+    Int,
+    Require,
+    Rowwise,
+    T,
+    Tensors,
+    Tolerance,
+    TorchCall,
+    Work,
+    param,
+    register,
+)
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.reference import norm as reference
 
 
-def _gamma(x: str) -> T:
-    return T(
-        "*width",
-        (x, "float"),
-        fill=GAINS,
-        dtype_rule="gamma-dtype",
-        shape_rule="gamma-shape",
-        fix="Its shape says which axes are normalised.",
-    )
+def _gamma(x: str, **changes: Any) -> T:
+    fix = "Its shape says which axes are normalised."
+    rules: dict[str, Any] = {"dtype_rule": "gamma-dtype", "shape_rule": "gamma-shape", "fix": fix}
+    return T("*width", **{"dtype": (x, "float"), "fill": GAINS} | rules | changes)
 
 
 @register
@@ -71,3 +83,102 @@ class AddRmsNorm(AclRmsNorm):
         "npu::npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) "
         "-> (Tensor, Tensor, Tensor)"
     )
+
+
+@register
+class GemmaRmsNorm(AclRmsNorm):
+    """AclRmsNorm with the gains `1 + gamma`, which are formed in float32."""
+
+    kernel, oracle = kernels.gemma_rms_norm, reference.gemma_rms_norm
+    torch = TorchCall(
+        "npu::npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) "
+        "-> (Tensor, Tensor)",
+        "_C_ascend::npu_gemma_rms_norm(Tensor x, Tensor gamma, float epsilon=1e-06) "
+        "-> (Tensor, Tensor)",
+        names={"self": "x"},
+    )
+
+
+@register
+class AddRmsNormBias(AddRmsNorm):
+    """vLLM-Ascend's AddRmsNorm, which adds `beta` too.
+
+    It rounds the normalised sum before it multiplies by gamma. In float16 it also rounds the sum
+    before the norm, and the product before beta.
+    """
+
+    inputs = AddRmsNorm.inputs | {
+        "gamma": _gamma("x1", dtype="x1"),
+        "beta": _gamma("x1", dtype="x1", optional=True, fill=0.2),
+    }
+    outputs = AddRmsNorm.outputs | {
+        "y": T("... *width", roundings=2),
+        "rstd": T("... *ones", "float", made_from=("x1", "x2"), tolerance=Tolerance(2**-11)),
+    }
+    rules = [Require("epsilon", "epsilon >= 0", "Pass a small positive number.")]
+    kernel, oracle = kernels.add_rms_norm_bias, reference.add_rms_norm_bias
+    torch = TorchCall(
+        "_C_ascend::npu_add_rms_norm_bias(Tensor x1, Tensor x2, Tensor gamma, Tensor? beta=None, "
+        "float epsilon=1e-06) -> (Tensor, Tensor, Tensor)"
+    )
+
+
+@register
+class AddRmsNormQuant(AddRmsNorm):
+    """AddRmsNorm plus `beta`, quantised to int8 with one or two pairs of scales and zero points.
+
+    Without `scales2`, `y2` is unwritten.
+    """
+
+    axis: int = param(-1, Int(), "Must be -1.")
+    div_mode: bool = param(True, Bool(), "Whether to divide by the scales, or to multiply.")
+
+    modes = {"divide": {}, "multiply": {"div_mode": False}}
+    outputs = {
+        "y1": T("... *width", "int8"),
+        "y2": T("... *width", "int8"),
+        "x": AddRmsNorm.outputs["x"],
+    }
+    rules = [
+        Require("axis", "axis == -1", "Leave it out."),
+        Require(
+            "scale-dtype",
+            "scales1.dtype == (FLOAT if x1.dtype == FLOAT16 else BF16)",
+            "Pass float32 scales with float16, and bf16 scales with bf16.",
+        ),
+        *(
+            Require(
+                f"zero-point-dtype{n}",
+                f"not zeroPoints{n} or (zeroPoints{n}.dtype == BF16) == (x1.dtype == BF16)",
+                "Pass int32 zero points with float16, and bf16 ones with bf16.",
+            )
+            for n in (1, 2)
+        ),
+    ]
+    kernel, oracle = kernels.add_rms_norm_quant, reference.add_rms_norm_quant
+    work = Work(vector="8 * rows * prod(width)")
+    torch = TorchCall(
+        "npu::npu_add_rms_norm_quant(Tensor x1, Tensor x2, Tensor gamma, Tensor scales1, "
+        "Tensor? zero_points1, Tensor? beta=None, Tensor? scales2=None, Tensor? zero_points2=None, "
+        "*, int axis=-1, float epsilon=1e-06, bool div_mode=True, int? dst_type=None) "
+        "-> (Tensor, Tensor, Tensor)",
+        accepts={"dst_type": 1},
+    )
+
+    @property
+    def inputs(self) -> Tensors:  # type: ignore[override]
+        kind: dict[str, Any] = {"values": Divisor()} if self.div_mode else {"fill": (20, 40)}
+        zeros = T("*width", ("int32", "bf16"), optional=True, fill=(-5, 5))
+        return {
+            "x1": replace(AddRmsNorm.inputs["x1"], dtype=None),
+            "x2": AddRmsNorm.inputs["x2"],
+            "gamma": _gamma("x1", dtype="x1"),
+            "scales1": T("*width", ("float", "bf16"), **kind),
+            "zeroPoints1": zeros,
+            "beta": T("*width", optional=True, fill=0.2),
+            "scales2": T("*width", "scales1", optional=True, **kind),
+            "zeroPoints2": zeros,
+        }
+
+    def unwritten(self, call: Call) -> Collection[str]:
+        return () if "scales2" in call else ("y2",)

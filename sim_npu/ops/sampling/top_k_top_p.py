@@ -25,5 +25,6 @@ class TopKTopP(Rowwise):
     sizes = {"rows": 4, "width": 512}
     work = Work(vector="5 * rows * width")
     torch = TorchCall(
-        "npu::npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor"
+        "npu::npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor",
+        "_C_ascend::npu_apply_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor",
     )

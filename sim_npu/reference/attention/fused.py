@@ -75,6 +75,8 @@ def fused_attention(
     q_spans = _spans(q_lengths if packed or rows > 1 else None, batch, rows, packed)
     kv_spans = _spans(kv_lengths, batch, value.shape[along], packed and table is None)
     longest = max(span.stop - span.start for span in q_spans) if packed else rows
+    if mask is not None and mask.ndim == 2 and sparse_mode < 2:
+        mask = mask[:, None] if rows == 1 and len(mask) == batch else mask[None]
 
     width = value.shape[-1] // (kv_heads if table is None and axes == "BSH" else 1)
     if table is not None:
@@ -100,13 +102,15 @@ def fused_attention(
             continue
         ahead = np.arange(lkv) - np.arange(lq)[:, None]
         visible = np.ones((lq, lkv), bool)
-        if sparse_mode == 3:
+        if sparse_mode == 2:
+            visible = ahead <= 0
+        elif sparse_mode == 3:
             visible = ahead <= lkv - lq
         elif sparse_mode == 4:
             visible = (ahead >= lkv - lq - pre_tokens) & (ahead <= lkv - lq + next_tokens)
         elif mask is not None:
             visible = mask.reshape(-1, *mask.shape[-2:])[b % len(mask), :lq, :lkv] == 0
-            if longest > 1:
+            if longest > 1 and not sparse_mode:
                 visible &= (ahead >= -pre_tokens) & (ahead <= next_tokens)
         q, k, v = queries("query", b), keys("key", b), keys("value", b)
         if "queryRope" in inputs:
@@ -119,6 +123,8 @@ def fused_attention(
             g = h // (heads // kv_heads)
             scores = np.where(visible, scale * q[h] @ k[g].T, -np.inf)[live]
             total = np.logaddexp.reduce(scores, axis=1, keepdims=True)
+            if "learnableSink" in inputs:
+                total = np.logaddexp(total, float(inputs["learnableSink"][h]))
             result = _weights(scores, total, int8) @ np.where(needed, v[g], 0)
             _request(out, out_axes, heads, b, own)[h, live] = result
             _request(lse, lse_axes, heads, b, own)[h, live] = total

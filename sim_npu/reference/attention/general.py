@@ -10,23 +10,26 @@ def _weights(scores: np.ndarray) -> np.ndarray:
     return powers / powers.sum(axis=-1, keepdims=True)
 
 
-def fused_paged(
+def paged(
     query: np.ndarray,
-    cache: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
     table: np.ndarray,
     lengths: np.ndarray,
     *,
     scale: float,
-    value_width: int,
 ) -> np.ndarray:
-    """Decode over `cache` [pages, S, 1, D], whose leading channels are also the values.
+    """Decode over caches [pages, S, key heads, width].
 
     Requests that have keys take the rows of `query` [T, H, D] in turn. Other rows come out zero.
     """
-    out, size = np.zeros((*query.shape[:2], value_width)), cache.shape[1]
+    out, size = np.zeros((*query.shape[:2], values.shape[3])), keys.shape[1]
+    heads = np.arange(query.shape[1]).reshape(keys.shape[2], -1)
     for row, b in enumerate(b for b, length in enumerate(lengths) if length):
-        keys = np.array([cache[table[b, j // size], j % size, 0] for j in range(lengths[b])], float)
-        out[row] = _weights(scale * query[row].astype(float) @ keys.T) @ keys[:, :value_width]
+        j = np.arange(lengths[b])
+        k, v = (cache[table[b, j // size], j % size].astype(float) for cache in (keys, values))
+        for g, own in enumerate(heads):
+            out[row, own] = _weights(scale * query[row, own].astype(float) @ k[:, g].T) @ v[:, g]
     return out
 
 
@@ -34,7 +37,7 @@ def masked_self(
     query: np.ndarray,
     key: np.ndarray,
     value: np.ndarray,
-    mask: np.ndarray,
+    mask: np.ndarray | None,
     lengths: np.ndarray,
     *,
     scale: float,
@@ -43,6 +46,7 @@ def masked_self(
 
     A float16 mask is added to the scores, and a bfloat16 one is multiplied by -3e38 first.
     """
+    mask = np.zeros([max(lengths)] * 2) if mask is None else mask
     factor = 1.0 if mask.dtype == np.float16 else -3e38
     masks = np.broadcast_to(mask.reshape(-1, *mask.shape[-2:]), (len(lengths), *mask.shape[-2:]))
     key, value = (x.astype(float).repeat(query.shape[1] // x.shape[1], 1) for x in (key, value))

@@ -7,15 +7,11 @@ from typing import Any
 import torch
 
 from sim_npu import ops
-from sim_npu.gate.gate import COUNT
-from sim_npu.tensor import Format
-from sim_npu.torch_backend.bridge import format_of, fresh_like, launch, rehearsing, workspace_bytes
+from sim_npu.torch_backend.bridge import fresh_like, is_nz, launch, rehearsing, workspace_bytes
 from sim_npu.torch_backend.calls.wrapping import (
     choice,
-    contiguous_output,
     destination,
     on_host,
-    reported_as,
     warn,
 )
 from sim_npu.torch_backend.overloads import define
@@ -31,10 +27,6 @@ def _empty(like: torch.Tensor, *shape: int, dtype: torch.dtype | None = None) ->
 
 def _given(*candidates: Any) -> Any:
     return next(each for each in candidates if each is not None)
-
-
-def _is_nz(tensor: torch.Tensor) -> bool:
-    return format_of(tensor) is Format.FRACTAL_NZ
 
 
 def _mla_schemas(name: str, *overloads: tuple[str, str, str, str]) -> Iterator[str]:
@@ -170,7 +162,7 @@ def _rows_of(cache: torch.Tensor, count: int, nz: bool) -> torch.Tensor:
     "-> (Tensor(a!), Tensor(b!))",
 )
 def _paged_cache_load(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
-    nz = _is_nz(a.key_cache)
+    nz = is_nz(a.key_cache)
     if rehearsing():  # A compiler sees no tag, so it goes by the strips of 32 bytes that NZ has.
         nz = bool(a.key_cache.shape[-1] * a.key_cache.itemsize == 32)
     params = ops.PagedCacheLoad(
@@ -233,70 +225,3 @@ def _mla_preprocess(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
         }
     written = launch(params, inputs, [destination(call, *each) for each in results.items()])
     return tuple(map(_given, results.values(), written))
-
-
-@define(
-    "atb",
-    "_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
-    "Tensor(b!) value_cache, Tensor slot_indices) -> ()",
-)
-def _reshape_and_cache(a: SimpleNamespace) -> None:
-    call = "_npu_reshape_and_cache"
-    with reported_as("ReshapeAndCache"):
-        caches = [contiguous_output(call, a, name) for name in ("key_cache", "value_cache")]
-        layout = "k_cache_v_cache_nz" if all(map(_is_nz, caches)) else "k_cache_v_cache"
-        params = ops.ReshapeAndCache(kv_cache_cfg=layout)
-        launch(params, [a.key, a.value, *caches, a.slot_indices], caches)
-
-
-@define(
-    "atb",
-    "_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()",
-)
-def _reshape_and_cache_siso(a: SimpleNamespace) -> None:
-    with reported_as("ReshapeAndCache"):
-        cache = contiguous_output("_npu_reshape_and_cache_siso", a, "key_cache")
-        params = ops.ReshapeAndCache(kv_cache_cfg="k_cache_v_bypass")
-        launch(params, [a.key, cache, a.slot_indices], [cache])
-
-
-@define(
-    "atb",
-    "_npu_paged_attention_mla(Tensor query, Tensor key_cache, int num_kv_heads, int num_heads, "
-    "float scale_value, Tensor block_table, Tensor context_lens, int mla_vheadsize, "
-    "Tensor(a!) out) -> ()",
-)
-def _paged_attention_mla(a: SimpleNamespace) -> None:
-    call = "_npu_paged_attention_mla"
-    with reported_as("PagedAttention"):
-        params = ops.PagedAttention(
-            head_num=a.num_heads,
-            kv_head_num=a.num_kv_heads,
-            qk_scale=a.scale_value,
-            mla_v_head_size=a.mla_vheadsize,
-        )
-        inputs = [a.query, a.key_cache, a.block_table, on_host(call, a, "context_lens")]
-        if not a.mla_vheadsize:
-            problem = "got 0, with which the operation expects a value cache too"
-            fix = "Pass the width of the latent, such as 512."
-            raise COUNT.error(f"{call} mla_vheadsize: {problem}", fix, phase="setup")
-        launch(params, inputs, [contiguous_output(call, a, "out")])
-
-
-@define(
-    "atb",
-    "_npu_flash_attention(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor seq_len, "
-    "float scale_value, int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
-)
-def _flash_attention(a: SimpleNamespace) -> None:
-    call = "_npu_flash_attention"
-    with reported_as("SelfAttention"):
-        params = ops.SelfAttention(
-            head_num=a.num_heads,
-            kv_head_num=a.num_kv_heads,
-            qk_scale=a.scale_value,
-            calc_type="pa_encoder",
-            mask_type="norm",
-        )
-        inputs = [a.query, a.key, a.value, a.mask, on_host(call, a, "seq_len")]
-        launch(params, inputs, [contiguous_output(call, a, "out")])

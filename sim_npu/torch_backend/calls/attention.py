@@ -119,7 +119,7 @@ _PARAMS = [field.name for field in fields(FusedInferAttentionScore)]
 _LENGTHS = ["actual_seq_lengths", "actual_seq_lengths_kv"]
 _INPUTS = [
     *("query", "key", "value", "query_rope", "key_rope", "atten_mask", *_LENGTHS, "block_table"),
-    *("dequant_scale_query", "dequant_scale_key", "dequant_scale_value"),
+    *("dequant_scale_query", "dequant_scale_key", "dequant_scale_value", "learnable_sink"),
 ]
 
 
@@ -136,7 +136,8 @@ def _params(version: _Version, a: SimpleNamespace) -> FusedInferAttentionScore:
     modelled = {version.renamed.get(name, name) for name in _PARAMS + _INPUTS}
     others = (name for name in version.keywords if name in vars(a) and name not in modelled)
     bridge.unsupported(version.name, a, **{name: version.keywords[name][1] for name in others})
-    return FusedInferAttentionScore(**version.pick(a, _PARAMS))
+    has_sink = not _absent("learnable_sink", vars(a))
+    return FusedInferAttentionScore(**version.pick(a, _PARAMS), has_sink=has_sink)
 
 
 def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
@@ -157,7 +158,8 @@ def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
             problem = f"expected lengths that fit int32, got {stray[0]}"
             raise LENGTH_SIZE.error(f"{version.name} {version.renamed.get(name, name)}: {problem}")
         given[name] = values or None
-    return [None if _absent(name, given) else given[name] for name in _INPUTS]
+    *inputs, sink = (None if _absent(name, given) else given[name] for name in _INPUTS)
+    return inputs if sink is None else [*inputs, sink]
 
 
 def _absent(name: str, given: Mapping[str, Any]) -> bool:
@@ -173,6 +175,9 @@ def _no_lse() -> torch.Tensor:
 
 def _attend(version: _Version, a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
     params, inputs = _params(version, a), _inputs(version, a)
+    if 0 in a.query.shape or 0 in a.key.shape:
+        out, lse = a.out or _infer_output(version, a)
+        return out.zero_(), lse.fill_(torch.inf)
     if a.out is None:
         out, *lse = bridge.launch(params, inputs, aclnn=True)
         return out, lse[0] if lse else _no_lse()
@@ -192,10 +197,11 @@ def _infer_output(version: _Version, a: SimpleNamespace) -> tuple[torch.Tensor, 
     params, device = _params(version, a), state.device()
     descs = [
         TensorDesc() if tensor is None else TensorDesc(bridge.dtype_of(tensor), tensor.shape)
-        for tensor in map(vars(a).get, _INPUTS)
+        for tensor in (None if name in _LENGTHS else vars(a).get(name) for name in _INPUTS)
     ]
     call = Call(Operation(params, device).signature, device.chip, descs)
-    enforce(rank_rules(params), call, "infer_shape", Stage.DESCRIPTORS)
+    if not bridge.rehearsing():
+        enforce(rank_rules(params), call, "infer_shape", Stage.DESCRIPTORS)
     out, *lse = map(bridge.empty, params.infer(call))
     return out, lse[0] if lse else _no_lse()
 

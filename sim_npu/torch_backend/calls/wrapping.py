@@ -1,7 +1,7 @@
 """What the real ATB wrappers do round an operation: string enums, contiguity, error wording."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +10,13 @@ import torch
 from sim_npu.errors import Check, LaunchError
 from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.bridge import fresh_like, rehearsing
-from sim_npu.torch_backend.refusals import ENUM, HOST_LENGTHS, LOST_OUTPUT, STRIDED_OUTPUT
+from sim_npu.torch_backend.refusals import (
+    ENUM,
+    HOST_LENGTHS,
+    IGNORED_STRIDES,
+    LOST_OUTPUT,
+    STRIDED_OUTPUT,
+)
 
 
 def warn(check: Check, problem: str) -> None:
@@ -41,6 +47,13 @@ def _strided(tensor: Any) -> str | None:
     if not memory.on_npu(tensor) or tensor.is_contiguous():
         return None
     return f"shape {list(tensor.shape)} with strides {list(tensor.stride())}"
+
+
+def check_strides(call: str, tensors: Mapping[str, Any]) -> None:
+    """For a kernel that is given addresses and nothing else."""
+    for name, tensor in tensors.items():
+        if not rehearsing() and (layout := _strided(tensor)):
+            warn(IGNORED_STRIDES, f"{call} {name}: has {layout}")
 
 
 def destination(call: str, name: str, output: Any) -> Any:

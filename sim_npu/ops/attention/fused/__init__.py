@@ -22,22 +22,24 @@ __all__ = ["FusedInferAttentionScore"]
 
 _COMMON = {"num_heads": 4, "scale": 192**-0.5}
 _PAGED = _COMMON | {"num_key_value_heads": 1, "block_size": 128}
+_GROUPED = _PAGED | {"num_key_value_heads": 2, "input_layout": "TND"}
 
 
 @register
 @dataclass(frozen=True, kw_only=True)
 class FusedInferAttentionScore(FusedParams):
-    """Attention over a paged cache of latents or over expanded keys, in many layouts.
+    """Multi-head, grouped-query and latent attention, paged or not, in many layouts.
 
-    This is the ACL operator behind both versions of `npu_fused_infer_attention_score`. Its slots
-    are those that MLA uses, and its lengths are int32 host data. Sparse modes 3 and 4 align the
-    last query with the last key. A row that sees no key, or lies beyond its request's length,
+    This is the ACL operator behind both versions of `npu_fused_infer_attention_score`. Its lengths
+    are int32 host data. Sparse modes 3 and 4 align the last query with the last key, and a window
+    of `preTokens` holds that many keys and the query's own. A sink is one more logit for each row,
+    unscaled and with a value of 0. A row that sees no key, or lies beyond its request's length,
     gets the output 0 and an lse of +inf.
 
     With int8, the scales of query and key multiply the rotary term too, and probabilities are
     rounded to 127ths of the largest in each 512 keys. Masks over several queries, mode 4, empty
-    rows and that tile size are inferred from reading. Sparse modes 1, 2 and 9 and the NSD layout
-    are not modelled.
+    rows and that tile size are inferred from reading. Sparse mode 9 and the NSD layout are not
+    modelled.
     """
 
     modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -45,6 +47,9 @@ class FusedInferAttentionScore(FusedParams):
         "decode-int8": _PAGED | {"input_layout": "BSND_NBSD", "query_quant_mode": 3},
         "spec": _PAGED | {"input_layout": "TND_NTD", "sparse_mode": CAUSAL},
         "prefill": _COMMON | {"input_layout": "TND", "softmax_lse_flag": True},
+        "gqa": _GROUPED | {"sparse_mode": CAUSAL},
+        "gqa-window-sink": _GROUPED
+        | {"sparse_mode": BAND, "pre_tokens": 30, "next_tokens": 0, "has_sink": True},
     }
     checks: ClassVar[tuple[Check, ...]] = CHECKS
     reuses_plan: ClassVar[bool] = False  # The plan depends on host data.
@@ -52,8 +57,8 @@ class FusedInferAttentionScore(FusedParams):
     def signature(self) -> Signature:
         if self.layout is Layout.NSD:
             raise UnsupportedError(f"{self.name}: the NSD layout is not modelled. Use BNSD.")
-        if self.sparse_mode not in (0, CAUSAL, BAND):
-            message = f"{self.name}: sparse mode {self.sparse_mode} is not modelled. Use 0, 3 or 4."
+        if self.sparse_mode > BAND:
+            message = f"{self.name}: sparse mode {self.sparse_mode} is not modelled. Use 0 to 4."
             raise UnsupportedError(message)
         return signature(self)
 
@@ -72,9 +77,10 @@ class FusedInferAttentionScore(FusedParams):
         return launch.cost(self, call, plan)
 
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        """Sizes: `lengths`, `q_lengths`, `width`, `cache` (nd, merged or nz) and `masked`.
+        """Sizes: `lengths`, `q_lengths`, `width`, `cache` (nd, merged or nz), `masked`, `rope`.
 
-        Keys are paged if there is a block size, and int8 if the query's quant mode is 3.
+        Keys are paged if there is a block size, and int8 if the query's quant mode is 3. There are
+        no rotary parts with several key heads in a cache, or with a sink.
         """
         return samples.sample(self, rng, dtype, **sizes)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sim_npu.gate import Call
+from sim_npu.ops.attention.fused.grouped import DEVICE_REFUSES, check_limits
 from sim_npu.ops.attention.fused.layouts import to_tokens
 from sim_npu.ops.attention.fused.lengths import Plan
 from sim_npu.ops.attention.fused.params import KEYS, MASK_SIZE, SCALES, FusedParams, is_int8
@@ -19,7 +20,7 @@ MASK_CONTENT = Check(
     "warning",
     "The compressed mask is not the causal triangle. The device cuts its tiles from it all the "
     "same; here the triangle is used.",
-    "In sparse modes 3 and 4 the mask must be non-zero exactly above the diagonal.",
+    "In sparse modes 2 to 4 the mask must be non-zero exactly above the diagonal.",
 )
 IGNORED_SCALE = Check(
     "fused-attention.ignored-scale",
@@ -28,7 +29,7 @@ IGNORED_SCALE = Check(
     "Leave it out.",
 )
 CHECKS = (
-    *(MASK_CONTENT, IGNORED_SCALE, BLOCK_ID, POISONED_INDEX),
+    *(DEVICE_REFUSES, MASK_CONTENT, IGNORED_SCALE, BLOCK_ID, POISONED_INDEX),
     *(UNWRITTEN_SLOT, WRONG_LAYOUT, POISONED_KEY),
 )
 
@@ -59,8 +60,9 @@ def poisoned_rows(p: FusedParams, call: Call, slot: str) -> Taint | None:
 
 
 def sanitize(p: FusedParams, call: Call, plan: Plan) -> Iterator[Hazard]:
-    if p.sparse_mode:
-        yield from _check_triangle(call)
+    yield from check_limits(p, call)
+    if p.compressed:
+        yield from check_triangle(call)
     for slot in SCALES:
         if slot in call and not is_int8(call):
             yield IGNORED_SCALE.found(call, f"{call.label(slot)}: the key is {call['key'].dtype}")
@@ -68,7 +70,7 @@ def sanitize(p: FusedParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     yield from (_check_pages if "blockTable" in call else _check_rows)(p, call, plan, slots)
 
 
-def _check_triangle(call: Call) -> Iterator[Hazard]:
+def check_triangle(call: Call) -> Iterator[Hazard]:
     mask = call.array("attenMask", (MASK_SIZE, MASK_SIZE), np.uint8)
     if np.array_equal(mask.view(np.uint64), triangle().view(np.uint64)):  # The quick way.
         return

@@ -13,20 +13,25 @@ from sim_npu.ops.attention.fused.checks import poisoned_rows, values_are_keys
 from sim_npu.ops.attention.fused.layouts import from_tokens, to_tokens
 from sim_npu.ops.attention.fused.lengths import Plan
 from sim_npu.ops.attention.fused.params import KEYS, LATENT, ROPE, SCALES, FusedParams, is_int8
-from sim_npu.ops.attention.paged import Bias, attend_paged
+from sim_npu.ops.attention.paged import Bias, attend_grouped, attend_paged
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.protocol import Cost, Rows, Taint, Write
 
 _INT8_TILE = 512
+_DECODED_ROWS = 8
+"""A request with at most this many queries is cheaper a query at a time than as a padded tile."""
 
 
 def compute(p: FusedParams, call: Call, plan: Plan, spoiled: Collection[int]) -> dict[str, Write]:
     if spoiled:
         undefined = np.isin(plan.owner, list(spoiled))
         plan = replace(plan, start=plan.start * ~undefined, stop=plan.stop * ~undefined)
-    latent = "queryRope" in call and p.extents(call, "query").width == LATENT
-    out, lse = (_paged if latent and "blockTable" in call else _dense)(p, call, plan)
+    out, lse = _route(p, call)(p, call, plan)
     empty = lse == -np.inf
+    if p.has_sink:
+        total = np.logaddexp(lse, call.array("learnableSink").astype(np.float32))
+        out, lse = out * np.exp(np.where(empty, 0, lse - total))[..., None], total
+    out = out.astype(call["attentionOut"].dtype.numpy, copy=False)
     lse = np.where(empty, np.float32(np.inf), lse)
     if spoiled:
         out = out.copy()
@@ -50,6 +55,15 @@ def compute(p: FusedParams, call: Call, plan: Plan, spoiled: Collection[int]) ->
     return writes
 
 
+def _route(p: FusedParams, call: Call) -> Any:
+    if "blockTable" not in call:
+        return _dense
+    if "queryRope" in call:
+        return _paged if p.extents(call, "query").width == LATENT else _dense
+    own_mask = "attenMask" in call and not p.compressed
+    return _grouped if call["key"].rank == 3 and not own_mask else _dense
+
+
 def _tokens(p: FusedParams, call: Call, slot: str) -> Any:
     """An unpaged input as `[tokens, heads, width]`, or `None` if it is absent."""
     return to_tokens(call.array(slot), p.layout.axes, p.heads(slot)) if slot in call else None
@@ -57,10 +71,9 @@ def _tokens(p: FusedParams, call: Call, slot: str) -> Any:
 
 def _hidden(p: FusedParams, call: Call, plan: Plan) -> np.ndarray | None:
     """`[rows, keys]`: what the caller's own mask hides, if there is one."""
-    if p.sparse_mode or "attenMask" not in call:
+    if p.compressed or "attenMask" not in call:
         return None
-    mask = call.array("attenMask", dtype=np.uint8)
-    mask = mask.reshape(-1, *mask.shape[-2:])
+    mask = call.array("attenMask", p.mask_shape(call), np.uint8)
     return mask[plan.owner % len(mask), ranks_within(plan.rows), : max(plan.stop.max(), 1)] != 0
 
 
@@ -108,6 +121,27 @@ def _bias(hidden: np.ndarray) -> Bias:
     return Bias(start, np.where(hidden[:, start:], np.float32(-np.inf), np.float32(0)))
 
 
+def _grouped(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+    """Short requests read the pages where they lie, and prompts go to the dense kernel."""
+    short = (plan.rows <= _DECODED_ROWS)[plan.owner]
+    if not short.any():
+        return _dense(p, call, plan)
+    decoded = attend_grouped(
+        _tokens(p, call, "query")[short],
+        call.bits("key"),
+        call.bits("value"),
+        call.array("blockTable")[plan.owner[short]],
+        plan.start[short],
+        plan.stop[short],
+        p.scale,
+    )
+    if short.all():
+        return decoded
+    out, lse = _dense(p, call, replace(plan, start=plan.start * ~short, stop=plan.stop * ~short))
+    out[short], lse[short] = decoded
+    return out, lse
+
+
 def _dense(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
     """Attention over expanded keys. If they are paged, only the pages in use are gathered."""
     first_key = plan.first_key
@@ -122,8 +156,9 @@ def _dense(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarr
     if (hidden := _hidden(p, call, plan)) is not None:
         values = np.where(hidden, np.float16(-np.inf), np.float16(0))
         bias = DenseBias(values, np.arange(len(first)), first)
+    query = _tokens(p, call, "query")
     return attend_dense(
-        _tokens(p, call, "query"),
+        query.astype(np.float32) if p.has_sink else query,  # The result is to be rounded once.
         _tokens(p, call, "queryRope"),
         key,
         key_rope,

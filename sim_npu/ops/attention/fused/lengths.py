@@ -3,12 +3,20 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from sim_npu.gate import Call, Rule, Stage, aclnn, require
 from sim_npu.gate.signature import Problem
-from sim_npu.ops.attention.fused.params import BAND, CAUSAL, KV_LENGTHS, Q_LENGTHS, FusedParams
+from sim_npu.ops.attention.fused.params import (
+    CAUSAL,
+    FULL,
+    KV_LENGTHS,
+    Q_LENGTHS,
+    TOP_LEFT,
+    FusedParams,
+)
 from sim_npu.ops.cache.tables import ranks_within
 
 MAX_REQUESTS = 4096
@@ -51,15 +59,20 @@ def plan(p: FusedParams, call: Call) -> Plan:
         rows = np.full(len(keys), p.extents(call, "query").rows)
         first_key = np.arange(len(keys)) * p.extents(call, "key").rows
     i, own, seen = ranks_within(rows), queries.repeat(rows), keys.repeat(rows)
-    back, ahead = (max(-_FAR, min(each, _FAR)) for each in (p.pre_tokens, p.next_tokens))
-    if p.sparse_mode == CAUSAL:
-        back, ahead = _FAR, 0
-    elif p.sparse_mode != BAND and ("attenMask" not in call or rows.max() == 1):
-        back = ahead = _FAR
-    diagonal = i + seen - own if p.sparse_mode else i
+    mode = p.sparse_mode or (FULL if "attenMask" not in call or rows.max() == 1 else 0)
+    return Plan(rows, first_key, *visible(mode, p.pre_tokens, p.next_tokens, i, own, seen))
+
+
+def visible(
+    mode: int, back: int, ahead: int, i: np.ndarray, own: Any, seen: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """From and up to which of `seen` keys a sparse mode lets query `i` of `own` see."""
+    window = {FULL: (_FAR, _FAR), TOP_LEFT: (_FAR, 0), CAUSAL: (_FAR, 0)}.get(mode, (back, ahead))
+    back, ahead = (max(-_FAR, min(each, _FAR)) for each in window)
+    diagonal = i + seen - own if mode >= CAUSAL else i
     start, stop = np.maximum(diagonal - back, 0), np.minimum(diagonal + ahead + 1, seen)
     live = (i < own) & (start < stop)
-    return Plan(rows, first_key, start * live, stop * live)
+    return start * live, stop * live
 
 
 def _batch(p: FusedParams, call: Call) -> int:
@@ -141,14 +154,15 @@ def rules(p: FusedParams) -> Iterator[Rule]:
     def small_mask(call: Call) -> Problem:
         if "attenMask" not in call:
             return None
-        shape, batch = call["attenMask"].shape, _batch(p, call)
+        shape, batch = p.mask_shape(call), _batch(p, call)
         rows = p.extents(call, "query").rows
         rows = _lengths(p, call, Q_LENGTHS).max() if p.layout.packed else rows
         keys = _lengths(p, call, KV_LENGTHS).max()
         wrong = shape[0] not in (1, batch) or shape[-2] < rows or shape[-1] < keys
-        return bool(wrong) and f"{list(shape)} for {batch} requests, {rows} queries and {keys} keys"
+        got = list(call["attenMask"].shape)
+        return bool(wrong) and f"{got} for {batch} requests, {rows} queries and {keys} keys"
 
-    if not p.sparse_mode:
+    if not p.compressed:
         text, fix = "[B or 1, at least Sq, at least the longest key length]", "Pad the mask."
         yield _rule("mask-size", "attenMask", text, small_mask, fix)
 

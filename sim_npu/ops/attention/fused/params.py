@@ -11,8 +11,7 @@ from sim_npu.tensor import DType, TensorDesc
 
 UNLIMITED = 2**31 - 1
 LATENT, HEAD_WIDTH, ROPE = 512, 128, 64
-CAUSAL, BAND = 3, 4
-"""The sparse modes that take the compressed mask."""
+FULL, TOP_LEFT, CAUSAL, BAND = 1, 2, 3, 4
 MASK_SIZE = 2048
 INT8_MODES = (3, 0, 0)
 
@@ -29,7 +28,11 @@ class FusedParams(Operator):
     input_layout: int = param(
         Layout.BSH, Int(choices=Layout), "The query's axes and, after the underscore, the output's."
     )
-    sparse_mode: int = param(0, Int(64), "0: the mask, if any, decides. 3: causal. 4: a window.")
+    sparse_mode: int = param(
+        0,
+        Int(64),
+        "0 or 1: the mask decides. Causal from 2 the first key, 3 the last. 4: a window.",
+    )
     pre_tokens: int = param(UNLIMITED, Int(64), "How far back a window reaches.")
     next_tokens: int = param(UNLIMITED, Int(64), "How far ahead a window reaches.")
     block_size: int = param(0, Int(64), "Tokens in a page, if there is a block table.")
@@ -38,6 +41,20 @@ class FusedParams(Operator):
     value_quant_mode: int = param(0, Int(64), "0 with int8: one scale.")
     inner_precise: int = param(0, Int(64), "0 to 3, which all compute the same here.")
     softmax_lse_flag: bool = param(False, Bool(), "Whether to return the log-sum-exp too.")
+    has_sink: bool = param(False, Bool(), "Whether the input learnableSink exists.")
+
+    @property
+    def compressed(self) -> bool:
+        """Whether the mask is the causal triangle, whatever the lengths."""
+        return self.sparse_mode >= TOP_LEFT
+
+    def mask_shape(self, call: Call) -> tuple[int, ...]:
+        """A mask of the caller's own, as `[requests, queries, keys]`."""
+        first, *rest = call["attenMask"].shape
+        if len(rest) > 1:
+            return first, *rest[-2:]
+        by_request = self.extents(call, "query")[:2] == (first, 1)
+        return (first, 1, *rest) if by_request else (1, first, *rest)
 
     @property
     def kv_heads(self) -> int:

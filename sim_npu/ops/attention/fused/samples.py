@@ -33,9 +33,13 @@ def sample(
     width: int | None = None,
     cache: str | None = None,
     masked: bool = False,
+    rope: bool | None = None,
 ) -> dict[str, np.ndarray]:
     layout, paged, int8 = p.layout, p.block_size > 0, p.query_quant_mode == INT8_MODES[0]
-    width, cache = width or (LATENT if paged else HEAD_WIDTH), cache or ("nz" if int8 else "nd")
+    if rope is None:
+        rope = not (p.has_sink or (paged and p.kv_heads > 1 and width is None))
+    width = width or (LATENT if paged and rope else HEAD_WIDTH)
+    cache = cache or ("nz" if int8 else "nd" if rope else "merged")
     if cache not in _CACHES or not 0 < width <= LATENT:
         got = f"{cache!r} and {width}"
         raise ValueError(f"cache must be one of {_CACHES} and width 1 to {LATENT}, got {got}.")
@@ -46,9 +50,9 @@ def sample(
     half = DType.BF16.numpy if int8 else dtype
     plain = np.dtype(np.int8) if int8 else half
     parts = {"key": (width, plain)}
-    if width != LATENT:
-        parts["value"] = (min(width, HEAD_WIDTH), plain)
-    if width in (LATENT, HEAD_WIDTH):
+    if width != LATENT or not rope:
+        parts["value"] = (min(width, HEAD_WIDTH) if rope else width, plain)
+    if rope and width in (LATENT, HEAD_WIDTH):
         parts["keyRope"] = (ROPE, half)
 
     def draw(counts: np.ndarray, heads: int, part: str, spread: float) -> np.ndarray:
@@ -77,9 +81,11 @@ def sample(
     inputs.setdefault("value", inputs["key"])
     inputs[Q_LENGTHS] = queries.cumsum(dtype=np.int32) if layout.packed else queries
     inputs[KV_LENGTHS] = keys.cumsum(dtype=np.int32) if layout.packed and not paged else keys
-    if p.sparse_mode:
+    if p.has_sink:
+        inputs["learnableSink"] = normal(rng, (p.num_heads,), half, 2 * SCORE_SPREAD)
+    if p.compressed:
         inputs["attenMask"] = triangle().astype(np.int8)
-    elif masked:
+    elif masked or p.sparse_mode:
         inputs["attenMask"] = rng.random((batch, queries.max(), keys.max() + 3)) < 0.4
     if int8:
         shape = inputs["query"].shape[:-1] + (p.num_heads,) * (layout.axes == "BSH")

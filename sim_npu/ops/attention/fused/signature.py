@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from sim_npu.gate import Call, Rule, Signature, Slot, aclnn, require
 from sim_npu.gate.signature import Problem
-from sim_npu.ops.attention.fused import lengths
+from sim_npu.ops.attention.fused import grouped, lengths
 from sim_npu.ops.attention.fused.layouts import CACHE_AXES, Layout
 from sim_npu.ops.attention.fused.params import (
     HEAD_WIDTH,
@@ -25,7 +25,6 @@ _HALVES = (DType.FLOAT16, DType.BF16)
 _OPERANDS = ("query", "key", "value", "queryRope", "keyRope")
 _LATENT_ONLY = (Layout.BSH_NBSD, Layout.BSND_NBSD, Layout.BNSD_NBSD, Layout.TND_NTD)
 _LATENT_LAYOUTS = (Layout.BSH, Layout.BSND, Layout.BNSD, Layout.TND, *_LATENT_ONLY)
-_PACKED_WIDTHS = ((64, 64), (128, 128), (192, 128), (192, 192))
 _MAX_HEADS, _MAX_BLOCK_SIZE = 128, 1024
 
 
@@ -40,12 +39,13 @@ def signature(p: FusedParams) -> Signature:
         Slot("value", "like key", None),
         Slot("queryRope", f"like query, with D = {ROPE}", None, optional=True),
         Slot("keyRope", f"like key, with D = {ROPE}", None, optional=True),
-        Slot("attenMask", "[2048, 2048]" if p.sparse_mode else "[B, Sq, Sk]", None, optional=True),
+        Slot("attenMask", "[2048, 2048]" if p.compressed else "[B, Sq, Sk]", None, optional=True),
         Slot(Q_LENGTHS, counts, None, host=True, optional=True),
         Slot(KV_LENGTHS, counts + " unless paged" * layout.packed, None, host=True, optional=True),
         Slot("blockTable", "[B, pages]", None, optional=True),
         Slot(SCALES[0], "like query, without D", None, optional=True),
         *(Slot(name, "[1]", None, optional=True) for name in SCALES[1:]),
+        *[Slot("learnableSink", "[N]", None)] * p.has_sink,
     )
     outputs = (
         Slot("attentionOut", f"[{', '.join(layout.out_axes)}]", None),
@@ -59,6 +59,7 @@ def signature(p: FusedParams) -> Signature:
         *_int8_rules(p),
         *_paging_rules(p),
         _mask_rule(p),
+        *grouped.rules(p),
         *lengths.rules(p),
         aclnn.as_inferred("fused-attention.outputs", p.infer),
     )
@@ -244,12 +245,13 @@ def _width_rules(p: FusedParams) -> Iterator[Rule]:
     def bad_widths(call: Call) -> Problem:
         pair = widths(call)
         fits = all(width % 16 == 0 and width <= LATENT for width in pair)
-        fits = pair in _PACKED_WIDTHS if layout.packed else fits
+        fits = pair in grouped.PAIRS or grouped.on_route(p, call) if layout.packed else fits
         return "queryRope" not in call and not fits and f"{pair}"
 
     allowed = f"multiples of 16 up to {LATENT}"
     if layout.packed:
-        allowed = f"one of {', '.join(map(str, _PACKED_WIDTHS))}"
+        allowed = f"one of {', '.join(map(str, grouped.PAIRS))}"
+        allowed += f", or {grouped.ROUTE}" * (layout is Layout.TND)
     text = f"key and value widths that are {allowed}, without RoPE"
     yield _rule("widths", None, text, bad_widths, "Pass the rotary parts separately, or pad.")
 
@@ -304,23 +306,24 @@ def _paging_rules(p: FusedParams) -> Iterator[Rule]:
 
 
 def _mask_rule(p: FusedParams) -> Rule:
-    if not p.sparse_mode:
-        return _each(
-            "mask-rank",
-            ("attenMask",),
-            "a mask [B, Sq, Sk] or [B, 1, Sq, Sk] in sparse mode 0",
-            lambda _, desc: (
-                not (desc.rank == 3 or (desc.rank == 4 and desc.shape[1] == 1))
-                and f"{list(desc.shape)}"
-            ),
-            "Add a batch axis or, for the causal triangle, pass sparseMode 3.",
-        )
+    def bad_rank(call: Call) -> Problem:
+        mask = call["attenMask"]
+        if "attenMask" not in call:
+            return bool(p.sparse_mode) and "none in sparse mode 1"
+        fits = mask.rank in (3, 3 if p.layout.packed else 2) or mask.shape[1:-2] == (1,)
+        return not fits and f"{list(mask.shape)}"
+
+    if not p.compressed:
+        text = "a mask [B, Sq, Sk] or [B, 1, Sq, Sk] in sparse modes 0 and 1"
+        text += "" if p.layout.packed else ", or [Sq, Sk], or [B, Sk] for one query"
+        fix = "Add a batch axis or, for the causal triangle, pass sparseMode 3."
+        return _rule("mask-rank", "attenMask", text, bad_rank, fix)
 
     def not_compressed(call: Call) -> Problem:
         mask = call["attenMask"]
         fits = mask.shape[-2:] == (MASK_SIZE, MASK_SIZE) and mask.numel == MASK_SIZE**2
         return not fits and (f"{list(mask.shape)}" if "attenMask" in call else "none")
 
-    text = f"a [{MASK_SIZE}, {MASK_SIZE}] mask in sparse modes 3 and 4, whatever the lengths"
+    text = f"a [{MASK_SIZE}, {MASK_SIZE}] mask in sparse modes 2 to 4, whatever the lengths"
     fix = f"Pass triu(ones({MASK_SIZE}, {MASK_SIZE}), 1) as bool or int8."
     return _rule("compressed-mask", "attenMask", text, not_compressed, fix)

@@ -1,0 +1,59 @@
+"""Decode over paged keys and values, whose heads each serve a group of query heads."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from ..core.bits import Bits, widen
+from ..core.softmax import OnlineSoftmax, matmul
+from .pages import take_pages
+
+_TILE = 256
+
+
+@jax.jit
+def grouped_decode(
+    q: Bits,
+    keys: Bits,
+    values: Bits,
+    table: jax.Array,
+    start: jax.Array,
+    stop: jax.Array,
+    scale: ArrayLike,
+) -> tuple[jax.Array, jax.Array]:
+    """Attends query `b` to the keys `start[b] <= j < stop[b]` of the pages `table[b]`.
+
+    q: [B, H, D]. keys: [P, S, Hk * D]. values: [P, S, Hk * Dv]. Time follows the keys in use.
+    Returns float32 [B, H, Dv] and the log-sum-exp [B, H]: 0 and -inf where there is no key.
+    """
+    (batch, heads, width), page = q.shape, keys.shape[1]
+    key_heads, pages = keys.shape[2] // width, -(-_TILE // page)
+    group, value_width, size = heads // key_heads, values.shape[2] // key_heads, pages * page
+
+    def sequence(b: jax.Array, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        query = widen(Bits(q.array[b], q.dtype)).reshape(key_heads, group, width)
+
+        def step(index: jax.Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
+            first = start[b] // page + index * pages
+            ids = jnp.take(table[b], first + jnp.arange(pages), mode="clip")
+            j = first * page + jnp.arange(size)
+            used = (j >= start[b]) & (j < stop[b])
+            k, v = (
+                widen(take_pages(pool, ids)).reshape(size, key_heads, -1).swapaxes(0, 1)
+                for pool in (keys, values)
+            )
+            scores = jnp.where(used, scale * matmul(query, k.swapaxes(1, 2)), -jnp.inf)
+            # Unused values are cleared because a weight of zero would keep a NaN.
+            return jax.vmap(OnlineSoftmax.add)(softmax, scores, jnp.where(used[:, None], v, 0))
+
+        steps = jnp.where(start[b] < stop[b], -((start[b] // page * page - stop[b]) // size), 0)
+        empty = jax.vmap(lambda: OnlineSoftmax.empty(group, value_width), axis_size=key_heads)()
+        found = jax.vmap(OnlineSoftmax.result)(lax.fori_loop(0, steps, step, empty))
+        return tuple(
+            x.at[b].set(y.reshape(x.shape[1:])) for x, y in zip(results, found, strict=True)
+        )
+
+    blank = tuple(jnp.zeros((batch, heads, *rest), jnp.float32) for rest in ([value_width], []))
+    out, lse = lax.fori_loop(0, batch, sequence, blank)
+    return out, lse

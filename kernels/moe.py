@@ -1,0 +1,68 @@
+"""Choosing experts, and combining what they give. Axis 0 counts tokens; arithmetic is float32."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from .core.bits import Bits, narrow, widen
+from .core.softmax import LOWEST
+from .quant import per_row_int8, round_to_int8
+
+
+def gate(
+    x: jax.Array,
+    bias: jax.Array | None,
+    k: int,
+    k_group: int,
+    group_count: int,
+    group_select_mode: int,
+    renorm: int,
+    norm_type: int,
+    routed_scaling_factor: ArrayLike,
+    eps: ArrayLike,
+) -> tuple[jax.Array, ...]:
+    """The weights and ids of each token's `k` experts, and every expert's probability."""
+    p = jax.nn.sigmoid(x) if norm_type else jax.nn.softmax(x)
+    rank = jnp.nan_to_num(p if bias is None else p + bias, nan=LOWEST)
+    if k_group < group_count:
+        groups = rank.reshape(len(x), group_count, -1)
+        best = lax.top_k(lax.top_k(groups, 1 + group_select_mode)[0].sum(-1), k_group)[1]
+        kept = (best[..., None] == jnp.arange(group_count)).any(axis=1)
+        rank = jnp.where(kept[..., None], groups, -jnp.inf).reshape(x.shape)
+    experts = lax.top_k(rank, k)[1]
+    y = jnp.take_along_axis(p, experts, axis=1)
+    if norm_type or renorm:
+        y /= y.sum(axis=1, keepdims=True) + eps
+    return y * routed_scaling_factor, experts, p
+
+
+def gate_softmax(x: jax.Array, finished: jax.Array | None, k: int) -> tuple[jax.Array, ...]:
+    """A finished token is sent to the expert after the last. The third result is a placeholder."""
+    y, experts, _ = gate(x, None, k, 1, 1, 0, 0, 0, 1.0, 0.0)
+    if finished is not None:
+        experts = jnp.where(finished[:, None], x.shape[1], experts)
+    return y, experts, experts
+
+
+@partial(jax.jit, static_argnames="dynamic")
+def quantise_routed(
+    x: Bits, expert: Bits, scale: Bits | None, offset: Bits | None, *, dynamic: bool
+) -> tuple[jax.Array, ...]:
+    """int8 rows, after each expert's row of `scale`, and if `dynamic` each row's own scale."""
+    y = widen(x)
+    if scale is not None:
+        y *= jnp.take(widen(scale).reshape(scale.shape[0], -1), expert.array, axis=0, mode="clip")
+    if dynamic:
+        return per_row_int8(y)
+    return (round_to_int8(y if offset is None else y + widen(offset)),)
+
+
+@jax.jit
+def combine(terms: Bits, weights: Bits, biases: Bits | None, *skips: Bits) -> tuple[Bits]:
+    """The sum of the `skips` [N, D], and of `terms` plus `biases` [N, K, D] by `weights` [N, K]."""
+    values = widen(terms) if biases is None else widen(terms) + widen(biases)
+    total = (values * widen(weights)[..., None]).sum(axis=1)
+    return (narrow(sum(map(widen, skips), start=total), terms.dtype),)

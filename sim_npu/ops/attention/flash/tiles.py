@@ -1,0 +1,122 @@
+"""FlashAttentionScore a tile of queries at a time, forwards and backwards."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sim_npu.kernels.attention.tile import Operands, attend_tile, tile_gradients
+from sim_npu.ops.attention.fused.layouts import from_tokens, to_tokens
+from sim_npu.ops.attention.fused.lengths import visible
+from sim_npu.ops.attention.fused.params import FULL, TOP_LEFT
+from sim_npu.tensor.buffer import bucket
+
+_QUERIES, _FEWEST_KEYS = 128, 128
+OPERANDS = ("query", "key", "value")
+LENGTHS = ("actualSeqQlen", "actualSeqKvlen")
+
+
+def counts(totals: np.ndarray, requests: int) -> np.ndarray:
+    return np.diff(totals[:requests].astype(np.int64), prepend=0)
+
+
+def live_requests(query_totals: np.ndarray) -> int:
+    """Trailing zeros switch the last requests off."""
+    return len(np.trim_zeros(query_totals, "b"))
+
+
+class Tile(NamedTuple):
+    request: int
+    queries: slice
+    keys: slice
+    hidden: np.ndarray
+    """`[1 or heads, queries, keys]`."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`p` is the operator, `sizes` its axes and `arrays` its inputs by slot."""
+
+    p: Any
+    sizes: Mapping[str, Any]
+    arrays: Mapping[str, np.ndarray]
+
+    @cached_property
+    def lengths(self) -> list[np.ndarray]:
+        """Each request's queries, and its keys."""
+        if self.p.input_layout != "TND":
+            return [np.full(self.sizes["batch"], self.sizes[axis]) for axis in ("rows", "keys")]
+        requests = live_requests(self.arrays[LENGTHS[0]])
+        return [counts(self.arrays[slot], requests) for slot in LENGTHS]
+
+    def tokens(self, array: np.ndarray, heads: int) -> np.ndarray:
+        if self.p.input_layout == "SBH":
+            return to_tokens(array.swapaxes(0, 1), "BSH", heads)
+        return to_tokens(array, self.p.input_layout, heads)
+
+    def laid_out(self, tokens: np.ndarray) -> np.ndarray:
+        layout = self.p.input_layout
+        array = from_tokens(tokens, layout.replace("SBH", "BSH"), self.sizes["batch"])
+        return array.swapaxes(0, 1) if layout == "SBH" else array
+
+    @cached_property
+    def _operands(self) -> list[np.ndarray]:
+        heads = self.p.head_num, self.sizes["kv_heads"], self.sizes["kv_heads"]
+        return [self.tokens(self.arrays[slot], n) for slot, n in zip(OPERANDS, heads, strict=True)]
+
+    def tiles(self) -> Iterator[Tile]:
+        p, mask, (queries, keys) = self.p, self.arrays.get("attenMask"), self.lengths
+        plain = mask is None or (not p.sparse_mode and queries.max(initial=0) == 1)
+        mode = FULL if plain else p.sparse_mode
+        starts = ((each.cumsum() - each).tolist() for each in (queries, keys))
+        for b, (own, seen, row, key) in enumerate(zip(queries, keys, *starts, strict=True)):
+            for top in range(0, own, _QUERIES):
+                i = np.arange(top, end := min(top + _QUERIES, own))
+                start, stop = visible(mode, p.pre_tockens, p.next_tockens, i, own, seen)
+                low, high = start.min(where=stop > 0, initial=stop.max()), stop.max()
+                j = np.arange(low, high)
+                hidden = ((j < start[:, None]) | (j >= stop[:, None]))[None]
+                if mask is not None and mode < TOP_LEFT:
+                    masks = mask[None] if mask.ndim == 2 else mask[b % len(mask)]
+                    hidden = hidden | (masks[:, top:end, low:high] != 0)
+                yield Tile(b, slice(row + top, row + end), slice(key + low, key + high), hidden)
+
+    def _padded(self, tile: Tile) -> tuple[Operands, np.ndarray, np.float32]:
+        (q, k, v), (heads, count, seen) = self._operands, tile.hidden.shape
+        rows, keys = min(bucket(count, step=16), _QUERIES), bucket(seen, _FEWEST_KEYS, 2)
+        hidden = np.ones((heads, rows, keys), bool)
+        hidden[:, :count, :seen] = tile.hidden
+        padded = _pad(q[tile.queries], rows), _pad(k[tile.keys], keys), _pad(v[tile.keys], keys)
+        return (*padded, self.arrays.get("sink")), hidden, np.float32(self.p.scale)
+
+    def attend(self) -> list[np.ndarray]:
+        """For the rows that requests own: the output, the largest score and the sum of weights."""
+        shape = self.lengths[0].sum(), self.p.head_num
+        rests = (self.sizes["value_width"],), (), ()
+        results = [np.empty((*shape, *rest), np.float32) for rest in rests]
+        for tile in self.tiles():
+            for whole, part in zip(results, attend_tile(*self._padded(tile)), strict=True):
+                whole[tile.queries] = np.asarray(part)[: tile.hidden.shape[1]]
+        return results
+
+    def gradients(self, grad: np.ndarray) -> dict[str, np.ndarray]:
+        grad = self.tokens(grad, self.p.head_num)
+        totals = [np.zeros(x.shape, np.float32) for x in self._operands]
+        sinks = np.zeros(self.p.head_num, np.float32)
+        for tile in self.tiles():
+            operands, hidden, scale = self._padded(tile)
+            own = _pad(grad[tile.queries], hidden.shape[1])
+            *parts, sink = tile_gradients(operands, hidden, scale, own)
+            sinks += 0 if sink is None else np.asarray(sink)
+            places = tile.queries, tile.keys, tile.keys
+            for total, rows, part in zip(totals, places, parts, strict=True):
+                total[rows] += np.asarray(part)[: rows.stop - rows.start]
+        return dict(zip(OPERANDS, map(self.laid_out, totals), strict=True), sink=sinks)
+
+
+def _pad(rows: np.ndarray, size: int) -> np.ndarray:
+    padded = np.zeros((size, *rows.shape[1:]), np.float32)
+    padded[: len(rows)] = rows
+    return padded

@@ -1,0 +1,220 @@
+"""Products with int8 weights."""
+
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from sim_npu.gate.axes import Sizes
+from sim_npu.kernels.experts import Antiquant
+from sim_npu.ops.define import (
+    HALVES,
+    Arrays,
+    Call,
+    Declared,
+    Dtype,
+    Int,
+    Require,
+    Rules,
+    Shapes,
+    T,
+    Tensors,
+    TorchCall,
+    Work,
+    Writes,
+    param,
+    register,
+)
+from sim_npu.ops.define.rows import as_operand, row_taint, written
+from sim_npu.ops.define.samples import GAINS
+from sim_npu.ops.matmul import products
+from sim_npu.ops.quant.packed import Scales, pack, unpack
+from sim_npu.reference import matmul as reference
+from sim_npu.tensor import DType
+
+
+@register
+class QuantMatmul(Declared):
+    """Gives `(x1 @ x2 + int32 bias) * scale * pertokenScale + float bias`, from exact sums.
+
+    An int32 output ignores the scale, and an int8 one adds `offset`. For an int8 output, and for a
+    float16 one without `pertokenScale`, a float32 scale is packed first and loses its low 13 bits.
+    """
+
+    output_dtype: DType = param(DType.INT8, Dtype(), "bf16, float16, int32 or int8.")
+
+    modes = {name: {"output_dtype": name} for name in ("bf16", "float16", "int32", "int8")}
+    sizes = {"rows": 5, "k": 64, "n": 48}
+    work = Work(cube="2 * prod(batch) * rows * k * n")
+    torch = TorchCall(
+        "npu::npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None, "
+        "Tensor? pertoken_scale=None, Tensor? bias=None, int? output_dtype=None, "
+        "int? x1_dtype=None, int? x2_dtype=None, int? pertoken_scale_dtype=None, "
+        "int? scale_dtype=None, int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor",
+        dtypes=("output_dtype",),
+    )
+
+    @property
+    def inputs(self) -> Tensors:
+        out = self.output_dtype
+        scales = ("float", "bf16" if out in (DType.BF16, DType.INT32) else "int64")
+        biases = {DType.BF16: ("bf16", "float"), DType.FLOAT16: ("float16", "float")}.get(out, ())
+        return {
+            "x1": T("*left rows k", "int8"),
+            "x2": T("*right k n", "int8", fix="Pass the weight as [k, n]."),
+            "scale": T("n | 1", scales, values=Scales(), dtype_rule="scale-dtype"),
+            "offset": T("n | 1", "float", optional=True, fill=5 if out is DType.INT8 else None),
+            "pertokenScale": T(
+                "rows | *left rows", "float", optional=True, fill=GAINS if out in HALVES else None
+            ),
+            "bias": T(
+                "n | first 1 n",
+                ("int32", *biases),
+                optional=True,
+                fill=(-99, 99),
+                dtype_rule="bias-dtype",
+            ),
+        }
+
+    @property
+    def outputs(self) -> Tensors:
+        return {"y": T("*batch rows n", self.output_dtype)}
+
+    @property
+    def rules(self) -> Rules:
+        return [
+            Require("output-dtype", "output_dtype in (BF16, FLOAT16, INT32, INT8)", "Choose one."),
+            Require("offset", "not offset or output_dtype == INT8", "Add it afterwards."),
+            Require(
+                "per-token-scale",
+                "not pertokenScale or (output_dtype in (BF16, FLOAT16) and scale.dtype != INT64)",
+                "Ask for a half-precision output, and pass a scale that is not packed.",
+            ),
+            Require(
+                "float-bias",
+                "not bias or bias.dtype == INT32 or pertokenScale or output_dtype == BF16",
+                "Pass the bias as int32, in units of the scale.",
+            ),
+            Require("ranks", "max(x1.rank, x2.rank) <= 6", "Merge batch axes."),
+            Require("batch", "batches_fit", "Give each batch axis one extent, or 1."),
+            Require("bias-batch", "batch == (first,)", "Only a result of rank 3 has such a bias."),
+            Require("extents", "max(k, n) <= 65535", "Split the product."),
+        ]
+
+    def known_axes(self, shapes: Shapes) -> Sizes:
+        left, right = (shapes[name][-3::-1] for name in ("x1", "x2"))
+        pairs = list(itertools.zip_longest(left, right, fillvalue=1))[::-1]
+        return {
+            "batch": tuple(b if a == 1 else a for a, b in pairs),
+            "batches_fit": all(a == b or 1 in (a, b) for a, b in pairs),
+        }
+
+    def _packs(self, per_token: bool) -> bool:
+        return self.output_dtype in (DType.INT8, DType.FLOAT16) and not per_token
+
+    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
+        grid, right = (*plan["batch"], plan["rows"]), plan["right"]
+
+        def by_row(values: np.ndarray) -> np.ndarray:
+            return np.broadcast_to(values, grid).ravel()
+
+        def numbered(batch: tuple[int, ...]) -> np.ndarray:
+            return by_row(np.arange(math.prod(batch), dtype=np.int32).reshape(*batch, 1))
+
+        x = np.broadcast_to(call.array("x1"), (*grid, plan["k"])).reshape(-1, plan["k"])
+        stack = call.bits("x2", (math.prod(right), plan["k"], plan["n"]))
+        sums = products.multiply(x, numbered(right), lambda e: (stack, e), np.int32)
+        extras = {name: call.array(name) for name in ("scale", "bias", "offset") if name in call}
+        if self._packs("pertokenScale" in call):
+            given = extras["scale"]
+            extras["scale"], offset = unpack(given if given.dtype == np.int64 else pack(given))
+            if self.output_dtype is DType.INT8:
+                extras.setdefault("offset", offset)
+        if "pertokenScale" in call:
+            extras["row_scale"] = by_row(call.array("pertokenScale"))
+        y = products.rescale(sums, numbered(plan["batch"]), self.output_dtype.numpy, **extras)
+        own = {"x1": call["x1"].shape[:-1], "pertokenScale": call["pertokenScale"].shape}
+        return {"y": written(y, row_taint(call, grid, **own))}
+
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        arrays = dict(super().draw(rng, dtype, size))
+        arrays["scale"] *= 30 if self.output_dtype is DType.INT8 else 1
+        return arrays
+
+    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        packs = self._packs("pertokenScale" in inputs)
+        return [reference.quant_matmul(inputs, self.output_dtype.numpy, packs=packs)]
+
+
+@register
+class WeightQuantBatchMatmul(Declared):
+    """Gives `x @ ((weight + antiquantOffset) * antiquantScale) + bias` for an int8 weight.
+
+    Both steps on the weight round to x's dtype.
+    """
+
+    antiquant_group_size: int = param(
+        0, Int(), "If not 0, how many rows of the weight share scales."
+    )
+    inner_precise: int = param(0, Int(), "0 or 1, which compute the same here.")
+
+    prefix, modes = "weight-quant", {"channels": {}, "groups": {"antiquant_group_size": 32}}
+    outputs, oracle = {"y": T("rows n")}, reference.weight_quant_matmul
+    sizes = {"rows": 5, "k": 80, "n": 48}
+    work = Work(cube="2 * rows * k * n")
+    torch = TorchCall(
+        "npu::npu_weight_quant_batchmatmul(Tensor x, Tensor weight, Tensor antiquant_scale, "
+        "Tensor? antiquant_offset=None, Tensor? quant_scale=None, Tensor? quant_offset=None, "
+        "Tensor? bias=None, int antiquant_group_size=0, int inner_precise=0, "
+        "int? weight_dtype=None) -> Tensor"
+    )
+
+    @property
+    def inputs(self) -> Tensors:
+        size = self.antiquant_group_size
+        axes = f"(k+{size - 1})/{size} n" if size > 0 else "n | 1 n | 1 | 1 1"
+        return {
+            "x": T("rows k"),
+            "weight": T("k n", "int8"),
+            "antiquantScale": T(axes, fill=(0.001, 0.002)),
+            "antiquantOffset": T(axes, optional=True, fill=5),
+            "bias": T("n | 1 n", ("float", "float16"), optional=True),
+        }
+
+    @property
+    def rules(self) -> Rules:
+        size = "antiquant_group_size"
+        return [
+            Require("inner-precise", "inner_precise in (0, 1)", "Leave it out."),
+            Require("group-size", f"0 <= {size} < k and {size} % 32 == 0", "Pass 0 for no groups."),
+            Require(
+                "offset",
+                "not antiquantOffset or antiquantOffset.shape == antiquantScale.shape",
+                "Give each scale an offset.",
+            ),
+            Require(
+                "bias-dtype",
+                "not bias or (bias.dtype == FLOAT16) == (x.dtype == FLOAT16)",
+                "Cast it: bf16 takes a float32 bias.",
+            ),
+            Require("extents", "max(k, n) <= 65535", "Split the product."),
+        ]
+
+    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
+        def table(slot: str) -> Any:
+            if slot not in call:
+                return None
+            values = call.array(slot).reshape(1, -1, call.dim(slot, -1))
+            return as_operand(np.broadcast_to(values, (*values.shape[:2], plan["n"])))
+
+        x, stack = call.array("x"), call.bits("weight", (1, plan["k"], plan["n"]))
+        run = self.antiquant_group_size or plan["k"]
+        tables = Antiquant(table("antiquantScale"), table("antiquantOffset"), run)
+        owner, sums = np.zeros(len(x), np.int32), np.float32 if "bias" in call else x.dtype
+        y = products.multiply(x, owner, lambda _: (stack, 0), sums, antiquant=lambda _: tables)
+        if "bias" in call:
+            y = products.rescale(y, owner, x.dtype, bias=call.array("bias"))
+        return {"y": written(y, row_taint(call, x.shape[:1], x=x.shape[:1]))}

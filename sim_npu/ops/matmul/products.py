@@ -1,0 +1,93 @@
+"""Multiplying each row by its own expert's matrix, at a cost that follows the rows."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from sim_npu.kernels import Bits
+from sim_npu.kernels import experts as kernels
+from sim_npu.kernels.core.shares import in_threads
+from sim_npu.ops.define.rows import as_operand, map_rows, to_numpy
+from sim_npu.tensor.buffer import aligned_empty
+
+_HEIGHTS = (1, 4, 8, 16, 24, 32, 48, 64, 128)
+"""How many rows a kernel call takes. A run of rows is padded to one of these, or cut up."""
+_THREADED = 1 << 19
+"""From this many values a matrix, a second thread gains more than it costs."""
+
+_compiled: set[Any] = set()
+
+Weights = Callable[[int], tuple[Bits, int]]
+"""For an expert, a stack of matrices and its own place in that."""
+
+
+def multiply(
+    x: np.ndarray,
+    owner: np.ndarray,
+    weights: Weights,
+    dtype: Any,
+    *,
+    transposed: bool = False,
+    antiquant: Callable[[int], kernels.Antiquant] | None = None,
+) -> np.ndarray:
+    """The first `len(owner)` rows of `x`, each times the matrix of expert `owner[row]`.
+
+    Every height that these many rows could need is compiled at once, so that a new routing
+    compiles nothing. `antiquant` gives the tables for the stack that `weights` gives.
+    """
+    kernel = partial(kernels.expert_product, transposed=transposed, dtype=np.dtype(dtype))
+    heights = _HEIGHTS[: np.searchsorted(_HEIGHTS, len(x)) + 1]
+    bits, first = as_operand(x).array, int(owner[0])
+    stack, tables = weights(first)[0], antiquant and antiquant(first)
+    out = aligned_empty((len(owner), stack.shape[1 if transposed else 2]), dtype)
+
+    def product(expert: int, rows: np.ndarray, height: int) -> np.ndarray:
+        padded = aligned_empty((height, x.shape[1]), bits.dtype)
+        padded[: len(rows)], padded[len(rows) :] = rows, 0
+        matrices, place = weights(expert)
+        own = antiquant and antiquant(expert)
+        return to_numpy(kernel(Bits(padded, x.dtype), matrices, np.int32(place), own))[: len(rows)]
+
+    def run(rows: slice) -> None:
+        height = heights[np.searchsorted(heights, rows.stop - rows.start)]
+        out[rows] = product(int(owner[rows.start]), bits[rows], height)
+
+    shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves((stack, tables)))
+    form = jax.tree.structure((stack, tables)), shapes, x.dtype, out.dtype, transposed
+    for height in heights:
+        if (form, height) not in _compiled:
+            product(first, bits[:0], height)
+            _compiled.add((form, height))
+    edges = [0, *(np.flatnonzero(np.diff(owner)) + 1).tolist(), len(owner)]
+    tiles = [
+        slice(top, min(top + heights[-1], stop))
+        for start, stop in itertools.pairwise(edges)
+        for top in range(start, stop, heights[-1])
+    ]
+    if len(tiles) > 1 and x.shape[1] * out.shape[1] >= _THREADED:
+        in_threads(run, tiles)
+    else:
+        for tile in tiles:
+            run(tile)
+    return out
+
+
+def rescale(
+    sums: np.ndarray,
+    group: np.ndarray,
+    dtype: Any,
+    *,
+    row_scale: np.ndarray | None = None,
+    scale: np.ndarray | None = None,
+    bias: np.ndarray | None = None,
+    offset: np.ndarray | None = None,
+) -> np.ndarray:
+    """`kernels.rescale`, for tables that have a row for each group, or one for all."""
+    given = scale, bias, offset
+    tables = (x if x is None else as_operand(x.reshape(-1, x.shape[-1])) for x in given)
+    rows = [sums, group, None if row_scale is None else row_scale[: len(sums)]]
+    return map_rows(partial(kernels.rescale, dtype=np.dtype(dtype)), rows, *tables)[0]

@@ -1,0 +1,1 @@
+"""Mixture of experts: gating, routing, grouped products and combining."""

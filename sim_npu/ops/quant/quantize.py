@@ -1,0 +1,94 @@
+"""Quantising with scales that are given."""
+
+from typing import Any
+
+import numpy as np
+
+from sim_npu.gate.axes import Sizes
+from sim_npu.kernels import quant as kernels
+from sim_npu.ops.define import (
+    FLOATS,
+    Bool,
+    Divisor,
+    Dtype,
+    Int,
+    Require,
+    Rowwise,
+    Rules,
+    Shapes,
+    T,
+    Tensors,
+    Tolerance,
+    TorchCall,
+    Work,
+    param,
+    register,
+)
+from sim_npu.reference import quant as reference
+from sim_npu.tensor import DType
+
+
+@register
+class Quantize(Rowwise):
+    """Gives `round(x / scales + zeroPoints)`, saturated, or multiplies by the scales.
+
+    Each vector has one element, or runs along `axis`. When it multiplies, the result is int8 and
+    the vectors run along the last axis whatever `axis` says, unless that is -2.
+    """
+
+    out_dtype: DType = param(DType.INT8, Dtype(), "int8 or, when dividing, uint8 or int32.")
+    axis: int = param(1, Int(), "The axis of the vectors.")
+    div_mode: bool = param(True, Bool(), "Whether to divide by the scales, or to multiply.")
+
+    modes = {"multiply": {"div_mode": False}, "divide": {}, "unsigned": {"out_dtype": "uint8"}}
+    kernel, oracle = kernels.static_quant, reference.quantize_along
+    sizes = {"rows": 5, "channels": 256}
+    work = Work(vector="3 * rows * channels * prod(rest)")
+    torch = TorchCall(
+        "npu::npu_quantize(Tensor self, Tensor scales, Tensor? zero_points, int dtype, int axis=1, "
+        "bool div_mode=True) -> Tensor",
+        names={"self": "x", "dtype": "out_dtype"},
+        dtypes=("dtype",),
+    )
+
+    @property
+    def inputs(self) -> Tensors:
+        scales: dict[str, Any] = {"fill": (20, 40)}
+        zeros = None
+        if self.div_mode:
+            scales = {"dtype": ("float", "bf16"), "values": Divisor()}
+            zeros = ("int32", "int8", "uint8", "bf16")
+        return {
+            "x": T("... channels *rest", FLOATS, shape_rule="axis", fix="Name an axis that x has."),
+            "scales": T("channels", shape_rule=None, **scales),
+            "zeroPoints": T("channels", zeros, optional=True, shape_rule=None, fill=(0, 9)),
+        }
+
+    @property
+    def outputs(self) -> Tensors:
+        return {"y": T("... channels *rest", self.out_dtype, tolerance=Tolerance(1, "absolute"))}
+
+    @property
+    def rules(self) -> Rules:
+        def vector(rule: str, name: str) -> Require:
+            fits = f"{name}.shape in ((1,), (channels,)) or broadcasts({name}.shape, spread)"
+            return Require(
+                rule, f"not {name} or {fits}", "Give one value, or one for each channel."
+            )
+
+        dtypes = "out_dtype in ((INT8, UINT8, INT32) if div_mode else (INT8,))"
+        return [
+            Require("output-dtype", dtypes, "Pass torch.qint8."),
+            vector("scales", "scales"),
+            vector("zero-points", "zeroPoints"),
+        ]
+
+    def known_axes(self, shapes: Shapes) -> Sizes:
+        x, limits = shapes["x"], np.iinfo(self.out_dtype.numpy)
+        along = self.axis if self.div_mode or self.axis == -2 else -1
+        return {
+            "...": x[:along] if along >= -len(x) else x,
+            "along": along,
+            "spread": tuple(n if at in (along, along + len(x)) else 1 for at, n in enumerate(x)),
+            "limits": (limits.min, limits.max),
+        }

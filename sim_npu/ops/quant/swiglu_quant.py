@@ -1,0 +1,123 @@
+"""The step between an expert's two int8 products."""
+
+from collections.abc import Collection
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from sim_npu.gate.axes import Sizes
+from sim_npu.kernels import quant as kernels
+from sim_npu.ops.define import (
+    HALVES,
+    Arrays,
+    Bool,
+    Call,
+    Divisor,
+    Float,
+    Groups,
+    Int,
+    Require,
+    Rowwise,
+    Rules,
+    Shapes,
+    T,
+    Tensors,
+    TorchCall,
+    Work,
+    param,
+    register,
+)
+from sim_npu.ops.define.samples import GAINS, draw
+from sim_npu.reference import quant as reference
+
+_ARGUMENTS = (
+    "npu_dequant_swiglu_quant(Tensor x, *, Tensor? weight_scale=None, "
+    "Tensor? activation_scale=None, Tensor? bias=None, Tensor? quant_scale=None, "
+    "Tensor? quant_offset=None, Tensor? group_index=None"
+)
+_PER_GROUP = "groups {0} | {0}"
+
+
+@register
+class DequantSwigluQuant(Rowwise):
+    """Scales int32 sums, applies SwiGLU to their halves and quantises the result to int8.
+
+    Half-precision x is used as it is. `groupIndex` holds counts, and rows beyond their total are
+    unwritten, as is `scale` in quantMode 0. SwiGLU modes 1 and 2 clamp both halves and give
+    `a * sigmoid(gluAlpha * a) * (b + gluBias)`. Mode 1 takes a from the even channels and b from
+    the odd, except in vLLM-Ascend's fork, which takes halves and has no mode 2.
+    """
+
+    activate_left: bool = param(False, Bool(), "Whether the left half is the gate.")
+    quant_mode: int = param(0, Int(), "0 divides by quantScale; 1 smooths and finds a scale.")
+    swiglu_mode: int = param(0, Int(), "0 is plain SwiGLU.")
+    clamp_limit: float = param(7.0, Float(), "In the fork, 0 means no limit.")
+    glu_alpha: float = param(1.702, Float(), "Steepens the sigmoid.")
+    glu_bias: float = param(1.0, Float(), "Added to the value.")
+    fork: bool = param(False, Bool(), "Whether this is vLLM-Ascend's version.")
+
+    modes = {
+        "dynamic": {"activate_left": True, "quant_mode": 1},
+        "static": {"swiglu_mode": 2, "clamp_limit": 2.0},
+        "interleaved": {"swiglu_mode": 1, "quant_mode": 1, "clamp_limit": 2.0},
+        "fork": {"swiglu_mode": 1, "quant_mode": 1, "clamp_limit": 0.0, "fork": True},
+    }
+    outputs = {"y": T("... half", "int8"), "scale": T("...", "float")}
+    kernel, oracle = kernels.dequant_swiglu_quant, reference.dequant_swiglu_quant
+    sizes = {"rows": 9, "half": 64, "groups": 3}
+    work = Work(vector="12 * rows * half")
+    torch = TorchCall(
+        f"npu::{_ARGUMENTS}, bool activate_left=False, int quant_mode=0, int? dst_type=None, "
+        "int? round_mode=None, int? activate_dim=None, int swiglu_mode=0, float clamp_limit=7.0, "
+        "float glu_alpha=1.702, float glu_bias=1.0) -> (Tensor, Tensor)",
+        f"_C_ascend::{_ARGUMENTS}, bool activate_left=True, int quant_mode=0, int swiglu_mode=0, "
+        "float clamp_limit=0.0, float glu_alpha=1.0, float glu_bias=0.0) -> (Tensor, Tensor)",
+        accepts={"dst_type": 1, "round_mode": 0, "activate_dim": -1},
+    )
+
+    @property
+    def inputs(self) -> Tensors:
+        def scale(axes: str, **options: Any) -> T:
+            return T(axes, "float", optional=True, **options)
+
+        divides = {"fill": GAINS} if self.quant_mode else {"values": Divisor()}
+        return {
+            "x": T("... 2*half", ("int32", *HALVES)),
+            "weightScale": scale(_PER_GROUP.format("2*half"), fill=(0.001, 0.002)),
+            "activationScale": scale("... | ... 1", fill=GAINS),
+            "quantScale": scale(_PER_GROUP.format("half"), **divides),
+            "quantOffset": scale(_PER_GROUP.format("half"), fill=None if self.quant_mode else 3),
+            "groupIndex": T("groups", "int64", optional=True, values=Groups(totals=False)),
+        }
+
+    @property
+    def rules(self) -> Rules:
+        tiled = "groupIndex or (x.dtype == INT32 and fork and swiglu_mode == 1)"
+        return [
+            Require("quant-mode", "quant_mode in (0, 1)", "Pass 1 to find each row's scale."),
+            Require("swiglu-mode", "0 <= swiglu_mode <= 2 - fork", "Pass 0 for plain SwiGLU."),
+            Require(
+                "clamp-limit",
+                "not swiglu_mode or clamp_limit > 0 or (fork and clamp_limit == 0)",
+                "Pass a positive limit.",
+            ),
+            Require("rank", "x.rank >= 2", "View a row as [1, width]."),
+            Require(
+                "input-scales",
+                "weightScale if x.dtype == INT32 else not activationScale",
+                "int32 sums need weightScale, and half-precision x takes no activationScale.",
+            ),
+            Require("groups", "groupIndex or groups == 1", "Pass groupIndex with several groups."),
+            Require("width", f"not ({tiled}) or (half % 32 == 0 and half <= 10496)", "Pad it."),
+        ]
+
+    def known_axes(self, shapes: Shapes) -> Sizes:
+        return {"interleaved": self.swiglu_mode == 1 and not self.fork}
+
+    def unwritten(self, call: Call) -> Collection[str]:
+        return () if self.quant_mode else ("scale",)
+
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        arrays = super().draw(rng, dtype, size)
+        return {**arrays, "x": draw(rng, arrays["x"].shape, np.int32, (-2000, 2000))}

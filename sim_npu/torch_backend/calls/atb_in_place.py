@@ -1,0 +1,147 @@
+"""The `_npu_*` wrappers of ATB's operations, which write to tensors that they are given."""
+
+import weakref
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from sim_npu import ops
+from sim_npu.device import Device
+from sim_npu.gate.gate import COUNT
+from sim_npu.ops.rope.by_position import RotaryEmbedding
+from sim_npu.torch_backend import memory, state
+from sim_npu.torch_backend.bridge import is_nz, launch, note_written, rehearsing, workspace_bytes
+from sim_npu.torch_backend.calls.wrapping import (
+    check_strides,
+    contiguous_output,
+    on_host,
+    reported_as,
+    warn,
+)
+from sim_npu.torch_backend.overloads import define
+from sim_npu.torch_backend.refusals import SECOND_TABLE
+
+_first_tables: weakref.WeakKeyDictionary[Device, torch.Tensor] = weakref.WeakKeyDictionary()
+
+
+def _heads(a: SimpleNamespace) -> dict[str, Any]:
+    return {"head_num": a.num_heads, "kv_head_num": a.num_kv_heads, "qk_scale": a.scale_value}
+
+
+@define(
+    "atb",
+    "_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
+    "Tensor(b!) value_cache, Tensor slot_indices) -> ()",
+)
+def _reshape_and_cache(a: SimpleNamespace) -> None:
+    call = "_npu_reshape_and_cache"
+    with reported_as("ReshapeAndCache"):
+        caches = [contiguous_output(call, a, name) for name in ("key_cache", "value_cache")]
+        layout = "k_cache_v_cache_nz" if all(map(is_nz, caches)) else "k_cache_v_cache"
+        params = ops.ReshapeAndCache(kv_cache_cfg=layout)
+        launch(params, [a.key, a.value, *caches, a.slot_indices], caches)
+
+
+@define(
+    "atb",
+    "_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()",
+)
+def _reshape_and_cache_siso(a: SimpleNamespace) -> None:
+    with reported_as("ReshapeAndCache"):
+        cache = contiguous_output("_npu_reshape_and_cache_siso", a, "key_cache")
+        params = ops.ReshapeAndCache(kv_cache_cfg="k_cache_v_bypass")
+        launch(params, [a.key, cache, a.slot_indices], [cache])
+
+
+@define(
+    "atb",
+    "_npu_paged_attention_mla(Tensor query, Tensor key_cache, int num_kv_heads, int num_heads, "
+    "float scale_value, Tensor block_table, Tensor context_lens, int mla_vheadsize, "
+    "Tensor(a!) out) -> ()",
+)
+def _paged_attention_mla(a: SimpleNamespace) -> None:
+    call = "_npu_paged_attention_mla"
+    with reported_as("PagedAttention"):
+        params = ops.PagedAttention(**_heads(a), mla_v_head_size=a.mla_vheadsize)
+        inputs = [a.query, a.key_cache, a.block_table, on_host(call, a, "context_lens")]
+        if not a.mla_vheadsize:
+            problem = "got 0, with which the operation expects a value cache too"
+            fix = "Pass the width of the latent, such as 512."
+            raise COUNT.error(f"{call} mla_vheadsize: {problem}", fix, phase="setup")
+        launch(params, inputs, [contiguous_output(call, a, "out")])
+
+
+@define(
+    "atb",
+    "_npu_flash_attention(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor seq_len, "
+    "float scale_value, int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
+)
+def _flash_attention(a: SimpleNamespace) -> None:
+    call = "_npu_flash_attention"
+    with reported_as("SelfAttention"):
+        params = ops.SelfAttention(**_heads(a), calc_type="pa_encoder", mask_type="norm")
+        inputs = [a.query, a.key, a.value, a.mask, on_host(call, a, "seq_len")]
+        launch(params, inputs, [contiguous_output(call, a, "out")])
+
+
+@define(
+    "atb",
+    "_npu_flash_attention_unpad(Tensor query, Tensor key, Tensor value, Tensor seq_len, "
+    "float scale_value, int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
+)
+def _flash_attention_unpad(a: SimpleNamespace) -> None:
+    def by_head(tensor: torch.Tensor, heads: int) -> torch.Tensor:
+        merged = tensor.ndim == 2 and heads > 0 and tensor.shape[1] % heads == 0
+        return tensor.unflatten(1, (heads, -1)) if merged else tensor
+
+    call = "_npu_flash_attention_unpad"
+    with reported_as("SelfAttention"):
+        params = ops.SelfAttention(**_heads(a), calc_type="pa_encoder")
+        keys = (by_head(x, a.num_kv_heads or a.num_heads) for x in (a.key, a.value))
+        inputs = [by_head(a.query, a.num_heads), *keys, on_host(call, a, "seq_len")]
+        launch(params, inputs, [by_head(contiguous_output(call, a, "out"), a.num_heads)])
+        note_written(a.out)
+
+
+_PAGED = (
+    "Tensor query, Tensor key_cache, Tensor value_cache, int num_kv_heads, int num_heads, "
+    "float scale_value, Tensor block_table, Tensor context_lens, Tensor{} out"
+)
+
+
+def _paged_launch(a: SimpleNamespace) -> tuple[ops.PagedAttention, list[Any]]:
+    call = "_npu_paged_attention"
+    check_strides(call, {"key_cache": a.key_cache, "value_cache": a.value_cache})
+    inputs = [a.query, a.key_cache, a.value_cache, a.block_table, on_host(call, a, "context_lens")]
+    return ops.PagedAttention(**_heads(a)), inputs
+
+
+@define("atb", f"_npu_paged_attention({_PAGED.format('(a!)')}, *, Tensor? workspace=None) -> ()")
+def _paged_attention(a: SimpleNamespace) -> None:
+    with reported_as("PagedAttention"):
+        launch(*_paged_launch(a), [contiguous_output("_npu_paged_attention", a, "out")])
+
+
+@define("atb", f"_npu_paged_attention_get_workspace({_PAGED.format('')}) -> Tensor")
+def _paged_attention_workspace(a: SimpleNamespace) -> torch.Tensor:
+    with reported_as("PagedAttention"):
+        return torch.empty(workspace_bytes(*_paged_launch(a)), dtype=torch.uint8, device="npu")
+
+
+@define(
+    "atb",
+    "_npu_rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!) key, int head_size, "
+    "Tensor cos_sin_cache, bool is_neox_style) -> ()",
+)
+def _rotary_embedding(a: SimpleNamespace) -> None:
+    call = "_npu_rotary_embedding"
+    if memory.on_npu(a.cos_sin_cache) and not rehearsing():
+        table = memory.alias(a.cos_sin_cache)
+        first = _first_tables.setdefault(state.device(), table)
+        if not (first.is_set_to(table) or torch.equal(first, table)):
+            warn(SECOND_TABLE, f"{call} cos_sin_cache: is not the table of the first call")
+    with reported_as("Rope"):
+        params = RotaryEmbedding(head_size=a.head_size, is_neox_style=a.is_neox_style)
+        rotated = [contiguous_output(call, a, name) for name in ("query", "key")]
+        launch(params, [*rotated, a.positions.flatten(), a.cos_sin_cache], rotated)
