@@ -18,7 +18,7 @@ __all__ = ["Preprocessed", "Projection", "mla_preprocess"]
 class Projection(NamedTuple):
     """An RMS norm and a linear layer from K to M columns. What is `None` is skipped.
 
-    An int8 weight needs `gamma`, `beta` and `descale`. Its input is quantised with `scale` and
+    An int8 weight needs `descale`. Its input is quantised with `scale` and
     `offset` or, without them, symmetrically token by token.
     """
 
@@ -38,6 +38,8 @@ class Preprocessed(NamedTuple):
     q_rope: Bits
     latent: Bits
     k_rope: Bits
+    inner: Bits
+    """The compressed query after its norm, before it is quantised."""
 
 
 @jax.jit
@@ -61,17 +63,18 @@ def mla_preprocess(
     up: from the compressed query to H heads of P plain and R rotary columns.
     absorb: the key up-projection [H, P, C], or in NZ layout [H, C / c, P, c].
     q_scale [H] multiplies the query and latent_scale [1] divides the latent; each makes it int8.
-    Returns [N, H, C], [N, H, R], [N, C] and [N, R]. Arithmetic is float32, and every matrix
-    product is rounded to the type of `x`.
+    Returns [N, H, C], [N, H, R], [N, C], [N, R] and [N, query rank]. Arithmetic is float32, and
+    every matrix product is rounded to the type of `x`.
     """
     half, width, rotary = x.dtype, latent_gamma.shape[0], cos.shape[1]
     heads, plain = absorb.shape[0], absorb.shape[-2]
     cos, sin = widen(cos), widen(sin)
 
-    compressed = _project(widen(x), down, epsilon, half)
+    compressed = _project(_normed(widen(x), down, epsilon), down, half)
     latent, key, query = jnp.split(compressed, [width, width + rotary], axis=1)
     latent = unit_norm(latent, epsilon) * widen(latent_gamma)
-    query = _project(query, up, epsilon, half).reshape(-1, heads, plain + rotary)
+    inner = _normed(query, up, epsilon)
+    query = _project(inner, up, half).reshape(-1, heads, plain + rotary)
 
     if len(absorb.shape) == 4:
         absorb = rearrange(absorb, lambda w: w.swapaxes(1, 2).reshape(heads, plain, width))
@@ -85,15 +88,17 @@ def mla_preprocess(
         if latent_scale is None
         else narrow(quantise(latent * (1 / widen(latent_scale))), jnp.int8),
         narrow(rotate_halves(key, cos, sin), half),
+        narrow(inner, half),
     )
 
 
-def _project(x: jax.Array, p: Projection, epsilon: float, half: jax.typing.DTypeLike) -> jax.Array:
+def _normed(x: jax.Array, p: Projection, epsilon: float) -> jax.Array:
+    x = x if p.gamma is None else unit_norm(x, epsilon) * widen(p.gamma)
+    return x if p.beta is None else x + widen(p.beta)
+
+
+def _project(x: jax.Array, p: Projection, half: jax.typing.DTypeLike) -> jax.Array:
     weight = Bits(p.weight.array[0], p.weight.dtype)
-    if p.gamma is not None:
-        x = unit_norm(x, epsilon) * widen(p.gamma)
-    if p.beta is not None:
-        x += widen(p.beta)
     if p.descale is None:
         return rounded(float_product(rounded(x, half), weight), half)
     if p.scale is None or p.offset is None:

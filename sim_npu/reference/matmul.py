@@ -50,6 +50,10 @@ def transpose_batch_matmul(
     return np.stack(np.hsplit(np.hstack(products), split))
 
 
+def batch_matmul_transpose(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return transpose_batch_matmul(a, from_nz(b) if b.ndim == 4 else b, (1, 0, 2), 1)
+
+
 def matmul_add(x: np.ndarray, weight: np.ndarray, total: np.ndarray) -> np.ndarray:
     return total + np.einsum("km,kn->mn", x.astype(float), weight.astype(float))
 

@@ -82,6 +82,29 @@ def preprocess(
     return [query, cache, query_rope, _store(inputs["kvCacheRope"], slots, key_rope, nz)]
 
 
+def preprocess_fork(inputs: Inputs, *, nz: bool) -> list[np.ndarray]:
+    """vLLM-Ascend's version. The last result is the normalised, compressed query."""
+    half, hidden, wuk = inputs["input"].dtype, _wide(inputs["input"]), _wide(inputs["wuk"])
+    heads, plain, width = wuk.shape
+    rank, rotary = len(inputs["gamma1"]), inputs["kvCacheRope"].shape[-1]
+    down = _matrix(inputs["wdqkv"], width + rotary + rank, hidden.shape[1])
+    unscaled = {**inputs, "gamma0": np.ones(1), "beta0": np.zeros(1)}
+    first = _round(_project(unscaled, 0, hidden, down, False), half)
+    normed = _norm(first[:, -rank:], _FIXED_EPSILON)
+    up = _matrix(inputs["wuq"], heads * (plain + rotary), rank)
+    second = _round(_project(inputs, 1, normed, up, False), half).reshape(len(hidden), heads, -1)
+    cos, sin = (_wide(inputs.get(name, np.full((1, 1), name == "cos"))) for name in ("cos", "sin"))
+    latent = _norm(first[:, :width], _FIXED_EPSILON) * _wide(inputs["gamma2"])
+    key = _rotate(first[:, width:-rank], cos, sin)
+    return [
+        np.einsum("thp,hpc->thc", second[..., :plain], wuk),
+        _store(inputs["kvCache"], inputs["slotmapping"], _cast(latent, half), nz),
+        _rotate(second[..., plain:], cos[:, None], sin[:, None]),
+        _store(inputs["kvCacheRope"], inputs["slotmapping"], _cast(key, half), nz),
+        normed * _wide(inputs["gamma1"]) + _wide(inputs["beta1"]),
+    ]
+
+
 def _project(inputs: Inputs, k: int, normed: Floats, weight: np.ndarray, per_token: bool) -> Floats:
     """Quantised projection number k. Its sums are integers that float64 holds exactly."""
     y = normed * _wide(inputs[f"gamma{k}"]) + _wide(inputs[f"beta{k}"])

@@ -5,11 +5,12 @@ it has no allocator to ask. So the private functions beneath `torch.accelerator`
 `torch.Stream`, `torch.Event` and `torch.Generator` make objects of ours, which derive from them.
 """
 
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from sim_npu.torch_backend import private, queries, streams
+from sim_npu.torch_backend.generators import Generator
 
 
 def _exchange_device(index: int) -> int:
@@ -34,17 +35,6 @@ _BENEATH: dict[str, Any] = {
     "resetPeakStats": queries.reset_peak_memory_stats,
     "resetAccumulatedStats": lambda device: None,  # No statistic here is a running total.
 }
-
-
-class Generator(private.Generator):
-    """Draws on the host, where the device's random operators run."""
-
-    def __new__(cls) -> Self:
-        return super().__new__(cls, "cpu")
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device("npu")
 
 
 def _neutral(original: type, ours: type, default: str) -> type:

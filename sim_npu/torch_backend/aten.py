@@ -10,7 +10,6 @@ import torch
 from sim_npu.device import Stream
 from sim_npu.device.memory import Memory
 from sim_npu.device.scheduler import Group
-from sim_npu.errors import UnsupportedError
 from sim_npu.tensor import lazy
 from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.shadow import Mark
@@ -182,12 +181,16 @@ def _updated_copy(op: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> t
     return result
 
 
+def _clone(tensor: torch.Tensor, *, memory_format: Any = None) -> torch.Tensor:
+    """The copy of an int8 weight, or of one expert's slice of it, stays NZ."""
+    copy = torch.empty_like(tensor, memory_format=memory_format).copy_(tensor)
+    if tensor.dtype == torch.int8 and tensor.ndim in (2, 3):
+        memory.allocation(copy).format = memory.allocation(tensor).format
+    return copy
+
+
 def _convolution(*args: Any) -> Any:
     return fallback.run(aten.convolution.default, *args)
-
-
-def _autocast(op: Any, *_: Any, **__: Any) -> Any:
-    raise UnsupportedError(f"{op}: the stand-in does not model autocast. Cast with .to(dtype).")
 
 
 def register() -> list[torch.library.Library]:
@@ -198,6 +201,7 @@ def register() -> list[torch.library.Library]:
         aten.empty.memory_format: _empty,
         aten.empty_strided.default: _empty_strided,
         aten.resize_.default: _resize,
+        aten.clone.default: _clone,
         private.copy_from: _copy,
         private.local_scalar: _item,
         aten.convolution_overrideable.default: _convolution,
@@ -211,7 +215,6 @@ def register() -> list[torch.library.Library]:
         own.impl(op, kernel, "PrivateUse1")
     pinning.register(own)
     rest.fallback(private.untraced(fallback.run), "PrivateUse1")
-    rest.fallback(_autocast, "AutocastPrivateUse1")
     for key in ("Conjugate", "Negative"):  # Resolving such a view is itself a copy, without end.
         own.impl(private.copy_from, torch.library.fallthrough_kernel, key)
     return [own, rest]

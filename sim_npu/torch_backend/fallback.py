@@ -1,5 +1,6 @@
 """Every PyTorch operator on `npu`: its CPU kernel, run as a task on the current stream."""
 
+import contextlib
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from sim_npu.device.tasks import Demand, Work
 from sim_npu.errors import Finding, UnsupportedError
 from sim_npu.runtime.hazards import DROPPED
 from sim_npu.tensor import Buffer
-from sim_npu.torch_backend import memory, private, state
+from sim_npu.torch_backend import generators, memory, private, state
 from sim_npu.torch_backend.private import tree_leaves, tree_map
 
 _TAKE_CPU_INDICES = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
@@ -131,9 +132,15 @@ class _Call:
             return torch.device("meta" if self._move is _to_meta else "cpu")
         return value
 
+    def _drawing(self) -> contextlib.AbstractContextManager[None]:
+        if torch.Tag.nondeterministic_seeded not in self.op.tags or self._move is _to_meta:
+            return contextlib.nullcontext()
+        given = (x for x in (*self.args, *self.kwargs.values()) if isinstance(x, torch.Generator))
+        return generators.drawing(next(given, None))
+
     def __call__(self) -> Any:
         try:
-            with private.below_views():
+            with private.below_views(), self._drawing():
                 return self.op(*self.args, **self.kwargs)
         except RuntimeError as error:
             if refused := _HOST_IS_FULL.search(str(error)):  # Perhaps the device would be too.

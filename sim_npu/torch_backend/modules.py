@@ -14,8 +14,10 @@ from sim_npu.ops.define import registry
 from sim_npu.torch_backend import (
     accelerator,
     aten,
+    autocast,
     binding,
     calls,
+    generators,
     graphs,
     hccl,
     overloads,
@@ -35,6 +37,15 @@ _IMPORTED_ONLY = {
 _INDUCTOR_HOOKS = ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen")
 
 
+class _Inductor:
+    """Stands for each class that Inductor asks a device for, and refuses any use of it."""
+
+    __call__ = unmodelled("Inductor on the npu", 'Pass backend="aot_eager" to torch.compile.')
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("_") else self()
+
+
 def _public(module: ModuleType) -> dict[str, Any]:
     """The functions and classes that a module defines."""
     return {
@@ -45,13 +56,12 @@ def _public(module: ModuleType) -> dict[str, Any]:
 
 
 def _npu() -> dict[str, Any]:
-    members = _public(queries) | _public(streams) | _public(graphs)
+    members = _public(queries) | _public(streams) | _public(graphs) | generators.MEMBERS
     hidden = ("inner", "dispatch", "_Updatable")
     members = {name: value for name, value in members.items() if name not in hidden}
     allocator = unmodelled_class("torch.npu.memory.NPUPluggableAllocator")
-    refusal = unmodelled("Inductor on the npu", 'Pass backend="aot_eager" to torch.compile.')
-    hook = type("Inductor", (), {"__init__": refusal, "create": refusal, "supports_caching": False})
-    members |= dict.fromkeys(_INDUCTOR_HOOKS, hook)
+    members |= dict.fromkeys(_INDUCTOR_HOOKS, _Inductor())
+    members |= {f"amp.{name}": value for name, value in autocast.AMP.items()}
     members |= {"config": queries.config, "memory.NPUPluggableAllocator": allocator}
     return {f"npu.{name}": value for name, value in members.items()}
 
@@ -62,6 +72,12 @@ def _cast_format(input: Any, acl_format: int, customize_dtype: Any = None) -> An
 
 def _get_format(tensor: Any) -> int:
     return torch.ops.sim_npu.format_of(tensor)
+
+
+def _get_option(name: str) -> bytes | None:
+    if name != "ALLOW_INTERNAL_FORMAT":
+        return None
+    return b"enable" if queries.config.allow_internal_format else b"disable"
 
 
 def _register_atb_extensions() -> None:
@@ -95,6 +111,7 @@ def _build() -> tuple[dict[str, Package], list[torch.library.Library]]:
         **_npu(),
         **{name: unmodelled(f"torch_npu.{name}", fix) for name, fix in _IMPORTED_ONLY.items()},
         "_C._NPUTaskGroupHandle": graphs.TaskGroupHandle,
+        "_C._npu_getOption": _get_option,
         "_C._weak_ref_tensor": torch.Tensor.detach,
         "_C._distributed_c10d.ProcessGroupHCCL": hccl.ProcessGroupHCCL,
         "_inductor.__doc__": "Inductor generates no code for the simulated device.",
@@ -112,7 +129,7 @@ def _build() -> tuple[dict[str, Package], list[torch.library.Library]]:
     packages = assemble({f"torch_npu.{name}": value for name, value in members.items()})
     npu = packages["torch_npu.npu"]
     private.set_up_backend("npu", npu)
-    libraries = aten.register()
+    libraries = [*aten.register(), *autocast.register()]
 
     def offer(operator: type[Operator]) -> None:
         if binding.bind(operator):

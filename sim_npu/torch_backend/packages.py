@@ -19,7 +19,11 @@ class Package(ModuleType):
         self.__path__: list[str] = []
 
     def __getattr__(self, name: str) -> Any:
-        raise UnknownCall(_not_modelled(f"{self.__name__}.{name}"))
+        raise unknown(f"{self.__name__}.{name}")
+
+
+def unknown(name: str) -> UnknownCall:
+    return UnknownCall(_not_modelled(name))
 
 
 def _not_modelled(name: str) -> str:

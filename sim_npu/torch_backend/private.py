@@ -4,6 +4,7 @@ Importing this module looks them all up, so a version that lacks one fails here 
 """
 
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -23,7 +24,7 @@ LIBRARY_PATH = torch._C.__file__
 # Memory.
 new_storage = torch._C.StorageBase.__new__
 storage_at = torch._C._construct_storage_from_data_pointer
-storage_address = attrgetter("_cdata")
+storage_address = generator_address = attrgetter("_cdata")
 empty_tensor = torch._C._acc.create_empty_tensor
 negative_view = torch.Tensor._neg_view
 
@@ -39,6 +40,9 @@ tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 reshape_alias = torch.ops.aten._reshape_alias.default
 copy_from = torch.ops.aten._copy_from.default
 local_scalar = torch.ops.aten._local_scalar_dense.default
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+without_autocast = partial(torch._C._ExcludeDispatchKeyGuard, _AUTOCAST)
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 # Compilers.
 device_constructors = _device._device_constructors
@@ -51,6 +55,10 @@ def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Keeps `torch.compile` out of a kernel that runs between graphs, and out of what it calls."""
     _frames.set_code_exec_strategy(kernel.__code__, _SKIP)
     return kernel
+
+
+def is_autocast_on_cuda(op: Any) -> bool:
+    return torch._C._dispatch_has_kernel(op.name()) and _has_kernel(op.name(), "AutocastCUDA")
 
 
 def replace_accelerator_function(name: str, function: Callable[..., Any]) -> None:

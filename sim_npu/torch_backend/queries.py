@@ -117,19 +117,6 @@ def reset_peak_memory_stats(device: Any = None) -> None:
     state.device().memory.reset_peak()
 
 
-def manual_seed(seed: int) -> None:
-    """The device draws from the CPU's generator."""
-    torch.default_generator.manual_seed(seed)
-
-
-def get_rng_state(device: Any = None) -> torch.Tensor:
-    return torch.get_rng_state()
-
-
-def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
-    torch.set_rng_state(new_state)
-
-
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
@@ -139,4 +126,4 @@ def _is_in_bad_fork() -> bool:
 
 
 memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
-reset_max_memory_allocated, manual_seed_all = reset_peak_memory_stats, manual_seed
+reset_max_memory_allocated = reset_peak_memory_stats

@@ -53,8 +53,8 @@ HCCL_SIZE = Refusal("hccl.size", "an output like the input", "Give both one dtyp
 IGNORED_STRIDES = Check(
     "wrapper.ignored-strides",
     "error",
-    "A strided tensor goes to a kernel that takes only its address, and so reads other elements.",
-    "Pass a contiguous tensor.",
+    "A kernel that takes only addresses gets a strided or NZ tensor, and so reads other elements.",
+    "Pass a contiguous ND tensor.",
 )
 SECOND_TABLE = Check(
     "wrapper.second-rotary-table",

@@ -22,6 +22,22 @@ def deepseek(**changes):
     return transformers.DeepseekV3Config(**_SMALL | shape | dense | groups | changes)
 
 
+def deepseek_moe(**changes):
+    return deepseek(first_k_dense_replace=1, **changes)
+
+
+_GROUPED = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
+
+
+def qwen3():
+    return transformers.Qwen3Config(**_SMALL | _GROUPED)
+
+
+def qwen3_moe():
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    return transformers.Qwen3MoeConfig(**_SMALL | _GROUPED | experts, norm_topk_prob=True)
+
+
 def save(config, folder):
     """Saves bfloat16 weights, and returns the same model in float32.
 
@@ -31,7 +47,7 @@ def save(config, folder):
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         if weight.ndim == 1:
-            torch.nn.init.uniform_(weight, 0.5, 1.5)
+            torch.nn.init.uniform_(weight, *(2, 4) if "q_norm" in name else (0.5, 1.5))
         else:
             gain = 3 if "q_b_proj" in name else 1
             torch.nn.init.normal_(

@@ -158,7 +158,7 @@ def test_paged_attention_mla(torch_npu):
     for change, status, reason in [
         ({"context_lens": t["contextLens"].npu()}, "INVALID_PARAM", r"context_lens\.cpu\(\)"),
         ({"mla_vheadsize": 0}, "IN_TENSOR_NUM", "value cache"),
-        ({"num_heads": 8}, "RT_FAIL", "headNum heads"),
+        ({"num_heads": 8}, "RT_FAIL", "heads=16.*head_num=8"),
         ({"out": t["query"][..., :512]}, "INVALID_PARAM", "contiguous"),
     ]:
         with refused(status, "setup", match=f"^PagedAttentionOperation setup failed! .*{reason}"):

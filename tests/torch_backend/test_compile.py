@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import sim_npu as npu
-from sim_npu import ops
+from sim_npu import ops, testing
 from sim_npu.gate.signature import fold
 from tests.helpers import SCALE, mla
 from tests.torch_backend.conversions import agree, upload
@@ -19,6 +19,7 @@ DECLARED = {
     if kind.__module__.startswith("sim_npu.") and "torch" in vars(kind) and kind.torch
     for text in kind.torch.schemas
 }
+TABLE = torch.linspace(-1, 1, 40 * 128).view(40, 128).half()
 
 
 def overload(name):
@@ -36,6 +37,9 @@ def declared_call(name, **sizes):
         arrays, tensors = upload(params, **sizes)
         if targets.keys() >= set(map(fold, [*mode, *tensors])):
             break
+    slots, expected = params.signature().outputs, testing.reference(params, arrays)
+    first = next(iter(tensors.values()))
+    tensors |= {s.name: first.new_zeros(x.shape) for s, x in zip(slots, expected, strict=True)}
     values = {fold(key): x for key, x in (dataclasses.asdict(params) | tensors).items()}
     arguments = {}
     for target, argument in targets.items():
@@ -73,6 +77,7 @@ def batches(kind):
 def test_a_declared_call_matches_its_reference_and_compiles(name):
     params, arrays, op, arguments = declared_call(name)
     results = [x for x in leaves(op(**arguments)) if x is not None]
+    results += [arguments[a.name] for a in op._schema.arguments if a.is_write]
     if results and not any(slot.in_place for slot in params.signature().outputs):
         agree(params, arrays, *results[: len(params.signature().outputs)])
     samples = [declared_call(name, **sizes)[3] for sizes in batches(type(params))]
@@ -147,6 +152,34 @@ def irregular():
         "scatter-nd": (
             lambda n: listed(ops.ScatterNdUpdate(), tokens=n),
             lambda t: npu_.npu_scatter_nd_update_(*t),
+        ),
+        "paged-gqa": (
+            lambda n: listed(mode(ops.PagedAttention, "gqa"), lengths=[9] * n),
+            lambda t: written_by(atb._npu_paged_attention, [*t[:3], 2, 6, SCALE, *t[3:]], t[0]),
+        ),
+        "unpad": (
+            lambda n: listed(mode(ops.SelfAttention, "unmasked"), lengths=[9] * n, width=128),
+            lambda t: written_by(
+                atb._npu_flash_attention_unpad,
+                [*(x.flatten(1) for x in t[:3]), t[3], SCALE, 4, 2],
+                t[0].flatten(1),
+            ),
+        ),
+        "fusion": (
+            lambda n: listed(mode(ops.FlashAttentionScore, "causal"), rows=n),
+            lambda t: npu_.npu_fusion_attention(*t[:3], 4, "BSND", atten_mask=t[3], sparse_mode=3)[
+                0
+            ],
+        ),
+        "rotary": (
+            lambda n: listed(ops.RotaryEmbedding(), tokens=n),
+            lambda t: atb._npu_rotary_embedding(t[2], t[0], t[1], 128, TABLE.npu(), True),
+        ),
+        "grouped": (
+            lambda n: listed(ops.GroupedMatmul(), rows=n),
+            lambda t: npu_.npu_grouped_matmul(
+                t[:1], t[1:2], group_list=t[3], split_item=2, group_type=0
+            ),
         ),
         "format": (
             lambda n: [torch.randn(n, 32).half().npu()],

@@ -1,6 +1,7 @@
 """A matrix product for each head."""
 
 from collections.abc import Collection, Mapping, Sequence
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -8,9 +9,23 @@ from sim_npu.errors import UnsupportedError
 from sim_npu.gate import Call
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import matmul as kernels
-from sim_npu.ops.define import ANY, FLOATS, Declared, Int, Ints, Require, T, Work, param, register
+from sim_npu.ops.define import (
+    ANY,
+    ATB,
+    FLOATS,
+    Declared,
+    Int,
+    Ints,
+    Require,
+    Shapes,
+    T,
+    Text,
+    Work,
+    param,
+    register,
+)
 from sim_npu.ops.define.protocol import Arrays, Taint, Write
-from sim_npu.ops.define.rows import map_rows, row_taint, written
+from sim_npu.ops.define.rows import as_operand, map_rows, row_taint, written
 from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.reference import matmul as reference
 from sim_npu.tensor import TensorDesc
@@ -102,3 +117,42 @@ class TransposeBatchMatMul(Declared):
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         x1, x2 = inputs["x1"], inputs["x2"]
         return [reference.transpose_batch_matmul(x1, x2, self.perm_x1, self.batch_split_factor)]
+
+
+@register
+class BatchMatmulTranspose(Declared):
+    """vLLM-Ascend's own product for each head. It does not check the shape of its output."""
+
+    format_mode: str = param("ND", Text(), "With NZ, a matrix is stored in strips of 16 columns.")
+
+    dialect, modes = ATB, {"nd": {}, "nz": {"format_mode": "NZ"}}
+    outputs, oracle = {"tensorC": T("tokens heads n")}, reference.batch_matmul_transpose
+    rules = [
+        Require("format", "format_mode in ('ND', 'NZ')", "Leave it out."),
+        Require("tokens", "tokens <= 1024", "Split the batch."),
+    ]
+    sizes, work = TransposeBatchMatMul.sizes, TransposeBatchMatMul.work
+    torch = TorchCall(
+        "_C_ascend::batch_matmul_transpose(Tensor tensor_a, Tensor tensor_b, Tensor(a!) tensor_c, "
+        "str? format_mode=None, str? quant_mode=None) -> ()",
+        raw_pointers=True,
+    )
+
+    @property
+    def inputs(self) -> Mapping[str, T]:
+        matrices = "heads strips k 16" if self.format_mode == "NZ" else "heads k n"
+        return {"tensorA": T("tokens heads k"), "tensorB": T(matrices, fill="k**-0.5")}
+
+    def known_axes(self, shapes: Shapes) -> Sizes:
+        b = shapes["tensorB"]
+        return {"n": 16 * b[1]} if self.format_mode == "NZ" and len(b) == 4 else {}
+
+    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:
+        b, grid = call.bits("tensorB"), call["tensorA"].shape[:2]
+        if self.format_mode == "NZ":
+            b = as_operand(call.array("tensorB").swapaxes(1, 2).reshape(grid[1], plan["k"], -1))
+        (y,) = map_rows(kernels.head_product, [call.array("tensorA")], b)
+        return {"tensorC": written(y, row_taint(call, grid, tensorA=grid))}
+
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        return super().draw(rng, dtype, SimpleNamespace(**vars(size), strips=size.n // 16))

@@ -1,6 +1,7 @@
 """Adding up each token's rows from its experts."""
 
 from collections.abc import Collection, Iterator
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import moe as kernels
 from sim_npu.ops.define import (
     FLOATS,
+    Arrays,
     Call,
     Check,
     Declared,
@@ -135,7 +137,7 @@ class MoeFinalizeRouting(_Combining):
         Require("bias", "expertIdx or not bias", "Pass each choice's expert too."),
         Require("rows", "drop_pad_mode % 2 or held == (tokens * choices,)", "Pass every row."),
     ]
-    sizes = {"held": 12, "tokens": 6, "choices": 2, "width": 64, "experts": 4}
+    sizes = {"tokens": 6, "choices": 2, "width": 64, "experts": 4}
     torch = TorchCall(
         "npu::npu_moe_finalize_routing(Tensor expanded_permuted_rows, Tensor? skip1, "
         "Tensor? skip2, Tensor? bias, Tensor? scales, Tensor expanded_src_to_dst_row, "
@@ -159,7 +161,7 @@ class MoeFinalizeRouting(_Combining):
             "skip1": skip,
             "skip2": skip,
             "bias": T("experts width", optional=True),
-            "expertIdx": T("tokens choices", "int32", optional=True, fill=(0, 3)),
+            "expertIdx": T("tokens choices", "int32", optional=True),
         }
 
     @property
@@ -168,6 +170,11 @@ class MoeFinalizeRouting(_Combining):
 
     def known_axes(self, shapes: Shapes) -> Sizes:
         return _choices(shapes.get("scales"))
+
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        size.held = size.tokens * size.choices
+        experts = rng.integers(size.experts, size=(size.tokens, size.choices), dtype=np.int32)
+        return {**super().draw(rng, dtype, size), "expertIdx": experts}
 
     def _terms(self, call: Call) -> tuple[np.ndarray, np.ndarray]:
         weights, at = self._weights(call, "scales"), call.array("expandedRowIdx")

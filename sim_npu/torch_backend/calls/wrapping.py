@@ -9,7 +9,7 @@ import torch
 
 from sim_npu.errors import Check, LaunchError
 from sim_npu.torch_backend import memory, state
-from sim_npu.torch_backend.bridge import fresh_like, rehearsing
+from sim_npu.torch_backend.bridge import fresh_like, is_nz, rehearsing
 from sim_npu.torch_backend.refusals import (
     ENUM,
     HOST_LENGTHS,
@@ -54,6 +54,8 @@ def check_strides(call: str, tensors: Mapping[str, Any]) -> None:
     for name, tensor in tensors.items():
         if not rehearsing() and (layout := _strided(tensor)):
             warn(IGNORED_STRIDES, f"{call} {name}: has {layout}")
+        elif memory.on_npu(tensor) and tensor.ndim < 4 and is_nz(tensor):
+            warn(IGNORED_STRIDES, f"{call} {name}: was cast to NZ")
 
 
 def destination(call: str, name: str, output: Any) -> Any:

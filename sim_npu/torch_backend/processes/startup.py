@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-STAND_INS = ("torch_npu", "acl", "fla_npu")
+STAND_INS = ("torch_npu", "acl", "fla_npu", "npugraph_ex")
 """The packages that exist only once the stand-in is installed."""
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 

@@ -25,6 +25,6 @@ def test_any_row_count_takes_one_of_four_shapes():
     assert sizes_seen([*range(1, 3000, 13), 1024, 1025], 2) == {16, 64, 256, 1024}
 
 
-@pytest.mark.parametrize(("width", "rows"), [(1 << 21, 2), (1 << 22, 1)])
+@pytest.mark.parametrize(("width", "rows"), [(1 << 21, {2, 1}), (1 << 22, {1})])
 def test_very_wide_rows_are_hardly_padded(width, rows):
-    assert sizes_seen([3], width) == {rows}
+    assert sizes_seen([3], width) == rows

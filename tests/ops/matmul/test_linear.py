@@ -98,7 +98,7 @@ def test_creation_refusals(params, rule):
 
 @pytest.mark.parametrize("params", [{"en_accum": True}, {"out_data_type": "acl_bf16"}])
 def test_accumulation_and_int8_are_unsupported(params):
-    with pytest.raises(npu.UnsupportedError, match="floating-point inputs without enAccum"):
+    with pytest.raises(npu.UnsupportedError, match="floats without enAccum"):
         operation(PLAIN | params)
 
 

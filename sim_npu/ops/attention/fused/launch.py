@@ -29,7 +29,8 @@ def compute(p: FusedParams, call: Call, plan: Plan, spoiled: Collection[int]) ->
     out, lse = _route(p, call)(p, call, plan)
     empty = lse == -np.inf
     if p.has_sink:
-        total = np.logaddexp(lse, call.array("learnableSink").astype(np.float32))
+        with np.errstate(invalid="ignore"):  # An uninitialised query gives NaN.
+            total = np.logaddexp(lse, call.array("learnableSink").astype(np.float32))
         out, lse = out * np.exp(np.where(empty, 0, lse - total))[..., None], total
     out = out.astype(call["attentionOut"].dtype.numpy, copy=False)
     lse = np.where(empty, np.float32(np.inf), lse)

@@ -94,9 +94,9 @@ CHECKS = (
 def sanitize(p: PreprocessParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     if not isinstance(p.quant_mode, QuantMode):
         yield UNKNOWN_QUANT_MODE.found(call, f"has quantMode {p.quant_mode}, which is undefined")
-    yield from _sizes(call, plan)
+    yield from check_sizes(call, plan)
     yield from _cache_shapes(p, call)
-    yield from _scales(call, plan)
+    yield from check_scales(call, plan)
     slots = call.array("slotmapping")
     capacity = min(cache.capacity for cache in caches(p, call))
     yield from check_slots(call, "slotmapping", slots, capacity)
@@ -104,7 +104,7 @@ def sanitize(p: PreprocessParams, call: Call, plan: Plan) -> Iterator[Hazard]:
         yield from _zero_tokens(call, plan, slots != -1)
 
 
-def _sizes(call: Call, plan: Plan) -> Iterator[Hazard]:
+def check_sizes(call: Call, plan: Plan) -> Iterator[Hazard]:
     """Only the count matters: clients declare NZ weights in several shapes, all of them right."""
     for slot, shape in plan.reads.items():
         if (given := call[slot].numel) != (needed := math.prod(shape)):
@@ -130,7 +130,7 @@ def _cache_shapes(p: PreprocessParams, call: Call) -> Iterator[Hazard]:
             yield CACHE_SHAPE.found(call, problem)
 
 
-def _scales(call: Call, plan: Plan) -> Iterator[Hazard]:
+def check_scales(call: Call, plan: Plan) -> Iterator[Hazard]:
     if "ctkvScale" in plan.reads and call["ctkvScale"].dtype is not call["input"].dtype:
         declared, read = call.array("ctkvScale", (1,))[0], scale(call, plan, "ctkvScale")[0]
         problem = f"the float16 {declared:g} is read as the bf16 {read:g}, and qNopeScale likewise"

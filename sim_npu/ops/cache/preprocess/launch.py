@@ -86,7 +86,7 @@ def scale(call: Call, plan: Plan, slot: str) -> np.ndarray:
 
 
 def compute(p: PreprocessParams, call: Call, plan: Plan) -> Mapping[str, Write]:
-    q, q_rope, latent, k_rope = _run(call, plan)
+    q, q_rope, latent, k_rope, _ = run(call, plan, call.array("cos"), call.array("sin"))
     slots, rotated = call.array("slotmapping"), taint(call, "input", "cos", "sin")
     if p.fused:
         (cache,) = caches(p, call)
@@ -103,10 +103,9 @@ def compute(p: PreprocessParams, call: Call, plan: Plan) -> Mapping[str, Write]:
     }
 
 
-def _run(call: Call, plan: Plan) -> list[np.ndarray]:
-    """The kernel's four results, for the launch's own tokens."""
-    constants = _constants(call, plan)
-    rows = [call.array(slot) for slot in ("input", "cos", "sin")]
+def run(call: Call, plan: Plan, cos: np.ndarray, sin: np.ndarray) -> list[np.ndarray]:
+    """The kernel's results, for the launch's own tokens."""
+    constants, rows = _constants(call, plan), [call.array("input"), cos, sin]
     tokens, pieces = len(rows[0]), []
     for start in range(0, tokens, _MOST_TOKENS):
         piece = (_padded(each[start : start + _MOST_TOKENS]) for each in rows)

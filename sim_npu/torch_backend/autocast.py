@@ -1,0 +1,82 @@
+"""`torch.autocast("npu")`: which operators run in the low type, and which in float32."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from sim_npu.torch_backend import memory, private
+
+_KEY = "AutocastPrivateUse1"
+_LOW = """
+    addbmm addmm addmv addr baddbmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+    conv_transpose3d convolution einsum gru_cell linalg_multi_dot linalg_vecdot linear lstm_cell
+    matmul mm mv prelu scaled_dot_product_attention
+"""
+_FLOAT32 = """
+    acos asin binary_cross_entropy_with_logits cdist cosh cosine_embedding_loss cosine_similarity
+    cumprod cumsum dist erfinv exp expm1 group_norm huber_loss kl_div l1_loss layer_norm
+    linalg_vector_norm log log10 log1p log2 log_softmax logsumexp mse_loss native_layer_norm
+    nll_loss nll_loss2d pow prod reciprocal renorm rsqrt sinh smooth_l1_loss softmax softplus sum tan
+"""
+_WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot"
+
+AMP = {"autocast": functools.partial(torch.autocast, "npu")}
+"""The members of `torch.npu.amp`."""
+
+
+def _is_eligible(value: Any) -> bool:
+    return memory.on_npu(value) and value.is_floating_point() and value.dtype != torch.float64
+
+
+def _low(_: list[torch.Tensor]) -> torch.dtype:
+    return torch.get_autocast_dtype("npu")
+
+
+def _float32(_: list[torch.Tensor]) -> torch.dtype:
+    return torch.float32
+
+
+def _widest(tensors: list[torch.Tensor]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+
+
+def _kernel(op: Any, policy: Callable[[Any], torch.dtype], kept: tuple[str, ...] = ()) -> Any:
+    names = [each.name for each in private.schema_of(op).arguments]
+
+    @private.untraced
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        tensors = [*filter(_is_eligible, private.tree_leaves(given))]
+
+        def cast(name: str, value: Any) -> Any:
+            if name in kept or given.get("dtype") is not None:
+                return value
+            return private.tree_map(
+                lambda x: x.to(policy(tensors)) if _is_eligible(x) else x, value
+            )
+
+        with private.without_autocast():
+            return op(*map(cast, names, args), **{k: cast(k, x) for k, x in kwargs.items()})
+
+    return kernel
+
+
+def _overloads(names: str) -> Iterator[Any]:
+    """Those that autocast covers on CUDA: none that writes in place."""
+    for packet in (getattr(torch.ops.aten, name) for name in names.split()):
+        each = (getattr(packet, overload) for overload in packet.overloads())
+        yield from filter(private.is_autocast_on_cuda, each)
+
+
+def register() -> list[torch.library.Library]:
+    """The libraries must be kept: dropping one removes its kernels."""
+    aten, own, rest = (torch.library.Library(name, "IMPL") for name in ("aten", "npu", "_"))
+    rest.fallback(torch.library.fallthrough_kernel, _KEY)
+    for names, policy in ((_LOW, _low), (_FLOAT32, _float32), (_WIDEST, _widest)):
+        for op in _overloads(names):
+            aten.impl(op, _kernel(op, policy), _KEY)
+    attention = torch.ops.npu.npu_fusion_attention.default
+    own.impl(attention, _kernel(attention, _low, kept=("sink",)), _KEY)
+    return [aten, own, rest]
