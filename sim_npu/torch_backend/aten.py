@@ -22,6 +22,7 @@ _METADATA_ONLY = (
     *(aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default),
     *(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset, aten.set_.source_Tensor),
 )
+_PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 _FILLS = (aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
 _UPDATED_COPIES = (
     *(aten.copy.default, aten.select_scatter.default, aten.slice_scatter.default),
@@ -189,6 +190,14 @@ def _clone(tensor: torch.Tensor, *, memory_format: Any = None) -> torch.Tensor:
     return copy
 
 
+def _widened(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A product with an `out_dtype`, which has no CPU kernel."""
+    *tensors, dtype = args
+    if dtype not in (torch.float32, tensors[-1].dtype):
+        raise RuntimeError(f"{op}: out_dtype must be float32 or that of the inputs, got {dtype}.")
+    return op(*(tensor.to(dtype) for tensor in tensors), **kwargs)
+
+
 def _convolution(*args: Any) -> Any:
     return fallback.run(aten.convolution.default, *args)
 
@@ -210,6 +219,7 @@ def register() -> list[torch.library.Library]:
     kernels |= {op: partial(op.redispatch, private.CPU_KERNEL) for op in _METADATA_ONLY}
     kernels |= {op: partial(_fill, op) for op in _FILLS}
     kernels |= {op: partial(_updated_copy, op) for op in _UPDATED_COPIES}
+    kernels |= {op.dtype: partial(_widened, op.default) for op in _PRODUCTS}
     for op, kernel in kernels.items():
         private.untraced(getattr(kernel, "func", kernel))
         own.impl(op, kernel, "PrivateUse1")

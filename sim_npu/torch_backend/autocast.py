@@ -18,7 +18,8 @@ _FLOAT32 = """
     acos asin binary_cross_entropy_with_logits cdist cosh cosine_embedding_loss cosine_similarity
     cumprod cumsum dist erfinv exp expm1 group_norm huber_loss kl_div l1_loss layer_norm
     linalg_vector_norm log log10 log1p log2 log_softmax logsumexp mse_loss native_layer_norm
-    nll_loss nll_loss2d pow prod reciprocal renorm rsqrt sinh smooth_l1_loss softmax softplus sum tan
+    nll_loss nll_loss2d pow prod reciprocal renorm rsqrt sinh smooth_l1_loss softmax softplus sum
+    tan
 """
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot"
 

@@ -23,7 +23,9 @@ def deepseek(**changes):
 
 
 def deepseek_moe(**changes):
-    return deepseek(first_k_dense_replace=1, **changes)
+    return deepseek(
+        first_k_dense_replace=1, topk_method="noaux_tc", scoring_func="sigmoid", **changes
+    )
 
 
 _GROUPED = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
@@ -53,6 +55,9 @@ def save(config, folder):
             torch.nn.init.normal_(
                 weight, std=1 if "embed" in name else gain / weight.shape[-1] ** 0.5
             )
+    for name, bias in model.named_buffers():
+        if "e_score_correction_bias" in name:
+            torch.nn.init.normal_(bias, std=0.1)
     model.to(torch.bfloat16).save_pretrained(folder)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 

@@ -61,6 +61,11 @@ def test_autocast(dtype):
     assert layer.weight.grad.dtype == layer(x).dtype == torch.float32
 
 
+def test_a_product_can_be_asked_for_float32():
+    x = torch.tensor([[2048.0, 1]]).half().npu()
+    assert torch.mm(x, x.new_ones(2, 1), out_dtype=torch.float32).item() == 2049
+
+
 def test_the_extension_imports_and_names_what_it_lacks(monkeypatch, capsys):
     package = ModuleType("vllm_ascend")
     package.__path__ = []
@@ -80,5 +85,5 @@ def test_the_graph_compiler_runs_each_call_through_the_gate():
     backend = npugraph_ex.get_npu_backend(compiler_config=npugraph_ex.CompilerConfig())
     compiled = torch.compile(lambda x: torch.ops.npu.npu_swiglu(x) + 1, backend=backend)
     assert (compiled(torch.zeros(2, 8).npu()) == 1).all()
-    with pytest.raises(npu.LaunchError, match="swiglu.dtype"):
+    with pytest.raises(npu.LaunchError, match=r"swiglu\.dtype"):
         compiled(torch.zeros(2, 8).int().npu())

@@ -1,12 +1,13 @@
 """FlashAttentionScore: the attention of training, behind `npu_fusion_attention`."""
 
 import reprlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from types import SimpleNamespace
 
 import numpy as np
 
 from sim_npu.gate import Stage, aclnn, require
+from sim_npu.gate.axes import dim
 from sim_npu.gate.signature import Problem as Found
 from sim_npu.ops.attention.flash.tiles import LENGTHS, OPERANDS, Problem, counts, live_requests
 from sim_npu.ops.attention.fused.checks import MASK_CONTENT, check_triangle, triangle
@@ -33,7 +34,7 @@ from sim_npu.ops.define import (
     register,
 )
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, taint
-from sim_npu.ops.define.protocol import Cost, Taint
+from sim_npu.ops.define.protocol import Cost
 from sim_npu.ops.define.rows import leading, written
 from sim_npu.ops.define.samples import SCORE_SPREAD
 from sim_npu.ops.define.unmodelled import later, only
@@ -162,9 +163,10 @@ class FlashAttentionScore(Declared):
             own, rows = counts(call.host(slot), requests), call.dim(operand, 0)
             if own.min(initial=0) < 0 or own.sum() > rows:
                 return f"{slot} {reprlib.repr(call.host(slot).tolist())} for {rows} rows"
-            if "attenMask" in call and self.sparse_mode < TOP_LEFT:
-                if mask[axis] < own.max(initial=0) or mask[:-3] not in ((), (1,), call[slot].shape):
-                    return f"the mask {list(mask)} for a length of {own.max(initial=0)}"
+            small = dim(call["attenMask"], axis) < own.max(initial=0)
+            wrong = small or mask[:-3] not in ((), (1,), call[slot].shape)
+            if wrong and "attenMask" in call and self.sparse_mode < TOP_LEFT:
+                return f"the mask {list(mask)} for a length of {own.max(initial=0)}"
         return None
 
     def _problem(self, call: Call, plan: Sizes) -> Problem:

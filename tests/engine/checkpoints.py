@@ -1,0 +1,69 @@
+"""Changes to a saved DeepSeek that `transformers` cannot make: int8 weights, and a draft layer."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.engine.models import VOCABULARY
+
+_STATIC = ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "o_proj")
+_DYNAMIC = ("gate_proj", "up_proj", "down_proj")
+
+
+def _input_peaks(model):
+    peaks, hooks = {}, []
+    for name, module in model.named_modules():
+        if name.endswith(_STATIC):
+            hooks.append(
+                module.register_forward_pre_hook(
+                    lambda _, x, name=name: peaks.update({name: x[0].abs().max()})
+                )
+            )
+    with torch.no_grad():
+        model(torch.randint(VOCABULARY, (4, 64)))
+    for hook in hooks:
+        hook.remove()
+    return peaks
+
+
+def quantise(model, folder):
+    """W8A8 as ModelSlim saves it: calibrated activations in attention, dynamic ones elsewhere."""
+    weights, peaks = load_file(folder / "model.safetensors"), _input_peaks(model)
+    kinds = dict.fromkeys(weights, "FLOAT")
+    for name in [name.removesuffix(".weight") for name in weights]:
+        if not name.endswith(_STATIC + _DYNAMIC):
+            continue
+        weight = weights[f"{name}.weight"].float()
+        scale = (weight.abs().amax(1, keepdim=True) / 127).bfloat16()
+        levels = (weight / scale).round().clamp(-128, 127)
+        parts = {"weight": levels.to(torch.int8), "weight_scale": scale, "weight_offset": 0 * scale}
+        if name in peaks:
+            step, offset = (peaks[name] / 120).bfloat16().view(1), 3
+            parts["input_scale"], parts["input_offset"] = (
+                step,
+                torch.tensor([offset]).to(torch.int8),
+            )
+            parts["deq_scale"] = scale.float().flatten() * step.float()
+            parts["quant_bias"] = (-offset * levels.sum(1)).int()
+        for part, value in parts.items():
+            weights[f"{name}.{part}"] = value
+            kinds[f"{name}.{part}"] = "W8A8" if name in peaks else "W8A8_DYNAMIC"
+    save_file(weights, folder / "model.safetensors")
+    (folder / "quant_model_description.json").write_text(json.dumps(kinds))
+
+
+def add_draft_layer(folder):
+    """DeepSeek's multi-token prediction layer, which here is a copy of the last layer."""
+    weights, config = load_file(folder / "model.safetensors"), (folder / "config.json")
+    values = json.loads(config.read_text())
+    last, draft = (f"model.layers.{values['num_hidden_layers'] + step}." for step in (-1, 0))
+    added = {name.removeprefix(last): x for name, x in weights.items() if name.startswith(last)}
+    norm, same = weights["model.norm.weight"], torch.eye(values["hidden_size"]).bfloat16()
+    added |= dict.fromkeys(("enorm.weight", "hnorm.weight", "shared_head.norm.weight"), norm)
+    added["eh_proj.weight"] = torch.cat([same, same / 8], 1)
+    added["embed_tokens.weight"] = weights["model.embed_tokens.weight"]
+    added["shared_head.head.weight"] = weights["lm_head.weight"]
+    weights |= {draft + name: x.clone() for name, x in added.items()}
+    save_file(weights, folder / "model.safetensors")
+    config.write_text(json.dumps(values | {"num_nextn_predict_layers": 1}))
