@@ -158,7 +158,7 @@ def test_gating_breaks_ties_downwards_and_survives_nan():
     ids = calls.npu_moe_gating_top_k(x, 3, **options)[1]
     assert ids.tolist() == [[0, 1, 2], [0, 1, 2]]
     with refused("PARAM_INVALID", "create", "moe-gating.renorm"):
-        calls.npu_moe_gating_top_k(x, 3, renorm=1)
+        calls.npu_moe_gating_top_k(x, 3, renorm=2)
 
 
 def test_a_negative_index_counts_only_with_a_weight():

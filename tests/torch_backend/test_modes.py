@@ -74,9 +74,9 @@ def test_the_extension_imports_and_names_what_it_lacks(monkeypatch, capsys):
         importlib.import_module("vllm_ascend.vllm_ascend_C").init_module()
     torch.ops._C_ascend.device_print_tensor(torch.tensor([41]).npu() + 1)
     assert "42" in capsys.readouterr().out
-    assert not hasattr(torch.ops._C_ascend, "bgmv_expand")
-    with pytest.raises(npu.UnsupportedError, match=r"_C_ascend\.bgmv_expand"):
-        torch.ops._C_ascend.bgmv_expand()
+    assert not hasattr(torch.ops._C_ascend, "npu_hc_post")
+    with pytest.raises(npu.UnsupportedError, match=r"_C_ascend\.npu_hc_post"):
+        torch.ops._C_ascend.npu_hc_post()
 
 
 def test_the_graph_compiler_runs_each_call_through_the_gate():

@@ -44,14 +44,13 @@ class MoeGatingTopK(Rowwise):
     out_flag: bool = param(False, Bool(), "Whether `out` is written.")
     routed_scaling_factor: float = param(1.0, Float(), "Multiplies the weights.")
     eps: float = param(1e-20, Float(), "Added to the sum that normalises.")
-    fork: bool = param(False, Bool(), "Whether this is vLLM-Ascend's version, which has renorm.")
 
     prefix, rows = "moe-gating", "tokens"
     modes = {
         "deepseek": {"k": 6, "k_group": 2, "group_count": 4, "group_select_mode": 1}
         | {"norm_type": 1, "routed_scaling_factor": 2.5},
         "softmax": {"k": 4, "k_group": 1, "group_count": 2, "out_flag": True},
-        "renormalised": {"k": 4, "renorm": 1, "fork": True},
+        "renormalised": {"k": 4, "renorm": 1},
     }
     inputs = {"x": T("tokens experts", FLOATS), "bias": T("experts", optional=True, fill=0.1)}
     outputs = {
@@ -62,7 +61,7 @@ class MoeGatingTopK(Rowwise):
     rules = [
         Require("select-mode", "group_select_mode in (0, 1)", "Pass 1 for DeepSeek-V3."),
         Require("norm-type", "norm_type in (0, 1)", "Pass 0 for softmax, or 1 for sigmoid."),
-        Require("renorm", "renorm in (0, fork)", "Divide the weights by their sum afterwards."),
+        Require("renorm", "renorm in (0, 1)", "Pass 1 to normalise softmax weights."),
         Require("kept-groups", "1 <= k_group <= group_count", _GROUPS),
         Require("groups", "experts % group_count == 0", _GROUPS),
         Require("group-size", "experts / group_count > group_select_mode", _GROUPS),
