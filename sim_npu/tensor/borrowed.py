@@ -58,8 +58,9 @@ class BorrowedBuffer(Buffer):
         self.memory[: flat.size] = flat
         self.shadow.fill_start(flat.size, Mark.WRITTEN)
 
-    def _rows(self, row_bytes: int) -> np.ndarray:
-        return self.memory[: self.nbytes // row_bytes * row_bytes].reshape(-1, row_bytes)
+    def _row_view(self, row_bytes: int, at: np.ndarray) -> tuple[np.ndarray, Any]:
+        """The memory as rows, and the index of those `at`."""
+        return self.memory[: self.nbytes // row_bytes * row_bytes].reshape(-1, row_bytes), at
 
     def write_rows(
         self,
@@ -72,11 +73,13 @@ class BorrowedBuffer(Buffer):
     ) -> None:
         if len(at):
             data = _flat_bytes(rows).reshape(len(at), -1)
-            self._rows(data.shape[1])[at] = data
+            view, index = self._row_view(data.shape[1], at)
+            view[index] = data
             self.shadow.write(data.shape[1], at, marks)
 
     def read_rows(self, at: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
-        return self._rows(width * dtype.itemsize)[at].view(dtype)
+        view, index = self._row_view(width * dtype.itemsize, at)
+        return view[index].view(dtype)
 
     def poison(self) -> None:
         self.root._reset(self.offset, self.offset + self.nbytes, poison=True)

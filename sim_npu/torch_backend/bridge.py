@@ -120,7 +120,7 @@ def _lengths(name: str, slot: Slot, values: Sequence[int]) -> Tensor:
 
 
 def _tensor(name: str, slot: Slot, value: Any, aclnn: bool) -> Tensor:
-    """`value` must be contiguous if it is on the device."""
+    """`value` must be contiguous or spaced if it is on the device."""
     if value is None:
         return Tensor()
     if not isinstance(value, torch.Tensor):
@@ -129,7 +129,8 @@ def _tensor(name: str, slot: Slot, value: Any, aclnn: bool) -> Tensor:
     if rehearsing():
         return Tensor(desc, data_size=0)
     if memory.on_npu(value):
-        return Tensor(desc, memory.buffer(value))
+        whole = value.is_contiguous()
+        return Tensor(desc, memory.buffer(value) if whole else memory.spaced_buffer(value))
     if not slot.host:
         raise mixed_devices(name, f", {slot.name}")
     return Tensor(desc, host=value.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
@@ -146,7 +147,9 @@ def _prepare(
 ) -> tuple[Launcher, dict[int, Any], list[Tensor]]:
     op = Launcher(params, state.device())
     slots = op.signature.inputs
-    dense = {id(value): _contiguous(value) for value in inputs}
+    caches = (x for slot, x in zip(slots, inputs, strict=False) if slot.name in params.spaced)
+    spaced = {id(cache) for cache in caches if memory.is_spaced(cache)}
+    dense = {id(value): value if id(value) in spaced else _contiguous(value) for value in inputs}
     tensors = [
         _tensor(params.name, slots[min(index, len(slots) - 1)], dense[id(value)], aclnn)
         for index, value in enumerate(inputs)

@@ -15,6 +15,7 @@ from sim_npu.errors import LaunchError, NpuError
 from sim_npu.tensor import Format, lazy
 from sim_npu.tensor.borrowed import BorrowedBuffer, LazyBuffer
 from sim_npu.tensor.shadow import Mark
+from sim_npu.tensor.spaced import SpacedBuffer
 from sim_npu.torch_backend import private, state
 
 _COARSE_ABOVE, _COARSE_GRAIN = 1 << 22, 32
@@ -115,6 +116,19 @@ def buffer(tensor: torch.Tensor) -> BorrowedBuffer | None:
         return None
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     return whole.part(tensor.storage_offset() * tensor.itemsize, span * tensor.itemsize)
+
+
+def is_spaced(tensor: torch.Tensor) -> bool:
+    """Whether it is strided only in that there are gaps between the blocks along its first axis."""
+    if not on_npu(tensor) or tensor.ndim < 3 or tensor.is_contiguous():
+        return False
+    return tensor[0].is_contiguous() and tensor.stride(0) > tensor[0].numel()
+
+
+def spaced_buffer(tensor: torch.Tensor) -> SpacedBuffer:
+    span, blocks = buffer(tensor), len(tensor)
+    assert span is not None, "A tensor without elements is contiguous."
+    return SpacedBuffer(span, blocks, tensor.nbytes // blocks, tensor.stride(0) * tensor.itemsize)
 
 
 def mark_written(part: BorrowedBuffer) -> None:

@@ -165,3 +165,39 @@ def test_transformers_generates_and_trains_with_flash_attention(device):
     cpu(ids, labels=ids).loss.backward()
     for ours, theirs in zip(model.parameters(), cpu.parameters(), strict=True):
         assert (ours.grad.cpu() - theirs.grad).norm() < 0.02 * theirs.grad.norm()
+
+
+def test_a_pool_of_interleaved_keys_and_values_is_used_in_place():
+    import torch_npu
+
+    torch.manual_seed(0)
+    pool = torch.empty(200_000, 2, 128, 2, 64, dtype=torch.half, device="npu")  # 12 GiB.
+    keys, values = pool.unbind(1)
+    q, (k, v) = torch.randn(1, 1, 4, 64).half(), torch.randn(2, 1, 130, 2, 64).half()
+    table, at = torch.tensor([[199_999, 3]], dtype=torch.int32), torch.arange(130)
+    slots = table[0, at // 128] * 128 + at % 128
+    calls.npu_scatter_pa_kv_cache(
+        k[0].npu(), v[0].npu(), keys, values, slots.npu(), cache_mode="Norm"
+    )
+
+    def attend(length):
+        return calls.npu_fused_infer_attention_score(
+            *(q.npu(), keys.flatten(2), values.flatten(2)),
+            num_heads=4,
+            num_key_value_heads=2,
+            scale=0.4,
+            input_layout="BSND",
+            block_table=table.npu(),
+            block_size=128,
+            actual_seq_lengths_kv=[length],
+        )[0]
+
+    out, want = q.npu(), plain(q.double(), k.double(), v.double(), torch.tensor(False))
+    torch_npu._npu_paged_attention(
+        q[0].npu(), keys, values, 2, 4, 0.4, table.npu(), torch.tensor([130]).int(), out[0]
+    )
+    for got in (attend(130), out):
+        torch.testing.assert_close(got.cpu().double(), want, atol=2e-3, rtol=0)
+    assert torch.equal(pool[3, 1, :2].cpu(), v[0, 128:])
+    with found("cache.unwritten-slot", match="position 130"):
+        attend(131)

@@ -11,7 +11,7 @@ from sim_npu.gate.rules import INFERRED, PARAM, RT_FAIL
 from sim_npu.ops.attention.paged import attend_grouped, attend_paged, merged_heads
 from sim_npu.ops.attention.sequences import NEGATIVE_LENGTH, SURPLUS_ROWS, written_rows
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
-from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table
+from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table, compacted
 from sim_npu.ops.define import (
     Declared,
     Float,
@@ -91,7 +91,7 @@ class PagedAttention(Declared):
         *(NEGATIVE_LENGTH, MISSING_ROWS, SHIFTED_ROWS, SURPLUS_ROWS, TABLE_WIDTH, BLOCK_ID),
         *(POISONED_INDEX, UNWRITTEN_SLOT, WRONG_LAYOUT),
     )
-    dialect = ATB
+    dialect, spaced = ATB, ("keyCache", "valueCache")
     sizes = {
         "lengths": (130, 5),
         "width": None,
@@ -202,7 +202,9 @@ class PagedAttention(Declared):
         if not (live := np.flatnonzero(plan)).size:
             return {}
         counts = (plan[: live[-1] + 1] > 0).astype(np.int64)
-        table, visible = call.array("blockTables"), plan[live] * ~np.isin(live, list(spoiled))
+        lengths = plan * ~np.isin(np.arange(len(plan)), list(spoiled))
+        call = compacted(call, self._caches, "blockTables", -(-lengths // call.dim("keyCache", 1)))
+        table, visible = call.array("blockTables"), lengths[live]
         out: Any
         if self.mla_v_head_size:
             options: dict[str, Any] = {"scale": self.qk_scale, "value_width": self.mla_v_head_size}

@@ -54,6 +54,7 @@ class KvRmsNormRopeCache(Declared):
     )
     is_output_kv: bool = param(False, Bool(), "Whether a paged mode also fills kRope and cKv.")
 
+    spaced = tuple(_CACHES)
     modes = {
         "paged": {"cache_mode": "pa", "is_output_kv": True},
         "paged-nz": {"cache_mode": "pa_nz"},

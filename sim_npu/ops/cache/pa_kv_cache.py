@@ -85,6 +85,7 @@ class GatherPaKvCache(_PagedCaches):
     )
 
     prefix = "gather-cache"
+    spaced = _CACHES
     modes = {
         "nd": {},
         "nz-totals": {"cache_mode": "pa_nz", "is_seq_lens_cumsum": True},
@@ -162,6 +163,7 @@ class ScatterPaKvCache(_PagedCaches):
     """
 
     prefix = "scatter-cache"
+    spaced = _CACHES
     modes = {"nd": {}, "nz": {"cache_mode": "pa_nz"}}
     checks = (SLOT_RANGE, REPEATED_SLOT, POISONED_INDEX)
 

@@ -1,7 +1,8 @@
 """Block tables: which of a paged cache's blocks hold each sequence."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +12,10 @@ from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more
 from sim_npu.ops.define.protocol import Check, Hazard
 from sim_npu.ops.define.values import Shapes, read
+from sim_npu.tensor import Tensor
+from sim_npu.tensor.borrowed import BorrowedBuffer
+from sim_npu.tensor.buffer import aligned_empty, bucket
+from sim_npu.tensor.spaced import SpacedBuffer
 
 BLOCK_ID = Check(
     "paged.block-id",
@@ -73,6 +78,33 @@ class BlockTable:
         table, lengths = call.array(slot), read(call, self.lengths).astype(np.int64)
         found = list(check_table(call, slot, table, lengths, *call[self.cache].shape[:2]))
         yield from found or check_caches(call, (self.cache,), table, lengths, nz=False)
+
+
+def compacted(call: Call, caches: Sequence[str], slot: str, pages: np.ndarray) -> Call:
+    """For kernels, which need adjacent blocks: the call on copies of the blocks that are in use.
+
+    Each row of the table `slot` uses its first `pages` entries. It is `call` if none are spaced.
+    """
+    caches = [name for name in caches if name in call]
+    if not any(isinstance(call.buffer(name), SpacedBuffer) for name in caches):
+        return call
+    table, twin = call.array(slot).copy(), copy.copy(call)
+    used = np.arange(table.shape[1]) < np.pad(pages, (0, len(table)))[: len(table), None]
+    blocks, table[used] = np.unique(table[used], return_inverse=True)
+    arrays, pools = {slot: table}, {}
+    for name in caches:
+        buffer, desc = call.buffer(name), call[name]
+        if (key := (buffer.root, buffer.offset)) not in pools:
+            pool = aligned_empty((bucket(len(blocks), 16), *desc.shape[1:]), desc.dtype.numpy)
+            rows = buffer.read_rows(blocks, pool[0].size, pool.dtype)
+            pool.reshape(len(pool), -1)[: len(blocks)] = rows
+            pools[key] = pool
+        arrays[name] = pools[key]
+    memory = {id(x): BorrowedBuffer(x.reshape(-1).view(np.uint8)) for x in arrays.values()}
+    descs = {name: replace(call[name], shape=x.shape) for name, x in arrays.items()}
+    twin.descs = call.descs | descs
+    twin.tensors = call.tensors | {n: Tensor(descs[n], memory[id(x)]) for n, x in arrays.items()}
+    return twin
 
 
 def ranks_within(counts: np.ndarray) -> np.ndarray:

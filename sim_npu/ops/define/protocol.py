@@ -130,6 +130,8 @@ class Operator:
     """Whether a setup with the last setup's input descriptors keeps its plan."""
     variadic: ClassVar[Mapping[str, str]] = {}
     """For each list of inputs, the parameter that counts it. List `x` has slots `x0`, `x1`, ..."""
+    spaced: ClassVar[tuple[str, ...]] = ()
+    """The caches whose blocks may lie apart in a torch tensor, and are still used in place."""
     cases_zero_nonfinite: ClassVar[bool] = False
     """Whether ATB's runner counts NaN and the infinities as 0 when it compares."""
 

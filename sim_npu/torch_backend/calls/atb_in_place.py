@@ -112,7 +112,8 @@ _PAGED = (
 
 def _paged_launch(a: SimpleNamespace) -> tuple[ops.PagedAttention, list[Any]]:
     call = "_npu_paged_attention"
-    check_strides(call, {"key_cache": a.key_cache, "value_cache": a.value_cache})
+    caches = {"key_cache": a.key_cache, "value_cache": a.value_cache}
+    check_strides(call, {name: x for name, x in caches.items() if not memory.is_spaced(x)})
     inputs = [a.query, a.key_cache, a.value_cache, a.block_table, on_host(call, a, "context_lens")]
     return ops.PagedAttention(**_heads(a)), inputs
 

@@ -17,7 +17,7 @@ from sim_npu.ops.attention.fused.layouts import Layout
 from sim_npu.ops.attention.fused.signature import rank_rules
 from sim_npu.runtime import Operation
 from sim_npu.tensor import TensorDesc
-from sim_npu.torch_backend import bridge, state
+from sim_npu.torch_backend import bridge, memory, state
 from sim_npu.torch_backend.overloads import define
 from sim_npu.torch_backend.refusals import INT8_OFFSETS, LAYOUT, LENGTH_SIZE, OUTPUTS, STRIDED_KEYS
 
@@ -144,7 +144,8 @@ def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
     """In slot order. Strides exist only on this side, so their rule is here."""
     given = version.pick(a, _INPUTS)
     for name in ("key", "value", "key_rope"):
-        if (tensor := given[name]) is not None and not tensor.is_contiguous():
+        tensor, paged = given[name], not _absent("block_table", given)
+        if not (tensor is None or tensor.is_contiguous() or (paged and memory.is_spaced(tensor))):
             raise STRIDED_KEYS.error(
                 f"{version.name} {name}: expected a contiguous tensor, got shape "
                 f"{list(tensor.shape)} with strides {list(tensor.stride())}"

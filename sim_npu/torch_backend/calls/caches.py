@@ -12,6 +12,7 @@ from sim_npu import ops
 from sim_npu.errors import UnsupportedError
 from sim_npu.tensor import Format
 from sim_npu.torch_backend.bridge import copy_of, format_of, launch, unsupported
+from sim_npu.torch_backend.memory import is_spaced
 from sim_npu.torch_backend.overloads import Implementation, define
 from sim_npu.torch_backend.refusals import LIST_LENGTHS, STRIDED_INPUT
 
@@ -89,7 +90,8 @@ def _scatter(a: SimpleNamespace) -> None:
     unsupported(call, a, compress_lens=None, compress_seq_offsets=None, seq_lens=None)
     if a.cache_mode not in (None, "Norm", "PA_NZ"):
         raise UnsupportedError(f"{call}: only cache_mode 'Norm' and 'PA_NZ', got {a.cache_mode!r}.")
-    _require_contiguous(call, a, "key", "value", "key_cache", "value_cache", "slot_mapping")
+    caches = (name for name in ("key_cache", "value_cache") if not is_spaced(vars(a)[name]))
+    _require_contiguous(call, a, "key", "value", *caches, "slot_mapping")
     if not _no_rows(a.key, a.value, a.slot_mapping):
         inputs = [a.key, a.key_cache, a.slot_mapping, a.value, a.value_cache]
         params = ops.ScatterPaKvCache(cache_mode=a.cache_mode or "norm")

@@ -11,7 +11,7 @@ from sim_npu.gate import Call, Signature
 from sim_npu.ops.attention.fused import launch, lengths, samples
 from sim_npu.ops.attention.fused.checks import CHECKS, sanitize
 from sim_npu.ops.attention.fused.layouts import Layout
-from sim_npu.ops.attention.fused.params import BAND, CAUSAL, FusedParams
+from sim_npu.ops.attention.fused.params import BAND, CAUSAL, KEYS, FusedParams
 from sim_npu.ops.attention.fused.signature import signature
 from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Tolerance, Write
 from sim_npu.ops.define.registry import register
@@ -52,6 +52,7 @@ class FusedInferAttentionScore(FusedParams):
         | {"sparse_mode": BAND, "pre_tokens": 30, "next_tokens": 0, "has_sink": True},
     }
     checks: ClassVar[tuple[Check, ...]] = CHECKS
+    spaced: ClassVar[tuple[str, ...]] = KEYS
     reuses_plan: ClassVar[bool] = False  # The plan depends on host data.
 
     def signature(self) -> Signature:

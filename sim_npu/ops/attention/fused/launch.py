@@ -14,7 +14,7 @@ from sim_npu.ops.attention.fused.layouts import from_tokens, to_tokens
 from sim_npu.ops.attention.fused.lengths import Plan
 from sim_npu.ops.attention.fused.params import KEYS, LATENT, ROPE, SCALES, FusedParams, is_int8
 from sim_npu.ops.attention.paged import Bias, attend_grouped, attend_paged
-from sim_npu.ops.cache.tables import ranks_within
+from sim_npu.ops.cache.tables import compacted, ranks_within
 from sim_npu.ops.define.protocol import Cost, Rows, Taint, Write
 
 _INT8_TILE = 512
@@ -26,6 +26,8 @@ def compute(p: FusedParams, call: Call, plan: Plan, spoiled: Collection[int]) ->
     if spoiled:
         undefined = np.isin(plan.owner, list(spoiled))
         plan = replace(plan, start=plan.start * ~undefined, stop=plan.stop * ~undefined)
+    if "blockTable" in call:
+        call = compacted(call, KEYS, "blockTable", -(-plan.reach[1] // p.block_size))
     out, lse = _route(p, call)(p, call, plan)
     empty = lse == -np.inf
     if p.has_sink:

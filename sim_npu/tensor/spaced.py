@@ -1,0 +1,59 @@
+"""A cache whose blocks lie apart, as when each page of a pool holds keys and then values."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from sim_npu.tensor.borrowed import BorrowedBuffer
+from sim_npu.tensor.buffer import Buffer, reinterpret
+from sim_npu.tensor.shadow import ShadowWindow
+
+
+class SpacedBuffer(BorrowedBuffer):
+    """`blocks` runs of `size` bytes in `span`, `pitch` apart, which are addressed as if adjacent.
+
+    Rows are read and written where they lie, and must not cross blocks. Reading it whole copies it.
+    """
+
+    def __init__(self, span: BorrowedBuffer, blocks: int, size: int, pitch: int) -> None:
+        super().__init__(span.memory, span.jax_device)
+        self._root, self.offset, self.address = span.root, span.offset, span.address
+        self.nbytes, self._size, self._pitch = blocks * size, size, pitch
+        self._blocks = np.lib.stride_tricks.as_strided(span.memory, (blocks, size), (pitch, 1))
+        self.shadow = _SpacedShadow(span, size, pitch)
+
+    def overlaps(self, other: Buffer) -> bool:
+        if isinstance(other, SpacedBuffer) and other._pitch == self._pitch:
+            column = (other.offset - self.offset) % self._pitch
+            if self._size <= column <= self._pitch - other._size:
+                return False
+        return super().overlaps(other)
+
+    def peek(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        return reinterpret(self._blocks, dtype, shape)
+
+    def _row_view(self, row_bytes: int, at: np.ndarray) -> tuple[np.ndarray, Any]:
+        rows = self._blocks.reshape(len(self._blocks), -1, row_bytes)
+        return rows, np.divmod(at, rows.shape[1])
+
+
+class _SpacedShadow(ShadowWindow):
+    def __init__(self, span: BorrowedBuffer, size: int, pitch: int) -> None:
+        super().__init__(span.root.shadow, span.offset, span.nbytes)
+        self._size, self._pitch = size, pitch
+
+    def _spread(self, unit: int, at: np.ndarray) -> tuple[int, np.ndarray]:
+        """These units as pieces of the span: their size, and a last axis of their indices."""
+        piece = math.gcd(unit, self._pitch)
+        block, within = np.divmod(at * np.int64(unit), self._size)
+        first = (block * self._pitch + within) // piece
+        return piece, first[..., None] + np.arange(unit // piece)
+
+    def write(self, unit: int, at: np.ndarray, marks: int | np.ndarray) -> None:
+        piece, pieces = self._spread(unit, at)
+        column = np.asarray(marks, np.uint8).reshape(-1, 1)
+        super().write(piece, pieces.ravel(), np.broadcast_to(column, pieces.shape))
+
+    def read(self, unit: int, at: np.ndarray) -> np.ndarray:
+        return np.bitwise_or.reduce(super().read(*self._spread(unit, at)), axis=-1)
