@@ -17,6 +17,7 @@ from sim_npu.torch_backend.private import tree_leaves, tree_map
 
 _TAKE_CPU_INDICES = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
 _PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm", "aten::_int_mm")
+_HALVES = (torch.float16, torch.bfloat16)
 _HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 
 
@@ -141,11 +142,24 @@ class _Call:
     def __call__(self) -> Any:
         try:
             with private.below_views(), self._drawing():
+                if private.schema_of(self.op).name in _PRODUCTS and self._move is _to_cpu:
+                    return _product(self.op, self.args, self.kwargs)
                 return self.op(*self.args, **self.kwargs)
         except RuntimeError as error:
             if refused := _HOST_IS_FULL.search(str(error)):  # Perhaps the device would be too.
                 state.device().memory.check_room(int(refused[1]))
             raise
+
+
+def _product(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Half precision goes by way of float32, which on most CPUs is tens of times faster."""
+    options, dtype = dict(kwargs), args[0].dtype
+    out = options.pop("out", None)
+    alike = all(getattr(x, "dtype", None) == dtype for x in (*args, *[out] * (out is not None)))
+    if not alike or dtype not in _HALVES or args[-2].shape[-2:-1] <= (1,):
+        return op(*args, **kwargs)
+    result = op.overloadpacket(*(x.float() for x in args), **options)
+    return result.to(dtype) if out is None else out.resize_(result.shape).copy_(result)
 
 
 def _call(op: Any, args: Any, kwargs: Any, move: Callable[[Any], Any]) -> _Call:
