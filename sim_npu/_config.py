@@ -1,5 +1,6 @@
 """The options that make a device. Importing this does not import JAX."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
@@ -8,6 +9,29 @@ if TYPE_CHECKING:
     from sim_npu.device import Chip, Device
 
 MEMORY_HELP = "The device's memory, such as 8GiB or 512MiB, in place of the chip's."
+DEVICES_HELP = "How many devices there are; by default as ASCEND_RT_VISIBLE_DEVICES lists, or one."
+VISIBLE, MAX_DEVICES = "ASCEND_RT_VISIBLE_DEVICES", 64
+
+
+def check_count(devices: int | None) -> int | None:
+    if devices is not None and not (isinstance(devices, int) and 1 <= devices <= MAX_DEVICES):
+        raise ValueError(f"Expected from 1 to {MAX_DEVICES} devices, got {devices!r}.")
+    return devices
+
+
+def visible_ids(devices: int | None) -> list[int]:
+    """The physical ids that become `npu:0`, `npu:1` and so on, out of so many `devices`.
+
+    As on the device, reading stops at anything unexpected, and a list that does not rise is void.
+    """
+    if (listed := os.environ.get(VISIBLE)) is None:
+        return list(range(devices or 1))
+    ids: list[int] = []
+    for item in re.split(r"[^0-9,]", listed)[0].split(","):
+        if not 0 < len(item) < 9 or int(item) >= (devices or MAX_DEVICES):
+            break
+        ids.append(int(item))
+    return ids if ids == sorted(set(ids)) else []
 
 
 def parse_memory(text: str) -> int:
@@ -29,6 +53,10 @@ class DeviceConfig:
     relax: tuple[str, ...] = ()
     backend: str = "auto"
     memory_bytes: int | None = None
+    devices: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count(self.devices)
 
     @classmethod
     def of(cls, device: "Device") -> Self:

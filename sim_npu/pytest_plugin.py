@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from sim_npu import testing
-from sim_npu._config import MEMORY_HELP, DeviceConfig, parse_memory
+from sim_npu._config import DEVICES_HELP, MEMORY_HELP, DeviceConfig, parse_memory
 from sim_npu.errors import NpuError
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--sim-npu-chip", default="Ascend910B2", metavar="NAME", help="The chip to simulate."
     )
     group.addoption("--sim-npu-memory", metavar="SIZE", help=MEMORY_HELP)
+    group.addoption("--sim-npu-devices", type=int, metavar="N", help=DEVICES_HELP)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -53,6 +54,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
             options.sim_npu_chip,
             sanitize=options.sim_npu_sanitize,
             memory_bytes=None if memory is None else parse_memory(memory),
+            devices=options.sim_npu_devices,
         )
         running = early_config.stash[_SESSION] = stack.enter_context(session(config))
     early_config.pluginmanager.register(_Watcher(running))

@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator
+from copy import copy as shallow_copy
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,13 @@ class Device:
         self._scheduler = Scheduler(self.sanitizer, self.sanitizer.observers)
         self._streams = CurrentStream(self._scheduler)
         self.memory = Memory(self.chip.memory_bytes, self.jax_device, self._scheduler)
+
+    def _sibling(self) -> "Device":
+        """Another device of this host. It shares the sanitizer, and so findings and traces."""
+        twin = shallow_copy(self)
+        twin._streams = CurrentStream(self._scheduler)
+        twin.memory = Memory(self.chip.memory_bytes, self.jax_device, self._scheduler)
+        return twin
 
     def __repr__(self) -> str:
         return f"Device({self.chip.name!r}, jax_device={self.jax_device!r})"

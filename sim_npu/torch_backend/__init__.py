@@ -30,12 +30,17 @@ def _check_version(version: str) -> None:
         warnings.warn(f"sim-npu is not tested with PyTorch {version}. {fix}", stacklevel=3)
 
 
-def install(device: "Device | None" = None, *, sanitize: str | None = None) -> "Device":
+def install(
+    device: "Device | None" = None, *, sanitize: str | None = None, devices: int | None = None
+) -> "Device":
     """Gives PyTorch an `npu` device and makes `import torch_npu` work, for the rest of the process.
 
     Returns the `Device` behind it, whose `findings`, `memory` and `trace` cover torch's work.
     Calling it again changes nothing, except that a `device` replaces the one in use (make new
     tensors afterwards) and `sanitize` changes its mode.
+
+    `devices` is how many there are. The others are like the first, with memory and streams of
+    their own, and share its findings and traces.
     """
     if importlib.util.find_spec("torch") is None:
         raise NpuError("The torch_npu stand-in needs PyTorch. Install sim-npu's torch extra.")
@@ -51,6 +56,6 @@ def install(device: "Device | None" = None, *, sanitize: str | None = None) -> "
     from sim_npu.torch_backend.processes import openmp
 
     openmp.survive_forks()
-    state.choose(device, sanitize)
+    state.choose(device, sanitize, devices)
     modules.register()
-    return state.device()
+    return state.first()

@@ -5,11 +5,13 @@ it has no allocator to ask. So the private functions beneath `torch.accelerator`
 `torch.Stream`, `torch.Event` and `torch.Generator` make objects of ours, which derive from them.
 """
 
+import ctypes
+import warnings
 from typing import Any
 
 import torch
 
-from sim_npu.torch_backend import private, queries, streams
+from sim_npu.torch_backend import private, queries, state, streams, vtables
 from sim_npu.torch_backend.generators import Generator
 
 
@@ -49,7 +51,8 @@ def _neutral(original: type, ours: type, default: str) -> type:
                 return original(*args, **kwargs)
             device = default if device is None else device
             if isinstance(device, int) or torch.device(device).type == "npu":
-                return ours(**kwargs)
+                with state.using(device):
+                    return ours(**kwargs)
             return original(device, **kwargs)
 
         def __instancecheck__(cls, value: Any) -> bool:
@@ -62,7 +65,24 @@ def _neutral(original: type, ours: type, default: str) -> type:
     return neutral
 
 
+def _tell_cpp() -> None:
+    """C++ asks a device's guard which is current, as for `.to("npu")`, and ours would say 0."""
+    packed = ctypes.CFUNCTYPE(ctypes.c_uint16, ctypes.c_void_p)  # A `c10::Device` is two bytes.
+    count = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_void_p)
+    guards = vtables.variable("_ZN3c104impl26device_guard_impl_registryE")
+    vtables.override(
+        vtables.words(guards, private.DEVICE_TYPE + 1)[private.DEVICE_TYPE],
+        ["c10/core/impl/DeviceGuardImplInterface.h"],
+        getDevice=packed(lambda _: state.current() << 8 | private.DEVICE_TYPE),
+        deviceCount=count(lambda _: queries.device_count() or 1),
+    )
+
+
 def register() -> None:
+    try:
+        _tell_cpp()
+    except (OSError, ValueError) as error:  # No such header, symbol or method.
+        warnings.warn(f"sim-npu can use only npu:0 with this PyTorch: {error}", stacklevel=1)
     for name, function in _BENEATH.items():
         private.replace_accelerator_function(name, function)
     torch.Stream = _neutral(torch.Stream, streams.Stream, default="npu")

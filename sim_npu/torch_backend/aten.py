@@ -14,6 +14,7 @@ from sim_npu.tensor import lazy
 from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend import fallback, memory, pinning, private, state
+from sim_npu.torch_backend.distributed import collective
 
 aten = torch.ops.aten
 
@@ -33,22 +34,17 @@ _FOLLOWED_ELEMENTS = 1 << 20
 """Poison follows a copy element by element up to this size, and beyond it only as a whole."""
 
 
-def _check_index(device: torch.device | None) -> None:
-    if device is not None and device.index not in (None, 0):
-        raise RuntimeError(f"Invalid device {device}: the stand-in has one device, npu:0.")
-
-
 def _empty(size: Sequence[int], *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
-    _check_index(device)
-    layout = options.get("memory_format")
-    return memory.allocate(torch.empty(size, dtype=dtype, device="meta", memory_format=layout))
+    like = torch.empty(size, dtype=dtype, device="meta", memory_format=options.get("memory_format"))
+    with state.using(device):
+        return memory.allocate(like)
 
 
 def _empty_strided(
     size: Sequence[int], stride: Sequence[int], *, dtype: Any = None, device: Any = None, **_: Any
 ) -> Any:
-    _check_index(device)
-    return memory.allocate(torch.empty_strided(size, stride, dtype=dtype, device="meta"))
+    with state.using(device):
+        return memory.allocate(torch.empty_strided(size, stride, dtype=dtype, device="meta"))
 
 
 def _resize(tensor: torch.Tensor, size: Sequence[int], *, memory_format: Any = None) -> Any:
@@ -56,7 +52,7 @@ def _resize(tensor: torch.Tensor, size: Sequence[int], *, memory_format: Any = N
     storage, offset = tensor.untyped_storage(), tensor.storage_offset()
     held = storage.nbytes() // tensor.itemsize
     if offset + like.numel() > held:
-        grown = torch.empty(offset + like.numel(), dtype=tensor.dtype, device="npu")
+        grown = torch.empty(offset + like.numel(), dtype=tensor.dtype, device=tensor.device)
         grown[:held] = tensor.as_strided((held,), (1,), 0)
         storage = grown.untyped_storage()
     if tensor.shape != like.shape or memory_format is not None:
@@ -77,7 +73,7 @@ def _fill(op: Any, tensor: torch.Tensor, *value: Any) -> torch.Tensor:
                 part.zero()
                 memory.mark_written(part)
 
-            state.stream().submit(
+            state.stream(tensor.device).submit(
                 fallback.TorchWork(private.schema_of(op).name, work, writes=[part])
             )
             return tensor
@@ -108,7 +104,7 @@ def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
     sides = [memory.buffer(each) if memory.on_npu(each) else None for each in (source, target)]
     out_of, into = (memory.alias(x) if memory.on_npu(x) else x.detach() for x in (source, target))
     name = " to ".join("device" if memory.on_npu(each) else "host" for each in (source, target))
-    stream = state.stream()
+    stream, *peers = (state.stream(x.device) for x in (source, target) if memory.on_npu(x))
     torch.empty(target.shape, device="meta").copy_(torch.empty(source.shape, device="meta"))
     if not target.numel():
         return target
@@ -139,8 +135,14 @@ def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
     if asynchronous or by_value:
         out_of = out_of if asynchronous else out_of.clone()
         reads, writes = ([side] if side else [] for side in sides)
+        peers = [peer for peer in peers if peer is not stream]
+        for peer in peers:  # A copy between devices is ordered with the work of both.
+            stream.wait_stream(peer)
         stream.submit(fallback.TorchWork(name, work, reads=reads, writes=writes, kind="copy"))
+        for peer in peers:
+            peer.wait_stream(stream)
         return target
+    collective.check_host_copy(name, *sides)
     with stream.scheduler.blocking_copy(name, target.nbytes, *sides):
         # Behind a replay, only the work on these buffers is waited for: the update may come next.
         if not stream.defers and not stream.queue.entries:

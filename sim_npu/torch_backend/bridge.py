@@ -18,7 +18,6 @@ from sim_npu.runtime import Launcher
 from sim_npu.runtime.arguments import in_slot_order
 from sim_npu.tensor import DType, Format, Tensor, TensorDesc, VariantPack, host_tensor
 from sim_npu.torch_backend import memory, state
-from sim_npu.torch_backend.fallback import mixed_devices
 from sim_npu.torch_backend.refusals import HUGE_LENGTH
 
 _DTYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32"}
@@ -132,7 +131,7 @@ def _tensor(name: str, slot: Slot, value: Any, aclnn: bool) -> Tensor:
         whole = value.is_contiguous()
         return Tensor(desc, memory.buffer(value) if whole else memory.spaced_buffer(value))
     if not slot.host:
-        raise mixed_devices(name, f", {slot.name}")
+        raise memory.mixed_devices(name, f", {slot.name}")
     return Tensor(desc, host=value.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
 
 

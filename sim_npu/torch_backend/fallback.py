@@ -43,14 +43,15 @@ def buffers(tensors: list[torch.Tensor]) -> list[Any]:
     return [part for tensor in tensors if (part := memory.buffer(tensor))]
 
 
-def mixed_devices(name: str, what: str = "") -> RuntimeError:
-    return RuntimeError(
-        "Expected all tensors to be on the same device, but found at least two devices, npu:0 and "
-        f"cpu! ({name}{what}: move it with .npu().)"
-    )
-
-
 def run(op: Any, *args: Any, **kwargs: Any) -> Any:
+    with memory.device_of(op, *args, *kwargs.values()):
+        if (device := kwargs.get("device")) is None or device.type != "npu":
+            return _run(op, args, kwargs)
+        with state.using(device):
+            return _run(op, args, kwargs)
+
+
+def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     schema = private.schema_of(op)
     given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
     read, written = _operands(schema, given)
@@ -81,7 +82,7 @@ def _operands(schema: Any, given: dict[str, Any]) -> tuple[list[Any], list[Any]]
             elif isinstance(tensor, torch.Tensor):
                 index = schema.name in _TAKE_CPU_INDICES and argument.name == "indices"
                 if writes or not (tensor.dim() == 0 or index):
-                    raise mixed_devices(schema.name, f", argument {argument.name}")
+                    raise memory.mixed_devices(schema.name, f", argument {argument.name}")
     return read, written
 
 

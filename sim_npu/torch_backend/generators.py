@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from sim_npu.torch_backend import private
+from sim_npu._config import MAX_DEVICES
+from sim_npu.torch_backend import private, state
 
 _STEP = 4
 _MIXER = 0x9E3779B1
@@ -26,17 +27,18 @@ class Generator(private.Generator):
 
     def __init__(self) -> None:
         self._seed, self._offset = super().initial_seed(), 0
+        self._index = state.current()
         _known[private.generator_address(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (), vars(self)
 
-    def __setstate__(self, state: dict[str, int]) -> None:  # type: ignore[override]
-        vars(self).update(state)
+    def __setstate__(self, values: dict[str, int]) -> None:  # type: ignore[override]
+        vars(self).update(values)
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return torch.device("npu")
+        return torch.device("npu", self._index)
 
     def manual_seed(self, seed: int) -> Self:
         super().manual_seed(seed)
@@ -75,7 +77,13 @@ class Generator(private.Generator):
         return (self._seed + (self._offset // _STEP - 1) * _MIXER) % 2**64
 
 
-default = Generator().manual_seed(torch.initial_seed())
+def _default(index: int) -> Generator:
+    generator = Generator().manual_seed(torch.initial_seed())
+    generator._index = index
+    return generator
+
+
+_defaults = tuple(map(_default, range(MAX_DEVICES)))
 
 
 @contextlib.contextmanager
@@ -86,32 +94,31 @@ def drawing(generator: torch.Generator | None) -> Iterator[None]:
             private.Generator.manual_seed(generator, ours._next_seed())
         yield
         return
-    state = torch.get_rng_state()  # Some operators take no generator, so the CPU's is borrowed.
-    torch.default_generator.manual_seed(default._next_seed())
+    before = torch.get_rng_state()  # Some operators take no generator, so the CPU's is borrowed.
+    torch.default_generator.manual_seed(_defaults[state.current()]._next_seed())
     try:
         yield
     finally:
-        torch.set_rng_state(state)
+        torch.set_rng_state(before)
 
 
-def _manual_seed(seed: int) -> None:
-    default.manual_seed(seed)
+def _manual_seed_all(seed: int) -> None:
+    for generator in _defaults:
+        generator.manual_seed(seed)
 
 
-def _get_rng_state(device: Any = None) -> torch.Tensor:
-    return default.get_state()
-
-
-def _set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
-    default.set_state(new_state)
+def _of(device: Any = None) -> Generator:
+    return _defaults[state.index_of(device)]
 
 
 MEMBERS: dict[str, Any] = {
-    "default_generators": (default,),
-    "get_rng_state": _get_rng_state,
-    "set_rng_state": _set_rng_state,
-    "initial_seed": default.initial_seed,
-    **dict.fromkeys(("manual_seed", "manual_seed_all"), _manual_seed),
-    **dict.fromkeys(("seed", "seed_all"), default.seed),
+    "default_generators": _defaults,
+    "get_rng_state": lambda device=None: _of(device).get_state(),
+    "set_rng_state": lambda new_state, device=None: _of(device).set_state(new_state),
+    "initial_seed": lambda: _of().initial_seed(),
+    "manual_seed": lambda seed: _of().manual_seed(seed),
+    "manual_seed_all": _manual_seed_all,
+    "seed": lambda: _of().seed(),
+    "seed_all": lambda: _manual_seed_all(_of().seed()),
 }
 """Those of `torch.npu`."""

@@ -12,6 +12,7 @@ from sim_npu import device as runtime
 from sim_npu.device.scheduler import Group
 from sim_npu.errors import NpuError
 from sim_npu.torch_backend import state
+from sim_npu.torch_backend.distributed import collective
 from sim_npu.torch_backend.streams import Stream
 
 TaskGroupHandle = Group
@@ -51,7 +52,8 @@ class NPUGraph:
         self._updates = state.device().stream()
 
     def capture_end(self) -> None:
-        _dispatching.pop(state.stream().end_capture(), None)
+        _dispatching.pop(recording := state.stream().end_capture(), None)
+        collective.check_joined(recording)
 
     def _captured(self) -> runtime.Recording:
         if self._recording is None:

@@ -5,7 +5,9 @@ carries its `Allocation`, through which torch's CPU kernels and ours reach the s
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -39,6 +41,25 @@ def on_npu(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.device.type == "npu"
 
 
+def mixed_devices(name: str, what: str = "", other: object = "cpu") -> RuntimeError:
+    fix = ".npu()" if other == "cpu" else ".to()"
+    return RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices, "
+        f"npu:{state.current()} and {other}! ({name}{what}: move it with {fix}.)"
+    )
+
+
+def device_of(name: object, *values: Any) -> AbstractContextManager[None]:
+    """Makes the device of these arguments of a call the current one. They must agree."""
+    flat = (x for value in values for x in (value if isinstance(value, list | tuple) else (value,)))
+    indices = [x.device.index for x in flat if on_npu(x)]
+    if len(set(indices)) > 1:
+        with state.using(min(indices)):
+            raise mixed_devices(f"{name}", other=f"npu:{max(indices)}")
+    elsewhere = indices and indices[0] != state.current()
+    return state.using(indices[0]) if elsewhere else nullcontext()
+
+
 def _borrow(host: torch.UntypedStorage, origin: str = "") -> Allocation:
     if not host.nbytes():
         return Allocation(host, None)
@@ -48,7 +69,9 @@ def _borrow(host: torch.UntypedStorage, origin: str = "") -> Allocation:
 
 def _storage(allocation: Allocation) -> torch.UntypedStorage:
     host, buffer = allocation.host, allocation.buffer
-    storage = private.storage_at(host.data_ptr(), torch.device("npu", 0), host.nbytes())
+    storage = private.storage_at(
+        host.data_ptr(), torch.device("npu", state.checked(None)), host.nbytes()
+    )
     storage.allocation = allocation
     if buffer is not None:
         state.device().memory.adopt(buffer)
@@ -71,7 +94,7 @@ def point(
 
 
 def _laid_out(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
-    tensor = private.empty_tensor((0,), like.dtype)
+    tensor = private.empty_tensor(like.dtype, storage.device)
     return point(tensor, storage, like.storage_offset(), like.shape, like.stride())
 
 

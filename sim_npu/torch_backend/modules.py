@@ -1,6 +1,8 @@
 """Builds `torch_npu` and `torch.npu` in memory, and registers the device with PyTorch."""
 
 import functools
+import importlib
+import pkgutil
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +21,6 @@ from sim_npu.torch_backend import (
     calls,
     generators,
     graphs,
-    hccl,
     overloads,
     patches,
     private,
@@ -27,6 +28,8 @@ from sim_npu.torch_backend import (
     streams,
     vendor,
 )
+from sim_npu.torch_backend.calls import formats
+from sim_npu.torch_backend.distributed import hccl
 from sim_npu.torch_backend.packages import Package, assemble, unmodelled, unmodelled_class
 
 _IMPORTED_ONLY = {
@@ -107,6 +110,8 @@ def _build() -> tuple[dict[str, Package], list[torch.library.Library]]:
             f"{private.backend_name()!r}. If the real torch_npu loads itself, "
             "set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
         )
+    for module in pkgutil.iter_modules(calls.__path__):
+        importlib.import_module(f"{calls.__name__}.{module.name}")
     members = {
         **_npu(),
         **{name: unmodelled(f"torch_npu.{name}", fix) for name, fix in _IMPORTED_ONLY.items()},
@@ -123,7 +128,7 @@ def _build() -> tuple[dict[str, Package], list[torch.library.Library]]:
         "__version__": torch.__version__.partition("+")[0],
         "__sim_npu__": True,
         "atb.__doc__": "The wrappers of ATB's operations.",
-        "Format": calls.formats.Format,
+        "Format": formats.Format,
         **_WRAPPERS,
     }
     packages = assemble({f"torch_npu.{name}": value for name, value in members.items()})

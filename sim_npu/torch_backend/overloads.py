@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from sim_npu.errors import UnsupportedError
-from sim_npu.torch_backend import autograd, bridge, graphs, private
+from sim_npu.torch_backend import autograd, bridge, graphs, memory, private
 from sim_npu.torch_backend.refusals import REQUIRED
 
 Implementation = Callable[[SimpleNamespace], Any]
@@ -113,7 +113,8 @@ class Overload:
         for name in self.required:
             if given[name] is None:
                 raise REQUIRED.error(f"{self.name} {name}: expected a tensor, got None")
-        return self.function(SimpleNamespace(**self.defaults | given, given=frozenset(given)))
+        with memory.device_of(self.name, *given.values()):
+            return self.function(SimpleNamespace(**self.defaults | given, given=frozenset(given)))
 
     @private.untraced
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:

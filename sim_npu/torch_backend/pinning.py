@@ -10,69 +10,41 @@ subclass of `torch.Tensor` fail.
 """
 
 import contextlib
-import ctypes
 import functools
 import gc
-import re
 import warnings
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from sim_npu.torch_backend import private
+from sim_npu.torch_backend import private, vtables
 
-_HEADERS = Path(torch.__file__).parent / "include/ATen/detail"
-_WORD = ctypes.sizeof(ctypes.c_void_p)
 _STORAGE_WORDS = 10
 """A `c10::StorageImpl` is at least this long, and has its allocator within that."""
 
 _found: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
-def _function(symbol: str) -> Any:
-    """A C++ function of PyTorch's that takes nothing and returns an address."""
-    function = ctypes.CDLL(private.LIBRARY_PATH)[symbol]
-    function.restype = ctypes.c_void_p
-    return function
-
-
-def _words(address: int, count: int) -> Any:
-    return (ctypes.c_size_t * count).from_address(address)
-
-
-def _virtual_methods(header: str) -> list[str]:
-    """Those that a header declares, in the order of their table, where a destructor has two."""
-    text = re.sub(r"//.*", "", (_HEADERS / header).read_text())
-    names = re.findall(r"\bvirtual\b[^(;]*?(~?\w+)\(", text)
-    return [each for name in names for each in [name] * (2 if name[0] == "~" else 1)]
-
-
-@functools.cache
-def _provide_allocator() -> Any:
-    """Gives the hooks a copy of their table of methods, with one replaced. The cache keeps it."""
-    methods = _virtual_methods("AcceleratorHooksInterface.h")
-    methods += _virtual_methods("PrivateUse1HooksInterface.h")
-    spare = _function("_ZN3c1028GetDefaultMobileCPUAllocatorEv")
-    hooks = _words(_function("_ZN2at6detail19getPrivateUse1HooksEv")(), 1)
-    original = _words(hooks[0] - 2 * _WORD, 2 + len(methods))  # Two words of type come first.
-    table = type(original)(*original)
-    table[2 + methods.index("getPinnedMemoryAllocator")] = ctypes.cast(spare, ctypes.c_void_p).value
-    hooks[0] = ctypes.addressof(table) + 2 * _WORD
-    return table
+def _provide_allocator() -> None:
+    vtables.override(
+        vtables.function("_ZN2at6detail19getPrivateUse1HooksEv")(),
+        [f"ATen/detail/{name}HooksInterface.h" for name in ("Accelerator", "PrivateUse1")],
+        getPinnedMemoryAllocator=vtables.function("_ZN3c1028GetDefaultMobileCPUAllocatorEv"),
+    )
 
 
 @functools.cache
 def _allocator_field() -> tuple[int, int]:
     """Which word of a storage is its allocator, and what that is for ordinary memory."""
-    ordinary = _function("_ZN3c1015GetCPUAllocatorEv")()
+    ordinary = vtables.function("_ZN3c1015GetCPUAllocatorEv")()
     probe = torch.UntypedStorage(1, allocator=ordinary)
-    return list(_words(private.storage_address(probe), _STORAGE_WORDS)).index(ordinary), ordinary
+    fields = vtables.words(private.storage_address(probe), _STORAGE_WORDS)
+    return list(fields).index(ordinary), ordinary
 
 
 def _allocator(storage: torch.UntypedStorage) -> int:
-    return _words(private.storage_address(storage), _STORAGE_WORDS)[_allocator_field()[0]]
+    return vtables.words(private.storage_address(storage), _STORAGE_WORDS)[_allocator_field()[0]]
 
 
 @functools.cache

@@ -25,7 +25,7 @@ LIBRARY_PATH = torch._C.__file__
 new_storage = torch._C.StorageBase.__new__
 storage_at = torch._C._construct_storage_from_data_pointer
 storage_address = generator_address = attrgetter("_cdata")
-empty_tensor = torch._C._acc.create_empty_tensor
+_create_tensor, _wrapper = torch._C._acc.create_empty_tensor, torch.Tensor._make_wrapper_subclass
 negative_view = torch.Tensor._neg_view
 
 # The dispatcher.
@@ -49,6 +49,19 @@ device_constructors = _device._device_constructors
 register_builtin = _builtins._register_builtin
 _frames = torch._C._dynamo.eval_frame
 _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+
+
+class _Placeholder(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_dispatch__ = classmethod(lambda *_: NotImplemented)  # type: ignore[assignment]
+
+
+def empty_tensor(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """One without elements. Only a subclass can be made on a later device, but not its views."""
+    if not device.index:
+        return _create_tensor((0,), dtype)
+    placeholder = _wrapper(_Placeholder, (0,), dtype=dtype, device=device)
+    return torch.ops.aten.view.default.redispatch(CPU_KERNEL, placeholder, (0,))
 
 
 def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,14 +1,14 @@
-"""The rest of `torch.npu`: which device there is, and how much of its memory is in use."""
+"""The rest of `torch.npu`: which devices there are, and how much of their memory is in use."""
 
-import contextlib
 import gc
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from sim_npu.torch_backend import state
+from sim_npu.torch_backend.distributed import collective
 
 _SOC_VERSIONS = {
     **{f"Ascend910B{name}": 220 + i for i, name in enumerate(("1", "2", "2C", "3", "4", "4-1"))},
@@ -23,7 +23,7 @@ config = SimpleNamespace(allow_internal_format=True)
 
 
 def is_available() -> bool:
-    return True
+    return device_count() > 0
 
 
 def is_initialized() -> bool:
@@ -39,31 +39,36 @@ def is_bf16_supported() -> bool:
 
 
 def device_count() -> int:
-    return 1
+    return len(state.physical_ids())
 
 
 def current_device() -> int:
-    return 0
+    return state.current()
 
 
 def set_device(device: Any) -> None:
-    index = device if isinstance(device, int | None) else torch.device(device).index
-    if index not in (None, -1, 0):
-        raise RuntimeError(f"Invalid device {device}: the stand-in has one device, npu:0.")
+    state.select(device)
 
 
-@contextlib.contextmanager
-def device(device: Any) -> Iterator[None]:
-    set_device(device)
-    yield
+def device(device: Any) -> AbstractContextManager[None]:
+    return state.using(device)
+
+
+def device_of(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    return state.using(tensor.device if tensor.device.type == "npu" else None)
+
+
+def can_device_access_peer(device: Any, peer_device: Any) -> bool:
+    return state.checked(device) != state.checked(peer_device)
 
 
 def synchronize(device: Any = None) -> None:
-    state.device().synchronize()
+    collective.finish_all()
+    state.device(device).synchronize()
 
 
 def get_device_name(device: Any = None) -> str:
-    return state.device().chip.name
+    return state.device(device).chip.name
 
 
 def get_soc_version() -> int:
@@ -71,7 +76,7 @@ def get_soc_version() -> int:
 
 
 def get_device_properties(device: Any = None) -> SimpleNamespace:
-    chip = state.device().chip
+    chip = state.device(device).chip
     return SimpleNamespace(
         name=chip.name,
         total_memory=chip.memory_bytes,
@@ -91,21 +96,21 @@ def empty_cache() -> None:
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:
-    memory = state.device().memory
+    memory = state.device(device).memory
     return memory.capacity - memory.in_use, memory.capacity
 
 
 def memory_allocated(device: Any = None) -> int:
-    return state.device().memory.in_use
+    return state.device(device).memory.in_use
 
 
 def max_memory_allocated(device: Any = None) -> int:
-    return state.device().memory.peak
+    return state.device(device).memory.peak
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:
     """Totals only. Nothing is cached, so all that is reserved is allocated."""
-    memory = state.device().memory
+    memory = state.device(device).memory
     return {
         f"{kind}_bytes.all.{when}": nbytes
         for kind in ("allocated", "active", "reserved")
@@ -114,7 +119,7 @@ def memory_stats(device: Any = None) -> dict[str, int]:
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:
-    state.device().memory.reset_peak()
+    state.device(device).memory.reset_peak()
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

@@ -47,9 +47,13 @@ STRIDED_KEYS = _tiling(
 )
 LENGTH_SIZE = _tiling("fused-attention.length-size", "int32 lengths", "Was it initialised?")
 
-HCCL_DEVICE = Refusal("hccl.device", "tensors on the device", "Move them to the npu.")
-HCCL_STRIDED = Refusal("hccl.contiguous", "contiguous tensors", "Call contiguous() first.")
-HCCL_SIZE = Refusal("hccl.size", "an output like the input", "Give both one dtype and size.")
+NO_DEVICE = Refusal(
+    "device.index",
+    "a device that exists",
+    "Ask for more with --devices=N, --sim-npu-devices=N or install(devices=N). "
+    "ASCEND_RT_VISIBLE_DEVICES must list ids in rising order.",
+    AclStatus.ACL_ERROR_RT_INVALID_DEVICEID,
+)
 IGNORED_STRIDES = Check(
     "wrapper.ignored-strides",
     "error",

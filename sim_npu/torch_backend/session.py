@@ -27,7 +27,7 @@ class Session:
     @property
     def device(self) -> Device:
         """The device behind torch now; the code under test may have installed another."""
-        return state.device()
+        return state.first()
 
     def check(self) -> None:
         """Raises if something has taken the stand-in's place."""
@@ -46,5 +46,5 @@ def session(device: Device | DeviceConfig) -> Iterator[Session]:
     """Installs the stand-in for good. Processes started in the block get it too, and `npu-smi`."""
     config = DeviceConfig.of(device) if isinstance(device, Device) else device
     with children(config) as below:
-        install(device if isinstance(device, Device) else config.create())
+        install(device if isinstance(device, Device) else config.create(), devices=config.devices)
         yield Session(below)

@@ -1,33 +1,102 @@
-"""The one device that PyTorch's `npu` stands for. PyTorch has room for one per process."""
+"""The devices that PyTorch's `npu` stands for, and which of them each thread is using."""
 
-from collections.abc import Callable
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from sim_npu._config import VISIBLE, check_count, visible_ids
 from sim_npu.device import Device, Stream
+from sim_npu.torch_backend.refusals import NO_DEVICE
 
-_device: Device | None = None
+
+class _Thread(threading.local):
+    index = 0
+
+
+_devices: dict[int, Device] = {}
+_physical: int | None = None
+_visible: list[int] = []
+"""Fixed once a device has been used."""
+_thread = _Thread()
 _watcher: Callable[[Device], None] | None = None
 
+if hasattr(os, "register_at_fork"):  # A child may be given other devices than its parent.
+    os.register_at_fork(after_in_child=_visible.clear)
 
-def choose(chosen: Device | None, sanitize: str | None) -> None:
-    global _device
-    _device = chosen or _device or Device()
+
+def choose(chosen: Device | None, sanitize: str | None, count: int | None) -> None:
+    global _physical
+    if count is not None or chosen is not None:
+        _physical, _thread.index = check_count(count) or _physical, 0
+        _visible.clear()
+    if chosen or not _devices:
+        _devices.clear()
+        _devices[0] = chosen or Device()
     if sanitize is not None:
-        _device.sanitizer.mode = sanitize
+        first().sanitizer.mode = sanitize
     watch(_watcher)
 
 
 def watch(watcher: Callable[[Device], None] | None) -> None:
-    """Shows `watcher` the device, now and whenever one is chosen."""
+    """Shows `watcher` the first device, now and whenever one is chosen."""
     global _watcher
     _watcher = watcher
-    if watcher and _device:
-        watcher(_device)
+    if watcher and _devices:
+        watcher(first())
 
 
-def device() -> Device:
-    assert _device is not None, "install() chooses the device before anything can reach it."
-    return _device
+def first() -> Device:
+    return _devices[0]
 
 
-def stream() -> Stream:
-    return device().current_stream
+def physical_ids() -> list[int]:
+    return _visible or visible_ids(_physical)
+
+
+def current() -> int:
+    return _thread.index
+
+
+def index_of(which: Any) -> int:
+    """From an index, a `torch.device`, its name, or `None` for the current device."""
+    if which is not None and not isinstance(which, int):
+        which = int(number) if (number := str(which).partition(":")[2]) else None
+    return _thread.index if which is None or which < 0 else which
+
+
+def checked(which: Any) -> int:
+    """The index of a device that is about to be used."""
+    index, ids = index_of(which), physical_ids()
+    if index >= len(ids):
+        listed = f" with {VISIBLE}={os.environ[VISIBLE]!r}" if VISIBLE in os.environ else ""
+        count = "is 1 device" if len(ids) == 1 else f"are {len(ids)} devices"
+        raise NO_DEVICE.error(f"Invalid device npu:{index}: there {count}{listed}")
+    _visible[:] = ids
+    return index
+
+
+def select(which: Any) -> None:
+    _thread.index = checked(which)
+
+
+@contextlib.contextmanager
+def using(which: Any) -> Iterator[None]:
+    before = _thread.index
+    select(which)
+    try:
+        yield
+    finally:
+        _thread.index = before
+
+
+def device(which: Any = None) -> Device:
+    index = _thread.index if which is None else index_of(which)
+    if index not in _devices:
+        _devices.setdefault(checked(index), first()._sibling())
+    return _devices[index]
+
+
+def stream(which: Any = None) -> Stream:
+    return device(which).current_stream

@@ -12,33 +12,34 @@ _wrappers: weakref.WeakValueDictionary[runtime.Stream, "Stream"] = weakref.WeakV
 
 
 class Stream(private.Stream):
-    def __new__(cls, *_: Any, **__: Any) -> Self:
-        return cls._wrap(state.device().stream())
+    def __new__(cls, device: Any = None, *_: Any, **__: Any) -> Self:
+        return cls._wrap(state.device(device).stream(), device)
 
     def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
         pass
 
     @classmethod
-    def _wrap(cls, inner: runtime.Stream) -> Self:
-        kind = private.DEVICE_TYPE
-        self = super().__new__(cls, stream_id=inner.id, device_index=0, device_type=kind)
-        self.inner, self.npu_stream = inner, inner.id
+    def _wrap(cls, inner: runtime.Stream, device: Any) -> Self:
+        index, kind = state.index_of(device), private.DEVICE_TYPE
+        self = super().__new__(cls, stream_id=inner.id, device_index=index, device_type=kind)
+        self.inner, self.npu_stream, self._entered = inner, inner.id, []
         _wrappers[inner] = self
         return self
 
     @classmethod
-    def of(cls, inner: runtime.Stream) -> "Stream":
-        return _wrappers.get(inner) or cls._wrap(inner)
+    def of(cls, inner: runtime.Stream, device: Any) -> "Stream":
+        return _wrappers.get(inner) or cls._wrap(inner, device)
 
     def __repr__(self) -> str:
         return f"<torch.npu.Stream {self.stream_id}>"
 
     def __enter__(self) -> Self:
-        self.inner.__enter__()
+        self._entered.append(entered := stream(self))
+        entered.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.inner.__exit__()
+        self._entered.pop().__exit__(None, None, None)
 
     def is_capturing(self) -> bool:
         return self.inner.recording is not None
@@ -101,18 +102,19 @@ class ExternalEvent(Event):
 
 
 def current_stream(device: Any = None) -> Stream:
-    return Stream.of(state.stream())
+    return Stream.of(state.stream(device), device)
 
 
 def default_stream(device: Any = None) -> Stream:
-    return Stream.of(state.device().default_stream)
+    return Stream.of(state.device(device).default_stream, device)
 
 
 def set_stream(stream: Stream) -> None:
+    state.select(stream.device_index)
     stream.inner.current.stack[-1] = stream.inner
 
 
 @contextlib.contextmanager
 def stream(stream: Stream | None) -> Iterator[None]:
-    with inner(stream):
+    with state.using(None if stream is None else stream.device_index), inner(stream):
         yield

@@ -5,7 +5,6 @@ import importlib
 import pytest
 
 import sim_npu as npu
-from tests.helpers import refused
 
 torch = pytest.importorskip("torch")
 dist = torch.distributed
@@ -49,38 +48,6 @@ def test_a_generator_has_its_own_state():
     assert torch.equal(drawn, torch.randn(5, generator=second, device="npu"))
     assert (first.device.type, torch.Generator().device.type) == ("npu", "cpu")
     assert isinstance(torch.default_generator, torch.Generator)
-
-
-@pytest.fixture
-def world():
-    dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize(
-    "collective",
-    [
-        lambda out, x: dist.all_gather([out], x),
-        lambda out, x: dist.reduce_scatter(out, [x]),
-        lambda out, x: dist.all_gather_into_tensor(out, x),
-        lambda out, x: dist.reduce_scatter_tensor(out, x),
-        lambda out, x: dist.all_to_all_single(out, x, async_op=True).wait(),
-        lambda out, x: dist.all_reduce(out.copy_(x)),
-    ],
-)
-def test_a_collective_of_one_rank_gives_its_input_back(world, collective):
-    out = torch.empty(4, device="npu")
-    collective(out, torch.arange(4.0, device="npu"))
-    assert out.tolist() == [0, 1, 2, 3]
-
-
-def test_hccl_refuses_host_and_strided_tensors(world):
-    with refused("INVALID_PARAM", "runtime", "hccl.device"):
-        dist.all_reduce(torch.ones(2))
-    with refused("INVALID_PARAM", "runtime", "hccl.contiguous"):
-        dist.all_reduce(torch.ones(4, device="npu")[::2])
 
 
 @pytest.mark.parametrize(

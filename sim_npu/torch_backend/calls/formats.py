@@ -9,7 +9,6 @@ from sim_npu import tensor
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import memory
 from sim_npu.torch_backend.bridge import format_of, rehearsing, tag, unsupported
-from sim_npu.torch_backend.fallback import mixed_devices
 from sim_npu.torch_backend.overloads import OWN, define
 
 Format = enum.IntEnum("Format", {each.name: each.value for each in tensor.Format})  # type: ignore[misc]
@@ -18,7 +17,7 @@ Format = enum.IntEnum("Format", {each.name: each.value for each in tensor.Format
 def _format(call: str, a: SimpleNamespace) -> tensor.Format:
     unsupported(call, a, customize_dtype=None)
     if not memory.on_npu(a.self):
-        raise mixed_devices(call)
+        raise memory.mixed_devices(call)
     if a.acl_format not in (tensor.Format.ND, tensor.Format.FRACTAL_NZ):
         raise UnsupportedError(f"{call}: only ND (2) and FRACTAL_NZ (29), got {a.acl_format}.")
     return tensor.Format(a.acl_format)

@@ -146,7 +146,8 @@ def join(folder: str, options: bytes) -> None:
     if _run is None:  # Otherwise it is starting a run of its own, as pytest-xdist's workers do.
         warnings.filterwarnings("ignore", FORK_WARNING)
         _take_part(_Child(Path(folder)))
-        install(pickle.loads(options).create())
+        config = pickle.loads(options)
+        install(config.create(), devices=config.devices)
 
 
 @contextlib.contextmanager
@@ -158,7 +159,7 @@ def children(config: DeviceConfig) -> Iterator[Children]:
     try:
         shutil.copyfile(startup.__file__, folder / "sitecustomize.py")
         (folder / "options.pickle").write_bytes(pickle.dumps(config))
-        (folder / "npu-smi").write_text(npu_smi.script(config.profile()))
+        (folder / "npu-smi").write_text(npu_smi.script(config.profile(), config.devices))
         (folder / "npu-smi").chmod(0o700)
         run = Children(folder)
         run._findings.path.touch()

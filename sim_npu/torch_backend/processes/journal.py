@@ -21,12 +21,20 @@ class Process(NamedTuple):
         return f"{self.name if self.name.isprintable() else ascii(self.name)} (pid {self.pid})"
 
 
+_ranks: dict[int, str] = {}
+
+
+def name_rank(rank: int) -> None:
+    """Adds a rank to this process's name, unless it has one."""
+    _ranks.setdefault(os.getpid(), f", rank {rank}")
+
+
 def _this_process() -> Process:
     name = multiprocessing.current_process().name
     if name == "MainProcess":
         name = os.path.basename(sys.argv[0]) if sys.argv else ""
         name = "python" if name[:1] in ("", "-") else name
-    return Process(name, os.getpid())
+    return Process(name + _ranks.get(os.getpid(), ""), os.getpid())
 
 
 class Journal:

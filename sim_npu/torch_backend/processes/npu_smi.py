@@ -1,4 +1,4 @@
-"""An `npu-smi` that lists the simulated device.
+"""An `npu-smi` that lists the simulated devices.
 
 It refuses `info -m` and `info -t topo`, and lists no processes. Clients need those to bind CPUs
 and interrupts, which would do a development machine no good.
@@ -6,22 +6,25 @@ and interrupts, which would do a development machine no good.
 
 import shlex
 
+from sim_npu._config import visible_ids
 from sim_npu.device import Chip
 
 
-def script(chip: Chip) -> str:
+def script(chip: Chip, devices: int | None) -> str:
     """The text of the program."""
-    name = chip.name.removeprefix("Ascend")
-    rows = [("NPU", "Name", "Health", "HBM (MB)"), ("0", name, "OK", str(chip.memory_bytes >> 20))]
+    name, ids = chip.name.removeprefix("Ascend"), range(devices) if devices else visible_ids(None)
+    rows = [("NPU", "Name", "Health", "HBM (MB)")]
+    rows += [(str(id), name, "OK", str(chip.memory_bytes >> 20)) for id in ids]
     table = ("| {:<4}{:<12}| {:<7}| {:<9}|".format(*row) for row in rows)
-    board = _fields({"NPU ID": 0, "Chip ID": 0, **_names(name)})
+    listed = (_fields({"NPU ID": id, "Chip Count": 1}) for id in ids)
     answers = {
-        "info": "\n".join(["npu-smi: a device simulated by sim-npu", *table]),
-        "info -l": _fields({"Total Count": 1, "NPU ID": 0, "Chip Count": 1}),
-        "info -t board -i 0": board,
-        "info -t board -i 0 -c 0": board,
+        "info": "\n".join(["npu-smi: devices simulated by sim-npu", *table]),
+        "info -l": "\n".join([_fields({"Total Count": len(ids)}), *listed]),
     }
-    refusal = f"npu-smi: the simulated device answers only: {'; '.join(answers)}."
+    for id in ids:
+        board = _fields({"NPU ID": id, "Chip ID": 0, **_names(name)})
+        answers |= {f"info -t board -i {id}{which}": board for which in ("", " -c 0")}
+    refusal = "npu-smi: the simulated device answers only: info; info -l; info -t board -i ID."
     cases = (f"'{query}') printf '%s\\n' {shlex.quote(text)};;" for query, text in answers.items())
     lines = ["#!/bin/sh", 'case "$*" in', *cases, f"*) echo '{refusal}' >&2; exit 1;;", "esac", ""]
     return "\n".join(lines)

@@ -9,6 +9,7 @@ Examples:
   sim-npu exec examples/torch_backend.py
   sim-npu exec --sanitize=strict --trace=step.json serve.py --batch 4
   sim-npu exec --memory=8GiB vllm serve ./model
+  sim-npu exec --devices=4 torchrun --nproc-per-node=4 train.py
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from typing import Self
 
 from absl import flags
 
+from sim_npu._config import DEVICES_HELP
 from sim_npu.cli import device_flags, failures, tracing
 from sim_npu.cli.arguments import Arguments
 from sim_npu.cli.commands.exec.programs import Program
@@ -34,6 +36,7 @@ FLAGS_FIRST = True
 def define_flags(values: flags.FlagValues) -> None:
     device_flags.define_flags(values)
     tracing.define_flags(values)
+    flags.DEFINE_integer("devices", None, DEVICES_HELP, flag_values=values)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,9 @@ class ScriptConfig:
     def from_arguments(cls, arguments: Arguments) -> Self:
         program, trace = Program.from_operands(arguments.operands), tracing.destination(arguments)
         tracing.spare(Path(program.argv[0]), trace)
-        device = device_flags.from_flags(arguments.values)
+        device = replace(
+            device_flags.from_flags(arguments.values), devices=arguments.values.devices
+        )
         # The script may change the working directory.
         return cls(program, device, trace and trace.absolute(), arguments.values.json)
 

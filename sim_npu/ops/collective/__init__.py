@@ -1,0 +1,1 @@
+"""One rank's arithmetic in the operators that also communicate. Their calls do the rest."""

@@ -1,0 +1,64 @@
+"""What HCCL refuses, and what it leaves unchecked. `explain` reads this, so it needs no torch."""
+
+from sim_npu.errors import AclStatus, Check, Refusal
+
+DEVICE = Refusal("hccl.device", "tensors on the device", "Move them to the npu.")
+STRIDED = Refusal("hccl.contiguous", "contiguous tensors", "Call contiguous() first.")
+SIZE = Refusal("hccl.size", "an output that fits the input", "Correct its dtype or size.")
+DTYPE = Refusal("hccl.dtype", "a dtype that the collective takes", "Cast it, or view it as bytes.")
+REDUCTION = Refusal("hccl.reduce-op", "a reduction that HCCL has", "Use SUM, MIN or MAX.")
+SPLITS = Refusal("hccl.splits", "splits that add up to axis 0", "Give each rank its count of rows.")
+SOURCE = Refusal("hccl.source", "another rank to talk to", "Name it with src= or dst=.")
+NZ_OFFSET = Refusal("hccl.nz-offset", "an NZ tensor that starts its storage", "Clone it first.")
+CONFIG = Refusal("hccl.config", "a str group_name and an int hccl_buffer_size", "Convert it.")
+NO_GROUP = Refusal("hccl.group", "the name of a live group", "Ask get_hccl_comm_name for it.")
+UNJOINED = Refusal(
+    "hccl.unjoined",
+    "a wait for every captured collective",
+    "Call wait() on its handle before the capture ends.",
+    AclStatus.ACL_ERROR_RT_STREAM_UNJOINED,
+)
+
+MISMATCH = Check(
+    "hccl.mismatch",
+    "error",
+    "Ranks differ in call, count, dtype, reduce op, root, splits or format.",
+    "Every rank must make the same call in the same order, or the device hangs or mixes up bytes.",
+)
+ABSENT = Check(
+    "hccl.absent-rank",
+    "error",
+    "A rank has exited, or does not arrive within the time limit.",
+    "See what that rank did instead. HCCL_EXEC_TIMEOUT sets the limit, in seconds.",
+)
+DEADLOCK = Check(
+    "hccl.deadlock",
+    "error",
+    "Ranks wait for each other in different calls.",
+    "Use the groups, and send and receive, in the same order on every rank.",
+)
+OTHER_CAPTURE = Check(
+    "hccl.other-capture",
+    "warning",
+    "Ranks replay graphs from different captures, which do not pair up on the device.",
+    "Choose the same graph on every rank, by a size that they have agreed on.",
+)
+SHARED_GROUP = Check(
+    "hccl.shared-group",
+    "warning",
+    "A group serves both expert dispatch and other collectives, which HCCL's manual forbids.",
+    "Make a group for dispatch and combine alone.",
+)
+OTHER_GROUP = Refusal(
+    "hccl.group-size", "the group's own size and rank", "Take them from that group."
+)
+GLOBAL_BATCH = Refusal(
+    "moe-distribute.global-batch",
+    "a global_bs of 0, or of the largest batch times the group's size",
+    "Pass that product on every rank.",
+)
+FUSED_OPERAND = Refusal(
+    "hccl.fused-operand",
+    "a left operand that is no transposed view, and no bias in a reduce-scatter",
+    "Call contiguous() on it, or add the bias afterwards.",
+)

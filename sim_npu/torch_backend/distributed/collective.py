@@ -1,0 +1,153 @@
+"""One collective on the device's streams: it starts on its group's, and a wait joins the caller's.
+
+Starting never blocks. Waiting blocks the host until the other ranks have started it too.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sim_npu.device import Recording, Stream
+from sim_npu.device.memory import caller
+from sim_npu.device.races import RACE
+from sim_npu.device.tasks import Work
+from sim_npu.errors import SanitizerError
+from sim_npu.tensor import Buffer
+from sim_npu.torch_backend import memory, state
+from sim_npu.torch_backend.distributed.agreement import Intent
+from sim_npu.torch_backend.distributed.checks import UNJOINED
+from sim_npu.torch_backend.distributed.link import Job, Lane, Link, Move
+
+_pending: dict["Collective", None] = {}
+"""Those that nothing has waited for, oldest first."""
+
+
+class _Run:
+    """The two tasks of a collective, which a replay runs again."""
+
+    def __init__(
+        self, link: Any, lane: Lane, intent: Intent, move: Move, writes: list[Any]
+    ) -> None:
+        self.link, self.lane, self.intent, self.move, self.writes = link, lane, intent, move, writes
+        self.sanitizer = state.device().sanitizer
+        self.job: Job | None = None
+
+    def start(self) -> None:
+        if isinstance(self.link, Link):
+            self.job = self.link.start(self.lane, self.intent, self.move)
+        else:
+            with torch.inference_mode():
+                self.move(self.link, 0)
+
+    def finish(self) -> None:
+        job, self.job = self.job, None
+        try:
+            findings = self.link.finish(job) if job else []
+        except SanitizerError as error:  # There is no going on, whatever the mode.
+            self.sanitizer.report(error.findings)
+            raise
+        for buffer in self.writes:
+            if any(finding.severity == "error" for finding in findings):
+                buffer.poison()
+            else:
+                memory.mark_written(buffer)
+        self.sanitizer.report(findings)
+
+
+class Collective(dist.Work):
+    def __init__(
+        self,
+        link: Link | None,
+        lane: Lane,
+        stream: Stream,
+        intent: Intent,
+        move: Move,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+    ) -> None:
+        super().__init__()
+        reads, writes = ([b for x in side if (b := memory.buffer(x))] for side in (inputs, outputs))
+        self._run, self._stream = _Run(link, lane, intent, move, writes), stream
+        self._outputs, self._reads, self._device = list(outputs), reads, state.current()
+        self._name, current = f"{intent.call} at {intent.place}", state.stream()
+        for each in [each for each in _pending if each._is_delivered()]:
+            each._finish()
+        if stream is not current:
+            stream.wait_stream(current)
+        self._recording = stream.recording
+        moved = sum(x.nbytes for x in (*inputs, *outputs))
+        stream.submit(Work(self._name, self._run.start, reads=reads, writes=writes, nbytes=moved))
+        self._joined, _pending[self] = False, None
+
+    def _is_delivered(self) -> bool:
+        """Whether it is a send that has ended, and so is no longer worth keeping."""
+        job = self._run.job
+        return self._run.intent.call == "send" and job is not None and job.findings.done()
+
+    def _finish(self) -> None:
+        """Ends it, and those before it on its stream."""
+        for each in [*_pending] if self in _pending else ():
+            if each._stream is self._stream:
+                del _pending[each]
+                name = f"end of {each._name}"
+                each._stream.submit(Work(name, each._run.finish, kind="event"))
+            if each is self:
+                break
+
+    def wait(self, timeout: Any = None) -> bool:
+        """A send has been copied, so it need not hold the host until it is received."""
+        if self._recording or self._run.intent.call != "send":
+            self._finish()
+        if (current := state.stream(self._device)) is not self._stream:
+            current.wait_stream(self._stream)
+        self._joined = True
+        return True
+
+    def is_completed(self) -> bool:
+        job = self._run.job
+        if self in _pending and not (job.findings.done() if job else self._run.link is None):
+            return False
+        self._finish()
+        self._stream.synchronize()
+        return True
+
+    def result(self) -> list[torch.Tensor]:
+        return self._outputs
+
+    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+        self.wait()
+        future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+        future.set_result(self._outputs)
+        return future
+
+
+def finish_all() -> None:
+    for each in [each for each in _pending if not each._recording]:
+        each._finish()
+
+
+def forget(link: Link | None) -> None:
+    for each in [each for each in _pending if each._run.link is link]:
+        del _pending[each]
+
+
+def check_joined(recording: Recording) -> None:
+    unjoined = [each for each in _pending if each._recording is recording]
+    for each in unjoined:
+        del _pending[each]
+    if unjoined:
+        raise UNJOINED.error(f"The capture ends before anything waits for {unjoined[0]._name}")
+
+
+def check_host_copy(name: str, source: Buffer | None, target: Buffer | None) -> None:
+    """A blocking copy waits for the caller's stream, and so for no collective."""
+    for each in [each for each in _pending if not each._joined]:
+        used = [(source, b) for b in each._run.writes]
+        used += [(target, b) for b in (*each._reads, *each._run.writes)]
+        if any(side and side.overlaps(buffer) for side, buffer in used):
+            problem = (
+                f"A copy from {name} at {caller()} uses a tensor of {each._name} before wait()"
+            )
+            each._run.sanitizer.report([RACE.finding(problem)])

@@ -1,0 +1,95 @@
+"""A group's own state, from which the process group and the fused operators start collectives."""
+
+import itertools
+from functools import partial
+from typing import Any
+
+import torch
+
+from sim_npu.device import Stream
+from sim_npu.device.memory import caller
+from sim_npu.torch_backend import memory, state
+from sim_npu.torch_backend.bridge import format_of
+from sim_npu.torch_backend.distributed import checks, moves, operands
+from sim_npu.torch_backend.distributed.agreement import Intent
+from sim_npu.torch_backend.distributed.collective import Collective
+from sim_npu.torch_backend.distributed.link import Lane, Link, Move
+from sim_npu.torch_backend.distributed.moves import Parts, Reduction
+
+_LONGEST_PLACE = 200
+
+
+def _aliases(parts: Parts) -> dict[int, torch.Tensor]:
+    return {peer: memory.alias(tensor) for peer, tensor in parts.items()}
+
+
+def _counts(parts: Parts) -> dict[str, int]:
+    return {f"{peer}": tensor.numel() for peer, tensor in parts.items()}
+
+
+class Communicator:
+    """A group's streams, buffer and link, and the three kinds of collective that all calls are."""
+
+    def __init__(self, rank: int, size: int, link: Link | None, buffer_bytes: int) -> None:
+        self.rank, self.size, self.link, self.buffer_bytes = rank, size, link, buffer_bytes
+        self._streams: dict[tuple[Lane, int], Stream] = {}
+        self._captures = itertools.count()
+        self._dispatches: set[bool] = set()
+        self.buffer: torch.Tensor | None = None
+
+    def prepare(self) -> None:
+        if self.buffer is None:
+            size = self.buffer_bytes if self.link else 0
+            self.buffer = torch.empty(size, dtype=torch.uint8, device="npu")
+
+    def _start(
+        self, call: str, terms: dict[str, Any], sends: Parts, receives: Parts, move: Move
+    ) -> Collective:
+        tensors, fused = [*sends.values(), *receives.values()], call.startswith("npu_")
+        lane: Lane = ()
+        if call in ("send", "recv"):
+            lane = (self.rank, *sends) if sends else (*receives, self.rank)
+        with memory.device_of(call, *tensors):
+            self.prepare()
+            self._dispatches.add("_moe_" in call)
+            if len(self._dispatches) > 1:
+                problem = f"{call} at {caller()} runs on a group that has both uses"
+                state.device().sanitizer.report([checks.SHARED_GROUP.finding(problem)])
+            stream = current = state.stream()
+            if not fused:
+                key = lane, state.current()
+                stream = self._streams[key] = self._streams.get(key) or state.device().stream()
+            replayed = next(self._captures) if current.recording and not (lane or fused) else None
+            terms = {"dtype": f"{tensors[0].dtype}".removeprefix("torch."), **terms}
+            out, back = ({} if "count" in terms else _counts(x) for x in (sends, receives))
+            intent = Intent(call, caller()[-_LONGEST_PLACE:], terms, out, back, replayed)
+            return Collective(
+                self.link, lane, stream, intent, move, [*sends.values()], [*receives.values()]
+            )
+
+    def exchange(self, call: str, sends: Parts, receives: Parts, **terms: Any) -> Collective:
+        if self.rank in sends and self.rank in receives:
+            own = receives[self.rank].numel(), sends[self.rank].numel()
+            operands.expect(call, "elements in this rank's own part of the output", *own)
+        move = partial(moves.exchange, self.rank, _aliases(sends), _aliases(receives))
+        return self._start(call, terms, sends, receives, move)
+
+    def reduce(
+        self, call: str, op: Reduction, sends: Parts, output: torch.Tensor | None, **terms: Any
+    ) -> Collective:
+        target = None if output is None else memory.alias(output)
+        receives = {} if output is None else dict.fromkeys(range(self.size), output)
+        move = partial(moves.reduce, self.rank, self.size, op, _aliases(sends), target)
+        return self._start(call, {"op": op.name, **terms}, sends, receives, move)
+
+    def all_reduce(self, call: str, op: Reduction, tensor: torch.Tensor) -> Collective:
+        terms = {"count": tensor.numel(), "op": op.name, "format": format_of(tensor).name}
+        move = partial(moves.all_reduce, self.size, op, memory.alias(tensor))
+        return self._start(call, terms, {}, {self.rank: tensor}, move)
+
+    def parts(self, tensor: torch.Tensor) -> dict[int, torch.Tensor]:
+        """A contiguous tensor in equal parts, one for each rank."""
+        return dict(enumerate(tensor.detach().view(self.size, tensor.numel() // self.size)))
+
+    def to_all(self, tensor: torch.Tensor) -> dict[int, torch.Tensor]:
+        return dict.fromkeys(range(self.size), tensor)

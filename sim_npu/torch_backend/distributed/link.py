@@ -1,0 +1,255 @@
+"""Runs a group's collectives between its processes, in threads, and explains a wait that fails.
+
+Ranks first tell each other their intent, and move data only if they agree: Gloo would abort the
+process otherwise. A host that has waited a while says so in the store, which shows up deadlocks.
+"""
+
+import collections
+import contextlib
+import datetime
+import json
+import multiprocessing.util
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sim_npu.errors import Finding, SanitizerError
+from sim_npu.torch_backend.distributed.agreement import Intent, compare
+from sim_npu.torch_backend.distributed.checks import ABSENT, DEADLOCK
+
+_DEFAULT_SECONDS = 600
+_PATIENCE = 0.5
+"""Seconds between looks at what the other ranks wait for."""
+_FOREVER = datetime.timedelta(days=7)
+
+Lane = tuple[int, ...]
+"""Calls in one lane pair up in order: `()` has the collectives, and `(source, target)` messages."""
+Move = Callable[["Link", int], None]
+"""Moves the data, given a tag for its messages."""
+
+_issued: collections.Counter[str] = collections.Counter()
+"""How many calls this process has started in each lane of each group."""
+
+
+@dataclass
+class Job:
+    lane: Lane
+    channel: str
+    number: int
+    intent: Intent
+    move: Move
+    awaited: int | None = None
+    """The rank that it last needed to hear from."""
+    findings: Future[list[Finding]] = field(default_factory=Future)
+
+
+def time_limit(timeout: datetime.timedelta | None) -> float:
+    text = os.environ.get("HCCL_EXEC_TIMEOUT") or "0"
+    if not text.replace(".", "", 1).isdecimal():
+        raise ValueError(f"Expected HCCL_EXEC_TIMEOUT in seconds, got {text[:80]!r}.")
+    return min(float(text) or _DEFAULT_SECONDS, (timeout or _FOREVER).total_seconds())
+
+
+class Link:
+    """`ranks` are the group's in the world, and `key` names it alike on every one."""
+
+    def __init__(self, store: Any, rank: int, ranks: list[int], key: str, limit: float) -> None:
+        self.rank, self.ranks, self._key, self._limit = rank, ranks, key, limit
+        self.name = f"group {ranks}"
+        self._store = store
+        while isinstance(self._store, dist.PrefixStore):
+            self._store = self._store.underlying_store
+        self._meet(store)
+        self.gloo = dist.ProcessGroupGloo(store, rank, len(ranks), _FOREVER)
+        self._jobs: dict[Lane, collections.deque[Job]] = collections.defaultdict(collections.deque)
+        self._workers: dict[Lane, tuple[queue.SimpleQueue[Job | None], threading.Thread]] = {}
+        self._header_bytes = 2048 + 48 * len(ranks)
+        self._failure: Finding | None = None
+        self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=1)
+
+    def _meet(self, store: Any) -> None:
+        store.set(f"here/{self.rank}", "")
+        deadline = time.monotonic() + self._limit
+        for peer, rank in enumerate(self.ranks):
+            while not store.check([f"here/{peer}"]):
+                if time.monotonic() > deadline:
+                    problem = f"Rank {rank} has not made {self.name} after {self._limit:g} s"
+                    raise SanitizerError([ABSENT.finding(problem)])
+                time.sleep(0.005)
+
+    # The host's side.
+
+    def start(self, lane: Lane, intent: Intent, move: Move) -> Job:
+        channel = f"{self._key}{lane}"
+        job = Job(lane, channel, _issued[channel], intent, move)
+        _issued[channel] += 1
+        if lane not in self._workers:
+            inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+            self._workers[lane] = (
+                inbox,
+                threading.Thread(target=self._work, args=[inbox], daemon=True),
+            )
+            self._workers[lane][1].start()
+        self._jobs[lane].append(job)
+        self._workers[lane][0].put(job)
+        return job
+
+    def finish(self, job: Job) -> list[Finding]:
+        """Blocks until it has ended. Raises `SanitizerError` if it never can."""
+        deadline, blocked = time.monotonic() + self._limit, False
+        while not self._failure and not wait([job.findings], min(_PATIENCE, self._limit)).done:
+            if (head := next(iter(self._jobs[job.lane].copy()), None)) and head.awaited is not None:
+                blocked = True
+                if finding := self._deadlock(head):
+                    self._fail(finding)
+                elif time.monotonic() > deadline:
+                    self._fail(self._absent(head, f"has not arrived after {self._limit:g} s"))
+        if blocked:
+            self._tell("waiting", None)
+        if job.findings.done() and not isinstance(job.findings.exception(), _Gone):
+            return job.findings.result()
+        if not self._failure and isinstance(gone := job.findings.exception(), _Gone):
+            theirs = self._ask("failure", self.ranks[gone.peer])
+            self._fail(Finding(*theirs) if theirs else self._absent(job, "has exited or left it"))
+        assert self._failure
+        raise SanitizerError([self._failure])
+
+    def _absent(self, job: Job, what: str) -> Finding:
+        me, peer = self.ranks[self.rank], self.ranks[job.awaited or 0]
+        return ABSENT.finding(
+            f"Rank {me} waits on {self.name} in {job.intent}, but rank {peer} {what}"
+        )
+
+    def _fail(self, finding: Finding) -> None:
+        """Hangs up, which wakes this process's threads and the other ranks."""
+        self._failure = finding
+        self._tell("failure", [finding.rule, finding.severity, finding.message])
+        for peer in range(len(self.ranks)):  # Gloo closes its connections when a wait times out.
+            with contextlib.suppress(RuntimeError):
+                if peer != self.rank:
+                    self.gloo.recv([_bytes(1)], peer, 7).wait(datetime.timedelta(milliseconds=1))
+
+    def _deadlock(self, job: Job) -> Finding | None:
+        """Follows who waits for whom. A blocked host starts no call, so a cycle never ends."""
+        rank, lines = self.ranks[self.rank], {}
+        state: Any = {
+            "call": f"{job.intent} on {self.name}",
+            "needs": [self.ranks[job.awaited or 0], job.channel, job.number],
+            "issued": dict(_issued),
+        }
+        self._tell("waiting", state)
+        while rank not in lines:
+            peer, channel, number = state["needs"]
+            lines[rank] = f"\n  rank {rank} waits for rank {peer} in {state['call']}"
+            rank, state = peer, self._ask("waiting", peer)
+            if not state or state["issued"].get(channel, 0) > number:
+                return None
+        if rank != self.ranks[self.rank]:
+            return None  # Those in the cycle will say so.
+        calls = "".join(lines[rank] for rank in sorted(lines))
+        return Finding(DEADLOCK.name, "error", f"{DEADLOCK.text} {DEADLOCK.fix}{calls}\n")
+
+    def _tell(self, topic: str, value: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # The store goes with the rank that serves it.
+            self._store.set(f"sim-npu/{topic}/{self.ranks[self.rank]}", json.dumps(value))
+
+    def _ask(self, topic: str, rank: int) -> Any:
+        with contextlib.suppress(RuntimeError):
+            if self._store.check([key := f"sim-npu/{topic}/{rank}"]):
+                return json.loads(self._store.get(key))
+        return None
+
+    def _close(self) -> None:
+        """Lets what was sent arrive, unless the process is ending on an error."""
+        try:
+            for jobs in [] if self._failure or hasattr(sys, "last_value") else self._jobs.values():
+                for job in jobs.copy():
+                    self.finish(job)
+        finally:
+            if any(self._jobs.values()) and not self._failure:
+                self._fail(ABSENT.finding(f"Rank {self.ranks[self.rank]} has left {self.name}"))
+            for inbox, thread in self._workers.values():
+                inbox.put(None)
+                thread.join(_PATIENCE)
+            for channel in [each for each in _issued if each.startswith(f"{self._key}(")]:
+                del _issued[channel]
+            del self.gloo
+
+    # The workers' side.
+
+    def _work(self, inbox: "queue.SimpleQueue[Job | None]") -> None:
+        while job := inbox.get():
+            try:
+                with torch.inference_mode():
+                    findings = self._run(job)
+            except Exception as error:
+                if isinstance(error, _Gone):
+                    job.awaited = error.peer
+                self._jobs[job.lane].popleft()
+                job.findings.set_exception(error)
+            else:
+                self._jobs[job.lane].popleft()
+                job.findings.set_result(findings)
+            del job  # It holds the tensors.
+
+    def _run(self, job: Job) -> list[Finding]:
+        peers = [peer for peer in job.lane or range(len(self.ranks)) if peer != self.rank]
+        tag = job.number % 2**24 * 8 + (2 + 2 * (job.lane[0] > job.lane[1]) if job.lane else 0)
+        text = json.dumps(job.intent).encode().ljust(self._header_bytes)
+        mine = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        theirs = {peer: _bytes(len(text)) for peer in peers}
+        self.exchange(dict.fromkeys(peers, mine), theirs, tag, job)
+        intents = {peer: Intent(*json.loads(x.numpy().tobytes())) for peer, x in theirs.items()}
+        findings = list(compare(self.name, self.ranks, intents | {self.rank: job.intent}))
+        if not any(finding.severity == "error" for finding in findings):
+            try:
+                job.move(self, tag + 1)
+            except RuntimeError as error:  # Gloo's own collectives do not say who has gone.
+                raise _Gone(next(filter(self._is_gone, peers), peers[0])) from error
+        return findings
+
+    def _is_gone(self, peer: int) -> bool:
+        try:
+            self.gloo.recv([_bytes(1)], peer, 6)
+        except RuntimeError:
+            return True
+        return False
+
+    def exchange(
+        self,
+        sends: Mapping[int, torch.Tensor],
+        receives: Mapping[int, torch.Tensor],
+        tag: int,
+        job: Job | None = None,
+    ) -> None:
+        """Sends and receives contiguous host tensors, by rank."""
+        works, peer = [], 0
+        try:
+            for post, tensors in ((self.gloo.recv, receives), (self.gloo.send, sends)):
+                for peer, tensor in tensors.items():
+                    if tensor.numel():
+                        works.append((peer, post([tensor.view(-1).view(torch.uint8)], peer, tag)))
+            for peer, work in works:
+                if job:
+                    job.awaited = peer
+                work.wait()
+        except RuntimeError as error:
+            raise _Gone(peer) from error
+
+
+class _Gone(Exception):
+    def __init__(self, peer: int) -> None:
+        self.peer = peer
+
+
+def _bytes(count: int) -> torch.Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="cpu")

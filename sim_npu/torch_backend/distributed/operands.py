@@ -1,0 +1,60 @@
+"""What HCCL asks of a collective's tensors and options."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from sim_npu.torch_backend import memory
+from sim_npu.torch_backend.bridge import is_nz
+from sim_npu.torch_backend.distributed import checks
+from sim_npu.torch_backend.distributed.moves import Reduction
+
+_SCATTERED = (torch.int8, torch.int16, torch.int32, torch.int64)
+_SCATTERED += (torch.float16, torch.bfloat16, torch.float32)
+_REDUCED = (*_SCATTERED, torch.bool, torch.uint8)
+_MOVED = (*_REDUCED, torch.float64, torch.uint16, torch.uint32, torch.uint64)
+_DTYPES = {"all_reduce": _REDUCED, "reduce": _REDUCED, "reduce_scatter": _SCATTERED}
+
+
+def check(call: str, dense: Sequence[torch.Tensor], copied: Iterable[torch.Tensor] = ()) -> None:
+    """The `copied` tensors may be strided."""
+    tensors = [*dense, *copied]
+    if not all(memory.on_npu(x) and x.layout == torch.strided for x in tensors):
+        raise checks.DEVICE.error(f"{call}: Tensors must be NPU and dense")
+    if not all(x.is_contiguous() for x in dense):
+        raise checks.STRIDED.error(f"{call}: Tensors must be contiguous")
+    if (dtype := tensors[0].dtype) not in _DTYPES.get(call.removesuffix("_tensor"), _MOVED):
+        raise checks.DTYPE.error(f"{call}: Unsupported data type {dtype}")
+    if other := next((x.dtype for x in tensors if x.dtype != dtype), None):
+        raise checks.SIZE.error(f"{call}: expected one dtype, got {dtype} and {other}")
+    if any(is_nz(x) and x.storage_offset() for x in tensors):
+        raise checks.NZ_OFFSET.error(f"{call}: an NZ tensor has a storage offset")
+
+
+def expect(call: str, what: str, got: int, wanted: int) -> None:
+    if got != wanted:
+        raise checks.SIZE.error(f"{call}: expected {wanted} {what}, got {got}")
+
+
+def reduction(call: str, op: Any, dtype: torch.dtype) -> Reduction:
+    name, is_float = op.op.name, dtype.is_floating_point
+    lacking = (
+        name in ("BAND", "BOR", "BXOR", "UNUSED")
+        or (name == "PRODUCT" and dtype in (torch.int16, torch.bfloat16))
+        or (name in ("AVG", "PREMUL_SUM") and not is_float)
+    )
+    if lacking:
+        raise checks.REDUCTION.error(f"{call}: Cannot use ReduceOp.{name} with HCCL on {dtype}")
+    factor = op.__getstate__()[1] if name == "PREMUL_SUM" else None
+    return Reduction(name, memory.alias(factor) if memory.on_npu(factor) else factor)
+
+
+def split(call: str, tensor: torch.Tensor, rows: Sequence[int], size: int) -> list[torch.Tensor]:
+    """Each rank's rows. Without `rows` they are shared out equally."""
+    total = len(tensor) if tensor.ndim else -1
+    rows = list(rows) or [total // size] * size
+    if len(rows) != size or sum(rows) != total or min(rows) < 0:
+        problem = f"the splits {rows} do not share {list(tensor.shape)} out between {size} ranks"
+        raise checks.SPLITS.error(f"{call}: {problem}")
+    return list(tensor.detach().split(rows))

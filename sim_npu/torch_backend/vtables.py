@@ -1,0 +1,58 @@
+"""Overriding C++ methods of PyTorch's objects, where its Python API for devices offers no way."""
+
+import atexit
+import ctypes
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sim_npu.torch_backend import private
+
+_HEADERS = Path(torch.__file__).parent / "include"
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+
+
+def function(symbol: str) -> Any:
+    """A C++ function of PyTorch's that takes nothing and returns an address."""
+    found = ctypes.CDLL(private.LIBRARY_PATH)[symbol]
+    found.restype = ctypes.c_void_p
+    return found
+
+
+def variable(symbol: str) -> int:
+    return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(private.LIBRARY_PATH), symbol))
+
+
+def words(address: int, count: int) -> Any:
+    return (ctypes.c_size_t * count).from_address(address)
+
+
+def _virtual_methods(header: str) -> list[str]:
+    """Those that a header declares, in the order of their table, where a destructor has two."""
+    text = re.sub(r"//.*|(?s:/\*.*?\*/)", "", (_HEADERS / header).read_text())
+    names = re.findall(r"\bvirtual\b[^(;]*?(~?\w+)\(", text)
+    return [each for name in names for each in [name] * (2 if name[0] == "~" else 1)]
+
+
+def override(address: int, headers: Sequence[str], **functions: Any) -> None:
+    """Gives an object a copy of its table of methods with some replaced, until Python exits.
+
+    `headers` declare its classes, the base first.
+    """
+    methods, pointer = (
+        [m for header in headers for m in _virtual_methods(header)],
+        words(address, 1),
+    )
+    original = words(pointer[0] - 2 * _WORD, 2 + len(methods))  # Two words of type come first.
+    table = type(original)(*original)
+    for name, each in functions.items():
+        table[2 + methods.index(name)] = ctypes.cast(each, ctypes.c_void_p).value
+
+    def restore(before: int, *kept_alive: Any) -> None:
+        pointer[0] = before
+
+    atexit.register(restore, pointer[0], table, functions)
+    pointer[0] = ctypes.addressof(table) + 2 * _WORD

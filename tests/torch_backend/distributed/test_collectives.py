@@ -1,0 +1,174 @@
+"""Every collective against NumPy, on 2 and 4 ranks. A case returns nothing unless it fails."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from tests.torch_backend.distributed import ranks
+
+torch = pytest.importorskip("torch")
+dist = torch.distributed
+
+
+def data(size, *shape, dtype=np.float32):
+    """Every rank's values."""
+    return np.random.default_rng(0).integers(1, 4, (size, *shape)).astype(dtype)
+
+
+def put(array):
+    return torch.from_numpy(array.copy()).to("npu")
+
+
+def same(tensor, array):
+    np.testing.assert_array_equal(tensor.cpu().numpy(), array)
+
+
+def reductions(rank, size):
+    kinds = {"SUM": np.sum, "MIN": np.min, "MAX": np.max, "PRODUCT": np.prod, "AVG": np.mean}
+    for name, function in kinds.items():
+        integers = {"AVG": [], "PRODUCT": [np.int32]}.get(name, [np.int8, np.int16, np.int64])
+        for dtype in (np.float16, np.float32, *integers):
+            x, op = data(size, size, 3, dtype=dtype), getattr(dist.ReduceOp, name)
+            want = function(x, 0)
+            dist.all_reduce(got := put(x[rank]), op)
+            same(got, want)
+            dist.reduce(got := put(x[rank]), 1, op)
+            same(got, want if rank == 1 else x[rank])
+            dist.reduce_scatter_tensor(got := put(x[rank, :1]), put(x[rank]), op)
+            same(got[0], want[rank])
+            dist.reduce_scatter(got := put(x[rank, 0]), list(put(x[rank].T).T), op)
+            same(got, want[rank])
+    dist.all_reduce(flags := put(np.array([rank == 0, True, False])))
+    same(flags, [True, True, False])
+    dist.all_reduce(got := put(np.ones(2, np.float32)), dist._make_nccl_premul_sum(0.5))
+    same(got, [size / 2] * 2)
+
+
+def copies(rank, size):
+    for dtype in (np.float64, np.uint8, bool):
+        x = data(size, size, 2, dtype=dtype)
+        dist.broadcast(got := put(x[rank]), 1)
+        same(got, x[1])
+        dist.all_gather_into_tensor(got := put(0 * np.vstack(x)).to(got.dtype), put(x[rank]))
+        same(got, np.vstack(x))
+        dist.all_to_all_single(got := put(x[rank]), put(x[rank]))
+        same(got, x[:, rank])
+        dist.scatter(got := put(x[0, 0]), list(put(x[1])) if rank == 1 else None, 1)
+        same(got, x[1, rank])
+    x = data(size, size, 2)
+    dist.all_gather(
+        parts := [put(0 * x[r, : r + 1].T).T for r in range(size)], put(x[rank, : rank + 1])
+    )
+    same(torch.cat(parts), np.vstack([x[r, : r + 1] for r in range(size)]))
+    dist.all_to_all(parts := list(put(0 * x[rank])), list(put(x[rank])))
+    same(torch.stack(parts), x[:, rank])
+    got, sent = put(np.zeros(size * rank, np.int32)), np.arange(sum(range(size)), dtype=np.int32)
+    dist.all_to_all_single(got, put(sent + 100 * rank), [rank] * size, list(range(size)))
+    same(got, [sum(range(rank)) + at + 100 * r for r in range(size) for at in range(rank)])
+    dist.gather(put(x[rank]), parts := list(put(0 * x)) if rank == 0 else None)
+    assert rank or (torch.stack(parts).cpu().numpy() == x).all()
+    dist.all_gather_object(names := [None] * size, "a" * rank)
+    assert names == ["a" * r for r in range(size)]
+    dist.barrier()
+
+
+def messages_and_sub_groups(rank, size):
+    x, before, after = data(size, 5), (rank - 1) % size, (rank + 1) % size
+    got = torch.empty(5, device="npu")
+    pair = [dist.P2POp(dist.irecv, got, before), dist.P2POp(dist.isend, put(x[rank]), after)]
+    for work in dist.batch_isend_irecv(pair):
+        work.wait()
+    same(got, x[before])
+    groups = [dist.new_group([r, r + 1]) for r in range(0, size, 2)]
+    dist.all_reduce(got := put(x[rank]), group=groups[rank // 2])
+    same(got, x[rank] + x[rank ^ 1])
+    if rank < 2:
+        (dist.recv if rank else dist.send)(got := put(x[rank]), 1 - rank)
+        same(got, x[0])
+
+
+def capture_and_replay(rank, size):
+    x, graph = torch.zeros(3, device="npu"), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        dist.all_reduce(y := x + rank)
+        y = 2 * y
+    for step in (1, 2):
+        x.fill_(step)
+        graph.replay()
+        same(y, [2 * (size * step + sum(range(size)))] * 3)
+
+
+def training(rank, size):
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+    x, y = torch.randn(size, 4, 6), torch.randn(size, 4, 1)
+    model = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(plain).npu(), device_ids=[rank])
+    losses = []
+    for net, inputs, targets in ((plain, x, y), (model, x[rank].npu(), y[rank].npu())):
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(4):
+            optimizer.zero_grad()
+            (loss := (net(inputs) - targets).square().mean()).backward()
+            optimizer.step()
+            losses.append(loss.detach())
+    dist.all_reduce(ours := torch.stack(losses[4:]), dist.ReduceOp.AVG)
+    torch.testing.assert_close(ours.cpu(), torch.stack(losses[:4]))
+
+
+def comm_name():
+    return dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(dist.get_rank())
+
+
+def fused_products(rank, size):
+    torch.manual_seed(0)
+    x, w, bias = (
+        torch.randn(size, 8, 256).half(),
+        torch.randn(size, 256, 16).half() / 16,
+        torch.ones(16).half(),
+    )
+    want, own = (x.double() @ w.double()).sum(0), (x[rank].npu(), w[rank].npu(), comm_name())
+    got = torch.ops.npu.npu_mm_all_reduce_base(*own, bias=bias.npu())
+    torch.testing.assert_close(got.cpu().double(), want + size, atol=0.02, rtol=0)
+    got = torch.ops.npu.npu_mm_reduce_scatter_base(*own, size)
+    torch.testing.assert_close(got.cpu().double(), want.chunk(size)[rank], atol=0.02, rtol=0)
+
+
+def dispatch_and_combine(rank, size):
+    """Expert e multiplies by e + 1. Ranks have different batches, whose last token is masked."""
+    torch.manual_seed(rank)
+    x, (weights, ids) = torch.randn(3 + rank, 1024).half(), torch.rand(3 + rank, 8).topk(3)
+    mask = torch.arange(3 + rank) < 2 + rank
+    group = comm_name(), size, rank, 8
+    options = {"x_active_mask": mask.npu(), "global_bs": size * (2 + size)}
+    rows, _, assist, counts, received, *_ = torch.ops.npu.npu_moe_distribute_dispatch_v2(
+        x.npu(), ids.int().npu(), *group, **options
+    )
+    factors = (torch.arange(8 // size) + rank * 8 // size + 1).repeat_interleave(counts.cpu())
+    rows[: len(factors)] *= factors[:, None].npu()
+    got = torch.ops.npu.npu_moe_distribute_combine_v2(
+        rows, ids.int().npu(), assist, received, weights.npu(), *group, **options
+    ).cpu()
+    want = x * (weights * (ids + 1)).sum(1, keepdim=True)
+    torch.testing.assert_close(got[mask].float(), want[mask], atol=1e-3, rtol=2e-3)
+
+
+CASES = (reductions, copies, messages_and_sub_groups, capture_and_replay, training)
+NAMES = [case.__name__ for case in (*CASES, fused_products, dispatch_and_combine)]
+
+
+@pytest.fixture(scope="module", params=[(2, "Ascend910_9391"), (4, "Ascend910B2")], ids=str)
+def outcomes(request, tmp_path_factory):
+    size, chip = request.param
+    return ranks.run(
+        "tests.torch_backend.distributed.test_collectives",
+        NAMES,
+        size,
+        tmp_path_factory.mktemp("ranks"),
+        chip,
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_on_every_rank(outcomes, name):
+    assert not any(outcomes[name]), "\n".join(filter(None, outcomes[name]))
