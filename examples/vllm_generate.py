@@ -1,35 +1,19 @@
-"""Generates with vLLM-Ascend from a small DeepSeek-V3 with random weights.
+"""Asks a small language model a question, with vLLM-Ascend.
 
-    sim-npu exec examples/vllm_generate.py
+    sim-npu exec examples/vllm_generate.py "What is the capital of France?"
 
 Nothing here knows about sim-npu: the same file runs on an Ascend machine.
 """
 
-import json
-import tempfile
-from pathlib import Path
+import sys
 
 from vllm import LLM, SamplingParams
 
-CONFIG = {
-    "architectures": ["DeepseekV3ForCausalLM"],
-    "model_type": "deepseek_v3",
-    "dtype": "bfloat16",
-    "vocab_size": 1024,
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 2,
-    "first_k_dense_replace": 2,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 16,
-    "q_lora_rank": 128,
-    "max_position_embeddings": 2048,
-}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as model:
-        Path(model, "config.json").write_text(json.dumps(CONFIG))
-        llm = LLM(model, load_format="dummy", skip_tokenizer_init=True, enforce_eager=True)
-        prompts = [{"prompt_token_ids": [5, 6, 7]}, {"prompt_token_ids": list(range(200))}]
-        for result in llm.generate(prompts, SamplingParams(temperature=0, max_tokens=8)):
-            print(len(result.prompt_token_ids), "tokens in, then", result.outputs[0].token_ids)
+    question = " ".join(sys.argv[1:]) or "What is the capital of France?"
+    llm = LLM(MODEL, max_num_batched_tokens=128, max_num_seqs=2)  # Small batches start sooner.
+    greedy = SamplingParams(temperature=0, max_tokens=24)
+    (result,) = llm.chat([{"role": "user", "content": question}], greedy)
+    print(result.outputs[0].text)

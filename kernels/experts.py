@@ -12,7 +12,8 @@ from .activation import clamped_glu
 from .core.bits import Bits, from_bits, narrow, rounded, widen
 from .quant import per_row_int8, round_to_int8
 
-_BLOCK_VALUES = 1 << 17
+_BLOCK_VALUES = 3 << 16
+"""768 KiB as float32, which stays in a core's cache. A half or four times that is slower."""
 
 
 class Antiquant(NamedTuple):

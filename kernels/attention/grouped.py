@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from ..core.bits import Bits, widen
+from ..core.bits import Bits, rearrange, widen
 from ..core.softmax import OnlineSoftmax, matmul
 from .pages import take_pages
 
@@ -31,21 +31,26 @@ def grouped_decode(
     key_heads, pages = keys.shape[2] // width, -(-_TILE // page)
     group, value_width, size = heads // key_heads, values.shape[2] // key_heads, pages * page
 
+    def by_head(tile: jax.Array) -> jax.Array:
+        return tile.reshape(size, key_heads, -1).swapaxes(0, 1)
+
     def sequence(b: jax.Array, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        # Keys are the tall left side of the first product. The barriers keep XLA from folding the
+        # transposes into it, which is more than twice as slow.
         query = widen(Bits(q.array[b], q.dtype)).reshape(key_heads, group, width)
+        columns = lax.optimization_barrier(query.swapaxes(1, 2))
 
         def step(index: jax.Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
             first = start[b] // page + index * pages
             ids = jnp.take(table[b], first + jnp.arange(pages), mode="clip")
             j = first * page + jnp.arange(size)
             used = (j >= start[b]) & (j < stop[b])
-            k, v = (
-                widen(take_pages(pool, ids)).reshape(size, key_heads, -1).swapaxes(0, 1)
-                for pool in (keys, values)
-            )
-            scores = jnp.where(used, scale * matmul(query, k.swapaxes(1, 2)), -jnp.inf)
+            k, v = (widen(rearrange(take_pages(pool, ids), by_head)) for pool in (keys, values))
             # Unused values are cleared because a weight of zero would keep a NaN.
-            return jax.vmap(OnlineSoftmax.add)(softmax, scores, jnp.where(used[:, None], v, 0))
+            k, v = lax.optimization_barrier((k, jnp.where(used[:, None], v, 0)))
+            scores = lax.optimization_barrier(matmul(k, columns)).swapaxes(1, 2)
+            scores = lax.optimization_barrier(jnp.where(used, scale * scores, -jnp.inf))
+            return jax.vmap(OnlineSoftmax.add)(softmax, scores, v)
 
         steps = jnp.where(start[b] < stop[b], -((start[b] // page * page - stop[b]) // size), 0)
         empty = jax.vmap(lambda: OnlineSoftmax.empty(group, value_width), axis_size=key_heads)()

@@ -31,7 +31,10 @@ def note_uses(task: Task, stream: int, clock: Clock) -> None:
 
 
 def find_races(task: Task, stream: int, clock: Clock) -> Iterator[Finding]:
-    """A race on a cache is only a warning, since the two may well touch different rows."""
+    """A race on a cache is only a warning, since the two may well touch different rows.
+
+    So is a write to part of what is being copied to the host, which may not look at that part.
+    """
     for buffer in (*task.writes, *task.reads):
         for (other, wrote, start, size), (count, name, partial) in buffer.root.uses.items():
             if count <= clock.get(other, 0):
@@ -40,6 +43,7 @@ def find_races(task: Task, stream: int, clock: Clock) -> Iterator[Finding]:
             overlaps = -size < start - buffer.offset < buffer.nbytes
             if overlaps and (writes or wrote):
                 certain = (wrote and not partial) or (writes and buffer not in task.partial_writes)
+                certain &= not (name.startswith("device to host") and buffer.nbytes < size)
                 finding = RACE.finding(
                     f"{task.name} on stream {stream} {'writes' if writes else 'reads'} a buffer of "
                     f"{buffer.nbytes} bytes that {name} on stream {other} "

@@ -15,6 +15,8 @@ from tests.engine.models import VOCABULARY
 
 SIM_NPU = Path(sys.executable).with_name("sim-npu")
 _LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+SMALL = {"max_num_batched_tokens": 128, "max_num_seqs": 4}
+"""vLLM's warm-up runs its largest batch and captures each size, which by default takes minutes."""
 
 
 class Run(NamedTuple):

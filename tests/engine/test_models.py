@@ -1,0 +1,118 @@
+"""Whole models in vLLM's default graph mode, against `transformers`."""
+
+import json
+import socket
+import subprocess
+import time
+import urllib.request
+from importlib.metadata import version
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests.engine import checkpoints, models, runs
+
+PROMPTS = [runs.request(5, seed=1), runs.request(200)]
+
+
+def served(folder, requests=PROMPTS, **engine):
+    run = runs.generate(folder, [requests], **runs.SMALL | engine)
+    assert run.status == 0, run.output
+    return run
+
+
+def assert_greedy(model, results):
+    for result in results:
+        assert len(result["tokens"]) == 8 and models.regret(model, result).max() < 0.1
+
+
+def assert_silent(run):
+    assert "no findings" in run.output.splitlines()[-1], run.output[-3000:]
+
+
+@pytest.mark.parametrize("config", [models.deepseek_moe, models.qwen3])
+def test_greedy_tokens_with_a_cold_and_a_warm_compile_cache(tmp_path, config):
+    model = models.save(config(), tmp_path)
+    for _ in range(2):
+        assert_silent(run := served(tmp_path))
+        assert_greedy(model, run.results)
+
+
+def test_sampling_from_qwen3_moe(tmp_path):
+    model = models.save(models.qwen3_moe(), tmp_path)
+    drawn = {"temperature": 1, "seed": 1, "logprobs": 3}
+    options = [drawn, drawn, drawn | {"seed": 2}, drawn | {"top_k": 3}, drawn | {"top_p": 0.05}]
+    penalised = runs.request(60, repetition_penalty=2, frequency_penalty=2, max_tokens=24)
+    run = served(tmp_path, [*(runs.request(5, **each) for each in options), penalised, *PROMPTS])
+    first, again, other, top_k, top_p, fresh, *greedy = run.results
+    assert_silent(run)
+    assert_greedy(model, greedy)
+    assert first["tokens"] == again["tokens"] != other["tokens"]
+    assert len(set(fresh["tokens"]) - set(fresh["prompt"])) == 24
+    for step, reported in zip(models.logprobs(model, first), first["logprobs"], strict=True):
+        np.testing.assert_allclose(list(reported.values()), step[[*map(int, reported)]], atol=0.15)
+
+    def better(result):
+        """The probabilities of the tokens that are clearly better than the one drawn."""
+        scores = models.logprobs(model, result)
+        return np.exp(scores) * (scores > scores[np.arange(8), result["tokens"], None] + 0.1)
+
+    assert np.count_nonzero(better(top_k), axis=1).max() < 3
+    assert better(top_p).sum(1).max() < 0.05 < better(first).sum(1).max()
+
+
+def test_w8a8_deepseek(tmp_path):
+    """Quantising can send a token to another expert. A token drawn at random loses about 3."""
+    model = models.save(models.deepseek_moe(), tmp_path)
+    checkpoints.quantise(model, tmp_path)
+    assert_silent(run := served(tmp_path, quantization="ascend"))
+    regrets = np.concatenate([models.regret(model, result) for result in run.results])
+    assert np.median(regrets) == 0 and regrets.mean() < 0.15
+
+
+@pytest.mark.parametrize("method", ["ngram", "mtp"])
+def test_speculative_decoding_gives_the_greedy_tokens(tmp_path, method):
+    model = models.save(models.deepseek_moe(), tmp_path)
+    drafts = {"method": method, "num_speculative_tokens": 2}
+    if method == "mtp":
+        checkpoints.add_draft_layer(tmp_path)
+    else:
+        drafts |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    env = {"VLLM_USE_AOT_COMPILE": "0"} if version("vllm").startswith("0.27") else {}
+    run = served(tmp_path, [*PROMPTS, runs.request(900)], speculative_config=drafts, env=env)
+    assert_greedy(model, run.results)
+
+
+def test_a_chat_request_to_a_real_model(tmp_path):
+    name, chat = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        [{"role": "user", "content": "Who are you?"}],
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    want = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, -12:]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [runs.SIM_NPU, "exec", "vllm", "serve", name, "--host=127.0.0.1", f"--port={port}"]
+    command += [f"--{key}={value}" for key, value in runs.SMALL.items()]
+    body = json.dumps({"messages": chat, "max_tokens": 12, "temperature": 0}).encode()
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/v1/chat/completions", body, {"Content-Type": "application/json"}
+    )
+    env = runs.environment(tmp_path)
+    env["PATH"] = f"{runs.SIM_NPU.parent}:{env['PATH']}"
+    server, answer = subprocess.Popen(command, env=env, cwd=tmp_path), None
+    try:
+        while answer is None and server.poll() is None:
+            try:
+                answer = json.load(urllib.request.urlopen(request))
+            except urllib.error.URLError as error:
+                assert isinstance(error.reason, ConnectionRefusedError), error
+                time.sleep(1)
+    finally:
+        server.terminate()
+        server.wait()
+    assert answer["choices"][0]["message"]["content"] == tokenizer.decode(want)
