@@ -89,3 +89,7 @@ def add_rms_norm_quant(
 
     first = quantised(scales1, zero_points1)
     return first, first if scales2 is None else quantised(scales2, zero_points2), x1 + x2
+
+
+def layer_norm(x: jax.Array, gamma: jax.Array, beta: jax.Array, epsilon: ArrayLike) -> jax.Array:
+    return unit_norm(x - x.mean(axis=-1, keepdims=True), epsilon) * gamma + beta

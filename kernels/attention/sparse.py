@@ -1,12 +1,15 @@
-"""Attention over selected keys, as DeepSeek-V3.2's sparse attention needs."""
+"""Attention over selected keys, and the scores that select them, as DeepSeek-V3.2 has."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
-from ..core.bits import Operand, in_place, rearrange
+from ..core.bits import Bits, Operand, in_place, narrow, rearrange, rounded, widen
+from ..core.softmax import matmul
 from .checks import expect
 from .decode import Indices, mla_decode
 
@@ -69,3 +72,41 @@ def _sparse(
 
     out, lse = jax.lax.map(token, (*rows, owners, positions))
     return rearrange(out, lambda array: array.reshape(q.shape)), lse.reshape(q.shape[:-1])
+
+
+@jax.jit
+def index_scores(
+    q: Bits, weights: Bits, q_scale: Bits | None, keys: Bits, key_scale: Bits | None
+) -> jax.Array:
+    """The lightning indexer's `[K, Q]`, from `q` [Q, H, D], `weights` [Q, H] and `keys` [K, D].
+
+    With scales, which are shaped like `weights` and `[K, 1]`, both factors of a term are float16.
+    """
+    columns = lax.optimization_barrier(widen(q).reshape(-1, q.shape[2]).T)
+    terms, factors = jnp.maximum(matmul(widen(keys), columns), 0), widen(weights)
+    if q_scale is not None:
+        terms = rounded(terms / 1024, jnp.float16)
+        factors = rounded(factors * widen(q_scale), jnp.float16)
+    scores = (terms.reshape(-1, *weights.shape) * factors).sum(axis=2)
+    return scores if key_scale is None else scores * widen(key_scale)
+
+
+@jax.jit
+def peak_scores(
+    q: Bits, q_rope: Bits, kv: Bits, kv_rope: Bits, counts: jax.Array, scale: ArrayLike
+) -> jax.Array:
+    """[T, H]: the largest score of each `q` [T, H, C] on the first of its own `kv` [T, K, C]."""
+
+    def token(own: Any) -> jax.Array:
+        query, query_rope, keys, ropes = map(widen, own[:4])
+        scores = scale * (matmul(keys, query.T) + matmul(ropes, query_rope.T))
+        return scores.max(axis=0, where=jnp.arange(len(keys))[:, None] < own[4], initial=-jnp.inf)
+
+    return lax.map(token, (q, q_rope, kv, kv_rope, counts))
+
+
+@partial(jax.jit, static_argnames="dtype")
+def dequantise_tiles(codes: Bits, scales: Bits, *, dtype: DTypeLike) -> tuple[Bits]:
+    """int8 `codes` [N, C] times a scale [N, tiles] for each run of them."""
+    tiles = widen(codes).reshape(*scales.shape, -1) * widen(scales)[..., None]
+    return (narrow(tiles.reshape(codes.shape), dtype),)

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sim_npu.bench import attention, cache, layer, models, stand_in
+from sim_npu.bench import attention, cache, collectives, layer, models, sparse, stand_in
 from sim_npu.bench.harness import Bench, Workload
 from sim_npu.bench.report import Ceilings
 
-WORKLOADS = tuple(w for each in (attention, cache, layer, stand_in, models) for w in each.WORKLOADS)
+WORKLOADS = tuple(
+    w
+    for each in (attention, cache, layer, stand_in, models, sparse, collectives)
+    for w in each.WORKLOADS
+)
 
 
 def select(names: Sequence[str]) -> list[Workload]:

@@ -16,7 +16,13 @@ _REQUIRED = (
     "qk_rope_head_dim",
     "v_head_dim",
 )
-_OPTIONAL = ("q_lora_rank", "hidden_size", "num_hidden_layers", "max_position_embeddings")
+_OPTIONAL: tuple[str, ...] = (
+    "q_lora_rank",
+    "hidden_size",
+    "num_hidden_layers",
+    "max_position_embeddings",
+)
+_OPTIONAL += ("index_n_heads", "index_head_dim", "index_topk")
 _LARGEST = 2**31
 
 
@@ -38,6 +44,10 @@ class ModelConfig:
     rope_parameters: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The RoPE settings as written, with `rope_theta` among them wherever the file has it."""
     rope_interleave: bool = True
+    index_n_heads: int | None = None
+    index_head_dim: int | None = None
+    index_topk: int | None = None
+    """How many tokens a query attends to, in a model with sparse attention."""
 
     @property
     def softmax_scale(self) -> float:

@@ -52,3 +52,8 @@ def add_rms_norm_quant(
     y, _, x = add_rms_norm_bias(x1, x2, gamma, beta, epsilon)
     pairs = (scales1, zero_points1), (scales2, zero_points2)
     return [0 * y if s is None else quantize(y, s, z, div_mode) for s, z in pairs] + [x]
+
+
+def layer_norm(x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, epsilon: float) -> np.ndarray:
+    mean, variance = x.mean(-1, keepdims=True), x.var(-1, keepdims=True)
+    return gamma * (x - mean) / np.sqrt(variance + epsilon) + beta

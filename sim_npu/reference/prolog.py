@@ -1,6 +1,7 @@
 """ACL's fused steps before attention: norm, rotation and the write to the cache."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -79,3 +80,75 @@ def mla_prolog(
         store(inputs["krCache"], key[:, None], inputs["cacheIndex"], mode, None),
         scale,
     ]
+
+
+def _row_slots(inputs: Mapping[str, np.ndarray], mode: str, tokens: int) -> list[int]:
+    index, size = inputs.get("cacheIndex"), inputs["kvCache"].shape[1]
+    if index is None:
+        return list(range(tokens))
+    if "BLK" not in mode:
+        return index.ravel().tolist()
+    packed, pages, slots = inputs["tokenX"].ndim == 2, iter(index.flat), list[int]()
+    lengths = (
+        np.diff([0, *inputs["actualSeqLen"]]) if packed else [tokens // len(index)] * len(index)
+    )
+    for length in lengths:
+        for position in range(length):
+            page = next(pages) if position % size == 0 else slots[-1] // size
+            slots.append(page * size + position % size)
+    return slots
+
+
+def mla_prolog_v3(inputs: Mapping[str, np.ndarray], p: Any) -> dict[str, np.ndarray]:
+    """The outputs by slot name. `p` has the parameters."""
+    *lead, hidden = inputs["tokenX"].shape
+    x = inputs["tokenX"].reshape(-1, hidden).astype(float) * inputs.get("dequantScaleX", 1.0)
+    cos, sin = (inputs[name].reshape(len(x), 1, -1) for name in ("ropeCos", "ropeSin"))
+
+    def weight(name: str) -> np.ndarray:
+        return inputs[f"weight{name}"].astype(float) * inputs.get(f"dequantScaleW{name}", 1.0)
+
+    def rounded(values: np.ndarray) -> np.ndarray:
+        return values.astype(cos.dtype).astype(float)
+
+    def steps(values: np.ndarray) -> np.ndarray:
+        return np.rint(values).clip(-128, 127)
+
+    norm = rms_norm(x @ weight("Dq"), inputs["rmsnormGammaCq"], p.rmsnorm_epsilon_cq)[0]
+    norm = norm * p.qc_qr_scale * inputs.get("smoothScalesCq", 1)
+    norm, step = dynamic_quant(norm) if p.weight_quant_mode else (rounded(norm), np.ones(len(x)))
+    heads = (norm * step[:, None] @ weight("UqQr")).reshape(len(x), len(inputs["weightUk"]), -1)
+    query = transpose_batch_matmul(rounded(heads[..., :-64]), inputs["weightUk"], (1, 0, 2), 1)
+    query_rope, scale = interleave_rope(heads[..., -64:], cos, sin), np.zeros(1)
+    kv = {"kv": (x @ weight("DkvKr"))[:, None], "gamma": inputs["rmsnormGammaCkv"]}
+    key, latent = kv_rms_norm_rope(kv | {"cos": cos, "sin": sin}, p.rmsnorm_epsilon_ckv)
+    latent = latent * p.kc_scale
+    if p.kv_cache_quant_mode in (1, 2):
+        latent = steps(latent * inputs["quantScaleCkv"])
+    if p.kv_cache_quant_mode == 1:
+        query, scale = dynamic_quant(rounded(query))
+        query_rope = rounded(query_rope) * inputs["quantScaleCkv"].item()
+        query_rope /= np.where(scale == 0, 1, scale)[..., None]
+    elif p.kv_cache_quant_mode == 2:
+        key = steps(key * inputs["quantScaleCkr"])
+    elif p.kv_cache_quant_mode == 3:
+        edges = np.abs(latent).reshape(len(x), 1, 4, -1).max(-1) * inputs.get("kNopeClipAlpha", 1)
+        codes = np.rint(127 * latent / edges.repeat(128, -1)).clip(-127, 127).astype(np.int8)
+        parts = codes, key.astype(cos.dtype), (edges / 127).astype(np.float32)
+        latent = np.concatenate([part.view(np.int8) for part in parts], axis=-1)
+
+    def stored(name: str, rows: np.ndarray) -> np.ndarray:
+        cache, mode = inputs[name], "PA_NZ" if p.cache_mode.endswith("NZ") else "PA"
+        slots = np.maximum(_row_slots(inputs, p.cache_mode, len(x)), -1)
+        paged = cache if cache.ndim == 4 else cache[None]
+        return store(paged, rows[:, None], slots, mode, None).reshape(cache.shape)
+
+    return {
+        "query": query.reshape(*lead, *query.shape[1:]),
+        "queryRope": query_rope.reshape(*lead, *query_rope.shape[1:]),
+        "kvCacheOut": stored("kvCache", latent),
+        **({} if p.kv_cache_quant_mode == 3 else {"krCacheOut": stored("krCache", key)}),
+        "dequantScaleQNope": scale[..., None],
+        "queryNorm": norm.reshape(*lead, -1),
+        "dequantScaleQNorm": step[:, None],
+    }

@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import safetensors
 
 from sim_npu.files.model_config import ModelConfig
 from sim_npu.files.text import read_json
-from sim_npu.serving.layer import LATENT, ROPE, DeepseekAttention, read_weight, rotary_order
+from sim_npu.serving.layer import INDEX_WIDTH, DeepseekAttention
+from sim_npu.serving.weights import LATENT, ROPE, read_weight, rotary_order
 from sim_npu.tensor import DType
 
 __all__ = ["load_layer_weights"]
@@ -27,14 +29,15 @@ def load_layer_weights(
     *,
     dtype: Any = "bfloat16",
     prefix: str = "model.layers.{layer}.self_attn.",
+    sparse: bool | None = None,
 ) -> dict[str, np.ndarray]:
-    """The weight inputs of `DeepseekAttention.from_config(config)`, by name.
+    """The weight inputs of `DeepseekAttention.from_config(config, dtype, sparse)`, by name.
 
     `path` is a `.safetensors` file or a model's folder. Only this layer's tensors are read, so
     shards that hold none of them may be absent. Interleaved rotary rows are permuted into halves,
     for queries and keys alike, which leaves their products as they were.
     """
-    p = DeepseekAttention.from_config(config, dtype)
+    p = DeepseekAttention.from_config(config, dtype, sparse)
     checkpoint, prefix = _Checkpoint(Path(path)), prefix.replace("{layer}", str(layer))
     heads, nope, rank, order = p.head_num, p.qk_nope_head_dim, p.q_lora_rank, rotary_order(config)
 
@@ -55,6 +58,17 @@ def load_layer_weights(
         "valueUp": up[:, nope:],
         "outputWeight": read("o_proj", p.hidden_size, heads * p.v_head_dim),
     }
+    if p.index_topk:  # Its scores are only ranked, so their constant factors are left out.
+        key = read("indexer.wk", INDEX_WIDTH, p.hidden_size)
+        norm = partial(checkpoint.read, f"{prefix}indexer.k_norm", (INDEX_WIDTH,))
+        weights |= {
+            "indexQueryUp": read("indexer.wq_b", p.index_heads * INDEX_WIDTH, rank),
+            "indexDown": np.vstack(
+                [key, read("indexer.weights_proj", p.index_heads, p.hidden_size)]
+            ),
+            "indexGain": norm("weight"),
+            "indexBias": norm("bias"),
+        }
     return {name: _narrow(name, array, DType.of(dtype).numpy) for name, array in weights.items()}
 
 
@@ -78,14 +92,15 @@ class _Checkpoint:
         with _opened(single) as file:
             self._files = dict.fromkeys(file.keys(), single)
 
-    def read(self, module: str, shape: tuple[int, ...]) -> np.ndarray:
-        name = f"{module}.weight"
+    def read(self, module: str, shape: tuple[int, ...], part: str | None = None) -> np.ndarray:
+        """Without a `part`, the weight of a module that must have no bias."""
+        name = f"{module}.{part or 'weight'}"
         if name not in self._files:
             raise ValueError(
                 f"{self._path} lacks {name!r}. Check the layer's number, the prefix, and that the "
                 "config is this checkpoint's."
             )
-        if f"{module}.bias" in self._files:
+        if not part and f"{module}.bias" in self._files:
             raise ValueError(f"{self._path}: expected a layer without biases, got '{module}.bias'.")
         with _opened(self._files[name]) as file:
             stored = file.get_slice(name).get_dtype()
@@ -96,7 +111,7 @@ class _Checkpoint:
                     f"{self._path}: expected {name} in 16 to 64-bit floats, got {stored}. "
                     "Dequantise the checkpoint to bfloat16 first."
                 )
-            return read_weight({name: file.get_tensor(name)}, module, shape)
+            return read_weight({f"{module}.weight": file.get_tensor(name)}, module, shape)
 
 
 def _read_index(path: Path) -> dict[str, Path]:

@@ -9,8 +9,9 @@ from sim_npu.device import Device
 from sim_npu.device.refusals import CAPACITY
 from sim_npu.errors import LaunchError, Refusal
 from sim_npu.files.model_config import ModelConfig
-from sim_npu.ops import MultiLatentAttention
+from sim_npu.ops import MultiLatentAttention, Operator
 from sim_npu.ops.attention.mla.params import BLOCK_SIZE, Mode
+from sim_npu.ops.attention.sparse.operators import SparseFlashAttention
 from sim_npu.runtime import Launcher
 from sim_npu.tensor import DType, Format, TensorDesc, nz_shape
 
@@ -55,7 +56,8 @@ def fit(
     """Whether `device` takes this decode step, and has room for its cache.
 
     `reserved_bytes` is what else each device holds, such as weights. A config without
-    `num_hidden_layers` counts as one layer.
+    `num_hidden_layers` counts as one layer. A model with an indexer has a third cache, and is put
+    to sparse attention's rules.
     """
     heads, spare = divmod(config.num_attention_heads, tensor_parallel)
     params = MultiLatentAttention(
@@ -67,6 +69,7 @@ def fit(
         (half, config.qk_rope_head_dim),
     )
     token_bytes = sum(kind.atb_size * width for kind, width in parts)
+    token_bytes += half.atb_size * (config.index_head_dim or 0)
     cache_bytes = (config.num_hidden_layers or 1) * batch * pages * block_size * token_bytes
 
     def verdict(rule: str | None = None, reason: str | None = None) -> Fit:
@@ -88,8 +91,14 @@ def fit(
         *(TensorDesc(np.int32, shape) for shape in ((batch, pages), (batch,))),
         *[TensorDesc(np.float32, (heads,))] * (2 * mode.int8),
     ]
+    attention: Operator = params
+    if config.index_topk and not mode.nz:
+        attention = SparseFlashAttention(layout_query="TND", layout_key="PA_BSND")
+        query, rope, latents, keys, table, lengths = descs
+        chosen = TensorDesc(np.int32, (batch, 1, config.index_topk))
+        descs = [query, latents, latents, chosen, rope, keys, table, lengths, lengths]
     try:
-        Launcher(params, device).infer_shape(descs)
+        Launcher(attention, device).infer_shape(descs)
     except LaunchError as error:
         return verdict(error.rule, error.message)
     if cache_bytes > (room := max(device.chip.memory_bytes - reserved_bytes, 0)):

@@ -1,6 +1,7 @@
-"""DeepSeek's attention layer: as one graph on the device, and as weights in its order."""
+"""DeepSeek's attention layer as one graph on the device."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -11,25 +12,17 @@ from sim_npu import ops
 from sim_npu.files.model_config import ModelConfig
 from sim_npu.gate import Rule, parameter
 from sim_npu.graph import Graph, GraphBuilder, GraphOperator
+from sim_npu.ops.attention.sparse.indexer import LightningIndexer
+from sim_npu.ops.attention.sparse.operators import SparseFlashAttention
 from sim_npu.ops.define.params import Choice, Float, Int, param
 from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal, paged_cache
+from sim_npu.ops.norm.layer_norm import AclLayerNorm
+from sim_npu.serving.weights import EPSILON, LATENT, NOPE, ROPE
 from sim_npu.tensor import DType
 
-__all__ = ["AttentionLayer", "DeepseekAttention"]
-
-LATENT, ROPE, NOPE, QUERY_RANK = 512, 64, 128, 1536
-EPSILON = 1e-6
-"""DeepSeek's, and the only one that MlaPreprocess's fixed route can use."""
-
-_WIDTHS = {
-    "kv_lora_rank": LATENT,
-    "qk_rope_head_dim": ROPE,
-    "qk_nope_head_dim": NOPE,
-    "q_lora_rank": QUERY_RANK,
-}
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
+INDEX_WIDTH = 128
 _BLOCK_SIZE, _MAX_SAMPLE_WEIGHTS = 128, 1 << 29
 
 
@@ -47,6 +40,9 @@ class DeepseekAttention(GraphOperator):
     Takes one token's hidden state for each sequence, after the decoder layer's input norm. Writes
     its latent and rotary key to the two caches in place, attends, and returns hidden states.
     contextLens counts the new token. The device's library has the nodes but no such operator.
+
+    With `indexTopk` it is DeepSeek-V3.2's: an indexer keeps keys of its own in indexCache, and
+    picks the tokens that are attended. contextLens is then read from the device.
     """
 
     head_num: int = param(16, Int(), "Attention heads.")
@@ -61,14 +57,31 @@ class DeepseekAttention(GraphOperator):
         Int(choices=Half),
         "As declared in listings and plans; a launch takes either.",
     )
+    index_topk: int = param(0, Int(), "How many tokens a query attends to; 0 for all.")
+    index_heads: int = param(64, Int(), "The indexer's heads.")
 
     modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "low-rank-query": {"hidden_size": 256, "q_lora_rank": 96},
         "full-query": {"hidden_size": 256},
+        "sparse": {"hidden_size": 256, "q_lora_rank": 96, "index_topk": 256, "index_heads": 4},
     }
 
     @classmethod
-    def from_config(cls, config: ModelConfig, dtype: Any = "bfloat16") -> Self:
+    def from_config(
+        cls, config: ModelConfig, dtype: Any = "bfloat16", sparse: bool | None = None
+    ) -> Self:
+        """`sparse=True` gives a model that has an indexer that too, and so further inputs."""
+        if config.index_topk and sparse is None:
+            warnings.warn(
+                f"This model attends to {config.index_topk} chosen tokens, so a dense layer is wrong "
+                "for longer contexts. Pass sparse=True, or sparse=False to keep it.",
+                stacklevel=2,
+            )
+        index = {"index_topk": config.index_topk, "index_heads": config.index_n_heads or 64}
+        chosen: dict[str, Any] = index if sparse and config.index_topk else {}
+        if chosen and config.index_head_dim not in (None, INDEX_WIDTH):
+            got = config.index_head_dim
+            raise ValueError(f"The device's indexer takes an index_head_dim of 128, got {got}.")
         if (widths := (config.kv_lora_rank, config.qk_rope_head_dim)) != (LATENT, ROPE):
             raise ValueError(
                 "The device's latent attention takes a kv_lora_rank and qk_rope_head_dim of "
@@ -84,12 +97,19 @@ class DeepseekAttention(GraphOperator):
             v_head_dim=config.v_head_dim,
             qk_scale=config.softmax_scale,
             dtype=DType.of(dtype).numpy.name,
+            **chosen,
         )
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """By input name. `down` has the rows of the latent, the rotary key and the query."""
+        """By input name. `down` has the rows of the latent, the rotary key and the query, and
+        `indexDown` those of the indexer's key and its heads' weights."""
         heads, rank, value = self.head_num, self.q_lora_rank, self.v_head_dim
         query = heads * (self.qk_nope_head_dim + ROPE)
+        indexer = {
+            "indexQueryUp": (self.index_heads * INDEX_WIDTH, rank),
+            "indexDown": (INDEX_WIDTH + self.index_heads, self.hidden_size),
+            **dict.fromkeys(("indexGain", "indexBias"), (INDEX_WIDTH,)),
+        }
         return {
             "down": (LATENT + ROPE + (rank or query), self.hidden_size),
             **({"queryGain": (rank,), "queryUp": (query, rank)} if rank else {}),
@@ -97,6 +117,7 @@ class DeepseekAttention(GraphOperator):
             "keyUp": (heads, self.qk_nope_head_dim, LATENT),
             "valueUp": (heads, value, LATENT),
             "outputWeight": (self.hidden_size, heads * value),
+            **(indexer if self.index_topk else {}),
         }
 
     def creation_rules(self) -> Iterator[Rule]:
@@ -110,6 +131,13 @@ class DeepseekAttention(GraphOperator):
         )
         known, text = isinstance(self.dtype, Half), "dtype to be float16 (1) or bfloat16 (27)"
         yield parameter("deepseek.dtype", text, known, str(self.dtype), "Use one of them.")
+        yield parameter(
+            "deepseek.indexer",
+            "a compressed query and at least one head for an indexer",
+            not self.index_topk or min(self.q_lora_rank, self.index_heads) > 0,
+            f"qLoraRank {self.q_lora_rank} and indexHeads {self.index_heads}",
+            "Take them from the model's config.json.",
+        )
         yield from super().creation_rules()
 
     def graph(self) -> Graph:
@@ -124,6 +152,8 @@ class DeepseekAttention(GraphOperator):
             b.input(name, half, ("N", _BLOCK_SIZE, 1, width))
             for name, width in (("kvCache", LATENT), ("kvCacheRope", ROPE))
         ]
+        if self.index_topk:
+            b.input("indexCache", half, ("N", _BLOCK_SIZE, 1, INDEX_WIDTH))
         for name, shape in weights.items():
             b.input(name, half, shape)
 
@@ -158,10 +188,52 @@ class DeepseekAttention(GraphOperator):
         node(ops.Rope(rotary_coeff=2), *rotary, "cos", "sin", "slots", to="queryRope keyRope")
         b.add(ops.ReshapeAndCache(), by_head("latent", 1), by_head("keyRope", 1), *caches, "slots")
         node(absorb, "queryNope", "keyUp", to="absorbed")
-        node(attend, "absorbed", by_head("queryRope"), *caches, *pages, to="attended")
-        node(expand, "attended", "valueUp", to="values")
+        attended: Any = "attended"
+        if self.index_topk:
+            attended = self._attend_sparsely(b)
+        else:
+            node(attend, "absorbed", by_head("queryRope"), *caches, *pages, to="attended")
+        node(expand, attended, "valueUp", to="values")
         node(linear, b.reshape("values", ("d0", -1)), "outputWeight", to="output")
         return b.build("output")
+
+    def _attend_sparsely(self, b: GraphBuilder) -> Any:
+        """The indexer rotates the first 64 channels of each head, by halves."""
+        heads, linear, pages = (
+            self.index_heads,
+            ops.Linear(has_bias=False),
+            ("blockTables", "contextLens"),
+        )
+
+        def node(operator: ops.Operator, *inputs: Any, to: str) -> None:
+            b.add(operator, *inputs, outputs=[f"index{name}" for name in to.split()])
+
+        def shaped(tensor: str, *axes: int) -> Any:
+            return b.reshape(tensor, ("d0", *axes))
+
+        node(linear, "hidden", "indexDown", to="Projected")
+        parts = ops.Split(split_dim=1, split_num=2, split_sizes=(INDEX_WIDTH, heads))
+        node(parts, "indexProjected", to="RawKey Weights")
+        node(AclLayerNorm(epsilon=EPSILON), "indexRawKey", "indexGain", "indexBias", to="Normed")
+        node(linear, "compressed", "indexQueryUp", to="RawQuery")
+        halves, join = ops.Split(split_dim=2, split_num=2), ops.Concat(concat_dim=2)
+        node(halves, shaped("indexRawQuery", heads, -1), to="QueryFirst QueryRest")
+        node(halves, shaped("indexNormed", 1, -1), to="KeyFirst KeyRest")
+        first = shaped("indexQueryFirst", -1), shaped("indexKeyFirst", -1)
+        node(ops.Rope(rotary_coeff=2), *first, "cos", "sin", "slots", to="QueryRope KeyRope")
+        node(join, shaped("indexQueryRope", heads, -1), "indexQueryRest", to="Query")
+        node(join, shaped("indexKeyRope", 1, -1), "indexKeyRest", to="Key")
+        b.add(
+            ops.ReshapeAndCache(kv_cache_cfg="k_cache_v_bypass"), "indexKey", "indexCache", "slots"
+        )
+        indexer = LightningIndexer(layout_key="PA_BSND", sparse_count=self.index_topk)
+        query, weights = shaped("indexQuery", 1, heads, -1), shaped("indexWeights", 1, -1)
+        node(indexer, query, "indexCache", weights, *pages, None, to="Chosen")
+        plain, rope = (shaped(x, 1, self.head_num, -1) for x in ("absorbed", "queryRope"))
+        attend = SparseFlashAttention(layout_key="PA_BSND", scale_value=self.qk_scale)
+        inputs = plain, "kvCache", "kvCache", "indexChosen", rope, "kvCacheRope", *pages, None
+        b.add(attend, *inputs, outputs=["attended"])
+        return shaped("attended", self.head_num, -1)
 
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
         """Sizes: `lengths`, which count the new token, `blocks` and `table_width`."""
@@ -182,7 +254,7 @@ def _sample_step(
         raise ValueError("lengths count the new token, so each must be at least 1.")
     if (p.hidden_size + p.head_num * LATENT) * len(lengths) > _MAX_SAMPLE_WEIGHTS:
         raise ValueError(f"{len(lengths)} hidden states of this layer are too many to generate.")
-    parts = [(LATENT, dtype), (ROPE, dtype)]
+    parts = [(width, dtype) for width in (LATENT, ROPE, *[INDEX_WIDTH] * bool(p.index_topk))]
     table, caches = paged_cache(
         rng, lengths, parts, block_size=_BLOCK_SIZE, blocks=blocks, table_width=table_width
     )
@@ -198,8 +270,7 @@ def _sample_step(
         "slots": (block * _BLOCK_SIZE + row).astype(np.int32),
         "blockTables": table,
         "contextLens": lengths,
-        "kvCache": caches[0],
-        "kvCacheRope": caches[1],
+        **dict(zip(("kvCache", "kvCacheRope", "indexCache"), caches, strict=False)),
     }
 
 
@@ -219,141 +290,3 @@ def _sample_weights(
     to_query = weights["queryUp"] if p.q_lora_rank else weights["down"][LATENT + ROPE :]
     to_query *= dtype.type(SCORE_SPREAD / (p.qk_scale * (p.qk_nope_head_dim + ROPE) ** 0.5))
     return weights
-
-
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class AttentionLayer:
-    """Float32 weights, and the plain matrix products that lie between the attention operators.
-
-    `hidden` is always the residual stream `[T, hidden_size]`, before the layer's input norm.
-    """
-
-    config: ModelConfig
-    input_gain: np.ndarray
-    down: np.ndarray
-    """`[2112, hidden_size]`: rows of the latent, the rotary key and the compressed query."""
-    query_gain: np.ndarray
-    query_up: np.ndarray
-    """`[H, 192, 1536]`: a head's 128 plain rows, then its 64 rotary ones."""
-    latent_gain: np.ndarray
-    key_up: np.ndarray
-    """`[H, 128, 512]`"""
-    value_up: np.ndarray
-    """`[H, v_head_dim, 512]`"""
-    output: np.ndarray
-    """`[hidden_size, H * v_head_dim]`"""
-
-    @classmethod
-    def from_hugging_face(
-        cls, weights: Mapping[str, Any], config: ModelConfig, *, prefix: str = ""
-    ) -> Self:
-        """Reads a decoder layer's `input_layernorm.weight` and `self_attn.*.weight` arrays.
-
-        The device rotates halves, so if the model rotates interleaved pairs, the rotary rows of
-        queries and keys are permuted alike. That leaves their products as they were.
-
-        Args:
-            prefix: what precedes those names, such as "model.layers.0.".
-        """
-        for name, width in _WIDTHS.items():
-            if getattr(config, name) != width:
-                raise ValueError(
-                    f"MlaPreprocess is built for {name} {width}, got {getattr(config, name)}. "
-                    "Project such a model yourself and store its keys with ReshapeAndCache."
-                )
-        if config.hidden_size is None:
-            raise ValueError("The config lacks hidden_size. Pass the model's whole config.")
-        size, heads, value = config.hidden_size, config.num_attention_heads, config.v_head_dim
-
-        def read(name: str, *shape: int) -> np.ndarray:
-            return read_weight(weights, prefix + name, shape)
-
-        order = rotary_order(config)
-        key_down = read("self_attn.kv_a_proj_with_mqa", LATENT + ROPE, size)
-        query_down = read("self_attn.q_a_proj", QUERY_RANK, size)
-        query_up = read("self_attn.q_b_proj", heads * (NOPE + ROPE), QUERY_RANK)
-        up = read("self_attn.kv_b_proj", heads * (NOPE + value), LATENT).reshape(heads, -1, LATENT)
-        return cls(
-            config=config,
-            input_gain=read("input_layernorm", size),
-            down=np.vstack([key_down[:LATENT], key_down[LATENT + order], query_down]),
-            query_gain=read("self_attn.q_a_layernorm", QUERY_RANK),
-            query_up=query_up.reshape(heads, -1, QUERY_RANK).take(np.r_[:NOPE, NOPE + order], 1),
-            latent_gain=read("self_attn.kv_a_layernorm", LATENT),
-            key_up=up[:, :NOPE].copy(),
-            value_up=up[:, NOPE:].copy(),
-            output=read("self_attn.o_proj", size, heads * value),
-        )
-
-    def normed(self, hidden: np.ndarray) -> np.ndarray:
-        """After the input norm, `[T, hidden_size]`."""
-        if np.shape(hidden)[1:] != self.input_gain.shape:
-            raise ValueError(
-                f"Expected hidden states [T, {len(self.input_gain)}], got {list(np.shape(hidden))}."
-            )
-        return _norm(hidden, self.input_gain)
-
-    def latent(self, hidden: np.ndarray) -> np.ndarray:
-        """What is cached, `[T, 512]`."""
-        return _norm(self.normed(hidden) @ self.down[:LATENT].T, self.latent_gain)
-
-    def compressed_query(self, hidden: np.ndarray) -> np.ndarray:
-        """After its norm, `[T, 1536]`."""
-        return _norm(self.normed(hidden) @ self.down[-QUERY_RANK:].T, self.query_gain)
-
-    def query(self, hidden: np.ndarray) -> np.ndarray:
-        """The query as prefill takes it, not absorbed and less its rotary part: `[T, H, 128]`."""
-        return _per_head(self.compressed_query(hidden), self.query_up)[..., :NOPE]
-
-    def keys(self, latents: np.ndarray) -> np.ndarray:
-        """Expands cached latents `[T, 512]` to `[T, H, 128]`."""
-        return _per_head(latents, self.key_up)
-
-    def values(self, latents: np.ndarray) -> np.ndarray:
-        """Expands latents `[T, 512]`, or paged attention's `[T, H, 512]`, to `[T, H, v]`."""
-        return _per_head(latents, self.value_up)
-
-    def project(self, values: np.ndarray) -> np.ndarray:
-        """Takes attended values `[T, H, v]` to the layer's output, `[T, hidden_size]`."""
-        return _float32(values).reshape(len(values), self.output.shape[1]) @ self.output.T
-
-
-def rotary_order(config: ModelConfig) -> np.ndarray:
-    """The order of rotary rows in which rotating halves does what the model's rotation does."""
-    return np.r_[0:ROPE:2, 1:ROPE:2] if config.rope_interleave else np.arange(ROPE)
-
-
-def read_weight(weights: Mapping[str, Any], module: str, shape: tuple[int, ...]) -> np.ndarray:
-    """A module's weight in float32, if it has this shape, finite values and no bias."""
-    name = f"{module}.weight"
-    if name not in weights:
-        raise ValueError(f"The weights lack {name!r}. Pass a decoder layer's, and their prefix.")
-    if f"{module}.bias" in weights:
-        raise ValueError(f"Expected a layer without biases, got '{module}.bias'.")
-    array = np.asarray(weights[name])
-    if array.dtype.name not in _FLOATS:
-        raise ValueError(f"Expected {name} in 16 to 64-bit floats, got {array.dtype}. Dequantise.")
-    if array.shape != shape:
-        raise ValueError(
-            f"Expected {name} to be {list(shape)} by the config, got {list(array.shape)}."
-        )
-    array = array.astype(np.float32)
-    if not np.isfinite(array).all():
-        raise ValueError(f"Expected {name} to be finite, got NaN or infinity.")
-    return array
-
-
-def _per_head(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """`[T, K]` or `[T, H, K]` through `[H, N, K]`, giving `[T, H, N]`."""
-    if np.ndim(x) == 3:
-        return (_float32(x).swapaxes(0, 1) @ weight.mT).swapaxes(0, 1)
-    return (_float32(x) @ weight.reshape(-1, weight.shape[2]).T).reshape(-1, *weight.shape[:2])
-
-
-def _norm(x: np.ndarray, gain: np.ndarray) -> np.ndarray:
-    x = _float32(x)
-    return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + EPSILON) * gain
-
-
-def _float32(x: np.ndarray) -> np.ndarray:
-    return np.asarray(x, np.float32)

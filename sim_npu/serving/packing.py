@@ -9,7 +9,7 @@ from sim_npu.device import Device
 from sim_npu.ops.attention.mla.params import BLOCK_SIZE
 from sim_npu.ops.cache.preprocess import MlaPreprocess
 from sim_npu.ops.cache.preprocess.params import CacheMode
-from sim_npu.serving.layer import EPSILON, LATENT, QUERY_RANK, ROPE, AttentionLayer
+from sim_npu.serving.weights import EPSILON, LATENT, QUERY_RANK, ROPE, AttentionLayer
 from sim_npu.tensor import DType, Tensor, TensorDesc, nz_shape, to_nz
 
 __all__ = ["PackedAttention", "pack_attention"]

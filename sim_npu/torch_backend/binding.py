@@ -93,6 +93,10 @@ class _Binding:
             results = bridge.zeros(params, inputs)
         else:
             results = bridge.launch(params, inputs, outputs, aclnn=aclnn)
+        if names := self.call.returns:
+            made = dict(zip((slot.name for slot in signature.outputs), results, strict=True))
+            like = results[0].new_empty
+            results = [made[x] if x in made else like(0, dtype=torch.float32) for x in names]
         returns = self.schema.returns
         if len(returns) == 1:
             return results if isinstance(returns[0].type, torch.ListType) else results[0]

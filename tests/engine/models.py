@@ -28,6 +28,17 @@ def deepseek_moe(**changes):
     )
 
 
+def deepseek_sparse():
+    values = deepseek_moe().to_diff_dict() | {"index_n_heads": 64, "index_topk": 2048}
+    values |= {"max_position_embeddings": 4096}
+    return transformers.DeepseekV32Config(**{k: v for k, v in values.items() if k != "model_type"})
+
+
+def deepseek_wide():
+    """The smallest hidden size that an A3 dispatches."""
+    return deepseek_moe(hidden_size=1024)
+
+
 _GROUPED = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
 
 

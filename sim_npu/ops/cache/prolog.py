@@ -151,7 +151,7 @@ class MlaPrologV2(Declared):
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         slots = call.array("cacheIndex").ravel()
-        query, query_rope, latent, key, scale = map_rows(
+        query, query_rope, latent, key, scale, *_ = map_rows(
             kernels.mla_prolog,
             [call.array(name).reshape(len(slots), -1) for name in _BY_TOKEN],
             {name: call.bits(name) for name in _QUERY_WEIGHTS + _KV_WEIGHTS if name in call},

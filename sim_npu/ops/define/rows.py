@@ -38,8 +38,8 @@ def map_rows(
     for start in range(0, count, step):
         stop = min(start + step, count)
         size = min(bucket(stop - start, fewest), step)
-        padded = (None if array is None else _padded(array[start:stop], size) for array in rows)
-        parts = [to_numpy(part) for part in kernel(*padded, *shared)]
+        tiles = (None if array is None else padded(array[start:stop], size) for array in rows)
+        parts = [to_numpy(part) for part in kernel(*tiles, *shared)]
         results = results or [aligned_empty((count, *p.shape[1:]), p.dtype) for p in parts]
         for result, part in zip(results, parts, strict=True):
             result[start:stop] = part[: stop - start]
@@ -53,7 +53,7 @@ def as_operand(array: np.ndarray) -> Bits:
     return Bits(array.view(f"u{array.itemsize}"), array.dtype)
 
 
-def _padded(array: np.ndarray, size: int) -> Bits:
+def padded(array: np.ndarray, size: int) -> Bits:
     rows = as_operand(array)
     bits = aligned_empty((size, *array.shape[1:]), rows.array.dtype)
     bits[: len(array)], bits[len(array) :] = rows.array, 0

@@ -15,9 +15,10 @@ class TorchCall:
     and arrive as a `DType`. An argument with the name of an output is written to. A parameter
     `has_x` says whether `x` came, and `fork` whether the call is in vLLM-Ascend's `_C_ascend`.
 
-    The results are the operator's outputs in order; a schema that returns nothing writes its
-    outputs in place. `gradient` says that the call has a backward pass on the device, which
-    is then the operator's `gradients`. Without it, a backward pass is refused.
+    The results are the operator's outputs in order, or those that `returns` names, where one that
+    a mode lacks is an empty tensor. A schema that returns nothing writes its outputs in place.
+    `gradient` says that the call has a backward pass on the device, which is then the operator's
+    `gradients`. Without it, a backward pass is refused.
     With `zeros_without_rows`, a first input without rows skips the gate and gives outputs of
     zeros. With `raw_pointers` the device ignores strides, so a strided tensor is a finding.
     `simplify` replaces arguments by others that mean the same but do not vary with the batch.
@@ -30,6 +31,7 @@ class TorchCall:
         accepts: Mapping[str, object] = {},
         dtypes: tuple[str, ...] = (),
         ignores: tuple[str, ...] = (),
+        returns: tuple[str, ...] = (),
         gradient: bool = False,
         zeros_without_rows: bool = False,
         raw_pointers: bool = False,
@@ -37,5 +39,5 @@ class TorchCall:
     ) -> None:
         self.schemas, self.names, self.accepts = schemas, names, accepts
         self.dtypes, self.ignores, self.gradient = dtypes, ignores, gradient
-        self.simplify = simplify
+        self.returns, self.simplify = returns, simplify
         self.zeros_without_rows, self.raw_pointers = zeros_without_rows, raw_pointers

@@ -10,6 +10,7 @@ import torch
 
 from sim_npu import ops
 from sim_npu.errors import UnsupportedError
+from sim_npu.ops.cache.prolog_v3 import ARGUMENTS as PROLOG
 from sim_npu.tensor import Format
 from sim_npu.torch_backend.bridge import copy_of, format_of, launch, unsupported
 from sim_npu.torch_backend.memory import is_spaced
@@ -96,6 +97,15 @@ def _scatter(a: SimpleNamespace) -> None:
         inputs = [a.key, a.key_cache, a.slot_mapping, a.value, a.value_cache]
         params = ops.ScatterPaKvCache(cache_mode=a.cache_mode or "norm")
         launch(params, inputs, [a.key_cache, a.value_cache], aclnn=True)
+
+
+@define(
+    "npu", f"npu_mla_prolog_v3_functional({PROLOG.format('', '')}) -> ({', '.join(['Tensor'] * 7)})"
+)
+def _prolog_on_copies(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
+    copies = {name: copy_of(vars(a)[name]) for name in ("kv_cache", "kr_cache")}
+    given = {name: vars(a)[name] for name in a.given} | copies
+    return *torch.ops.npu.npu_mla_prolog_v3(**given), *copies.values()
 
 
 def _update(a: SimpleNamespace, var: torch.Tensor) -> torch.Tensor:

@@ -30,7 +30,8 @@ _BATCH, _CONTEXT_LEN = 4, 1024
 _HEADS = {"head_num": "kv_head_num", "num_heads": "num_key_value_heads"}
 """The parameters that count query heads and key heads, in ATB and in aclnn."""
 _CACHE_WIDTHS = (512, 64)
-_LAYER_SIZES = ("hidden_size", "q_lora_rank", "qk_nope_head_dim", "v_head_dim")
+_LAYER_SIZES: tuple[str, ...] = ("hidden_size", "q_lora_rank", "qk_nope_head_dim", "v_head_dim")
+_LAYER_SIZES += ("index_topk", "index_heads")
 _SIZE_NAMES = {"q_len": "q_lengths", "blocks": "blocks", "table_width": "table_width"}
 
 
@@ -70,10 +71,10 @@ def build_params(
             else:
                 model = _load_model(value)
                 values |= _heads(operator, values, model.num_attention_heads, name)
-                if scale := names.get("qkscale") or names.get("scale"):
+                if scale := names.get("qkscale") or names.get("scale") or names.get("scalevalue"):
                     values[scale] = model.softmax_scale
                 if operator is DeepseekAttention:
-                    layer = DeepseekAttention.from_config(model)
+                    layer = DeepseekAttention.from_config(model, sparse=True)
                     values |= {size: getattr(layer, size) for size in _LAYER_SIZES}
         params = registry.from_options(op, values)
         if tensor_parallel == 1:

@@ -1,0 +1,224 @@
+"""Latent attention over the positions that a list selects, by the kernel of dense MLA."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from sim_npu.kernels import Bits, mla_decode
+from sim_npu.kernels.attention.sparse import peak_scores
+from sim_npu.kernels.core.shares import in_threads
+from sim_npu.ops.attention.sparse.requests import (
+    CHECKS,
+    Requests,
+    Sparse,
+)
+from sim_npu.ops.attention.sparse.selection import AFTER_END, UNREAD, Selection
+from sim_npu.ops.cache.tables import ranks_within
+from sim_npu.ops.define import (
+    Arrays,
+    Bool,
+    Call,
+    Check,
+    Float,
+    Hazard,
+    Int,
+    Require,
+    Rules,
+    Sizes,
+    T,
+    Tensors,
+    Tolerance,
+    Writes,
+    param,
+)
+from sim_npu.ops.define.poison import POISONED_INDEX, taint, uninitialised
+from sim_npu.ops.define.protocol import Cost
+from sim_npu.ops.define.rows import padded, row_taint, to_numpy
+from sim_npu.ops.define.samples import SCORE_SPREAD, draw, lengths_array
+from sim_npu.reference.attention import sparse as reference
+from sim_npu.tensor.buffer import bucket
+
+IGNORED_VALUE = Check(
+    "sparse-attention.ignored-value",
+    "warning",
+    "The value differs from the key, but the key's latents serve as values.",
+    "Pass the key as the value.",
+)
+LATENT, ROPE, TILE, ROW_BYTES = 512, 64, 128, 656
+_PAGE, _CHECKED_ROWS = 128, 256
+_NOTHING = -2e38
+"""The largest score of a row that sees keys and selects none."""
+RESULTS = ("attentionOut", "softmaxMax", "softmaxSum")
+
+
+class SelectedAttention(Sparse):
+    scale_value: float = param(1.0, Float(), "Multiplies the scores.")
+    sparse_block_size: int = param(1, Int(), "How many consecutive positions an entry selects.")
+    attention_mode: int = param(2, Int(), "Must be 2, which is not `torch_npu`'s default.")
+    return_softmax_lse: bool = param(False, Bool(), "Whether to give the maxima and sums too.")
+    head_num: int = param(0, Int(), "If not 0, the heads that the query must have.")
+    fork: bool = param(False, Bool(), "Whether this is vLLM-Ascend's version.")
+
+    prefix, spaced = "sparse-attention", ("key", "value", "keyRope")
+    checks = (*CHECKS, AFTER_END, UNREAD, IGNORED_VALUE)
+    sizes = {"lengths": (300, 40), "q_lengths": 2, "top_k": 128, "block_size": 128}
+
+    @property
+    def outputs(self) -> Tensors:
+        each = T(self._rows.replace("tokens", "1 tokens heads"), "float")
+        statistics = RESULTS[1:] * self.return_softmax_lse
+        return {
+            "attentionOut": T(f"{self._rows} heads {LATENT}"),
+            **dict.fromkeys(statistics, each),
+        }
+
+    @property
+    def rules(self) -> Rules:
+        sizes = "Use a power of two that divides the page size."
+        return [
+            *super().rules,
+            Require("attention-mode", "attention_mode == 2", "Pass attention_mode=2."),
+            Require("entry-size", "sparse_block_size in (1, 2, 4, 8, 16, 32, 64, 128)", sizes),
+            Require(
+                "paged-statistics",
+                "fork or not return_softmax_lse or layout_key != 'PA_BSND'",
+                "Only vLLM-Ascend's version gives them for a paged cache.",
+            ),
+            Require("heads", "heads <= 64 or heads == 128", "Pad or split the heads."),
+            Require("head-count", "head_num in (0, heads)", "Correct headNum."),
+            Require("entry-pages", "block_size % sparse_block_size == 0", sizes),
+        ]
+
+    @property
+    def _reads_value(self) -> bool:
+        return False
+
+    def _gather(self, requests: Requests, slots: np.ndarray) -> list[np.ndarray]:
+        """The latents and rotary keys in these rows, and the values if they are other tensors."""
+        raise NotImplementedError
+
+    def _query(self, call: Call) -> list[np.ndarray]:
+        raise NotImplementedError
+
+    def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
+        yield from super().sanitize(call, plan)
+        requests, poison = self.requests(call, plan), taint(call, "sparseIndices", rows=_rows(call))
+        used = requests.rows[requests.visible > 0]
+        if poison and (wrong := used[poison.rows[used]]).size:
+            problem = f"row {wrong[0]} is {uninitialised(poison.origin)}"
+            yield POISONED_INDEX.found(call, f"{call.label('sparseIndices')}: {problem}")
+        key, value = call.buffer("key"), call.buffer("value")
+        ignored = not self._reads_value and (key.root, key.offset) != (value.root, value.offset)
+        suspects = requests.suspect("key", "keyRope", *["value"] * self._reads_value)
+        for first in range(0, len(requests.rows), _CHECKED_ROWS):
+            selection = Selection.of(
+                requests, slice(first, first + _CHECKED_ROWS), self.sparse_block_size
+            )
+            found = list(selection.check(requests))
+            if suspects or ignored:
+                query, positions = selection.positions()
+                owners = requests.owner[selection.own][query]
+                for slot in suspects:
+                    found += requests.check_written(slot, owners, positions)
+                if ignored and _differ(requests, np.unique(requests.slots(owners, positions))):
+                    found.append(
+                        IGNORED_VALUE.found(call, f"{call.label('value')}: is not the key")
+                    )
+            if found:
+                yield from found
+                return
+
+    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
+        requests, heads, half = self.requests(call, plan), plan["heads"], call["query"].dtype.numpy
+        queries = [x.reshape(-1, heads, x.shape[-1]) for x in self._query(call)]
+        out = np.zeros((len(requests.rows), heads, LATENT), half)
+        peaks, sums = np.zeros((2, len(out), heads), np.float32)
+
+        def attend(at: int) -> None:
+            _, positions = Selection.of(
+                requests, slice(at, at + 1), self.sparse_block_size
+            ).positions()
+            if not len(positions):
+                peaks[at], sums[at] = (_NOTHING, 1) if requests.visible[at] else (0, 0)
+                return
+            size, count = bucket(len(positions), _PAGE), np.array([len(positions)], np.int32)
+            slots = requests.slots(requests.owner[at], positions)
+            pools = [padded(rows, size) for rows in self._gather(requests, slots)]
+            own = [padded(x[requests.rows[at], None], 1) for x in queries]
+            kv, rope, *value = (_viewed(x, -1, _PAGE, 1, x.shape[1]) for x in pools)
+            table, scale = (
+                np.arange(size // _PAGE, dtype=np.int32)[None],
+                np.float32(self.scale_value),
+            )
+            options: dict[str, Any] = {"values": value[0]} if value else {}
+            result, lse = mla_decode(
+                own[0], own[1], kv, rope, table, count, scale=scale, return_lse=True, **options
+            )
+            out[at] = to_numpy(result)[0]
+            if self.return_softmax_lse:
+                keys = (_viewed(x, 1, *x.shape) for x in pools[:2])
+                peaks[at] = np.asarray(peak_scores(*own, *keys, count, scale))[0]
+                sums[at] = np.exp(np.asarray(lse)[0] - peaks[at])
+
+        in_threads(attend, range(len(out)))
+        grid = call["query"].shape[:-2]
+        poison = row_taint(call, grid, query=grid, queryRope=grid)
+        results = zip(self.outputs, (out, peaks, sums), strict=False)
+        return {name: self._written(requests, data, 0, poison) for name, data in results}
+
+    def cost(self, call: Call, plan: Sizes) -> Cost:
+        """For full lists."""
+        keys = _rows(call) * min(plan["count"] * self.sparse_block_size, self._reach(call, plan))
+        moved = keys * (ROW_BYTES if "keyRope" not in call else 2 * (LATENT + ROPE))
+        moved += sum(call[slot].nbytes for slot in ("query", "sparseIndices", "attentionOut"))
+        return Cost(2 * keys * plan["heads"] * (2 * LATENT + ROPE), moved)
+
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        lengths, lead = self._layout_sample(rng, size)
+        keys = lengths_array(size.lengths, "lengths")
+        queries = lengths_array(size.q_lengths, "q_lengths", len(keys))
+        lists = draw(rng, (*lead["query"], 1, size.top_k), np.int32, (-1, -1))
+        owners = np.arange(len(keys)).repeat(queries)
+        for row, (b, i) in enumerate(zip(owners, ranks_within(queries), strict=True)):
+            seen = max(keys[b] - (queries[b] - 1 - i) * (self.sparse_mode == 3), 0)
+            entries = rng.permutation(-(-seen // self.sparse_block_size))[: size.top_k]
+            own = lists[row] if self.layout_query == "TND" else lists[b, i]
+            own[0, : len(entries)] = entries
+        spread = SCORE_SPREAD / (abs(self.scale_value) or 1) / (LATENT + ROPE) ** 0.5
+        query = draw(rng, (*lead["query"], self.head_num or 16, LATENT + ROPE), dtype, spread)
+        arrays = {
+            **lengths,
+            "sparseIndices": lists,
+            **self._operands(rng, query, (*lead["key"], 1)),
+        }
+        return {name: arrays[name] for name in self.inputs}
+
+    def _operands(
+        self, rng: np.random.Generator, query: np.ndarray, rows: tuple[int, ...]
+    ) -> Arrays:
+        raise NotImplementedError
+
+    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        options = self.scale_value, self.sparse_block_size
+        return reference.attention(inputs, *options, causal=self.sparse_mode == 3)[
+            : len(self.outputs)
+        ]
+
+    def tolerance(self, descs: Any, output: str) -> Tolerance:
+        return super().tolerance(descs, output) if output == RESULTS[0] else Tolerance(2**-14)
+
+
+def _rows(call: Call) -> int:
+    return math.prod(call["query"].shape[:-2])
+
+
+def _viewed(x: Bits, *shape: int) -> Bits:
+    return Bits(x.array.reshape(shape), x.dtype)
+
+
+def _differ(requests: Requests, slots: np.ndarray) -> bool:
+    key, value = (requests.read(slot, slots)[:, :LATENT] for slot in ("key", "value"))
+    return key.tobytes() != value.tobytes()

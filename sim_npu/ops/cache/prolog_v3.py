@@ -1,0 +1,264 @@
+"""MlaPrologV3, behind `npu_mla_prolog_v3`."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+
+from sim_npu.kernels import prolog as kernels
+from sim_npu.ops.cache import cache_modes
+from sim_npu.ops.cache.slots import Cache, check_slots
+from sim_npu.ops.cache.tables import ranks_within
+from sim_npu.ops.define import (
+    ANY,
+    Arrays,
+    Bool,
+    Call,
+    Declared,
+    Float,
+    Hazard,
+    Int,
+    Require,
+    Rules,
+    Shapes,
+    Sizes,
+    T,
+    Tensors,
+    Text,
+    Tolerance,
+    TorchCall,
+    Writes,
+    param,
+    register,
+)
+from sim_npu.ops.define.groups import BAD_GROUPS
+from sim_npu.ops.define.protocol import Cost
+from sim_npu.ops.define.rows import map_rows, row_taint, written
+from sim_npu.ops.define.samples import GAINS
+from sim_npu.reference import prolog as reference
+
+_MODES = ((0, 0, 0), (1, 0, 0), (2, 0, 0), (1, 2, 0), (2, 1, 1), (1, 3, 0), (2, 3, 0))
+_CACHE_MODES = ("PA_BSND", "PA_NZ", "PA_BLK_BSND", "PA_BLK_NZ", "BSND", "TND")
+_BY_TOKEN = ("tokenX", "dequantScaleX", "ropeCos", "ropeSin")
+_PLACES = ("kvCache", "krCache", "cacheIndex", "actualSeqLen")
+_BY_ROW = Tolerance(2**-7, "rms")  # An activation one int8 step off moves a whole row.
+_SCALES = (
+    "dequant_scale_x dequant_scale_w_dq dequant_scale_w_uq_qr dequant_scale_w_dkv_kr "
+    "quant_scale_ckv quant_scale_ckr smooth_scales_cq actual_seq_len k_nope_clip_alpha"
+)
+_DTYPES = ("token_x", "weight_dq", "weight_uq_qr", "weight_dkv_kr", "kv_cache")
+ARGUMENTS = (
+    "Tensor token_x, Tensor weight_dq, Tensor weight_uq_qr, Tensor weight_uk, "
+    "Tensor weight_dkv_kr, Tensor rmsnorm_gamma_cq, Tensor rmsnorm_gamma_ckv, Tensor rope_sin, "
+    "Tensor rope_cos, Tensor{} kv_cache, Tensor{} kr_cache, *, Tensor? cache_index=None, "
+    + "".join(f"Tensor? {name}=None, " for name in _SCALES.split())
+    + "float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, str cache_mode='PA_BSND', "
+    "bool query_norm_flag=False, int weight_quant_mode=0, int kv_cache_quant_mode=0, "
+    "int query_quant_mode=0, int ckvkr_repo_mode=0, int quant_scale_repo_mode=0, "
+    "int tile_size=128, float qc_qr_scale=1.0, float kc_scale=1.0"
+    + "".join(f", int? {name}_dtype=None" for name in _DTYPES)
+)
+
+
+@register
+class MlaPrologV3(Declared):
+    """MlaPrologV2 with explicit modes, which can also give the normalised query for an indexer.
+
+    The modes (weight, cache, query) that go together are (0, 0, 0), (1, 0, 0), (2, 0, 0),
+    (1, 2, 0), (2, 1, 1), (1, 3, 0) and (2, 3, 0). Cache mode 3 writes KvQuantSparseFlashAttention's
+    rows, and ignores krCache. The PA_BLK layouts take one page id for each page of a request's
+    tokens. A negative index is skipped.
+    """
+
+    rmsnorm_epsilon_cq: float = param(1e-5, Float(), "Added to the query's mean square.")
+    rmsnorm_epsilon_ckv: float = param(1e-5, Float(), "Added to the latent's mean square.")
+    cache_mode: str = param("PA_BSND", Text(), ", ".join(_CACHE_MODES) + ".")
+    query_norm_flag: bool = param(False, Bool(), "Whether to give the normalised query too.")
+    weight_quant_mode: int = param(0, Int(), "int8 are 0 none, 1 weightUqQr, 2 all and the tokens.")
+    kv_cache_quant_mode: int = param(0, Int(), "0 none; a scale 1 for all, 2 a channel, 3 a tile.")
+    query_quant_mode: int = param(0, Int(), "1 gives an int8 query, as MlaPrologV2 does.")
+    ckvkr_repo_mode: int = param(0, Int(), "1 with cache mode 3, and otherwise 0.")
+    quant_scale_repo_mode: int = param(0, Int(), "1 with cache mode 3, and otherwise 0.")
+    tile_size: int = param(128, Int(), "Must be 128.")
+    qc_qr_scale: float = param(1.0, Float(), "Multiplies the normalised query.")
+    kc_scale: float = param(1.0, Float(), "Multiplies the normalised latent.")
+
+    prefix, spaced, checks = "prolog-v3", _PLACES[:2], (*cache_modes.CHECKS, BAD_GROUPS)
+    modes = {
+        "plain": {"query_norm_flag": True, "qc_qr_scale": 2.0, "kc_scale": 0.5},
+        "by-channel": {"weight_quant_mode": 1, "kv_cache_quant_mode": 2, "cache_mode": "PA_BLK_NZ"},
+        "int8": {"weight_quant_mode": 2, "kv_cache_quant_mode": 1, "query_quant_mode": 1}
+        | {"query_norm_flag": True, "cache_mode": "TND"},
+    }
+    sizes = {"tokens": 3, "heads": 2, "hidden": 1024, "rank": 1536, "nope": 128, "page_size": 32}
+    torch = TorchCall(
+        f"npu::npu_mla_prolog_v3({ARGUMENTS.format('(a!)', '(b!)')}) -> ({', '.join(['Tensor'] * 5)})",
+        returns=("query", "queryRope", "dequantScaleQNope", "queryNorm", "dequantScaleQNorm"),
+    )
+
+    @property
+    def _by_page(self) -> bool:
+        return "BLK" in self.cache_mode
+
+    @property
+    def inputs(self) -> Tensors:
+        weights, cache = self.weight_quant_mode, self.kv_cache_quant_mode
+        outer, inner = ("int8" if int8 else "bf16" for int8 in (weights == 2, weights > 0))
+        rows = "pages page_size" if self.cache_mode.startswith("PA") else "..."
+        rope = T(f"{rows} 1 64", "int8" if cache == 2 else "bf16")
+        inputs = {
+            "tokenX": T("... hidden", outer),
+            "weightDq": T("hidden rank", outer, fill="hidden**-0.5"),
+            "weightUqQr": T("rank heads*(nope+64)", inner, fill="rank**-0.5", shape_rule="heads"),
+            "weightUk": T("heads nope 512", "bf16", fill="nope**-0.5"),
+            "weightDkvKr": T("hidden 576", outer, fill="hidden**-0.5"),
+            "rmsnormGammaCq": T("rank", "bf16", fill=GAINS),
+            "rmsnormGammaCkv": T("512", "bf16", fill=GAINS),
+            **dict.fromkeys(("ropeSin", "ropeCos"), T("... 64", "bf16", fill=(-1, 1))),
+            "kvCache": T(f"{rows} 1 {656 if cache == 3 else 512}", "int8" if cache else "bf16"),
+            "krCache": T(dtype=ANY, optional=True, fill=None) if cache == 3 else rope,
+        }
+        if self.cache_mode.startswith("PA"):
+            inputs["cacheIndex"] = T("*entries" if self._by_page else "...", "int64")
+        if self._by_page:
+            inputs["actualSeqLen"] = T("requests", "int32", optional=True, fill=None)
+        small, large = (
+            partial(T, dtype="float", fill=(2e-4, 4e-4)),
+            partial(T, dtype="float", fill=(20, 30)),
+        )
+        for needed, name, scale in (
+            (weights == 2, "dequantScaleX", T("rows 1", "float", fill=(0.01, 0.02))),
+            (weights == 2, "dequantScaleWDq", small("1 rank")),
+            (weights > 0, "dequantScaleWUqQr", small("1 heads*(nope+64)", shape_rule="heads")),
+            (weights == 2, "dequantScaleWDkvKr", small("1 576")),
+            (cache in (1, 2), "quantScaleCkv", large("1" if cache == 1 else "1 512")),
+            (cache == 2, "quantScaleCkr", large("1 64")),
+            (weights > 0, "smoothScalesCq", T("1 rank", "float", optional=True, fill=GAINS)),
+            (cache == 3, "kNopeClipAlpha", T("1", "float", optional=True, fill=(0.8, 0.9))),
+        ):
+            inputs |= {name: scale} if needed else {}
+        return inputs
+
+    @property
+    def outputs(self) -> Tensors:
+        def rows(axes: str, int8: int) -> T:
+            return T(axes, "int8") if int8 else T(axes, "bf16", tolerance=_BY_ROW)
+
+        caches = _PLACES[: 1 if self.kv_cache_quant_mode == 3 else 2]
+        outputs = {
+            "query": rows("... heads 512", self.query_quant_mode),
+            "queryRope": rows("... heads 64", False),
+            **{f"{name}Out": T(self.inputs[name].axes, in_place=name) for name in caches},
+        }
+        if self.query_quant_mode:
+            outputs["dequantScaleQNope"] = T("rows heads 1", "float", tolerance=_BY_ROW)
+        if self.query_norm_flag:
+            outputs["queryNorm"] = rows("... rank", self.weight_quant_mode)
+        if self.query_norm_flag and self.weight_quant_mode:
+            outputs["dequantScaleQNorm"] = T("rows 1", "float")
+        return outputs
+
+    @property
+    def rules(self) -> Rules:
+        modes = "(weight_quant_mode, kv_cache_quant_mode, query_quant_mode)"
+        tiled = "ckvkr_repo_mode == quant_scale_repo_mode == (kv_cache_quant_mode == 3)"
+        other = "For other sizes, build the projections from single operators."
+        rules = [
+            Require("modes", f"{modes} in {_MODES}", "Choose one of those."),
+            Require("cache-mode", f"cache_mode in {_CACHE_MODES}", "Choose one of those."),
+            Require("tiles", f"{tiled} and tile_size == 128", "Set both with cache mode 3."),
+            Require(
+                "tiled-layout", "kv_cache_quant_mode != 3 or 'NZ' not in cache_mode", "Use ND."
+            ),
+            Require("token-rank", "tokenX.rank in (2, 3)", "View it as [tokens, hidden]."),
+            Require("hidden", "hidden in (*range(1024, 8193, 1024), 7680)", other),
+            Require("query-rank", "rank in (1536, 2048) and nope in (128, 192)", other),
+            Require("head-count", "heads in (1, 2, 4, 8, 16, 32, 64, 128)", "Pad the heads."),
+            Require("page-size", "page_size % nz_strip(kvCache.dtype) == 0", "Use pages of 128."),
+        ]
+        if self._by_page:
+            whole = "(dim(tokenX, 0), (dim(tokenX, 1) + page_size - 1) / page_size)"
+            pages = f"actualSeqLen if tokenX.rank == 2 else cacheIndex.shape == {whole}"
+            fix = "Give each request a row of page ids or, for packed tokens, pass actualSeqLen."
+            rules.append(Require("page-ids", pages, fix))
+        return rules
+
+    def known_axes(self, shapes: Shapes) -> Sizes:
+        return {"...": shapes["tokenX"][:-1], "rows": math.prod(shapes["tokenX"][:-1])}
+
+    def _cache(self, call: Call, name: str) -> Cache:
+        (*blocks, size, _, width), nz = call[name].shape, self.cache_mode.endswith("NZ")
+        return Cache(name, math.prod(blocks), size, width, call[name].dtype.numpy, nz)
+
+    def _lengths(self, call: Call) -> np.ndarray:
+        if call["tokenX"].rank == 3:
+            return np.full(*call["tokenX"].shape[:2])
+        return np.diff(call.array("actualSeqLen").astype(np.int64), prepend=0)
+
+    def _slots(self, call: Call, plan: Sizes) -> np.ndarray:
+        if "cacheIndex" not in call:
+            return np.arange(plan["rows"])
+        if not self._by_page:
+            return call.array("cacheIndex").ravel()
+        lengths, size = self._lengths(call), plan["page_size"]
+        pages, (page, row) = -(-lengths // size), np.divmod(ranks_within(lengths), size)
+        ids = call.array("cacheIndex").ravel()[(pages.cumsum() - pages).repeat(lengths) + page]
+        return ids.clip(-1, 2**40) * size + row
+
+    def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
+        if self._by_page:
+            lengths, ids = self._lengths(call), call["cacheIndex"].numel
+            pages = (-(-lengths // plan["page_size"])).sum()
+            if lengths.min() < 0 or lengths.sum() != plan["rows"] or pages > ids:
+                problem = f"does not share out {plan['rows']} tokens and {ids} page ids"
+                yield BAD_GROUPS.found(call, f"{call.label('actualSeqLen')}: {problem}")
+        if "cacheIndex" in call:
+            slots, capacity = self._slots(call, plan), self._cache(call, "kvCache").capacity
+            yield from check_slots(call, "cacheIndex", slots, capacity, skipped=slots < 0)
+
+    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
+        given, rows = [name for name in self.inputs if name in call], (plan["rows"],)
+        query, query_rope, latent, key, scale, norm, norm_scale, tile_scales = map_rows(
+            partial(kernels.mla_prolog, cache_mode=self.kv_cache_quant_mode),
+            [call.array(name).reshape(*rows, -1) if name in call else None for name in _BY_TOKEN],
+            {name: call.bits(name) for name in given if name not in _BY_TOKEN + _PLACES},
+            (self.rmsnorm_epsilon_cq, self.rmsnorm_epsilon_ckv),
+            (self.qc_qr_scale, self.kc_scale),
+        )
+        if self.kv_cache_quant_mode == 3:
+            latent = np.hstack([part.view(np.int8) for part in (latent, key, tile_scales)])
+        slots, poison = (
+            self._slots(call, plan),
+            row_taint(call, rows, **dict.fromkeys(_BY_TOKEN, rows)),
+        )
+        results = {"query": query, "queryRope": query_rope, "kvCacheOut": latent, "krCacheOut": key}
+        results |= {"dequantScaleQNope": scale, "queryNorm": norm, "dequantScaleQNorm": norm_scale}
+        return {
+            name: self._cache(call, output.in_place).write(slots, results[name], poison)
+            if output.in_place
+            else written(results[name], poison)
+            for name, output in self.outputs.items()
+        }
+
+    def cost(self, call: Call, plan: Sizes) -> Cost:
+        weights = sum(call[name].numel for name in self.inputs if name.startswith("weight"))
+        moved = sum(desc.nbytes for name, desc in call.descs.items() if "Cache" not in name)
+        return Cost(2 * plan["rows"] * weights, moved)
+
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        """The half type is always bf16."""
+        used = -(-size.tokens // size.page_size)
+        vars(size).update({"...": size.tokens}, rows=size.tokens, pages=used + 1, entries=used)
+        arrays = dict(super().draw(rng, dtype, size))
+        if self._by_page:
+            arrays["cacheIndex"] = rng.permutation(size.pages)[:used]
+            arrays["actualSeqLen"] = np.array([size.tokens], np.int32)
+        elif "cacheIndex" in arrays:
+            arrays["cacheIndex"] = rng.permutation(size.pages * size.page_size)[: size.tokens]
+        return {name: arrays[name] for name in self.inputs if name in arrays}
+
+    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        results = reference.mla_prolog_v3(inputs, self)
+        return [results[name] for name in self.outputs]
