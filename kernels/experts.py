@@ -111,4 +111,5 @@ def swiglu_quant(
 ) -> tuple[jax.Array, jax.Array]:
     """SwiGLU of the scaled halves of `sums`, as int8 [M, N / 2] and each row's scale [M, 1]."""
     (y,) = rescale(sums, group, row_scale, scale, None, None, dtype=jnp.float32)
-    return per_row_int8(clamped_glu(*jnp.split(widen(y), 2, axis=1), limit))
+    gate, value = jnp.split(widen(y), 2, axis=1)
+    return per_row_int8(clamped_glu(gate, value, limit))

@@ -2,7 +2,7 @@
 
 import importlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ def _modules(bench: Bench) -> tuple[Any, Any, Any]:
 
 
 def _race(
-    bench: Bench, ours: Callable[[], Any], peers: dict[str, Callable[[], Any]], *work: int
+    bench: Bench, ours: Callable[[], Any], peers: Mapping[str, Callable[[], Any]], *work: int
 ) -> Measurement:
     want, first = ours().cpu().float(), {}
     for name, peer in peers.items() if bench.peers else ():

@@ -73,8 +73,8 @@ class DeepseekAttention(GraphOperator):
         """`sparse=True` gives a model that has an indexer that too, and so further inputs."""
         if config.index_topk and sparse is None:
             warnings.warn(
-                f"This model attends to {config.index_topk} chosen tokens, so a dense layer is wrong "
-                "for longer contexts. Pass sparse=True, or sparse=False to keep it.",
+                f"This model attends to {config.index_topk} chosen tokens, so a dense layer is "
+                "wrong for longer contexts. Pass sparse=True, or sparse=False to keep it.",
                 stacklevel=2,
             )
         index = {"index_topk": config.index_topk, "index_heads": config.index_n_heads or 64}

@@ -12,9 +12,8 @@ from sim_npu.gate.signature import fold
 from sim_npu.ops import Operator
 from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.runtime import Launcher
-from sim_npu.torch_backend import bridge, gradients, overloads, private, state
+from sim_npu.torch_backend import bridge, gradients, overloads, private, state, wrapping
 from sim_npu.torch_backend.autograd import is_floating
-from sim_npu.torch_backend.calls import wrapping
 
 _bindings: dict[str, "_Binding"] = {}
 

@@ -33,11 +33,11 @@ class Generator(private.Generator):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (), vars(self)
 
-    def __setstate__(self, values: dict[str, int]) -> None:  # type: ignore[override]
-        vars(self).update(values)
+    def __setstate__(self, values: dict[str, int]) -> None:
+        self.__dict__.update(values)
 
     @property
-    def device(self) -> torch.device:  # type: ignore[override]
+    def device(self) -> torch.device:
         return torch.device("npu", self._index)
 
     def manual_seed(self, seed: int) -> Self:

@@ -52,8 +52,8 @@ _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameActi
 
 
 class _Placeholder(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    __torch_dispatch__ = classmethod(lambda *_: NotImplemented)  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
 
 
 def empty_tensor(dtype: torch.dtype, device: torch.device) -> torch.Tensor:

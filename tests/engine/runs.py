@@ -3,15 +3,17 @@
 import contextlib
 import json
 import os
+import socket
 import sys
 import time
+import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import psutil
 
-from tests.engine.models import VOCABULARY
+from tests.engine import models
 
 SIM_NPU = Path(sys.executable).with_name("sim-npu")
 _LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -31,8 +33,11 @@ def environment(folder, **changes):
     return os.environ | _LOCAL | {"VLLM_CACHE_ROOT": str(folder / "cache")} | changes
 
 
-def request(length, *, seed=0, prefix=(), **sampling):
-    prompt = [*prefix, *np.random.default_rng(seed).integers(VOCABULARY, size=length).tolist()]
+def request(length, *, text=0, prefix=(), **sampling):
+    prompt = [
+        *prefix,
+        *np.random.default_rng(text).integers(models.VOCABULARY, size=length).tolist(),
+    ]
     greedy = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 1}
     return {"prompt": prompt, "sampling": greedy | sampling}
 
@@ -62,3 +67,53 @@ def generate(folder, rounds, *, flags=(), env=None, in_workers=(), **engine):
             process.terminate()
         time.sleep(0.25)
     return Run(process.returncode, log.read_text(), peak, json.loads(results.read_text()))
+
+
+PROMPTS = [request(5, text=1), request(200)]
+
+
+def served(folder, requests=PROMPTS, **engine):
+    run = generate(folder, [requests], **SMALL | engine)
+    assert run.status == 0, run.output
+    return run
+
+
+def assert_greedy(model, results):
+    assert results
+    for result in results:
+        assert len(result["tokens"]) == 8 and models.regret(model, result).max() < 0.1
+
+
+def assert_silent(output):
+    assert "no findings" in output.splitlines()[-1], output[-3000:]
+
+
+@contextlib.contextmanager
+def server(folder, model, *arguments, flags=()):
+    """`vllm serve` on loopback. Yields a function that posts to it, once it answers."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [SIM_NPU, "exec", *flags, "vllm", "serve", model, *arguments]
+    command += ["--host=127.0.0.1", f"--port={port}", *(f"--{k}={v}" for k, v in SMALL.items())]
+    env = environment(folder, PATH=f"{SIM_NPU.parent}:{os.environ['PATH']}")
+    with (log := folder / "output.txt").open("w") as output:
+        process = psutil.Popen(command, stdout=output, stderr=output, env=env, cwd=folder)
+
+    def post(path, body, **headers):
+        url, headers["Content-Type"] = f"http://127.0.0.1:{port}/v1/{path}", "application/json"
+        asking = urllib.request.Request(url, json.dumps(body).encode(), headers)
+        while process.poll() is None:
+            try:
+                return json.load(urllib.request.urlopen(asking, timeout=600))["choices"][0]
+            except urllib.error.URLError as error:
+                assert isinstance(error.reason, ConnectionRefusedError), log.read_text()
+                time.sleep(1)
+        raise AssertionError(log.read_text())
+
+    try:
+        yield post
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+        process.wait()
+    assert_silent(log.read_text())

@@ -13,7 +13,7 @@ def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dense")
     model = models.save(models.deepseek(), folder)
     long = runs.request(CHUNK + 100)
-    rounds = [[runs.request(5, seed=1), long], [runs.request(30, prefix=long["prompt"][:300])]]
+    rounds = [[runs.request(5, text=1), long], [runs.request(30, prefix=long["prompt"][:300])]]
     run = runs.generate(folder, rounds, enforce_eager=True, max_num_batched_tokens=CHUNK)
     assert run.status == 0, run.output
     return model, run

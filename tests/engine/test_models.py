@@ -1,10 +1,5 @@
 """Whole models in vLLM's default graph mode, against `transformers`."""
 
-import json
-import socket
-import subprocess
-import time
-import urllib.request
 from importlib.metadata import version
 
 import numpy as np
@@ -13,30 +8,14 @@ import torch
 import transformers
 
 from tests.engine import checkpoints, models, runs
-
-PROMPTS = [runs.request(5, seed=1), runs.request(200)]
-
-
-def served(folder, requests=PROMPTS, **engine):
-    run = runs.generate(folder, [requests], **runs.SMALL | engine)
-    assert run.status == 0, run.output
-    return run
-
-
-def assert_greedy(model, results):
-    for result in results:
-        assert len(result["tokens"]) == 8 and models.regret(model, result).max() < 0.1
-
-
-def assert_silent(run):
-    assert "no findings" in run.output.splitlines()[-1], run.output[-3000:]
+from tests.engine.runs import PROMPTS, assert_greedy, assert_silent, served
 
 
 @pytest.mark.parametrize("config", [models.deepseek_moe, models.qwen3])
 def test_greedy_tokens_with_a_cold_and_a_warm_compile_cache(tmp_path, config):
     model = models.save(config(), tmp_path)
     for _ in range(2):
-        assert_silent(run := served(tmp_path))
+        assert_silent((run := served(tmp_path)).output)
         assert_greedy(model, run.results)
 
 
@@ -47,7 +26,7 @@ def test_sampling_from_qwen3_moe(tmp_path):
     penalised = runs.request(60, repetition_penalty=2, frequency_penalty=2, max_tokens=24)
     run = served(tmp_path, [*(runs.request(5, **each) for each in options), penalised, *PROMPTS])
     first, again, other, top_k, top_p, fresh, *greedy = run.results
-    assert_silent(run)
+    assert_silent(run.output)
     assert_greedy(model, greedy)
     assert first["tokens"] == again["tokens"] != other["tokens"]
     assert len(set(fresh["tokens"]) - set(fresh["prompt"])) == 24
@@ -67,7 +46,7 @@ def test_w8a8_deepseek(tmp_path):
     """Quantising can send a token to another expert. A token drawn at random loses about 3."""
     model = models.save(models.deepseek_moe(), tmp_path)
     checkpoints.quantise(model, tmp_path)
-    assert_silent(run := served(tmp_path, quantization="ascend"))
+    assert_silent((run := served(tmp_path, quantization="ascend")).output)
     regrets = np.concatenate([models.regret(model, result) for result in run.results])
     assert np.median(regrets) == 0 and regrets.mean() < 0.15
 
@@ -94,25 +73,14 @@ def test_a_chat_request_to_a_real_model(tmp_path):
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     want = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, -12:]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [runs.SIM_NPU, "exec", "vllm", "serve", name, "--host=127.0.0.1", f"--port={port}"]
-    command += [f"--{key}={value}" for key, value in runs.SMALL.items()]
-    body = json.dumps({"messages": chat, "max_tokens": 12, "temperature": 0}).encode()
-    request = urllib.request.Request(
-        f"http://127.0.0.1:{port}/v1/chat/completions", body, {"Content-Type": "application/json"}
-    )
-    env = runs.environment(tmp_path)
-    env["PATH"] = f"{runs.SIM_NPU.parent}:{env['PATH']}"
-    server, answer = subprocess.Popen(command, env=env, cwd=tmp_path), None
-    try:
-        while answer is None and server.poll() is None:
-            try:
-                answer = json.load(urllib.request.urlopen(request))
-            except urllib.error.URLError as error:
-                assert isinstance(error.reason, ConnectionRefusedError), error
-                time.sleep(1)
-    finally:
-        server.terminate()
-        server.wait()
-    assert answer["choices"][0]["message"]["content"] == tokenizer.decode(want)
+    with runs.server(tmp_path, name) as post:
+        answer = post("chat/completions", {"messages": chat, "max_tokens": 12, "temperature": 0})
+    assert answer["message"]["content"] == tokenizer.decode(want)
+
+
+def test_sparse_deepseek_on_a_prompt_longer_than_its_top_k(tmp_path):
+    config = models.deepseek_sparse()
+    model = models.save(config, tmp_path)
+    requests = [PROMPTS[0], runs.request(config.index_topk + 700)]
+    assert_silent((run := served(tmp_path, requests)).output)
+    assert_greedy(model, run.results)

@@ -94,7 +94,8 @@ class MlaPrologV3(Declared):
     }
     sizes = {"tokens": 3, "heads": 2, "hidden": 1024, "rank": 1536, "nope": 128, "page_size": 32}
     torch = TorchCall(
-        f"npu::npu_mla_prolog_v3({ARGUMENTS.format('(a!)', '(b!)')}) -> ({', '.join(['Tensor'] * 5)})",
+        f"npu::npu_mla_prolog_v3({ARGUMENTS.format('(a!)', '(b!)')}) "
+        "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
         returns=("query", "queryRope", "dequantScaleQNope", "queryNorm", "dequantScaleQNorm"),
     )
 
@@ -194,7 +195,7 @@ class MlaPrologV3(Declared):
 
     def _lengths(self, call: Call) -> np.ndarray:
         if call["tokenX"].rank == 3:
-            return np.full(*call["tokenX"].shape[:2])
+            return np.full(call.dim("tokenX", 0), call.dim("tokenX", 1))
         return np.diff(call.array("actualSeqLen").astype(np.int64), prepend=0)
 
     def _slots(self, call: Call, plan: Sizes) -> np.ndarray:

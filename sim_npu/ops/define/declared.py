@@ -234,7 +234,7 @@ class Declared(Operator):
                 call.host(name)
         return self.axes(call)
 
-    def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
+    def sanitize(self, call: Call, plan: Sizes) -> Iterable[Hazard]:
         for name, tensor in self.inputs.items():
             if tensor.values and name in call:
                 for hazard in tensor.values.sanitize(call, name, plan):

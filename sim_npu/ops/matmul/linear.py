@@ -129,7 +129,8 @@ class Linear(Declared):
             rows += [{"x": half, "layout": each, **bias} for each in (Format.ND, Format.FRACTAL_NZ)]
             rows += [{"x": half, "layout": Format.ND, "bias": DType.FLOAT}] * self.has_bias
         plain = not (self.has_bias or self.per_head)
-        return (*rows, *[{"x": DType.FLOAT, "layout": Format.ND}] * plain)
+        rows += [{"x": DType.FLOAT, "layout": Format.ND}] * plain
+        return tuple(rows)
 
     @property
     def rules(self) -> Rules:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -52,8 +53,8 @@ class _Grouped(Declared):
     def _weight_inputs(self, axes: Sequence[str], dtype: Any, **options: Any) -> Tensors:
         stacked = " | ".join("experts " * (not self.weight_count) + each for each in axes)
         first, *others = self._weights
-        weight = functools.partial(T, stacked, fill="k**-0.5", shape_rule="weight", **options)
-        return {first: weight(dtype), **dict.fromkeys(others, weight(first))}
+        weight = T(stacked, dtype, fill="k**-0.5", shape_rule="weight", **options)
+        return {first: weight, **dict.fromkeys(others, replace(weight, dtype=first))}
 
     @property
     def rules(self) -> Rules:

@@ -17,11 +17,11 @@ from sim_npu.ops.define.protocol import EXACT, Arrays, Rows, Taint, Write, Write
 from sim_npu.ops.define.samples import check_shapes, draw
 from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import movement as oracle
-from sim_npu.tensor import MAX_RANK, TensorDesc
+from sim_npu.tensor import MAX_RANK, DType, TensorDesc
 
 MAX_INPUTS = 2048
 _INTEGERS = (f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
-_DTYPES = (*FLOATS, "double", "bool", *_INTEGERS)
+_DTYPES: tuple[DType | str, ...] = (*FLOATS, "double", "bool", *_INTEGERS)
 
 
 def axes_before(x: tuple[int, ...], axis: int) -> Sizes:

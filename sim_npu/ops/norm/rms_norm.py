@@ -30,7 +30,7 @@ from sim_npu.reference import norm as reference
 def _gamma(x: str, **changes: Any) -> T:
     fix = "Its shape says which axes are normalised."
     rules: dict[str, Any] = {"dtype_rule": "gamma-dtype", "shape_rule": "gamma-shape", "fix": fix}
-    return T("*width", **{"dtype": (x, "float"), "fill": GAINS} | rules | changes)
+    return replace(T("*width", (x, "float"), fill=GAINS, **rules), **changes)
 
 
 @register
@@ -116,7 +116,8 @@ class AddRmsNormBias(AddRmsNorm):
         "rstd": T("... *ones", "float", made_from=("x1", "x2"), tolerance=Tolerance(2**-11)),
     }
     rules = [Require("epsilon", "epsilon >= 0", "Pass a small positive number.")]
-    kernel, oracle = kernels.add_rms_norm_bias, reference.add_rms_norm_bias
+    kernel: ClassVar[Any] = kernels.add_rms_norm_bias
+    oracle: ClassVar[Any] = reference.add_rms_norm_bias
     torch = TorchCall(
         "_C_ascend::npu_add_rms_norm_bias(Tensor x1, Tensor x2, Tensor gamma, Tensor? beta=None, "
         "float epsilon=1e-06) -> (Tensor, Tensor, Tensor)"
@@ -155,7 +156,8 @@ class AddRmsNormQuant(AddRmsNorm):
             for n in (1, 2)
         ),
     ]
-    kernel, oracle = kernels.add_rms_norm_quant, reference.add_rms_norm_quant
+    kernel: ClassVar[Any] = kernels.add_rms_norm_quant
+    oracle: ClassVar[Any] = reference.add_rms_norm_quant
     work = Work(vector="8 * rows * prod(width)")
     torch = TorchCall(
         "npu::npu_add_rms_norm_quant(Tensor x1, Tensor x2, Tensor gamma, Tensor scales1, "

@@ -62,7 +62,7 @@ def indexer(inputs: Inputs, count: int, *, causal: bool) -> list[np.ndarray]:
 def _unpacked(rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Rows of 656 bytes, as latents and then rotary keys."""
     scales = rows[:, 640:].copy().view(np.float32).repeat(128, axis=1)
-    latents = (rows[:, :512] * scales.astype(float)).astype(dtype)
+    latents = (rows[:, :512] * scales).astype(dtype)  # The product is a float32.
     return np.hstack([latents, rows[:, 512:640].copy().view(dtype)]).astype(float)
 
 

@@ -8,14 +8,14 @@ import torch
 
 from sim_npu import ops
 from sim_npu.torch_backend.bridge import fresh_like, is_nz, launch, rehearsing, workspace_bytes
-from sim_npu.torch_backend.calls.wrapping import (
+from sim_npu.torch_backend.overloads import define
+from sim_npu.torch_backend.refusals import IGNORED_RESULT
+from sim_npu.torch_backend.wrapping import (
     choice,
     destination,
     on_host,
     warn,
 )
-from sim_npu.torch_backend.overloads import define
-from sim_npu.torch_backend.refusals import IGNORED_RESULT
 
 _MLA = "npu_multi_head_latent_attention"
 _CACHE_MODES = {"krope_ctkv": 1, "int8_nzcache": 2, "nzcache": 3}

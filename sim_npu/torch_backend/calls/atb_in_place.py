@@ -12,15 +12,15 @@ from sim_npu.gate.gate import COUNT
 from sim_npu.ops.rope.by_position import RotaryEmbedding
 from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.bridge import is_nz, launch, note_written, rehearsing, workspace_bytes
-from sim_npu.torch_backend.calls.wrapping import (
+from sim_npu.torch_backend.overloads import define
+from sim_npu.torch_backend.refusals import SECOND_TABLE
+from sim_npu.torch_backend.wrapping import (
     check_strides,
     contiguous_output,
     on_host,
     reported_as,
     warn,
 )
-from sim_npu.torch_backend.overloads import define
-from sim_npu.torch_backend.refusals import SECOND_TABLE
 
 _first_tables: weakref.WeakKeyDictionary[Device, torch.Tensor] = weakref.WeakKeyDictionary()
 

@@ -16,7 +16,12 @@ from sim_npu.torch_backend.distributed.moves import Reduction
 from sim_npu.torch_backend.overloads import define
 
 _SUM = Reduction("SUM")
-_QUANTISING = ("antiquant_scale", "antiquant_offset", "dequant_scale", "pertoken_scale")
+_QUANTISING: tuple[str, ...] = (
+    "antiquant_scale",
+    "antiquant_offset",
+    "dequant_scale",
+    "pertoken_scale",
+)
 _QUANTISING += ("comm_quant_scale_1", "comm_quant_scale_2")
 
 
@@ -97,6 +102,7 @@ class _Exchange:
             raise UnsupportedError(f"{call}: the stand-in does not model tp_world_size above 1.")
         self.call, self.tokens = call, a.expert_ids.shape[0] if a.expert_ids.ndim else 1
         self.comm = comm = _group(call, a.group_ep, a.ep_world_size, a.ep_rank_id)
+        self.most: int
         self.most, spare = divmod(a.global_bs, comm.size) if a.global_bs else (self.tokens, 0)
         if spare or self.most < self.tokens:
             problem = f"got {a.global_bs} for {self.tokens} tokens on one of {comm.size} ranks"

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sim_npu.torch_backend import queries
+from sim_npu.torch_backend import state
 from sim_npu.torch_backend.bridge import format_of
-from sim_npu.torch_backend.calls.wrapping import check_strides
 from sim_npu.torch_backend.distributed import checks, collective, operands
 from sim_npu.torch_backend.distributed.communicator import Communicator
 from sim_npu.torch_backend.distributed.link import Link, time_limit
 from sim_npu.torch_backend.distributed.moves import Reduction
 from sim_npu.torch_backend.processes.journal import name_rank
+from sim_npu.torch_backend.wrapping import check_strides
 
 Tensors = Sequence[torch.Tensor]
 
@@ -116,7 +116,8 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     def barrier(self, *_: Any, **__: Any) -> dist.Work:
         work = self._all_reduce("barrier", torch.zeros(1, device="npu"), None)
         work.wait()
-        queries.synchronize()
+        collective.finish_all()
+        state.device().synchronize()
         return work
 
     def reduce(self, tensors: Tensors, options: Any) -> dist.Work:

@@ -10,8 +10,8 @@ from sim_npu.torch_backend.bridge import is_nz
 from sim_npu.torch_backend.distributed import checks
 from sim_npu.torch_backend.distributed.moves import Reduction
 
-_SCATTERED = (torch.int8, torch.int16, torch.int32, torch.int64)
-_SCATTERED += (torch.float16, torch.bfloat16, torch.float32)
+_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
+_SCATTERED = (*_INTEGERS, torch.float16, torch.bfloat16, torch.float32)
 _REDUCED = (*_SCATTERED, torch.bool, torch.uint8)
 _MOVED = (*_REDUCED, torch.float64, torch.uint16, torch.uint32, torch.uint64)
 _DTYPES = {"all_reduce": _REDUCED, "reduce": _REDUCED, "reduce_scatter": _SCATTERED}

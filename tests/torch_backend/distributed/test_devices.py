@@ -32,9 +32,9 @@ def test_each_device_has_its_own_memory_streams_and_generator(three):
     assert torch.npu.Stream("npu:1").device.index == 1 and torch.npu.current_device() == 0
     assert torch.rand(2, device="npu:0").tolist() == drawn != torch.rand(2, device="npu:2").tolist()
     assert ((x + 1).to("npu:1") * 2).sum().item() == 4096
-    with pytest.raises(RuntimeError, match="two devices, npu:[02] and npu:[02]"):
+    with pytest.raises(RuntimeError, match=r"two devices, npu:[02] and npu:[02]"):
         x + x.npu(0)
-    with refused("INVALID_DEVICEID", "runtime", match="npu:3: there are 3 devices.*--devices"):
+    with refused("INVALID_DEVICEID", "runtime", match=r"npu:3: there are 3 devices.*--devices"):
         torch.npu.set_device(3)
 
 

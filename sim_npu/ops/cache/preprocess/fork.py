@@ -135,7 +135,7 @@ class MlaPreprocessFork(Declared):
         if "cos" in call or "sin" in call:
             reads |= dict.fromkeys(("cos", "sin"), (half, (n.tokens, n.rotary)))
         for k, (weight, *shape) in enumerate([("wdqkv", n.down, n.hidden), ("wuq", n.up, n.rank)]):
-            reads[weight] = DType.INT8, nz_shape(shape, DType.INT8)
+            reads[weight] = DType.INT8, nz_shape(tuple(shape), DType.INT8)
             reads |= {f"deScale{k}": (descale, (shape[0],)), f"bias{k}": (DType.INT32, (shape[0],))}
             reads |= {f"quantScale{k}": (half, (1,)), f"quantOffset{k}": (DType.INT8, (1,))}
         return reads

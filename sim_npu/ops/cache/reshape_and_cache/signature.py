@@ -58,7 +58,7 @@ class WriteParams(Declared):
 
     @property
     def inputs(self) -> Tensors:
-        slot, sources, caches = functools.partial(T, shape_rule=None), {}, {}
+        slot, sources, caches = functools.partial(T, shape_rule=None), dict[str, T](), {}
         for name in self.sources:
             width = f"{name}_width"
             dtypes = HALVES if self.averages or name == "value" else (*HALVES, DType.INT8)

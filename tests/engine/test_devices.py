@@ -1,0 +1,59 @@
+"""A DeepSeek with experts on two devices, against `transformers`."""
+
+import importlib.util
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.engine import models, runs
+
+TWO = ["--devices=2"]
+
+
+def check(folder, config, **engine):
+    model = models.save(config, folder)
+    run = runs.served(folder, **{"flags": TWO, "max_num_seqs": 2} | engine)
+    runs.assert_silent(run.output)
+    runs.assert_greedy(model, run.results)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+@pytest.mark.parametrize("experts", ["sliced", "shared_out"])
+def test_tensor_parallel(tmp_path, experts, mode):
+    engine = {"enable_expert_parallel": experts == "shared_out", "enforce_eager": mode == "eager"}
+    check(tmp_path, models.deepseek_moe(), tensor_parallel_size=2, **engine)
+
+
+def test_pipeline_parallel(tmp_path):
+    check(tmp_path, models.deepseek_moe(), pipeline_parallel_size=2)
+
+
+def test_data_parallel(tmp_path):
+    model, results = models.save(models.deepseek_moe(), tmp_path), []
+    arguments = "--skip-tokenizer-init", "--data-parallel-size=2", "--enable-expert-parallel"
+    with runs.server(tmp_path, tmp_path, *arguments, flags=TWO) as post:
+        for rank, request in enumerate(runs.PROMPTS):
+            body = {"prompt": request["prompt"], "return_token_ids": True, **request["sampling"]}
+            answer = post(
+                "completions", body | {"logprobs": None}, **{"X-data-parallel-rank": rank}
+            )
+            results.append({"prompt": request["prompt"], "tokens": answer["token_ids"]})
+    runs.assert_greedy(model, results)
+
+
+def test_an_a3_dispatches_and_combines(tmp_path):
+    """Building the plug-in for an A3 changes one generated file, so a copy saves a second build."""
+    installed = Path(importlib.util.find_spec("vllm_ascend").origin).parent
+    plugin = shutil.copytree(installed, tmp_path / "built" / installed.name)
+    (plugin / "_build_info.py").write_text("__device_type__ = 'A3'\n")
+    trace = tmp_path / "trace.json"
+    check(
+        tmp_path,
+        models.deepseek_wide(),
+        flags=[*TWO, "--chip=Ascend910_9391", f"--trace={trace}"],
+        env={"PYTHONPATH": str(plugin.parent)},
+        tensor_parallel_size=2,
+        enable_expert_parallel=True,
+    )
+    assert all(f"MoeDistribute{step}" in trace.read_text() for step in ("Dispatch", "Combine"))
