@@ -36,9 +36,11 @@ lint: $(VENV)/.installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: $(VENV)/.installed
+docs: $(VENV)/.installed-test
 	$(BIN)/sim-npu explain --markdown > docs/operators.md.new
 	mv docs/operators.md.new docs/operators.md
+	$(BIN)/python scripts/calls_page.py > docs/calls.md.new
+	mv docs/calls.md.new docs/calls.md
 
 bench: $(VENV)/.installed-test
 	$(BIN)/sim-npu bench $(ARGS)

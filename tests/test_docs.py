@@ -75,3 +75,10 @@ def test_commands_run(page, users_files):
         if argv[0] in ("bench", "exec") or argv == ["cases"] or "--mesh" in " ".join(argv):
             argv.insert(1, "--help")
         assert cli.main(argv) == 0, argv
+
+
+def test_the_table_of_calls_is_current_and_complete():
+    pytest.importorskip("torch")
+    page = subprocess.check_output([sys.executable, ROOT / "scripts/calls_page.py"], text=True)
+    assert page == (ROOT / "docs/calls.md").read_text(), "Regenerate it with `make docs`."
+    assert "|  |" not in page and "partial(" not in page

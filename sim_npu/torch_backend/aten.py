@@ -200,6 +200,13 @@ def _widened(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     return op(*(tensor.to(dtype) for tensor in tensors), **kwargs)
 
 
+def _histogram(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Accelerators count integers too, and give the counts in that dtype."""
+    if tensor.is_floating_point():
+        return fallback.run(aten.histc.default, tensor, *args, **kwargs)
+    return torch.histc(tensor.float(), *args, **kwargs).to(tensor.dtype)
+
+
 def _convolution(*args: Any) -> Any:
     return fallback.run(aten.convolution.default, *args)
 
@@ -213,6 +220,7 @@ def register() -> list[torch.library.Library]:
         aten.empty_strided.default: _empty_strided,
         aten.resize_.default: _resize,
         aten.clone.default: _clone,
+        aten.histc.default: _histogram,
         private.copy_from: _copy,
         private.local_scalar: _item,
         aten.convolution_overrideable.default: _convolution,

@@ -42,7 +42,9 @@ class _Binding:
         self.targets = {name: fold(call.names.get(name, name)) for name in self.defaults}
         self.fields = {fold(field.name): field.name for field in dataclasses.fields(operator)}
         backward = self.backward if call.gradient else None
-        overloads.define(self.namespace, own, hides_writes=True, backward=backward)(self.forward)
+        options: dict[str, Any] = {"hides_writes": True, "backward": backward}
+        does = f"{operator.__name__}: {operator.__doc__}"
+        overloads.define(self.namespace, own, does=does, **options)(self.forward)
 
     def _unmodelled(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"{self.schema.name}: the stand-in does not model {what}.")

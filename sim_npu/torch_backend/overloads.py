@@ -20,8 +20,8 @@ Implementation = Callable[[SimpleNamespace], Any]
 
 OWN = "sim_npu"
 """The namespace of the calls that only compiled graphs and backward passes make."""
-DEFINED: set[tuple[str, str]] = set()
-"""The namespace and name of each call."""
+DEFINED: dict[tuple[str, str], str] = {}
+"""What each call does, by its namespace and name."""
 
 
 @functools.cache
@@ -30,14 +30,15 @@ def _library(namespace: str) -> torch.library.Library:
 
 
 def define(
-    namespace: str, *schemas: str, updatable: bool = False, **options: Any
+    namespace: str, *schemas: str, does: str = "", updatable: bool = False, **options: Any
 ) -> Callable[[Implementation], Implementation]:
     """Implements one or more overloads in `torch.ops.<namespace>`, by their real schemas.
 
     The function gets one namespace of all arguments by name, with defaults filled in and `given`
     naming those that the caller set. An argument that only another of these overloads has is
     `None`. `updatable` marks the calls that `NPUGraph.update` reaches; see `graphs.dispatch`.
-    The other options are `Overload`'s.
+    `does` is its line in the manual, and by default the first of the function's docstring. The
+    other options are `Overload`'s.
     """
 
     def decorate(function: Implementation) -> Implementation:
@@ -45,7 +46,8 @@ def define(
         blank = dict.fromkeys(names)
         run = functools.partial(_updatable, function) if updatable else function
         for text in schemas:
-            Overload(namespace, text, run, blank, **options)
+            name = Overload(namespace, text, run, blank, **options).name
+            DEFINED[namespace, name] = (does or function.__doc__ or "").partition("\n")[0]
         return function
 
     return decorate
@@ -101,7 +103,6 @@ class Overload:
         if hides_writes or schema.is_mutable:
             mode = private.FunctionalTensorMode
             torch.library.register_torch_dispatch(self.op, mode, self._functionalise, lib=library)
-        DEFINED.add((namespace, schema.name))
 
     def _named(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.parameters, args, strict=False)) | kwargs

@@ -87,6 +87,7 @@ def _mla_launch(a: SimpleNamespace) -> tuple[ops.MultiLatentAttention, list[Any]
     ),
 )
 def _multi_head_latent_attention(a: SimpleNamespace) -> Any:
+    """MultiLatentAttention: paged decode, with drafts, on ND, NZ and int8 caches."""
     params, inputs = _mla_launch(a)
     output = _empty(a.q_rope, *a.q_nope.shape) if a.output is None else a.output
     outputs, lse = [destination(_MLA, "output", output)], a.lse
@@ -99,6 +100,7 @@ def _multi_head_latent_attention(a: SimpleNamespace) -> Any:
 
 @define("atb", *_mla_schemas(f"_{_MLA}_get_workspace", ("", ", bool return_lse", "", "Tensor")))
 def _multi_head_latent_attention_workspace(a: SimpleNamespace) -> torch.Tensor:
+    """A workspace for `npu_multi_head_latent_attention`."""
     return _empty(a.q_nope, workspace_bytes(*_mla_launch(a)), dtype=torch.uint8)
 
 
@@ -118,6 +120,7 @@ _RING = (
     nullable=("mask",),
 )
 def _ring_mla(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
+    """RingMLA: prefill, and merging in a cached prefix."""
     call = "npu_ring_mla"
     kernel_types = {"kernel_type_high_precision": 1, "kernel_type_default": 0}
     params = ops.RingMLA(
@@ -162,6 +165,7 @@ def _rows_of(cache: torch.Tensor, count: int, nz: bool) -> torch.Tensor:
     "-> (Tensor(a!), Tensor(b!))",
 )
 def _paged_cache_load(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
+    """PagedCacheLoad: gathers sequences from a paged cache."""
     nz = is_nz(a.key_cache)
     if rehearsing():  # A compiler sees no tag, so it goes by the strips of 32 bytes that NZ has.
         nz = bool(a.key_cache.shape[-1] * a.key_cache.itemsize == 32)
@@ -205,6 +209,7 @@ _PREPROCESS_OUTPUTS = ("q_out0", "kv_cache_out0", "q_out1", "kv_cache_out1")
     nullable=("kv_cache_rope",),
 )
 def _mla_preprocess(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
+    """MlaPreprocess: the fused prologue of an MLA layer."""
     call = "npu_mla_preprocess"
     params = ops.MlaPreprocess(
         cache_mode=choice(call, a, "cache_mode", **_CACHE_MODES),

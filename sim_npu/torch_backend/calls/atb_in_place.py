@@ -35,6 +35,7 @@ def _heads(a: SimpleNamespace) -> dict[str, Any]:
     "Tensor(b!) value_cache, Tensor slot_indices) -> ()",
 )
 def _reshape_and_cache(a: SimpleNamespace) -> None:
+    """ReshapeAndCache: writes keys and values to their slots."""
     call = "_npu_reshape_and_cache"
     with reported_as("ReshapeAndCache"):
         caches = [contiguous_output(call, a, name) for name in ("key_cache", "value_cache")]
@@ -48,6 +49,7 @@ def _reshape_and_cache(a: SimpleNamespace) -> None:
     "_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()",
 )
 def _reshape_and_cache_siso(a: SimpleNamespace) -> None:
+    """ReshapeAndCache for keys alone."""
     with reported_as("ReshapeAndCache"):
         cache = contiguous_output("_npu_reshape_and_cache_siso", a, "key_cache")
         params = ops.ReshapeAndCache(kv_cache_cfg="k_cache_v_bypass")
@@ -61,6 +63,7 @@ def _reshape_and_cache_siso(a: SimpleNamespace) -> None:
     "Tensor(a!) out) -> ()",
 )
 def _paged_attention_mla(a: SimpleNamespace) -> None:
+    """PagedAttention: MLA decode on one fused cache."""
     call = "_npu_paged_attention_mla"
     with reported_as("PagedAttention"):
         params = ops.PagedAttention(**_heads(a), mla_v_head_size=a.mla_vheadsize)
@@ -78,6 +81,7 @@ def _paged_attention_mla(a: SimpleNamespace) -> None:
     "float scale_value, int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
 )
 def _flash_attention(a: SimpleNamespace) -> None:
+    """SelfAttention: prefill with a mask."""
     call = "_npu_flash_attention"
     with reported_as("SelfAttention"):
         params = ops.SelfAttention(**_heads(a), calc_type="pa_encoder", mask_type="norm")
@@ -91,6 +95,8 @@ def _flash_attention(a: SimpleNamespace) -> None:
     "float scale_value, int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
 )
 def _flash_attention_unpad(a: SimpleNamespace) -> None:
+    """SelfAttention: prefill without a mask."""
+
     def by_head(tensor: torch.Tensor, heads: int) -> torch.Tensor:
         merged = tensor.ndim == 2 and heads > 0 and tensor.shape[1] % heads == 0
         return tensor.unflatten(1, (heads, -1)) if merged else tensor
@@ -120,12 +126,14 @@ def _paged_launch(a: SimpleNamespace) -> tuple[ops.PagedAttention, list[Any]]:
 
 @define("atb", f"_npu_paged_attention({_PAGED.format('(a!)')}, *, Tensor? workspace=None) -> ()")
 def _paged_attention(a: SimpleNamespace) -> None:
+    """PagedAttention: MHA and GQA decode."""
     with reported_as("PagedAttention"):
         launch(*_paged_launch(a), [contiguous_output("_npu_paged_attention", a, "out")])
 
 
 @define("atb", f"_npu_paged_attention_get_workspace({_PAGED.format('')}) -> Tensor")
 def _paged_attention_workspace(a: SimpleNamespace) -> torch.Tensor:
+    """A workspace for `_npu_paged_attention`."""
     with reported_as("PagedAttention"):
         return torch.empty(workspace_bytes(*_paged_launch(a)), dtype=torch.uint8, device="npu")
 
@@ -136,6 +144,7 @@ def _paged_attention_workspace(a: SimpleNamespace) -> torch.Tensor:
     "Tensor cos_sin_cache, bool is_neox_style) -> ()",
 )
 def _rotary_embedding(a: SimpleNamespace) -> None:
+    """Rotates queries and keys in place, by position."""
     call = "_npu_rotary_embedding"
     if memory.on_npu(a.cos_sin_cache) and not rehearsing():
         table = memory.alias(a.cos_sin_cache)

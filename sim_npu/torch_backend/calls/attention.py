@@ -212,11 +212,12 @@ def _define(version: _Version) -> None:
     plain = version.schema(name, operands, pair)
     tail = ", Tensor? workspace=None, Tensor(a!)[] out"
     out = version.schema(f"{name}.out", operands, pair, tail=tail)
-    define("npu", plain, out, updatable=True)(partial(_attend, version))
+    does = "Attention for MLA, MHA and GQA, paged or not, with masks, windows and sinks."
+    define("npu", plain, out, does=does, updatable=True)(partial(_attend, version))
     workspace = version.schema(f"_{name}_get_max_workspace", operands, "Tensor")
-    define("npu", workspace)(partial(_max_workspace, version))
+    define("npu", workspace, does="A workspace for that call.")(partial(_max_workspace, version))
     infer = version.schema(f"_{name}_infer_output", "query value", pair, version.infer_keywords)
-    define("npu", infer)(partial(_infer_output, version))
+    define("npu", infer, does="Empty outputs for that call.")(partial(_infer_output, version))
 
 
 _define(_V1)

@@ -37,6 +37,7 @@ def _no_rows(*tensors: torch.Tensor) -> bool:
     "npu_attention_update(Tensor[] lse, Tensor[] local_out, int update_type) -> (Tensor, Tensor)",
 )
 def _attention_update(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """AttentionUpdate: merges 1 to 16 partial results."""
     if len(a.lse) != len(a.local_out):
         raise LIST_LENGTHS.error(
             f"npu_attention_update: expected one lse for each of the {len(a.local_out)} tensors in "
@@ -58,7 +59,7 @@ def _writes(name: str, arguments: str, written: tuple[str, str]) -> Any:
 
         define("npu", f"{name}({arguments.format('(a!)', '(b!)')}) -> ()")(function)
         functional = f"{name}_functional({arguments.format('', '')}) -> (Tensor, Tensor)"
-        define("npu", functional)(on_copies)
+        define("npu", functional, does=f"`{name}` on copies, which it returns.")(on_copies)
 
     return decorate
 
@@ -70,6 +71,7 @@ def _writes(name: str, arguments: str, written: tuple[str, str]) -> Any:
     ("key", "value"),
 )
 def _gather(a: SimpleNamespace) -> None:
+    """Gathers sequences from paged caches."""
     _require_contiguous("npu_gather_pa_kv_cache", a, "seq_lens")
     if _no_rows(a.block_tables) or _no_rows(a.key, a.value):
         return
@@ -87,6 +89,7 @@ def _gather(a: SimpleNamespace) -> None:
     ("key_cache", "value_cache"),
 )
 def _scatter(a: SimpleNamespace) -> None:
+    """Writes keys and values to their slots."""
     call = "npu_scatter_pa_kv_cache"
     unsupported(call, a, compress_lens=None, compress_seq_offsets=None, seq_lens=None)
     if a.cache_mode not in (None, "Norm", "PA_NZ"):
@@ -103,6 +106,7 @@ def _scatter(a: SimpleNamespace) -> None:
     "npu", f"npu_mla_prolog_v3_functional({PROLOG.format('', '')}) -> ({', '.join(['Tensor'] * 7)})"
 )
 def _prolog_on_copies(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
+    """MlaPrologV3 on copies of the caches, which it returns too."""
     copies = {name: copy_of(vars(a)[name]) for name in ("kv_cache", "kr_cache")}
     given = {name: vars(a)[name] for name in a.given} | copies
     return *torch.ops.npu.npu_mla_prolog_v3(**given), *copies.values()
@@ -115,5 +119,9 @@ def _update(a: SimpleNamespace, var: torch.Tensor) -> torch.Tensor:
 
 
 _UPDATE = "npu_scatter_nd_update{0}(Tensor{1} self, Tensor indices, Tensor updates) -> Tensor{1}"
-define("npu", _UPDATE.format("_", "(a!)"))(lambda a: _update(a, a.self))
-define("npu", _UPDATE.format("", ""))(lambda a: _update(a, copy_of(a.self)))
+define("npu", _UPDATE.format("_", "(a!)"), does="ScatterNdUpdate in place.")(
+    lambda a: _update(a, a.self)
+)
+define("npu", _UPDATE.format("", ""), does="ScatterNdUpdate on a copy.")(
+    lambda a: _update(a, copy_of(a.self))
+)

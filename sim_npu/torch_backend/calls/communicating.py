@@ -55,6 +55,7 @@ def _own_sums(call: str, comm: Communicator, whole: torch.Tensor) -> torch.Tenso
     "int antiquant_group_size=0, int comm_turn=0, str? comm_mode=None) -> Tensor",
 )
 def _mm_all_reduce(a: SimpleNamespace) -> torch.Tensor:
+    """MatmulAllReduce: a product, summed over a group."""
     call = "npu_mm_all_reduce_base"
     bridge.unsupported(call, a, **dict.fromkeys(_QUANTISING), antiquant_group_size=0, comm_turn=0)
     comm = _group(call, a.hcom)
@@ -72,6 +73,7 @@ def _mm_all_reduce(a: SimpleNamespace) -> torch.Tensor:
     "int comm_turn=0, int? output_dtype=None, str? comm_mode=None) -> Tensor",
 )
 def _mm_reduce_scatter(a: SimpleNamespace) -> torch.Tensor:
+    """MatmulReduceScatter: a product, summed and shared out by rows."""
     call, int8 = "npu_mm_reduce_scatter_base", a.self.dtype == torch.int8
     bridge.unsupported(
         call, a, comm_turn=0, **({} if int8 else {"x1_scale": None, "x2_scale": None})
@@ -132,6 +134,7 @@ class _Exchange:
 
 
 def _dispatch(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
+    """MoeDistributeDispatch: sends each token to its experts' ranks."""
     exchange = _Exchange("npu_moe_distribute_dispatch", a)
     params = MoeDistributeDispatch(
         **exchange.params, quant_mode=a.quant_mode, expert_token_nums_type=a.expert_token_nums_type
@@ -141,6 +144,7 @@ def _dispatch(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
 
 
 def _combine(a: SimpleNamespace) -> torch.Tensor:
+    """MoeDistributeCombine: brings the experts' results back and sums them."""
     exchange = _Exchange(call := "npu_moe_distribute_combine", a)
     bridge.unsupported(call, a, comm_quant_mode=0)
     assist = a.expand_idx if a.assist_info_for_combine is None else a.assist_info_for_combine

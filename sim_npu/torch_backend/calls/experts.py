@@ -80,6 +80,7 @@ def _product(a: SimpleNamespace, at: int, own: slice, groups: torch.Tensor | Non
 
 @define("npu", _CALL + _ARGUMENTS.format("Tensor"), f"{_CALL}.List{_ARGUMENTS.format('int[]')}")
 def _grouped_matmul(a: SimpleNamespace) -> list[torch.Tensor]:
+    """GroupedMatmul: each group of rows times its expert's weight."""
     _check_lists(a)
     if len(a.x) == 1 and a.group_type == 0:
         return [_product(a, 0, slice(None), a.group_list)]
@@ -88,7 +89,10 @@ def _grouped_matmul(a: SimpleNamespace) -> list[torch.Tensor]:
 
 
 def _swiglu_quant(a: SimpleNamespace) -> tuple[Any, ...]:
-    """`bias` and `offset` have no effect on the device either."""
+    """The experts' int8 product, SwiGLU and quantisation in one.
+
+    `bias` and `offset` have no effect on the device either.
+    """
     listed = isinstance(a.weight, list)
     weights = a.weight if listed else [a.weight]
     if listed and not 0 < len(weights) == len(a.weight_scale):

@@ -41,5 +41,8 @@ def _backward(a: SimpleNamespace) -> list[torch.Tensor]:
     backward=_backward,
 )
 def _fusion_attention(a: SimpleNamespace) -> tuple[Any, ...]:
-    """The integers serve dropout."""
+    """Attention for training, MHA or GQA, with a backward pass.
+
+    The integers serve dropout.
+    """
     return *bridge.launch(*_launch(a), aclnn=True), a.query.new_empty(0), 0, 0, 0

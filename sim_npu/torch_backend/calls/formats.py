@@ -29,6 +29,7 @@ def _format(call: str, a: SimpleNamespace) -> tensor.Format:
     backward=lambda a: [a.grads[0].clone()],
 )
 def _cast(a: SimpleNamespace) -> torch.Tensor:
+    """A copy tagged as ND or FRACTAL_NZ."""
     format = _format("npu_format_cast", a)
     if format == format_of(a.self) and not rehearsing():
         return a.self
@@ -40,11 +41,13 @@ def _cast(a: SimpleNamespace) -> torch.Tensor:
     "npu_format_cast_(Tensor(a!) self, int acl_format, int? customize_dtype=None) -> Tensor(a!)",
 )
 def _cast_in_place(a: SimpleNamespace) -> torch.Tensor:
+    """Tags a tensor as ND or FRACTAL_NZ."""
     return tag(a.self, _format("npu_format_cast_", a))
 
 
 @define("npu", "get_npu_format(Tensor self) -> int")
 def _get_format(a: SimpleNamespace) -> int:
+    """A tensor's format tag."""
     return int(format_of(a.self))
 
 
