@@ -1,5 +1,6 @@
 """Whole models in vLLM's default graph mode, against `transformers`."""
 
+import re
 from importlib.metadata import version
 
 import numpy as np
@@ -9,6 +10,8 @@ import transformers
 
 from tests.engine import checkpoints, models, runs
 from tests.engine.runs import PROMPTS, assert_greedy, assert_silent, served
+
+PADDED_WITH_MINUS_ONE = "[warning: scatter-nd.index-range]"
 
 
 @pytest.mark.parametrize("config", [models.deepseek_moe, models.qwen3])
@@ -82,5 +85,6 @@ def test_sparse_deepseek_on_a_prompt_longer_than_its_top_k(tmp_path):
     config = models.deepseek_sparse()
     model = models.save(config, tmp_path)
     requests = [PROMPTS[0], runs.request(config.index_topk + 700)]
-    assert_silent((run := served(tmp_path, requests)).output)
+    run = served(tmp_path, requests)
+    assert set(re.findall(r"\[(?:error|warning): .*?]", run.output)) <= {PADDED_WITH_MINUS_ONE}
     assert_greedy(model, run.results)

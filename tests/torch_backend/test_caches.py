@@ -107,6 +107,7 @@ def test_scatter_nd_findings(torch_npu):
     for indices, rule, severity in [
         ([[0, 1], [0, 4]], "index-range", "error"),  # Inside the tensor, but beyond its axis.
         ([[0, 1], [-1, 0]], "index-range", "error"),
+        ([[-1, -1], [-1, -1]], "index-range", "warning"),
         ([[2, 1], [2, 1]], "repeated-index", "warning"),
     ]:
         with found(f"scatter-nd.{rule}", severity):

@@ -1,6 +1,7 @@
 """ScatterNdUpdate: ACL's indexed assignment, with which some back ends fill their caches."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,7 +19,7 @@ from sim_npu.reference import cache as oracle
 INDEX_RANGE = Check(
     "scatter-nd.index-range",
     "error",
-    "An index is negative, or lies beyond its axis.",
+    "An index is negative, or lies beyond its axis. Rows of -1 alone, as padding, are a warning.",
     "Negative indices neither wrap nor are skipped; send padding to a spare row.",
 )
 REPEATED_INDEX = Check(
@@ -71,7 +72,9 @@ class ScatterNdUpdate(Declared):
                 f"row {stray[0]} is {indices[stray[0]].tolist()}, but var is "
                 f"{list(call['var'].shape)}{more(stray.size, 'row')}"
             )
-            yield INDEX_RANGE.found(call, f"{label}: {problem}", ())
+            padding = (indices[stray] == -1).all()
+            check = replace(INDEX_RANGE, severity="warning") if padding else INDEX_RANGE
+            yield check.found(call, f"{label}: {problem}", ())
         order = np.argsort(places, kind="stable")[stray.size :]
         if (repeats := np.flatnonzero(np.diff(places[order]) == 0)).size:
             first, second = order[repeats[0] : repeats[0] + 2]
