@@ -13,10 +13,11 @@ import numpy as np
 from sim_npu._atomic import check_writable
 from sim_npu._forks import Renewed
 from sim_npu.device.activity import Observer
+from sim_npu.device.callers import caller
 from sim_npu.device.chips import DEFAULT_CHIP, Chip, find_chip
 from sim_npu.device.eager import require_eager
 from sim_npu.device.limits import relaxed
-from sim_npu.device.memory import Memory, caller
+from sim_npu.device.memory import Memory
 from sim_npu.device.refusals import COPY_KIND, COPY_NULL, COPY_ROOM
 from sim_npu.device.sanitizer import Sanitizer
 from sim_npu.device.scheduler import Scheduler
@@ -151,7 +152,7 @@ class Device:
         into, out_of = (Tensor(t.desc, t.buffer, t.host) for t in (destination, source))
         name = " to ".join("device" if side.buffer else "host" for side in (out_of, into))
         if stream is None:
-            with self._scheduler.blocking_copy(name, nbytes, into.buffer, out_of.buffer):
+            with self._scheduler.blocking_copy(name, nbytes, out_of.buffer, into.buffer):
                 _copy(into, out_of)
             return
         if not (into.buffer or out_of.buffer):

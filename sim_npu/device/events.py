@@ -4,8 +4,9 @@ import time
 import weakref
 from typing import TYPE_CHECKING
 
+from sim_npu.device.ordering import Clock, advance
 from sim_npu.device.refusals import CAPTURED_EVENT, ELAPSED
-from sim_npu.device.tasks import Clock, Task, advance
+from sim_npu.device.tasks import Task
 
 if TYPE_CHECKING:
     from sim_npu.device.stream import Stream
@@ -19,6 +20,7 @@ class _Record(Task):
         recording = None if event.external else stream.recording
         self.recording = weakref.ref(recording) if recording else None
         """Set if captured. Weak, or an event would keep the recording's buffers alive."""
+        self.seen = dict(recording.seen[stream]) if recording else {}
         self.clock: Clock | None = None
         self.seconds = 0.0
 
@@ -79,6 +81,9 @@ class Event:
         elif self._latest and self._latest.recording:
             if recording := self._latest.recording():
                 recording.join(stream)
+                if stream.recording is recording:
+                    advance(recording.seen[stream], self._latest.seen)
+                    stream.submit(_Wait(self._latest))
         elif self._latest:
             stream.submit(_Wait(self._latest))
 
@@ -101,6 +106,6 @@ class Event:
     def elapsed_time(self, end: "Event") -> float:
         """Milliseconds from this event to `end`, on this machine: they say nothing of an NPU."""
         first, last = self._latest, end._latest
-        if not (first and last and first.clock and last.clock and first.stream is last.stream):
+        if not (first and last and first.seconds and last.seconds and first.stream is last.stream):
             raise ELAPSED.error("Elapsed time needs two events that have completed on one stream")
         return 1e3 * (last.seconds - first.seconds)

@@ -1,31 +1,26 @@
 """Accounting of device memory against the chip's capacity."""
 
-import sys
+import os
 import threading
 import weakref
 from contextlib import AbstractContextManager
-from types import FrameType
+from functools import partial
 from typing import Any, TypeVar
 
 from sim_npu._forks import freed_in_child
 from sim_npu._units import format_bytes
+from sim_npu.device.allocator import Cache, block_size, segment_size
+from sim_npu.device.callers import caller
+from sim_npu.device.lifetime import Lease
 from sim_npu.device.refusals import CAPACITY, EMPTY, FREE_FOREIGN, FREE_NULL
 from sim_npu.device.scheduler import Scheduler
+from sim_npu.device.stream import Stream
 from sim_npu.errors import Check, LaunchError
 from sim_npu.tensor import Buffer, align_up
 from sim_npu.tensor.buffer import POISON
 
 DOUBLE_FREE = Check("memory.double-free", "error", "A buffer is freed twice.", "Free it once.")
 _B = TypeVar("_B", bound=Buffer)
-_OUR_FRAMES = ("sim_npu", "torch", "triton", "contextlib")
-
-
-def caller() -> str:
-    """The file and line, outside this package and torch, that led here."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _OUR_FRAMES:
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
 def _reserved(nbytes: int) -> int:
@@ -35,7 +30,8 @@ def _reserved(nbytes: int) -> int:
 class Memory:
     """Hands out buffers, and takes their bytes back when one is freed or its last handle dropped.
 
-    `in_use` and `peak` are in bytes, out of `capacity`.
+    `in_use` and `peak` are in bytes, out of `capacity`. `reserved` and `peak_reserved` also count
+    what PyTorch's allocator holds for later.
     """
 
     exhausted: type[LaunchError] = LaunchError
@@ -44,11 +40,17 @@ class Memory:
     def __init__(self, capacity: int, jax_device: Any, scheduler: Scheduler) -> None:
         self.capacity = capacity
         self.in_use = 0
-        self.peak = 0
+        self.peak = self.peak_reserved = 0
+        self._cache, self._lent = Cache(), 0
+        self._leased: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._jax_device, self._scheduler = jax_device, scheduler
         self._releases: dict[int, weakref.finalize] = {}
         # Reentrant: the collector may release while we allocate.
         self._lock = freed_in_child(threading.RLock())
+
+    @property
+    def reserved(self) -> int:
+        return min(self.in_use - self._lent + self._cache.reserved, self.capacity)
 
     def allocate(self, nbytes: int, *, fill: int = POISON) -> Buffer:
         origin = caller() if fill == POISON else ""
@@ -60,7 +62,7 @@ class Memory:
             raise EMPTY.error(f"Cannot allocate {buffer.nbytes} bytes")
         reserved = _reserved(buffer.nbytes)
         with self._lock:
-            self.check_room(buffer.nbytes)
+            self._make_room(reserved, buffer.nbytes)
             self._count("allocate", reserved)
             release = weakref.finalize(buffer, self._release, buffer.address, reserved)
             release.atexit = False
@@ -68,12 +70,54 @@ class Memory:
         buffer.owner, buffer.host_read = self, self._host_read
         return buffer
 
+    def lend(self, buffer: Buffer, stream: Stream, holder: object) -> None:
+        """Gives `buffer` a block of the stream's, or of its graph's, while `holder` is alive."""
+        size, recording = block_size(buffer.nbytes), stream.recording
+        with self._lock:
+            arena = self._cache.arena(recording.pool if recording else stream, stream.queue, size)
+            if (block := arena.take(size)) is None:
+                self._make_room(segment_size(size), buffer.nbytes)
+                block = self._cache.grow(arena, size)
+            buffer.lease = Lease(arena, block, self._scheduler.timeline)
+            self._lent += block.stop - block.start
+            self._count("allocate", block.stop - block.start)
+            self._leased.add(buffer)
+        weakref.finalize(holder, self._take_back, buffer.lease, buffer.uses).atexit = False
+        buffer.owner, buffer.host_read = self, self._host_read
+
+    def _take_back(self, lease: Lease, uses: dict[Any, Any]) -> None:
+        scheduler, block = self._scheduler, lease.block
+        lease.dropped_at = scheduler.submissions
+        forked = [each for each in list(scheduler.capturing) if len(each.streams) > 1]
+        if forked and lease.recorded:  # Nothing is known to finish before the capture does.
+            forked[0].at_end.append(partial(self._cache.returned.append, (lease.arena, block)))
+        else:
+            lease.end(uses, scheduler.timeline, branched=bool(forked))
+            self._cache.returned.append((lease.arena, block))
+        with self._lock:
+            self._lent -= block.stop - block.start
+            self._count("free", block.start - block.stop)
+
+    def empty_cache(self) -> None:
+        with self._lock:
+            self._cache.trim()
+
     def check_room(self, nbytes: int) -> None:
-        if self.in_use + _reserved(nbytes) > self.capacity:
+        """Refuses what could not fit however memory were laid out."""
+        if self.in_use + nbytes > self.capacity:
+            self._make_room(nbytes, nbytes)
+
+    def _make_room(self, needed: int, asked: int) -> None:
+        if self.reserved + needed > self.capacity:
+            self.empty_cache()
+        if self.reserved + needed > self.capacity:
+            expandable = "expandable_segments:True" in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
+            if expandable and self.in_use + needed <= self.capacity:  # Gaps are given back too.
+                return
             message = (
-                f"Out of device memory: asked for {format_bytes(nbytes)} with "
-                f"{format_bytes(self.in_use)} of {format_bytes(self.capacity)} in use. "
-                f"{CAPACITY.fix}"
+                f"NPU out of memory. Tried to allocate {format_bytes(asked)} with "
+                f"{format_bytes(self.in_use)} of {format_bytes(self.capacity)} in use and "
+                f"{format_bytes(self.reserved)} reserved. {CAPACITY.fix}"
             )
             raise self.exhausted(message, CAPACITY.status, CAPACITY.phase, CAPACITY.name)
 
@@ -92,10 +136,11 @@ class Memory:
     def buffers(self) -> list[Buffer]:
         """Every allocation that is alive."""
         with self._lock:
-            return [held[0] for each in self._releases.copy().values() if (held := each.peek())]
+            own = [held[0] for each in self._releases.copy().values() if (held := each.peek())]
+            return [*own, *self._leased]
 
     def reset_peak(self) -> None:
-        self.peak = self.in_use
+        self.peak, self.peak_reserved = self.in_use, self.reserved
 
     def _host_read(self, buffer: Buffer, nbytes: int) -> AbstractContextManager[None]:
         return self._scheduler.blocking_copy("device to host", nbytes, buffer)
@@ -107,7 +152,9 @@ class Memory:
 
     def _count(self, name: str, change: int) -> None:
         self.in_use += change  # With no call in between, at which the collector could release.
-        self.peak = max(self.peak, self.in_use)
+        if change > 0:
+            self.peak = max(self.peak, self.in_use)
+            self.peak_reserved = max(self.peak_reserved, self.reserved)
         if observers := self._scheduler.observers:
             with observers.watching("memory", name, bytes=abs(change), in_use=self.in_use):
                 pass

@@ -1,53 +1,97 @@
-"""Finding buffers that two streams use with nothing to order them, by vector clocks.
+"""Finding buffers that two streams use with nothing to order them.
 
 The simulator's own order is deterministic, so a race never shows in its numbers. It is reported
 because the device is free to choose another order.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
-from sim_npu.device.tasks import Clock, Task
+from sim_npu.device.ordering import Clock, Epoch, Strand, Timeline
+from sim_npu.device.tasks import Task
 from sim_npu.errors import Check, Finding
+from sim_npu.tensor import Buffer
+from sim_npu.tensor.extent import Extent
 
 RACE = Check(
     "stream.race",
     "error",
-    "A stream writes a buffer that another uses, in no set order. On a cache it is a warning.",
+    "A stream writes a buffer that another uses, in no set order. It is a warning on a cache, "
+    "within one capture, and for a blocking copy.",
     "Record an event after the first and wait for it before the second, or synchronize.",
 )
 _REMEMBERED = 64
 """Uses kept for each allocation. Forgetting the oldest can only miss a race."""
 
 
-def note_uses(task: Task, stream: int, clock: Clock) -> None:
-    for writes, buffers in ((False, task.reads), (True, task.writes)):
+class Run(NamedTuple):
+    """One run of a task."""
+
+    name: str
+    epoch: Epoch
+    strand: Strand
+    queue: Strand
+    """The stream that ran it. That is not `strand` on a side branch of a replay."""
+
+    def __str__(self) -> str:
+        return f"{self.name} on stream {self.strand.id}"
+
+
+class Use(NamedTuple):
+    run: Run
+    extent: Extent
+    wrote: bool
+    partial: bool
+    """Whether only some rows changed."""
+
+    @property
+    def verb(self) -> str:
+        return "writes" if self.wrote else "reads"
+
+
+def note_uses(task: Task, run: Run) -> None:
+    for wrote, buffers in ((False, task.reads), (True, task.writes)):
         for buffer in buffers:
-            uses, use = buffer.root.uses, (stream, writes, buffer.offset, buffer.nbytes)
-            uses.pop(use, None)
-            uses[use] = clock[stream], task.name, buffer in task.partial_writes
+            uses, key = buffer.root.uses, (run.epoch[0], wrote, buffer.extent)
+            uses.pop(key, None)  # That one was earlier in the same lane.
+            uses[key] = Use(run, buffer.extent, wrote, buffer in task.partial_writes)
             if len(uses) > _REMEMBERED:
                 del uses[next(iter(uses))]
 
 
-def find_races(task: Task, stream: int, clock: Clock) -> Iterator[Finding]:
+def conflicts(buffer: Buffer, writes: bool, timeline: Timeline, *known: Clock) -> Iterable[Use]:
+    """The earlier uses that this one must come after, and that none of the clocks knows of."""
+    return (
+        use
+        for use in buffer.root.uses.values()
+        if (writes or use.wrote)
+        and not timeline.precedes(use.run.epoch, *known)
+        and use.extent.overlaps(buffer.extent)
+    )
+
+
+def race(who: object, writes: bool, buffer: Buffer, use: Use, *, certain: bool) -> Finding:
+    finding = RACE.finding(
+        f"{who} {'writes' if writes else 'reads'} a buffer of {buffer.nbytes} bytes that "
+        f"{use.run} {use.verb}, with nothing to order them"
+    )
+    return finding if certain else replace(finding, severity="warning")
+
+
+def find_races(task: Task, run: Run, timeline: Timeline) -> Iterator[Finding]:
     """A race on a cache is only a warning, since the two may well touch different rows.
 
     So is a write to part of what is being copied to the host, which may not look at that part.
     """
-    for buffer in (*task.writes, *task.reads):
-        for (other, wrote, start, size), (count, name, partial) in buffer.root.uses.items():
-            if count <= clock.get(other, 0):
-                continue
-            writes = buffer in task.writes
-            overlaps = -size < start - buffer.offset < buffer.nbytes
-            if overlaps and (writes or wrote):
-                certain = (wrote and not partial) or (writes and buffer not in task.partial_writes)
-                certain &= not (name.startswith("device to host") and buffer.nbytes < size)
-                finding = RACE.finding(
-                    f"{task.name} on stream {stream} {'writes' if writes else 'reads'} a buffer of "
-                    f"{buffer.nbytes} bytes that {name} on stream {other} "
-                    f"{'writes' if wrote else 'reads'}, with nothing to order them"
-                )
-                yield finding if certain else replace(finding, severity="warning")
+    for writes, buffers in ((True, task.writes), (False, task.reads)):
+        for buffer in buffers:
+            for use in conflicts(buffer, writes, timeline, run.strand.clock):
+                whole = writes and buffer not in task.partial_writes
+                certain = (
+                    whole or (use.wrote and not use.partial)
+                ) and use.run.queue is not run.queue
+                if use.run.name.startswith("device to host"):
+                    certain &= buffer.nbytes >= use.extent.nbytes
+                yield race(run, writes, buffer, use, certain=certain)
                 return

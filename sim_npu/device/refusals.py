@@ -49,7 +49,7 @@ CAPTURED_EVENT = Refusal(
 BLOCKING_COPY = Refusal(
     "capture.blocking-copy",
     "no blocking copy during a capture",
-    "Move it out of the capture, or capture with relaxed=True.",
+    "Move it out of the capture, or copy from pinned memory with non_blocking=True.",
     AclStatus.ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT,
 )
 UPDATE = _rt_invalid("capture.update", "the task group's launches", "Launch the same operators.")

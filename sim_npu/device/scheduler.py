@@ -7,17 +7,29 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sim_npu._forks import freed_in_child
 from sim_npu.device.activity import Observers
-from sim_npu.device.races import find_races, note_uses
+from sim_npu.device.callers import caller
+from sim_npu.device.lifetime import find_stale_memory
+from sim_npu.device.ordering import Clock, Epoch, Strand, Timeline, advance
+from sim_npu.device.races import Run, conflicts, find_races, note_uses, race
 from sim_npu.device.refusals import BLOCKING_COPY, CAPTURING
 from sim_npu.device.sanitizer import Sanitizer
-from sim_npu.device.tasks import Clock, Task, advance
-from sim_npu.errors import Check, LaunchError, SanitizerError
+from sim_npu.device.tasks import Task
+from sim_npu.errors import Check, Finding, LaunchError, SanitizerError
 from sim_npu.tensor import Buffer
 
+if TYPE_CHECKING:
+    from sim_npu.device.capture import Recording
+
+CAPTURED_READ = Check(
+    "capture.host-read",
+    "warning",
+    "During a capture the host reads a tensor that captured work writes, and that has not run.",
+    "A graph cannot branch on its own results. Use torch.where, or read them after the replay.",
+)
 HANG = Check(
     "stream.hang",
     "error",
@@ -31,22 +43,43 @@ class Group(Task):
 
     def __init__(self) -> None:
         self.tasks: list[Task] = []
+        self.last_run: Run | None = None
+
+
+class Step(NamedTuple):
+    task: Task
+    branch: Strand | None = None
+    """Set if it was captured on a stream that had joined another's capture."""
 
 
 class _Entry(NamedTuple):
     task: Task
+    branch: Strand | None
     after: Clock
     """What the host had waited for when it queued the task."""
+    queued_at: int
     replayed: bool
+    group: Group | None = None
 
 
-class Queue:
+class Queue(Strand):
     """The state of one stream."""
 
     def __init__(self, id: int) -> None:
-        self.id = id
+        super().__init__(id)
         self.entries: collections.deque[_Entry] = collections.deque()
-        self.clock: Clock = {id: 0}
+
+    def uses(self, root: Buffer, *, reads: bool) -> bool:
+        """Whether a task that is still queued writes this allocation, or `reads` it."""
+        return touches((entry.task for entry in self.entries), root, reads=reads) is not None
+
+
+def touches(tasks: Iterable[Task], root: Buffer, *, reads: bool) -> Task | None:
+    for outer in tasks:
+        for task in outer.tasks if isinstance(outer, Group) else (outer,):
+            if any(each.root is root for each in (*task.writes, *(task.reads if reads else ()))):
+                return task
+    return None
 
 
 class Scheduler:
@@ -56,28 +89,29 @@ class Scheduler:
     def __init__(self, sanitizer: Sanitizer, observers: Observers) -> None:
         self.sanitizer, self.observers = sanitizer, observers
         self.lock = freed_in_child(threading.Condition(threading.RLock()))
-        self.capturing: dict[Queue, int | None] = {}
-        """The streams being captured, each with the thread that may make no blocking copy."""
+        self.capturing: dict[Recording, int | None] = {}
+        """The captures in progress, each with the thread that may make no blocking copy."""
+        self.timeline = Timeline()
+        self.submissions = 0
+        self.unawaited: dict[Callable[[], None], Epoch] = {}
+        """What to do when the host has waited for each of these runs, oldest first."""
+        self.running: Run
+        """The task that is running, or ran last."""
         self._ids = itertools.count()
         self._busy: set[Queue] = set()
-        self._finished: Clock = {}
-        self._host: Clock = {}
-        self._queues: weakref.WeakValueDictionary[int, Queue] = weakref.WeakValueDictionary()
         self._in_flight: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._draining = False
-        self._running = 0
         _schedulers.add(self)
 
     def new_queue(self) -> Queue:
-        queue = Queue(next(self._ids))
-        self._queues[queue.id] = queue
-        return queue
+        return Queue(next(self._ids))
 
-    def submit(self, queue: Queue, tasks: Iterable[Task], *, replayed: bool = False) -> None:
+    def submit(self, queue: Queue, steps: Iterable[Step], *, replayed: bool = False) -> None:
         """Queues the tasks, and runs everything that can run."""
         with self.lock:
-            after = dict(self._host)
-            queue.entries.extend(_Entry(task, after, replayed) for task in tasks)
+            self.submissions += 1
+            when = self.timeline.host, self.submissions, replayed
+            queue.entries.extend(_Entry(*step, *when) for step in steps)
             self._busy.add(queue)
             if not self._draining:
                 self._drain()
@@ -107,42 +141,61 @@ class Scheduler:
         return min(ready, key=lambda queue: queue.id, default=None)
 
     def _run(self, queue: Queue, entry: _Entry) -> None:
-        task, clock = entry.task, queue.clock
+        task, strand = entry.task, entry.branch or queue
         if isinstance(task, Group):
-            queue.entries.extendleft(entry._replace(task=each) for each in reversed(task.tasks))
-            return
-        advance(clock, entry.after)
-        self._running = queue.id
-        self._finished[queue.id] = clock[queue.id] = clock[queue.id] + 1
+            inside = (entry._replace(task=each, group=task) for each in reversed(task.tasks))
+            return queue.entries.extendleft(inside)
+        advance(strand.clock, entry.after)
+        epoch = (-1, 0) if task.kind == "event" else self.timeline.tick(strand)
+        run = self.running = Run(task.name, epoch, strand, queue)
+        if entry.group:
+            entry.group.last_run = run
         with self.observers.watching(task.kind, task.title, queue.id, task, replay=entry.replayed):
             if task.learns_uses:
-                task.run(clock)
-            stale = task.stale() if entry.replayed else ()
-            races = find_races(task, queue.id, clock) if len(self._finished) > 1 else ()
-            self.sanitizer.report([*stale, *races])
+                task.run(strand.clock)
+            if self.sanitizer.mode != "off":
+                self.sanitizer.report(self._findings(entry, run))
             if not task.learns_uses:
-                task.run(clock)
-        note_uses(task, queue.id, clock)
-        self._in_flight.update(task.writes)
+                task.run(strand.clock)
+        if self.sanitizer.mode != "off":
+            note_uses(task, run)
+        self._in_flight.update(each for each in task.writes if each.lands_late)
+
+    def _findings(self, entry: _Entry, run: Run) -> list[Finding]:
+        task, timeline = entry.task, self.timeline
+        found = list(task.stale()) if entry.replayed else []
+        if len(timeline.finished) > 1:
+            found += find_races(task, run, timeline)
+        found += find_stale_memory(task, run, timeline, entry.queued_at, replayed=entry.replayed)
+        return found
 
     def run_inside(self, task: Task) -> None:
         """Runs a part of the task that is running, such as a graph's node, for observers to see."""
-        with self.observers.watching(task.kind, task.title, self._running, task, nested=True):
+        with self.observers.watching(
+            task.kind, task.title, self.running.queue.id, task, nested=True
+        ):
             task.run({})
 
     def wait(self, name: str, done: Callable[[], bool], clock: Callable[[], Clock]) -> None:
         """Blocks the host until `done`. What `clock` then holds precedes all later work."""
         with self.lock, self.observers.watching("sync", name):
             self._block_until(done)
-            advance(self._host, clock())
             for buffer in list(self._in_flight):
                 buffer.wait()
             self._in_flight.clear()
+            self._waited_for(clock())
+
+    def _waited_for(self, clock: Clock) -> None:
+        timeline = self.timeline
+        timeline.waited_for(clock)
+        for action, epoch in list(self.unawaited.items()):
+            if timeline.precedes(epoch, timeline.host) and self.unawaited.pop(action, None):
+                action()
 
     def wait_for_all(self) -> None:
         if self.capturing:
             raise captured_stream("synchronize the device")
-        self.wait("device", lambda: not self._busy, lambda: self._finished)
+        self.wait("device", lambda: not self._busy, lambda: self.timeline.finished)
 
     def _block_until(self, done: Callable[[], bool]) -> None:
         if self._busy and not self._draining:
@@ -157,30 +210,56 @@ class Scheduler:
                 raise SanitizerError([HANG.finding(problem)])
 
     @contextlib.contextmanager
-    def blocking_copy(self, name: str, nbytes: int, *buffers: Buffer | None) -> Iterator[None]:
-        """A copy that the host makes itself, once the queued work on these buffers is done."""
+    def blocking_copy(
+        self,
+        name: str,
+        nbytes: int,
+        source: Buffer | None = None,
+        target: Buffer | None = None,
+        *,
+        behind: Queue | None = None,
+    ) -> Iterator[None]:
+        """A copy that the host makes itself, once the queued work on these buffers is done.
+
+        If it is `behind` a stream, it is ordered after that alone, and races with the others.
+        """
         with self.lock:
             if threading.get_ident() in self.capturing.values():
                 raise BLOCKING_COPY.error(
                     f"A blocking copy ({name}) is forbidden while a stream is being captured"
                 )
-            roots = [buffer.root for buffer in buffers if buffer is not None]
+            roots = [buffer.root for buffer in (source, target) if buffer is not None]
             with self.observers.watching("copy", name, bytes=nbytes):
                 if self._busy and not self._draining:
                     self._block_until(lambda: not self._queued_writes(roots))
+                if source and self.capturing:
+                    self.sanitizer.report(self._captured_writes(source.root))
+                if behind and not behind.entries:
+                    self.sanitizer.report(self._copy_races(name, source, target, behind))
                 for root in roots:
                     self.sanitizer.report(root.misuse(name))
-                    for stream, wrote, *_ in root.uses:
-                        if wrote:  # What a stream that is gone had waited for is not known.
-                            queue = self._queues.get(stream)
-                            if queue or self._host.get(stream, 0) < self._finished.get(stream, 0):
-                                advance(self._host, queue.clock if queue else self._finished)
+                    for writer in {use.run.queue: None for use in root.uses.values() if use.wrote}:
+                        self._waited_for(writer.clock)
                 yield
 
     def _queued_writes(self, roots: list[Buffer]) -> bool:
-        tasks = [entry.task for queue in self._busy for entry in queue.entries]
-        tasks += [each for task in tasks if isinstance(task, Group) for each in task.tasks]
-        return any(buffer.root in roots for task in tasks for buffer in task.writes)
+        return any(queue.uses(root, reads=False) for queue in self._busy for root in roots)
+
+    def _captured_writes(self, root: Buffer) -> Iterator[Finding]:
+        captured = (step.task for recording in self.capturing for step in recording.steps)
+        if task := touches(captured, root, reads=False):
+            problem = f"The host reads at {caller()} what {task.name} will write only in a replay"
+            yield CAPTURED_READ.finding(problem)
+
+    def _copy_races(
+        self, name: str, source: Buffer | None, target: Buffer | None, behind: Queue
+    ) -> Iterator[Finding]:
+        for buffer, writes in ((source, False), (target, True)):
+            known = self.timeline.host, behind.clock
+            for use in conflicts(buffer, writes, self.timeline, *known) if buffer else ():
+                who = f"A blocking copy from {name} at {caller()}, behind stream {behind.id} only,"
+                yield race(who, writes, buffer, use, certain=False)
+                return
 
 
 _schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()

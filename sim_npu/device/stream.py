@@ -2,21 +2,36 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Self
 
+from sim_npu.device.callers import caller
 from sim_npu.device.capture import Recording
 from sim_npu.device.events import Event
 from sim_npu.device.refusals import NOT_CAPTURING, UPDATE
-from sim_npu.device.scheduler import Group, Scheduler, captured_stream
+from sim_npu.device.scheduler import Group, Scheduler, Step, captured_stream
 from sim_npu.device.tasks import Task
+from sim_npu.errors import Check, Finding
+
+OVERTAKEN = Check(
+    "capture.update-overtakes-replay",
+    "warning",
+    "A task group is updated while its last replay may not have reached it. That replay can run "
+    "the new arguments, or a record of its event can be lost so that the device hangs.",
+    "Make the updating stream wait for the replaying one before the next replay is queued.",
+)
 
 
 class CurrentStream:
     """Which stream each thread launches on when it names none."""
 
     def __init__(self, scheduler: Scheduler) -> None:
+        self.by_id: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
         self.default = Stream(scheduler, self)
+        self.redirect: Callable[[Stream], Stream] | None = None
+        """A front end's say in the choice."""
+        self.recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
         self._local = threading.local()
 
     @property
@@ -24,7 +39,7 @@ class CurrentStream:
         return vars(self._local).setdefault("stack", [self.default])
 
     def get(self) -> "Stream":
-        return self.stack[-1]
+        return self.redirect(self.stack[-1]) if self.redirect else self.stack[-1]
 
 
 class Stream:
@@ -36,9 +51,10 @@ class Stream:
     def __init__(self, scheduler: Scheduler, current: CurrentStream) -> None:
         self.scheduler, self.current = scheduler, current
         self.queue = scheduler.new_queue()
+        current.by_id[self.id] = self
         self.recording: Recording | None = None
         """What this stream is being captured into."""
-        self._group: Group | None = None
+        self.open_group: Group | None = None
         self._updating: Group | None = None
 
     def __repr__(self) -> str:
@@ -58,14 +74,16 @@ class Stream:
     @property
     def defers(self) -> bool:
         """Whether tasks are recorded instead of run: during a capture or an update."""
-        return bool(self._group or self.recording)
+        return bool(self.open_group or self.recording)
 
     def submit(self, task: Task) -> None:
         with self.scheduler.lock:
-            if target := self._group or self.recording:
-                target.tasks.append(task)
+            if self.open_group:
+                self.open_group.tasks.append(task)
+            elif self.recording:
+                self.recording.add(self, [Step(task)])
             else:
-                self.scheduler.submit(self.queue, [task])
+                self.scheduler.submit(self.queue, [Step(task)])
 
     def wait_event(self, event: Event) -> None:
         event.wait(self)
@@ -98,18 +116,16 @@ class Stream:
             if self.defers:
                 raise captured_stream(f"begin another capture on stream {self.id}")
             self.recording = Recording(self)
-            self.scheduler.capturing[self.queue] = None if relaxed else threading.get_ident()
+            self.scheduler.capturing[self.recording] = None if relaxed else threading.get_ident()
             return self.recording
 
     def end_capture(self) -> Recording:
         with self.scheduler.lock:
             recording = self.recording
-            if recording is None or self.queue not in self.scheduler.capturing:
+            if recording is None or recording.streams[0] is not self:
                 raise NOT_CAPTURING.error(f"No capture was begun on stream {self.id}")
-            del self.scheduler.capturing[self.queue]
-            for stream in recording.streams:
-                stream.recording = stream._group = None
-            recording.streams = []
+            del self.scheduler.capturing[recording]
+            self.scheduler.sanitizer.report(recording.end())
             return recording
 
     @contextlib.contextmanager
@@ -122,19 +138,19 @@ class Stream:
             self.end_group()
 
     def begin_group(self) -> Group:
-        if self.recording is None or self._group:
+        if self.recording is None or self.open_group:
             raise NOT_CAPTURING.error(
                 "A task group begins on a capturing stream, outside any other",
                 "Begin a capture, or end the open group.",
             )
-        self._group = Group()
-        self.recording.tasks.append(self._group)
-        return self._group
+        self.open_group = Group()
+        self.recording.add(self, [Step(self.open_group)])
+        return self.open_group
 
     def end_group(self) -> Group:
-        if self.recording is None or self._group is None:
+        if self.recording is None or self.open_group is None:
             raise NOT_CAPTURING.error(f"No task group was begun on stream {self.id}")
-        group, self._group = self._group, None
+        group, self.open_group = self.open_group, None
         return group
 
     @contextlib.contextmanager
@@ -145,24 +161,35 @@ class Stream:
             with self:
                 yield
         except BaseException:
-            self._group = self._updating = None
+            self.open_group = self._updating = None
             raise
         self.end_update()
 
     def begin_update(self, group: Group) -> None:
         if self.recording:
             raise captured_stream(f"update a task group on stream {self.id}")
-        self._updating, self._group = group, Group()
+        self._updating, self.open_group = group, Group()
 
     def end_update(self) -> None:
-        old, new = self._updating, self._group
+        old, new = self._updating, self.open_group
         if old is None or new is None:
             raise NOT_CAPTURING.error(f"No update was begun on stream {self.id}")
-        self._updating = self._group = None
+        self._updating = self.open_group = None
         before, after = ([task.title for task in group.tasks] for group in (old, new))
         if before != after:
             raise UPDATE.error(
                 f"An update must repeat the group's launches: expected {before}, got {after}"
             )
         with self.scheduler.lock:
+            self.scheduler.sanitizer.report(self._overtaken(old))
             old.tasks = new.tasks
+
+    def _overtaken(self, group: Group) -> Iterator[Finding]:
+        """While this stream is held back, what it will have waited for is not known."""
+        run, timeline = group.last_run, self.scheduler.timeline
+        known = self.queue.clock, timeline.host
+        if run and not self.queue.entries and not timeline.precedes(run.epoch, *known):
+            yield OVERTAKEN.finding(
+                f"The update at {caller()} on stream {self.id} replaces {run}, with nothing to "
+                "order it after the last replay"
+            )

@@ -4,17 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from sim_npu.device.activity import Kind
+from sim_npu.device.ordering import Clock
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
-
-Clock = dict[int, int]
-"""For each stream's id, how many of its tasks are known to have finished."""
-
-
-def advance(clock: Clock, to: Clock) -> None:
-    for stream, count in to.items():
-        if count > clock.get(stream, 0):
-            clock[stream] = count
 
 
 class Demand(NamedTuple):

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 import jax
 import numpy as np
 
-from sim_npu.device.memory import caller
-from sim_npu.device.tasks import Clock, Demand, Task
+from sim_npu.device.callers import caller
+from sim_npu.device.ordering import Clock
+from sim_npu.device.tasks import Demand, Task
 from sim_npu.errors import Finding
 from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends

@@ -7,6 +7,7 @@ import numpy as np
 
 from sim_npu.kernels import Bits
 from sim_npu.tensor.buffer import ALIGNMENT, POISON, Buffer, aligned_copy, reinterpret
+from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.lazy import LazyMemory
 from sim_npu.tensor.shadow import Mark, ShadowWindow
 from sim_npu.tensor.sparse_shadow import SparseShadow
@@ -23,6 +24,8 @@ class BorrowedBuffer(Buffer):
     result, so the kernel has finished reading by then.
     """
 
+    lands_late = False
+
     def __init__(self, memory: np.ndarray, jax_device: Any = None, *, origin: str = "") -> None:
         super().__init__(memory.nbytes, jax_device, fill=0, origin=origin)
         self.memory = memory
@@ -33,12 +36,14 @@ class BorrowedBuffer(Buffer):
     def root(self) -> "BorrowedBuffer":
         return self._root or self
 
-    def part(self, offset: int, nbytes: int) -> "BorrowedBuffer":
-        """A buffer for some of these bytes."""
-        if (offset, nbytes) == (0, self.nbytes):
+    def part(self, extent: Extent) -> "BorrowedBuffer":
+        """A buffer for some of these bytes, with any gaps between them."""
+        offset, nbytes, _ = extent
+        if extent == self.extent:
             return self
         part = BorrowedBuffer(self.memory[offset : offset + nbytes], self.jax_device)
         part._root, part.offset, part.address = self, offset, self.address + offset
+        part.extent = extent
         part.shadow, part.host_read = ShadowWindow(self.shadow, offset, nbytes), self.host_read
         return part
 

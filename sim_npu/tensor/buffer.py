@@ -14,6 +14,7 @@ from sim_npu._forks import Renewed
 from sim_npu.errors import Check, Finding
 from sim_npu.kernels import Bits
 from sim_npu.kernels.core.rows import put_rows, take_rows
+from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.shadow import Mark, Shadow
 
 USE_AFTER_FREE = Check(
@@ -79,6 +80,10 @@ class Buffer:
     _array = Renewed()
     owner: object = None
     """The device memory that this is counted in, if any."""
+    lands_late = True
+    """Whether a write may still be under way when its task has ended."""
+    lease: Any = None
+    """Its place in the caching allocator, if it came from there."""
 
     def __init__(
         self, nbytes: int, jax_device: Any = None, *, fill: int = POISON, origin: str = ""
@@ -89,9 +94,9 @@ class Buffer:
         self.shadow = Shadow(nbytes, Mark.POISON if fill == POISON else Mark.WRITTEN, origin)
         self.offset = 0
         """Where this buffer starts within its `root`."""
-        self.uses: dict[tuple[int, bool, int, int], tuple[int, str, bool]] = {}
-        """The race detector's notes, on the `root`. For each stream, whether it wrote, offset and
-        size: the stream's task count then, the task's name, and whether only some rows changed."""
+        self.extent = Extent(0, nbytes)
+        self.uses: dict[Any, Any] = {}
+        """The race detector's notes, on the `root`."""
         self.freed_at: str | None = None
         self.holder: Callable[[], object] | None = None
         """A weak reference to what the caller got when allocating this, if it is the caller's."""
@@ -109,8 +114,7 @@ class Buffer:
         return self
 
     def overlaps(self, other: "Buffer") -> bool:
-        ahead = other.offset - self.offset
-        return self.root is other.root and -other.nbytes < ahead < self.nbytes
+        return self.root is other.root and self.extent.overlaps(other.extent)
 
     def is_dropped(self) -> bool:
         """Whether the caller has let go, so that only a recording can be keeping this alive."""

@@ -44,6 +44,11 @@ class Shadow:
         self.may_hold = int(mark)
         """Every mark that has been put anywhere: what is not in here needs no looking for."""
 
+    @property
+    def grain(self) -> int:
+        """Marks change only at multiples of this many bytes."""
+        return self._grain
+
     def is_all(self, mark: int) -> bool:
         """Whether nothing has changed since the whole buffer was given this mark."""
         return len(self._marks) == 1 and self._marks[0] == mark

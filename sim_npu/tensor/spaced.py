@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sim_npu.tensor.borrowed import BorrowedBuffer
-from sim_npu.tensor.buffer import Buffer, reinterpret
+from sim_npu.tensor.buffer import reinterpret
 from sim_npu.tensor.shadow import ShadowWindow
 
 
@@ -21,14 +21,7 @@ class SpacedBuffer(BorrowedBuffer):
         self._root, self.offset, self.address = span.root, span.offset, span.address
         self.nbytes, self._size, self._pitch = blocks * size, size, pitch
         self._blocks = np.lib.stride_tricks.as_strided(span.memory, (blocks, size), (pitch, 1))
-        self.shadow = _SpacedShadow(span, size, pitch)
-
-    def overlaps(self, other: Buffer) -> bool:
-        if isinstance(other, SpacedBuffer) and other._pitch == self._pitch:
-            column = (other.offset - self.offset) % self._pitch
-            if self._size <= column <= self._pitch - other._size:
-                return False
-        return super().overlaps(other)
+        self.extent, self.shadow = span.extent, _SpacedShadow(span, size, pitch)
 
     def peek(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         return reinterpret(self._blocks, dtype, shape)

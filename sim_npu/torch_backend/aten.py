@@ -1,20 +1,22 @@
 """The few PyTorch operators that need more than the fallback: memory, views and copies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
-from sim_npu.device import Stream
 from sim_npu.device.memory import Memory
-from sim_npu.device.scheduler import Group
-from sim_npu.tensor import lazy
-from sim_npu.tensor.borrowed import BorrowedBuffer
-from sim_npu.tensor.shadow import Mark
-from sim_npu.torch_backend import fallback, memory, pinning, private, state
-from sim_npu.torch_backend.distributed import collective
+from sim_npu.torch_backend import (
+    copies,
+    fallback,
+    memory,
+    pinning,
+    private,
+    state,
+    streams,
+    support,
+)
 
 aten = torch.ops.aten
 
@@ -24,14 +26,13 @@ _METADATA_ONLY = (
     *(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset, aten.set_.source_Tensor),
 )
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
+_ARGSORTS = (aten.argsort.default, aten.argsort.stable)
 _FILLS = (aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
 _UPDATED_COPIES = (
     *(aten.copy.default, aten.select_scatter.default, aten.slice_scatter.default),
     aten.as_strided_scatter.default,
 )
 """What a compiler makes of a write in place. The result stands for the tensor that was written."""
-_FOLLOWED_ELEMENTS = 1 << 20
-"""Poison follows a copy element by element up to this size, and beyond it only as a whole."""
 
 
 def _empty(size: Sequence[int], *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
@@ -49,129 +50,24 @@ def _empty_strided(
 
 def _resize(tensor: torch.Tensor, size: Sequence[int], *, memory_format: Any = None) -> Any:
     like = torch.empty(size, dtype=tensor.dtype, device="meta", memory_format=memory_format)
-    storage, offset = tensor.untyped_storage(), tensor.storage_offset()
-    held = storage.nbytes() // tensor.itemsize
-    if offset + like.numel() > held:
-        grown = torch.empty(offset + like.numel(), dtype=tensor.dtype, device=tensor.device)
-        grown[:held] = tensor.as_strided((held,), (1,), 0)
-        storage = grown.untyped_storage()
     if tensor.shape != like.shape or memory_format is not None:
-        memory.point(tensor, storage, offset, like.shape, like.stride())
+        memory.lay_out(tensor, like.shape, like.stride())
     return tensor
-
-
-def _fill(op: Any, tensor: torch.Tensor, *value: Any) -> torch.Tensor:
-    """Clearing a large tensor gives its pages back, where the CPU's kernel would write them all."""
-    large = lazy.is_worthwhile(tensor.nbytes) and memory.on_npu(tensor)
-    if large and value and memory.on_npu(value[0]) and value[0].dim() == 0:
-        return _copy(value[0], tensor)
-    if large and not any(map(memory.on_npu, value)) and (part := memory.buffer(tensor)):
-        one = op(torch.empty((), dtype=tensor.dtype, device="cpu"), *value)
-        if _clears(one, memory.alias(tensor)):
-
-            def work() -> None:
-                part.zero()
-                memory.mark_written(part)
-
-            state.stream(tensor.device).submit(
-                fallback.TorchWork(private.schema_of(op).name, work, writes=[part])
-            )
-            return tensor
-    return fallback.run(op, tensor, *value)
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    """Whether the elements leave no gaps, in whatever order they lie."""
-    axes = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.permute(axes).is_contiguous()
-
-
-def _clears(source: torch.Tensor, target: torch.Tensor) -> bool:
-    """Whether this copy between host tensors leaves one large run of zero bytes."""
-    if not lazy.is_worthwhile(target.nbytes) or not _is_dense(target) or target.is_neg():
-        return False
-    if any(size > 1 and step for size, step in zip(source.shape, source.stride(), strict=True)):
-        return False
-    value = torch.empty(1, dtype=target.dtype, device="cpu").copy_(source[(0,) * source.dim()])
-    return not value.view(torch.uint8).any()
 
 
 def _item(tensor: torch.Tensor) -> Any:
     return tensor.cpu().item()
 
 
-def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
-    sides = [memory.buffer(each) if memory.on_npu(each) else None for each in (source, target)]
-    out_of, into = (memory.alias(x) if memory.on_npu(x) else x.detach() for x in (source, target))
-    name = " to ".join("device" if memory.on_npu(each) else "host" for each in (source, target))
-    stream, *peers = (state.stream(x.device) for x in (source, target) if memory.on_npu(x))
-    torch.empty(target.shape, device="meta").copy_(torch.empty(source.shape, device="meta"))
-    if not target.numel():
-        return target
-
-    def work() -> None:
-        marks = _poison_of(sides[0], out_of, into)
-        if sides[1] is not None and _clears(out_of, into):
-            sides[1].zero()
-        else:
-            with torch.inference_mode():
-                into.copy_(out_of)
-        if sides[1] is not None:
-            memory.mark_written(sides[1])
-            if marks is not None and sides[0] is not None:
-                sides[1].shadow.write(
-                    sides[1].nbytes // len(marks), np.flatnonzero(marks), Mark.POISON
-                )
-                sides[1].shadow.origin = sides[0].shadow.origin
-
-    asynchronous = all(sides) or (
-        non_blocking and all(memory.on_npu(each) or each.is_pinned() for each in (source, target))
-    )
-    # Host values are taken as they are now if the copy has to wait its turn. A scalar is passed
-    # by value, which is how `tensor[i] = 1` gets through a capture.
-    by_value = sides[0] is None and (
-        source.dim() == 0 if stream.defers else _is_awaited(sides[1], stream)
-    )
-    if asynchronous or by_value:
-        out_of = out_of if asynchronous else out_of.clone()
-        reads, writes = ([side] if side else [] for side in sides)
-        peers = [peer for peer in peers if peer is not stream]
-        for peer in peers:  # A copy between devices is ordered with the work of both.
-            stream.wait_stream(peer)
-        stream.submit(fallback.TorchWork(name, work, reads=reads, writes=writes, kind="copy"))
-        for peer in peers:
-            peer.wait_stream(stream)
-        return target
-    collective.check_host_copy(name, *sides)
-    with stream.scheduler.blocking_copy(name, target.nbytes, *sides):
-        # Behind a replay, only the work on these buffers is waited for: the update may come next.
-        if not stream.defers and not stream.queue.entries:
-            stream.synchronize()
-        work()
-    return target
+def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
+    if (known := streams.numbered(stream.stream_id, stream.device_index)) is not None:
+        memory.record_stream(tensor, known)
 
 
-def _is_awaited(part: BorrowedBuffer | None, stream: Stream) -> bool:
-    """Whether a task that is still queued on the stream uses this allocation."""
-    with stream.scheduler.lock:
-        tasks = [entry.task for entry in stream.queue.entries]
-    tasks += [each for task in tasks if isinstance(task, Group) for each in task.tasks]
-    used = (buffer.root for task in tasks for buffer in (*task.reads, *task.writes))
-    return part is not None and any(root is part.root for root in used)
-
-
-def _poison_of(
-    part: BorrowedBuffer | None, source: torch.Tensor, target: torch.Tensor
-) -> np.ndarray | None:
-    """Which elements of a copy are poison, if any may be. A single flag stands for all."""
-    if part is None or not part.shadow.may_hold & Mark.POISON or not target.is_contiguous():
-        return None
-    count = part.nbytes // source.itemsize
-    if max(count, target.numel()) > _FOLLOWED_ELEMENTS:
-        return np.ones(1, bool) if part.root.shadow.is_all(Mark.POISON) else None
-    marks = part.shadow.read(source.itemsize, np.arange(count)) & Mark.POISON.value
-    spread = torch.from_numpy(marks).as_strided(source.shape, source.stride()).expand(target.shape)
-    return spread.reshape(-1).numpy() != 0
+def _argsort(op: Any, keys: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if memory.on_npu(keys) and type(keys) is torch.Tensor:
+        state.device().sanitizer.report(support.of_argsort(keys))
+    return op.decompose(keys, *args, **kwargs)
 
 
 def _updated_copy(op: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -211,6 +107,16 @@ def _convolution(*args: Any) -> Any:
     return fallback.run(aten.convolution.default, *args)
 
 
+def _structured() -> Iterator[Any]:
+    """Left alone, these would allocate a result and then call their `out=` form: two launches."""
+    names = set(private.kernels_for("CompositeExplicitAutogradNonFunctional"))
+    for name in names.intersection(private.kernels_for("CPU")):
+        space, _, name = name.partition("::")
+        packet, _, overload = name.partition(".")
+        if space == "aten":
+            yield getattr(getattr(aten, packet), overload or "default")
+
+
 def register() -> list[torch.library.Library]:
     """The libraries must be kept: dropping one removes its kernels."""
     Memory.exhausted = memory.OutOfMemoryError
@@ -221,15 +127,19 @@ def register() -> list[torch.library.Library]:
         aten.resize_.default: _resize,
         aten.clone.default: _clone,
         aten.histc.default: _histogram,
-        private.copy_from: _copy,
+        private.copy_from: copies.copy,
         private.local_scalar: _item,
         aten.convolution_overrideable.default: _convolution,
-        aten.record_stream.default: lambda tensor, stream: None,  # A queued task holds its memory.
+        aten.record_stream.default: _record_stream,
     }
     kernels |= {op: partial(op.redispatch, private.CPU_KERNEL) for op in _METADATA_ONLY}
-    kernels |= {op: partial(_fill, op) for op in _FILLS}
+    kernels |= {op: partial(copies.fill, op) for op in _FILLS}
     kernels |= {op: partial(_updated_copy, op) for op in _UPDATED_COPIES}
     kernels |= {op.dtype: partial(_widened, op.default) for op in _PRODUCTS}
+    kernels |= {op: partial(_argsort, op) for op in _ARGSORTS}
+    kernels = {op: partial(fallback.run, op) for op in _structured()} | kernels
+    for op in _ARGSORTS:
+        own.impl(op, kernels[op], "AutogradPrivateUse1")
     for op, kernel in kernels.items():
         private.untraced(getattr(kernel, "func", kernel))
         own.impl(op, kernel, "PrivateUse1")

@@ -1,24 +1,24 @@
 """Every PyTorch operator on `npu`: its CPU kernel, run as a task on the current stream."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from sim_npu.device.memory import caller
+from sim_npu.device import Stream
+from sim_npu.device.callers import caller
 from sim_npu.device.tasks import Demand, Work
 from sim_npu.errors import Finding, UnsupportedError
 from sim_npu.runtime.hazards import DROPPED
 from sim_npu.tensor import Buffer
-from sim_npu.torch_backend import generators, memory, private, state
-from sim_npu.torch_backend.private import tree_leaves, tree_map
+from sim_npu.torch_backend import generators, memory, poison, private, products, state
+from sim_npu.torch_backend.support import Support
 
-_TAKE_CPU_INDICES = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
-_PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm", "aten::_int_mm")
-_HALVES = (torch.float16, torch.bfloat16)
 _HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
+_CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 class TorchWork(Work):
@@ -39,209 +39,263 @@ class TorchWork(Work):
             yield DROPPED.finding(f"{self.name} reads a tensor that was replaced after the capture")
 
 
-def buffers(tensors: list[torch.Tensor]) -> list[Any]:
+class _Operator:
+    """What never changes about an operator."""
+
+    def __init__(self, op: Any) -> None:
+        schema = private.schema_of(op)
+        self.op, self.name = op, schema.name
+        plain = self.name.partition("::")[2].strip("_")
+        self.names = [each.name for each in schema.arguments]
+        changed = [
+            x for x in schema.arguments if x.alias_info is not None and x.alias_info.is_write
+        ]
+        self.written = {each.name for each in changed}
+        self.outs = {each.name for each in changed if each.is_out}
+        if "batch_norm" in plain and "backward" not in plain:  # Their schemas do not say so.
+            self.written |= {"running_mean", "running_var"}
+        self.tensors = {x.name for x in schema.arguments if isinstance(x.type, torch.TensorType)}
+        self.takes_numbers = private.takes_numbers(self.name.removeprefix("aten::"))
+        self.takes_host_indices = plain in ("index", "index_put", "index_put_impl")
+        self.writes_rows = "index" in plain or "scatter" in plain
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        self.is_product = self.name in products.NAMES
+        self.follow, self.support = poison.rule_for(plain, op.tags), Support(plain)
+
+
+_described = functools.cache(_Operator)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [x for each in value for x in _tensors(each)] if isinstance(value, list | tuple) else []
+
+
+def _replaced(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return type(value)([_replaced(each, change) for each in value])
+    return value
+
+
+def buffers(tensors: list[torch.Tensor]) -> list[Buffer]:
     return [part for tensor in tensors if (part := memory.buffer(tensor))]
 
 
-def run(op: Any, *args: Any, **kwargs: Any) -> Any:
-    with memory.device_of(op, *args, *kwargs.values()):
-        if (device := kwargs.get("device")) is None or device.type != "npu":
-            return _run(op, args, kwargs)
-        with state.using(device):
-            return _run(op, args, kwargs)
-
-
-def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    schema = private.schema_of(op)
-    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
-    read, written = _operands(schema, given)
-    args = _wrap_numbers(schema, args)
-    stream = state.stream()
-    if stream.defers or stream.queue.entries:
-        try:
-            shapes = _call(op, args, kwargs, _to_meta)
-        except (NotImplementedError, RuntimeError):  # The result's shape depends on the data.
-            stream.synchronize()
-            if stream.defers:
-                raise UnsupportedError(f"{op} cannot be recorded in a task update.") from None
-        else:
-            return _defer(op, args, kwargs, read, written, shapes)
-    return _run_now(op, args, kwargs, read, written)
-
-
-def _operands(schema: Any, given: dict[str, Any]) -> tuple[list[Any], list[Any]]:
-    """The device tensors that the call reads, and those that it writes."""
-    read: list[Any] = []
-    written: list[Any] = []
-    for argument in schema.arguments:
-        value = given.get(argument.name)
-        writes = argument.alias_info is not None and argument.alias_info.is_write
-        for tensor in value if isinstance(value, list | tuple) else (value,):
-            if memory.on_npu(tensor):
-                (written if writes else read).append(tensor)
-            elif isinstance(tensor, torch.Tensor):
-                index = schema.name in _TAKE_CPU_INDICES and argument.name == "indices"
-                if writes or not (tensor.dim() == 0 or index):
-                    raise memory.mixed_devices(schema.name, f", argument {argument.name}")
-    return read, written
-
-
-def _wrap_numbers(schema: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The dispatcher hands us `x % 3` with a number for a tensor, which few operators take back."""
-    if private.takes_numbers(schema.name.removeprefix("aten::")):
-        return args
-    peer = next((value for value in args if isinstance(value, torch.Tensor)), 0)
-    return tuple(
-        torch.scalar_tensor(value, dtype=torch.result_type(peer, value), device="cpu")
-        if isinstance(value, int | float | complex) and isinstance(argument.type, torch.TensorType)
-        else value
-        for argument, value in zip(schema.arguments, args, strict=False)
-    )
-
-
-def _to_meta(tensor: torch.Tensor) -> torch.Tensor:
-    if not memory.on_npu(tensor):
-        return tensor
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-
-def _to_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    if not memory.on_npu(tensor):
-        return tensor.clone()  # A launch takes host values as they are now.
-    if tensor.numel():
-        return memory.alias(tensor)
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")  # It may be resized.
-
-
 class _Call:
-    """A call with its tensors and its device argument translated."""
+    """A call with its tensors moved to `device`: as aliases on the CPU, or to `meta`."""
 
-    def __init__(self, op: Any, args: Any, kwargs: Any, move: Callable[[Any], Any]) -> None:
-        self.op, self._move = op, move
-        self.moved: dict[int, Any] = {}
-        self.args = self._translate(args)
-        self.kwargs = {name: self._translate(value) for name, value in kwargs.items()}
-        self.result: Any = None
+    def __init__(self, operator: _Operator, given: dict[str, Any], device: torch.device) -> None:
+        self.operator, self.device, self.dtype = operator, device, torch.get_default_dtype()
+        self.moved: dict[int, torch.Tensor] = {}
+        self.given = {
+            name: device if isinstance(value, torch.device) else _replaced(value, self._move)
+            for name, value in given.items()
+        }
 
-    def _translate(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            if id(value) not in self.moved:
-                self.moved[id(value)] = self._move(value)
-            return self.moved[id(value)]
-        if isinstance(value, list | tuple):
-            return [self._translate(each) for each in value]
-        if isinstance(value, torch.device):
-            return torch.device("meta" if self._move is _to_meta else "cpu")
-        return value
+    def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+        if (moved := self.moved.get(id(tensor))) is None:
+            if tensor.is_cpu:  # A launch takes host values as they are now.
+                moved = tensor.clone()
+            elif self.device is _CPU and tensor.numel():
+                moved = memory.alias(tensor)
+            else:  # Which leaves an empty `out` free to grow.
+                layout = tensor.shape, tensor.stride()
+                moved = torch.empty_strided(*layout, dtype=tensor.dtype, device=self.device)
+            self.moved[id(tensor)] = moved
+        return moved
 
-    def _drawing(self) -> contextlib.AbstractContextManager[None]:
-        if torch.Tag.nondeterministic_seeded not in self.op.tags or self._move is _to_meta:
-            return contextlib.nullcontext()
-        given = (x for x in (*self.args, *self.kwargs.values()) if isinstance(x, torch.Generator))
-        return generators.drawing(next(given, None))
-
-    def __call__(self) -> Any:
+    def __call__(self, positional: int) -> Any:
+        operator, values = self.operator, list(self.given.values())
+        args, kwargs = values[:positional], dict(list(self.given.items())[positional:])
         try:
-            with private.below_views(), self._drawing():
-                if private.schema_of(self.op).name in _PRODUCTS and self._move is _to_cpu:
-                    return _product(self.op, self.args, self.kwargs)
-                return self.op(*self.args, **self.kwargs)
+            with private.below_views():
+                if self.device is _META:
+                    return operator.op(*args, **kwargs)
+                if operator.is_product:
+                    return products.multiply(operator.op, args, kwargs)
+                if not operator.is_random:
+                    return operator.op(*args, **kwargs)
+                given = (each for each in values if isinstance(each, torch.Generator))
+                with generators.drawing(next(given, None)):
+                    return operator.op(*args, **kwargs)
         except RuntimeError as error:
             if refused := _HOST_IS_FULL.search(str(error)):  # Perhaps the device would be too.
                 state.device().memory.check_room(int(refused[1]))
             raise
 
 
-def _product(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Half precision goes by way of float32, which on most CPUs is tens of times faster."""
-    options, dtype = dict(kwargs), args[0].dtype
-    out = options.pop("out", None)
-    alike = all(getattr(x, "dtype", None) == dtype for x in (*args, *[out] * (out is not None)))
-    if not alike or dtype not in _HALVES or args[-2].shape[-2:-1] <= (1,):
-        return op(*args, **kwargs)
-    result = op.overloadpacket(*(x.float() for x in args), **options)
-    return result.to(dtype) if out is None else out.resize_(result.shape).copy_(result)
+class _Launch:
+    """One call on the device: `read` and `written` are the caller's tensors."""
+
+    def __init__(self, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> None:
+        self.operator, self.positional = operator, len(args)
+        self.given = given = dict(zip(operator.names, args, strict=False)) | kwargs
+        self.read: list[torch.Tensor] = []
+        self.written: list[torch.Tensor] = []
+        self.inputs: list[torch.Tensor] = []
+        for name, value in given.items():
+            for tensor in _tensors(value):
+                if not tensor.is_cpu and not tensor.is_meta:
+                    (self.written if self._writes(name) else self.read).append(tensor)
+                    if name not in operator.outs:
+                        self.inputs.append(tensor)
+                elif name in operator.written or (
+                    tensor.dim() and not (operator.takes_host_indices and name == "indices")
+                ):
+                    raise memory.mixed_devices(operator.name, f", argument {name}")
+            if name in operator.tensors and not operator.takes_numbers:
+                self._wrap_number(name, value)
+
+    def _writes(self, name: str) -> bool:
+        return name in self.operator.written and self.given.get("training", True)
+
+    def _wrap_number(self, name: str, value: Any) -> None:
+        """The dispatcher gives `x % 3` a number for a tensor, which few operators take back."""
+        if isinstance(value, int | float | complex):
+            peer = next((x for x in self.given.values() if isinstance(x, torch.Tensor)), 0)
+            dtype = torch.result_type(peer, value)
+            self.given[name] = torch.scalar_tensor(value, dtype=dtype, device=_CPU)
+
+    def start(self) -> Any:
+        stream, support = state.stream(), self.operator.support
+        found = list(support.findings(self.given, self.inputs, capturing=bool(stream.recording)))
+        if stream.defers or stream.queue.entries:
+            if rehearsed := self._rehearse():
+                stream.scheduler.sanitizer.report(found)
+                return self._defer(stream, *rehearsed)
+            stream.synchronize()
+            if stream.defers:
+                raise UnsupportedError(f"{self.operator.op} cannot be recorded in a task update.")
+        if found:
+            stream.scheduler.sanitizer.report(found)
+        result = self._run_now(stream)
+        if support.waits(self.given):
+            stream.synchronize()
+        return result
+
+    def _rehearse(self) -> tuple[_Call, Any] | None:
+        """The call on `meta` and its result, unless that depends on the data."""
+        call = _Call(self.operator, self.given, _META)
+        try:
+            result = call(self.positional)
+        except (NotImplementedError, RuntimeError):
+            return None
+        is_value = any(isinstance(x, bool | int | float) for x in private.tree_leaves(result))
+        return None if is_value else (call, result)
+
+    def _task(self, work: Callable[[], None], writes: list[Buffer]) -> TorchWork:
+        task = TorchWork(self.operator.name, work, reads=buffers(self.read), writes=writes)
+        if self.operator.writes_rows:
+            task.partial_writes = list(writes)
+        if self.operator.is_product:
+            task.product = tuple(tensor.shape for tensor in self.read[-2:])
+        return task
+
+    def _run_now(self, stream: Stream) -> Any:
+        call, writes = _Call(self.operator, self.given, _CPU), buffers(self.written)
+        results: list[Any] = []
+
+        def work() -> None:
+            result, outputs = self._compute(call), []
+            own = {id(call.moved[id(tensor)]): tensor for tensor in self.written}
+            for tensor in self.written:
+                if (moved := call.moved[id(tensor)]).shape != tensor.shape:
+                    _receive(tensor, moved)
+                    writes.extend(buffers([tensor]))
+                    moved = memory.alias(tensor)
+                outputs.append(moved)
+
+            def back(value: torch.Tensor) -> torch.Tensor:
+                if id(value) in own:
+                    return own[id(value)]
+                outputs.append(value := _unshared(value, call))
+                writes.extend(buffers([tensor := memory.adopt(value)]))
+                return tensor
+
+            results.append(_replaced(result, back))
+            for output in outputs:
+                self.operator.follow(call.given, output)
+
+        stream.submit(self._task(work, writes))
+        return results.pop()
+
+    def _compute(self, call: _Call) -> Any:
+        try:
+            return call(self.positional)
+        except RuntimeError as error:
+            if "not resizable" not in str(error) or not self.operator.outs:
+                raise
+        for name in self.operator.outs:  # An `out` that has elements, but too few.
+            out = self.given[name]
+            call.given[name] = call.moved[id(out)] = torch.empty(0, dtype=out.dtype, device=_CPU)
+        return call(self.positional)
+
+    def _defer(self, stream: Stream, shapes: _Call, result: Any) -> Any:
+        """Allocates the results now, for a task that fills them later and perhaps many times."""
+        own = {id(shapes.moved[id(tensor)]): tensor for tensor in self.written}
+        for tensor in self.written:
+            if (moved := shapes.moved[id(tensor)]).shape != tensor.shape:
+                memory.lay_out(tensor, moved.shape, moved.stride())
+        result = _replaced(result, lambda x: own[id(x)] if id(x) in own else memory.allocate(x))
+        call, positional = _Call(self.operator, self.given, _CPU), self.positional
+        fresh = [tensor for tensor in _tensors(result) if id(tensor) not in call.moved]
+        targets = [None if id(x) in call.moved else memory.alias(x) for x in _tensors(result)]
+        outputs = [call.moved[id(tensor)] for tensor in self.written]
+        outputs += [target for target in targets if target is not None]
+
+        def work() -> None:
+            # It may write to any tensor, whatever mode that was made in.
+            with torch.inference_mode(), _default_dtype(call.dtype):
+                for target, value in zip(targets, _tensors(call(positional)), strict=False):
+                    # Only statistics that nothing reads have another shape than on `meta`.
+                    if target is not None and target.numel() == value.numel():
+                        target.copy_(value.reshape(target.shape))
+                for output in outputs:
+                    call.operator.follow(call.given, output)
+
+        stream.submit(self._task(work, buffers(self.written + fresh)))
+        return result
 
 
-def _call(op: Any, args: Any, kwargs: Any, move: Callable[[Any], Any]) -> _Call:
-    call = _Call(op, args, kwargs, move)
-    call.result = call()
-    return call
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    if dtype != before:
+        torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        if dtype != before:
+            torch.set_default_dtype(before)
 
 
-def _on_device(call: _Call, written: list[torch.Tensor], fresh: Callable[[Any], Any]) -> Any:
-    """The call's result, with the caller's own tensors for those that it wrote to."""
-    own = {id(call.moved[id(tensor)]): tensor for tensor in written}
-    for tensor in written:
-        moved = call.moved[id(tensor)]
-        if moved.shape != tensor.shape:  # An `out=` of another size.
-            new = fresh(moved)
-            memory.point(
-                tensor, new.untyped_storage(), new.storage_offset(), new.shape, new.stride()
-            )
-
-    def back(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        return own[id(value)] if id(value) in own else fresh(value)
-
-    return tree_map(back, call.result)
+def _unshared(result: torch.Tensor, call: _Call) -> torch.Tensor:
+    """A result that the device can take over."""
+    if result.layout != torch.strided or result.is_quantized:
+        raise UnsupportedError(f"{call.operator.op}: the npu has only dense, unquantised tensors.")
+    address = result.untyped_storage().data_ptr()
+    taken = any(address == each.untyped_storage().data_ptr() for each in call.moved.values())
+    return result.clone() if taken or result.is_conj() or result.is_neg() else result
 
 
-def _run_now(op: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any]) -> Any:
-    call, writes = _Call(op, args, kwargs, _to_cpu), buffers(written)
-    results: list[Any] = []
-    shared = {memory.allocation(tensor).host.data_ptr() for tensor in read + written}
-
-    def fresh(result: torch.Tensor) -> torch.Tensor:
-        tensor = memory.adopt(
-            result.clone() if result.untyped_storage().data_ptr() in shared else result
-        )
-        writes.extend(buffers([tensor]))
-        return tensor
-
-    def work() -> None:
-        call.result = call()
-        for part in writes:
-            memory.mark_written(part)
-        results.append(_on_device(call, written, fresh))
-
-    state.stream().submit(_task(op, work, read, writes))
-    return results.pop()
+def _receive(out: torch.Tensor, result: torch.Tensor) -> None:
+    """Gives an `out=` of another size the result, in the storage that it has."""
+    if hasattr(result, "root"):  # It had room, and so has been written.
+        memory.lay_out(out, result.shape, result.stride())
+    elif out.untyped_storage().nbytes() or out.storage_offset() or result.storage_offset():
+        memory.alias(memory.lay_out(out, result.shape, result.stride())).copy_(result)
+    else:
+        memory.exchange(out.untyped_storage(), memory.adopt(result).untyped_storage())
+        memory.lay_out(out, result.shape, result.stride())
 
 
-def _defer(
-    op: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any], shapes: _Call
-) -> Any:
-    """Allocates the results now, for a task that fills them later and perhaps many times."""
-    if any(isinstance(leaf, bool | int | float) for leaf in tree_leaves(shapes.result)):
-        state.stream().synchronize()
-        return _run_now(op, args, kwargs, read, written)
-    result = _on_device(shapes, written, memory.allocate)
-    outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-    call = _Call(op, args, kwargs, _to_cpu)
-    fresh = [tensor for tensor in outputs if id(tensor) not in call.moved]
-    targets = [None if id(tensor) in call.moved else memory.alias(tensor) for tensor in outputs]
-    writes = buffers(written + fresh)
-
-    def work() -> None:
-        with torch.inference_mode():  # It may write to any tensor, whatever mode that was made in.
-            values = [leaf for leaf in tree_leaves(call()) if isinstance(leaf, torch.Tensor)]
-            for target, value in zip(targets, values, strict=True):
-                if target is not None:
-                    target.copy_(value)
-        for part in writes:
-            memory.mark_written(part)
-
-    state.stream().submit(_task(op, work, read, writes))
-    return result
-
-
-def _task(op: Any, work: Callable[[], None], read: list[Any], writes: list[Buffer]) -> TorchWork:
-    name = private.schema_of(op).name
-    task = TorchWork(name, work, reads=buffers(read), writes=writes)
-    if "index" in name or "scatter" in name:
-        task.partial_writes = list(writes)
-    if name in _PRODUCTS:
-        task.product = tuple(tensor.shape for tensor in read[-2:])
-    return task
+def run(op: Any, *args: Any, **kwargs: Any) -> Any:
+    launch = _Launch(_described(op), args, kwargs)
+    if (device := kwargs.get("device")) is not None and device.type == "npu":
+        with state.using(device):
+            return launch.start()
+    with memory.device_of(op, launch.read, launch.written):
+        return launch.start()

@@ -3,22 +3,26 @@
 import contextlib
 import copy
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from sim_npu import device as runtime
+from sim_npu.device.allocator import Pool
 from sim_npu.device.scheduler import Group
 from sim_npu.errors import NpuError
-from sim_npu.torch_backend import state
+from sim_npu.torch_backend import state, streams
 from sim_npu.torch_backend.distributed import collective
 from sim_npu.torch_backend.streams import Stream
 
 TaskGroupHandle = Group
 
-_pools = itertools.count(1)
-_dispatching: dict[runtime.Recording, list["_Updatable"]] = {}
+_handles = itertools.count(1)
+_pools: weakref.WeakValueDictionary[Any, Pool] = weakref.WeakValueDictionary()
+_default_streams: dict[int, Stream] = {}
+_dispatching: dict[runtime.Recording | None, list["_Updatable"]] = {}
 """The captures in progress that give each attention call an event and a group."""
 
 
@@ -31,8 +35,7 @@ class _Updatable:
 
 
 def graph_pool_handle() -> tuple[int, int]:
-    """A token only: a recording keeps its own memory."""
-    return 0, next(_pools)
+    return 0, next(_handles)
 
 
 class NPUGraph:
@@ -49,11 +52,18 @@ class NPUGraph:
             raise NpuError("This graph already holds a capture. Call reset(), or make another.")
         self._recording = state.stream().begin_capture(relaxed=capture_error_mode == "relaxed")
         self._pool = pool or graph_pool_handle()
+        self._recording.pool = _pools.setdefault(self._pool, self._recording.pool)
         self._updates = state.device().stream()
 
     def capture_end(self) -> None:
-        _dispatching.pop(recording := state.stream().end_capture(), None)
-        collective.check_joined(recording)
+        stream = state.stream()
+        unjoined = collective.unjoined(stream.recording)
+        _dispatching.pop(stream.recording, None)
+        try:
+            stream.end_capture()
+        finally:
+            if unjoined:
+                raise unjoined
 
     def _captured(self) -> runtime.Recording:
         if self._recording is None:
@@ -83,6 +93,14 @@ class NPUGraph:
             call.event.record(self._updates)
 
 
+def _capture_stream() -> Stream:
+    """Graphs share memory only if they are captured on one stream."""
+    kept = _default_streams.get(state.current())
+    if kept is None or kept.inner.current is not state.stream().current or kept.is_capturing():
+        kept = _default_streams[state.current()] = Stream()
+    return kept
+
+
 @contextlib.contextmanager
 def graph(
     npu_graph: NPUGraph,
@@ -92,7 +110,7 @@ def graph(
     capture_error_mode: str = "global",
 ) -> Iterator[None]:
     state.device().synchronize()
-    with (stream or Stream()).inner:
+    with streams.stream(stream or _capture_stream()):
         npu_graph.capture_begin(pool, capture_error_mode)
         if auto_dispatch_capture:
             npu_graph._updatable = _dispatching[npu_graph._captured()] = []

@@ -4,32 +4,36 @@ Since they are no subclass, views, `.data`, `deepcopy` and autograd are PyTorch'
 carries its `Allocation`, through which torch's CPU kernels and ours reach the same bytes.
 """
 
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from sim_npu.device.memory import caller
+from sim_npu.device import Stream
+from sim_npu.device.callers import caller
 from sim_npu.errors import LaunchError, NpuError
 from sim_npu.tensor import Format, lazy
 from sim_npu.tensor.borrowed import BorrowedBuffer, LazyBuffer
+from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.shadow import Mark
 from sim_npu.tensor.spaced import SpacedBuffer
 from sim_npu.torch_backend import private, state
 
-_COARSE_ABOVE, _COARSE_GRAIN = 1 << 22, 32
-"""In a large allocation a write counts by whole 32 bytes, which keeps its shadow small."""
+_CPU = torch.device("cpu")
+_SET = torch.ops.aten.set_.source_Storage_storage_offset.redispatch
 
 
 class OutOfMemoryError(LaunchError, torch.OutOfMemoryError):
     """A full device, for code that catches either."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Allocation:
+    """It lasts as long as its storage, and is the caller's claim on the device's memory."""
+
     host: torch.UntypedStorage
     buffer: BorrowedBuffer | None
     """`None` if there are no bytes."""
@@ -38,7 +42,7 @@ class Allocation:
 
 
 def on_npu(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.device.type == "npu"
+    return isinstance(value, torch.Tensor) and not value.is_cpu and value.device.type == "npu"
 
 
 def mixed_devices(name: str, what: str = "", other: object = "cpu") -> RuntimeError:
@@ -63,22 +67,28 @@ def device_of(name: object, *values: Any) -> AbstractContextManager[None]:
 def _borrow(host: torch.UntypedStorage, origin: str = "") -> Allocation:
     if not host.nbytes():
         return Allocation(host, None)
-    memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(host).numpy()
+    memory = _bytes_of(host).numpy()
     return Allocation(host, BorrowedBuffer(memory, state.device().jax_device, origin=origin))
 
 
-def _storage(allocation: Allocation) -> torch.UntypedStorage:
-    host, buffer = allocation.host, allocation.buffer
-    storage = private.storage_at(
-        host.data_ptr(), torch.device("npu", state.checked(None)), host.nbytes()
-    )
+def _bytes_of(host: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(host)
+
+
+def _storage(allocation: Allocation, device: torch.device) -> torch.UntypedStorage:
+    storage = private.storage_at(allocation.host.data_ptr(), device, allocation.host.nbytes())
     storage.allocation = allocation
-    if buffer is not None:
-        state.device().memory.adopt(buffer)
-        if not state.stream().defers:  # Otherwise it is the recording's to keep.
-            reference = StorageWeakRef(storage)
-            buffer.holder = lambda: None if reference.expired() else reference
     return storage
+
+
+def _claimed(allocation: Allocation) -> torch.UntypedStorage:
+    device = state.device()
+    if (buffer := allocation.buffer) is not None:
+        stream = device.current_stream
+        device.memory.lend(buffer, stream, allocation)
+        if not stream.defers:  # Otherwise it is the recording's to keep.
+            buffer.holder = weakref.ref(allocation)
+    return _storage(allocation, torch.device("npu", state.checked(None)))
 
 
 def point(
@@ -89,8 +99,7 @@ def point(
     stride: Sequence[int],
 ) -> torch.Tensor:
     """`set_`, without autograd or the dispatcher noticing."""
-    set_ = torch.ops.aten.set_.source_Storage_storage_offset
-    return set_.redispatch(private.CPU_KERNEL, tensor, storage, offset, size, stride)
+    return _SET(private.CPU_KERNEL, tensor, storage, offset, size, stride)
 
 
 def _laid_out(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
@@ -98,47 +107,111 @@ def _laid_out(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor
     return point(tensor, storage, like.storage_offset(), like.shape, like.stride())
 
 
-def allocate(like: torch.Tensor) -> torch.Tensor:
-    """A poisoned tensor with the dtype, shape and strides of `like`, which is on `meta`."""
-    nbytes, device = like.untyped_storage().nbytes(), state.device()
+def new_storage(nbytes: int) -> torch.UntypedStorage:
+    """Poison."""
+    device = state.device()
     device.memory.check_room(nbytes)
     if lazy.is_worthwhile(nbytes):
         large = LazyBuffer(nbytes, device.jax_device, origin=caller())
         fresh = Allocation(torch.from_numpy(large.memory).untyped_storage(), large)
     else:
-        fresh = _borrow(torch.UntypedStorage(nbytes), caller())
+        fresh = _borrow(private.new_storage(torch.UntypedStorage, nbytes), caller())
     if fresh.buffer is not None:
         fresh.buffer.poison()
-    return _laid_out(_storage(fresh), like)
+    return _claimed(fresh)
+
+
+def allocate(like: torch.Tensor) -> torch.Tensor:
+    """A poisoned tensor with the dtype, shape and strides of `like`, which is on `meta`."""
+    return _laid_out(new_storage(like.untyped_storage().nbytes()), like)
 
 
 def adopt(result: torch.Tensor) -> torch.Tensor:
-    """Makes the memory of a fresh CPU tensor the device's."""
-    return _laid_out(_storage(_borrow(result.untyped_storage())), result)
+    """Makes the memory of a fresh CPU tensor the device's. `result` becomes its alias."""
+    fresh = _borrow(result.untyped_storage())
+    result.root = fresh.buffer
+    return _laid_out(_claimed(fresh), result)
+
+
+def resize_storage(storage: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
+    """Moves it to new memory, for every tensor that views it."""
+    with state.using(storage.device):
+        new, kept = new_storage(nbytes), min(nbytes, storage.nbytes())
+        if kept:
+            empty = (private.empty_tensor(torch.uint8, new.device) for _ in range(2))
+            target, source = map(point, empty, (new, storage), (0, 0), [(kept,)] * 2, [(1,)] * 2)
+            target.copy_(source)
+    new.allocation.format = storage.allocation.format
+    exchange(storage, new)
+    return storage
+
+
+def exchange(storage: torch.UntypedStorage, new: torch.UntypedStorage) -> None:
+    """Gives a storage the memory of a new one, which is not to be used again."""
+    private.swap_memory(storage, private.storage_at(0, storage.device, 0))
+    private.swap_memory(storage, new)
+    storage.allocation, new.allocation = new.allocation, None
+
+
+def lay_out(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    """Gives a tensor another shape where it lies, and its storage more room if that is needed."""
+    storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+    if all(shape):
+        extent = Extent.of(offset, shape, strides, tensor.itemsize)
+        if extent.offset + extent.nbytes > storage.nbytes():
+            resize_storage(storage, extent.offset + extent.nbytes)
+    return point(tensor, storage, offset, shape, strides)
+
+
+def weak_reference(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, with no claim on it."""
+    if not on_npu(tensor):
+        return tensor.detach()
+    held = allocation(tensor)
+    if held.buffer is not None:
+        held.buffer.holder, held.buffer.lease.weakly_held = None, True
+    return _laid_out(_storage(replace(held), tensor.device), tensor)
+
+
+def record_stream(tensor: torch.Tensor, stream: Stream) -> None:
+    if (whole := allocation(tensor).buffer) is not None:
+        whole.lease.recorded.add(stream.queue)
 
 
 def allocation(tensor: torch.Tensor) -> Allocation:
-    storage = tensor.untyped_storage()
-    if not hasattr(storage, "allocation"):
-        raise NpuError("This npu tensor's storage was not allocated by the simulated device.")
-    return storage.allocation
+    try:
+        return tensor.untyped_storage().allocation
+    except AttributeError:
+        problem = "This npu tensor's storage was not allocated by the simulated device."
+        raise NpuError(problem) from None
 
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as a CPU tensor. It keeps the bytes alive, but not the caller's claim."""
-    view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    point(view, allocation(tensor).host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    """The same memory as a CPU tensor, whose `root` is the buffer of the whole allocation.
+
+    It keeps the bytes alive, but not the caller's claim.
+    """
+    held = allocation(tensor)
+    if held.buffer is None and tensor.numel():
+        raise RuntimeError("The tensor has elements, but its storage has been resized to nothing.")
+    view = torch.empty(0, dtype=tensor.dtype, device=_CPU)
+    view.set_(held.host, tensor.storage_offset(), tensor.shape, tensor.stride())
     view = private.negative_view(view) if tensor.is_neg() else view
-    return view.conj() if tensor.is_conj() else view
+    view = view.conj() if tensor.is_conj() else view
+    view.root = held.buffer
+    return view
+
+
+def extent(tensor: torch.Tensor) -> Extent:
+    if tensor.is_contiguous():
+        return Extent(tensor.storage_offset() * tensor.itemsize, tensor.nbytes)
+    return Extent.of(tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.itemsize)
 
 
 def buffer(tensor: torch.Tensor) -> BorrowedBuffer | None:
     """The bytes from the tensor's first element to its last; `None` if it has no elements."""
     whole = allocation(tensor).buffer
-    if whole is None or not tensor.numel():
-        return None
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return whole.part(tensor.storage_offset() * tensor.itemsize, span * tensor.itemsize)
+    return whole.part(extent(tensor)) if whole is not None and tensor.numel() else None
 
 
 def is_spaced(tensor: torch.Tensor) -> bool:
@@ -155,7 +228,5 @@ def spaced_buffer(tensor: torch.Tensor) -> SpacedBuffer:
 
 
 def mark_written(part: BorrowedBuffer) -> None:
-    """Whatever a torch operator writes to counts as initialised, gaps between strides included."""
-    grain = _COARSE_GRAIN if part.root.nbytes > _COARSE_ABOVE else 1
-    start, stop = part.offset // grain * grain, -(-(part.offset + part.nbytes) // grain) * grain
-    part.root.shadow.fill_range(start, min(stop, part.root.nbytes), Mark.WRITTEN)
+    """Gaps between its elements count too."""
+    part.root.shadow.fill_range(part.offset, part.offset + part.nbytes, Mark.WRITTEN)

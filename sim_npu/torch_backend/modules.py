@@ -21,6 +21,7 @@ from sim_npu.torch_backend import (
     calls,
     generators,
     graphs,
+    memory,
     overloads,
     patches,
     private,
@@ -60,7 +61,7 @@ def _public(module: ModuleType) -> dict[str, Any]:
 
 def _npu() -> dict[str, Any]:
     members = _public(queries) | _public(streams) | _public(graphs) | generators.MEMBERS
-    hidden = ("inner", "dispatch", "_Updatable")
+    hidden = ("inner", "numbered", "dispatch", "_capture_stream", "_Updatable")
     members = {name: value for name, value in members.items() if name not in hidden}
     allocator = unmodelled_class("torch.npu.memory.NPUPluggableAllocator")
     members |= dict.fromkeys(_INDUCTOR_HOOKS, _Inductor())
@@ -117,7 +118,7 @@ def _build() -> tuple[dict[str, Package], list[torch.library.Library]]:
         **{name: unmodelled(f"torch_npu.{name}", fix) for name, fix in _IMPORTED_ONLY.items()},
         "_C._NPUTaskGroupHandle": graphs.TaskGroupHandle,
         "_C._npu_getOption": _get_option,
-        "_C._weak_ref_tensor": torch.Tensor.detach,
+        "_C._weak_ref_tensor": memory.weak_reference,
         "_C._distributed_c10d.ProcessGroupHCCL": hccl.ProcessGroupHCCL,
         "_inductor.__doc__": "Inductor generates no code for the simulated device.",
         "op_plugin.atb._atb_ops._register_atb_extensions": _register_atb_extensions,

@@ -5,7 +5,7 @@ Importing this module looks them all up, so a version that lacks one fails here 
 
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ new_storage = torch._C.StorageBase.__new__
 storage_at = torch._C._construct_storage_from_data_pointer
 storage_address = generator_address = attrgetter("_cdata")
 _create_tensor, _wrapper = torch._C._acc.create_empty_tensor, torch.Tensor._make_wrapper_subclass
+swap_memory = torch._C.StorageBase._swap_data_ptr_
 negative_view = torch.Tensor._neg_view
 
 # The dispatcher.
@@ -43,6 +44,15 @@ local_scalar = torch.ops.aten._local_scalar_dense.default
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 without_autocast = partial(torch._C._ExcludeDispatchKeyGuard, _AUTOCAST)
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
+kernels_for = torch._C._dispatch_get_registrations_for_dispatch_key
+no_subclass_functions = torch._C.DisableTorchFunctionSubclass
+base_of = attrgetter("_base")
+
+# Autograd.
+backward_pass, backward_node = torch._C._current_graph_task_id, torch._C._current_autograd_node
+nodes_made, number_of = torch._C._autograd._get_sequence_nr, methodcaller("_sequence_nr")
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 # Compilers.
 device_constructors = _device._device_constructors

@@ -91,13 +91,13 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 
 
 def empty_cache() -> None:
-    """There is no caching allocator, so all that can be released is garbage."""
     gc.collect(0)
+    state.device().memory.empty_cache()
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:
     memory = state.device(device).memory
-    return memory.capacity - memory.in_use, memory.capacity
+    return memory.capacity - memory.reserved, memory.capacity
 
 
 def memory_allocated(device: Any = None) -> int:
@@ -108,13 +108,22 @@ def max_memory_allocated(device: Any = None) -> int:
     return state.device(device).memory.peak
 
 
+def memory_reserved(device: Any = None) -> int:
+    return state.device(device).memory.reserved
+
+
+def max_memory_reserved(device: Any = None) -> int:
+    return state.device(device).memory.peak_reserved
+
+
 def memory_stats(device: Any = None) -> dict[str, int]:
-    """Totals only. Nothing is cached, so all that is reserved is allocated."""
+    """Totals only."""
     memory = state.device(device).memory
+    used, reserved = (memory.in_use, memory.peak), (memory.reserved, memory.peak_reserved)
     return {
         f"{kind}_bytes.all.{when}": nbytes
-        for kind in ("allocated", "active", "reserved")
-        for when, nbytes in (("current", memory.in_use), ("peak", memory.peak))
+        for kind, figures in (("allocated", used), ("active", used), ("reserved", reserved))
+        for when, nbytes in zip(("current", "peak"), figures, strict=True)
     }
 
 
@@ -130,5 +139,4 @@ def _is_in_bad_fork() -> bool:
     return False
 
 
-memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 reset_max_memory_allocated = reset_peak_memory_stats

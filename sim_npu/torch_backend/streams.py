@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from sim_npu import device as runtime
-from sim_npu.torch_backend import private, state
+from sim_npu.torch_backend import backward, private, state
 
 _wrappers: weakref.WeakValueDictionary[runtime.Stream, "Stream"] = weakref.WeakValueDictionary()
 
@@ -66,6 +66,10 @@ def inner(stream: Stream | None) -> runtime.Stream:
     return state.stream() if stream is None else stream.inner
 
 
+def numbered(id: int, device: int) -> runtime.Stream | None:
+    return state.device(device).default_stream.current.by_id.get(id)
+
+
 class Event(private.Event):
     def __new__(cls, *_: Any, **__: Any) -> Self:
         return super().__new__(cls, "npu")
@@ -112,9 +116,16 @@ def default_stream(device: Any = None) -> Stream:
 def set_stream(stream: Stream) -> None:
     state.select(stream.device_index)
     stream.inner.current.stack[-1] = stream.inner
+    backward.note_change(stream.inner)
 
 
 @contextlib.contextmanager
 def stream(stream: Stream | None) -> Iterator[None]:
-    with state.using(None if stream is None else stream.device_index), inner(stream):
-        yield
+    with state.using(None if stream is None else stream.device_index):
+        before = state.stream()
+        try:
+            with inner(stream) as entered:
+                backward.note_change(entered)
+                yield
+        finally:
+            backward.note_change(before)

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from sim_npu.device import Recording, Stream
-from sim_npu.device.memory import caller
+from sim_npu.device.callers import caller
 from sim_npu.device.races import RACE
 from sim_npu.device.tasks import Work
-from sim_npu.errors import SanitizerError
+from sim_npu.errors import LaunchError, SanitizerError
 from sim_npu.tensor import Buffer
 from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.distributed.agreement import Intent
@@ -76,6 +76,8 @@ class Collective(dist.Work):
             each._finish()
         if stream is not current:
             stream.wait_stream(current)
+            for tensor in (*inputs, *outputs):
+                memory.record_stream(tensor, stream)
         self._recording = stream.recording
         moved = sum(x.nbytes for x in (*inputs, *outputs))
         stream.submit(Work(self._name, self._run.start, reads=reads, writes=writes, nbytes=moved))
@@ -133,16 +135,18 @@ def forget(link: Link | None) -> None:
         del _pending[each]
 
 
-def check_joined(recording: Recording) -> None:
-    unjoined = [each for each in _pending if each._recording is recording]
-    for each in unjoined:
+def unjoined(recording: Recording | None) -> LaunchError | None:
+    """The refusal, if the capture has collectives that nothing waits for."""
+    left = [each for each in _pending if recording and each._recording is recording]
+    for each in left:
         del _pending[each]
-    if unjoined:
-        raise UNJOINED.error(f"The capture ends before anything waits for {unjoined[0]._name}")
+    if left:
+        return UNJOINED.error(f"The capture ends before anything waits for {left[0]._name}")
+    return None
 
 
 def check_host_copy(name: str, source: Buffer | None, target: Buffer | None) -> None:
-    """A blocking copy waits for the caller's stream, and so for no collective."""
+    """A collective that nothing has waited for is still moving data here too, so it is an error."""
     for each in [each for each in _pending if not each._joined]:
         used = [(source, b) for b in each._run.writes]
         used += [(target, b) for b in (*each._reads, *each._run.writes)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sim_npu.device import Stream
-from sim_npu.device.memory import caller
+from sim_npu.device.callers import caller
 from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.bridge import format_of
 from sim_npu.torch_backend.distributed import checks, moves, operands

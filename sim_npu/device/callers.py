@@ -1,0 +1,14 @@
+"""Where in the user's code something was asked for."""
+
+import sys
+from types import FrameType
+
+_OUR_FRAMES = ("sim_npu", "torch", "triton", "contextlib")
+
+
+def caller() -> str:
+    """The file and line, outside this package and torch, that led here."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _OUR_FRAMES:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

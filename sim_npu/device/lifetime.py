@@ -1,0 +1,135 @@
+"""Finding work that uses memory after the caching allocator has taken it back."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from sim_npu.device.allocator import GRAIN, Arena, Block
+from sim_npu.device.ordering import Strand, Timeline
+from sim_npu.device.races import Run, Use
+from sim_npu.device.tasks import Task
+from sim_npu.errors import Check, Finding
+from sim_npu.tensor import Buffer
+
+REUSED = Check(
+    "memory.reused-too-soon",
+    "warning",
+    "A dropped tensor's memory is given to a new one while another stream may still be using it.",
+    "Call record_stream(other) on the dropped tensor, or make its own stream wait for the other.",
+)
+DANGLING = Check(
+    "memory.dangling",
+    "warning",
+    "A weak reference or a replay uses memory that has gone back to the allocator.",
+    "Keep the tensor itself for as long as it is used.",
+)
+OVERWRITTEN = Check(
+    "memory.overwritten-by-graph",
+    "warning",
+    "A tensor in a graph pool is read after other work has reused its memory.",
+    "Keep the tensor during the capture, replay graphs that share a pool in the order of their "
+    "capture, or clone the result before the next replay.",
+)
+
+
+@dataclass(eq=False)
+class _Ghost:
+    block: Block
+    uses: Collection[Use]
+
+
+class _Writers:
+    """Which run last wrote each grain of a segment."""
+
+    def __init__(self, size: int) -> None:
+        self.turns, self.turn = np.zeros(size // GRAIN, np.int64), 0
+        self.runs: dict[int, tuple[int, Run]] = {}
+        """By the start of the block that it wrote."""
+
+
+class Lease:
+    """An allocation's time in a block."""
+
+    dropped_at: int | None = None
+    """How many times work had been queued when the tensor was dropped."""
+    weakly_held = False
+    _written = 0
+
+    def __init__(self, arena: Arena, block: Block, timeline: Timeline) -> None:
+        self.arena, self.block = arena, block
+        self.recorded: set[Strand] = set()
+        """The streams given to `record_stream`."""
+        self._ghosts: list[_Ghost] = []
+        if arena.ghosts:
+            known = arena.stream.clock, timeline.host
+            for ghost in arena.ghosts.copy():
+                if not arena.in_graph and all(
+                    timeline.precedes(use.run.epoch, *known) for use in ghost.uses
+                ):
+                    arena.ghosts.remove(ghost)
+                elif ghost.block.overlaps(block):
+                    self._ghosts.append(ghost)
+
+    def end(self, uses: dict[object, Use], timeline: Timeline, *, branched: bool) -> None:
+        """Leaves word, for the block's next owners, of the uses that may not have finished.
+
+        In a capture that has `branched`, those are yet to come, with each replay.
+        """
+        if branched and self.arena.in_graph:
+            self.arena.ghosts.append(_Ghost(self.block, uses.values()))
+        else:
+            known = timeline.host, self.arena.stream.clock, *(each.clock for each in self.recorded)
+            if left := [
+                u for u in list(uses.values()) if not timeline.precedes(u.run.epoch, *known)
+            ]:
+                self.arena.ghosts.append(_Ghost(self.block, left))
+
+    def write(self, run: Run, timeline: Timeline) -> Iterator[Finding]:
+        segment, start, stop = self.block
+        if self.arena.in_graph:
+            writers = segment.writers = segment.writers or _Writers(segment.size)
+            self._written = writers.turn = writers.turn + 1
+            writers.turns[start // GRAIN : stop // GRAIN] = self._written
+            writers.runs[start] = self._written, run
+        for use in (use for ghost in self._ghosts for use in ghost.uses):
+            if not timeline.precedes(use.run.epoch, run.strand.clock):
+                yield REUSED.finding(
+                    f"{run} writes a new tensor into the memory of a dropped one, which {use.run} "
+                    f"{use.verb}, with nothing to order them"
+                )
+                break
+
+    def read(self, run: Run, buffer: Buffer) -> Iterator[Finding]:
+        segment, start, _ = self.block
+        first, stop = start + buffer.offset, start + buffer.offset + buffer.extent.nbytes
+        latest = segment.writers.turns[first // GRAIN : -(-stop // GRAIN)].max()
+        if latest > self._written:
+            others = (other for turn, other in segment.writers.runs.values() if turn == latest)
+            other = next(others, "a replay")
+            yield OVERWRITTEN.finding(f"{run} reads a tensor whose memory {other} has since reused")
+
+    def is_gone(self, queued_at: int) -> bool:
+        """A graph pool keeps the memory of dropped tensors: weak references are made for that."""
+        dropped = self.dropped_at is not None and self.dropped_at < queued_at
+        return dropped and (self.arena.abandoned or not self.arena.in_graph)
+
+
+def find_stale_memory(
+    task: Task, run: Run, timeline: Timeline, queued_at: int, *, replayed: bool
+) -> Iterator[Finding]:
+    for writes, buffers in ((False, task.reads), (True, task.writes)):
+        for buffer in buffers:
+            if (lease := buffer.root.lease) is None:
+                continue
+            if lease.dropped_at is not None and lease.is_gone(queued_at):
+                if lease.weakly_held or (replayed and writes and buffer.root.is_dropped()):
+                    place = buffer.shadow.allocated_at
+                    yield DANGLING.finding(
+                        f"{run} {'writes' if writes else 'reads'} a tensor that "
+                        f"{place and f'was allocated at {place} and '}has been dropped"
+                    )
+            elif writes and (lease._ghosts or lease.arena.in_graph):
+                yield from lease.write(run, timeline)
+            elif lease._written and not writes:
+                yield from lease.read(run, buffer)

@@ -1,0 +1,46 @@
+"""Which bytes of an allocation a view covers, when they need not be adjacent."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_EFFORT = 1 << 16
+"""The candidates that NumPy may try for one overlap. Real layouts need a handful."""
+_ANCHOR = np.zeros(1, np.uint8)
+
+
+class Extent(NamedTuple):
+    offset: int
+    nbytes: int
+    """From the first byte to the last."""
+    axes: tuple[tuple[int, int], ...] = ()
+    """If there are gaps, the size and the stride in bytes of each axis of its bytes."""
+
+    @classmethod
+    def of(cls, offset: int, shape: Sequence[int], strides: Sequence[int], item: int) -> "Extent":
+        """For a view with elements, whose offset and strides count items of `item` bytes."""
+        axes = [(item, 1)]
+        for stride, size in sorted(zip(strides, shape, strict=True)):
+            inner, step = axes[-1]
+            if stride * item == inner * step:
+                axes[-1] = inner * size, step
+            elif size > 1 and stride:
+                axes.append((size, stride * item))
+        span = 1 + sum((size - 1) * step for size, step in axes)
+        return cls(offset * item, span, tuple(axes) if len(axes) > 1 else ())
+
+    def overlaps(self, other: "Extent") -> bool:
+        if not -other.nbytes < other.offset - self.offset < self.nbytes:
+            return False
+        if not (self.axes or other.axes):
+            return True
+        try:
+            return np.shares_memory(self._phantom(), other._phantom(), _EFFORT)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return False
+
+    def _phantom(self) -> np.ndarray:
+        """An array with these addresses, and no memory behind it."""
+        shape, strides = zip((2, self.offset), *(self.axes or [(self.nbytes, 1)]), strict=True)
+        return np.lib.stride_tricks.as_strided(_ANCHOR, shape, strides)[1]

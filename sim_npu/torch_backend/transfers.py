@@ -1,0 +1,188 @@
+"""Non-blocking copies between pinned memory and the device, until the host has waited for them.
+
+A source is compared, at the wait, with what it held when it was copied. A destination holds poison
+wherever the copy changes it. Its tensor also reports any use through PyTorch, and then gets the
+values at once.
+"""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from sim_npu.device.callers import caller
+from sim_npu.device.scheduler import Scheduler
+from sim_npu.tensor import Buffer
+from sim_npu.torch_backend import memory, private
+from sim_npu.torch_backend.refusals import EARLY_READ, REFILLED
+
+_MOST_PENDING = 256
+"""Past this the oldest counts as waited for, so that a program that never waits stays level."""
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LOOK_AT_NO_VALUE = {
+    *("__get__", "__set__", "__len__", "__hash__", "size", "dim", "numel", "nelement", "stride"),
+    *("element_size", "storage_offset", "data_ptr", "untyped_storage", "numpy", "get_device"),
+    *("ndimension", "record_stream", "_is_view", "result_type"),
+}
+_MAY_ALIAS = {"__getitem__", "cpu", "float", "half", "bfloat16", "int", "long", "type", "to"}
+_pending: dict[int, list["_Transfer"]] = {}
+"""By the address of the host's storage."""
+_watched: dict[int, list[torch.Tensor]] = {}
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _overlapping(host: torch.Tensor) -> list["_Transfer"]:
+    transfers = _pending.get(_address(host), ()) if host.numel() else ()
+    return [each for each in transfers if each.extent.overlaps(memory.extent(host))]
+
+
+class _Transfer:
+    """Made by the task that copies."""
+
+    def __init__(self, scheduler: Scheduler, host: torch.Tensor) -> None:
+        self.scheduler, self.run = scheduler, scheduler.running
+        self.host, self.extent, self.address = host, memory.extent(host), _address(host)
+        _pending.setdefault(self.address, []).append(self)
+        scheduler.unawaited[self.end] = self.run.epoch
+        if len(scheduler.unawaited) > _MOST_PENDING:
+            next(iter(scheduler.unawaited))()
+
+    def forget(self) -> None:
+        self.scheduler.unawaited.pop(self.end, None)
+        _pending[self.address].remove(self)
+        if not _pending[self.address]:
+            del _pending[self.address]
+            for tensor in _watched.pop(self.address, ()):
+                tensor.__class__ = torch.Tensor
+
+    def end(self) -> None:
+        raise NotImplementedError
+
+
+class _Upload(_Transfer):
+    def __init__(self, scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
+        self.target, self._digest = target, _digest(host)
+        super().__init__(scheduler, host)
+
+    def is_unread(self) -> bool:
+        latest = next(reversed(self.target.root.uses.values()), None)
+        return latest is not None and latest.run is self.run
+
+    def end(self) -> None:
+        self.forget()
+        if _digest(self.host) != self._digest:
+            problem = (
+                f"The source of a non-blocking copy, {self.run}, was changed before the host "
+                f"waited for it, as found at {caller()}. The device may copy the later values"
+            )
+            self.scheduler.sanitizer.report([REFILLED.finding(problem)])
+
+
+class _Download(_Transfer):
+    def __init__(self, scheduler: Scheduler, host: torch.Tensor, source: torch.Tensor) -> None:
+        self._values = torch.empty(host.shape, dtype=host.dtype, device="cpu").copy_(source)
+        if (bits := _BITS.get(host.itemsize)) and host.dtype != torch.bool and not host.is_conj():
+            host.view(bits).masked_fill_(host.view(bits) != self._values.view(bits), -1)
+        super().__init__(scheduler, host)
+
+    def end(self) -> None:
+        self.forget()
+        with torch.inference_mode(), private.no_dispatch_modes():
+            self.host.copy_(self._values)
+
+    def interrupt(self, user: object) -> None:
+        self.end()
+        problem = f"{user} uses the destination of {self.run}, which nothing has waited for"
+        self.scheduler.sanitizer.report([EARLY_READ.finding(problem)])
+
+
+def _digest(host: torch.Tensor) -> int:
+    with torch.inference_mode(), private.no_dispatch_modes():
+        flat = host.resolve_conj().resolve_neg().reshape(-1).contiguous()
+        return zlib.crc32(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
+
+
+def before_reading(scheduler: Scheduler, host: torch.Tensor, name: str, *known: Any) -> None:
+    """A copy may take what an earlier one brings to the host, if these clocks know of that."""
+    for each in _overlapping(host):
+        if isinstance(each, _Download):
+            if scheduler.timeline.precedes(each.run.epoch, *known):
+                each.end()
+            else:
+                each.interrupt(name)
+
+
+def before_writing(host: torch.Tensor) -> None:
+    for each in _overlapping(host):
+        each.end()
+
+
+def before_kernel(address: int) -> None:
+    """A kernel may read or write anywhere in this pinned storage."""
+    for each in list(_pending.get(address, ())):
+        each.end()
+
+
+def uploaded(scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
+    """What an earlier copy delivered does not matter if this one replaces it unread."""
+    start, stop = target.offset, target.offset + target.nbytes
+    for each in _overlapping(host):
+        if isinstance(each, _Upload) and each.target.root is target.root:
+            covered = start <= each.target.offset <= stop - each.target.nbytes
+            if covered and each.is_unread():
+                each.forget()
+    _Upload(scheduler, host, target)
+
+
+def download(
+    scheduler: Scheduler, host: torch.Tensor, source: torch.Tensor, users: Sequence[Any]
+) -> None:
+    """`users` are the caller's own objects for the memory of `host`."""
+    _Download(scheduler, host, source)
+    for each in users:
+        _watch(each)
+
+
+def _watch(tensor: Any) -> None:
+    if type(tensor) is torch.Tensor and (address := _address(tensor)) in _pending:
+        _watched.setdefault(address, []).append(tensor)
+        tensor.__class__ = _Awaited
+
+
+def _may_alias(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
+    overloads = (getattr(packet, each) for each in packet.overloads()) if packet else ()
+    return name in _MAY_ALIAS or any(overload.is_view for overload in overloads)
+
+
+class _Awaited(torch.Tensor):
+    """The class of a destination while its copy is pending."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, leaves = getattr(function, "__name__", ""), private.tree_leaves((args, kwargs))
+        with private.no_subclass_functions():
+            used = [each for each in leaves if type(each) is cls]
+            harmless = name.startswith(("is_", "new_")) or name.endswith("_like")
+            harmless |= name == "copy_" and any(map(memory.on_npu, leaves))  # The copy checks.
+            if harmless or name in _LOOK_AT_NO_VALUE or _may_alias(name):
+                result = function(*args, **kwargs or {})
+                made = [x for x in private.tree_leaves(result) if isinstance(x, torch.Tensor)]
+                views = [x for x in made if x.is_cpu and _address(x) in map(_address, used)]
+                for view in views:
+                    _watch(view)
+                copied = any(x.is_cpu for x in made) and not views and _may_alias(name)
+                if not copied:
+                    return result
+            for each in (each for tensor in used for each in _overlapping(tensor)):
+                if isinstance(each, _Download):
+                    with each.scheduler.lock:
+                        if each.end in each.scheduler.unawaited:
+                            each.interrupt(f"{name} at {caller()}")
+            return function(*args, **kwargs or {})
