@@ -143,7 +143,13 @@ class AtbAttention(Attention):
 
     def read_cache(self, table, lengths, latent, k_rope):
         torch_npu.atb.npu_paged_cache_load(
-            self.kv_cache, self.rope_cache, table, lengths, key=latent, value=k_rope
+            self.kv_cache,
+            self.rope_cache,
+            table,
+            lengths,
+            seq_starts=torch.zeros_like(lengths),
+            key=latent,
+            value=k_rope,
         )
 
     def _ring(self, tensors, lengths, **keywords):

@@ -34,7 +34,7 @@ def names_in_source():
                 continue
             callee = ast.unparse(node.func)
             named = node.args[3:] if callee == "LaunchError" else node.args[:1]
-            if len(node.args) < 2 or "." in callee:
+            if len(node.args) < 2 or "." in callee or callee == "read":  # That names a weight.
                 continue
             for each in named:
                 if re.fullmatch(r"'[a-z][a-z0-9-]*\.[a-z][a-z0-9-]*'", ast.unparse(each)):

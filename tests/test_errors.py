@@ -54,6 +54,7 @@ def test_atb_statuses():
 
 def test_acl_statuses():
     want = {0: "ACL_SUCCESS"} | {code: f"ACL_ERROR_{name}" for code, name in ACL_ERRORS.items()}
+    want |= {107025: "ACL_ERROR_RT_STREAM_UNJOINED"}
     want |= {161002: "ACLNN_ERR_PARAM_INVALID", 561002: "ACLNN_ERR_INNER_TILING_ERROR"}
     assert {status.value: status.name for status in AclStatus} == want
 

@@ -93,7 +93,7 @@ class Lease:
             writers.turns[start // GRAIN : stop // GRAIN] = self._written
             writers.runs[start] = self._written, run
         for use in (use for ghost in self._ghosts for use in ghost.uses):
-            if not timeline.precedes(use.run.epoch, run.strand.clock):
+            if use.is_pending(timeline, run.strand.clock):
                 yield REUSED.finding(
                     f"{run} writes a new tensor into the memory of a dropped one, which {use.run} "
                     f"{use.verb}, with nothing to order them"

@@ -41,6 +41,8 @@ class Memory:
         self.capacity = capacity
         self.in_use = 0
         self.peak = self.peak_reserved = 0
+        self.retries = self.refusals = 0
+        """How often the cache was released to make room, and how often that did not help."""
         self._cache, self._lent = Cache(), 0
         self._leased: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._jax_device, self._scheduler = jax_device, scheduler
@@ -109,11 +111,13 @@ class Memory:
 
     def _make_room(self, needed: int, asked: int) -> None:
         if self.reserved + needed > self.capacity:
+            self.retries += 1
             self.empty_cache()
         if self.reserved + needed > self.capacity:
             expandable = "expandable_segments:True" in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
             if expandable and self.in_use + needed <= self.capacity:  # Gaps are given back too.
                 return
+            self.refusals += 1
             message = (
                 f"NPU out of memory. Tried to allocate {format_bytes(asked)} with "
                 f"{format_bytes(self.in_use)} of {format_bytes(self.capacity)} in use and "

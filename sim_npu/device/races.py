@@ -4,7 +4,7 @@ The simulator's own order is deterministic, so a race never shows in its numbers
 because the device is free to choose another order.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ class Run(NamedTuple):
     strand: Strand
     queue: Strand
     """The stream that ran it. That is not `strand` on a side branch of a replay."""
+    host_result: Callable[[], object] | None = None
 
     def __str__(self) -> str:
         return f"{self.name} on stream {self.strand.id}"
@@ -44,6 +45,13 @@ class Use(NamedTuple):
     wrote: bool
     partial: bool
     """Whether only some rows changed."""
+
+    def is_pending(self, timeline: Timeline, *known: Clock) -> bool:
+        """Whether none of the clocks knows of it. A copy that nobody can look at does not count."""
+        result = self.run.host_result
+        return not timeline.precedes(self.run.epoch, *known) and (
+            not result or result() is not None
+        )
 
     @property
     def verb(self) -> str:
@@ -66,7 +74,7 @@ def conflicts(buffer: Buffer, writes: bool, timeline: Timeline, *known: Clock) -
         use
         for use in buffer.root.uses.values()
         if (writes or use.wrote)
-        and not timeline.precedes(use.run.epoch, *known)
+        and use.is_pending(timeline, *known)
         and use.extent.overlaps(buffer.extent)
     )
 
@@ -91,7 +99,7 @@ def find_races(task: Task, run: Run, timeline: Timeline) -> Iterator[Finding]:
                 certain = (
                     whole or (use.wrote and not use.partial)
                 ) and use.run.queue is not run.queue
-                if use.run.name.startswith("device to host"):
+                if use.run.host_result:
                     certain &= buffer.nbytes >= use.extent.nbytes
                 yield race(run, writes, buffer, use, certain=certain)
                 return

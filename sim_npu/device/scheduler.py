@@ -147,7 +147,7 @@ class Scheduler:
             return queue.entries.extendleft(inside)
         advance(strand.clock, entry.after)
         epoch = (-1, 0) if task.kind == "event" else self.timeline.tick(strand)
-        run = self.running = Run(task.name, epoch, strand, queue)
+        run = self.running = Run(task.name, epoch, strand, queue, task.host_result)
         if entry.group:
             entry.group.last_run = run
         with self.observers.watching(task.kind, task.title, queue.id, task, replay=entry.replayed):

@@ -27,6 +27,8 @@ class Task:
     writes: Sequence[Buffer] = ()
     partial_writes: Sequence[Buffer] = ()
     """Those of `writes` in which only some rows change."""
+    host_result: Callable[[], object] | None = None
+    """For a copy to the host, a weak reference to the memory that it fills."""
     learns_uses = False
     """Whether `reads` and `writes` are known only once it has run, as a Triton kernel's are."""
     backends: Collection[str] = ()

@@ -21,6 +21,11 @@ def _exchange_device(index: int) -> int:
     return before
 
 
+def _reset_totals(device: Any) -> None:
+    memory = state.device(device).memory
+    memory.retries = memory.refusals = 0
+
+
 _BENEATH: dict[str, Any] = {
     "getDeviceIndex": queries.current_device,
     "setDeviceIndex": queries.set_device,
@@ -35,7 +40,7 @@ _BENEATH: dict[str, Any] = {
     "getDeviceStats": queries.memory_stats,
     "getMemoryInfo": queries.mem_get_info,
     "resetPeakStats": queries.reset_peak_memory_stats,
-    "resetAccumulatedStats": lambda device: None,  # No statistic here is a running total.
+    "resetAccumulatedStats": _reset_totals,
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sim_npu.device.memory import Memory
+from sim_npu.tensor import Format
 from sim_npu.torch_backend import (
     copies,
     fallback,
@@ -15,7 +16,6 @@ from sim_npu.torch_backend import (
     private,
     state,
     streams,
-    support,
 )
 
 aten = torch.ops.aten
@@ -26,7 +26,6 @@ _METADATA_ONLY = (
     *(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset, aten.set_.source_Tensor),
 )
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
-_ARGSORTS = (aten.argsort.default, aten.argsort.stable)
 _FILLS = (aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
 _UPDATED_COPIES = (
     *(aten.copy.default, aten.select_scatter.default, aten.slice_scatter.default),
@@ -64,10 +63,11 @@ def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
         memory.record_stream(tensor, known)
 
 
-def _argsort(op: Any, keys: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    if memory.on_npu(keys) and type(keys) is torch.Tensor:
-        state.device().sanitizer.report(support.of_argsort(keys))
-    return op.decompose(keys, *args, **kwargs)
+def _empty_like(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    result = aten.empty_like.default.redispatch(private.CPU_KERNEL, tensor, **options)
+    if memory.on_npu(tensor) and memory.on_npu(result) and result.dtype == tensor.dtype:
+        memory.allocation(result).format = memory.allocation(tensor).format
+    return result
 
 
 def _updated_copy(op: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -83,8 +83,8 @@ def _updated_copy(op: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> t
 def _clone(tensor: torch.Tensor, *, memory_format: Any = None) -> torch.Tensor:
     """The copy of an int8 weight, or of one expert's slice of it, stays NZ."""
     copy = torch.empty_like(tensor, memory_format=memory_format).copy_(tensor)
-    if tensor.dtype == torch.int8 and tensor.ndim in (2, 3):
-        memory.allocation(copy).format = memory.allocation(tensor).format
+    if tensor.dtype != torch.int8 or tensor.ndim not in (2, 3):
+        memory.allocation(copy).format = Format.ND
     return copy
 
 
@@ -124,6 +124,8 @@ def register() -> list[torch.library.Library]:
     kernels: dict[Any, Any] = {
         aten.empty.memory_format: _empty,
         aten.empty_strided.default: _empty_strided,
+        aten.empty_like.default: _empty_like,
+        aten.convolution_backward.default: partial(fallback.run, aten.convolution_backward.default),
         aten.resize_.default: _resize,
         aten.clone.default: _clone,
         aten.histc.default: _histogram,
@@ -136,10 +138,7 @@ def register() -> list[torch.library.Library]:
     kernels |= {op: partial(copies.fill, op) for op in _FILLS}
     kernels |= {op: partial(_updated_copy, op) for op in _UPDATED_COPIES}
     kernels |= {op.dtype: partial(_widened, op.default) for op in _PRODUCTS}
-    kernels |= {op: partial(_argsort, op) for op in _ARGSORTS}
     kernels = {op: partial(fallback.run, op) for op in _structured()} | kernels
-    for op in _ARGSORTS:
-        own.impl(op, kernels[op], "AutogradPrivateUse1")
     for op, kernel in kernels.items():
         private.untraced(getattr(kernel, "func", kernel))
         own.impl(op, kernel, "PrivateUse1")

@@ -94,6 +94,8 @@ class _Binding:
             results = bridge.zeros(params, inputs)
         else:
             results = bridge.launch(params, inputs, outputs, aclnn=aclnn)
+        if not bridge.rehearsing():
+            self._object(a)
         if names := self.call.returns:
             made = dict(zip((slot.name for slot in signature.outputs), results, strict=True))
             like = results[0].new_empty
@@ -102,6 +104,16 @@ class _Binding:
         if len(returns) == 1:
             return results if isinstance(returns[0].type, torch.ListType) else results[0]
         return (*results, *[None] * len(returns))[: len(returns)] or None
+
+    def _object(self, a: SimpleNamespace) -> None:
+        call = self.schema.name
+        if self.call.refuses_nz:
+            wrapping.refuse_nz(call, vars(a))
+        for name in self.call.needs_nz:
+            if not bridge.is_nz(vars(a)[name]):
+                wrapping.object_to(call, f"{name} needs npu_format_cast({name}, 29)")
+        if problem := self.call.objects(a):
+            wrapping.object_to(call, f"{problem}")
 
     def backward(self, a: SimpleNamespace) -> list[torch.Tensor]:
         params, signature, slots = self._translate(a)

@@ -1,5 +1,6 @@
 """Copies to, from and within the device, and the fills that can give memory back."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -116,7 +117,9 @@ def _submit(
     peers = [peer for peer in peers if peer is not stream]
     for peer in peers:  # A copy between devices is ordered with the work of both.
         stream.wait_stream(peer)
-    stream.submit(fallback.TorchWork(job.name, work, reads=reads, writes=writes, kind="copy"))
+    task = fallback.TorchWork(job.name, work, reads=reads, writes=writes, kind="copy")
+    task.host_result = None if job.target else weakref.ref(job.into.untyped_storage())
+    stream.submit(task)
     for peer in peers:
         peer.wait_stream(stream)
 

@@ -11,14 +11,18 @@ from typing import Any
 
 from sim_npu import device as runtime
 from sim_npu.device.allocator import Pool
+from sim_npu.device.callers import caller
 from sim_npu.device.scheduler import Group
 from sim_npu.errors import NpuError
 from sim_npu.torch_backend import state, streams
 from sim_npu.torch_backend.distributed import collective
+from sim_npu.torch_backend.refusals import UNUSED_UPDATE
 from sim_npu.torch_backend.streams import Stream
+from sim_npu.torch_backend.wrapping import object_to, warn
 
 TaskGroupHandle = Group
 
+_ERROR_MODES = ("global", "thread_local", "relaxed")
 _handles = itertools.count(1)
 _pools: weakref.WeakValueDictionary[Any, Pool] = weakref.WeakValueDictionary()
 _default_streams: dict[int, Stream] = {}
@@ -50,6 +54,10 @@ class NPUGraph:
     def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
         if self._recording is not None:
             raise NpuError("This graph already holds a capture. Call reset(), or make another.")
+        if capture_error_mode not in _ERROR_MODES:
+            object_to("capture_begin", f"capture_error_mode is one of {', '.join(_ERROR_MODES)}")
+        if state.stream() is state.device().default_stream:
+            object_to("capture_begin", "the default stream cannot be captured")
         self._recording = state.stream().begin_capture(relaxed=capture_error_mode == "relaxed")
         self._pool = pool or graph_pool_handle()
         self._recording.pool = _pools.setdefault(self._pool, self._recording.pool)
@@ -85,6 +93,9 @@ class NPUGraph:
         if len(cpu_update_input) not in (1, len(calls)):
             got = len(cpu_update_input)
             raise NpuError(f"Expected 1 or {len(calls)} dicts in cpu_update_input, got {got}.")
+        captured = {name for call in calls for name in call.arguments.given}
+        if unused := sorted({name for each in cpu_update_input for name in each} - captured):
+            warn(UNUSED_UPDATE, f"The update at {caller()} sets {', '.join(unused)} for no call")
         for call, changes in zip(calls, itertools.cycle(cpu_update_input)):
             known = vars(call.arguments)
             known.update({name: value for name, value in changes.items() if name in known["given"]})
@@ -123,7 +134,7 @@ def graph(
 def dispatch(function: Callable[[SimpleNamespace], Any], arguments: SimpleNamespace) -> Any:
     """Calls `function`, as an updatable task if the capture asks for that.
 
-    An update calls it again with `arguments.out` set to the first call's results.
+    An update calls it again with `arguments.out` set to the first call's results, if it has any.
     """
     stream = state.stream()
     calls = _dispatching.get(stream.recording) if stream.recording else None
@@ -134,7 +145,7 @@ def dispatch(function: Callable[[SimpleNamespace], Any], arguments: SimpleNamesp
     with stream.group() as group:
         results = function(arguments)
     kept = copy.copy(arguments)
-    kept.out = list(results)
+    kept.out = getattr(kept, "out", None) if results is None else results
     calls.append(_Updatable(function, kept, group, event))
     return results
 

@@ -39,6 +39,8 @@ class Allocation:
     """`None` if there are no bytes."""
     format: Format = Format.ND
     """The tag that `npu_format_cast` sets. Views share it, as they do on the device."""
+    base_format: Format | None = None
+    """What a cast has named its plain layout."""
 
 
 def on_npu(value: object) -> bool:
@@ -133,6 +135,10 @@ def adopt(result: torch.Tensor) -> torch.Tensor:
     return _laid_out(_claimed(fresh), result)
 
 
+def adopt_storage(host: torch.UntypedStorage) -> torch.UntypedStorage:
+    return _claimed(_borrow(host))
+
+
 def resize_storage(storage: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
     """Moves it to new memory, for every tensor that views it."""
     with state.using(storage.device):
@@ -179,11 +185,20 @@ def record_stream(tensor: torch.Tensor, stream: Stream) -> None:
 
 
 def allocation(tensor: torch.Tensor) -> Allocation:
-    try:
-        return tensor.untyped_storage().allocation
-    except AttributeError:
-        problem = "This npu tensor's storage was not allocated by the simulated device."
-        raise NpuError(problem) from None
+    storage = tensor.untyped_storage()
+    return getattr(storage, "allocation", None) or _found_by_address(storage)
+
+
+def _found_by_address(storage: torch.UntypedStorage) -> Allocation:
+    """PyTorch's C++ makes storages from bare addresses, as when it reads a pickle."""
+    for each in state.device(storage.device).memory.buffers():
+        if isinstance(each, BorrowedBuffer) and each.memory.ctypes.data == storage.data_ptr():
+            storage.allocation = Allocation(torch.from_numpy(each.memory).untyped_storage(), each)
+            return storage.allocation
+    if storage.nbytes():
+        raise NpuError("This npu tensor's storage was not allocated by the simulated device.")
+    storage.allocation = Allocation(torch.UntypedStorage(0), None)
+    return storage.allocation
 
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:

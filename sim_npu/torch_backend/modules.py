@@ -19,6 +19,7 @@ from sim_npu.torch_backend import (
     autocast,
     binding,
     calls,
+    composites,
     generators,
     graphs,
     memory,
@@ -61,7 +62,7 @@ def _public(module: ModuleType) -> dict[str, Any]:
 
 def _npu() -> dict[str, Any]:
     members = _public(queries) | _public(streams) | _public(graphs) | generators.MEMBERS
-    hidden = ("inner", "numbered", "dispatch", "_capture_stream", "_Updatable")
+    hidden = ("inner", "numbered", "dispatch", "_capture_stream", "_object", "_Updatable")
     members = {name: value for name, value in members.items() if name not in hidden}
     allocator = unmodelled_class("torch.npu.memory.NPUPluggableAllocator")
     members |= dict.fromkeys(_INDUCTOR_HOOKS, _Inductor())
@@ -70,25 +71,23 @@ def _npu() -> dict[str, Any]:
     return {f"npu.{name}": value for name, value in members.items()}
 
 
-def _cast_format(input: Any, acl_format: int, customize_dtype: Any = None) -> Any:
-    return torch.ops.npu.npu_format_cast(input, acl_format, customize_dtype)
-
-
-def _get_format(tensor: Any) -> int:
-    return torch.ops.sim_npu.format_of(tensor)
-
-
 def _get_option(name: str) -> bytes | None:
     if name != "ALLOW_INTERNAL_FORMAT":
         return None
     return b"enable" if queries.config.allow_internal_format else b"disable"
 
 
+def _set_option(options: dict[str, str]) -> None:
+    """The other options steer a compiler that is not here."""
+    if "ALLOW_INTERNAL_FORMAT" in options:
+        queries.config.allow_internal_format = options["ALLOW_INTERNAL_FORMAT"] == "enable"
+
+
 def _register_atb_extensions() -> None:
     """The ATB calls are there from the start."""
 
 
-_WRAPPERS = {"npu_format_cast": _cast_format, "get_npu_format": _get_format}
+_WRAPPERS = {"npu_format_cast": formats.npu_format_cast, "get_npu_format": formats.get_npu_format}
 
 
 def _publish(package: Package) -> None:
@@ -118,6 +117,7 @@ def _build() -> tuple[dict[str, Package], list[torch.library.Library]]:
         **{name: unmodelled(f"torch_npu.{name}", fix) for name, fix in _IMPORTED_ONLY.items()},
         "_C._NPUTaskGroupHandle": graphs.TaskGroupHandle,
         "_C._npu_getOption": _get_option,
+        "npu.set_option": _set_option,
         "_C._weak_ref_tensor": memory.weak_reference,
         "_C._distributed_c10d.ProcessGroupHCCL": hccl.ProcessGroupHCCL,
         "_inductor.__doc__": "Inductor generates no code for the simulated device.",
@@ -135,7 +135,7 @@ def _build() -> tuple[dict[str, Package], list[torch.library.Library]]:
     packages = assemble({f"torch_npu.{name}": value for name, value in members.items()})
     npu = packages["torch_npu.npu"]
     private.set_up_backend("npu", npu)
-    libraries = [*aten.register(), *autocast.register()]
+    libraries = [*aten.register(), composites.register(), *autocast.register()]
 
     def offer(operator: type[Operator]) -> None:
         if binding.bind(operator):

@@ -30,13 +30,17 @@ def _library(namespace: str) -> torch.library.Library:
 
 
 def define(
-    namespace: str, *schemas: str, does: str = "", updatable: bool = False, **options: Any
+    namespace: str,
+    *schemas: str,
+    does: str = "",
+    updatable: Implementation | None = None,
+    **options: Any,
 ) -> Callable[[Implementation], Implementation]:
     """Implements one or more overloads in `torch.ops.<namespace>`, by their real schemas.
 
     The function gets one namespace of all arguments by name, with defaults filled in and `given`
     naming those that the caller set. An argument that only another of these overloads has is
-    `None`. `updatable` marks the calls that `NPUGraph.update` reaches; see `graphs.dispatch`.
+    `None`. `updatable` says whether `NPUGraph.update` reaches a call; see `graphs.dispatch`.
     `does` is its line in the manual, and by default the first of the function's docstring. The
     other options are `Overload`'s.
     """
@@ -44,7 +48,7 @@ def define(
     def decorate(function: Implementation) -> Implementation:
         names = (each.name for text in schemas for each in private.parse_schema(text).arguments)
         blank = dict.fromkeys(names)
-        run = functools.partial(_updatable, function) if updatable else function
+        run = functools.partial(_updatable, updatable, function) if updatable else function
         for text in schemas:
             name = Overload(namespace, text, run, blank, **options).name
             DEFINED[namespace, name] = (does or function.__doc__ or "").partition("\n")[0]
@@ -53,8 +57,8 @@ def define(
     return decorate
 
 
-def _updatable(function: Implementation, a: SimpleNamespace) -> Any:
-    return function(a) if bridge.rehearsing() else graphs.dispatch(function, a)
+def _updatable(wanted: Implementation, function: Implementation, a: SimpleNamespace) -> Any:
+    return function(a) if bridge.rehearsing() or not wanted(a) else graphs.dispatch(function, a)
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
@@ -138,17 +142,17 @@ class Overload:
 
     @functools.cached_property
     def _functional(self) -> Any:
-        """Returns copies of the tensors at `positions`, written to, and then any other results."""
+        """Returns copies of the tensors `written_at`, written to, and then any other results."""
 
         def on_copies(a: SimpleNamespace) -> list[torch.Tensor]:
-            given = {name: vars(a)[name] for name in a.given - {"positions"}}
+            given = {name: vars(a)[name] for name in a.given - {"written_at"}}
             tensors = self._tensors(given)
-            copies = {id(tensors[at]): bridge.copy_of(tensors[at]) for at in a.positions}
+            copies = {id(tensors[at]): bridge.copy_of(tensors[at]) for at in a.written_at}
             given = private.tree_map(lambda value: copies.get(id(value), value), given)
             return [*copies.values(), *_others(self._call(given), self._tensors(given))]
 
         # A call may only set a tag, which no result shows.
-        return torch.fx.has_side_effect(self._twin("functional", "int[] positions", on_copies))
+        return torch.fx.has_side_effect(self._twin("functional", "int[] written_at", on_copies))
 
     def _functionalise(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         tensors = self._tensors(self._named(args, kwargs))

@@ -1,11 +1,13 @@
-"""The two methods of `torch.UntypedStorage` that are replaced, as no dispatcher is behind them."""
+"""What is replaced for `torch.UntypedStorage`, which has no dispatcher behind it."""
 
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.multiprocessing import reductions
 
-from sim_npu.torch_backend import private
+from sim_npu.torch_backend import memory, private, state
 
 
 def _allocating(new: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,6 +35,37 @@ def _keeping_format(clone: Callable[..., Any]) -> Callable[..., Any]:
     return duplicate
 
 
+def _resizing(resize: Callable[..., Any]) -> Callable[..., Any]:
+    def resize_(storage: torch.UntypedStorage, nbytes: int) -> Any:
+        if storage.device.type != "npu" or nbytes < 0:
+            return resize(storage, nbytes)
+        return storage if nbytes == storage.nbytes() else memory.resize_storage(storage, nbytes)
+
+    return resize_
+
+
+def _send(storage: torch.UntypedStorage) -> Any:
+    """To another process, which then shares the memory."""
+    if storage.device.type != "npu":
+        return reductions.reduce_storage(storage)
+    format = storage.allocation.format
+    if storage.nbytes() and not storage.allocation.host.is_shared():
+        with state.using(storage.device):
+            shared = private.new_shared_storage(storage.nbytes()).copy_(storage)
+            memory.exchange(storage, memory.adopt_storage(shared))
+        storage.allocation.format = format
+    return _receive, (storage.allocation.host, storage.device.index, format)
+
+
+def _receive(host: torch.UntypedStorage, device: int, format: Any) -> torch.UntypedStorage:
+    with state.using(device):
+        storage = memory.adopt_storage(host)
+    storage.allocation.format = format
+    return storage
+
+
 def apply() -> None:
     torch.UntypedStorage.__new__ = staticmethod(_allocating(private.new_storage))
     torch.UntypedStorage.clone = _keeping_format(torch.UntypedStorage.clone)
+    torch.UntypedStorage.resize_ = _resizing(torch.UntypedStorage.resize_)
+    ForkingPickler.register(torch.UntypedStorage, _send)

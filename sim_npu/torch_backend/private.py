@@ -26,6 +26,7 @@ new_storage = torch._C.StorageBase.__new__
 storage_at = torch._C._construct_storage_from_data_pointer
 storage_address = generator_address = attrgetter("_cdata")
 _create_tensor, _wrapper = torch._C._acc.create_empty_tensor, torch.Tensor._make_wrapper_subclass
+new_shared_storage = torch.UntypedStorage._new_shared
 swap_memory = torch._C.StorageBase._swap_data_ptr_
 negative_view = torch.Tensor._neg_view
 
@@ -41,6 +42,9 @@ tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 reshape_alias = torch.ops.aten._reshape_alias.default
 copy_from = torch.ops.aten._copy_from.default
 local_scalar = torch.ops.aten._local_scalar_dense.default
+shallow_copy_test = torch.ops.aten._has_compatible_shallow_copy_type.default
+lstm_cell = torch.ops.aten._thnn_fused_lstm_cell.default
+gru_cell = torch.ops.aten._thnn_fused_gru_cell.default
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 without_autocast = partial(torch._C._ExcludeDispatchKeyGuard, _AUTOCAST)
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -78,6 +82,14 @@ def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Keeps `torch.compile` out of a kernel that runs between graphs, and out of what it calls."""
     _frames.set_code_exec_strategy(kernel.__code__, _SKIP)
     return kernel
+
+
+def takes_over_dispatch(tensor: torch.Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def has_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def is_autocast_on_cuda(op: Any) -> bool:

@@ -1,6 +1,7 @@
 """The rest of `torch.npu`: which devices there are, and how much of their memory is in use."""
 
 import gc
+import uuid
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
@@ -13,13 +14,13 @@ from sim_npu.torch_backend.distributed import collective
 _SOC_VERSIONS = {
     **{f"Ascend910B{name}": 220 + i for i, name in enumerate(("1", "2", "2C", "3", "4", "4-1"))},
     **{f"Ascend910_93{n}": 250 + i for i, n in enumerate((91, 92, 81, 82, 72, 62))},
-    "Ascend910_9363": 255,
+    "Ascend910_9363": 256,
     "Ascend310P1": 200,
     "Ascend310P3": 202,
 }
 """Only the ranges of A2 and A3 are known to us; the order within each is inferred."""
 
-config = SimpleNamespace(allow_internal_format=True)
+config = SimpleNamespace(allow_internal_format=False)
 
 
 def is_available() -> bool:
@@ -82,6 +83,9 @@ def get_device_properties(device: Any = None) -> SimpleNamespace:
         total_memory=chip.memory_bytes,
         cube_core_num=chip.cube_cores,
         vector_core_num=chip.vector_cores,
+        uuid=uuid.uuid5(
+            uuid.NAMESPACE_OID, f"sim-npu {state.physical_ids()[state.index_of(device)]}"
+        ),
         L2_cache_size=chip.l2_mib << 20,
     )
 
@@ -124,7 +128,7 @@ def memory_stats(device: Any = None) -> dict[str, int]:
         f"{kind}_bytes.all.{when}": nbytes
         for kind, figures in (("allocated", used), ("active", used), ("reserved", reserved))
         for when, nbytes in zip(("current", "peak"), figures, strict=True)
-    }
+    } | {"num_alloc_retries": memory.retries, "num_ooms": memory.refusals}
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:

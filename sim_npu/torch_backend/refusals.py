@@ -129,3 +129,28 @@ EARLY_READ = Check(
     "The destination of a non-blocking copy to the host is used before the copy is waited for.",
     "Synchronize its stream, or an event recorded after the copy, first.",
 )
+
+REAL_CALL_REFUSES = Check(
+    "wrapper.device-refuses",
+    "warning",
+    "The real call refuses these arguments. Here it runs.",
+    "The real call refuses this.",
+)
+DEVICE_LENGTHS = Check(
+    "wrapper.device-lengths",
+    "warning",
+    "A list of lengths is given as a device tensor, so the host waits for the stream to read it.",
+    "Keep lengths on the CPU.",
+)
+STAYS_ND = Check(
+    "format.not-allowed",
+    "warning",
+    "A tensor is cast to NZ without opting in, so the device leaves it as it is. Here it is cast.",
+    "Set torch.npu.config.allow_internal_format = True first.",
+)
+UNUSED_UPDATE = Check(
+    "capture.unused-update",
+    "warning",
+    "NPUGraph.update is given a keyword that no captured call has, so the old values are replayed.",
+    "Use the call's own keyword, and capture MLA with output=.",
+)

@@ -7,16 +7,19 @@ from typing import Any, Self
 
 from sim_npu import device as runtime
 from sim_npu.torch_backend import backward, private, state
+from sim_npu.torch_backend.wrapping import object_to
 
 _wrappers: weakref.WeakValueDictionary[runtime.Stream, "Stream"] = weakref.WeakValueDictionary()
 
 
 class Stream(private.Stream):
+    priority = 0
+
     def __new__(cls, device: Any = None, *_: Any, **__: Any) -> Self:
         return cls._wrap(state.device(device).stream(), device)
 
     def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
-        pass
+        self.priority = priority
 
     @classmethod
     def _wrap(cls, inner: runtime.Stream, device: Any) -> Self:
@@ -100,9 +103,22 @@ class ExternalEvent(Event):
 
     def __init__(self) -> None:
         self.inner = runtime.Event(external=True)
+        self._awaited_in: weakref.WeakSet[runtime.Recording] = weakref.WeakSet()
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._awaited_in.clear()
+        super().record(stream)
+
+    def wait(self, stream: Stream | None = None) -> None:
+        if recording := inner(stream).recording:
+            if recording in self._awaited_in:
+                object_to("ExternalEvent.wait", "one record can serve only one wait")
+            self._awaited_in.add(recording)
+        super().wait(stream)
 
     def reset(self, stream: Stream | None = None) -> None:
         """The wait before it has already used the record up."""
+        self._awaited_in.clear()
 
 
 def current_stream(device: Any = None) -> Stream:

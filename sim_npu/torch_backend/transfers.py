@@ -5,6 +5,7 @@ wherever the copy changes it. Its tensor also reports any use through PyTorch, a
 values at once.
 """
 
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,7 +29,7 @@ _LOOK_AT_NO_VALUE = {
 _MAY_ALIAS = {"__getitem__", "cpu", "float", "half", "bfloat16", "int", "long", "type", "to"}
 _pending: dict[int, list["_Transfer"]] = {}
 """By the address of the host's storage."""
-_watched: dict[int, list[torch.Tensor]] = {}
+_watched: dict[int, list[weakref.ref[torch.Tensor]]] = {}
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -37,7 +38,8 @@ def _address(tensor: torch.Tensor) -> int:
 
 def _overlapping(host: torch.Tensor) -> list["_Transfer"]:
     transfers = _pending.get(_address(host), ()) if host.numel() else ()
-    return [each for each in transfers if each.extent.overlaps(memory.extent(host))]
+    same = (each for each in transfers if each.storage() is host.untyped_storage())
+    return [each for each in same if each.extent.overlaps(memory.extent(host))]
 
 
 class _Transfer:
@@ -45,7 +47,8 @@ class _Transfer:
 
     def __init__(self, scheduler: Scheduler, host: torch.Tensor) -> None:
         self.scheduler, self.run = scheduler, scheduler.running
-        self.host, self.extent, self.address = host, memory.extent(host), _address(host)
+        self.storage = weakref.ref(host.untyped_storage())
+        self.extent, self.address = memory.extent(host), _address(host)
         _pending.setdefault(self.address, []).append(self)
         scheduler.unawaited[self.end] = self.run.epoch
         if len(scheduler.unawaited) > _MOST_PENDING:
@@ -56,8 +59,9 @@ class _Transfer:
         _pending[self.address].remove(self)
         if not _pending[self.address]:
             del _pending[self.address]
-            for tensor in _watched.pop(self.address, ()):
-                tensor.__class__ = torch.Tensor
+            for reference in _watched.pop(self.address, ()):
+                if (tensor := reference()) is not None:
+                    tensor.__class__ = torch.Tensor
 
     def end(self) -> None:
         raise NotImplementedError
@@ -65,7 +69,7 @@ class _Transfer:
 
 class _Upload(_Transfer):
     def __init__(self, scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
-        self.target, self._digest = target, _digest(host)
+        self.host, self.target, self._digest = host, target, _digest(host)
         super().__init__(scheduler, host)
 
     def is_unread(self) -> bool:
@@ -87,12 +91,14 @@ class _Download(_Transfer):
         self._values = torch.empty(host.shape, dtype=host.dtype, device="cpu").copy_(source)
         if (bits := _BITS.get(host.itemsize)) and host.dtype != torch.bool and not host.is_conj():
             host.view(bits).masked_fill_(host.view(bits) != self._values.view(bits), -1)
+        self._layout = host.storage_offset(), host.shape, host.stride()
         super().__init__(scheduler, host)
 
     def end(self) -> None:
         self.forget()
-        with torch.inference_mode(), private.no_dispatch_modes():
-            self.host.copy_(self._values)
+        if (storage := self.storage()) is not None:
+            with torch.inference_mode(), private.no_dispatch_modes():
+                self._values.new_empty(0).set_(storage, *self._layout).copy_(self._values)
 
     def interrupt(self, user: object) -> None:
         self.end()
@@ -149,7 +155,7 @@ def download(
 
 def _watch(tensor: Any) -> None:
     if type(tensor) is torch.Tensor and (address := _address(tensor)) in _pending:
-        _watched.setdefault(address, []).append(tensor)
+        _watched.setdefault(address, []).append(weakref.ref(tensor))
         tensor.__class__ = _Awaited
 
 

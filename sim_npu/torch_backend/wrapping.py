@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sim_npu.device.callers import caller
 from sim_npu.errors import Check, LaunchError
 from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.bridge import fresh_like, is_nz, rehearsing
@@ -15,6 +16,7 @@ from sim_npu.torch_backend.refusals import (
     HOST_LENGTHS,
     IGNORED_STRIDES,
     LOST_OUTPUT,
+    REAL_CALL_REFUSES,
     STRIDED_OUTPUT,
 )
 
@@ -22,6 +24,18 @@ from sim_npu.torch_backend.refusals import (
 def warn(check: Check, problem: str) -> None:
     if not rehearsing():
         state.device().sanitizer.report([check.finding(problem)])
+
+
+def object_to(call: str, problem: str) -> None:
+    """For what the real call refuses and an earlier release of the stand-in accepted."""
+    warn(REAL_CALL_REFUSES, f"{call} at {caller()}: {problem}")
+
+
+def refuse_nz(call: str, tensors: Mapping[str, Any]) -> None:
+    """For a call that has an aclnn route and no other."""
+    for name, tensor in tensors.items():
+        if is_nz(tensor):
+            object_to(call, f"{name} is tagged NZ, and only base formats are taken")
 
 
 def choice(call: str, a: SimpleNamespace, name: str, /, **values: int) -> int:

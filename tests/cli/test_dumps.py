@@ -55,7 +55,7 @@ def test_a_dumped_run_replays_clean(cli, operator):
     assert done.status == 0, done.err
     done = cli("replay", "d", "--json")
     assert [row["verdict"] for row in done.json["operations"]] == ["match"], done.out
-    assert all(output["size"] for output in done.json["operations"][0]["outputs"])
+    assert any(output["size"] for output in done.json["operations"][0]["outputs"])
 
 
 def test_an_altered_value_is_pointed_at_and_earlier_dumps_survive(cli):

@@ -132,7 +132,7 @@ def test_a_refused_launch_gives_its_status(cli):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        ("--preset=x", "deepseek-v2-lite, deepseek-v3, mla-decode"),
+        ("--preset=x", "deepseek-v2-lite, deepseek-v3"),
         ("--op=x", "MultiLatentAttention"),
         ("--mode=x", "decode-nz"),
         ("--bacth=1", "Did you mean --batch?"),

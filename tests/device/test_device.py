@@ -24,7 +24,7 @@ def nbytes(count):
     [
         ("Ascend910B1", "Ascend910B", 363.7, 64 * GIB),
         ("Ascend910B2", "Ascend910B", 353.9, 64 * GIB),
-        ("Ascend910B4-1", "Ascend910B", 245.8, 32 * GIB),
+        ("Ascend910B4-1", "Ascend910B", 245.8, 64 * GIB),
         ("Ascend910_9372", "Ascend910B", 294.9, 64 * GIB),
         ("Ascend310P3", "Ascend310P", 69.5, 24 * 10**9),
     ],

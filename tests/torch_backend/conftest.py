@@ -6,5 +6,7 @@ import sim_npu as npu
 @pytest.fixture(autouse=True)
 def device():
     """A fresh strict device behind `torch.npu`."""
-    pytest.importorskip("torch")
-    return npu.torch_backend.install(npu.Device(sanitize="strict"))
+    torch = pytest.importorskip("torch")
+    device = npu.torch_backend.install(npu.Device(sanitize="strict"))
+    torch.npu.config.allow_internal_format = True
+    return device

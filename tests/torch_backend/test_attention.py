@@ -245,7 +245,7 @@ def test_keys_that_have_left_the_window_need_not_be_written():
         ({"sparse_mode": 9}, "sparse mode 9"),
         ({"input_layout": "NSD"}, "NSD"),
         ({"out_dtype": 5}, "out_dtype"),
-        ({"learnable_sink": torch.ones(4)}, "learnable_sink"),
+        ({"quant_scale_p": torch.ones(4)}, "quant_scale_p"),
     ],
 )
 def test_what_is_not_modelled_is_named(change, named):

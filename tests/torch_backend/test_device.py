@@ -112,7 +112,7 @@ def test_mixing_devices_fails_as_on_hardware():
             mixed()
     with pytest.raises(TypeError, match="npu"):
         x.numpy()
-    with pytest.raises(RuntimeError, match="one device"):
+    with pytest.raises(RuntimeError, match="is 1 device"):
         torch.ones(1, device="npu:1")
 
 
@@ -143,9 +143,9 @@ def test_the_format_tag():
 
 
 def test_unknown_names_are_unsupported_and_absent():
-    assert not hasattr(torch_npu, "npu_quant_matmul") and not hasattr(torch.npu, "nothing")
-    with pytest.raises(npu.UnsupportedError, match="npu_quant_matmul"):
-        torch_npu.npu_quant_matmul()
+    assert not hasattr(torch_npu, "npu_nms_rotated") and not hasattr(torch.npu, "nothing")
+    with pytest.raises(npu.UnsupportedError, match="npu_nms_rotated"):
+        torch_npu.npu_nms_rotated()
 
 
 def test_streams_race_unless_ordered():

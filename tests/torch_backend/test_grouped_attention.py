@@ -144,6 +144,7 @@ def test_rotary_mistakes():
 
 def test_transformers_generates_and_trains_with_flash_attention(device):
     transformers = pytest.importorskip("transformers")
+    transformers.utils.is_torch_npu_available.cache_clear()  # Another test may have asked too soon.
     torch.manual_seed(0)
     sizes = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}

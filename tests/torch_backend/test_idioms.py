@@ -89,16 +89,3 @@ def test_memory_queries_through_the_accelerator_api():
     assert torch.accelerator.synchronize is not torch.npu.synchronize  # For torch.compile.
     assert torch.accelerator.memory_allocated() == x.nbytes + 32
     assert torch.npu.memory_stats()["allocated_bytes.all.peak"] == x.nbytes + 32
-
-
-def test_autocast_is_refused_by_name():
-    x = torch.ones(2, device="npu")
-    with torch.autocast("npu"), pytest.raises(npu.UnsupportedError, match="autocast"):
-        x @ x
-
-
-def test_the_call_that_transformers_imports_exists_but_refuses():
-    from torch_npu import npu_fusion_attention
-
-    with pytest.raises(npu.UnsupportedError, match="npu_fusion_attention"):
-        npu_fusion_attention()

@@ -117,9 +117,8 @@ def test_dynamic_quant_rounds_ties_to_even(torch_npu):
     x[0, :4] = torch.tensor([-254, 1, 3, 5])
     y, scale = torch_npu.npu_dynamic_quant(x.npu(), dst_type=torch.int8)
     assert y[:, :4].tolist() == [[-127, 0, 2, 2], [0] * 4] and scale.tolist() == [2, 0]
-    for options in ({"dst_type": torch.quint4x2}, {"smooth_scales": randn(512)}):
-        with pytest.raises(npu.UnsupportedError, match=next(iter(options))):
-            torch_npu.npu_dynamic_quant(x.npu(), **options)
+    with pytest.raises(npu.UnsupportedError, match="dst_type"):
+        torch_npu.npu_dynamic_quant(x.npu(), dst_type=torch.quint4x2)
 
 
 def test_value_up_projection(torch_npu):

@@ -166,7 +166,7 @@ import sys
 import sim_npu as npu
 from sim_npu.torch_backend import state
 from sim_npu.torch_backend.vendor.triton import install
-state.choose(npu.Device("Ascend910B4"), None)
+state.choose(npu.Device("Ascend910B4"), None, None)
 install()
 assert "triton" not in sys.modules
 import triton.language.extra.cann.libdevice

@@ -126,7 +126,8 @@ class MlaPrologV2(Declared):
         "Tensor? dequant_scale_w_dkv_kr=None, Tensor? quant_scale_ckv=None, "
         "Tensor? quant_scale_ckr=None, Tensor? smooth_scales_cq=None, "
         "float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, "
-        "str cache_mode='PA_BSND') -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+        "str cache_mode='PA_BSND') -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+        needs_nz=("weight_dq", "weight_uq_qr", "weight_dkv_kr"),
     )
 
     @property

@@ -97,6 +97,7 @@ class MlaPrologV3(Declared):
         f"npu::npu_mla_prolog_v3({ARGUMENTS.format('(a!)', '(b!)')}) "
         "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
         returns=("query", "queryRope", "dequantScaleQNope", "queryNorm", "dequantScaleQNorm"),
+        needs_nz=("weight_dq", "weight_uq_qr", "weight_dkv_kr"),
     )
 
     @property

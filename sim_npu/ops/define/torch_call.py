@@ -22,6 +22,9 @@ class TorchCall:
     With `zeros_without_rows`, a first input without rows skips the gate and gives outputs of
     zeros. With `raw_pointers` the device ignores strides, so a strided tensor is a finding.
     `simplify` replaces arguments by others that mean the same but do not vary with the batch.
+
+    Three options warn of what the real call refuses although the operator takes it: arguments that
+    it `needs_nz`, any NZ tensor if it `refuses_nz`, and whatever problem `objects` returns.
     """
 
     def __init__(
@@ -36,8 +39,12 @@ class TorchCall:
         zeros_without_rows: bool = False,
         raw_pointers: bool = False,
         simplify: Callable[[SimpleNamespace], Mapping[str, object]] = lambda _: {},
+        needs_nz: tuple[str, ...] = (),
+        refuses_nz: bool = False,
+        objects: Callable[[SimpleNamespace], object] = lambda _: None,
     ) -> None:
         self.schemas, self.names, self.accepts = schemas, names, accepts
         self.dtypes, self.ignores, self.gradient = dtypes, ignores, gradient
         self.returns, self.simplify = returns, simplify
+        self.needs_nz, self.refuses_nz, self.objects = needs_nz, refuses_nz, objects
         self.zeros_without_rows, self.raw_pointers = zeros_without_rows, raw_pointers

@@ -81,7 +81,8 @@ class AddRmsNorm(AclRmsNorm):
     work = Work(vector="5 * rows * prod(width)")
     torch = TorchCall(
         "npu::npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) "
-        "-> (Tensor, Tensor, Tensor)"
+        "-> (Tensor, Tensor, Tensor)",
+        objects=lambda a: a.gamma.dtype != a.x1.dtype and "gamma needs the dtype of x1",
     )
 
 

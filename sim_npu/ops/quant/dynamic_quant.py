@@ -45,6 +45,7 @@ class DynamicQuant(Rowwise):
         "float dst_type_max=0.0) -> (Tensor, Tensor)",
         names={"input": "x"},
         accepts={"dst_type": 1},  # What torch.int8 becomes.
+        refuses_nz=True,
     )
 
     @property

@@ -31,7 +31,11 @@ class InterleaveRope(Rowwise):
     kernel, oracle = kernels.rotate_pairs, reference.interleave_rope
     sizes = {"batch": 2, "heads": 4, "tokens": 3}
     work = Work(vector="3 * batch * heads * tokens * 64")
-    torch = TorchCall("npu::npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor")
+    torch = TorchCall(
+        "npu::npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
+        refuses_nz=True,
+        objects=lambda a: a.cos.shape != a.sin.shape and "cos and sin differ in shape",
+    )
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         return {

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 
 from sim_npu import ops
+from sim_npu.device.callers import caller
 from sim_npu.torch_backend.bridge import fresh_like, is_nz, launch, rehearsing, workspace_bytes
+from sim_npu.torch_backend.memory import on_npu
 from sim_npu.torch_backend.overloads import define
-from sim_npu.torch_backend.refusals import IGNORED_RESULT
+from sim_npu.torch_backend.refusals import DEVICE_LENGTHS, IGNORED_RESULT
 from sim_npu.torch_backend.wrapping import (
     choice,
     destination,
+    object_to,
     on_host,
     warn,
 )
@@ -58,7 +61,9 @@ def _mla_launch(a: SimpleNamespace) -> tuple[ops.MultiLatentAttention, list[Any]
         calc_type=choice(_MLA, a, "calc_type", **calc_types),
         cache_mode=choice(_MLA, a, "cache_mode", **_CACHE_MODES),
     )
-    lengths = on_host(_MLA, a, "context_lens")
+    if on_npu(lengths := a.context_lens):
+        warn(DEVICE_LENGTHS, f"{_MLA} context_lens at {caller()}: is on the device")
+        lengths = lengths.cpu()
     if isinstance(lengths, torch.Tensor) and not lengths.is_floating_point():
         lengths = lengths.to(torch.int32, copy=True)  # A list is a copy, of any integer type.
     inputs = [a.q_nope, a.q_rope, a.ctkv, a.k_rope, a.block_tables, lengths]
@@ -85,6 +90,7 @@ def _mla_launch(a: SimpleNamespace) -> tuple[ops.MultiLatentAttention, list[Any]
             "(Tensor(a!), Tensor(b!))",
         ),
     ),
+    updatable=lambda a: a.output is not None,
 )
 def _multi_head_latent_attention(a: SimpleNamespace) -> Any:
     """MultiLatentAttention: paged decode, with drafts, on ND, NZ and int8 caches."""
@@ -94,11 +100,24 @@ def _multi_head_latent_attention(a: SimpleNamespace) -> Any:
     if a.calc_type == "calc_type_ring":
         lse = _empty(a.q_rope, *a.q_nope.shape[:-1], 1) if lse is None else lse
         outputs.append(destination(_MLA, "lse", lse))
+        if a.return_lse is None:
+            object_to(_MLA, "a ring launch has two results, so it needs return_lse=True")
+    if a.workspace is not None and not rehearsing():
+        given, needed = a.workspace.nbytes, workspace_bytes(params, inputs)
+        if given < needed:
+            object_to(_MLA, f"the workspace has {given} bytes, and {needed} are needed")
     launch(params, inputs, outputs)
-    return output if a.return_lse is None else (output, lse)
+    return output if a.return_lse is None else (output, lse if a.return_lse else a.lse)
 
 
-@define("atb", *_mla_schemas(f"_{_MLA}_get_workspace", ("", ", bool return_lse", "", "Tensor")))
+_QUERIES = [
+    ("lse", ", bool return_lse", "", "Tensor"),
+    # The real call has no default overload. PyTorch aborts at exit if two have the same arguments.
+    ("", ", bool return_lse", ", Tensor? workspace=None", "Tensor"),
+]
+
+
+@define("atb", *_mla_schemas(f"_{_MLA}_get_workspace", *_QUERIES))
 def _multi_head_latent_attention_workspace(a: SimpleNamespace) -> torch.Tensor:
     """A workspace for `npu_multi_head_latent_attention`."""
     return _empty(a.q_nope, workspace_bytes(*_mla_launch(a)), dtype=torch.uint8)
@@ -174,12 +193,15 @@ def _paged_cache_load(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
         is_seq_lens_cumsum_mode=a.cumsum,
         has_seq_starts=a.seq_starts is not None,
     )
-    key, value = a.key, a.value
+    call, key, value = "npu_paged_cache_load", a.key, a.value
+    if not nz and a.seq_starts is None:
+        object_to(call, "an ND cache needs seq_starts, which may be zeros")
     if key is None:
+        if nz:
+            object_to(call, "an NZ cache needs key= and value=, each with two axes")
         lengths = a.context_lens.cpu().flatten()  # The real call waits for them too.
         count = torch.sym_int((lengths[-1:] if a.cumsum else lengths).sum().clamp(min=0).item())
         key, value = _rows_of(a.key_cache, count, nz), _rows_of(a.value_cache, count, nz)
-    call = "npu_paged_cache_load"
     rows = [destination(call, "key", key), destination(call, "value", value)]
     # In ND mode the operation wants a vector of starts even if it does not read one.
     starts = [] if nz else [_given(a.seq_starts, a.context_lens)]
@@ -197,6 +219,10 @@ _PREPROCESS = (
     "Tensor? quant_offset1=None, Tensor? bias1=None, Tensor? ctkv_scale=None, "
     "Tensor? q_nope_scale=None, str? cache_mode=None, str? quant_mode=None"
 )
+_PER_TENSOR_ONLY = [
+    f"{name}{n}" for name in ("quant_scale", "quant_offset", "bias") for n in (0, 1)
+]
+_INT8_ONLY = ["ctkv_scale", "q_nope_scale"]
 _PREPROCESS_OUTPUTS = ("q_out0", "kv_cache_out0", "q_out1", "kv_cache_out1")
 
 
@@ -215,6 +241,10 @@ def _mla_preprocess(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
         cache_mode=choice(call, a, "cache_mode", **_CACHE_MODES),
         quant_mode=choice(call, a, "quant_mode", per_token_quant_symm=1, per_tensor_quant_asymm=0),
     )
+    unused = _PER_TENSOR_ONLY * bool(params.quant_mode) + _INT8_ONLY * (
+        a.cache_mode != "int8_nzcache"
+    )
+    a = SimpleNamespace(**vars(a) | dict.fromkeys(unused))  # As the real wrapper drops them.
     inputs = [
         a.input,
         *(a.gamma0, a.beta0, a.quant_scale0, a.quant_offset0, a.wdqkv, a.descale0, a.bias0),

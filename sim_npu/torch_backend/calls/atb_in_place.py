@@ -10,8 +10,17 @@ from sim_npu import ops
 from sim_npu.device import Device
 from sim_npu.gate.gate import COUNT
 from sim_npu.ops.rope.by_position import RotaryEmbedding
+from sim_npu.tensor import Format
 from sim_npu.torch_backend import memory, state
-from sim_npu.torch_backend.bridge import is_nz, launch, note_written, rehearsing, workspace_bytes
+from sim_npu.torch_backend.bridge import (
+    copy_of,
+    is_nz,
+    launch,
+    note_written,
+    rehearsing,
+    tag,
+    workspace_bytes,
+)
 from sim_npu.torch_backend.overloads import define
 from sim_npu.torch_backend.refusals import SECOND_TABLE
 from sim_npu.torch_backend.wrapping import (
@@ -23,6 +32,10 @@ from sim_npu.torch_backend.wrapping import (
 )
 
 _first_tables: weakref.WeakKeyDictionary[Device, torch.Tensor] = weakref.WeakKeyDictionary()
+
+
+def _as_nd(rows: torch.Tensor) -> torch.Tensor:
+    return tag(copy_of(rows), Format.ND) if is_nz(rows) else rows
 
 
 def _heads(a: SimpleNamespace) -> dict[str, Any]:
@@ -41,7 +54,7 @@ def _reshape_and_cache(a: SimpleNamespace) -> None:
         caches = [contiguous_output(call, a, name) for name in ("key_cache", "value_cache")]
         layout = "k_cache_v_cache_nz" if all(map(is_nz, caches)) else "k_cache_v_cache"
         params = ops.ReshapeAndCache(kv_cache_cfg=layout)
-        launch(params, [a.key, a.value, *caches, a.slot_indices], caches)
+        launch(params, [_as_nd(a.key), _as_nd(a.value), *caches, a.slot_indices], caches)
 
 
 @define(
@@ -53,7 +66,7 @@ def _reshape_and_cache_siso(a: SimpleNamespace) -> None:
     with reported_as("ReshapeAndCache"):
         cache = contiguous_output("_npu_reshape_and_cache_siso", a, "key_cache")
         params = ops.ReshapeAndCache(kv_cache_cfg="k_cache_v_bypass")
-        launch(params, [a.key, cache, a.slot_indices], [cache])
+        launch(params, [_as_nd(a.key), cache, a.slot_indices], [cache])
 
 
 @define(
@@ -124,7 +137,11 @@ def _paged_launch(a: SimpleNamespace) -> tuple[ops.PagedAttention, list[Any]]:
     return ops.PagedAttention(**_heads(a)), inputs
 
 
-@define("atb", f"_npu_paged_attention({_PAGED.format('(a!)')}, *, Tensor? workspace=None) -> ()")
+@define(
+    "atb",
+    f"_npu_paged_attention({_PAGED.format('(a!)')}, *, Tensor? workspace=None) -> ()",
+    updatable=lambda a: True,
+)
 def _paged_attention(a: SimpleNamespace) -> None:
     """PagedAttention: MHA and GQA decode."""
     with reported_as("PagedAttention"):

@@ -129,6 +129,9 @@ def _params(version: _Version, a: SimpleNamespace) -> FusedInferAttentionScore:
         raise LAYOUT.error(f"{version.name} input_layout: {problem}")
     if a.query.is_floating_point() and a.query.itemsize == 1:
         raise UnsupportedError(f"{version.name}: the stand-in does not model {a.query.dtype}.")
+    scaled = any(x is not None for name, x in vars(a).items() if "quant_scale" in name)
+    if scaled and a.query.is_floating_point() and a.value.dtype == torch.int8:
+        raise UnsupportedError(f"{version.name}: a half query over int8 keys is not modelled.")
     for name in ("dequant_offset_key", "dequant_offset_value"):
         if a.query.dtype == torch.int8 and vars(a).get(name) is not None:
             problem = "expected no offset with int8, got one"
@@ -213,7 +216,7 @@ def _define(version: _Version) -> None:
     tail = ", Tensor? workspace=None, Tensor(a!)[] out"
     out = version.schema(f"{name}.out", operands, pair, tail=tail)
     does = "Attention for MLA, MHA and GQA, paged or not, with masks, windows and sinks."
-    define("npu", plain, out, does=does, updatable=True)(partial(_attend, version))
+    define("npu", plain, out, does=does, updatable=lambda a: True)(partial(_attend, version))
     workspace = version.schema(f"_{name}_get_max_workspace", operands, "Tensor")
     define("npu", workspace, does="A workspace for that call.")(partial(_max_workspace, version))
     infer = version.schema(f"_{name}_infer_output", "query value", pair, version.infer_keywords)

@@ -16,6 +16,7 @@ from sim_npu.torch_backend.bridge import copy_of, format_of, launch, unsupported
 from sim_npu.torch_backend.memory import is_spaced
 from sim_npu.torch_backend.overloads import Implementation, define
 from sim_npu.torch_backend.refusals import LIST_LENGTHS, STRIDED_INPUT
+from sim_npu.torch_backend.wrapping import refuse_nz
 
 
 def _require_contiguous(call: str, a: SimpleNamespace, *names: str) -> None:
@@ -43,6 +44,10 @@ def _attention_update(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor | 
             f"npu_attention_update: expected one lse for each of the {len(a.local_out)} tensors in "
             f"local_out, got {len(a.lse)}"
         )
+    parts = {
+        f"{name}[{at}]": x for name in ("lse", "local_out") for at, x in enumerate(vars(a)[name])
+    }
+    refuse_nz("npu_attention_update", parts)
     params = ops.AttentionUpdate(sp=len(a.lse), update_type=a.update_type)
     results = launch(params, [*a.lse, *a.local_out], aclnn=True)
     return results[0], results[1] if a.update_type else None
@@ -113,6 +118,7 @@ def _prolog_on_copies(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
 
 
 def _update(a: SimpleNamespace, var: torch.Tensor) -> torch.Tensor:
+    refuse_nz("npu_scatter_nd_update", vars(a))
     if a.indices.numel() or a.updates.numel():
         launch(ops.ScatterNdUpdate(), [var, a.indices, a.updates], [var], aclnn=True)
     return var

@@ -2,25 +2,55 @@
 
 import enum
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
 from sim_npu import tensor
+from sim_npu.device.callers import caller
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import memory
-from sim_npu.torch_backend.bridge import format_of, rehearsing, tag, unsupported
+from sim_npu.torch_backend.bridge import is_nz, rehearsing, tag, unsupported
 from sim_npu.torch_backend.overloads import OWN, define
+from sim_npu.torch_backend.queries import config
+from sim_npu.torch_backend.refusals import STAYS_ND
+from sim_npu.torch_backend.wrapping import object_to, warn
 
-Format = enum.IntEnum("Format", {each.name: each.value for each in tensor.Format})  # type: ignore[misc]
+
+class _Named(enum.IntEnum):
+    def __str__(self) -> str:
+        return self.name
 
 
-def _format(call: str, a: SimpleNamespace) -> tensor.Format:
+Format = _Named("Format", {each.name: each.value for each in tensor.Format})  # type: ignore[call-arg]
+_ND, _NZ = tensor.Format.ND, tensor.Format.FRACTAL_NZ
+_BY_RANK = {4: tensor.Format.NCHW, 5: tensor.Format.NCDHW}
+"""What the device calls a tensor that was never cast. Its bytes lie as ND's do."""
+
+
+def _reported(x: torch.Tensor) -> tensor.Format:
+    if is_nz(x) or rehearsing():
+        return _NZ if is_nz(x) else _ND
+    base = memory.allocation(x).base_format
+    return _BY_RANK.get(x.ndim, _ND) if base is None else base
+
+
+def _wanted(call: str, a: SimpleNamespace) -> tensor.Format:
     unsupported(call, a, customize_dtype=None)
     if not memory.on_npu(a.self):
         raise memory.mixed_devices(call)
-    if a.acl_format not in (tensor.Format.ND, tensor.Format.FRACTAL_NZ):
-        raise UnsupportedError(f"{call}: only ND (2) and FRACTAL_NZ (29), got {a.acl_format}.")
-    return tensor.Format(a.acl_format)
+    if a.acl_format not in (_ND, _NZ, *_BY_RANK.values()):
+        problem = f"only base formats and FRACTAL_NZ (29), got {a.acl_format}"
+        raise UnsupportedError(f"{call}: {problem}.")
+    if a.acl_format == _NZ and not config.allow_internal_format:
+        warn(STAYS_ND, f"{call} at {caller()} asks for NZ, but allow_internal_format is off")
+    return _ND if a.acl_format == _NZ and a.self.ndim < 2 else tensor.Format(a.acl_format)
+
+
+def _retag(x: torch.Tensor, format: tensor.Format) -> torch.Tensor:
+    if not rehearsing():
+        memory.allocation(x).base_format = None if format is _NZ else format
+    return tag(x, _NZ if format is _NZ else _ND)
 
 
 @define(
@@ -30,10 +60,12 @@ def _format(call: str, a: SimpleNamespace) -> tensor.Format:
 )
 def _cast(a: SimpleNamespace) -> torch.Tensor:
     """A copy tagged as ND or FRACTAL_NZ."""
-    format = _format("npu_format_cast", a)
-    if format == format_of(a.self) and not rehearsing():
+    format = _wanted("npu_format_cast", a)
+    if not rehearsing() and format == _reported(a.self):
         return a.self
-    return tag(a.self.clone(memory_format=torch.contiguous_format), format)
+    if not rehearsing() and format is not _NZ and not is_nz(a.self):  # Only the name changes.
+        return _retag(a.self, format)
+    return _retag(a.self.clone(memory_format=torch.contiguous_format), format)
 
 
 @define(
@@ -41,17 +73,57 @@ def _cast(a: SimpleNamespace) -> torch.Tensor:
     "npu_format_cast_(Tensor(a!) self, int acl_format, int? customize_dtype=None) -> Tensor(a!)",
 )
 def _cast_in_place(a: SimpleNamespace) -> torch.Tensor:
-    """Tags a tensor as ND or FRACTAL_NZ."""
-    return tag(a.self, _format("npu_format_cast_", a))
+    """Tags a tensor as ND or FRACTAL_NZ. A view of a larger one gets memory of its own."""
+    x, format = a.self, _wanted("npu_format_cast_", a)
+    if not rehearsing() and (format is _NZ) != is_nz(x) and x.nbytes < x.untyped_storage().nbytes():
+        own = x.clone(memory_format=torch.contiguous_format)
+        memory.point(x, own.untyped_storage(), 0, own.shape, own.stride())
+    return _retag(x, format)
 
 
 @define("npu", "get_npu_format(Tensor self) -> int")
 def _get_format(a: SimpleNamespace) -> int:
     """A tensor's format tag."""
-    return int(format_of(a.self))
+    if memory.on_npu(a.self):
+        return int(_reported(a.self))
+    object_to("get_npu_format", "the tensor is not on the device")
+    return int(_ND)
 
 
 @define(OWN, "format_of(Tensor self) -> SymInt")
 def _format_at_run_time(a: SimpleNamespace) -> int:
     """A compiled graph can hold no call that gives a plain `int`."""
     return torch.library.get_ctx().new_dynamic_size() if rehearsing() else _get_format(a)
+
+
+def get_npu_format(tensor: torch.Tensor) -> int:
+    number = torch.ops.sim_npu.format_of(tensor)
+    return number if torch.compiler.is_compiling() else Format(number)
+
+
+def npu_format_cast(
+    self: Any = None,
+    acl_format: Any = None,
+    customize_dtype: Any = None,
+    input_dtype: Any = None,
+    *,
+    input: Any = None,
+) -> torch.Tensor:
+    """`acl_format` may be a tensor, whose format is taken. `input` is another name for `self`."""
+    if input_dtype is not None:
+        raise UnsupportedError("npu_format_cast: the stand-in does not model input_dtype.")
+    if isinstance(acl_format, torch.Tensor):
+        acl_format = get_npu_format(acl_format)
+    return torch.ops.npu.npu_format_cast(
+        input if self is None else self, acl_format, customize_dtype
+    )
+
+
+@define(
+    "npu",
+    "npu_format_cast_.Tensor(Tensor(a!) self, Tensor src, int? customize_dtype=None) -> Tensor(a!)",
+)
+def _cast_from(a: SimpleNamespace) -> torch.Tensor:
+    """Tags a tensor as ND or FRACTAL_NZ, or copies `src` into it, in the format that it has."""
+    unsupported("npu_format_cast_", a, customize_dtype=None)
+    return a.self.copy_(a.src)

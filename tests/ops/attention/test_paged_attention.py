@@ -58,7 +58,7 @@ def test_rules(changes, sizes, status, phase, rule):
         testing.launch(paged(**changes), testing.make_inputs(paged(**changes), **sizes))
 
 
-@pytest.mark.parametrize("changes", [{"maskType": 1}, {"quantType": 2}, {"mlaVHeadSize": 0}])
+@pytest.mark.parametrize("changes", [{"maskType": 1}, {"quantType": 2}])
 def test_other_configurations_are_unsupported(changes):
     assert ops.from_json("PagedAttention", paged().to_json() | {"maskType": 0}) == paged()
     with pytest.raises(npu.UnsupportedError, match=next(iter(changes))):

@@ -9,7 +9,7 @@ from sim_npu.gate import Call
 from sim_npu.ops.attention.fused.grouped import DEVICE_REFUSES, check_limits
 from sim_npu.ops.attention.fused.layouts import to_tokens
 from sim_npu.ops.attention.fused.lengths import Plan
-from sim_npu.ops.attention.fused.params import KEYS, MASK_SIZE, SCALES, FusedParams, is_int8
+from sim_npu.ops.attention.fused.params import KEYS, LATENT, MASK_SIZE, SCALES, FusedParams, is_int8
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, check_table
 from sim_npu.ops.define.poison import POISONED_INDEX, POISONED_KEY, more, taint, uninitialised
@@ -61,6 +61,7 @@ def poisoned_rows(p: FusedParams, call: Call, slot: str) -> Taint | None:
 
 def sanitize(p: FusedParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     yield from check_limits(p, call)
+    yield from _check_latent_limits(p, call)
     if p.compressed:
         yield from check_triangle(call)
     for slot in SCALES:
@@ -68,6 +69,16 @@ def sanitize(p: FusedParams, call: Call, plan: Plan) -> Iterator[Hazard]:
             yield IGNORED_SCALE.found(call, f"{call.label(slot)}: the key is {call['key'].dtype}")
     slots = [s for s in KEYS if s in call and not (s == "value" and values_are_keys(call))]
     yield from (_check_pages if "blockTable" in call else _check_rows)(p, call, plan, slots)
+
+
+def _check_latent_limits(p: FusedParams, call: Call) -> Iterator[Hazard]:
+    if "blockTable" in call and call["key"].rank == 4 and p.layout.axes in ("BSH", "BSND"):
+        problem = f"a cache [P, N, S, D] needs a BNSD or TND query, got {p.layout.name}"
+        yield DEVICE_REFUSES.found(call, f"{call.label('key')}: {problem}")
+    is_latent = "queryRope" in call and p.extents(call, "query").width == LATENT
+    if is_latent and "attenMask" in call and not p.sparse_mode:
+        problem = f"sparse mode 0 takes no mask at D = {LATENT}; drafts take sparse mode 3"
+        yield DEVICE_REFUSES.found(call, f"{call.label('attenMask')}: {problem}")
 
 
 def check_triangle(call: Call) -> Iterator[Hazard]:
