@@ -6,6 +6,13 @@ from types import FrameType
 _OUR_FRAMES = ("sim_npu", "torch", "triton", "contextlib")
 
 
+def is_inside(module: str) -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__") != module:
+        frame = frame.f_back
+    return frame is not None
+
+
 def caller() -> str:
     """The file and line, outside this package and torch, that led here."""
     frame: FrameType | None = sys._getframe(1)

@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
-from sim_npu.device.callers import caller
+from sim_npu.device.callers import caller, is_inside
 from sim_npu.errors import Finding
 from sim_npu.tensor import Format
 from sim_npu.torch_backend import memory, refusals
 
 _TABLE = tomllib.loads(resources.files("sim_npu.configs").joinpath("aten.toml").read_text("utf-8"))
 _MOST_AXES = 8
+_PRINTING = "torch._tensor_str"
+"""It computes in float64, but torch_npu prints a copy on the host."""
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -74,7 +76,7 @@ class Support:
     ) -> Iterator[Finding]:
         name = self.name
         for tensor in inputs[:1] if name in ("gather", "index_select") else inputs:
-            if not _is_listed(name, tensor.dtype):
+            if not _is_listed(name, tensor.dtype) and not is_inside(_PRINTING):
                 problem = f"{name} at {caller()} is not listed for {tensor.dtype} on the device"
                 yield refusals.UNLISTED_DTYPE.finding(problem)
                 break
@@ -95,11 +97,11 @@ class Support:
 
 def of_copy(source: torch.Tensor, target: torch.Tensor) -> Iterator[Finding]:
     """For a copy within the device."""
-    if target.dtype == torch.float64 != source.dtype:
+    if target.dtype == torch.float64 != source.dtype and not is_inside(_PRINTING):
         problem = f"A cast at {caller()} asks for float64 (double), and the device gives float32"
         yield refusals.NO_DOUBLE.finding(problem)
     for dtype in {source.dtype, target.dtype}:
-        if dtype.itemsize == 1 and _kinds(dtype) == ["float8"]:
+        if dtype.itemsize == 1 and _kinds(dtype) == ["float8"] and not is_inside(_PRINTING):
             yield refusals.UNLISTED_DTYPE.finding(f"A copy at {caller()} has no kernel for {dtype}")
     if target.dim() > _MOST_AXES and not (source.is_contiguous() and target.is_contiguous()):
         problem = f"A copy at {caller()} has {target.dim()} axes, and the device takes {_MOST_AXES}"
