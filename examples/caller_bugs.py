@@ -1,4 +1,4 @@
-"""Thirteen mistakes that callers of `torch_npu` make, each beside its corrected twin. Run
+"""Mistakes that callers of `torch_npu` make, each beside its corrected twin. Run
 
     sim-npu exec --sanitize=strict examples/caller_bugs.py
 
@@ -258,6 +258,141 @@ def replay_after_a_buffer_was_refilled():
     inputs["table"].copy_(ints([[1]]))
     graph.replay()
     return out.cpu()
+
+
+def forked_capture(join):
+    x, side = rand(4), torch.npu.Stream()
+    with torch.npu.graph(torch.npu.NPUGraph()):
+        side.wait_stream(torch.npu.current_stream())
+        with torch.npu.stream(side):
+            x.mul_(2)
+        if join:
+            torch.npu.current_stream().wait_stream(side)
+
+
+def side_stream_never_joined():
+    forked_capture(join=False)
+
+
+@fixes(side_stream_never_joined)
+def side_stream_joined():
+    forked_capture(join=True)
+
+
+def capture_layers(sizes):
+    x, graphs = rand(1), [torch.npu.NPUGraph() for _ in range(40 * sizes)]
+    for graph in graphs:
+        with torch.npu.graph(graph):
+            x.add_(1)
+
+
+def more_graphs_than_streams():
+    capture_layers(sizes=67)
+
+
+@fixes(more_graphs_than_streams)
+def fewer_batch_sizes():
+    capture_layers(sizes=15)
+
+
+def two_updated_replays(wait):
+    x, graph, side, ready = (
+        rand(4),
+        torch.npu.NPUGraph(),
+        torch.npu.Stream(),
+        torch.npu.ExternalEvent(),
+    )
+    with torch.npu.graph(graph):
+        ready.wait()
+        torch.npu.graph_task_group_begin(torch.npu.current_stream())
+        x.add_(0)
+        group = torch.npu.graph_task_group_end(torch.npu.current_stream())
+    for step in range(2):
+        if wait:
+            side.wait_stream(torch.npu.current_stream())
+        graph.replay()
+        with torch.npu.stream(side):
+            torch.npu.graph_task_update_begin(side, group)
+            x.add_(step)
+            try:
+                torch.npu.graph_task_update_end(side)
+            finally:
+                ready.record()
+
+
+def update_overtakes_the_last_replay():
+    two_updated_replays(wait=False)
+
+
+@fixes(update_overtakes_the_last_replay)
+def update_waits_for_the_last_replay():
+    two_updated_replays(wait=True)
+
+
+def sample_twice(record):
+    side, main, weights = torch.npu.Stream(), torch.npu.current_stream(), rand(8)
+    for _ in range(2):
+        with torch.npu.stream(side):
+            noise = torch.empty(8, device="npu").exponential_()
+        main.wait_stream(side)
+        if record:
+            noise.record_stream(main)
+        (weights / noise).argmax()
+        del noise
+
+
+def dropped_while_another_stream_reads():
+    sample_twice(record=False)
+
+
+@fixes(dropped_while_another_stream_reads)
+def recorded_on_the_other_stream():
+    sample_twice(record=True)
+
+
+def upload_twice(wait):
+    host = torch.zeros(2, dtype=torch.int32, pin_memory=True)
+    for offsets in ([0, 3], [0, 7]):
+        host.numpy()[:] = offsets
+        host.to("npu", non_blocking=True).sum()
+        if wait:
+            torch.npu.current_stream().record_event().synchronize()
+    torch.npu.synchronize()
+
+
+def pinned_buffer_refilled_too_soon():
+    upload_twice(wait=False)
+
+
+@fixes(pinned_buffer_refilled_too_soon)
+def pinned_buffer_refilled_after_its_copy():
+    upload_twice(wait=True)
+
+
+def download_read_too_soon():
+    return rand(4).to("cpu", non_blocking=True).tolist()
+
+
+@fixes(download_read_too_soon)
+def download_read_after_a_wait():
+    host = rand(4).to("cpu", non_blocking=True)
+    torch.npu.synchronize()
+    return host.tolist()
+
+
+def weak_reference_outlives_its_tensor():
+    return torch_npu._C._weak_ref_tensor(rand(4)) + 1
+
+
+@fixes(weak_reference_outlives_its_tensor)
+def weak_reference_into_a_graph_pool():
+    """Unlike the tensors themselves, these let each layer reuse the memory of the last."""
+    x, graph, kept = rand(4), torch.npu.NPUGraph(), []
+    with torch.npu.graph(graph):
+        for _ in range(8):
+            kept.append(torch_npu._C._weak_ref_tensor(x * 2))
+    graph.replay()
+    return kept[-1] + 1
 
 
 def main():

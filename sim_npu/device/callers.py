@@ -3,7 +3,7 @@
 import sys
 from types import FrameType
 
-_OUR_FRAMES = ("sim_npu", "torch", "triton", "contextlib")
+_OUR_FRAMES = ("sim_npu", "torch", "triton", "contextlib", "typing_extensions")
 
 
 def is_inside(module: str) -> bool:

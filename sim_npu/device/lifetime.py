@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sim_npu.device.allocator import GRAIN, Arena, Block
+from sim_npu.device.callers import caller
 from sim_npu.device.ordering import Strand, Timeline
 from sim_npu.device.races import Run, Use
 from sim_npu.device.tasks import Task
@@ -44,7 +45,7 @@ class _Writers:
 
     def __init__(self, size: int) -> None:
         self.turns, self.turn = np.zeros(size // GRAIN, np.int64), 0
-        self.runs: dict[int, tuple[int, Run]] = {}
+        self.runs: dict[int, tuple[int, object]] = {}
         """By the start of the block that it wrote."""
 
 
@@ -54,7 +55,8 @@ class Lease:
     dropped_at: int | None = None
     """How many times work had been queued when the tensor was dropped."""
     weakly_held = False
-    _written = 0
+    written = 0
+    """In a graph pool, the turn of its last write."""
 
     def __init__(self, arena: Arena, block: Block, timeline: Timeline) -> None:
         self.arena, self.block = arena, block
@@ -85,13 +87,16 @@ class Lease:
             ]:
                 self.arena.ghosts.append(_Ghost(self.block, left))
 
-    def write(self, run: Run, timeline: Timeline) -> Iterator[Finding]:
+    def claim(self, writer: object) -> None:
         segment, start, stop = self.block
         if self.arena.in_graph:
             writers = segment.writers = segment.writers or _Writers(segment.size)
-            self._written = writers.turn = writers.turn + 1
-            writers.turns[start // GRAIN : stop // GRAIN] = self._written
-            writers.runs[start] = self._written, run
+            self.written = writers.turn = writers.turn + 1
+            writers.turns[start // GRAIN : stop // GRAIN] = self.written
+            writers.runs[start] = self.written, writer
+
+    def write(self, run: Run, timeline: Timeline) -> Iterator[Finding]:
+        self.claim(run)
         for use in (use for ghost in self._ghosts for use in ghost.uses):
             if use.is_pending(timeline, run.strand.clock):
                 yield REUSED.finding(
@@ -100,11 +105,11 @@ class Lease:
                 )
                 break
 
-    def read(self, run: Run, buffer: Buffer) -> Iterator[Finding]:
+    def read(self, run: object, buffer: Buffer) -> Iterator[Finding]:
         segment, start, _ = self.block
         first, stop = start + buffer.offset, start + buffer.offset + buffer.extent.nbytes
         latest = segment.writers.turns[first // GRAIN : -(-stop // GRAIN)].max()
-        if latest > self._written:
+        if latest > self.written:
             others = (other for turn, other in segment.writers.runs.values() if turn == latest)
             other = next(others, "a replay")
             yield OVERWRITTEN.finding(f"{run} reads a tensor whose memory {other} has since reused")
@@ -113,6 +118,21 @@ class Lease:
         """A graph pool keeps the memory of dropped tensors: weak references are made for that."""
         dropped = self.dropped_at is not None and self.dropped_at < queued_at
         return dropped and (self.arena.abandoned or not self.arena.in_graph)
+
+
+def _dangling(who: object, verb: str, buffer: Buffer) -> Finding:
+    place = buffer.shadow.allocated_at
+    made = place and f"was allocated at {place} and "
+    return DANGLING.finding(f"{who} {verb} a tensor that {made}has been dropped")
+
+
+def find_stale_source(buffer: Buffer, now: int) -> Iterator[Finding]:
+    """For a copy that the host makes itself."""
+    lease = buffer.root.lease
+    if lease.weakly_held and lease.is_gone(now):
+        yield _dangling(f"A copy at {caller()}", "reads", buffer)
+    elif lease.written:
+        yield from lease.read(f"A copy at {caller()}", buffer)
 
 
 def find_stale_memory(
@@ -124,12 +144,8 @@ def find_stale_memory(
                 continue
             if lease.dropped_at is not None and lease.is_gone(queued_at):
                 if lease.weakly_held or (replayed and writes and buffer.root.is_dropped()):
-                    place = buffer.shadow.allocated_at
-                    yield DANGLING.finding(
-                        f"{run} {'writes' if writes else 'reads'} a tensor that "
-                        f"{place and f'was allocated at {place} and '}has been dropped"
-                    )
+                    yield _dangling(run, "writes" if writes else "reads", buffer)
             elif writes and (lease._ghosts or lease.arena.in_graph):
                 yield from lease.write(run, timeline)
-            elif lease._written and not writes:
+            elif lease.written and not writes:
                 yield from lease.read(run, buffer)

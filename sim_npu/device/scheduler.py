@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from sim_npu._forks import freed_in_child
 from sim_npu.device.activity import Observers
 from sim_npu.device.callers import caller
-from sim_npu.device.lifetime import find_stale_memory
+from sim_npu.device.lifetime import find_stale_memory, find_stale_source
 from sim_npu.device.ordering import Clock, Epoch, Strand, Timeline, advance
 from sim_npu.device.races import Run, conflicts, find_races, note_uses, race
 from sim_npu.device.refusals import BLOCKING_COPY, CAPTURING
@@ -236,6 +236,10 @@ class Scheduler:
                     self.sanitizer.report(self._captured_writes(source.root))
                 if behind and not behind.entries:
                     self.sanitizer.report(self._copy_races(name, source, target, behind))
+                if source and source.root.lease:
+                    self.sanitizer.report(find_stale_source(source, self.submissions + 1))
+                if target and target.root.lease:
+                    target.root.lease.claim("a copy from the host")
                 for root in roots:
                     self.sanitizer.report(root.misuse(name))
                     for writer in {use.run.queue: None for use in root.uses.values() if use.wrote}:

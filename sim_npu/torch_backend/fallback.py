@@ -242,16 +242,21 @@ class _Launch:
         result = _replaced(result, lambda x: own[id(x)] if id(x) in own else memory.allocate(x))
         call, positional = _Call(self.operator, self.given, _CPU), self.positional
         fresh = [tensor for tensor in _tensors(result) if id(tensor) not in call.moved]
-        targets = [None if id(x) in call.moved else memory.alias(x) for x in _tensors(result)]
+        targets = [
+            None if x is None or id(x) in call.moved else memory.alias(x)
+            for x in private.tree_leaves(result)
+        ]
         outputs = [call.moved[id(tensor)] for tensor in self.written]
         outputs += [target for target in targets if target is not None]
 
         def work() -> None:
             # It may write to any tensor, whatever mode that was made in.
             with torch.inference_mode(), _default_dtype(call.dtype):
-                for target, value in zip(targets, _tensors(call(positional)), strict=False):
+                for target, value in zip(
+                    targets, private.tree_leaves(call(positional)), strict=True
+                ):
                     # Only statistics that nothing reads have another shape than on `meta`.
-                    if target is not None and target.numel() == value.numel():
+                    if target is not None and value is not None and target.numel() == value.numel():
                         target.copy_(value.reshape(target.shape))
                 for output in outputs:
                     call.operator.follow(call.given, output)
@@ -286,7 +291,11 @@ def _receive(out: torch.Tensor, result: torch.Tensor) -> None:
     if hasattr(result, "root"):  # It had room, and so has been written.
         memory.lay_out(out, result.shape, result.stride())
     elif out.untyped_storage().nbytes() or out.storage_offset() or result.storage_offset():
-        memory.alias(memory.lay_out(out, result.shape, result.stride())).copy_(result)
+        before = memory.allocation(out).host
+        memory.lay_out(out, result.shape, result.stride(), keep=False)
+        if (after := memory.allocation(out).host) is not before:
+            after[: before.nbytes()].copy_(before)
+        memory.alias(out).copy_(result)
     else:
         memory.exchange(out.untyped_storage(), memory.adopt(result).untyped_storage())
         memory.lay_out(out, result.shape, result.stride())

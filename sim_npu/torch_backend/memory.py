@@ -139,11 +139,13 @@ def adopt_storage(host: torch.UntypedStorage) -> torch.UntypedStorage:
     return _claimed(_borrow(host))
 
 
-def resize_storage(storage: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
-    """Moves it to new memory, for every tensor that views it."""
+def resize_storage(
+    storage: torch.UntypedStorage, nbytes: int, *, keep: bool = True
+) -> torch.UntypedStorage:
+    """Moves it to new memory, for every tensor that views it. To `keep` the bytes queues a copy."""
     with state.using(storage.device):
         new, kept = new_storage(nbytes), min(nbytes, storage.nbytes())
-        if kept:
+        if keep and kept:
             empty = (private.empty_tensor(torch.uint8, new.device) for _ in range(2))
             target, source = map(point, empty, (new, storage), (0, 0), [(kept,)] * 2, [(1,)] * 2)
             target.copy_(source)
@@ -159,13 +161,15 @@ def exchange(storage: torch.UntypedStorage, new: torch.UntypedStorage) -> None:
     storage.allocation, new.allocation = new.allocation, None
 
 
-def lay_out(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+def lay_out(
+    tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], *, keep: bool = True
+) -> torch.Tensor:
     """Gives a tensor another shape where it lies, and its storage more room if that is needed."""
     storage, offset = tensor.untyped_storage(), tensor.storage_offset()
     if all(shape):
         extent = Extent.of(offset, shape, strides, tensor.itemsize)
         if extent.offset + extent.nbytes > storage.nbytes():
-            resize_storage(storage, extent.offset + extent.nbytes)
+            resize_storage(storage, extent.offset + extent.nbytes, keep=keep)
     return point(tensor, storage, offset, shape, strides)
 
 

@@ -67,7 +67,7 @@ def test_decode_mistakes(atb, device):
     call = atb.npu_multi_head_latent_attention
     with refused("PARAM", "create", "wrapper.enum", match="calc_type_spec"):
         call(*args, calc_type="calc_type_prefill")
-    with refused("PARAM", "setup", "wrapper.host-lengths", match=r"context_lens\.cpu\(\)"):
+    with found("wrapper.device-lengths", "warning"):
         call(*args[:5], args[5].npu(), *args[6:])
     wide = t["query"].new_zeros(2, 16, 576)
     with found("wrapper.lost-output", "warning"):
@@ -96,7 +96,8 @@ def test_ring(atb):
 
 
 @pytest.mark.parametrize("mode", ops.PagedCacheLoad.modes)
-def test_paged_cache_load(atb, mode):
+def test_paged_cache_load(atb, mode, device):
+    device.sanitizer.mode = "raise"
     params = ops.PagedCacheLoad(**ops.PagedCacheLoad.modes[mode])
     arrays, t = upload(params)
     args = list(t.values())[:4]
@@ -107,6 +108,8 @@ def test_paged_cache_load(atb, mode):
     agree(params, arrays, *atb.npu_paged_cache_load(*args, **options))
     atb.npu_paged_cache_load(*args, **options, key=t["key"], value=t["value"])
     agree(params, arrays, t["key"], t["value"])
+    warned = [] if params.has_seq_starts else ["wrapper.device-refuses"]
+    assert sorted({finding.rule for finding in device.findings}) == warned
 
 
 @pytest.mark.parametrize("mode", ["plain", "key-only", "nz"])

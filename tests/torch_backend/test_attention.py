@@ -89,7 +89,6 @@ def spec():
         (V1, "BNSD", PAGED | LSE, DECODE, (4, 4, 1, 512)),
         (V2, "BNSD", PAGED | CAUSAL, SPEC | {"cache": "nz"}, (4, 4, 2, 512)),
         (V1, "BSND", PAGED, DECODE | {"cache": "merged"}, (4, 1, 4, 512)),
-        (V1, "BSND", PAGED | LSE, SPEC | {"masked": True}, (4, 2, 4, 512)),
         (V1, "TND", PAGED | CAUSAL, SPEC | {"cache": "nz"}, (7, 4, 512)),
         (V1, "TND", PAGED | WINDOW | LSE, SPEC, (7, 4, 512)),
         (V1, "TND", CAUSAL | LSE, PROMPTS, (109, 4, 128)),
@@ -263,3 +262,11 @@ def test_what_only_the_wrapper_can_refuse():
         call(actual_seq_kvlen=[2**40])
     with tiling("int8-offsets", "dequant_offset_key"):
         Attention(V2, "BSND_NBSD", INT8, DECODE)(dequant_offset_key=torch.ones(1).npu())
+
+
+def test_forms_that_the_device_refuses_are_warnings_and_still_computed(device):
+    device.sanitizer.mode = "raise"
+    call = Attention(V1, "BSND", PAGED | LSE, SPEC | {"masked": True})
+    call.check(list(call()))
+    cache, mask = (finding.message for finding in device.findings)
+    assert "needs a BNSD or TND query" in cache and "sparse mode 0 takes no mask" in mask

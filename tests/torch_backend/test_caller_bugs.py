@@ -25,6 +25,13 @@ FOUND = {
     "slot_never_written": r"slot 1 in block 0\) is uninitialised.*caller_bugs.py.*Write every",
     "uninitialised_slot_list": "position 1 is uninitialised.*caller_bugs.py.*Fill it",
     "replay_after_a_buffer_was_replaced": "blockTable.*replaced after the capture.*copy new data",
+    "side_stream_never_joined": r"without having joined.*mul_ at .*bugs.py.*107025.*wait_stream",
+    "more_graphs_than_streams": "2049 live graphs.*fewer sizes",
+    "update_overtakes_the_last_replay": "update at .*bugs.py.*replaces aten::add_ at .*bugs.py",
+    "dropped_while_another_stream_reads": "exponential_ at .*bugs.py.*div at .*bugs.*record_stream",
+    "pinned_buffer_refilled_too_soon": "host to device at .*bugs.py.*changed.*synchronize it",
+    "download_read_too_soon": "tolist at .*bugs.py.*device to host at .*bugs.py.*Synchronize",
+    "weak_reference_outlives_its_tensor": "add at .*bugs.py.*allocated at .*bugs.py.*dropped",
 }
 
 

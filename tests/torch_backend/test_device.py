@@ -118,11 +118,11 @@ def test_mixing_devices_fails_as_on_hardware():
 
 def test_memory_is_counted_and_empty_is_poison():
     x = torch.empty(1024, device="npu")
-    assert x.cpu().isnan().all() and torch.npu.memory_allocated() == 4096 + 32
+    assert x.cpu().isnan().all() and torch.npu.memory_allocated() == 4096 + 512
     view = x[1:]
     del x
     free, total = torch.npu.mem_get_info()
-    assert (total - free, total) == (4096 + 32, 64 << 30)
+    assert (total - free, total) == (2 << 20, 64 << 30)
     del view
     assert torch.npu.memory_allocated() == 0 < torch.npu.max_memory_allocated()
     with refused("RT_MEMORY_ALLOCATION", "runtime"):
@@ -136,7 +136,7 @@ def test_pinned_memory():
 
 
 def test_the_format_tag():
-    x = torch.arange(4.0).npu()
+    x = torch.arange(4.0).npu().view(2, 2)
     nz = torch_npu.npu_format_cast(x, torch_npu.Format.FRACTAL_NZ)
     assert [torch_npu.get_npu_format(each) for each in (x, nz, nz[1:])] == [2, 29, 29]
     assert nz.tolist() == x.tolist()

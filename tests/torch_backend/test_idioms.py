@@ -87,5 +87,5 @@ def test_memory_queries_through_the_accelerator_api():
     x = torch.empty(1024, device="npu")
     torch.accelerator.empty_cache()
     assert torch.accelerator.synchronize is not torch.npu.synchronize  # For torch.compile.
-    assert torch.accelerator.memory_allocated() == x.nbytes + 32
-    assert torch.npu.memory_stats()["allocated_bytes.all.peak"] == x.nbytes + 32
+    assert torch.accelerator.memory_allocated() == x.nbytes + 512
+    assert torch.npu.memory_stats()["allocated_bytes.all.peak"] == x.nbytes + 512

@@ -150,7 +150,7 @@ def test_launches_use_only_their_rows_of_a_pool(make, growth):
     for out in (decode(130), fused.squeeze(2)):
         torch.testing.assert_close(out.cpu().double(), expected, atol=3e-2, rtol=0)
     lengths = torch.tensor([130], dtype=torch.int32, device="npu")
-    loaded = torch_npu.atb.npu_paged_cache_load(kv, kv_rope, table, lengths)
+    loaded = torch_npu.atb.npu_paged_cache_load(kv, kv_rope, table, lengths, seq_starts=0 * lengths)
     assert torch.cat(loaded, -1).cpu().equal(keys)
     if make is torch.empty:
         with found("cache.unwritten-slot", match=r"position 130 .*test_large_memory.py:\d+"):

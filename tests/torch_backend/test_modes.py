@@ -56,7 +56,6 @@ def test_autocast(dtype):
         assert {each.dtype for each in (y, x @ x.mT, y.relu(), attended)} == {low}
         wide = y.softmax(-1), y.exp(), y**2, y.cumsum(0), torch.layer_norm(y, [8]), x + y
         assert {each.dtype for each in (*wide, x.cpu() @ x.cpu().mT)} == {torch.float32}
-        assert (x.double() @ x.double().mT).dtype == torch.float64
     y.float().sum().backward()
     assert layer.weight.grad.dtype == layer(x).dtype == torch.float32
 

@@ -73,10 +73,12 @@ def test_a_subclass_can_be_called():
 
 
 def test_a_deep_copy_keeps_the_format_and_the_sharing_of_views():
-    weight = torch_npu.npu_format_cast(torch.arange(4.0).npu(), torch_npu.Format.FRACTAL_NZ)
+    weight = torch_npu.npu_format_cast(
+        torch.arange(4.0).npu().view(4, 1), torch_npu.Format.FRACTAL_NZ
+    )
     twin, tail = copy.deepcopy([weight, weight[2:]])
     tail.zero_()
-    assert (weight.tolist(), twin.tolist()) == ([0, 1, 2, 3], [0, 1, 0, 0])
+    assert (weight[:, 0].tolist(), twin[:, 0].tolist()) == ([0, 1, 2, 3], [0, 1, 0, 0])
     assert torch_npu.get_npu_format(twin) == torch_npu.Format.FRACTAL_NZ
 
 

@@ -118,6 +118,8 @@ def latents(rows):
 
 def test_the_functional_prolog_leaves_its_caches_alone():
     t = upload(Prolog())[1]
+    for name in ("weightDq", "weightUqQr", "weightDkvKr"):
+        t[name] = torch.ops.npu.npu_format_cast(t[name], 29)
     index, *arguments = t.pop("cacheIndex"), *t.values()
     before = t["kvCache"].clone()
     *_, kv, kr = torch.ops.npu.npu_mla_prolog_v3_functional(*arguments, cache_index=index)

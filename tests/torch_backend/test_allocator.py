@@ -1,0 +1,97 @@
+"""The caching allocator's figures, and memory that graphs share."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+
+import sim_npu as npu
+from tests.helpers import found
+
+torch = pytest.importorskip("torch")
+MIB = 1 << 20
+
+
+def take(nbytes):
+    return torch.empty(nbytes, dtype=torch.uint8, device="npu")
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "allocated", "reserved"),
+    [
+        (1, 512, 2 * MIB),
+        (512, 1024, 2 * MIB),
+        (MIB - 32, MIB, 2 * MIB),
+        (MIB, MIB + 512, 20 * MIB),
+        (10 * MIB, 10 * MIB + 512, 12 * MIB),
+        (11 * MIB, 12 * MIB, 12 * MIB),
+    ],
+)
+def test_sizes(nbytes, allocated, reserved):
+    x = take(nbytes)
+    assert (torch.npu.memory_allocated(), torch.npu.memory_reserved()) == (allocated, reserved)
+    del x
+    assert (torch.npu.memory_allocated(), torch.npu.memory_reserved()) == (0, reserved)
+    torch.npu.empty_cache()
+    assert (torch.npu.memory_reserved(), torch.npu.max_memory_reserved()) == (0, reserved)
+
+
+def test_fragments_exhaust_the_device_unless_segments_expand(device, monkeypatch):
+    npu.torch_backend.install(npu.Device(replace(device.chip, memory_bytes=50 * MIB)))
+    kept = [take(9 * MIB) for _ in range(4)]
+    del kept[::2]
+    with pytest.raises(
+        torch.OutOfMemoryError, match=r"NPU out of memory. Tried to allocate 19 MiB"
+    ):
+        take(19 * MIB)
+    assert torch.npu.memory_stats()["num_ooms"] == 1
+    monkeypatch.setenv("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
+    take(19 * MIB)
+
+
+def test_a_capture_reuses_its_temporaries_and_its_pool_goes_with_it():
+    x, graph, weak = (
+        torch.ones(MIB).npu(),
+        torch.npu.NPUGraph(),
+        sys.modules["torch_npu"]._C._weak_ref_tensor,
+    )
+    before = torch.npu.memory_allocated(), torch.npu.memory_reserved()
+    with torch.npu.graph(graph):
+        kept = [weak(x * n) for n in range(8)]
+    torch.npu.empty_cache()
+    assert torch.npu.memory_allocated() == before[0]
+    assert torch.npu.memory_reserved() == before[1] + 20 * MIB
+    graph.replay()
+    assert kept[7][0].item() == 7
+    with found("memory.overwritten-by-graph", "warning"):
+        kept[0] + 1
+    del graph
+    torch.npu.empty_cache()
+    assert torch.npu.memory_reserved() == before[1]
+    with found("memory.dangling", "warning"):
+        kept[7] + 1
+
+
+def test_graphs_that_share_a_pool_replay_in_order():
+    x, first, second = torch.ones(4).npu(), torch.npu.NPUGraph(), torch.npu.NPUGraph()
+    with torch.npu.graph(first):
+        (x * 2).sum()
+    with torch.npu.graph(second, pool=first.pool()):
+        y = x * 3
+    first.replay()
+    second.replay()
+    assert (y + 0).tolist() == [3] * 4
+    first.replay()
+    with found("memory.overwritten-by-graph", "warning", match="add at .*mul at .*reused"):
+        y + 0
+    with found("memory.overwritten-by-graph", "warning"):
+        y.cpu()
+
+
+def test_a_replay_that_writes_to_a_dropped_tensor():
+    out, graph = torch.empty(4).npu(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        out.fill_(1)
+    del out
+    with found("memory.dangling", "warning", match="writes"):
+        graph.replay()

@@ -1,0 +1,228 @@
+"""Streams, captures and host copies: what races is told, and what does not is left alone."""
+
+import random
+
+import pytest
+
+import sim_npu as npu
+from tests.helpers import found
+
+torch = pytest.importorskip("torch")
+COLUMNS = [slice(None), slice(0, 2), slice(2, 4), slice(0, 4, 2), slice(1, 4, 2)]
+
+
+class Program:
+    """Random steps, each run on the device and on sets of the tasks that precede it."""
+
+    def __init__(self, seed):
+        self.rng, self.streams = random.Random(seed), [torch.npu.Stream() for _ in range(3)]
+        self.tensors, self.recorded = [self.new(slot) for slot in range(3)], [set(), set(), set()]
+        self.pinned = torch.zeros(2, 4).pin_memory()
+        self.array = self.pinned.numpy()
+        torch.npu.synchronize()
+        self.behind, self.host, self.events = [set(), set(), set()], set(), []
+        self.accesses, self.ghosts = [[], [], []], [[], [], []]
+        self.uploads, self.downloads, self.count = [], [], 0
+
+    def new(self, slot):
+        with torch.npu.stream(self.streams[slot]):
+            return torch.zeros(2, 4, device="npu")
+
+    def task(self, stream):
+        self.count += 1
+        self.behind[stream] |= self.host | {self.count}
+        return self.behind[stream]
+
+    def access(self, known, slot, columns, writes, task=None):
+        cells = set(range(4)[columns])
+        earlier = [t for t, c, wrote in self.accesses[slot] if c & cells and (wrote or writes)]
+        self.accesses[slot] += [(task, cells, writes)] if task else []
+        return None if known.issuperset(earlier) else "stream.race"
+
+    def use(self, stream, slot):
+        columns, writes = self.rng.choice(COLUMNS), self.rng.random() < 0.4
+        view = self.tensors[slot][:, columns]
+        yield self.access(self.task(stream), slot, columns, writes, self.count)
+        view.add_(1) if writes else torch.ops.aten.sum.dim_IntList(view[:, :, None], [0])
+
+    def record(self, stream, slot):
+        yield None
+        self.events.append((self.streams[stream].record_event(), self.behind[stream] | self.host))
+
+    def wait(self, stream, slot):
+        yield None
+        for event, known in self.rng.sample(self.events[-3:], min(len(self.events), 1)):
+            if self.rng.random() < 0.2:
+                event.synchronize()
+                self.host |= known
+            else:
+                event.wait()
+                self.behind[stream] |= known
+
+    def join(self, stream, slot):
+        yield None
+        self.streams[stream].wait_stream(self.streams[slot])
+        self.behind[stream] |= self.behind[slot]
+
+    def lend(self, stream, slot):
+        yield None
+        self.tensors[slot].record_stream(self.streams[stream])
+        self.recorded[slot].add(stream)
+
+    def recycle(self, stream, slot):
+        done = set().union(*(self.behind[each] for each in self.recorded[slot]))
+        left = {task for task, *_ in self.accesses[slot]} - done
+        known, self.recorded[slot] = self.task(slot), set()
+        self.accesses[slot] = [(self.count, set(range(4)), True)]
+        yield None if left <= known else "memory.reused-too-soon"
+        self.tensors[slot] = None
+        self.tensors[slot] = self.new(slot)
+
+    def read_back(self, stream, slot):
+        self.host |= self.behind[stream]
+        yield self.access(self.host, slot, slice(None), False)
+        self.tensors[slot].cpu()
+        torch.npu.synchronize()
+        self.host.update(*self.behind)
+
+    def upload(self, stream, slot):
+        known = self.task(stream)
+        race = self.access(known, slot, slice(None), True, self.count)
+        yield race or (None if known.issuperset(self.downloads[-1:]) else "copy.read-too-soon")
+        self.tensors[slot].copy_(self.pinned, non_blocking=True)
+        self.uploads, self.downloads = [*self.uploads, self.count], []
+
+    def refill(self, stream, slot):
+        if self.downloads:
+            yield None if self.downloads.pop() in self.host else "copy.read-too-soon"
+            self.pinned.tolist()
+        else:
+            late = not self.host.issuperset(self.uploads)
+            yield "copy.source-refilled" if late else None
+            self.array += 1
+            if late:
+                torch.npu.synchronize()
+
+    def download(self, stream, slot):
+        yield self.access(self.task(stream), slot, slice(None), False, self.count)
+        self.pinned.copy_(self.tensors[slot], non_blocking=True)
+        self.uploads, self.downloads = [], [self.count]
+
+    def run(self):
+        """Returns the rule that ended it, if any did."""
+        steps = [self.use] * 4 + [self.join] * 8 + [self.record, self.wait, self.lend] * 2
+        steps += [self.recycle] * 2 + [self.read_back, self.upload, self.refill, self.download]
+        for _ in range(40):
+            stream, slot = self.rng.randrange(3), self.rng.randrange(3)
+            with torch.npu.stream(self.streams[stream]):
+                step = self.rng.choice(steps)(stream, slot)
+                expected, got = next(step), None
+                try:
+                    next(step, None)
+                except npu.SanitizerError as error:
+                    got = error.findings[0].rule
+            assert got == expected
+            if got:
+                return got
+
+
+def test_random_programs_agree_with_a_brute_force_check():
+    endings = set()
+    for seed in range(400):
+        npu.torch_backend.install(npu.Device(sanitize="strict"))
+        endings.add(Program(seed).run())
+    copies = {"copy.read-too-soon", "copy.source-refilled"}
+    assert endings == {None, "stream.race", "memory.reused-too-soon", *copies}
+
+
+def test_a_race_within_a_capture_shows_in_its_replay():
+    x, graph, side = torch.ones(3).npu(), torch.npu.NPUGraph(), torch.npu.Stream()
+    with torch.npu.graph(graph):
+        side.wait_stream(torch.npu.current_stream())
+        with side:
+            y = x + 1
+        y * 2
+        torch.npu.current_stream().wait_stream(side)
+    with found("stream.race", "warning", match="mul at .*ordering.py.*add at .*ordering.py"):
+        graph.replay()
+
+
+def test_clocks_do_not_grow_with_the_number_of_streams(device):
+    x, main = torch.ones(4, device="npu"), torch.npu.current_stream()
+    for joined in (True, False):
+        for _ in range(300):
+            (side := torch.npu.Stream()).wait_stream(main)
+            with side:
+                x + 1
+            if joined:
+                main.wait_stream(side)
+        assert len(device.default_stream.scheduler.timeline.finished) <= (2 if joined else 128)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_backward_runs_on_the_stream_of_the_forward(device, inside):
+    layer, x, side = torch.nn.Linear(4, 4).npu(), torch.ones(2, 4).npu(), torch.npu.Stream()
+    with device.trace(), side:
+        hidden = layer(x)
+        hidden.register_hook(lambda _: seen.append(torch.npu.current_stream()))
+        loss, seen = hidden.sum(), []
+    with torch.npu.stream(side if inside else None):
+        loss.backward()
+        assert layer.weight.grad.cpu().eq(2).all() and seen == [side]
+
+
+def test_backward_is_captured():
+    layer, x, graph = torch.nn.Linear(4, 4).npu(), torch.ones(2, 4).npu(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        layer(x).sum().backward()
+    x.mul_(3)
+    graph.replay()
+    assert layer.weight.grad.cpu().eq(6).all()
+
+
+def test_branching_on_a_result_in_a_relaxed_capture():
+    x = torch.ones(1).npu()
+    with torch.npu.graph(torch.npu.NPUGraph(), capture_error_mode="relaxed"):
+        assert x.item() == 1
+        with found("capture.host-read", "warning", match="aten::gt at"):
+            bool(x > 0)
+
+
+@pytest.mark.parametrize(
+    "synchronising",
+    [
+        lambda x: x[torch.tensor([0])],
+        lambda x: x.index_put_([x > 0], x),
+        lambda x: torch.hypot(x, x),
+        lambda x: x.bernoulli(),
+    ],
+)
+def test_what_a_capture_cannot_hold(synchronising):
+    x = torch.ones(2).npu()
+    with torch.npu.graph(torch.npu.NPUGraph()):
+        x[x > 0] = 0
+        with pytest.raises(npu.SanitizerError, match=r"capture.uncapturable"):
+            synchronising(x)
+
+
+def test_a_result_of_unknown_shape_makes_the_host_wait():
+    x, side = torch.ones(2).npu(), torch.npu.Stream()
+    x.add_(1).nonzero()
+    with side:
+        assert x.sum().item() == 4
+
+
+def test_a_pending_download_holds_poison_for_numpy_and_its_views_are_watched(device):
+    host = torch.tensor([0.0, 5.0, 7.0, 9.0]).pin_memory()
+    host[:2].copy_(torch.arange(2.0).npu(), non_blocking=True)
+    assert str(host.numpy().tolist()) == "[0.0, nan, 7.0, 9.0]" and host[2:].sum() == 16
+    device.sanitizer.mode = "raise"
+    assert host.view(2, 2)[0].double().tolist() == [0, 1] and type(host) is torch.Tensor
+    assert [finding.rule for finding in device.findings] == ["copy.read-too-soon"]
+
+
+def test_an_upload_that_is_replaced_unread_is_no_mistake():
+    host, x = torch.zeros(2).pin_memory(), torch.zeros(2).npu()
+    for _ in range(2):
+        x.copy_(host.add_(1), non_blocking=True)
+    assert x.tolist() == [2, 2]
