@@ -224,7 +224,7 @@ class Scheduler:
         If it is `behind` a stream, it is ordered after that alone, and races with the others.
         """
         with self.lock:
-            if threading.get_ident() in self.capturing.values():
+            if self.capturing and self._forbids_copies(behind):
                 raise BLOCKING_COPY.error(
                     f"A blocking copy ({name}) is forbidden while a stream is being captured"
                 )
@@ -245,6 +245,15 @@ class Scheduler:
                     for writer in {use.run.queue: None for use in root.uses.values() if use.wrote}:
                         self._waited_for(writer.clock)
                 yield
+
+    def _forbids_copies(self, behind: Queue | None) -> bool:
+        """A backward pass is captured from another thread."""
+        return any(
+            thread == threading.get_ident()
+            or any(behind is each.queue for each in recording.streams)
+            for recording, thread in self.capturing.items()
+            if thread is not None
+        )
 
     def _queued_writes(self, roots: list[Buffer]) -> bool:
         return any(queue.uses(root, reads=False) for queue in self._busy for root in roots)

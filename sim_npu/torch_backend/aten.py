@@ -63,6 +63,11 @@ def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
         memory.record_stream(tensor, known)
 
 
+def _zeros(size: Sequence[int], **options: Any) -> torch.Tensor:
+    """Autograd's tensor of zeros without memory, which the device gets as an ordinary one."""
+    return _empty(size, **options).zero_()
+
+
 def _empty_like(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     result = aten.empty_like.default.redispatch(private.CPU_KERNEL, tensor, **options)
     if memory.on_npu(tensor) and memory.on_npu(result) and result.dtype == tensor.dtype:
@@ -124,6 +129,7 @@ def register() -> list[torch.library.Library]:
     kernels: dict[Any, Any] = {
         aten.empty.memory_format: _empty,
         aten.empty_strided.default: _empty_strided,
+        private.efficient_zeros: _zeros,
         aten.empty_like.default: _empty_like,
         aten.convolution_backward.default: partial(fallback.run, aten.convolution_backward.default),
         aten.resize_.default: _resize,

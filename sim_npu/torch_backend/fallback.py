@@ -178,6 +178,8 @@ class _Launch:
 
     def _rehearse(self) -> tuple[_Call, Any] | None:
         """The call on `meta` and its result, unless that depends on the data."""
+        if self.operator.name == "aten::_embedding_bag":  # Its CPU kernel gives other shapes.
+            return None
         call = _Call(self.operator, self.given, _META)
         try:
             result = call(self.positional)

@@ -42,6 +42,7 @@ tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 reshape_alias = torch.ops.aten._reshape_alias.default
 copy_from = torch.ops.aten._copy_from.default
 local_scalar = torch.ops.aten._local_scalar_dense.default
+efficient_zeros = torch.ops.aten._efficientzerotensor.default
 shallow_copy_test = torch.ops.aten._has_compatible_shallow_copy_type.default
 lstm_cell = torch.ops.aten._thnn_fused_lstm_cell.default
 gru_cell = torch.ops.aten._thnn_fused_gru_cell.default

@@ -35,8 +35,8 @@ def deepseek_sparse():
 
 
 def deepseek_wide():
-    """The smallest hidden size that an A3 dispatches."""
-    return deepseek_moe(hidden_size=1024)
+    """The smallest hidden size that an A3 dispatches, and the query rank that its prolog needs."""
+    return deepseek_moe(hidden_size=1024, q_lora_rank=1536)
 
 
 _GROUPED = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}

@@ -15,7 +15,7 @@ leaves, tree_map = torch.utils._pytree.tree_leaves, torch.utils._pytree.tree_map
 
 
 def operators():
-    """Not those whose results are undefined, random, or of a layout that the device lacks."""
+    """Not those that are undefined, random, for CUDA alone, or of a layout that npu lacks."""
     frozen = torch.backends.flags_frozen()
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -25,7 +25,7 @@ def operators():
         info
         for info in op_db
         if torch.float32 in info.supported_dtypes("cpu")
-        and not any(word in info.name for word in ("empty", "sparse", "resize"))
+        and not any(word in info.name for word in ("empty", "sparse", "resize", "jiterator"))
         and not (
             info.op
             and "wrapper_set_seed"
@@ -69,6 +69,8 @@ def compare(info, sample, *, captured):
         )
         for to in ("cpu", "npu")
     )
+    if info.name == "tensor_split":  # Its sections stay on the host for every device.
+        ours = ours[0], *cpu[1:]
     want = step(info, cpu)
     if captured:
         try:
