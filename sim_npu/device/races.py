@@ -4,7 +4,7 @@ The simulator's own order is deterministic, so a race never shows in its numbers
 because the device is free to choose another order.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -68,7 +68,7 @@ def note_uses(task: Task, run: Run) -> None:
                 del uses[next(iter(uses))]
 
 
-def conflicts(buffer: Buffer, writes: bool, timeline: Timeline, *known: Clock) -> Iterable[Use]:
+def conflicts(buffer: Buffer, writes: bool, timeline: Timeline, *known: Clock) -> Iterator[Use]:
     """The earlier uses that this one must come after, and that none of the clocks knows of."""
     return (
         use

@@ -111,7 +111,7 @@ class Scheduler:
         with self.lock:
             self.submissions += 1
             when = self.timeline.host, self.submissions, replayed
-            queue.entries.extend(_Entry(*step, *when) for step in steps)
+            queue.entries.extend(_Entry(task, branch, *when) for task, branch in steps)
             self._busy.add(queue)
             if not self._draining:
                 self._drain()
@@ -189,7 +189,8 @@ class Scheduler:
         timeline = self.timeline
         timeline.waited_for(clock)
         for action, epoch in list(self.unawaited.items()):
-            if timeline.precedes(epoch, timeline.host) and self.unawaited.pop(action, None):
+            if timeline.precedes(epoch, timeline.host) and action in self.unawaited:
+                del self.unawaited[action]
                 action()
 
     def wait_for_all(self) -> None:
@@ -269,7 +270,7 @@ class Scheduler:
     ) -> Iterator[Finding]:
         for buffer, writes in ((source, False), (target, True)):
             known = self.timeline.host, behind.clock
-            for use in conflicts(buffer, writes, self.timeline, *known) if buffer else ():
+            if buffer and (use := next(conflicts(buffer, writes, self.timeline, *known), None)):
                 who = f"A blocking copy from {name} at {caller()}, behind stream {behind.id} only,"
                 yield race(who, writes, buffer, use, certain=False)
                 return

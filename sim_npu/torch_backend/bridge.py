@@ -193,7 +193,11 @@ def zeros(params: Operator, inputs: Sequence[Any]) -> list[torch.Tensor]:
     """Outputs of zeros, for a call that returns before it checks its inputs."""
     op, _, tensors = _prepare(params, inputs, aclnn=True)
     call = Call(op.signature, op.device.chip, [tensor.desc for tensor in tensors])
-    return [empty(desc).zero_() for desc in op.operator.infer(call)]
+    try:
+        descs = op.operator.infer(call)
+    except NameError:  # An axis that these shapes do not give. The gate says which.
+        return launch(params, inputs, aclnn=True)
+    return [empty(desc).zero_() for desc in descs]
 
 
 def check(params: Operator, inputs: Sequence[Any]) -> None:

@@ -7,7 +7,7 @@ that broadcasts to its tensor, or `None` if nothing is poison. When unsure, an e
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ import torch
 from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend import memory
 
-Mask = torch.Tensor | None
+Mask: TypeAlias = torch.Tensor | None
 Arguments = dict[str, Any]
 Rule = Callable[[Arguments, torch.Tensor], None]
 """Marks an operator's output once it has run."""

@@ -29,7 +29,8 @@ def deepseek_moe(**changes):
 
 
 def deepseek_sparse():
-    values = deepseek_moe().to_diff_dict() | {"index_n_heads": 64, "index_topk": 2048}
+    """Without experts: rounding swaps keys at the edge of the top-k, and routing magnifies that."""
+    values = deepseek().to_diff_dict() | {"index_n_heads": 64, "index_topk": 2048}
     values |= {"max_position_embeddings": 4096}
     return transformers.DeepseekV32Config(**{k: v for k, v in values.items() if k != "model_type"})
 

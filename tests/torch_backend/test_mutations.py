@@ -49,11 +49,11 @@ def test_mutated_arguments(device, request):
             is_tensor = isinstance(given[key], torch.Tensor) and rng.random() < 0.8
             given[key] = rng.choice(CHANGES)(given[key]) if is_tensor else rng.choice(VALUES)
             try:
-                op(*(given.pop(at) for at in range(len(args))), **given)
+                op(*[given.pop(at) for at in range(len(args))], **given)
             except npu.NpuError:
                 pass
             except Exception as error:
                 if not any(words in str(error) for words in PYTORCHS):
                     frame = pytest.ExceptionInfo.from_exception(error).traceback[-1]
-                    raw[f"{frame.path.name}:{frame.lineno + 1}"] = f"{name} {key}: {error!r}"[:200]
+                    raw[f"{frame.path}:{frame.lineno + 1}"] = f"{name} {key}: {error!r}"[:200]
     assert not raw, "\n".join(f"{place} {what}" for place, what in raw.items())

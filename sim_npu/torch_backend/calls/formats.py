@@ -22,7 +22,7 @@ class _Named(enum.IntEnum):
         return self.name
 
 
-Format = _Named("Format", {each.name: each.value for each in tensor.Format})  # type: ignore[call-arg]
+Format: Any = _Named("Format", {each.name: each.value for each in tensor.Format})  # type: ignore[call-arg, arg-type]
 _ND, _NZ = tensor.Format.ND, tensor.Format.FRACTAL_NZ
 _BY_RANK = {4: tensor.Format.NCHW, 5: tensor.Format.NCDHW}
 """What the device calls a tensor that was never cast. Its bytes lie as ND's do."""
