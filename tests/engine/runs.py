@@ -85,7 +85,8 @@ def assert_greedy(model, results):
 
 
 def assert_silent(output):
-    assert "no findings" in output.splitlines()[-1], output[-3000:]
+    summary = [line for line in output.splitlines() if line.startswith("sim-npu")]
+    assert "no findings" in summary[-1], output[-3000:]
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Fused infer attention: two versions of one operator, which differ in their keywords."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from sim_npu.gate.gate import enforce
 from sim_npu.ops.attention.fused import FusedInferAttentionScore
 from sim_npu.ops.attention.fused.layouts import Layout
 from sim_npu.ops.attention.fused.signature import rank_rules
-from sim_npu.runtime import Operation
+from sim_npu.runtime import Launcher
 from sim_npu.tensor import TensorDesc
 from sim_npu.torch_backend import bridge, memory, state
 from sim_npu.torch_backend.overloads import define
@@ -203,10 +203,11 @@ def _infer_output(version: _Version, a: SimpleNamespace) -> tuple[torch.Tensor, 
         TensorDesc() if tensor is None else TensorDesc(bridge.dtype_of(tensor), tensor.shape)
         for tensor in (None if name in _LENGTHS else vars(a).get(name) for name in _INPUTS)
     ]
-    call = Call(Operation(params, device).signature, device.chip, descs)
-    if not bridge.rehearsing():
-        enforce(rank_rules(params), call, "infer_shape", Stage.DESCRIPTORS)
-    out, *lse = map(bridge.empty, params.infer(call))
+    call = partial(Call, Launcher(params, device).signature, device.chip)
+    if not bridge.rehearsing():  # The gate would pass over a query or value without elements.
+        filled = [replace(desc, shape=tuple(n or 1 for n in desc.shape)) for desc in descs[:3]]
+        enforce(rank_rules(params), call(filled + descs[3:]), "infer_shape", Stage.DESCRIPTORS)
+    out, *lse = map(bridge.empty, params.infer(call(descs)))
     return out, lse[0] if lse else _no_lse()
 
 
