@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from .activation import clamped_glu
 from .core.bits import Bits, from_bits, narrow, rounded, widen
+from .core.products import MANY_ROWS, factor, in_bfloat16
 from .quant import per_row_int8, round_to_int8
 
 _BLOCK_VALUES = 3 << 16
@@ -41,14 +42,15 @@ def expert_product(
     cache-sized run of its rows at a time.
     """
     exact = x.dtype == jnp.int8
-    rows, (_, height, width) = from_bits(x) if exact else widen(x), weights.shape
+    plain = exact or (x.shape[0] >= MANY_ROWS and antiquant is None and in_bfloat16(x, weights))
+    _, height, width = weights.shape
     size = min(max(_BLOCK_VALUES // width // 16, 1) * 16, height)
     kind = jnp.int32 if exact else jnp.float32
     product = partial(jnp.einsum, precision="highest", preferred_element_type=kind)
 
     def block(first: ArrayLike, count: int) -> jax.Array:
         part = lax.dynamic_slice(weights.array, (expert, first, 0), (1, count, width))[0]
-        values = (from_bits if exact else widen)(Bits(part, weights.dtype))
+        values = factor(Bits(part, weights.dtype), plain)
         if antiquant is None:
             return values
         stored = first + jnp.arange(count)[:, None], jnp.arange(width)[None]
@@ -63,13 +65,13 @@ def expert_product(
 
     def add(sums: jax.Array, first: ArrayLike, count: int) -> jax.Array:
         if transposed:
-            part = product("mk,nk->mn", rows, block(first, count))
+            part = product("mk,nk->mn", factor(x, plain), block(first, count))
             return lax.dynamic_update_slice_in_dim(sums, part, first, axis=1)
-        own = lax.dynamic_slice_in_dim(rows, first, count, axis=1)
+        own = factor(Bits(lax.dynamic_slice_in_dim(x.array, first, count, 1), x.dtype), plain)
         return sums + product("mk,kn->mn", own, block(first, count))
 
     steps, rest = divmod(height, size)
-    sums = jnp.zeros((len(rows), height if transposed else width), kind)
+    sums = jnp.zeros((x.shape[0], height if transposed else width), kind)
     sums = lax.fori_loop(0, steps, lambda i, sums: add(sums, i * size, size), sums)
     return narrow(add(sums, steps * size, rest) if rest else sums, dtype)
 

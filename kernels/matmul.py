@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .core.bits import Bits, Operand, narrow, rounded, widen
+from .core.bits import Bits, Operand, narrow, rearrange, rounded, widen
+from .core.products import MANY_ROWS, factor, in_bfloat16, matmul
 
 __all__ = ["float_product", "head_product", "int8_product", "linear", "matmul_add"]
 
@@ -37,17 +38,19 @@ def linear(x: Bits, weight: Bits, bias: Bits | None, *, columns: int, transposed
     held = stored.shape[-2] if transposed else stored[0].size // stored.shape[-2]
     size = min(max(_BLOCK_VALUES // depth // _FEWEST_COLUMNS, 1) * _FEWEST_COLUMNS, held)
     blocks = -(-held // size)
-    inputs = widen(x).swapaxes(0, 1)
+    half = rows >= MANY_ROWS and in_bfloat16(x, weight)
+    inputs = rearrange(x, lambda a: a.swapaxes(0, 1)) if half else widen(x).swapaxes(0, 1)
 
     def step(index: jax.Array, out: jax.Array) -> jax.Array:
         b, block = jnp.divmod(index, blocks)
         first = jnp.minimum(block * size, held - size)  # The last block overlaps its neighbour.
+        own = factor(rearrange(inputs, lambda a: a[b]), half)
         if transposed:
-            tile = widen(Bits(_window(stored, b, (first, 0), (size, depth)), weight.dtype))
-            part = jnp.einsum("nk,mk->nm", tile, inputs[b], precision="highest")
+            tile = factor(Bits(_window(stored, b, (first, 0), (size, depth)), weight.dtype), half)
+            part = matmul(tile, own, transposed=True)
             return lax.dynamic_update_slice(out, part[None], (b, first, 0))
-        tile = widen(Bits(_window(stored, b, (0, first), (depth, size)), weight.dtype))
-        part = jnp.matmul(inputs[b], tile, precision="highest")
+        tile = factor(Bits(_window(stored, b, (0, first), (depth, size)), weight.dtype), half)
+        part = matmul(own, tile)
         return lax.dynamic_update_slice(out, part[None], (b, 0, first))
 
     # An [N, K] weight is the tall left side of its product, so that only x needs repacking: twice

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from sim_npu import testing
+from sim_npu import _compile_cache, testing
 from sim_npu._config import DEVICES_HELP, MEMORY_HELP, DeviceConfig, parse_memory
 from sim_npu.errors import NpuError
 
@@ -44,6 +44,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     options = early_config.known_args_namespace
     if not options.sim_npu:
         return (yield)
+    _compile_cache.enable()
     from sim_npu.torch_backend.session import session
 
     stack = contextlib.ExitStack()

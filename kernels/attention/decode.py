@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ..core.bits import Bits, Operand, from_bits, in_place, rearrange, widen
-from ..core.shares import in_shares
+from ..core.bits import Bits, Operand, from_bits, in_place, narrow, rearrange, widen
+from ..core.shares import in_shares, in_threads, is_concrete, spans
+from ..core.softmax import LOWEST
 from . import backends, gradients
 from .checks import check_decode, expect
 from .paged import Int8, Paged, Queries, ScoreFn
@@ -49,10 +50,12 @@ def mla_decode(
 ) -> Any:
     """Attends new tokens to cached latents, which are both keys and values.
 
-    Scores, softmax and sums are float32. Time depends on the keys in use, not on the size of the
+    Scores, softmax and sums are float32. A CPU with bfloat16 products rounds the softmax weights
+    for bfloat16 values, as the device does. Time depends on the keys in use, not on the size of the
     pool or of the table, and new lengths or a new scale compile nothing. Inside your own `jit`,
-    pass a bfloat16 cache as `Bits`, or XLA's CPU back end will copy it. Outside `jit` on a CPU,
-    a large batch runs as concurrent shares, and the call returns when all have finished.
+    pass a bfloat16 cache as `Bits`, or XLA's CPU back end will copy it. Outside `jit` on a CPU, a
+    large batch or a long sequence runs as concurrent shares, and the call returns when all have
+    finished.
 
     Reverse-mode gradients reach every float argument, in memory that does not grow with the keys.
 
@@ -103,11 +106,34 @@ def mla_decode(
         )
 
     rows = math.prod(q.shape[1:-1])
-    out, lse = in_shares(kernel, lengths, rows) if backend == "loop" else kernel(lengths)
+    arguments = q, q_rope, pools, block_table, lengths, scale
+    divisible = backend == "loop" and all(x is None for x in extras) and is_concrete(arguments)
+    if divisible and (edges := spans(lengths, rows)):
+
+        def span(first: int, stop: int) -> Any:
+            firsts, seen = np.full(q.shape[:-2], first, np.int32), np.minimum(lengths, stop)
+            options = scale, None, None, None, firsts, None
+            return _decode(*arguments[:4], seen, *options, backend="loop", unrounded=True, **static)
+
+        out, lse = _merged(
+            in_threads(lambda edge: span(*edge), edges), q if q_rope is None else q_rope
+        )
+    else:
+        out, lse = in_shares(kernel, lengths, rows) if backend == "loop" else kernel(lengths)
     return (out, lse) if return_lse else out
 
 
-@partial(jax.jit, static_argnames=("layout", "value_width", "backend", "platform"))
+@jax.jit
+def _merged(parts: list[Any], like: Operand) -> tuple[Any, jax.Array]:
+    """Joins float32 results over runs of keys, and rounds once."""
+    outs, lses = jnp.stack([widen(out) for out, _ in parts]), jnp.stack([lse for _, lse in parts])
+    lse = jax.nn.logsumexp(lses, axis=0)
+    shares = jnp.exp(lses - jnp.maximum(lse, LOWEST))
+    out = narrow((shares[..., None] * outs).sum(axis=0), like.dtype)
+    return out if isinstance(like, Bits) else from_bits(out), lse
+
+
+@partial(jax.jit, static_argnames=("layout", "value_width", "backend", "platform", "unrounded"))
 def _decode(
     q: Operand,
     q_rope: Operand | None,
@@ -125,6 +151,7 @@ def _decode(
     value_width: int | None,
     backend: str,
     platform: str,
+    unrounded: bool = False,
 ) -> tuple[Any, jax.Array]:
     kv, kv_rope, values = pools
     check_decode(q, q_rope, kv, kv_rope, table, lengths, scale, bias, bias_start, quant, layout)
@@ -154,6 +181,7 @@ def _decode(
         score_fn,
         layout,
         value_width or width,
+        unrounded,
     )
 
     def forward(problem: Paged) -> tuple[Any, jax.Array]:

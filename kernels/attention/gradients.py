@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..core.bits import rearrange, widen
-from ..core.softmax import matmul
+from ..core.products import matmul
 from .dense import Dense
 from .paged import Paged, Queries, Tiles
 from .pages import as_rows, take_pages

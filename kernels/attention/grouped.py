@@ -6,7 +6,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from ..core.bits import Bits, rearrange, widen
-from ..core.softmax import OnlineSoftmax, matmul
+from ..core.products import matmul
+from ..core.softmax import OnlineSoftmax
 from .pages import take_pages
 
 _TILE = 256

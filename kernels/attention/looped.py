@@ -4,15 +4,17 @@ import math
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..core.bits import Bits, as_bits, narrow, widen
-from ..core.softmax import OnlineSoftmax, matmul
+from ..core.bits import Bits, as_bits, narrow, rearrange, widen
+from ..core.products import factor, in_bfloat16, matmul
+from ..core.softmax import OnlineSoftmax
 from .paged import Paged, Queries
-from .pages import read_pages
+from .pages import Layout
 
 __all__ = ["attend"]
 
@@ -21,6 +23,7 @@ __all__ = ["attend"]
 # as they outgrow the cache. The smaller one finishes a sequence without computing much that is
 # masked. Each size is one more loop to compile, about 0.3 s, and a third gained nothing.
 _TILES = (512, 128)
+_MANY_ROWS, _FEW_PAGES = 32, 8
 
 
 def attend(p: Paged) -> tuple[Bits, jax.Array]:
@@ -31,7 +34,7 @@ def attend(p: Paged) -> tuple[Bits, jax.Array]:
         for operands in (p.queries, p.pools)
     )
     p = replace(p, queries=Queries(*queries), pools=(pools[0], pools[1], pools[2]))
-    dtype, shape = jnp.dtype(p.like.dtype), p.queries.scale.shape
+    dtype, shape = jnp.dtype(p.out_dtype), p.queries.scale.shape
 
     def sequence(b: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         out, lse = _sequence(p, b)
@@ -44,34 +47,50 @@ def attend(p: Paged) -> tuple[Bits, jax.Array]:
     used = (p.lengths > 0).any(axis=1)
     order = jnp.argsort(~used)
     out, lse = lax.fori_loop(0, used.sum(), lambda i, both: sequence(order[i], both), (out, lse))
-    return Bits(out, p.like.dtype), lse
+    return Bits(out, p.out_dtype), lse
 
 
 def _sequence(p: Paged, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     (kv, kv_rope, values), quant, own = p.pools, p.quant, p.queries.of(b)
     pages, (low, length), shortest = p.table[b], p.span(b), p.lengths[b].min()
-    # Keys are the tall left side of the first product, so only the queries need repacking: twice
-    # as fast at 16 heads. The barriers keep XLA from folding the transposes back into it.
-    columns = lax.optimization_barrier([widen(x).T for x in own[:2] if x is not None])
+    half = in_bfloat16(*own[:2], *p.pools)
+    tall = not half or own.q.shape[0] < _MANY_ROWS
+    # With few heads or in float32, keys are the tall left side of the first product, so only the
+    # queries need repacking: twice as fast at 16 heads. The barriers keep XLA from folding the
+    # transposes back into it.
+    queries = [factor(x, half) for x in own[:2] if x is not None]
+    queries = lax.optimization_barrier([x.T for x in queries] if tall else queries)
+
+    def read(pool: Any, ids: jax.Array, used: jax.Array | None = None) -> jax.Array:
+        """Unused rows are cleared because a weight of zero would keep a NaN."""
+        rows = rearrange(pool, lambda array: _rows(array, ids, p.layout))
+        if used is not None:
+            rows = rearrange(rows, lambda array: jnp.where(used[:, None], array, 0))
+        return factor(rows, half)
+
+    def score(keys: jax.Array, part: int) -> jax.Array:
+        return matmul(keys, queries[part]) if tall else matmul(queries[part], keys, transposed=True)
 
     def step(size: int, carry: tuple[jax.Array, OnlineSoftmax]) -> tuple[jax.Array, OnlineSoftmax]:
         start, softmax = carry
         keys = start + jnp.arange(size, dtype=jnp.int32)
         ids = jnp.take(pages, start // p.page + jnp.arange(size // p.page), mode="clip")
-        # Unused latents are cleared because a weight of zero would keep a NaN.
         used = keys < length if p.first is None else (keys >= low) & (keys < length)
-        latents = jnp.where(used[:, None], read_pages(kv, ids, p.layout), 0)
-        rotary = 0.0 if kv_rope is None else matmul(read_pages(kv_rope, ids, p.layout), columns[1])
-        content, rotary = lax.optimization_barrier((matmul(latents, columns[0]), rotary))
+        latents = read(kv, ids, used)
+        rotary = 0.0 if kv_rope is None else score(read(kv_rope, ids), 1)
+        content, rotary = lax.optimization_barrier((score(latents, 0), rotary))
         if quant is not None:
             content *= jnp.tile(widen(quant.qk_descale), p.tokens)
-        scores = p.adjusted(b, own, (own.scale * (content + rotary)).T, keys)
+        scores = (
+            (own.scale * (content + rotary)).T if tall else own.scale[:, None] * (content + rotary)
+        )
+        scores = p.adjusted(b, own, scores, keys)
         # Only the last tiles need a mask. The branch also ends XLA's fusion here: fused with the
         # transpose, the exponential is not vectorised and takes a fifth of the time at 16 heads.
         edge = (start + size > shortest) | (p.first is not None and start < p.first[b].max())
         scores = lax.cond(edge, lambda s: p.masked(b, s, keys), lambda s: s, scores)
         if values is not None:
-            latents = jnp.where(used[:, None], read_pages(values, ids, p.layout), 0)
+            latents = read(values, ids, used)
         return start + size, softmax.add(scores, latents, None if quant is None else quant.tile)
 
     def unfinished(leave: int, carry: tuple[jax.Array, OnlineSoftmax]) -> jax.Array:
@@ -85,6 +104,17 @@ def _sequence(p: Paged, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     if quant is not None:
         out *= jnp.tile(widen(quant.pv_descale), p.tokens)[:, None]
     return jnp.where(p.sound(b), out, jnp.nan), jnp.where(p.sound(b), lse, jnp.nan)
+
+
+def _rows(pool: jax.Array, ids: jax.Array, layout: Layout) -> jax.Array:
+    """The pages `ids` as [keys, C]. Slices and concatenation copy faster than gathers do."""
+    if len(ids) <= _FEW_PAGES:
+        pages = jnp.concatenate([lax.dynamic_slice_in_dim(pool, id, 1) for id in ids])
+    else:
+        pages = jnp.take(pool, ids, axis=0, mode="clip")
+    if layout == "nd":
+        return pages.reshape(-1, pages.shape[-1])
+    return jnp.hstack([strip.reshape(-1, pages.shape[-1]) for strip in jnp.unstack(pages, axis=1)])
 
 
 def _tile_plan(unit: int, capacity: int) -> list[tuple[int, int]]:

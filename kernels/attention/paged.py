@@ -59,6 +59,7 @@ class Paged:
     score_fn: Any
     layout: Layout = field(metadata={"static": True})
     value_width: int = field(metadata={"static": True})
+    unrounded: bool = field(default=False, metadata={"static": True})
 
     @property
     def page(self) -> int:
@@ -76,6 +77,10 @@ class Paged:
     def like(self) -> Operand:
         """The operand whose dtype and form the output takes."""
         return self.queries.q if self.queries.q_rope is None else self.queries.q_rope
+
+    @property
+    def out_dtype(self) -> Any:
+        return jnp.float32 if self.unrounded else self.like.dtype
 
     def sound(self, b: jax.Array) -> jax.Array:
         """Whether the sequence stays inside its table and the pool."""
@@ -95,7 +100,7 @@ class Paged:
         """Rounds the whole batch's output, and makes that of unsound sequences NaN."""
         sound = jax.vmap(self.sound)(jnp.arange(len(out)))[:, None]
         out = jnp.where(sound[..., None], out, jnp.nan)
-        return narrow(out, self.like.dtype), jnp.where(sound, lse, jnp.nan)
+        return narrow(out, self.out_dtype), jnp.where(sound, lse, jnp.nan)
 
     def adjusted(self, b: jax.Array, own: Queries, scores: jax.Array, keys: jax.Array) -> jax.Array:
         """Adds the bias to scaled `scores` [G * H, T], then applies the score function."""

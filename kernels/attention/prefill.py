@@ -9,7 +9,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from ..core.bits import Bits, Operand, as_bits, narrow, rearrange, widen
-from ..core.softmax import OnlineSoftmax, matmul
+from ..core.products import factor, in_bfloat16, matmul
+from ..core.softmax import OnlineSoftmax
 from . import gradients
 from .checks import expect
 from .decode import Indices, as_pytree
@@ -21,7 +22,9 @@ __all__ = ["mla_prefill"]
 # A tile of scores is then 256 KiB, which fits a core's second-level cache. On causal prompts of
 # 2048 tokens, halving either side is about 10% slower, as each product repacks its operands for
 # less arithmetic, and so is doubling it, as more is computed above the diagonal.
+# Repacking weighs more beside bfloat16 products, which therefore take twice the queries.
 _QUERY_TILE, _KEY_TILE = 256, 256
+Results = tuple[jax.Array, jax.Array]
 
 
 def mla_prefill(
@@ -41,9 +44,10 @@ def mla_prefill(
 ) -> Any:
     """Attends each query to one run of keys, which are already expanded per head.
 
-    The runs describe packed batches, cached prefixes and sliding windows alike. Scores, softmax
-    and sums are float32. Time depends on the keys that are seen, memory is linear in length, and
-    new runs or a new scale compile nothing. The same holds for reverse-mode gradients.
+    The runs describe packed batches, cached prefixes and sliding windows alike. Scores, softmax and
+    sums are float32, with weights rounded as in `mla_decode`. Time depends on the keys that are
+    seen, memory is linear in length, and new runs or a new scale compile nothing. The same holds
+    for reverse-mode gradients.
 
     Args:
         q: [T, H, D].
@@ -107,24 +111,35 @@ def _attend(p: Dense) -> tuple[jax.Array | Bits, jax.Array]:
     queries, keys, values = [*map(as_bits, p.queries)], [*map(as_bits, p.keys)], as_bits(p.values)
     if p.bias is not None:
         p = p._replace(bias=p.bias._replace(values=as_bits(p.bias.values)))
-    size, key_size = min(_QUERY_TILE, tokens), min(_KEY_TILE, rows)
+    half = in_bfloat16(*queries, *keys, values)
+    size, key_size = min(_QUERY_TILE << half, tokens), min(_KEY_TILE, rows)
     tiles = -(-tokens // size)
 
-    def read(parts: list[Bits], head: jax.Array, first: jax.Array, count: int) -> jax.Array:
-        """Returns `count` rows of what `head` uses of each part, side by side in float32."""
+    def read(parts: list[Bits], head: jax.Array) -> jax.Array:
+        """Returns what `head` uses of each part, side by side in float32."""
 
         def cut(x: jax.Array) -> jax.Array:
-            corner = first, head // (heads // x.shape[1]), jnp.int32(0)
-            return lax.dynamic_slice(x, corner, (count, 1, x.shape[2]))[:, 0]
+            return lax.dynamic_index_in_dim(x, head // (heads // x.shape[1]), 1, keepdims=False)
 
         return jnp.hstack([widen(rearrange(part, cut)) for part in parts])
 
-    def tile(index: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        head = index // tiles
-        top = jnp.minimum(index % tiles * size, tokens - size)  # The last tile overlaps.
+    def rows_of(x: Operand, first: jax.Array, count: int) -> jax.Array:
+        return factor(rearrange(x, lambda a: lax.dynamic_slice_in_dim(a, first, count)), half)
+
+    def one_head(head: jax.Array, results: Results) -> Results:
+        key, value = read(keys, head), read([values], head)
+        # A weight of zero would keep a NaN in a value and pass it to queries that do not see it.
+        # Moved into the key, it reaches only the scores, where the mask below removes it.
+        finite = jnp.isfinite(value).all(axis=1, keepdims=True)
+        parts = read(queries, head), jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
+        held = [narrow(x, jnp.bfloat16) if half else x for x in parts]
+        return lax.fori_loop(jnp.int32(0), jnp.int32(tiles), partial(tile, head, held), results)
+
+    def tile(head: jax.Array, held: list[Operand], index: jax.Array, results: Results) -> Results:
+        top = jnp.minimum(index * size, tokens - size)  # The last tile overlaps.
         own = partial(lax.dynamic_slice_in_dim, start_index=top, slice_size=size)
         low, high = own(starts), own(stops)
-        query = read(queries, head, top, size)
+        query = rows_of(held[0], top, size)
 
         def next_key(done: ArrayLike) -> jax.Array:
             """The first row from `done` on that one of these queries sees, or N."""
@@ -135,12 +150,9 @@ def _attend(p: Dense) -> tuple[jax.Array | Bits, jax.Array]:
             position, softmax = carry
             first = jnp.minimum(position, rows - key_size)  # Rows before `position` are masked.
             j = first + jnp.arange(key_size, dtype=jnp.int32)
-            key, value = read(keys, head, first, key_size), read([values], head, first, key_size)
-            # A weight of zero would keep a NaN in a value and pass it to queries that do not see
-            # it. Moved into the key, it reaches only the scores, where the mask below removes it.
-            finite = jnp.isfinite(value).all(axis=1, keepdims=True)
-            key, value = jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
-            scores = p.adjusted(p.scale * matmul(query, key.T), head, top + jnp.arange(size), j)
+            key, value = (rows_of(x, first, key_size) for x in held[1:])
+            scores = p.scale * matmul(query, key, transposed=True)
+            scores = p.adjusted(scores, head, top + jnp.arange(size), j)
             # Masking every tile is as fast as branching round those that need none.
             seen = (j >= jnp.maximum(low, position)[:, None]) & (j < high[:, None])
             scores = jnp.where(seen, scores, -jnp.inf)
@@ -156,7 +168,7 @@ def _attend(p: Dense) -> tuple[jax.Array | Bits, jax.Array]:
 
     out = jnp.zeros((tokens, heads, width), queries[0].array.dtype)
     lse = jnp.full((tokens, heads), -jnp.inf, jnp.float32)
-    out, lse = lax.fori_loop(jnp.int32(0), jnp.int32(heads * tiles), tile, (out, lse))
+    out, lse = lax.fori_loop(jnp.int32(0), jnp.int32(heads), one_head, (out, lse))
     if isinstance(q, Bits):
         return Bits(out, q.dtype), lse
     return lax.bitcast_convert_type(out, q.dtype), lse

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from ..core.bits import Bits, Operand, in_place, narrow, rearrange, rounded, widen
-from ..core.softmax import matmul
+from ..core.products import factor, in_bfloat16, matmul
 from .checks import expect
 from .decode import Indices, mla_decode
 
@@ -82,8 +82,9 @@ def index_scores(
 
     With scales, which are shaped like `weights` and `[K, 1]`, both factors of a term are float16.
     """
-    columns = lax.optimization_barrier(widen(q).reshape(-1, q.shape[2]).T)
-    terms, factors = jnp.maximum(matmul(widen(keys), columns), 0), widen(weights)
+    half = in_bfloat16(q, keys)
+    columns = lax.optimization_barrier(factor(q, half).reshape(-1, q.shape[2]).T)
+    terms, factors = jnp.maximum(matmul(factor(keys, half), columns), 0), widen(weights)
     if q_scale is not None:
         terms = rounded(terms / 1024, jnp.float16)
         factors = rounded(factors * widen(q_scale), jnp.float16)

@@ -8,12 +8,13 @@ different threads run side by side instead: 1.3 to 1.5 times as fast on two core
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any
 
 import jax
 import numpy as np
 
-__all__ = ["cores", "in_shares", "in_threads"]
+__all__ = ["cores", "in_shares", "in_threads", "is_concrete", "spans"]
 
 # Work is counted in query-key pairs. Reading a key costs about as much as 16 queries, and starting
 # a sequence as much as 128 keys. A share of less than about 6 ms does not pay for its dispatch.
@@ -25,16 +26,33 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_threads(task: Callable[[Any], None], items: Sequence[Any]) -> None:
+def in_threads(task: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """Runs `task` for each item, side by side, which XLA does not do for a program's loop."""
     device = jax.config.values["jax_default_device"]  # A setting of each thread, so hand it on.
 
-    def run(item: Any) -> None:
+    def run(item: Any) -> Any:
         with jax.default_device(device):
-            task(item)
+            return task(item)
 
     with ThreadPoolExecutor(min(cores(), _MOST_SHARES)) as threads:
-        list(threads.map(run, items))
+        return list(threads.map(run, items))
+
+
+def is_concrete(arguments: Any) -> bool:
+    """Whether they are outside `jit`, `grad` and the like, and so may go to other threads."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments))
+
+
+def spans(lengths: Any, rows: int) -> list[tuple[int, int]]:
+    """Runs of keys for each core, if one sequence is too much of the batch to deal by sequence."""
+    keys = np.asarray(lengths, np.int64).reshape(len(lengths) if np.ndim(lengths) else 1, -1)
+    keys, count = keys.max(axis=1, initial=0), min(cores(), _MOST_SHARES)
+    longest = int(keys.max(initial=0))
+    count = min(count, longest * (rows + _READ_COST) // (4 * _LEAST_WORK))
+    if count < 2 or 4 * longest < 3 * keys.sum() or jax.default_backend() != "cpu":
+        return []
+    edges = [longest * share // count // 512 * 512 for share in range(count)]
+    return list(pairwise([*edges, longest]))
 
 
 def in_shares(kernel: Callable[[Any], Any], lengths: Any, rows: int) -> Any:

@@ -6,15 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-__all__ = ["LOWEST", "OnlineSoftmax", "matmul"]
+from .products import matmul
+
+__all__ = ["LOWEST", "OnlineSoftmax"]
 
 # Stands for the peak of no scores. It is finite so that `exp(-inf - peak)` is 0 and not NaN.
 LOWEST = float(jnp.finfo(jnp.float32).min)
-
-
-def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Multiplies in true float32, which is not the default on accelerators."""
-    return jnp.matmul(a, b, precision="highest")
 
 
 class OnlineSoftmax(NamedTuple):
@@ -33,7 +30,8 @@ class OnlineSoftmax(NamedTuple):
         """Takes in T more keys: scores [Q, T], -inf where hidden, and finite values [T, C].
 
         With `int8_tile`, which must divide T, values are weighted by probabilities rounded to
-        127ths of the largest in each run of that many keys. The denominator is not rounded.
+        127ths of the largest in each run of that many keys. For bfloat16 values the probabilities
+        are rounded to that, as the device rounds them. The denominator is never rounded.
         """
         peak = jnp.maximum(self.peak, scores.max(axis=1))
         weights = jnp.exp(scores - peak[:, None])
@@ -42,7 +40,7 @@ class OnlineSoftmax(NamedTuple):
         if int8_tile is not None:
             weights = _int8_weights(scores, peak, int8_tile)
         # The barrier keeps XLA from folding a transpose into the product, which is 5 times slower.
-        weighted = matmul(lax.optimization_barrier(weights), values)
+        weighted = matmul(lax.optimization_barrier(weights.astype(values.dtype)), values)
         return type(self)(peak, total, decay[:, None] * self.weighted + weighted)
 
     def result(self) -> tuple[jax.Array, jax.Array]:

@@ -23,41 +23,39 @@ _RAGGED = [int(900 * math.exp(NormalDist().inv_cdf((5 * b % 16 + 0.5) / 16))) fo
 """The 16 quantiles of a log-normal distribution with median 900 and sigma 1, out of order."""
 _LIGHT = [4096] * 16
 """With 16 heads, the workload in which loading keys weighs most."""
+_ROUNDED_SCORES = 2**-4
+"""How far, as a whole, a peer may be that rounds its scores to bfloat16."""
 _POOL_BLOCKS = {"16 MiB": 114, "2 GiB": 14564}
 
 
 def _beside_peers(
-    bench: Bench,
-    ours: Launcher,
-    rivals: Mapping[str, Callable[[], Contender]],
-    least: float,
-    matmul_share: float | None = None,
+    bench: Bench, ours: Launcher, rivals: Mapping[str, Callable[[str], Contender]], least: float
 ) -> Measurement:
-    """The target applies to the first of the `rivals`; the others are shown beside it."""
-    racing = {name: build() for name, build in rivals.items() if bench.peers}
-    for rival in racing.values():
-        assert_close(ours()[0], rival())  # A race counts only on the same answer.
-    matmul = {"matmul": machine.numpy_matmul()} if matmul_share else {}
-    seconds = bench.time(ours=ours, **racing, **matmul)
-    figures = [
-        Figure(f"speed / {name}", seconds[name] / seconds["ours"], ">=", None if index else least)
-        for index, name in enumerate(racing)
-    ]
-    if matmul_share:
-        share = ours.op.cost().flops / seconds["ours"] * seconds["matmul"] / machine.MATMUL_FLOPS
-        figures.append(Figure("rate / NumPy matmul", share, ">=", matmul_share))
+    """Each of the `rivals` is built for each dtype that it may compute in."""
+    racing = {
+        f"{name} in {dtype}": build(dtype)
+        for name, build in rivals.items()
+        for dtype in peers.dtypes(bench.dtype) * bench.peers
+    }
+    for name, rival in racing.items():  # A race counts only on the same answer.
+        if name.endswith("float32"):
+            assert_close(ours()[0], rival())
+        else:
+            want = ours()[0].numpy().astype(np.float32)
+            assert np.linalg.norm(rival() - want) < _ROUNDED_SCORES * np.linalg.norm(want), name
+    seconds = bench.time(ours=ours, **racing)
+    fastest = sorted(racing, key=seconds.__getitem__)[:1]
+    figures = (Figure(f"speed / {x}", seconds[x] / seconds["ours"], ">=", least) for x in fastest)
     return ours.measured(seconds["ours"], *figures, peers={name: seconds[name] for name in racing})
 
 
-def _decode(
-    heads: int, least: float, bench: Bench, matmul_share: float | None = None, **sizes: Any
-) -> Measurement:
+def _decode(heads: int, least: float, bench: Bench, **sizes: Any) -> Measurement:
     ours = bench.launcher(mla(heads), **sizes)
     rivals = {
         "PyTorch": partial(peers.torch_decode, ours.inputs, SCALE),
         "tuned PyTorch": partial(peers.tuned_torch_decode, ours.inputs, SCALE),
     }
-    return _beside_peers(bench, ours, rivals, least, matmul_share)
+    return _beside_peers(bench, ours, rivals, least)
 
 
 def _causal(bench: Bench, tokens: int) -> Launcher:
@@ -68,7 +66,7 @@ def _causal(bench: Bench, tokens: int) -> Launcher:
 def _prefill(bench: Bench) -> Measurement:
     ours = _causal(bench, 2048)
     fused = partial(peers.torch_prefill, ours.inputs, 16, SCALE)
-    return _beside_peers(bench, ours, {"PyTorch": fused}, 1.0)
+    return _beside_peers(bench, ours, {"PyTorch": fused}, 1.5)
 
 
 def _variant(label: str, most: float, bench: Bench, q_lengths: int = 1, **mode: Any) -> Measurement:
@@ -93,7 +91,7 @@ def _smallest(bench: Bench) -> Measurement:
         ours=ours, bare=lambda: kernels.mla_decode(*arrays, scale=SCALE).array.block_until_ready()
     )
     added = 1e6 * (seconds["ours"] - seconds["bare"])
-    return ours.measured(seconds["ours"], Figure("µs over the bare kernel", added, "<=", 400))
+    return ours.measured(seconds["ours"], Figure("µs over the bare kernel", added, "<=", 300))
 
 
 def serving_steps(steps: int = 300) -> Iterator[np.ndarray]:
@@ -149,13 +147,13 @@ WORKLOADS = (
     Workload(
         "decode-128",
         "batch 8 x 128 heads x 4096",
-        partial(_decode, 128, 1.5, matmul_share=0.75, lengths=[4096] * 8),
+        partial(_decode, 128, 1.5, lengths=[4096] * 8),
     ),
-    Workload("decode-16", "batch 16 x 16 heads x 4096", partial(_decode, 16, 2.0, lengths=_LIGHT)),
+    Workload("decode-16", "batch 16 x 16 heads x 4096", partial(_decode, 16, 1.5, lengths=_LIGHT)),
     Workload(
         "decode-ragged",
         "batch 16 x 128 heads, log-normal lengths (median 900), table 64 wide",
-        partial(_decode, 128, 1.5, lengths=_RAGGED, table_width=64),
+        partial(_decode, 128, 1.2, lengths=_RAGGED, table_width=64),
     ),
     Workload(
         "decode-long", "batch 1 x 128 heads x 131072", partial(_decode, 128, 1.2, lengths=[131072])

@@ -1,10 +1,12 @@
 """This machine's ceilings, memory use and compilations."""
 
 import contextlib
+import importlib
 import platform
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,10 @@ import jax.monitoring
 import jax.numpy as jnp
 import numpy as np
 
+from sim_npu.bench import peers
 from sim_npu.bench.report import Ceilings
 from sim_npu.bench.timing import Contender, interleave
+from sim_npu.kernels.core.products import has_bfloat16
 from sim_npu.kernels.core.shares import cores
 
 _SIDE = 2048
@@ -27,6 +31,7 @@ def describe(jax_device: Any) -> str:
     if jax_device.platform == "cpu":
         model = re.search(r"model name\s*: (.*)", _read("/proc/cpuinfo"))
         name = f"{model[1] if model else platform.machine()}, {cores()} cores"
+        name += ", bfloat16 products" * has_bfloat16()
     return f"{name}, jax {jax.__version__}"
 
 
@@ -37,20 +42,33 @@ def _read(path: str) -> str:
         return ""
 
 
-def numpy_matmul() -> Contender:
-    """A float32 product of `MATMUL_FLOPS`."""
+def _products() -> dict[str, Contender]:
+    """Of `MATMUL_FLOPS` each."""
     a, b, out = np.random.default_rng(0).standard_normal((3, _SIDE, _SIDE), np.float32)
-    return lambda: np.matmul(a, b, out=out)
+    found: dict[str, Contender] = {"NumPy": lambda: np.matmul(a, b, out=out)}
+    for dtype in (jnp.float32, jnp.int8, *[jnp.bfloat16] * has_bfloat16()):
+        sums = jnp.int32 if dtype == jnp.int8 else jnp.float32
+        product = jax.jit(partial(jnp.matmul, preferred_element_type=sums))
+        found[f"XLA {dtype}"] = partial(_finished, product, *[jnp.asarray(a, dtype)] * 2)
+    if has_bfloat16() and peers.have_torch():
+        torch = importlib.import_module("torch")
+        found["PyTorch"] = partial(torch.mm, *[torch.from_numpy(a).bfloat16()] * 2)
+    return found
+
+
+def _finished(function: Any, *arguments: Any) -> Any:
+    return function(*arguments).block_until_ready()
 
 
 def ceilings(jax_device: Any, rounds: int) -> Ceilings:
-    """The best turns of NumPy in float32 on a CPU, or of XLA in bfloat16 on anything else."""
+    """The best turn of any library in any dtype on a CPU, or of XLA in bfloat16 elsewhere."""
     if jax_device.platform == "cpu":
         source, target = (np.array_split(np.ones(_COPY_BYTES, np.uint8), cores()) for _ in "st")
         with ThreadPoolExecutor(cores()) as pool:
             copy = lambda: list(pool.map(np.copyto, target, source))  # noqa: E731
-            seconds = interleave({"matmul": numpy_matmul(), "copy": copy}, 2 * rounds, summary=min)
-        return Ceilings(MATMUL_FLOPS / seconds["matmul"], 2 * _COPY_BYTES / seconds["copy"])
+            seconds = interleave(_products() | {"copy": copy}, rounds, summary=min)
+        bandwidth = 2 * _COPY_BYTES / seconds.pop("copy")
+        return Ceilings(MATMUL_FLOPS / min(seconds.values()), bandwidth)
     side = 4 * _SIDE
     matrix = jnp.ones((side, side), jnp.bfloat16, device=jax_device)
     data = jnp.ones(_COPY_BYTES, jnp.uint32, device=jax_device)

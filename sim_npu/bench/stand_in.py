@@ -1,6 +1,9 @@
 """The workloads that go through the `torch_npu` stand-in."""
 
+import copy
 import importlib
+import time
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,9 @@ from sim_npu.testing import assert_close
 
 _BLOCK_SIZE, _WIDTHS = 128, (512, 64)
 _SMALL_POOL, _LARGE_POOL = 16 << 20, 2 << 30
+_SMOLLM2 = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
+_SMOLLM2 |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
+_SMOLLM2 |= {"tie_word_embeddings": True}
 
 
 class _Client:
@@ -103,7 +109,49 @@ def _step(bench: Bench) -> Measurement:
     return native.measured(seconds["large"], ratio)
 
 
+def _model(bench: Bench) -> Measurement:
+    torch_backend.install(bench.device)
+    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
+    config, dtype = transformers.LlamaConfig(**_SMOLLM2), getattr(torch, bench.dtype)
+    host = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    model, sanitizer = copy.deepcopy(host).npu(), bench.device.sanitizer
+
+    def generate(model: Any, mode: str = sanitizer.mode) -> None:
+        before, sanitizer.mode = sanitizer.mode, mode
+        prompt = torch.arange(3, 23, device=model.device)[None]
+        model.generate(prompt, min_new_tokens=8, max_new_tokens=8, pad_token_id=0)
+        sanitizer.mode = before
+
+    runs = {"cpu": [host], "npu": [model], "no sanitizer": [model, "off"]}
+    seconds = bench.time(**{name: partial(generate, *how) for name, how in runs.items()})
+    figures = [
+        Figure(f"time / {name}", seconds["npu"] / seconds[name], "<=", most)
+        for name, most in (("cpu", 2.0), ("no sanitizer", 1.2))
+    ]
+    weights = host.num_parameters()
+    return Measurement(seconds["npu"], 2 * 27 * weights, 2 * 8 * weights, figures)
+
+
+def _streams(bench: Bench) -> Measurement:
+    torch_backend.install(bench.device)
+    torch, seconds = importlib.import_module("torch"), []
+    x, main = torch.ones(4, device="npu"), torch.npu.current_stream()
+    for _ in range(50_000):
+        start, side = time.perf_counter(), torch.npu.Stream()
+        side.wait_stream(main)
+        with side:
+            x.add_(1)
+        main.wait_stream(side)
+        seconds.append(time.perf_counter() - start)
+    first, last = (float(np.median(part)) for part in (seconds[:5000], seconds[-5000:]))
+    return Measurement(last, 4, 32, [Figure("last steps / first", last / first, "<=", 1.2)])
+
+
 WORKLOADS = (
+    Workload(
+        "torch-model", "8 tokens from a model of SmolLM2-135M's shape", _model, needs_torch=True
+    ),
+    Workload("torch-streams", "50,000 steps, each on a new stream", _streams, needs_torch=True),
     Workload("torch-decode", "8 x 128 heads x 4096, through torch_npu", _decode, needs_torch=True),
     Workload("torch-step", "torch_npu write and decode in a 2 GiB pool", _step, needs_torch=True),
 )

@@ -21,8 +21,8 @@ from typing import NamedTuple
 
 from absl import app, flags, logging
 
-from sim_npu import __version__
-from sim_npu.cli import arguments, compile_cache, failures, plugins
+from sim_npu import __version__, _compile_cache
+from sim_npu.cli import arguments, failures, plugins
 from sim_npu.cli.output import Result, emit
 
 __all__ = ["COMMANDS", "Command", "main"]
@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     set up logging, and exits.
     """
     if argv is None:
-        compile_cache.enable()
+        _compile_cache.enable()
         app.run(partial(_main, own_process=True), flags_parser=_defer_parsing)
     assert argv is not None
     return _main(argv, own_process=False)

@@ -15,7 +15,7 @@ from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Cost, Hazard, Rows, Taint, Write
-from sim_npu.runtime import hazards
+from sim_npu.runtime import hazards, programs
 from sim_npu.runtime.plan import Plan, diagnose
 from sim_npu.tensor import Buffer, DType, VariantPack
 from sim_npu.tensor.shadow import Mark
@@ -70,6 +70,7 @@ class Launch(Task):
         return Demand(int(cost.flops), int(cost.bytes), int8)
 
     def run(self, clock: Clock) -> None:
+        programs.trim()
         found = diagnose(self.plan, self._warnings)
         self._undefined = bool(found) and found[-1].spoils is None
         if self._undefined:

@@ -1,4 +1,7 @@
-"""Keeps compiled programs between runs of the command. The library itself changes no setting."""
+"""Keeps compiled programs between runs of the command or of `pytest --sim-npu`.
+
+The library itself changes no setting.
+"""
 
 import os
 from pathlib import Path

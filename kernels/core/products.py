@@ -1,0 +1,68 @@
+"""Matrix products summed in float32, from bfloat16 factors where the CPU multiplies those.
+
+A product of two bfloat16 numbers is exact in float32, so only the order of the sums differs.
+No input is rounded to take this route: float16 has more digits, and is widened.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .bits import Operand, from_bits, widen
+
+MANY_ROWS = 8
+"""With fewer, repacking a bfloat16 weight takes longer than widening it."""
+
+__all__ = ["MANY_ROWS", "factor", "has_bfloat16", "in_bfloat16", "matmul", "using_bfloat16"]
+
+
+def _detect() -> bool:
+    if chosen := os.environ.get("SIM_NPU_BFLOAT16_PRODUCTS"):
+        return chosen != "0"
+    try:
+        return bool(re.search(r"\b(avx512|amx)_bf16\b", Path("/proc/cpuinfo").read_text()))
+    except OSError:
+        return False
+
+
+_native = _detect()
+
+
+def has_bfloat16() -> bool:
+    return _native
+
+
+@contextlib.contextmanager
+def using_bfloat16(native: bool) -> Iterator[None]:
+    """For tests, which take both routes on any machine. It drops every compiled program."""
+    global _native
+    before, _native = _native, native
+    jax.clear_caches()
+    try:
+        yield
+    finally:
+        _native = before
+        jax.clear_caches()
+
+
+def in_bfloat16(*operands: Operand | None) -> bool:
+    """Whether products of these are taken as they are."""
+    return _native and all(x is None or x.dtype == jnp.bfloat16 for x in operands)
+
+
+def factor(x: Operand, half: bool) -> jax.Array:
+    return from_bits(x) if half else widen(x)
+
+
+def matmul(a: jax.Array, b: jax.Array, *, transposed: bool = False) -> jax.Array:
+    """`a @ b`, or `a @ b.T`. Float32 factors keep all their digits, on accelerators too."""
+    if not transposed:
+        return jnp.matmul(a, b, precision="highest", preferred_element_type=jnp.float32)
+    axes = ((1,), (1,)), ((), ())
+    return lax.dot_general(a, b, axes, precision="highest", preferred_element_type=jnp.float32)

@@ -1,0 +1,69 @@
+"""Both routes for bfloat16 products, whichever this machine takes by itself."""
+
+import jax
+import numpy as np
+import pytest
+
+from sim_npu import kernels, ops, testing
+from sim_npu.kernels.core import products, shares
+from sim_npu.runtime import programs
+from tests.helpers import mla
+
+CASES = [
+    (mla(), {"lengths": [700, 1]}),
+    (mla(head_num=64, cache_mode="nzcache"), {"lengths": [130]}),
+    (mla(kv_head_num=16, calc_type="prefill", mask_type="causal_mask"), {"lengths": [600]}),
+    (ops.Linear(), {"rows": 9}),
+    (ops.GroupedMatmul(), {"rows": 40}),
+]
+
+
+def check(params, **sizes):
+    inputs = testing.make_inputs(params, **sizes)
+    outputs = testing.launch(params, inputs)
+    for comparison in testing.compare_outputs(
+        params, inputs, outputs, testing.reference(params, inputs)
+    ):
+        assert comparison.passed, comparison
+    return outputs[0]
+
+
+def test_the_other_route_meets_the_references_and_leaves_float16_alone():
+    own = check(mla(), dtype="float16", lengths=[700])
+    with products.using_bfloat16(not products.has_bfloat16()):
+        for params, sizes in CASES:
+            check(params, dtype="bfloat16", **sizes)
+        np.testing.assert_array_equal(check(mla(), dtype="float16", lengths=[700]), own)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_long_sequence_is_split_between_cores(monkeypatch, dtype):
+    monkeypatch.setattr(shares, "cores", lambda: 3)
+    monkeypatch.setattr(shares, "_LEAST_WORK", 1000)
+    assert shares.spans([3000, 0, 90], 16) == [(0, 512), (512, 1536), (1536, 3000)]
+    inputs = testing.make_inputs(mla(), dtype=dtype, lengths=[3000, 1, 90])
+    inputs["contextLens"][1] = 0
+    out, lse = kernels.mla_decode(*inputs.values(), scale=mla().qk_scale, return_lse=True)
+    assert not out[1].any() and np.isneginf(lse[1]).all()
+    inputs["contextLens"][1] = 1
+    testing.assert_close(np.asarray(out)[::2], testing.reference(mla(), inputs)[0][::2])
+
+
+def test_passing_sizes_of_pool_compile_nothing(compilations):
+    for blocks in (33, 34):
+        check(mla(), lengths=[200], blocks=blocks)
+    with compilations() as seen:
+        for blocks in range(1035, 1038):
+            check(mla(), lengths=[200], blocks=blocks)
+    assert len(seen) <= 1
+
+
+def test_too_many_programs_are_dropped(monkeypatch):
+    dropped = []
+    monkeypatch.setattr(jax, "clear_caches", lambda: dropped.append(True))
+    monkeypatch.setattr(programs, "_compiled", programs.MOST_PROGRAMS)
+    programs.trim()
+    assert not dropped
+    jax.jit(lambda x: x + 1)(1)
+    programs.trim()
+    assert dropped
