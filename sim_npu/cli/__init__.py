@@ -63,7 +63,10 @@ COMMANDS = (
         "sim_npu.cli.commands.exec.command",
         "Run a program with the torch_npu stand-in installed.",
     ),
-    Command("fit", "sim_npu.cli.commands.fit", "Say which sizes of a model the chip accepts."),
+    Command(
+        "fit", "sim_npu.cli.commands.fit", "Say what a model needs, and how fast it would run."
+    ),
+    Command("timings", "sim_npu.cli.commands.timings", "Set the timing model beside measurements."),
     Command("bench", "sim_npu.cli.commands.bench", "Time this machine against its own limits."),
 )
 

@@ -23,6 +23,8 @@ class Activity:
     start: int = 0
     end: int = 0
     error: BaseException | None = None
+    order: Any = None
+    """What it came after: a task's `Run`, or for the host the `Timeline`."""
 
 
 class Observer:
@@ -51,12 +53,18 @@ class Observers:
             self._all = tuple(each for each in self._all if each is not observer)
 
     def watching(
-        self, kind: Kind, name: str, stream: int | None = None, task: Any = None, **details: Any
+        self,
+        kind: Kind,
+        name: str,
+        stream: int | None = None,
+        task: Any = None,
+        order: Any = None,
+        **details: Any,
     ) -> contextlib.AbstractContextManager[None]:
         """Makes the block an activity. With no observers it costs next to nothing."""
         if not self._all:
             return contextlib.nullcontext()
-        return self._span(Activity(kind, name, stream, details, task), self._all)
+        return self._span(Activity(kind, name, stream, details, task, order=order), self._all)
 
     @staticmethod
     @contextlib.contextmanager

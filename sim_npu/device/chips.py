@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib import resources
 
 DEFAULT_CHIP = "Ascend910B2"
+_SERIES = {"910b": "910b2", "a2": "910b2", "910c": "910_9382", "a3": "910_9382", "310p": "310p3"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,13 @@ class Chip:
         return "Ascend950" if name.startswith("Ascend950") else "Ascend910A"
 
     @property
+    def generation(self) -> str:
+        """As `family`, but telling A2 from A3."""
+        if self.family != "Ascend910B":
+            return self.family
+        return "A3" if self.name.startswith("Ascend910_93") else "A2"
+
+    @property
     def has_bf16(self) -> bool:
         return self.family not in ("Ascend310P", "Ascend310B", "Ascend910A")
 
@@ -53,7 +61,9 @@ def chips() -> tuple[Chip, ...]:
 
 
 def find_chip(name: str) -> Chip:
+    """The `Ascend` may be left out, and a series such as `910B` or `A3` stands for one of it."""
+    short = str(name).lower().removeprefix("ascend")
     for chip in chips():
-        if chip.name.lower() == str(name).lower():
+        if chip.name.lower().removeprefix("ascend") == _SERIES.get(short, short):
             return chip
     raise ValueError(f"Unknown chip {name!r}. Use one of: {', '.join(_profiles())}.")

@@ -34,6 +34,7 @@ class Run(NamedTuple):
     queue: Strand
     """The stream that ran it. That is not `strand` on a side branch of a replay."""
     host_result: Callable[[], object] | None = None
+    submission: int = 0
 
     def __str__(self) -> str:
         return f"{self.name} on stream {self.strand.id}"

@@ -147,10 +147,12 @@ class Scheduler:
             return queue.entries.extendleft(inside)
         advance(strand.clock, entry.after)
         epoch = (-1, 0) if task.kind == "event" else self.timeline.tick(strand)
-        run = self.running = Run(task.name, epoch, strand, queue, task.host_result)
+        run = self.running = Run(task.name, epoch, strand, queue, task.host_result, entry.queued_at)
         if entry.group:
             entry.group.last_run = run
-        with self.observers.watching(task.kind, task.title, queue.id, task, replay=entry.replayed):
+        with self.observers.watching(
+            task.kind, task.title, queue.id, task, run, replay=entry.replayed
+        ):
             if task.learns_uses:
                 task.run(strand.clock)
             if self.sanitizer.mode != "off":
@@ -178,7 +180,7 @@ class Scheduler:
 
     def wait(self, name: str, done: Callable[[], bool], clock: Callable[[], Clock]) -> None:
         """Blocks the host until `done`. What `clock` then holds precedes all later work."""
-        with self.lock, self.observers.watching("sync", name):
+        with self.lock, self.observers.watching("sync", name, order=self.timeline):
             self._block_until(done)
             for buffer in list(self._in_flight):
                 buffer.wait()
@@ -230,7 +232,7 @@ class Scheduler:
                     f"A blocking copy ({name}) is forbidden while a stream is being captured"
                 )
             roots = [buffer.root for buffer in (source, target) if buffer is not None]
-            with self.observers.watching("copy", name, bytes=nbytes):
+            with self.observers.watching("copy", name, order=self.timeline, bytes=nbytes):
                 if self._busy and not self._draining:
                     self._block_until(lambda: not self._queued_writes(roots))
                 if source and self.capturing:

@@ -1,11 +1,14 @@
 """A trace's totals, and the roofline that they are set against."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from sim_npu._units import format_bytes
 from sim_npu.device.chips import Chip
 from sim_npu.device.tasks import Demand
+
+BASES = ("measured", "extrapolated", "bound")
+"""What an estimate can rest on, the firmest first."""
 
 
 def lower_bound(chip: Chip, demand: Demand) -> float:
@@ -30,14 +33,28 @@ class Totals:
     flops: int = 0
     bytes: int = 0
     lower_bound_seconds: float = 0.0
+    estimated_seconds: float = 0.0
+    low_seconds: float = 0.0
+    high_seconds: float = 0.0
+    basis: str = "measured"
+    """The weakest of its launches' estimates."""
+
+    def with_estimate(self, args: dict[str, Any]) -> "Totals":
+        """`args` are those of a launch's event."""
+        times = {
+            f"{name}_seconds": getattr(self, f"{name}_seconds") + args[f"{name}_us"] / 1e6
+            for name in ("estimated", "low", "high")
+        }
+        return replace(self, **times, basis=max(self.basis, args["basis"], key=BASES.index))
 
     def plus(self, seconds: float, demand: Demand, bound: float) -> "Totals":
-        return Totals(
-            self.count + 1,
-            self.seconds_here + seconds,
-            self.flops + demand.flops,
-            self.bytes + demand.bytes,
-            self.lower_bound_seconds + bound,
+        return replace(
+            self,
+            count=self.count + 1,
+            seconds_here=self.seconds_here + seconds,
+            flops=self.flops + demand.flops,
+            bytes=self.bytes + demand.bytes,
+            lower_bound_seconds=self.lower_bound_seconds + bound,
         )
 
 
@@ -57,6 +74,11 @@ class Summary:
     dropped_events: dict[str, int]
     """By kind, how many events the file lacks because the trace was full."""
     note: str
+    device_seconds: float = 0.0
+    """Estimated, from the first launch to the end of the last, with overlap and stalls."""
+    streams_idle_seconds: float = 0.0
+    """Estimated: how long streams stood waiting for the host to queue their next task."""
+    host_stalled_seconds: float = 0.0
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -67,6 +89,9 @@ class Summary:
             f"Blocking transfers  {self.blocking_transfers} ({format_bytes(self.blocking_bytes)})",
             f"Synchronizations    {self.synchronizations}",
             f"Peak memory         {format_bytes(self.peak_memory_bytes)}",
+            f"Device time         about {1e3 * self.device_seconds:.3f} ms; streams wait "
+            f"{1e3 * self.streams_idle_seconds:.3f} for the host, and the host "
+            f"{1e3 * self.host_stalled_seconds:.3f} for them",
         ]
         if self.findings or self.failures:
             lines.append(f"Findings, failures  {self.findings}, {self.failures}")
@@ -78,7 +103,19 @@ class Summary:
     def _table(self) -> list[str]:
         if not self.operators:
             return ["No launches."]
-        rows = [("operator", "count", "ms here", "GFLOP", "bytes", "lower bound, us")]
+        rows: list[tuple[str, ...]] = [
+            (
+                "operator",
+                "count",
+                "ms here",
+                "GFLOP",
+                "bytes",
+                "lower bound, us",
+                "estimate, us",
+                "range",
+                "basis",
+            )
+        ]
         rows += [
             (
                 name if name.isprintable() else ascii(name),
@@ -87,6 +124,9 @@ class Summary:
                 f"{each.flops / 1e9:.3f}",
                 format_bytes(each.bytes),
                 f"{each.lower_bound_seconds * 1e6:.2f}",
+                f"{each.estimated_seconds * 1e6:.0f}",
+                f"{each.low_seconds * 1e6:.0f}-{each.high_seconds * 1e6:.0f}",
+                each.basis,
             )
             for name, each in self.operators.items()
         ]

@@ -15,6 +15,11 @@ class Demand(NamedTuple):
     flops: int = 0
     bytes: int = 0
     int8: bool = False
+    kind: str = ""
+    """As the timing model knows it, such as `"matmul"`."""
+    parts: int = 0
+    """What costs time of its own: attention's sequences, a collective's ranks, and the depth of
+    a matrix product, or in int8 its rows."""
 
 
 class Task:
@@ -68,12 +73,13 @@ class Work(Task):
         writes: Sequence[Buffer] = (),
         kind: Kind = "launch",
         nbytes: int = 0,
+        demand: Demand | None = None,
     ) -> None:
         self.name, self.reads, self.writes, self.kind = name, reads, writes, kind
-        self._function, self._nbytes = function, nbytes
+        self._function, self._demand = function, demand or Demand(bytes=nbytes)
 
     def demand(self) -> Demand:
-        return Demand(bytes=self._nbytes)
+        return self._demand
 
     def run(self, clock: Clock) -> None:
         self._function()

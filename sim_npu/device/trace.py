@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from sim_npu._atomic import write_atomically
+from sim_npu.device import timing
 from sim_npu.device.activity import Activity, Observer
 from sim_npu.device.chips import Chip
+from sim_npu.device.schedule import Schedule
 from sim_npu.device.summary import Summary, Totals, explain_bound, lower_bound
 from sim_npu.device.tasks import Demand
 from sim_npu.errors import LaunchError
@@ -22,6 +24,7 @@ _RESERVE = 1000
 """Further room for findings and failures, which a long run must not crowd out."""
 _LONGEST_TEXT = 2000
 _PROCESS = 1
+_ESTIMATE = "estimate"
 
 
 def _text(value: object) -> str:
@@ -52,6 +55,9 @@ class Trace(Observer):
         self._hosts = {threading.get_ident(): "host"}
         self._running: dict[int, list[int]] = {}
         """For each thread, the streams whose tasks it is inside."""
+        self._timing, self._schedule = timing.current(), Schedule()
+        self._device_ends: dict[int, float] = {}
+        self._waits: Counter[str] = Counter()
         self._last_failure = (0, "")
         self._memory(self._origin, in_use)
 
@@ -91,7 +97,11 @@ class Trace(Observer):
             demand = task.demand() if activity.error is None else Demand()
             if kind == "launch":
                 bound = lower_bound(self._chip, demand)
-                args |= demand._asdict() | {"lower_bound_us": bound * 1e6}
+                args |= {"flops": demand.flops, "bytes": demand.bytes, "int8": demand.int8}
+                estimate = self._timing.estimate(self._chip, demand)
+                times = dict(zip(("estimated_us", "low_us", "high_us"), estimate, strict=False))
+                args |= {key: 1e6 * x for key, x in ({"lower_bound_us": bound} | times).items()}
+                args["basis"] = estimate.basis
                 if task.backends:
                     args["backend"] = ", ".join(sorted(task.backends))
                 launch = name
@@ -104,6 +114,24 @@ class Trace(Observer):
         name += " (replay)" if args.get("replay") else ""
         fields = {"dur": (activity.end - activity.start) / 1e3, "of": launch, "blocking": blocking}
         self._add(kind, name, activity.start, args, ph="X", **fields)
+        if activity.order is not None and kind != "event" and activity.error is None:
+            self._on_device(activity, name, args)
+
+    def _on_device(self, activity: Activity, name: str, args: dict[str, Any]) -> None:
+        """Adds the activity once more, on tracks whose time is the device's."""
+        seconds = args.get("estimated_us", 0) / 1e6
+        if activity.kind == "copy":
+            seconds = self._timing.estimate(self._chip, Demand(bytes=args["bytes"])).seconds
+        if activity.task is None:
+            (start, seconds), idle = self._schedule.block(activity.order.host, seconds), 0.0
+            track = "host"
+        else:
+            start, idle = self._schedule.place(activity.order, seconds)
+            track = f"stream {activity.order.strand.id}"
+        shown = {key: args[key] for key in ("low_us", "high_us", "basis", "from") if key in args}
+        shown |= {"end_us": 1e6 * (start + seconds), "idle_before_us": 1e6 * idle}
+        event = {"name": name, "cat": _ESTIMATE, "ph": "X", "dur": 1e6 * seconds, "args": shown}
+        self._record(_PROCESS, f"estimated {track}", event | {"ts": self._origin + 1e9 * start})
 
     def _memory(self, when: int, in_use: int) -> None:
         self._add("memory", "device memory", when, {"bytes": in_use}, ph="C")
@@ -119,6 +147,8 @@ class Trace(Observer):
     def _record(self, process: int, track: str, event: dict[str, Any]) -> None:
         """Counts an event, and keeps it if there is room. "of" and "blocking" are only counted."""
         kind, args = event["cat"], event["args"]
+        if kind == _ESTIMATE:
+            return self._record_estimate(process, track, event)
         self._counts[kind] += 1
         if kind == "memory":
             self._peak = max(self._peak, args["bytes"])
@@ -127,12 +157,25 @@ class Trace(Observer):
         if (operator := event.pop("of", None)) is not None:
             demand, totals = Demand(args["flops"], args["bytes"]), self._operators.get(operator)
             seconds, bound = event["dur"] / 1e6, args["lower_bound_us"] / 1e6
-            self._operators[operator] = (totals or Totals()).plus(seconds, demand, bound)
+            totals = (totals or Totals()).plus(seconds, demand, bound)
+            self._operators[operator] = totals.with_estimate(args)
         self._lengths[process] += 1
         if self._lengths[process] > self._max_events + (_RESERVE if event["ph"] == "i" else 0):
             self._lengths[process] -= 1
             self._dropped[kind] += 1
             return
+        self._keep(process, track, event)
+
+    def _record_estimate(self, process: int, track: str, event: dict[str, Any]) -> None:
+        """It is kept if its twin in this machine's time was."""
+        args = event["args"]
+        self._device_ends[process] = max(self._device_ends.get(process, 0), args["end_us"] / 1e6)
+        self._waits["device"] += args["idle_before_us"]
+        self._waits["host"] += event["dur"] * track.endswith("host")
+        if self._lengths[process] < self._max_events:
+            self._keep(process, track, event)
+
+    def _keep(self, process: int, track: str, event: dict[str, Any]) -> None:
         number = self._tracks.setdefault((process, track), len(self._tracks) + 1)
         when = (event["ts"] - self._origin) / 1e3
         self._events.append(event | {"ts": when, "pid": process, "tid": number})
@@ -157,6 +200,9 @@ class Trace(Observer):
             failures=self._counts["failure"],
             dropped_events=dict(self._dropped),
             note=explain_bound(self._chip),
+            device_seconds=max(self._device_ends.values(), default=0.0),
+            streams_idle_seconds=self._waits["device"] / 1e6,
+            host_stalled_seconds=self._waits["host"] / 1e6,
         )
 
     def save(self, path: str | Path) -> None:

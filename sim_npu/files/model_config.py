@@ -1,12 +1,14 @@
 """The attention dimensions of a Hugging Face `config.json`."""
 
 import math
+import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from sim_npu.errors import UnsupportedError
 from sim_npu.files.text import read_json
 
 _REQUIRED = (
@@ -24,6 +26,7 @@ _OPTIONAL: tuple[str, ...] = (
 )
 _OPTIONAL += ("index_n_heads", "index_head_dim", "index_topk")
 _LARGEST = 2**31
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +51,8 @@ class ModelConfig:
     index_head_dim: int | None = None
     index_topk: int | None = None
     """How many tokens a query attends to, in a model with sparse attention."""
+    _values: Mapping[str, Any] = field(default_factory=dict, hash=False, compare=False, repr=False)
+    """All of the file."""
 
     @property
     def softmax_scale(self) -> float:
@@ -57,29 +62,66 @@ class ModelConfig:
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Reads a `config.json`, or the one in a model's directory."""
-        if Path(path).is_dir():
-            path = Path(path, "config.json")
-        values = read_json(path)
-        try:
-            return cls.from_json(values)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+        return load(path, cls.from_json)
 
     @classmethod
     def from_json(cls, values: Any) -> Self:
         """A multimodal model's language part is found under `text_config`."""
-        values = _object("the config", values)
-        if values.get("text_config"):
-            values = _object("text_config", values["text_config"])
+        values = language_part(values)
         if missing := [key for key in _REQUIRED if values.get(key) is None]:
             raise ValueError(
                 f"lacks {', '.join(missing)}. Pass the config of a model with latent attention, "
                 "such as DeepSeek-V3."
             )
         keys = [*_REQUIRED, *(key for key in _OPTIONAL if values.get(key) not in (None, 0))]
-        counts, rope = {key: _count(values, key) for key in keys}, _rope(values)
+        counts, rope = {key: count(values, key) for key in keys}, _rope(values)
         interleave = bool(values.get("rope_interleave", True))
-        return cls(**counts, mscale=_mscale(rope), rope_parameters=rope, rope_interleave=interleave)
+        return cls(
+            **counts,
+            mscale=_mscale(rope),
+            rope_parameters=rope,
+            rope_interleave=interleave,
+            _values=values,
+        )
+
+
+def load(path: str | Path, parse: Callable[[Any], _T]) -> _T:
+    if Path(path).is_dir():
+        path = Path(path, "config.json")
+    values = read_json(path)
+    try:
+        return parse(values)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def language_part(values: Any) -> Mapping[str, Any]:
+    values = _object("the config", values)
+    if not values.get("text_config"):
+        return values
+    dtypes = {key: values[key] for key in ("dtype", "torch_dtype") if key in values}
+    return {**dtypes, **_object("text_config", values["text_config"])}
+
+
+def values_of(config: ModelConfig) -> dict[str, Any]:
+    """The file that it came from, with any changes to its fields."""
+    return {**config._values, **{key: getattr(config, key) for key in (*_REQUIRED, *_OPTIONAL)}}
+
+
+def require_known_attention(values: Mapping[str, Any]) -> None:
+    """Some models have the keys of plain latent or grouped attention, and compute another."""
+    kind, layers = str(values.get("model_type")), str(values.get("layer_types"))
+    slides = values.get("sliding_window") and values.get("use_sliding_window", True)
+    differences = {
+        "scales its latents, and has two attention blocks a layer": kind.startswith("longcat"),
+        "has layers of linear attention": kind == "kimi_linear"
+        or re.search("linear|mamba", layers),
+        "has no rotary embedding": values.get("mla_use_nope"),
+        "scales its queries by their position": _rope(values).get("llama_4_scaling_beta"),
+        "attends within a window": slides or re.search("sliding|chunked", layers),
+    }
+    if difference := next((text for text, has in differences.items() if has), None):
+        raise UnsupportedError(f"The model {kind[:80]!r} {difference}, which is not modelled.")
 
 
 def _object(name: str, value: Any) -> Mapping[str, Any]:
@@ -95,7 +137,7 @@ def _number(values: Mapping[str, Any], key: str) -> float:
     return value
 
 
-def _count(values: Mapping[str, Any], key: str) -> int:
+def count(values: Mapping[str, Any], key: str) -> int:
     if (value := _number(values, key)) % 1:
         raise ValueError(f"expected {key} to be a whole number, got {value}.")
     return int(value)

@@ -16,6 +16,7 @@ from sim_npu.kernels.attention import backends
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Cost, Hazard, Rows, Taint, Write
 from sim_npu.runtime import hazards, programs
+from sim_npu.runtime.kinds import kind_of
 from sim_npu.runtime.plan import Plan, diagnose
 from sim_npu.tensor import Buffer, DType, VariantPack
 from sim_npu.tensor.shadow import Mark
@@ -67,7 +68,8 @@ class Launch(Task):
         cost, tensors = self.cost(), self.call.tensors
         operands = (name for name in tensors if tensors[name].buffer in self.reads)
         int8 = any(self.call[name].dtype is DType.of("int8") for name in operands)
-        return Demand(int(cost.flops), int(cost.bytes), int8)
+        kind = kind_of(self.operator.name, self.call, cost.flops / max(cost.bytes, 1), int8)
+        return Demand(int(cost.flops), int(cost.bytes), int8, *kind)
 
     def run(self, clock: Clock) -> None:
         programs.trim()

@@ -19,6 +19,8 @@ from sim_npu.tensor import DType
 __all__ = ["load_layer_weights"]
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_MOST_INDEX_BYTES = 256 << 20
+"""DeepSeek-V3's index has 9 MB."""
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
@@ -115,7 +117,7 @@ class _Checkpoint:
 
 
 def _read_index(path: Path) -> dict[str, Path]:
-    index = read_json(path)
+    index = read_json(path, limit=_MOST_INDEX_BYTES)
     shards = index.get("weight_map") if isinstance(index, Mapping) else None
     if not isinstance(shards, Mapping):
         raise ValueError(f"{path}: expected a weight_map from tensor names to file names.")

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from sim_npu import ops
-from sim_npu.files.model_config import ModelConfig
+from sim_npu.files.model_config import ModelConfig, require_known_attention, values_of
 from sim_npu.gate import Rule, parameter
 from sim_npu.graph import Graph, GraphBuilder, GraphOperator
 from sim_npu.ops.attention.sparse.indexer import LightningIndexer
@@ -71,6 +71,7 @@ class DeepseekAttention(GraphOperator):
         cls, config: ModelConfig, dtype: Any = "bfloat16", sparse: bool | None = None
     ) -> Self:
         """`sparse=True` gives a model that has an indexer that too, and so further inputs."""
+        require_known_attention(values_of(config))
         if config.index_topk and sparse is None:
             warnings.warn(
                 f"This model attends to {config.index_topk} chosen tokens, so a dense layer is "

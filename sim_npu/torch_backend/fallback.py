@@ -29,10 +29,12 @@ class TorchWork(Work):
         super().__init__(f"{name} at {caller()}", function, **uses)
 
     def demand(self) -> Demand:
-        if not self.product:
-            return super().demand()
-        moved = sum(buffer.nbytes for buffer in (*self.reads, *self.writes))
-        return Demand(2 * self.product[0].numel() * self.product[1][-1], moved)
+        sizes = sorted(buffer.nbytes for buffer in (*self.reads, *self.writes))
+        if self.product:
+            flops = 2 * self.product[0].numel() * self.product[1][-1]
+            return Demand(flops, sum(sizes), kind="matmul", parts=self.product[0][-1])
+        picks = any(word in self.title for word in ("index", "gather", "scatter"))
+        return Demand(bytes=2 * sum(sizes[:-1]) if picks else sum(sizes))
 
     def stale(self) -> Iterator[Finding]:
         if any(buffer.root.is_dropped() for buffer in self.reads):

@@ -1,105 +1,163 @@
-"""Usage: sim-npu fit [CONFIG] [FLAGS]
+"""Usage: sim-npu fit MODEL [FLAGS]
 
-Tabulates which tensor-parallel sizes, batches and context lengths of a model's decode step the
-chip accepts, the rule that refuses the others, and the cache memory that each device needs. It
-uses descriptors alone. CONFIG is a Hugging Face config.json, or its folder.
+Says whether a model's decode step fits the chip's memory and passes its checks, for each
+combination of sizes, with the largest batch and an estimate of the step's time. It uses
+descriptors alone. MODEL is a Hugging Face config.json, its folder, or a name such as deepseek-v3,
+deepseek-v3.2, qwen3-32b or llama-3.1-8b.
 
 Example:
-  sim-npu fit config.json --tensor_parallel=1,8,32 --batch=8,64 --context_len=4096,131072
+  sim-npu fit deepseek-v3 --quantization=w8a8 --tensor_parallel=16,32 --batch=8,64 --context_len=32k
 """
 
 import itertools
-from dataclasses import asdict, dataclass
+import math
+import re
+from dataclasses import asdict
 from functools import partial
-from typing import Any, Self
+from pathlib import Path
+from typing import Any
 
 from absl import app, flags
 
-from sim_npu.cli import device_flags
+from sim_npu.cli import device_flags, plots
 from sim_npu.cli.arguments import Arguments
-from sim_npu.cli.device_flags import DeviceConfig
 from sim_npu.cli.output import Console, Result, format_bytes
 
-_AXES = ("tensor_parallel", "batch", "context_len")
+_AXES = ("tensor_parallel", "data_parallel", "pipeline_parallel", "batch", "context_len")
+_OPTIONS = ("dtype", "cache_mode", "block_size", "expert_parallel", "quantization")
 _MOST_COMBINATIONS = 10_000
 
 
 def define_flags(values: flags.FlagValues) -> None:
     listed = partial(flags.DEFINE_list, flag_values=values)
     choice = partial(flags.DEFINE_enum, flag_values=values)
-    flags.DEFINE_string("model_config", None, "The same as CONFIG.", flag_values=values)
+    count = partial(flags.DEFINE_integer, upper_bound=1 << 20, flag_values=values)
+    flags.DEFINE_string("model_config", None, "The same as MODEL.", flag_values=values)
     listed("tensor_parallel", "1,2,4,8,16,32", "Devices to split the heads over.")
-    listed("batch", "1,16,128", "Sequences.")
-    listed("context_len", "4096,32768", "Tokens in each sequence.")
-    choice("dtype", "bfloat16", ["float16", "bfloat16", "bf16"], "Of the queries and the cache.")
+    listed("data_parallel", "1", "Replicas, which share only the experts.")
+    listed("pipeline_parallel", "1", "Stages to split the layers over.")
+    text = "Give each device whole experts, not a slice of each."
+    flags.DEFINE_bool("expert_parallel", False, text, flag_values=values)
+    listed("batch", "1,16,128", "Sequences in each replica.")
+    listed("context_len", "4096,32768", "Tokens in each sequence, such as 500 or 32k.")
+    choice("dtype", None, ["float16", "bfloat16", "bf16"], "By default the config's, or bfloat16.")
+    choice("quantization", "none", ["none", "w8a8", "w4a8"], "w4a8 has 4 bits in experts alone.")
     modes = ["krope_ctkv", "nzcache", "int8_nzcache"]
-    choice("cache_mode", "krope_ctkv", modes, "The cache's layout: ND, NZ, or NZ in int8.")
-    flags.DEFINE_integer("block_size", 128, "Tokens in a block.", 1, 1 << 20, flag_values=values)
-    text = "Memory on each device that is not for the cache, such as weights."
+    choice("cache_mode", "krope_ctkv", modes, "A latent cache's layout: ND, NZ, or NZ in int8.")
+    count("block_size", 128, "Tokens in a block.", 1)
+    count("max_batched_tokens", 2048, "The longest prefill chunk, which sizes the workspace.", 1)
+    count("draft_tokens", 0, "Speculative tokens that a step verifies for each sequence.", 0)
+    text = "The least memory on each device that is not for the cache, weights included."
     flags.DEFINE_float("reserved_gib", 0, text, 0, 1 << 20, flag_values=values)
+    flags.DEFINE_string("plot", None, "Draw throughput against latency here.", flag_values=values)
     device_flags.define_flags(values)
-
-
-@dataclass(frozen=True)
-class FitConfig:
-    model: str
-    axes: tuple[tuple[int, ...], ...]
-    options: dict[str, Any]
-    device: DeviceConfig
-
-    @classmethod
-    def from_arguments(cls, arguments: Arguments) -> Self:
-        values = arguments.values
-        models = [*arguments.operands, *filter(None, [values.model_config])]
-        if len(models) != 1:
-            raise app.UsageError(f"Expected one config.json, got {len(models)}.")
-        axes = tuple(_counts(name, values[name].value) for name in _AXES)
-        if (count := len(axes[0]) * len(axes[1]) * len(axes[2])) > _MOST_COMBINATIONS:
-            raise app.UsageError(
-                f"Expected at most {_MOST_COMBINATIONS} combinations, got {count}."
-            )
-        options = {name: values[name].value for name in ("dtype", "cache_mode", "block_size")}
-        options["reserved_bytes"] = int(values.reserved_gib * 2**30)
-        return cls(models[0], axes, options, device_flags.from_flags(values))
+    for name in ("platform", "sanitize", "backend"):
+        values[name].help = "No effect; kept for older scripts."
 
 
 def _counts(flag: str, words: list[str]) -> tuple[int, ...]:
-    if not words or not all(word.isdecimal() and 0 < int(word) < 2**31 for word in words):
-        raise app.UsageError(f"--{flag} takes positive integers such as 1,8, got {words}.")
-    return tuple(dict.fromkeys(map(int, words)))
+    found = [re.fullmatch(r"([0-9]{1,10})([km]?)", word.lower()) for word in words]
+    counts = [int(x[1]) << {"": 0, "k": 10, "m": 20}[x[2]] if x else 0 for x in found]
+    if not counts or not all(0 < count < 2**31 for count in counts):
+        raise app.UsageError(f"--{flag} takes positive integers such as 1,8 or 32k, got {words}.")
+    return tuple(dict.fromkeys(counts))
 
 
 def main(arguments: Arguments) -> Result:
-    config = FitConfig.from_arguments(arguments)
-    from sim_npu.serving import ModelConfig, fit
-
-    model, device = ModelConfig.load(config.model), config.device.create()
-    fits = [
-        fit(model, device, tensor_parallel=devices, batch=batch, context_len=n, **config.options)
-        for devices, batch, n in itertools.product(*config.axes)
-    ]
-    report = {
-        "chip": device.chip.name,
-        "layers": model.num_hidden_layers or 1,
-        "rows": [asdict(each) | {"accepted": each.accepted} for each in fits],
+    values = arguments.values
+    models = [*arguments.operands, *filter(None, [values.model_config])]
+    if len(models) != 1:
+        raise app.UsageError(f"Expected one config.json or name of a model, got {len(models)}.")
+    axes = [_counts(name, values[name].value) for name in _AXES]
+    if (count := math.prod(map(len, axes))) > _MOST_COMBINATIONS:
+        raise app.UsageError(f"Expected at most {_MOST_COMBINATIONS} combinations, got {count}.")
+    options = {
+        name: values[name].value for name in (*_OPTIONS, "max_batched_tokens", "draft_tokens")
     }
+    options["reserved_bytes"] = int(values.reserved_gib * 2**30)
+    plot = plots.plot_path(values.plot)
+    from sim_npu.serving import Architecture, fit
+
+    model, device = Architecture.load(models[0]), device_flags.from_flags(values).create()
+    fits = [
+        fit(model, device, **dict(zip(_AXES, sizes, strict=True)), **options)
+        for sizes in itertools.product(*axes)
+    ]
+    rows = [asdict(each) | {"accepted": each.accepted} for each in fits]
+    report = {"chip": device.chip.name, "layers": model.layers, "rows": rows}
+    report["assumed"] = model.assumed or None
+    if plot:
+        _draw(rows, device.chip.name, plot)
     return Result(report, partial(_show, report))
+
+
+def _split(row: dict[str, Any]) -> str:
+    ways = zip(("TP", "DP", "PP"), (row[axis] for axis in _AXES), strict=False)
+    return " ".join(f"{name}{size}" for name, size in ways if size > 1 or name == "TP")
+
+
+def _runs(row: dict[str, Any]) -> bool:
+    return row["batch"] <= row["max_batch"] and row["step_seconds"] is not None
+
+
+def _speed(row: dict[str, Any]) -> list[str]:
+    if not _runs(row):
+        return ["-"] * 3
+    low, high = (1e3 * each for each in row["step_range"])
+    step, measured = 1e3 * row["step_seconds"], row["step_basis"].get("measured", 0)
+    return [
+        f"{step:.1f} ({low:.0f}-{high:.0f})",
+        f"{measured:.0%}",
+        f"{row['tokens_per_second']:.0f}",
+    ]
 
 
 def _show(report: dict[str, Any], console: Console) -> None:
     rows = report["rows"]
-    console.line(f"Decode on {report['chip']}; the cache is that of {report['layers']} layers.\n")
+    console.line(
+        f"Decode on {report['chip']}, for {report['layers']} layers. Sizes are one device's.\n"
+    )
+    sizes = ["split", "batch", "context", "weights", "cache", "max batch"]
     console.table(
-        ["tensor parallel", "heads", "batch", "context", "cache a device", "verdict"],
+        [*sizes, "step, ms", "measured", "tokens/s", "verdict"],
         [
             [
-                *(row["tensor_parallel"], row["heads"] or "-", row["batch"], row["context_len"]),
-                *(format_bytes(row["cache_bytes"]), row["rule"] or "accepted"),
+                *(_split(row), row["batch"], row["context_len"]),
+                format_bytes(row["weight_bytes"]) if row["weight_bytes"] else "unknown",
+                *(format_bytes(row["cache_bytes"]), row["max_batch"], *_speed(row)),
+                (row["rule"] or "accepted") + " *" * bool(row["note"]),
             ]
             for row in rows
         ],
     )
-    for rule, reason in {
-        row["rule"]: row["reason"] for row in reversed(rows) if row["rule"]
-    }.items():
+    for rule, reason in {x["rule"]: x["reason"] for x in reversed(rows) if x["rule"]}.items():
         console.line(f"\n{rule}: {reason}")
+    for note in dict.fromkeys(row["note"] for row in rows if row["note"]):
+        console.line(f"\n* {note}")
+    if report["assumed"]:
+        console.line(f"\n{report['assumed']}")
+    if rows[0]["weight_bytes"] is None:
+        console.line("\nThe config gives too few sizes for weights, so only the cache is counted.")
+    else:
+        console.line(
+            "\nTimes are estimates; `measured` is the share of each that has data behind it."
+        )
+
+
+def _draw(rows: list[dict[str, Any]], chip: str, path: Path) -> None:
+    figure = plots.new_figure(7, 4.5)
+    axes, lines = figure.subplots(), dict[str, list[Any]]()
+    for row in rows:
+        if _runs(row):
+            lines.setdefault(f"{_split(row)}, {row['context_len']} tokens", []).append(row)
+    for label, points in lines.items():
+        points.sort(key=lambda row: row["batch"])
+        x, y = [1e3 * p["step_seconds"] for p in points], [p["tokens_per_second"] for p in points]
+        axes.plot(x, y, "o-", label=label)
+        for point, *at in zip(points, x, y, strict=True):
+            axes.annotate(point["batch"], at, (4, -10), textcoords="offset points", fontsize=7)
+    title = f"Estimated decode on {chip}, by batch" if lines else "Nothing fits, or has an estimate"
+    axes.set(xlabel="step, ms", ylabel="tokens a second", title=title)
+    if lines:
+        axes.legend(fontsize=8)
+    plots.save(figure, path)

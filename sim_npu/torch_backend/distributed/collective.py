@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sim_npu.device import Recording, Stream
+from sim_npu.device import Recording, Stream, work
 from sim_npu.device.callers import caller
 from sim_npu.device.races import RACE
 from sim_npu.device.tasks import Work
@@ -79,8 +79,11 @@ class Collective(dist.Work):
             for tensor in (*inputs, *outputs):
                 memory.record_stream(tensor, stream)
         self._recording = stream.recording
-        moved = sum(x.nbytes for x in (*inputs, *outputs))
-        stream.submit(Work(self._name, self._run.start, reads=reads, writes=writes, nbytes=moved))
+        share = min(
+            filter(None, (sum(x.nbytes for x in side) for side in (inputs, outputs))), default=0
+        )
+        demand = work.collective(intent.call, len(link.ranks) if link else 1, share)
+        stream.submit(Work(self._name, self._run.start, reads=reads, writes=writes, demand=demand))
         self._joined, _pending[self] = False, None
 
     def _is_delivered(self) -> bool:

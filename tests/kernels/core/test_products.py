@@ -13,7 +13,7 @@ CASES = [
     (mla(), {"lengths": [700, 1]}),
     (mla(head_num=64, cache_mode="nzcache"), {"lengths": [130]}),
     (mla(kv_head_num=16, calc_type="prefill", mask_type="causal_mask"), {"lengths": [600]}),
-    (ops.Linear(), {"rows": 9}),
+    (ops.Linear(), {"m": 9}),
     (ops.GroupedMatmul(), {"rows": 40}),
 ]
 

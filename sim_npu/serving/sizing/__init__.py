@@ -1,0 +1,1 @@
+"""What a whole model needs of a device, and how long the device would take."""

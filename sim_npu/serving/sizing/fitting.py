@@ -1,0 +1,215 @@
+"""Will it fit, and how fast will it be? A model's decode step, from descriptors alone."""
+
+import bisect
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from sim_npu._units import format_bytes
+from sim_npu.device import Device, timing
+from sim_npu.device.refusals import CAPACITY
+from sim_npu.errors import LaunchError, Refusal
+from sim_npu.files.model_config import ModelConfig, values_of
+from sim_npu.ops.attention.mla.params import BLOCK_SIZE
+from sim_npu.runtime import Launcher
+from sim_npu.serving.sizing import step_time
+from sim_npu.serving.sizing.architecture import Architecture
+from sim_npu.serving.sizing.deployment import QUANTIZATIONS, Deployment
+from sim_npu.serving.sizing.launches import Launch, Step
+from sim_npu.tensor import DType
+
+HEAD_SPLIT = Refusal(
+    "model.head-split",
+    "heads that divide evenly among the devices, in `fit`",
+    "Choose a tensor-parallel size that divides the head count.",
+    phase="create",
+)
+MODEL_SPLIT = Refusal(
+    "model.split",
+    "a layer for each pipeline stage, and experts that divide among their devices, in `fit`",
+    "Choose other sizes.",
+    phase="create",
+)
+_LARGEST_BATCH = 1 << 20
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One combination. `rule` and `reason` say what refuses it, and are `None` if nothing does.
+
+    Bytes are those of the fullest device, and `batch` is that of one data-parallel replica. Weights
+    and times are `None` if the config gives too few sizes.
+    """
+
+    tensor_parallel: int
+    batch: int
+    context_len: int
+    heads: int | None
+    cache_bytes: int
+    """For all its layers. Every device holds the whole of a latent cache."""
+    rule: str | None = None
+    reason: str | None = None
+    data_parallel: int = 1
+    pipeline_parallel: int = 1
+    weight_bytes: int | None = None
+    workspace_bytes: int = 0
+    buffer_bytes: int = 0
+    """HCCL's."""
+    max_batch: int = 0
+    """The largest that has room and that the gate takes, by any route."""
+    step_seconds: float | None = None
+    step_range: tuple[float, float] | None = None
+    step_basis: dict[str, float] = field(default_factory=dict, hash=False)
+    """The shares of the time that are measured, extrapolated, and from a bound alone."""
+    tokens_per_second: float | None = None
+    """Of all replicas, at one token for each sequence and step."""
+    note: str | None = None
+    """What another attention operator would make of it, if that differs."""
+
+    @property
+    def accepted(self) -> bool:
+        return self.rule is None
+
+
+def fit(
+    config: ModelConfig | Architecture,
+    device: Device,
+    *,
+    tensor_parallel: int = 1,
+    batch: int,
+    context_len: int,
+    dtype: str | None = None,
+    cache_mode: str = "krope_ctkv",
+    block_size: int = BLOCK_SIZE,
+    reserved_bytes: int = 0,
+    data_parallel: int = 1,
+    pipeline_parallel: int = 1,
+    expert_parallel: bool = False,
+    quantization: str = "none",
+    max_batched_tokens: int = 2048,
+    draft_tokens: int = 0,
+) -> Fit:
+    """Whether `device` takes this decode step and has room for it, and how long it would take.
+
+    `dtype` is by default the config's. `quantization` is `"none"`, `"w8a8"` or `"w4a8"`.
+    `reserved_bytes` is the least that is not for the cache. `max_batched_tokens`, the longest
+    prefill chunk, sizes the workspace. A config without `num_hidden_layers` counts as one layer.
+    """
+    sizes = tensor_parallel, data_parallel, pipeline_parallel, batch, context_len, block_size
+    if min(sizes) < 1 or draft_tokens < 0 or quantization not in QUANTIZATIONS:
+        raise ValueError(f"Expected sizes of 1 or more, and one of {', '.join(QUANTIZATIONS)}.")
+    model = Architecture.from_json(values_of(config)) if isinstance(config, ModelConfig) else config
+    if model.latent is None and cache_mode != "krope_ctkv":
+        raise ValueError(f"The cache mode {cache_mode} is for latent attention. Leave it out.")
+    d = Deployment(
+        model=model,
+        tensor=tensor_parallel,
+        data=data_parallel,
+        pipeline=pipeline_parallel,
+        expert_parallel=expert_parallel,
+        dtype=DType.of(dtype or model.dtype).numpy.name,
+        quantization=quantization,
+        cache_mode=cache_mode,
+        block_size=block_size,
+    )
+    case = _Case(d, device, context_len, reserved_bytes, max_batched_tokens)
+    result = case.memory(batch)
+    if refusal := _unsplittable(d):
+        return replace(result, heads=None, rule=refusal[0].name, reason=refusal[1])
+    result = replace(result, max_batch=case.largest_batch(), note=case.other_route(batch))
+    if error := case.refusal(batch):
+        result = replace(result, rule=error.rule, reason=error.message)
+    return _timed(result, d, device, draft_tokens) if model.is_whole else result
+
+
+def _unsplittable(d: Deployment) -> tuple[Refusal, str] | None:
+    m = d.model
+    if m.heads % d.tensor:
+        return HEAD_SPLIT, f"{m.heads} heads do not divide among {d.tensor} devices."
+    if not m.latent and m.kv_heads % d.tensor and d.tensor % m.kv_heads:
+        return HEAD_SPLIT, f"{m.kv_heads} key heads do not divide among {d.tensor} devices."
+    if m.layers < d.pipeline:
+        return MODEL_SPLIT, f"{m.layers} layers do not fill {d.pipeline} stages."
+    if d.expert_parallel and m.experts % d.stage_devices:
+        return MODEL_SPLIT, f"{m.experts} experts do not divide among {d.stage_devices} devices."
+    return None
+
+
+@dataclass(frozen=True)
+class _Case:
+    d: Deployment
+    device: Device
+    context_len: int
+    reserved: int
+    chunk: int
+
+    def memory(self, batch: int) -> Fit:
+        d, whole = self.d, self.d.model.is_whole
+        workspace, buffers = (
+            (d.workspace_bytes(self.chunk, batch), d.buffer_bytes) if whole else (0, 0)
+        )
+        stages = (
+            (d.weight_bytes(s) * whole, batch * d.cache_bytes(s, self.context_len))
+            for s in d.stages
+        )
+        weights, cache = max(stages, key=sum)
+        result = Fit(
+            *(d.tensor, batch, self.context_len, d.heads, cache),
+            data_parallel=d.data,
+            pipeline_parallel=d.pipeline,
+            weight_bytes=weights if whole else None,
+            workspace_bytes=workspace,
+            buffer_bytes=buffers,
+        )
+        capacity = self.device.chip.memory_bytes
+        if cache <= (room := max(capacity - max(weights + workspace + buffers, self.reserved), 0)):
+            return result
+        reason = f"The cache needs {format_bytes(cache)}, and {format_bytes(room)} is free"
+        if whole:
+            reason += f" of {format_bytes(capacity)}, beside weights of {format_bytes(weights)}"
+        return replace(result, rule=CAPACITY.name, reason=f"{reason}.")
+
+    def _judged(self, launch: Launch) -> LaunchError | None:
+        try:
+            Launcher(launch.operator(**launch.params), self.device).infer_shape(launch.inputs)
+        except LaunchError as error:
+            return error
+        return None
+
+    def refusal(self, batch: int, *, any_route: bool = False) -> LaunchError | None:
+        step = Step(self.d, batch, self.context_len)
+        errors = [self._judged(route) for route in step.routes()[: None if any_route else 1]]
+        others = step.others() if self.d.model.is_whole else ()
+        return errors[0] if all(errors) else next(filter(None, map(self._judged, others)), None)
+
+    def other_route(self, batch: int) -> str | None:
+        usual, *others = Step(self.d, batch, self.context_len).routes()
+        for other in others:
+            if bool(error := self._judged(other)) != bool(self._judged(usual)):
+                verdict = f"refuses it ({error.rule})" if error else "would launch it"
+                return f"Unlike {usual.operator.__name__}, {other.operator.__name__} {verdict}."
+        return None
+
+    def largest_batch(self) -> int:
+        batches = range(1, _LARGEST_BATCH + 1)
+        most = bisect.bisect(batches, False, key=lambda batch: not self.memory(batch).accepted)
+        refusal = partial(self.refusal, any_route=True)
+        if most and refusal(most):
+            return bisect.bisect(batches, False, hi=most, key=lambda n: bool(refusal(n)))
+        return most
+
+
+def _timed(result: Fit, d: Deployment, device: Device, drafts: int) -> Fit:
+    model, shares, low, high = timing.current(), Counter[str](), 0.0, 0.0
+    for demand, count in step_time.demands(d, result.batch, result.context_len, drafts):
+        estimate = model.estimate(device.chip, demand)
+        shares[estimate.basis] += round(1e9 * count * estimate.seconds)
+        low, high = low + count * estimate.low, high + count * estimate.high
+    seconds = shares.total() / 1e9
+    return replace(
+        result,
+        step_seconds=seconds,
+        step_range=(low, high),
+        step_basis={basis: round(part / shares.total(), 3) for basis, part in (+shares).items()},
+        tokens_per_second=result.batch * d.data / seconds,
+    )

@@ -1,0 +1,172 @@
+"""`fit` for whole models, and the timing model behind it."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import sim_npu as npu
+from sim_npu import cli
+from sim_npu.device import timing, work
+from sim_npu.device.chips import find_chip
+from sim_npu.files.timings import read_timings
+from sim_npu.serving import Architecture, DeepseekAttention, ModelConfig, fit
+from sim_npu.serving.sizing.architecture import built_in
+
+PUBLISHED = Path(__file__).with_name("timings.csv")
+"""A few rows that others measured. Each names its source."""
+GIB = 2**30
+
+
+def sized(model, chip="910B", **options):
+    options = {"batch": 1, "context_len": 4096} | options
+    return fit(Architecture.load(model), npu.Device(chip), **options)
+
+
+def run(capsys, *argv):
+    status = cli.main([*map(str, argv), "--json"])
+    return status, json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in built_in() if name not in ("kimi-k2", "deepseek-r1")]
+)
+def test_weights_are_those_that_transformers_builds(name, tmp_path):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    values = {key: value or None for key, value in built_in()[name].items() if key != "like"}
+    values.setdefault("num_key_value_heads", values["num_attention_heads"])
+    config = transformers.AutoConfig.for_model(**values | {"num_hidden_layers": 5})
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    config.save_pretrained(tmp_path)
+    assert sized(tmp_path).weight_bytes == pytest.approx(2 * model.num_parameters(), rel=1e-3)
+
+
+def test_deepseek_v3_needs_many_devices():
+    one = sized("deepseek-v3")
+    assert one.weight_bytes == pytest.approx(2 * 671e9, rel=1e-3)
+    assert (one.rule, one.max_batch) == ("memory.capacity", 0) and "weights" in one.reason
+    options = {"tensor_parallel": 16, "quantization": "w8a8", "context_len": 32768}
+    many = sized("deepseek-v3", **options)
+    assert many.accepted and 39 * GIB < many.weight_bytes < 42 * GIB
+    assert many.cache_bytes == 61 * 32768 * 1152
+    assert sized("deepseek-v3", batch=many.max_batch, **options).accepted
+    assert sized("deepseek-v3", batch=many.max_batch + 1, **options).rule == "memory.capacity"
+    assert many.step_range[0] < many.step_seconds < many.step_range[1]
+    assert many.step_seconds > 37e9 / 16 / 1.6e12  # The active weights must be read.
+
+
+def test_each_kind_of_parallelism_splits_what_it_should():
+    def qwen(**options):
+        return sized("qwen3-235b-a22b", **options)
+
+    whole = qwen()
+    assert whole.cache_bytes == 94 * 4096 * 2 * 4 * 128 * 2
+    assert qwen(tensor_parallel=8).cache_bytes == whole.cache_bytes // 4  # It has 4 key heads.
+    assert qwen(pipeline_parallel=2).cache_bytes == whole.cache_bytes // 2
+    assert qwen(pipeline_parallel=2).weight_bytes == pytest.approx(whole.weight_bytes / 2, 1e-3)
+    experts, spread = 94 * 128 * 3 * 4096 * 1536 * 2, qwen(data_parallel=16, expert_parallel=True)
+    assert spread.weight_bytes == whole.weight_bytes - experts * 15 // 16
+    assert spread.tokens_per_second == pytest.approx(16 / spread.step_seconds)
+    assert qwen(data_parallel=3, expert_parallel=True).rule == "model.split"
+
+
+def test_another_route_is_named_and_other_operators_are_judged():
+    narrow = sized("deepseek-v3", tensor_parallel=32)
+    assert narrow.rule == "mla.heads" and "would launch" in narrow.note and narrow.max_batch
+    many = Architecture.from_json(built_in()["qwen3-30b-a3b"] | {"num_experts_per_tok": 200})
+    assert "MoeGatingTopK" in fit(many, npu.Device(), batch=1, context_len=1).reason
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model_type": "longcat_flash"},
+        {"model_type": "kimi_linear"},
+        {"model_type": "mistral4", "rope_parameters": {"llama_4_scaling_beta": 0.1}},
+    ],
+)
+def test_other_attention_is_refused_by_name(change):
+    config = ModelConfig.from_json(built_in()["deepseek-v3"] | change)
+    for use in (
+        DeepseekAttention.from_config,
+        lambda c: fit(c, npu.Device(), batch=1, context_len=1),
+    ):
+        with pytest.raises(npu.UnsupportedError, match=change["model_type"]):
+            use(config)
+
+
+def test_the_command_takes_short_names_and_draws(capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    flags = "--chip=910B", "--context_len=32k", "--tensor_parallel=2", f"--plot={tmp_path}/p.png"
+    status, report = run(capsys, "fit", "Qwen3-8B", *flags)
+    assert (status, report["chip"], report["rows"][0]["context_len"]) == (0, "Ascend910B2", 32768)
+    assert (tmp_path / "p.png").stat().st_size and run(capsys, "fit", "qwen4")[0] == 2
+
+
+def test_estimates_are_near_published_times(capsys):
+    rows = run(capsys, "timings", PUBLISHED)[1]["rows"]
+    assert rows.pop()["predicted_microseconds"] is None  # A whole model.
+    errors = sorted(abs(row["predicted_microseconds"] / row["microseconds"] - 1) for row in rows)
+    assert errors[len(rows) // 2] < 0.2 and errors[len(rows) * 9 // 10] < 0.5
+
+
+def test_an_estimate_says_what_it_rests_on():
+    model, a2, a3 = timing.shipped(), find_chip("A2"), find_chip("A3")
+    usual, huge = work.matmul(64, 4096, 4096), work.matmul(1 << 20, 16384, 16384)
+    cases = (a3, usual), (a2, usual), (a3, huge), (a3, usual._replace(kind=""))
+    bases = [model.estimate(*case).basis for case in cases]
+    assert bases == ["measured", "extrapolated", "extrapolated", "bound"]
+
+
+def test_a_refit_recovers_a_known_curve_and_is_then_used(capsys, tmp_path, monkeypatch):
+    truth = replace(timing.shipped().curve(work.matmul(1, 1, 1)), fixed=4e-5, bytes_per_second=3e11)
+    lines = ["kind;chip;m;n;k;microseconds"]
+    for m, n, k in ((m, n, k) for m in (1, 256, 8192) for n in (256, 8192) for k in (512, 4096)):
+        demand = work.matmul(m, k, n)
+        lines.append(f"matmul;A3;{m};{n};{k};{1e6 * truth.seconds(*demand[:2], demand.parts)}")
+    (path := tmp_path / "mine.csv").write_text("\r\n".join(lines), "utf-16")
+    assert run(capsys, "timings", path)[1]["series"][0]["errors"][0] > 0.5
+    before = sized("qwen3-8b").step_seconds
+    report = run(capsys, "timings", path, f"--refit={tmp_path}/mine.json")[1]
+    assert report["series"][0]["held_out_errors"][1] < 0.05
+    monkeypatch.setenv("SIM_NPU_TIMING", f"{tmp_path}/mine.json")
+    assert sized("qwen3-8b").step_seconds > 2 * before
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("a,b\n1,2", "header"),
+        ("kind,chip,m\nmatmul,A3,-1", "line 2.*m to"),
+        ("kind,chip\nx", "cells"),
+    ],
+)
+def test_a_bad_table_is_explained(tmp_path, text, said):
+    (path := tmp_path / "bad.csv").write_text(text)
+    with pytest.raises(ValueError, match=said):
+        read_timings(path)
+
+
+def test_a_trace_shows_overlap_and_stalls_in_device_time(tmp_path):
+    torch = pytest.importorskip("torch")
+    device = npu.torch_backend.install(npu.Device(replace(find_chip("A3"), bandwidth=1e9)))
+    x, main, side = torch.ones(512, 512).npu(), torch.npu.current_stream(), torch.npu.Stream()
+
+    def step(wait):
+        with device.trace(tmp_path / "trace.json") as trace:
+            x @ x
+            if wait:
+                side.wait_stream(main)
+            with side:
+                x @ x
+            device.synchronize()
+        return trace.summary()
+
+    together, in_turn = step(False), step(True)
+    one = together.operators["aten::mm"].estimated_seconds / 2
+    assert together.device_seconds == pytest.approx(one + 70e-6)
+    assert in_turn.device_seconds == pytest.approx(2 * one + 35e-6)
+    assert in_turn.host_stalled_seconds == pytest.approx(2 * one - 35e-6)
+    assert "estimated stream 0" in (tmp_path / "trace.json").read_text()
