@@ -3,8 +3,14 @@
 The library itself changes no setting.
 """
 
+import contextlib
 import os
+import re
+import warnings
 from pathlib import Path
+from typing import Any
+
+_DAMAGED = re.compile(r"Error reading persistent compilation cache entry for '([\w<>.-]+)'")
 
 
 def enable() -> None:
@@ -23,3 +29,19 @@ def enable() -> None:
             return
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    _heal_on_warning(Path(os.environ["JAX_COMPILATION_CACHE_DIR"]))
+
+
+def _heal_on_warning(folder: Path) -> None:
+    """JAX warns of a damaged entry and compiles afresh, but would never replace the file."""
+    show = warnings.showwarning
+
+    def heal(message: Any, *details: Any, **more: Any) -> None:
+        if damaged := _DAMAGED.match(str(message)):
+            with contextlib.suppress(OSError):
+                for entry in folder.glob(f"{damaged[1]}-*-cache"):
+                    entry.unlink(missing_ok=True)
+                return
+        show(message, *details, **more)
+
+    warnings.showwarning = heal

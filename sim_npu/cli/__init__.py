@@ -40,6 +40,7 @@ COMMANDS = (
         "sim_npu.cli.commands.run.command",
         "Launch an operator, check its result and time it.",
     ),
+    Command("sweep", "sim_npu.cli.commands.sweep", "Run over lists of flag values, into a table."),
     Command(
         "cases", "sim_npu.cli.commands.cases.command", "Run ATB's case tables and judge each row."
     ),
@@ -90,6 +91,8 @@ def _main(argv: Sequence[str], *, own_process: bool) -> int:
         sys.stdout.flush()
     except BrokenPipeError:
         return failures.broken_pipe()
+    except OSError as error:
+        return failures.unwritable_output(error)
     return status
 
 

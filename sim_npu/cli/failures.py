@@ -56,3 +56,9 @@ def broken_pipe() -> int:
     """The reader has gone. Keeps Python's last flush from complaining of it."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return BROKEN_PIPE
+
+
+def unwritable_output(error: OSError) -> int:
+    broken_pipe()
+    Console(stderr=True).line(f"sim-npu: standard output: {error.strerror}.", "red")
+    return USAGE

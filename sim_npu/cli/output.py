@@ -1,19 +1,35 @@
 """What a command prints: text for people, or one JSON value."""
 
+import csv
+import io
 import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import rich.console
+import rich.progress
 from rich.table import Table
 from rich.text import Text
 
+from sim_npu._atomic import write_atomically
 from sim_npu._units import format_bytes
 
-__all__ = ["Console", "Result", "emit", "format_bytes", "print_json", "printable"]
+__all__ = [
+    "Console",
+    "Result",
+    "emit",
+    "format_bytes",
+    "print_json",
+    "printable",
+    "track",
+    "write_csv",
+]
+
+_T = TypeVar("_T")
 
 
 def printable(text: str) -> str:
@@ -65,6 +81,26 @@ class Result:
     @classmethod
     def text(cls, text: str, json: Any) -> Self:
         return cls(json, lambda console: console.line(text))
+
+
+def track(items: Sequence[_T], title: str) -> Iterable[_T]:
+    """With a progress bar, on a terminal."""
+    if not sys.stderr.isatty():
+        return items
+    return rich.progress.track(items, title, console=Console(stderr=True).rich, transient=True)
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    """As a spreadsheet opens it, with no text that it would take for a formula."""
+
+    def inert(value: object) -> str:
+        text = "" if value is None else printable(str(value)).replace("\n", " ").strip()
+        return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerows(map(inert, row) for row in rows)
+    with write_atomically(path) as file:
+        file.write(text.getvalue().encode("utf-8-sig"))  # Without a BOM, Excel guesses wrongly.
 
 
 def emit(result: Result, *, as_json: bool) -> None:

@@ -119,8 +119,8 @@ class Memory:
                 return
             self.refusals += 1
             message = (
-                f"NPU out of memory. Tried to allocate {format_bytes(asked)}. "
-                "Out of device memory with "
+                "Out of device memory. "
+                f"NPU out of memory. Tried to allocate {format_bytes(asked)} with "
                 f"{format_bytes(self.in_use)} of {format_bytes(self.capacity)} in use and "
                 f"{format_bytes(self.reserved)} reserved. {CAPACITY.fix}"
             )

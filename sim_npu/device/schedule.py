@@ -43,6 +43,7 @@ class Schedule:
         return start, start - ready
 
     def block(self, waited_for: Clock, seconds: float) -> tuple[float, float]:
-        """The host waits, and then works so long. Returns the start and the length of all that."""
-        start, self.host = self.host, max(self.host, self._reached(waited_for)) + seconds
-        return start, self.host - start
+        """The host waits, and then works so long. Returns the start and length of the wait."""
+        start, end = self.host, max(self.host, self._reached(waited_for))
+        self.host = end + seconds
+        return start, end - start

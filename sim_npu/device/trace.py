@@ -123,15 +123,19 @@ class Trace(Observer):
         if activity.kind == "copy":
             seconds = self._timing.estimate(self._chip, Demand(bytes=args["bytes"])).seconds
         if activity.task is None:
-            (start, seconds), idle = self._schedule.block(activity.order.host, seconds), 0.0
-            track = "host"
+            start, stall = self._schedule.block(activity.order.host, seconds)
+            seconds, idle, track = stall, 0.0, "host"
+            if not stall:
+                return
         else:
             start, idle = self._schedule.place(activity.order, seconds)
             track = f"stream {activity.order.strand.id}"
         shown = {key: args[key] for key in ("low_us", "high_us", "basis", "from") if key in args}
         shown |= {"end_us": 1e6 * (start + seconds), "idle_before_us": 1e6 * idle}
-        event = {"name": name, "cat": _ESTIMATE, "ph": "X", "dur": 1e6 * seconds, "args": shown}
-        self._record(_PROCESS, f"estimated {track}", event | {"ts": self._origin + 1e9 * start})
+        event = {"name": name, "cat": _ESTIMATE, "dur": 1e6 * seconds, "args": shown}
+        self._record(
+            _PROCESS, f"estimated {track}", event | {"ts": self._origin + round(1e9 * start)}
+        )
 
     def _memory(self, when: int, in_use: int) -> None:
         self._add("memory", "device memory", when, {"bytes": in_use}, ph="C")
@@ -172,8 +176,10 @@ class Trace(Observer):
         self._device_ends[process] = max(self._device_ends.get(process, 0), args["end_us"] / 1e6)
         self._waits["device"] += args["idle_before_us"]
         self._waits["host"] += event["dur"] * track.endswith("host")
-        if self._lengths[process] < self._max_events:
-            self._keep(process, track, event)
+        if self._lengths[process] < self._max_events:  # As a pair, so that "X" means this machine.
+            end = event["ts"] + max(int(1e3 * event.pop("dur")) - 1, 0)
+            self._keep(process, track, event | {"ph": "B"})
+            self._keep(process, track, event | {"ph": "E", "ts": end, "args": {}})
 
     def _keep(self, process: int, track: str, event: dict[str, Any]) -> None:
         number = self._tracks.setdefault((process, track), len(self._tracks) + 1)

@@ -57,7 +57,7 @@ class Row:
     def runs_on(self, family: str) -> bool:
         if not self["SocVersion"]:
             return family not in ("Ascend910A", "Ascend310B")
-        return family in map(str.strip, self["SocVersion"].split(","))
+        return family.lower() in map(_family, self["SocVersion"].split(","))
 
     @property
     def operator(self) -> str:
@@ -114,6 +114,12 @@ class Row:
         except ValueError:
             refuse(f"DataGenRange, entry {index}", "low,high", text)
         return low, high
+
+
+def _family(name: str) -> str:
+    """In lower case, from the name of a family or of one of its chips."""
+    chip = re.match(r"(?:ascend)?(910_93|910[abc]|310[pb]|950)", name.strip().lower())
+    return "ascend" + {"910_93": "910b", "910c": "910b"}.get(chip[1], chip[1]) if chip else name
 
 
 def refuse(place: str, expected: str, got: str) -> NoReturn:

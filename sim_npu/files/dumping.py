@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from sim_npu._atomic import write_atomically
 from sim_npu.device import Device
@@ -23,7 +24,7 @@ def dump_launches(device: Device, folder: str | Path) -> Iterator[Path]:
 
     Each block is a new run, `<folder>/0_<process id>/<run>`, so nothing is ever overwritten.
     Launches are numbered as they run. Host lengths are saved too, unlike on hardware.
-    A graph is dumped as one launch, without its nodes.
+    A `Graph` has a folder for each of its nodes within its own.
     """
     run = _new_run(Path(folder) / f"0_{os.getpid()}")
     try:
@@ -44,36 +45,49 @@ def _new_run(process: Path) -> Path:
             return run
 
 
+class _Folder(NamedTuple):
+    path: Path
+    numbers: Iterator[int]
+    has_nodes: bool
+
+
 class _Dumper(Observer):
     """The device runs one task at a time, so this needs no lock."""
 
     def __init__(self, run: Path) -> None:
-        self._run = self._folder = run
-        self._numbers = itertools.count()
+        self._open = [_Folder(run, itertools.count(), True)]
+        """The run, and the launches that have begun and not ended."""
 
     def before(self, activity: Activity) -> None:
-        if launch := _outer_launch(activity):
-            self._folder = self._run / f"{next(self._numbers)}_{launch.operator.name}Operation"
-            self._save("before", "in", launch.call, launch.call.signature.inputs)
-            text = json.dumps(launch.operator.to_json(), sort_keys=True, separators=(",", ":"))
-            with write_atomically(self._folder / PARAM_FILE) as file:
+        if not isinstance(launch := activity.task, Launch):
+            return
+        outer = self._open[-1]
+        if not outer.has_nodes:  # Within an operator that is replayed as a whole.
+            return self._open.append(outer)
+        params = launch.operator.to_json()
+        path = outer.path / f"{next(outer.numbers)}_{launch.operator.name}Operation"
+        self._open.append(_Folder(path, itertools.count(), "inTensorNum" in params))
+        try:
+            self._save(path, "before", "in", launch.call, launch.call.signature.inputs)
+            text = json.dumps(params, sort_keys=True, separators=(",", ":"))
+            with write_atomically(path / PARAM_FILE) as file:
                 file.write(f"{text}\n".encode())
+        except BaseException:
+            self._open.pop()
+            raise
 
     def after(self, activity: Activity) -> None:
-        if (launch := _outer_launch(activity)) and activity.error is None:
-            self._save("after", "out", launch.call, launch.call.signature.outputs)
+        if isinstance(launch := activity.task, Launch):
+            own = self._open.pop()
+            if own is not self._open[-1] and activity.error is None:
+                self._save(own.path, "after", "out", launch.call, launch.call.signature.outputs)
 
-    def _save(self, stage: str, side: str, call: Call, slots: Sequence[Slot]) -> None:
-        (folder := self._folder / stage).mkdir(parents=True)
+    def _save(self, launch: Path, stage: str, side: str, call: Call, slots: Sequence[Slot]) -> None:
+        (folder := launch / stage).mkdir(parents=True)
         for index, slot in enumerate(slots):
             if slot.name in call:
                 path = folder / tensor_name(side, index, slot.name)
                 write_dump(path, _as_launched(call, slot), wait=False)
-
-
-def _outer_launch(activity: Activity) -> Launch | None:
-    is_node = activity.details.get("nested")
-    return activity.task if isinstance(activity.task, Launch) and not is_node else None
 
 
 def _as_launched(call: Call, slot: Slot) -> Tensor:

@@ -66,7 +66,7 @@ def _load_safetensors(path: str | Path) -> dict[str, np.ndarray]:
 
 def _load_npz(path: str | Path) -> dict[str, np.ndarray]:
     arrays = {}
-    with np.load(path, allow_pickle=False) as archive:
+    with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         for name in archive.files:
             try:
                 array = archive[name]

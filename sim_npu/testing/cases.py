@@ -65,7 +65,10 @@ def judge(row: Row, device: Device, options: Options | None = None) -> Judgement
         if row.runs_on(device.chip.family):
             _Run(result, device, options or Options()).run()
         else:
-            result.verdict, result.detail = "skip", f"Not for {device.chip.family}."
+            result.verdict, result.detail = (
+                "skip",
+                f"Not for {device.chip.family}: SocVersion is {row['SocVersion'][:80] or 'empty'}.",
+            )
     except MalformedRow as error:
         result.verdict, result.detail = "malformed", str(error)
     except UnsupportedError as error:

@@ -118,9 +118,10 @@ def assert_close(
 ) -> None:
     """Asserts `|got - expected| <= tolerance * max(1, |expected|)` for every element.
 
-    Each side is a tensor, an array, or a tuple of them. The tolerance defaults to the device's
-    for attention, by the dtype of `got`: 2^-7 for float16, 2^-6 for bfloat16, 2^-14 for float32
-    and exact for integers. Shapes must be equal, and NaN equals nothing unless `equal_nan`.
+    Each side is a tensor, ours or torch's, an array, or a tuple of them. The tolerance defaults to
+    the device's for attention, by the dtype of `got`: 2^-7 for float16, 2^-6 for bfloat16, 2^-14
+    for float32 and exact for integers. Shapes must be equal, and NaN equals nothing unless
+    `equal_nan`.
     """
     __tracebackhide__ = True
     left, right = (side if isinstance(side, tuple) else (side,) for side in (got, expected))

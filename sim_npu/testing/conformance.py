@@ -2,21 +2,29 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sim_npu.ops.define.samples import SCORE_SPREAD, normal, paged_cache
-from sim_npu.reference.attention import mla as oracle
+from sim_npu.ops.define.samples import (
+    SCORE_SPREAD,
+    emphasise_edges,
+    lengths_array,
+    normal,
+    paged_cache,
+)
 from sim_npu.tensor import DType, cache_to_nz
+from sim_npu.testing import causes
+from sim_npu.testing.causes import Problem
 from sim_npu.testing.comparison import Comparison, compare
 from sim_npu.testing.inputs import to_numpy
 
-_LATENT, _ROPE, _PAGE = 512, 64, 128
+_LATENT, _ROPE = 512, 64
 _TOLERANCES = {DType.FLOAT16: 2**-7, DType.BF16: 2**-6, DType.FLOAT: 2**-14}
-_STALE_SPREAD = 4.0
-"""Of finite unused rows: enough for one of them to take over the softmax of some head."""
 _REPORTED = 6
+_LARGE = 110
+"""A score whose exponential overflows float32, and whose negative gives 0."""
 
 
 class _Case(NamedTuple):
@@ -25,6 +33,8 @@ class _Case(NamedTuple):
     scale: float = 192**-0.5
     shared_blocks: int = 0
     table_width: int | None = None
+    offset: float = 0
+    """Added to every score of even heads, and taken from those of odd heads."""
 
 
 _CASES = (
@@ -34,6 +44,8 @@ _CASES = (
     _Case("ragged", (2, 1153, 17, 256, 385)),
     _Case("shared pages", (300, 256, 130), scale=0.1147, shared_blocks=2),
     _Case("wide table", (129, 5), table_width=19),
+    _Case("large scores", (150,), offset=_LARGE),
+    _Case("very long", (4099, 32900)),
 )
 
 
@@ -49,11 +61,13 @@ def check_mla(
     negative_entries: bool = True,
     tolerance: float | None = None,
     seed: int = 0,
+    lengths: Sequence[int] | None = None,
+    block_size: int = 128,
 ) -> list[Comparison]:
     """Checks `fn(q, q_rope, kv, kv_rope, block_table, lengths, scale=...)` against float64.
 
     `fn` is called as `kernels.mla_decode` is, on NumPy arrays: queries [B, H, 512] and [B, H, 64],
-    caches [N, 128, 1, 512] and [N, 128, 1, 64] in shuffled pages, and int32 [B, M] and [B]. It
+    caches [N, S, 1, 512] and [N, S, 1, 64] in shuffled pages, and int32 [B, M] and [B]. It
     returns [B, H, 512] as any kind of array. Every case runs for each combination of the first
     four options, which take one value or several.
 
@@ -68,55 +82,67 @@ def check_mla(
         negative_entries: whether unused table entries hold -1. If not, they name an unused page.
         tolerance: as in `assert_close`; by default, that of the inputs' dtype.
         seed: of the inputs.
+        lengths: those of one batch, in place of the built-in ones, which reach 32900.
+        block_size: S, the tokens in a page.
 
     Returns:
         A comparison for each case and output.
 
     Raises:
-        AssertionError: naming the cases that failed, and the worst element of each. An exception
-            from `fn` passes through, with a note that names the case.
+        AssertionError: naming the cases that failed, the worst element of each, and any usual
+            mistake that explains them. An exception from `fn` passes through, with a note that
+            names the case.
     """
     __tracebackhide__ = True
     if tolerance is not None and not 0 <= tolerance < np.inf:
         raise ValueError(f"tolerance must be finite and not negative, got {tolerance}.")
-    results, failures = [], []
-    for dtype, count, layout, group, case in _runs(dtypes, heads, layouts, tokens):
+    if not isinstance(block_size, int) or block_size < 1:
+        raise ValueError(f"block_size must be a whole number from 1, got {block_size!r}.")
+    results, failures, cause = [], [], None
+    for dtype, count, layout, group, case in _runs(
+        dtypes, heads, layouts, tokens, lengths, block_size
+    ):
         case = case._replace(lengths=tuple(max(length, group) for length in case.lengths))
         label = (
             f"{case.name} (lengths {list(case.lengths)}, {dtype.numpy}, {count} heads, {layout}"
             + (f", {group} tokens)" if group > 1 else ")")
         )
         rng = np.random.default_rng([seed, *case.lengths])
-        q, q_rope, kv, kv_rope, table, seen = _inputs(rng, case, dtype.numpy, count, group)
-        expected = _expected(q, q_rope, kv, kv_rope, table, seen, case.scale)[: 1 + lse]
-        if not negative_entries:
-            table[table < 0] = np.setdiff1d(np.arange(len(kv)), table)[0]
-        if not nan_rows:
-            for cache in (kv, kv_rope):
-                unused = np.isnan(cache)
-                cache[unused] = normal(rng, (int(unused.sum()),), cache.dtype, _STALE_SPREAD)
-        options: dict[str, Any] = {"scale": case.scale} | ({"return_lse": True} if lse else {})
-        if layout == "nz":
-            kv, kv_rope, options["layout"] = cache_to_nz(kv), cache_to_nz(kv_rope), layout
+        problem = _problem(rng, case, dtype.numpy, count, group, block_size)
+        expected = problem.solution()[: 1 + lse]
+        given = problem.tamed(rng, rows=not nan_rows, entries=not negative_entries)
+        call = partial(_call, fn, layout, lse, label)
         band = _TOLERANCES[dtype] if tolerance is None else tolerance
-        try:
-            outputs = _outputs(fn(q, q_rope, kv, kv_rope, table, seen, **options), lse)
-        except Exception as error:
-            error.add_note(f"In check_mla's case: {label}.")
-            raise
-        for name, got, want in zip(("output", "lse"), outputs, expected, strict=False):
+        for name, got, want in zip(("output", "lse"), call(given), expected, strict=False):
             results.append(compare(got, want, tolerance=band, name=f"{label}: {name}"))
             if not results[-1].passed:
                 failures.append(_describe(results[-1], case, group))
+                if name == "output" and not cause and len(failures) <= _REPORTED:
+                    cause = causes.find(call, problem.tamed(rng), band, offset=case.offset)
     if failures:
         more = [f"and {len(failures) - _REPORTED} more."] if len(failures) > _REPORTED else []
         title = f"{len(failures)} of {len(results)} comparisons with the float64 reference failed:"
-        raise AssertionError("\n  ".join([title, *failures[:_REPORTED], *more]))
+        why = [f"Likely cause: {cause}."] if cause else []
+        raise AssertionError("\n  ".join([title, *failures[:_REPORTED], *more, *why]))
     return results
 
 
+def _call(
+    fn: Callable[..., Any], layout: str, lse: bool, label: str, problem: Problem
+) -> list[np.ndarray]:
+    q, q_rope, kv, kv_rope, table, seen = (array.copy() for array in problem[:6])
+    options: dict[str, Any] = {"scale": problem.scale} | ({"return_lse": True} if lse else {})
+    if layout == "nz":
+        kv, kv_rope, options["layout"] = cache_to_nz(kv), cache_to_nz(kv_rope), layout
+    try:
+        return _outputs(fn(q, q_rope, kv, kv_rope, table, seen, **options), lse)
+    except Exception as error:
+        error.add_note(f"In check_mla's case: {label}.")
+        raise
+
+
 def _runs(
-    dtypes: Any, heads: Any, layouts: Any, tokens: Any
+    dtypes: Any, heads: Any, layouts: Any, tokens: Any, lengths: Any, block_size: int
 ) -> Iterable[tuple[DType, int, str, int, _Case]]:
     def each(name: str, given: Any, wanted: str, valid: Callable[[Any], bool]) -> list[Any]:
         several = isinstance(given, Iterable) and not isinstance(given, str)
@@ -136,49 +162,41 @@ def _runs(
         each("heads", heads, "1 to 256", is_count),
         each("layouts", layouts, "nd, nz", lambda layout: layout in ("nd", "nz")),
         each("tokens", tokens, "1 to 256", is_count),
-        _CASES,
+        _cases(lengths, block_size),
     )
 
 
-def _inputs(
-    rng: np.random.Generator, case: _Case, dtype: np.dtype, heads: int, tokens: int
-) -> Sequence[np.ndarray]:
+def _cases(lengths: Sequence[int] | None, block_size: int) -> Sequence[_Case]:
+    if lengths is not None:
+        own = tuple(lengths_array(lengths, "lengths").tolist())
+        return _Case("yours", own), _Case("large scores", own, offset=_LARGE)
+    one, edges, *rest = _CASES
+    return one, edges._replace(lengths=(block_size - 1, block_size, block_size + 1)), *rest
+
+
+def _problem(
+    rng: np.random.Generator, case: _Case, dtype: np.dtype, heads: int, tokens: int, block_size: int
+) -> Problem:
     lengths = np.array(case.lengths, np.int32)
     table, caches = paged_cache(
         rng,
         lengths,
         [(_LATENT, dtype), (_ROPE, dtype)],
-        block_size=_PAGE,
-        table_width=case.table_width,
+        block_size=block_size,
+        table_width=case.table_width
+        and max(case.table_width, 2 * int(lengths.max()) // block_size),
         shared_blocks=case.shared_blocks,
     )
     seen: np.ndarray = lengths[:, None] + np.arange(1 - tokens, 1, dtype=np.int32)
-    width = _LATENT + _ROPE
-    q = normal(rng, (*seen.shape, heads, width), np.float32, SCORE_SPREAD / case.scale / width**0.5)
-    # One lost key among hundreds would go unseen, so a head leans on each end of the sequence.
-    for head, position in zip(range(heads), (seen - 1, 0 * seen), strict=False):
-        pages = np.take_along_axis(table, position // _PAGE, axis=1)
-        key = np.concatenate([cache[pages, position % _PAGE, 0] for cache in caches], axis=-1)
-        q[:, :, head] += key.astype(np.float32) * (4 * SCORE_SPREAD / case.scale / width)
-    if tokens == 1:
-        q, seen = q[:, 0], lengths
-    return q[..., :_LATENT].astype(dtype), q[..., _LATENT:].astype(dtype), *caches, table, seen
-
-
-def _expected(
-    q: np.ndarray,
-    q_rope: np.ndarray,
-    kv: np.ndarray,
-    kv_rope: np.ndarray,
-    table: np.ndarray,
-    seen: np.ndarray,
-    scale: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The output and its log-sum-exp, with each token as a sequence of its own."""
-    queries, rotary = (x.reshape(seen.size, *x.shape[-2:]) for x in (q, q_rope))
-    tables = table.repeat(seen.size // len(table), axis=0)
-    out, lse = oracle.paged(queries, rotary, kv, kv_rope, tables, seen.ravel(), scale=scale)
-    return out.reshape(q.shape), lse.reshape(q.shape[:-1])
+    spread = SCORE_SPREAD / case.scale / (_LATENT + _ROPE) ** 0.5
+    queries = [normal(rng, (seen.size, heads, width), dtype, spread) for width in (_LATENT, _ROPE)]
+    emphasise_edges(queries, caches, table.repeat(tokens, 0), seen.ravel(), case.scale)
+    if case.offset:  # One rotary channel is the same in every key.
+        caches[1][..., -1] = caches[1][..., -1] * 0 + 8
+        queries[1][..., -1] = case.offset / case.scale / 8 * (-1) ** np.arange(heads)
+    seen = lengths if tokens == 1 else seen
+    q, q_rope = (x.reshape(*seen.shape, heads, -1) for x in queries)
+    return Problem(q, q_rope, caches[0], caches[1], table, seen, case.scale)
 
 
 def _outputs(result: Any, lse: bool) -> list[np.ndarray]:
@@ -187,8 +205,7 @@ def _outputs(result: Any, lse: bool) -> list[np.ndarray]:
         wanted = "the pair (output, lse)" if lse else "one array (for a pair, pass lse=True)"
         got = ", ".join(type(array).__name__ for array in arrays)
         raise AssertionError(f"Expected fn to return {wanted}, got ({got}).")
-    # NumPy cannot read a torch tensor that is bfloat16, on a GPU or in a graph.
-    return [to_numpy(x.detach().cpu().double() if hasattr(x, "detach") else x) for x in arrays]
+    return list(map(to_numpy, arrays))
 
 
 def _describe(result: Comparison, case: _Case, tokens: int) -> str:

@@ -26,9 +26,10 @@ def make_inputs(
 ) -> dict[str, np.ndarray]:
     """Valid, seeded NumPy inputs by slot name, in slot order.
 
-    They are made to expose mistakes: the softmax is peaked, pages are shuffled, and unused cache
-    rows hold NaN. `sizes` depend on the operator, and `sim-npu explain` lists them; attention
-    takes `lengths=[...]` and `q_lengths=`.
+    They are made to expose mistakes: the softmax is peaked, some heads give most of their weight to
+    the first key, the last key or a page's edge, pages are shuffled, and unused cache rows hold
+    NaN. `sizes` depend on the operator, and `sim-npu explain` lists them; attention takes
+    `lengths=[...]` and `q_lengths=`.
     """
     half = DType.of(dtype)
     if half not in (DType.FLOAT16, DType.BF16):
@@ -66,6 +67,11 @@ def by_slot(signature: Signature, inputs: Inputs) -> dict[str, Any]:
 
 
 def to_numpy(value: Any) -> np.ndarray:
+    """A torch tensor may be on any device, in bfloat16, or part of a graph."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":
+            return value.float().numpy().astype(DType.BF16.numpy)
     return value.numpy() if isinstance(value, Tensor) else np.asarray(value)
 
 

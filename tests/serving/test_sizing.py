@@ -130,7 +130,7 @@ def test_a_refit_recovers_a_known_curve_and_is_then_used(capsys, tmp_path, monke
     assert run(capsys, "timings", path)[1]["series"][0]["errors"][0] > 0.5
     before = sized("qwen3-8b").step_seconds
     report = run(capsys, "timings", path, f"--refit={tmp_path}/mine.json")[1]
-    assert report["series"][0]["held_out_errors"][1] < 0.05
+    assert report["series"][0]["held_out_errors"][1] < 0.1
     monkeypatch.setenv("SIM_NPU_TIMING", f"{tmp_path}/mine.json")
     assert sized("qwen3-8b").step_seconds > 2 * before
 

@@ -84,6 +84,46 @@ def paged_cache(
     return table, caches
 
 
+def edge_positions(seen: np.ndarray, heads: int, block_size: int) -> np.ndarray:
+    """`[tokens, heads or fewer]`: keys that are easily lost, for tokens that see so many."""
+    last = np.maximum(seen - 1, 0)
+    page = last // block_size * block_size
+    edges = last, 0 * last, page, page - 1, 0 * last + block_size - 1, 0 * last + block_size
+    return np.stack(edges, 1).clip(0, last[:, None])[:, : max(heads // 2, min(heads, 2))]
+
+
+def emphasise(
+    queries: Sequence[np.ndarray], keys: Sequence[np.ndarray], seen: np.ndarray, scale: float
+) -> None:
+    """Makes the first heads each give most of their weight to one key, so that losing it shows.
+
+    `queries` are parts `[tokens, H, width]`, and `keys` the matching parts `[tokens, n, width]`.
+    """
+    wide = [np.nan_to_num(part.astype(np.float32)) for part in keys]
+    count, squares = wide[0].shape[1], sum(np.square(part).sum(-1) for part in wide)
+    now = sum(
+        (q[:, :count].astype(np.float32) * k).sum(-1) for q, k in zip(queries, wide, strict=True)
+    )
+    others = SCORE_SPREAD * np.sqrt(2 * np.log(np.maximum(seen, 1)))[:, None]
+    gain = ((others + SCORE_SPREAD) / max(scale, 1e-3) - now) / np.maximum(squares, 1)
+    for query, key in zip(queries, wide, strict=True):
+        query[:, :count] = query[:, :count].astype(np.float32) + gain[..., None] * key
+
+
+def emphasise_edges(
+    queries: Sequence[np.ndarray],
+    caches: Sequence[np.ndarray],
+    tables: np.ndarray,
+    seen: np.ndarray,
+    scale: float,
+) -> None:
+    """`emphasise`, for ND caches `[blocks, block size, key heads, width]` and a table a token."""
+    heads, (_, size, key_heads, _) = queries[0].shape[1], caches[0].shape
+    page, row = np.divmod(edge_positions(seen, heads, size), size)
+    at = np.take_along_axis(tables, page, 1), row, np.arange(row.shape[1]) * key_heads // heads
+    emphasise(queries, [cache[at] for cache in caches], seen, scale)
+
+
 def draw(
     rng: np.random.Generator, shape: Sequence[int], dtype: Any, fill: float | Sequence[float] = 1.0
 ) -> np.ndarray:

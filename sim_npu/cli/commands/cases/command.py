@@ -23,9 +23,9 @@ from absl import app, flags
 from sim_npu._atomic import check_writable
 from sim_npu.cli import device_flags, tracing
 from sim_npu.cli.arguments import Arguments
-from sim_npu.cli.commands.cases.report import SkippedFile, report, track, write_results
+from sim_npu.cli.commands.cases.report import SkippedFile, report, write_results
 from sim_npu.cli.device_flags import DeviceConfig
-from sim_npu.cli.output import Result
+from sim_npu.cli.output import Result, track
 from sim_npu.files.case_table import NotACaseTable, Row, find_tables, read_table
 
 _FILTERS = {
@@ -169,7 +169,7 @@ def main(arguments: Arguments) -> Result:
         max_flops=config.max_flops,
     )
     with device_flags.findings_unlogged(), tracing.traced(device, config.trace) as trace:
-        results = [judge(row, device, options) for row in track(rows)]
+        results = [judge(row, device, options) for row in track(rows, "Cases")]
     if config.output:
         write_results(config.output, results)
     result = report(results, skipped, chip=device.chip.name, verbose=config.verbose)

@@ -1,19 +1,13 @@
 """What `sim-npu cases` shows: progress, a summary, JSON and a result table."""
 
-import csv
-import io
-import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import rich.progress
-
-from sim_npu._atomic import write_atomically
-from sim_npu.cli.output import Console, Result, printable
-from sim_npu.files.case_table import COLUMNS, Row
+from sim_npu.cli.output import Console, Result, write_csv
+from sim_npu.files.case_table import COLUMNS
 
 if TYPE_CHECKING:
     from sim_npu.testing.cases import Judgement
@@ -33,17 +27,12 @@ class SkippedFile(NamedTuple):
     """If so the run fails. If not, the file is simply something else."""
 
 
-def track(rows: Sequence[Row]) -> Iterable[Row]:
-    if not sys.stderr.isatty():
-        return rows
-    return rich.progress.track(rows, "Cases", console=Console(stderr=True).rich, transient=True)
-
-
 def report(
     results: Sequence["Judgement"], skipped: Sequence[SkippedFile], *, chip: str, verbose: bool
 ) -> Result:
     counts = {verdict: sum(r.verdict == verdict for r in results) for verdict in _STYLES}
     ok = not (counts["fail"] or counts["malformed"] or any(file.unreadable for file in skipped))
+    ok = ok and counts["pass"] > 0
     compared = sum(bool(result.comparisons) for result in results)
 
     def show(console: Console) -> None:
@@ -53,9 +42,13 @@ def report(
             notable = result.findings or result.too_large or result.seconds is not None
             if verbose or notable or result.verdict in ("fail", "malformed"):
                 _show_row(console, result)
-        lacking = Counter(result.detail for result in results if result.verdict == "unsupported")
-        for reason, count in lacking.items():
-            console.line(f"{count} unsupported: {reason}", "yellow")
+        idle = Counter(
+            (r.verdict, r.detail) for r in results if r.verdict in ("unsupported", "skip")
+        )
+        for (verdict, reason), count in idle.items():
+            console.line(f"{count} {verdict}: {reason}", _STYLES[verdict])
+        if idle.total() == len(results):
+            console.line("Nothing was checked.", "red")
         tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items() if count)
         summary = f"Rows on {chip}: {tally}. Values were compared in {compared}."
         console.line(summary, "green" if ok else "red")
@@ -101,9 +94,7 @@ def _as_json(result: "Judgement") -> dict[str, Any]:
 
 def write_results(path: Path, results: Iterable["Judgement"]) -> None:
     """The rows that were not skipped, with their outcomes, as CSV that a spreadsheet opens."""
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_ALL)
-    writer.writerow((*COLUMNS, *_RESULT_COLUMNS))
+    rows: list[Sequence[object]] = [(*COLUMNS, *_RESULT_COLUMNS)]
     for result in results:
         if result.verdict == "skip":
             continue
@@ -119,12 +110,5 @@ def write_results(path: Path, results: Iterable["Judgement"]) -> None:
             ";".join(finding.rule for finding in result.findings),
             result.detail,
         )
-        writer.writerow(map(_inert, cells))
-    with write_atomically(path) as file:
-        file.write(text.getvalue().encode("utf-8-sig"))  # Without a BOM, Excel guesses wrongly.
-
-
-def _inert(value: object) -> str:
-    """Text that a spreadsheet will not take for a formula."""
-    text = printable(str(value)).replace("\n", " ").strip()
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+        rows.append(cells)
+    write_csv(path, rows)

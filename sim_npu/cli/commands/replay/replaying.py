@@ -51,7 +51,11 @@ class _Planner:
         try:
             operator = registry.find(folder.name)
         except LaunchError:
-            return Outcome("skipped", f"{folder.name} is not an operator that sim-npu models.")
+            return Outcome(
+                "skipped",
+                f"{folder.name} is not an operator that sim-npu models, "
+                "nor a graph with its nodes dumped.",
+            )
         if (params := self._params(folder, operator)) is None:
             keys = f"`sim-npu explain {operator.__name__}` lists the keys"
             self._want("param", folder, '{"KEY": VALUE, ...}', f"no {PARAM_FILE}; {keys}")

@@ -22,14 +22,15 @@ def report(outcomes: Mapping[str, Outcome], plot: Path | None) -> Result:
     first = next((label for label, outcome in outcomes.items() if outcome.failed), None)
     rows = {label: _as_dict(label, outcome) for label, outcome in outcomes.items()}
     plot = plot if plot and _draw(outcomes, plot) else None
+    ok = first is None and any(outcome.checks for outcome in outcomes.values())
     summary = {
-        "ok": first is None,
+        "ok": ok,
         "compared": sum(bool(outcome.checks) for outcome in outcomes.values()),
         "first_failure": None if first is None else rows[first],
         "operations": list(rows.values()),
         "plot": plot,
     }
-    return Result(summary, partial(_show, outcomes, first, plot), first is None)
+    return Result(summary, partial(_show, outcomes, first, plot), ok)
 
 
 def _as_dict(label: str, outcome: Outcome) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def _show(
         for check in failed:
             console.line(f"  {_explain(check)}")
     elif not counts["match"]:
-        console.line("Nothing was compared.", "yellow")
+        console.line("Nothing was compared.", "red")
     if plot:
         console.line(f"Wrote {plot}")
 

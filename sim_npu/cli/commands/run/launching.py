@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from sim_npu.gate import Signature, Slot
 from sim_npu.ops import Operator
 from sim_npu.runtime import Operation
 from sim_npu.tensor import DType, Tensor
+from sim_npu.testing.quantised import quantisation_error
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -54,10 +55,19 @@ def run(config: RunConfig) -> Result:
         **report,
         "findings": [asdict(finding) for finding in findings],
         "checks": [asdict(each) | {"passed": each.passed} for each in comparisons],
+        "quantisation_error": _quantisation_error(params, config) if ok and config.check else None,
         "output_file": config.output,
     }
     result = Result(report, partial(_show, params, report, findings, comparisons), ok)
     return tracing.summarised(result, trace, config.trace)
+
+
+def _quantisation_error(params: Operator, config: RunConfig) -> float | None:
+    if config.inputs:
+        return None
+    sizes = workload.build_sizes(config.sizes, config.seed)
+    device = replace(config.device, sanitize="off").create()
+    return quantisation_error(params, device, dtype=config.dtype, seed=config.seed, **sizes)
 
 
 def check_destination(config: RunConfig) -> None:
@@ -173,6 +183,8 @@ def _show(
     )
     console.line()
     show_verdict(report["ok"], findings, comparisons, console)
+    if (cost := report["quantisation_error"]) is not None:
+        console.line(f"int8     costs {cost:.2%} (root mean square) against unquantised inputs")
     seconds = report["run_seconds"]
     rate = f"{report['gflops_per_second']:.1f} GFLOP/s, {report['bytes'] / seconds / 1e9:.2f} GB/s"
     console.line(f"Compile  {report['compile_seconds']:.2f} s")

@@ -16,7 +16,13 @@ from sim_npu.ops.attention.fused.params import (
     SCALES,
     FusedParams,
 )
-from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal, paged_cache
+from sim_npu.ops.define.samples import (
+    SCORE_SPREAD,
+    emphasise_edges,
+    lengths_array,
+    normal,
+    paged_cache,
+)
 from sim_npu.tensor import DType, cache_to_nz
 
 _INT8_RMS = 73.6
@@ -73,6 +79,18 @@ def sample(
     if paged:
         columns = [(p.kv_heads * size, kind) for size, kind in parts.values()]
         inputs["blockTable"], pools = paged_cache(rng, keys, columns, block_size=p.block_size)
+        if not int8 and (queries == 1).all() and p.scale > 0:
+            own = [
+                inputs[name].reshape(batch, p.num_heads, -1)
+                for name in ("query", "queryRope")
+                if name in inputs
+            ]
+            held = [
+                x.reshape(*x.shape[:2], p.kv_heads, -1)
+                for name, x in zip(parts, pools, strict=True)
+                if name != "value"
+            ]
+            emphasise_edges(own, held, inputs["blockTable"], keys, p.scale)
         inputs |= {
             name: _shaped(x, p.kv_heads, cache) for name, x in zip(parts, pools, strict=True)
         }

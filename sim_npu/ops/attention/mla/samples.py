@@ -6,7 +6,16 @@ import numpy as np
 
 from sim_npu.ops import masks
 from sim_npu.ops.attention.mla.params import BLOCK_SIZE, MaskType, MlaParams, Mode
-from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal, paged_cache
+from sim_npu.ops.cache.tables import ranks_within
+from sim_npu.ops.define.samples import (
+    SCORE_SPREAD,
+    edge_positions,
+    emphasise,
+    emphasise_edges,
+    lengths_array,
+    normal,
+    paged_cache,
+)
 from sim_npu.tensor import cache_to_nz
 
 _ROPE, _WIDTH = 64, 128
@@ -61,6 +70,10 @@ def paged(
         "blockTables": table,
         "contextLens": keys,
     }
+    owner = np.repeat(np.arange(len(keys)), queries)
+    seen, exact = keys[owner] - (queries[owner] - 1 - ranks_within(queries)), slice(mode.int8, None)
+    parts = [inputs["query"], inputs["queryRope"]][exact], [kv, kv_rope][exact]
+    emphasise_edges(*parts, table[owner], seen, p.qk_scale)
     if p.mask_type == MaskType.SPEC:
         inputs["mask"] = masks.spec_mask(keys, queries, dtype)
     if p.mask_type == MaskType.MASK_FREE:
@@ -97,6 +110,14 @@ def prefill(
     }
     for name, width in (("key", _WIDTH), ("keyRope", _ROPE), ("value", _WIDTH)):
         inputs[name] = normal(rng, (int(keys.sum()), p.kv_head_num, width), dtype)
+    owner, pair = np.repeat(np.arange(batch), queries), ("key", "keyRope")
+    seen = np.clip(ranks_within(queries) + 1 + (keys - queries)[owner], 0, keys[owner])
+    at = (keys.cumsum() - keys)[owner, None] + edge_positions(seen, p.head_num, BLOCK_SIZE)
+    if keys.all():
+        heads = np.arange(at.shape[1]) * p.kv_head_num // p.head_num
+        chosen = [inputs[name][at, heads] for name in pair]
+        emphasise([inputs["query"], inputs["queryRope"]], chosen, seen, p.qk_scale)
+    for name, width in (("key", _WIDTH), ("keyRope", _ROPE), ("value", _WIDTH)):
         if causal:  # It takes only the batched shape, and reads that as packed rows all the same.
             rows = np.full((batch * stride, p.kv_head_num * width), np.nan, dtype)
             rows[: keys.sum()] = inputs[name].reshape(keys.sum(), -1)
