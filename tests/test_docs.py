@@ -58,6 +58,8 @@ def users_files(tmp_path, monkeypatch):
     }
     Path("config.json").write_text(json.dumps(sizes | {"num_attention_heads": 128}))
     Path("docs").mkdir()
+    Path("examples").symlink_to(ROOT / "examples")
+    shutil.copy(ROOT / "tests/serving/timings.csv", "mine.csv")
     Path("my_tables").mkdir()
     for folder in (".", "my_tables"):
         shutil.copy(ROOT / "configs/cases/mla.csv", folder)
@@ -70,9 +72,13 @@ def users_files(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_commands_run(page, users_files):
-    """Those that take minutes or a process of their own have other tests; here they only parse."""
+    """Those that take minutes or several processes have other tests; here they only parse."""
     for argv in commands(page):
-        if argv[0] in ("bench", "exec") or argv == ["cases"] or "--mesh" in " ".join(argv):
+        if argv[0] == "exec":  # It changes the process that it runs in.
+            done = subprocess.run([sys.executable, "-m", "sim_npu", *argv], capture_output=True)
+            assert done.returncode == 0, done.stderr.decode()
+            continue
+        if argv[0] == "bench" or argv == ["cases"] or "--mesh" in " ".join(argv):
             argv.insert(1, "--help")
         assert cli.main(argv) == 0, argv
 

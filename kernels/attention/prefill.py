@@ -132,7 +132,7 @@ def _attend(p: Dense) -> tuple[jax.Array | Bits, jax.Array]:
         # Moved into the key, it reaches only the scores, where the mask below removes it.
         finite = jnp.isfinite(value).all(axis=1, keepdims=True)
         parts = read(queries, head), jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
-        held = [narrow(x, jnp.bfloat16) if half else x for x in parts]
+        held: list[Operand] = [narrow(x, jnp.bfloat16) if half else x for x in parts]
         return lax.fori_loop(jnp.int32(0), jnp.int32(tiles), partial(tile, head, held), results)
 
     def tile(head: jax.Array, held: list[Operand], index: jax.Array, results: Results) -> Results:

@@ -99,7 +99,7 @@ class Trace(Observer):
                 bound = lower_bound(self._chip, demand)
                 args |= {"flops": demand.flops, "bytes": demand.bytes, "int8": demand.int8}
                 estimate = self._timing.estimate(self._chip, demand)
-                times = dict(zip(("estimated_us", "low_us", "high_us"), estimate, strict=False))
+                times = dict(zip(("estimated_us", "low_us", "high_us"), estimate[:3], strict=True))
                 args |= {key: 1e6 * x for key, x in ({"lower_bound_us": bound} | times).items()}
                 args["basis"] = estimate.basis
                 if task.backends:
@@ -130,7 +130,7 @@ class Trace(Observer):
         else:
             start, idle = self._schedule.place(activity.order, seconds)
             track = f"stream {activity.order.strand.id}"
-        shown = {key: args[key] for key in ("low_us", "high_us", "basis", "from") if key in args}
+        shown = {key: args[key] for key in args.keys() & {"low_us", "high_us", "basis", "from"}}
         shown |= {"end_us": 1e6 * (start + seconds), "idle_before_us": 1e6 * idle}
         event = {"name": name, "cat": _ESTIMATE, "dur": 1e6 * seconds, "args": shown}
         self._record(

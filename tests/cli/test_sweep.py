@@ -45,7 +45,7 @@ def test_cases_fails_if_no_row_runs(cli, soc, status):
 
 
 def test_a_dumped_graph_replays_node_by_node_and_without_nodes_fails(cli):
-    graph = npu.graph.load_graph(Path(__file__).parents[1] / "graph" / "version_1.json")
+    graph = npu.load_graph(Path(__file__).parents[1] / "graph" / "version_1.json")
     with npu.dump_launches(device := npu.Device(), "d") as run:
         npu.testing.launch(graph, npu.testing.make_inputs(graph), device)
     done = cli("replay", "d", "--json")

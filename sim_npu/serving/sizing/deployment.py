@@ -67,7 +67,8 @@ class Deployment:
     def itemsizes(self) -> tuple[float, float, float]:
         """Of plain weights, of projections, and of routed experts."""
         plain = DType.of(self.dtype).atb_size
-        return plain, *(QUANTIZATIONS[self.quantization] or (plain, plain))
+        projections, experts = QUANTIZATIONS[self.quantization] or (plain, plain)
+        return plain, projections, experts
 
     @property
     def held_experts(self) -> int:

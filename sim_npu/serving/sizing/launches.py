@@ -40,7 +40,7 @@ class Step:
         if latent is None:
             return self._grouped_routes()
         mla, fused = self._latent_routes(latent.softmax_scale)
-        if not latent.index_topk or Mode.of(mla.operator(**mla.params)).nz:
+        if not latent.index_topk or Mode.of(ops.MultiLatentAttention(**mla.params)).nz:
             return [mla, fused] if self.d.cache_mode == "krope_ctkv" else [mla]
         query, rope, latents, keys, *_ = mla.inputs
         chosen = _ints(self.batch, 1, latent.index_topk)
@@ -64,7 +64,7 @@ class Step:
 
     def _latent_routes(self, scale: float) -> list[Launch]:
         d, parts = self.d, self.d.cache_parts[:2]
-        params = {
+        params: dict[str, Any] = {
             "head_num": d.heads,
             "kv_head_num": 1,
             "qk_scale": scale,
