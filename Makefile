@@ -9,13 +9,28 @@ VLLM_ASCEND ?= $(VLLM)rc1
 VLLM_VENV ?= .venv-vllm-$(VLLM)
 VLLM_READY := $(VLLM_VENV)/.vllm-$(VLLM)-ascend-$(VLLM_ASCEND)
 
-.PHONY: run test test-next test-vllm vllm vllm-env lint docs bench clean
+# The suites that start processes, run whole programs or draw many random cases.
+SLOW := tests/test_docs.py tests/test_examples.py tests/test_pytest_plugin.py tests/bench \
+	tests/parallel tests/testing/test_cases.py tests/ops/test_fuzz.py \
+	tests/kernels/attention/test_backends.py tests/serving/test_continuous_batching.py \
+	$(addprefix tests/torch_backend/, \
+		distributed test_compile.py test_mutations.py test_opinfo.py test_processes.py)
+
+.PHONY: run test test-slow test-lowest test-next test-vllm vllm vllm-env lint docs bench clean
 
 run: $(VENV)/.installed
 	$(BIN)/sim-npu run $(ARGS)
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(SLOW:%=--ignore=%) $(ARGS)
+
+test-slow: $(VENV)/.installed-test
+	$(BIN)/pytest -n 2 --dist loadfile $(SLOW) $(ARGS)
+
+# A few tests on the lowest versions that setup.cfg declares. PyTorch is too large to fetch twice.
+test-lowest: $(VENV)-lowest/.installed
+	$(VENV)-lowest/bin/pytest tests/tensor tests/cli/test_sweep.py tests/serving/test_sizing.py \
+		tests/kernels/core $(ARGS)
 
 # The kernels once more, under the newest JAX, which needs Python 3.12.
 test-next: $(VENV)-next/.installed
@@ -46,7 +61,7 @@ bench: $(VENV)/.installed-test
 	$(BIN)/sim-npu bench $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(VENV)-next .venv-vllm-* build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-next $(VENV)-lowest .venv-vllm-* build dist *.egg-info
 
 $(BIN)/python $(VLLM_VENV)/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
@@ -60,6 +75,12 @@ $(VENV)/.installed: setup.cfg | $(BIN)/python
 $(VENV)/.installed-test: setup.cfg | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[test]'
 	touch $@ $(VENV)/.installed
+
+$(VENV)-lowest/.installed: setup.cfg
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable . pytest \
+		$$(sed -n '/^install_requires/,/^$$/s/>=\([^,]*\).*/==\1/p' setup.cfg)
+	touch $@
 
 $(VENV)-next/.installed: setup.cfg
 	$(PYTHON_NEXT) -m venv $(@D)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ..core.bits import Bits, Operand, from_bits, in_place, narrow, rearrange, widen
+from ..core.programs import make_room
 from ..core.shares import in_shares, in_threads, is_concrete, spans
 from ..core.softmax import LOWEST
 from . import backends, gradients
@@ -99,6 +100,8 @@ def mla_decode(
     plain = layout == "nd" and all(x is None for x in (*extras, values, value_width))
     backend = backends.choose(backend, [q, q_rope, kv, kv_rope], plain and not np.ndim(scale))
     static = {"layout": layout, "value_width": value_width, "platform": backends.platform()}
+
+    make_room(_decode, kv.shape)
 
     def kernel(seen: Indices) -> Any:
         return _decode(

@@ -45,9 +45,8 @@ def mla_prefill(
     """Attends each query to one run of keys, which are already expanded per head.
 
     The runs describe packed batches, cached prefixes and sliding windows alike. Scores, softmax and
-    sums are float32, with weights rounded as in `mla_decode`. Time depends on the keys that are
-    seen, memory is linear in length, and new runs or a new scale compile nothing. The same holds
-    for reverse-mode gradients.
+    sums are float32. Time depends on the keys that are seen, memory is linear in length, and new
+    runs or a new scale compile nothing. The same holds for reverse-mode gradients.
 
     Args:
         q: [T, H, D].
@@ -111,7 +110,7 @@ def _attend(p: Dense) -> tuple[jax.Array | Bits, jax.Array]:
     queries, keys, values = [*map(as_bits, p.queries)], [*map(as_bits, p.keys)], as_bits(p.values)
     if p.bias is not None:
         p = p._replace(bias=p.bias._replace(values=as_bits(p.bias.values)))
-    half = in_bfloat16(*queries, *keys, values)
+    half = in_bfloat16(*queries, *keys)
     size, key_size = min(_QUERY_TILE << half, tokens), min(_KEY_TILE, rows)
     tiles = -(-tokens // size)
 
@@ -132,7 +131,11 @@ def _attend(p: Dense) -> tuple[jax.Array | Bits, jax.Array]:
         # Moved into the key, it reaches only the scores, where the mask below removes it.
         finite = jnp.isfinite(value).all(axis=1, keepdims=True)
         parts = read(queries, head), jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
-        held: list[Operand] = [narrow(x, jnp.bfloat16) if half else x for x in parts]
+        # Values stay float32: rounded weights would cost a merge of parts its last digit.
+        held: list[Operand] = [
+            *(narrow(x, jnp.bfloat16) if half else x for x in parts[:2]),
+            parts[2],
+        ]
         return lax.fori_loop(jnp.int32(0), jnp.int32(tiles), partial(tile, head, held), results)
 
     def tile(head: jax.Array, held: list[Operand], index: jax.Array, results: Results) -> Results:

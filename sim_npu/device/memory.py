@@ -76,6 +76,7 @@ class Memory:
         """Gives `buffer` a block of the stream's, or of its graph's, while `holder` is alive."""
         size, recording = block_size(buffer.nbytes), stream.recording
         with self._lock:
+            self.check_room(buffer.nbytes)
             arena = self._cache.arena(recording.pool if recording else stream, stream.queue, size)
             if (block := arena.take(size)) is None:
                 self._make_room(segment_size(size), buffer.nbytes)

@@ -132,7 +132,12 @@ class Trace(Observer):
             track = f"stream {activity.order.strand.id}"
         shown = {key: args[key] for key in args.keys() & {"low_us", "high_us", "basis", "from"}}
         shown |= {"end_us": 1e6 * (start + seconds), "idle_before_us": 1e6 * idle}
-        event = {"name": name, "cat": _ESTIMATE, "dur": 1e6 * seconds, "args": shown}
+        event = {
+            "name": f"{name} (estimated)",
+            "cat": _ESTIMATE,
+            "dur": 1e6 * seconds,
+            "args": shown,
+        }
         self._record(
             _PROCESS, f"estimated {track}", event | {"ts": self._origin + round(1e9 * start)}
         )

@@ -13,6 +13,7 @@ import numpy as np
 from sim_npu._forks import Renewed
 from sim_npu.errors import Check, Finding
 from sim_npu.kernels import Bits
+from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.rows import put_rows, take_rows
 from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.shadow import Mark, Shadow
@@ -187,6 +188,7 @@ class Buffer:
             extra = bucket(len(at), 16) - len(at)
             padded = np.pad(at, (0, extra), constant_values=count).astype(np.int32)
             held = self._held(data.dtype, shape)
+            make_room(put_rows, held.shape)
             self._array = put_rows(held, padded, np.pad(data, ((0, extra), (0, 0))))
         else:
             whole = aligned_copy(self.peek(np.dtype(np.uint8), (self.nbytes,)))

@@ -30,11 +30,11 @@ def test_the_peers_compute_the_same_attention():
     inputs = testing.make_inputs(mla())
     (expected,) = testing.reference(mla(), inputs)
     for peer in (peers.torch_decode, peers.tuned_torch_decode):
-        testing.assert_close(peer(inputs, SCALE)(), expected)
+        testing.assert_close(peer(inputs, SCALE, "float32")(), expected)
     params = mla(2, kv_head_num=2, calc_type="prefill", mask_type="causal_mask")
     inputs = testing.make_inputs(params, lengths=[200])
     (expected,) = testing.reference(params, inputs)
-    testing.assert_close(peers.torch_prefill(inputs, 2, SCALE)(), expected)
+    testing.assert_close(peers.torch_prefill(inputs, 2, SCALE, "float32")(), expected)
 
 
 def test_cost_counts_the_keys_that_each_query_sees(device):

@@ -122,7 +122,7 @@ def test_cells_and_their_defaults():
 def test_chips():
     families = ["Ascend910B", "Ascend310P", "Ascend910A", "Ascend310B"]
     assert list(filter(row().runs_on, families)) == families[:2]
-    assert list(filter(row(SocVersion="Ascend910A,Ascend910B2").runs_on, families)) == [families[2]]
+    assert list(filter(row(SocVersion="Ascend910A,ascend910b2").runs_on, families)) == families[::2]
     assert not any(map(row(SocVersion="NO_ERROR").runs_on, families))
 
 

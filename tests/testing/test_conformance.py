@@ -127,7 +127,7 @@ def test_a_failure_says_where():
         out[arrays[-1] == 128, 7, 300] += 1
         return out
 
-    with pytest.raises(AssertionError, match=r"1 of 6 .*\n  page edges .*float16") as error:
+    with pytest.raises(AssertionError, match=r"1 of 8 .*\n  page edges .*float16") as error:
         check_mla(spoiled, dtypes="float16")
     assert "sequence 1 (length 128), head 7, channel 300" in str(error.value)
 

@@ -14,7 +14,7 @@ def same_as_eager(call, *batches, backend="aot_eager"):
     torch.compiler.reset()
     compiled = torch.compile(call, backend=backend, fullgraph=True, dynamic=True)
     for step, arguments in enumerate(batches):
-        copies = tree_map_only(torch.Tensor, torch.clone, arguments)
+        copies = tree_map_only(torch.Tensor, lambda x: torch.empty_like(x).copy_(x), arguments)
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             got = compiled(arguments), arguments
         for a, b in zip(leaves(got), leaves((call(copies), copies)), strict=True):

@@ -1,5 +1,7 @@
 """MHA and GQA: fused attention without rotary parts, paged decode, and attention for training."""
 
+import importlib
+
 import numpy as np
 import pytest
 
@@ -145,6 +147,7 @@ def test_rotary_mistakes():
 def test_transformers_generates_and_trains_with_flash_attention(device):
     transformers = pytest.importorskip("transformers")
     transformers.utils.is_torch_npu_available.cache_clear()  # Another test may have asked too soon.
+    importlib.reload(importlib.import_module("transformers.integrations.npu_flash_attention"))
     torch.manual_seed(0)
     sizes = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}

@@ -5,7 +5,6 @@ Padding costs no attention work: a padded query sees no key, and the kernel's lo
 the pages in use.
 """
 
-import collections
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -17,6 +16,7 @@ from sim_npu.gate import Call
 from sim_npu.kernels import Bits, mla_decode
 from sim_npu.kernels.attention import backends
 from sim_npu.kernels.attention.grouped import grouped_decode
+from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.shares import in_shares
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.rows import map_rows
@@ -29,9 +29,8 @@ _TABLE_WIDTH = 1024
 _BIAS_WIDTH = 256
 _SHARED_ROWS = 128
 """Queries of a sequence share loaded keys up to this many rows; beyond it, arithmetic dominates."""
-_LASTING, _FEWEST_PAGES = 4, 64
-_launches: dict[Any, collections.Counter[int]] = {}
-"""For each kind of page, how often each size of pool has come."""
+_SMALL_POOL = 64
+"""A pool of fewer pages is copied into one of this size, so that they all share a program."""
 
 
 class Bias(NamedTuple):
@@ -68,7 +67,7 @@ def attend_paged(
     owner, place = _group(counts, size)
     block_size = kv.shape[1 if options.get("layout", "nd") == "nd" else 2]
     pages = -(-max(visible.tolist()) // block_size)
-    if "values" not in options and _is_passing(kv):
+    if kv.shape[0] < _SMALL_POOL and "values" not in options and backends.platform() == "cpu":
         table, kv, kv_rope = _compacted(table[:, :pages], kv, kv_rope)
     bias = None if biases is None else _pack(biases, counts)
 
@@ -112,20 +111,12 @@ def attend_paged(
     return Bits(bits, parts[0][0].dtype), np.concatenate([lse for _, lse in parts])
 
 
-def _is_passing(pool: Bits) -> bool:
-    """Whether this is yet another size of pool, which has not lasted long enough to compile for."""
-    launches = _launches.setdefault((pool.shape[1:], pool.dtype), collections.Counter())
-    size = pool.shape[0]
-    launches[size] += 1 if launches else _LASTING
-    return launches[size] < _LASTING and backends.platform() == "cpu"
-
-
 def _compacted(table: np.ndarray, kv: Bits, kv_rope: Bits | None) -> tuple[np.ndarray, Bits, Any]:
-    """The table and pools, with only the pages that it names and in a size that recurs."""
+    """The table and pools, with only the pages that it names."""
     used, ids = np.unique(table.clip(0, kv.shape[0] - 1), return_inverse=True)
 
     def gather(pool: Bits) -> Bits:
-        pages = aligned_empty((bucket(len(used), _FEWEST_PAGES), *pool.shape[1:]), pool.array.dtype)
+        pages = aligned_empty((_SMALL_POOL, *pool.shape[1:]), pool.array.dtype)
         np.take(np.asarray(pool.array), used, axis=0, out=pages[: len(used)], mode="clip")
         return Bits(pages, pool.dtype)
 
@@ -151,6 +142,8 @@ def attend_grouped(
     pages = -(-int(stop.max()) // keys.shape[1])
     table = np.zeros((len(q), bucket(pages, _TABLE_WIDTH)), np.int32)
     table[:, :pages] = tables[:, :pages]
+
+    make_room(grouped_decode, keys.shape)
 
     def kernel(q: Bits, *indices: Bits) -> Any:
         table, start, stop = (each.array.view(np.int32) for each in indices)

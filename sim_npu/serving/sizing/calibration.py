@@ -113,7 +113,9 @@ def _validated(samples: Sequence[Sample]) -> Curve:
         curve = replace(curve, spread=spread, held_out_errors=errors(ratios))
     flops, nbytes, parts = ((int(each.min()), int(each.max())) for each in sizes)
     sources = sorted({s.row["source"].partition(" ")[0] for s in samples})
-    rounded: dict[str, Any] = {name: float(f"{x:.4g}") for name, x in vars(curve).items() if isinstance(x, float)}
+    rounded: dict[str, Any] = {
+        name: float(f"{x:.4g}") for name, x in vars(curve).items() if isinstance(x, float)
+    }
     return replace(
         curve, **rounded, rows=len(samples), flops=flops, bytes=nbytes, parts=parts, sources=sources
     )

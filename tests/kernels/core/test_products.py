@@ -1,11 +1,14 @@
 """Both routes for bfloat16 products, whichever this machine takes by itself."""
 
+import sys
+
 import jax
 import numpy as np
 import pytest
 
 from sim_npu import kernels, ops, testing
 from sim_npu.kernels.core import products, shares
+from sim_npu.kernels.core.programs import make_room
 from sim_npu.runtime import programs
 from tests.helpers import mla
 
@@ -49,21 +52,30 @@ def test_a_long_sequence_is_split_between_cores(monkeypatch, dtype):
     testing.assert_close(np.asarray(out)[::2], testing.reference(mla(), inputs)[0][::2])
 
 
-def test_passing_sizes_of_pool_compile_nothing(compilations):
-    for blocks in (33, 34):
-        check(mla(), lengths=[200], blocks=blocks)
+def test_small_pools_share_a_program(compilations):
+    check(mla(), lengths=[200], blocks=33)
     with compilations() as seen:
-        for blocks in range(1035, 1038):
-            check(mla(), lengths=[200], blocks=blocks)
-    assert len(seen) <= 1
+        check(mla(), lengths=[700], blocks=34)
+    assert not seen
 
 
-def test_too_many_programs_are_dropped(monkeypatch):
+def test_programs_are_dropped_after_many_sizes_of_pool(compilations):
+    double = jax.jit(lambda x: 2 * x)
+    double(1)
+    for sizes, compiles in ((20, 0), (40, 1)):
+        for size in range(sizes):
+            make_room(double, (size,))
+        with compilations() as seen:
+            double(1)
+        assert len(seen) == compiles
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits mappings.")
+def test_all_programs_are_dropped_near_the_limit_of_mappings(monkeypatch):
     dropped = []
     monkeypatch.setattr(jax, "clear_caches", lambda: dropped.append(True))
-    monkeypatch.setattr(programs, "_compiled", programs.MOST_PROGRAMS)
-    programs.trim()
-    assert not dropped
-    jax.jit(lambda x: x + 1)(1)
-    programs.trim()
-    assert dropped
+    for most in (10**6, 10):
+        monkeypatch.setattr(programs, "MOST_MAPPINGS", most)
+        monkeypatch.setattr(programs, "_compiled", 100)
+        programs.trim()
+    assert dropped == [True]

@@ -52,7 +52,7 @@ def test_refusals():
     for rule, call in {
         "device": lambda: dist.all_reduce(x.cpu()),
         "contiguous": lambda: dist.all_reduce(x.T),
-        "dtype": lambda: dist.all_reduce(x.double()),
+        "dtype": lambda: dist.all_reduce(x.cpu().double().npu()),
         "reduce-op": lambda: dist.all_reduce(x.int(), dist.ReduceOp.BAND),
         "size": lambda: dist.all_gather_into_tensor(x, x[:1]),
         "splits": lambda: dist.all_to_all_single(x, x.clone(), [4], [3]),

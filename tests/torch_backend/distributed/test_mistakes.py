@@ -56,6 +56,7 @@ def other_root(rank, size):
 @case
 def other_format(rank, size):
     "in format.*ND.*FRACTAL_NZ"
+    torch.npu.config.allow_internal_format = True
     dist.all_reduce(torch.ops.npu.npu_format_cast(ones(16, 16).half(), (2, 29)[rank]))
 
 

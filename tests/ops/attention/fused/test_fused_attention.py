@@ -53,7 +53,8 @@ def test_every_layout_under_random_windows(layout):
 )
 def test_values_need_not_be_the_keys(params, sizes):
     inputs = testing.make_inputs(params, **sizes)
-    check(params, inputs | {"value": inputs["value"][..., ::-1].copy()})
+    device = npu.Device(sanitize="raise" if sizes.get("masked") else "strict")  # That one warns.
+    check(params, inputs | {"value": inputs["value"][..., ::-1].copy()}, device)
 
 
 @pytest.mark.parametrize("lengths", [None, [2], [3, 0, 1, 99]])
