@@ -20,7 +20,7 @@ from sim_npu.tensor.borrowed import BorrowedBuffer, LazyBuffer
 from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.shadow import Mark
 from sim_npu.tensor.spaced import SpacedBuffer
-from sim_npu.torch_backend import private, state
+from sim_npu.torch_backend import private, state, vtables
 
 _CPU = torch.device("cpu")
 _SET = torch.ops.aten.set_.source_Storage_storage_offset.redispatch
@@ -156,8 +156,7 @@ def resize_storage(
 
 def exchange(storage: torch.UntypedStorage, new: torch.UntypedStorage) -> None:
     """Gives a storage the memory of a new one, which is not to be used again."""
-    private.swap_memory(storage, private.storage_at(0, storage.device, 0))
-    private.swap_memory(storage, new)
+    vtables.repoint(storage, new.data_ptr(), new.nbytes())
     storage.allocation, new.allocation = new.allocation, None
 
 

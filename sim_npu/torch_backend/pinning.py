@@ -20,9 +20,6 @@ import torch
 
 from sim_npu.torch_backend import private, vtables
 
-_STORAGE_WORDS = 10
-"""A `c10::StorageImpl` is at least this long, and has its allocator within that."""
-
 _found: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
@@ -39,12 +36,12 @@ def _allocator_field() -> tuple[int, int]:
     """Which word of a storage is its allocator, and what that is for ordinary memory."""
     ordinary = vtables.function("_ZN3c1015GetCPUAllocatorEv")()
     probe = torch.UntypedStorage(1, allocator=ordinary)
-    fields = vtables.words(private.storage_address(probe), _STORAGE_WORDS)
+    fields = vtables.storage_words(probe)
     return list(fields).index(ordinary), ordinary
 
 
 def _allocator(storage: torch.UntypedStorage) -> int:
-    return vtables.words(private.storage_address(storage), _STORAGE_WORDS)[_allocator_field()[0]]
+    return vtables.storage_words(storage)[_allocator_field()[0]]
 
 
 @functools.cache

@@ -1,7 +1,8 @@
-"""Overriding C++ methods of PyTorch's objects, where its Python API for devices offers no way."""
+"""Changing PyTorch's C++ objects, where its Python API for devices offers no way."""
 
 import atexit
 import ctypes
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +29,24 @@ def variable(symbol: str) -> int:
 
 def words(address: int, count: int) -> Any:
     return (ctypes.c_size_t * count).from_address(address)
+
+
+def storage_words(storage: torch.UntypedStorage) -> Any:
+    """The start of its `c10::StorageImpl`, which holds its address, size and allocator."""
+    return words(private.storage_address(storage), 10)
+
+
+@functools.cache
+def _address_and_size() -> tuple[int, int]:
+    probe = private.storage_at(0x12340, torch.device("cpu"), 0x5678)
+    fields = list(storage_words(probe))
+    return fields.index(0x12340), fields.index(0x5678)
+
+
+def repoint(storage: torch.UntypedStorage, address: int, nbytes: int) -> None:
+    """For a storage that does not own its memory."""
+    for field, value in zip(_address_and_size(), (address, nbytes), strict=True):
+        storage_words(storage)[field] = value
 
 
 def _virtual_methods(header: str) -> list[str]:

@@ -70,11 +70,11 @@ SCRIPT = """
 import os, sys, torch, torch_npu, torch.distributed as dist
 torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("hccl")
-print("pid", os.getpid(), flush=True)
+os.write(1, f"pid {os.getpid()}".encode() + os.linesep.encode())
 if "kill" in sys.argv and dist.get_rank() == 1:
     os.kill(os.getpid(), 9)
 dist.all_reduce(x := torch.ones(1, device="npu"))
-print("sum", x.item())
+os.write(1, f"sum {x.item()}".encode() + os.linesep.encode())  # Ranks share the file.
 """
 
 
