@@ -24,7 +24,7 @@ def read_timings(path: str | Path) -> list[Row]:
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        header = [name.strip().lower() for name in next(reader, [])]
+        header = ["_".join(name.lower().split()) for name in next(reader, [])]
         if not {"chip", "kind"} <= set(header):
             raise ValueError("expected a header with the columns chip, kind and the sizes")
         if twice := [name for name in header if name and header.count(name) > 1]:
@@ -41,6 +41,8 @@ def _row(header: list[str], cells: list[str]) -> Row:
     if len(cells) < len(header) - header.count("") or any(map(str.strip, cells[len(header) :])):
         raise ValueError(f"expected {len(header)} cells, got {len(cells)}")
     given = dict(zip(header, map(str.strip, cells), strict=False))
+    if not given["kind"]:
+        raise ValueError("expected a kind of work. Remove rows of totals or notes")
     row: Row = {name: given.get(name, "") for name in _WORDS}
     for name in (*SIZES, "microseconds"):
         row[name] = _number(name, given[name]) if given.get(name) else None

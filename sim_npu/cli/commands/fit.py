@@ -80,7 +80,7 @@ def main(arguments: Arguments) -> Result:
 
     model, device = Architecture.load(models[0]), device_flags.from_flags(values).create()
     fits = [
-        fit(model, device, **options | dict(zip(_AXES, sizes, strict=True)))
+        fit(model, device, **options | dict[str, Any](zip(_AXES, sizes, strict=True)))
         for sizes in itertools.product(*axes)
     ]
     rows = [asdict(each) | {"accepted": each.accepted} for each in fits]
