@@ -99,7 +99,3 @@ def is_autocast_on_cuda(op: Any) -> bool:
 def replace_accelerator_function(name: str, function: Callable[..., Any]) -> None:
     # `torch.compile` fails if it meets one function under two names.
     setattr(torch._C, f"_accelerator_{name}", lambda *args: function(*args))
-
-
-def finished_work(result: torch.futures.Future) -> Any:
-    return torch._C._distributed_c10d._create_work_from_future(result)
