@@ -1,5 +1,7 @@
 """Small random models, and what `transformers` makes of a sequence."""
 
+import contextlib
+
 import numpy as np
 import torch
 import transformers
@@ -82,6 +84,23 @@ def logprobs(model, result):
 
 
 def regret(model, result):
-    """How far below the reference's best token each of vLLM's tokens is. Ties may go either way."""
-    scores = logprobs(model, result)
-    return scores.max(-1) - scores[np.arange(len(scores)), result["tokens"]]
+    """How far below the reference's best token each of vLLM's tokens is.
+
+    Ties may go either way, between experts too. So the reference is also run with its routers'
+    inputs moved by a step of bfloat16, and each token is judged by the run that suits it best.
+    """
+
+    def once():
+        scores = logprobs(model, result)
+        return scores.max(-1) - scores[np.arange(len(scores)), result["tokens"]]
+
+    def nudge(_, inputs):
+        return inputs[0] * (1 + 2**-7 * torch.randn(inputs[0].shape, generator=noise))
+
+    routers = [each for name, each in model.named_modules() if name.endswith("mlp.gate")]
+    regrets, noise = [once()], torch.Generator().manual_seed(0)
+    with contextlib.ExitStack() as hooks:
+        for router in routers:
+            hooks.enter_context(router.register_forward_pre_hook(nudge))
+        regrets += [once() for _ in range(16 if routers and regrets[0].any() else 0)]
+    return np.min(regrets, axis=0)
