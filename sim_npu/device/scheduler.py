@@ -188,10 +188,13 @@ class Scheduler:
             self._waited_for(clock())
 
     def _waited_for(self, clock: Clock) -> None:
-        timeline = self.timeline
-        timeline.waited_for(clock)
+        self.timeline.waited_for(clock)
+        self.settle(self.timeline.host)
+
+    def settle(self, clock: Clock) -> None:
+        """Does what is `unawaited` for the runs that the clock knows of."""
         for action, epoch in list(self.unawaited.items()):
-            if timeline.precedes(epoch, timeline.host) and action in self.unawaited:
+            if self.timeline.precedes(epoch, clock) and action in self.unawaited:
                 del self.unawaited[action]
                 action()
 

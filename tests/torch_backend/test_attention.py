@@ -270,3 +270,11 @@ def test_forms_that_the_device_refuses_are_warnings_and_still_computed(device):
     call.check(list(call()))
     cache, mask = (finding.message for finding in device.findings)
     assert "needs a BNSD or TND query" in cache and "sparse mode 0 takes no mask" in mask
+
+
+def test_surplus_key_lengths_of_zero_are_padding():
+    call = Attention(V2, "TND_NTD", PAGED | CAUSAL, SPEC)
+    lengths = list(call.kwargs["actual_seq_kvlen"])
+    call.check(list(call(actual_seq_kvlen=[*lengths, 0, 0])))
+    with pytest.raises(npu.LaunchError, match="key lengths"):
+        call(actual_seq_kvlen=[*lengths, 0, 5])

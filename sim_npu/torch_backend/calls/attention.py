@@ -162,6 +162,11 @@ def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
             problem = f"expected lengths that fit int32, got {stray[0]}"
             raise LENGTH_SIZE.error(f"{version.name} {version.renamed.get(name, name)}: {problem}")
         given[name] = values or None
+    queries, keys = (given[name] or [] for name in _LENGTHS)
+    packed = Layout[a.input_layout].packed and queries
+    if packed and not bridge.rehearsing() and not any(keys[len(queries) :]):
+        # For n-gram drafts, vLLM-Ascend pads the key lengths alone with zeros.
+        given[_LENGTHS[1]] = keys[: len(queries)] or None
     *inputs, sink = (None if _absent(name, given) else given[name] for name in _INPUTS)
     return inputs if sink is None else [*inputs, sink]
 

@@ -31,12 +31,14 @@ class _Run:
         self, link: Any, lane: Lane, intent: Intent, move: Move, writes: list[Any]
     ) -> None:
         self.link, self.lane, self.intent, self.move, self.writes = link, lane, intent, move, writes
-        self.sanitizer = state.device().sanitizer
+        self.scheduler, self.sanitizer = state.stream().scheduler, state.device().sanitizer
         self.job: Job | None = None
 
     def start(self) -> None:
         if isinstance(self.link, Link):
             self.job = self.link.start(self.lane, self.intent, self.move)
+            # Another rank's host can now wait for all that came before, and tell ours.
+            self.scheduler.settle(self.scheduler.running.strand.clock)
         else:
             with torch.inference_mode():
                 self.move(self.link, 0)
