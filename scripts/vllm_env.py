@@ -60,6 +60,15 @@ def install_torchvision() -> None:
         (site / "torchvision_on_cpu.pth").write_text("import torchvision_on_cpu\n")
 
 
+def set_defaults() -> None:
+    """From PyTorch 2.12, vLLM caches graphs in a form that the plug-in cannot load.
+
+    Plug-ins that were made for such a PyTorch turn that off themselves, and older ones do not.
+    """
+    line = 'import os; os.environ.setdefault("VLLM_USE_MEGA_AOT_ARTIFACT", "0")\n'
+    Path(sysconfig.get_path("purelib"), "vllm_defaults.pth").write_text(line)
+
+
 def main(vllm: str, vllm_ascend: str) -> None:
     print("Installing sim-npu, PyTorch and Triton", flush=True)
     pip(TORCH, "pytest", *BUILD_TOOLS, "--editable", f"{ROOT}[triton]")
@@ -68,6 +77,7 @@ def main(vllm: str, vllm_ascend: str) -> None:
     print("Installing their dependencies", flush=True)
     pip("--no-warn-conflicts", TORCH, *dependencies())
     install_torchvision()
+    set_defaults()
 
 
 if __name__ == "__main__":
