@@ -1,6 +1,7 @@
 """Whole models in vLLM's default graph mode, against `transformers`."""
 
 import re
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -61,7 +62,8 @@ def test_speculative_decoding_gives_the_greedy_tokens(tmp_path, method):
         checkpoints.add_draft_layer(tmp_path)
     else:
         drafts |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
-    run = served(tmp_path, [*PROMPTS, runs.request(900)], speculative_config=drafts)
+    env = {"VLLM_USE_AOT_COMPILE": "0"} if version("vllm").startswith("0.27") else {}
+    run = served(tmp_path, [*PROMPTS, runs.request(900)], speculative_config=drafts, env=env)
     assert_greedy(model, run.results)
 
 
