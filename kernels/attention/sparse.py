@@ -88,7 +88,10 @@ def index_scores(
     if q_scale is not None:
         terms = rounded(terms / 1024, jnp.float16)
         factors = rounded(factors * widen(q_scale), jnp.float16)
-    scores = (terms.reshape(-1, *weights.shape) * factors).sum(axis=2)
+    if len(factors) == 1:  # As a product, the sum over heads is several times as fast.
+        scores = matmul(lax.optimization_barrier(terms), factors.T)
+    else:
+        scores = (terms.reshape(-1, *weights.shape) * factors).sum(axis=2)
     return scores if key_scale is None else scores * widen(key_scale)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-_OURS, _PEERS = "#1f6feb", ("#c3cad2", "#7d8793", "#444c56")
+_OURS, _PEERS = "#1f6feb", ("#c3cad2", "#7d8793", "#444c56", "#b08d57", "#6e9c6b")
 
 
 def draw(figure: Any, report: dict[str, Any]) -> Any:
@@ -45,4 +45,4 @@ def _race(axes: Any, rows: list[dict[str, Any]]) -> None:
     axes.set_yticks(np.arange(len(rows)) + 0.4 - height / 2, [row["name"] for row in rows])
     axes.invert_yaxis()
     axes.set(xlabel="GFLOP/s")
-    axes.legend(ncols=len(names), loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
+    axes.legend(fontsize=7, loc="lower right", frameon=False)

@@ -31,6 +31,7 @@ _SHARED_ROWS = 128
 """Queries of a sequence share loaded keys up to this many rows; beyond it, arithmetic dominates."""
 _SMALL_POOL = 64
 """A pool of fewer pages is copied into one of this size, so that they all share a program."""
+_first_sizes: dict[Any, int] = {}
 
 
 class Bias(NamedTuple):
@@ -67,7 +68,7 @@ def attend_paged(
     owner, place = _group(counts, size)
     block_size = kv.shape[1 if options.get("layout", "nd") == "nd" else 2]
     pages = -(-max(visible.tolist()) // block_size)
-    if kv.shape[0] < _SMALL_POOL and "values" not in options and backends.platform() == "cpu":
+    if _is_shared(kv) and "values" not in options:
         table, kv, kv_rope = _compacted(table[:, :pages], kv, kv_rope)
     bias = None if biases is None else _pack(biases, counts)
 
@@ -109,6 +110,13 @@ def attend_paged(
     parts = [launch(first, slice(edges[i], edges[i + 1])) for i, first in enumerate(firsts)]
     bits = np.concatenate([out.array for out, _ in parts])
     return Bits(bits, parts[0][0].dtype), np.concatenate([lse for _, lse in parts])
+
+
+def _is_shared(pool: Bits) -> bool:
+    """Most programs have one size of pool, so the first is compiled for as it is."""
+    size = pool.shape[0]
+    first = _first_sizes.setdefault((pool.shape[1:], pool.dtype), size)
+    return first != size < _SMALL_POOL and backends.platform() == "cpu"
 
 
 def _compacted(table: np.ndarray, kv: Bits, kv_rope: Bits | None) -> tuple[np.ndarray, Bits, Any]:

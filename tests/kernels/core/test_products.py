@@ -53,7 +53,8 @@ def test_a_long_sequence_is_split_between_cores(monkeypatch, dtype):
 
 
 def test_small_pools_share_a_program(compilations):
-    check(mla(), lengths=[200], blocks=33)
+    for blocks in (32, 33):
+        check(mla(), lengths=[200], blocks=blocks)
     with compilations() as seen:
         check(mla(), lengths=[700], blocks=34)
     assert not seen
