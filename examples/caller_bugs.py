@@ -10,6 +10,8 @@ import textwrap
 import torch
 import torch_npu
 
+torch.npu.config.allow_internal_format = True
+
 HEADS, PAGE, SCALE = 16, 128, 0.07
 BUGS = {}
 """Each bug and its twin, by the bug's name."""
