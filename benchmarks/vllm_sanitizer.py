@@ -13,7 +13,7 @@ import vllm
 
 import sim_npu
 
-STEPS = 12
+STEPS = 6
 
 
 def main():

@@ -8,7 +8,8 @@ from sim_npu._forks import freed_in_child
 from sim_npu.device import Device, Stream
 from sim_npu.runtime.refusals import LAUNCH_MODE, NO_STREAMS, TILING_BLOCKS
 
-_TILING_BLOCK_BYTES = 3 << 20
+_TILING_BLOCK_BYTES, _FEWEST_BLOCKS = 3 << 20, 32
+DEFAULT_POOL_BYTES = _FEWEST_BLOCKS * _TILING_BLOCK_BYTES
 _LAUNCH_MODES = ("kernel", "graph")
 
 
@@ -28,13 +29,13 @@ class Context:
         *,
         streams: Sequence[Stream | None] = (None,),
         launch_mode: str = "kernel",
-        tiling_blocks: int = 32,
+        tiling_blocks: int = _FEWEST_BLOCKS,
     ) -> None:
         if not isinstance(device, Device):
             raise TypeError(f"Expected Context(Device, ...), got {type(device).__name__}.")
         if launch_mode not in _LAUNCH_MODES:
             raise LAUNCH_MODE.error(f"Expected {LAUNCH_MODE.text}, got {launch_mode!r}")
-        if not 32 <= tiling_blocks <= 1024:
+        if not _FEWEST_BLOCKS <= tiling_blocks <= 1024:
             raise TILING_BLOCKS.error(f"Expected {TILING_BLOCKS.text}, got {tiling_blocks}")
         self.launch_mode = launch_mode
         self.streams = streams

@@ -57,6 +57,16 @@ def test_deepseek_v3_needs_many_devices():
     assert many.step_seconds > 37e9 / 16 / 1.6e12  # The active weights must be read.
 
 
+def test_memory_is_near_what_vllm_takes():
+    """`max_memory_allocated` after vLLM 0.35.0 had started SmolLM2-135M with 32 blocks."""
+    sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
+    sizes |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
+    model = Architecture.from_json(sizes | {"model_type": "llama", "tie_word_embeddings": True})
+    got = fit(model, npu.Device(), batch=2, context_len=2048, max_batched_tokens=64)
+    total = got.weight_bytes + got.cache_bytes + got.workspace_bytes
+    assert total == pytest.approx(474_054_176, rel=0.05)
+
+
 def test_each_kind_of_parallelism_splits_what_it_should():
     def qwen(**options):
         return sized("qwen3-235b-a22b", **options)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from sim_npu.runtime.context import DEFAULT_POOL_BYTES
 from sim_npu.serving.sizing.architecture import Architecture
 from sim_npu.tensor import DType
 
@@ -162,7 +163,7 @@ class Deployment:
         )
 
     def workspace_bytes(self, tokens: int, batch: int) -> int:
-        """The activations of the widest step of a layer, beside the residual stream, and logits."""
+        """ATB's pool, the logits, and the residual stream beside a layer's widest activations."""
         m = self.model
         widths = [sum(each.columns for each in self.attention)]
         widths.append(3 * share(m.intermediate, self.tensor) * (len(m.expert_layers) < m.layers))
@@ -173,4 +174,4 @@ class Deployment:
             copies = share(m.top_k, self.tensor) if dispatched else m.top_k * self.data
             widths.append(copies * (2 * m.hidden + 3 * self.expert_width))
         activations = 2 * max(tokens, batch) * (4 * m.hidden + max(widths))
-        return activations + 4 * _SAMPLING_COPIES * batch * m.vocabulary
+        return DEFAULT_POOL_BYTES + activations + 4 * _SAMPLING_COPIES * batch * m.vocabulary
