@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 from ..core.bits import Bits, Operand, from_bits, in_place, narrow, rearrange, widen
 from ..core.programs import make_room
 from ..core.shares import in_shares, in_threads, is_concrete, spans
-from ..core.softmax import LOWEST
 from . import backends, gradients
 from .checks import check_decode, expect
+from .merge import merge_attention
 from .paged import Int8, Paged, Queries, ScoreFn
 from .pages import Layout
 
@@ -130,9 +130,8 @@ def mla_decode(
 def _merged(parts: list[Any], like: Operand) -> tuple[Any, jax.Array]:
     """Joins float32 results over runs of keys, and rounds once."""
     outs, lses = jnp.stack([widen(out) for out, _ in parts]), jnp.stack([lse for _, lse in parts])
-    lse = jax.nn.logsumexp(lses, axis=0)
-    shares = jnp.exp(lses - jnp.maximum(lse, LOWEST))
-    out = narrow((shares[..., None] * outs).sum(axis=0), like.dtype)
+    merged, lse = merge_attention(outs, lses)
+    out = narrow(widen(merged), like.dtype)
     return out if isinstance(like, Bits) else from_bits(out), lse
 
 

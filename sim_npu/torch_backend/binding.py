@@ -12,7 +12,7 @@ from sim_npu.gate.signature import fold
 from sim_npu.ops import Operator
 from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.runtime import Launcher
-from sim_npu.torch_backend import bridge, gradients, overloads, private, state, wrapping
+from sim_npu.torch_backend import bridge, gradients, memory, overloads, private, state, wrapping
 from sim_npu.torch_backend.autograd import is_floating
 
 _bindings: dict[str, "_Binding"] = {}
@@ -71,7 +71,7 @@ class _Binding:
         for name, target in self.targets.items():
             if (value := values.get(target)) is not None and name not in self.call.ignores:
                 accepted = self.defaults[name], self.call.accepts.get(name)
-                if overloads.tensors_in(value) or vars(a)[name] not in accepted:
+                if memory.tensors_in(value) or vars(a)[name] not in accepted:
                     raise self._unmodelled(f"this {name}. Leave it out")
         return params, signature, slots
 
@@ -118,7 +118,7 @@ class _Binding:
     def backward(self, a: SimpleNamespace) -> list[torch.Tensor]:
         params, signature, slots = self._translate(a)
         inputs = [slots[slot.name] for slot in signature.inputs]
-        arguments = overloads.tensors_in([vars(a)[name] for name in self.targets])
+        arguments = memory.tensors_in([vars(a)[name] for name in self.targets])
         return gradients.pull_back(
             params, signature, inputs, a.grads, [*filter(is_floating, arguments)]
         )

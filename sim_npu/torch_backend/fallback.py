@@ -68,12 +68,6 @@ class _Operator:
 _described = functools.cache(_Operator)
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    return [x for each in value for x in _tensors(each)] if isinstance(value, list | tuple) else []
-
-
 def _replaced(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, torch.Tensor):
         return change(value)
@@ -139,7 +133,7 @@ class _Launch:
         self.written: list[torch.Tensor] = []
         self.inputs: list[torch.Tensor] = []
         for name, value in given.items():
-            for tensor in _tensors(value):
+            for tensor in memory.tensors_in(value):
                 if not tensor.is_cpu and not tensor.is_meta:
                     (self.written if self._writes(name) else self.read).append(tensor)
                     if name not in operator.outs:
@@ -245,7 +239,7 @@ class _Launch:
                 memory.lay_out(tensor, moved.shape, moved.stride())
         result = _replaced(result, lambda x: own[id(x)] if id(x) in own else memory.allocate(x))
         call, positional = _Call(self.operator, self.given, _CPU), self.positional
-        fresh = [tensor for tensor in _tensors(result) if id(tensor) not in call.moved]
+        fresh = [tensor for tensor in memory.tensors_in(result) if id(tensor) not in call.moved]
         targets = [
             None if x is None or id(x) in call.moved else memory.alias(x)
             for x in private.tree_leaves(result)

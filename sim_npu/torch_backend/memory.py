@@ -248,3 +248,10 @@ def spaced_buffer(tensor: torch.Tensor) -> SpacedBuffer:
 def mark_written(part: BorrowedBuffer) -> None:
     """Gaps between its elements count too."""
     part.root.shadow.fill_range(part.offset, part.offset + part.nbytes, Mark.WRITTEN)
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    """The tensors among arguments or results, in order."""
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in tensors_in(value)]
+    return [values] if isinstance(values, torch.Tensor) else []

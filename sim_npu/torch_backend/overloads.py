@@ -61,13 +61,6 @@ def _updatable(wanted: Implementation, function: Implementation, a: SimpleNamesp
     return function(a) if bridge.rehearsing() or not wanted(a) else graphs.dispatch(function, a)
 
 
-def tensors_in(values: Any) -> list[torch.Tensor]:
-    """The tensors among arguments or results, in order."""
-    if isinstance(values, list | tuple):
-        return [tensor for value in values for tensor in tensors_in(value)]
-    return [values] if isinstance(values, torch.Tensor) else []
-
-
 class Overload:
     """One schema, registered with the dispatcher.
 
@@ -112,7 +105,7 @@ class Overload:
         return dict(zip(self.parameters, args, strict=False)) | kwargs
 
     def _tensors(self, given: dict[str, Any]) -> list[torch.Tensor]:
-        return tensors_in([given.get(name) for name in self.parameters])
+        return memory.tensors_in([given.get(name) for name in self.parameters])
 
     def _call(self, given: dict[str, Any]) -> Any:
         for name in self.required:
@@ -197,7 +190,7 @@ class Overload:
 def _others(results: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """The results that are none of these tensors."""
     known = set(map(id, tensors))
-    return [result for result in tensors_in(results) if id(result) not in known]
+    return [result for result in memory.tensors_in(results) if id(result) not in known]
 
 
 def _among(tensors: list[torch.Tensor], writes: list[torch.Tensor]) -> dict[int, torch.Tensor]:
