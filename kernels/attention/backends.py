@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ..core.bits import Bits, from_bits
+from ..core.threads import default_device
 from . import looped, parallel
 from .paged import Paged
 
@@ -39,7 +40,7 @@ def using(backend: str) -> Iterator[set[str]]:
 
 
 def platform() -> str:
-    device = jax.config.values["jax_default_device"]
+    device = default_device()
     return getattr(device, "platform", device) or jax.default_backend()
 
 

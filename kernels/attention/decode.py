@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 
 from ..core.bits import Bits, Operand, from_bits, in_place, narrow, rearrange, widen
 from ..core.programs import make_room
-from ..core.shares import in_shares, in_threads, is_concrete, spans
+from ..core.shares import in_shares, spans
+from ..core.threads import in_threads
 from . import backends, gradients
 from .checks import check_decode, expect
 from .merge import merge_attention
@@ -109,14 +110,13 @@ def mla_decode(
         )
 
     rows = math.prod(q.shape[1:-1])
-    arguments = q, q_rope, pools, block_table, lengths, scale
-    divisible = backend == "loop" and all(x is None for x in extras) and is_concrete(arguments)
+    divisible = backend == "loop" and all(x is None for x in extras)
     if divisible and (edges := spans(lengths, rows)):
 
         def span(first: int, stop: int) -> Any:
             firsts, seen = np.full(q.shape[:-2], first, np.int32), np.minimum(lengths, stop)
-            options = scale, None, None, None, firsts, None
-            return _decode(*arguments[:4], seen, *options, backend="loop", unrounded=True, **static)
+            given = q, q_rope, pools, block_table, seen, scale, None, None, None, firsts, None
+            return _decode(*given, backend="loop", unrounded=True, **static)
 
         out, lse = _merged(
             in_threads(lambda edge: span(*edge), edges), q if q_rope is None else q_rope

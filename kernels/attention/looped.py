@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..core.bits import Bits, as_bits, narrow, rearrange, widen
-from ..core.products import factor, in_bfloat16, matmul
+from ..core.bits import Bits, as_bits, from_bits, narrow, rearrange, widen
+from ..core.products import factor, has_bfloat16, in_bfloat16, matmul
 from ..core.softmax import OnlineSoftmax
 from .paged import Paged, Queries
-from .pages import Layout
+from .pages import Layout, as_rows, take_pages
 
 __all__ = ["attend"]
 
@@ -53,23 +53,24 @@ def attend(p: Paged) -> tuple[Bits, jax.Array]:
 def _sequence(p: Paged, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     (kv, kv_rope, values), quant, own = p.pools, p.quant, p.queries.of(b)
     pages, (low, length), shortest = p.table[b], p.span(b), p.lengths[b].min()
-    half = in_bfloat16(*own[:2], *p.pools)
-    tall = not half or own.q.shape[0] < _MANY_ROWS
+    # Every CPU with bfloat16 products has int8 ones too.
+    whole = in_bfloat16(own.q, kv, values) if quant is None else has_bfloat16()
+    plain = whole, in_bfloat16(own.q_rope, kv_rope)
+    tall = not whole or own.q.shape[0] < _MANY_ROWS
     # With few heads or in float32, keys are the tall left side of the first product, so only the
     # queries need repacking: twice as fast at 16 heads. The barriers keep XLA from folding the
     # transposes back into it.
-    queries = [factor(x, half) for x in own[:2] if x is not None]
+    queries = [factor(x, plain[part]) for part, x in enumerate(own[:2]) if x is not None]
     queries = lax.optimization_barrier([x.T for x in queries] if tall else queries)
 
-    def read(pool: Any, ids: jax.Array, used: jax.Array | None = None) -> jax.Array:
-        """Unused rows are cleared because a weight of zero would keep a NaN."""
-        rows = rearrange(pool, lambda array: _rows(array, ids, p.layout))
-        if used is not None:
-            rows = rearrange(rows, lambda array: jnp.where(used[:, None], array, 0))
-        return factor(rows, half)
+    def read(pool: Any, ids: jax.Array, used: jax.Array, part: int = 0) -> jax.Array:
+        return factor(rearrange(pool, lambda array: _rows(array, ids, used, p.layout)), plain[part])
 
     def score(keys: jax.Array, part: int) -> jax.Array:
         return matmul(keys, queries[part]) if tall else matmul(queries[part], keys, transposed=True)
+
+    def by_query(factors: jax.Array) -> jax.Array:
+        return factors if tall else factors[:, None]
 
     def step(size: int, carry: tuple[jax.Array, OnlineSoftmax]) -> tuple[jax.Array, OnlineSoftmax]:
         start, softmax = carry
@@ -77,14 +78,12 @@ def _sequence(p: Paged, b: jax.Array) -> tuple[jax.Array, jax.Array]:
         ids = jnp.take(pages, start // p.page + jnp.arange(size // p.page), mode="clip")
         used = keys < length if p.first is None else (keys >= low) & (keys < length)
         latents = read(kv, ids, used)
-        rotary = 0.0 if kv_rope is None else score(read(kv_rope, ids), 1)
+        rotary = 0.0 if kv_rope is None else score(read(kv_rope, ids, used, 1), 1)
         content, rotary = lax.optimization_barrier((score(latents, 0), rotary))
         if quant is not None:
-            content *= jnp.tile(widen(quant.qk_descale), p.tokens)
-        scores = (
-            (own.scale * (content + rotary)).T if tall else own.scale[:, None] * (content + rotary)
-        )
-        scores = p.adjusted(b, own, scores, keys)
+            content *= by_query(jnp.tile(widen(quant.qk_descale), p.tokens))
+        scores = by_query(own.scale) * (content + rotary)
+        scores = p.adjusted(b, own, scores.T if tall else scores, keys)
         # Only the last tiles need a mask. The branch also ends XLA's fusion here: fused with the
         # transpose, the exponential is not vectorised and takes a fifth of the time at 16 heads.
         edge = (start + size > shortest) | (p.first is not None and start < p.first[b].max())
@@ -106,15 +105,20 @@ def _sequence(p: Paged, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(p.sound(b), out, jnp.nan), jnp.where(p.sound(b), lse, jnp.nan)
 
 
-def _rows(pool: jax.Array, ids: jax.Array, layout: Layout) -> jax.Array:
-    """The pages `ids` as [keys, C]. Slices and concatenation copy faster than gathers do."""
-    if len(ids) <= _FEW_PAGES:
-        pages = jnp.concatenate([lax.dynamic_slice_in_dim(pool, id, 1) for id in ids])
-    else:
-        pages = jnp.take(pool, ids, axis=0, mode="clip")
+def _rows(pool: jax.Array, ids: jax.Array, used: jax.Array, layout: Layout) -> jax.Array:
+    """The pages `ids` as [keys, C]. Unused rows are cleared: a weight of zero would keep a NaN.
+
+    Slices and concatenation copy faster than gathers do.
+    """
+    if len(ids) > _FEW_PAGES:
+        return jnp.where(used[:, None], from_bits(as_rows(take_pages(pool, ids), layout)), 0)
+    pages = [lax.dynamic_index_in_dim(pool, id, keepdims=False) for id in ids]
     if layout == "nd":
-        return pages.reshape(-1, pages.shape[-1])
-    return jnp.hstack([strip.reshape(-1, pages.shape[-1]) for strip in jnp.unstack(pages, axis=1)])
+        return jnp.where(used[:, None], jnp.concatenate(pages).reshape(len(used), -1), 0)
+    # Only in this order does XLA move a strip's row as one vector.
+    masks = used.reshape(len(ids), -1, 1)
+    turned = [jnp.where(*each, 0).swapaxes(0, 1) for each in zip(masks, pages, strict=True)]
+    return lax.optimization_barrier(jnp.concatenate(turned)).reshape(len(used), -1)
 
 
 def _tile_plan(unit: int, capacity: int) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """Arrays held as raw unsigned bits, which XLA can gather from without copying them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,8 +12,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 __all__ = [
+    "ALIGNMENT",
     "Bits",
     "Operand",
+    "aligned_empty",
     "as_bits",
     "from_bits",
     "in_place",
@@ -21,6 +24,8 @@ __all__ = [
     "rounded",
     "widen",
 ]
+
+ALIGNMENT = 64
 
 
 @jax.tree_util.register_dataclass
@@ -42,6 +47,14 @@ class Bits:
 
 
 Operand = jax.Array | np.ndarray | Bits
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An uninitialised array that XLA's CPU back end can use where it lies."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def rearrange(x: Operand, move: Callable[[Any], Any]) -> Operand:

@@ -8,11 +8,11 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from .bits import Operand, from_bits, widen
 
@@ -61,8 +61,10 @@ def factor(x: Operand, half: bool) -> jax.Array:
 
 
 def matmul(a: jax.Array, b: jax.Array, *, transposed: bool = False) -> jax.Array:
-    """`a @ b`, or `a @ b.T`. Float32 factors keep all their digits, on accelerators too."""
-    if not transposed:
-        return jnp.matmul(a, b, precision="highest", preferred_element_type=jnp.float32)
-    axes = ((1,), (1,)), ((), ())
-    return lax.dot_general(a, b, axes, precision="highest", preferred_element_type=jnp.float32)
+    """`a @ b`, or `a @ b.T`, as float32. Factors keep all their digits, on accelerators too.
+
+    Int8 factors are summed in int32.
+    """
+    sums = jnp.int32 if a.dtype == b.dtype == jnp.int8 else jnp.float32
+    multiply = partial(jnp.einsum, "mk,nk->mn") if transposed else jnp.matmul
+    return multiply(a, b, precision="highest", preferred_element_type=sums).astype(jnp.float32)

@@ -38,9 +38,9 @@ class OnlineSoftmax(NamedTuple):
         decay = jnp.exp(self.peak - peak)
         total = decay * self.total + weights.sum(axis=1)
         if int8_tile is not None:
-            weights = _int8_weights(scores, peak, int8_tile)
-        # The barrier keeps XLA from folding a transpose into the product, which is 5 times slower.
-        weighted = matmul(lax.optimization_barrier(weights.astype(values.dtype)), values)
+            weighted = _int8_sums(scores, peak, values, int8_tile)
+        else:  # The barrier keeps XLA from folding a transpose into the product: 5 times slower.
+            weighted = matmul(lax.optimization_barrier(_like(values, weights)), values)
         return type(self)(peak, total, decay[:, None] * self.weighted + weighted)
 
     def result(self) -> tuple[jax.Array, jax.Array]:
@@ -49,8 +49,18 @@ class OnlineSoftmax(NamedTuple):
         return out, self.peak + jnp.log(self.total)
 
 
-def _int8_weights(scores: jax.Array, peak: jax.Array, tile: int) -> jax.Array:
-    tiles = scores.reshape(len(scores), -1, tile)
+def _like(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """Rounds in a third of `astype`'s time, as no NaN need survive: the denominator carries it."""
+    if values.dtype != jnp.bfloat16:
+        return weights
+    bits = weights.view(jnp.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(jnp.uint16).view(jnp.bfloat16)
+
+
+def _int8_sums(scores: jax.Array, peak: jax.Array, values: jax.Array, tile: int) -> jax.Array:
+    tiles = scores.reshape(len(scores), -1, tile).swapaxes(0, 1)
     tile_peak = tiles.max(axis=2, keepdims=True, initial=LOWEST)
     levels = jnp.round((127 * jnp.exp(tiles - tile_peak)).astype(jnp.float16).astype(jnp.float32))
-    return (levels * (jnp.exp(tile_peak - peak[:, None, None]) / 127)).reshape(scores.shape)
+    levels = lax.optimization_barrier(levels.astype(values.dtype))
+    sums = matmul(levels, values.reshape(len(tiles), tile, -1))
+    return sum(list(sums * (jnp.exp(tile_peak - peak[:, None]) / 127)))

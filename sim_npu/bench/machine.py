@@ -19,7 +19,7 @@ from sim_npu.bench import peers
 from sim_npu.bench.report import Ceilings
 from sim_npu.bench.timing import Contender, interleave
 from sim_npu.kernels.core.products import has_bfloat16
-from sim_npu.kernels.core.shares import cores
+from sim_npu.kernels.core.threads import cores
 
 _SIDE = 2048
 MATMUL_FLOPS = 2 * _SIDE**3

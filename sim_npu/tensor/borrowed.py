@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from sim_npu.kernels import Bits
-from sim_npu.tensor.buffer import ALIGNMENT, POISON, Buffer, aligned_copy, reinterpret
+from sim_npu.kernels.core.bits import ALIGNMENT
+from sim_npu.tensor.buffer import POISON, Buffer, aligned_copy, reinterpret
 from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.lazy import LazyMemory
 from sim_npu.tensor.shadow import Mark, ShadowWindow

@@ -13,6 +13,7 @@ import numpy as np
 from sim_npu._forks import Renewed
 from sim_npu.errors import Check, Finding
 from sim_npu.kernels import Bits
+from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.rows import put_rows, take_rows
 from sim_npu.tensor.extent import Extent
@@ -24,7 +25,6 @@ USE_AFTER_FREE = Check(
 POISON = 0xFF
 """The byte that fills fresh memory: NaN in every float type, -1 in every signed integer."""
 
-ALIGNMENT = 64
 _SMALLEST_POOL = 256 << 10  # Copying less than this costs no more than dispatching a program.
 _addresses = itertools.count(0x1200_0000_0000, 1 << 40)
 
@@ -40,14 +40,6 @@ def bucket(size: int, smallest: int = 1, step: int = 4) -> int:
 def _bits_dtype(dtype: np.dtype) -> np.dtype:
     """The unsigned type that holds `dtype`. Wider elements take several, so x64 can stay off."""
     return np.dtype(f"uint{8 * min(dtype.itemsize, 4)}")
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An uninitialised array that XLA's CPU back end can use where it lies."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 from sim_npu.gate import Call, aclnn, ranks
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels.attention.merge import merge_attention
+from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.ops.define import Declared, Int, Require, Rules, Work, param, register
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Arrays, Taint, Writes
@@ -16,7 +17,7 @@ from sim_npu.ops.define.rows import written
 from sim_npu.ops.define.samples import SCORE_SPREAD, draw
 from sim_npu.ops.define.slots import FLOATS, T, Tensors
 from sim_npu.reference.attention import general as oracle
-from sim_npu.tensor.buffer import aligned_empty, bucket
+from sim_npu.tensor.buffer import bucket
 
 MAX_PARTS = 16
 

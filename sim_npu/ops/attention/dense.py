@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from sim_npu.kernels import Bits, DenseBias, mla_prefill
-from sim_npu.kernels.core.shares import in_threads
-from sim_npu.tensor.buffer import aligned_empty, bucket
+from sim_npu.kernels.core.bits import aligned_empty
+from sim_npu.kernels.core.threads import in_threads
+from sim_npu.tensor.buffer import bucket
 
 _CHUNK = 2048
 """Queries per kernel call: enough that copying their keys is negligible beside attending them."""

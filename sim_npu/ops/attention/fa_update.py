@@ -9,13 +9,14 @@ from sim_npu.gate import ATB, Call, Stage, ranks
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED
 from sim_npu.kernels.attention.merge import weighted_sum
+from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.ops.define import Choice, Declared, Int, Require, T, Work, param, register, reserved
 from sim_npu.ops.define.poison import more, taint
 from sim_npu.ops.define.protocol import Check, Hazard, Taint, Tolerance, Writes
 from sim_npu.ops.define.rows import written
 from sim_npu.ops.define.samples import SCORE_SPREAD
 from sim_npu.reference.attention import ring as reference
-from sim_npu.tensor.buffer import aligned_empty, bucket
+from sim_npu.tensor.buffer import bucket
 
 MAX_PARTS = 16
 

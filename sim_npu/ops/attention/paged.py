@@ -16,11 +16,12 @@ from sim_npu.gate import Call
 from sim_npu.kernels import Bits, mla_decode
 from sim_npu.kernels.attention import backends
 from sim_npu.kernels.attention.grouped import grouped_decode
+from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.shares import in_shares
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.rows import map_rows
-from sim_npu.tensor.buffer import aligned_empty, bucket
+from sim_npu.tensor.buffer import bucket
 
 _MAX_GROUPS = 256
 """Groups per kernel call. Larger batches loop here, which bounds shapes and temporary memory."""

@@ -8,10 +8,10 @@ import numpy as np
 
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits
-from sim_npu.kernels.core.bits import Operand
+from sim_npu.kernels.core.bits import Operand, aligned_empty
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Rows, Taint, Write
-from sim_npu.tensor.buffer import aligned_empty, bucket
+from sim_npu.tensor.buffer import bucket
 
 _FEWEST_ROWS, _MOST_ROWS = 16, 1024
 _WIDE, _MOST_VALUES = 1 << 15, 1 << 22

@@ -10,9 +10,9 @@ import numpy as np
 
 from sim_npu.kernels import Bits
 from sim_npu.kernels import experts as kernels
-from sim_npu.kernels.core.shares import in_threads
+from sim_npu.kernels.core.bits import aligned_empty
+from sim_npu.kernels.core.threads import in_threads
 from sim_npu.ops.define.rows import as_operand, map_rows, to_numpy
-from sim_npu.tensor.buffer import aligned_empty
 
 _HEIGHTS = (1, 4, 8, 16, 24, 32, 48, 64, 128)
 """How many rows a kernel call takes. A run of rows is padded to one of these, or cut up."""

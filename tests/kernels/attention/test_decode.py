@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 
 from sim_npu.kernels import Bits, Int8, mla_decode
 from sim_npu.kernels.attention import backends
-from sim_npu.kernels.core import shares
+from sim_npu.kernels.core import shares, threads
 
 SCALE = 0.4  # Scores then spread over about +-6, so the softmax is peaked.
 HEADS, WIDTH, ROPE = 3, 24, 8
@@ -159,8 +159,8 @@ def test_a_batch_run_in_shares_is_the_same_and_compiles_nothing(monkeypatch, cap
     problem = Problem([700, 0, 300, 900])
     whole = decode(*problem.arguments)
     monkeypatch.setattr(shares, "_LEAST_WORK", 1)
-    monkeypatch.setattr(shares, "cores", lambda: 3)
-    assert set(shares._deal(problem.lengths, HEADS)) == {0, 1, 2}
+    monkeypatch.setattr(threads, "cores", lambda: 3)
+    assert set(shares._deal(np.array(problem.lengths), HEADS)) == {0, 1, 2}
     with jax.log_compiles():
         halved = decode(*problem.arguments)
     assert "Compiling" not in caplog.text

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sim_npu import kernels, ops, testing
-from sim_npu.kernels.core import products, shares
+from sim_npu.kernels.core import products, shares, threads
 from sim_npu.kernels.core.programs import make_room
 from sim_npu.runtime import programs
 from tests.helpers import mla
@@ -15,6 +15,7 @@ from tests.helpers import mla
 CASES = [
     (mla(), {"lengths": [700, 1]}),
     (mla(head_num=64, cache_mode="nzcache"), {"lengths": [130]}),
+    (mla(head_num=128, cache_mode="int8_nzcache"), {"lengths": [600]}),
     (mla(kv_head_num=16, calc_type="prefill", mask_type="causal_mask"), {"lengths": [600]}),
     (ops.Linear(), {"m": 9}),
     (ops.GroupedMatmul(), {"rows": 40}),
@@ -41,7 +42,7 @@ def test_the_other_route_meets_the_references_and_leaves_float16_alone():
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_long_sequence_is_split_between_cores(monkeypatch, dtype):
-    monkeypatch.setattr(shares, "cores", lambda: 3)
+    monkeypatch.setattr(threads, "cores", lambda: 3)
     monkeypatch.setattr(shares, "_LEAST_WORK", 1000)
     assert shares.spans([3000, 0, 90], 16) == [(0, 512), (512, 1536), (1536, 3000)]
     inputs = testing.make_inputs(mla(), dtype=dtype, lengths=[3000, 1, 90])

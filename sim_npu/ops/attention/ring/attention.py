@@ -8,6 +8,7 @@ import numpy as np
 
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits, merge_attention
+from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.ops.attention.dense import attend_dense
 from sim_npu.ops.attention.dense_masks import TILE, folded_bias
 from sim_npu.ops.attention.ring.params import RingParams
@@ -15,7 +16,7 @@ from sim_npu.ops.attention.ring.signature import ROPE_WIDTH, WIDTH, lengths
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Cost, Rows, Taint, Write
-from sim_npu.tensor.buffer import aligned_empty, bucket
+from sim_npu.tensor.buffer import bucket
 
 OPERANDS = ("query", "queryRope", "key", "keyRope", "value")
 

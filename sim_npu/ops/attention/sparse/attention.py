@@ -9,7 +9,7 @@ import numpy as np
 
 from sim_npu.kernels import Bits, mla_decode
 from sim_npu.kernels.attention.sparse import peak_scores
-from sim_npu.kernels.core.shares import in_threads
+from sim_npu.kernels.core.threads import in_threads
 from sim_npu.ops.attention.sparse.requests import (
     CHECKS,
     Requests,

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.kernels.attention.sparse import index_scores
-from sim_npu.kernels.core.shares import in_threads
+from sim_npu.kernels.core.threads import in_threads
 from sim_npu.ops.attention.sparse.requests import CHECKS, PAGED, WINDOW, Requests, Sparse
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define import (

@@ -1,0 +1,67 @@
+"""Runs XLA's CPU programs side by side, which it does only for calls from different threads."""
+
+import collections
+import contextvars
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+__all__ = ["default_device", "in_threads", "is_eager", "thread_count"]
+
+_MOST_THREADS = 8  # Each holds an output for a whole batch, or a copy of one head's keys.
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
+
+
+def is_eager() -> bool:
+    """Whether this thread is outside `jit`, `grad` and the like, so that values are concrete."""
+    return bool(get_opaque_trace_state() == _EAGER)
+
+
+def default_device() -> Any:
+    return jax.config.jax_default_device  # type: ignore[attr-defined]
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_count() -> int:
+    return min(cores(), _MOST_THREADS)
+
+
+@functools.cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """A forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(_MOST_THREADS - 1, "sim-npu")
+
+
+def in_threads(task: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """`task` of each item. The caller works too, so a task may itself call this."""
+    device = default_device()  # A setting of each thread, so hand it on.
+    results, indices = [None] * len(items), iter(range(len(items)))
+
+    def work() -> None:
+        try:
+            with jax.default_device(device):
+                for index in indices:
+                    results[index] = task(items[index])
+        finally:
+            collections.deque(indices, maxlen=0)  # After a failure, nobody starts another.
+
+    submit, count = _helpers(os.getpid()).submit, min(thread_count(), len(items)) - 1
+    helping = [submit(contextvars.copy_context().run, work) for _ in range(count)]
+    try:
+        work()
+    finally:
+        started = [helper for helper in helping if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()
+    return results
