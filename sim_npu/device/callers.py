@@ -1,5 +1,6 @@
 """Where in the user's code something was asked for."""
 
+import functools
 import sys
 from types import FrameType
 
@@ -13,9 +14,14 @@ def is_inside(module: str) -> bool:
     return frame is not None
 
 
+@functools.cache
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] in _OUR_FRAMES
+
+
 def caller() -> str:
     """The file and line, outside this package and torch, that led here."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _OUR_FRAMES:
+    while frame and _is_ours(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

@@ -80,11 +80,9 @@ class Lease:
         """
         if branched and self.arena.in_graph:
             self.arena.ghosts.append(_Ghost(self.block, uses.values()))
-        else:
+        elif others := [use for use in [*uses.values()] if use.run.strand is not self.arena.stream]:
             known = timeline.host, self.arena.stream.clock, *(each.clock for each in self.recorded)
-            if left := [
-                u for u in list(uses.values()) if not timeline.precedes(u.run.epoch, *known)
-            ]:
+            if left := [use for use in others if not timeline.precedes(use.run.epoch, *known)]:
                 self.arena.ghosts.append(_Ghost(self.block, left))
 
     def claim(self, writer: object) -> None:

@@ -44,7 +44,9 @@ class Memory:
         self.retries = self.refusals = 0
         """How often the cache was released to make room, and how often that did not help."""
         self._cache, self._lent = Cache(), 0
-        self._leased: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        # These are a `WeakSet` and `finalize` at a third of their cost, which every tensor pays.
+        self._leased: set[weakref.ref[Buffer]] = set()
+        self._claims: dict[weakref.ref[Any], tuple[Lease, dict[Any, Any]]] = {}
         self._jax_device, self._scheduler = jax_device, scheduler
         self._releases: dict[int, weakref.finalize] = {}
         # Reentrant: the collector may release while we allocate.
@@ -84,14 +86,15 @@ class Memory:
             buffer.lease = Lease(arena, block, self._scheduler.timeline)
             self._lent += block.stop - block.start
             self._count("allocate", block.stop - block.start)
-            self._leased.add(buffer)
-        weakref.finalize(holder, self._take_back, buffer.lease, buffer.uses).atexit = False
+            self._leased.add(weakref.ref(buffer, self._leased.discard))
+        self._claims[weakref.ref(holder, self._take_back)] = buffer.lease, buffer.uses
         buffer.owner, buffer.host_read = self, self._host_read
 
-    def _take_back(self, lease: Lease, uses: dict[Any, Any]) -> None:
+    def _take_back(self, holder: weakref.ref[Any]) -> None:
+        lease, uses = self._claims.pop(holder)
         scheduler, block = self._scheduler, lease.block
         lease.dropped_at = scheduler.submissions
-        forked = [each for each in list(scheduler.capturing) if len(each.streams) > 1]
+        forked = scheduler.capturing and [x for x in [*scheduler.capturing] if len(x.streams) > 1]
         if forked and lease.recorded:  # Nothing is known to finish before the capture does.
             forked[0].at_end.append(partial(self._cache.returned.append, (lease.arena, block)))
         else:
@@ -143,7 +146,7 @@ class Memory:
         """Every allocation that is alive."""
         with self._lock:
             own = [held[0] for each in self._releases.copy().values() if (held := each.peek())]
-            return [*own, *self._leased]
+            return [*own, *(buffer for each in self._leased.copy() if (buffer := each()))]
 
     def reset_peak(self) -> None:
         self.peak, self.peak_reserved = self.in_use, self.reserved

@@ -116,6 +116,20 @@ class Scheduler:
             if not self._draining:
                 self._drain()
 
+    def submit_one(self, queue: Queue, task: Task) -> None:
+        """With the lock held. On an idle device, as it nearly always is, nothing is queued."""
+        if self._busy or self._draining or not task.ready():
+            return self.submit(queue, [Step(task)])
+        self.submissions += 1
+        self._draining = True
+        try:
+            self._run(queue, _Entry(task, None, self.timeline.host, self.submissions, False))
+        finally:
+            self._draining = False
+            self.lock.notify_all()
+            if self._busy:  # The task has queued others.
+                self._drain()
+
     def _drain(self) -> None:
         """A task that fails is skipped, and the first failure is raised when no more can run."""
         failures: list[Exception] = []
@@ -150,18 +164,26 @@ class Scheduler:
         run = self.running = Run(task.name, epoch, strand, queue, task.host_result, entry.queued_at)
         if entry.group:
             entry.group.last_run = run
-        with self.observers.watching(
-            task.kind, task.title, queue.id, task, run, replay=entry.replayed
-        ):
-            if task.learns_uses:
-                task.run(strand.clock)
-            if self.sanitizer.mode != "off":
-                self.sanitizer.report(self._findings(entry, run))
-            if not task.learns_uses:
-                task.run(strand.clock)
-        if self.sanitizer.mode != "off":
+        if self.observers:
+            what = task.kind, task.title, queue.id, task, run
+            with self.observers.watching(*what, replay=entry.replayed):
+                self._run_checked(entry, run)
+        else:
+            self._run_checked(entry, run)
+        for each in task.writes:
+            if each.lands_late:
+                self._in_flight.add(each)
+
+    def _run_checked(self, entry: _Entry, run: Run) -> None:
+        task, checked = entry.task, self.sanitizer.mode != "off"
+        if task.learns_uses:
+            task.run(run.strand.clock)
+        if checked and (found := self._findings(entry, run)):
+            self.sanitizer.report(found)
+        if not task.learns_uses:
+            task.run(run.strand.clock)
+        if checked:
             note_uses(task, run)
-        self._in_flight.update(each for each in task.writes if each.lands_late)
 
     def _findings(self, entry: _Entry, run: Run) -> list[Finding]:
         task, timeline = entry.task, self.timeline

@@ -23,6 +23,11 @@ OVERTAKEN = Check(
 )
 
 
+class _Entered(threading.local):
+    def __init__(self, default: "Stream") -> None:
+        self.stack = [default]
+
+
 class CurrentStream:
     """Which stream each thread launches on when it names none."""
 
@@ -32,14 +37,15 @@ class CurrentStream:
         self.redirect: Callable[[Stream], Stream] | None = None
         """A front end's say in the choice."""
         self.recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
-        self._local = threading.local()
+        self._local = _Entered(self.default)
 
     @property
     def stack(self) -> list["Stream"]:
-        return vars(self._local).setdefault("stack", [self.default])
+        return self._local.stack
 
     def get(self) -> "Stream":
-        return self.redirect(self.stack[-1]) if self.redirect else self.stack[-1]
+        own = self._local.stack[-1]
+        return self.redirect(own) if self.redirect else own
 
 
 class Stream:
@@ -83,7 +89,7 @@ class Stream:
             elif self.recording:
                 self.recording.add(self, [Step(task)])
             else:
-                self.scheduler.submit(self.queue, [Step(task)])
+                self.scheduler.submit_one(self.queue, task)
 
     def wait_event(self, event: Event) -> None:
         event.wait(self)

@@ -16,6 +16,9 @@ class Mark(enum.IntFlag):
     NZ = 4
 
 
+_EVERY_MARK = list(np.arange(256, dtype=np.uint8)[:, None])
+
+
 def _pieces(offset: int, unit: int, at: np.ndarray) -> tuple[int, np.ndarray]:
     """These units as smaller ones that line up with the buffer's start: their size and indices."""
     piece = math.gcd(unit, offset)
@@ -40,7 +43,7 @@ class Shadow:
 
     def fill(self, mark: int) -> None:
         self._grain = self._nbytes
-        self._marks = np.array([mark], np.uint8)
+        self._marks = _EVERY_MARK[mark].copy()
         self.may_hold = int(mark)
         """Every mark that has been put anywhere: what is not in here needs no looking for."""
 

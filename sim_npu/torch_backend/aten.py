@@ -140,7 +140,7 @@ def register() -> list[torch.library.Library]:
         aten.convolution_overrideable.default: _convolution,
         aten.record_stream.default: _record_stream,
     }
-    kernels |= {op: partial(op.redispatch, private.CPU_KERNEL) for op in _METADATA_ONLY}
+    kernels |= {op: private.on_cpu_kernel(op) for op in _METADATA_ONLY}
     kernels |= {op: partial(copies.fill, op) for op in _FILLS}
     kernels |= {op: partial(_updated_copy, op) for op in _UPDATED_COPIES}
     kernels |= {op.dtype: partial(_widened, op.default) for op in _PRODUCTS}

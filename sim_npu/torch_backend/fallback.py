@@ -18,6 +18,7 @@ from sim_npu.torch_backend import generators, memory, poison, private, products,
 from sim_npu.torch_backend.support import Support
 
 _HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
+_SEQUENCES = (list, tuple)
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
@@ -57,7 +58,9 @@ class _Operator:
         if "batch_norm" in plain and "backward" not in plain:  # Their schemas do not say so.
             self.written |= {"running_mean", "running_var"}
         self.tensors = {x.name for x in schema.arguments if isinstance(x.type, torch.TensorType)}
-        self.takes_numbers = private.takes_numbers(self.name.removeprefix("aten::"))
+        """The arguments that cannot be numbers."""
+        if private.takes_numbers(self.name.removeprefix("aten::")):
+            self.tensors.clear()
         self.takes_host_indices = plain in ("index", "index_put", "index_put_impl")
         self.writes_rows = "index" in plain or "scatter" in plain
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
@@ -71,7 +74,7 @@ _described = functools.cache(_Operator)
 def _replaced(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, torch.Tensor):
         return change(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return type(value)([_replaced(each, change) for each in value])
     return value
 
@@ -83,13 +86,15 @@ def buffers(tensors: list[torch.Tensor]) -> list[Buffer]:
 class _Call:
     """A call with its tensors moved to `device`: as aliases on the CPU, or to `meta`."""
 
-    def __init__(self, operator: _Operator, given: dict[str, Any], device: torch.device) -> None:
-        self.operator, self.device, self.dtype = operator, device, torch.get_default_dtype()
-        self.moved: dict[int, torch.Tensor] = {}
-        self.given = {
-            name: device if isinstance(value, torch.device) else _replaced(value, self._move)
-            for name, value in given.items()
-        }
+    def __init__(self, launch: "_Launch", device: torch.device) -> None:
+        self.operator, self.device, self.positional = launch.operator, device, launch.positional
+        self.moved = {} if device is _META else launch.aliases.copy()
+        self.given = given = launch.given.copy()
+        for name in launch.movable:
+            value = given[name]
+            if (moved := self.moved.get(id(value))) is None:
+                moved = device if isinstance(value, torch.device) else _replaced(value, self._move)
+            given[name] = moved
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
         if (moved := self.moved.get(id(tensor))) is None:
@@ -103,9 +108,11 @@ class _Call:
             self.moved[id(tensor)] = moved
         return moved
 
-    def __call__(self, positional: int) -> Any:
-        operator, values = self.operator, list(self.given.values())
-        args, kwargs = values[:positional], dict(list(self.given.items())[positional:])
+    def __call__(self) -> Any:
+        operator, values = self.operator, [*self.given.values()]
+        args, kwargs = values, {}
+        if (count := self.positional) < len(values):
+            args, kwargs = values[:count], dict([*self.given.items()][count:])
         try:
             with private.below_views():
                 if self.device is _META:
@@ -128,32 +135,51 @@ class _Launch:
 
     def __init__(self, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> None:
         self.operator, self.positional = operator, len(args)
-        self.given = given = dict(zip(operator.names, args, strict=False)) | kwargs
+        self.given = given = dict(zip(operator.names, args, strict=False), **kwargs)
         self.read: list[torch.Tensor] = []
         self.written: list[torch.Tensor] = []
         self.inputs: list[torch.Tensor] = []
+        self.movable: list[str] = []
+        """The arguments that hold tensors or name a device."""
+        self.devices: set[int] = set()
+        self.aliases: dict[int, torch.Tensor] = {}
+        """Of the tensors that are only read, by their `id`."""
+        self.reads: list[Buffer] = []
         for name, value in given.items():
-            for tensor in memory.tensors_in(value):
-                if not tensor.is_cpu and not tensor.is_meta:
-                    (self.written if self._writes(name) else self.read).append(tensor)
-                    if name not in operator.outs:
-                        self.inputs.append(tensor)
-                elif name in operator.written or (
-                    tensor.dim() and not (operator.takes_host_indices and name == "indices")
-                ):
-                    raise memory.mixed_devices(operator.name, f", argument {name}")
-            if name in operator.tensors and not operator.takes_numbers:
-                self._wrap_number(name, value)
+            if isinstance(value, torch.Tensor):
+                self._take(name, value)
+            elif isinstance(value, _SEQUENCES):
+                for tensor in memory.tensors_in(value):
+                    self._take(name, tensor)
+            elif name in operator.tensors and isinstance(value, int | float | complex):
+                given[name] = self._wrapped(value)
+            elif not isinstance(value, torch.device):
+                continue
+            self.movable.append(name)
+        for tensor in self.written:
+            self.aliases.pop(id(tensor), None)
 
-    def _writes(self, name: str) -> bool:
-        return name in self.operator.written and self.given.get("training", True)
+    def _take(self, name: str, tensor: torch.Tensor) -> None:
+        operator = self.operator
+        if tensor.is_cpu or tensor.is_meta:
+            is_index = operator.takes_host_indices and name == "indices"
+            if name in operator.written or (tensor.dim() and not is_index):
+                raise memory.mixed_devices(operator.name, f", argument {name}")
+            return
+        self.devices.add(tensor.get_device())
+        if name not in operator.outs:
+            self.inputs.append(tensor)
+        if name in operator.written and self.given.get("training", True):
+            return self.written.append(tensor)
+        self.read.append(tensor)
+        if (view := memory.shared_view(tensor)).buffer:
+            self.aliases[id(tensor)] = view.alias
+            self.reads.append(view.buffer)
 
-    def _wrap_number(self, name: str, value: Any) -> None:
+    def _wrapped(self, number: complex) -> torch.Tensor:
         """The dispatcher gives `x % 3` a number for a tensor, which few operators take back."""
-        if isinstance(value, int | float | complex):
-            peer = next((x for x in self.given.values() if isinstance(x, torch.Tensor)), 0)
-            dtype = torch.result_type(peer, value)
-            self.given[name] = torch.scalar_tensor(value, dtype=dtype, device=_CPU)
+        peer = next((x for x in self.given.values() if isinstance(x, torch.Tensor)), 0)
+        return torch.scalar_tensor(number, dtype=torch.result_type(peer, number), device=_CPU)
 
     def start(self) -> Any:
         stream, support = state.stream(), self.operator.support
@@ -176,16 +202,16 @@ class _Launch:
         """The call on `meta` and its result, unless that depends on the data."""
         if self.operator.name == "aten::_embedding_bag":  # Its CPU kernel gives other shapes.
             return None
-        call = _Call(self.operator, self.given, _META)
+        call = _Call(self, _META)
         try:
-            result = call(self.positional)
+            result = call()
         except (NotImplementedError, RuntimeError):
             return None
         is_value = any(isinstance(x, bool | int | float) for x in private.tree_leaves(result))
         return None if is_value else (call, result)
 
     def _task(self, work: Callable[[], None], writes: list[Buffer]) -> TorchWork:
-        task = TorchWork(self.operator.name, work, reads=buffers(self.read), writes=writes)
+        task = TorchWork(self.operator.name, work, reads=self.reads, writes=writes)
         if self.operator.writes_rows:
             task.partial_writes = list(writes)
         if self.operator.is_product:
@@ -193,43 +219,45 @@ class _Launch:
         return task
 
     def _run_now(self, stream: Stream) -> Any:
-        call, writes = _Call(self.operator, self.given, _CPU), buffers(self.written)
+        call, writes = _Call(self, _CPU), buffers(self.written) if self.written else []
         results: list[Any] = []
-
-        def work() -> None:
-            result, outputs = self._compute(call), []
-            own = {id(call.moved[id(tensor)]): tensor for tensor in self.written}
-            for tensor in self.written:
-                if (moved := call.moved[id(tensor)]).shape != tensor.shape:
-                    _receive(tensor, moved)
-                    writes.extend(buffers([tensor]))
-                    moved = memory.alias(tensor)
-                outputs.append(moved)
-
-            def back(value: torch.Tensor) -> torch.Tensor:
-                if id(value) in own:
-                    return own[id(value)]
-                outputs.append(value := _unshared(value, call))
-                writes.extend(buffers([tensor := memory.adopt(value)]))
-                return tensor
-
-            results.append(_replaced(result, back))
-            for output in outputs:
-                self.operator.follow(call.given, output)
-
-        stream.submit(self._task(work, writes))
+        stream.submit(self._task(lambda: results.append(self._work(call, writes)), writes))
         return results.pop()
+
+    def _work(self, call: _Call, writes: list[Buffer]) -> Any:
+        """Runs the call, and adds the memory of its results to `writes`."""
+        result, outputs, own = self._compute(call), [], {}
+        for tensor in self.written:
+            own[id(moved := call.moved[id(tensor)])] = tensor
+            if moved.shape != tensor.shape:
+                _receive(tensor, moved)
+                writes.extend(buffers([tensor]))
+                moved = memory.alias(tensor)
+            outputs.append(moved)
+
+        def back(value: torch.Tensor) -> torch.Tensor:
+            if id(value) in own:
+                return own[id(value)]
+            outputs.append(value := _unshared(value, call))
+            if part := memory.shared_view(tensor := memory.adopt(value), value).buffer:
+                writes.append(part)
+            return tensor
+
+        result = _replaced(result, back)
+        for output in outputs:
+            self.operator.follow(call.given, output)
+        return result
 
     def _compute(self, call: _Call) -> Any:
         try:
-            return call(self.positional)
+            return call()
         except RuntimeError as error:
             if "not resizable" not in str(error) or not self.operator.outs:
                 raise
         for name in self.operator.outs:  # An `out` that has elements, but too few.
             out = self.given[name]
             call.given[name] = call.moved[id(out)] = torch.empty(0, dtype=out.dtype, device=_CPU)
-        return call(self.positional)
+        return call()
 
     def _defer(self, stream: Stream, shapes: _Call, result: Any) -> Any:
         """Allocates the results now, for a task that fills them later and perhaps many times."""
@@ -238,7 +266,7 @@ class _Launch:
             if (moved := shapes.moved[id(tensor)]).shape != tensor.shape:
                 memory.lay_out(tensor, moved.shape, moved.stride())
         result = _replaced(result, lambda x: own[id(x)] if id(x) in own else memory.allocate(x))
-        call, positional = _Call(self.operator, self.given, _CPU), self.positional
+        call, dtype = _Call(self, _CPU), torch.get_default_dtype()
         fresh = [tensor for tensor in memory.tensors_in(result) if id(tensor) not in call.moved]
         targets = [
             None if x is None or id(x) in call.moved else memory.alias(x)
@@ -249,10 +277,8 @@ class _Launch:
 
         def work() -> None:
             # It may write to any tensor, whatever mode that was made in.
-            with torch.inference_mode(), _default_dtype(call.dtype):
-                for target, value in zip(
-                    targets, private.tree_leaves(call(positional)), strict=True
-                ):
+            with torch.inference_mode(), _default_dtype(dtype):
+                for target, value in zip(targets, private.tree_leaves(call()), strict=True):
                     # Only statistics that nothing reads have another shape than on `meta`.
                     if target is not None and value is not None and target.numel() == value.numel():
                         target.copy_(value.reshape(target.shape))
@@ -280,7 +306,7 @@ def _unshared(result: torch.Tensor, call: _Call) -> torch.Tensor:
     if result.layout != torch.strided or result.is_quantized:
         raise UnsupportedError(f"{call.operator.op}: the npu has only dense, unquantised tensors.")
     address = result.untyped_storage().data_ptr()
-    taken = any(address == each.untyped_storage().data_ptr() for each in call.moved.values())
+    taken = address in [each.untyped_storage().data_ptr() for each in call.moved.values()]
     return result.clone() if taken or result.is_conj() or result.is_neg() else result
 
 
@@ -304,5 +330,7 @@ def run(op: Any, *args: Any, **kwargs: Any) -> Any:
     if (device := kwargs.get("device")) is not None and device.type == "npu":
         with state.using(device):
             return launch.start()
+    if launch.devices == {state.current()}:
+        return launch.start()
     with memory.device_of(op, launch.read, launch.written):
         return launch.start()

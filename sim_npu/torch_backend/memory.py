@@ -4,11 +4,12 @@ Since they are no subclass, views, `.data`, `deepcopy` and autograd are PyTorch'
 carries its `Allocation`, through which torch's CPU kernels and ours reach the same bytes.
 """
 
+import functools
 import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,7 +24,9 @@ from sim_npu.tensor.spaced import SpacedBuffer
 from sim_npu.torch_backend import private, state, vtables
 
 _CPU = torch.device("cpu")
-_SET = torch.ops.aten.set_.source_Storage_storage_offset.redispatch
+_SET = private.on_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+_named = functools.cache(functools.partial(torch.device, "npu"))
+_strided_extent = functools.lru_cache(1024)(Extent.of)
 
 
 class OutOfMemoryError(LaunchError, torch.OutOfMemoryError):
@@ -41,6 +44,15 @@ class Allocation:
     """The tag that `npu_format_cast` sets. Views share it, as they do on the device."""
     base_format: Format | None = None
     """What a cast has named its plain layout."""
+    last_view: "View | None" = None
+
+
+class View(NamedTuple):
+    """A tensor's `alias` and `buffer`. Callers share the alias, so none may change its shape."""
+
+    layout: tuple[Any, ...]
+    alias: torch.Tensor
+    buffer: BorrowedBuffer | None
 
 
 def on_npu(value: object) -> bool:
@@ -90,7 +102,7 @@ def _claimed(allocation: Allocation) -> torch.UntypedStorage:
         device.memory.lend(buffer, stream, allocation)
         if not stream.defers:  # Otherwise it is the recording's to keep.
             buffer.holder = weakref.ref(allocation)
-    return _storage(allocation, torch.device("npu", state.checked(None)))
+    return _storage(allocation, _named(state.checked(None)))
 
 
 def point(
@@ -101,7 +113,7 @@ def point(
     stride: Sequence[int],
 ) -> torch.Tensor:
     """`set_`, without autograd or the dispatcher noticing."""
-    return _SET(private.CPU_KERNEL, tensor, storage, offset, size, stride)
+    return _SET(tensor, storage, offset, size, stride)
 
 
 def _laid_out(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
@@ -220,10 +232,23 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
     return view
 
 
+def _layout(x: torch.Tensor) -> tuple[Any, ...]:
+    return x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_neg(), x.is_conj()
+
+
+def shared_view(tensor: torch.Tensor, known: torch.Tensor | None = None) -> View:
+    """Memory is mostly used as it was made or last used, so that is kept. `known` is its alias."""
+    held, layout = allocation(tensor), _layout(tensor)
+    if (last := held.last_view) is None or last.layout != layout:
+        view = alias(tensor) if known is None else known
+        last = held.last_view = View(layout, view, buffer(tensor))
+    return last
+
+
 def extent(tensor: torch.Tensor) -> Extent:
     if tensor.is_contiguous():
         return Extent(tensor.storage_offset() * tensor.itemsize, tensor.nbytes)
-    return Extent.of(tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.itemsize)
+    return _strided_extent(tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.itemsize)
 
 
 def buffer(tensor: torch.Tensor) -> BorrowedBuffer | None:

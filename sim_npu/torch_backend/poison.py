@@ -100,10 +100,8 @@ def of(view: Any) -> Mask:
 
 def mark(view: torch.Tensor, mask: Mask = None, sources: Sequence[Any] = ()) -> None:
     """Notes that every element has been written, with poison from `sources` where `mask` says."""
-    if getattr(view, "root", None) is None or not view.numel():
-        return
-    shadow = view.root.shadow
-    if mask is None and not shadow.may_hold:
+    shadow = (root := getattr(view, "root", None)) and root.shadow
+    if not shadow or (mask is None and not shadow.may_hold) or not view.numel():
         return
     offset, nbytes, gaps = memory.extent(view)
     if not gaps and (mask is None or mask.numel() == 1):
@@ -135,6 +133,8 @@ def overwrite(arguments: Arguments, output: torch.Tensor) -> None:
 def _elementwise(name: str, arguments: Arguments, output: torch.Tensor) -> None:
     """A float is poison only if it is still NaN, and an integer only if it is not zero."""
     sources = [value for key, value in arguments.items() if key != "out" and _may_hold(value)]
+    if not sources:
+        return mark(output)
     masks = [mask for mask in map(of, sources) if mask is not None]
     dtype, mask = output.dtype, None
     if masks and dtype in _FLOATS:

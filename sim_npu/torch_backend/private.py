@@ -78,9 +78,15 @@ def empty_tensor(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.ops.aten.view.default.redispatch(CPU_KERNEL, placeholder, (0,))
 
 
+def on_cpu_kernel(op: Any) -> Callable[..., Any]:
+    """`op` as the CPU runs it, whatever its tensors say, and with no Python in between."""
+    return partial(op._handle.redispatch_boxed, CPU_KERNEL)
+
+
 def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Keeps `torch.compile` out of a kernel that runs between graphs, and out of what it calls."""
-    _frames.set_code_exec_strategy(kernel.__code__, _SKIP)
+    if code := getattr(kernel, "__code__", None):
+        _frames.set_code_exec_strategy(code, _SKIP)
     return kernel
 
 

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from sim_npu._config import VISIBLE, check_count, visible_ids
 from sim_npu.device import Device, Stream
 from sim_npu.torch_backend.refusals import NO_DEVICE
@@ -61,14 +63,18 @@ def current() -> int:
 
 def index_of(which: Any) -> int:
     """From an index, a `torch.device`, its name, or `None` for the current device."""
-    if which is not None and not isinstance(which, int):
+    if isinstance(which, torch.device):
+        which = which.index
+    elif which is not None and not isinstance(which, int):
         which = int(number) if (number := str(which).partition(":")[2]) else None
     return _thread.index if which is None or which < 0 else which
 
 
 def checked(which: Any) -> int:
     """The index of a device that is about to be used."""
-    index, ids = index_of(which), physical_ids()
+    if (index := _thread.index if which is None else index_of(which)) < len(_visible):
+        return index
+    ids = physical_ids()
     if index >= len(ids):
         listed = f" with {VISIBLE}={os.environ[VISIBLE]!r}" if VISIBLE in os.environ else ""
         count = "is 1 device" if len(ids) == 1 else f"are {len(ids)} devices"
