@@ -1,4 +1,4 @@
-"""Some rows times one expert's matrix, which is read where it lies among the others."""
+"""Some rows times one expert's matrix, which is read where it lies."""
 
 from functools import partial
 from typing import NamedTuple
@@ -10,54 +10,52 @@ from jax.typing import ArrayLike, DTypeLike
 
 from .activation import clamped_glu
 from .core.bits import Bits, from_bits, narrow, rounded, widen
-from .core.products import MANY_ROWS, factor, in_bfloat16
+from .core.products import factor, in_bfloat16, matmul
 from .quant import per_row_int8, round_to_int8
 
 _BLOCK_VALUES = 3 << 16
-"""768 KiB as float32, which stays in a core's cache. A half or four times that is slower."""
+"""768 KiB as float32, which stays in a core's cache. A half or four times that is slower, but
+blocks that are not widened to float32 are best at four times."""
+_RUN = 16
+"""How many of the matrix's rows one pass over a single row of sums takes in."""
 
 
 class Antiquant(NamedTuple):
     """Makes an int8 weight `(weight + offset) * scale`. Each step rounds to the rows' dtype."""
 
     scale: Bits
-    """[E, runs, N]: a row for each run of `run` rows of the weight."""
+    """[runs, N]: a row for each run of `run` rows of the weight."""
     offset: Bits | None
     run: ArrayLike
 
 
 @partial(jax.jit, static_argnames=("transposed", "dtype"))
 def expert_product(
-    x: Bits,
-    weights: Bits,
-    expert: ArrayLike,
-    antiquant: Antiquant | None,
-    *,
-    transposed: bool,
-    dtype: DTypeLike,
+    x: Bits, matrix: Bits, antiquant: Antiquant | None, *, transposed: bool, dtype: DTypeLike
 ) -> Bits:
-    """`x` [M, K] times `weights[expert]`, which is [K, N] or, if `transposed`, [N, K].
+    """`x` [M, K] times `matrix`, which is [K, N] or, if `transposed`, [N, K].
 
-    Sums are float32, or int32 for int8 rows, and are rounded to `dtype`. The matrix is widened a
+    Sums are float32, or int32 for int8 rows, and are rounded to `dtype`. The matrix is read a
     cache-sized run of its rows at a time.
     """
-    exact = x.dtype == jnp.int8
-    plain = exact or (x.shape[0] >= MANY_ROWS and antiquant is None and in_bfloat16(x, weights))
-    _, height, width = weights.shape
-    size = min(max(_BLOCK_VALUES // width // 16, 1) * 16, height)
-    kind = jnp.int32 if exact else jnp.float32
+    exact, single, (height, width) = x.dtype == jnp.int8, x.shape[0] == 1, matrix.shape
+    if single and not (exact or transposed or antiquant or height % _RUN):
+        return narrow(_one_row(x, matrix), dtype)
+    half = not (single or antiquant) and in_bfloat16(x, matrix)
+    size = min(max(_BLOCK_VALUES * (4 if half else 1) // width // 32, 1) * 32, height)
+    plain, kind = exact or half, jnp.int32 if exact else jnp.float32
     product = partial(jnp.einsum, precision="highest", preferred_element_type=kind)
 
     def block(first: ArrayLike, count: int) -> jax.Array:
-        part = lax.dynamic_slice(weights.array, (expert, first, 0), (1, count, width))[0]
-        values = factor(Bits(part, weights.dtype), plain)
+        part = lax.dynamic_slice_in_dim(matrix.array, first, count)
+        values = factor(Bits(part, matrix.dtype), plain)
         if antiquant is None:
             return values
         stored = first + jnp.arange(count)[:, None], jnp.arange(width)[None]
         k, n = stored[::-1] if transposed else stored
 
         def of(table: Bits) -> jax.Array:
-            return widen(Bits(table.array[expert, k // antiquant.run, n], table.dtype))
+            return widen(Bits(table.array[k // antiquant.run, n], table.dtype))
 
         if antiquant.offset is not None:
             values = rounded(values + of(antiquant.offset), x.dtype)
@@ -74,6 +72,14 @@ def expert_product(
     sums = jnp.zeros((x.shape[0], height if transposed else width), kind)
     sums = lax.fori_loop(0, steps, lambda i, sums: add(sums, i * size, size), sums)
     return narrow(add(sums, steps * size, rest) if rest else sums, dtype)
+
+
+def _one_row(x: Bits, matrix: Bits) -> jax.Array:
+    """Widens and multiplies in one pass, twice as fast as a matrix product or a reduction."""
+    weights = lax.optimization_barrier(widen(x)).reshape(-1, _RUN, 1)
+    runs = matrix.array.reshape(len(weights), _RUN, -1)
+    terms = (weights[:, i] * widen(Bits(runs[:, i], matrix.dtype)) for i in range(_RUN))
+    return matmul(jnp.ones((1, len(runs)), jnp.float32), lax.optimization_barrier(sum(terms)))
 
 
 def _of_row(table: Bits | None, group: Bits, default: int) -> ArrayLike:

@@ -44,9 +44,9 @@ class _Summed(Declared):
 
     def _sums(self, call: Call, plan: Sizes) -> np.ndarray:
         x = call.array("x1").reshape(-1, plan["k"])
-        stack, kind = call.bits("x2", (1, plan["k"], plan["n"])), x.dtype.kind == "i"
+        matrix, kind = call.bits("x2", (plan["k"], plan["n"])), x.dtype.kind == "i"
         owner = np.zeros(len(x), np.int32)
-        return products.multiply(x, owner, lambda _: (stack, 0), np.int32 if kind else np.float32)
+        return products.multiply(x, owner, lambda _: matrix, np.int32 if kind else np.float32)
 
     def _write(self, call: Call, y: np.ndarray) -> Writes:
         poison = row_taint(call, y.shape[:1], x1=y.shape[:1])

@@ -125,8 +125,8 @@ class QuantMatmul(Declared):
             return by_row(np.arange(math.prod(batch), dtype=np.int32).reshape(*batch, 1))
 
         x = np.broadcast_to(call.array("x1"), (*grid, plan["k"])).reshape(-1, plan["k"])
-        stack = call.bits("x2", (math.prod(right), plan["k"], plan["n"]))
-        sums = products.multiply(x, numbered(right), lambda e: (stack, e), np.int32)
+        weights = products.matrices(call, "x2", math.prod(right), plan["k"], plan["n"])
+        sums = products.multiply(x, numbered(right), weights, np.int32)
         extras = {name: call.array(name) for name in ("scale", "bias", "offset") if name in call}
         if self._packs("pertokenScale" in call):
             given = extras["scale"]
@@ -207,14 +207,14 @@ class WeightQuantBatchMatmul(Declared):
         def table(slot: str) -> Any:
             if slot not in call:
                 return None
-            values = call.array(slot).reshape(1, -1, call.dim(slot, -1))
-            return as_operand(np.broadcast_to(values, (*values.shape[:2], plan["n"])))
+            values = call.array(slot).reshape(-1, call.dim(slot, -1))
+            return as_operand(np.broadcast_to(values, (len(values), plan["n"])))
 
-        x, stack = call.array("x"), call.bits("weight", (1, plan["k"], plan["n"]))
+        x, matrix = call.array("x"), call.bits("weight", (plan["k"], plan["n"]))
         run = self.antiquant_group_size or plan["k"]
         tables = Antiquant(table("antiquantScale"), table("antiquantOffset"), run)
         owner, sums = np.zeros(len(x), np.int32), np.float32 if "bias" in call else x.dtype
-        y = products.multiply(x, owner, lambda _: (stack, 0), sums, antiquant=lambda _: tables)
+        y = products.multiply(x, owner, lambda _: matrix, sums, antiquant=lambda _: tables)
         if "bias" in call:
             y = products.rescale(y, owner, x.dtype, bias=call.array("bias"))
         return {"y": written(y, row_taint(call, x.shape[:1], x=x.shape[:1]))}

@@ -8,21 +8,32 @@ from typing import Any
 import jax
 import numpy as np
 
+from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.kernels import experts as kernels
+from sim_npu.kernels.attention import backends
 from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.threads import in_threads
 from sim_npu.ops.define.rows import as_operand, map_rows, to_numpy
 
-_HEIGHTS = (1, 4, 8, 16, 24, 32, 48, 64, 128)
+_HEIGHTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 128)
 """How many rows a kernel call takes. A run of rows is padded to one of these, or cut up."""
 _THREADED = 1 << 19
 """From this many values a matrix, a second thread gains more than it costs."""
 
 _compiled: set[Any] = set()
 
-Weights = Callable[[int], tuple[Bits, int]]
-"""For an expert, a stack of matrices and its own place in that."""
+Weights = Callable[[int], Bits]
+"""Gives an expert's matrix."""
+
+
+def matrices(call: Call, slot: str, *shape: int) -> Weights:
+    """Those of a slot, stacked along its first axis. A single one serves every expert."""
+    if backends.platform() == "cpu":
+        stack = as_operand(call.array(slot).reshape(shape))
+    else:
+        stack = call.bits(slot, shape)
+    return lambda expert: Bits(stack.array[min(expert, shape[0] - 1)], stack.dtype)
 
 
 def multiply(
@@ -37,27 +48,26 @@ def multiply(
     """The first `len(owner)` rows of `x`, each times the matrix of expert `owner[row]`.
 
     Every height that these many rows could need is compiled at once, so that a new routing
-    compiles nothing. `antiquant` gives the tables for the stack that `weights` gives.
+    compiles nothing.
     """
     kernel = partial(kernels.expert_product, transposed=transposed, dtype=np.dtype(dtype))
     heights = _HEIGHTS[: np.searchsorted(_HEIGHTS, len(x)) + 1]
     bits, first = as_operand(x).array, int(owner[0])
-    stack, tables = weights(first)[0], antiquant and antiquant(first)
-    out = aligned_empty((len(owner), stack.shape[1 if transposed else 2]), dtype)
+    matrix, tables = weights(first), antiquant and antiquant(first)
+    out = aligned_empty((len(owner), matrix.shape[0 if transposed else 1]), dtype)
 
     def product(expert: int, rows: np.ndarray, height: int) -> np.ndarray:
         padded = aligned_empty((height, x.shape[1]), bits.dtype)
         padded[: len(rows)], padded[len(rows) :] = rows, 0
-        matrices, place = weights(expert)
         own = antiquant and antiquant(expert)
-        return to_numpy(kernel(Bits(padded, x.dtype), matrices, np.int32(place), own))[: len(rows)]
+        return to_numpy(kernel(Bits(padded, x.dtype), weights(expert), own))[: len(rows)]
 
     def run(rows: slice) -> None:
         height = heights[np.searchsorted(heights, rows.stop - rows.start)]
         out[rows] = product(int(owner[rows.start]), bits[rows], height)
 
-    shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves((stack, tables)))
-    form = jax.tree.structure((stack, tables)), shapes, x.dtype, out.dtype, transposed
+    shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves((matrix, tables)))
+    form = jax.tree.structure((matrix, tables)), shapes, x.dtype, out.dtype, transposed
     for height in heights:
         if (form, height) not in _compiled:
             product(first, bits[:0], height)

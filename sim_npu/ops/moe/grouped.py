@@ -70,11 +70,10 @@ class _Grouped(Declared):
             return np.zeros(call.dim("x", 0), np.int32)
         return groups.owners(call, "groupList")
 
-    def _stacks(self, call: Call) -> products.Weights:
+    def _matrices(self, call: Call) -> products.Weights:
         if self.weight_count:
-            return lambda e: (call.bits(f"weight{e}", (1, *call[f"weight{e}"].shape)), 0)
-        stack = call.bits("weight")
-        return lambda e: (stack, min(e, stack.shape[0] - 1))
+            return lambda e: call.bits(f"weight{e}")
+        return products.matrices(call, "weight", *call["weight"].shape)
 
     def _oracle_inputs(self, inputs: Arrays) -> dict[str, Any]:
         listed = [inputs[name] for name in self._weights]
@@ -188,14 +187,14 @@ class GroupedMatmul(_Grouped):
             extras["scale"], extras["offset"] = unpack(extras["scale"])
 
         def antiquant(expert: int) -> kernels.Antiquant:
-            own = slice(expert, expert + 1) if self.weight_count else slice(None)
-            scale, offset = (call.array(f"antiquant{x}")[own, None] for x in ("Scale", "Offset"))
+            tables = (call.array(f"antiquant{x}") for x in ("Scale", "Offset"))
+            scale, offset = (x[min(expert, len(x) - 1), None] for x in tables)
             return kernels.Antiquant(as_operand(scale), as_operand(offset), plan["k"])
 
         y = products.multiply(
             x,
             owner,
-            self._stacks(call),
+            self._matrices(call),
             np.int32 if x.dtype == np.int8 else np.float32 if extras else dtype,
             transposed=self.transpose_weight,
             antiquant=antiquant if "antiquantScale" in call else None,
@@ -273,21 +272,21 @@ class GroupedMatmulSwigluQuant(_Grouped):
         sizes = super().plan(call)
         return sizes | {"n": 2 * sizes["half"]}
 
-    def _stacks(self, call: Call) -> products.Weights:
+    def _matrices(self, call: Call) -> products.Weights:
         if call[self._weights[0]].rank < 4:
-            return super()._stacks(call)
+            return super()._matrices(call)
 
         @functools.lru_cache(maxsize=2)
-        def untiled(e: int) -> tuple[Bits, int]:
+        def untiled(e: int) -> Bits:
             tiles = call.array(f"weight{e}") if self.weight_count else call.array("weight")[e]
-            return as_operand(tiles.transpose(1, 2, 0, 3).reshape(1, call.dim("x", 1), -1)), 0
+            return as_operand(tiles.transpose(1, 2, 0, 3).reshape(call.dim("x", 1), -1))
 
         return untiled
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         if not len(owner := self._owners(call)):
             return {}
-        sums = products.multiply(call.array("x"), owner, self._stacks(call), np.int32)
+        sums = products.multiply(call.array("x"), owner, self._matrices(call), np.int32)
         rows = [sums, owner, call.array("xScale")[: len(owner)]]
         results = map_rows(kernels.swiglu_quant, rows, call.bits("weightScale"), self.swiglu_limit)
         grid = (plan["rows"],)
