@@ -194,7 +194,8 @@ class Buffer:
         if self._array is None:
             return self.peek(dtype, (len(at), width))
         if spare or dtype.itemsize > 4 or next(iter(self._array.devices())).platform == "cpu":
-            return self.peek(dtype, (count, width))[at]
+            rows = aligned_empty((len(at), width), dtype)  # Which a kernel takes without a copy.
+            return np.take(self.peek(dtype, (count, width)), at, 0, rows, "clip")
         padded = np.pad(at, (0, bucket(len(at), 16) - len(at))).astype(np.int32)
         rows = take_rows(self._held(_bits_dtype(dtype)), padded, width)
         return np.asarray(rows)[: len(at)].view(dtype)
