@@ -31,6 +31,8 @@ class Launch(Task):
 
     _undefined = False
     """Whether the last run computed nothing, in which case there may be no plan to cost."""
+    _clean = False
+    """Whether the last run had no finding."""
 
     def __init__(
         self, plan: Plan, *, given: VariantPack | None = None, warnings: Iterable[Hazard] = ()
@@ -73,7 +75,11 @@ class Launch(Task):
 
     def run(self, clock: Clock) -> None:
         programs.trim()
-        found = diagnose(self.plan, self._warnings)
+        # Between replays, sizes and addresses stay as they are unless a buffer is freed.
+        sound = self._clean and not any(each.root.freed_at for each in (*self.reads, *self.writes))
+        self._clean = False
+        found = diagnose(self.plan, self._warnings, sound=sound)
+        self._clean = not (found or self.call.findings)
         self._undefined = bool(found) and found[-1].spoils is None
         if self._undefined:
             return self._poison_outputs()

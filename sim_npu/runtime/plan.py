@@ -39,15 +39,19 @@ class Plan(NamedTuple):
         return self.operator.cost(self.call, self.details)
 
 
-def diagnose(plan: Plan, warnings: Iterable[Hazard] = ()) -> list[Hazard]:
-    """Reports the plan's hazards to the sanitizer, up to the first that spoils everything."""
+def diagnose(plan: Plan, warnings: Iterable[Hazard] = (), *, sound: bool = False) -> list[Hazard]:
+    """Reports the plan's hazards to the sanitizer, up to the first that spoils everything.
+
+    If its memory is known to be `sound`, only what that holds is looked at.
+    """
 
     def every() -> Iterator[Hazard]:
         """Lazy, so that the operator is not asked before its memory is known to be sound."""
         yield from warnings
-        unread = plan.operator.unread(plan.call, plan.details)
-        yield from hazards.memory_hazards(plan.call, unread, plan.inferred)
-        yield from hazards.foreign_buffers(plan.call, unread, plan.device.memory)
+        if not sound:
+            unread = plan.operator.unread(plan.call, plan.details)
+            yield from hazards.memory_hazards(plan.call, unread, plan.inferred)
+            yield from hazards.foreign_buffers(plan.call, unread, plan.device.memory)
         yield from plan.operator.sanitize(plan.call, plan.details)
 
     found = []

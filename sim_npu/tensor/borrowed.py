@@ -55,6 +55,8 @@ class BorrowedBuffer(Buffer):
         data = self.peek(np.dtype(f"uint{8 * min(dtype.itemsize, 4)}"), shape)
         if data.ctypes.data % ALIGNMENT:
             data = aligned_copy(data)
+        if self.jax_device is not None and self.jax_device.platform == "cpu":
+            return Bits(data, dtype)  # A jitted call takes it as it is, ten times sooner.
         return Bits(jax.device_put(data, self.jax_device, may_alias=True), dtype)
 
     def write(self, data: np.ndarray | Bits) -> None:

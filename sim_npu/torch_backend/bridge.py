@@ -1,6 +1,7 @@
 """From a `torch_npu` call to a launch. Calls only translate: the operators hold rules and maths."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -24,6 +25,7 @@ _DTYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float1
 _DTYPES |= {7: "float64", 11: "bool", 12: "int8", 13: "uint8", 14: "int32", 15: "bfloat16"}
 """By the number that a `torch.dtype` becomes in an integer argument; 12 to 14 are quantised."""
 
+_described = functools.lru_cache(4096)(TensorDesc)
 _rehearsing = ContextVar("rehearsing", default=False)
 _watchers: ContextVar[tuple[list[torch.Tensor], ...]] = ContextVar("watchers", default=())
 
@@ -64,8 +66,13 @@ def unsupported(call: str, arguments: SimpleNamespace, **defaults: Any) -> None:
 
 
 def dtype_of(tensor: torch.Tensor) -> DType:
+    return _known_dtype(tensor.dtype)
+
+
+@functools.cache
+def _known_dtype(dtype: torch.dtype) -> DType:
     try:
-        return DType.of(str(tensor.dtype).removeprefix("torch."))
+        return DType.of(str(dtype).removeprefix("torch."))
     except ValueError:
         return DType.UNDEFINED
 
@@ -76,6 +83,7 @@ def numbered_dtype(call: str, name: str, number: int) -> DType:
     return DType.of(_DTYPES[number])
 
 
+@functools.cache
 def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.numpy.name)
 
@@ -124,9 +132,10 @@ def _tensor(name: str, slot: Slot, value: Any, aclnn: bool) -> Tensor:
         return Tensor()
     if not isinstance(value, torch.Tensor):
         return _lengths(name, slot, value)
-    desc = TensorDesc(dtype_of(value), value.shape, Format.ND if aclnn else format_of(value))
+    format = Format.ND if aclnn else format_of(value)
     if rehearsing():
-        return Tensor(desc, data_size=0)
+        return Tensor(TensorDesc(dtype_of(value), value.shape, format), data_size=0)
+    desc = _described(dtype_of(value), value.shape, format)
     if memory.on_npu(value):
         whole = value.is_contiguous()
         return Tensor(desc, memory.buffer(value) if whole else memory.spaced_buffer(value))

@@ -11,6 +11,7 @@ from helpers import Decode, found, mla, refused
 
 import sim_npu as npu
 from sim_npu import testing
+from sim_npu.runtime import hazards
 
 HERE = r"allocated at .*test_memory.py:\d+"
 
@@ -40,6 +41,21 @@ def test_poison_passes_through_a_query_row_and_is_reported_as_a_key(device):
     (out,) = op(partly, q_rope, k, *rest)
     with found("memory.poisoned-key", match=f"sequence 1, position 2 .*{HERE}"):
         op(q, q_rope, out, *rest)
+
+
+def test_a_replay_checks_its_memory_again_only_once_a_buffer_is_freed(it, device, monkeypatch):
+    checks, real = [], hazards.memory_hazards
+    monkeypatch.setattr(hazards, "memory_hazards", lambda *a: checks.append(a) or real(*a))
+    with device.stream().capture() as recording:
+        outputs = it.op(*it.inputs)
+    for _ in range(3):
+        recording.replay()
+    testing.assert_close(outputs, it.expected)
+    assert len(checks) == 1
+    device.free(it.inputs[2])
+    for _ in range(2):
+        with found("memory.use-after-free"):
+            recording.replay()
 
 
 def test_free(it, device):

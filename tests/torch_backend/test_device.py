@@ -203,11 +203,22 @@ def test_kernels_read_torch_memory_where_it_lies_and_copy_only_what_is_strided()
     inputs, expected = decode_inputs()
     cache = bridge.memory.buffer(inputs[2][1:])
     bits = cache.bits(np.dtype("float16"), inputs[2][1:].shape)
-    assert bits.array.unsafe_buffer_pointer() == inputs[2][1:].data_ptr()
+    assert np.asarray(bits.array).ctypes.data == inputs[2][1:].data_ptr()
     fused = torch.cat(inputs[:2], -1)
     out = torch.zeros(16, 2, 512, dtype=torch.float16, device="npu").transpose(0, 1)
     bridge.launch(mla(), [*fused.split([512, 64], -1), *inputs[2:]], [out])
     testing.assert_close(out.cpu().numpy(), expected)
+
+
+def test_one_storage_is_read_in_each_layout_and_dtype_that_views_give_it():
+    def reads(x):
+        views = [x, x.t(), x[1:], x[:-1], x, x.view(torch.int32), x]
+        sums = [view + 1 for view in views]
+        return [*sums, x.t_() + 0, x.resize_(2, 2) + 0, x.add_(x) + 0]
+
+    host = torch.arange(16.0).view(4, 4)
+    for got, want in zip(reads(host.npu()), reads(host.clone()), strict=True):
+        torch.testing.assert_close(got.cpu(), want)
 
 
 def test_poison_follows_views_and_copies_until_torch_writes():

@@ -19,6 +19,8 @@ CASES = [
     (mla(kv_head_num=16, calc_type="prefill", mask_type="causal_mask"), {"lengths": [600]}),
     (ops.Linear(), {"m": 9}),
     (ops.GroupedMatmul(), {"rows": 40}),
+    (ops.GroupedMatmul(), {"rows": 1}),
+    (ops.GroupedMatmul(), {"rows": 5, "k": 1100, "n": 1500}),
 ]
 
 
