@@ -4,6 +4,7 @@ import collections
 import contextvars
 import functools
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-__all__ = ["default_device", "in_threads", "is_eager", "thread_count"]
+__all__ = ["default_device", "in_threads", "is_alone", "is_eager", "thread_count"]
 
+_NAME = "sim-npu-kernel"
 _MOST_THREADS = 8  # Each holds an output for a whole batch, or a copy of one head's keys.
 
 with jax.core.eval_context():
@@ -39,7 +41,12 @@ def thread_count() -> int:
 @functools.cache
 def _helpers(process: int) -> ThreadPoolExecutor:
     """A forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(_MOST_THREADS - 1, "sim-npu")
+    return ThreadPoolExecutor(_MOST_THREADS - 1, _NAME)
+
+
+def is_alone() -> bool:
+    """Whether the process has no other thread, bar those that only help a caller."""
+    return sum(not thread.name.startswith(_NAME) for thread in threading.enumerate()) == 1
 
 
 def in_threads(task: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

@@ -19,6 +19,7 @@ from sim_npu.device.refusals import BLOCKING_COPY, CAPTURING
 from sim_npu.device.sanitizer import Sanitizer
 from sim_npu.device.tasks import Task
 from sim_npu.errors import Check, Finding, LaunchError, SanitizerError
+from sim_npu.kernels.core.threads import is_alone
 from sim_npu.tensor import Buffer
 
 if TYPE_CHECKING:
@@ -229,7 +230,7 @@ class Scheduler:
         if self._busy and not self._draining:
             self._drain()  # An interrupt can have left work that is ready to run.
         while not done():
-            if threading.active_count() == 1 or not self.lock.wait(self.hang_seconds):
+            if is_alone() or not self.lock.wait(self.hang_seconds):
                 blocked = ", ".join(str(id) for id in sorted(queue.id for queue in self._busy))
                 problem = (
                     f"The host waits for stream {blocked}, which waits for an event that nobody "

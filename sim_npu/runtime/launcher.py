@@ -20,13 +20,12 @@ _WORKSPACE_ALIGNMENT = 512
 
 
 @functools.lru_cache(maxsize=1024)
-def _create(params: Operator, chip: Chip, relax: frozenset[str]) -> tuple[Operator, Signature]:
-    """One pair for all equal parameters: the gate's memo and their own caches go by identity."""
+def _create(params: Operator, chip: Chip, relax: frozenset[str]) -> Signature:
+    """One object per parameter set, since the gate's memo goes by its identity."""
     rules = (rule for rule in params.creation_rules() if rule.name not in relax)
     enforce(rules, Call(Signature(params.name), chip), "create", Stage.CREATE)
     signature = params.signature()
-    kept = tuple(rule for rule in signature.rules if rule.name not in relax)
-    return params, replace(signature, rules=kept)
+    return replace(signature, rules=tuple(r for r in signature.rules if r.name not in relax))
 
 
 def _infer(
@@ -51,7 +50,7 @@ class Launcher:
         if not isinstance(params, Operator) or not isinstance(device, Device):
             got = f"{type(params).__name__}, {type(device).__name__}"
             raise TypeError(f"Expected Operation(sim_npu.ops parameters, Device), got ({got}).")
-        params, signature = _create(params, device.chip, device.relax)
+        signature = _create(params, device.chip, device.relax)
         self.signature = replace(signature, name=label) if label else signature
         self.device, self.operator = device, params.instantiate(device)
         # A graph's instance holds its device, and so has a memo of its own.

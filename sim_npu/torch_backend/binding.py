@@ -1,6 +1,7 @@
 """Makes the call that an operator's `TorchCall` states. That class describes the convention."""
 
 import dataclasses
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,6 +29,12 @@ def bind(operator: type[Operator]) -> bool:
         else:
             _bindings[text] = _Binding(operator, call, text)
     return True
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_alike(params: Operator, text: str) -> Operator:
+    """That one has worked out its declaration already. `text` tells 0.0 from -0.0."""
+    return params
 
 
 class _Binding:
@@ -66,6 +73,7 @@ class _Binding:
         implied["fork"] = self.namespace == "_C_ascend"
         options = {field: values.pop(key, implied.get(key)) for key, field in self.fields.items()}
         params = self.operator(**{k: value for k, value in options.items() if value is not None})
+        params = _first_alike(params, repr(params))
         signature = Launcher(params, state.device()).signature
         slots = {name: self._single(name, values.pop(fold(name), None)) for name in signature.slots}
         for name, target in self.targets.items():

@@ -8,11 +8,8 @@ import torch
 from sim_npu.device import Stream
 from sim_npu.device.callers import caller
 from sim_npu.tensor import lazy
-from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.torch_backend import fallback, memory, poison, private, state, support, transfers
 from sim_npu.torch_backend.distributed import collective
-
-_PLACES = ("device", "host")
 
 
 def fill(op: Any, tensor: torch.Tensor, *value: Any) -> torch.Tensor:
@@ -47,16 +44,14 @@ def _clears(source: torch.Tensor, target: torch.Tensor) -> bool:
     return not value.view(torch.uint8).any()
 
 
-def _end(tensor: torch.Tensor) -> tuple[torch.Tensor, BorrowedBuffer | None]:
-    return memory.shared_view(tensor)[1:] if memory.on_npu(tensor) else (tensor.detach(), None)
-
-
 class _Copy:
     """It holds aliases, and so no claim on the device's memory."""
 
     def __init__(self, source: torch.Tensor, target: torch.Tensor, stream: Stream) -> None:
-        self.out_of, self.source, self.into, self.target = *_end(source), *_end(target)
-        self.name = f"{_PLACES[self.source is None]} to {_PLACES[self.target is None]}"
+        ends = source, target
+        self.source, self.target = (memory.buffer(x) if memory.on_npu(x) else None for x in ends)
+        self.out_of, self.into = (memory.alias(x) if memory.on_npu(x) else x.detach() for x in ends)
+        self.name = " to ".join("device" if memory.on_npu(each) else "host" for each in ends)
         self.scheduler = stream.scheduler
         self.users = () if self.target else (target, private.base_of(target))
 

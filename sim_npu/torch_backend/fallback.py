@@ -266,6 +266,7 @@ class _Launch:
             if (moved := shapes.moved[id(tensor)]).shape != tensor.shape:
                 memory.lay_out(tensor, moved.shape, moved.stride())
         result = _replaced(result, lambda x: own[id(x)] if id(x) in own else memory.allocate(x))
+        self.aliases, self.reads = {}, buffers(self.read)  # Its own, and perhaps of new memory.
         call, dtype = _Call(self, _CPU), torch.get_default_dtype()
         fresh = [tensor for tensor in memory.tensors_in(result) if id(tensor) not in call.moved]
         targets = [

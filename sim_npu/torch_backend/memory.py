@@ -48,7 +48,7 @@ class Allocation:
 
 
 class View(NamedTuple):
-    """A tensor's `alias` and `buffer`. Callers share the alias, so none may change its shape."""
+    """A tensor's `alias` and `buffer`. The alias is shared, so keep it only for one call."""
 
     layout: tuple[Any, ...]
     alias: torch.Tensor
@@ -239,7 +239,8 @@ def _layout(x: torch.Tensor) -> tuple[Any, ...]:
 def shared_view(tensor: torch.Tensor, known: torch.Tensor | None = None) -> View:
     """Memory is mostly used as it was made or last used, so that is kept. `known` is its alias."""
     held, layout = allocation(tensor), _layout(tensor)
-    if (last := held.last_view) is None or last.layout != layout:
+    # A few CPU kernels reshape their inputs.
+    if (last := held.last_view) is None or not layout == last.layout == _layout(last.alias):
         view = alias(tensor) if known is None else known
         last = held.last_view = View(layout, view, buffer(tensor))
     return last

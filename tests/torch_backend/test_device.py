@@ -221,6 +221,19 @@ def test_one_storage_is_read_in_each_layout_and_dtype_that_views_give_it():
         torch.testing.assert_close(got.cpu(), want)
 
 
+def test_a_cpu_kernel_that_reshapes_its_input_leaves_the_tensor_alone():
+    x, weight = torch.ones(2, 3, 3, device="npu") + 0, torch.ones(2, 2, 2, 2, device="npu")
+    torch.ops.aten.slow_conv_transpose2d(x, weight, [2, 2])
+    torch.testing.assert_close(x.sum(0).cpu(), torch.full((3, 3), 2.0))
+
+
+def test_parameters_that_are_only_equal_are_not_taken_for_each_other():
+    logits = torch.zeros(1, 8, device="npu")
+    for factor, negative in ((0.0, False), (-0.0, True)):
+        weights, *_ = torch_npu.npu_moe_gating_top_k(logits, 2, routed_scaling_factor=factor)
+        assert weights.cpu().signbit().tolist() == [[negative] * 2]
+
+
 def test_poison_follows_views_and_copies_until_torch_writes():
     inputs, expected = decode_inputs()
     tables = torch.empty(3, 4, dtype=torch.int64, device="npu")

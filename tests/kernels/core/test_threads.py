@@ -53,3 +53,15 @@ def test_only_concrete_calls_are_eager():
     jax.jit(lambda: seen.append(is_eager()))()
     jax.grad(lambda x: seen.append(is_eager()) or x)(1.0)
     assert seen == [True, False, False]
+
+
+def test_idle_helpers_are_not_company(monkeypatch):
+    before = set(threading.enumerate())
+    threads._helpers.cache_clear()
+    in_threads(abs, range(3))
+    helpers = set(threading.enumerate()) - before
+    assert helpers
+    for others, alone in (([], True), ([threading.Thread()], False)):
+        everyone = [threading.current_thread(), *helpers, *others]
+        monkeypatch.setattr(threading, "enumerate", everyone.copy)
+        assert threads.is_alone() is alone
