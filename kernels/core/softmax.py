@@ -58,9 +58,17 @@ def _like(values: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def _int8_sums(scores: jax.Array, peak: jax.Array, values: jax.Array, tile: int) -> jax.Array:
-    tiles = scores.reshape(len(scores), -1, tile).swapaxes(0, 1)
+    tiles = scores.reshape(len(scores), -1, tile)
+    if values.dtype != jnp.int8:  # Floats can carry each tile's step, and one product is faster.
+        levels, steps = _int8_levels(tiles, peak[:, None, None])
+        return matmul(lax.optimization_barrier((levels * steps).reshape(scores.shape)), values)
+    levels, steps = _int8_levels(tiles.swapaxes(0, 1), peak[:, None])
+    levels = lax.optimization_barrier(levels.astype(jnp.int8))
+    return sum(list(matmul(levels, values.reshape(len(levels), tile, -1)) * steps))
+
+
+def _int8_levels(tiles: jax.Array, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each tile's probabilities in whole 127ths of its largest, and what one 127th is worth."""
     tile_peak = tiles.max(axis=2, keepdims=True, initial=LOWEST)
     levels = jnp.round((127 * jnp.exp(tiles - tile_peak)).astype(jnp.float16).astype(jnp.float32))
-    levels = lax.optimization_barrier(levels.astype(values.dtype))
-    sums = matmul(levels, values.reshape(len(tiles), tile, -1))
-    return sum(list(sums * (jnp.exp(tile_peak - peak[:, None]) / 127)))
+    return levels, jnp.exp(tile_peak - peak) / 127
