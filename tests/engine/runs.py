@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import sys
 import time
@@ -85,8 +86,8 @@ def assert_greedy(model, results):
 
 
 def assert_silent(output):
-    summary = [line for line in output.splitlines() if line.startswith("sim-npu")]
-    assert "no findings" in summary[-1], output[-3000:]
+    # Not always at the start of a line: a child can exit in the middle of one.
+    assert re.findall("sim-npu: .*", output)[-1:] == ["sim-npu: no findings"], output[-3000:]
 
 
 @contextlib.contextmanager
