@@ -28,8 +28,8 @@ Description = dict[str, Any]
 
 _LAYERS = (
     *("acl", "graph", "parallel", "serving", "testing.cases"),
-    *("torch_backend.refusals", "torch_backend.distributed.checks"),
-    "torch_backend.vendor.triton.checks",
+    *(f"torch_backend.refusals.{part}" for part in ("aten", "calls", "runtime")),
+    *("torch_backend.distributed.checks", "torch_backend.vendor.triton.checks"),
 )
 """Importing these loads every definition, and neither torch nor Triton."""
 _PROBE = 1009

@@ -88,7 +88,8 @@ class AclStatus(enum.IntEnum):
 class Finding:
     """Something that the device accepts in silence and the caller cannot have meant.
 
-    An `"error"` leaves the result undefined. A `"warning"` leaves it defined, or is unconfirmed.
+    After an `"error"` the result is undefined, or the device may hang. After a `"warning"` the
+    result is the device's own, or correct programs do the same.
     """
 
     rule: str

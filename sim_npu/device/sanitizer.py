@@ -74,6 +74,12 @@ class Sanitizer:
         if fatal:
             raise SanitizerError(sorted(fatal, key=lambda finding: finding.severity))
 
+    def fatal(self, finding: Finding) -> SanitizerError:
+        """The error to raise where there is no going on in any mode, as when the device hangs."""
+        self._remember(finding)
+        self.listener.found(finding, True)
+        return SanitizerError([finding])
+
     def _remember(self, finding: Finding) -> bool:
         with self._lock:
             kept = self._by_rule.setdefault(finding.rule, {})

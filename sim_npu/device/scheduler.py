@@ -18,7 +18,7 @@ from sim_npu.device.races import Run, conflicts, find_races, note_uses, race
 from sim_npu.device.refusals import BLOCKING_COPY, CAPTURING
 from sim_npu.device.sanitizer import Sanitizer
 from sim_npu.device.tasks import Task
-from sim_npu.errors import Check, Finding, LaunchError, SanitizerError
+from sim_npu.errors import Check, Finding, LaunchError
 from sim_npu.kernels.core.threads import is_alone
 from sim_npu.tensor import Buffer
 
@@ -236,7 +236,7 @@ class Scheduler:
                     f"The host waits for stream {blocked}, which waits for an event that nobody "
                     "records, so the device would hang"
                 )
-                raise SanitizerError([HANG.finding(problem)])
+                raise self.sanitizer.fatal(HANG.finding(problem))
 
     @contextlib.contextmanager
     def blocking_copy(

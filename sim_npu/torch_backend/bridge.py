@@ -19,7 +19,7 @@ from sim_npu.runtime import Launcher
 from sim_npu.runtime.arguments import in_slot_order
 from sim_npu.tensor import DType, Format, Tensor, TensorDesc, VariantPack, host_tensor
 from sim_npu.torch_backend import memory, state
-from sim_npu.torch_backend.refusals import HUGE_LENGTH
+from sim_npu.torch_backend.refusals.calls import HUGE_LENGTH
 
 _DTYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32"}
 _DTYPES |= {7: "float64", 11: "bool", 12: "int8", 13: "uint8", 14: "int32", 15: "bfloat16"}

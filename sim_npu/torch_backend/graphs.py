@@ -16,9 +16,9 @@ from sim_npu.device.scheduler import Group
 from sim_npu.errors import NpuError
 from sim_npu.torch_backend import state, streams
 from sim_npu.torch_backend.distributed import collective
-from sim_npu.torch_backend.refusals import UNUSED_UPDATE
+from sim_npu.torch_backend.refusals.runtime import DEFAULT_STREAM, ERROR_MODE, UNUSED_UPDATE
 from sim_npu.torch_backend.streams import Stream
-from sim_npu.torch_backend.wrapping import object_to, warn
+from sim_npu.torch_backend.wrapping import warn
 
 TaskGroupHandle = Group
 
@@ -55,9 +55,9 @@ class NPUGraph:
         if self._recording is not None:
             raise NpuError("This graph already holds a capture. Call reset(), or make another.")
         if capture_error_mode not in _ERROR_MODES:
-            object_to("capture_begin", f"capture_error_mode is one of {', '.join(_ERROR_MODES)}")
+            raise ERROR_MODE.error(f"capture_begin got capture_error_mode={capture_error_mode!r}")
         if state.stream() is state.device().default_stream:
-            object_to("capture_begin", "the default stream cannot be captured")
+            raise DEFAULT_STREAM.error("capture_begin: the default stream cannot be captured")
         self._recording = state.stream().begin_capture(relaxed=capture_error_mode == "relaxed")
         self._pool = pool or graph_pool_handle()
         self._recording.pool = _pools.setdefault(self._pool, self._recording.pool)

@@ -14,7 +14,7 @@ import torch
 
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import autograd, bridge, graphs, memory, private
-from sim_npu.torch_backend.refusals import REQUIRED
+from sim_npu.torch_backend.refusals.calls import REQUIRED
 
 Implementation = Callable[[SimpleNamespace], Any]
 

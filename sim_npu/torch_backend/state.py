@@ -10,7 +10,7 @@ import torch
 
 from sim_npu._config import VISIBLE, check_count, visible_ids
 from sim_npu.device import Device, Stream
-from sim_npu.torch_backend.refusals import NO_DEVICE
+from sim_npu.torch_backend.refusals.runtime import NO_DEVICE
 
 
 class _Thread(threading.local):

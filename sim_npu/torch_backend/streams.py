@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from sim_npu import device as runtime
 from sim_npu.torch_backend import backward, private, state
-from sim_npu.torch_backend.wrapping import object_to
+from sim_npu.torch_backend.refusals.runtime import SECOND_WAIT
 
 _wrappers: weakref.WeakValueDictionary[runtime.Stream, "Stream"] = weakref.WeakValueDictionary()
 
@@ -112,7 +112,7 @@ class ExternalEvent(Event):
     def wait(self, stream: Stream | None = None) -> None:
         if recording := inner(stream).recording:
             if recording in self._awaited_in:
-                object_to("ExternalEvent.wait", "one record can serve only one wait")
+                raise SECOND_WAIT.error("ExternalEvent.wait: one record can serve only one wait")
             self._awaited_in.add(recording)
         super().wait(stream)
 

@@ -12,7 +12,8 @@ import torch
 from sim_npu.device.callers import caller, is_inside
 from sim_npu.errors import Finding
 from sim_npu.tensor import Format
-from sim_npu.torch_backend import memory, refusals
+from sim_npu.torch_backend import memory
+from sim_npu.torch_backend.refusals import aten as refusals
 
 _TABLE = tomllib.loads(resources.files("sim_npu.configs").joinpath("aten.toml").read_text("utf-8"))
 _MOST_AXES = 8

@@ -11,7 +11,7 @@ from sim_npu.device.callers import caller
 from sim_npu.errors import Check, LaunchError
 from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.bridge import fresh_like, is_nz, rehearsing
-from sim_npu.torch_backend.refusals import (
+from sim_npu.torch_backend.refusals.calls import (
     ENUM,
     HOST_LENGTHS,
     IGNORED_STRIDES,

@@ -11,7 +11,7 @@ from sim_npu.device.callers import caller
 from sim_npu.torch_backend.bridge import fresh_like, is_nz, launch, rehearsing, workspace_bytes
 from sim_npu.torch_backend.memory import on_npu
 from sim_npu.torch_backend.overloads import define
-from sim_npu.torch_backend.refusals import DEVICE_LENGTHS, IGNORED_RESULT
+from sim_npu.torch_backend.refusals.calls import DEVICE_LENGTHS, IGNORED_RESULT
 from sim_npu.torch_backend.wrapping import (
     choice,
     destination,

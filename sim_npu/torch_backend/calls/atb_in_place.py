@@ -22,7 +22,7 @@ from sim_npu.torch_backend.bridge import (
     workspace_bytes,
 )
 from sim_npu.torch_backend.overloads import define
-from sim_npu.torch_backend.refusals import SECOND_TABLE
+from sim_npu.torch_backend.refusals.calls import SECOND_TABLE
 from sim_npu.torch_backend.wrapping import (
     check_strides,
     contiguous_output,

@@ -19,7 +19,13 @@ from sim_npu.runtime import Launcher
 from sim_npu.tensor import TensorDesc
 from sim_npu.torch_backend import bridge, memory, state
 from sim_npu.torch_backend.overloads import define
-from sim_npu.torch_backend.refusals import INT8_OFFSETS, LAYOUT, LENGTH_SIZE, OUTPUTS, STRIDED_KEYS
+from sim_npu.torch_backend.refusals.calls import (
+    INT8_OFFSETS,
+    LAYOUT,
+    LENGTH_SIZE,
+    OUTPUTS,
+    STRIDED_KEYS,
+)
 
 _WORKSPACE_ELEMENTS = 512
 """Nothing here uses the workspace, so it is a token."""

@@ -15,7 +15,7 @@ from sim_npu.tensor import Format
 from sim_npu.torch_backend.bridge import copy_of, format_of, launch, unsupported
 from sim_npu.torch_backend.memory import is_spaced
 from sim_npu.torch_backend.overloads import Implementation, define
-from sim_npu.torch_backend.refusals import LIST_LENGTHS, STRIDED_INPUT
+from sim_npu.torch_backend.refusals.calls import LIST_LENGTHS, STRIDED_INPUT
 from sim_npu.torch_backend.wrapping import refuse_nz
 
 

@@ -13,7 +13,7 @@ from sim_npu.torch_backend import memory
 from sim_npu.torch_backend.bridge import is_nz, rehearsing, tag, unsupported
 from sim_npu.torch_backend.overloads import OWN, define
 from sim_npu.torch_backend.queries import config
-from sim_npu.torch_backend.refusals import STAYS_ND
+from sim_npu.torch_backend.refusals.calls import STAYS_ND
 from sim_npu.torch_backend.wrapping import object_to, warn
 
 

@@ -1,4 +1,4 @@
-"""What the calls of `torch_npu` refuse and report. `explain` reads this, so it needs no torch."""
+"""What the calls of `torch_npu` refuse and report."""
 
 from functools import partial
 
@@ -47,13 +47,6 @@ STRIDED_KEYS = _tiling(
 )
 LENGTH_SIZE = _tiling("fused-attention.length-size", "int32 lengths", "Was it initialised?")
 
-NO_DEVICE = Refusal(
-    "device.index",
-    "a device that exists",
-    "Ask for more with --devices=N, --sim-npu-devices=N or install(devices=N). "
-    "ASCEND_RT_VISIBLE_DEVICES must list ids in rising order.",
-    AclStatus.ACL_ERROR_RT_INVALID_DEVICEID,
-)
 IGNORED_STRIDES = Check(
     "wrapper.ignored-strides",
     "error",
@@ -80,56 +73,6 @@ UNTAGGED_WEIGHT = _aclnn(
     "Convert it with npu_format_cast(weight, 29).",
 )
 
-UNLISTED_DTYPE = Check(
-    "aten.dtype",
-    "warning",
-    "One of PyTorch's operators gets a dtype that the device does not list for it, and may refuse "
-    "with 161002. Here it runs.",
-    "Compute in float32, float16 or bfloat16, or on the CPU.",
-)
-NO_DOUBLE = Check(
-    "aten.double",
-    "warning",
-    "A tensor on the device is cast to float64, for which the device gives float32.",
-    "Move it to the CPU first.",
-)
-MANY_AXES = Check(
-    "aten.axes",
-    "warning",
-    "A strided copy has more than 8 axes, which the device refuses.",
-    "Merge axes, or drop those of size 1, before permuting.",
-)
-HOST_ROUTE = Check(
-    "aten.host-fallback",
-    "warning",
-    "One of PyTorch's operators has no kernel, so it will fall back to run on the CPU.",
-    "That waits for the stream and cannot be captured. Use other operators where it matters.",
-)
-SLOW_ROUTE = Check(
-    "aten.ai-cpu",
-    "warning",
-    "One of PyTorch's operators runs on the chip's AI CPU, which is many times slower.",
-    "Cast the keys to float32 if they are below 2**24.",
-)
-UNCAPTURABLE = Check(
-    "capture.uncapturable",
-    "warning",
-    "A capture has one of PyTorch's operators that the device refuses there.",
-    "Move it out of the capture, keep indices on the device, and use torch.where for masks.",
-)
-REFILLED = Check(
-    "copy.source-refilled",
-    "warning",
-    "Pinned memory changes before the host has waited for a non-blocking copy from it.",
-    "Record an event after the copy and synchronize it before refilling, or use a new buffer.",
-)
-EARLY_READ = Check(
-    "copy.read-too-soon",
-    "warning",
-    "The destination of a non-blocking copy to the host is used before the copy is waited for.",
-    "Synchronize its stream, or an event recorded after the copy, first.",
-)
-
 REAL_CALL_REFUSES = Check(
     "wrapper.device-refuses",
     "warning",
@@ -147,10 +90,4 @@ STAYS_ND = Check(
     "warning",
     "A tensor is cast to NZ without opting in, so the device leaves it as it is. Here it is cast.",
     "Set torch.npu.config.allow_internal_format = True first.",
-)
-UNUSED_UPDATE = Check(
-    "capture.unused-update",
-    "warning",
-    "NPUGraph.update is given a keyword that no captured call has, so the old values are replayed.",
-    "Use the call's own keyword, and capture MLA with output=.",
 )

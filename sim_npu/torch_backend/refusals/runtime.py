@@ -1,0 +1,44 @@
+"""What `torch.npu` refuses and reports: devices, copies, events and graphs."""
+
+from sim_npu.errors import AclStatus, Check, Refusal
+
+NO_DEVICE = Refusal(
+    "device.index",
+    "a device that exists",
+    "Ask for more with --devices=N, --sim-npu-devices=N or install(devices=N). "
+    "ASCEND_RT_VISIBLE_DEVICES must list ids in rising order.",
+    AclStatus.ACL_ERROR_RT_INVALID_DEVICEID,
+)
+REFILLED = Check(
+    "copy.source-refilled",
+    "warning",
+    "Pinned memory changes before the host has waited for a non-blocking copy from it.",
+    "Record an event after the copy and synchronize it before refilling, or use a new buffer.",
+)
+EARLY_READ = Check(
+    "copy.read-too-soon",
+    "warning",
+    "The destination of a non-blocking copy to the host is used before the copy is waited for.",
+    "Synchronize its stream, or an event recorded after the copy, first.",
+)
+UNUSED_UPDATE = Check(
+    "capture.unused-update",
+    "warning",
+    "NPUGraph.update is given a keyword that no captured call has, so the old values are replayed.",
+    "Use the call's own keyword, and capture MLA with output=.",
+)
+ERROR_MODE = Refusal(
+    "capture.error-mode",
+    "a known capture_error_mode",
+    "Pass global, thread_local or relaxed.",
+)
+DEFAULT_STREAM = Refusal(
+    "capture.default-stream",
+    "a stream other than the default one",
+    "Capture within torch.npu.graph(g), or enter a new torch.npu.Stream() first.",
+)
+SECOND_WAIT = Refusal(
+    "event.second-wait",
+    "one wait for each record of an external event",
+    "Reset the event after each wait, or give each wait an event of its own.",
+)
