@@ -18,6 +18,7 @@ class Chip:
     vector_cores: int
     clock_mhz: int
     memory_bytes: int
+    """What a program is offered, which is less than the nominal size."""
     l2_mib: int
     bandwidth: float | None = None
     """Bytes a second, where a figure is known."""

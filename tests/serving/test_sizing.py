@@ -57,6 +57,30 @@ def test_deepseek_v3_needs_many_devices():
     assert many.step_seconds > 37e9 / 16 / 1.6e12  # The active weights must be read.
 
 
+@pytest.mark.parametrize(("chip", "offered"), [("A2", 60.96), ("A3", 61.27), ("910B4", 29.5)])
+def test_a_chip_offers_less_than_its_nominal_memory(chip, offered):
+    assert npu.Device(chip).memory.capacity / GIB == pytest.approx(offered, abs=0.005)
+
+
+def test_weights_of_61_gib_need_more_than_an_a2_offers(capsys):
+    argv = "fit", "qwen3-32b", "--tensor_parallel=1", "--batch=1", "--context_len=4k"
+    (row,) = run(capsys, *argv)[1]["rows"]
+    assert (row["rule"], row["max_batch"]) == ("memory.capacity", 0)
+    (row,) = run(capsys, *argv, "--memory=64GiB")[1]["rows"]
+    assert (row["rule"], row["max_batch"]) == (None, 2)
+
+
+def test_each_group_takes_twice_the_hccl_buffer_size(monkeypatch):
+    monkeypatch.delenv("HCCL_BUFFSIZE", raising=False)
+    assert sized("qwen3-8b").buffer_bytes == 0
+    assert sized("qwen3-8b", tensor_parallel=2).buffer_bytes == 400 << 20
+    monkeypatch.setenv("HCCL_BUFFSIZE", "1024")
+    assert sized("qwen3-8b", tensor_parallel=2, pipeline_parallel=2).buffer_bytes == 4 * GIB
+    monkeypatch.setenv("HCCL_BUFFSIZE", "1G")
+    with pytest.raises(ValueError, match="HCCL_BUFFSIZE.*'1G'"):
+        sized("qwen3-8b", tensor_parallel=2)
+
+
 def test_memory_is_near_what_vllm_takes():
     """`max_memory_allocated` after vLLM 0.35.0 had started SmolLM2-135M with 32 blocks."""
     sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}

@@ -1,5 +1,6 @@
 """One device's share of a model: its matrices, caches and other memory."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +11,6 @@ from sim_npu.tensor import DType
 
 QUANTIZATIONS = {"none": None, "w8a8": (1, 1), "w4a8": (1, 0.5)}
 """The bytes of a weight in projections and MLPs, and in routed experts."""
-_HCCL_BUFFER = 200 << 20
 _SAMPLING_COPIES = 3
 """How many float32 rows of logits a sequence holds at once."""
 
@@ -30,6 +30,14 @@ class Matrix(NamedTuple):
 
 def share(size: int, ways: int) -> int:
     return -(-size // ways)
+
+
+def _group_bytes() -> int:
+    """A group has one buffer of `HCCL_BUFFSIZE` MiB to send from, and one to receive into."""
+    text = os.environ.get("HCCL_BUFFSIZE") or "200"
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise ValueError(f"Expected HCCL_BUFFSIZE to be 1 or more, in MiB, got {text[:80]!r}.")
+    return 2 * int(text) << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,9 +164,9 @@ class Deployment:
 
     @property
     def buffer_bytes(self) -> int:
-        """HCCL's, one for each group of devices."""
+        """HCCL's, for each group of devices."""
         experts = self.stage_devices if self.model.experts and self.expert_parallel else 1
-        return _HCCL_BUFFER * sum(
+        return _group_bytes() * sum(
             size > 1 for size in (self.tensor, self.data, self.pipeline, experts)
         )
 
