@@ -16,6 +16,7 @@ from sim_npu.torch_backend import (
     private,
     state,
     streams,
+    support,
 )
 
 aten = torch.ops.aten
@@ -24,6 +25,10 @@ _METADATA_ONLY = (
     *(aten.as_strided.default, aten.view.default, private.reshape_alias, aten.unfold.default),
     *(aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default),
     *(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset, aten.set_.source_Tensor),
+)
+_RECIPES = (
+    *("CompositeImplicitAutograd", "CompositeExplicitAutograd"),
+    "CompositeExplicitAutogradNonFunctional",
 )
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 _FILLS = (aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
@@ -35,7 +40,9 @@ _UPDATED_COPIES = (
 
 
 def _empty(size: Sequence[int], *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
-    like = torch.empty(size, dtype=dtype, device="meta", memory_format=options.get("memory_format"))
+    if (memory_format := options.get("memory_format")) in support.CHANNELS_LAST:
+        support.refuse_format("empty", memory_format)
+    like = torch.empty(size, dtype=dtype, device="meta", memory_format=memory_format)
     with state.using(device):
         return memory.allocate(like)
 
@@ -75,6 +82,19 @@ def _empty_like(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     return result
 
 
+def _to(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    if options.get("memory_format") in support.CHANNELS_LAST:
+        support.refuse_format("to", options["memory_format"])
+    if options.get("dtype") is torch.float64 and "device" not in options:
+        options["dtype"] = support.instead_of_double(tensor)
+    return private.to_copy.redispatch(private.CPU_KERNEL, tensor, **options)
+
+
+def _fill(op: Any, tensor: torch.Tensor, *value: Any) -> torch.Tensor:
+    support.refuse_dtype("fill", tensor.dtype)
+    return copies.fill(op, tensor, *value)
+
+
 def _updated_copy(op: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     if op is aten.copy.default:  # This way the poison follows.
         result = torch.empty_like(tensor).copy_(*args, **kwargs)
@@ -87,6 +107,10 @@ def _updated_copy(op: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> t
 
 def _clone(tensor: torch.Tensor, *, memory_format: Any = None) -> torch.Tensor:
     """The copy of an int8 weight, or of one expert's slice of it, stays NZ."""
+    if memory_format in support.CHANNELS_LAST:
+        if not private.looks_like(tensor, memory_format):
+            support.refuse_format("contiguous or clone", memory_format)
+        memory_format = None  # PyTorch's own recipes ask for the order that a tensor has.
     copy = torch.empty_like(tensor, memory_format=memory_format).copy_(tensor)
     if tensor.dtype != torch.int8 or tensor.ndim not in (2, 3):
         memory.allocation(copy).format = Format.ND
@@ -112,10 +136,13 @@ def _convolution(*args: Any) -> Any:
     return fallback.run(aten.convolution.default, *args)
 
 
-def _structured() -> Iterator[Any]:
-    """Left alone, these would allocate a result and then call their `out=` form: two launches."""
-    names = set(private.kernels_for("CompositeExplicitAutogradNonFunctional"))
-    for name in names.intersection(private.kernels_for("CPU")):
+def _outranked() -> Iterator[Any]:
+    """Those that have a CPU kernel, and also a generic recipe that would outrank the fallback.
+
+    A recipe takes several launches, and rounds between them.
+    """
+    recipes = {name for key in _RECIPES for name in private.kernels_for(key)}
+    for name in recipes.intersection(private.kernels_for("CPU")):
         space, _, name = name.partition("::")
         packet, _, overload = name.partition(".")
         if space == "aten":
@@ -132,6 +159,8 @@ def register() -> list[torch.library.Library]:
         private.efficient_zeros: _zeros,
         aten.empty_like.default: _empty_like,
         aten.convolution_backward.default: partial(fallback.run, aten.convolution_backward.default),
+        aten.constant_pad_nd.default: partial(fallback.run, aten.constant_pad_nd.default),
+        private.to_copy: _to,
         aten.resize_.default: _resize,
         aten.clone.default: _clone,
         aten.histc.default: _histogram,
@@ -141,10 +170,10 @@ def register() -> list[torch.library.Library]:
         aten.record_stream.default: _record_stream,
     }
     kernels |= {op: private.on_cpu_kernel(op) for op in _METADATA_ONLY}
-    kernels |= {op: partial(copies.fill, op) for op in _FILLS}
+    kernels |= {op: partial(_fill, op) for op in _FILLS}
     kernels |= {op: partial(_updated_copy, op) for op in _UPDATED_COPIES}
     kernels |= {op.dtype: partial(_widened, op.default) for op in _PRODUCTS}
-    kernels = {op: partial(fallback.run, op) for op in _structured()} | kernels
+    kernels = {op: partial(fallback.run, op) for op in _outranked()} | kernels
     for op, kernel in kernels.items():
         private.untraced(getattr(kernel, "func", kernel))
         own.impl(op, kernel, "PrivateUse1")

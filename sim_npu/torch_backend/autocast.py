@@ -2,24 +2,28 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from sim_npu.device.callers import caller
 from sim_npu.torch_backend import memory, private
+from sim_npu.torch_backend.refusals.aten import UNSAFE_AUTOCAST
 
 _KEY = "AutocastPrivateUse1"
 _LOW = """
-    addbmm addmm addmv addr baddbmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d
-    conv_transpose3d convolution einsum gru_cell linalg_multi_dot linalg_vecdot linear lstm_cell
-    matmul mm mv prelu scaled_dot_product_attention
+    addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d
+    conv_transpose2d conv_transpose3d convolution einsum gru_cell linalg_multi_dot linear lstm_cell
+    matmul mm mv prelu rnn_relu_cell rnn_tanh_cell scaled_dot_product_attention
 """
 _FLOAT32 = """
     acos asin binary_cross_entropy_with_logits cdist cosh cosine_embedding_loss cosine_similarity
-    cumprod cumsum dist erfinv exp expm1 group_norm huber_loss kl_div l1_loss layer_norm
-    linalg_vector_norm log log10 log1p log2 log_softmax logsumexp mse_loss native_layer_norm
-    nll_loss nll_loss2d pow prod reciprocal renorm rsqrt sinh smooth_l1_loss softmax softplus sum
-    tan
+    cumprod cumsum dist erfinv exp expm1 frobenius_norm group_norm hinge_embedding_loss huber_loss
+    kl_div l1_loss layer_norm linalg_matrix_norm linalg_vector_norm log log10 log1p log2
+    log_softmax logsumexp margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss
+    native_layer_norm nll_loss nll_loss2d norm nuclear_norm pdist poisson_nll_loss pow prod
+    reciprocal renorm rsqrt sinh smooth_l1_loss soft_margin_loss softmax softplus sum tan
+    triplet_margin_loss
 """
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot"
 
@@ -64,6 +68,11 @@ def _kernel(op: Any, policy: Callable[[Any], torch.dtype], kept: tuple[str, ...]
     return kernel
 
 
+@private.untraced
+def _refuse_cross_entropy(*_: Any, **__: Any) -> NoReturn:
+    raise UNSAFE_AUTOCAST.error(f"binary_cross_entropy at {caller()} is unsafe to autocast")
+
+
 def _overloads(names: str) -> Iterator[Any]:
     """Those that autocast covers on CUDA: none that writes in place."""
     for packet in (getattr(torch.ops.aten, name) for name in names.split()):
@@ -78,6 +87,7 @@ def register() -> list[torch.library.Library]:
     for names, policy in ((_LOW, _low), (_FLOAT32, _float32), (_WIDEST, _widest)):
         for op in _overloads(names):
             aten.impl(op, _kernel(op, policy), _KEY)
+    aten.impl("binary_cross_entropy", _refuse_cross_entropy, _KEY)
     attention = torch.ops.npu.npu_fusion_attention.default
     own.impl(attention, _kernel(attention, _low, kept=("sink",)), _KEY)
     return [aten, own, rest]

@@ -22,6 +22,12 @@ def _argsort(op: Any, keys: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Te
     return op.decompose(keys, *args, **kwargs)
 
 
+def _repeat_interleave(op: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if memory.on_npu(tensor) and _is_real(tensor):
+        support.refuse_dtype("repeat_interleave", tensor.dtype)
+    return op.decompose(tensor, *args, **kwargs)
+
+
 def _can_share_a_handle(op: Any, *pair: torch.Tensor) -> bool:
     """With this `Module.to` moves parameters in place, so ties and optimizers survive."""
     plain = (_is_real(x) and x.layout == torch.strided and not x.is_quantized for x in pair)
@@ -30,10 +36,11 @@ def _can_share_a_handle(op: Any, *pair: torch.Tensor) -> bool:
 
 
 def _attention(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Where no gradient is wanted it is one launch, of the CPU's fused kernel."""
+    """Without gradients or dropout it is one launch, of the CPU's fused kernel."""
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if tracked or not all(map(_is_real, tensors)) or private.has_dual_level():
+    drops = len(args) > 4 and args[4] > 0
+    if tracked or drops or not all(map(_is_real, tensors)) or private.has_dual_level():
         return op.decompose(*args, **kwargs)
     return fallback.run(op, *args, **kwargs)
 
@@ -60,6 +67,8 @@ def register() -> torch.library.Library:
     recipes: dict[Any, Callable[..., Any]] = {
         aten.argsort.default: _argsort,
         aten.argsort.stable: _argsort,
+        aten.repeat_interleave.self_int: _repeat_interleave,
+        aten.repeat_interleave.self_Tensor: _repeat_interleave,
         aten.scaled_dot_product_attention.default: _attention,
         private.shallow_copy_test: _can_share_a_handle,
         private.lstm_cell: _lstm_cell,

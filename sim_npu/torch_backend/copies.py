@@ -106,7 +106,7 @@ def _submit(
     job: _Copy, stream: Stream, peers: list[Stream], non_blocking: bool, *ends: torch.Tensor
 ) -> None:
     if peers:
-        stream.scheduler.sanitizer.report(support.of_copy(*ends))
+        support.check_copy(*ends)
     if peers or (non_blocking and all(memory.on_npu(x) or x.is_pinned() for x in ends)):
         work = job.start
     elif job.source is None and _goes_by_value(job, stream):

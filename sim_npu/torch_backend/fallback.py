@@ -63,7 +63,7 @@ class _Operator:
             self.tensors.clear()
         self.takes_host_indices = plain in ("index", "index_put", "index_put_impl")
         self.writes_rows = "index" in plain or "scatter" in plain
-        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        self.is_random = "generator" in self.names or plain == "native_dropout"
         self.is_product = self.name in products.NAMES
         self.follow, self.support = poison.rule_for(plain, op.tags), Support(plain)
 
@@ -90,6 +90,8 @@ class _Call:
         self.operator, self.device, self.positional = launch.operator, device, launch.positional
         self.moved = {} if device is _META else launch.aliases.copy()
         self.given = given = launch.given.copy()
+        if self.operator.is_random and device is _CPU:
+            self.draw = generators.draw(self.operator.name, given.get("generator"))
         for name in launch.movable:
             value = given[name]
             if (moved := self.moved.get(id(value))) is None:
@@ -114,20 +116,25 @@ class _Call:
         if (count := self.positional) < len(values):
             args, kwargs = values[:count], dict([*self.given.items()][count:])
         try:
-            with private.below_views():
+            with private.kernels_only():
                 if self.device is _META:
                     return operator.op(*args, **kwargs)
                 if operator.is_product:
                     return products.multiply(operator.op, args, kwargs)
-                if not operator.is_random:
-                    return operator.op(*args, **kwargs)
-                given = (each for each in values if isinstance(each, torch.Generator))
-                with generators.drawing(next(given, None)):
-                    return operator.op(*args, **kwargs)
+                if operator.is_random:
+                    return self._drawn()
+                return operator.op(*args, **kwargs)
         except RuntimeError as error:
             if refused := _HOST_IS_FULL.search(str(error)):  # Perhaps the device would be too.
                 state.device().memory.check_room(int(refused[1]))
             raise
+
+    def _drawn(self) -> Any:
+        """From a generator of its own, since another thread may be using the CPU's."""
+        given = self.given | {"generator": self.draw()}
+        if "generator" not in self.operator.names:
+            return generators.dropout(**given)
+        return self.operator.op(**given)
 
 
 class _Launch:
@@ -183,9 +190,11 @@ class _Launch:
 
     def start(self) -> Any:
         stream, support = state.stream(), self.operator.support
-        found = list(support.findings(self.given, self.inputs, capturing=bool(stream.recording)))
+        found = support.check(self.given, self.inputs)
         if stream.defers or stream.queue.entries:
             if rehearsed := self._rehearse():
+                if stream.recording:
+                    support.check_capture(self.given, self.inputs)
                 stream.scheduler.sanitizer.report(found)
                 return self._defer(stream, *rehearsed)
             stream.synchronize()

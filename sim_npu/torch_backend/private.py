@@ -4,15 +4,22 @@ Importing this module looks them all up, so a version that lacks one fails here 
 """
 
 from collections.abc import Callable
-from functools import partial
-from operator import attrgetter, methodcaller
+from functools import partial, reduce
+from operator import attrgetter, methodcaller, or_
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format as _suggested_format
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.jit import _builtins
 from torch.utils import _device, _pytree, backend_registration
+
+
+def _keys(*names: str) -> Any:
+    sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
+    return reduce(or_, sets)
+
 
 # The device.
 backend_name = torch._C._get_privateuse1_backend_name
@@ -30,23 +37,24 @@ new_shared_storage = torch.UntypedStorage._new_shared
 negative_view = torch.Tensor._neg_view
 
 # The dispatcher.
-CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+CPU_KERNEL = _keys("CPU")
 AFTER_AUTOGRAD = torch._C._after_autograd_keyset
 below_autograd = torch._C._AutoDispatchBelowAutograd
-below_views = torch._C._AutoDispatchBelowADInplaceOrView
 no_dispatch_modes, no_function_modes = torch._C._DisableTorchDispatch, torch._C.DisableTorchFunction
 parse_schema, schema_of = torch._C.parse_schema, attrgetter("_schema")
 takes_numbers = torch._C._should_allow_numbers_as_tensors
 tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 reshape_alias = torch.ops.aten._reshape_alias.default
+to_copy = torch.ops.aten._to_copy.default
 copy_from = torch.ops.aten._copy_from.default
 local_scalar = torch.ops.aten._local_scalar_dense.default
 efficient_zeros = torch.ops.aten._efficientzerotensor.default
 shallow_copy_test = torch.ops.aten._has_compatible_shallow_copy_type.default
 lstm_cell = torch.ops.aten._thnn_fused_lstm_cell.default
 gru_cell = torch.ops.aten._thnn_fused_gru_cell.default
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
-without_autocast = partial(torch._C._ExcludeDispatchKeyGuard, _AUTOCAST)
+without_autocast = partial(torch._C._ExcludeDispatchKeyGuard, _keys("AutocastPrivateUse1"))
+_ABOVE_KERNELS = ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView", "AutocastCPU")
+kernels_only = partial(torch._C._ExcludeDispatchKeyGuard, _keys(*_ABOVE_KERNELS))
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 kernels_for = torch._C._dispatch_get_registrations_for_dispatch_key
@@ -92,6 +100,11 @@ def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 def takes_over_dispatch(tensor: torch.Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def looks_like(tensor: torch.Tensor, memory_format: torch.memory_format) -> bool:
+    """Whether its strides are in that order, with gaps or without."""
+    return _suggested_format(tensor) == memory_format
 
 
 def has_dual_level() -> bool:

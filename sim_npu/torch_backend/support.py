@@ -5,20 +5,23 @@ import tomllib
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from importlib import resources
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from sim_npu.device.callers import caller, is_inside
-from sim_npu.errors import Finding
+from sim_npu.errors import Finding, Refusal, UnsupportedError
 from sim_npu.tensor import Format
-from sim_npu.torch_backend import memory
+from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.refusals import aten as refusals
 
 _TABLE = tomllib.loads(resources.files("sim_npu.configs").joinpath("aten.toml").read_text("utf-8"))
 _MOST_AXES = 8
 _PRINTING = "torch._tensor_str"
 """It computes in float64, but torch_npu prints a copy on the host."""
+_COMPARING = "torch.testing._comparison"
+"""It is how a test looks at its results, and no part of the program that is judged."""
+CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -35,13 +38,33 @@ def _kinds(dtype: torch.dtype) -> list[str]:
 
 
 @functools.cache
+def is_refused(name: str, dtype: torch.dtype) -> bool:
+    return any(_among(name, _TABLE["refused"].get(kind, ())) for kind in _kinds(dtype))
+
+
+@functools.cache
 def _is_listed(name: str, dtype: torch.dtype) -> bool:
+    if is_refused(name, dtype):
+        return False
     for kind in _kinds(dtype):
         if kind in _TABLE["listed"]:
-            return _among(name, _TABLE["listed"][kind] + _TABLE["any_dtype"] * (kind != "float8"))
+            return _among(name, _TABLE["listed"][kind] + _TABLE["any_dtype"])
         if _among(name, _TABLE["unlisted"].get(kind, ())):
             return False
     return True
+
+
+def refuse_dtype(name: str, dtype: torch.dtype) -> None:
+    """If the device is known to."""
+    if is_refused(name, dtype) and not is_inside(_PRINTING):
+        refusal = refusals.NO_FLOAT8 if "float8" in _kinds(dtype) else refusals.NO_KERNEL
+        raise refusal.error(f"{name} at {caller()} has no kernel for {dtype} on the device")
+
+
+def _is_promoted(tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> bool:
+    """Whether it is a scalar that takes the dtype of another operand."""
+    others = (x for x in inputs if x.dim() and x.is_floating_point())
+    return not tensor.dim() and tensor.is_floating_point() and any(True for _ in others)
 
 
 class Support:
@@ -51,20 +74,20 @@ class Support:
         self.name = name
         self._routes = {route for route, names in _TABLE["routes"].items() if _among(name, names)}
 
-    def waits(self, given: dict[str, Any]) -> str:
-        """Why the call makes the host wait for the stream, if it does."""
+    def waits(self, given: dict[str, Any]) -> tuple[Refusal, str] | None:
+        """Why the call makes the host wait for the stream, if it does, and a capture's refusal."""
         if self._on_host(given):
-            return "runs on the host"
+            return refusals.CAPTURED_WAIT, "runs on the host"
         if "synchronising" in self._routes and given.get("output_size") is None:
-            return "has a result that the host needs"
+            return refusals.CAPTURED_WAIT, "has a result that the host needs"
         indices = given.get("indices")
         for index in indices if isinstance(indices, list | tuple) else ():
             if index is not None and index.is_cpu and index.dim():
-                return "has an index on the host"
+                return refusals.CAPTURED_COPY, "has an index on the host"
             fills = "values" in given and given["values"].numel() == 1
             if index is not None and index.dtype in _MASKS and not fills:
-                return "has a mask for an index"
-        return ""
+                return refusals.CAPTURED_WAIT, "has a mask for an index"
+        return None
 
     def _on_host(self, given: dict[str, Any]) -> bool:
         if self.name == "scatter_reduce":
@@ -72,41 +95,61 @@ class Support:
             return how != (torch.float32, "sum", True)
         return "host" in self._routes
 
-    def findings(
-        self, given: dict[str, Any], inputs: Sequence[torch.Tensor], *, capturing: bool
-    ) -> Iterator[Finding]:
+    def check(self, given: dict[str, Any], inputs: Sequence[torch.Tensor]) -> list[Finding]:
+        """Raises for a dtype that the device lacks, and returns what is only slow."""
         name = self.name
         for tensor in inputs[:1] if name in ("gather", "index_select") else inputs:
-            if not _is_listed(name, tensor.dtype) and not is_inside(_PRINTING):
-                problem = f"{name} at {caller()} is not listed for {tensor.dtype} on the device"
-                yield refusals.UNLISTED_DTYPE.finding(problem)
-                break
+            if not _is_listed(name, tensor.dtype):
+                self._check_unlisted(tensor, inputs)
         if self._routes and self._on_host(given):
-            yield refusals.HOST_ROUTE.finding(f"{name} at {caller()} falls back to the host")
-        if capturing and (reason := self._uncapturable(given, inputs)):
-            problem = f"{name} at {caller()} {reason}, so the device cannot capture it"
-            yield refusals.UNCAPTURABLE.finding(problem)
+            return [refusals.HOST_ROUTE.finding(f"{name} at {caller()} falls back to the host")]
+        return []
 
-    def _uncapturable(self, given: dict[str, Any], inputs: Sequence[torch.Tensor]) -> str:
-        if reason := self.waits(given):
-            return f"{reason} and synchronises (107027 or 107030)"
-        if "uncapturable" in self._routes:
-            return "draws its numbers outside the graph"
-        is_nz = any(memory.allocation(each).format is Format.FRACTAL_NZ for each in inputs)
-        return "has an NZ operand (aclop)" if is_nz and "nz" not in self._routes else ""
+    def _check_unlisted(self, tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
+        refuse_dtype(self.name, tensor.dtype)
+        if not (_is_promoted(tensor, inputs) or is_inside(_PRINTING) or is_inside(_COMPARING)):
+            raise UnsupportedError(
+                f"{self.name} at {caller()} is not listed for {tensor.dtype} on the device, so "
+                f"whether it runs there is unknown. {refusals.NO_KERNEL.fix}"
+            )
+
+    def check_capture(self, given: dict[str, Any], inputs: Sequence[torch.Tensor]) -> None:
+        if waits := self.waits(given):
+            refusal, reason = waits[0], f"{waits[1]} and synchronises"
+        elif "uncapturable" in self._routes:
+            refusal, reason = refusals.CAPTURED_ROUTE, "draws its numbers outside the graph"
+        elif "nz" not in self._routes and any(map(_is_nz, inputs)):
+            refusal, reason = refusals.CAPTURED_ROUTE, "has an NZ operand (aclop)"
+        else:
+            return
+        raise refusal.error(f"{self.name} at {caller()} {reason}, so the device cannot capture it")
 
 
-def of_copy(source: torch.Tensor, target: torch.Tensor) -> Iterator[Finding]:
+def _is_nz(tensor: torch.Tensor) -> bool:
+    return memory.allocation(tensor).format is Format.FRACTAL_NZ
+
+
+def check_copy(source: torch.Tensor, target: torch.Tensor) -> None:
     """For a copy within the device."""
-    if target.dtype == torch.float64 != source.dtype and not is_inside(_PRINTING):
-        problem = f"A cast at {caller()} asks for float64 (double), and the device gives float32"
-        yield refusals.NO_DOUBLE.finding(problem)
-    for dtype in {source.dtype, target.dtype}:
-        if dtype.itemsize == 1 and _kinds(dtype) == ["float8"] and not is_inside(_PRINTING):
-            yield refusals.UNLISTED_DTYPE.finding(f"A copy at {caller()} has no kernel for {dtype}")
+    refuse_dtype("copy", source.dtype)
+    refuse_dtype("copy", target.dtype)
     if target.dim() > _MOST_AXES and not (source.is_contiguous() and target.is_contiguous()):
         problem = f"A copy at {caller()} has {target.dim()} axes, and the device takes {_MOST_AXES}"
-        yield refusals.MANY_AXES.finding(problem)
+        if not is_inside(_PRINTING):
+            raise refusals.MANY_AXES.error(problem)
+
+
+def refuse_format(name: str, memory_format: torch.memory_format) -> NoReturn:
+    raise refusals.CHANNELS_LAST.error(f"{name} at {caller()} asks for {memory_format}")
+
+
+def instead_of_double(tensor: torch.Tensor) -> torch.dtype:
+    """What a cast to float64 gives if it names no device."""
+    if tensor.dtype == torch.float64 or is_inside(_PRINTING):
+        return torch.float64
+    problem = f"A cast at {caller()} asks for float64 (double), and the device gives float32"
+    state.device().sanitizer.report([refusals.NO_DOUBLE.finding(problem)])
+    return torch.float32
 
 
 def of_argsort(keys: torch.Tensor) -> Iterator[Finding]:

@@ -49,6 +49,13 @@ def repoint(storage: torch.UntypedStorage, address: int, nbytes: int) -> None:
         storage_words(storage)[field] = value
 
 
+def relabel(generator: torch.Generator, index: int) -> None:
+    """Makes a CPU generator say that it is an npu's, so that the CPU's kernels refuse it."""
+    fields = words(private.generator_address(generator), 16)
+    keys = list(fields).index(private.CPU_KERNEL.raw_repr(), 3)  # Its device comes just before.
+    fields[keys - 1] = index << 8 | private.DEVICE_TYPE
+
+
 def _virtual_methods(header: str) -> list[str]:
     """Those that a header declares, in the order of their table, where a destructor has two."""
     text = re.sub(r"//.*|(?s:/\*.*?\*/)", "", (_HEADERS / header).read_text())

@@ -128,18 +128,11 @@ def test_sparse_tensors_are_refused_by_name():
 @pytest.mark.parametrize(
     ("rule", "dtype", "call"),
     [
-        ("aten.dtype", "float64", torch.cos),
-        ("aten.dtype", "complex64", lambda x: x + x),
-        ("aten.dtype", "int32", lambda x: x @ x),
-        ("aten.dtype", "bool", torch.sort),
-        ("aten.dtype", "float32", lambda x: x.to(torch.float8_e4m3fn)),
-        ("aten.double", "float32", torch.Tensor.double),
-        ("aten.axes", "float32", lambda x: x.view([2] * 4 + [1] * 5).transpose(0, 2).contiguous()),
         ("aten.host-fallback", "float32", torch.lgamma),
         ("aten.ai-cpu", "int64", torch.argsort),
     ],
 )
-def test_what_the_device_lacks_is_a_warning_once_for_each_line(device, rule, dtype, call):
+def test_what_is_only_slow_is_a_warning_once_for_each_line(device, rule, dtype, call):
     x = torch.ones(4, 4, dtype=getattr(torch, dtype)).npu()
     with found(rule, "warning", match="test_semantics.py"):
         call(x)

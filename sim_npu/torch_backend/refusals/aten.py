@@ -1,25 +1,74 @@
 """What the device refuses of PyTorch's own operators, and what is reported of them."""
 
-from sim_npu.errors import Check
+from dataclasses import replace
 
-UNLISTED_DTYPE = Check(
+from sim_npu.errors import AclStatus, Check, Refusal
+
+NO_KERNEL = Refusal(
     "aten.dtype",
-    "warning",
-    "One of PyTorch's operators gets a dtype that the device does not list for it, and may refuse "
-    "with 161002. Here it runs.",
+    "a dtype that one of PyTorch's operators has a kernel for",
     "Compute in float32, float16 or bfloat16, or on the CPU.",
+    AclStatus.ACLNN_ERR_PARAM_INVALID,
+)
+NO_FLOAT8 = Refusal(
+    "aten.dtype",
+    "no float8 in one of PyTorch's operators, or in a copy within the device",
+    "These chips can only hold float8. Convert it on the CPU, or move it as view(torch.uint8).",
+    AclStatus.ACLNN_ERR_PARAM_INVALID,
+)
+MANY_AXES = Refusal(
+    "aten.axes",
+    "at most 8 axes in a strided copy",
+    "Merge axes, or drop those of size 1, before permuting.",
+    AclStatus.ACLNN_ERR_PARAM_INVALID,
+)
+CHANNELS_LAST = Refusal(
+    "aten.memory-format",
+    "the contiguous or the preserved memory format",
+    "The device has no channels-last layout, so leave memory_format out.",
+    AclStatus.ACL_ERROR_API_NOT_SUPPORT,
+)
+HOST_GENERATOR = Refusal(
+    "aten.generator",
+    "an npu generator for an operator on the npu",
+    'Pass torch.Generator("npu"), or draw on the CPU and move the result.',
+    AclStatus.ACL_ERROR_INVALID_PARAM,
+)
+UNSAFE_AUTOCAST = Refusal(
+    "aten.autocast",
+    "no binary_cross_entropy under autocast",
+    "Give the logits to binary_cross_entropy_with_logits or BCEWithLogitsLoss, with no sigmoid.",
+    AclStatus.ACL_ERROR_API_NOT_SUPPORT,
+)
+CAPTURED_WAIT = Refusal(
+    "capture.uncapturable",
+    "no operator of PyTorch's in a capture that waits for the stream",
+    "Move it out of the capture, use torch.where for masks, and give output_size.",
+    AclStatus.ACL_ERROR_RT_STREAM_CAPTURED,
+)
+CAPTURED_COPY = replace(
+    CAPTURED_WAIT,
+    text="no operator of PyTorch's in a capture that copies to or from the host",
+    fix="Move it out of the capture, and keep indices on the device.",
+    status=AclStatus.ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT,
+)
+CAPTURED_ROUTE = replace(
+    CAPTURED_WAIT,
+    text="no bernoulli or randperm in a capture, and NZ operands only for matrix products",
+    fix="Move it out of the capture. Draw with torch.rand, and cast NZ operands to ND beforehand.",
+    status=AclStatus.ACL_ERROR_API_NOT_SUPPORT,
+)
+CAPTURED_GENERATOR = Refusal(
+    "capture.generator",
+    "no new generator, new seed, get_offset or set_offset in a capture",
+    "Do that before the capture. Each replay draws from the generator as it is then.",
+    AclStatus.ACL_ERROR_API_NOT_SUPPORT,
 )
 NO_DOUBLE = Check(
     "aten.double",
     "warning",
-    "A tensor on the device is cast to float64, for which the device gives float32.",
+    "A tensor on the device is cast to float64, which gives float32, there and here.",
     "Move it to the CPU first.",
-)
-MANY_AXES = Check(
-    "aten.axes",
-    "warning",
-    "A strided copy has more than 8 axes, which the device refuses.",
-    "Merge axes, or drop those of size 1, before permuting.",
 )
 HOST_ROUTE = Check(
     "aten.host-fallback",
@@ -32,10 +81,4 @@ SLOW_ROUTE = Check(
     "warning",
     "One of PyTorch's operators runs on the chip's AI CPU, which is many times slower.",
     "Cast the keys to float32 if they are below 2**24.",
-)
-UNCAPTURABLE = Check(
-    "capture.uncapturable",
-    "warning",
-    "A capture has one of PyTorch's operators that the device refuses there.",
-    "Move it out of the capture, keep indices on the device, and use torch.where for masks.",
 )
