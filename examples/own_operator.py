@@ -4,44 +4,28 @@ sim-npu run --plugin=examples/own_operator.py --op=CappedAttention --param=cap=2
 sim-npu explain --plugin=examples/own_operator.py CappedAttention
 """
 
-from dataclasses import dataclass
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sim_npu import gate, ops
+from sim_npu import ops
 
 
 @ops.register
-@dataclass(frozen=True, kw_only=True)
-class CappedAttention(ops.JaxOperator):
+class CappedAttention(ops.Whole):
     """Every head attends to the same latents, with scores limited to `cap` by a tanh."""
 
     cap: float = ops.param(30.0, ops.Float(), "The largest score.")
 
-    def creation_rules(self):
-        yield gate.parameter("capped.cap", "cap > 0", self.cap > 0, f"{self.cap}", "Try 30.")
+    inputs = {"query": ops.T("heads width", fill=0.4), "latents": ops.T("length width")}
+    outputs = {"out": ops.T("heads width")}
+    rules = [ops.Require("cap", "cap > 0", "Try 30.")]
+    sizes = {"heads": 4, "length": 50, "width": 64}
+    work = ops.Work(cube="4 * heads * length * width")
 
-    def signature(self):
-        return gate.Signature(
-            self.name,
-            inputs=(gate.Slot("query", "[H, C]"), gate.Slot("latents", "[L, C]")),
-            outputs=(gate.Slot("out", "[H, C]"),),
-            rules=(gate.shapes("capped.shapes", "Use one width.", query="H C", latents="L C"),),
-        )
+    def kernel(query, latents, cap):
+        return jax.nn.softmax(cap * jnp.tanh(query @ latents.T / cap)) @ latents
 
-    def function(self, query, latents):
-        keys = latents.astype(jnp.float32)
-        scores = self.cap * jnp.tanh(query.astype(jnp.float32) @ keys.T / self.cap)
-        return (jax.nn.softmax(scores) @ keys).astype(query.dtype)
-
-    def sample(self, rng, dtype, heads=4, length=50):
-        """Sizes: `heads`, `length`."""
-        query, latents = rng.normal(0, 0.4, (heads, 64)), rng.normal(0, 1, (length, 64))
-        return {"query": query.astype(dtype), "latents": latents.astype(dtype)}
-
-    def reference(self, inputs):
-        query, latents = (array.astype(np.float64) for array in inputs.values())
-        weights = np.exp(self.cap * np.tanh(query @ latents.T / self.cap) - self.cap)
-        return [weights @ latents / weights.sum(axis=1, keepdims=True)]
+    def oracle(query, latents, cap):
+        weights = np.exp(cap * np.tanh(query @ latents.T / cap) - cap)
+        return weights @ latents / weights.sum(axis=1, keepdims=True)

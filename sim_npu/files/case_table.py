@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from sim_npu.errors import Status
+from sim_npu.errors import AclStatus, Status
 from sim_npu.files.text import read_text
 
 COLUMNS = (
@@ -67,7 +67,8 @@ class Row:
         """`NO_ERROR`, or a stage's letter and a status, as in `I:ERROR_INVALID_PARAM`."""
         text = self["ExpectedError"]
         stage, _, status = text.partition(":")
-        if text != "NO_ERROR" and not (stage in [*"CISE"] and status in Status.__members__):
+        known = status in Status.__members__ or status in AclStatus.__members__
+        if text != "NO_ERROR" and not (stage in [*"CISE"] and known):
             refuse("ExpectedError", "NO_ERROR, or C:, I:, S: or E: and a status name", text)
         return text
 

@@ -103,9 +103,9 @@ def language_part(values: Any) -> Mapping[str, Any]:
     return {**dtypes, **_object("text_config", values["text_config"])}
 
 
-def values_of(config: ModelConfig) -> dict[str, Any]:
-    """The file that it came from, with any changes to its fields."""
-    return {**config._values, **{key: getattr(config, key) for key in (*_REQUIRED, *_OPTIONAL)}}
+def values_of(config: ModelConfig) -> Mapping[str, Any]:
+    """The file that it came from."""
+    return config._values
 
 
 def require_known_attention(values: Mapping[str, Any]) -> None:

@@ -45,7 +45,6 @@ from sim_npu.ops.define import (
     param,
     register,
 )
-from sim_npu.ops.define.jax_operator import JaxOperator
 from sim_npu.ops.define.registry import from_json, operators, registered
 from sim_npu.ops.matmul.batch_matmul import TransposeBatchMatMul
 from sim_npu.ops.matmul.linear import Linear

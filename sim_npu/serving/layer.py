@@ -1,7 +1,6 @@
 """DeepSeek's attention layer as one graph on the device."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -70,16 +69,10 @@ class DeepseekAttention(GraphOperator):
     def from_config(
         cls, config: ModelConfig, dtype: Any = "bfloat16", sparse: bool | None = None
     ) -> Self:
-        """`sparse=True` gives a model that has an indexer that too, and so further inputs."""
+        """A model that has an indexer gets it, and so further inputs, unless `sparse=False`."""
         require_known_attention(values_of(config))
-        if config.index_topk and sparse is None:
-            warnings.warn(
-                f"This model attends to {config.index_topk} chosen tokens, so a dense layer is "
-                "wrong for longer contexts. Pass sparse=True, or sparse=False to keep it.",
-                stacklevel=2,
-            )
         index = {"index_topk": config.index_topk, "index_heads": config.index_n_heads or 64}
-        chosen: dict[str, Any] = index if sparse and config.index_topk else {}
+        chosen: dict[str, Any] = index if config.index_topk and (sparse or sparse is None) else {}
         if chosen and config.index_head_dim not in (None, INDEX_WIDTH):
             got = config.index_head_dim
             raise ValueError(f"The device's indexer takes an index_head_dim of 128, got {got}.")

@@ -13,6 +13,7 @@ import sim_npu as npu
 from sim_npu import catalogue, cli, testing
 from sim_npu.device.limits import LIFTABLE
 from sim_npu.ops.define import registry
+from sim_npu.serving.sizing.architecture import built_in
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_operator.py"
 
@@ -55,13 +56,7 @@ def run(capsys, *argv):
 
 def test_fit(tmp_path, capsys):
     config = tmp_path / "config.json"
-    sizes = {
-        "kv_lora_rank": 512,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "v_head_dim": 128,
-    }
-    config.write_text(json.dumps(sizes | {"num_attention_heads": 128, "num_hidden_layers": 61}))
+    config.write_text(json.dumps(built_in()["deepseek-v3"] | {"n_routed_experts": 8}))
     axes = "--tensor_parallel=8,32,3", "--batch=2,300,8193", "--context_len=4000"
     status, report = run(capsys, "fit", config, *axes)
     assert status == 0
@@ -87,14 +82,15 @@ def plugin(monkeypatch):
 def test_an_operator_of_ones_own_works_everywhere(plugin, capsys, tmp_path, device):
     assert len(EXAMPLE.read_text().splitlines()) < 60
     assert run(capsys, "run", plugin, "--op=CappedAttention", "--param=cap=5")[0] == 0
-    assert "capped.shapes" in str(run(capsys, "explain", plugin, "CappedAttention"))
+    assert "capped-attention.shapes" in str(run(capsys, "explain", plugin, "CappedAttention"))
     header = (Path(npu.__file__).parent / "configs/cases/mla.csv").read_text().splitlines()[0]
     row = "1|x|CappedAttentionOperation|{{}}|2|bf16;bf16|nd;nd|2,8;{}|1|bf16|nd|2,8|||||||||{}"
-    rows = row.format("5,8", "NO_ERROR"), row.format("5,9", "I:ERROR_INVALID_TENSOR_DIM")
+    rows = row.format("5,8", "NO_ERROR"), row.format("5,9", "I:ACLNN_ERR_PARAM_INVALID")
     (tmp_path / "own.csv").write_text("\n".join([header, *rows]))
     _, report = run(capsys, "cases", plugin, tmp_path / "own.csv")
     assert [each["verdict"] for each in report["rows"]] == ["pass", "pass"]
 
+    testing.check_operator(registry.find("CappedAttention"))
     params, builder = npu.ops.from_json("CappedAttention", {}), npu.graph.GraphBuilder("twice")
     query, latents = builder.input("q", "bf16", (4, 64)), builder.input("k", "bf16", ("L", 64))
     graph = builder.build(*builder.add(params, *builder.add(params, query, latents), latents))

@@ -77,7 +77,7 @@ def test_each_group_takes_twice_the_hccl_buffer_size(monkeypatch):
     monkeypatch.setenv("HCCL_BUFFSIZE", "1024")
     assert sized("qwen3-8b", tensor_parallel=2, pipeline_parallel=2).buffer_bytes == 4 * GIB
     monkeypatch.setenv("HCCL_BUFFSIZE", "1G")
-    with pytest.raises(ValueError, match="HCCL_BUFFSIZE.*'1G'"):
+    with pytest.raises(ValueError, match=r"HCCL_BUFFSIZE.*'1G'"):
         sized("qwen3-8b", tensor_parallel=2)
 
 
@@ -122,13 +122,37 @@ def test_another_route_is_named_and_other_operators_are_judged():
     ],
 )
 def test_other_attention_is_refused_by_name(change):
-    config = ModelConfig.from_json(built_in()["deepseek-v3"] | change)
-    for use in (
-        DeepseekAttention.from_config,
-        lambda c: fit(c, npu.Device(), batch=1, context_len=1),
-    ):
-        with pytest.raises(npu.UnsupportedError, match=change["model_type"]):
-            use(config)
+    values = built_in()["deepseek-v3"] | change
+    with pytest.raises(npu.UnsupportedError, match=change["model_type"]):
+        DeepseekAttention.from_config(ModelConfig.from_json(values))
+    with pytest.raises(npu.UnsupportedError, match=change["model_type"]):
+        Architecture.from_json(values)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        *(("deepseek-v3", key) for key in ("num_hidden_layers", "vocab_size", "hidden_size")),
+        *(("deepseek-v3", key) for key in ("intermediate_size", "num_experts_per_tok")),
+        *(("qwen3-8b", key) for key in ("num_attention_heads", "intermediate_size")),
+    ],
+)
+def test_a_partial_config_is_refused(name, key, capsys, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(built_in()[name] | {key: None}))
+    status, report = run(capsys, "fit", tmp_path)
+    assert status == 2 and f"lacks {key}. Pass the model's whole" in report["error"]["message"]
+
+
+def test_a_model_of_experts_alone_needs_no_dense_width():
+    model = Architecture.from_json(built_in()["qwen3-30b-a3b"] | {"intermediate_size": None})
+    got = fit(model, npu.Device(), batch=1, context_len=4096)
+    assert got.weight_bytes == sized("qwen3-30b-a3b").weight_bytes
+
+
+def test_fit_takes_only_what_it_uses(capsys):
+    assert run(capsys, "fit", "qwen3-8b", "--sanitize=warn")[0] == 2
+    with pytest.raises(TypeError, match=r"Architecture\.load"):
+        fit(ModelConfig.from_json(built_in()["deepseek-v3"]), npu.Device(), batch=1, context_len=1)
 
 
 def test_the_command_takes_short_names_and_draws(capsys, tmp_path):

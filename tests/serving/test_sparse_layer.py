@@ -28,10 +28,10 @@ def test_every_step_matches_transformers(tmp_path):
     model.save_pretrained(tmp_path)
 
     config, device = ModelConfig.from_json(theirs.to_dict()), npu.Device(sanitize="strict")
-    with pytest.warns(UserWarning, match="8 chosen tokens"):
-        DeepseekAttention.from_config(config)
-    op = npu.Operation(DeepseekAttention.from_config(config, "float16", sparse=True), device)
-    weights = load_layer_weights(tmp_path, config, dtype="float16", sparse=True)
+    assert DeepseekAttention.from_config(config, sparse=False).index_topk == 0
+    assert "indexDown" not in load_layer_weights(tmp_path, config, sparse=False)
+    op = npu.Operation(DeepseekAttention.from_config(config, "float16"), device)
+    weights = load_layer_weights(tmp_path, config, dtype="float16")
     weights = {name: device.tensor(array) for name, array in weights.items()}
     pools = [device.empty(npu.TensorDesc("float16", (2, 128, 1, n))) for n in (512, 64, 128)]
     got = []

@@ -19,12 +19,16 @@ from typing import Any
 
 from absl import app, flags
 
+from sim_npu._config import DeviceConfig, parse_memory
 from sim_npu.cli import device_flags, plots
 from sim_npu.cli.arguments import Arguments
 from sim_npu.cli.output import Console, Result, format_bytes
 
 _AXES = ("tensor_parallel", "data_parallel", "pipeline_parallel", "batch", "context_len")
-_OPTIONS = ("dtype", "cache_mode", "block_size", "expert_parallel", "quantization")
+_OPTIONS = (
+    *("dtype", "cache_mode", "block_size", "expert_parallel", "quantization"),
+    *("max_batched_tokens", "draft_tokens"),
+)
 _MOST_COMBINATIONS = 10_000
 
 
@@ -32,7 +36,6 @@ def define_flags(values: flags.FlagValues) -> None:
     listed = partial(flags.DEFINE_list, flag_values=values)
     choice = partial(flags.DEFINE_enum, flag_values=values)
     count = partial(flags.DEFINE_integer, upper_bound=1 << 20, flag_values=values)
-    flags.DEFINE_string("model_config", None, "The same as MODEL.", flag_values=values)
     listed("tensor_parallel", "1,2,4,8,16,32", "Devices to split the heads over.")
     listed("data_parallel", "1", "Replicas, which share only the experts.")
     listed("pipeline_parallel", "1", "Stages to split the layers over.")
@@ -47,12 +50,10 @@ def define_flags(values: flags.FlagValues) -> None:
     count("block_size", 128, "Tokens in a block.", 1)
     count("max_batched_tokens", 2048, "The longest prefill chunk, which sizes the workspace.", 1)
     count("draft_tokens", 0, "Speculative tokens that a step verifies for each sequence.", 0)
-    text = "The least memory on each device that is not for the cache, weights included."
-    flags.DEFINE_float("reserved_gib", 0, text, 0, 1 << 20, flag_values=values)
     flags.DEFINE_string("plot", None, "Draw throughput against latency here.", flag_values=values)
-    device_flags.define_flags(values)
-    for name in ("platform", "sanitize", "backend"):
-        values[name].help = "No effect; kept for older scripts."
+    device_flags.define_flags(shared := flags.FlagValues())
+    for name in ("chip", "memory", "relax"):  # The others concern launches, and this makes none.
+        values[name] = shared[name]
 
 
 def _counts(flag: str, words: list[str]) -> tuple[int, ...]:
@@ -64,21 +65,19 @@ def _counts(flag: str, words: list[str]) -> tuple[int, ...]:
 
 
 def main(arguments: Arguments) -> Result:
-    values = arguments.values
-    models = [*arguments.operands, *filter(None, [values.model_config])]
+    values, models = arguments.values, arguments.operands
     if len(models) != 1:
         raise app.UsageError(f"Expected one config.json or name of a model, got {len(models)}.")
     axes = [_counts(name, values[name].value) for name in _AXES]
     if (count := math.prod(map(len, axes))) > _MOST_COMBINATIONS:
         raise app.UsageError(f"Expected at most {_MOST_COMBINATIONS} combinations, got {count}.")
-    options = {
-        name: values[name].value for name in (*_OPTIONS, "max_batched_tokens", "draft_tokens")
-    }
-    options["reserved_bytes"] = int(values.reserved_gib * 2**30)
+    options = {name: values[name].value for name in _OPTIONS}
+    memory = None if values.memory is None else parse_memory(values.memory)
+    config = DeviceConfig(values.chip, relax=tuple(values.relax), memory_bytes=memory)
     plot = plots.plot_path(values.plot)
     from sim_npu.serving import Architecture, fit
 
-    model, device = Architecture.load(models[0]), device_flags.from_flags(values).create()
+    model, device = Architecture.load(models[0]), config.create()
     fits = [
         fit(model, device, **options | dict[str, Any](zip(_AXES, sizes, strict=True)))
         for sizes in itertools.product(*axes)
@@ -97,7 +96,7 @@ def _split(row: dict[str, Any]) -> str:
 
 
 def _runs(row: dict[str, Any]) -> bool:
-    return row["batch"] <= row["max_batch"] and row["step_seconds"] is not None
+    return row["batch"] <= row["max_batch"]
 
 
 def _speed(row: dict[str, Any]) -> list[str]:
@@ -123,7 +122,7 @@ def _show(report: dict[str, Any], console: Console) -> None:
         [
             [
                 *(_split(row), row["batch"], row["context_len"]),
-                format_bytes(row["weight_bytes"]) if row["weight_bytes"] else "unknown",
+                format_bytes(row["weight_bytes"]),
                 *(format_bytes(row["cache_bytes"]), row["max_batch"], *_speed(row)),
                 (row["rule"] or "accepted") + " *" * bool(row["note"]),
             ]
@@ -136,12 +135,7 @@ def _show(report: dict[str, Any], console: Console) -> None:
         console.line(f"\n* {note}")
     if report["assumed"]:
         console.line(f"\n{report['assumed']}")
-    if rows[0]["weight_bytes"] is None:
-        console.line("\nThe config gives too few sizes for weights, so only the cache is counted.")
-    else:
-        console.line(
-            "\nTimes are estimates; `measured` is the share of each that has data behind it."
-        )
+    console.line("\nTimes are estimates; `measured` is the share of each that has data behind it.")
 
 
 def _draw(rows: list[dict[str, Any]], chip: str, path: Path) -> None:
@@ -156,7 +150,7 @@ def _draw(rows: list[dict[str, Any]], chip: str, path: Path) -> None:
         axes.plot(x, y, "o-", label=label)
         for point, *at in zip(points, x, y, strict=True):
             axes.annotate(point["batch"], at, (4, -10), textcoords="offset points", fontsize=7)
-    title = f"Estimated decode on {chip}, by batch" if lines else "Nothing fits, or has an estimate"
+    title = f"Estimated decode on {chip}, by batch" if lines else "Nothing fits"
     axes.set(xlabel="step, ms", ylabel="tokens a second", title=title)
     if lines:
         axes.legend(fontsize=8)

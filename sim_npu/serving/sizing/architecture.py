@@ -14,6 +14,7 @@ from sim_npu.files.model_config import ModelConfig
 
 _GROUPED = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "glm4_moe")
 _LATENT = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe_lite", "glm_moe_dsa")
+_REQUIRED = ("num_hidden_layers", "num_attention_heads", "hidden_size", "vocab_size")
 _MOST_LAYERS = 10_000
 
 
@@ -27,7 +28,7 @@ def built_in() -> dict[str, dict[str, Any]]:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A model with latent or grouped-query attention. A size that its config lacks is 0."""
+    """A model with latent or grouped-query attention. A part that it lacks has size 0."""
 
     layers: int
     heads: int
@@ -47,12 +48,6 @@ class Architecture:
     dtype: str
     assumed: str = ""
     """What had to be guessed, if anything."""
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether the config says enough to count its weights."""
-        dense = self.intermediate or len(self.expert_layers) == self.layers
-        return bool(self.hidden and self.vocabulary and dense)
 
     @classmethod
     def load(cls, model: str | Path) -> Self:
@@ -81,9 +76,7 @@ class Architecture:
             return next((model_config.count(values, key) for key in keys if values.get(key)), 0)
 
         latent = ModelConfig.from_json(values) if is_latent else None
-        for key in () if latent else ("num_attention_heads", "hidden_size", "num_hidden_layers"):
-            model_config.count(values, key)
-        layers, heads = size("num_hidden_layers") or 1, size("num_attention_heads")
+        layers, heads = size("num_hidden_layers"), size("num_attention_heads")
         if layers > _MOST_LAYERS:
             raise ValueError(f"expected at most {_MOST_LAYERS} layers, got {layers}.")
         experts = size("n_routed_experts", "num_experts", "num_local_experts")
@@ -94,6 +87,13 @@ class Architecture:
             size("first_k_dense_replace"),
             size("moe_layer_freq", "decoder_sparse_step") or 1,
         )
+        needed = [*_REQUIRED]
+        if not (experts and width and len(sparse) == layers):
+            needed.append("intermediate_size")
+        if experts:
+            needed.append("num_experts_per_tok")
+        if missing := [key for key in needed if not size(key)]:
+            raise ValueError(f"lacks {', '.join(missing)}. Pass the model's whole config.json.")
         dtype = values.get("dtype") or values.get("torch_dtype")
         return cls(
             layers=layers,
@@ -106,7 +106,7 @@ class Architecture:
             latent=latent,
             expert_layers=sparse if experts else frozenset(),
             experts=experts,
-            top_k=size("num_experts_per_tok") or 1,
+            top_k=size("num_experts_per_tok"),
             expert_width=width,
             shared_width=size("shared_expert_intermediate_size")
             or width * size("n_shared_experts"),

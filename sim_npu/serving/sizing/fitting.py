@@ -9,7 +9,6 @@ from sim_npu._units import format_bytes
 from sim_npu.device import Device, timing
 from sim_npu.device.refusals import CAPACITY
 from sim_npu.errors import LaunchError, Refusal
-from sim_npu.files.model_config import ModelConfig, values_of
 from sim_npu.ops.attention.mla.params import BLOCK_SIZE
 from sim_npu.runtime import Launcher
 from sim_npu.serving.sizing import step_time
@@ -33,28 +32,28 @@ MODEL_SPLIT = Refusal(
 _LARGEST_BATCH = 1 << 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fit:
     """One combination. `rule` and `reason` say what refuses it, and are `None` if nothing does.
 
-    Bytes are those of the fullest device, and `batch` is that of one data-parallel replica. Weights
-    and times are `None` if the config gives too few sizes.
+    Bytes are those of the fullest device, and `batch` is that of one data-parallel replica. Heads
+    and times are `None` if the model cannot be split so.
     """
 
     tensor_parallel: int
+    data_parallel: int
+    pipeline_parallel: int
     batch: int
     context_len: int
     heads: int | None
+    weight_bytes: int
     cache_bytes: int
     """For all its layers. Every device holds the whole of a latent cache."""
+    workspace_bytes: int
+    buffer_bytes: int
+    """HCCL's."""
     rule: str | None = None
     reason: str | None = None
-    data_parallel: int = 1
-    pipeline_parallel: int = 1
-    weight_bytes: int | None = None
-    workspace_bytes: int = 0
-    buffer_bytes: int = 0
-    """HCCL's."""
     max_batch: int = 0
     """The largest that has room and that the gate takes, by any route."""
     step_seconds: float | None = None
@@ -72,7 +71,7 @@ class Fit:
 
 
 def fit(
-    config: ModelConfig | Architecture,
+    config: Architecture,
     device: Device,
     *,
     tensor_parallel: int = 1,
@@ -81,7 +80,6 @@ def fit(
     dtype: str | None = None,
     cache_mode: str = "krope_ctkv",
     block_size: int = BLOCK_SIZE,
-    reserved_bytes: int = 0,
     data_parallel: int = 1,
     pipeline_parallel: int = 1,
     expert_parallel: bool = False,
@@ -92,34 +90,35 @@ def fit(
     """Whether `device` takes this decode step and has room for it, and how long it would take.
 
     `dtype` is by default the config's. `quantization` is `"none"`, `"w8a8"` or `"w4a8"`.
-    `reserved_bytes` is the least that is not for the cache. `max_batched_tokens`, the longest
-    prefill chunk, sizes the workspace. A config without `num_hidden_layers` counts as one layer.
+    `max_batched_tokens`, the longest prefill chunk, sizes the workspace.
     """
+    if not isinstance(config, Architecture):
+        got = type(config).__name__
+        raise TypeError(f"Expected an Architecture, got {got}. Use Architecture.load(MODEL).")
     sizes = tensor_parallel, data_parallel, pipeline_parallel, batch, context_len, block_size
     if min(sizes) < 1 or draft_tokens < 0 or quantization not in QUANTIZATIONS:
         raise ValueError(f"Expected sizes of 1 or more, and one of {', '.join(QUANTIZATIONS)}.")
-    model = Architecture.from_json(values_of(config)) if isinstance(config, ModelConfig) else config
-    if model.latent is None and cache_mode != "krope_ctkv":
+    if config.latent is None and cache_mode != "krope_ctkv":
         raise ValueError(f"The cache mode {cache_mode} is for latent attention. Leave it out.")
     d = Deployment(
-        model=model,
+        model=config,
         tensor=tensor_parallel,
         data=data_parallel,
         pipeline=pipeline_parallel,
         expert_parallel=expert_parallel,
-        dtype=DType.of(dtype or model.dtype).numpy.name,
+        dtype=DType.of(dtype or config.dtype).numpy.name,
         quantization=quantization,
         cache_mode=cache_mode,
         block_size=block_size,
     )
-    case = _Case(d, device, context_len, reserved_bytes, max_batched_tokens)
+    case = _Case(d, device, context_len, max_batched_tokens)
     result = case.memory(batch)
     if refusal := _unsplittable(d):
         return replace(result, heads=None, rule=refusal[0].name, reason=refusal[1])
     result = replace(result, max_batch=case.largest_batch(), note=case.other_route(batch))
     if error := case.refusal(batch):
         result = replace(result, rule=error.rule, reason=error.message)
-    return _timed(result, d, device, draft_tokens) if model.is_whole else result
+    return _timed(result, d, device, draft_tokens)
 
 
 def _unsplittable(d: Deployment) -> tuple[Refusal, str] | None:
@@ -140,34 +139,33 @@ class _Case:
     d: Deployment
     device: Device
     context_len: int
-    reserved: int
     chunk: int
 
     def memory(self, batch: int) -> Fit:
-        d, whole = self.d, self.d.model.is_whole
-        workspace, buffers = (
-            (d.workspace_bytes(self.chunk, batch), d.buffer_bytes) if whole else (0, 0)
-        )
-        stages = (
-            (d.weight_bytes(s) * whole, batch * d.cache_bytes(s, self.context_len))
-            for s in d.stages
-        )
+        d = self.d
+        workspace, buffers = d.workspace_bytes(self.chunk, batch), d.buffer_bytes
+        stages = ((d.weight_bytes(s), batch * d.cache_bytes(s, self.context_len)) for s in d.stages)
         weights, cache = max(stages, key=sum)
         result = Fit(
-            *(d.tensor, batch, self.context_len, d.heads, cache),
+            tensor_parallel=d.tensor,
             data_parallel=d.data,
             pipeline_parallel=d.pipeline,
-            weight_bytes=weights if whole else None,
+            batch=batch,
+            context_len=self.context_len,
+            heads=d.heads,
+            weight_bytes=weights,
+            cache_bytes=cache,
             workspace_bytes=workspace,
             buffer_bytes=buffers,
         )
         capacity = self.device.chip.memory_bytes
-        if cache <= (room := max(capacity - max(weights + workspace + buffers, self.reserved), 0)):
+        if cache <= (room := max(capacity - weights - workspace - buffers, 0)):
             return result
-        reason = f"The cache needs {format_bytes(cache)}, and {format_bytes(room)} is free"
-        if whole:
-            reason += f" of {format_bytes(capacity)}, beside weights of {format_bytes(weights)}"
-        return replace(result, rule=CAPACITY.name, reason=f"{reason}.")
+        reason = (
+            f"The cache needs {format_bytes(cache)}, and {format_bytes(room)} is free "
+            f"of {format_bytes(capacity)}, beside weights of {format_bytes(weights)}."
+        )
+        return replace(result, rule=CAPACITY.name, reason=reason)
 
     def _judged(self, launch: Launch) -> LaunchError | None:
         try:
@@ -179,8 +177,8 @@ class _Case:
     def refusal(self, batch: int, *, any_route: bool = False) -> LaunchError | None:
         step = Step(self.d, batch, self.context_len)
         errors = [self._judged(route) for route in step.routes()[: None if any_route else 1]]
-        others = step.others() if self.d.model.is_whole else ()
-        return errors[0] if all(errors) else next(filter(None, map(self._judged, others)), None)
+        others = map(self._judged, step.others())
+        return errors[0] if all(errors) else next(filter(None, others), None)
 
     def other_route(self, batch: int) -> str | None:
         usual, *others = Step(self.d, batch, self.context_len).routes()

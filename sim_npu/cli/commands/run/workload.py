@@ -74,7 +74,7 @@ def build_params(
                 if scale := names.get("qkscale") or names.get("scale") or names.get("scalevalue"):
                     values[scale] = model.softmax_scale
                 if operator is DeepseekAttention:
-                    layer = DeepseekAttention.from_config(model, sparse=True)
+                    layer = DeepseekAttention.from_config(model)
                     values |= {size: getattr(layer, size) for size in _LAYER_SIZES}
         params = registry.from_options(op, values)
         if tensor_parallel == 1:
