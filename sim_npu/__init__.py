@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from sim_npu import (
         acl,
         device,
-        gate,
         graph,
         kernels,
         ops,
@@ -34,7 +33,7 @@ if TYPE_CHECKING:
     from sim_npu.files.dump import load_dump, save_dump
     from sim_npu.files.dumping import dump_launches
     from sim_npu.files.graphs import load_graph, save_graph
-    from sim_npu.graph import RawTensor
+    from sim_npu.graph.raw_tensor import RawTensor
     from sim_npu.runtime import Context, Operation
     from sim_npu.tensor import DType, Format, Tensor, TensorDesc, VariantPack, host_tensor
 
@@ -62,7 +61,6 @@ __all__ = [
     "device",
     "dump_launches",
     "explain",
-    "gate",
     "graph",
     "host_tensor",
     "kernels",
@@ -81,7 +79,6 @@ __all__ = [
 _SUBPACKAGES = (
     "acl",
     "device",
-    "gate",
     "graph",
     "kernels",
     "ops",
@@ -98,7 +95,7 @@ _HOMES = (
     "tensor",
     "device",
     "runtime",
-    "graph",
+    "graph.raw_tensor",
     "files.dumping",
     "files.graphs",
     "catalogue",

@@ -1,4 +1,7 @@
-"""The public names, parameters and flags are those in public_api.txt.
+"""The public names, parameters and flags are those in public_api.txt, and the manual shows them.
+
+A module's names are those in its `__all__`. A class's members are those that the manual shows on a
+page that names the class.
 
 After a change that is meant, regenerate that file and review its diff:
 
@@ -20,8 +23,39 @@ from pathlib import Path
 import sim_npu as npu
 from sim_npu import cli
 
+ROOT = Path(__file__).parents[1]
+GENERATED = ("operators.md", "calls.md")
 PINNED = Path(__file__).with_name("public_api.txt")
 HEADER = "# What is public. To regenerate: python tests/test_public_api.py"
+
+
+@functools.cache
+def manual():
+    """The words in each hand-written page's code, both inline and in blocks."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    texts = (page.read_text() for page in pages if page.name not in GENERATED)
+    code = (" ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL)) for text in texts)
+    return [{*re.findall(r"\w+", each), *re.findall(r"--\w+", each)} for each in code]
+
+
+def shown(*words):
+    return any(page.issuperset(words) for page in manual())
+
+
+def unshown(pins):
+    """The pinned names, members and flags that the manual lacks."""
+    reference = (ROOT / "docs/operators.md").read_text()
+    for line in pins.splitlines():
+        if found := re.match(r"(?:class|enum|def|constant|module) (\w+)|(\w+) is ", line):
+            known = shown(owner := found[1] or found[2])
+        elif found := re.match(r"    \.(\w+)", line):
+            known, line = shown(owner, found[1]), owner + line.strip()
+        elif line.startswith("operator "):
+            known = f"\n## {line.split()[1]}\n" in reference
+        else:
+            known = not line.startswith("--") or shown(line) or shown(f"--no{line[2:]}")
+        if not known:
+            yield line
 
 
 def parameters(function):
@@ -52,7 +86,7 @@ def describe_class(name, kind):
         members |= vars(base)
     for key, member in sorted(members.items()):
         function = getattr(member, "__func__", member)
-        if key.startswith("_") or key in inherited:
+        if key.startswith("_") or key in inherited or not shown(name, key):
             continue
         if isinstance(member, property | functools.cached_property):
             yield f"    .{key}"
@@ -106,6 +140,16 @@ def surface():
 def test_the_public_surface_is_as_pinned():
     hint = "If the change is meant, run: python tests/test_public_api.py"
     assert surface() == PINNED.read_text(), hint
+
+
+def test_the_manual_shows_all_that_is_pinned():
+    hint = "Document each, or take it out of `__all__` or the command's flags."
+    assert list(unshown(PINNED.read_text())) == [], hint
+
+
+def test_what_the_manual_lacks_is_found():
+    pins = "class Device()\n    .empty()\n    .shh()\ndef secret()\n--chip\n--hush\noperator X"
+    assert list(unshown(pins)) == ["Device.shh()", "def secret()", "--hush", "operator X"]
 
 
 def test_help_shows_lists_as_they_are_typed(capsys):

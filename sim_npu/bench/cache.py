@@ -4,7 +4,7 @@ import numpy as np
 
 from sim_npu.bench.harness import Bench, Workload
 from sim_npu.bench.report import Figure, Measurement
-from sim_npu.ops import ReshapeAndCache
+from sim_npu.ops.cache.reshape_and_cache import ReshapeAndCache
 from sim_npu.runtime import Operation
 from sim_npu.tensor import TensorDesc
 

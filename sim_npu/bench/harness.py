@@ -8,7 +8,8 @@ from sim_npu import testing
 from sim_npu.bench.report import Figure, Measurement
 from sim_npu.bench.timing import Contender, interleave
 from sim_npu.device import Device
-from sim_npu.ops import MultiLatentAttention, Operator
+from sim_npu.ops import Operator
+from sim_npu.ops.attention.mla import MultiLatentAttention
 from sim_npu.runtime import Operation
 
 SCALE = 192**-0.5

@@ -2,17 +2,9 @@
 
 from sim_npu.device.capture import Recording
 from sim_npu.device.chips import Chip, chips
-from sim_npu.device.device import Device
-from sim_npu.device.events import Event
+from sim_npu.device.device import Device as Device
+from sim_npu.device.events import Event as Event
 from sim_npu.device.stream import Stream
 from sim_npu.device.trace import Trace
 
-__all__ = [
-    "Chip",
-    "Device",
-    "Event",
-    "Recording",
-    "Stream",
-    "Trace",
-    "chips",
-]
+__all__ = ["Chip", "Recording", "Stream", "Trace", "chips"]

@@ -10,7 +10,7 @@ from sim_npu.graph import serialise
 
 if TYPE_CHECKING:
     from sim_npu.device import Device
-    from sim_npu.graph import Graph, GraphOperator
+    from sim_npu.graph.graph import Graph, GraphOperator
 
 
 MAX_BYTES = 16 << 20

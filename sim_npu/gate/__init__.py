@@ -1,4 +1,4 @@
-"""Signatures and rules as data, and the gate that checks them through chex."""
+"""Signatures and rules as data, and the gate that checks them through chex. Not a public API."""
 
 from sim_npu.gate.call import Call
 from sim_npu.gate.rules import host_data, parameter, ranks, require, shaped, shapes

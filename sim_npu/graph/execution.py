@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sim_npu.device import Device
-from sim_npu.errors import LaunchError, Phase
+from sim_npu.errors import Check, Hazard, LaunchError, Phase
 from sim_npu.gate import Call
 from sim_npu.graph.nodes import Node, View
 from sim_npu.graph.planner import MemoryPlan, Step, allocate
 from sim_npu.graph.refusals import CHUNK_COUNT, INFER_FUNCTION
 from sim_npu.ops import Operator
-from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Write
+from sim_npu.ops.define.protocol import Arrays, Cost, Write
 from sim_npu.runtime import Launch, Launcher, Plan, hazards
 from sim_npu.runtime.plan import FirstRoute
 from sim_npu.tensor import Buffer, DType, Format, Tensor, TensorDesc, VariantPack

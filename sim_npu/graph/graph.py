@@ -9,13 +9,13 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from sim_npu.device import Device
-from sim_npu.errors import Status
+from sim_npu.errors import Check, Status
 from sim_npu.gate import Call, Rule, Signature, Slot, Stage, require
 from sim_npu.gate.signature import Problem
 from sim_npu.graph import analysis, execution
 from sim_npu.graph.nodes import Input, Node
 from sim_npu.ops import Operator
-from sim_npu.ops.define.protocol import Arrays, Check, Tolerance
+from sim_npu.ops.define.protocol import Arrays, Tolerance
 from sim_npu.ops.define.samples import normal
 from sim_npu.tensor import DType, TensorDesc
 

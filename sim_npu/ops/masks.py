@@ -7,8 +7,6 @@ import numpy as np
 
 from sim_npu.tensor import DType
 
-__all__ = ["mask_free_mask", "prefill_mask", "spec_mask", "window_mask"]
-
 _HIDE = -10000.0
 
 

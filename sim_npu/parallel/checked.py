@@ -7,8 +7,7 @@ import numpy as np
 
 from sim_npu.device import Device
 from sim_npu.errors import SanitizerError
-from sim_npu.ops import MultiLatentAttention
-from sim_npu.ops.attention.mla import paged
+from sim_npu.ops.attention.mla import MultiLatentAttention, paged
 from sim_npu.ops.attention.mla.masks import NO_BIAS, PagedMask
 from sim_npu.ops.attention.paged import Bias
 from sim_npu.ops.cache.tables import ranks_within

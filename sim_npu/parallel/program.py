@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from sim_npu.device import Device
 from sim_npu.kernels import Bits, Int8, merge_attention, mla_decode
 from sim_npu.kernels.attention.pages import Layout
-from sim_npu.ops import MultiLatentAttention
+from sim_npu.ops.attention.mla import MultiLatentAttention
 from sim_npu.ops.attention.mla.params import Mode
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.parallel.checked import CACHES

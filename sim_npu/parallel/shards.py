@@ -9,7 +9,7 @@ import numpy as np
 from sim_npu.device import Device
 from sim_npu.errors import NpuError, UnsupportedError
 from sim_npu.gate import Signature
-from sim_npu.ops import MultiLatentAttention
+from sim_npu.ops.attention.mla import MultiLatentAttention
 from sim_npu.ops.attention.mla.masks import HIDES
 from sim_npu.ops.attention.mla.params import CalcType, Mode
 from sim_npu.parallel.checked import CACHES, Checked, check

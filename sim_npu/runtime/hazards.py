@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from sim_npu.device.memory import Memory
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Signature
 from sim_npu.gate.gate import table_mismatches
 from sim_npu.gate.rules import INFERRED
-from sim_npu.ops.define.protocol import Check, Hazard
 from sim_npu.tensor import Tensor, TensorDesc, VariantPack
 from sim_npu.tensor.buffer import USE_AFTER_FREE, reinterpret
 

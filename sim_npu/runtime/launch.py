@@ -10,11 +10,11 @@ import numpy as np
 from sim_npu.device.callers import caller
 from sim_npu.device.ordering import Clock
 from sim_npu.device.tasks import Demand, Task
-from sim_npu.errors import Finding
+from sim_npu.errors import Finding, Hazard
 from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends
 from sim_npu.ops.define.poison import taint
-from sim_npu.ops.define.protocol import Cost, Hazard, Rows, Taint, Write
+from sim_npu.ops.define.protocol import Cost, Rows, Taint, Write
 from sim_npu.runtime import hazards, programs
 from sim_npu.runtime.kinds import kind_of
 from sim_npu.runtime.plan import Plan, diagnose

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from sim_npu._forks import freed_in_child
 from sim_npu.device import Device, Stream
 from sim_npu.device.eager import require_eager
-from sim_npu.errors import Finding, LaunchError, Phase
-from sim_npu.ops.define.protocol import Cost, Hazard, Operator
+from sim_npu.errors import Finding, Hazard, LaunchError, Phase
+from sim_npu.ops.define.protocol import Cost, Operator
 from sim_npu.runtime import hazards
 from sim_npu.runtime.arguments import (
     WRAP_ARRAYS,

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from sim_npu.device import Device
-from sim_npu.errors import LaunchError
+from sim_npu.errors import Hazard, LaunchError
 from sim_npu.gate import Call
-from sim_npu.ops.define.protocol import Cost, Hazard, Operator
+from sim_npu.ops.define.protocol import Cost, Operator
 from sim_npu.runtime import hazards
 from sim_npu.tensor import TensorDesc, VariantPack
 

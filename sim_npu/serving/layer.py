@@ -10,7 +10,8 @@ import numpy as np
 from sim_npu import ops
 from sim_npu.files.model_config import ModelConfig, require_known_attention, values_of
 from sim_npu.gate import Rule, parameter
-from sim_npu.graph import Graph, GraphBuilder, GraphOperator
+from sim_npu.graph import Graph, GraphBuilder
+from sim_npu.graph.graph import GraphOperator
 from sim_npu.ops.attention.sparse.indexer import LightningIndexer
 from sim_npu.ops.attention.sparse.operators import SparseFlashAttention
 from sim_npu.ops.define.params import Choice, Float, Int, param
@@ -154,7 +155,7 @@ class DeepseekAttention(GraphOperator):
         def node(operator: ops.Operator, *inputs: Any, to: str) -> None:
             b.add(operator, *inputs, outputs=to.split())
 
-        def split(axis: int, *sizes: int) -> ops.Split:
+        def split(axis: int, *sizes: int) -> ops.Operator:
             return ops.Split(split_dim=axis, split_num=len(sizes), split_sizes=sizes)
 
         def by_head(tensor: str, count: int = heads) -> Any:

@@ -1,6 +1,6 @@
 """The descriptor layer: types, formats, descriptors, tensors and packs, with ATB's rules."""
 
-from sim_npu.tensor.buffer import Buffer
+from sim_npu.tensor.buffer import Buffer as Buffer
 from sim_npu.tensor.codes import DType, Format
 from sim_npu.tensor.desc import MAX_RANK, MAX_TENSOR_BYTES, MkiTensorDesc, TensorDesc, align_up
 from sim_npu.tensor.lengths import HostLengths, host_lengths, host_values, mask_use_status
@@ -18,7 +18,6 @@ from sim_npu.tensor.tensor import (
 __all__ = [
     "MAX_RANK",
     "MAX_TENSOR_BYTES",
-    "Buffer",
     "DType",
     "Format",
     "HostLengths",

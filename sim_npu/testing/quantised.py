@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from sim_npu.device import Device
-from sim_npu.ops import MultiLatentAttention, Operator
+from sim_npu.ops import Operator
+from sim_npu.ops.attention.mla import MultiLatentAttention
 from sim_npu.ops.attention.mla.params import Mode
 from sim_npu.tensor import cache_to_nz
 from sim_npu.testing.inputs import launch, make_inputs, reference

@@ -11,7 +11,8 @@ import pytest
 
 import sim_npu as npu
 from sim_npu.files import graphs
-from sim_npu.graph import GraphBuilder, GraphOperator, serialise
+from sim_npu.graph import GraphBuilder, serialise
+from sim_npu.graph.graph import GraphOperator
 from sim_npu.graph.nodes import Node, View
 
 VERSION_1 = Path(__file__).with_name("version_1.json")  # Never regenerate it.

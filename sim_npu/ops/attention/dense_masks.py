@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.attention.dense import DenseBias
-from sim_npu.ops.define.protocol import Check, Hazard
 from sim_npu.tensor import DType
 
 TILE = 128

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import ATB, Call, Stage, ranks
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED
@@ -12,7 +13,7 @@ from sim_npu.kernels.attention.merge import weighted_sum
 from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.ops.define import Choice, Declared, Int, Require, T, Work, param, register, reserved
 from sim_npu.ops.define.poison import more, taint
-from sim_npu.ops.define.protocol import Check, Hazard, Taint, Tolerance, Writes
+from sim_npu.ops.define.protocol import Taint, Tolerance, Writes
 from sim_npu.ops.define.rows import written
 from sim_npu.ops.define.samples import SCORE_SPREAD
 from sim_npu.reference.attention import ring as reference

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import ATB, Call, Stage, host_data, ranks
 from sim_npu.gate.rules import INFERRED, PARAM, RT_FAIL
 from sim_npu.ops.attention.paged import attend_grouped, attend_paged, merged_heads
@@ -26,16 +27,7 @@ from sim_npu.ops.define import (
     register,
 )
 from sim_npu.ops.define.poison import POISONED_INDEX, more
-from sim_npu.ops.define.protocol import (
-    Arrays,
-    Case,
-    Check,
-    Cost,
-    Hazard,
-    Tolerance,
-    Write,
-    chip_rule,
-)
+from sim_npu.ops.define.protocol import Arrays, Case, Cost, Tolerance, Write, chip_rule
 from sim_npu.ops.define.samples import (
     SCORE_SPREAD,
     check_shapes,

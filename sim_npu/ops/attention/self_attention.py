@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import ATB, Call, Stage, host_data
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED
@@ -35,7 +36,7 @@ from sim_npu.ops.define import (
     register,
 )
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
-from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Tolerance, Write
+from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Write
 from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal
 from sim_npu.ops.define.unmodelled import only, only_defaults
 from sim_npu.ops.define.values import Shapes

@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.ops.define.poison import more
-from sim_npu.ops.define.protocol import Check, Hazard, Rows, Write
+from sim_npu.ops.define.protocol import Rows, Write
 
 NEGATIVE_LENGTH = Check(
     "attention.negative-length", "error", "A length is negative.", "Give counts of 0 or more."

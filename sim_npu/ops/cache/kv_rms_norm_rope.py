@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from sim_npu.errors import Hazard
 from sim_npu.gate import Call, Rule, aclnn, require, shaped
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import cache as kernels
@@ -13,7 +14,7 @@ from sim_npu.ops.cache import cache_modes
 from sim_npu.ops.cache.cache_modes import CacheMode
 from sim_npu.ops.define import ANY, Declared, Require, Rules, T, Tensors, TorchCall, register
 from sim_npu.ops.define.params import Bool, Float, Int, float32, param
-from sim_npu.ops.define.protocol import Arrays, Cost, Hazard, Write, Writes
+from sim_npu.ops.define.protocol import Arrays, Cost, Write, Writes
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS, check_shapes, draw, rotations
 from sim_npu.reference import prolog as oracle

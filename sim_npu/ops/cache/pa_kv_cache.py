@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sim_npu.errors import Hazard
 from sim_npu.gate import Call, Rule, aclnn, ranks, shaped
 from sim_npu.ops.cache.paged_cache_load import gather
 from sim_npu.ops.cache.paged_cache_load import samples as load_samples
@@ -15,7 +16,7 @@ from sim_npu.ops.cache.reshape_and_cache.signature import WriteParams
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, Cache, check_slots
 from sim_npu.ops.define import Bool, Choice, Declared, Int, Require, Rules, param, register
 from sim_npu.ops.define.poison import POISONED_INDEX, taint
-from sim_npu.ops.define.protocol import EXACT, Arrays, Cost, Hazard, Tolerance, Writes
+from sim_npu.ops.define.protocol import EXACT, Arrays, Cost, Tolerance, Writes
 from sim_npu.ops.define.slots import FLOATS, T, Tensors
 from sim_npu.ops.define.unmodelled import only
 from sim_npu.reference import cache as oracle

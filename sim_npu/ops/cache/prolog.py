@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from sim_npu.errors import UnsupportedError
+from sim_npu.errors import Hazard, UnsupportedError
 from sim_npu.gate import ACLNN, Call, aclnn
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import prolog as kernels
@@ -17,7 +17,7 @@ from sim_npu.ops.cache.cache_modes import CacheMode
 from sim_npu.ops.cache.slots import check_slots
 from sim_npu.ops.define import Declared, Require, Shapes, T, TorchCall, register
 from sim_npu.ops.define.params import Choice, Float, Int, float32, param
-from sim_npu.ops.define.protocol import Arrays, Cost, Hazard, Taint, Tolerance, Writes
+from sim_npu.ops.define.protocol import Arrays, Cost, Taint, Tolerance, Writes
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS, check_shapes, draw, rotations
 from sim_npu.reference import prolog as oracle

@@ -6,9 +6,10 @@ from typing import Self
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.define.poison import check_indices, more, uninitialised
-from sim_npu.ops.define.protocol import Check, Hazard, Rows, Taint
+from sim_npu.ops.define.protocol import Rows, Taint
 from sim_npu.tensor import nz_strip
 from sim_npu.tensor.shadow import Mark, Shadow
 

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import ACLNN, ATB, Call, Stage
 from sim_npu.gate.axes import Sizes
 from sim_npu.ops.define.computed import Rowwise, Whole
@@ -9,7 +10,7 @@ from sim_npu.ops.define.conditions import Require, Work
 from sim_npu.ops.define.declared import Declared, Rules
 from sim_npu.ops.define.groups import Groups
 from sim_npu.ops.define.params import Bool, Choice, Dtype, Float, Int, Ints, Text, param, reserved
-from sim_npu.ops.define.protocol import Arrays, Check, Hazard, Operator, Tolerance, Writes
+from sim_npu.ops.define.protocol import Arrays, Operator, Tolerance, Writes
 from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.slots import ANY, FLOATS, HALVES, T, Tensors
 from sim_npu.ops.define.torch_call import TorchCall

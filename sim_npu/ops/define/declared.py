@@ -11,7 +11,7 @@ from typing import Any, ClassVar, dataclass_transform
 
 import numpy as np
 
-from sim_npu.errors import UnsupportedError
+from sim_npu.errors import Check, Hazard, UnsupportedError
 from sim_npu.gate import ACLNN, Call, Rule, Signature, Stage, aclnn
 from sim_npu.gate.axes import Sizes, formula, pattern, run_name
 from sim_npu.gate.rules import misfit
@@ -19,15 +19,7 @@ from sim_npu.gate.signature import Combination, Dialect, Problem
 from sim_npu.ops.define import samples
 from sim_npu.ops.define.conditions import Require, Work
 from sim_npu.ops.define.groups import Groups
-from sim_npu.ops.define.protocol import (
-    Arrays,
-    Check,
-    Cost,
-    Hazard,
-    Operator,
-    Tolerance,
-    reserved_rule,
-)
+from sim_npu.ops.define.protocol import Arrays, Cost, Operator, Tolerance, reserved_rule
 from sim_npu.ops.define.slots import ANY, Dtypes, T, by_rule
 from sim_npu.tensor import DType, Format, TensorDesc
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.gate.axes import Sizes, formula
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices
-from sim_npu.ops.define.protocol import Check, Hazard
 from sim_npu.ops.define.values import Shapes
 
 BAD_GROUPS = Check(

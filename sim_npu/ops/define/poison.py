@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
-from sim_npu.ops.define.protocol import Check, Hazard, Taint
+from sim_npu.ops.define.protocol import Taint
 from sim_npu.tensor.shadow import Mark
 
 POISONED_INDEX = Check(

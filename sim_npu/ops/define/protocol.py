@@ -10,9 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 import numpy as np
 
 from sim_npu.device import Device
-from sim_npu.errors import Check as Check
-from sim_npu.errors import Hazard as Hazard
-from sim_npu.errors import Refusal
+from sim_npu.errors import Check, Hazard, Refusal
 from sim_npu.gate import Call, Rule, Signature, Stage, parameter, require
 from sim_npu.kernels import Bits
 from sim_npu.ops.define.params import json_key

@@ -6,10 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.gate.axes import Sizes, formula
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more
-from sim_npu.ops.define.protocol import Check, Hazard
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from sim_npu.errors import Status
+from sim_npu.errors import Check, Hazard, Status
 from sim_npu.gate import ATB, Call, Rule, Stage, ranks, shaped
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED, PARAM, RANK, RT_FAIL
@@ -17,7 +17,7 @@ from sim_npu.kernels import Bits
 from sim_npu.kernels.matmul import linear
 from sim_npu.ops.define import Bool, Choice, Declared, Int, Require, Rules, Work, param, reserved
 from sim_npu.ops.define.poison import taint
-from sim_npu.ops.define.protocol import Arrays, Case, Check, Hazard, Taint, Tolerance, Writes
+from sim_npu.ops.define.protocol import Arrays, Case, Taint, Tolerance, Writes
 from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import draw

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sim_npu.errors import LaunchError, Status, UnsupportedError
+from sim_npu.errors import Check, Hazard, LaunchError, Status, UnsupportedError
 from sim_npu.gate import ATB, Call, Signature, Stage, parameter
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED, PARAM, SIZE
@@ -16,7 +16,7 @@ from sim_npu.gate.signature import fold
 from sim_npu.kernels import norm as kernels
 from sim_npu.ops.define import Declared, Require, Rules, Shapes, T, Work, register
 from sim_npu.ops.define.params import Bool, Choice, Float, Int, float32, param, reserved
-from sim_npu.ops.define.protocol import Arrays, Check, Hazard, Tolerance, Writes
+from sim_npu.ops.define.protocol import Arrays, Tolerance, Writes
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.reference import norm as oracle

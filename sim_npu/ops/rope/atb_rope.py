@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import ATB, Call, Stage
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import PARAM, RT_FAIL, SIZE
@@ -16,7 +17,7 @@ from sim_npu.ops.define import poison
 from sim_npu.ops.define.conditions import Require
 from sim_npu.ops.define.declared import Declared
 from sim_npu.ops.define.params import Int, param, reserved
-from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Taint, Tolerance, Writes
+from sim_npu.ops.define.protocol import Arrays, Cost, Taint, Tolerance, Writes
 from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.rows import map_rows, written
 from sim_npu.ops.define.samples import draw, lengths_array, rotations

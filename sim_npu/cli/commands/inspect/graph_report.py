@@ -14,9 +14,10 @@ from sim_npu.cli.output import Console, Result, format_bytes, printable
 from sim_npu.device import Device
 from sim_npu.files.graphs import MAX_BYTES
 from sim_npu.files.text import read_json
-from sim_npu.graph import Graph, MemoryPlan, RawTensor, listing, serialise
+from sim_npu.graph import Graph, MemoryPlan, serialise
+from sim_npu.graph.analysis import listing
 from sim_npu.graph.execution import Instance
-from sim_npu.graph.raw_tensor import DYNAMIC_BYTES
+from sim_npu.graph.raw_tensor import DYNAMIC_BYTES, RawTensor
 
 _DEFAULT_SIZE = 16
 _GRAPH_FLAGS = ("size", "allocator", "plot")

@@ -20,7 +20,7 @@ from sim_npu.cli.device_flags import findings_unlogged
 from sim_npu.cli.output import Console, Result, format_bytes
 from sim_npu.errors import Finding
 from sim_npu.files.tensors import save_tensors
-from sim_npu.ops import MultiLatentAttention
+from sim_npu.ops.attention.mla import MultiLatentAttention
 from sim_npu.ops.attention.mla.params import CalcType
 
 

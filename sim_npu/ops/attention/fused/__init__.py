@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sim_npu.errors import UnsupportedError
+from sim_npu.errors import Check, Hazard, UnsupportedError
 from sim_npu.gate import Call, Signature
 from sim_npu.ops.attention.fused import launch, lengths, samples
 from sim_npu.ops.attention.fused.checks import CHECKS, sanitize
 from sim_npu.ops.attention.fused.layouts import Layout
 from sim_npu.ops.attention.fused.params import BAND, CAUSAL, KEYS, FusedParams
 from sim_npu.ops.attention.fused.signature import signature
-from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Tolerance, Write
+from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Write
 from sim_npu.ops.define.registry import register
 from sim_npu.reference.attention.fused import fused_attention
 from sim_npu.tensor import DType, TensorDesc

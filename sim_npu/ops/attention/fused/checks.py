@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.attention.fused.grouped import DEVICE_REFUSES, check_limits
 from sim_npu.ops.attention.fused.layouts import to_tokens
@@ -13,7 +14,7 @@ from sim_npu.ops.attention.fused.params import KEYS, LATENT, MASK_SIZE, SCALES, 
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, check_table
 from sim_npu.ops.define.poison import POISONED_INDEX, POISONED_KEY, more, taint, uninitialised
-from sim_npu.ops.define.protocol import Check, Hazard, Taint
+from sim_npu.ops.define.protocol import Taint
 
 MASK_CONTENT = Check(
     "fused-attention.mask-content",

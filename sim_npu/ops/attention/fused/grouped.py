@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Rule, aclnn, require
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention.fused.layouts import Layout
 from sim_npu.ops.attention.fused.params import BAND, CAUSAL, FusedParams
-from sim_npu.ops.define.protocol import Check, Hazard
 
 PAIRS = ((64, 64), (128, 128), (192, 128), (192, 192))
 """The key and value widths that every packed layout takes."""

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Signature
 from sim_npu.ops.attention.mla import (
     paged,
@@ -17,7 +18,7 @@ from sim_npu.ops.attention.mla import (
     samples,
 )
 from sim_npu.ops.attention.mla.params import MaskType, MlaParams, Mode
-from sim_npu.ops.define.protocol import Arrays, Check, Cost, Hazard, Tolerance, Write
+from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Write
 from sim_npu.ops.define.registry import register
 from sim_npu.reference.attention import mla as oracle
 from sim_npu.tensor import DType, TensorDesc

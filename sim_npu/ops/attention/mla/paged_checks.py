@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.attention.mla.masks import HIDES, NO_BIAS, PagedMask
 from sim_npu.ops.attention.mla.paged import Plan
@@ -14,7 +15,6 @@ from sim_npu.ops.attention.sequences import SURPLUS_ROWS, TOKEN_OVERRUN, check_t
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table
 from sim_npu.ops.define.poison import POISONED_INDEX, more, taint
-from sim_npu.ops.define.protocol import Check, Hazard
 
 _MOST_TABLE_QUERIES = 16
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.attention.dense import attend_dense
 from sim_npu.ops.attention.dense_masks import (
@@ -20,7 +21,7 @@ from sim_npu.ops.attention.mla.prefill_signature import ROPE_WIDTH, WIDTH
 from sim_npu.ops.attention.sequences import KEY_OVERRUN, check_key_rows, check_tokens, written_rows
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
-from sim_npu.ops.define.protocol import Check, Cost, Hazard, Write
+from sim_npu.ops.define.protocol import Cost, Write
 
 PADDED_KEYS = Check(
     "mla.padded-keys",

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sim_npu.errors import LaunchError, Status
+from sim_npu.errors import Check, Hazard, LaunchError, Status
 from sim_npu.gate import Call, Signature
 from sim_npu.ops.attention.ring import attention
 from sim_npu.ops.attention.ring.attention import Plan
@@ -15,7 +15,7 @@ from sim_npu.ops.attention.ring.checks import CHECKS, sanitize
 from sim_npu.ops.attention.ring.params import RingParams
 from sim_npu.ops.attention.ring.signature import ROPE_WIDTH, WIDTH, signature
 from sim_npu.ops.define import Ints, register
-from sim_npu.ops.define.protocol import Arrays, Case, Check, Cost, Hazard, Tolerance, Write
+from sim_npu.ops.define.protocol import Arrays, Case, Cost, Tolerance, Write
 from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal
 from sim_npu.ops.masks import prefill_mask
 from sim_npu.reference.attention import ring as oracle

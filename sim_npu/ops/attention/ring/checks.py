@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.attention.dense_masks import MASK_CONVENTION, TILE, check_convention
 from sim_npu.ops.attention.ring.attention import Plan
@@ -18,10 +19,9 @@ from sim_npu.ops.attention.sequences import (
     check_tokens,
 )
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
-from sim_npu.ops.define.protocol import Check, Hazard
 from sim_npu.tensor import DType
 
-_STANDARD_MASK = "Pass ops.masks.prefill_mask(dtype)."
+_STANDARD_MASK = "Pass serving.prefill_mask(dtype)."
 _FLOAT16_OVERFLOW = 65520.0
 """The least value that rounds to infinity."""
 _HIDES = -1000.0

@@ -50,7 +50,7 @@ def _descriptor_rules(p: RingParams) -> Iterator[Rule]:
     fix = "Pack the sequences back to back as [tokens, heads, width]."
     yield ranks("ring.ranks", fix, query=3, queryRope=3, key=3, keyRope=3, value=3)
     if p.masked:
-        yield ranks("ring.mask-rank", "Pass ops.masks.prefill_mask(dtype).", mask=(2, 3))
+        yield ranks("ring.mask-rank", "Pass serving.prefill_mask(dtype).", mask=(2, 3))
     fix = "Pass one length a sequence, or query lengths stacked on key lengths."
     yield ranks("ring.lengths-rank", fix, seqLen=(1, 2))
     previous = "Pass the two outputs of the launch for the chunk before."
@@ -137,7 +137,7 @@ def _host_rules(p: RingParams) -> Iterator[Rule]:
             "a matrix that covers the longest lengths, or has 128 or 512 columns and 128 rows "
             "or more",
             small,
-            "Pass ops.masks.prefill_mask(dtype).",
+            "Pass serving.prefill_mask(dtype).",
         ),
     ):
         yield require(name, text, got, fix, status=RT_FAIL, stage=Stage.HOST, slot=slot)
@@ -158,7 +158,7 @@ def _planning_rules(p: RingParams) -> Iterator[Rule]:
             lambda call: (
                 MASK_WIDTH != call.dim("mask", -1) < max(_longest(call)) and _mask_for_lengths(call)
             ),
-            "Pass ops.masks.prefill_mask(dtype).",
+            "Pass serving.prefill_mask(dtype).",
             stage=Stage.PLAN,
             slot="mask",
         )

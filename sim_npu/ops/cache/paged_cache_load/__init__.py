@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from sim_npu.errors import Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.cache.paged_cache_load import gather, samples
 from sim_npu.ops.cache.paged_cache_load.signature import SIDES, LoadParams
-from sim_npu.ops.define.protocol import Arrays, Case, Cost, Hazard, Writes
+from sim_npu.ops.define.protocol import Arrays, Case, Cost, Writes
 from sim_npu.ops.define.registry import register
 from sim_npu.reference import cache as oracle
 

@@ -6,12 +6,13 @@ from typing import Self
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.cache.paged_cache_load.signature import SIDES, LoadParams
 from sim_npu.ops.cache.slots import WRONG_LAYOUT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, ranks_within
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more
-from sim_npu.ops.define.protocol import Check, Hazard, Rows, Taint
+from sim_npu.ops.define.protocol import Rows, Taint
 from sim_npu.tensor.buffer import POISON
 
 _WIDEST_NZ_TABLE = 10223

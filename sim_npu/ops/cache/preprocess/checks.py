@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.cache.preprocess.launch import Plan, caches, scale
 from sim_npu.ops.cache.preprocess.params import (
@@ -17,7 +18,6 @@ from sim_npu.ops.cache.preprocess.params import (
 )
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, check_slots
 from sim_npu.ops.define.poison import POISONED_INDEX, more
-from sim_npu.ops.define.protocol import Check, Hazard
 
 _RESHAPE = "The device checks no such shape and reads flat memory; `sim-npu explain` lists them."
 

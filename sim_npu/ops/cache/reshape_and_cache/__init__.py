@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from sim_npu.errors import Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.cache.reshape_and_cache import compression, samples
 from sim_npu.ops.cache.reshape_and_cache.signature import WriteParams
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, Cache, check_slots
 from sim_npu.ops.define.poison import POISONED_INDEX, taint
-from sim_npu.ops.define.protocol import Arrays, Case, Cost, Hazard, Rows, Tolerance, Writes
+from sim_npu.ops.define.protocol import Arrays, Case, Cost, Rows, Tolerance, Writes
 from sim_npu.ops.define.registry import register
 from sim_npu.reference import cache as oracle
 from sim_npu.tensor import DType, TensorDesc

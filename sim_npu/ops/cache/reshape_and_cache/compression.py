@@ -9,11 +9,12 @@ from typing import Self
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.cache.slots import Cache, check_slots
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import check_indices, more, taint
-from sim_npu.ops.define.protocol import Check, Hazard, Rows, Taint
+from sim_npu.ops.define.protocol import Rows, Taint
 
 NEGATIVE_LENGTH = Check(
     "cache-write.negative-length",
