@@ -1,31 +1,20 @@
 """Recordings: tasks captured from a stream, with their buffers and host data frozen."""
 
 import gc
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sim_npu.device.allocator import Pool
 from sim_npu.device.callers import caller
 from sim_npu.device.ordering import Clock, Strand, advance
+from sim_npu.device.refusals import TOO_MANY, UNJOINED
 from sim_npu.device.scheduler import Step, captured_stream
 from sim_npu.device.tasks import Task
-from sim_npu.errors import Check, Finding
 
 if TYPE_CHECKING:
     from sim_npu.device.stream import Stream
 
-UNJOINED = Check(
-    "capture.unjoined-stream",
-    "warning",
-    "A capture ends before it has waited for a stream that joined it. The device answers 107025.",
-    "Call wait_stream(side) on the capturing stream before the capture ends.",
-)
-TOO_MANY = Check(
-    "capture.too-many-graphs",
-    "warning",
-    "More graphs are alive than the device has streams, and each takes one.",
-    "Capture fewer sizes or larger pieces, or delete graphs that are no longer replayed.",
-)
 _DEVICE_STREAMS = 2048
 
 
@@ -41,16 +30,33 @@ class _Join(Task):
         advance(clock, self.branch.clock)
 
 
+def _check_streams_left(stream: "Stream") -> None:
+    alive = stream.current.recordings
+    if len(alive) >= _DEVICE_STREAMS:
+        gc.collect()
+    if len(alive) >= _DEVICE_STREAMS:
+        raise TOO_MANY.error(
+            f"Stream resources are insufficient (207008) for the capture at {caller()}: "
+            f"{len(alive)} graphs are alive, each takes a stream, and the device has about "
+            f"{_DEVICE_STREAMS}"
+        )
+
+
 class Recording:
     """What a capture recorded. A replay reads the same buffers as they are then."""
 
     def __init__(self, stream: "Stream") -> None:
+        _check_streams_left(stream)
         self.steps: list[Step] = []
         self.streams = [stream]
         """The streams that are still feeding it; none once the capture has ended."""
         self.pool = Pool()
         self.at_end: list[Callable[[], None]] = []
-        self._origin = stream
+        self.relaxed = False
+        """Whether blocking copies are allowed meanwhile."""
+        self.thread: int | None = threading.get_ident()
+        """The thread that may otherwise make none, or `None` if no thread may."""
+        self._origin, self._refusal = stream, ""
         self._branches: dict[Stream, Strand] = {}
         self.seen: dict[Stream, dict[int, int]] = {stream: {}}
         """For each stream, the latest step of each branch that it is ordered after."""
@@ -72,38 +78,31 @@ class Recording:
                 self.seen[stream][stream.id] = len(self.steps)
                 self._worked[stream] = len(self.steps), task.name or "a task group"
 
-    def end(self) -> list[Finding]:
-        found = [*self._unjoined(), *self._too_many()]
+    def end(self) -> None:
+        """The streams are free again even if it is refused."""
+        for stream, (step, name) in self._worked.items():
+            if self.seen[self._origin].get(stream.id, 0) < step:
+                self._refusal = (
+                    f"The capture that ends at {caller()} has not joined stream {stream.id}, "
+                    f"which runs {name} (107025)"
+                )
         self.steps += [Step(_Join(branch)) for branch in self._branches.values()]
         for stream in self.streams:
             stream.recording = stream.open_group = None
         self.streams, self._branches, self.seen, self._worked = [], {}, {}, {}
         while self.at_end:
             self.at_end.pop()()
-        return found
-
-    def _unjoined(self) -> Iterator[Finding]:
-        for stream, (step, name) in self._worked.items():
-            if self.seen[self._origin].get(stream.id, 0) < step:
-                yield UNJOINED.finding(
-                    f"The capture ends at {caller()} without having joined stream {stream.id}, "
-                    f"which runs {name}. The device refuses this with 107025"
-                )
-
-    def _too_many(self) -> Iterator[Finding]:
-        alive = self._origin.current.recordings
-        if len(alive) == _DEVICE_STREAMS + 1:
-            gc.collect()
-        if len(alive) == _DEVICE_STREAMS + 1:
-            yield TOO_MANY.finding(
-                f"The capture at {caller()} makes {len(alive)} live graphs, each with a stream of "
-                f"its own. The device runs out of that resource at about {_DEVICE_STREAMS}"
-            )
+        if self._refusal:
+            self.steps = []
+            self._origin.current.recordings.discard(self)
+            raise UNJOINED.error(self._refusal)
 
     def replay(self, stream: "Stream | None" = None) -> None:
         """Queues the tasks on `stream`, by default the current one, and returns at once."""
         if self.streams:
             raise captured_stream("replay its recording")
+        if self._refusal:
+            raise UNJOINED.error(self._refusal)
         stream = stream or self._origin.current.get()
         if stream.recording:
             stream.recording.add(stream, self.steps)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,26 +13,32 @@ from sim_npu.device.races import Run, Use
 from sim_npu.device.tasks import Task
 from sim_npu.errors import Check, Finding
 from sim_npu.tensor import Buffer
+from sim_npu.tensor.extent import Extent
 
 REUSED = Check(
     "memory.reused-too-soon",
-    "warning",
+    "error",
     "A dropped tensor's memory is given to a new one while another stream may still be using it.",
     "Call record_stream(other) on the dropped tensor, or make its own stream wait for the other.",
 )
 DANGLING = Check(
     "memory.dangling",
-    "warning",
+    "error",
     "A weak reference or a replay uses memory that has gone back to the allocator.",
     "Keep the tensor itself for as long as it is used.",
 )
 OVERWRITTEN = Check(
     "memory.overwritten-by-graph",
-    "warning",
-    "A tensor in a graph pool is read after other work has reused its memory.",
+    "error",
+    "The host reads a tensor of a graph pool, or a result of it, after other work has reused its "
+    "memory.",
     "Keep the tensor during the capture, replay graphs that share a pool in the order of their "
     "capture, or clone the result before the next replay.",
 )
+
+
+class Reuse(str):
+    """The origin of the poison that stands for other work's data. It travels with that poison."""
 
 
 @dataclass(eq=False)
@@ -85,16 +92,20 @@ class Lease:
             if left := [use for use in others if not timeline.precedes(use.run.epoch, *known)]:
                 self.arena.ghosts.append(_Ghost(self.block, left))
 
-    def claim(self, writer: object) -> None:
-        segment, start, stop = self.block
+    def _grains(self, buffer: Buffer) -> slice:
+        first = self.block.start + buffer.offset
+        return slice(first // GRAIN, -(-(first + buffer.extent.nbytes) // GRAIN))
+
+    def claim(self, writer: object, buffer: Buffer) -> None:
+        segment, start, _ = self.block
         if self.arena.in_graph:
             writers = segment.writers = segment.writers or _Writers(segment.size)
             self.written = writers.turn = writers.turn + 1
-            writers.turns[start // GRAIN : stop // GRAIN] = self.written
+            writers.turns[self._grains(buffer)] = self.written
             writers.runs[start] = self.written, writer
 
-    def write(self, run: Run, timeline: Timeline) -> Iterator[Finding]:
-        self.claim(run)
+    def write(self, run: Run, buffer: Buffer, timeline: Timeline) -> Iterator[Finding]:
+        self.claim(run, buffer)
         for use in (use for ghost in self._ghosts for use in ghost.uses):
             if use.is_pending(timeline, run.strand.clock):
                 yield REUSED.finding(
@@ -103,14 +114,18 @@ class Lease:
                 )
                 break
 
-    def read(self, run: object, buffer: Buffer) -> Iterator[Finding]:
-        segment, start, _ = self.block
-        first, stop = start + buffer.offset, start + buffer.offset + buffer.extent.nbytes
-        latest = segment.writers.turns[first // GRAIN : -(-stop // GRAIN)].max()
-        if latest > self.written:
-            others = (other for turn, other in segment.writers.runs.values() if turn == latest)
-            other = next(others, "a replay")
-            yield OVERWRITTEN.finding(f"{run} reads a tensor whose memory {other} has since reused")
+    def spoil(self, buffer: Buffer) -> None:
+        """Poisons what other work has overwritten. A kernel may read that, as padding."""
+        writers, grains = self.block.segment.writers, self._grains(buffer)
+        if (latest := writers.turns[grains].max()) <= self.written:
+            return
+        root: Any = buffer.root
+        edges = np.flatnonzero(np.diff(writers.turns[grains] > self.written, 1, 0, False, False))
+        for start, stop in ((edges + grains.start) * GRAIN - self.block.start).reshape(-1, 2):
+            root.part(Extent(int(start), int(min(stop, root.nbytes) - start))).poison()
+        other = next((run for turn, run in writers.runs.values() if turn == latest), "a replay")
+        place = root.shadow.allocated_at or "a graph's capture"
+        root.shadow.origin = Reuse(f"{place}, whose memory {other} has since reused")
 
     def is_gone(self, queued_at: int) -> bool:
         """A graph pool keeps the memory of dropped tensors: weak references are made for that."""
@@ -124,13 +139,15 @@ def _dangling(who: object, verb: str, buffer: Buffer) -> Finding:
     return DANGLING.finding(f"{who} {verb} a tensor that {made}has been dropped")
 
 
-def find_stale_source(buffer: Buffer, now: int) -> Iterator[Finding]:
+def find_stale_copy(buffer: Buffer, writes: bool, now: int) -> Iterator[Finding]:
     """For a copy that the host makes itself."""
     lease = buffer.root.lease
     if lease.weakly_held and lease.is_gone(now):
-        yield _dangling(f"A copy at {caller()}", "reads", buffer)
+        yield _dangling(f"A copy at {caller()}", "writes" if writes else "reads", buffer)
+    elif writes:
+        lease.claim("a copy from the host", buffer)
     elif lease.written:
-        yield from lease.read(f"A copy at {caller()}", buffer)
+        lease.spoil(buffer)
 
 
 def find_stale_memory(
@@ -144,6 +161,8 @@ def find_stale_memory(
                 if lease.weakly_held or (replayed and writes and buffer.root.is_dropped()):
                     yield _dangling(run, "writes" if writes else "reads", buffer)
             elif writes and (lease._ghosts or lease.arena.in_graph):
-                yield from lease.write(run, timeline)
+                if lease.written and buffer in task.partial_writes:
+                    lease.spoil(buffer)
+                yield from lease.write(run, buffer, timeline)
             elif lease.written and not writes:
-                yield from lease.read(run, buffer)
+                lease.spoil(buffer)

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
@@ -40,6 +41,8 @@ class Memory:
     def __init__(self, capacity: int, jax_device: Any, scheduler: Scheduler) -> None:
         self.capacity = capacity
         self.in_use = 0
+        self.outside = 0
+        """What the device's libraries hold, which no allocator counts."""
         self.peak = self.peak_reserved = 0
         self.retries = self.refusals = 0
         """How often the cache was released to make room, and how often that did not help."""
@@ -54,7 +57,22 @@ class Memory:
 
     @property
     def reserved(self) -> int:
-        return min(self.in_use - self._lent + self._cache.reserved, self.capacity)
+        return min(self.in_use - self._lent + self._cache.reserved, self.capacity - self.outside)
+
+    @property
+    def taken(self) -> int:
+        return self.reserved + self.outside
+
+    def set_aside(self, nbytes: int) -> Callable[[], None]:
+        """Takes memory for a library, and returns what gives it back."""
+        with self._lock:
+            self._make_room(nbytes, nbytes)
+            self.outside += nbytes
+        return partial(self._give_back, nbytes)
+
+    def _give_back(self, nbytes: int) -> None:
+        with self._lock:
+            self.outside -= nbytes
 
     def allocate(self, nbytes: int, *, fill: int = POISON) -> Buffer:
         origin = caller() if fill == POISON else ""
@@ -110,10 +128,11 @@ class Memory:
 
     def check_room(self, nbytes: int) -> None:
         """Refuses what could not fit however memory were laid out."""
-        if self.in_use + nbytes > self.capacity:
+        if self.in_use + self.outside + nbytes > self.capacity:
             self._make_room(nbytes, nbytes)
 
     def _make_room(self, needed: int, asked: int) -> None:
+        needed += self.outside
         if self.reserved + needed > self.capacity:
             self.retries += 1
             self.empty_cache()

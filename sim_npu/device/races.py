@@ -5,7 +5,6 @@ because the device is free to choose another order.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from sim_npu.device.ordering import Clock, Epoch, Strand, Timeline
@@ -17,9 +16,15 @@ from sim_npu.tensor.extent import Extent
 RACE = Check(
     "stream.race",
     "error",
-    "A stream writes a buffer that another uses, in no set order. It is a warning on a cache, "
-    "within one capture, and for a blocking copy.",
+    "A stream writes memory that another stream or a blocking copy uses, in no set order.",
     "Record an event after the first and wait for it before the second, or synchronize.",
+)
+PARTLY_COPIED = Check(
+    "copy.source-partly-written",
+    "warning",
+    "Another stream writes to part of a tensor that is being copied to the host, so that part "
+    "arrives either old or new.",
+    "If the host uses that part, make the writing stream wait for the copy.",
 )
 _REMEMBERED = 64
 """Uses kept for each allocation. Forgetting the oldest can only miss a race."""
@@ -62,7 +67,7 @@ class Use(NamedTuple):
 def note_uses(task: Task, run: Run) -> None:
     for wrote, buffers in ((False, task.reads), (True, task.writes)):
         for buffer in buffers:
-            uses, key = buffer.root.uses, (run.epoch[0], wrote, buffer.extent)
+            uses, key = buffer.root.uses, (run.epoch[0], wrote, buffer.extent, not run.host_result)
             uses.pop(key, None)  # That one was earlier in the same lane.
             uses[key] = Use(run, buffer.extent, wrote, buffer in task.partial_writes)
             if len(uses) > _REMEMBERED:
@@ -80,27 +85,20 @@ def conflicts(buffer: Buffer, writes: bool, timeline: Timeline, *known: Clock) -
     )
 
 
-def race(who: object, writes: bool, buffer: Buffer, use: Use, *, certain: bool) -> Finding:
-    finding = RACE.finding(
+def race(who: object, writes: bool, buffer: Buffer, use: Use, check: Check = RACE) -> Finding:
+    return check.finding(
         f"{who} {'writes' if writes else 'reads'} a buffer of {buffer.nbytes} bytes that "
         f"{use.run} {use.verb}, with nothing to order them"
     )
-    return finding if certain else replace(finding, severity="warning")
 
 
 def find_races(task: Task, run: Run, timeline: Timeline) -> Iterator[Finding]:
-    """A race on a cache is only a warning, since the two may well touch different rows.
-
-    So is a write to part of what is being copied to the host, which may not look at that part.
-    """
     for writes, buffers in ((True, task.writes), (False, task.reads)):
         for buffer in buffers:
             for use in conflicts(buffer, writes, timeline, run.strand.clock):
                 whole = writes and buffer not in task.partial_writes
-                certain = (
-                    whole or (use.wrote and not use.partial)
-                ) and use.run.queue is not run.queue
-                if use.run.host_result:
-                    certain &= buffer.nbytes >= use.extent.nbytes
-                yield race(run, writes, buffer, use, certain=certain)
-                return
+                if use.run.host_result and not (whole and buffer.nbytes >= use.extent.nbytes):
+                    yield race(run, writes, buffer, use, PARTLY_COPIED)
+                elif whole or (use.wrote and not use.partial):
+                    yield race(run, writes, buffer, use)
+                    return

@@ -52,5 +52,17 @@ BLOCKING_COPY = Refusal(
     "Move it out of the capture, or copy from pinned memory with non_blocking=True.",
     AclStatus.ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT,
 )
+UNJOINED = Refusal(
+    "capture.unjoined-stream",
+    "a wait for every stream that has joined a capture, and for every captured collective",
+    "Before the capture ends, call wait_stream(side) on its stream, or wait() on the handle.",
+    AclStatus.ACL_ERROR_RT_STREAM_UNJOINED,
+)
+TOO_MANY = Refusal(
+    "capture.too-many-graphs",
+    "no more live graphs than the device has streams",
+    "Capture fewer sizes or larger pieces, or delete graphs that are no longer replayed.",
+    AclStatus.ACL_ERROR_RT_MEMORY_ALLOCATION,
+)
 UPDATE = _rt_invalid("capture.update", "the task group's launches", "Launch the same operators.")
 ELAPSED = _rt_invalid("event.elapsed", "two completed events", "Record both on one stream.")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from sim_npu._forks import freed_in_child
 from sim_npu.device.activity import Observers
 from sim_npu.device.callers import caller
-from sim_npu.device.lifetime import find_stale_memory, find_stale_source
+from sim_npu.device.lifetime import find_stale_copy, find_stale_memory
 from sim_npu.device.ordering import Clock, Epoch, Strand, Timeline, advance
 from sim_npu.device.races import Run, conflicts, find_races, note_uses, race
 from sim_npu.device.refusals import BLOCKING_COPY, CAPTURING
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 CAPTURED_READ = Check(
     "capture.host-read",
-    "warning",
+    "error",
     "During a capture the host reads a tensor that captured work writes, and that has not run.",
     "A graph cannot branch on its own results. Use torch.where, or read them after the replay.",
 )
@@ -37,6 +37,8 @@ HANG = Check(
     "The host waits for a stream that waits for an event that nobody records.",
     "Record it first: after a replay, update each task group and record its event.",
 )
+
+Action = Callable[[], Iterable[Finding]]
 
 
 class Group(Task):
@@ -90,11 +92,10 @@ class Scheduler:
     def __init__(self, sanitizer: Sanitizer, observers: Observers) -> None:
         self.sanitizer, self.observers = sanitizer, observers
         self.lock = freed_in_child(threading.Condition(threading.RLock()))
-        self.capturing: dict[Recording, int | None] = {}
-        """The captures in progress, each with the thread that may make no blocking copy."""
+        self.capturing: list[Recording] = []
         self.timeline = Timeline()
         self.submissions = 0
-        self.unawaited: dict[Callable[[], None], Epoch] = {}
+        self.unawaited: dict[Action, Epoch] = {}
         """What to do when the host has waited for each of these runs, oldest first."""
         self.running: Run
         """The task that is running, or ran last."""
@@ -216,10 +217,17 @@ class Scheduler:
 
     def settle(self, clock: Clock) -> None:
         """Does what is `unawaited` for the runs that the clock knows of."""
-        for action, epoch in list(self.unawaited.items()):
-            if self.timeline.precedes(epoch, clock) and action in self.unawaited:
-                del self.unawaited[action]
-                action()
+        if self.unawaited:
+            runs = list(self.unawaited.items())
+            self.complete(each for each, epoch in runs if self.timeline.precedes(epoch, clock))
+
+    def complete(self, actions: Iterable[Action]) -> None:
+        """Does all these, if they are still `unawaited`, and then raises what they found."""
+        found: list[Finding] = []
+        for action in actions:
+            if self.unawaited.pop(action, None):
+                found += action()
+        self.sanitizer.report(found)
 
     def wait_for_all(self) -> None:
         if self.capturing:
@@ -266,9 +274,9 @@ class Scheduler:
                 if behind and not behind.entries:
                     self.sanitizer.report(self._copy_races(name, source, target, behind))
                 if source and source.root.lease:
-                    self.sanitizer.report(find_stale_source(source, self.submissions + 1))
+                    self.sanitizer.report(find_stale_copy(source, False, self.submissions + 1))
                 if target and target.root.lease:
-                    target.root.lease.claim("a copy from the host")
+                    self.sanitizer.report(find_stale_copy(target, True, self.submissions + 1))
                 for root in roots:
                     self.sanitizer.report(root.misuse(name))
                     for writer in {use.run.queue: None for use in root.uses.values() if use.wrote}:
@@ -278,10 +286,10 @@ class Scheduler:
     def _forbids_copies(self, behind: Queue | None) -> bool:
         """A backward pass is captured from another thread."""
         return any(
-            thread == threading.get_ident()
+            recording.thread in (None, threading.get_ident())
             or any(behind is each.queue for each in recording.streams)
-            for recording, thread in self.capturing.items()
-            if thread is not None
+            for recording in self.capturing
+            if not recording.relaxed
         )
 
     def _queued_writes(self, roots: list[Buffer]) -> bool:
@@ -300,7 +308,7 @@ class Scheduler:
             known = self.timeline.host, behind.clock
             if buffer and (use := next(conflicts(buffer, writes, self.timeline, *known), None)):
                 who = f"A blocking copy from {name} at {caller()}, behind stream {behind.id} only,"
-                yield race(who, writes, buffer, use, certain=False)
+                yield race(who, writes, buffer, use)
                 return
 
 

@@ -12,11 +12,11 @@ from sim_npu.device.events import Event
 from sim_npu.device.refusals import NOT_CAPTURING, UPDATE
 from sim_npu.device.scheduler import Group, Scheduler, Step, captured_stream
 from sim_npu.device.tasks import Task
-from sim_npu.errors import Check, Finding
+from sim_npu.errors import Check, Finding, LaunchError
 
 OVERTAKEN = Check(
     "capture.update-overtakes-replay",
-    "warning",
+    "error",
     "A task group is updated while its last replay may not have reached it. That replay can run "
     "the new arguments, or a record of its event can be lost so that the device hangs.",
     "Make the updating stream wait for the replaying one before the next replay is queued.",
@@ -113,8 +113,11 @@ class Stream:
         try:
             with self:
                 yield recording
-        finally:
-            self.end_capture()
+        except BaseException:
+            with contextlib.suppress(LaunchError):  # The block had no chance to join its streams.
+                self.end_capture()
+            raise
+        self.end_capture()
 
     def begin_capture(self, *, relaxed: bool = False) -> Recording:
         """Unless `relaxed`, this thread may make no blocking copy until the capture ends."""
@@ -122,7 +125,8 @@ class Stream:
             if self.defers:
                 raise captured_stream(f"begin another capture on stream {self.id}")
             self.recording = Recording(self)
-            self.scheduler.capturing[self.recording] = None if relaxed else threading.get_ident()
+            self.recording.relaxed = relaxed
+            self.scheduler.capturing.append(self.recording)
             return self.recording
 
     def end_capture(self) -> Recording:
@@ -130,8 +134,8 @@ class Stream:
             recording = self.recording
             if recording is None or recording.streams[0] is not self:
                 raise NOT_CAPTURING.error(f"No capture was begun on stream {self.id}")
-            del self.scheduler.capturing[recording]
-            self.scheduler.sanitizer.report(recording.end())
+            self.scheduler.capturing.remove(recording)
+            recording.end()
             return recording
 
     @contextlib.contextmanager

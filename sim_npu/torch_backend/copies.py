@@ -7,9 +7,9 @@ import torch
 
 from sim_npu.device import Stream
 from sim_npu.device.callers import caller
+from sim_npu.device.lifetime import OVERWRITTEN, Reuse
 from sim_npu.tensor import lazy
 from sim_npu.torch_backend import fallback, memory, poison, private, state, support, transfers
-from sim_npu.torch_backend.distributed import collective
 
 
 def fill(op: Any, tensor: torch.Tensor, *value: Any) -> torch.Tensor:
@@ -74,12 +74,11 @@ class _Copy:
                 self.move()
                 transfers.uploaded(scheduler, self.out_of, self.target)
             else:
-                transfers.before_writing(self.into)
+                self._before_download(run)
                 transfers.download(scheduler, self.into, self.out_of, self.users)
 
     def block(self, stream: Stream) -> None:
         sides, scheduler = (self.source, self.target), self.scheduler
-        collective.check_host_copy(self.name, *sides)
         with scheduler.blocking_copy(self.name, self.into.nbytes, *sides, behind=stream.queue):
             # Behind a replay, only the work on these buffers is awaited: the update may come next.
             if not stream.defers and not stream.queue.entries:
@@ -88,8 +87,18 @@ class _Copy:
                 name = f"A copy at {caller()}"
                 transfers.before_reading(scheduler, self.out_of, name, scheduler.timeline.host)
             else:
-                transfers.before_writing(self.into)
+                self._before_download(None)
             self.move()
+
+    def _before_download(self, run: object) -> None:
+        transfers.before_writing(self.into)
+        origin = self.source and self.source.shadow.origin
+        if isinstance(origin, Reuse) and poison.of(self.out_of) is not None:
+            problem = (
+                f"{run or f'A copy at {caller()}'} gives the host values that come from a tensor "
+                f"allocated at {origin}"
+            )
+            self.scheduler.sanitizer.report([OVERWRITTEN.finding(problem)])
 
 
 def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:

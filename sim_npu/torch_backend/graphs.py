@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,16 @@ from typing import Any
 from sim_npu import device as runtime
 from sim_npu.device.allocator import Pool
 from sim_npu.device.callers import caller
+from sim_npu.device.refusals import UNJOINED
 from sim_npu.device.scheduler import Group
-from sim_npu.errors import NpuError
-from sim_npu.torch_backend import state, streams
-from sim_npu.torch_backend.distributed import collective
-from sim_npu.torch_backend.refusals.runtime import DEFAULT_STREAM, ERROR_MODE, UNUSED_UPDATE
+from sim_npu.errors import LaunchError, NpuError
+from sim_npu.torch_backend import queries, state, streams
+from sim_npu.torch_backend.refusals.runtime import (
+    CAPTURE_SETTING,
+    DEFAULT_STREAM,
+    ERROR_MODE,
+    UNUSED_UPDATE,
+)
 from sim_npu.torch_backend.streams import Stream
 from sim_npu.torch_backend.wrapping import warn
 
@@ -42,6 +48,16 @@ def graph_pool_handle() -> tuple[int, int]:
     return 0, next(_handles)
 
 
+def _check_settings() -> None:
+    if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2":
+        problem = "capture_begin: a graph cannot be captured under TASK_QUEUE_ENABLE=2"
+        raise CAPTURE_SETTING.error(problem, "Set it to 0 or 1.")
+    setting = "pin_memory_expandable_segments:True"
+    if setting in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "").replace(" ", ""):
+        problem = f"capture_begin: a graph cannot be captured under {setting}"
+        raise CAPTURE_SETTING.error(problem, "Remove it from PYTORCH_NPU_ALLOC_CONF.")
+
+
 class NPUGraph:
     def __init__(self) -> None:
         self.reset()
@@ -56,22 +72,25 @@ class NPUGraph:
             raise NpuError("This graph already holds a capture. Call reset(), or make another.")
         if capture_error_mode not in _ERROR_MODES:
             raise ERROR_MODE.error(f"capture_begin got capture_error_mode={capture_error_mode!r}")
+        _check_settings()
         if state.stream() is state.device().default_stream:
             raise DEFAULT_STREAM.error("capture_begin: the default stream cannot be captured")
         self._recording = state.stream().begin_capture(relaxed=capture_error_mode == "relaxed")
+        if capture_error_mode == "global":
+            self._recording.thread = None
         self._pool = pool or graph_pool_handle()
         self._recording.pool = _pools.setdefault(self._pool, self._recording.pool)
         self._updates = state.device().stream()
 
     def capture_end(self) -> None:
         stream = state.stream()
-        unjoined = collective.unjoined(stream.recording)
         _dispatching.pop(stream.recording, None)
         try:
             stream.end_capture()
-        finally:
-            if unjoined:
-                raise unjoined
+        except LaunchError as error:
+            if error.rule == UNJOINED.name:
+                self.reset()
+            raise
 
     def _captured(self) -> runtime.Recording:
         if self._recording is None:
@@ -120,15 +139,18 @@ def graph(
     auto_dispatch_capture: bool = False,
     capture_error_mode: str = "global",
 ) -> Iterator[None]:
-    state.device().synchronize()
+    queries.empty_cache()
     with streams.stream(stream or _capture_stream()):
         npu_graph.capture_begin(pool, capture_error_mode)
         if auto_dispatch_capture:
             npu_graph._updatable = _dispatching[npu_graph._captured()] = []
         try:
             yield
-        finally:
-            npu_graph.capture_end()
+        except BaseException:
+            with contextlib.suppress(LaunchError):  # The block had no chance to join its streams.
+                npu_graph.capture_end()
+            raise
+        npu_graph.capture_end()
 
 
 def dispatch(function: Callable[[SimpleNamespace], Any], arguments: SimpleNamespace) -> Any:

@@ -95,13 +95,17 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 
 
 def empty_cache() -> None:
-    gc.collect(0)
-    state.device().memory.empty_cache()
+    """The allocator waits for every device before it frees anything."""
+    if is_initialized():
+        synchronize()
+        gc.collect(0)
+        for index in range(device_count()):
+            state.device(index).memory.empty_cache()
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:
     memory = state.device(device).memory
-    return memory.capacity - memory.reserved, memory.capacity
+    return memory.capacity - memory.taken, memory.capacity
 
 
 def memory_allocated(device: Any = None) -> int:

@@ -5,6 +5,9 @@ wherever the copy changes it. Its tensor also reports any use through PyTorch, a
 values at once.
 """
 
+import contextlib
+import ctypes
+import os
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
@@ -14,6 +17,7 @@ import torch
 
 from sim_npu.device.callers import caller
 from sim_npu.device.scheduler import Scheduler
+from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
 from sim_npu.torch_backend import memory, private
 from sim_npu.torch_backend.refusals.runtime import EARLY_READ, REFILLED
@@ -52,7 +56,7 @@ class _Transfer:
         _pending.setdefault(self.address, []).append(self)
         scheduler.unawaited[self.end] = self.run.epoch
         if len(scheduler.unawaited) > _MOST_PENDING:
-            next(iter(scheduler.unawaited))()
+            scheduler.complete([next(iter(scheduler.unawaited))])
 
     def forget(self) -> None:
         self.scheduler.unawaited.pop(self.end, None)
@@ -63,8 +67,16 @@ class _Transfer:
                 if (tensor := reference()) is not None:
                     tensor.__class__ = torch.Tensor
 
-    def end(self) -> None:
+    def is_intact(self) -> bool:
+        """Whether the host's storage is alive, and has not been resized to less."""
+        storage = self.storage()
+        return storage is not None and storage.nbytes() >= self.extent.offset + self.extent.nbytes
+
+    def end(self) -> list[Finding]:
         raise NotImplementedError
+
+    def complete(self) -> None:
+        self.scheduler.complete([self.end])
 
 
 class _Upload(_Transfer):
@@ -76,14 +88,15 @@ class _Upload(_Transfer):
         latest = next(reversed(self.target.root.uses.values()), None)
         return latest is not None and latest.run is self.run
 
-    def end(self) -> None:
+    def end(self) -> list[Finding]:
         self.forget()
-        if _digest(self.host) != self._digest:
-            problem = (
-                f"The source of a non-blocking copy, {self.run}, was changed before the host "
-                f"waited for it, as found at {caller()}. The device may copy the later values"
-            )
-            self.scheduler.sanitizer.report([REFILLED.finding(problem)])
+        if not self.is_intact() or _digest(self.host) == self._digest:
+            return []
+        problem = (
+            f"The source of a non-blocking copy, {self.run}, was changed before the host waited "
+            "for it. The device may copy the later values"
+        )
+        return [REFILLED.finding(problem)]
 
 
 class _Download(_Transfer):
@@ -94,11 +107,12 @@ class _Download(_Transfer):
         self._layout = host.storage_offset(), host.shape, host.stride()
         super().__init__(scheduler, host)
 
-    def end(self) -> None:
+    def end(self) -> list[Finding]:
         self.forget()
-        if (storage := self.storage()) is not None:
+        if (storage := self.storage()) is not None and self.is_intact():
             with torch.inference_mode(), private.no_dispatch_modes():
                 self._values.new_empty(0).set_(storage, *self._layout).copy_(self._values)
+        return []
 
     def interrupt(self, user: object) -> None:
         self.end()
@@ -109,7 +123,8 @@ class _Download(_Transfer):
 def _digest(host: torch.Tensor) -> int:
     with torch.inference_mode(), private.no_dispatch_modes():
         flat = host.resolve_conj().resolve_neg().reshape(-1).contiguous()
-        return zlib.crc32(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
+        # Not through NumPy, after which the storage could never be resized.
+        return zlib.crc32((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr()))
 
 
 def before_reading(scheduler: Scheduler, host: torch.Tensor, name: str, *known: Any) -> None:
@@ -124,13 +139,41 @@ def before_reading(scheduler: Scheduler, host: torch.Tensor, name: str, *known: 
 
 def before_writing(host: torch.Tensor) -> None:
     for each in _overlapping(host):
-        each.end()
+        each.complete()
 
 
 def before_kernel(address: int) -> None:
     """A kernel may read or write anywhere in this pinned storage."""
     for each in list(_pending.get(address, ())):
-        each.end()
+        each.complete()
+
+
+def _all_pending() -> list[_Transfer]:
+    return [each for transfers in list(_pending.values()) for each in transfers]
+
+
+def settle() -> None:
+    """Ends every pending copy, as when a test or the program is over. It orders nothing.
+
+    Refilled sources are reported as usual, and raised only once nothing is pending.
+    """
+    transfers = _all_pending()
+    with contextlib.ExitStack() as stack:
+        for scheduler in {each.scheduler: None for each in transfers}:
+            stack.enter_context(scheduler.lock)
+            stack.callback(
+                scheduler.complete, [x.end for x in transfers if x.scheduler is scheduler]
+            )
+
+
+def _disown() -> None:
+    """What a forked child does to its own copy of the memory cannot reach the parent's device."""
+    for each in _all_pending():
+        each.forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
 
 
 def uploaded(scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
@@ -186,6 +229,9 @@ class _Awaited(torch.Tensor):
                 copied = any(x.is_cpu for x in made) and not views and _may_alias(name)
                 if not copied:
                     return result
+            if name == "__setitem__" and type(args[0]) is cls:  # It touches only what it selects.
+                selected = args[0][args[1]]
+                used[0] = selected if _address(selected) == _address(args[0]) else args[0]
             for each in (each for tensor in used for each in _overlapping(tensor)):
                 if isinstance(each, _Download):
                     with each.scheduler.lock:

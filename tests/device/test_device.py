@@ -22,16 +22,16 @@ def nbytes(count):
 @pytest.mark.parametrize(
     ("name", "family", "tflops", "memory"),
     [
-        ("Ascend910B1", "Ascend910B", 363.7, 64 * GIB),
-        ("Ascend910B2", "Ascend910B", 353.9, 64 * GIB),
-        ("Ascend910B4-1", "Ascend910B", 245.8, 64 * GIB),
-        ("Ascend910_9372", "Ascend910B", 294.9, 64 * GIB),
-        ("Ascend310P3", "Ascend310P", 69.5, 24 * 10**9),
+        ("Ascend910B1", "Ascend910B", 363.7, 60.96),
+        ("Ascend910B2", "Ascend910B", 353.9, 60.96),
+        ("Ascend910B4-1", "Ascend910B", 245.8, 60.96),
+        ("Ascend910_9372", "Ascend910B", 294.9, 61.27),
+        ("Ascend310P3", "Ascend310P", 69.5, 19.21),
     ],
 )
 def test_profiles(name, family, tflops, memory):
     chip = npu.Device(name).chip
-    assert (chip.family, chip.memory_bytes) == (family, memory)
+    assert (chip.family, round(chip.memory_bytes / GIB, 2)) == (family, memory)
     assert chip.peak_flops / 1e12 == pytest.approx(tflops, abs=0.05)
 
 
@@ -66,7 +66,7 @@ def test_allocation_is_padded_and_released_on_drop(device, asked, reserved):
 
 def test_out_of_memory_says_what_is_in_use(device):
     held = device.empty(nbytes(40 * GIB))
-    with refused("RT_MEMORY_ALLOCATION", "runtime", match="30 GiB with 40 GiB of 64 GiB"):
+    with refused("RT_MEMORY_ALLOCATION", "runtime", match="30 GiB with 40 GiB of 60.96 GiB"):
         device.empty(nbytes(30 * GIB))
     del held
     assert device.empty(nbytes(30 * GIB)).data_size == 30 * GIB

@@ -55,6 +55,7 @@ def test_a_capture_reuses_its_temporaries_and_its_pool_goes_with_it():
         torch.npu.NPUGraph(),
         sys.modules["torch_npu"]._C._weak_ref_tensor,
     )
+    torch.npu.empty_cache()
     before = torch.npu.memory_allocated(), torch.npu.memory_reserved()
     with torch.npu.graph(graph):
         kept = [weak(x * n) for n in range(8)]
@@ -63,12 +64,12 @@ def test_a_capture_reuses_its_temporaries_and_its_pool_goes_with_it():
     assert torch.npu.memory_reserved() == before[1] + 20 * MIB
     graph.replay()
     assert kept[7][0].item() == 7
-    with found("memory.overwritten-by-graph", "warning"):
-        kept[0] + 1
+    with found("memory.overwritten-by-graph"):
+        (kept[0] + 1).cpu()
     del graph
     torch.npu.empty_cache()
     assert torch.npu.memory_reserved() == before[1]
-    with found("memory.dangling", "warning"):
+    with found("memory.dangling"):
         kept[7] + 1
 
 
@@ -82,10 +83,12 @@ def test_graphs_that_share_a_pool_replay_in_order():
     second.replay()
     assert (y + 0).tolist() == [3] * 4
     first.replay()
-    with found("memory.overwritten-by-graph", "warning", match="add at .*mul at .*reused"):
-        y + 0
-    with found("memory.overwritten-by-graph", "warning"):
-        y.cpu()
+    assert (y + 0).isnan().all()
+    for read in (y.cpu, (y + 0).tolist, y[0].item, lambda: y.to("cpu", non_blocking=True)):
+        with found("memory.overwritten-by-graph", match="allocator.py.*mul at .*reused"):
+            read()
+    second.replay()
+    assert y.tolist() == [3] * 4
 
 
 def test_a_replay_that_writes_to_a_dropped_tensor():
@@ -93,5 +96,5 @@ def test_a_replay_that_writes_to_a_dropped_tensor():
     with torch.npu.graph(graph):
         out.fill_(1)
     del out
-    with found("memory.dangling", "warning", match="writes"):
+    with found("memory.dangling", match="writes"):
         graph.replay()

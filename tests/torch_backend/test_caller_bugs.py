@@ -17,6 +17,8 @@ REFUSED = {
     "too_many_tokens_to_preprocess": "at most 1024 tokens, got 1025. Split",
     "strided_key": r"key: expected a contiguous.*Call \.contiguous\(\)",
     "block_table_too_narrow": "length 129 and needs 2 pages.*Widen the block table",
+    "side_stream_never_joined": r"has not joined.*mul_ at .*bugs.py.*107025.*wait_stream",
+    "more_graphs_than_streams": "2048 graphs are alive.*fewer sizes",
 }
 FOUND = {
     "float16_ring_mask_of_ones": "float16 mask has 1.*hides with -10000",
@@ -25,8 +27,6 @@ FOUND = {
     "slot_never_written": r"slot 1 in block 0\) is uninitialised.*caller_bugs.py.*Write every",
     "uninitialised_slot_list": "position 1 is uninitialised.*caller_bugs.py.*Fill it",
     "replay_after_a_buffer_was_replaced": "blockTable.*replaced after the capture.*copy new data",
-    "side_stream_never_joined": r"without having joined.*mul_ at .*bugs.py.*107025.*wait_stream",
-    "more_graphs_than_streams": "2049 live graphs.*fewer sizes",
     "update_overtakes_the_last_replay": "update at .*bugs.py.*replaces aten::add_ at .*bugs.py",
     "dropped_while_another_stream_reads": "exponential_ at .*bugs.py.*div at .*bugs.*record_stream",
     "pinned_buffer_refilled_too_soon": "host to device at .*bugs.py.*changed.*synchronize it",

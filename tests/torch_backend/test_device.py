@@ -122,7 +122,7 @@ def test_memory_is_counted_and_empty_is_poison():
     view = x[1:]
     del x
     free, total = torch.npu.mem_get_info()
-    assert (total - free, total) == (2 << 20, 64 << 30)
+    assert (total - free, total) == (2 << 20, 65_455_259_648)
     del view
     assert torch.npu.memory_allocated() == 0 < torch.npu.max_memory_allocated()
     with refused("RT_MEMORY_ALLOCATION", "runtime"):

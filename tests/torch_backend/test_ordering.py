@@ -1,11 +1,12 @@
 """Streams, captures and host copies: what races is told, and what does not is left alone."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import sim_npu as npu
-from tests.helpers import found
+from tests.helpers import found, refused
 
 torch = pytest.importorskip("torch")
 COLUMNS = [slice(None), slice(0, 2), slice(2, 4), slice(0, 4, 2), slice(1, 4, 2)]
@@ -22,7 +23,7 @@ class Program:
         torch.npu.synchronize()
         self.behind, self.host, self.events = [set(), set(), set()], set(), []
         self.accesses, self.ghosts = [[], [], []], [[], [], []]
-        self.uploads, self.downloads, self.count = [], [], 0
+        self.uploads, self.downloads, self.copies, self.count = [], [], set(), 0
 
     def new(self, slot):
         with torch.npu.stream(self.streams[slot]):
@@ -35,9 +36,11 @@ class Program:
 
     def access(self, known, slot, columns, writes, task=None):
         cells = set(range(4)[columns])
-        earlier = [t for t, c, wrote in self.accesses[slot] if c & cells and (wrote or writes)]
+        earlier = {t for t, c, wrote in self.accesses[slot] if c & cells and (wrote or writes)}
         self.accesses[slot] += [(task, cells, writes)] if task else []
-        return None if known.issuperset(earlier) else "stream.race"
+        if len(cells) < 4 and set() < earlier - known <= self.copies:
+            return "copy.source-partly-written"
+        return None if known >= earlier else "stream.race"
 
     def use(self, stream, slot):
         columns, writes = self.rng.choice(COLUMNS), self.rng.random() < 0.4
@@ -107,6 +110,7 @@ class Program:
         yield self.access(self.task(stream), slot, slice(None), False, self.count)
         self.pinned.copy_(self.tensors[slot], non_blocking=True)
         self.uploads, self.downloads = [], [self.count]
+        self.copies.add(self.count)
 
     def run(self):
         """Returns the rule that ended it, if any did."""
@@ -131,7 +135,7 @@ def test_random_programs_agree_with_a_brute_force_check():
     for seed in range(400):
         npu.torch_backend.install(npu.Device(sanitize="strict"))
         endings.add(Program(seed).run())
-    copies = {"copy.read-too-soon", "copy.source-refilled"}
+    copies = {"copy.read-too-soon", "copy.source-refilled", "copy.source-partly-written"}
     assert endings == {None, "stream.race", "memory.reused-too-soon", *copies}
 
 
@@ -143,7 +147,7 @@ def test_a_race_within_a_capture_shows_in_its_replay():
             y = x + 1
         y * 2
         torch.npu.current_stream().wait_stream(side)
-    with found("stream.race", "warning", match="mul at .*ordering.py.*add at .*ordering.py"):
+    with found("stream.race", match="mul at .*ordering.py.*add at .*ordering.py"):
         graph.replay()
 
 
@@ -184,7 +188,7 @@ def test_branching_on_a_result_in_a_relaxed_capture():
     x = torch.ones(1).npu()
     with torch.npu.graph(torch.npu.NPUGraph(), capture_error_mode="relaxed"):
         assert x.item() == 1
-        with found("capture.host-read", "warning", match="aten::gt at"):
+        with found("capture.host-read", match="aten::gt at"):
             bool(x > 0)
 
 
@@ -216,7 +220,7 @@ def test_a_pending_download_holds_poison_for_numpy_and_its_views_are_watched(dev
     host = torch.tensor([0.0, 5.0, 7.0, 9.0]).pin_memory()
     host[:2].copy_(torch.arange(2.0).npu(), non_blocking=True)
     assert str(host.numpy().tolist()) == "[0.0, nan, 7.0, 9.0]" and host[2:].sum() == 16
-    device.sanitizer.mode = "raise"
+    device.sanitizer.mode = "warn"
     assert host.view(2, 2)[0].double().tolist() == [0, 1] and type(host) is torch.Tensor
     assert [finding.rule for finding in device.findings] == ["copy.read-too-soon"]
 
@@ -226,3 +230,111 @@ def test_an_upload_that_is_replaced_unread_is_no_mistake():
     for _ in range(2):
         x.copy_(host.add_(1), non_blocking=True)
     assert x.tolist() == [2, 2]
+
+
+def test_settling_reports_refilled_sources_and_delivers_the_rest(device):
+    from sim_npu.torch_backend import transfers
+
+    x, hosts = torch.ones(2).npu(), [torch.zeros(2, pin_memory=True) for _ in range(4)]
+    uploaded = [host.to("npu", non_blocking=True) for host in hosts]
+    down = x.to("cpu", non_blocking=True)
+    hosts[0].add_(1), hosts[1].untyped_storage().resize_(0), hosts.pop()
+    with found("copy.source-refilled"):
+        transfers.settle()
+    assert down.tolist() == [1, 1] and type(down) is torch.Tensor
+    hosts[2].add_(1)
+    transfers.settle()
+    assert [each.tolist() for each in uploaded] == [[0, 0]] * 4
+
+
+def test_a_wait_that_finds_a_refilled_source_still_delivers_what_follows():
+    host, x = torch.zeros(2).pin_memory(), torch.ones(2).npu()
+    host.to("npu", non_blocking=True)
+    down = x.to("cpu", non_blocking=True)
+    host.add_(1)
+    with found("copy.source-refilled"):
+        torch.npu.synchronize()
+    assert down.tolist() == [1, 1]
+
+
+def test_the_host_may_set_what_a_pending_download_leaves_alone():
+    host = torch.zeros(2, 2).pin_memory()
+    host[0].copy_(torch.ones(2).npu(), non_blocking=True)
+    host[1] = 5
+    with found("copy.read-too-soon"):
+        host[:, 0] = 7
+    assert host.tolist() == [[1, 1], [5, 5]]
+
+
+@pytest.mark.parametrize(
+    ("mode", "own", "other"),
+    [("global", False, False), ("thread_local", False, True), ("relaxed", True, True)],
+)
+def test_which_threads_may_make_a_blocking_copy_during_a_capture(mode, own, other):
+    def may_upload():
+        with torch.npu.Stream():
+            try:
+                return torch.ones(2).npu() is not None
+            except npu.LaunchError as error:
+                assert error.status == 107030
+                return False
+
+    with ThreadPoolExecutor(1) as pool:
+        with torch.npu.graph(torch.npu.NPUGraph(), capture_error_mode=mode):
+            assert (may_upload(), pool.submit(may_upload).result()) == (own, other)
+        assert pool.submit(may_upload).result()
+
+
+def test_a_refused_capture_leaves_its_graph_and_streams_usable():
+    x, graph, own, side = (
+        torch.ones(2).npu(),
+        torch.npu.NPUGraph(),
+        *(torch.npu.Stream() for _ in "ab"),
+    )
+
+    def capture(finish):
+        with torch.npu.graph(graph, stream=own):
+            side.wait_stream(own)
+            with side:
+                x.add_(1)
+            finish()
+
+    with refused("STREAM_UNJOINED", "runtime", "capture.unjoined-stream"):
+        capture(lambda: None)
+    with pytest.raises(npu.NpuError, match="holds no capture"):
+        graph.replay()
+    with pytest.raises(ZeroDivisionError):
+        capture(lambda: 1 / 0)
+    capture(lambda: own.wait_stream(side))
+    graph.replay()
+    assert x.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "good"),
+    [
+        ("TASK_QUEUE_ENABLE", "2", "1"),
+        (
+            "PYTORCH_NPU_ALLOC_CONF",
+            "pin_memory_expandable_segments:True",
+            "expandable_segments:True",
+        ),
+    ],
+)
+def test_settings_that_forbid_a_capture(monkeypatch, name, bad, good):
+    graph = torch.npu.NPUGraph()
+    monkeypatch.setenv(name, bad)
+    with refused("", "runtime", "capture.setting", match=name), torch.npu.graph(graph):
+        pass
+    monkeypatch.setenv(name, good)
+    with torch.npu.graph(graph):
+        assert torch.npu.is_current_stream_capturing()
+
+
+def test_emptying_the_cache_waits_for_every_stream():
+    with torch.npu.Stream():
+        x = torch.ones(2, device="npu")
+    with found("stream.race", match="blocking copy"):
+        x.cpu()
+    torch.npu.empty_cache()
+    assert x.tolist() == [1, 1]

@@ -1,9 +1,11 @@
 """What HCCL refuses, and what it leaves unchecked. `explain` reads this, so it needs no torch."""
 
-from sim_npu.errors import AclStatus, Check, Refusal
+from sim_npu.errors import Check, Refusal
 
 DEVICE = Refusal("hccl.device", "tensors on the device", "Move them to the npu.")
-STRIDED = Refusal("hccl.contiguous", "contiguous tensors", "Call contiguous() first.")
+STRIDED = Refusal(
+    "hccl.contiguous", "contiguous tensors, or in a list dense ones", "Call contiguous() first."
+)
 SIZE = Refusal("hccl.size", "an output that fits the input", "Correct its dtype or size.")
 DTYPE = Refusal("hccl.dtype", "a dtype that the collective takes", "Cast it, or view it as bytes.")
 REDUCTION = Refusal("hccl.reduce-op", "a reduction that HCCL has", "Use SUM, MIN or MAX.")
@@ -12,12 +14,6 @@ SOURCE = Refusal("hccl.source", "another rank to talk to", "Name it with src= or
 NZ_OFFSET = Refusal("hccl.nz-offset", "an NZ tensor that starts its storage", "Clone it first.")
 CONFIG = Refusal("hccl.config", "a str group_name and an int hccl_buffer_size", "Convert it.")
 NO_GROUP = Refusal("hccl.group", "the name of a live group", "Ask get_hccl_comm_name for it.")
-UNJOINED = Refusal(
-    "hccl.unjoined",
-    "a wait for every captured collective",
-    "Call wait() on its handle before the capture ends.",
-    AclStatus.ACL_ERROR_RT_STREAM_UNJOINED,
-)
 
 MISMATCH = Check(
     "hccl.mismatch",
@@ -39,13 +35,13 @@ DEADLOCK = Check(
 )
 OTHER_CAPTURE = Check(
     "hccl.other-capture",
-    "warning",
+    "error",
     "Ranks replay graphs from different captures, which do not pair up on the device.",
     "Choose the same graph on every rank, by a size that they have agreed on.",
 )
 SHARED_GROUP = Check(
     "hccl.shared-group",
-    "warning",
+    "error",
     "A group serves both expert dispatch and other collectives, which HCCL's manual forbids.",
     "Make a group for dispatch and combine alone.",
 )

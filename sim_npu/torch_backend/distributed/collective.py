@@ -9,15 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sim_npu.device import Recording, Stream, work
-from sim_npu.device.callers import caller
-from sim_npu.device.races import RACE
+from sim_npu.device import Event, Stream, work
 from sim_npu.device.tasks import Work
-from sim_npu.errors import LaunchError, SanitizerError
-from sim_npu.tensor import Buffer
+from sim_npu.errors import SanitizerError
 from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.distributed.agreement import Intent
-from sim_npu.torch_backend.distributed.checks import UNJOINED
 from sim_npu.torch_backend.distributed.link import Job, Lane, Link, Move
 
 _pending: dict["Collective", None] = {}
@@ -72,7 +68,7 @@ class Collective(dist.Work):
         super().__init__()
         reads, writes = ([b for x in side if (b := memory.buffer(x))] for side in (inputs, outputs))
         self._run, self._stream = _Run(link, lane, intent, move, writes), stream
-        self._outputs, self._reads, self._device = list(outputs), reads, state.current()
+        self._outputs, self._device = list(outputs), state.current()
         self._name, current = f"{intent.call} at {intent.place}", state.stream()
         for each in [each for each in _pending if each._is_delivered()]:
             each._finish()
@@ -86,7 +82,10 @@ class Collective(dist.Work):
         )
         demand = work.collective(intent.call, len(link.ranks) if link else 1, share)
         stream.submit(Work(self._name, self._run.start, reads=reads, writes=writes, demand=demand))
-        self._joined, _pending[self] = False, None
+        self._started, _pending[self] = Event(), None
+        self._started.record(stream)
+        if self._recording:
+            self._recording.at_end.append(lambda: _pending.pop(self, None))
 
     def _is_delivered(self) -> bool:
         """Whether it is a send that has ended, and so is no longer worth keeping."""
@@ -108,8 +107,10 @@ class Collective(dist.Work):
         if self._recording or self._run.intent.call != "send":
             self._finish()
         if (current := state.stream(self._device)) is not self._stream:
-            current.wait_stream(self._stream)
-        self._joined = True
+            if self._stream.queue.entries:  # It is held back, so its end has yet to run.
+                current.wait_stream(self._stream)
+            else:
+                current.wait_event(self._started)
         return True
 
     def is_completed(self) -> bool:
@@ -117,7 +118,7 @@ class Collective(dist.Work):
         if self in _pending and not (job.findings.done() if job else self._run.link is None):
             return False
         self._finish()
-        self._stream.synchronize()
+        self._started.synchronize()
         return True
 
     def result(self) -> list[torch.Tensor]:
@@ -138,25 +139,3 @@ def finish_all() -> None:
 def forget(link: Link | None) -> None:
     for each in [each for each in _pending if each._run.link is link]:
         del _pending[each]
-
-
-def unjoined(recording: Recording | None) -> LaunchError | None:
-    """The refusal, if the capture has collectives that nothing waits for."""
-    left = [each for each in _pending if recording and each._recording is recording]
-    for each in left:
-        del _pending[each]
-    if left:
-        return UNJOINED.error(f"The capture ends before anything waits for {left[0]._name}")
-    return None
-
-
-def check_host_copy(name: str, source: Buffer | None, target: Buffer | None) -> None:
-    """A collective that nothing has waited for is still moving data here too, so it is an error."""
-    for each in [each for each in _pending if not each._joined]:
-        used = [(source, b) for b in each._run.writes]
-        used += [(target, b) for b in (*each._reads, *each._run.writes)]
-        if any(side and side.overlaps(buffer) for side, buffer in used):
-            problem = (
-                f"A copy from {name} at {caller()} uses a tensor of {each._name} before wait()"
-            )
-            each._run.sanitizer.report([RACE.finding(problem)])

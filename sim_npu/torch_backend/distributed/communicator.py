@@ -1,6 +1,7 @@
 """A group's own state, from which the process group and the fused operators start collectives."""
 
 import itertools
+import weakref
 from functools import partial
 from typing import Any
 
@@ -34,13 +35,24 @@ class Communicator:
         self.rank, self.size, self.link, self.buffer_bytes = rank, size, link, buffer_bytes
         self._streams: dict[tuple[Lane, int], Stream] = {}
         self._captures = itertools.count()
-        self._dispatches: set[bool] = set()
-        self.buffer: torch.Tensor | None = None
+        self._dispatches: bool | None = None
+        self._buffers: weakref.finalize | None = None
+
+    @property
+    def is_prepared(self) -> bool:
+        return self._buffers is not None
 
     def prepare(self) -> None:
-        if self.buffer is None:
-            size = self.buffer_bytes if self.link else 0
-            self.buffer = torch.empty(size, dtype=torch.uint8, device="npu")
+        """HCCL has one buffer to send from, and one to receive into."""
+        if self._buffers is None:
+            nbytes = 2 * self.buffer_bytes if self.link else 0
+            self._buffers = weakref.finalize(self, state.device().memory.set_aside(nbytes))
+            self._buffers.atexit = False
+
+    def release(self) -> None:
+        if self._buffers:
+            self._buffers()
+        self._buffers = None
 
     def _start(
         self, call: str, terms: dict[str, Any], sends: Parts, receives: Parts, move: Move
@@ -51,8 +63,9 @@ class Communicator:
             lane = (self.rank, *sends) if sends else (*receives, self.rank)
         with memory.device_of(call, *tensors):
             self.prepare()
-            self._dispatches.add("_moe_" in call)
-            if len(self._dispatches) > 1:
+            if self._dispatches is None:
+                self._dispatches = "_moe_" in call
+            elif self._dispatches != ("_moe_" in call):
                 problem = f"{call} at {caller()} runs on a group that has both uses"
                 state.device().sanitizer.report([checks.SHARED_GROUP.finding(problem)])
             stream = current = state.stream()

@@ -94,11 +94,11 @@ class ProcessGroupHCCL(dist.ProcessGroup):
             self.comm.prepare()
         name = f"{self.options.hccl_config.get('group_name', 'group_name')}_{self._name}"
         _named[name] = self
-        return "" if self.comm.buffer is None else name
+        return name if self.comm.is_prepared else ""
 
     def shutdown(self) -> None:
-        link, self.comm.buffer = self.comm.link, None
-        collective.forget(link)
+        self.comm.release()
+        collective.forget(link := self.comm.link)
         if link:
             link.close()
 
@@ -133,6 +133,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     ) -> Any:
         call, (output,), (inputs,) = "reduce_scatter", outputs, lists
         operands.check(call, outputs, inputs)
+        operands.check_list(call, inputs)
         operands.expect(call, "inputs", len(inputs), self.size())
         operands.expect(call, "elements in the output", output.numel(), inputs[self.rank()].numel())
         op = _reduction(call, options, output)
@@ -159,6 +160,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     def allgather(self, lists: Sequence[Tensors], inputs: Tensors, *_: Any) -> dist.Work:
         (outputs,), (source,) = lists, inputs
         operands.check("all_gather", inputs, outputs)
+        operands.check_list("all_gather", outputs)
         operands.expect("all_gather", "outputs", len(outputs), self.size())
         return self.comm.exchange("all_gather", self.comm.to_all(source), dict(enumerate(outputs)))
 

@@ -32,6 +32,17 @@ def check(call: str, dense: Sequence[torch.Tensor], copied: Iterable[torch.Tenso
         raise checks.NZ_OFFSET.error(f"{call}: an NZ tensor has a storage offset")
 
 
+def check_list(call: str, tensors: Iterable[torch.Tensor]) -> None:
+    """Its members may be permuted, but have no gaps and no repeats."""
+    for index, x in enumerate(tensors):
+        if not x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous():
+            raise checks.STRIDED.error(
+                f"{call}: Tensors must be non-overlapping and dense, but member {index} of the "
+                f"list has shape {list(x.shape)} with strides {list(x.stride())}",
+                "Give each member memory of its own, or split along the first axis.",
+            )
+
+
 def expect(call: str, what: str, got: int, wanted: int) -> None:
     if got != wanted:
         raise checks.SIZE.error(f"{call}: expected {wanted} {what}, got {got}")

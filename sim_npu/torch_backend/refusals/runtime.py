@@ -11,13 +11,13 @@ NO_DEVICE = Refusal(
 )
 REFILLED = Check(
     "copy.source-refilled",
-    "warning",
+    "error",
     "Pinned memory changes before the host has waited for a non-blocking copy from it.",
     "Record an event after the copy and synchronize it before refilling, or use a new buffer.",
 )
 EARLY_READ = Check(
     "copy.read-too-soon",
-    "warning",
+    "error",
     "The destination of a non-blocking copy to the host is used before the copy is waited for.",
     "Synchronize its stream, or an event recorded after the copy, first.",
 )
@@ -31,6 +31,11 @@ ERROR_MODE = Refusal(
     "capture.error-mode",
     "a known capture_error_mode",
     "Pass global, thread_local or relaxed.",
+)
+CAPTURE_SETTING = Refusal(
+    "capture.setting",
+    "neither TASK_QUEUE_ENABLE=2 nor pin_memory_expandable_segments:True",
+    "Change that setting, or run without graphs.",
 )
 DEFAULT_STREAM = Refusal(
     "capture.default-stream",

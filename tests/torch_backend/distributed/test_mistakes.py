@@ -94,14 +94,14 @@ def result_used_before_wait(rank, size):
 
 @case
 def result_copied_before_wait(rank, size):
-    "device to host at .*all_reduce at .* before wait"
+    "device to host at .*all_reduce at .*stream.race"
     dist.all_reduce(x := ones(), async_op=True)
     return x.tolist()
 
 
 @case
 def not_waited_for_in_a_capture(rank, size):
-    "before anything waits for all_reduce.*UNJOINED"
+    "not joined .*all_reduce.*UNJOINED"
     with torch.npu.graph(torch.npu.NPUGraph()):
         dist.all_reduce(ones(), async_op=True)
 
