@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from sim_npu.device import Chip, Device
@@ -57,11 +57,6 @@ class DeviceConfig:
 
     def __post_init__(self) -> None:
         check_count(self.devices)
-
-    @classmethod
-    def of(cls, device: "Device") -> Self:
-        platform, mode = device.jax_device.platform, device.sanitizer.mode
-        return cls(device.chip, platform, mode, tuple(device.relax), device.backend)
 
     def profile(self) -> "Chip":
         from sim_npu.device.chips import find_chip

@@ -1,29 +1,43 @@
-"""Keeps devices working in a forked child, which has its parent's memory but not its threads.
+"""A forked child has its parent's memory but none of its threads, on the device as here.
 
-JAX's clients wait for threads that are gone, so the child drops them and makes new ones on first
-use. What belonged to an old client is moved over by `Renewed`.
+So it may use a device only if its parent has not, and JAX starts only when one is first used.
 """
 
-import contextlib
 import ctypes
 import os
 import weakref
 from typing import Any, TypeVar
 
-import jax
-import jax.monitoring
-import numpy as np
-from jax._src import compiler, xla_bridge
-from jax._src.interpreters import mlir
-from jax.extend import backend
+from jax._src import xla_bridge
 
-from sim_npu._fork_compiler import SPAWN_INSTEAD, Compiler
-from sim_npu.errors import NpuError
+from sim_npu.errors import AclStatus, Refusal, UnsupportedError
+
+FORKED = Refusal(
+    "device.forked",
+    "a process whose parent had not used the device when it forked",
+    'Start the process with the "spawn" method, or fork before the device is first used.',
+    AclStatus.ACL_ERROR_RT_CONTEXT_NULL,
+)
+FORK_WARNING = "os.fork.. was called. os.fork.. is incompatible"
+"""JAX's warning of a deadlock, where a child is refused instead."""
 
 _T = TypeVar("_T")
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
-_abandoned: list[Any] = []
-_may_have_compiled = xla_bridge.backends_are_initialized()
+_used = _parent_used = _parent_ran_jax = False
+
+
+def use_device() -> None:
+    """Called before a device is used. It raises at once where that could hang."""
+    global _used
+    if _parent_used:
+        raise FORKED.error("Cannot re-initialize NPU in forked subprocess: its parent has used it")
+    if _parent_ran_jax:
+        raise UnsupportedError(f"os.fork: JAX does not work in a child of its user. {FORKED.fix}")
+    _used = True
+
+
+def is_bad_fork() -> bool:
+    return _parent_used
 
 
 def freed_in_child(lock: _T) -> _T:
@@ -32,74 +46,17 @@ def freed_in_child(lock: _T) -> _T:
     return lock
 
 
-class Renewed:
-    """An attribute that holds a JAX device or array, or `None`, and stays usable after a fork."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __set__(self, holder: object, value: Any) -> None:
-        holder.__dict__[self._name] = value
-
-    def __get__(self, holder: object, owner: type | None = None) -> Any:
-        if holder is None:
-            return self
-        value = holder.__dict__[self._name]
-        if _abandoned and value is not None:
-            value = holder.__dict__[self._name] = _renewed(value)
-        return value
-
-
-def _renewed(value: Any) -> Any:
-    is_array = isinstance(value, jax.Array)
-    old = next(iter(value.devices())) if is_array else value
-    if old.client not in _abandoned:
-        return value
-    if old.platform != "cpu":
-        raise NpuError(f"A forked process cannot use its parent's {old.platform}. {SPAWN_INSTEAD}")
-    new = next(each for each in jax.local_devices(backend="cpu") if each.id == old.id)
-    if not is_array:
-        return new
-    if not value.is_ready():
-        raise NpuError(f"This tensor was being computed when the process forked. {SPAWN_INSTEAD}")
-    return jax.device_put(np.array(value), new)
-
-
-def _note_compilation(event: str, *_: Any, **__: Any) -> None:
-    global _may_have_compiled
-    _may_have_compiled |= event.startswith("/jax/core/compile/")
-
-
-def _before_fork() -> None:
-    """JAX is asynchronous, and no thread would finish its work in the child."""
-    if _may_have_compiled and (client := xla_bridge._backends.get("cpu")):
-        for array in client.live_arrays():
-            with contextlib.suppress(RuntimeError):  # A failure is for its user to see.
-                array.block_until_ready()
-
-
 def _after_fork() -> None:
+    global _parent_used, _parent_ran_jax
+    _parent_used, _parent_ran_jax = _used, bool(xla_bridge._backends)
+    for client in xla_bridge._backends.values():  # Freeing one would wait for its threads.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
     for lock in _locks:
         if lock.acquire(blocking=False):
             lock.release()
         else:
             lock._at_fork_reinit()
-    if clients := list(xla_bridge._backends.values()):
-        _abandoned.extend(map(_immortal, clients))
-        backend.clear_backends()
-    if _may_have_compiled:
-        _immortal(mlir.global_thread_pool)
-        mlir.global_thread_pool = mlir.ir.ThreadPool()
-        compiler.backend_compile_and_load = Compiler()
-
-
-def _immortal(owner: _T) -> _T:
-    """Never freed, even at exit: that would wait for its threads."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
-    return owner
 
 
 if hasattr(os, "register_at_fork"):
-    freed_in_child(xla_bridge._backend_lock)
-    jax.monitoring.register_event_duration_secs_listener(_note_compilation)
-    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_after_fork)

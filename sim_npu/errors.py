@@ -3,10 +3,16 @@
 A `Refusal` or a `Check` is a constant of the module that raises it, where `catalogue` finds it.
 """
 
+import copyreg
 import enum
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+from sim_npu.verdict import reporter
+from sim_npu.verdict.allow import ANY_UNSUPPORTED
+from sim_npu.verdict.finding import Finding, Severity
 
 __all__ = [
     "AclStatus",
@@ -19,7 +25,6 @@ __all__ = [
 ]
 
 Phase = Literal["create", "infer_shape", "setup", "execute", "runtime"]
-Severity = Literal["error", "warning"]
 
 
 class Status(enum.IntEnum):
@@ -84,22 +89,6 @@ class AclStatus(enum.IntEnum):
     ACLNN_ERR_INNER_TILING_ERROR = 561002
 
 
-@dataclass(frozen=True)
-class Finding:
-    """Something that the device accepts in silence and the caller cannot have meant.
-
-    After an `"error"` the result is undefined, or the device may hang. After a `"warning"` the
-    result is the device's own, or correct programs do the same.
-    """
-
-    rule: str
-    severity: Severity
-    message: str
-
-    def __str__(self) -> str:
-        return f"{self.message} [{self.severity}: {self.rule}]"
-
-
 class NpuError(RuntimeError):
     """The base of every failure of the simulated device."""
 
@@ -122,7 +111,7 @@ class SanitizerError(NpuError):
     """The real stack accepts this, then reads garbage or faults. No buffer has changed."""
 
     def __init__(self, findings: Iterable[Finding]) -> None:
-        self.findings = tuple(findings)
+        self.findings = self._recorded = tuple(findings)
         super().__init__("\n".join(map(str, self.findings)))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -130,7 +119,24 @@ class SanitizerError(NpuError):
 
 
 class UnsupportedError(NpuError):
-    """The real stack has this, and the simulator does not model it."""
+    """The real stack has this, and the simulator does not model it.
+
+    The device would not raise it, so it fails the run even if it is caught. A message starts with
+    the name of what is missing, which is then what `--allow` takes.
+    """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self._record()
+
+    def _record(self) -> None:
+        named = re.match(r"([\w.]+(?:::[\w.]+)?)(?::\s| is not modelled)", message := str(self))
+        name = named[1].rpartition("::")[2] if named else ANY_UNSUPPORTED
+        self._recorded = [reporter.tell(Finding(name, "unsupported", message), raised=True)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is not recorded again."""
+        return copyreg.__newobj__, (type(self), *self.args), vars(self)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -168,8 +174,10 @@ class Check:
     text: str
     fix: str
 
-    def finding(self, problem: str) -> Finding:
-        return Finding(self.name, self.severity, f"{problem}. {self.fix}")
+    def finding(self, problem: str, *, at: str = "") -> Finding:
+        """`at` is the line to blame, as `caller()` gave it, if that is not the present one."""
+        finding = Finding(self.name, self.severity, f"{problem}. {self.fix}")
+        return finding._placed(at) if at else finding
 
     def found(self, call: Any, problem: str, spoils: Iterable[int] | None = None) -> Hazard:
         """A finding in the launch that the gate's `call` describes.

@@ -7,17 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from sim_npu import _compile_cache, testing
+from sim_npu import _allowances, _compile_cache, testing
 from sim_npu._config import DEVICES_HELP, MEMORY_HELP, DeviceConfig, parse_memory
-from sim_npu.errors import NpuError
+from sim_npu.verdict import expecting, reporter
 
 if TYPE_CHECKING:
     from sim_npu.device import Device
-    from sim_npu.torch_backend.processes.children import ChildFinding
-    from sim_npu.torch_backend.session import Session
 
-_SESSION: "pytest.StashKey[Session]" = pytest.StashKey()
-_SHOWN_PER_TEST = 5
+_JUDGE = "sim-npu-judge"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -36,20 +33,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--sim-npu-memory", metavar="SIZE", help=MEMORY_HELP)
     group.addoption("--sim-npu-devices", type=int, metavar="N", help=DEVICES_HELP)
+    text = _allowances.ALLOW_HELP
+    group.addoption("--sim-npu-allow", action="append", metavar="RULE[@GLOB]", help=text)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, Any, Any]:
     """Installs the stand-in before the first `conftest.py` can import or mock `torch_npu`."""
     options = early_config.known_args_namespace
+    if options.sim_npu or reporter.current:  # The second is under `sim-npu exec`.
+        expecting.watch_pytest(pytest.ExceptionInfo)
     if not options.sim_npu:
         return (yield)
     _compile_cache.enable()
-    from sim_npu.torch_backend.session import session
+    from sim_npu._pytest_judge import Judge, as_usage_error
 
-    stack = contextlib.ExitStack()
-    early_config.add_cleanup(stack.close)
-    with _as_usage_error():
+    with as_usage_error():
         memory = options.sim_npu_memory
         config = DeviceConfig(
             options.sim_npu_chip,
@@ -57,113 +56,36 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
             memory_bytes=None if memory is None else parse_memory(memory),
             devices=options.sim_npu_devices,
         )
-        running = early_config.stash[_SESSION] = stack.enter_context(session(config))
-    early_config.pluginmanager.register(_Watcher(running))
+        allow = _allowances.gather(options.sim_npu_allow or (), early_config.rootpath)
+        judge = Judge(early_config, config, allow)
+    early_config.pluginmanager.register(judge, _JUDGE)
     result = yield
-    with _as_usage_error():
-        running.check()
+    with as_usage_error():
+        judge.stand_in.check()
+        _allowances.check(allow)
     return result
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.getoption("sim_npu") and _SESSION not in config.stash:
+    if config.getoption("sim_npu") and not _is_judged(config):
         raise pytest.UsageError(
             f"--sim-npu: the plugin was loaded after conftest.py. Load it with -p {__name__}."
         )
-    if _SESSION in config.stash:
-        from sim_npu.torch_backend.processes.children import FORK_WARNING
-
-        config.addinivalue_line("filterwarnings", f"ignore:{FORK_WARNING}")
 
 
-@contextlib.contextmanager
-def _as_usage_error() -> Iterator[None]:
-    try:
-        yield
-    except (NpuError, ValueError) as error:
-        raise pytest.UsageError(f"--sim-npu: {error}") from None
-
-
-class _Watcher:
-    """The hooks of a `--sim-npu` run. Findings travel on test reports, which xdist forwards."""
-
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._findings: dict[str, list[str]] = {}
-        self._blamed: set[ChildFinding] = set()
-
-    def _take_findings(self) -> list[str]:
-        sanitizer = self._session.device.sanitizer
-        findings = sorted(sanitizer.findings, key=lambda finding: finding.severity)
-        theirs = sorted(self._session.children.findings, key=lambda each: each.finding.severity)
-        sanitizer.clear()
-        self._blamed.clear()
-        return [str(each) for each in (*findings, *theirs)]
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(self) -> Generator[None, Any, Any]:
-        report = yield
-        report.npu_findings = self._take_findings()
-        return report
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
-        report = yield
-        if report.when == "teardown":
-            report.npu_findings = self._take_findings()
-        return report
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self) -> Generator[None, Any, Any]:
-        self._session.check()
-        with self._failing_with_children():
-            result = yield
-            self._session.check()
-        return result
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_teardown(self) -> Generator[None, Any, Any]:
-        with self._failing_with_children():
-            return (yield)
-
-    @contextlib.contextmanager
-    def _failing_with_children(self) -> Iterator[None]:
-        """A finding that was raised in a child fails the test, once, unless it fails anyway."""
-        try:
-            yield
-        finally:
-            found = self._session.children.findings
-            raised = [str(each) for each in found if each.raised and each not in self._blamed]
-            self._blamed = {each for each in found if each.raised}
-        if raised:
-            pytest.fail("\n".join(["A finding was raised in a child:", *raised]), pytrace=False)
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
-        if findings := getattr(report, "npu_findings", None):
-            self._findings[report.nodeid or "conftest.py"] = findings
-
-    pytest_collectreport = pytest_runtest_logreport
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        count = sum(map(len, self._findings.values()))
-        terminalreporter.section(f"sim-npu: {count or 'no'} finding{'s' * (count != 1)}")
-        for test, findings in sorted(self._findings.items()):
-            terminalreporter.line(test, bold=True)
-            for finding in findings[:_SHOWN_PER_TEST]:
-                terminalreporter.line(f"  {finding}")
-            if len(findings) > _SHOWN_PER_TEST:
-                terminalreporter.line(f"  and {len(findings) - _SHOWN_PER_TEST} more")
+def _is_judged(config: pytest.Config) -> bool:
+    return config.pluginmanager.has_plugin(_JUDGE)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     # A fixture apart from `npu_device`, which a project is then free to override.
-    if "_npu_platform" in metafunc.fixturenames and _SESSION not in metafunc.config.stash:
+    if "_npu_platform" in metafunc.fixturenames and not _is_judged(metafunc.config):
         metafunc.parametrize("_npu_platform", testing.platforms(), indirect=True)
 
 
 @pytest.fixture
 def _npu_platform(request: pytest.FixtureRequest) -> str | None:
-    if _SESSION in request.config.stash:
+    if _is_judged(request.config):
         return None
     if not hasattr(request, "param"):
         problem = "npu_device must be an argument of a pytest test or fixture."
@@ -180,11 +102,12 @@ def npu_device(_npu_platform: str | None, pytestconfig: pytest.Config) -> Iterat
     """
     import jax
 
-    from sim_npu.device import Device
+    from sim_npu import Device, torch_backend
 
-    session = pytestconfig.stash.get(_SESSION, None)
-    device = session.device if session else Device(jax_device=_npu_platform)
+    judged = _is_judged(pytestconfig)
+    device = torch_backend.install() if judged else Device(jax_device=_npu_platform)
     mode = device.sanitizer.mode
-    with jax.default_device(device.jax_device):
+    # Asking for the JAX device uses the device, after which the test could not fork.
+    with contextlib.nullcontext() if judged else jax.default_device(device.jax_device):
         yield device
     device.sanitizer.mode = mode

@@ -39,8 +39,7 @@ def thread_count() -> int:
 
 
 @functools.cache
-def _helpers(process: int) -> ThreadPoolExecutor:
-    """A forked child has none of its parent's threads."""
+def _helpers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MOST_THREADS - 1, _NAME)
 
 
@@ -62,7 +61,7 @@ def in_threads(task: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         finally:
             collections.deque(indices, maxlen=0)  # After a failure, nobody starts another.
 
-    submit, count = _helpers(os.getpid()).submit, min(thread_count(), len(items)) - 1
+    submit, count = _helpers().submit, min(thread_count(), len(items)) - 1
     helping = [submit(contextvars.copy_context().run, work) for _ in range(count)]
     try:
         work()

@@ -15,7 +15,6 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -80,14 +79,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     if argv is None:
         _compile_cache.enable()
-        app.run(partial(_main, own_process=True), flags_parser=_defer_parsing)
+        app.run(_main, flags_parser=_defer_parsing)
     assert argv is not None
-    return _main(argv, own_process=False)
+    return _main(argv)
 
 
-def _main(argv: Sequence[str], *, own_process: bool) -> int:
+def _main(argv: Sequence[str]) -> int:
     try:
-        status = _dispatch(argv, own_process)
+        status = _dispatch(argv)
         sys.stdout.flush()
     except BrokenPipeError:
         return failures.broken_pipe()
@@ -103,14 +102,14 @@ def _defer_parsing(argv: list[str]) -> list[str]:
     return argv[1:]
 
 
-def _dispatch(argv: Sequence[str], own_process: bool) -> int:
+def _dispatch(argv: Sequence[str]) -> int:
     values = flags.FlagValues()
     values.mark_as_parsed()  # So that a failure can be reported however early it comes.
     flags.DEFINE_bool("json", False, "Print one JSON value and nothing else.", flag_values=values)
     flags.DEFINE_bool("debug", False, "Show the traceback of a failure.", flag_values=values)
     flags.DEFINE_bool("help", False, "Show this help.", flag_values=values, short_name="h")
     try:
-        command = _parse(argv, values, own_process)
+        command = _parse(argv, values)
         argv = ()  # What is left of it may be a script's flags.
         result = command()
         emit(result, as_json=values.json)
@@ -123,9 +122,7 @@ def _dispatch(argv: Sequence[str], own_process: bool) -> int:
     return result.status if result.ok else failures.FAILED
 
 
-def _parse(
-    argv: Sequence[str], values: flags.FlagValues, own_process: bool
-) -> Callable[[], Result]:
+def _parse(argv: Sequence[str], values: flags.FlagValues) -> Callable[[], Result]:
     words = list(argv)
     while words and words[0] == "--json":
         values.json = bool(words.pop(0))
@@ -150,7 +147,7 @@ def _parse(
         return partial(Result.text, text, {"help": text})
     for plugin in values.plugin:
         plugins.load(plugin)
-    return partial(module.main, replace(parsed, own_process=own_process))
+    return partial(module.main, parsed)
 
 
 def _overview() -> str:

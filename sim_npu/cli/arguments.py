@@ -35,8 +35,6 @@ class Arguments:
     operands: tuple[str, ...]
     settings: tuple[Setting, ...]
     """Every use of a flag, in order, with flag files expanded in place."""
-    own_process: bool = False
-    """Whether the process ends with this command, which was not called from other Python code."""
 
     def given(self, *names: str) -> bool:
         return any(setting.name in names for setting in self.settings)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from sim_npu._atomic import check_writable
-from sim_npu._forks import Renewed
+from sim_npu._forks import use_device
 from sim_npu.device.activity import Observer
 from sim_npu.device.callers import caller
 from sim_npu.device.chips import DEFAULT_CHIP, Chip, find_chip
@@ -31,15 +31,28 @@ from sim_npu.tensor.buffer import POISON, aligned_copy
 from sim_npu.tensor.tensor import as_array
 
 
-def _find_jax_device(wanted: Any) -> Any:
-    if wanted is not None and not isinstance(wanted, str):
-        return wanted
-    try:
-        return jax.local_devices(backend=wanted)[0]
-    except RuntimeError:
-        raise ValueError(
-            f"JAX has no {wanted!r} platform here; its default is {jax.default_backend()!r}."
-        ) from None
+class _Platform:
+    """Gives the JAX device. Finding it starts JAX, so the usual ones wait for their first use."""
+
+    def __init__(self, wanted: Any) -> None:
+        self._wanted = wanted
+        self._found = None if wanted in (None, "cpu") else self._find()
+
+    def __call__(self) -> Any:
+        use_device()
+        self._found = self._found or self._find()
+        return self._found
+
+    def _find(self) -> Any:
+        if self._wanted is not None and not isinstance(self._wanted, str):
+            return self._wanted
+        try:
+            return jax.local_devices(backend=self._wanted)[0]
+        except RuntimeError:
+            default = jax.default_backend()
+            raise ValueError(
+                f"JAX has no {self._wanted!r} platform here; its default is {default!r}."
+            ) from None
 
 
 class Device:
@@ -54,8 +67,6 @@ class Device:
       backend: which kernel computes paged attention; see `kernels.mla_decode`.
     """
 
-    jax_device = Renewed()
-
     def __init__(
         self,
         chip: str | Chip = DEFAULT_CHIP,
@@ -68,23 +79,27 @@ class Device:
         self.chip = chip if isinstance(chip, Chip) else find_chip(chip)
         self.relax = relaxed(relax)
         self.sanitizer = Sanitizer(sanitize)
-        self.jax_device = _find_jax_device(jax_device)
+        self._platform = _Platform(jax_device)
         self.backend = backends.check(backend)
         if backend == "pallas" and self.jax_device.platform != "gpu":
             raise ValueError('The pallas backend needs a GPU. On a CPU, use "pallas-interpret".')
         self._scheduler = Scheduler(self.sanitizer, self.sanitizer.observers)
         self._streams = CurrentStream(self._scheduler)
-        self.memory = Memory(self.chip.memory_bytes, self.jax_device, self._scheduler)
+        self.memory = Memory(self.chip.memory_bytes, self._platform, self._scheduler)
 
     def _sibling(self) -> "Device":
         """Another device of this host. It shares the sanitizer, and so findings and traces."""
         twin = shallow_copy(self)
         twin._streams = CurrentStream(self._scheduler)
-        twin.memory = Memory(self.chip.memory_bytes, self.jax_device, self._scheduler)
+        twin.memory = Memory(self.chip.memory_bytes, self._platform, self._scheduler)
         return twin
 
     def __repr__(self) -> str:
-        return f"Device({self.chip.name!r}, jax_device={self.jax_device!r})"
+        return f"Device({self.chip.name!r})"
+
+    @property
+    def jax_device(self) -> Any:
+        return self._platform()
 
     @property
     def findings(self) -> list[Finding]:

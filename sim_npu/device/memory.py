@@ -38,7 +38,7 @@ class Memory:
     exhausted: type[LaunchError] = LaunchError
     """What a full device raises. A front end may put a subclass here that its users catch."""
 
-    def __init__(self, capacity: int, jax_device: Any, scheduler: Scheduler) -> None:
+    def __init__(self, capacity: int, jax_device: Callable[[], Any], scheduler: Scheduler) -> None:
         self.capacity = capacity
         self.in_use = 0
         self.outside = 0
@@ -76,7 +76,7 @@ class Memory:
 
     def allocate(self, nbytes: int, *, fill: int = POISON) -> Buffer:
         origin = caller() if fill == POISON else ""
-        return self.adopt(Buffer(nbytes, self._jax_device, fill=fill, origin=origin))
+        return self.adopt(Buffer(nbytes, self._jax_device(), fill=fill, origin=origin))
 
     def adopt(self, buffer: _B) -> _B:
         """Reserves for `buffer` what ACL would: its size rounded up to 32 bytes, and 32 more."""

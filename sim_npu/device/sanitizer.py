@@ -1,4 +1,4 @@
-"""What becomes of findings: raised, logged or dropped, and remembered."""
+"""What becomes of findings: raised, logged or dropped, remembered, and told to the run."""
 
 import threading
 from collections.abc import Iterable
@@ -8,30 +8,18 @@ from absl import logging
 from sim_npu._forks import freed_in_child
 from sim_npu.device.activity import Observers
 from sim_npu.errors import Finding, SanitizerError
+from sim_npu.verdict import reporter
 
 _RAISES = {"raise": ("error",), "strict": ("error", "warning"), "warn": (), "off": ()}
 MODES = tuple(_RAISES)
-
-KEPT_PER_RULE = 32
-"""The bound is per rule, so that a warning at every step cannot crowd out a later error."""
-
-
-class Listener:
-    """Told of findings alone. Unlike an observer, it adds nothing to the cost of a launch."""
-
-    def found(self, finding: Finding, raised: bool) -> None:
-        pass
-
-    def cleared(self) -> None:
-        pass
 
 
 class Sanitizer:
     def __init__(self, mode: str) -> None:
         self.mode = mode
         self.observers = Observers()
-        self.listener = Listener()
-        self._by_rule: dict[str, dict[Finding, None]] = {}
+        self._number = next(reporter.owners)
+        self._by_rule: dict[str, dict[object, Finding]] = {}
         self._lock = freed_in_child(threading.Lock())
 
     @property
@@ -46,44 +34,60 @@ class Sanitizer:
 
     @property
     def findings(self) -> list[Finding]:
+        if run := reporter.current:
+            run.read_by_program(self._number)
         with self._lock:
-            return [finding for kept in self._by_rule.values() for finding in kept]
+            return [finding for kept in self._by_rule.values() for finding in kept.values()]
 
     def clear(self) -> None:
+        """Withdraws its findings from the verdict too, and any `UnsupportedError` so far."""
+        self.forget()
+        if run := reporter.current:
+            run.cleared(self._number)
+
+    def forget(self) -> None:
         with self._lock:
             self._by_rule.clear()
-        self.listener.cleared()
+
+    def count_launch(self) -> None:
+        if run := reporter.current:
+            run.launched(checked=self._mode != "off")
 
     def report(self, findings: Iterable[Finding]) -> None:
         """Remembers the findings, logs the first of each rule, and raises as the mode says."""
         if self.mode == "off":
             return
-        fatal = []
+        fatal, run = [], reporter.current
         for finding in findings:
-            first = self._remember(finding)
-            with self.observers.watching(
-                "finding", finding.rule, severity=finding.severity, message=finding.message
-            ):
-                pass
+            finding = finding._placed()
             raised = finding.severity in _RAISES[self.mode]
-            self.listener.found(finding, raised)
+            told = run is not None and run.tell(finding, self._number, raised=raised)
+            if run and run.allows(finding):
+                continue
+            first = self._remember(finding)
             if raised:
                 fatal.append(finding)
-            elif first:
+            elif first and not (run and told and run.quiet):
                 logging.warning("%s", finding)
         if fatal:
             raise SanitizerError(sorted(fatal, key=lambda finding: finding.severity))
 
     def fatal(self, finding: Finding) -> SanitizerError:
         """The error to raise where there is no going on in any mode, as when the device hangs."""
-        self._remember(finding)
-        self.listener.found(finding, True)
+        self._remember(finding := finding._placed())
+        if run := reporter.current:
+            run.tell(finding, self._number, raised=True)
         return SanitizerError([finding])
 
     def _remember(self, finding: Finding) -> bool:
+        """Whether it is the first of its rule."""
+        with self.observers.watching(
+            "finding", finding.rule, severity=finding.severity, message=finding.message
+        ):
+            pass
         with self._lock:
             kept = self._by_rule.setdefault(finding.rule, {})
             first = not kept
-            if len(kept) < KEPT_PER_RULE:
-                kept[finding] = None
+            if len(kept) < reporter.KEPT_PER_RULE:
+                kept[finding._key] = finding
             return first

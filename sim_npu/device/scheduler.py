@@ -3,13 +3,12 @@
 import collections
 import contextlib
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from sim_npu._forks import freed_in_child
+from sim_npu._forks import freed_in_child, use_device
 from sim_npu.device.activity import Observers
 from sim_npu.device.callers import caller
 from sim_npu.device.lifetime import find_stale_copy, find_stale_memory
@@ -21,6 +20,7 @@ from sim_npu.device.tasks import Task
 from sim_npu.errors import Check, Finding, LaunchError
 from sim_npu.kernels.core.threads import is_alone
 from sim_npu.tensor import Buffer
+from sim_npu.verdict.callers import on_behalf_of
 
 if TYPE_CHECKING:
     from sim_npu.device.capture import Recording
@@ -103,13 +103,13 @@ class Scheduler:
         self._busy: set[Queue] = set()
         self._in_flight: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._draining = False
-        _schedulers.add(self)
 
     def new_queue(self) -> Queue:
         return Queue(next(self._ids))
 
     def submit(self, queue: Queue, steps: Iterable[Step], *, replayed: bool = False) -> None:
         """Queues the tasks, and runs everything that can run."""
+        use_device()
         with self.lock:
             self.submissions += 1
             when = self.timeline.host, self.submissions, replayed
@@ -120,6 +120,7 @@ class Scheduler:
 
     def submit_one(self, queue: Queue, task: Task) -> None:
         """With the lock held. On an idle device, as it nearly always is, nothing is queued."""
+        use_device()
         if self._busy or self._draining or not task.ready():
             return self.submit(queue, [Step(task)])
         self.submissions += 1
@@ -138,8 +139,10 @@ class Scheduler:
         self._draining = True
         try:
             while queue := self._next_queue():
+                entry = queue.entries.popleft()
                 try:
-                    self._run(queue, queue.entries.popleft())
+                    with on_behalf_of(entry.task.name.partition(" at ")[2]):
+                        self._run(queue, entry)
                 except Exception as failure:
                     failures.append(failure)
         finally:
@@ -178,6 +181,8 @@ class Scheduler:
 
     def _run_checked(self, entry: _Entry, run: Run) -> None:
         task, checked = entry.task, self.sanitizer.mode != "off"
+        if task.kind != "event":
+            self.sanitizer.count_launch()
         if task.learns_uses:
             task.run(run.strand.clock)
         if checked and (found := self._findings(entry, run)):
@@ -204,6 +209,7 @@ class Scheduler:
 
     def wait(self, name: str, done: Callable[[], bool], clock: Callable[[], Clock]) -> None:
         """Blocks the host until `done`. What `clock` then holds precedes all later work."""
+        use_device()
         with self.lock, self.observers.watching("sync", name, order=self.timeline):
             self._block_until(done)
             for buffer in list(self._in_flight):
@@ -260,7 +266,9 @@ class Scheduler:
 
         If it is `behind` a stream, it is ordered after that alone, and races with the others.
         """
+        use_device()
         with self.lock:
+            self.sanitizer.count_launch()
             if self.capturing and self._forbids_copies(behind):
                 raise BLOCKING_COPY.error(
                     f"A blocking copy ({name}) is forbidden while a stream is being captured"
@@ -310,32 +318,6 @@ class Scheduler:
                 who = f"A blocking copy from {name} at {caller()}, behind stream {behind.id} only,"
                 yield race(who, writes, buffer, use)
                 return
-
-
-_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
-_paused = threading.local()
-_PAUSE_SECONDS = 30
-
-
-def _pause() -> None:
-    """Lets other threads' tasks end before a fork, so that the child inherits none half done."""
-    _paused.locks = [e.lock for e in list(_schedulers) if e.lock.acquire(timeout=_PAUSE_SECONDS)]
-
-
-def _resume() -> None:
-    for lock in _paused.locks:
-        lock.release()
-
-
-def _resume_in_child() -> None:
-    for scheduler in _schedulers:
-        if scheduler.lock not in _paused.locks:  # The thread that was stuck in a task is gone.
-            scheduler._draining = False
-    _resume()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume_in_child)
 
 
 def captured_stream(action: str) -> LaunchError:

@@ -16,6 +16,7 @@ from sim_npu.device.schedule import Schedule
 from sim_npu.device.summary import Summary, Totals, explain_bound, lower_bound
 from sim_npu.device.tasks import Demand
 from sim_npu.errors import LaunchError
+from sim_npu.verdict.journal import Process
 
 __all__ = ["Trace"]
 
@@ -234,7 +235,7 @@ class Forwarder(Trace):
     """Keeps nothing, but sends each track and event on its way to another process's `absorb`."""
 
     def __init__(
-        self, chip: Chip, in_use: int, send: Callable[[str, dict[str, Any]], None]
+        self, chip: Chip, in_use: int, send: Callable[[str, dict[str, Any]], object]
     ) -> None:
         self._send = send
         super().__init__(chip, in_use)
@@ -243,7 +244,8 @@ class Forwarder(Trace):
         self._send(track, event)
 
 
-def absorb(trace: Trace, pid: int, process: str, track: str, event: dict[str, Any]) -> None:
-    """Adds another process's event. The processes of one machine share their clock."""
-    trace._processes[pid] = f"{trace._processes[_PROCESS]} in {process}"
-    trace._record(pid, track, event)
+def absorb(trace: Trace, process: Process | None, track: str, event: dict[str, Any]) -> None:
+    """Adds an event of this process, or of the program's first. They share the machine's clock."""
+    if process:
+        trace._processes[process.pid] = f"{trace._processes[_PROCESS]} in {process}"
+    trace._record(process.pid if process else _PROCESS, track, event)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from sim_npu.device import Device
-from sim_npu.errors import SanitizerError
 from sim_npu.ops.attention.mla import MultiLatentAttention, paged
 from sim_npu.ops.attention.mla.masks import NO_BIAS, PagedMask
 from sim_npu.ops.attention.paged import Bias
@@ -56,7 +55,7 @@ def check(
     outputs = launcher.infer_shape(tensors)
     planned = launcher.plan(VariantPack(tensors, list(map(_unread, outputs)))).require()
     if errors := [each.finding for each in diagnose(planned) if each.finding.severity == "error"]:
-        raise SanitizerError(errors)
+        raise device.sanitizer.fatal(errors[0])
 
     call, plan = planned.call, planned.details
     keys, counts = plan.keys, plan.queries

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from sim_npu._forks import Renewed
 from sim_npu.errors import Check, Finding
 from sim_npu.kernels import Bits
 from sim_npu.kernels.core.bits import aligned_empty
@@ -69,8 +68,6 @@ class Buffer:
     It takes host memory only once it is written or read; until then every byte is `fill`.
     """
 
-    jax_device = Renewed()
-    _array = Renewed()
     owner: object = None
     """The device memory that this is counted in, if any."""
     lands_late = True

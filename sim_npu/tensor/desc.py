@@ -9,6 +9,7 @@ from typing import Any
 
 from sim_npu.errors import Check, Finding, SanitizerError, Status
 from sim_npu.tensor.codes import DType, Format
+from sim_npu.verdict import reporter
 
 RANK_OVERFLOW = Check(
     "tensor.rank-overflow", "error", "ATB has no room for so many dims.", "Merge axes first."
@@ -180,5 +181,5 @@ class MkiTensorDesc(_Desc):
 def report(finding: Finding, findings: list[Finding] | None) -> None:
     """Collects a finding if the caller gave a list for that, and raises it otherwise."""
     if findings is None:
-        raise SanitizerError([finding])
+        raise SanitizerError([reporter.tell(finding, raised=True)])
     findings.append(finding)

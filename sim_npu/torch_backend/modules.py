@@ -14,6 +14,7 @@ from sim_npu.errors import NpuError
 from sim_npu.ops import Operator
 from sim_npu.ops.define import registry
 from sim_npu.torch_backend import (
+    absent,
     accelerator,
     aten,
     autocast,
@@ -33,6 +34,7 @@ from sim_npu.torch_backend import (
 from sim_npu.torch_backend.calls import formats
 from sim_npu.torch_backend.distributed import hccl
 from sim_npu.torch_backend.packages import Package, assemble, unmodelled, unmodelled_class
+from sim_npu.verdict import tracebacks
 
 _IMPORTED_ONLY = {
     "profiler.dynamic_profile.init": "Record a trace with sim-npu's --trace.",
@@ -146,6 +148,10 @@ def _build() -> tuple[dict[str, Package], list[torch.library.Library]]:
     accelerator.register()
     hccl.register()
     vendor.install()
+    for space in ("npu", "atb", "_C_ascend"):
+        absent.guard_namespace(getattr(torch.ops, space))
+    sys.meta_path.append(absent.ModuleWatch())
+    tracebacks.leave_ours_out()
     return packages, libraries
 
 

@@ -6,10 +6,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from sim_npu.errors import UnsupportedError
-
-
-class UnknownCall(UnsupportedError, AttributeError):
-    """An `AttributeError` too, since clients probe with `hasattr`."""
+from sim_npu.torch_backend.absent import not_modelled, unknown
 
 
 class Package(ModuleType):
@@ -22,19 +19,11 @@ class Package(ModuleType):
         raise unknown(f"{self.__name__}.{name}")
 
 
-def unknown(name: str) -> UnknownCall:
-    return UnknownCall(_not_modelled(name))
-
-
-def _not_modelled(name: str) -> str:
-    return f"{name} is not modelled by sim-npu's stand-in."
-
-
 def unmodelled(name: str, advice: str = "") -> Callable[..., NoReturn]:
     """A function, or a class's constructor, that can be imported but not called."""
 
     def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise UnsupportedError(f"{_not_modelled(name)} {advice}".strip())
+        raise UnsupportedError(f"{not_modelled(name)} {advice}".strip())
 
     refuse.__name__ = refuse.__qualname__ = name.rpartition(".")[2]
     return refuse

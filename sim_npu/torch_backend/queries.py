@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sim_npu._forks import is_bad_fork
 from sim_npu.torch_backend import state
 from sim_npu.torch_backend.distributed import collective
 
@@ -144,7 +145,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def _is_in_bad_fork() -> bool:
-    return False
+    return is_bad_fork()
 
 
 reset_max_memory_allocated = reset_peak_memory_stats

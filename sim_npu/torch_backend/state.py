@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from sim_npu._config import VISIBLE, check_count, visible_ids
+from sim_npu._forks import use_device
 from sim_npu.device import Device, Stream
 from sim_npu.torch_backend.refusals.runtime import NO_DEVICE
+from sim_npu.verdict import reporter
 
 
 class _Thread(threading.local):
@@ -36,17 +38,19 @@ def choose(chosen: Device | None, sanitize: str | None, count: int | None) -> No
     if chosen or not _devices:
         _devices.clear()
         _devices[0] = chosen or Device()
+    if chosen and reporter.current and reporter.current.strict and chosen.sanitizer.mode == "raise":
+        chosen.sanitizer.mode = "strict"  # Replacing the device does not weaken the run.
     if sanitize is not None:
         first().sanitizer.mode = sanitize
-    watch(_watcher)
+    if _watcher:
+        _watcher(first())
 
 
-def watch(watcher: Callable[[Device], None] | None) -> None:
+def watch(watcher: Callable[[Device], None]) -> None:
     """Shows `watcher` the first device, now and whenever one is chosen."""
     global _watcher
     _watcher = watcher
-    if watcher and _devices:
-        watcher(first())
+    watcher(first())
 
 
 def first() -> Device:
@@ -84,6 +88,7 @@ def checked(which: Any) -> int:
 
 
 def select(which: Any) -> None:
+    use_device()
     _thread.index = checked(which)
 
 

@@ -18,8 +18,8 @@ from sim_npu.torch_backend.distributed import checks, collective, operands
 from sim_npu.torch_backend.distributed.communicator import Communicator
 from sim_npu.torch_backend.distributed.link import Link, time_limit
 from sim_npu.torch_backend.distributed.moves import Reduction
-from sim_npu.torch_backend.processes.journal import name_rank
 from sim_npu.torch_backend.wrapping import check_strides
+from sim_npu.verdict.journal import name_rank
 
 Tensors = Sequence[torch.Tensor]
 

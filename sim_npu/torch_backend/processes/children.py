@@ -1,182 +1,137 @@
-"""Both ends of a run with several processes: `Children` in the first, `join` in the others.
+"""Both ends of a run with several processes: `Run` in the first, `join` in the others.
 
 They share a private folder, which is on the children's `PATH` and `PYTHONPATH`.
 """
 
+import atexit
 import contextlib
 import os
 import pickle
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
-from dataclasses import astuple
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from sim_npu._config import DeviceConfig
+from sim_npu._forks import FORK_WARNING
 from sim_npu.device import Device, Trace
-from sim_npu.device.sanitizer import KEPT_PER_RULE, Listener
 from sim_npu.device.trace import Forwarder, absorb
-from sim_npu.errors import Finding
-from sim_npu.torch_backend import install, state
+from sim_npu.torch_backend import install
 from sim_npu.torch_backend.processes import npu_smi, startup
-from sim_npu.torch_backend.processes.journal import Journal, Process
+from sim_npu.verdict import expecting, reporter
+from sim_npu.verdict.allow import Allowance
+from sim_npu.verdict.journal import Journal
+from sim_npu.verdict.ledger import Ledger
 
-FORK_WARNING = "os.fork.. was called. os.fork.. is incompatible"
-"""JAX's warning of a deadlock, which `sim_npu._forks` prevents."""
-_FOLDER_VARIABLE = "SIM_NPU_RUN"
-
-
-class ChildFinding(NamedTuple):
-    process: Process
-    finding: Finding
-    raised: bool
-
-    def __str__(self) -> str:
-        return f"{self.process}: {self.finding}"
+_EVENTS = "events.jsonl"
 
 
-class _Run(Listener):
-    """A process's part in a run. It listens to the sanitizer of the device behind torch."""
+class Run:
+    """A folder, and the environment that leads every new process to it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._findings = Journal(folder / "findings.jsonl")
-        self._events = Journal(folder / "events.jsonl")
+    def __init__(self, config: DeviceConfig, allow: Sequence[Allowance] = ()) -> None:
+        self._config, self._pid = config, os.getpid()
+        self._script = npu_smi.script(config.profile(), config.devices)
+        names = ("PATH", "PYTHONPATH", reporter.VARIABLE)
+        self._before = before = {name: os.environ.get(name) for name in names}
+        outer = before[reporter.VARIABLE]
+        # A run inside another leaves its counts there.
+        self._is_inner = bool(outer and os.path.isdir(outer))
+        self.folder = Path(tempfile.mkdtemp("", "sim-npu-", outer if self._is_inner else None))
+        try:
+            self.ledger = Ledger(self.folder, allow, strict=config.sanitize == "strict")
+            self._furnish()
+        except OSError:
+            self.remove()
+            raise
+        for name, default in (("PATH", os.defpath), ("PYTHONPATH", "")):
+            entries = path.split(os.pathsep) if (path := before[name] or default) else []
+            os.environ[name] = os.pathsep.join(
+                [str(self.folder), *(x for x in entries if x != outer)]
+            )
+        os.environ[reporter.VARIABLE] = str(self.folder)
 
-    def follow(self, device: Device) -> None:
-        device.sanitizer.listener = self
+    def _furnish(self) -> None:
+        shutil.copyfile(startup.__file__, self.folder / "sitecustomize.py")
+        (self.folder / startup.OPTIONS).write_bytes(pickle.dumps(self._config))
+        (self.folder / "npu-smi").write_text(self._script)
+        (self.folder / "npu-smi").chmod(0o700)
 
+    def repair(self) -> None:
+        """After records were lost. Raises `OSError` if the cause remains."""
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        if self.folder.is_symlink() or self.folder.stat().st_uid != os.geteuid():
+            raise PermissionError(f"{self.folder} now belongs to someone else")
+        self.ledger.open()
+        self._furnish()
 
-class _Child(_Run):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self._told: dict[str, set[Finding]] = {}
-        self.observing = contextlib.ExitStack()
-
-    def follow(self, device: Device) -> None:
-        super().follow(device)
-        self.observing.close()
-        if self._events.path.exists():
-            forwarder = Forwarder(device.chip, device.memory.in_use, self._events.write)
-            self.observing.enter_context(device.observe(forwarder))
-
-    def found(self, finding: Finding, raised: bool) -> None:
-        told = self._told.setdefault(finding.rule, set())
-        if finding not in told and len(told) < KEPT_PER_RULE:
-            told.add(finding)
-        elif not raised:
-            return
-        self._findings.write(astuple(finding), raised)
-
-    def cleared(self) -> None:
-        if self._told:
-            self._told.clear()
-            self._findings.write()
-
-
-class Children(_Run):
-    """What the processes below this one have reported."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self._found: dict[Process, dict[Finding, bool]] = {}
-
-    @property
-    def findings(self) -> list[ChildFinding]:
-        for process, record in self._findings.read():
-            found = self._found.setdefault(process, {})
-            if record:
-                finding = Finding(*record[0])
-                found[finding] = found.get(finding, False) or record[1]
+    def leave_environment(self) -> None:
+        for name, value in self._before.items():
+            if value is None:
+                os.environ.pop(name, None)
             else:
-                found.clear()
-        return [
-            ChildFinding(process, *each)
-            for process, found in self._found.items()
-            for each in found.items()
-        ]
+                os.environ[name] = value
 
-    def cleared(self) -> None:
-        if self.findings:
-            self._found.clear()
+    def remove(self) -> None:
+        if os.getpid() != self._pid:  # A forked child can get here too.
+            return
+        if self._is_inner:
+            for name in (reporter.SETTINGS, reporter.RECORDS, _EVENTS):
+                (self.folder / name).unlink(missing_ok=True)
+        else:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.leave_environment()
+        self.remove()
 
     @contextlib.contextmanager
-    def traced(self, device: Device, path: Path) -> Iterator[Trace]:
-        """Like `device.trace(path)`, with the work of the children started in the block."""
-        self._events.path.touch()
-        first = os.getpid()
-        with device.trace() as trace:
-            try:
-                yield trace
-            finally:
-                if os.getpid() == first:
-                    for process, (track, event) in self._events.read():
-                        absorb(trace, process.pid, str(process), track, event)
-                    trace.save(path)
+    def traced(self, path: Path) -> Iterator[Trace]:
+        """Like `device.trace(path)`, with the work of the processes started in the block."""
+        events, trace = Journal(self.folder / _EVENTS), Trace(self._config.profile(), 0)
+        events.path.touch()
+        try:
+            yield trace
+        finally:
+            for process, (track, event) in events.read():
+                absorb(trace, None if process.pid == self.ledger.first else process, track, event)
+            trace.save(path)
 
 
-_run: _Run | None = None
+class _Forwarding:
+    """Sends what the device behind torch does to the run's trace, if there is one."""
+
+    def __init__(self) -> None:
+        self.forwarder: Forwarder | None = None
+        self._observing = contextlib.ExitStack()
+
+    def __call__(self, device: Device) -> None:
+        self._observing.close()
+        if reporter.current and (path := reporter.current.folder / _EVENTS).exists():
+            self.forwarder = Forwarder(device.chip, device.memory.in_use, Journal(path).write)
+            self._observing.enter_context(device.observe(self.forwarder))
 
 
-def _take_part(run: _Run | None) -> None:
-    global _run
-    if isinstance(_run, _Child):
-        _run.observing.close()
-    _run = run
-    state.watch(run.follow if run else _leave)
+forwarding = _Forwarding()
 
 
-def _leave(device: Device) -> None:
-    device.sanitizer.listener = Listener()
+def take_part(config: DeviceConfig) -> None:
+    """Installs the stand-in for good, in a process that reports to a run."""
+    warnings.filterwarnings("ignore", FORK_WARNING)
+    install(config.create(), devices=config.devices)
+    from sim_npu.torch_backend import state, transfers  # These need torch.
 
-
-def _after_fork() -> None:
-    if _run is not None:
-        _take_part(_Child(_run._folder))
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    state.watch(forwarding)
+    expecting.watch_unittest()
+    atexit.register(transfers.settle)
 
 
 def join(folder: str, options: bytes) -> None:
-    """Installs the stand-in in a new interpreter, which has just imported torch."""
-    if _run is None:  # Otherwise it is starting a run of its own, as pytest-xdist's workers do.
-        warnings.filterwarnings("ignore", FORK_WARNING)
-        _take_part(_Child(Path(folder)))
-        config = pickle.loads(options)
-        install(config.create(), devices=config.devices)
-
-
-@contextlib.contextmanager
-def children(config: DeviceConfig) -> Iterator[Children]:
-    """Gives the stand-in, and an `npu-smi`, to every process that is started in the block."""
-    first, outer = os.getpid(), _run
-    folder = Path(tempfile.mkdtemp(prefix="sim-npu-"))
-    before = {name: os.environ.get(name) for name in ("PATH", "PYTHONPATH", _FOLDER_VARIABLE)}
-    try:
-        shutil.copyfile(startup.__file__, folder / "sitecustomize.py")
-        (folder / "options.pickle").write_bytes(pickle.dumps(config))
-        (folder / "npu-smi").write_text(npu_smi.script(config.profile(), config.devices))
-        (folder / "npu-smi").chmod(0o700)
-        run = Children(folder)
-        run._findings.path.touch()
-        for name, default in (("PATH", os.defpath), ("PYTHONPATH", "")):
-            entries = path.split(os.pathsep) if (path := before[name] or default) else []
-            others = (entry for entry in entries if entry != before[_FOLDER_VARIABLE])
-            os.environ[name] = os.pathsep.join([str(folder), *others])
-        os.environ[_FOLDER_VARIABLE] = str(folder)
-        warnings.filterwarnings("ignore", FORK_WARNING)
-        _take_part(run)
-        yield run
-    finally:
-        if os.getpid() == first:  # A forked child can leave the block too.
-            _take_part(outer)
-            for name, value in before.items():
-                if value is None:
-                    os.environ.pop(name, None)
-                else:
-                    os.environ[name] = value
-            shutil.rmtree(folder, ignore_errors=True)
+    """For a new interpreter, which has just imported torch."""
+    # Otherwise it is starting a run of its own, as pytest-xdist's workers do.
+    if reporter.current is None or os.path.abspath(reporter.current.folder) == folder:
+        take_part(pickle.loads(options))

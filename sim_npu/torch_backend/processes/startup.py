@@ -3,6 +3,7 @@
 It runs in any Python that a child may be, so it uses only old syntax and the standard library.
 """
 
+import fcntl
 import os
 import sys
 from importlib import import_module
@@ -11,6 +12,9 @@ from types import ModuleType
 
 STAND_INS = ("torch_npu", "acl", "fla_npu", "npugraph_ex")
 """The packages that exist only once the stand-in is installed."""
+OPTIONS, ALIVE = "options.pickle", "alive"
+HEAD = "SIM_NPU_HEAD"
+"""Set for the script or module that `sim-npu exec` starts."""
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -26,7 +30,7 @@ class _Hook:
 
     def __init__(self) -> None:
         # Read now, since this process may outlive the folder.
-        with open(os.path.join(_FOLDER, "options.pickle"), "rb") as file:
+        with open(os.path.join(_FOLDER, OPTIONS), "rb") as file:
             self._options = file.read()
 
     def find_spec(self, name: str, *_: object, **__: object) -> "ModuleSpec | None":
@@ -51,9 +55,9 @@ class _Hook:
     def _install(self) -> None:
         try:
             import_module("sim_npu.torch_backend.processes.children").join(_FOLDER, self._options)
-        except Exception as error:  # This process may want only PyTorch itself.
-            problem = "sim-npu: process " + str(os.getpid()) + " has no stand-in:"
-            print(problem, ascii(error), file=sys.stderr)
+        except Exception as error:
+            import_module("sim_npu.verdict.reporter").not_installed(error)
+            raise
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
@@ -69,10 +73,17 @@ class _Hook:
 
 def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
+    # Held until this process and its forks have gone, so that the verdict can wait for them.
+    fcntl.flock(os.open(os.path.join(_FOLDER, ALIVE), os.O_CREAT, 0o600), fcntl.LOCK_SH)
     sys.meta_path.insert(0, _Hook())
-    if _find(__name__):  # The one that this hides.
-        del sys.modules[__name__]
-        import_module(__name__)
+    head = os.environ.pop(HEAD, None)
+    try:
+        if _find(__name__):  # The one that this hides.
+            del sys.modules[__name__]
+            import_module(__name__)
+    finally:
+        if head:
+            import_module("sim_npu.cli.commands.exec.head").start(head)
 
 
 if __name__ == "sitecustomize":

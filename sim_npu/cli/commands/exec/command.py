@@ -1,35 +1,42 @@
 """Usage: sim-npu exec [FLAGS] (SCRIPT | -m MODULE | COMMAND) [ARGS...]
 
 Runs a program with the torch_npu stand-in installed in it and in all its child processes, then
-summarises the findings on standard error. Everything after the program's name is the program's,
-and so is the exit status, but for 1 if it succeeds although a finding was raised in a child. Under
---json, what the program prints goes to standard error.
+gives its verdict on standard error. Everything after the program's name is the program's, and so
+is the exit status, but for 1 if it succeeds although a sanitizer error or an UnsupportedError was
+raised anywhere in it. Under --json, what the program prints goes to standard error.
 
 Examples:
   sim-npu exec examples/torch_backend.py
   sim-npu exec --sanitize=strict --trace=step.json serve.py --batch 4
+  sim-npu exec --allow='stream.race@*/scheduler.py' serve.py
   sim-npu exec --memory=8GiB vllm serve ./model
   sim-npu exec --devices=4 torchrun --nproc-per-node=4 train.py
 """
 
 import contextlib
+import fcntl
 import os
-import sys
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from absl import flags
 
+from sim_npu import _allowances
 from sim_npu._config import DEVICES_HELP
 from sim_npu.cli import device_flags, failures, tracing
 from sim_npu.cli.arguments import Arguments
+from sim_npu.cli.commands.exec import signals
 from sim_npu.cli.commands.exec.programs import Program
 from sim_npu.cli.device_flags import DeviceConfig
 from sim_npu.cli.output import Console, Result
-from sim_npu.errors import NpuError
+from sim_npu.torch_backend.processes.startup import ALIVE
+from sim_npu.verdict import ledger, tracebacks
+from sim_npu.verdict.allow import Allowance
 
+_PATIENCE_SECONDS = 30
+_STANDARD_ERROR = 2
 FLAGS_FIRST = True
 
 
@@ -37,6 +44,8 @@ def define_flags(values: flags.FlagValues) -> None:
     device_flags.define_flags(values)
     tracing.define_flags(values)
     flags.DEFINE_integer("devices", None, DEVICES_HELP, flag_values=values)
+    text = f"RULE[@GLOB]. {_allowances.ALLOW_HELP}"
+    flags.DEFINE_multi_string("allow", [], text, flag_values=values)
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class ScriptConfig:
     program: Program
     device: DeviceConfig
     trace: Path | None
-    json: bool
+    allow: list[Allowance]
 
     @classmethod
     def from_arguments(cls, arguments: Arguments) -> Self:
@@ -53,65 +62,71 @@ class ScriptConfig:
         device = replace(
             device_flags.from_flags(arguments.values), devices=arguments.values.devices
         )
-        # The script may change the working directory.
-        return cls(program, device, trace and trace.absolute(), arguments.values.json)
+        device.create()  # Which refuses bad options before anything runs.
+        allow = _allowances.gather(arguments.values.allow, Path.cwd())
+        _allowances.check(allow)
+        return cls(program, device, trace, allow)
 
 
 def main(arguments: Arguments) -> Result:
-    config = ScriptConfig.from_arguments(arguments)
-    from sim_npu.torch_backend.processes.children import children
-    from sim_npu.torch_backend.session import session
+    """This process only watches, so nothing that the program does to itself loses the verdict."""
+    config, values = ScriptConfig.from_arguments(arguments), arguments.values
+    from sim_npu.torch_backend.processes.children import Run
 
-    with contextlib.ExitStack() as stack:
-        if config.program.kind == "command":  # This process only waits, so it needs no torch.
-            running, device = None, config.device.create()
-            below = stack.enter_context(children(config.device))
-        else:
-            running = stack.enter_context(session(config.device))
-            device, below = running.device, running.children
-        trace = stack.enter_context(below.traced(device, config.trace)) if config.trace else None
-        stack.enter_context(device_flags.findings_unlogged())
-        if config.json:
-            stack.enter_context(_output_to_stderr())
-        status, error, pid = config.program.run(last=arguments.own_process)
-        if trace is not None and error is not None:
-            trace.failed(error)
-        theirs = below.findings
-    try:
-        if running:
-            running.check()
-    except NpuError as replaced:
-        failures.report(replaced, as_json=False)
-        status, error = status or failures.FAILED, replaced
-    if any(each.raised and each.process.pid != pid for each in theirs):
-        status = status or failures.FAILED
-    ours = running.device.findings if running else []
-    findings = [asdict(finding) for finding in ours]
-    findings += [asdict(each.finding) | {"process": each.process._asdict()} for each in theirs]
-    report = {"ok": not status, "status": status, "findings": findings}
-    if error is not None:
-        described = {"type": type(error).__name__, "message": str(error)}
-        report["error"] = failures.as_dict(error) if isinstance(error, NpuError) else described
+    if values.debug:
+        os.environ[tracebacks.KEEP] = "1"
+    with (
+        signals.Forwarder() as forwarder,
+        Run(config.device, config.allow) as run,
+        run.traced(config.trace) if config.trace else contextlib.nullcontext() as trace,
+    ):
+        child = config.program.start(values.plugin, stdout=_STANDARD_ERROR if values.json else None)
+        run.ledger.first = None if config.program.kind == "command" else child.pid
+        status = forwarder.wait(child)
+        # A failure is certain, and a program that is told to stop should not be waited for.
+        finished = bool(status) or _wait_for_the_rest(run.folder, forwarder)
+        entries, coverage, death = run.ledger.entries(), run.ledger.coverage(), run.ledger.death
+    findings, failing = ledger.shown(entries), sum(bool(each.raised) for each in entries)
+    allowed, absent = ([x for x in entries if x.kind == kind] for kind in ("allowed", "absent"))
+    status = status or (failures.FAILED if failing or death else 0)
+    report = {
+        "ok": not status,
+        "status": status,
+        "findings": [each.to_json() for each in findings],
+        "allowed": [each.to_json() for each in allowed],
+        "absent": sorted({each.finding.rule for each in absent}),
+        **coverage._asdict(),
+        **({"error": death} if death else {}),
+    }
+    result = tracing.summarised(Result(report, lambda _: None, status=status), trace, config.trace)
 
-    def show(console: Console) -> None:
-        console.line(f"sim-npu: {len(findings) or 'no'} finding{'s' * (len(findings) != 1)}")
-        for text, fields in zip([*ours, *theirs], findings, strict=True):
-            console.line(f"  {text}", "red" if fields["severity"] == "error" else "yellow")
+    def show(_: Console) -> None:
+        result.show(console := Console(stderr=True))
+        for each in findings:
+            console.line(f"  {each}", "yellow" if each.finding.severity == "warning" else "red")
+        if absent:
+            console.line(ledger.absent_names(each.finding.rule for each in absent))
+        if not finished:
+            console.line(
+                "Some processes are still running. What they do from now on is not judged."
+            )
+        count = len(entries) - len(allowed) - len(absent)
+        console.line(
+            ledger.last_line(coverage, findings=count, failing=failing, allowed=len(allowed))
+        )
 
-    result = tracing.summarised(Result(report, show, status=status), trace, config.trace)
-    return replace(result, show=lambda _: result.show(Console(stderr=True)))
+    return replace(result, show=show)
 
 
-@contextlib.contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """For child processes and C libraries too."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        if sys.__stdout__ is not None:
-            sys.__stdout__.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+def _wait_for_the_rest(folder: Path, forwarder: signals.Forwarder) -> bool:
+    """Whether the processes that the program has left behind end soon, and so are judged whole."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    with contextlib.suppress(FileNotFoundError), open(folder / ALIVE, "rb") as held:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return True
+            if forwarder.received or time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+    return True

@@ -2,18 +2,22 @@
 
 import _thread
 import contextlib
+import ctypes
+import functools
 import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 SIGNALLED = 128  # A shell adds the signal's number to this.
 TERMINATED = SIGNALLED + signal.SIGTERM
 _GRACE_SECONDS = 10
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def _terminate(*_: Any) -> None:
@@ -57,20 +61,38 @@ def unwind_on_sigterm() -> None:
     _thread.start_new_thread(enforce, ())  # Unlisted: a device counts threads to tell a hang.
 
 
-@contextlib.contextmanager
-def forwarded_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
+def follow_parent() -> Callable[[], object] | None:
+    """What a new child calls so as to be killed if this process is, where the system can do so."""
+    if sys.platform != "linux":
+        return None
+    return functools.partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+class Forwarder(contextlib.ExitStack):
     """Passes on the signals that end a process, but for any that is ignored, as under `nohup`."""
 
-    def forward(number: int, _: Any) -> None:
-        if number != signal.SIGINT or not _in_foreground():  # A terminal tells the child itself.
-            child.send_signal(number)
-
-    with contextlib.ExitStack() as stack:
+    def __init__(self) -> None:
+        super().__init__()
+        self.received: list[int] = []
+        self._child: subprocess.Popen[bytes] | None = None
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    stack.callback(signal.signal, number, signal.signal(number, forward))
-        yield
+                    self.callback(signal.signal, number, signal.signal(number, self._forward))
+
+    def _forward(self, number: int, _: Any) -> None:
+        self.received.append(number)
+        # A terminal tells the child itself.
+        if self._child and (number != signal.SIGINT or not _in_foreground()):
+            self._child.send_signal(number)
+
+    def wait(self, child: subprocess.Popen[bytes]) -> int:
+        """Its status, as a shell gives it."""
+        self._child = child
+        for number in self.received[:1]:
+            child.send_signal(number)
+        status = child.wait()
+        return status if status >= 0 else SIGNALLED - status
 
 
 def _in_foreground() -> bool:

@@ -1,6 +1,6 @@
-"""The files through which children tell the first process what happens, as it happens.
+"""The files through which the processes of a run tell the first one what happens, as it happens.
 
-Each record is one line, appended by one system call, so a child that is killed loses nothing.
+Each record is one line, appended by one system call, so a process that is killed loses nothing.
 """
 
 import contextlib
@@ -38,23 +38,30 @@ def _this_process() -> Process:
 
 
 class Journal:
+    """A writer that fails deletes the file, which needs no room, so the reader learns of it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._position = 0
 
-    def write(self, *record: Any) -> None:
+    def write(self, *record: Any) -> bool:
+        """Whether it was written. It is not once the run has ended."""
         # The first newline ends whatever a killed writer may have left.
         line = f"\n{json.dumps([*_this_process(), *record])}\n".encode()
-        # Opened each time, as daemons close descriptors. It is gone once the run has ended.
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
+            # Opened each time, as daemons close descriptors.
             file = os.open(self.path, os.O_WRONLY | os.O_APPEND)
             try:
-                os.write(file, line)
+                if os.write(file, line) == len(line):
+                    return True
             finally:
                 os.close(file)
+        with contextlib.suppress(OSError):
+            self.path.unlink()
+        return False
 
     def read(self) -> Iterator[tuple[Process, list[Any]]]:
-        """The records written since the last call."""
+        """The records written since the last call. Raises `FileNotFoundError` if any is lost."""
         with self.path.open("rb") as file:
             file.seek(self._position)
             end = os.fstat(file.fileno()).st_size  # A child may be writing as fast as we read.
