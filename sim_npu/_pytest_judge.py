@@ -79,11 +79,8 @@ class Judge:
         try:
             yield
         except pytest.skip.Exception:
-            if not (
-                failing := [x for x in self._unblamed() if x.finding.severity != "unsupported"]
-            ):
-                for each in self._blamed:
-                    each.raised = 0
+            failing = [x for x in self._unblamed() if x.finding.severity != "unsupported"]
+            if not failing:
                 raise
         except BaseException:
             self._unblamed()
@@ -113,7 +110,7 @@ class Judge:
             return (yield)
 
     def _take(self) -> list[tuple[Any, ...]]:
-        """All since the last call. What was raised outside a test's phases is still to blame."""
+        """All that has been reported since the last call."""
         from sim_npu.torch_backend import state
 
         entries = self._run.ledger.take()
@@ -124,9 +121,8 @@ class Judge:
             try:
                 self._run.repair()
             except OSError as error:
-                pytest.exit(
-                    f"--sim-npu cannot keep its records: {error}", pytest.ExitCode.TESTS_FAILED
-                )
+                problem = f"--sim-npu cannot keep its records: {error}"
+                pytest.exit(problem, pytest.ExitCode.TESTS_FAILED)
             self._reporter.restart()
         return [(each.kind, each.finding.rule, str(each), bool(each.raised)) for each in entries]
 
@@ -139,21 +135,19 @@ class Judge:
 
     @pytest.hookimpl(specname="pytest_runtest_makereport")
     def pytest_trim_traceback(self, call: pytest.CallInfo[Any]) -> None:
-        if (
-            call.excinfo
-            and not self._config.option.fulltrace
-            and tracebacks.trim(call.excinfo.value)
-        ):
-            call.excinfo = pytest.ExceptionInfo.from_exception(call.excinfo.value)
+        error = None if self._config.option.fulltrace else call.excinfo and call.excinfo.value
+        if isinstance(error, BaseException) and tracebacks.trim(error):
+            call.excinfo = pytest.ExceptionInfo.from_exception(error)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
         """Findings travel on the report, which xdist forwards."""
         report = yield
+        if report.skipped:  # Or failed as expected.
+            for each in self._blamed:
+                each.raised = 0
         if report.when == "teardown":
-            late = self._unblamed()
             report.npu_findings = self._take()
-            self._keep(_OUTSIDE, [(x.kind, x.finding.rule, str(x), True) for x in late])
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -166,11 +160,13 @@ class Judge:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._keep(_OUTSIDE, self._take())
-        outside = self._rows.get(_OUTSIDE, [])
         if hasattr(session.config, "workeroutput"):
-            session.config.workeroutput["sim-npu"] = list(map(tuple, outside))
-        if any(row.fails for row in outside) and session.exitstatus == pytest.ExitCode.OK:
+            session.config.workeroutput["sim-npu"] = [*map(tuple, self._rows.get(_OUTSIDE, ()))]
+        if self._has_failed() and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _has_failed(self) -> bool:
+        return any(row.fails for rows in self._rows.values() for row in rows)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         every = [row for rows in self._rows.values() for row in rows]
@@ -209,8 +205,7 @@ class Judge:
     def _exit_with_verdict(self, status: int) -> NoReturn:
         with contextlib.suppress(Exception):
             self._exit_if_failed()
-        failed = any(row.fails for rows in self._rows.values() for row in rows)
-        self._exit(status or (failed and os.getpid() == self._pid))
+        self._exit(status or (os.getpid() == self._pid and self._has_failed()))
 
 
 @contextlib.contextmanager

@@ -130,7 +130,9 @@ class UnsupportedError(NpuError):
         self._record()
 
     def _record(self) -> None:
-        named = re.match(r"([\w.]+(?:::[\w.]+)?)(?::\s| is not modelled)", message := str(self))
+        named = re.match(
+            r"([\w.]+(?:::[\w.]+)?)(?::\s| at | is not modelled)", message := str(self)
+        )
         name = named[1].rpartition("::")[2] if named else ANY_UNSUPPORTED
         self._recorded = [reporter.tell(Finding(name, "unsupported", message), raised=True)]
 

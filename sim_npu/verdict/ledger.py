@@ -68,18 +68,19 @@ class Ledger:
     def entries(self) -> list[Entry]:
         """All that stands, with what fails the run first."""
         try:
-            for process, record in self._journal.read() if self.is_intact else ():
+            for process, record in self._journal.read():
                 self._take(process, *record)
         except FileNotFoundError:
-            self.is_intact = False
-            problem = (
-                f"Findings may have been lost: a process could not write to {self._folder}, or it "
-                "was removed. Make room there, or set TMPDIR to another folder."
-            )
-            self._entries[NOBODY, None, LOST] = Entry(
-                Finding(LOST, "error", problem), None, raised=1
-            )
+            self.lose()
         return sorted(self._entries.values(), key=lambda x: (not x.raised, x.finding.severity))
+
+    def lose(self) -> None:
+        self.is_intact = False
+        problem = (
+            f"Records have been lost: a process could not write to {self._folder}, or it was "
+            "removed. Make room there, or set TMPDIR to another folder."
+        )
+        self._entries[NOBODY, None, LOST] = Entry(Finding(LOST, "error", problem), None, raised=1)
 
     def take(self) -> list[Entry]:
         """As `entries`, which then start afresh."""

@@ -47,9 +47,8 @@ class Run:
             raise
         for name, default in (("PATH", os.defpath), ("PYTHONPATH", "")):
             entries = path.split(os.pathsep) if (path := before[name] or default) else []
-            os.environ[name] = os.pathsep.join(
-                [str(self.folder), *(x for x in entries if x != outer)]
-            )
+            others = (entry for entry in entries if entry != outer)
+            os.environ[name] = os.pathsep.join([str(self.folder), *others])
         os.environ[reporter.VARIABLE] = str(self.folder)
 
     def _furnish(self) -> None:
@@ -97,8 +96,12 @@ class Run:
         try:
             yield trace
         finally:
-            for process, (track, event) in events.read():
-                absorb(trace, None if process.pid == self.ledger.first else process, track, event)
+            try:
+                for process, (track, event) in events.read():
+                    label = None if process.pid == self.ledger.first else process
+                    absorb(trace, label, track, event)
+            except FileNotFoundError:
+                self.ledger.lose()
             trace.save(path)
 
 

@@ -107,9 +107,7 @@ def main(arguments: Arguments) -> Result:
         if absent:
             console.line(ledger.absent_names(each.finding.rule for each in absent))
         if not finished:
-            console.line(
-                "Some processes are still running. What they do from now on is not judged."
-            )
+            console.line("Some processes are still running. The rest of their work is not judged.")
         count = len(entries) - len(allowed) - len(absent)
         console.line(
             ledger.last_line(coverage, findings=count, failing=failing, allowed=len(allowed))

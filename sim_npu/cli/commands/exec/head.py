@@ -18,6 +18,7 @@ from sim_npu.verdict import reporter
 
 
 def start(plugin_list: str) -> None:
+    signals.die_with_parent()
     try:
         install()
         for plugin in json.loads(plugin_list):

@@ -14,7 +14,6 @@ from typing import Literal, Self
 
 from absl import app
 
-from sim_npu.cli.commands.exec import signals
 from sim_npu.torch_backend.processes.startup import HEAD
 
 
@@ -47,13 +46,7 @@ class Program:
         if self.kind != "command":
             argv = [sys.executable, "-m" if self.kind == "module" else "--", *argv]
             environment[HEAD] = json.dumps(plugins)
-        return subprocess.Popen(
-            argv,
-            env=environment,
-            stdout=stdout,
-            close_fds=False,
-            preexec_fn=signals.follow_parent(),
-        )
+        return subprocess.Popen(argv, env=environment, stdout=stdout, close_fds=False)
 
 
 def _is_importable(package: str) -> bool:

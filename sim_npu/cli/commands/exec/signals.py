@@ -3,7 +3,6 @@
 import _thread
 import contextlib
 import ctypes
-import functools
 import multiprocessing
 import os
 import signal
@@ -11,7 +10,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 SIGNALLED = 128  # A shell adds the signal's number to this.
@@ -61,11 +59,10 @@ def unwind_on_sigterm() -> None:
     _thread.start_new_thread(enforce, ())  # Unlisted: a device counts threads to tell a hang.
 
 
-def follow_parent() -> Callable[[], object] | None:
-    """What a new child calls so as to be killed if this process is, where the system can do so."""
-    if sys.platform != "linux":
-        return None
-    return functools.partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+def die_with_parent() -> None:
+    """Killing `sim-npu exec` kills its script too, where the system can do so."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 class Forwarder(contextlib.ExitStack):
