@@ -31,6 +31,8 @@ class Run(NamedTuple):
 
 
 def environment(folder, **changes):
+    if "PYTHONPATH" in changes and "PYTHONPATH" in os.environ:
+        changes["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
     return os.environ | _LOCAL | {"VLLM_CACHE_ROOT": str(folder / "cache")} | changes
 
 
@@ -85,9 +87,15 @@ def assert_greedy(model, results):
         assert len(result["tokens"]) == 8 and models.regret(model, result).max() < 0.1
 
 
-def assert_silent(output):
+def assert_findings(output, *allowed):
+    """The run has checked launches, and has found nothing but these rules."""
     # Not always at the start of a line: a child can exit in the middle of one.
-    assert re.findall("sim-npu: .*", output)[-1:] == ["sim-npu: no findings"], output[-3000:]
+    verdict = re.findall("sim-npu: .*", output)[-1]
+    assert re.fullmatch(r"sim-npu: \w+ findings? in \d+ launches by \d+ process(es)?", verdict), (
+        output[-3000:]
+    )
+    found = set(re.findall(r"\[(?:error|warning|unsupported): ([\w.-]+)]", output))
+    assert found <= set(allowed) and bool(found) != ("no findings" in verdict), output[-3000:]
 
 
 @contextlib.contextmanager
@@ -118,4 +126,4 @@ def server(folder, model, *arguments, flags=()):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.terminate()
         process.wait()
-    assert_silent(log.read_text())
+    assert_findings(log.read_text())

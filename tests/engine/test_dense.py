@@ -34,7 +34,7 @@ def test_the_shared_prefix_comes_from_the_cache(served):
 
 
 def test_there_are_no_findings(served):
-    assert "no findings" in served[1].output.splitlines()[-1]
+    runs.assert_findings(served[1].output)
 
 
 def test_a_cache_of_tens_of_gibibytes_fits_a_laptop(served):

@@ -14,7 +14,7 @@ TWO = ["--devices=2"]
 def check(folder, config, **engine):
     model = models.save(config, folder)
     run = runs.served(folder, **{"flags": TWO, "max_num_seqs": 2} | engine)
-    runs.assert_silent(run.output)
+    runs.assert_findings(run.output)
     runs.assert_greedy(model, run.results)
 
 

@@ -19,6 +19,6 @@ def test_a_fault_in_the_engine_shows_in_the_parents_summary(tmp_path):
         max_num_batched_tokens=64,
         max_num_seqs=2,
     )
-    summary = run.output.rpartition("\nsim-npu:")[2]
     assert run.status == 0, run.output  # In this mode a finding is reported, not raised.
-    assert re.search(r"EngineCore .*slot 256.*cache.slot-range", summary), summary
+    runs.assert_findings(run.output, "cache.slot-range")
+    assert re.search(r"(?m)^  EngineCore .*planted.py.*slot 256.*cache.slot-range", run.output)

@@ -1,6 +1,5 @@
 """Whole models in vLLM's default graph mode, against `transformers`."""
 
-import re
 from importlib.metadata import version
 
 import numpy as np
@@ -9,16 +8,14 @@ import torch
 import transformers
 
 from tests.engine import checkpoints, models, runs
-from tests.engine.runs import PROMPTS, assert_greedy, assert_silent, served
-
-PADDED_WITH_MINUS_ONE = "[warning: scatter-nd.index-range]"
+from tests.engine.runs import PROMPTS, assert_findings, assert_greedy, served
 
 
 @pytest.mark.parametrize("config", [models.deepseek_moe, models.qwen3])
 def test_greedy_tokens_with_a_cold_and_a_warm_compile_cache(tmp_path, config):
     model = models.save(config(), tmp_path)
     for _ in range(2):
-        assert_silent((run := served(tmp_path)).output)
+        assert_findings((run := served(tmp_path)).output)
         assert_greedy(model, run.results)
 
 
@@ -29,7 +26,7 @@ def test_sampling_from_qwen3_moe(tmp_path):
     penalised = runs.request(60, repetition_penalty=2, frequency_penalty=2, max_tokens=24)
     run = served(tmp_path, [*(runs.request(5, **each) for each in options), penalised, *PROMPTS])
     first, again, other, top_k, top_p, fresh, *greedy = run.results
-    assert_silent(run.output)
+    assert_findings(run.output)
     assert_greedy(model, greedy)
     assert first["tokens"] == again["tokens"] != other["tokens"]
     assert len(set(fresh["tokens"]) - set(fresh["prompt"])) == 24
@@ -49,7 +46,7 @@ def test_w8a8_deepseek(tmp_path):
     """Quantising can send a token to another expert. A token drawn at random loses about 3."""
     model = models.save(models.deepseek_moe(), tmp_path)
     checkpoints.quantise(model, tmp_path)
-    assert_silent((run := served(tmp_path, quantization="ascend")).output)
+    assert_findings((run := served(tmp_path, quantization="ascend")).output)
     regrets = np.concatenate([models.regret(model, result) for result in run.results])
     assert np.median(regrets) == 0 and regrets.mean() < 0.15
 
@@ -64,6 +61,7 @@ def test_speculative_decoding_gives_the_greedy_tokens(tmp_path, method):
         drafts |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
     env = {"VLLM_USE_AOT_COMPILE": "0"} if version("vllm").startswith("0.27") else {}
     run = served(tmp_path, [*PROMPTS, runs.request(900)], speculative_config=drafts, env=env)
+    assert_findings(run.output)
     assert_greedy(model, run.results)
 
 
@@ -86,5 +84,5 @@ def test_sparse_deepseek_on_a_prompt_longer_than_its_top_k(tmp_path):
     model = models.save(config, tmp_path)
     requests = [PROMPTS[0], runs.request(config.index_topk + 700)]
     run = served(tmp_path, requests)
-    assert set(re.findall(r"\[(?:error|warning): .*?]", run.output)) <= {PADDED_WITH_MINUS_ONE}
+    assert_findings(run.output)
     assert_greedy(model, run.results)
