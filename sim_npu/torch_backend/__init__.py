@@ -1,8 +1,8 @@
 """A stand-in for `torch_npu`, on the simulated device. Only `install` imports torch."""
 
+import functools
 import importlib.util
 import sys
-import warnings
 from typing import TYPE_CHECKING
 
 from sim_npu.errors import NpuError, UnsupportedError
@@ -12,22 +12,41 @@ if TYPE_CHECKING:
 
 __all__ = ["install"]
 
-_OLDEST, _TESTED = "2.10", "2.13"
+_TESTED = (2, 13)
+"""The oldest PyTorch too. The stand-in rests on private API, which any release may change."""
 
 
-def _check_version(version: str) -> None:
-    """The stand-in rests on private API, which any release may change."""
-    release = tuple(map(int, version.split(".")[:2]))
-    fix = f"Install torch {_TESTED}."
-    if release < tuple(map(int, _OLDEST.split("."))):
-        raise UnsupportedError(f"The torch_npu stand-in does not support PyTorch {version}. {fix}")
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def _unusable(version: str, reason: object) -> UnsupportedError:
+    return UnsupportedError(
+        f"The torch_npu stand-in does not support PyTorch {version}: {reason}. "
+        f"Install torch {_TESTED[0]}.{_TESTED[1]}, from a wheel that has its C++ headers."
+    )
+
+
+@functools.cache
+def _look_up(version: str) -> None:
+    """Finds the private names, headers and symbols, before anything in PyTorch is changed."""
+    if _release(version) < _TESTED:
+        raise _unusable(version, "it is too old")
     try:
-        importlib.import_module("sim_npu.torch_backend.private")
-    except (ImportError, AttributeError) as error:
-        message = f"The torch_npu stand-in does not support PyTorch {version}: {error}. {fix}"
-        raise UnsupportedError(message) from error
-    if not version.startswith(f"{_TESTED}."):
-        warnings.warn(f"sim-npu is not tested with PyTorch {version}. {fix}", stacklevel=3)
+        from sim_npu.torch_backend import accelerator, pinning
+
+        accelerator.look_up()
+        pinning.look_up()
+    except (ImportError, AttributeError, OSError, ValueError) as error:
+        raise _unusable(version, error) from error
+
+
+def _try_out(version: str) -> None:
+    if _release(version) != _TESTED:
+        from sim_npu.torch_backend import self_check
+
+        if failed := self_check.failures():
+            raise _unusable(version, f"its hooks do not work for {', '.join(failed)}")
 
 
 def install(
@@ -51,11 +70,12 @@ def install(
             "for one such device, so install it before anything imports or mocks torch_npu."
         )
     torch = importlib.import_module("torch")  # First: in a child process, this installs too.
-    _check_version(torch.__version__)
+    _look_up(torch.__version__)
     from sim_npu.torch_backend import modules, state
     from sim_npu.torch_backend.processes import openmp
 
     openmp.survive_forks()
     state.choose(device, sanitize, devices)
     modules.register()
+    _try_out(torch.__version__)
     return state.first()

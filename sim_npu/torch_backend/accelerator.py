@@ -6,13 +6,14 @@ it has no allocator to ask. So the private functions beneath `torch.accelerator`
 """
 
 import ctypes
-import warnings
 from typing import Any
 
 import torch
 
 from sim_npu.torch_backend import private, queries, state, streams, vtables
 from sim_npu.torch_backend.generators import Generator
+
+_GUARDS = "_ZN3c104impl26device_guard_impl_registryE"
 
 
 def _exchange_device(index: int) -> int:
@@ -70,24 +71,29 @@ def _neutral(original: type, ours: type, default: str) -> type:
     return neutral
 
 
+def look_up() -> tuple[int, Any]:
+    """The address of the devices' guards, and the slots to override. Raises if a name is gone."""
+    for name in _BENEATH:
+        private.accelerator_function(name)
+    header = "c10/core/impl/DeviceGuardImplInterface.h"
+    return vtables.variable(_GUARDS), vtables.slots([header], "getDevice", "deviceCount")
+
+
 def _tell_cpp() -> None:
     """C++ asks a device's guard which is current, as for `.to("npu")`, and ours would say 0."""
     packed = ctypes.CFUNCTYPE(ctypes.c_uint16, ctypes.c_void_p)  # A `c10::Device` is two bytes.
     count = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_void_p)
-    guards = vtables.variable("_ZN3c104impl26device_guard_impl_registryE")
+    guards, slots = look_up()
     vtables.override(
         vtables.words(guards, private.DEVICE_TYPE + 1)[private.DEVICE_TYPE],
-        ["c10/core/impl/DeviceGuardImplInterface.h"],
-        getDevice=packed(lambda _: state.current() << 8 | private.DEVICE_TYPE),
-        deviceCount=count(lambda _: queries.device_count() or 1),
+        slots,
+        packed(lambda _: state.current() << 8 | private.DEVICE_TYPE),
+        count(lambda _: queries.device_count() or 1),
     )
 
 
 def register() -> None:
-    try:
-        _tell_cpp()
-    except (OSError, ValueError) as error:  # No such header, symbol or method.
-        warnings.warn(f"sim-npu can use only npu:0 with this PyTorch: {error}", stacklevel=1)
+    _tell_cpp()
     for name, function in _BENEATH.items():
         private.replace_accelerator_function(name, function)
     torch.Stream = _neutral(torch.Stream, streams.Stream, default="npu")

@@ -46,6 +46,8 @@ def _attention(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """In float32 at least, so that a cell rounds only its results."""
+    gates = gates.float() if gates.itemsize < 4 else gates
     return gates if bias is None else gates + bias
 
 
@@ -53,14 +55,14 @@ def _lstm_cell(op: Any, x: Any, h: Any, cell: Any, x_bias: Any = None, h_bias: A
     """The last result is a workspace, which autograd does not need for these steps."""
     enter, keep, fresh, leave = (_biased(x, x_bias) + _biased(h, h_bias)).chunk(4, 1)
     cell = keep.sigmoid() * cell + enter.sigmoid() * fresh.tanh()
-    return leave.sigmoid() * cell.tanh(), cell, x.new_empty(0)
+    return (leave.sigmoid() * cell.tanh()).to(x.dtype), cell.to(x.dtype), x.new_empty(0)
 
 
 def _gru_cell(op: Any, x: Any, h: Any, hidden: Any, x_bias: Any = None, h_bias: Any = None) -> Any:
     ins, olds = _biased(x, x_bias).chunk(3, 1), _biased(h, h_bias).chunk(3, 1)
     reset, keep = ((ins[gate] + olds[gate]).sigmoid() for gate in (0, 1))
     fresh = (ins[2] + reset * olds[2]).tanh()
-    return (hidden - fresh) * keep + fresh, x.new_empty(0)
+    return ((hidden - fresh) * keep + fresh).to(x.dtype), x.new_empty(0)
 
 
 def register() -> torch.library.Library:

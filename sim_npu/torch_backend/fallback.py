@@ -17,8 +17,11 @@ from sim_npu.tensor import Buffer
 from sim_npu.torch_backend import generators, memory, poison, private, products, state
 from sim_npu.torch_backend.support import Support
 
-_HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
+HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
+CANNOT_GROW = "not resizable"
+_NORMS = re.compile(r"(native_)?(batch|group|layer)_norm(_legit|_with_update)?")
 _SEQUENCES = (list, tuple)
+_EXACT = {float: torch.float64, complex: torch.complex128}
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
@@ -64,6 +67,7 @@ class _Operator:
         self.takes_host_indices = plain in ("index", "index_put", "index_put_impl")
         self.writes_rows = "index" in plain or "scatter" in plain
         self.is_random = "generator" in self.names or plain == "native_dropout"
+        self.has_statistics = bool(_NORMS.fullmatch(plain))
         self.is_product = self.name in products.NAMES
         self.follow, self.support = poison.rule_for(plain, op.tags), Support(plain)
 
@@ -125,7 +129,7 @@ class _Call:
                     return self._drawn()
                 return operator.op(*args, **kwargs)
         except RuntimeError as error:
-            if refused := _HOST_IS_FULL.search(str(error)):  # Perhaps the device would be too.
+            if refused := HOST_IS_FULL.search(str(error)):  # Perhaps the device would be too.
                 state.device().memory.check_room(int(refused[1]))
             raise
 
@@ -186,7 +190,8 @@ class _Launch:
     def _wrapped(self, number: complex) -> torch.Tensor:
         """The dispatcher gives `x % 3` a number for a tensor, which few operators take back."""
         peer = next((x for x in self.given.values() if isinstance(x, torch.Tensor)), 0)
-        return torch.scalar_tensor(number, dtype=torch.result_type(peer, number), device=_CPU)
+        exact = torch.tensor(number, dtype=_EXACT.get(type(number)), device=_CPU)
+        return exact.to(torch.result_type(peer, number))  # As a kernel would, even if it overflows.
 
     def start(self) -> Any:
         stream, support = state.stream(), self.operator.support
@@ -216,6 +221,8 @@ class _Launch:
             result = call()
         except (NotImplementedError, RuntimeError):
             return None
+        if self.operator.has_statistics and not self.operator.outs:
+            result = _with_cpus_statistics(call.given, *result)
         is_value = any(isinstance(x, bool | int | float) for x in private.tree_leaves(result))
         return None if is_value else (call, result)
 
@@ -261,7 +268,7 @@ class _Launch:
         try:
             return call()
         except RuntimeError as error:
-            if "not resizable" not in str(error) or not self.operator.outs:
+            if CANNOT_GROW not in str(error) or not self.operator.outs:
                 raise
         for name in self.operator.outs:  # An `out` that has elements, but too few.
             out = self.given[name]
@@ -309,6 +316,12 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
     finally:
         if dtype != before:
             torch.set_default_dtype(before)
+
+
+def _with_cpus_statistics(given: dict[str, Any], y: torch.Tensor, *rest: Any) -> tuple[Any, ...]:
+    """A norm's results on `meta`. The CPU keeps its mean and deviation in its parameters' dtype."""
+    dtype = memory.tensors_in([*given.values()])[-1].dtype
+    return y, *(each.to(dtype) for each in rest[:2]), *rest[2:]
 
 
 def _unshared(result: torch.Tensor, call: _Call) -> torch.Tensor:

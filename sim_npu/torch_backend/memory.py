@@ -21,7 +21,7 @@ from sim_npu.tensor.borrowed import BorrowedBuffer, LazyBuffer
 from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.shadow import Mark
 from sim_npu.tensor.spaced import SpacedBuffer
-from sim_npu.torch_backend import private, state, vtables
+from sim_npu.torch_backend import private, state
 
 _CPU = torch.device("cpu")
 _SET = private.on_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
@@ -168,7 +168,8 @@ def resize_storage(
 
 def exchange(storage: torch.UntypedStorage, new: torch.UntypedStorage) -> None:
     """Gives a storage the memory of a new one, which is not to be used again."""
-    vtables.repoint(storage, new.data_ptr(), new.nbytes())
+    private.swap_memory(storage, private.storage_at(0, storage.device, 0))  # Sizes may differ.
+    private.swap_memory(storage, new)
     storage.allocation, new.allocation = new.allocation, None
 
 

@@ -12,7 +12,6 @@ subclass of `torch.Tensor` fail.
 import contextlib
 import functools
 import gc
-import warnings
 import weakref
 from typing import Any
 
@@ -23,12 +22,20 @@ from sim_npu.torch_backend import private, vtables
 _found: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
-def _provide_allocator() -> None:
-    vtables.override(
-        vtables.function("_ZN2at6detail19getPrivateUse1HooksEv")(),
-        [f"ATen/detail/{name}HooksInterface.h" for name in ("Accelerator", "PrivateUse1")],
-        getPinnedMemoryAllocator=vtables.function("_ZN3c1028GetDefaultMobileCPUAllocatorEv"),
+def look_up() -> tuple[Any, Any, Any]:
+    """What gives the hooks, the slot to override, and what to put there. Raises if one is gone."""
+    _allocator_field()
+    headers = [f"ATen/detail/{name}HooksInterface.h" for name in ("Accelerator", "PrivateUse1")]
+    return (
+        vtables.function("_ZN2at6detail19getPrivateUse1HooksEv"),
+        vtables.slots(headers, "getPinnedMemoryAllocator"),
+        vtables.function("_ZN3c1028GetDefaultMobileCPUAllocatorEv"),
     )
+
+
+def _fields(storage: torch.UntypedStorage) -> Any:
+    """The start of its `c10::StorageImpl`, which holds its allocator."""
+    return vtables.words(private.storage_address(storage), 10)
 
 
 @functools.cache
@@ -36,12 +43,11 @@ def _allocator_field() -> tuple[int, int]:
     """Which word of a storage is its allocator, and what that is for ordinary memory."""
     ordinary = vtables.function("_ZN3c1015GetCPUAllocatorEv")()
     probe = torch.UntypedStorage(1, allocator=ordinary)
-    fields = vtables.storage_words(probe)
-    return list(fields).index(ordinary), ordinary
+    return list(_fields(probe)).index(ordinary), ordinary
 
 
 def _allocator(storage: torch.UntypedStorage) -> int:
-    return vtables.storage_words(storage)[_allocator_field()[0]]
+    return _fields(storage)[_allocator_field()[0]]
 
 
 @functools.cache
@@ -81,12 +87,8 @@ def _fake_pin(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> torch.T
 
 
 def register(library: torch.library.Library) -> None:
-    try:
-        _allocator_field()
-        _provide_allocator()
-    except (OSError, AttributeError, ValueError) as error:  # No such header, symbol or method.
-        warnings.warn(f"sim-npu cannot pin memory with this PyTorch: {error}", stacklevel=1)
-    else:
-        library.impl("is_pinned", _is_pinned_kernel, "CPU")
-        mode = private.FakeTensorMode
-        torch.library.register_torch_dispatch("aten::_pin_memory", mode, _fake_pin, lib=library)
+    hooks, slots, allocator = look_up()
+    vtables.override(hooks(), slots, allocator)
+    library.impl("is_pinned", _is_pinned_kernel, "CPU")
+    mode = private.FakeTensorMode
+    torch.library.register_torch_dispatch("aten::_pin_memory", mode, _fake_pin, lib=library)

@@ -26,6 +26,7 @@ backend_name = torch._C._get_privateuse1_backend_name
 set_up_backend = backend_registration._setup_privateuseone_for_python_backend
 DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)
 Stream, Event, Generator = torch._C.Stream, torch._C.Event, torch._C.Generator
+device_in_cpp = torch._C._accelerator_getDeviceIndex
 LIBRARY_PATH = torch._C.__file__
 
 # Memory.
@@ -34,6 +35,7 @@ storage_at = torch._C._construct_storage_from_data_pointer
 storage_address = generator_address = attrgetter("_cdata")
 _create_tensor, _wrapper = torch._C._acc.create_empty_tensor, torch.Tensor._make_wrapper_subclass
 new_shared_storage = torch.UntypedStorage._new_shared
+swap_memory = torch._C.StorageBase._swap_data_ptr_
 negative_view = torch.Tensor._neg_view
 
 # The dispatcher.
@@ -113,6 +115,10 @@ def has_dual_level() -> bool:
 
 def is_autocast_on_cuda(op: Any) -> bool:
     return torch._C._dispatch_has_kernel(op.name()) and _has_kernel(op.name(), "AutocastCUDA")
+
+
+def accelerator_function(name: str) -> Callable[..., Any]:
+    return getattr(torch._C, f"_accelerator_{name}")
 
 
 def replace_accelerator_function(name: str, function: Callable[..., Any]) -> None:

@@ -17,9 +17,9 @@ from sim_npu.torch_backend.refusals import aten as refusals
 
 _TABLE = tomllib.loads(resources.files("sim_npu.configs").joinpath("aten.toml").read_text("utf-8"))
 _MOST_AXES = 8
-_PRINTING = "torch._tensor_str"
+PRINTING = "torch._tensor_str"
 """It computes in float64, but torch_npu prints a copy on the host."""
-_COMPARING = "torch.testing._comparison"
+COMPARING = "torch.testing._comparison"
 """It is how a test looks at its results, and no part of the program that is judged."""
 CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 _MASKS = (torch.bool, torch.uint8)
@@ -56,7 +56,7 @@ def _is_listed(name: str, dtype: torch.dtype) -> bool:
 
 def refuse_dtype(name: str, dtype: torch.dtype) -> None:
     """If the device is known to."""
-    if is_refused(name, dtype) and not is_inside(_PRINTING):
+    if is_refused(name, dtype) and not is_inside(PRINTING):
         refusal = refusals.NO_FLOAT8 if "float8" in _kinds(dtype) else refusals.NO_KERNEL
         raise refusal.error(f"{name} at {caller()} has no kernel for {dtype} on the device")
 
@@ -107,7 +107,7 @@ class Support:
 
     def _check_unlisted(self, tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
         refuse_dtype(self.name, tensor.dtype)
-        if not (_is_promoted(tensor, inputs) or is_inside(_PRINTING) or is_inside(_COMPARING)):
+        if not (_is_promoted(tensor, inputs) or is_inside(PRINTING) or is_inside(COMPARING)):
             raise UnsupportedError(
                 f"{self.name} at {caller()} is not listed for {tensor.dtype} on the device, so "
                 f"whether it runs there is unknown. {refusals.NO_KERNEL.fix}"
@@ -135,7 +135,7 @@ def check_copy(source: torch.Tensor, target: torch.Tensor) -> None:
     refuse_dtype("copy", target.dtype)
     if target.dim() > _MOST_AXES and not (source.is_contiguous() and target.is_contiguous()):
         problem = f"A copy at {caller()} has {target.dim()} axes, and the device takes {_MOST_AXES}"
-        if not is_inside(_PRINTING):
+        if not is_inside(PRINTING):
             raise refusals.MANY_AXES.error(problem)
 
 
@@ -145,7 +145,7 @@ def refuse_format(name: str, memory_format: torch.memory_format) -> NoReturn:
 
 def instead_of_double(tensor: torch.Tensor) -> torch.dtype:
     """What a cast to float64 gives if it names no device."""
-    if tensor.dtype == torch.float64 or is_inside(_PRINTING):
+    if tensor.dtype == torch.float64 or is_inside(PRINTING):
         return torch.float64
     problem = f"A cast at {caller()} asks for float64 (double), and the device gives float32"
     state.device().sanitizer.report([refusals.NO_DOUBLE.finding(problem)])

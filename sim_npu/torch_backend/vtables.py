@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,24 +30,6 @@ def words(address: int, count: int) -> Any:
     return (ctypes.c_size_t * count).from_address(address)
 
 
-def storage_words(storage: torch.UntypedStorage) -> Any:
-    """The start of its `c10::StorageImpl`, which holds its address, size and allocator."""
-    return words(private.storage_address(storage), 10)
-
-
-@functools.cache
-def _address_and_size() -> tuple[int, int]:
-    probe = private.storage_at(0x12340, torch.device("cpu"), 0x5678)
-    fields = list(storage_words(probe))
-    return fields.index(0x12340), fields.index(0x5678)
-
-
-def repoint(storage: torch.UntypedStorage, address: int, nbytes: int) -> None:
-    """For a storage that does not own its memory."""
-    for field, value in zip(_address_and_size(), (address, nbytes), strict=True):
-        storage_words(storage)[field] = value
-
-
 def relabel(generator: torch.Generator, index: int) -> None:
     """Makes a CPU generator say that it is an npu's, so that the CPU's kernels refuse it."""
     fields = words(private.generator_address(generator), 16)
@@ -63,19 +44,19 @@ def _virtual_methods(header: str) -> list[str]:
     return [each for name in names for each in [name] * (2 if name[0] == "~" else 1)]
 
 
-def override(address: int, headers: Sequence[str], **functions: Any) -> None:
-    """Gives an object a copy of its table of methods with some replaced, until Python exits.
+def slots(headers: Sequence[str], *names: str) -> tuple[int, list[int]]:
+    """The length of a class's table, and where these methods are. The base's header comes first."""
+    methods = [method for header in headers for method in _virtual_methods(header)]
+    return len(methods), [methods.index(name) for name in names]
 
-    `headers` declare its classes, the base first.
-    """
-    methods, pointer = (
-        [m for header in headers for m in _virtual_methods(header)],
-        words(address, 1),
-    )
-    original = words(pointer[0] - 2 * _WORD, 2 + len(methods))  # Two words of type come first.
+
+def override(address: int, where: tuple[int, list[int]], *functions: Any) -> None:
+    """Gives an object a copy of its table of methods with some replaced, until Python exits."""
+    (length, places), pointer = where, words(address, 1)
+    original = words(pointer[0] - 2 * _WORD, 2 + length)  # Two words of type come first.
     table = type(original)(*original)
-    for name, each in functions.items():
-        table[2 + methods.index(name)] = ctypes.cast(each, ctypes.c_void_p).value
+    for place, each in zip(places, functions, strict=True):
+        table[2 + place] = ctypes.cast(each, ctypes.c_void_p).value
 
     def restore(before: int, *kept_alive: Any) -> None:
         pointer[0] = before
