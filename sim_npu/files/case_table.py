@@ -22,10 +22,13 @@ COLUMNS = (
     *("DataGenType", "DataGenRange", "InTensorFile", "OutTensorFile"),
     *("TestType", "TestLevel", "FromModel", "SocVersion", "ExpectedError"),
 )
+ACCEPT = "Accept"
+"""An optional column of our own: the verdicts, out of `ACCEPTABLE`, that the row may end with."""
+ACCEPTABLE = ("undefined", "unchecked", "unsupported")
 MAX_BYTES = 16 << 20
 MAX_ROWS = 100_000
 
-_BY_LOWER_CASE = {column.lower(): column for column in COLUMNS}
+_BY_LOWER_CASE = {column.lower(): column for column in (*COLUMNS, ACCEPT)}
 _DELIMITERS = "|,;\t"
 _MAX_TITLE_LINES = 20
 _MAX_ROW_LINES = 100
@@ -71,6 +74,12 @@ class Row:
         if text != "NO_ERROR" and not (stage in [*"CISE"] and known):
             refuse("ExpectedError", "NO_ERROR, or C:, I:, S: or E: and a status name", text)
         return text
+
+    def accepted(self) -> frozenset[str]:
+        verdicts = frozenset(filter(None, self[ACCEPT].lower().split(",")))
+        if not verdicts.issubset(ACCEPTABLE):
+            refuse(ACCEPT, f"any of {', '.join(ACCEPTABLE)}", self[ACCEPT])
+        return verdicts
 
     def parameters(self) -> Any:
         def no_constant(name: str) -> NoReturn:

@@ -1,5 +1,6 @@
 """Judging the rows of a case table: create, infer shapes, set up, execute, compare."""
 
+import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from sim_npu.testing.comparison import Comparison, compare
 
 __all__ = ["Judgement", "Options", "Verdict", "judge"]
 
-Verdict = Literal["pass", "fail", "skip", "unsupported", "malformed"]
+Verdict = Literal["pass", "fail", "undefined", "unchecked", "skip", "unsupported", "malformed"]
 
 _TIMED_LAUNCHES = 3
 
@@ -32,8 +33,10 @@ class Options:
     ignore_tensor_files: bool = False
     seed: int = 0
     max_bytes: float = 512 << 20
-    """A row whose tensors are larger is judged by its status alone; likewise `max_flops`."""
+    """A row whose tensors are larger is not executed; likewise `max_flops`."""
     max_flops: float = 1e11
+    accept: frozenset[str] = frozenset()
+    """Verdicts that any row may end with, beside those in its own Accept cell."""
 
 
 @dataclass
@@ -46,7 +49,8 @@ class Judgement:
     """The device's refusal, the worst error, or why the row was not run or not compared."""
     findings: Sequence[Finding] = ()
     comparisons: Sequence[Comparison] = ()
-    too_large: bool = False
+    accepted: bool = False
+    """Whether the verdict is one that does not fail the run."""
     seconds: float | None = None
     """For a Performance row: this machine's quickest launch."""
 
@@ -55,15 +59,17 @@ def judge(row: Row, device: Device, options: Options | None = None) -> Judgement
     """Runs one row. Whatever is wrong with it becomes its verdict, and is never raised.
 
     The device's findings are cleared first. Give it `sanitize="warn"` to have them reported
-    beside the outcome; a finding that it raises fails the row.
+    beside the outcome. An error makes a row `undefined`, and a warning that is raised fails it.
     """
-    result = Judgement(row)
+    result, options = Judgement(row), options or Options()
+    accepted = options.accept | {"pass", "skip"}
     device.sanitizer.clear()
     try:
         if row.damage:
             raise MalformedRow(row.damage)
         if row.runs_on(device.chip.family):
-            _Run(result, device, options or Options()).run()
+            accepted |= row.accepted()
+            _Run(result, device, options).run()
         else:
             result.verdict, result.detail = (
                 "skip",
@@ -74,11 +80,16 @@ def judge(row: Row, device: Device, options: Options | None = None) -> Judgement
     except UnsupportedError as error:
         result.verdict, result.detail = "unsupported", str(error)
     except SanitizerError as error:
-        result.verdict, result.detail = "fail", str(error)
+        result.verdict = "undefined" if result.actual and _has_error(error.findings) else "fail"
+        result.detail = str(error)
     except Exception as error:  # A fault of ours must not cost the rest of a long run.
         result.verdict, result.detail = "fail", f"Unexpected {type(error).__name__}: {error}"
-    result.findings = device.findings
+    result.findings, result.accepted = device.findings, result.verdict in accepted
     return result
+
+
+def _has_error(findings: Sequence[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)
 
 
 class _Run:
@@ -96,13 +107,17 @@ class _Run:
     def run(self) -> None:
         result = self.result
         result.actual = self._outcome()
-        if result.actual == self.expected == "NO_ERROR":
+        if result.actual != self.expected:
+            return
+        result.verdict = "pass"
+        if self.expected == "NO_ERROR":
             self.case.check_data_columns()
             if not self.options.status_only:
                 self._launch()
-        wrong = [str(each) for each in result.comparisons if not each.passed]
-        result.detail = " ".join(wrong) or result.detail
-        result.verdict = "pass" if result.actual == self.expected and not wrong else "fail"
+        if _has_error(self.device.findings):
+            result.verdict, result.detail = "undefined", "These inputs have no defined result."
+        elif wrong := [str(each) for each in result.comparisons if not each.passed]:
+            result.verdict, result.detail = "fail", " ".join(wrong)
 
     def _outcome(self) -> str:
         stages = {"C": self._create, "I": self._infer, "S": self._setup, "E": self._prelaunch}
@@ -153,18 +168,29 @@ class _Run:
         try:
             inputs = self.case.fill(self.pack)
             self._execute()
-            if self.device.findings:
-                result.detail = "Values are not compared, because of a finding."
-            else:
+            if not self.device.findings:
                 result.comparisons = list(self._compare(inputs))
+            elif not _has_error(self.device.findings):
+                self._compare_despite_warning(inputs)
         except MemoryError:
             return self._too_large("more memory than this machine has")
         if self.row["TestType"] == "Performance":
             result.seconds = min(self._execute() for _ in range(_TIMED_LAUNCHES))
 
     def _too_large(self, need: str) -> None:
-        self.result.too_large = True
-        self.result.detail = f"Too large to execute ({need}), so judged by its status alone."
+        self._unchecked(f"Too large to execute ({need}).")
+
+    def _unchecked(self, why: str) -> None:
+        self.result.verdict, self.result.detail = "unchecked", why
+
+    def _compare_despite_warning(self, inputs: Arrays) -> None:
+        """The reference knows none of the device's quirks, so only agreeing with it counts."""
+        with contextlib.suppress(ValueError, IndexError):
+            comparisons = list(self._compare(inputs))
+            if all(each.passed for each in comparisons):
+                self.result.comparisons = comparisons
+                return
+        self._unchecked("The reference does not give what the device does after this warning.")
 
     def _execute(self) -> float:
         start = time.perf_counter()
@@ -180,7 +206,7 @@ class _Run:
             with np.errstate(all="ignore"):
                 expected = params.reference(inputs)
         except NotImplementedError:
-            self.result.detail = f"Values are not compared: {params.name} has no reference."
+            self._unchecked(f"{params.name} has no reference.")
             return
         slots = self.op.signature.outputs
         for slot, output, want in zip(slots, self.pack.outputs, expected, strict=True):

@@ -32,7 +32,36 @@ def test_every_row_gets_a_verdict(cli):
     second = {"file": "t.csv", "row": 2, "expected": "S:ERROR_RT_FAIL", "actual": "S:NO_ERROR"}
     assert second.items() <= done.json["rows"][1].items()
     assert "expected S:ERROR_RT_FAIL, got S:NO_ERROR" in cli("cases", "t.csv").out
-    assert [cli("cases", "t.csv", f"--rows={rows}").status for rows in (1, 2, "3-5")] == [1, 1, 0]
+    assert [cli("cases", "t.csv", f"--rows={rows}").status for rows in (1, 2, "4-5")] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "row", "flags"),
+    [
+        ("undefined", ROW.replace("0,6;", "99,99;"), ()),
+        ("undefined", ROW.replace("0,6;", "99,99;"), ("--sanitize=raise",)),
+        ("unchecked", ROW.replace("7,128", "700,128"), ("--max_mib=8",)),
+        ("unsupported", ROW.replace("MultiLatentAttention", "Unheard"), ()),
+    ],
+    ids=["reported", "raised", "too large", "unsupported"],
+)
+def test_a_row_that_was_not_checked_fails_the_run_unless_accepted(cli, verdict, row, flags):
+    done = cli("cases", table("t.csv", ROW, row), *flags)
+    assert done.status == 1
+    assert done.out.endswith(f"1 pass, 1 {verdict}. Values were compared in 1.\n")
+    assert cli("cases", "t.csv", f"--accept={verdict}", *flags).status == 0
+    done = cli("cases", table("t.csv", ROW, f"{row}|{verdict}"), "--output=out.csv", *flags)
+    assert done.status == 0 and f"1 {verdict} (1 accepted)" in done.out
+    assert cli("cases", "out.csv", *flags).status == 0
+
+
+def test_after_a_warning_a_row_passes_only_if_its_values_agree(cli):
+    rows = cli("cases", "--name=lax_output_shape_free,lax_descale_shape_free", "--json").json[
+        "rows"
+    ]
+    assert all(row["findings"] and row["accepted"] for row in rows)
+    verdicts = [(row["verdict"], len(row["comparisons"])) for row in rows]
+    assert verdicts == [("pass", 1), ("unchecked", 0)]
 
 
 def test_folders(cli):
@@ -97,6 +126,7 @@ def test_progress_goes_to_a_terminal_on_stderr(cli, monkeypatch):
         (["empty.csv"], "Found no cases"),
         (["t.csv", "--name=nothing"], "match none"),
         (["t.csv", "--rows=5-2"], "--rows"),
+        (["t.csv", "--accept=fail"], "--accept takes"),
         (["t.csv", "--output=t.csv"], "would replace"),
     ],
 )

@@ -97,7 +97,9 @@ def test_a_hardware_dump(cli):
     rows = cli("replay", ".", *flags, "--json").json["operations"]
     assert [row["verdict"] for row in rows] == ["skipped", "match", "match"]
     run = "--host=10:context_lens=301,130"
-    assert cli("replay", process, run, "--host=contextLens=300,129").status == 0
+    done = cli("replay", process, run, "--host=contextLens=300,129")
+    assert done.status == 1 and done.out.endswith("1 skipped, 2 match.\n")
+    assert cli("replay", process, run, "--host=contextLens=300,129", "--accept=skipped").status == 0
     assert "Check contextLens" in cli("replay", process, "--host=contextLens=300,129").out
     for level in (last.parent.parent, last.parent, last, last / "after"):
         assert "1 match." in cli("replay", level, run).out

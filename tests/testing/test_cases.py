@@ -42,9 +42,10 @@ def test_shipped_rows_pass(row, device):
         assert judge(row, device).verdict == "skip"
         device = npu.Device("Ascend310P3", sanitize="warn")
     result = judge(row, device)
-    assert result.verdict == "pass", result.detail
+    assert result.accepted, result.detail
+    assert (result.verdict == "undefined") == (row["Accept"] == "undefined")
     if row["CaseName"].startswith("ok_"):
-        assert result.findings == []
+        assert (result.verdict, result.findings) == ("pass", [])
         assert result.comparisons
 
 
@@ -55,7 +56,7 @@ def test_status_only_touches_no_device_data(device, monkeypatch):
     rows = [huge, *(row for row in ROWS if row.runs_on("Ascend910B"))]
     assert {judge(row, device, STATUS_ONLY).verdict for row in rows} == {"pass"}
     for result in judge(huge, device), judge(DECODE, device, Options(max_flops=1)):
-        assert (result.verdict, result.too_large, result.comparisons) == ("pass", True, ())
+        assert (result.verdict, result.accepted, result.comparisons) == ("unchecked", False, ())
 
 
 @pytest.mark.parametrize(
@@ -83,6 +84,7 @@ def test_status_only_touches_no_device_data(device, monkeypatch):
         ({"TestType": "Generalization", "OutNum": "reserved"}, "pass", "NO_ERROR"),
         ({"InTensorFile": ";;cache.bin"}, "unsupported", None),
         ({"ExpectedError": ""}, "malformed", None),
+        ({"Accept": "fail"}, "malformed", None),
         ({"ExpectedError": "", "SocVersion": "NO_ERROR"}, "skip", None),
     ],
 )
@@ -112,7 +114,7 @@ def test_uniform_data():
 
 def test_a_finding_is_reported_for_its_row_alone(device):
     stray = judge(edit(**entry("DataGenRange", 4, "99,99")), device)
-    assert (stray.verdict, stray.comparisons) == ("pass", ())
+    assert (stray.verdict, stray.comparisons) == ("undefined", ())
     assert stray.findings
     assert judge(DECODE, device).findings == []
 

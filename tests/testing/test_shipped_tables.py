@@ -17,9 +17,9 @@ def test_rows_pass(row):
     # The serving table's values take a minute; its operators' own tests check theirs.
     options = Options(status_only=row.path.name == "serving-ops.csv")
     result = judge(row, npu.Device(sanitize="warn"), options)
-    if result.verdict == "unsupported" and row.path.stem.endswith("-extended"):
-        return
-    assert result.verdict == "pass", result.detail
-    if "_ok_" in row["CaseName"] and not options.status_only:
-        assert result.findings == []
+    assert result.accepted, result.detail
+    if row["Accept"] in ("unsupported", "undefined"):
+        assert result.verdict == row["Accept"]
+    elif "_ok_" in row["CaseName"] and not options.status_only:
+        assert (result.verdict, result.findings) == ("pass", [])
         assert result.comparisons

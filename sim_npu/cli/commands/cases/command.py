@@ -21,12 +21,12 @@ from typing import Self
 from absl import app, flags
 
 from sim_npu._atomic import check_writable
-from sim_npu.cli import device_flags, tracing
+from sim_npu.cli import accepting, device_flags, tracing
 from sim_npu.cli.arguments import Arguments
 from sim_npu.cli.commands.cases.report import SkippedFile, report, write_results
 from sim_npu.cli.device_flags import DeviceConfig
 from sim_npu.cli.output import Result, track
-from sim_npu.files.case_table import NotACaseTable, Row, find_tables, read_table
+from sim_npu.files.case_table import ACCEPTABLE, NotACaseTable, Row, find_tables, read_table
 
 _FILTERS = {
     "op": "OpName",
@@ -51,8 +51,9 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list("rows", [], "Only these rows of each table: 7,20-25.", flag_values=values)
     flags.DEFINE_string("output", None, "Write a result table to this file.", flag_values=values)
     count("seed", 0, "Of generated inputs.")
-    count("max_mib", 512, "Judge a row with more MiB of tensors by its status alone.")
-    count("max_gflop", 100, "Judge a row with more arithmetic by its status alone.")
+    count("max_mib", 512, "Leave a row with more MiB of tensors unchecked.")
+    count("max_gflop", 100, "Leave a row with more arithmetic unchecked.")
+    accepting.define_flags(values, ACCEPTABLE)
     device_flags.define_flags(values, sanitize="warn")
     tracing.define_flags(values)
 
@@ -71,6 +72,7 @@ class CasesConfig:
     seed: int
     max_bytes: int
     max_flops: int
+    accept: frozenset[str]
     trace: Path | None
 
     @classmethod
@@ -93,6 +95,7 @@ class CasesConfig:
             seed=values.seed,
             max_bytes=values.max_mib << 20,
             max_flops=values.max_gflop * 10**9,
+            accept=accepting.from_flags(values, ACCEPTABLE),
             trace=tracing.destination(arguments),
         )
 
@@ -167,6 +170,7 @@ def main(arguments: Arguments) -> Result:
         seed=config.seed,
         max_bytes=min(config.max_bytes, capacity() / _MEMORY_PER_BYTE),
         max_flops=config.max_flops,
+        accept=config.accept,
     )
     with device_flags.findings_unlogged(), tracing.traced(device, config.trace) as trace:
         results = [judge(row, device, options) for row in track(rows, "Cases")]

@@ -7,13 +7,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sim_npu.cli.output import Console, Result, write_csv
-from sim_npu.files.case_table import COLUMNS
+from sim_npu.files.case_table import ACCEPT, ACCEPTABLE, COLUMNS
 
 if TYPE_CHECKING:
     from sim_npu.testing.cases import Judgement
 
 
-_STYLES = {"pass": "", "fail": "red", "skip": "dim", "unsupported": "yellow", "malformed": "red"}
+_STYLES = {
+    "pass": "",
+    "fail": "red",
+    "undefined": "red",
+    "unchecked": "yellow",
+    "skip": "dim",
+    "unsupported": "yellow",
+    "malformed": "red",
+}
 _RESULT_COLUMNS = (
     *("ActualError", "CasePassed", "Verdict", "File", "Row"),
     *("Error", "Tolerance", "Seconds", "Findings", "Detail"),
@@ -31,25 +39,32 @@ def report(
     results: Sequence["Judgement"], skipped: Sequence[SkippedFile], *, chip: str, verbose: bool
 ) -> Result:
     counts = {verdict: sum(r.verdict == verdict for r in results) for verdict in _STYLES}
-    ok = not (counts["fail"] or counts["malformed"] or any(file.unreadable for file in skipped))
-    ok = ok and counts["pass"] > 0
+    accepted = Counter[str](r.verdict for r in results if r.accepted and r.verdict in ACCEPTABLE)
+    ran = sum(counts.values()) - counts["skip"] - counts["unsupported"]
+    ok = ran > 0 and all(r.accepted for r in results) and not any(f.unreadable for f in skipped)
     compared = sum(bool(result.comparisons) for result in results)
 
     def show(console: Console) -> None:
         for file in skipped:
             console.line(f"Left out {file.reason}", "red" if file.unreadable else "dim")
         for result in results:
-            notable = result.findings or result.too_large or result.seconds is not None
-            if verbose or notable or result.verdict in ("fail", "malformed"):
+            notable = result.findings or result.seconds is not None
+            if verbose or notable or result.verdict not in ("pass", "skip", "unsupported"):
                 _show_row(console, result)
         idle = Counter(
             (r.verdict, r.detail) for r in results if r.verdict in ("unsupported", "skip")
         )
         for (verdict, reason), count in idle.items():
             console.line(f"{count} {verdict}: {reason}", _STYLES[verdict])
-        if idle.total() == len(results):
+        if not ran:
             console.line("Nothing was checked.", "red")
-        tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items() if count)
+        elif open_ := [verdict for verdict in ACCEPTABLE if counts[verdict] > accepted[verdict]]:
+            console.line(f"Not every row was checked. --accept={','.join(open_)} allows that.")
+        tally = ", ".join(
+            f"{count} {verdict}" + f" ({accepted[verdict]} accepted)" * bool(accepted[verdict])
+            for verdict, count in counts.items()
+            if count
+        )
         summary = f"Rows on {chip}: {tally}. Values were compared in {compared}."
         console.line(summary, "green" if ok else "red")
 
@@ -85,6 +100,7 @@ def _as_json(result: "Judgement") -> dict[str, Any]:
         "expected": result.row["ExpectedError"] or None,
         "actual": result.actual,
         "verdict": result.verdict,
+        "accepted": result.accepted,
         "detail": result.detail,
         "findings": [asdict(finding) for finding in result.findings],
         "comparisons": [asdict(comparison) for comparison in result.comparisons],
@@ -94,13 +110,13 @@ def _as_json(result: "Judgement") -> dict[str, Any]:
 
 def write_results(path: Path, results: Iterable["Judgement"]) -> None:
     """The rows that were not skipped, with their outcomes, as CSV that a spreadsheet opens."""
-    rows: list[Sequence[object]] = [(*COLUMNS, *_RESULT_COLUMNS)]
+    rows: list[Sequence[object]] = [(*COLUMNS, ACCEPT, *_RESULT_COLUMNS)]
     for result in results:
         if result.verdict == "skip":
             continue
         row = result.row
         cells = (
-            *(row[column] for column in COLUMNS),
+            *(row[column] for column in (*COLUMNS, ACCEPT)),
             result.actual or "",
             "Yes" if result.verdict == "pass" else "No",
             *(result.verdict, row.path, row.number),

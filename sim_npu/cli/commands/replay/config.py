@@ -7,9 +7,11 @@ from typing import NamedTuple, Self
 
 from absl import flags
 
-from sim_npu.cli import device_flags, plots
+from sim_npu.cli import accepting, device_flags, plots
 from sim_npu.cli.arguments import Arguments
 from sim_npu.cli.device_flags import DeviceConfig
+
+_ACCEPTABLE = ("skipped",)
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -30,6 +32,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "plot", None, "Draw an error heat map in this .png, .svg or .pdf file.", flag_values=values
     )
+    accepting.define_flags(values, _ACCEPTABLE)
     device_flags.define_flags(values, sanitize="warn")
 
 
@@ -57,6 +60,7 @@ class ReplayConfig:
     """Weakest first: those without a scope, and then as they were given. Likewise `params`."""
     params: tuple[Scoped, ...]
     plot: Path | None
+    accept: frozenset[str]
 
     @classmethod
     def from_arguments(cls, arguments: Arguments) -> Self:
@@ -65,4 +69,5 @@ class ReplayConfig:
             return tuple(sorted(given, key=lambda each: bool(each.scope)))
 
         device, plot = device_flags.from_flags(arguments.values), arguments.values.plot
-        return cls(device, scoped("host"), scoped("param"), plots.plot_path(plot))
+        accept = accepting.from_flags(arguments.values, _ACCEPTABLE)
+        return cls(device, scoped("host"), scoped("param"), plots.plot_path(plot), accept)

@@ -34,7 +34,7 @@ def run(folders: Sequence[OperationFolder], config: ReplayConfig) -> Result:
     planner.check_complete()
     with findings_unlogged():
         outcomes = {label: job() if callable(job) else job for label, job in jobs.items()}
-    return report(outcomes, config.plot)
+    return report(outcomes, config.plot, config.accept)
 
 
 class _Planner:

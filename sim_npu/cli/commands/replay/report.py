@@ -17,12 +17,13 @@ _STYLES = {"match": "green", "skipped": "yellow"}
 _MAX_CELLS = 256
 
 
-def report(outcomes: Mapping[str, Outcome], plot: Path | None) -> Result:
+def report(outcomes: Mapping[str, Outcome], plot: Path | None, accept: frozenset[str]) -> Result:
     """`outcomes` go by the operations' labels, in launch order."""
     first = next((label for label, outcome in outcomes.items() if outcome.failed), None)
     rows = {label: _as_dict(label, outcome) for label, outcome in outcomes.items()}
     plot = plot if plot and _draw(outcomes, plot) else None
-    ok = first is None and any(outcome.checks for outcome in outcomes.values())
+    verdicts = {outcome.verdict for outcome in outcomes.values()}
+    ok = "match" in verdicts and verdicts <= {"match", *accept}
     summary = {
         "ok": ok,
         "compared": sum(bool(outcome.checks) for outcome in outcomes.values()),
@@ -30,7 +31,7 @@ def report(outcomes: Mapping[str, Outcome], plot: Path | None) -> Result:
         "operations": list(rows.values()),
         "plot": plot,
     }
-    return Result(summary, partial(_show, outcomes, first, plot), ok)
+    return Result(summary, partial(_show, outcomes, first, plot, ok), ok)
 
 
 def _as_dict(label: str, outcome: Outcome) -> dict[str, Any]:
@@ -58,7 +59,11 @@ def _explain(check: OutputCheck) -> str:
 
 
 def _show(
-    outcomes: Mapping[str, Outcome], first: str | None, plot: Path | None, console: Console
+    outcomes: Mapping[str, Outcome],
+    first: str | None,
+    plot: Path | None,
+    ok: bool,
+    console: Console,
 ) -> None:
     for label, outcome in outcomes.items():
         errors = ", ".join(f"{c.comparison.name} {c.comparison.error:.3g}" for c in outcome.checks)
@@ -67,7 +72,7 @@ def _show(
         for note in filter(None, (outcome.detail, *outcome.findings)):
             console.line(f"{'':<10}{note}")
     counts = Counter(outcome.verdict for outcome in outcomes.values())
-    console.line("\n" + ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) + ".")
+    console.line("")
     if first is not None:
         failed = [check for check in outcomes[first].checks if not check.comparison.passed]
         console.line(f"First to {'diverge' if failed else 'fail'}: {first}", "bold red")
@@ -75,8 +80,11 @@ def _show(
             console.line(f"  {_explain(check)}")
     elif not counts["match"]:
         console.line("Nothing was compared.", "red")
+    elif not ok:
+        console.line("Not every operation was compared. --accept=skipped allows that.", "red")
     if plot:
         console.line(f"Wrote {plot}")
+    console.line(", ".join(f"{count} {verdict}" for verdict, count in counts.items()) + ".")
 
 
 def _draw(outcomes: Mapping[str, Outcome], path: Path) -> bool:
