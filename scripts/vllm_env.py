@@ -9,6 +9,7 @@ dependencies that need the hardware.
 
 import importlib.metadata
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -32,6 +33,22 @@ WITHOUT_COMPILED_PARTS = {
 }
 
 
+def check_system() -> None:
+    """Triton publishes wheels for these systems alone, and no source release."""
+    system, machine, (libc, version) = platform.system(), platform.machine(), platform.libc_ver()
+    recent = libc == "glibc" and [*map(int, version.split(".")[:2])] >= [2, 27]
+    if system == "Linux" and machine in ("x86_64", "aarch64") and recent:
+        return
+    here = f"{system.replace('Darwin', 'macOS')} on {machine}"
+    if system == "Linux":
+        here += f" with glibc {version}" if libc == "glibc" else " without glibc"
+    sys.exit(
+        f"vLLM-Ascend needs Triton, which has no wheel for this system ({here}). "
+        "Nothing was installed.\nUse Linux on x86_64 or aarch64 with glibc 2.28 or later, as "
+        "PyTorch needs; a container will do. `make run` and `make test` need no Triton."
+    )
+
+
 def pip(*arguments: str, **environment: str) -> None:
     command = [sys.executable, "-m", "pip", "install", "--quiet", *arguments]
     if subprocess.run(command, env=os.environ | environment, check=False).returncode:
@@ -51,33 +68,37 @@ def dependencies() -> list[str]:
     return [*(line for line in engine if "extra ==" not in line), *pinned, *PLUGIN_NEEDS]
 
 
-def install_torchvision() -> None:
+def install_torchvision(site: Path) -> None:
     pip("--no-deps", TORCHVISION)
     probe = [sys.executable, "-c", "import torchvision"]
     if subprocess.run(probe, capture_output=True, check=False).returncode:
-        site = Path(sysconfig.get_path("purelib"))
         shutil.copy(ROOT / "scripts/torchvision_on_cpu.py", site)
         (site / "torchvision_on_cpu.pth").write_text("import torchvision_on_cpu\n")
 
 
-def set_defaults() -> None:
+def set_defaults(site: Path) -> None:
     """From PyTorch 2.12, vLLM caches graphs in a form that the plug-in cannot load.
 
     Plug-ins that were made for such a PyTorch turn that off themselves, and older ones do not.
     """
-    line = 'import os; os.environ.setdefault("VLLM_USE_MEGA_AOT_ARTIFACT", "0")\n'
-    Path(sysconfig.get_path("purelib"), "vllm_defaults.pth").write_text(line)
+    name, file = "VLLM_USE_MEGA_AOT_ARTIFACT", site / "vllm_defaults.pth"
+    if any(name.encode() in path.read_bytes() for path in site.glob("vllm_ascend/**/*.py")):
+        file.unlink(missing_ok=True)
+    else:
+        file.write_text(f'import os; os.environ.setdefault("{name}", "0")\n')
 
 
 def main(vllm: str, vllm_ascend: str) -> None:
+    check_system()
     print("Installing sim-npu, PyTorch and Triton", flush=True)
     pip(TORCH, "pytest", *BUILD_TOOLS, "--editable", f"{ROOT}[triton]")
     build("vllm", vllm, VLLM_VERSION_OVERRIDE=vllm)
     build("vllm-ascend", vllm_ascend)
     print("Installing their dependencies", flush=True)
     pip("--no-warn-conflicts", TORCH, *dependencies())
-    install_torchvision()
-    set_defaults()
+    site = Path(sysconfig.get_path("purelib"))
+    install_torchvision(site)
+    set_defaults(site)
 
 
 if __name__ == "__main__":
