@@ -4,12 +4,21 @@ The library itself changes no setting.
 """
 
 import contextlib
+import functools
+import grp
+import itertools
 import os
+import pwd
 import re
+import stat
+import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+_FOLDER, _SWITCH = "JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE"
+_OFF = ("0", "f", "false", "n", "no", "off")
 _DAMAGED = re.compile(r"Error reading persistent compilation cache entry for '([\w<>.-]+)'")
 
 
@@ -18,18 +27,73 @@ def enable() -> None:
 
     JAX's own variables win: `JAX_COMPILATION_CACHE_DIR` moves the cache, and
     `JAX_ENABLE_COMPILATION_CACHE=false` turns it off. Without a writable folder there is none.
+    It holds code that we run, so one that another user could change is not used.
     """
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    given = os.environ.get(_FOLDER)
+    if os.environ.get(_SWITCH, "").lower() in _OFF or given == "":
+        return
+    if not (given and "://" in given):  # A bucket has no owner or mode to look at.
         try:
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sim-npu")
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds code that we run.
-        except (OSError, RuntimeError):
+            home = os.environ.get("XDG_CACHE_HOME")
+            folder = Path(given or Path(home or Path.home() / ".cache", "sim-npu")).absolute()
+            for part in (*reversed(folder.parents), folder):
+                if not part.exists():
+                    part.mkdir(mode=0o700, exist_ok=True)
+            real = folder.resolve(strict=True)
+            exposure = next(_exposures(folder, real), None)
+        except (OSError, RuntimeError) as error:
+            return _turn_off(str(error)) if given else None
+        if exposure:
+            return _turn_off(f"{exposure}. Set {_FOLDER} to a new folder that is yours alone")
+        if not (given or os.access(real, os.W_OK)):
             return
-        if not os.access(folder, os.W_OK):
-            return
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        os.environ[_FOLDER] = str(real)  # So that a link which changes later changes nothing.
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    _heal_on_warning(Path(os.environ["JAX_COMPILATION_CACHE_DIR"]))
+    _heal_on_warning(Path(os.environ[_FOLDER]))
+
+
+def _exposures(folder: Path, real: Path) -> Iterator[str]:
+    """The ways in which a user other than this one or root could put a program in the cache."""
+    mode = real.stat().st_mode
+    if mode & (stat.S_IWGRP | stat.S_IWOTH):
+        yield f"other users can write to {str(real)!r}"
+    reachable = real.glob("*-cache") if mode & (stat.S_IXGRP | stat.S_IXOTH) else ()
+    for path in itertools.chain((folder, *folder.parents, real, *real.parents), reachable):
+        try:
+            status = path.lstat()
+        except FileNotFoundError:  # Another run has removed this entry.
+            continue
+        if status.st_uid not in (os.geteuid(), 0):
+            yield f"another user owns {str(path)!r}"
+        if _is_open(status):
+            yield f"other users can write to {str(path)!r}"
+
+
+def _is_open(status: os.stat_result) -> bool:
+    """A link's mode means nothing, and in a sticky folder nobody can replace another's entry."""
+    mode = status.st_mode
+    if stat.S_ISLNK(mode) or (stat.S_ISDIR(mode) and mode & stat.S_ISVTX):
+        return False
+    return bool(mode & stat.S_IWOTH or (mode & stat.S_IWGRP and not _is_own_group(status.st_gid)))
+
+
+@functools.cache
+def _is_own_group(gid: int) -> bool:
+    """Many systems give each user but root a group of their own, which can write their files."""
+    try:
+        user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(gid)
+    except KeyError:
+        return False
+    return gid == user.pw_gid != 0 and {group.gr_name, *group.gr_mem} == {user.pw_name}
+
+
+def _turn_off(reason: str) -> None:
+    """For child processes too, which then have nothing to say."""
+    os.environ[_SWITCH] = "false"
+    if jax := sys.modules.get("jax"):
+        jax.config.update(_SWITCH.lower(), False)
+    if sys.stderr:
+        print(f"sim-npu: the compile cache is not used: {reason}.", file=sys.stderr)
 
 
 def _heal_on_warning(folder: Path) -> None:

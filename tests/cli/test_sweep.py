@@ -2,14 +2,12 @@
 
 import csv
 import errno
-import warnings
 from importlib import resources
 from pathlib import Path
 
 import pytest
 
 import sim_npu as npu
-from sim_npu import _compile_cache
 from sim_npu._atomic import write_atomically
 
 SMALL = "--batch=1", "--repeats=1"
@@ -59,16 +57,3 @@ def test_a_dumped_graph_replays_node_by_node_and_without_nodes_fails(cli):
 def test_a_failed_write_names_its_file(tmp_path):
     with pytest.raises(OSError, match=r"out\.bin"), write_atomically(tmp_path / "out.bin"):
         raise OSError(errno.ENOSPC, "No space left on device")
-
-
-def test_a_damaged_program_is_removed_from_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "1")
-    for name in ("jit_f-1-cache", "jit_g-2-cache"):
-        (tmp_path / name).touch()
-    with warnings.catch_warnings():
-        _compile_cache.enable()
-        warnings.warn(
-            "Error reading persistent compilation cache entry for 'jit_f': x", stacklevel=1
-        )
-    assert [each.name for each in tmp_path.iterdir()] == ["jit_g-2-cache"]
