@@ -39,9 +39,9 @@ INPUT_CHUNK = Check(
 )
 SECOND_EXECUTE = Check(
     "graph.second-execute",
-    "warning",
+    "error",
     "A graph with internal tensors is executed twice on one setup.",
-    "The device seems to use wrong addresses then. Set up before every execute.",
+    "The device uses wrong addresses then. Set up before every execute.",
 )
 CHECKS = (RESIZED, CHUNK_INDEX, INPUT_CHUNK, SECOND_EXECUTE)
 

@@ -83,9 +83,14 @@ def reshape_and_cache(
 
 
 def scatter_nd_update(var: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-    """A copy of `var` in which the slice that each row of `indices` [..., a] names is replaced."""
+    """A copy of `var` in which the slice that each row of `indices` [..., a] names is replaced.
+
+    A row of -1 names none.
+    """
     result = var.copy()
     for row in np.ndindex(indices.shape[:-1]):
+        if set(indices[row].tolist()) == {-1}:
+            continue
         extents = zip(indices[row].tolist(), var.shape, strict=False)
         result[tuple(_within("an index", index, size) for index, size in extents)] = updates[row]
     return result

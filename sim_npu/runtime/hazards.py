@@ -11,6 +11,7 @@ from sim_npu.gate import Call, Signature
 from sim_npu.gate.gate import table_mismatches
 from sim_npu.gate.rules import INFERRED
 from sim_npu.tensor import Tensor, TensorDesc, VariantPack
+from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.buffer import USE_AFTER_FREE, reinterpret
 
 HOST_ONLY = Check(
@@ -45,7 +46,7 @@ OVERLAP = Check(
 )
 OTHER_DEVICE = Check(
     "memory.other-device",
-    "warning",
+    "error",
     "A tensor lies on another Device than the one that launches.",
     "A kernel reaches only its own device's memory. Copy it with device.tensor(tensor.numpy()).",
 )
@@ -57,9 +58,9 @@ FAILED_SETUP = Check(
 )
 CHANGED_ROUTE = Check(
     "launch.changed-route",
-    "warning",
+    "error",
     "An operation is set up for another implementation than that of its first setup.",
-    "The device seems to keep the first. Create one operation for each.",
+    "The device keeps the first. Create one operation for each.",
 )
 CHANGED_DESC = Check(
     "launch.changed-descriptor",
@@ -84,12 +85,6 @@ DROPPED = Check(
     "error",
     "A replay reads a buffer that its owner has dropped, and that the device may have reused.",
     "A capture keeps addresses, not tensors. Keep the tensor and copy new data into it.",
-)
-VARIANT = Check(
-    "replay.kernel-variant",
-    "warning",
-    "In graph launch mode, new lengths call for another kernel than the one captured.",
-    "The device replays the captured one. Capture a separate operation for these lengths.",
 )
 
 
@@ -131,8 +126,10 @@ def memory_hazards(
 
 
 def foreign_buffers(call: Call, unread: Collection[str], memory: Memory) -> Iterator[Hazard]:
+    """PyTorch's tensors go by their device's index, and so outlive an installed `Device`."""
     for name, tensor in call.tensors.items():
-        foreign = tensor.buffer and tensor.buffer.root.owner not in (None, memory)
+        root = tensor.buffer and tensor.buffer.root
+        foreign = root and root.owner not in (None, memory) and not isinstance(root, BorrowedBuffer)
         if foreign and name not in unread and not call.signature.slots[name].host:
             yield OTHER_DEVICE.found(call, f"{call.label(name)}: lies on another device")
 

@@ -25,8 +25,8 @@ from sim_npu.tensor.shadow import Mark
 class Launch(Task):
     """A plan, as a task for a stream.
 
-    `given` is the caller's own pack, which a replay compares with. `warnings` are those of the
-    execute that made this launch.
+    `given` is the caller's own pack, which a replay compares with. `changes` are the hazards of
+    the execute that made this launch.
     """
 
     _undefined = False
@@ -35,12 +35,12 @@ class Launch(Task):
     """Whether the last run had no finding."""
 
     def __init__(
-        self, plan: Plan, *, given: VariantPack | None = None, warnings: Iterable[Hazard] = ()
+        self, plan: Plan, *, given: VariantPack | None = None, changes: Iterable[Hazard] = ()
     ) -> None:
         call, pack = plan.call, plan.pack
         self.plan, self.device, self.operator, self.call = plan, plan.device, plan.operator, call
         self.name = f"{plan.operator.name} at {caller()}"
-        self._warnings = list(warnings)
+        self._changes = list(changes)
         self._given = weakref.ref(given or pack)
         self._handles = [weakref.ref(tensor) for tensor in (given or pack).inputs]
         unread = plan.operator.unread(call, plan.details)
@@ -78,7 +78,7 @@ class Launch(Task):
         # Between replays, sizes and addresses stay as they are unless a buffer is freed.
         sound = self._clean and not any(each.root.freed_at for each in (*self.reads, *self.writes))
         self._clean = False
-        found = diagnose(self.plan, self._warnings, sound=sound)
+        found = diagnose(self.plan, self._changes, sound=sound)
         self._clean = not (found or self.call.findings)
         self._undefined = bool(found) and found[-1].spoils is None
         if self._undefined:

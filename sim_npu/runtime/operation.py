@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from sim_npu._forks import freed_in_child
 from sim_npu.device import Device, Stream
 from sim_npu.device.eager import require_eager
-from sim_npu.errors import Finding, Hazard, LaunchError, Phase
+from sim_npu.errors import Finding, Hazard, LaunchError, Phase, UnsupportedError
 from sim_npu.ops.define.protocol import Cost, Operator
 from sim_npu.runtime import hazards
 from sim_npu.runtime.arguments import (
@@ -104,6 +104,7 @@ class Operation:
         assert self._cached is not None
         call = self._launcher.call(pack)
         call.findings += [self._inherited] if self._inherited else []
+        self._route.check(self.params, call)
         return self._cached._replace(call=call, pack=pack)
 
     def _plan(self, pack: VariantPack, phase: Phase = "setup") -> Plan:
@@ -140,7 +141,7 @@ class Operation:
                 ]
                 if self._context and self._context.launch_mode == "graph":
                     self._captured = plan
-            self._stream().submit(Launch(plan.on(self._bound), given=given, warnings=changes))
+            self._stream().submit(Launch(plan.on(self._bound), given=given, changes=changes))
 
     def prelaunch(
         self, pack: VariantPack, *, workspace: Tensor | None = None, context: Context | None = None
@@ -171,8 +172,11 @@ class Operation:
         changes += hazards.other_buffers(plan.call, self._bound, pack)
         before, now = self.params.variant(captured.details), self.params.variant(plan.details)
         if before != now:
-            problem = f"was captured on {before}, and these lengths call for {now}"
-            changes.append(hazards.VARIANT.found(plan.call, problem))
+            raise UnsupportedError(
+                f"{self.params.name} was captured on {before}, and these lengths call for {now}. "
+                "What the captured kernel makes of them is not modelled. Capture a separate "
+                "operation for these lengths."
+            )
         return plan, changes
 
     def _stream(self) -> Stream:

@@ -39,7 +39,7 @@ class Plan(NamedTuple):
         return self.operator.cost(self.call, self.details)
 
 
-def diagnose(plan: Plan, warnings: Iterable[Hazard] = (), *, sound: bool = False) -> list[Hazard]:
+def diagnose(plan: Plan, changes: Iterable[Hazard] = (), *, sound: bool = False) -> list[Hazard]:
     """Reports the plan's hazards to the sanitizer, up to the first that spoils everything.
 
     If its memory is known to be `sound`, only what that holds is looked at.
@@ -47,7 +47,7 @@ def diagnose(plan: Plan, warnings: Iterable[Hazard] = (), *, sound: bool = False
 
     def every() -> Iterator[Hazard]:
         """Lazy, so that the operator is not asked before its memory is known to be sound."""
-        yield from warnings
+        yield from changes
         if not sound:
             unread = plan.operator.unread(plan.call, plan.details)
             yield from hazards.memory_hazards(plan.call, unread, plan.inferred)

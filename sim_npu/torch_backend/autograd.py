@@ -1,14 +1,17 @@
 """Ties what a call has produced into PyTorch's autograd graph, so that the graph is never cut."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sim_npu.torch_backend import private
 
 Tensors = list[torch.Tensor]
+
+_guards = WeakIdKeyDictionary()
+"""The hook on each tensor whose gradient would miss a write."""
 
 
 def is_floating(value: Any) -> bool:
@@ -60,8 +63,39 @@ def refuse(call: str, results: Tensors, written: Tensors, sources: Tensors) -> N
     for result in filter(is_floating, results):
         _Refusing.apply(call, [result], *sources)
     for tensor in filter(is_floating, written):
-        try:
-            _Refusing.apply(call, [tensor], tensor, *sources)
-        except RuntimeError as error:  # PyTorch gives no history to a leaf, or to some views.
-            message = f"{call}: autograd will miss this write. Use torch.no_grad(). {error}"
-            warnings.warn(message, stacklevel=1)
+        if not _give_history(call, tensor, sources):
+            _guard(call, [tensor, *sources])
+
+
+def _give_history(call: str, tensor: torch.Tensor, sources: Tensors) -> bool:
+    """False for a tensor whose history PyTorch cannot replace, such as a leaf or a view of one."""
+    if tensor.is_inference():
+        return False
+    base, views = tensor._base, torch._C._autograd
+    # PyTorch bars writes to some views, such as those from `split`. Lift that for this one, and
+    # keep the version that it shares with the others, or their next use would fail.
+    barred = base is not None and views._get_creation_meta(tensor) != views.CreationMeta.DEFAULT
+    if barred and tensor.output_nr:
+        return False
+    with torch.autograd._unsafe_preserve_version_counter((tensor,) * barred):
+        if barred:
+            views._set_creation_meta(tensor, views.CreationMeta.DEFAULT)
+            torch.autograd.graph.increment_version(tensor)
+        if any(x is not None and x.is_leaf and x.requires_grad for x in (tensor, base)):
+            return False
+        _Refusing.apply(call, [tensor], tensor, *sources)
+    return True
+
+
+def _guard(call: str, tensors: Tensors) -> None:
+    """Fails the first backward pass that reaches one of these, or what it is a view of."""
+
+    def fail(grad: torch.Tensor) -> None:
+        while _guards:
+            _guards.popitem()[1].remove()
+        # An exception in a hook would abort the process, on a device that is written in Python.
+        private.after_backward(lambda: torch.ops.sim_npu.no_gradient(call, grad))
+
+    for tensor in (*tensors, tensors[0]._base):
+        if tensor is not None and tensor.requires_grad and tensor not in _guards:
+            _guards[tensor] = tensor.register_hook(fail)

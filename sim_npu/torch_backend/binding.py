@@ -13,7 +13,17 @@ from sim_npu.gate.signature import fold
 from sim_npu.ops import Operator
 from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.runtime import Launcher
-from sim_npu.torch_backend import bridge, gradients, memory, overloads, private, state, wrapping
+from sim_npu.tensor import Format
+from sim_npu.torch_backend import (
+    bridge,
+    first_calls,
+    gradients,
+    memory,
+    overloads,
+    private,
+    state,
+    wrapping,
+)
 from sim_npu.torch_backend.autograd import is_floating
 
 _bindings: dict[str, "_Binding"] = {}
@@ -96,14 +106,15 @@ class _Binding:
             [slots[s.name] for s in x] for x in (signature.inputs, signature.outputs)
         )
         aclnn = self.namespace != "atb" or signature.dialect.allows_no_rows
+        self._check_formats(a)
+        if check := first_calls.CHECKS.get(self.schema.name):
+            check(a)
         if self.call.raw_pointers:
             wrapping.check_strides(self.schema.name, slots)
         if self.call.zeros_without_rows and 0 in inputs[0].shape:
             results = bridge.zeros(params, inputs)
         else:
             results = bridge.launch(params, inputs, outputs, aclnn=aclnn)
-        if not bridge.rehearsing():
-            self._object(a)
         if names := self.call.returns:
             made = dict(zip((slot.name for slot in signature.outputs), results, strict=True))
             like = results[0].new_empty
@@ -113,15 +124,13 @@ class _Binding:
             return results if isinstance(returns[0].type, torch.ListType) else results[0]
         return (*results, *[None] * len(returns))[: len(returns)] or None
 
-    def _object(self, a: SimpleNamespace) -> None:
-        call = self.schema.name
-        if self.call.refuses_nz:
-            wrapping.refuse_nz(call, vars(a))
-        for name in self.call.needs_nz:
-            if not bridge.is_nz(vars(a)[name]):
-                wrapping.object_to(call, f"{name} needs npu_format_cast({name}, 29)")
-        if problem := self.call.objects(a):
-            wrapping.object_to(call, f"{problem}")
+    def _check_formats(self, a: SimpleNamespace) -> None:
+        call, formats = self.schema.name, self.call.formats
+        if isinstance(formats, Format):
+            wrapping.require_format(call, formats, vars(a))
+        elif formats:
+            for name, format in formats.items():
+                wrapping.require_format(call, format, {name: vars(a)[name]})
 
     def backward(self, a: SimpleNamespace) -> list[torch.Tensor]:
         params, signature, slots = self._translate(a)

@@ -205,6 +205,6 @@ def _no_gradient(a: SimpleNamespace) -> torch.Tensor:
     if bridge.rehearsing():
         return a.grad.new_empty(())
     raise UnsupportedError(
-        f"{a.call}: the stand-in has no gradient for this call. Detach its inputs, or compute it "
-        "with PyTorch's own operators."
+        f"{a.call}: the stand-in has no gradient for this call. Make it under torch.no_grad(), "
+        "detach its inputs, or compute it with PyTorch's own operators."
     )

@@ -1,24 +1,30 @@
 """What the real ATB wrappers do round an operation: string enums, contiguity, error wording."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from sim_npu.device.callers import caller
 from sim_npu.errors import Check, LaunchError
+from sim_npu.ops import Operator
+from sim_npu.tensor import Format
 from sim_npu.torch_backend import memory, state
-from sim_npu.torch_backend.bridge import fresh_like, is_nz, rehearsing
+from sim_npu.torch_backend.bridge import fresh_like, is_nz, rehearsing, workspace_bytes
 from sim_npu.torch_backend.refusals.calls import (
+    BASE_FORMAT,
     ENUM,
     HOST_LENGTHS,
     IGNORED_STRIDES,
     LOST_OUTPUT,
-    REAL_CALL_REFUSES,
+    NZ_FORMAT,
+    SMALL_WORKSPACE,
     STRIDED_OUTPUT,
 )
+
+_workspaces: weakref.WeakSet[memory.Allocation] = weakref.WeakSet()
 
 
 def warn(check: Check, problem: str) -> None:
@@ -26,16 +32,15 @@ def warn(check: Check, problem: str) -> None:
         state.device().sanitizer.report([check.finding(problem)])
 
 
-def object_to(call: str, problem: str) -> None:
-    """For what the real call refuses and an earlier release of the stand-in accepted."""
-    warn(REAL_CALL_REFUSES, f"{call} at {caller()}: {problem}")
-
-
-def refuse_nz(call: str, tensors: Mapping[str, Any]) -> None:
-    """For a call that has an aclnn route and no other."""
-    for name, tensor in tensors.items():
-        if is_nz(tensor):
-            object_to(call, f"{name} is tagged NZ, and only base formats are taken")
+def require_format(call: str, format: Format, arguments: Mapping[str, Any]) -> None:
+    """Refuses a tensor that is not tagged NZ or, if `format` is ND, one that is."""
+    if rehearsing():
+        return
+    nz = format is Format.FRACTAL_NZ
+    for name, value in arguments.items():
+        if is_nz(value) != nz and memory.on_npu(value):
+            rule, got = (NZ_FORMAT, "ND") if nz else (BASE_FORMAT, "NZ")
+            raise rule.error(f"{call} {name}: expected {rule.text}, got {got}")
 
 
 def choice(call: str, a: SimpleNamespace, name: str, /, **values: int) -> int:
@@ -87,6 +92,23 @@ def contiguous_output(call: str, a: SimpleNamespace, name: str) -> torch.Tensor:
     if layout := _strided(output):
         raise STRIDED_OUTPUT.error(f"{call} {name}: expected a contiguous output, got {layout}")
     return output
+
+
+def workspace(params: Operator, inputs: Sequence[Any]) -> torch.Tensor:
+    """What a workspace query returns."""
+    tensor = torch.empty(workspace_bytes(params, inputs), dtype=torch.uint8, device="npu")
+    if not rehearsing():
+        _workspaces.add(memory.allocation(tensor))
+    return tensor
+
+
+def check_workspace(call: str, given: Any, params: Operator, inputs: Sequence[Any]) -> None:
+    """The size needed is our estimate, so it binds only a workspace that a query of ours made."""
+    if rehearsing() or not memory.on_npu(given) or memory.allocation(given) not in _workspaces:
+        return
+    if given.nbytes < (needed := workspace_bytes(params, inputs)):
+        problem = f"expected at least {needed} bytes, got {given.nbytes}"
+        raise SMALL_WORKSPACE.error(f"{call} workspace: {problem}")
 
 
 @contextlib.contextmanager

@@ -148,7 +148,7 @@ def test_a_second_execute_needs_a_setup_but_a_replay_does_not(device):
     recording.replay()
     recording.replay()
     np.testing.assert_array_equal(pack.outputs[0].numpy(), np.vstack([X, X]))
-    with found("graph.second-execute", "warning"):
+    with found("graph.second-execute"):
         op.execute(pack)
     pack.outputs[0] = device.empty(x.desc)
     op.setup(pack)

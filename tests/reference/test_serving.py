@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from sim_npu.ops.masks import prefill_mask
 from sim_npu.reference import cache, movement
 from sim_npu.reference.attention import ring
+from sim_npu.serving import prefill_mask
 from sim_npu.tensor import cache_to_nz, to_nz
 
 normal = np.random.default_rng(0).standard_normal

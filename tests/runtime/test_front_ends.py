@@ -113,8 +113,8 @@ def test_the_caches_keep_no_device_or_buffer(front_end):
     assert not any(each() for each in alive)
 
 
-def test_another_devices_tensor_is_a_warning(device):
+def test_another_devices_tensor_is_an_error(device):
     it = Decode(npu.Device(sanitize="strict"))
     it.inputs[0] = device.tensor(it.arrays["query"])
-    with found("memory.other-device", "warning", match=r"query\): lies on another device"):
+    with found("memory.other-device", match=r"query\): lies on another device"):
         it.op(*it.inputs)

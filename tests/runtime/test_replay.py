@@ -119,7 +119,7 @@ def test_graph_mode_refuses_new_descriptors_and_stays_usable(it, graph, device):
         it.op.execute(hostless)
 
 
-def test_graph_mode_warns_when_lengths_call_for_another_kernel():
+def test_lengths_that_call_for_another_kernel_than_the_captured_one():
     device, params = npu.Device(), mla(calc_type="spec", cache_mode="int8_nzcache")
     context = npu.Context(device, streams=[device.default_stream], launch_mode="graph")
     inputs = testing.make_inputs(params, lengths=[9, 9], q_lengths=1)
@@ -128,8 +128,10 @@ def test_graph_mode_warns_when_lengths_call_for_another_kernel():
     op(*tensors, context=context)
     assert device.findings == []
     inputs["qSeqlen"][:] = 2, 0
+    with pytest.raises(npu.UnsupportedError, match="captured on the table path"):
+        op(*tensors, context=context)
+    inputs["qSeqlen"][:] = 1
     op(*tensors, context=context)
-    assert "replay.kernel-variant" in [finding.rule for finding in device.findings]
 
 
 @pytest.mark.parametrize("options", [{"launch_mode": 2}, {"tiling_blocks": 31}])

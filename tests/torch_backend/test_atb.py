@@ -77,6 +77,20 @@ def test_decode_mistakes(atb, device):
     assert not wide.any()
 
 
+def test_a_ring_decode_needs_both_results_and_its_whole_workspace(atb):
+    _, t, args = decode()
+    call, ring = atb.npu_multi_head_latent_attention, {"calc_type": "calc_type_ring"}
+    with refused("IN_TENSOR_NUM", "setup", "wrapper.ring-lse"):
+        call(*args, **ring)
+    workspace = atb._npu_multi_head_latent_attention_get_workspace(*args, True, **ring)
+    output, lse = t["query"].new_zeros(2, 16, 512), t["query"].new_zeros(2, 16, 1)
+    with refused("PARAM", "execute", "wrapper.workspace-size"):
+        call(*args, True, **ring, workspace=workspace[1:], output=output, lse=lse)
+    assert not output.any()
+    for given in (workspace, workspace.new_empty(512)):  # What the device needs is not known.
+        assert torch.equal(call(*args, True, **ring, workspace=given)[0], call(*args))
+
+
 def test_ring(atb):
     shared = {"head_num": 2, "kv_head_num": 2, "qk_scale": SCALE}
     first = ops.RingMLA(**shared, calc_type="first_ring")
@@ -96,20 +110,21 @@ def test_ring(atb):
 
 
 @pytest.mark.parametrize("mode", ops.PagedCacheLoad.modes)
-def test_paged_cache_load(atb, mode, device):
-    device.sanitizer.mode = "raise"
+def test_paged_cache_load(atb, mode):
     params = ops.PagedCacheLoad(**ops.PagedCacheLoad.modes[mode])
     arrays, t = upload(params)
-    args = list(t.values())[:4]
-    options = {
-        "seq_starts": t["seqStarts"] if params.has_seq_starts else None,
-        "cumsum": params.is_seq_lens_cumsum_mode,
-    }
-    agree(params, arrays, *atb.npu_paged_cache_load(*args, **options))
+    args, options = list(t.values())[:4], {"cumsum": params.is_seq_lens_cumsum_mode}
+    if params.nz:
+        with refused("TENSOR_DIM", "setup", "wrapper.nz-outputs"):
+            atb.npu_paged_cache_load(*args)
+    else:
+        with refused("DIM_NUM", "setup", "wrapper.seq-starts"):
+            atb.npu_paged_cache_load(*args, **options)
+        zeros = t["blockTables"].new_zeros(len(t["blockTables"]))
+        options["seq_starts"] = t["seqStarts"] if params.has_seq_starts else zeros
+        agree(params, arrays, *atb.npu_paged_cache_load(*args, **options))
     atb.npu_paged_cache_load(*args, **options, key=t["key"], value=t["value"])
     agree(params, arrays, t["key"], t["value"])
-    warned = [] if params.has_seq_starts else ["wrapper.device-refuses"]
-    assert sorted({finding.rule for finding in device.findings}) == warned
 
 
 @pytest.mark.parametrize("mode", ["plain", "key-only", "nz"])

@@ -264,12 +264,9 @@ def test_what_only_the_wrapper_can_refuse():
         Attention(V2, "BSND_NBSD", INT8, DECODE)(dequant_offset_key=torch.ones(1).npu())
 
 
-def test_forms_that_the_device_refuses_are_warnings_and_still_computed(device):
-    device.sanitizer.mode = "raise"
+def test_context_parallel_decode_with_drafts_has_a_mask_of_its_own():
     call = Attention(V1, "BSND", PAGED | LSE, SPEC | {"masked": True})
     call.check(list(call()))
-    cache, mask = (finding.message for finding in device.findings)
-    assert "needs a BNSD or TND query" in cache and "sparse mode 0 takes no mask" in mask
 
 
 def test_surplus_key_lengths_of_zero_are_padding():

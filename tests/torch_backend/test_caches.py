@@ -107,12 +107,15 @@ def test_scatter_nd_findings(torch_npu):
     for indices, rule, severity in [
         ([[0, 1], [0, 4]], "index-range", "error"),  # Inside the tensor, but beyond its axis.
         ([[0, 1], [-1, 0]], "index-range", "error"),
-        ([[-1, -1], [-1, -1]], "index-range", "warning"),
+        ([[-1, -1], [3, 0]], "index-range", "error"),
         ([[2, 1], [2, 1]], "repeated-index", "warning"),
     ]:
         with found(f"scatter-nd.{rule}", severity):
             torch_npu.npu_scatter_nd_update_(var, torch.tensor(indices).npu(), updates)
     assert not var.any()
+    indices = torch.tensor([[-1, -1], [1, 2], [-1, -1]]).npu()
+    torch_npu.npu_scatter_nd_update_(var, indices, torch.ones(3, 8).npu())
+    assert var[1, 2].all() and var.sum() == 8
 
 
 def test_writes_do_not_copy_the_pool(torch_npu):

@@ -54,7 +54,7 @@ def test_the_limits_of_packed_gqa():
         launch(fused(inner_precise=1), width=80)
     with refused("TILING_ERROR", "infer_shape", "fused-attention.grouped-limits"):
         launch(fused(), width=80, masked=True)
-    with found("fused-attention.device-refuses", "warning"):
+    with refused("TILING_ERROR", "infer_shape", "fused-attention.grouped-limits"):
         launch(fused(), width=128, masked=True)
     with refused("TILING_ERROR", "infer_shape", "fused-attention.sink"):
         launch(fused(has_sink=True), width=80)
@@ -123,10 +123,35 @@ def test_training_attention_at_its_edges():
         attend([6, 3])
     with found("flash-attention.hidden-row", "warning", match="query 0 of sequence 0"):
         attend([9], atten_mask=TRIANGLE[:9, :9].logical_not().mT.npu())
-    with found("fused-attention.mask-content", "warning"):
+    with found("fused-attention.mask-content"):
         attend([9], atten_mask=~TRIANGLE.npu(), sparse_mode=2)
     with pytest.raises(npu.UnsupportedError, match="dropout"):
         attend([9], keep_prob=0.9)
+
+
+@pytest.mark.parametrize("layout", ["BSND", "BNSD", "TND"])
+def test_a_hidden_row_is_poison_that_padding_can_carry(layout, device):
+    device.sanitizer.mode = "raise"
+    x = torch.randn(1, 9, 2, 16, requires_grad=True)
+    move = {"BSND": lambda x: x, "BNSD": lambda x: x.transpose(1, 2), "TND": lambda x: x[0]}[layout]
+    mask = TRIANGLE[:9, :9] | (torch.arange(9) < 2)  # Two tokens of padding come first.
+    lengths = {"actual_seq_qlen": [9], "actual_seq_kvlen": [9]}
+
+    def attend(x, **options):
+        return calls.npu_fusion_attention(x, x, x, 2, layout, scale=0.4, **lengths, **options)[0]
+
+    first = attend(move(x).npu(), atten_mask=mask.npu())
+    second = attend(first, atten_mask=mask.npu())
+    want = x[:, 2:]
+    for _ in range(2):
+        want = plain(want, want, want, mask[2:, 2:])
+    got = move(second.cpu()) if layout != "TND" else second.cpu()[None]
+    assert got[:, :2].isnan().all()
+    results = [(y, *torch.autograd.grad(y.sum(), x)) for y in (got[:, 2:], want)]
+    torch.testing.assert_close(*results, atol=3e-5, rtol=0)
+    assert {each.rule for each in device.findings} == {"flash-attention.hidden-row"}
+    with found("memory.poisoned-key", match="a row that FlashAttentionScore hid"):
+        attend(first)
 
 
 def test_rotary_mistakes():
@@ -136,8 +161,10 @@ def test_rotary_mistakes():
     positions = torch.arange(3).npu()
     torch_npu._npu_rotary_embedding(positions, query, key, 64, table, True)
     torch_npu._npu_rotary_embedding(positions, query, key, 64, table.clone(), True)
-    with found("wrapper.second-rotary-table", "warning"):
+    with found("wrapper.second-rotary-table"):
         torch_npu._npu_rotary_embedding(positions, query, key, 64, -table, True)
+    npu.torch_backend.install(npu.Device(sanitize="strict"))
+    torch_npu._npu_rotary_embedding(positions, query, key, 64, -table, True)
     with found("input.out-of-range", match="position 2 is 3"):
         torch_npu.npu_mrope(positions + 1, query, key, table, 64)
     with refused("PARAM_INVALID", "create", match="rotary_mode only support half or interleave"):

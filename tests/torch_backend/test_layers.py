@@ -141,8 +141,10 @@ def test_the_prolog_takes_every_tensor_by_its_real_name(torch_npu):
     for slot, array in inputs.items():
         tensor = torch.from_numpy(array.view("u1")).view(getattr(torch, array.dtype.name))
         tensors[re.sub("([A-Z])", r"_\1", slot).lower()] = tensor.npu()
-    with found("wrapper.device-refuses", "warning", match="weight_dq needs npu_format_cast"):
+    before = tensors["kv_cache"].clone()
+    with refused("PARAM_INVALID", "setup", "wrapper.nz-format", match="weight_dq: "):
         torch_npu.npu_mla_prolog_v2(**tensors, **options)
+    assert torch.equal(tensors["kv_cache"], before)
     for name in ("weight_dq", "weight_uq_qr", "weight_dkv_kr"):
         tensors[name] = torch_npu.npu_format_cast(tensors[name], 29)
     query, rope, _, _, scale = torch_npu.npu_mla_prolog_v2(**tensors, **options)

@@ -6,6 +6,7 @@ import pytest
 import sim_npu as npu
 from sim_npu import ops, testing
 from sim_npu.ops.define.registry import find
+from tests.helpers import check
 from tests.torch_backend.conversions import upload
 
 torch = pytest.importorskip("torch")
@@ -88,6 +89,30 @@ def test_what_the_device_leaves_unchecked(step, slot, change, rule):
     with pytest.raises(npu.SanitizerError) as raised:
         attend(step, **{slot: change(step[slot])})
     assert raised.value.findings[0].rule == rule
+
+
+@pytest.mark.parametrize("size", [4, 8])
+def test_an_int8_value_other_than_the_key_is_modelled_only_where_it_is_not_read(size):
+    operator = npu.ops.KvQuantSparseFlashAttention
+    params = operator(**operator.modes["paged"] | {"sparse_block_size": size})
+    inputs = testing.make_inputs(params, lengths=[40], top_k=8)
+    check(params, inputs)
+    inputs["value"] = ~inputs["value"]
+    if size == 4:
+        check(params, inputs, npu.Device())
+    else:
+        with pytest.raises(npu.UnsupportedError, match="more than 4 positions"):
+            check(params, inputs, npu.Device())
+
+
+def test_a_warning_does_not_hide_an_error_in_a_later_row():
+    operator = npu.ops.SparseFlashAttention
+    params = operator(**operator.modes["paged"] | {"head_num": 1})
+    inputs = testing.make_inputs(params, lengths=[300], q_lengths=300, top_k=4)
+    inputs["value"] = -inputs["value"]
+    inputs["sparseIndices"][-1, 0, 0] = -1
+    with pytest.raises(npu.SanitizerError, match="after-end"):
+        testing.launch(params, inputs, npu.Device())
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,7 @@ def test_a_host_tensor_must_be_pinned(device):
     target = torch.zeros(8).pin_memory()
     copy[(1,)](ramp(), target, 8, 8)
     assert target.tolist() == list(range(8))
+    device.sanitizer.mode = "raise"
     with pytest.raises(npu.SanitizerError, match="uses source, which is on the host"):
         copy[(1,)](torch.ones(8), zeros(), 8, 8)
 

@@ -14,8 +14,8 @@ class FastGelu(Rowwise):
     sizes = {"rows": 6, "width": 256}
     work = Work(vector="5 * rows * width")
     torch = TorchCall(
-        "npu::npu_fast_gelu(Tensor self) -> Tensor",
-        "npu::fast_gelu(Tensor self) -> Tensor",
-        names={"self": "x"},
+        "npu::npu_fast_gelu(Tensor input) -> Tensor",
+        "npu::fast_gelu(Tensor input) -> Tensor",
+        names={"input": "x"},
         gradient=True,
     )

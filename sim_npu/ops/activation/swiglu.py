@@ -21,7 +21,7 @@ class SwiGlu(Rowwise):
     sizes = {"rows": 6, "half": 256}
     work = Work(vector="5 * rows * half * prod(rest)")
     torch = TorchCall(
-        "npu::npu_swiglu(Tensor self, int dim=-1) -> Tensor", names={"self": "x"}, gradient=True
+        "npu::npu_swiglu(Tensor input, int dim=-1) -> Tensor", names={"input": "x"}, gradient=True
     )
 
     def known_axes(self, shapes: Mapping[str, tuple[int, ...]]) -> Sizes:

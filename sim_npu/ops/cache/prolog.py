@@ -21,7 +21,7 @@ from sim_npu.ops.define.protocol import Arrays, Cost, Taint, Tolerance, Writes
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS, check_shapes, draw, rotations
 from sim_npu.reference import prolog as oracle
-from sim_npu.tensor import DType, TensorDesc
+from sim_npu.tensor import DType, Format, TensorDesc
 
 HIDDEN, QUERY_RANK, NOPE, ROPE, LATENT = 7168, 1536, 128, 64, 512
 
@@ -127,7 +127,7 @@ class MlaPrologV2(Declared):
         "Tensor? quant_scale_ckr=None, Tensor? smooth_scales_cq=None, "
         "float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, "
         "str cache_mode='PA_BSND') -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-        needs_nz=("weight_dq", "weight_uq_qr", "weight_dkv_kr"),
+        formats=dict.fromkeys(("weight_dq", "weight_uq_qr", "weight_dkv_kr"), Format.FRACTAL_NZ),
     )
 
     @property

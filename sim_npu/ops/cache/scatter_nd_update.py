@@ -1,7 +1,6 @@
 """ScatterNdUpdate: ACL's indexed assignment, with which some back ends fill their caches."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,8 +19,8 @@ from sim_npu.reference import cache as oracle
 INDEX_RANGE = Check(
     "scatter-nd.index-range",
     "error",
-    "An index is negative, or lies beyond its axis. Rows of -1 alone, as padding, are a warning.",
-    "Negative indices neither wrap nor are skipped; send padding to a spare row.",
+    "An index lies beyond its axis, or is negative in a row that is not -1 throughout.",
+    "Negative indices do not wrap. For padding, fill the whole row with -1.",
 )
 REPEATED_INDEX = Check(
     "scatter-nd.repeated-index",
@@ -36,7 +35,8 @@ class ScatterNdUpdate(Declared):
     """Replaces slices of `var`, in place and bit for bit; behind `npu_scatter_nd_update_`.
 
     Each row of `indices` has `a` entries. They address the first `a` axes of `var`, and the slice
-    there becomes the matching slice of `updates`. The time does not depend on the size of `var`.
+    there becomes the matching slice of `updates`. A row of -1 is skipped, as vLLM-Ascend expects
+    for padding. The time does not depend on the size of `var`.
     """
 
     modes = {"update": {}}
@@ -68,15 +68,13 @@ class ScatterNdUpdate(Declared):
         yield from check_indices(call, "indices")
         indices, places = _places(call)
         label = call.label("indices")
-        if (stray := np.flatnonzero(places < 0)).size:
+        if (stray := np.flatnonzero((places < 0) & (indices != -1).any(axis=1))).size:
             problem = (
                 f"row {stray[0]} is {indices[stray[0]].tolist()}, but var is "
                 f"{list(call['var'].shape)}{more(stray.size, 'row')}"
             )
-            padding = (indices[stray] == -1).all()
-            check = replace(INDEX_RANGE, severity="warning") if padding else INDEX_RANGE
-            yield check.found(call, f"{label}: {problem}", ())
-        order = np.argsort(places, kind="stable")[stray.size :]
+            yield INDEX_RANGE.found(call, f"{label}: {problem}", ())
+        order = np.argsort(places, kind="stable")[np.count_nonzero(places < 0) :]
         if (repeats := np.flatnonzero(np.diff(places[order]) == 0)).size:
             first, second = order[repeats[0] : repeats[0] + 2]
             problem = f"rows {first} and {second} are both {indices[first].tolist()}"

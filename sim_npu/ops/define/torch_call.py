@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 
+from sim_npu.tensor import Format
+
 
 class TorchCall:
-    """One or more real schemas, each with its namespace: `"npu::npu_swiglu(Tensor self) -> ..."`.
+    """One or more real schemas, each with its namespace: `"npu::npu_swiglu(Tensor input) -> ..."`.
 
     An argument goes to the input or parameter of its name, in either spelling, or of the name that
     `names` gives it. `None` leaves a parameter at its default. An argument that goes nowhere is
@@ -22,9 +24,7 @@ class TorchCall:
     With `zeros_without_rows`, a first input without rows skips the gate and gives outputs of
     zeros. With `raw_pointers` the device ignores strides, so a strided tensor is a finding.
     `simplify` replaces arguments by others that mean the same but do not vary with the batch.
-
-    Three options warn of what the real call refuses although the operator takes it: arguments that
-    it `needs_nz`, any NZ tensor if it `refuses_nz`, and whatever problem `objects` returns.
+    `formats` is the tag, ND or NZ, without which the device refuses some tensors by name, or all.
     """
 
     def __init__(
@@ -39,12 +39,9 @@ class TorchCall:
         zeros_without_rows: bool = False,
         raw_pointers: bool = False,
         simplify: Callable[[SimpleNamespace], Mapping[str, object]] = lambda _: {},
-        needs_nz: tuple[str, ...] = (),
-        refuses_nz: bool = False,
-        objects: Callable[[SimpleNamespace], object] = lambda _: None,
+        formats: Mapping[str, Format] | Format | None = None,
     ) -> None:
         self.schemas, self.names, self.accepts = schemas, names, accepts
         self.dtypes, self.ignores, self.gradient = dtypes, ignores, gradient
-        self.returns, self.simplify = returns, simplify
-        self.needs_nz, self.refuses_nz, self.objects = needs_nz, refuses_nz, objects
+        self.returns, self.simplify, self.formats = returns, simplify, formats
         self.zeros_without_rows, self.raw_pointers = zeros_without_rows, raw_pointers

@@ -50,8 +50,8 @@ class AclRmsNorm(Rowwise):
     sizes = {"rows": 5, "width": 512}
     work = Work(vector="4 * rows * prod(width)")
     torch = TorchCall(
-        "npu::npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
-        names={"self": "x"},
+        "npu::npu_rms_norm(Tensor input, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+        names={"input": "x"},
         gradient=True,
     )
 
@@ -70,7 +70,7 @@ class AddRmsNorm(AclRmsNorm):
     inputs = {
         "x1": T("... *width", FLOATS, fill=3, shape_rule="gamma-shape"),
         "x2": T("... *width", fill=3, shape_rule="residual-shape", fix="Nothing is broadcast."),
-        "gamma": _gamma("x1"),
+        "gamma": _gamma("x1", dtype="x1"),
     }
     outputs = {
         "y": T("... *width"),
@@ -82,7 +82,6 @@ class AddRmsNorm(AclRmsNorm):
     torch = TorchCall(
         "npu::npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) "
         "-> (Tensor, Tensor, Tensor)",
-        objects=lambda a: a.gamma.dtype != a.x1.dtype and "gamma needs the dtype of x1",
     )
 
 
@@ -92,11 +91,11 @@ class GemmaRmsNorm(AclRmsNorm):
 
     kernel, oracle = kernels.gemma_rms_norm, reference.gemma_rms_norm
     torch = TorchCall(
-        "npu::npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) "
+        "npu::npu_gemma_rms_norm(Tensor input, Tensor gamma, float epsilon=1e-06) "
         "-> (Tensor, Tensor)",
         "_C_ascend::npu_gemma_rms_norm(Tensor x, Tensor gamma, float epsilon=1e-06) "
         "-> (Tensor, Tensor)",
-        names={"self": "x"},
+        names={"input": "x"},
     )
 
 
@@ -108,10 +107,7 @@ class AddRmsNormBias(AddRmsNorm):
     before the norm, and the product before beta.
     """
 
-    inputs = AddRmsNorm.inputs | {
-        "gamma": _gamma("x1", dtype="x1"),
-        "beta": _gamma("x1", dtype="x1", optional=True, fill=0.2),
-    }
+    inputs = AddRmsNorm.inputs | {"beta": _gamma("x1", dtype="x1", optional=True, fill=0.2)}
     outputs = AddRmsNorm.outputs | {
         "y": T("... *width", roundings=2),
         "rstd": T("... *ones", "float", made_from=("x1", "x2"), tolerance=Tolerance(2**-11)),
@@ -175,7 +171,7 @@ class AddRmsNormQuant(AddRmsNorm):
         return {
             "x1": replace(AddRmsNorm.inputs["x1"], dtype=None),
             "x2": AddRmsNorm.inputs["x2"],
-            "gamma": _gamma("x1", dtype="x1"),
+            "gamma": AddRmsNorm.inputs["gamma"],
             "scales1": T("*width", ("float", "bf16"), **kind),
             "zeroPoints1": zeros,
             "beta": T("*width", optional=True, fill=0.2),

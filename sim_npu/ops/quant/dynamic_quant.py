@@ -15,6 +15,7 @@ from sim_npu.ops.define import (
 )
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.reference import quant as reference
+from sim_npu.tensor import Format
 
 
 @register
@@ -45,7 +46,7 @@ class DynamicQuant(Rowwise):
         "float dst_type_max=0.0) -> (Tensor, Tensor)",
         names={"input": "x"},
         accepts={"dst_type": 1},  # What torch.int8 becomes.
-        refuses_nz=True,
+        formats=Format.ND,
     )
 
     @property

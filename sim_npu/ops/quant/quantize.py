@@ -45,9 +45,9 @@ class Quantize(Rowwise):
     sizes = {"rows": 5, "channels": 256}
     work = Work(vector="3 * rows * channels * prod(rest)")
     torch = TorchCall(
-        "npu::npu_quantize(Tensor self, Tensor scales, Tensor? zero_points, int dtype, int axis=1, "
-        "bool div_mode=True) -> Tensor",
-        names={"self": "x", "dtype": "out_dtype"},
+        "npu::npu_quantize(Tensor input, Tensor scales, Tensor? zero_points, int dtype, "
+        "int axis=1, bool div_mode=True) -> Tensor",
+        names={"input": "x", "dtype": "out_dtype"},
         dtypes=("dtype",),
     )
 

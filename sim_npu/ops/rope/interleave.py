@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.kernels import rope as kernels
-from sim_npu.ops.define import Rowwise, T, TorchCall, Work, register
+from sim_npu.ops.define import Require, Rowwise, T, TorchCall, Work, register
 from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.define.samples import rotations
 from sim_npu.reference import rope as reference
+from sim_npu.tensor import Format
 
 _TABLE = T(
     "batch 1 tokens 64 | batch 1 1 64",
@@ -28,13 +29,13 @@ class InterleaveRope(Rowwise):
     rows = "batch heads tokens"
     inputs = {"x": T("batch heads tokens 64"), "cos": _TABLE, "sin": _TABLE}
     outputs = {"y": T("batch heads tokens 64")}
+    rules = [Require("tables", "cos.shape == sin.shape", "Give both the same tokens.")]
     kernel, oracle = kernels.rotate_pairs, reference.interleave_rope
     sizes = {"batch": 2, "heads": 4, "tokens": 3}
     work = Work(vector="3 * batch * heads * tokens * 64")
     torch = TorchCall(
         "npu::npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
-        refuses_nz=True,
-        objects=lambda a: a.cos.shape != a.sin.shape and "cos and sin differ in shape",
+        formats=Format.ND,
     )
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:

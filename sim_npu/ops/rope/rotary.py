@@ -59,9 +59,9 @@ class RotaryMul(Rowwise):
     sizes = {"tokens": 5, "heads": 3, "width": 64}
     work = Work(vector="3 * rows * tokens * heads * width")
     torch = TorchCall(
-        "npu::npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half', "
+        "npu::npu_rotary_mul(Tensor input, Tensor r1, Tensor r2, str rotary_mode='half', "
         "Tensor? rotate=None) -> Tensor",
-        names={"self": "x", "r1": "cos", "r2": "sin"},
+        names={"input": "x", "r1": "cos", "r2": "sin"},
         gradient=True,
     )
 

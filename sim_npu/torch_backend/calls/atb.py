@@ -8,24 +8,31 @@ import torch
 
 from sim_npu import ops
 from sim_npu.device.callers import caller
-from sim_npu.torch_backend.bridge import fresh_like, is_nz, launch, rehearsing, workspace_bytes
+from sim_npu.torch_backend.bridge import fresh_like, is_nz, launch, rehearsing
 from sim_npu.torch_backend.memory import on_npu
 from sim_npu.torch_backend.overloads import define
-from sim_npu.torch_backend.refusals.calls import DEVICE_LENGTHS, IGNORED_RESULT
+from sim_npu.torch_backend.refusals.calls import (
+    DEVICE_LENGTHS,
+    IGNORED_RESULT,
+    NO_STARTS,
+    NZ_OUTPUTS,
+    RING_LSE,
+)
 from sim_npu.torch_backend.wrapping import (
+    check_workspace,
     choice,
     destination,
-    object_to,
     on_host,
     warn,
+    workspace,
 )
 
 _MLA = "npu_multi_head_latent_attention"
 _CACHE_MODES = {"krope_ctkv": 1, "int8_nzcache": 2, "nzcache": 3}
 
 
-def _empty(like: torch.Tensor, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype or like.dtype, device="npu")
+def _empty(like: torch.Tensor, *shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=like.dtype, device="npu")
 
 
 def _given(*candidates: Any) -> Any:
@@ -95,17 +102,14 @@ def _mla_launch(a: SimpleNamespace) -> tuple[ops.MultiLatentAttention, list[Any]
 def _multi_head_latent_attention(a: SimpleNamespace) -> Any:
     """MultiLatentAttention: paged decode, with drafts, on ND, NZ and int8 caches."""
     params, inputs = _mla_launch(a)
+    if a.calc_type == "calc_type_ring" and a.return_lse is None and not rehearsing():
+        raise RING_LSE.error(f"{_MLA}: calc_type_ring has two results, got an overload with one")
+    check_workspace(_MLA, a.workspace, params, inputs)
     output = _empty(a.q_rope, *a.q_nope.shape) if a.output is None else a.output
     outputs, lse = [destination(_MLA, "output", output)], a.lse
     if a.calc_type == "calc_type_ring":
         lse = _empty(a.q_rope, *a.q_nope.shape[:-1], 1) if lse is None else lse
         outputs.append(destination(_MLA, "lse", lse))
-        if a.return_lse is None:
-            object_to(_MLA, "a ring launch has two results, so it needs return_lse=True")
-    if a.workspace is not None and not rehearsing():
-        given, needed = a.workspace.nbytes, workspace_bytes(params, inputs)
-        if given < needed:
-            object_to(_MLA, f"the workspace has {given} bytes, and {needed} are needed")
     launch(params, inputs, outputs)
     return output if a.return_lse is None else (output, lse if a.return_lse else a.lse)
 
@@ -120,7 +124,7 @@ _QUERIES = [
 @define("atb", *_mla_schemas(f"_{_MLA}_get_workspace", *_QUERIES))
 def _multi_head_latent_attention_workspace(a: SimpleNamespace) -> torch.Tensor:
     """A workspace for `npu_multi_head_latent_attention`."""
-    return _empty(a.q_nope, workspace_bytes(*_mla_launch(a)), dtype=torch.uint8)
+    return workspace(*_mla_launch(a))
 
 
 _RING = (
@@ -171,12 +175,6 @@ _LOAD = (
 )
 
 
-def _rows_of(cache: torch.Tensor, count: int, nz: bool) -> torch.Tensor:
-    if nz and cache.ndim == 4:
-        return _empty(cache, count, cache.shape[1] * cache.shape[3])
-    return _empty(cache, count, *cache.shape[2:])
-
-
 @define(
     "atb",
     f"npu_paged_cache_load({_LOAD}) -> (Tensor, Tensor)",
@@ -185,26 +183,23 @@ def _rows_of(cache: torch.Tensor, count: int, nz: bool) -> torch.Tensor:
 )
 def _paged_cache_load(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
     """PagedCacheLoad: gathers sequences from a paged cache."""
-    nz = is_nz(a.key_cache)
-    if rehearsing():  # A compiler sees no tag, so it goes by the strips of 32 bytes that NZ has.
-        nz = bool(a.key_cache.shape[-1] * a.key_cache.itemsize == 32)
+    call, key, value = "npu_paged_cache_load", a.key, a.value
+    nz = a.seq_starts is None if rehearsing() else is_nz(a.key_cache)  # A compiler sees no tag.
+    if not nz and a.seq_starts is None:
+        raise NO_STARTS.error(f"{call} seq_starts: expected a tensor beside an ND cache, got None")
+    if nz and key is None and not rehearsing():
+        raise NZ_OUTPUTS.error(f"{call}: expected key= and value= beside an NZ cache, got neither")
     params = ops.PagedCacheLoad(
         kv_cache_cfg="nz" if nz else "nd",
         is_seq_lens_cumsum_mode=a.cumsum,
         has_seq_starts=a.seq_starts is not None,
     )
-    call, key, value = "npu_paged_cache_load", a.key, a.value
-    if not nz and a.seq_starts is None:
-        object_to(call, "an ND cache needs seq_starts, which may be zeros")
     if key is None:
-        if nz:
-            object_to(call, "an NZ cache needs key= and value=, each with two axes")
         lengths = a.context_lens.cpu().flatten()  # The real call waits for them too.
         count = torch.sym_int((lengths[-1:] if a.cumsum else lengths).sum().clamp(min=0).item())
-        key, value = _rows_of(a.key_cache, count, nz), _rows_of(a.value_cache, count, nz)
+        key, value = (_empty(x, count, *x.shape[2:]) for x in (a.key_cache, a.value_cache))
     rows = [destination(call, "key", key), destination(call, "value", value)]
-    # In ND mode the operation wants a vector of starts even if it does not read one.
-    starts = [] if nz else [_given(a.seq_starts, a.context_lens)]
+    starts = [] if nz else [a.seq_starts]
     launch(
         params, [a.key_cache, a.value_cache, a.block_table, a.context_lens, *rows, *starts], rows
     )

@@ -1,37 +1,30 @@
 """The `_npu_*` wrappers of ATB's operations, which write to tensors that they are given."""
 
-import weakref
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from sim_npu import ops
-from sim_npu.device import Device
 from sim_npu.gate.gate import COUNT
 from sim_npu.ops.rope.by_position import RotaryEmbedding
 from sim_npu.tensor import Format
-from sim_npu.torch_backend import memory, state
+from sim_npu.torch_backend import first_calls, memory
 from sim_npu.torch_backend.bridge import (
     copy_of,
     is_nz,
     launch,
     note_written,
-    rehearsing,
     tag,
-    workspace_bytes,
 )
 from sim_npu.torch_backend.overloads import define
-from sim_npu.torch_backend.refusals.calls import SECOND_TABLE
 from sim_npu.torch_backend.wrapping import (
     check_strides,
     contiguous_output,
     on_host,
     reported_as,
-    warn,
+    workspace,
 )
-
-_first_tables: weakref.WeakKeyDictionary[Device, torch.Tensor] = weakref.WeakKeyDictionary()
 
 
 def _as_nd(rows: torch.Tensor) -> torch.Tensor:
@@ -152,7 +145,7 @@ def _paged_attention(a: SimpleNamespace) -> None:
 def _paged_attention_workspace(a: SimpleNamespace) -> torch.Tensor:
     """A workspace for `_npu_paged_attention`."""
     with reported_as("PagedAttention"):
-        return torch.empty(workspace_bytes(*_paged_launch(a)), dtype=torch.uint8, device="npu")
+        return workspace(*_paged_launch(a))
 
 
 @define(
@@ -163,11 +156,7 @@ def _paged_attention_workspace(a: SimpleNamespace) -> torch.Tensor:
 def _rotary_embedding(a: SimpleNamespace) -> None:
     """Rotates queries and keys in place, by position."""
     call = "_npu_rotary_embedding"
-    if memory.on_npu(a.cos_sin_cache) and not rehearsing():
-        table = memory.alias(a.cos_sin_cache)
-        first = _first_tables.setdefault(state.device(), table)
-        if not (first.is_set_to(table) or torch.equal(first, table)):
-            warn(SECOND_TABLE, f"{call} cos_sin_cache: is not the table of the first call")
+    first_calls.check_table(a)
     with reported_as("Rope"):
         params = RotaryEmbedding(head_size=a.head_size, is_neox_style=a.is_neox_style)
         rotated = [contiguous_output(call, a, name) for name in ("query", "key")]

@@ -16,7 +16,7 @@ from sim_npu.torch_backend.bridge import copy_of, format_of, launch, unsupported
 from sim_npu.torch_backend.memory import is_spaced
 from sim_npu.torch_backend.overloads import Implementation, define
 from sim_npu.torch_backend.refusals.calls import LIST_LENGTHS, STRIDED_INPUT
-from sim_npu.torch_backend.wrapping import refuse_nz
+from sim_npu.torch_backend.wrapping import require_format
 
 
 def _require_contiguous(call: str, a: SimpleNamespace, *names: str) -> None:
@@ -47,7 +47,7 @@ def _attention_update(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor | 
     parts = {
         f"{name}[{at}]": x for name in ("lse", "local_out") for at, x in enumerate(vars(a)[name])
     }
-    refuse_nz("npu_attention_update", parts)
+    require_format("npu_attention_update", Format.ND, parts)
     params = ops.AttentionUpdate(sp=len(a.lse), update_type=a.update_type)
     results = launch(params, [*a.lse, *a.local_out], aclnn=True)
     return results[0], results[1] if a.update_type else None
@@ -118,16 +118,16 @@ def _prolog_on_copies(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
 
 
 def _update(a: SimpleNamespace, var: torch.Tensor) -> torch.Tensor:
-    refuse_nz("npu_scatter_nd_update", vars(a))
+    require_format("npu_scatter_nd_update", Format.ND, vars(a))
     if a.indices.numel() or a.updates.numel():
         launch(ops.ScatterNdUpdate(), [var, a.indices, a.updates], [var], aclnn=True)
     return var
 
 
-_UPDATE = "npu_scatter_nd_update{0}(Tensor{1} self, Tensor indices, Tensor updates) -> Tensor{1}"
+_UPDATE = "npu_scatter_nd_update{0}(Tensor{1} input, Tensor indices, Tensor updates) -> Tensor{1}"
 define("npu", _UPDATE.format("_", "(a!)"), does="ScatterNdUpdate in place.")(
-    lambda a: _update(a, a.self)
+    lambda a: _update(a, a.input)
 )
 define("npu", _UPDATE.format("", ""), does="ScatterNdUpdate on a copy.")(
-    lambda a: _update(a, copy_of(a.self))
+    lambda a: _update(a, copy_of(a.input))
 )

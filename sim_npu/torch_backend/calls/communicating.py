@@ -68,13 +68,13 @@ def _mm_all_reduce(a: SimpleNamespace) -> torch.Tensor:
 
 @define(
     "npu",
-    "npu_mm_reduce_scatter_base(Tensor self, Tensor x2, str hcom, int world_size, *, "
+    "npu_mm_reduce_scatter_base(Tensor input, Tensor x2, str hcom, int world_size, *, "
     "str reduce_op='sum', Tensor? bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None, "
     "int comm_turn=0, int? output_dtype=None, str? comm_mode=None) -> Tensor",
 )
 def _mm_reduce_scatter(a: SimpleNamespace) -> torch.Tensor:
     """MatmulReduceScatter: a product, summed and shared out by rows."""
-    call, int8 = "npu_mm_reduce_scatter_base", a.self.dtype == torch.int8
+    call, int8 = "npu_mm_reduce_scatter_base", a.input.dtype == torch.int8
     bridge.unsupported(
         call, a, comm_turn=0, **({} if int8 else {"x1_scale": None, "x2_scale": None})
     )
@@ -90,7 +90,7 @@ def _mm_reduce_scatter(a: SimpleNamespace) -> torch.Tensor:
     if int8 and a.output_dtype is not None:
         options["output_dtype"] = bridge.numbered_dtype(call, "output_dtype", a.output_dtype)
     params = MatmulReduceScatter(world_size=comm.size, int8=int8, **options)
-    inputs = [_left(call, a.self), a.x2, *[a.x1_scale, a.x2_scale] * int8]
+    inputs = [_left(call, a.input), a.x2, *[a.x1_scale, a.x2_scale] * int8]
     return _own_sums(call, comm, *bridge.launch(params, inputs, aclnn=True))
 
 

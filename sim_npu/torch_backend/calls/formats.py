@@ -13,8 +13,8 @@ from sim_npu.torch_backend import memory
 from sim_npu.torch_backend.bridge import is_nz, rehearsing, tag, unsupported
 from sim_npu.torch_backend.overloads import OWN, define
 from sim_npu.torch_backend.queries import config
-from sim_npu.torch_backend.refusals.calls import STAYS_ND
-from sim_npu.torch_backend.wrapping import object_to, warn
+from sim_npu.torch_backend.refusals.calls import NO_FORMAT, STAYS_ND
+from sim_npu.torch_backend.wrapping import warn
 
 
 class _Named(enum.IntEnum):
@@ -37,14 +37,15 @@ def _reported(x: torch.Tensor) -> tensor.Format:
 
 def _wanted(call: str, a: SimpleNamespace) -> tensor.Format:
     unsupported(call, a, customize_dtype=None)
-    if not memory.on_npu(a.self):
+    if not memory.on_npu(a.input):
         raise memory.mixed_devices(call)
     if a.acl_format not in (_ND, _NZ, *_BY_RANK.values()):
         problem = f"only base formats and FRACTAL_NZ (29), got {a.acl_format}"
         raise UnsupportedError(f"{call}: {problem}.")
     if a.acl_format == _NZ and not config.allow_internal_format:
         warn(STAYS_ND, f"{call} at {caller()} asks for NZ, but allow_internal_format is off")
-    return _ND if a.acl_format == _NZ and a.self.ndim < 2 else tensor.Format(a.acl_format)
+        return _ND
+    return _ND if a.acl_format == _NZ and a.input.ndim < 2 else tensor.Format(a.acl_format)
 
 
 def _retag(x: torch.Tensor, format: tensor.Format) -> torch.Tensor:
@@ -55,75 +56,69 @@ def _retag(x: torch.Tensor, format: tensor.Format) -> torch.Tensor:
 
 @define(
     "npu",
-    "npu_format_cast(Tensor self, int acl_format, int? customize_dtype=None) -> Tensor",
+    "npu_format_cast(Tensor input, int acl_format, int? customize_dtype=None) -> Tensor",
     backward=lambda a: [a.grads[0].clone()],
 )
 def _cast(a: SimpleNamespace) -> torch.Tensor:
     """A copy tagged as ND or FRACTAL_NZ."""
     format = _wanted("npu_format_cast", a)
-    if not rehearsing() and format == _reported(a.self):
-        return a.self
-    if not rehearsing() and format is not _NZ and not is_nz(a.self):  # Only the name changes.
-        return _retag(a.self, format)
-    return _retag(a.self.clone(memory_format=torch.contiguous_format), format)
+    if not rehearsing() and format == _reported(a.input):
+        return a.input
+    if not rehearsing() and format is not _NZ and not is_nz(a.input):  # Only the name changes.
+        return _retag(a.input, format)
+    return _retag(a.input.clone(memory_format=torch.contiguous_format), format)
 
 
 @define(
     "npu",
-    "npu_format_cast_(Tensor(a!) self, int acl_format, int? customize_dtype=None) -> Tensor(a!)",
+    "npu_format_cast_(Tensor(a!) input, int acl_format, int? customize_dtype=None) -> Tensor(a!)",
 )
 def _cast_in_place(a: SimpleNamespace) -> torch.Tensor:
     """Tags a tensor as ND or FRACTAL_NZ. A view of a larger one gets memory of its own."""
-    x, format = a.self, _wanted("npu_format_cast_", a)
+    x, format = a.input, _wanted("npu_format_cast_", a)
     if not rehearsing() and (format is _NZ) != is_nz(x) and x.nbytes < x.untyped_storage().nbytes():
         own = x.clone(memory_format=torch.contiguous_format)
         memory.point(x, own.untyped_storage(), 0, own.shape, own.stride())
     return _retag(x, format)
 
 
-@define("npu", "get_npu_format(Tensor self) -> int")
+@define("npu", "get_npu_format(Tensor input) -> int")
 def _get_format(a: SimpleNamespace) -> int:
     """A tensor's format tag."""
-    if memory.on_npu(a.self):
-        return int(_reported(a.self))
-    object_to("get_npu_format", "the tensor is not on the device")
-    return int(_ND)
+    if not memory.on_npu(a.input):
+        problem = f"expected a tensor on the device, got one on {a.input.device}"
+        raise NO_FORMAT.error(f"get_npu_format input: {problem}")
+    return int(_reported(a.input))
 
 
-@define(OWN, "format_of(Tensor self) -> SymInt")
+@define(OWN, "format_of(Tensor input) -> SymInt")
 def _format_at_run_time(a: SimpleNamespace) -> int:
     """A compiled graph can hold no call that gives a plain `int`."""
     return torch.library.get_ctx().new_dynamic_size() if rehearsing() else _get_format(a)
 
 
-def get_npu_format(tensor: torch.Tensor) -> int:
-    number = torch.ops.sim_npu.format_of(tensor)
+def get_npu_format(input: torch.Tensor) -> int:
+    number = torch.ops.sim_npu.format_of(input)
     return number if torch.compiler.is_compiling() else Format(number)
 
 
 def npu_format_cast(
-    self: Any = None,
-    acl_format: Any = None,
-    customize_dtype: Any = None,
-    input_dtype: Any = None,
-    *,
-    input: Any = None,
+    input: torch.Tensor, acl_format: Any, customize_dtype: Any = None, input_dtype: Any = None
 ) -> torch.Tensor:
-    """`acl_format` may be a tensor, whose format is taken. `input` is another name for `self`."""
+    """`acl_format` may be a tensor, whose format is taken."""
     if input_dtype is not None:
         raise UnsupportedError("npu_format_cast: the stand-in does not model input_dtype.")
     if isinstance(acl_format, torch.Tensor):
         acl_format = get_npu_format(acl_format)
-    return torch.ops.npu.npu_format_cast(
-        input if self is None else self, acl_format, customize_dtype
-    )
+    return torch.ops.npu.npu_format_cast(input, acl_format, customize_dtype)
 
 
 @define(
     "npu",
-    "npu_format_cast_.Tensor(Tensor(a!) self, Tensor src, int? customize_dtype=None) -> Tensor(a!)",
+    "npu_format_cast_.Tensor(Tensor(a!) input, Tensor src, int? customize_dtype=None) "
+    "-> Tensor(a!)",
 )
 def _cast_from(a: SimpleNamespace) -> torch.Tensor:
     """Tags a tensor as ND or FRACTAL_NZ, or copies `src` into it, in the format that it has."""
     unsupported("npu_format_cast_", a, customize_dtype=None)
-    return a.self.copy_(a.src)
+    return a.input.copy_(a.src)

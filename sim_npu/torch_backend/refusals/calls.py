@@ -2,11 +2,12 @@
 
 from functools import partial
 
-from sim_npu.errors import AclStatus, Check, Refusal
+from sim_npu.errors import AclStatus, Check, Refusal, Status
 
 _atb = partial(Refusal, phase="setup")
 _aclnn = partial(_atb, status=AclStatus.ACLNN_ERR_PARAM_INVALID)
 _tiling = partial(_atb, status=AclStatus.ACLNN_ERR_INNER_TILING_ERROR)
+_OPT_IN = "Set torch.npu.config.allow_internal_format = True"
 
 ENUM = Refusal("wrapper.enum", "a string that the call knows", "Pass one of those.", phase="create")
 REQUIRED = _atb("wrapper.required", "a tensor where the schema has one", "It cannot be left out.")
@@ -18,6 +19,43 @@ STRIDED_OUTPUT = _atb(
     "Allocate it on its own, not as a slice of a wider tensor.",
 )
 STRIDED_INPUT = _aclnn("wrapper.contiguous-input", "a contiguous tensor", "Call .contiguous().")
+BASE_FORMAT = _aclnn(
+    "wrapper.base-format",
+    "a tensor in a base format such as ND",
+    "Convert it with npu_format_cast(tensor, 2).",
+)
+NZ_FORMAT = _aclnn(
+    "wrapper.nz-format",
+    "a weight that is stored as NZ",
+    f"{_OPT_IN}, and convert it with npu_format_cast(weight, 29).",
+)
+NO_FORMAT = Refusal(
+    "format.host-tensor", "a tensor on the device", "Only those have a format. Call .npu() first."
+)
+RING_LSE = _atb(
+    "wrapper.ring-lse",
+    "an overload with two results for calc_type_ring",
+    "Pass return_lse=True.",
+    Status.ERROR_INVALID_IN_TENSOR_NUM,
+)
+SMALL_WORKSPACE = Refusal(
+    "wrapper.workspace-size",
+    "a workspace as large as the call's own query gives",
+    "Query it with this call's arguments, and pass all of it.",
+    phase="execute",
+)
+NO_STARTS = _atb(
+    "wrapper.seq-starts",
+    "seq_starts beside an ND cache",
+    "Pass int32 zeros to read each sequence from its first token.",
+    Status.ERROR_INVALID_TENSOR_DIM_NUM,
+)
+NZ_OUTPUTS = _atb(
+    "wrapper.nz-outputs",
+    "key= and value= beside an NZ cache",
+    "Allocate both as [tokens, heads * width], and pass them.",
+    Status.ERROR_INVALID_TENSOR_DIM,
+)
 LOST_OUTPUT = Check(
     "wrapper.lost-output",
     "warning",
@@ -55,10 +93,17 @@ IGNORED_STRIDES = Check(
 )
 SECOND_TABLE = Check(
     "wrapper.second-rotary-table",
-    "warning",
-    "_npu_rotary_embedding keeps the first table that it sees for the life of the process, and "
-    "ignores later ones. Here the given table is used.",
+    "error",
+    "_npu_rotary_embedding is given a second table. It keeps the first that it sees for the life "
+    "of the process, and ignores later ones.",
     "For a model with two tables, use npu_mrope.",
+)
+SECOND_RANGE = Check(
+    "wrapper.second-expert-range",
+    "error",
+    "npu_moe_init_routing_v2 is given a second expert_num without active_expert_range. It keeps "
+    "the first default range for the life of the process.",
+    "Pass active_expert_range=[0, expert_num].",
 )
 GROUP_TYPE = _aclnn("grouped-matmul.group-type", "group_type -1, 0 or 2", "Pass 0 for experts.")
 GROUPED_LISTS = _aclnn(
@@ -70,15 +115,9 @@ GROUPED_LISTS = _aclnn(
 UNTAGGED_WEIGHT = _aclnn(
     "grouped-matmul-swiglu-quant.nz-weight",
     "a weight that is stored as NZ",
-    "Convert it with npu_format_cast(weight, 29).",
+    NZ_FORMAT.fix,
 )
 
-REAL_CALL_REFUSES = Check(
-    "wrapper.device-refuses",
-    "warning",
-    "The real call refuses these arguments. Here it runs.",
-    "The real call refuses this.",
-)
 DEVICE_LENGTHS = Check(
     "wrapper.device-lengths",
     "warning",
@@ -88,6 +127,6 @@ DEVICE_LENGTHS = Check(
 STAYS_ND = Check(
     "format.not-allowed",
     "warning",
-    "A tensor is cast to NZ without opting in, so the device leaves it as it is. Here it is cast.",
-    "Set torch.npu.config.allow_internal_format = True first.",
+    "A tensor is cast to NZ without opting in, so it stays ND.",
+    f"{_OPT_IN} first.",
 )

@@ -79,7 +79,7 @@ FINDINGS = [
 def test_finding_and_its_silent_twin(device, mode, slot, good, bad, rule, message):
     check(*sample(mode, **{slot: good}), device)
     params, inputs = sample(mode, **{slot: bad})
-    warns = rule in ("cache-load.start-remainder", "cache-load.wide-table")
+    warns = rule == "cache-load.start-remainder"
     with found(rule, "warning" if warns else "error", message):
         testing.launch(params, inputs, device)
     if warns:

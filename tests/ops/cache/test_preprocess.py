@@ -14,6 +14,8 @@ from sim_npu import testing
 from sim_npu.kernels import Bits, matmul, quant
 from sim_npu.kernels.preprocess import mla_preprocess
 from sim_npu.tensor import cache_from_nz, to_nz
+from sim_npu.tensor.buffer import POISON
+from sim_npu.tensor.shadow import Mark
 
 FUSED, SPLIT, INT8, NZ = ({"cache_mode": mode} for mode in range(4))
 PER_TOKEN = {"quant_mode": 1}
@@ -349,9 +351,31 @@ def test_an_all_zero_token_has_no_scale():
         check(params, inputs | {"gamma1": zeros, "beta1": zeros})
 
 
+@pytest.mark.parametrize("mode", [FUSED, SPLIT, INT8])
+def test_an_all_zero_token_poisons_its_own_rows(mode):
+    (params, inputs), device = sample(mode | PER_TOKEN), npu.Device()
+    inputs["beta0"] = np.zeros_like(inputs["beta0"])
+    sound = testing.launch(params, inputs)
+    inputs["input"] = put(2, 0)(inputs["input"])
+    outputs = npu.Operation(params, device)(*testing.to_device(params, inputs, device))
+    for output, before in zip(outputs, sound, strict=True):
+        got, width = output.numpy(), before.shape[-1] * before.itemsize
+        changed = (got.view("u1") != before.view("u1")).reshape(-1, width).any(axis=1)
+        marks = output.buffer.shadow.read(width, np.arange(len(changed)))
+        assert changed.any() and ((marks & Mark.POISON != 0) == changed).all()
+        assert (got.view("u1").reshape(-1, width)[changed] == POISON).all()
+    assert (outputs[0].numpy()[2].view("u1") == POISON).all()
+
+
 def test_an_operation_keeps_the_route_of_its_first_setup():
     params, device = npu.ops.MlaPreprocess(cache_mode=1), npu.Device()
     op = npu.Operation(params, device)
-    for hidden, rules in ((2048, []), (2048, []), (7168, ["launch.changed-route"])):
+
+    def launch(hidden):
         op(*testing.to_device(params, testing.make_inputs(params, hidden=hidden, heads=1), device))
-        assert [finding.rule for finding in device.findings] == rules
+
+    launch(2048)
+    for _ in range(2):  # The second hits the setup cache.
+        with found("launch.changed-route"):
+            launch(7168)
+    launch(2048)

@@ -34,8 +34,8 @@ from sim_npu.ops.define import (
     register,
 )
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, taint
-from sim_npu.ops.define.protocol import Cost
-from sim_npu.ops.define.rows import leading, written
+from sim_npu.ops.define.protocol import Cost, Taint
+from sim_npu.ops.define.rows import leading
 from sim_npu.ops.define.samples import SCORE_SPREAD
 from sim_npu.ops.define.unmodelled import later, only
 from sim_npu.ops.define.values import read
@@ -44,7 +44,7 @@ from sim_npu.reference.attention.flash import flash_attention
 HIDDEN_ROW = Check(
     "flash-attention.hidden-row",
     "warning",
-    "The mask hides every key from a query. Its result is undefined on the device, and 0 here.",
+    "The mask hides every key from a query, as for padding. Its result counts as uninitialised.",
     "Non-zero hides a key. If the row is padding, ignore its result.",
 )
 _AXES = {
@@ -175,14 +175,15 @@ class FlashAttentionScore(Declared):
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         problem = self._problem(call, plan)
-        if self._packed or "attenMask" not in call:  # A mask may hide keys that are padding.
+        # A mask may hide keys that are padding.
+        if "attenMask" not in call or (self._packed and self.sparse_mode >= TOP_LEFT):
             keys = problem.lengths[1] if self._packed else np.ones(1, int)
             spans = plan["keys"] if self._packed else 1, keys.cumsum() - keys, keys.cumsum()
             for hazard in check_dense_keys(call, OPERANDS[1:], *spans):
                 yield hazard._replace(spoils=None)
         if "attenMask" in call and self.sparse_mode >= TOP_LEFT:
             yield from check_triangle(call)
-        elif "attenMask" in call and "sink" not in call:
+        elif problem.may_hide_rows:
             for tile in problem.tiles():
                 if (rows := np.flatnonzero(tile.hidden.all(axis=2).any(axis=0))).size:
                     row = tile.queries.start + rows[0] - problem.lengths[0][: tile.request].sum()
@@ -193,6 +194,9 @@ class FlashAttentionScore(Declared):
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         problem = self._problem(call, plan)
         out, *statistics = problem.attend()
+        hidden = (statistics[1] == 0) & problem.may_hide_rows
+        for each in (out, *statistics):
+            each[hidden] = np.nan
         out, queries = problem.laid_out(out.astype(call["query"].dtype.numpy)), problem.lengths[0]
         if not len(out):
             return {}
@@ -201,7 +205,12 @@ class FlashAttentionScore(Declared):
             statistics = [np.concatenate([part.T.ravel() for part in each]) for each in by_head]
         repeated = [each.repeat(8).reshape(queries.sum(), -1) for each in statistics]
         poison = taint(call, "query")
-        first = leading(out, poison) if self._packed else written(out, poison)
+        if hidden.any():
+            rows = problem.laid_out(hidden[..., None]).reshape(len(out), -1)
+            rows = rows | poison.rows[: len(out), None] if poison else rows
+            poison = Taint(rows.ravel(), poison.origin if poison else f"a row that {self.name} hid")
+            out = out.reshape(rows.size, -1)
+        first = leading(out, poison) if self._packed or poison else out
         return dict(zip(self.outputs, (first, *map(leading, repeated)), strict=True))
 
     def gradients(self, call: Call, arrays: Arrays, grads: Sequence[np.ndarray]) -> Arrays:

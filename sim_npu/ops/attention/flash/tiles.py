@@ -51,6 +51,12 @@ class Problem:
         requests = live_requests(self.arrays[LENGTHS[0]])
         return [counts(self.arrays[slot], requests) for slot in LENGTHS]
 
+    @property
+    def may_hide_rows(self) -> bool:
+        """Whether a row that sees no key is undefined, as it is under the caller's own mask."""
+        own = "attenMask" in self.arrays and self.p.sparse_mode < TOP_LEFT
+        return own and "sink" not in self.arrays
+
     def tokens(self, array: np.ndarray, heads: int) -> np.ndarray:
         if self.p.input_layout == "SBH":
             return to_tokens(array.swapaxes(0, 1), "BSH", heads)
@@ -89,6 +95,9 @@ class Problem:
         hidden = np.ones((heads, rows, keys), bool)
         hidden[:, :count, :seen] = tile.hidden
         padded = _pad(q[tile.queries], rows), _pad(k[tile.keys], keys), _pad(v[tile.keys], keys)
+        if self.may_hide_rows:  # Padding may hold an earlier layer's undefined rows.
+            for part, axes in zip(padded, ((0, 2), (0, 1), (0, 1)), strict=True):
+                part[hidden.all(axis=axes)] = 0
         return (*padded, self.arrays.get("sink")), hidden, np.float32(self.p.scale)
 
     def attend(self) -> list[np.ndarray]:
@@ -108,6 +117,7 @@ class Problem:
         for tile in self.tiles():
             operands, hidden, scale = self._padded(tile)
             own = _pad(grad[tile.queries], hidden.shape[1])
+            own[hidden.all(axis=(0, 2))] = 0
             *parts, sink = tile_gradients(operands, hidden, scale, own)
             sinks += 0 if sink is None else np.asarray(sink)
             places = tile.queries, tile.keys, tile.keys

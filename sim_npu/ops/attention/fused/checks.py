@@ -7,10 +7,9 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
-from sim_npu.ops.attention.fused.grouped import DEVICE_REFUSES, check_limits
 from sim_npu.ops.attention.fused.layouts import to_tokens
 from sim_npu.ops.attention.fused.lengths import Plan
-from sim_npu.ops.attention.fused.params import KEYS, LATENT, MASK_SIZE, SCALES, FusedParams, is_int8
+from sim_npu.ops.attention.fused.params import KEYS, MASK_SIZE, SCALES, FusedParams, is_int8
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, check_table
 from sim_npu.ops.define.poison import POISONED_INDEX, POISONED_KEY, more, taint, uninitialised
@@ -18,9 +17,9 @@ from sim_npu.ops.define.protocol import Taint
 
 MASK_CONTENT = Check(
     "fused-attention.mask-content",
-    "warning",
+    "error",
     "The compressed mask is not the causal triangle. The device cuts its tiles from it all the "
-    "same; here the triangle is used.",
+    "same, so what a query sees depends on the tiling.",
     "In sparse modes 2 to 4 the mask must be non-zero exactly above the diagonal.",
 )
 IGNORED_SCALE = Check(
@@ -30,7 +29,7 @@ IGNORED_SCALE = Check(
     "Leave it out.",
 )
 CHECKS = (
-    *(DEVICE_REFUSES, MASK_CONTENT, IGNORED_SCALE, BLOCK_ID, POISONED_INDEX),
+    *(MASK_CONTENT, IGNORED_SCALE, BLOCK_ID, POISONED_INDEX),
     *(UNWRITTEN_SLOT, WRONG_LAYOUT, POISONED_KEY),
 )
 
@@ -61,8 +60,6 @@ def poisoned_rows(p: FusedParams, call: Call, slot: str) -> Taint | None:
 
 
 def sanitize(p: FusedParams, call: Call, plan: Plan) -> Iterator[Hazard]:
-    yield from check_limits(p, call)
-    yield from _check_latent_limits(p, call)
     if p.compressed:
         yield from check_triangle(call)
     for slot in SCALES:
@@ -70,16 +67,6 @@ def sanitize(p: FusedParams, call: Call, plan: Plan) -> Iterator[Hazard]:
             yield IGNORED_SCALE.found(call, f"{call.label(slot)}: the key is {call['key'].dtype}")
     slots = [s for s in KEYS if s in call and not (s == "value" and values_are_keys(call))]
     yield from (_check_pages if "blockTable" in call else _check_rows)(p, call, plan, slots)
-
-
-def _check_latent_limits(p: FusedParams, call: Call) -> Iterator[Hazard]:
-    if "blockTable" in call and call["key"].rank == 4 and p.layout.axes in ("BSH", "BSND"):
-        problem = f"a cache [P, N, S, D] needs a BNSD or TND query, got {p.layout.name}"
-        yield DEVICE_REFUSES.found(call, f"{call.label('key')}: {problem}")
-    is_latent = "queryRope" in call and p.extents(call, "query").width == LATENT
-    if is_latent and "attenMask" in call and not p.sparse_mode:
-        problem = f"sparse mode 0 takes no mask at D = {LATENT}; drafts take sparse mode 3"
-        yield DEVICE_REFUSES.found(call, f"{call.label('attenMask')}: {problem}")
 
 
 def check_triangle(call: Call) -> Iterator[Hazard]:

@@ -1,6 +1,7 @@
 """What fused infer attention asks of a call without rotary parts, as GQA models make it."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Rule, aclnn, require
@@ -17,12 +18,6 @@ ROUTE = (
 _LIMITS = (
     "without RoPE, at most 256 heads outside TND; in TND, no mask of mode 0 for grouped heads, a "
     "window that holds a key, and cache rows of at most 65535 values"
-)
-DEVICE_REFUSES = Check(
-    "fused-attention.device-refuses",
-    "warning",
-    f"The call runs here, but the device asks for more: {_LIMITS}.",
-    "The device refuses this call.",
 )
 
 
@@ -54,19 +49,10 @@ def _beyond_limits(p: FusedParams, call: Call) -> Problem:
     )
 
 
-def check_limits(p: FusedParams, call: Call) -> Iterator[Hazard]:
-    if problem := _beyond_limits(p, call):
-        yield DEVICE_REFUSES.found(call, f"has {problem}")
-
-
 def rules(p: FusedParams) -> Iterator[Rule]:
-    def refused(call: Call) -> Problem:
-        """A release ran the other calls, so there the limits are a warning."""
-        new = p.has_sink or (p.layout.packed and _widths(p, call) not in PAIRS)
-        return new and _beyond_limits(p, call)
-
     fix = "Pass sparseMode 3 for causal attention, or split the heads."
-    yield require("fused-attention.grouped-limits", _LIMITS, refused, fix, status=aclnn.TILING)
+    beyond = partial(_beyond_limits, p)
+    yield require("fused-attention.grouped-limits", _LIMITS, beyond, fix, status=aclnn.TILING)
 
     def bad_sink(call: Call) -> Problem:
         sink, width = call["learnableSink"], _widths(p, call)[1]

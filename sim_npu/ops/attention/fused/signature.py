@@ -59,6 +59,7 @@ def signature(p: FusedParams) -> Signature:
         *_int8_rules(p),
         *_paging_rules(p),
         _mask_rule(p),
+        *_latent_rules(p),
         *grouped.rules(p),
         *lengths.rules(p),
         aclnn.as_inferred("fused-attention.outputs", p.infer),
@@ -303,6 +304,27 @@ def _paging_rules(p: FusedParams) -> Iterator[Rule]:
 
     text = f"the cache's page size as blockSize: a multiple of 16 (int8: 32) to {_MAX_BLOCK_SIZE}"
     yield _rule("block-size", None, text, bad_size, "Use pages of 128 tokens, and pass that.")
+
+
+def _latent_rules(p: FusedParams) -> Iterator[Rule]:
+    """Limits from the manual, but for BSND, in which context-parallel decode exceeds both."""
+
+    def is_latent(call: Call) -> bool:
+        return "queryRope" in call and p.extents(call, "query").width == LATENT
+
+    def heads_first(call: Call) -> Problem:
+        fits = p.layout.axes not in ("BSH", "BSND") or (p.layout.axes == "BSND" and is_latent(call))
+        return "blockTable" in call and call["key"].rank == 4 and not fits and p.layout.name
+
+    text = f"beside a cache [P, N, S, D], a BNSD or TND query or, at D = {LATENT}, a BSND one"
+    yield _rule("cache-layout", "key", text, heads_first, "Pass a cache [P, S, N * D].")
+
+    def own_mask(call: Call) -> Problem:
+        masked = "attenMask" in call and not p.sparse_mode and is_latent(call)
+        return masked and p.layout.axes != "BSND" and f"one in {p.layout.name}"
+
+    text = f"no mask in sparse mode 0 at D = {LATENT}, unless the query is BSND"
+    yield _rule("latent-mask", "attenMask", text, own_mask, "For drafts, pass sparseMode 3.")
 
 
 def _mask_rule(p: FusedParams) -> Rule:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sim_npu.errors import Check, Hazard
+from sim_npu.errors import Check, Hazard, UnsupportedError
 from sim_npu.gate import Call
 from sim_npu.ops.attention.mla.masks import HIDES, NO_BIAS, PagedMask
 from sim_npu.ops.attention.mla.paged import Plan
@@ -44,15 +44,9 @@ STATUS_VALUE = Check(
 )
 RAGGED_QUERIES = Check(
     "mla.ragged-queries",
-    "warning",
-    "Query lengths differ with 128 heads or INT8, where the device seems to mix them up.",
-    "The device seems to reorder sequences but not their query counts; pad them to one count.",
-)
-MANY_QUERIES = Check(
-    "mla.many-queries",
-    "warning",
-    f"A sequence has over {_MOST_TABLE_QUERIES} queries, which the device seems to split wrongly.",
-    f"The device's work split looks wrong beyond {_MOST_TABLE_QUERIES}; use prefill for more.",
+    "error",
+    "Query lengths differ with 128 heads or INT8, where the device mixes them up.",
+    "The device reorders sequences but not their query counts; pad them to one count.",
 )
 DESCALE_OVERREAD = Check(
     "mla.descale-overread", "error", "A descale has too few values.", "Give one descale a head."
@@ -92,7 +86,7 @@ IGNORED_STATUS = Check(
 )
 CHECKS = (
     *(MISREAD_LENGTHS, NEGATIVE_LENGTH, NO_QUERIES, TOKEN_OVERRUN, SURPLUS_ROWS, TABLE_WIDTH),
-    *(BLOCK_ID, SHORT_CONTEXT, STATUS_VALUE, RAGGED_QUERIES, MANY_QUERIES, DESCALE_OVERREAD),
+    *(BLOCK_ID, SHORT_CONTEXT, STATUS_VALUE, RAGGED_QUERIES, DESCALE_OVERREAD),
     *(DESCALE_SURPLUS, MASK_OVERREAD, MASK_ROW_LENGTH, ALL_HIDDEN, IGNORED_MASK, IGNORED_STATUS),
     *(POISONED_INDEX, UNWRITTEN_SLOT, WRONG_LAYOUT),
 )
@@ -105,6 +99,12 @@ def sanitize(p: MlaParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     if plan.mode.spec:
         yield from _query_counts(call, plan)
     yield from check_tokens(call, "query", plan.queries)
+    if not plan.per_token and (most := plan.queries.max()) > _MOST_TABLE_QUERIES:
+        raise UnsupportedError(
+            f"{call.signature.name} {call.label('qSeqlen')}: sequence {plan.queries.argmax()} has "
+            f"{most} queries. How the device splits more than {_MOST_TABLE_QUERIES} between its "
+            "cores, below 128 heads, is not modelled. Use prefill for them."
+        )
     if plan.mode.int8:
         yield from _descales(p, call)
     attended = plan.keys * (plan.queries > 0) if plan.mode.spec else plan.keys.copy()
@@ -130,9 +130,6 @@ def _query_counts(call: Call, plan: Plan) -> Iterator[Hazard]:
         b = other[0]
         problem = f"{label}: sequence {b} has {counts[b]} queries and sequence 0 has {counts[0]}"
         yield RAGGED_QUERIES.found(call, problem)
-    if not plan.per_token and counts.max() > _MOST_TABLE_QUERIES:
-        b = counts.argmax()
-        yield MANY_QUERIES.found(call, f"{label}: sequence {b} has {counts[b]} queries")
 
 
 def _descales(p: MlaParams, call: Call) -> Iterator[Hazard]:

@@ -18,6 +18,7 @@ from sim_npu.ops.attention.dense_masks import (
 from sim_npu.ops.attention.mla.paged_checks import SHORT_CONTEXT
 from sim_npu.ops.attention.mla.params import MaskType, MlaParams
 from sim_npu.ops.attention.mla.prefill_signature import ROPE_WIDTH, WIDTH
+from sim_npu.ops.attention.overflow import Scores, overflow_check
 from sim_npu.ops.attention.sequences import KEY_OVERRUN, check_key_rows, check_tokens, written_rows
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
@@ -35,7 +36,8 @@ UNALIGNED_PREFIX = Check(
     "A causal sequence's cached prefix is no multiple of 128, and the device rounds it down.",
     "Chunk the prompt at multiples of 128.",
 )
-CHECKS = (KEY_OVERRUN, POISONED_KEY, PADDED_KEYS, UNALIGNED_PREFIX, MASK_CONVENTION)
+SCORE_OVERFLOW = overflow_check("mla.score-overflow")
+CHECKS = (KEY_OVERRUN, POISONED_KEY, PADDED_KEYS, UNALIGNED_PREFIX, MASK_CONVENTION, SCORE_OVERFLOW)
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,14 @@ def sanitize(p: MlaParams, call: Call, plan: Plan) -> Iterator[Hazard]:
                     f"{plan.queries[b]} queries, a prefix of {prefix[b]}{more(sequences.size)}"
                 )
                 yield check.found(call, problem, sequences)
+    else:
+        yield from _scores(p, call, plan).check(call, SCORE_OVERFLOW)
     if "mask" in call:
         yield from check_convention(call, "mask")
 
 
-def _visible(p: MlaParams, plan: Plan) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each query's position, and the keys of its sequence that take part: from, and up to."""
+def _visible(p: MlaParams, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+    """For each query, the keys of its sequence that take part: from, and up to."""
     i, keys = ranks_within(plan.queries), np.repeat(plan.keys, plan.queries)
     start, stop = np.zeros_like(i), keys
     if p.mask_type == MaskType.CAUSAL_MASK:
@@ -104,11 +108,22 @@ def _visible(p: MlaParams, plan: Plan) -> tuple[np.ndarray, np.ndarray, np.ndarr
         stop = (i // TILE + 1) * TILE
     if p.mask_type == MaskType.SWA_NORM:
         start = np.maximum(i // TILE + -p.window_size // TILE, 0) * TILE
-    return i, start, np.clip(stop, 0, keys)
+    return start, np.clip(stop, 0, keys)
+
+
+def _scores(p: MlaParams, call: Call, plan: Plan) -> Scores:
+    def parts(slot: str, rows: int, heads: int) -> tuple[np.ndarray, np.ndarray]:
+        plain = call.array(slot, (rows, heads, WIDTH))
+        return plain, call.array(f"{slot}Rope", (rows, heads, ROPE_WIDTH))
+
+    (start, stop), first = _visible(p, plan), plan.first_key.repeat(plan.queries)
+    queries = parts("query", call.dim("query", 0), p.head_num)
+    keys = parts("key", _key_rows(p, call), p.kv_head_num)
+    return Scores(queries, keys, first + start, first + stop, p.qk_scale)
 
 
 def compute(p: MlaParams, call: Call, plan: Plan, spoiled: Collection[int]) -> dict[str, Write]:
-    i, start, stop = _visible(p, plan)
+    i, scores = ranks_within(plan.queries), _scores(p, call, plan)
     owner = np.repeat(np.arange(len(plan.keys)), plan.queries)
     sound = plan.live[owner] & ~np.isin(owner, list(spoiled))
     first = plan.first_key[owner] * sound
@@ -117,25 +132,25 @@ def compute(p: MlaParams, call: Call, plan: Plan, spoiled: Collection[int]) -> d
         bias = folded_bias(call, "mask", i, first)
     if p.mask_type == MaskType.SWA_NORM:
         bias = mask_bias(call.array("mask"), i, first)
-    tokens, rows = call.dim("query", 0), _key_rows(p, call)
     out, _ = attend_dense(
-        call.array("query", (tokens, p.head_num, WIDTH)),
-        call.array("queryRope", (tokens, p.head_num, ROPE_WIDTH)),
-        call.array("key", (rows, p.kv_head_num, WIDTH)),
-        call.array("keyRope", (rows, p.kv_head_num, ROPE_WIDTH)),
-        call.array("value", (rows, p.kv_head_num, WIDTH)),
-        start=(first + start) * sound,
-        stop=(first + stop) * sound,
+        *scores.queries,
+        *scores.keys,
+        call.array("value", scores.keys[0].shape),
+        start=scores.start * sound,
+        stop=scores.stop * sound,
         scale=p.qk_scale,
         bias=bias,
     )
+    if p.mask_type != MaskType.CAUSAL_MASK:  # That kernel alone keeps its scores in float32.
+        out[scores.overflows()] = np.nan
+    tokens = call.dim("query", 0)
     return {"attenOut": written_rows(out, tokens, plan.queries, plan.keys > 0, spoiled)}
 
 
 def cost(p: MlaParams, call: Call, plan: Plan) -> Cost:
     pairs = 0
     if plan.queries.sum() <= call.dim("query", 0):
-        _, start, stop = _visible(p, plan)
+        start, stop = _visible(p, plan)
         pairs = int(np.maximum(stop - start, 0).sum())
     moved = ("query", "queryRope", "key", "keyRope", "value", "attenOut")
     flops = 2 * p.head_num * (2 * WIDTH + ROPE_WIDTH) * pairs

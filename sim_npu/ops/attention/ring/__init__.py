@@ -38,7 +38,7 @@ class RingMLA(RingParams):
     triangle starts at the top left, so mask only the chunk that holds the queries' own keys. The
     output rows of a sequence without keys are left as they were, and not copied from `prevOut`.
     Scores are float32 here. With float16 inputs the device rounds them to float16, which is less
-    precise, and the sanitizer warns where that would overflow.
+    precise. A row whose scores overflow there is NaN here too.
     """
 
     modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {

@@ -11,6 +11,7 @@ from sim_npu.kernels import Bits, merge_attention
 from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.ops.attention.dense import attend_dense
 from sim_npu.ops.attention.dense_masks import TILE, folded_bias
+from sim_npu.ops.attention.overflow import Scores
 from sim_npu.ops.attention.ring.params import RingParams
 from sim_npu.ops.attention.ring.signature import ROPE_WIDTH, WIDTH, lengths
 from sim_npu.ops.cache.tables import ranks_within
@@ -54,6 +55,12 @@ class Plan:
         return ranks_within(self.queries), np.repeat(np.arange(len(self.keys)), self.queries)
 
 
+def scores(p: RingParams, call: Call, plan: Plan) -> Scores:
+    (position, owner), (q, q_rope, k, k_rope) = plan.tokens(), map(call.array, OPERANDS[:4])
+    start = plan.first_key[owner]
+    return Scores((q, q_rope), (k, k_rope), start, start + plan.reach(position, owner), p.qk_scale)
+
+
 def compute(p: RingParams, call: Call, plan: Plan, spoiled: Collection[int]) -> dict[str, Write]:
     position, owner = plan.tokens()
     undefined = np.isin(owner, list(spoiled))
@@ -72,8 +79,8 @@ def compute(p: RingParams, call: Call, plan: Plan, spoiled: Collection[int]) -> 
         bias=folded_bias(call, "mask", position, first) if p.masked else None,
     )
     # Where the kernel is lenient the device is not: a softmax over no key divides 0 by 0.
-    blind = lse == -np.inf
-    out[blind], lse[blind] = np.nan, np.nan
+    lost = (lse == -np.inf) | scores(p, call, plan).overflows()
+    out[lost], lse[lost] = np.nan, np.nan
     if p.merges:
         _merge_into(
             out, lse, call.array("prevOut")[: len(out)], call.array("prevLse").T[: len(out)]

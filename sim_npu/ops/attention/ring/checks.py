@@ -7,10 +7,11 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
-from sim_npu.ops.attention.dense_masks import MASK_CONVENTION, TILE, check_convention
-from sim_npu.ops.attention.ring.attention import Plan
+from sim_npu.ops.attention.dense_masks import MASK_CONVENTION, check_convention
+from sim_npu.ops.attention.overflow import overflow_check
+from sim_npu.ops.attention.ring.attention import Plan, scores
 from sim_npu.ops.attention.ring.params import RingParams
-from sim_npu.ops.attention.ring.signature import MASK_WIDTH, ROPE_WIDTH, WIDTH
+from sim_npu.ops.attention.ring.signature import MASK_WIDTH
 from sim_npu.ops.attention.sequences import (
     KEY_OVERRUN,
     SURPLUS_ROWS,
@@ -22,8 +23,6 @@ from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
 from sim_npu.tensor import DType
 
 _STANDARD_MASK = "Pass serving.prefill_mask(dtype)."
-_FLOAT16_OVERFLOW = 65520.0
-"""The least value that rounds to infinity."""
 _HIDES = -1000.0
 """A float16 bias at or below this is taken to hide its key; -10000 and -inf are both in use."""
 
@@ -41,8 +40,8 @@ NONFINITE_SCALE = Check(
 )
 NO_QUERIES = Check(
     "ring.no-queries",
-    "warning",
-    "A sequence has no queries. It is skipped here, but ATB's planner reads outside a table.",
+    "error",
+    "A sequence has no queries. ATB's planner then reads outside a table.",
     "Leave the sequence and its keys out of the batch.",
 )
 SURPLUS_KEYS = Check(
@@ -69,12 +68,7 @@ MASK_PATTERN = Check(
     "The mask is not the causal triangle, which the device assumes when it skips tiles.",
     f'{_STANDARD_MASK} To hide nothing, use mask_type="no_mask".',
 )
-SCORE_OVERFLOW = Check(
-    "ring.score-overflow",
-    "warning",
-    "A float16 score overflows. The device keeps scores in float16, and that row becomes NaN.",
-    "Scale the query down and qk_scale up, or use bfloat16.",
-)
+SCORE_OVERFLOW = overflow_check("ring.score-overflow")
 CHECKS = (
     HEAD_COUNT,
     NONFINITE_SCALE,
@@ -106,8 +100,7 @@ def sanitize(p: RingParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     yield from _check_keys(call, plan)
     if p.masked:
         yield from _check_mask(call, plan)
-    if call["query"].dtype is DType.FLOAT16 and math.isfinite(p.qk_scale):
-        yield from _check_overflow(p, call, plan)
+    yield from scores(p, call, plan).check(call, SCORE_OVERFLOW)
 
 
 def _check_keys(call: Call, plan: Plan) -> Iterator[Hazard]:
@@ -169,42 +162,3 @@ def _first_stray(call: Call, plan: Plan, rows: np.ndarray) -> str | None:
     row, column = np.argwhere(wrong)[0]
     wanted = "hides a key" if column > row else "has 0"
     return f"has {mask[row, column]:g} at [{row}, {column}], where the triangle {wanted}"
-
-
-def _check_overflow(p: RingParams, call: Call, plan: Plan) -> Iterator[Hazard]:
-    """Multiplies out only the queries whose norm allows an overflow, which is usually none."""
-    limit = _FLOAT16_OVERFLOW / max(abs(p.qk_scale), 1)  # The product is rounded before scaling.
-    if _largest(call, "query") * _largest(call, "key") * (WIDTH + ROPE_WIDTH) < limit:
-        return
-    position, owner = plan.tokens()
-    start = plan.first_key[owner]
-    stop = start + plan.reach(position, owner)
-    for head in range(p.head_num):
-        queries = _head(call, "query", head)[: len(owner)]
-        keys = _head(call, "key", head * p.key_heads // p.head_num)
-        bounds = np.linalg.norm(queries, axis=1) * np.linalg.norm(keys, axis=1).max()
-        suspects = np.flatnonzero(bounds >= limit)
-        for top in range(0, len(suspects), TILE):
-            t, j = suspects[top : top + TILE], np.arange(len(keys))
-            seen = (start[t, None] <= j) & (j < stop[t, None])
-            peaks = (queries[t] @ keys.T).max(axis=1, where=seen, initial=0)
-            if peaks.max() >= limit:
-                worst = t[peaks.argmax()]
-                problem = (
-                    f"sequence {owner[worst]}, position {position[worst]}, head {head} has a dot "
-                    f"product of {peaks.max():.0f} with a key, and float16 ends at 65504"
-                )
-                yield SCORE_OVERFLOW.found(call, f"{call.label('query')}: {problem}")
-                return
-
-
-def _largest(call: Call, slot: str) -> float:
-    """The largest magnitude in `slot` and its rotary part, from the bits, which is much faster."""
-    bits = max((call.array(part).view(np.uint16) & 0x7FFF).max() for part in (slot, f"{slot}Rope"))
-    return float(bits.view(np.float16))
-
-
-def _head(call: Call, slot: str, head: int) -> np.ndarray:
-    """One head of `slot` beside its rotary part, in float32, with 0 for what is not finite."""
-    parts = [call.array(part)[:, head] for part in (slot, f"{slot}Rope")]
-    return np.nan_to_num(np.hstack(parts, dtype=np.float32), posinf=0, neginf=0)

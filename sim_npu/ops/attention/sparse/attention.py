@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sim_npu.errors import UnsupportedError
 from sim_npu.kernels import Bits, mla_decode
 from sim_npu.kernels.attention.sparse import peak_scores
 from sim_npu.kernels.core.threads import in_threads
@@ -48,6 +49,8 @@ IGNORED_VALUE = Check(
     "Pass the key as the value.",
 )
 LATENT, ROPE, TILE, ROW_BYTES = 512, 64, 128, 656
+KEYS_AS_VALUES = 4
+"""Up to this size of entry the device never reads the value."""
 _PAGE, _CHECKED_ROWS = 128, 256
 _NOTHING = -2e38
 """The largest score of a row that sees keys and selects none."""
@@ -113,6 +116,7 @@ class SelectedAttention(Sparse):
         key, value = call.buffer("key"), call.buffer("value")
         ignored = not self._reads_value and (key.root, key.offset) != (value.root, value.offset)
         suspects = requests.suspect("key", "keyRope", *["value"] * self._reads_value)
+        told: set[str] = set()
         for first in range(0, len(requests.rows), _CHECKED_ROWS):
             selection = Selection.of(
                 requests, slice(first, first + _CHECKED_ROWS), self.sparse_block_size
@@ -123,13 +127,21 @@ class SelectedAttention(Sparse):
                 owners = requests.owner[selection.own][query]
                 for slot in suspects:
                     found += requests.check_written(slot, owners, positions)
-                if ignored and _differ(requests, requests.slots(owners, positions)):
-                    found.append(
-                        IGNORED_VALUE.found(call, f"{call.label('value')}: is not the key")
-                    )
-            if found:
-                yield from found
-                return
+                if ignored:
+                    found += self._check_value(requests, requests.slots(owners, positions))
+            yield from (hazard for hazard in found if hazard.finding.rule not in told)
+            told |= {hazard.finding.rule for hazard in found}
+
+    def _check_value(self, requests: Requests, slots: np.ndarray) -> Iterator[Hazard]:
+        call, unread = requests.call, self.sparse_block_size <= KEYS_AS_VALUES
+        if not _differ(requests, slots, LATENT if unread else call.dim("value", -1)):
+            return
+        if not unread:
+            raise UnsupportedError(
+                f"{self.name} {call.label('value')}: a value other than the key is not modelled "
+                f"for entries of more than {KEYS_AS_VALUES} positions. Pass the key as the value."
+            )
+        yield IGNORED_VALUE.found(call, f"{call.label('value')}: is not the key")
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         requests, heads, half = self.requests(call, plan), plan["heads"], call["query"].dtype.numpy
@@ -219,14 +231,14 @@ def _viewed(x: Bits, *shape: int) -> Bits:
     return Bits(x.array.reshape(shape), x.dtype)
 
 
-def _differ(requests: Requests, slots: np.ndarray) -> bool:
+def _differ(requests: Requests, slots: np.ndarray, width: int) -> bool:
     """It compares a few rows at a time, which stay in the cache."""
     slots = np.sort(slots)
     slots = slots[np.diff(slots, prepend=-1) > 0]  # Ten times sooner than `np.unique`.
 
     def part(first: int) -> bool:
         rows = (requests.read(x, slots[first : first + _CHECKED_ROWS]) for x in ("key", "value"))
-        key, value = (each[:, :LATENT].view(np.uint64) for each in rows)
+        key, value = (each[:, :width].view(np.uint64) for each in rows)
         return not np.array_equal(key, value)
 
     return any(in_threads(part, range(0, len(slots), _CHECKED_ROWS)))

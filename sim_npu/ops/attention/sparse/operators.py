@@ -6,6 +6,7 @@ import numpy as np
 
 from sim_npu.kernels.attention.sparse import dequantise_tiles
 from sim_npu.ops.attention.sparse.attention import (
+    KEYS_AS_VALUES,
     LATENT,
     RESULTS,
     ROPE,
@@ -85,7 +86,7 @@ class SparseFlashAttention(SelectedAttention):
 
     @property
     def _reads_value(self) -> bool:
-        return self.sparse_block_size > 4
+        return self.sparse_block_size > KEYS_AS_VALUES
 
     def _gather(self, requests: Requests, slots: np.ndarray) -> list[np.ndarray]:
         return [requests.read(x, slots) for x in ("key", "keyRope", *["value"] * self._reads_value)]
@@ -107,7 +108,8 @@ class KvQuantSparseFlashAttention(SelectedAttention):
     """SparseFlashAttention over an int8 cache, with the query's rotary part at its end.
 
     A row of 656 bytes has 512 codes, 64 rotary values in the query's dtype, and a float32 scale
-    for each 128 codes. It serves as the value too.
+    for each 128 codes. It serves as the value too. With entries of more than 4 positions, a `value`
+    that differs from it raises `UnsupportedError`.
     """
 
     key_quant_mode: int = param(2, Int(), "Must be 2.")

@@ -39,8 +39,8 @@ START_REMAINDER = Check(
 )
 WIDE_TABLE = Check(
     "cache-load.wide-table",
-    "warning",
-    f"In NZ mode, a block table over {_WIDEST_NZ_TABLE} wide may not fit the core's own memory.",
+    "error",
+    f"In NZ mode, a block table over {_WIDEST_NZ_TABLE} wide overflows the core's own memory.",
     "Trim the table to the blocks in use.",
 )
 OUTPUT_RANK = Check(
@@ -103,7 +103,8 @@ def sanitize(p: LoadParams, call: Call) -> Iterator[Hazard]:
             problem = f"is {list(given.shape)}, but {side} is {list(expected.shape)}"
             yield OUTPUT_RANK.found(call, f"{call.label(f'{side}Out')}: {problem}")
     if p.nz and (width := call.dim("blockTables", 1)) > _WIDEST_NZ_TABLE:
-        yield WIDE_TABLE.found(call, f"{call.label('blockTables')}: is {width} wide")
+        problem = f"is {width} wide, and the core holds {_WIDEST_NZ_TABLE} entries"
+        yield WIDE_TABLE.found(call, f"{call.label('blockTables')}: {problem}")
     yield from check_sequences(p, call)
 
 

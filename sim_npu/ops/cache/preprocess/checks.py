@@ -7,7 +7,7 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
-from sim_npu.ops.cache.preprocess.launch import Plan, caches, scale
+from sim_npu.ops.cache.preprocess.launch import Plan, caches, scale, zero_tokens
 from sim_npu.ops.cache.preprocess.params import (
     LATENT,
     NZ_BLOCK,
@@ -73,7 +73,7 @@ ZERO_TOKEN = Check(
     "preprocess.zero-token",
     "warning",
     "With quantMode 1, a token is all zeros after a norm, so its scale is 0 and is divided by.",
-    "Its results are undefined on the device. If it is padding, give it the slot -1.",
+    "Its results count as uninitialised. If it is padding, give it the slot -1.",
 )
 CHECKS = (
     UNKNOWN_QUANT_MODE,
@@ -100,8 +100,9 @@ def sanitize(p: PreprocessParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     slots = call.array("slotmapping")
     capacity = min(cache.capacity for cache in caches(p, call))
     yield from check_slots(call, "slotmapping", slots, capacity)
-    if p.per_token:
-        yield from _zero_tokens(call, plan, slots != -1)
+    if p.per_token and (tokens := np.flatnonzero(zero_tokens(call, plan)[1] & (slots != -1))).size:
+        problem = f"token {tokens[0]} is all zeros once normalised{more(tokens.size, 'token')}"
+        yield ZERO_TOKEN.found(call, f"{call.label('input')}: {problem}")
 
 
 def check_sizes(call: Call, plan: Plan) -> Iterator[Hazard]:
@@ -146,21 +147,3 @@ def check_scales(call: Call, plan: Plan) -> Iterator[Hazard]:
         if heads.size:
             problem = f"is 0 for head {heads[0]}{more(heads.size, 'head')}"
             yield ZERO_FACTOR.found(call, f"{call.label('qNopeScale')}: {problem}")
-
-
-def _zero_tokens(call: Call, plan: Plan, stored: np.ndarray) -> Iterator[Hazard]:
-    """Finds the zeros that follow from zeros in the inputs, without running the projections."""
-
-    def nonzero(slot: str) -> np.ndarray:
-        return call.array(slot, dtype=np.uint16) << 1 != 0  # Without the sign bit.
-
-    zero = np.zeros_like(stored)
-    if not nonzero("beta0").any():
-        zero |= ~(nonzero("input") & nonzero("gamma0")).any(axis=1)
-    if not nonzero("beta1").any():
-        zero |= not (
-            nonzero("gamma1") & (scale(call, plan, "deScale0")[LATENT + ROPE :] != 0)
-        ).any()
-    if (tokens := np.flatnonzero(zero & stored)).size:
-        problem = f"token {tokens[0]} is all zeros once normalised{more(tokens.size, 'token')}"
-        yield ZERO_TOKEN.found(call, f"{call.label('input')}: {problem}")

@@ -25,9 +25,10 @@ from sim_npu.ops.cache.preprocess.params import (
 from sim_npu.ops.cache.slots import Cache
 from sim_npu.ops.define.params import float32
 from sim_npu.ops.define.poison import taint
-from sim_npu.ops.define.protocol import Cost, Write
+from sim_npu.ops.define.protocol import Cost, Taint, Write
+from sim_npu.ops.define.rows import written
 from sim_npu.tensor import DType, Format, nz_shape
-from sim_npu.tensor.buffer import bucket
+from sim_npu.tensor.buffer import POISON, bucket
 
 _FEWEST_TOKENS, _MOST_TOKENS = 4, 256
 """The kernel is compiled for 4, 16, 64 and 256 tokens. Larger launches run in pieces."""
@@ -85,21 +86,47 @@ def scale(call: Call, plan: Plan, slot: str) -> np.ndarray:
     return call.array(slot, (count,), dtype).astype(np.float32)
 
 
+def zero_tokens(call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that are all zeros after the first norm, and those that are after either.
+
+    These follow from zeros in the inputs, so the projections need not run.
+    """
+
+    def nonzero(slot: str) -> np.ndarray:
+        return call.array(slot, dtype=np.uint16) << 1 != 0  # Without the sign bit.
+
+    first = np.zeros(call.dim("input", 0), bool)
+    if not nonzero("beta0").any():
+        first = ~(nonzero("input") & nonzero("gamma0")).any(axis=1)
+    live = nonzero("gamma1") & (scale(call, plan, "deScale0")[LATENT + ROPE :] != 0)
+    return first, first | (not (live.any() or nonzero("beta1").any()))
+
+
 def compute(p: PreprocessParams, call: Call, plan: Plan) -> Mapping[str, Write]:
     q, q_rope, latent, k_rope, _ = run(call, plan, call.array("cos"), call.array("sin"))
-    slots, rotated = call.array("slotmapping"), taint(call, "input", "cos", "sin")
+    slots = call.array("slotmapping")
+    keyless, queryless = zero_tokens(call, plan) if p.per_token else (None, None)
+
+    def poisoned(rows: np.ndarray, zero: np.ndarray | None, *sources: str) -> tuple[Any, Any]:
+        found = taint(call, "input", *sources)
+        if zero is None or not zero.any():
+            return rows, found
+        rows.view(np.uint8)[zero] = POISON
+        return rows, found.join(zero) if found else Taint(zero, f"a token of zeros in {p.name}")
+
     if p.fused:
         (cache,) = caches(p, call)
+        q, latent = np.concatenate([q, q_rope], axis=-1), np.hstack([latent, k_rope])
         return {
-            "qOut0": np.concatenate([q, q_rope], axis=-1),
-            "kvCacheOut0": cache.write(slots, np.hstack([latent, k_rope]), rotated),
+            "qOut0": written(*poisoned(q, queryless, "cos", "sin")),
+            "kvCacheOut0": cache.write(slots, *poisoned(latent, keyless, "cos", "sin")),
         }
     cache, rope_cache = caches(p, call)
     return {
-        "qOut0": q,
-        "kvCacheOut0": cache.write(slots, latent, taint(call, "input")),
-        "qOut1": q_rope,
-        "kvCacheOut1": rope_cache.write(slots, k_rope, rotated),
+        "qOut0": written(*poisoned(q, queryless)),
+        "kvCacheOut0": cache.write(slots, *poisoned(latent, keyless)),
+        "qOut1": written(*poisoned(q_rope, queryless, "cos", "sin")),
+        "kvCacheOut1": rope_cache.write(slots, *poisoned(k_rope, keyless, "cos", "sin")),
     }
 
 

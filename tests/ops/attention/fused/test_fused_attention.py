@@ -181,8 +181,23 @@ def test_a_mask_that_is_not_the_triangle():
     params = fused("TND", sparse_mode=3)
     inputs = testing.make_inputs(params, **SHORT)
     check(params, inputs | {"attenMask": -inputs["attenMask"]})
-    with found("fused-attention.mask-content", "warning", r"\[0, 0\] is not zero"):
+    with found("fused-attention.mask-content", "error", r"\[0, 0\] is not zero"):
         check(params, inputs | {"attenMask": 1 - inputs["attenMask"]})
+
+
+def test_only_bsnd_latents_exceed_the_manuals_limits():
+    def launch(layout, **sizes):
+        params = fused(layout, **PAGED)
+        check(params, testing.make_inputs(params, **SHORT | sizes))
+
+    launch("BSND", q_lengths=2, masked=True)  # As context-parallel decode does.
+    launch("BSH", cache="merged")
+    with refused("TILING_ERROR", "infer_shape", "fused-attention.cache-layout"):
+        launch("BSH")
+    with refused("TILING_ERROR", "infer_shape", "fused-attention.cache-layout"):
+        launch("BSND", rope=False, cache="nd")
+    with refused("TILING_ERROR", "infer_shape", "fused-attention.latent-mask"):
+        launch("BNSD", q_lengths=2, masked=True)
 
 
 def test_a_scale_without_int8():

@@ -7,8 +7,7 @@ import pytest
 from helpers import check, found, mla, refused
 
 import sim_npu as npu
-from sim_npu import testing
-from sim_npu.ops import masks
+from sim_npu import serving, testing
 from sim_npu.tensor.shadow import Mark
 
 SPEC = {"calc_type": "spec"}
@@ -42,7 +41,7 @@ CASES = [
     (SPEC, "qSeqlen", [2, 1], "attention.surplus-rows", "warning", "4 rows.*own 3"),
     (SPEC | WIDE, "contextLens", [130, 1], "mla.short-context", "error", "1 has 1 keys for 2"),
     (SPEC | WIDE, "contextLens", [0, 20], "mla.short-context", "error", "0 has 0 keys for 2"),
-    (SPEC | WIDE, "qSeqlen", [1, 3], "mla.ragged-queries", "warning", "sequence 1 has 3"),
+    (SPEC | WIDE, "qSeqlen", [1, 3], "mla.ragged-queries", "error", "sequence 1 has 3"),
     (STATUS | WIDE, "maskUseStatus", [1, 2], "mla.status-value", "error", "sequence 1 has 2"),
     (INT8, "qkDescale", lambda x: x[:8], "mla.descale-overread", "error", "8 for 16"),
     (INT8, "pvDescale", lambda x: np.tile(x, 2), "mla.descale-surplus", "warning", "32 for 16"),
@@ -81,12 +80,14 @@ def test_finding(device, options, slot, change, rule, severity, message):
         check(params, inputs, npu.Device())
 
 
-def test_more_than_16_queries_is_a_warning():
-    params, device = mla(**MASKED), npu.Device()
-    check(params, testing.make_inputs(params, lengths=[130, 20], q_lengths=[16, 17]), device)
-    (finding,) = device.findings
-    assert (finding.rule, finding.severity) == ("mla.many-queries", "warning")
-    assert "sequence 1 has 17" in finding.message
+def test_more_than_16_queries_are_modelled_only_on_the_per_token_path():
+    def launch(params, queries):
+        check(params, testing.make_inputs(params, lengths=[130, 20], q_lengths=queries))
+
+    launch(mla(**MASKED), 16)
+    launch(mla(**SPEC | INT8), 17)
+    with pytest.raises(npu.UnsupportedError, match="sequence 1 has 17 queries"):
+        launch(mla(**MASKED), [16, 17])
 
 
 def test_what_the_kernel_never_reads_may_be_anything(device):
@@ -128,7 +129,7 @@ def test_spec_with_the_causal_mask_type_cannot_work(device):
 
 def test_a_planning_failure_passes_setup_and_fails_execute(device):
     params, inputs = sample(FREE)
-    inputs["mask"] = masks.mask_free_mask([1, 2, 3], "float16")
+    inputs["mask"] = serving.mask_free_mask([1, 2, 3], "float16")
     op, tensors = npu.Operation(params, device), testing.to_device(params, inputs, device)
     pack = npu.VariantPack(tensors, [device.zeros(tensors[0].desc)])
     op.setup(pack)

@@ -6,7 +6,7 @@ from helpers import SCALE, check, found
 
 import sim_npu as npu
 from sim_npu import testing
-from sim_npu.ops.masks import prefill_mask
+from sim_npu.serving import prefill_mask
 from sim_npu.tensor.shadow import Mark
 
 KEYS = ("key", "keyRope", "value")
@@ -53,7 +53,7 @@ CASES = [
     ({}, values(13), "attention.key-overrun", "error", r"\(value\): sequence 1"),
     ({}, values(15), "ring.surplus-keys", "warning", r"\(value\): has 15 rows"),
     ({"mask_type": 0}, lengths([5, 9], [5, 8]), "ring.surplus-keys", "warning", "own 13"),
-    ({}, lengths([0, 14], [0, 14]), "ring.no-queries", "warning", "sequence 0"),
+    ({}, lengths([0, 14], [0, 14]), "ring.no-queries", "error", "sequence 0"),
     ({}, {"mask": TRIANGLE[:9, :9]}, "ring.mask-overread", "error", "2052 of the 81"),
     ({}, {"mask": TRIANGLE[:128, :128]}, "ring.mask-misread", "warning", "rows of 128"),
     ({}, {"mask": np.stack([TRIANGLE, TRIANGLE.T])}, "ring.mask-misread", "warning", "slice 1"),
