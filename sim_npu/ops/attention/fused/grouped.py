@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 
-from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Rule, aclnn, require
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention.fused.layouts import Layout

@@ -307,16 +307,16 @@ def _paging_rules(p: FusedParams) -> Iterator[Rule]:
 
 
 def _latent_rules(p: FusedParams) -> Iterator[Rule]:
-    """Limits from the manual, but for BSND, in which context-parallel decode exceeds both."""
+    """Limits from the manual. Context-parallel decode exceeds both, with latents in BSND."""
 
     def is_latent(call: Call) -> bool:
         return "queryRope" in call and p.extents(call, "query").width == LATENT
 
     def heads_first(call: Call) -> Problem:
-        fits = p.layout.axes not in ("BSH", "BSND") or (p.layout.axes == "BSND" and is_latent(call))
+        fits = p.layout.axes not in ("BSH", "BSND") or is_latent(call)
         return "blockTable" in call and call["key"].rank == 4 and not fits and p.layout.name
 
-    text = f"beside a cache [P, N, S, D], a BNSD or TND query or, at D = {LATENT}, a BSND one"
+    text = "a BNSD or TND query beside a cache [P, N, S, D] of other than latents"
     yield _rule("cache-layout", "key", text, heads_first, "Pass a cache [P, S, N * D].")
 
     def own_mask(call: Call) -> Problem:

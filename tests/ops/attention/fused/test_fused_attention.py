@@ -185,15 +185,13 @@ def test_a_mask_that_is_not_the_triangle():
         check(params, inputs | {"attenMask": 1 - inputs["attenMask"]})
 
 
-def test_only_bsnd_latents_exceed_the_manuals_limits():
+def test_only_context_parallel_decode_exceeds_the_manuals_limits():
     def launch(layout, **sizes):
         params = fused(layout, **PAGED)
         check(params, testing.make_inputs(params, **SHORT | sizes))
 
     launch("BSND", q_lengths=2, masked=True)  # As context-parallel decode does.
-    launch("BSH", cache="merged")
-    with refused("TILING_ERROR", "infer_shape", "fused-attention.cache-layout"):
-        launch("BSH")
+    launch("BSND", rope=False, cache="merged")
     with refused("TILING_ERROR", "infer_shape", "fused-attention.cache-layout"):
         launch("BSND", rope=False, cache="nd")
     with refused("TILING_ERROR", "infer_shape", "fused-attention.latent-mask"):

@@ -25,9 +25,10 @@ MODES = {
 @pytest.mark.parametrize("mode", MODES)
 def test_every_mode_matches_the_oracle(mode, cache, dtype):
     params = mla(cache_mode=cache, **MODES[mode])
-    ragged = 3 if cache == "int8_nzcache" else [1, 3, 3, 4, 2]
-    queries = ragged if "spec" in mode else 1
-    inputs = testing.make_inputs(params, dtype=dtype, lengths=LENGTHS, q_lengths=queries, **SIZES)
+    queries, lengths = [1, 3, 3, 4, 2] if "spec" in mode else 1, LENGTHS
+    if "spec" in mode and cache == "int8_nzcache":  # There the counts must be equal.
+        queries, lengths = 3, np.maximum(LENGTHS, 3)
+    inputs = testing.make_inputs(params, dtype=dtype, lengths=lengths, q_lengths=queries, **SIZES)
     check(params, inputs)
 
 
