@@ -59,7 +59,6 @@ def signature(p: FusedParams) -> Signature:
         *_int8_rules(p),
         *_paging_rules(p),
         _mask_rule(p),
-        *_latent_rules(p),
         *grouped.rules(p),
         *lengths.rules(p),
         aclnn.as_inferred("fused-attention.outputs", p.infer),
@@ -297,6 +296,15 @@ def _paging_rules(p: FusedParams) -> Iterator[Rule]:
         "Give each request a row.",
     )
 
+    def heads_first(call: Call) -> Problem:
+        """The manual makes no exception for latents, but context-parallel decode has them so."""
+        latent = "queryRope" in call and p.extents(call, "query").width == LATENT
+        fits = latent or p.layout.axes not in ("BSH", "BSND")
+        return "blockTable" in call and call["key"].rank == 4 and not fits and p.layout.name
+
+    text = "a BNSD or TND query beside a cache [P, N, S, D], unless that holds latents"
+    yield _rule("cache-layout", "key", text, heads_first, "Pass a cache [P, S, N * D].")
+
     def bad_size(call: Call) -> Problem:
         size = p.extents(call, "key").rows
         wrong = size != p.block_size or size % nz_strip(call["key"].dtype) or size > _MAX_BLOCK_SIZE
@@ -304,27 +312,6 @@ def _paging_rules(p: FusedParams) -> Iterator[Rule]:
 
     text = f"the cache's page size as blockSize: a multiple of 16 (int8: 32) to {_MAX_BLOCK_SIZE}"
     yield _rule("block-size", None, text, bad_size, "Use pages of 128 tokens, and pass that.")
-
-
-def _latent_rules(p: FusedParams) -> Iterator[Rule]:
-    """Limits from the manual. Context-parallel decode exceeds both, with latents in BSND."""
-
-    def is_latent(call: Call) -> bool:
-        return "queryRope" in call and p.extents(call, "query").width == LATENT
-
-    def heads_first(call: Call) -> Problem:
-        fits = p.layout.axes not in ("BSH", "BSND") or is_latent(call)
-        return "blockTable" in call and call["key"].rank == 4 and not fits and p.layout.name
-
-    text = "a BNSD or TND query beside a cache [P, N, S, D] of other than latents"
-    yield _rule("cache-layout", "key", text, heads_first, "Pass a cache [P, S, N * D].")
-
-    def own_mask(call: Call) -> Problem:
-        masked = "attenMask" in call and not p.sparse_mode and is_latent(call)
-        return masked and p.layout.axes != "BSND" and f"one in {p.layout.name}"
-
-    text = f"no mask in sparse mode 0 at D = {LATENT}, unless the query is BSND"
-    yield _rule("latent-mask", "attenMask", text, own_mask, "For drafts, pass sparseMode 3.")
 
 
 def _mask_rule(p: FusedParams) -> Rule:

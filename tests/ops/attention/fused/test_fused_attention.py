@@ -185,7 +185,7 @@ def test_a_mask_that_is_not_the_triangle():
         check(params, inputs | {"attenMask": 1 - inputs["attenMask"]})
 
 
-def test_only_context_parallel_decode_exceeds_the_manuals_limits():
+def test_bsnd_takes_a_cache_with_a_head_axis_only_for_latents():
     def launch(layout, **sizes):
         params = fused(layout, **PAGED)
         check(params, testing.make_inputs(params, **SHORT | sizes))
@@ -194,8 +194,6 @@ def test_only_context_parallel_decode_exceeds_the_manuals_limits():
     launch("BSND", rope=False, cache="merged")
     with refused("TILING_ERROR", "infer_shape", "fused-attention.cache-layout"):
         launch("BSND", rope=False, cache="nd")
-    with refused("TILING_ERROR", "infer_shape", "fused-attention.latent-mask"):
-        launch("BNSD", q_lengths=2, masked=True)
 
 
 def test_a_scale_without_int8():
