@@ -1,6 +1,5 @@
 """Events: the only thing, beside the host's waiting, that orders one stream after another."""
 
-import time
 import weakref
 from typing import TYPE_CHECKING
 
@@ -12,21 +11,29 @@ if TYPE_CHECKING:
     from sim_npu.device.stream import Stream
 
 
+class _Signal:
+    """A record that no wait has used up. Tasks hold this, so that they keep no event alive."""
+
+    clock: Clock | None = None
+
+
 class _Record(Task):
     kind, name = "event", "record"
 
     def __init__(self, event: "Event", stream: "Stream") -> None:
-        self.event, self.stream = event, stream
+        self.signal, self.stream = event._signal, stream
         recording = None if event.external else stream.recording
         self.recording = weakref.ref(recording) if recording else None
         """Set if captured. Weak, or an event would keep the recording's buffers alive."""
         self.seen = dict(recording.seen[stream]) if recording else {}
         self.clock: Clock | None = None
+        self.stopwatch = stream.scheduler.stopwatch() if event._timed else None
         self.seconds = 0.0
 
     def run(self, clock: Clock) -> None:
-        self.clock, self.seconds = dict(clock), time.perf_counter()
-        self.event._signal = self.clock
+        self.clock = self.signal.clock = dict(clock)
+        if self.stopwatch:
+            self.seconds = self.stopwatch.read(self.stream.scheduler.running)
 
 
 class _Wait(Task):
@@ -45,15 +52,15 @@ class _Wait(Task):
 class _Consume(Task):
     kind, name = "event", "wait"
 
-    def __init__(self, event: "Event") -> None:
-        self.event = event
+    def __init__(self, signal: _Signal) -> None:
+        self.signal = signal
 
     def ready(self) -> bool:
-        return self.event._signal is not None
+        return self.signal.clock is not None
 
     def run(self, clock: Clock) -> None:
-        advance(clock, self.event._signal or {})
-        self.event._signal = None
+        advance(clock, self.signal.clock or {})
+        self.signal.clock = None
 
 
 class Event:
@@ -67,7 +74,14 @@ class Event:
     def __init__(self, *, external: bool = False) -> None:
         self.external = external
         self._latest: _Record | None = None
-        self._signal: Clock | None = None
+        self._signal, self._timed = _Signal(), not external
+
+    @classmethod
+    def _untimed(cls) -> "Event":
+        """One that only orders. Launches are estimated for as long as any other is alive."""
+        event = cls()
+        event._timed = False
+        return event
 
     def record(self, stream: "Stream") -> None:
         """Marks everything that has been queued on `stream` so far."""
@@ -77,7 +91,7 @@ class Event:
     def wait(self, stream: "Stream") -> None:
         """Holds back `stream`, not the host. Waiting for a captured event joins its capture."""
         if self.external:
-            stream.submit(_Consume(self))
+            stream.submit(_Consume(self._signal))
         elif self._latest and self._latest.recording:
             if recording := self._latest.recording():
                 recording.join(stream)
@@ -104,8 +118,11 @@ class Event:
         scheduler.wait("event", lambda: record.clock is not None, lambda: record.clock or {})
 
     def elapsed_time(self, end: "Event") -> float:
-        """Milliseconds from this event to `end`, on this machine: they say nothing of an NPU."""
+        """Milliseconds from this event to `end` on the device, as the timing model estimates."""
         first, last = self._latest, end._latest
+        if not (self._timed and end._timed):
+            problem = "Elapsed time needs two events that keep time"
+            raise ELAPSED.error(problem, "Make both with enable_timing=True.")
         if not (first and last and first.seconds and last.seconds and first.stream is last.stream):
             raise ELAPSED.error("Elapsed time needs two events that have completed on one stream")
         return 1e3 * (last.seconds - first.seconds)

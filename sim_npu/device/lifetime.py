@@ -114,18 +114,24 @@ class Lease:
                 )
                 break
 
+    def reused_by(self, buffer: Buffer) -> object:
+        """The work that has overwritten some of these bytes since the tensor's last write."""
+        writers = self.block.segment.writers
+        if (latest := writers.turns[self._grains(buffer)].max()) <= self.written:
+            return None
+        return next((run for turn, run in writers.runs.values() if turn == latest), "a replay")
+
     def spoil(self, buffer: Buffer) -> None:
         """Poisons what other work has overwritten. A kernel may read that, as padding."""
-        writers, grains = self.block.segment.writers, self._grains(buffer)
-        if (latest := writers.turns[grains].max()) <= self.written:
-            return
-        root: Any = buffer.root
-        edges = np.flatnonzero(np.diff(writers.turns[grains] > self.written, 1, 0, False, False))
-        for start, stop in ((edges + grains.start) * GRAIN - self.block.start).reshape(-1, 2):
-            root.part(Extent(int(start), int(min(stop, root.nbytes) - start))).poison()
-        other = next((run for turn, run in writers.runs.values() if turn == latest), "a replay")
-        place = root.shadow.allocated_at or "a graph's capture"
-        root.shadow.origin = Reuse(f"{place}, whose memory {other} has since reused")
+        if other := self.reused_by(buffer):
+            root: Any = buffer.root
+            grains = self._grains(buffer)
+            lost = self.block.segment.writers.turns[grains] > self.written
+            edges = np.flatnonzero(np.diff(lost, prepend=False, append=False)) + grains.start
+            for start, stop in (edges * GRAIN - self.block.start).reshape(-1, 2).tolist():
+                root.part(Extent(start, min(stop, root.nbytes) - start)).poison()
+            place = root.shadow.allocated_at or "a graph's capture"
+            root.shadow.origin = Reuse(f"{place}, whose memory {other} has since reused")
 
     def is_gone(self, queued_at: int) -> bool:
         """A graph pool keeps the memory of dropped tensors: weak references are made for that."""
@@ -161,8 +167,14 @@ def find_stale_memory(
                 if lease.weakly_held or (replayed and writes and buffer.root.is_dropped()):
                     yield _dangling(run, "writes" if writes else "reads", buffer)
             elif writes and (lease._ghosts or lease.arena.in_graph):
-                if lease.written and buffer in task.partial_writes:
+                if lease.written and buffer in task.updates:
                     lease.spoil(buffer)
                 yield from lease.write(run, buffer, timeline)
             elif lease.written and not writes:
-                lease.spoil(buffer)
+                if not task.learns_uses:
+                    lease.spoil(buffer)
+                elif (other := lease.reused_by(buffer)) and not any(
+                    map(buffer.overlaps, task.writes)
+                ):
+                    problem = f"{run} reads a tensor whose memory {other} has since reused"
+                    yield OVERWRITTEN.finding(problem)  # It has run, so poison would come too late.

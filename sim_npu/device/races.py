@@ -4,14 +4,14 @@ The simulator's own order is deterministic, so a race never shows in its numbers
 because the device is free to choose another order.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from sim_npu.device.ordering import Clock, Epoch, Strand, Timeline
-from sim_npu.device.tasks import Task
+from sim_npu.device.tasks import Access
 from sim_npu.errors import Check, Finding
-from sim_npu.tensor import Buffer
 from sim_npu.tensor.extent import Extent
+from sim_npu.tensor.footprint import Footprint
 
 RACE = Check(
     "stream.race",
@@ -28,6 +28,8 @@ PARTLY_COPIED = Check(
 )
 _REMEMBERED = 64
 """Uses kept for each allocation. Forgetting the oldest can only miss a race."""
+_MANY_INDICES = 1 << 18
+"""Of the uses with more, a lane keeps only its last."""
 
 
 class Run(NamedTuple):
@@ -49,8 +51,8 @@ class Use(NamedTuple):
     run: Run
     extent: Extent
     wrote: bool
-    partial: bool
-    """Whether only some rows changed."""
+    rows: Footprint | None
+    """Set if it used only some of the extent."""
 
     def is_pending(self, timeline: Timeline, *known: Clock) -> bool:
         """Whether none of the clocks knows of it. A copy that nobody can look at does not count."""
@@ -64,41 +66,53 @@ class Use(NamedTuple):
         return "writes" if self.wrote else "reads"
 
 
-def note_uses(task: Task, run: Run) -> None:
-    for wrote, buffers in ((False, task.reads), (True, task.writes)):
-        for buffer in buffers:
-            uses, key = buffer.root.uses, (run.epoch[0], wrote, buffer.extent, not run.host_result)
-            uses.pop(key, None)  # That one was earlier in the same lane.
-            uses[key] = Use(run, buffer.extent, wrote, buffer in task.partial_writes)
-            if len(uses) > _REMEMBERED:
-                del uses[next(iter(uses))]
+def note_uses(accesses: Iterable[Access], run: Run, timeline: Timeline) -> None:
+    lane, downloads = run.epoch[0], run.host_result is not None
+    for buffer, wrote, rows in accesses:
+        uses = buffer.root.uses
+        key: object = (lane, wrote, buffer.extent, downloads)
+        if rows:
+            key = rows if rows.indices <= _MANY_INDICES else (key,)
+            _forget_finished_rows(uses, timeline)
+        uses.pop(key, None)  # That one was earlier in the same lane.
+        if len(uses) >= _REMEMBERED:  # Rows are many, and must not crowd the others out.
+            alike = (old for old, use in uses.items() if (use.rows is None) == (rows is None))
+            del uses[next(alike, next(iter(uses)))]
+        uses[key] = Use(run, buffer.extent, wrote, rows)
 
 
-def conflicts(buffer: Buffer, writes: bool, timeline: Timeline, *known: Clock) -> Iterator[Use]:
-    """The earlier uses that this one must come after, and that none of the clocks knows of."""
-    return (
-        use
-        for use in buffer.root.uses.values()
-        if (writes or use.wrote)
-        and use.is_pending(timeline, *known)
-        and use.extent.overlaps(buffer.extent)
-    )
+def _forget_finished_rows(uses: dict[object, Use], timeline: Timeline) -> None:
+    finished = []
+    for key, use in uses.items():
+        if use.rows:
+            if not timeline.precedes(use.run.epoch, timeline.host):
+                break
+            finished.append(key)
+    for key in finished:
+        del uses[key]
 
 
-def race(who: object, writes: bool, buffer: Buffer, use: Use, check: Check = RACE) -> Finding:
-    return check.finding(
-        f"{who} {'writes' if writes else 'reads'} a buffer of {buffer.nbytes} bytes that "
-        f"{use.run} {use.verb}, with nothing to order them"
-    )
-
-
-def find_races(task: Task, run: Run, timeline: Timeline) -> Iterator[Finding]:
-    for writes, buffers in ((True, task.writes), (False, task.reads)):
-        for buffer in buffers:
-            for use in conflicts(buffer, writes, timeline, run.strand.clock):
-                whole = writes and buffer not in task.partial_writes
-                if use.run.host_result and not (whole and buffer.nbytes >= use.extent.nbytes):
-                    yield race(run, writes, buffer, use, PARTLY_COPIED)
-                elif whole or (use.wrote and not use.partial):
-                    yield race(run, writes, buffer, use)
-                    return
+def find_races(
+    who: object, accesses: Iterable[Access], timeline: Timeline, *known: Clock
+) -> list[Finding]:
+    """The first clash with an earlier use that none of the clocks knows of, an error if any is."""
+    found = []
+    for buffer, writes, rows in accesses:
+        for use in buffer.root.uses.values():
+            if not (writes or use.wrote) or not use.is_pending(timeline, *known):
+                continue
+            if not use.extent.overlaps(buffer.extent):
+                continue
+            mine = rows or Footprint.whole(buffer.extent)
+            theirs = use.rows or Footprint.whole(use.extent)
+            if (rows or use.rows) and not mine.meets(theirs):
+                continue
+            problem = (
+                f"{who} {'writes' if writes else 'reads'} {'rows of ' if rows or use.rows else ''}"
+                f"a buffer of {buffer.nbytes} bytes that {use.run} {use.verb}, with nothing to "
+                "order them"
+            )
+            if not use.run.host_result or mine.covers(theirs):
+                return [RACE.finding(problem)]
+            found = [PARTLY_COPIED.finding(problem)]
+    return found

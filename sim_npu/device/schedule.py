@@ -28,13 +28,17 @@ class Schedule:
                 latest = max(latest, ends[-1 - behind])
         return latest
 
-    def place(self, run: Run, seconds: float) -> tuple[float, float]:
-        """Returns the task's start, and how long its stream stood waiting for the host."""
+    def arrive(self, run: Run) -> tuple[float, float]:
+        """When all that the task waits for has ended, and when the host has queued it."""
         if run.submission > self._submission:
             self._submission = run.submission
             self._queued = self.host = self.host + HOST_SECONDS
-        ready, (lane, count) = self._reached(run.strand.clock), run.epoch
-        start = max(ready, self._queued)
+        return self._reached(run.strand.clock), self._queued
+
+    def place(self, run: Run, seconds: float) -> tuple[float, float]:
+        """Returns the task's start, and how long its stream stood waiting for the host."""
+        (ready, queued), (lane, count) = self.arrive(run), run.epoch
+        start = max(ready, queued)
         ends = self._ends.pop(lane, (0, collections.deque(maxlen=_REMEMBERED)))[1]
         ends.append(start + seconds)
         self._ends[lane] = count, ends

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from sim_npu._forks import freed_in_child, use_device
 from sim_npu.device.activity import Observers
 from sim_npu.device.callers import caller
+from sim_npu.device.chips import DEFAULT_CHIP, find_chip
 from sim_npu.device.lifetime import find_stale_copy, find_stale_memory
 from sim_npu.device.ordering import Clock, Epoch, Strand, Timeline, advance
-from sim_npu.device.races import Run, conflicts, find_races, note_uses, race
+from sim_npu.device.races import Run, find_races, note_uses
 from sim_npu.device.refusals import BLOCKING_COPY, CAPTURING
 from sim_npu.device.sanitizer import Sanitizer
-from sim_npu.device.tasks import Task
+from sim_npu.device.stopwatch import Stopwatch
+from sim_npu.device.tasks import Access, Task
 from sim_npu.errors import Check, Finding, LaunchError
 from sim_npu.kernels.core.threads import is_alone
 from sim_npu.tensor import Buffer
@@ -99,6 +101,10 @@ class Scheduler:
         """What to do when the host has waited for each of these runs, oldest first."""
         self.running: Run
         """The task that is running, or ran last."""
+        self.chip = find_chip(DEFAULT_CHIP)
+        self._stopwatch: Callable[[], Stopwatch | None] = lambda: None
+        self._parts: list[Access] = []
+        """What the parts of the running task have used, if it has any."""
         self._ids = itertools.count()
         self._busy: set[Queue] = set()
         self._in_flight: weakref.WeakSet[Buffer] = weakref.WeakSet()
@@ -106,6 +112,13 @@ class Scheduler:
 
     def new_queue(self) -> Queue:
         return Queue(next(self._ids))
+
+    def stopwatch(self) -> Stopwatch:
+        """It runs for as long as anybody holds it."""
+        with self.lock:
+            stopwatch = self._stopwatch() or Stopwatch(self.chip)
+            self._stopwatch = weakref.ref(stopwatch)
+            return stopwatch
 
     def submit(self, queue: Queue, steps: Iterable[Step], *, replayed: bool = False) -> None:
         """Queues the tasks, and runs everything that can run."""
@@ -180,31 +193,41 @@ class Scheduler:
                 self._in_flight.add(each)
 
     def _run_checked(self, entry: _Entry, run: Run) -> None:
-        task, checked = entry.task, self.sanitizer.mode != "off"
-        if task.kind != "event":
-            self.sanitizer.count_launch()
+        task, timeline, clock = entry.task, self.timeline, run.strand.clock
+        checked = self.sanitizer.mode != "off"
         if task.learns_uses:
-            task.run(run.strand.clock)
-        if checked and (found := self._findings(entry, run)):
+            task.run(clock)
+        if checked and (found := self._stale(entry, run)):
+            self.sanitizer.report(found)
+        try:
+            task.prepare()
+        finally:
+            parts, self._parts = self._parts, []
+        racing = checked and len(timeline.finished) > 1
+        if racing and (found := find_races(run, parts or task.accesses(), timeline, clock)):
             self.sanitizer.report(found)
         if not task.learns_uses:
-            task.run(run.strand.clock)
+            task.run(clock)
         if checked:
-            note_uses(task, run)
+            note_uses(parts or task.accesses(), run, timeline)
+        if stopwatch := self._stopwatch():
+            stopwatch.ran(task, run)
 
-    def _findings(self, entry: _Entry, run: Run) -> list[Finding]:
-        task, timeline = entry.task, self.timeline
-        found = list(task.stale()) if entry.replayed else []
-        if len(timeline.finished) > 1:
-            found += find_races(task, run, timeline)
-        found += find_stale_memory(task, run, timeline, entry.queued_at, replayed=entry.replayed)
+    def _stale(self, entry: _Entry, run: Run) -> list[Finding]:
+        task, replayed = entry.task, entry.replayed
+        found = list(task.stale()) if replayed else []
+        found += find_stale_memory(task, run, self.timeline, entry.queued_at, replayed=replayed)
         return found
 
     def run_inside(self, task: Task) -> None:
-        """Runs a part of the task that is running, such as a graph's node, for observers to see."""
+        """Runs a part of the task that is being prepared, such as a graph's node."""
         with self.observers.watching(
             task.kind, task.title, self.running.queue.id, task, nested=True
         ):
+            before = len(self._parts)
+            task.prepare()
+            if len(self._parts) == before:  # A graph's internal tensors have no owner.
+                self._parts += [each for each in task.accesses() if each[0].root.owner]
             task.run({})
 
     def wait(self, name: str, done: Callable[[], bool], clock: Callable[[], Clock]) -> None:
@@ -219,6 +242,8 @@ class Scheduler:
 
     def _waited_for(self, clock: Clock) -> None:
         self.timeline.waited_for(clock)
+        if stopwatch := self._stopwatch():
+            stopwatch.blocked(self.timeline.host)
         self.settle(self.timeline.host)
 
     def settle(self, clock: Clock) -> None:
@@ -279,7 +304,7 @@ class Scheduler:
                     self._block_until(lambda: not self._queued_writes(roots))
                 if source and self.capturing:
                     self.sanitizer.report(self._captured_writes(source.root))
-                if behind and not behind.entries:
+                if ordered := behind and not behind.entries:
                     self.sanitizer.report(self._copy_races(name, source, target, behind))
                 if source and source.root.lease:
                     self.sanitizer.report(find_stale_copy(source, False, self.submissions + 1))
@@ -287,9 +312,12 @@ class Scheduler:
                     self.sanitizer.report(find_stale_copy(target, True, self.submissions + 1))
                 for root in roots:
                     self.sanitizer.report(root.misuse(name))
-                    for writer in {use.run.queue: None for use in root.uses.values() if use.wrote}:
+                    uses = () if ordered else root.uses.values()
+                    for writer in {use.run.queue: None for use in uses if use.wrote}:
                         self._waited_for(writer.clock)
                 yield
+                if stopwatch := self._stopwatch():
+                    stopwatch.blocked(self.timeline.host, nbytes)
 
     def _forbids_copies(self, behind: Queue | None) -> bool:
         """A backward pass is captured from another thread."""
@@ -311,13 +339,12 @@ class Scheduler:
 
     def _copy_races(
         self, name: str, source: Buffer | None, target: Buffer | None, behind: Queue
-    ) -> Iterator[Finding]:
-        for buffer, writes in ((source, False), (target, True)):
-            known = self.timeline.host, behind.clock
-            if buffer and (use := next(conflicts(buffer, writes, self.timeline, *known), None)):
-                who = f"A blocking copy from {name} at {caller()}, behind stream {behind.id} only,"
-                yield race(who, writes, buffer, use)
-                return
+    ) -> list[Finding]:
+        if behind.clock == self.timeline.finished:
+            return []
+        who = f"A blocking copy from {name} at {caller()}, behind stream {behind.id} only,"
+        sides = [(side, writes, None) for side, writes in ((source, False), (target, True)) if side]
+        return find_races(who, sides, self.timeline, self.timeline.host, behind.clock)
 
 
 def captured_stream(action: str) -> LaunchError:

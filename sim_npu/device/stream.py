@@ -96,7 +96,7 @@ class Stream:
 
     def wait_stream(self, other: "Stream") -> None:
         """Orders later work on this stream after what `other` has queued so far."""
-        event = Event()
+        event = Event._untimed()
         event.record(other)
         event.wait(self)
 

@@ -7,6 +7,10 @@ from sim_npu.device.activity import Kind
 from sim_npu.device.ordering import Clock
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
+from sim_npu.tensor.footprint import Footprint
+
+Access = tuple[Buffer, bool, Footprint | None]
+"""A buffer, whether it is written, and which of its bytes are used, unless all are."""
 
 
 class Demand(NamedTuple):
@@ -30,8 +34,8 @@ class Task:
     """What it is and, after " at ", where it was launched from, if that is known."""
     reads: Sequence[Buffer] = ()
     writes: Sequence[Buffer] = ()
-    partial_writes: Sequence[Buffer] = ()
-    """Those of `writes` in which only some rows change."""
+    updates: Sequence[Buffer] = ()
+    """Those of `writes` that are read too, as a whole."""
     host_result: Callable[[], object] | None = None
     """For a copy to the host, a weak reference to the memory that it fills."""
     learns_uses = False
@@ -47,6 +51,13 @@ class Task:
     def ready(self) -> bool:
         """Whether the stream may go on to this task."""
         return True
+
+    def prepare(self) -> None:
+        """Comes before each `run`, and does as much of it as `accesses` needs."""
+
+    def accesses(self) -> list[Access]:
+        """What the run that has been prepared uses."""
+        return [(x, False, None) for x in self.reads] + [(x, True, None) for x in self.writes]
 
     def run(self, clock: Clock) -> None:
         """Does the work. `clock` is the stream's own, which events read and advance."""

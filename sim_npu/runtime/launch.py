@@ -2,14 +2,14 @@
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
 
 from sim_npu.device.callers import caller
 from sim_npu.device.ordering import Clock
-from sim_npu.device.tasks import Demand, Task
+from sim_npu.device.tasks import Access, Demand, Task
 from sim_npu.errors import Finding, Hazard
 from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends
@@ -19,6 +19,7 @@ from sim_npu.runtime import hazards, programs
 from sim_npu.runtime.kinds import kind_of
 from sim_npu.runtime.plan import Plan, diagnose
 from sim_npu.tensor import Buffer, DType, VariantPack
+from sim_npu.tensor.footprint import Footprint
 from sim_npu.tensor.shadow import Mark
 
 
@@ -53,12 +54,16 @@ class Launch(Task):
         )
         mutated = [buffer for slot, buffer in inputs if slot.name in call.signature.mutated]
         self.writes = [buffer for _, buffer in outputs] + mutated
-        self.partial_writes = [buffer for slot, buffer in outputs if slot.in_place] + mutated
+        self._in_place = {slot.name for slot, _ in outputs if slot.in_place}
+        kept = {slot.in_place: (x.root, x.extent) for slot, x in outputs if slot.in_place}
         self.reads = [
             buffer
             for slot, buffer in inputs
             if not (slot.host or slot.name in unread or buffer in self.writes)
+            and not (slot.name in kept and kept[slot.name] == (buffer.root, buffer.extent))
         ]
+        self._results: Mapping[str, Write] = {}
+        self._rows: dict[Buffer, Footprint] = {}
 
     def cost(self) -> Cost:
         return self.plan.cost()
@@ -73,8 +78,9 @@ class Launch(Task):
         kind = kind_of(self.operator.name, self.call, cost.flops / max(cost.bytes, 1), int8)
         return Demand(int(cost.flops), int(cost.bytes), int8, *kind)
 
-    def run(self, clock: Clock) -> None:
+    def prepare(self) -> None:
         programs.trim()
+        self._results, self._rows = {}, {}
         # Between replays, sizes and addresses stay as they are unless a buffer is freed.
         sound = self._clean and not any(each.root.freed_at for each in (*self.reads, *self.writes))
         self._clean = False
@@ -82,14 +88,26 @@ class Launch(Task):
         self._clean = not (found or self.call.findings)
         self._undefined = bool(found) and found[-1].spoils is None
         if self._undefined:
-            return self._poison_outputs()
+            return
         spoiled = {part for hazard in found for part in hazard.spoils or ()}
         with (
             jax.default_device(self.device.jax_device),
             backends.using(self.device.backend) as self.backends,
         ):
-            writes = self.operator.compute(self.call, self.plan.details, spoiled)
-        slots = self.call.signature.slots
+            self._results = self.operator.compute(self.call, self.plan.details, spoiled)
+        for name in self._in_place:
+            if isinstance(write := self._results.get(name), Rows):
+                buffer = self.call.buffer(name)
+                self._rows[buffer] = _footprint(buffer, write)
+
+    def accesses(self) -> list[Access]:
+        reads: list[Access] = [(buffer, False, None) for buffer in self.reads]
+        return reads + [(buffer, True, self._rows.get(buffer)) for buffer in self.writes]
+
+    def run(self, clock: Clock) -> None:
+        if self._undefined:
+            return self._poison_outputs()
+        slots, writes, self._results = self.call.signature.slots, self._results, {}
         taints = {name: taint(self.call, *slots[name].rows_from) for name in writes}
         for name, write in writes.items():
             _write(self.call.buffer(name), self.call[name].shape, write, taints[name])
@@ -113,6 +131,11 @@ class Launch(Task):
             buffer = self.call.tensors[slot.name].buffer
             if buffer is not None and not slot.in_place:
                 buffer.poison()
+
+
+def _footprint(buffer: Buffer, write: Rows) -> Footprint:
+    at = write.at.copy()
+    return Footprint.rows(buffer.extent, write.data.nbytes // (len(at) or 1), lambda: at, len(at))
 
 
 def _among(write: Rows, shape: tuple[int, ...], poison: Taint) -> Taint | None:

@@ -10,11 +10,11 @@ import torch
 
 from sim_npu.device import Stream
 from sim_npu.device.callers import caller
-from sim_npu.device.tasks import Demand, Work
+from sim_npu.device.tasks import Access, Demand, Work
 from sim_npu.errors import Finding, UnsupportedError
 from sim_npu.runtime.hazards import DROPPED
 from sim_npu.tensor import Buffer
-from sim_npu.torch_backend import generators, memory, poison, private, products, state
+from sim_npu.torch_backend import generators, memory, picks, poison, private, products, state
 from sim_npu.torch_backend.support import Support
 
 HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
@@ -28,9 +28,22 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 class TorchWork(Work):
     product: tuple[Any, ...] = ()
     """The shapes of a matrix product's two operands."""
+    picked: tuple[picks.Pick, dict[str, Any]] | None = None
+    """For an indexing operator, with its arguments."""
 
     def __init__(self, name: str, function: Callable[[], object], **uses: Any) -> None:
         super().__init__(f"{name} at {caller()}", function, **uses)
+
+    def prepare(self) -> None:
+        if self.picked:
+            self._rows = self.picked[0].footprint(self.picked[1])
+
+    def accesses(self) -> list[Access]:
+        accesses = super().accesses()
+        if self.picked:
+            first = len(self.reads) * self.picked[0].writes
+            accesses[first] = (*accesses[first][:2], self._rows)
+        return accesses
 
     def demand(self) -> Demand:
         sizes = sorted(buffer.nbytes for buffer in (*self.reads, *self.writes))
@@ -65,7 +78,8 @@ class _Operator:
         if private.takes_numbers(self.name.removeprefix("aten::")):
             self.tensors.clear()
         self.takes_host_indices = plain in ("index", "index_put", "index_put_impl")
-        self.writes_rows = "index" in plain or "scatter" in plain
+        self.pick = picks.pick_for(plain, "self" in self.written)
+        self.updates = "self" in self.written and not self.pick and plain not in ("fill", "zero")
         self.is_random = "generator" in self.names or plain == "native_dropout"
         self.has_statistics = bool(_NORMS.fullmatch(plain))
         self.is_product = self.name in products.NAMES
@@ -226,10 +240,12 @@ class _Launch:
         is_value = any(isinstance(x, bool | int | float) for x in private.tree_leaves(result))
         return None if is_value else (call, result)
 
-    def _task(self, work: Callable[[], None], writes: list[Buffer]) -> TorchWork:
+    def _task(self, call: _Call, work: Callable[[], None], writes: list[Buffer]) -> TorchWork:
         task = TorchWork(self.operator.name, work, reads=self.reads, writes=writes)
-        if self.operator.writes_rows:
-            task.partial_writes = list(writes)
+        if self.operator.updates:
+            task.updates = writes
+        elif self.operator.pick and next(iter(self.given.values())).numel():
+            task.picked = self.operator.pick, call.given
         if self.operator.is_product:
             task.product = tuple(tensor.shape for tensor in self.read[-2:])
         return task
@@ -237,7 +253,7 @@ class _Launch:
     def _run_now(self, stream: Stream) -> Any:
         call, writes = _Call(self, _CPU), buffers(self.written) if self.written else []
         results: list[Any] = []
-        stream.submit(self._task(lambda: results.append(self._work(call, writes)), writes))
+        stream.submit(self._task(call, lambda: results.append(self._work(call, writes)), writes))
         return results.pop()
 
     def _work(self, call: _Call, writes: list[Buffer]) -> Any:
@@ -302,7 +318,7 @@ class _Launch:
                 for output in outputs:
                     call.operator.follow(call.given, output)
 
-        stream.submit(self._task(work, buffers(self.written + fresh)))
+        stream.submit(self._task(call, work, buffers(self.written + fresh)))
         return result
 
 

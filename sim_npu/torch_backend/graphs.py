@@ -4,11 +4,14 @@ import contextlib
 import copy
 import itertools
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
+
+import torch
 
 from sim_npu import device as runtime
 from sim_npu.device.allocator import Pool
@@ -29,6 +32,7 @@ from sim_npu.torch_backend.wrapping import warn
 TaskGroupHandle = Group
 
 _ERROR_MODES = ("global", "thread_local", "relaxed")
+_CALLS = {type(op).__call__.__code__ for op in (torch.ops.aten.add, torch.ops.aten.add.Tensor)}
 _handles = itertools.count(1)
 _pools: weakref.WeakValueDictionary[Any, Pool] = weakref.WeakValueDictionary()
 _default_streams: dict[int, Stream] = {}
@@ -153,6 +157,14 @@ def graph(
         npu_graph.capture_end()
 
 
+def _typed_keywords() -> set[str]:
+    """Those of the call in `torch.ops` that led here. The dispatcher drops any at its default."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code not in _CALLS:
+        frame = frame.f_back
+    return set(frame.f_locals["kwargs"]) if frame else set()
+
+
 def dispatch(function: Callable[[SimpleNamespace], Any], arguments: SimpleNamespace) -> Any:
     """Calls `function`, as an updatable task if the capture asks for that.
 
@@ -167,6 +179,7 @@ def dispatch(function: Callable[[SimpleNamespace], Any], arguments: SimpleNamesp
     with stream.group() as group:
         results = function(arguments)
     kept = copy.copy(arguments)
+    kept.given = arguments.given | _typed_keywords()
     kept.out = getattr(kept, "out", None) if results is None else results
     calls.append(_Updatable(function, kept, group, event))
     return results

@@ -80,7 +80,7 @@ class Event(private.Event):
     def __init__(
         self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> None:
-        self.inner = runtime.Event()
+        self.inner = runtime.Event() if enable_timing else runtime.Event._untimed()
 
     def record(self, stream: Stream | None = None) -> None:
         self.inner.record(inner(stream))

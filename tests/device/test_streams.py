@@ -109,6 +109,16 @@ def test_elapsed_time_needs_one_stream(device):
         start.elapsed_time(other)
 
 
+def test_elapsed_time_counts_the_hosts_queueing_and_not_this_machines_time(device):
+    big, stream = npu.TensorDesc("uint8", (1 << 22,)), device.default_stream
+    (a, b), start, end = (device.zeros(big) for _ in "ab"), npu.Event(), npu.Event()
+    start.record(stream)
+    device.copy(b, a, stream=stream)
+    end.record(stream)
+    # The host takes 35 µs to queue each, and the copy has ended before the second record.
+    assert start.elapsed_time(end) == pytest.approx(0.07)
+
+
 def test_a_stream_does_not_copy_between_host_arrays(device):
     with refused("RT_FEATURE_NOT_SUPPORT", "runtime"):
         device.copy(npu.host_tensor([0]), np.int32([1]), stream=device.default_stream)

@@ -91,6 +91,26 @@ def test_graphs_that_share_a_pool_replay_in_order():
     assert y.tolist() == [3] * 4
 
 
+def test_only_the_bytes_that_another_graph_writes_are_lost():
+    x, first, second = torch.ones(512).npu(), torch.npu.NPUGraph(), torch.npu.NPUGraph()
+    with torch.npu.graph(first):
+        torch.empty(512, device="npu")[:128].fill_(7)
+    with torch.npu.graph(second, pool=first.pool()):
+        y = x * 3
+    second.replay()
+    first.replay()
+    y.add_(1)
+    assert y[128:].tolist() == [4] * 384
+    with found("memory.overwritten-by-graph"):
+        y[:128].tolist()
+
+
+def test_a_capture_begins_by_emptying_the_cache():
+    take(MIB)
+    with torch.npu.graph(torch.npu.NPUGraph()):
+        assert torch.npu.memory_reserved() == 0
+
+
 def test_a_replay_that_writes_to_a_dropped_tensor():
     out, graph = torch.empty(4).npu(), torch.npu.NPUGraph()
     with torch.npu.graph(graph):

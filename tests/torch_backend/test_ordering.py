@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
@@ -205,7 +206,7 @@ def test_what_a_capture_cannot_hold(synchronising):
     x = torch.ones(2).npu()
     with torch.npu.graph(torch.npu.NPUGraph()):
         x[x > 0] = 0
-        with pytest.raises(npu.SanitizerError, match=r"capture.uncapturable"):
+        with refused("", "runtime", "capture.uncapturable"):
             synchronising(x)
 
 
@@ -338,3 +339,88 @@ def test_emptying_the_cache_waits_for_every_stream():
         x.cpu()
     torch.npu.empty_cache()
     assert x.tolist() == [1, 1]
+
+
+def test_elapsed_time_is_the_timing_models(device):
+    from sim_npu.device import timing
+    from sim_npu.device.tasks import Demand
+
+    x, start, end = (
+        torch.ones(1024, 1024).npu(),
+        *(torch.npu.Event(enable_timing=True) for _ in "ab"),
+    )
+    with torch.npu.graph(graph := torch.npu.NPUGraph()):
+        for _ in range(10):
+            x @ x
+    start.record()
+    graph.replay()
+    end.record()
+    each = timing.current().estimate(device.chip, Demand(2 << 30, 12 << 20, False, "matmul", 1024))
+    assert start.elapsed_time(end) == pytest.approx(0.035 + 10 * 1e3 * each.seconds)
+    with refused("RT_PARAM_INVALID", "runtime", match="enable_timing"):
+        start.elapsed_time(torch.npu.current_stream().record_event())
+
+
+def in_a_new_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_backward_of_nodes_that_two_threads_have_numbered_alike(same):
+    x, side = torch.ones(2).npu().requires_grad_(), torch.npu.Stream()
+
+    def step(stream, backward):
+        with stream:
+            loss = (x * 2).sum()
+            return torch.autograd.grad(loss, x)[0].tolist() if backward else loss
+
+    other = side if same else torch.npu.Stream()
+    assert in_a_new_thread(step, other, True) == in_a_new_thread(step, side, True) == [2, 2]
+    loss = in_a_new_thread(step, other, False)
+    with nullcontext() if same else pytest.raises(npu.UnsupportedError, match="which thread"):
+        assert in_a_new_thread(step, side, True) == [2, 2] and loss.requires_grad
+
+
+def test_backward_ignores_the_stream_of_a_thread_that_only_copies():
+    x, seen = torch.ones(2).npu().requires_grad_(), []
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(
+            lambda: torch.npu.set_stream(torch.npu.Stream()) or torch.ones(2).npu()
+        ).result()
+        (y := x * 2).register_hook(lambda _: seen.append(torch.npu.current_stream()))
+        y.sum().backward()
+    assert x.grad.tolist() == [2, 2] and seen == [torch.npu.default_stream()]
+
+
+@pytest.mark.parametrize("computes", [False, True])
+def test_backward_after_many_changes_of_stream(computes):
+    y = x = torch.ones(1).npu().requires_grad_()
+    side = torch.npu.Stream()
+    for _ in range(260):
+        y = y * 1
+        side.wait_stream(torch.npu.current_stream())
+        with side:
+            y = y * 1 if computes else y
+        torch.npu.synchronize()
+    with pytest.raises(npu.UnsupportedError, match="last 256") if computes else nullcontext():
+        y.backward()
+        assert x.grad.item() == 1
+
+
+def test_an_update_reaches_a_keyword_that_was_captured_at_its_default():
+    import torch_npu
+
+    def attend(**keywords):
+        return torch_npu.npu_fused_infer_attention_score(
+            q, q, q, num_heads=2, input_layout="BNSD", **keywords
+        )[0]
+
+    q, graph = torch.randn(1, 2, 4, 128).half().npu(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph, auto_dispatch_capture=True):
+        out = attend(scale=1.0)
+    graph.update([{"scale": 0.01}])
+    graph.replay()
+    assert out.equal(attend(scale=0.01)) and not out.equal(attend())
+    with found("capture.unused-update", "warning", match="sparse_mode"):
+        graph.update([{"sparse_mode": 0}])

@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from sim_npu.device import Event, Stream, work
 from sim_npu.device.tasks import Work
-from sim_npu.errors import SanitizerError
 from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.distributed.agreement import Intent
 from sim_npu.torch_backend.distributed.link import Job, Lane, Link, Move
@@ -27,7 +26,7 @@ class _Run:
         self, link: Any, lane: Lane, intent: Intent, move: Move, writes: list[Any]
     ) -> None:
         self.link, self.lane, self.intent, self.move, self.writes = link, lane, intent, move, writes
-        self.scheduler, self.sanitizer = state.stream().scheduler, state.device().sanitizer
+        self.scheduler = state.stream().scheduler
         self.job: Job | None = None
 
     def start(self) -> None:
@@ -41,17 +40,14 @@ class _Run:
 
     def finish(self) -> None:
         job, self.job = self.job, None
-        try:
-            findings = self.link.finish(job) if job else []
-        except SanitizerError as error:  # There is no going on, whatever the mode.
-            self.sanitizer.report(error.findings)
-            raise
+        findings = self.link.finish(job) if job else []
         for buffer in self.writes:
             if any(finding.severity == "error" for finding in findings):
                 buffer.poison()
             else:
                 memory.mark_written(buffer)
-        self.sanitizer.report(findings)
+        if job:
+            self.link.raise_for(job)
 
 
 class Collective(dist.Work):
@@ -82,7 +78,7 @@ class Collective(dist.Work):
         )
         demand = work.collective(intent.call, len(link.ranks) if link else 1, share)
         stream.submit(Work(self._name, self._run.start, reads=reads, writes=writes, demand=demand))
-        self._started, _pending[self] = Event(), None
+        self._started, _pending[self] = Event._untimed(), None
         self._started.record(stream)
         if self._recording:
             self._recording.at_end.append(lambda: _pending.pop(self, None))

@@ -22,7 +22,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from sim_npu.device.sanitizer import Sanitizer
 from sim_npu.errors import Finding, SanitizerError
+from sim_npu.torch_backend import state
 from sim_npu.torch_backend.distributed.agreement import Intent, compare
 from sim_npu.torch_backend.distributed.checks import ABSENT, DEADLOCK
 
@@ -40,13 +42,14 @@ _issued: collections.Counter[str] = collections.Counter()
 """How many calls this process has started in each lane of each group."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     lane: Lane
     channel: str
     number: int
     intent: Intent
     move: Move
+    sanitizer: Sanitizer
     awaited: int | None = None
     """The rank that it last needed to hear from."""
     findings: Future[list[Finding]] = field(default_factory=Future)
@@ -74,6 +77,8 @@ class Link:
         self._workers: dict[Lane, tuple[queue.SimpleQueue[Job | None], threading.Thread]] = {}
         self._header_bytes = 2048 + 48 * len(ranks)
         self._failure: Finding | None = None
+        self._unraised: dict[Job, SanitizerError] = {}
+        """What the workers have reported, until the host waits for that job or the group ends."""
         self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=1)
 
     def _meet(self, store: Any) -> None:
@@ -83,14 +88,14 @@ class Link:
             while not store.check([f"here/{peer}"]):
                 if time.monotonic() > deadline:
                     problem = f"Rank {rank} has not made {self.name} after {self._limit:g} s"
-                    raise SanitizerError([ABSENT.finding(problem)])
+                    raise state.first().sanitizer.fatal(ABSENT.finding(problem))
                 time.sleep(0.005)
 
     # The host's side.
 
     def start(self, lane: Lane, intent: Intent, move: Move) -> Job:
         channel = f"{self._key}{lane}"
-        job = Job(lane, channel, _issued[channel], intent, move)
+        job = Job(lane, channel, _issued[channel], intent, move, state.first().sanitizer)
         _issued[channel] += 1
         if lane not in self._workers:
             inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -104,7 +109,10 @@ class Link:
         return job
 
     def finish(self, job: Job) -> list[Finding]:
-        """Blocks until it has ended. Raises `SanitizerError` if it never can."""
+        """Blocks until it has ended, and gives its findings, which have been reported.
+
+        Raises `SanitizerError`, whatever the mode, if it never can end.
+        """
         deadline, blocked = time.monotonic() + self._limit, False
         while not self._failure and not wait([job.findings], min(_PATIENCE, self._limit)).done:
             if (head := next(iter(self._jobs[job.lane].copy()), None)) and head.awaited is not None:
@@ -121,7 +129,12 @@ class Link:
             theirs = self._ask("failure", self.ranks[gone.peer])
             self._fail(Finding(*theirs) if theirs else self._absent(job, "has exited or left it"))
         assert self._failure
-        raise SanitizerError([self._failure])
+        raise job.sanitizer.fatal(self._failure)
+
+    def raise_for(self, job: Job) -> None:
+        """Raises what its findings would have, had the host been the one to report them."""
+        if job in self._unraised:
+            raise self._unraised.pop(job)
 
     def _absent(self, job: Job, what: str) -> Finding:
         me, peer = self.ranks[self.rank], self.ranks[job.awaited or 0]
@@ -141,17 +154,17 @@ class Link:
     def _deadlock(self, job: Job) -> Finding | None:
         """Follows who waits for whom. A blocked host starts no call, so a cycle never ends."""
         rank, lines = self.ranks[self.rank], {}
-        state: Any = {
+        told: Any = {
             "call": f"{job.intent} on {self.name}",
             "needs": [self.ranks[job.awaited or 0], job.channel, job.number],
             "issued": dict(_issued),
         }
-        self._tell("waiting", state)
+        self._tell("waiting", told)
         while rank not in lines:
-            peer, channel, number = state["needs"]
-            lines[rank] = f"\n  rank {rank} waits for rank {peer} in {state['call']}"
-            rank, state = peer, self._ask("waiting", peer)
-            if not state or state["issued"].get(channel, 0) > number:
+            peer, channel, number = told["needs"]
+            lines[rank] = f"\n  rank {rank} waits for rank {peer} in {told['call']}"
+            rank, told = peer, self._ask("waiting", peer)
+            if not told or told["issued"].get(channel, 0) > number:
                 return None
         if rank != self.ranks[self.rank]:
             return None  # Those in the cycle will say so.
@@ -183,6 +196,11 @@ class Link:
             for channel in [each for each in _issued if each.startswith(f"{self._key}(")]:
                 del _issued[channel]
             del self.gloo
+        for job, error in () if hasattr(sys, "last_value") else self._unraised.items():
+            # A message's mismatch is raised where it is received, and a cleared one nowhere.
+            standing = any(each.rule == error.findings[0].rule for each in job.sanitizer.findings)
+            if standing and job.intent.call != "send":
+                raise error
 
     # The workers' side.
 
@@ -210,6 +228,11 @@ class Link:
         self.exchange(dict.fromkeys(peers, mine), theirs, tag, job)
         intents = {peer: Intent(*json.loads(x.numpy().tobytes())) for peer, x in theirs.items()}
         findings = list(compare(self.name, self.ranks, intents | {self.rank: job.intent}))
+        try:
+            # Now, since the host may never wait for it.
+            job.sanitizer.report([finding._placed(job.intent.place) for finding in findings])
+        except SanitizerError as error:
+            self._unraised[job] = error.with_traceback(None)
         if not any(finding.severity == "error" for finding in findings):
             try:
                 job.move(self, tag + 1)

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+import sim_npu as npu
 from tests.torch_backend.distributed import ranks
 from tests.torch_backend.distributed.test_collectives import comm_name
 
@@ -100,6 +101,31 @@ def result_copied_before_wait(rank, size):
 
 
 @case
+def result_copied_after_an_earlier_wait(rank, size):
+    "device to host at .*all_reduce at .*stream.race"
+    earlier, y = dist.all_reduce(x := ones(), async_op=True), ones()
+    dist.all_reduce(y, async_op=True)
+    earlier.wait()
+    assert x.tolist() == [2] * 4
+    return y.tolist()
+
+
+@case
+def mismatch_that_nobody_waits_for(rank, size):
+    r"found: hccl.mismatch at .*test_mistakes.py; raised: .*count=4.*count=5"
+    group, device = dist.new_group(), npu.torch_backend.install()
+    dist.all_reduce(ones(4 + rank), group=group, async_op=True)
+    deadline = time.monotonic() + 60
+    while not device.findings and time.monotonic() < deadline:
+        time.sleep(0.01)
+    (finding,) = device.findings
+    try:
+        dist.destroy_process_group(group)
+    except npu.SanitizerError as error:
+        return f"found: {finding.rule} at {finding.file}; raised: {error}"
+
+
+@case
 def not_waited_for_in_a_capture(rank, size):
     "not joined .*all_reduce.*UNJOINED"
     with torch.npu.graph(torch.npu.NPUGraph()):
@@ -148,6 +174,34 @@ def dispatch_on_a_shared_group(rank, size):
     "hccl.shared-group"
     dist.barrier()
     dispatch(rank, [[0, 1]])
+
+
+@case
+def buffers_lie_outside_the_allocator(rank, size):
+    r"^\[400, 0, 16, 0\]$"
+
+    def megabytes(options=None):
+        x, group = ones(), dist.new_group(pg_options=options)
+        free, allocated = torch.npu.mem_get_info()[0], torch.npu.memory_allocated()
+        dist.all_reduce(x, group=group)
+        taken = free - torch.npu.mem_get_info()[0], torch.npu.memory_allocated() - allocated
+        dist.destroy_process_group(group)
+        assert torch.npu.mem_get_info()[0] == free
+        return [each >> 20 for each in taken]
+
+    options = type(dist.group.WORLD).Options(hccl_config={"hccl_buffer_size": 8})
+    return megabytes() + megabytes(options)
+
+
+@case
+def list_with_gaps(rank, size):
+    r"all_gather: .*dense, but member 0 .*\[2, 2\] with strides \[4, 1\]"
+    x = torch.arange(4.0).view(2, 2).npu()
+    dist.all_gather(permuted := [ones(2, 2).T, ones(2, 2).T], x)
+    assert permuted[1].tolist() == x.tolist()
+    with pytest.raises(npu.LaunchError, match="member 1"):
+        dist.reduce_scatter(x, [ones(2, 2), ones(2).expand(2, 2)])
+    dist.all_gather(list(ones(2, 4).chunk(2, -1)), x)
 
 
 @case

@@ -1,0 +1,27 @@
+"""The device's estimated time, kept for as long as an event that may ask for it is alive."""
+
+from sim_npu.device import timing
+from sim_npu.device.chips import Chip
+from sim_npu.device.ordering import Clock
+from sim_npu.device.races import Run
+from sim_npu.device.schedule import Schedule
+from sim_npu.device.tasks import Demand, Task
+
+
+class Stopwatch:
+    def __init__(self, chip: Chip) -> None:
+        self._chip, self._timing, self._schedule = chip, timing.current(), Schedule()
+
+    def _seconds(self, demand: Demand) -> float:
+        return self._timing.estimate(self._chip, demand).seconds
+
+    def ran(self, task: Task, run: Run) -> None:
+        if task.kind != "event":
+            self._schedule.place(run, self._seconds(task.demand()))
+
+    def blocked(self, waited_for: Clock, copied: int = 0) -> None:
+        self._schedule.block(waited_for, copied and self._seconds(Demand(bytes=copied)))
+
+    def read(self, run: Run) -> float:
+        """When the stream comes to this task, in seconds."""
+        return max(self._schedule.arrive(run))
