@@ -10,6 +10,8 @@ import textwrap
 import torch
 import torch_npu
 
+import sim_npu
+
 torch.npu.config.allow_internal_format = True
 
 HEADS, PAGE, SCALE = 16, 128, 0.07
@@ -404,6 +406,7 @@ def main():
             message = "Nothing was raised. Run with --sanitize=strict."
         except RuntimeError as error:
             message = f"{type(error).__name__}: {error}"
+        sim_npu.torch_backend.install().sanitizer.clear()  # Or the error would fail this run.
         twin()
         indented = textwrap.fill(message, 100, initial_indent="    ", subsequent_indent="    ")
         print(f"{name}\n{indented}\n    Fixed by {twin.__name__}.\n")

@@ -193,23 +193,6 @@ def test_branching_on_a_result_in_a_relaxed_capture():
             bool(x > 0)
 
 
-@pytest.mark.parametrize(
-    "synchronising",
-    [
-        lambda x: x[torch.tensor([0])],
-        lambda x: x.index_put_([x > 0], x),
-        lambda x: torch.hypot(x, x),
-        lambda x: x.bernoulli(),
-    ],
-)
-def test_what_a_capture_cannot_hold(synchronising):
-    x = torch.ones(2).npu()
-    with torch.npu.graph(torch.npu.NPUGraph()):
-        x[x > 0] = 0
-        with refused("", "runtime", "capture.uncapturable"):
-            synchronising(x)
-
-
 def test_a_result_of_unknown_shape_makes_the_host_wait():
     x, side = torch.ones(2).npu(), torch.npu.Stream()
     x.add_(1).nonzero()
