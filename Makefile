@@ -11,7 +11,7 @@ VLLM_READY := $(VLLM_VENV)/.vllm-$(VLLM)-ascend-$(VLLM_ASCEND)
 
 # The suites that start processes, run whole programs or draw many random cases.
 SLOW := tests/test_docs.py tests/test_examples.py tests/test_pytest_plugin.py tests/bench \
-	tests/parallel tests/testing/test_cases.py tests/ops/test_fuzz.py \
+	tests/verdict tests/cli/test_script.py tests/parallel tests/testing/test_cases.py tests/ops/test_fuzz.py \
 	tests/kernels/attention/test_backends.py tests/serving/test_continuous_batching.py \
 	$(addprefix tests/torch_backend/, \
 		distributed test_compile.py test_mutations.py test_opinfo.py test_processes.py)

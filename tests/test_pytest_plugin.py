@@ -119,12 +119,14 @@ def test_the_flag_installs_before_conftest_and_lists_findings_from_workers(tmp_p
     flags = "--sim-npu", "--sim-npu-chip=Ascend910B4", "--sim-npu-sanitize=warn", "-n1"
     out = run(tmp_path, BACK_END, *flags, "--sim-npu-memory=0.5GiB", status=1)
     assert "2 failed, 2 passed in" in out
-    assert "A finding was raised in a child" in out
+    assert "The device would not raise this" in out
     assert "torch_npu was replaced by <Mock" in out
-    summary = out.partition("sim-npu: 2 findings ")[2].splitlines()[1:5]
-    assert summary[:2] == ["test_user.py::test_finds", "  Some mistake. [error: some.rule]"]
+    summary = out.partition("= sim-npu =")[2].splitlines()[1:6]
+    assert summary[0] == "test_user.py::test_finds"
+    assert summary[1].endswith("test_user.py:14: Some mistake. [error: some.rule]")
     assert summary[2] == "test_user.py::test_ignores_its_child"
-    assert re.fullmatch(r"  python \(pid \d+\): Its mistake. \[error: child.rule]", summary[3])
+    assert re.fullmatch(r"  python \(pid \d+\): <string>:5: Its mistake. .*", summary[3])
+    assert summary[4] == "sim-npu: 2 findings in 1 launch by 1 process; 1 fails the run"
     assert not Path((tmp_path / "npu-smi.txt").read_text()).parent.exists()
 
 

@@ -17,12 +17,12 @@ class Outcome(NamedTuple):
 
 
 @pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
+def cli(capfd, tmp_path, monkeypatch):
     """Calls `sim-npu` in this process, in an empty working directory."""
     monkeypatch.chdir(tmp_path)
 
     def call(*argv):
-        capsys.readouterr()
-        return Outcome(main(list(map(str, argv))), *capsys.readouterr())
+        capfd.readouterr()
+        return Outcome(main(list(map(str, argv))), *capfd.readouterr())
 
     return call

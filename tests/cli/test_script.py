@@ -1,6 +1,5 @@
 import json
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -33,7 +32,8 @@ sys.exit(neighbour_of_script.STATUS)
 """
     args = ["--help", "--json", "--", "--chip=x"]
     outcome = execute(source, "--chip", "Ascend910B4", args=args)
-    assert outcome == (7, f"__main__ {args} npu:0 Ascend910B4\n", "sim-npu: no findings\n")
+    verdict = "sim-npu: no findings in 1 launch by 1 process\n"
+    assert outcome == (7, f"__main__ {args} npu:0 Ascend910B4\n", verdict)
 
 
 def test_npu_smi_lists_the_device_for_the_run_only(execute):
@@ -51,14 +51,16 @@ assert subprocess.run(["npu-smi", "set"], capture_output=True).returncode == 1
 
 def test_a_traceback_starts_in_the_script_and_findings_follow(execute):
     outcome = execute(FINDS + "raise ValueError('mine')")
-    first, second, *_, last = outcome.err.splitlines()
+    first, second, *_, finding, last = outcome.err.splitlines()
     assert (outcome.status, first) == (1, "Traceback (most recent call last):")
     assert 'script.py", line 6' in second
-    assert last == "  Some mistake. [warning: some.rule]"
+    assert finding.endswith("script.py:5: Some mistake. [warning: some.rule]")
+    assert last.startswith("sim-npu: 1 finding; nothing was checked")
 
 
 def test_json_stays_alone_and_the_trace_survives_a_failure(execute):
-    source = "import os; print('chatter'); os.chdir('..')" + FINDS
+    source = "import os, sim_npu as n; print('chatter'); os.chdir('..')\n"
+    source += "n.torch_backend.install(n.Device())" + FINDS  # Which stays strict.
     trace = Path("trace.json").absolute()
     outcome = execute(source, "--json", "--sanitize=strict", "--trace=trace.json")
     assert (outcome.status, outcome.json["error"]["type"]) == (1, "SanitizerError")
@@ -68,10 +70,7 @@ def test_json_stays_alone_and_the_trace_survives_a_failure(execute):
 
 
 def test_replacing_the_stand_in_fails_the_run(execute):
-    try:
-        outcome = execute("import sys; sys.modules['torch_npu'] = 'a mock'")
-    finally:
-        del sys.modules["torch_npu"]
+    outcome = execute("import sys; sys.modules['torch_npu'] = 'a mock'")
     assert outcome.status == 1
     assert "torch_npu was replaced by 'a mock'" in outcome.err
 
@@ -81,15 +80,19 @@ def test_bad_usage_runs_nothing(cli, execute):
     assert cli("exec", "missing.py", "--json")[:2] == (2, "")
     assert execute("print('ran')", "--trace=script.py")[:2] == (2, "")
     assert execute("print('ran')", "--chip=none")[:2] == (2, "")
+    assert execute("print('ran')", "--allow=stream.rase")[:2] == (2, "")
     assert execute("print('ran')", "--memory=8")[:2] == (2, "")
     assert cli("exec", "-m").status == 2
     assert cli("exec", "-m", "absent").err == "sim-npu: There is no module named 'absent'.\n"
     assert "no script or command named 'absent'" in cli("exec", "absent").err
 
 
-def test_a_module_has_its_own_flags(cli):
-    Path("module_to_run.py").write_text("import sys; print(__name__, sys.argv[1:])")
-    assert cli("exec", "-m", "module_to_run", "--json").out == "__main__ ['--json']\n"
+def test_a_module_has_its_own_flags_and_the_plugins(cli):
+    Path("plugged.py").touch()
+    source = "import sys; print(__name__, sys.argv[1:], 'plugged' in sys.modules)"
+    Path("module_to_run.py").write_text(source)
+    outcome = cli("exec", "--plugin=plugged.py", "-m", "module_to_run", "--json")
+    assert outcome.out == "__main__ ['--json'] True\n"
 
 
 def test_a_command_passes_on_its_status(cli):
@@ -100,4 +103,4 @@ def test_a_command_passes_on_its_status(cli):
 def test_an_interrupt_is_followed_by_the_findings(execute):
     outcome = execute(FINDS + "raise KeyboardInterrupt")
     assert outcome.status == 130
-    assert outcome.err.startswith("sim-npu: Interrupted.\nsim-npu: 1 finding\n")
+    assert outcome.err.splitlines()[-1].startswith("sim-npu: 1 finding")

@@ -14,8 +14,8 @@ import sim_npu as npu
 from sim_npu._config import DeviceConfig
 from sim_npu.torch_backend.packages import Package
 from sim_npu.torch_backend.processes import startup
-from sim_npu.torch_backend.processes.children import children
-from sim_npu.torch_backend.processes.journal import Journal
+from sim_npu.torch_backend.processes.children import Run
+from sim_npu.verdict.journal import Journal
 
 pytest.importorskip("torch")
 
@@ -70,9 +70,13 @@ def start(method, target):
 
 if __name__ == "__main__":
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    import torch
+
+    torch.set_num_threads(2)
+    torch.ones(1024, 64) * 2
+    start("fork", forked).join()
     work("main")
     report("main")
-    start("fork", forked).join()
     start("forkserver", spawned).join()
     if pid := os.fork():
         os.waitpid(pid, 0)
@@ -95,7 +99,7 @@ def family(tmp_path_factory):
 
 def test_every_child_launches_on_the_same_chip(family):
     ran = [line for line in family.done.stderr.splitlines() if line.startswith("ran ")]
-    assert ran == [f"ran {name} Ascend910B4 {3 << 30}" for name in ("main", "forked", "spawned")]
+    assert ran == [f"ran {name} Ascend910B4 {3 << 30}" for name in ("forked", "main", "spawned")]
 
 
 def test_findings_are_labelled_however_a_child_ends(family):
@@ -106,13 +110,14 @@ def test_findings_are_labelled_however_a_child_ends(family):
 
 def test_a_finding_raised_in_a_child_fails_the_run(family):
     assert (family.done.returncode, family.report["ok"]) == (1, False)
+    assert family.report["processes"] == 3
 
 
 def test_the_trace_has_each_process_on_one_clock(family):
     names = {e["pid"]: e["args"]["name"] for e in family.events if e["name"] == "process_name"}
     launches = [event for event in family.events if event["name"] == "AclRmsNorm"]
     assert [names[event["pid"]].partition(" (")[0] for event in launches] == [
-        f"simulated Ascend910B4{place}" for place in ("", " in forked", " in spawned")
+        f"simulated Ascend910B4{place}" for place in (" in forked", "", " in spawned")
     ]
     assert family.report["trace"]["operators"]["AclRmsNorm"]["count"] == 3
 
@@ -131,7 +136,7 @@ import importlib.util, sitecustomize, sys
 print(sitecustomize.RUNS, bool(importlib.util.find_spec("torch_npu")))
 print({"jax", "numpy", "sim_npu", "torch"} & set(sys.modules))
 """
-    with children(DeviceConfig("Ascend910B2")), children(DeviceConfig("Ascend910B4")):
+    with Run(DeviceConfig("Ascend910B2")), Run(DeviceConfig("Ascend910B4")):
         assert python(source) == "customised\n1 True\nset()\n"
     assert python(source) == "customised\n1 False\nset()\n"
 
@@ -140,7 +145,7 @@ def test_an_interpreter_without_sim_npu_is_left_alone(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("")
     monkeypatch.chdir(tmp_path)
     source = "import sitecustomize, torch, importlib.util as u; print(u.find_spec('torch_npu'))"
-    with children(DeviceConfig("Ascend910B2")):
+    with Run(DeviceConfig("Ascend910B2")):
         assert python(source, "-S") == "None\n"
 
 
@@ -173,7 +178,7 @@ def test_npu_smi_names_the_chip_and_refuses_what_cpu_binding_needs(chip, names):
         pairs = (map(str.strip, line.split(":")) for line in done.stdout.splitlines())
         return done.returncode or dict(map(tuple, pairs))
 
-    with children(DeviceConfig(chip)):
+    with Run(DeviceConfig(chip)):
         assert ask("info -l") == {"Total Count": "1", "NPU ID": "0", "Chip Count": "1"}
         board = {"NPU ID": "0", "Chip ID": "0", **names}
         assert ask("info -t board -i 0") == ask("info -t board -i 0 -c 0") == board
@@ -196,5 +201,6 @@ def test_sigterm_ends_the_program_and_leaves_a_summary(program, tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as running:
         running.stdout.readline()
         running.terminate()
-        assert running.communicate(timeout=60) == ("", "sim-npu: no findings\n")
+        summary = "sim-npu: nothing was checked: 0 launches by 0 processes\n"
+        assert running.communicate(timeout=60) == ("", summary)
     assert running.returncode == 128 + signal.SIGTERM
