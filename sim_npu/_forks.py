@@ -9,6 +9,7 @@ import weakref
 from typing import Any, TypeVar
 
 from jax._src import xla_bridge
+from jax._src.interpreters import mlir
 
 from sim_npu.errors import AclStatus, Refusal, UnsupportedError
 
@@ -49,8 +50,9 @@ def freed_in_child(lock: _T) -> _T:
 def _after_fork() -> None:
     global _parent_used, _parent_ran_jax
     _parent_used, _parent_ran_jax = _used, bool(xla_bridge._backends)
-    for client in xla_bridge._backends.values():  # Freeing one would wait for its threads.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
+    if _parent_ran_jax:  # Freeing these at exit would wait for their threads.
+        for owner in (*xla_bridge._backends.values(), mlir.global_thread_pool):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
     for lock in _locks:
         if lock.acquire(blocking=False):
             lock.release()

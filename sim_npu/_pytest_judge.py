@@ -111,10 +111,7 @@ class Judge:
 
     def _take(self) -> list[tuple[Any, ...]]:
         """All that has been reported since the last call."""
-        from sim_npu.torch_backend import state
-
         entries = self._run.ledger.take()
-        state.first().sanitizer.forget()
         self._reporter.forget()
         self._blamed.clear()
         if not self._run.ledger.is_intact:
@@ -131,6 +128,7 @@ class Judge:
             self._rows.setdefault(name, []).extend(_Row(*row) for row in rows)
 
     def pytest_collection_finish(self) -> None:
+        _between_tests()
         self._keep(_OUTSIDE, self._take())
 
     @pytest.hookimpl(specname="pytest_runtest_makereport")
@@ -147,6 +145,7 @@ class Judge:
             for each in self._blamed:
                 each.raised = 0
         if report.when == "teardown":
+            _between_tests()
             report.npu_findings = self._take()
         return report
 
@@ -180,8 +179,8 @@ class Judge:
                 terminalreporter.line(f"  {row.text}")
             if len(rows) > _SHOWN_PER_TEST:
                 terminalreporter.line(f"  and {len(rows) - _SHOWN_PER_TEST} more")
-        if absent := [row.rule for row in every if row.kind == "absent"]:
-            terminalreporter.line(ledger.absent_names(absent))
+        if absent := ledger.absent_names(row.rule for row in every if row.kind == "absent"):
+            terminalreporter.line(f"{ledger.ABSENT} {', '.join(absent)}")
         line = ledger.last_line(
             self._run.ledger.coverage(),
             findings=sum(map(len, found.values())),
@@ -206,6 +205,16 @@ class Judge:
         with contextlib.suppress(Exception):
             self._exit_if_failed()
         self._exit(status or (os.getpid() == self._pid and self._has_failed()))
+
+
+def _between_tests() -> None:
+    """What one test has left on a stream has finished before the next begins."""
+    from sim_npu.torch_backend import state
+
+    scheduler = state.first().default_stream.scheduler
+    with scheduler.lock:
+        scheduler.timeline.waited_for(scheduler.timeline.finished)
+    scheduler.sanitizer.forget()
 
 
 @contextlib.contextmanager

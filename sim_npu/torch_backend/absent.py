@@ -8,7 +8,7 @@ import dis
 import functools
 import sys
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Literal
 
 from sim_npu.errors import Finding, UnsupportedError
 from sim_npu.torch_backend.processes.startup import STAND_INS
@@ -32,11 +32,11 @@ def not_modelled(name: str) -> str:
 def unknown(name: str) -> UnknownCall:
     """What a `__getattr__` raises. It must call this itself."""
     asker = sys._getframe(2)
-    if name.rpartition(".")[2].startswith("__"):
-        return _Probed(not_modelled(name))
-    if _counts_on_it(asker.f_code, asker.f_lasti):
+    use = "" if name.rpartition(".")[2].startswith("__") else _use(asker.f_code, asker.f_lasti)
+    if use == "counts on it":
         return UnknownCall(not_modelled(name))
-    _note(name, asker)
+    if use:
+        _note(name, asker)
     return _Probed(not_modelled(name))
 
 
@@ -47,18 +47,23 @@ def _note(name: str, asker: FrameType) -> None:
 
 
 @functools.lru_cache(1024)
-def _counts_on_it(code: CodeType, offset: int) -> bool:
-    """Whether the code calls the name, or reads it with no thought of an `AttributeError`."""
+def _use(code: CodeType, offset: int) -> Literal["counts on it", "asks", ""]:
+    """Code counts on a name that it calls, or reads with no thought of an `AttributeError`.
+
+    It does neither if it only calls compiled code that looks for the name.
+    """
     steps = list(dis.get_instructions(code))
     here = [step for step in steps if step.offset <= offset][-1]
     expression = [step for step in steps if _start(step) == _start(here)]
-    loaded = (step.argval for step in expression if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    without_default = "CALL" in here.opname and here.arg == 2 and next(loaded, "") == "getattr"
-    if not (without_default or here.opname in ("LOAD_ATTR", "LOAD_METHOD")):
-        return False
+    if "CALL" in here.opname:
+        named = (step.argval for step in expression if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+        if (function := next(named, "")) != "getattr" or here.arg != 2:
+            return "asks" if function in ("getattr", "hasattr") else ""
+    elif here.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+        return "asks"
     later = [step.opname for step in expression if step.offset > here.offset]
     calls = sum(name.startswith("CALL") for name in later) > (here.opname == "PRECALL")
-    return calls or "AttributeError" not in code.co_names
+    return "counts on it" if calls or "AttributeError" not in code.co_names else "asks"
 
 
 def _start(step: dis.Instruction) -> object:

@@ -1,8 +1,8 @@
 """The rest of `torch.npu`: which devices there are, and how much of their memory is in use."""
 
-import gc
 import uuid
 from contextlib import AbstractContextManager
+from gc import collect
 from types import SimpleNamespace
 from typing import Any
 
@@ -99,7 +99,7 @@ def empty_cache() -> None:
     """The allocator waits for every device before it frees anything."""
     if is_initialized():
         synchronize()
-        gc.collect(0)
+        collect(0)  # Clients replace `gc.collect` during a capture.
         for index in range(device_count()):
             state.device(index).memory.empty_cache()
 

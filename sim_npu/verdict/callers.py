@@ -9,7 +9,7 @@ from types import FrameType
 
 _LIBRARIES = sys.stdlib_module_names | {
     *("sim_npu", "torch_npu", "torch", "triton", "jax", "absl", "typing_extensions"),
-    *("_pytest", "pluggy"),
+    *("pytest", "_pytest", "pluggy"),
 }
 _TRACED = "<eval_with_key>"
 """How the file name of a graph starts that `torch.compile` has written."""

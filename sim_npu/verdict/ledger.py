@@ -15,6 +15,8 @@ from sim_npu.verdict.journal import Journal, Process
 from sim_npu.verdict.reporter import KEPT_PER_RULE, NOBODY, RECORDS, SETTINGS, TALLY
 
 LOST = "run.lost-records"
+_MOST_PLACES = 4
+ABSENT = "Looked for, and absent here:"
 
 
 @dataclass(eq=False)
@@ -80,7 +82,8 @@ class Ledger:
             f"Records have been lost: a process could not write to {self._folder}, or it was "
             "removed. Make room there, or set TMPDIR to another folder."
         )
-        self._entries[NOBODY, None, LOST] = Entry(Finding(LOST, "error", problem), None, raised=1)
+        lost = Entry(Finding(LOST, "error", problem), None, raised=1)
+        self._entries.setdefault((NOBODY, None, LOST), lost)
 
     def take(self) -> list[Entry]:
         """As `entries`, which then start afresh."""
@@ -132,8 +135,11 @@ def shown(entries: Iterable[Entry]) -> list[Entry]:
     return listed
 
 
-def absent_names(names: Iterable[str]) -> str:
-    return f"Looked for, and absent here: {', '.join(sorted(set(names)))}"
+def absent_names(asked: Iterable[str]) -> list[str]:
+    """Without those that were asked of many packages, as a search of all modules does."""
+    names = {name: name.rpartition(".")[2] for name in sorted(asked)}
+    places = Counter(names.values())
+    return [name for name, leaf in names.items() if places[leaf] <= _MOST_PLACES]
 
 
 def last_line(coverage: Coverage, *, findings: int, failing: int, allowed: int) -> str:

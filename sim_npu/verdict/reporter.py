@@ -12,6 +12,7 @@ from pathlib import Path
 
 from sim_npu.verdict import tracebacks
 from sim_npu.verdict.allow import Allowance
+from sim_npu.verdict.callers import is_inside
 from sim_npu.verdict.finding import Finding
 from sim_npu.verdict.journal import Journal
 
@@ -50,6 +51,8 @@ class Reporter:
 
     def tell(self, finding: Finding, owner: int = NOBODY, *, raised: bool = False) -> bool:
         """Whether the verdict has it. Repeats count only if they are `raised`."""
+        if is_inside("_pytest._io.saferepr"):  # It shows a failed test's tensors.
+            return True
         allowed = self.allows(finding)
         if raised and not allowed:
             self._raisers.add(owner)

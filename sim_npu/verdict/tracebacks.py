@@ -8,8 +8,11 @@ import traceback
 from types import TracebackType
 from typing import Any
 
+from sim_npu.verdict.callers import is_library
+
 KEEP = "SIM_NPU_DEBUG"
 """The environment variable that keeps them."""
+_GO_BETWEENS = ("contextlib", "torch._ops")
 
 
 def chain(error: BaseException | None) -> list[BaseException]:
@@ -27,10 +30,12 @@ def _trimmed(error: BaseException | None, frames: TracebackType | None) -> Trace
     """Our failures and PyTorch's are `RuntimeError`s. Any other kind may be a fault of ours."""
     if not isinstance(error, RuntimeError) or os.environ.get(KEEP):
         return frames
-    kept = []
+    kept, below_ours = [], False
     while frames:
-        module = frames.tb_frame.f_globals.get("__name__", "")
-        if module.partition(".")[0] not in ("sim_npu", "contextlib"):
+        module, code = frames.tb_frame.f_globals.get("__name__", ""), frames.tb_frame.f_code
+        is_ours = module.partition(".")[0] == "sim_npu"
+        below_ours = is_ours or (below_ours and is_library(module, code.co_filename))
+        if not (below_ours or module in _GO_BETWEENS):
             kept.append(frames)
         frames = frames.tb_next
     for each in reversed(kept):

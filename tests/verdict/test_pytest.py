@@ -9,7 +9,7 @@ import pytest
 pytest.importorskip("torch")
 
 HELPERS = """
-import contextlib, glob, os, shutil, threading, time, unittest
+import contextlib, glob, os, shutil, sys, threading, time, unittest
 import pytest, sim_npu, torch, torch_npu
 
 def race():
@@ -68,7 +68,14 @@ def test_fails_refilling_a_source():
     host.to("npu", non_blocking=True)
     host.zero_()
 
+def test_passes_leaving_work_on_a_stream():
+    x = torch.ones(4).npu()
+    (side := torch.npu.Stream()).wait_stream(torch.npu.current_stream())
+    with torch.npu.stream(side):
+        x.add_(1)
+
 def test_passes_after_that():
+    torch.ones(4).npu()
     torch.npu.synchronize()
 
 def test_passes_expecting():
@@ -99,6 +106,7 @@ def test_passes_allowed():
     swallow(lambda: torch_npu.npu_allowed())
 
 def test_passes_probing():
+    assert not any(hasattr(each, "anywhere") for each in [*sys.modules.values()] if "npu" in repr(each))
     assert not hasattr(torch_npu, "npu_probed") and getattr(torch.npu, "asked", len)([]) == 0
     with contextlib.suppress(AttributeError):
         torch.ops._C_ascend.tried

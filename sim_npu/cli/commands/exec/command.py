@@ -87,14 +87,15 @@ def main(arguments: Arguments) -> Result:
         finished = bool(status) or _wait_for_the_rest(run.folder, forwarder)
         entries, coverage, death = run.ledger.entries(), run.ledger.coverage(), run.ledger.death
     findings, failing = ledger.shown(entries), sum(bool(each.raised) for each in entries)
-    allowed, absent = ([x for x in entries if x.kind == kind] for kind in ("allowed", "absent"))
+    allowed = [each for each in entries if each.kind == "allowed"]
+    absent = ledger.absent_names(each.finding.rule for each in entries if each.kind == "absent")
     status = status or (failures.FAILED if failing or death else 0)
     report = {
         "ok": not status,
         "status": status,
         "findings": [each.to_json() for each in findings],
         "allowed": [each.to_json() for each in allowed],
-        "absent": sorted({each.finding.rule for each in absent}),
+        "absent": absent,
         **coverage._asdict(),
         **({"error": death} if death else {}),
     }
@@ -105,10 +106,10 @@ def main(arguments: Arguments) -> Result:
         for each in findings:
             console.line(f"  {each}", "yellow" if each.finding.severity == "warning" else "red")
         if absent:
-            console.line(ledger.absent_names(each.finding.rule for each in absent))
+            console.line(f"{ledger.ABSENT} {', '.join(absent)}")
         if not finished:
             console.line("Some processes are still running. The rest of their work is not judged.")
-        count = len(entries) - len(allowed) - len(absent)
+        count = sum(each.kind == "findings" for each in entries)
         console.line(
             ledger.last_line(coverage, findings=count, failing=failing, allowed=len(allowed))
         )
