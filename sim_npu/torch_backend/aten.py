@@ -1,5 +1,6 @@
 """The few PyTorch operators that need more than the fallback: memory, views and copies."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -86,7 +87,9 @@ def _to(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     if options.get("memory_format") in support.CHANNELS_LAST:
         support.refuse_format("to", options["memory_format"])
     if options.get("dtype") is torch.float64 and "device" not in options:
-        options["dtype"] = support.instead_of_double(tensor)
+        asker = sys._getframe().f_back  # Autograd insists that a gradient has its tensor's dtype.
+        if asker is not None and asker.f_code is not private.run_backward.__code__:
+            options["dtype"] = support.instead_of_double(tensor)
     return private.to_copy.redispatch(private.CPU_KERNEL, tensor, **options)
 
 

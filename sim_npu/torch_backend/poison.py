@@ -167,6 +167,10 @@ def _rearranged(op: Any, arguments: Arguments, output: torch.Tensor) -> None:
     mark(output, op(_whole(source), *rest) if _may_hold(source) else None, [source])
 
 
+def _padded(mask: torch.Tensor, pad: Sequence[int], value: Any = 0) -> torch.Tensor:
+    return torch.constant_pad_nd(mask, pad)
+
+
 def _indexed(view: torch.Tensor, indices: Sequence[Any]) -> tuple[np.ndarray, int, list[int]]:
     """Where the runs of `view[indices]` start, their length, and its shape."""
     given: list[Any] = []
@@ -245,6 +249,7 @@ _RULES: dict[str, Rule] = {
     ),
     "gather": functools.partial(_read, _pointwise_indices),
     "cat": _cat,
+    "constant_pad_nd": functools.partial(_rearranged, _padded),
 }
 
 

@@ -145,7 +145,7 @@ def refuse_format(name: str, memory_format: torch.memory_format) -> NoReturn:
 
 def instead_of_double(tensor: torch.Tensor) -> torch.dtype:
     """What a cast to float64 gives if it names no device."""
-    if tensor.dtype == torch.float64 or is_inside(PRINTING):
+    if tensor.dtype == torch.float64 or is_inside(PRINTING) or is_inside(COMPARING):
         return torch.float64
     problem = f"A cast at {caller()} asks for float64 (double), and the device gives float32"
     state.device().sanitizer.report([refusals.NO_DOUBLE.finding(problem)])

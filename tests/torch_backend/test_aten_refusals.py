@@ -33,6 +33,14 @@ def test_a_cast_to_double_gives_float32(device, cast):
     assert leaf.grad.tolist() == [3, 3]
 
 
+@pytest.mark.parametrize("threads", [True, False])
+def test_autograd_gives_a_float64_leaf_its_own_dtype(threads):
+    leaf = ones(dtype=torch.float64).requires_grad_()
+    with torch.autograd.set_multithreading_enabled(threads):
+        (leaf * ones(3)).sum().backward()
+    assert (leaf.grad.dtype, leaf.grad.item()) == (torch.float64, 3)
+
+
 def test_a_copy_that_names_a_device_gives_double():
     x = torch.tensor([2**24 + 1]).npu()
     wide = torch.empty(1, dtype=torch.float64, device="npu")
@@ -50,6 +58,7 @@ def test_any_tensor_can_be_printed(dtype):
 def test_any_tensor_can_be_compared(dtype):
     x, zeros = ones(2, dtype=dtype), torch.zeros(2, dtype=dtype, device="npu")
     torch.testing.assert_close(x, x.clone())
+    torch.testing.assert_close(x, ones(2), check_dtype=False)
     with pytest.raises(AssertionError, match="Greatest absolute difference: 1"):
         torch.testing.assert_close(x, zeros)
 
@@ -89,7 +98,7 @@ def test_an_unlisted_dtype_is_unknown(dtype, call):
     x = ones(2, 2, dtype=dtype)
     with pytest.raises(npu.UnsupportedError, match=f"not listed for {dtype}"):
         call(x)
-    torch.testing.assert_close(call(x.float()), call(torch.ones(2, 2)), check_device=False)
+    torch.testing.assert_close(call(ones(2, 2)), call(torch.ones(2, 2)), check_device=False)
 
 
 def test_a_float64_scalar_takes_the_dtype_of_its_peer():

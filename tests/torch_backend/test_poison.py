@@ -23,6 +23,7 @@ CASES = {
     "cat": lambda x: torch.cat([x, ones(x, 6, 2, 8), x[:, 1:]], 1),
     "stack": lambda x: torch.stack([x[0], x[1]], -1),
     "flip": lambda x: x.flip(0, 2).roll(1, 1),
+    "pad": lambda x: torch.nn.functional.pad(x, (1, -2, 2, 0), value=5),
     "arithmetic": lambda x: (x[:, :1] * 2 + x).exp(),
     "in place": lambda x: x[:, 1:3].add_(1),
     "cleaned": lambda x: x.nan_to_num(),
