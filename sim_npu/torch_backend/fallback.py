@@ -205,7 +205,8 @@ class _Launch:
         """The dispatcher gives `x % 3` a number for a tensor, which few operators take back."""
         peer = next((x for x in self.given.values() if isinstance(x, torch.Tensor)), 0)
         exact = torch.tensor(number, dtype=_EXACT.get(type(number)), device=_CPU)
-        return exact.to(torch.result_type(peer, number))  # As a kernel would, even if it overflows.
+        dtype = torch.result_type(peer, number)
+        return exact if torch.result_type(peer, exact) == dtype else exact.to(dtype)
 
     def start(self) -> Any:
         stream, support = state.stream(), self.operator.support

@@ -1,4 +1,4 @@
-"""In half precision, PyTorch's operators are as accurate on `npu` as on the CPU."""
+"""In narrow dtypes, PyTorch's operators are as accurate on `npu` as on the CPU."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-pytestmark = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+HALVES = [torch.float16, torch.bfloat16]
 
 
 class Attention(nn.Module):
@@ -34,6 +34,7 @@ def step(layer, x, weights):
     return y, *torch.autograd.grad(y, x, weights.view_as(y))
 
 
+@pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("captured", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_and_its_gradient(name, captured, dtype):
@@ -56,10 +57,11 @@ def test_a_layer_and_its_gradient(name, captured, dtype):
         assert (mine.cpu() - exact).norm() <= (cpus - exact).norm()
 
 
-@pytest.mark.parametrize("number", [0.1, 1e-7, 1e6, 70001])
-@pytest.mark.parametrize("shape", [(), (64,)])
-def test_a_python_number_is_taken_as_on_the_cpu(shape, number, dtype):
-    x = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(dtype) / 64
+@pytest.mark.parametrize("dtype", [*HALVES, torch.uint8])
+@pytest.mark.parametrize("number", [0.1, 1e-7, 1e6, 70001, -1])
+def test_a_python_number_is_taken_as_on_the_cpu(number, dtype):
+    x = torch.tensor([0.01, 3, 77]).to(dtype)
     for op in (torch.mul, torch.div, torch.rsub, torch.remainder, torch.fmod, torch.xlogy):
         got = op(x.npu(), number).cpu()
         torch.testing.assert_close(got, op(x, number), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close((x[1].npu() % number).cpu(), x[1] % number)
