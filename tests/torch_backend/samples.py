@@ -47,7 +47,8 @@ def declared_call(name, **sizes):
             value = [value] if "Tensor" in kind_of else value.tolist()
         elif isinstance(value, npu.ops.define.Choice):
             value = value.name.lower() if "str" in kind_of else int(value)
-        if argument.name in kind.torch.needs_nz:
+        formats = kind.torch.formats
+        if isinstance(formats, dict) and formats.get(argument.name) is npu.Format.FRACTAL_NZ:
             value = torch.ops.npu.npu_format_cast(value, 29)
         if value is not None or not argument.has_default_value():
             arguments[argument.name] = value

@@ -88,6 +88,13 @@ def test_routing_keeps_its_first_default_range_for_the_life_of_the_device(torch_
     assert len(counts(8)) == 8
 
 
+def test_a_tensor_outlives_the_installed_device(torch_npu):
+    x = ones(2, 32)
+    before = torch_npu.npu_swiglu(x).cpu()
+    npu.torch_backend.install(npu.Device(sanitize="strict"))
+    assert torch.equal(torch_npu.npu_swiglu(x).cpu(), before)
+
+
 def targets():
     """Pairs of tensors to which PyTorch would itself refuse a write that needs a gradient."""
     weight = ones(4, 8, dtype=torch.float32).requires_grad_()

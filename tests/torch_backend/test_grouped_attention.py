@@ -7,6 +7,7 @@ import pytest
 
 import sim_npu as npu
 from sim_npu import ops, testing
+from sim_npu.ops.define.registry import find
 from tests.helpers import check, found, refused
 from tests.torch_backend.conversions import unwritten
 
@@ -152,6 +153,17 @@ def test_a_hidden_row_is_poison_that_padding_can_carry(layout, device):
     assert {each.rule for each in device.findings} == {"flash-attention.hidden-row"}
     with found("memory.poisoned-key", match="a row that FlashAttentionScore hid"):
         attend(first)
+
+
+@pytest.mark.parametrize("layout", ["SBH", "BNSD"])
+def test_a_row_is_hidden_head_by_head(layout):
+    params = find("FlashAttentionScore")(head_num=4, input_layout=layout)
+    inputs = testing.make_inputs(params)
+    inputs["attenMask"][1, 2, 3] = True
+    check(params, inputs)  # Its sink is always seen.
+    del inputs["sink"]
+    _, peaks, _ = check(params, inputs, npu.Device())
+    assert np.argwhere(np.isnan(peaks).any(axis=3)).tolist() == [[1, 2, 3]]
 
 
 def test_rotary_mistakes():

@@ -61,6 +61,8 @@ def flash_attention(
                 weights = np.exp(logits - (peak := logits.max(initial=_LOWEST)))
                 result[i, h] = weights[: seen.sum()] @ v[seen, g] / (weights.sum() or 1)
                 found[:, h, i] = [[peak], [weights.sum()]]
+                if mask is not None and mode < 2 and not logits.size:  # Undefined on the device.
+                    result[i, h] = found[:, h, i] = np.nan
         statistics.append(found.swapaxes(1, 2) if by_token else found)
     if layout != "TND":
         return [out, *np.stack(statistics, axis=1)]

@@ -65,7 +65,8 @@ class FlashAttentionScore(Declared):
     whatever the mode. `TND` takes running totals; trailing zeros switch the last requests off, and
     rows past the last total are unwritten. `softmaxMax` and `softmaxSum` hold each value eight
     times. In `TND` their bytes are `[heads, rows, 8]`, request by request, unless `softmaxLayout`
-    is `TND` too.
+    is `TND` too. A row from which the caller's own mask hides every key is NaN, and counts as
+    uninitialised.
     """
 
     head_num: int = param(1, Int(64), "Query heads. The key's shape gives its own.")
