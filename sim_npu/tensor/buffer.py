@@ -93,7 +93,7 @@ class Buffer:
         self.host_read: Callable[[Buffer, int], AbstractContextManager[Any]] = _unguarded
         """The device's guard round a copy to the host: it waits for the streams."""
         self._fill = fill
-        self._array = None
+        self._array: jax.Array | None = None
 
     def __repr__(self) -> str:
         return f"Buffer({self.nbytes} bytes at {self.address:#x})"
