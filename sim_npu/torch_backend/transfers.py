@@ -19,6 +19,7 @@ from sim_npu.device.callers import caller
 from sim_npu.device.scheduler import Scheduler
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
+from sim_npu.tensor.footprint import Footprint
 from sim_npu.torch_backend import memory, private
 from sim_npu.torch_backend.refusals.runtime import EARLY_READ, REFILLED
 
@@ -31,6 +32,7 @@ _LOOK_AT_NO_VALUE = {
     *("ndimension", "record_stream", "_is_view", "result_type"),
 }
 _MAY_ALIAS = {"__getitem__", "cpu", "float", "half", "bfloat16", "int", "long", "type", "to"}
+_INDEXING = {"__getitem__", "__setitem__", "index_select"}
 _pending: dict[int, list["_Transfer"]] = {}
 """By the address of the host's storage."""
 _watched: dict[int, list[weakref.ref[torch.Tensor]]] = {}
@@ -113,6 +115,10 @@ class _Download(_Transfer):
             with torch.inference_mode(), private.no_dispatch_modes():
                 self._values.new_empty(0).set_(storage, *self._layout).copy_(self._values)
         return []
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint.whole(self.extent)
 
     def interrupt(self, user: object) -> None:
         self.end()
@@ -208,6 +214,22 @@ def _may_alias(name: str) -> bool:
     return name in _MAY_ALIAS or any(overload.is_view for overload in overloads)
 
 
+def _selected(name: str, args: Sequence[Any]) -> Footprint:
+    """The elements of its first tensor that one of `_INDEXING` touches."""
+
+    def select(x: torch.Tensor) -> torch.Tensor:
+        return x.index_select(*args[1:]) if name == "index_select" else x[args[1]]
+
+    host = args[0]
+    if _address(part := select(host)) == _address(host) and part.numel():
+        return Footprint.whole(memory.extent(part))
+    places = torch.full(part.shape, host.storage_offset(), device="cpu")
+    for axis, (size, stride) in enumerate(zip(host.shape, host.stride(), strict=True)):
+        steps = torch.arange(size, device="cpu").view(-1, *[1] * (host.ndim - 1 - axis)) * stride
+        places += select(steps.expand(host.shape))
+    return Footprint(lambda: (places.numpy() * host.itemsize, host.itemsize))
+
+
 class _Awaited(torch.Tensor):
     """The class of a destination while its copy is pending."""
 
@@ -229,12 +251,13 @@ class _Awaited(torch.Tensor):
                 copied = any(x.is_cpu for x in made) and not views and _may_alias(name)
                 if not copied:
                     return result
-            if name == "__setitem__" and type(args[0]) is cls:  # It touches only what it selects.
-                selected = args[0][args[1]]
-                used[0] = selected if _address(selected) == _address(args[0]) else args[0]
-            for each in (each for tensor in used for each in _overlapping(tensor)):
-                if isinstance(each, _Download):
-                    with each.scheduler.lock:
-                        if each.end in each.scheduler.unawaited:
-                            each.interrupt(f"{name} at {caller()}")
+            for position, tensor in enumerate(used):
+                indexed = name in _INDEXING and not (position or kwargs) and args[0] is tensor
+                for each in _overlapping(tensor):
+                    if isinstance(each, _Download) and (
+                        not indexed or _selected(name, args).meets(each.footprint)
+                    ):
+                        with each.scheduler.lock:
+                            if each.end in each.scheduler.unawaited:
+                                each.interrupt(f"{name} at {caller()}")
             return function(*args, **kwargs or {})

@@ -241,13 +241,18 @@ def test_a_wait_that_finds_a_refilled_source_still_delivers_what_follows():
     assert down.tolist() == [1, 1]
 
 
-def test_the_host_may_set_what_a_pending_download_leaves_alone():
+def test_the_host_may_use_what_a_pending_download_leaves_alone():
     host = torch.zeros(2, 2).pin_memory()
     host[0].copy_(torch.ones(2).npu(), non_blocking=True)
     host[1] = 5
+    host[[1], [0]] += 1
+    assert host[[1]].tolist() == host.index_select(0, torch.tensor([1])).tolist() == [[6, 5]]
     with found("copy.read-too-soon"):
         host[:, 0] = 7
-    assert host.tolist() == [[1, 1], [5, 5]]
+    assert host.tolist() == [[1, 1], [6, 5]]
+    host[0].copy_(torch.ones(2).npu(), non_blocking=True)
+    with found("copy.read-too-soon"):
+        host[[1, 0], [1]]
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         return self.comm.all_reduce(call, _reduction(call, options, tensor), tensor)
 
     def barrier(self, *_: Any, **__: Any) -> dist.Work:
-        work = self._all_reduce("barrier", torch.zeros(1, device="npu"), None)
+        work = self._all_reduce("barrier", torch.zeros(1, dtype=torch.float32, device="npu"), None)
         work.wait()
         collective.finish_all()
         state.device().synchronize()

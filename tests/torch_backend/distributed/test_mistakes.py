@@ -205,6 +205,16 @@ def list_with_gaps(rank, size):
 
 
 @case
+def barrier_under_another_default_dtype(rank, size):
+    "^None$"
+    torch.set_default_dtype((torch.float32, torch.bfloat16)[rank])
+    try:
+        dist.barrier()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@case
 def skipped_call(rank, size):
     "rank 1 has exited or left it"
     if not rank:
