@@ -62,7 +62,7 @@ TOO_MANY = Refusal(
     "capture.too-many-graphs",
     "no more live graphs than the device has streams",
     "Capture fewer sizes or larger pieces, or delete graphs that are no longer replayed.",
-    AclStatus.ACL_ERROR_RT_MEMORY_ALLOCATION,
+    AclStatus.ACL_ERROR_RT_NO_STREAM_RESOURCE,
 )
 UPDATE = _rt_invalid("capture.update", "the task group's launches", "Launch the same operators.")
 ELAPSED = _rt_invalid("event.elapsed", "two completed events", "Record both on one stream.")
