@@ -57,7 +57,8 @@ class Task:
 
     def accesses(self) -> list[Access]:
         """What the run that has been prepared uses."""
-        return [(x, False, None) for x in self.reads] + [(x, True, None) for x in self.writes]
+        reads: list[Access] = [(buffer, False, None) for buffer in self.reads]
+        return reads + [(buffer, True, None) for buffer in self.writes]
 
     def run(self, clock: Clock) -> None:
         """Does the work. `clock` is the stream's own, which events read and advance."""

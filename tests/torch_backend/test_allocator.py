@@ -105,6 +105,26 @@ def test_only_the_bytes_that_another_graph_writes_are_lost():
         y[:128].tolist()
 
 
+def test_a_triton_kernel_that_reads_what_a_graph_has_overwritten():
+    triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
+
+    @triton.jit
+    def move(source, target):
+        tl.store(target, tl.load(source))
+
+    x, first, second = torch.ones(4).npu(), torch.npu.NPUGraph(), torch.npu.NPUGraph()
+    with torch.npu.graph(first):
+        x * 2
+    with torch.npu.graph(second, pool=first.pool()):
+        y = x * 3
+    second.replay()
+    move[(1,)](y, x)
+    assert x.tolist() == [3, 1, 1, 1]
+    first.replay()
+    with found("memory.overwritten-by-graph", match="move at .*mul at"):
+        move[(1,)](y, x)
+
+
 def test_a_capture_begins_by_emptying_the_cache():
     take(MIB)
     with torch.npu.graph(torch.npu.NPUGraph()):
