@@ -37,7 +37,7 @@ def reductions(rank, size):
             same(got, want if rank == 1 else x[rank])
             dist.reduce_scatter_tensor(got := put(x[rank, :1]), put(x[rank]), op)
             same(got[0], want[rank])
-            dist.reduce_scatter(got := put(x[rank, 0]), list(put(x[rank].T).T), op)
+            dist.reduce_scatter(got := put(x[rank, 0]), list(put(x[rank])), op)
             same(got, want[rank])
     dist.all_reduce(flags := put(np.array([rank == 0, True, False])))
     same(flags, [True, True, False])
