@@ -167,6 +167,10 @@ class Memory:
             own = [held[0] for each in self._releases.copy().values() if (held := each.peek())]
             return [*own, *(buffer for each in self._leased.copy() if (buffer := each()))]
 
+    def is_awaited(self, buffer: Buffer) -> bool:
+        """Whether work that is still queued uses it."""
+        return self._scheduler.has_queued(buffer.root)
+
     def reset_peak(self) -> None:
         self.peak, self.peak_reserved = self.in_use, self.reserved
 

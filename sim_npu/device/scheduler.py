@@ -120,6 +120,10 @@ class Scheduler:
             self._stopwatch = weakref.ref(stopwatch)
             return stopwatch
 
+    def has_queued(self, root: Buffer) -> bool:
+        with self.lock:
+            return any(queue.uses(root, reads=True) for queue in self._busy)
+
     def submit(self, queue: Queue, steps: Iterable[Step], *, replayed: bool = False) -> None:
         """Queues the tasks, and runs everything that can run."""
         use_device()

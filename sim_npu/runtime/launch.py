@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -21,6 +21,9 @@ from sim_npu.runtime.plan import Plan, diagnose
 from sim_npu.tensor import Buffer, DType, VariantPack
 from sim_npu.tensor.footprint import Footprint
 from sim_npu.tensor.shadow import Mark
+
+cache_watchers: set[Callable[[Buffer, tuple[int, ...], Rows], None]] = set()
+"""Each is told of every write to a paged cache, with the cache's shape."""
 
 
 class Launch(Task):
@@ -154,6 +157,8 @@ def _write(buffer: Buffer, shape: tuple[int, ...], write: Write, poison: Taint |
             marks = marks | poison.rows * np.uint8(Mark.POISON)
         pool = write.cache_mark is not None
         buffer.write_rows(write.at, write.data, marks, pool=pool, shape=shape)
+        for watcher in cache_watchers if pool else ():
+            watcher(buffer, shape, write)
     else:
         buffer.write(write)
         if poison is not None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from sim_npu.serving import stale
+
 __all__ = ["OutOfPagesError", "PageAllocator"]
 
 _MAX_SLOTS = 2**31  # Slots are int32.
@@ -25,9 +27,9 @@ class _Sequence:
 class PageAllocator:
     """Hands out the pages of one pool, and yields the operators' block tables and slots.
 
-    It only keeps the books, so one allocator serves every layer's caches. A sequence is named by
-    any hashable value. Only full pages are ever shared, so no write needs a copy first. A call
-    that raises changes nothing.
+    One allocator serves every layer's caches, and the rows that it takes back become poison in
+    each of them. A sequence is named by any hashable value. Only full pages are ever shared, so no
+    write needs a copy first. A call that raises changes nothing.
     """
 
     def __init__(self, pages: int, page_size: int = 128) -> None:
@@ -88,6 +90,9 @@ class PageAllocator:
                 f"overwrite page {held.pages[kept - 1]}, which another sequence shares. "
                 f"Cut it to {length - length % self.page_size}."
             )
+        cut = self._slots(held, length)
+        shared = [page for page in held.pages[kept:] if self._holders[page] > 1]
+        stale.taken_back(self, cut[~np.isin(cut // self.page_size, shared)])
         for page in reversed(held.pages[kept:]):
             self._holders[page] -= 1
             if not self._holders[page]:
@@ -135,6 +140,7 @@ class PageAllocator:
             self._holders[page] = 1
             held.pages.append(page)
         held.length = end
+        stale.handing_out(self, self._holders)
         return self._slots(held, start)
 
     def _slots(self, held: _Sequence, start: int) -> np.ndarray:

@@ -14,6 +14,8 @@ class Mark(enum.IntFlag):
     ND = 2
     """Written as part of an ND cache row."""
     NZ = 4
+    STALE = 8
+    """Beside `POISON`: a cache row that its sequence has given up."""
 
 
 _EVERY_MARK = list(np.arange(256, dtype=np.uint8)[:, None])

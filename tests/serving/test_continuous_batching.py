@@ -98,3 +98,12 @@ def test_a_token_that_was_never_cached_is_found(make_model):
 def test_the_demonstration_runs(capsys):
     example.main("krope_ctkv", chunk=64)
     assert capsys.readouterr().out.endswith("\n0 findings\n")
+
+
+def test_a_finished_request_leaves_nothing_to_attend_to():
+    packed = npu.serving.pack_attention(example.make_layer())
+    engine, hidden = example.Engine(npu.Device(), packed, pages=2), REQUESTS[0].hidden[:3]
+    list(example.serve(engine, [example.Request("first", hidden, prompt=3)]))
+    engine.pages.allocate("second", 2)  # As if its prompt were cached.
+    with pytest.raises(npu.SanitizerError, match=r"position 0 .* is stale"):
+        engine.step([example.Work(example.Request("second", hidden, prompt=2), 2, hidden[2:], 1)])

@@ -28,9 +28,10 @@ REPEATED_SLOT = Check(
 UNWRITTEN_SLOT = Check(
     "cache.unwritten-slot",
     "error",
-    "Attention reads a slot that nothing wrote, or that was written from uninitialised memory.",
+    "Attention reads a slot that is unwritten or stale, or was written from uninitialised memory.",
     "Write every token that the length counts, to the slot that the block table leads to.",
 )
+STALE = "is stale: its PageAllocator took it back, and nothing has written it since"
 WRONG_LAYOUT = Check(
     "cache.layout",
     "error",
@@ -163,6 +164,8 @@ class Cache:
 
     def _history(self, shadow: Shadow, marks: np.ndarray) -> str:
         """How the first of these poisoned slots came to be so. A write leaves its layout."""
+        if (marks[:1] & Mark.STALE).any():
+            return STALE
         if (marks[:1] & int(self._mark)).any():
             return f"was written from {uninitialised(shadow.origin)}"
         return f"is {uninitialised(shadow.allocated_at or shadow.origin)}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT
+from sim_npu.ops.cache.slots import STALE, UNWRITTEN_SLOT, WRONG_LAYOUT
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table, ranks_within
 from sim_npu.ops.define import (
     Arrays,
@@ -104,7 +104,7 @@ class Requests:
             (
                 Mark.POISON,
                 UNWRITTEN_SLOT if paged else POISONED_KEY,
-                f"is {uninitialised(shadow.origin)}",
+                STALE if (marks & Mark.STALE).any() else f"is {uninitialised(shadow.origin)}",
             ),
         ):
             if (wrong := np.flatnonzero(marks & mark)).size:
