@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from sim_npu.runtime import Context, Operation
     from sim_npu.tensor import DType, Format, Tensor, TensorDesc, VariantPack, host_tensor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AclStatus",
