@@ -51,12 +51,13 @@ class Judge:
         run.ledger.is_test = True
         self._ending = contextlib.ExitStack()
         self._ending.callback(run.remove)
-        self._reporter = self._ending.enter_context(reporter.reporting_to(run.folder))
+        self._reporter = reporter.Reporter(run.folder)
+        self._ending.enter_context(reporter.reporting_to(self._reporter))
         self._rows: dict[str, list[_Row]] = {}
         self._blamed: set[ledger.Entry] = set()
         config.add_cleanup(run.leave_environment)
         if [*config.invocation_params.args] == sys.argv[1:]:  # The process ends with this run.
-            self._exit, os._exit = os._exit, self._exit_with_verdict  # type: ignore[assignment]
+            self._exit, os._exit = os._exit, self._exit_with_verdict
             atexit.register(self._exit_if_failed)
         else:
             config.add_cleanup(self._ending.close)

@@ -178,10 +178,8 @@ class Check:
     text: str
     fix: str
 
-    def finding(self, problem: str, *, at: str = "") -> Finding:
-        """`at` is the line to blame, as `caller()` gave it, if that is not the present one."""
-        finding = Finding(self.name, self.severity, f"{problem}. {self.fix}")
-        return finding._placed(at) if at else finding
+    def finding(self, problem: str) -> Finding:
+        return Finding(self.name, self.severity, f"{problem}. {self.fix}")
 
     def found(self, call: Any, problem: str, spoils: Iterable[int] | None = None) -> Hazard:
         """A finding in the launch that the gate's `call` describes.

@@ -1,6 +1,7 @@
 """Runs XLA's CPU programs side by side, which it does only for calls from different threads."""
 
 import collections
+import contextlib
 import contextvars
 import functools
 import os
@@ -61,8 +62,10 @@ def in_threads(task: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         finally:
             collections.deque(indices, maxlen=0)  # After a failure, nobody starts another.
 
-    submit, count = _helpers().submit, min(thread_count(), len(items)) - 1
-    helping = [submit(contextvars.copy_context().run, work) for _ in range(count)]
+    helping = []
+    with contextlib.suppress(RuntimeError):  # Once the main thread has ended, nobody can help.
+        for _ in range(min(thread_count(), len(items)) - 1):
+            helping.append(_helpers().submit(contextvars.copy_context().run, work))
     try:
         work()
     finally:

@@ -23,6 +23,7 @@ from absl import app, flags, logging
 from sim_npu import __version__, _compile_cache
 from sim_npu.cli import arguments, failures, plugins
 from sim_npu.cli.output import Result, emit
+from sim_npu.verdict import reporter
 
 __all__ = ["COMMANDS", "Command", "main"]
 
@@ -111,7 +112,8 @@ def _dispatch(argv: Sequence[str]) -> int:
     try:
         command = _parse(argv, values)
         argv = ()  # What is left of it may be a script's flags.
-        result = command()
+        with reporter.reporting_to(None):
+            result = command()
         emit(result, as_json=values.json)
     except BrokenPipeError:
         raise

@@ -15,6 +15,7 @@ from sim_npu.tensor import Tensor, TensorDesc
 from sim_npu.tensor.shadow import Mark
 from sim_npu.testing.comparison import compare_outputs
 from sim_npu.testing.inputs import make_inputs, reference, to_device
+from sim_npu.verdict import reporter
 
 _LARGEST_EDGE = 4096
 
@@ -94,6 +95,6 @@ def _check_first_input(params: Operator, inputs: dict[str, np.ndarray]) -> None:
     before = sum(_poison(each).sum() for each in op(first, *others))
     try:
         after = sum(_poison(each).sum() for each in op(device.empty(first.desc), *others))
-    except SanitizerError:
-        return
+    except SanitizerError as error:
+        return reporter.expected(error)
     assert after > before, f"{params} turns uninitialised memory into results that count as valid."

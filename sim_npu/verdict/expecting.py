@@ -18,7 +18,7 @@ def watch_unittest() -> None:
             reporter.expected(error)
         return matched
 
-    context.__exit__ = __exit__  # type: ignore[method-assign, assignment]
+    context.__exit__ = __exit__  # type: ignore[method-assign]
 
 
 @functools.cache

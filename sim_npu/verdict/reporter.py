@@ -102,11 +102,12 @@ current = _inherited()
 
 
 @contextlib.contextmanager
-def reporting_to(folder: Path) -> Iterator[Reporter]:
+def reporting_to(run: Reporter | None) -> Iterator[None]:
+    """`None` is for code that gives a verdict of its own."""
     global current
-    outer, current = current, Reporter(folder)
+    outer, current = current, run
     try:
-        yield current
+        yield
     finally:
         current = outer
 
@@ -133,4 +134,4 @@ def expected(error: BaseException | None) -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: current and current.restart())
+    os.register_at_fork(after_in_child=lambda: current.restart() if current else None)

@@ -53,7 +53,7 @@ def run(capfd, tmp_path, monkeypatch):
     ("source", "status"),
     [
         ("swallow()", 1),
-        ("threading.Thread(target=mistake).start()", 1),
+        ("npu.Device; threading.Timer(0.5, mistake).start()", 1),
         ("forked(mistake)", 1),
         ("swallow(); npu.Device().sanitizer.clear()", 1),
         ("forked(swallow); npu.Device().sanitizer.clear()", 1),
@@ -112,7 +112,8 @@ def test_the_last_line_says_when_nothing_was_checked(run):
     nothing = "sim-npu: nothing was checked: 0 launches by 0 processes"
     assert run("", as_json=False).err == f"{nothing}\n"
     unchecked = run("mistake(npu.Device(sanitize='off'))", as_json=False)
-    assert unchecked.err == f"{nothing}; the sanitizer was off for 1 other launch\n"
+    assert unchecked.err.startswith(nothing.removesuffix("0 processes"))
+    assert unchecked.err.endswith("by 1 process; the sanitizer was off for 1 other launch\n")
 
 
 def test_an_allowed_finding_is_counted_and_one_elsewhere_still_fails(run):

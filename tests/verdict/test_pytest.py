@@ -106,7 +106,7 @@ def test_passes_allowed():
     swallow(lambda: torch_npu.npu_allowed())
 
 def test_passes_probing():
-    assert not any(hasattr(each, "anywhere") for each in [*sys.modules.values()] if "npu" in repr(each))
+    assert not any(hasattr(x, "anywhere") for x in [*sys.modules.values()] if "npu" in repr(x))
     assert not hasattr(torch_npu, "npu_probed") and getattr(torch.npu, "asked", len)([]) == 0
     with contextlib.suppress(AttributeError):
         torch.ops._C_ascend.tried

@@ -65,3 +65,9 @@ def test_idle_helpers_are_not_company(monkeypatch):
         everyone = [threading.current_thread(), *helpers, *others]
         monkeypatch.setattr(threading, "enumerate", everyone.copy)
         assert threads.is_alone() is alone
+
+
+def test_a_thread_that_outlives_the_main_one_works_alone(monkeypatch):
+    (closed := threads.ThreadPoolExecutor()).shutdown()
+    monkeypatch.setattr(threads, "_helpers", lambda: closed)
+    assert threads.in_threads(abs, [-1, -2, -3]) == [1, 2, 3]
