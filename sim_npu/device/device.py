@@ -83,7 +83,7 @@ class Device:
         self.backend = backends.check(backend)
         if backend == "pallas" and self.jax_device.platform != "gpu":
             raise ValueError('The pallas backend needs a GPU. On a CPU, use "pallas-interpret".')
-        self._scheduler = Scheduler(self.sanitizer, self.sanitizer.observers)
+        self._scheduler = Scheduler(self.sanitizer, self.sanitizer.observers, self.chip)
         self._streams = CurrentStream(self._scheduler)
         self.memory = Memory(self.chip.memory_bytes, self._platform, self._scheduler)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from sim_npu._forks import freed_in_child, use_device
 from sim_npu.device.activity import Observers
 from sim_npu.device.callers import caller
-from sim_npu.device.chips import DEFAULT_CHIP, find_chip
+from sim_npu.device.chips import Chip
 from sim_npu.device.lifetime import find_stale_copy, find_stale_memory
 from sim_npu.device.ordering import Clock, Epoch, Strand, Timeline, advance
 from sim_npu.device.races import Run, find_races, note_uses
@@ -91,8 +91,8 @@ class Scheduler:
     hang_seconds = 5.0
     """How long a blocked host gives other threads to record an event, without any progress."""
 
-    def __init__(self, sanitizer: Sanitizer, observers: Observers) -> None:
-        self.sanitizer, self.observers = sanitizer, observers
+    def __init__(self, sanitizer: Sanitizer, observers: Observers, chip: Chip) -> None:
+        self.sanitizer, self.observers, self.chip = sanitizer, observers, chip
         self.lock = freed_in_child(threading.Condition(threading.RLock()))
         self.capturing: list[Recording] = []
         self.timeline = Timeline()
@@ -101,7 +101,6 @@ class Scheduler:
         """What to do when the host has waited for each of these runs, oldest first."""
         self.running: Run
         """The task that is running, or ran last."""
-        self.chip = find_chip(DEFAULT_CHIP)
         self._stopwatch: Callable[[], Stopwatch | None] = lambda: None
         self._parts: list[Access] = []
         """What the parts of the running task have used, if it has any."""

@@ -12,6 +12,7 @@ from sim_npu.gate.axes import dim
 from sim_npu.gate.signature import Signature
 from sim_npu.kernels import Bits
 from sim_npu.tensor import Buffer, Tensor, TensorDesc, VariantPack, host_values
+from sim_npu.tensor.footprint import Footprint
 
 
 class Call:
@@ -27,6 +28,8 @@ class Call:
         self.findings: list[Finding] = []
         """What reading host data turned up; reported when the launch runs."""
         self.host_data: dict[str, np.ndarray] = {}
+        self.rows_read: list[tuple[Buffer, Footprint]] = []
+        """For the race detector: of these inputs, the launch that is running reads only part."""
 
     def __getitem__(self, slot: str) -> TensorDesc:
         return self.descs[slot]

@@ -67,6 +67,7 @@ class Launch(Task):
         ]
         self._results: Mapping[str, Write] = {}
         self._rows: dict[Buffer, Footprint] = {}
+        self._rows_read: list[tuple[Buffer, Footprint]] = []
 
     def cost(self) -> Cost:
         return self.plan.cost()
@@ -83,11 +84,12 @@ class Launch(Task):
 
     def prepare(self) -> None:
         programs.trim()
-        self._results, self._rows = {}, {}
+        self._results, self._rows, self.call.rows_read = {}, {}, []
         # Between replays, sizes and addresses stay as they are unless a buffer is freed.
         sound = self._clean and not any(each.root.freed_at for each in (*self.reads, *self.writes))
         self._clean = False
         found = diagnose(self.plan, self._changes, sound=sound)
+        self._rows_read, self.call.rows_read = self.call.rows_read, []
         self._clean = not (found or self.call.findings)
         self._undefined = bool(found) and found[-1].spoils is None
         if self._undefined:
@@ -104,7 +106,9 @@ class Launch(Task):
                 self._rows[buffer] = _footprint(buffer, write)
 
     def accesses(self) -> list[Access]:
-        reads: list[Access] = [(buffer, False, None) for buffer in self.reads]
+        reads: list[Access] = [(buffer, False, rows) for buffer, rows in self._rows_read]
+        paged = [(buffer.root, buffer.extent) for buffer, _, _ in reads]
+        reads += [(x, False, None) for x in self.reads if (x.root, x.extent) not in paged]
         return reads + [(buffer, True, self._rows.get(buffer)) for buffer in self.writes]
 
     def run(self, clock: Clock) -> None:

@@ -37,7 +37,7 @@ _BENEATH: dict[str, Any] = {
     "synchronizeDevice": queries.synchronize,
     "isAllocatorInitialized": queries.is_initialized,
     "emptyCache": queries.empty_cache,
-    "emptyHostCache": queries.empty_cache,
+    "emptyHostCache": lambda: None,  # Pinned memory is not cached here.
     "getDeviceStats": queries.memory_stats,
     "getMemoryInfo": queries.mem_get_info,
     "resetPeakStats": queries.reset_peak_memory_stats,

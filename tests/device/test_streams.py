@@ -1,10 +1,12 @@
 """Streams, events and the race detector, on copies."""
 
+import contextlib
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import found, refused
+from helpers import found, mla, refused
 
 import sim_npu as npu
 
@@ -156,3 +158,33 @@ def test_a_stream_that_waits_for_a_capturing_one_joins_the_capture(device, abc):
     assert c.numpy() == 3
     recording.replay()
     assert (c.numpy(), side.recording) == (1, None)
+
+
+def test_elapsed_time_depends_on_the_chip():
+    def elapsed(chip):
+        device, start, end = npu.Device(chip), npu.Event(), npu.Event()
+        a, b = (device.zeros(npu.TensorDesc("uint8", (1 << 24,))) for _ in "ab")
+        with device.stream().capture() as recording:
+            for _ in range(4):
+                device.copy(b, a, stream=device.current_stream)
+        start.record(device.default_stream)
+        recording.replay()
+        end.record(device.default_stream)
+        return start.elapsed_time(end)
+
+    chip = npu.Device().chip
+    assert elapsed(replace(chip, bandwidth=chip.bandwidth / 4)) > 2 * elapsed(chip)
+
+
+@pytest.mark.parametrize("meets", [False, True])
+def test_latent_attention_races_only_with_writes_to_its_tokens(device, meets):
+    params = mla()
+    arrays = npu.testing.make_inputs(params, dtype="float16", lengths=[5])
+    inputs = npu.testing.to_device(params, arrays, device)
+    tokens = [device.tensor(np.ones((1, 1, width), np.float16)) for width in (512, 64)]
+    slots = device.tensor(np.int32([arrays["blockTables"][0, 0] * 128 + 5 - meets]))
+    write = npu.Operation(npu.ops.ReshapeAndCache(), device)
+    with device.stream():
+        npu.Operation(params, device)(*inputs)
+    with found("stream.race") if meets else contextlib.nullcontext():
+        write(*tokens, *inputs[2:4], slots)

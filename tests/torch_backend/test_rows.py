@@ -152,3 +152,30 @@ def test_a_cache_write_beside_another_and_beside_pytorchs_operators(spaced, slot
         with found("stream.race") if slot == 130 else nullcontext():
             unordered(writer(keys, values, slot), other)
         torch.npu.synchronize()
+
+
+def paged_attention(keys, values, table):
+    query, lengths = torch.ones(1, 1, 128).half().npu(), torch.tensor([131], dtype=torch.int32)
+    out = torch.empty_like(query)
+    return lambda: torch_npu._npu_paged_attention(
+        query, keys, values, 1, 1, 0.1, table, lengths, out
+    )
+
+
+def fused_attention(keys, values, table):
+    query = torch.ones(1, 1, 128).half().npu()
+    options = {"block_table": table, "block_size": 128, "actual_seq_lengths_kv": [131]}
+    return lambda: torch_npu.npu_fused_infer_attention_score(
+        query, keys.flatten(2), values.flatten(2), **options
+    )
+
+
+@pytest.mark.parametrize("attention", [paged_attention, fused_attention])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("slot", "races"), [(256, True), (130, True), (131, False), (0, False)])
+def test_a_cache_write_beside_paged_attention(attention, order, slot, races):
+    keys, values = caches(spaced=False)
+    table = ints([[2, 1, 0]], keys, torch.int32)
+    launches = writer(keys, values, slot), attention(keys, values, table)
+    with found("stream.race") if races else nullcontext():
+        unordered(*launches[::order])

@@ -11,6 +11,7 @@ from sim_npu.gate import Call
 from sim_npu.ops.define.poison import check_indices, more, uninitialised
 from sim_npu.ops.define.protocol import Rows, Taint
 from sim_npu.tensor import nz_strip
+from sim_npu.tensor.footprint import Footprint
 from sim_npu.tensor.shadow import Mark, Shadow
 
 SLOT_RANGE = Check(
@@ -112,6 +113,22 @@ class Cache:
             return None
         return Taint((self.marks(call, slots) & Mark.POISON) != 0, shadow.origin)
 
+    def note_reads(
+        self, call: Call, table: np.ndarray, lengths: np.ndarray, starts: np.ndarray | None = None
+    ) -> None:
+        """Tells the race detector which tokens are read, so that a stream may write the others."""
+        size, stops = self.block_size, lengths.tolist()
+        firsts = [0] * len(stops) if starts is None else starts.tolist()
+        pages = table[:, : max(-(-max(stops, default=0) // size), 0)].copy()
+
+        def runs() -> np.ndarray:
+            spans = zip(pages, firsts, stops, strict=False)
+            slots = [self.slots(row, np.arange(first, stop)) for row, first, stop in spans]
+            return self._runs(np.concatenate([np.zeros(0, np.int64), *slots]))
+
+        buffer, unit = call.buffer(self.slot), self._run * self.dtype.itemsize
+        call.rows_read.append((buffer, Footprint.rows(buffer.extent, unit, runs, pages.size)))
+
     def check_reads(
         self,
         call: Call,
@@ -127,7 +144,10 @@ class Cache:
         sequence's last, partly written page is normally looked at slot by slot. With `starts`,
         a sequence's earlier positions, such as have left its window, do not count.
         """
+        self.note_reads(call, table, lengths, starts)
         shadow, size = call.buffer(self.slot).shadow, self.block_size
+        if not shadow.may_hold:  # It was simply uploaded.
+            return
         foreign = (Mark.ND | Mark.NZ) & ~self._mark if self._mark else Mark.WRITTEN
         suspect = int(foreign | (Mark.POISON if attended else 0)) & shadow.may_hold
         if not suspect:
@@ -174,10 +194,9 @@ class Cache:
 def check_caches(
     call: Call, slots: tuple[str, ...], table: np.ndarray, lengths: np.ndarray, *, nz: bool
 ) -> Iterator[Hazard]:
-    """`Cache.check_reads` for each cache that attention reads, unless it was simply uploaded."""
+    """`Cache.check_reads` for each cache that attention reads."""
     for slot in slots:
-        if call.buffer(slot).shadow.may_hold:
-            yield from Cache.of(call, slot, nz=nz).check_reads(call, table, lengths)
+        yield from Cache.of(call, slot, nz=nz).check_reads(call, table, lengths)
 
 
 def check_slots(

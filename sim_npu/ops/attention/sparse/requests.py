@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.ops.cache.slots import STALE, UNWRITTEN_SLOT, WRONG_LAYOUT
+from sim_npu.ops.cache.slots import STALE, UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table, ranks_within
 from sim_npu.ops.define import (
     Arrays,
@@ -189,6 +189,9 @@ class Sparse(Declared):
             table, pool = call.array("blockTable"), call["key"].shape[:2]
             for hazard in check_table(call, "blockTable", table, keys, *pool):
                 yield hazard._replace(spoils=None)
+            for slot in self.spaced:
+                if slot in call and call[slot].shape[:2] == pool:
+                    Cache.of(call, slot, nz=False).note_reads(call, table, keys)
 
     def _written(
         self, requests: Requests, results: np.ndarray, fill: float, poison: Taint | None = None
