@@ -59,7 +59,7 @@ class Sanitizer:
             return
         fatal, run = [], reporter.current
         for finding in findings:
-            finding = finding._placed()
+            finding = finding.placed()
             raised = finding.severity in _RAISES[self.mode]
             told = run is not None and run.tell(finding, self._number, raised=raised)
             if run and run.allows(finding):
@@ -74,7 +74,7 @@ class Sanitizer:
 
     def fatal(self, finding: Finding) -> SanitizerError:
         """The error to raise where there is no going on in any mode, as when the device hangs."""
-        self._remember(finding := finding._placed())
+        self._remember(finding := finding.placed())
         if run := reporter.current:
             run.tell(finding, self._number, raised=True)
         return SanitizerError([finding])
@@ -89,5 +89,5 @@ class Sanitizer:
             kept = self._by_rule.setdefault(finding.rule, {})
             first = not kept
             if len(kept) < reporter.KEPT_PER_RULE:
-                kept[finding._key] = finding
+                kept[finding.key] = finding
             return first

@@ -98,7 +98,7 @@ class _Upload(_Transfer):
             f"The source of a non-blocking copy, {self.run}, was changed before the host waited "
             "for it. The device may copy the later values"
         )
-        return [REFILLED.finding(problem)._placed(self.run.name.partition(" at ")[2])]
+        return [REFILLED.finding(problem).placed(self.run.name.partition(" at ")[2])]
 
 
 class _Download(_Transfer):

@@ -30,11 +30,11 @@ class Finding:
         return f"{start}{self.message} [{self.severity}: {self.rule}]"
 
     @property
-    def _key(self) -> tuple[object, ...]:
+    def key(self) -> tuple[object, ...]:
         """The same mistake on another line is another finding."""
         return self, self.file, self.line
 
-    def _placed(self, at: str = "") -> Self:
+    def placed(self, at: str = "") -> Self:
         """Unless it has a place, it gets `at`, as `caller()` gives it, or else the present one."""
         if self.file:
             return self

@@ -105,14 +105,14 @@ class Ledger:
             for (by, of, _), entry in self._entries.items() if answers else ():
                 entry.raised *= (by, of) != (pid, owner)
         elif what == "expected":
-            wanted = Finding(*fields)._key
+            wanted = Finding(*fields).key
             raised = [x for (*_, key), x in self._entries.items() if key == wanted and x.raised]
             for entry in raised[-1:]:
                 entry.raised -= 1
         else:
             finding, label = Finding(*fields), None if pid == self.first else process
             entry = Entry(finding, label, allowed=what == "allowed")
-            self._entries.setdefault((pid, owner, finding._key), entry).raised += what == "raised"
+            self._entries.setdefault((pid, owner, finding.key), entry).raised += what == "raised"
 
     def coverage(self) -> Coverage:
         """Of runs inside this one too."""

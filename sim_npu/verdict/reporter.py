@@ -58,9 +58,9 @@ class Reporter:
             self._raisers.add(owner)
             return self.journal.write("raised", owner, astuple(finding))
         told = self._told.setdefault((owner, finding.rule, allowed), set())
-        if finding._key in told or len(told) >= KEPT_PER_RULE:
+        if finding.key in told or len(told) >= KEPT_PER_RULE:
             return True
-        told.add(finding._key)
+        told.add(finding.key)
         return self.journal.write("allowed" if allowed else "found", owner, astuple(finding))
 
     def cleared(self, owner: int) -> None:
@@ -114,7 +114,7 @@ def reporting_to(run: Reporter | None) -> Iterator[None]:
 
 def tell(finding: Finding, *, raised: bool = False) -> Finding:
     """Reports what no sanitizer has found. Returns it with its place."""
-    finding = finding._placed()
+    finding = finding.placed()
     if current:
         current.tell(finding, raised=raised)
     return finding

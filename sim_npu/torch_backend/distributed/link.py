@@ -230,7 +230,7 @@ class Link:
         findings = list(compare(self.name, self.ranks, intents | {self.rank: job.intent}))
         try:
             # Now, since the host may never wait for it.
-            job.sanitizer.report([finding._placed(job.intent.place) for finding in findings])
+            job.sanitizer.report([finding.placed(job.intent.place) for finding in findings])
         except SanitizerError as error:
             self._unraised[job] = error.with_traceback(None)
         if not any(finding.severity == "error" for finding in findings):
