@@ -29,7 +29,7 @@ Description = dict[str, Any]
 _LAYERS = (
     *("acl", "graph", "parallel", "serving", "testing.cases"),
     *(f"torch_backend.refusals.{part}" for part in ("aten", "calls", "runtime")),
-    *("torch_backend.distributed.checks", "torch_backend.vendor.triton.checks"),
+    *(f"torch_backend.{part}.checks" for part in ("distributed", "processes", "vendor.triton")),
 )
 """Importing these loads every definition, and neither torch nor Triton."""
 _PROBE = 1009

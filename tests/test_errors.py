@@ -41,6 +41,7 @@ ACL_ERRORS = {
     200001: "API_NOT_SUPPORT",
     207000: "RT_FEATURE_NOT_SUPPORT",
     207001: "RT_MEMORY_ALLOCATION",
+    207008: "RT_NO_STREAM_RESOURCE",
     507015: "RT_AICORE_EXCEPTION",
     507035: "RT_VECTOR_CORE_EXCEPTION",
 }
@@ -54,7 +55,7 @@ def test_atb_statuses():
 
 def test_acl_statuses():
     want = {0: "ACL_SUCCESS"} | {code: f"ACL_ERROR_{name}" for code, name in ACL_ERRORS.items()}
-    want |= {107025: "ACL_ERROR_RT_STREAM_UNJOINED"}
+    want |= {107025: "ACL_ERROR_RT_STREAM_UNJOINED", 561103: "ACLNN_ERR_INNER_NULLPTR"}
     want |= {161002: "ACLNN_ERR_PARAM_INVALID", 561002: "ACLNN_ERR_INNER_TILING_ERROR"}
     assert {status.value: status.name for status in AclStatus} == want
 

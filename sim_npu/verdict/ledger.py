@@ -14,7 +14,6 @@ from sim_npu.verdict.finding import Finding
 from sim_npu.verdict.journal import Journal, Process
 from sim_npu.verdict.reporter import KEPT_PER_RULE, NOBODY, RECORDS, SETTINGS, TALLY
 
-LOST = "run.lost-records"
 _MOST_PLACES = 4
 ABSENT = "Looked for, and absent here:"
 
@@ -50,7 +49,11 @@ class Coverage(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, folder: Path, allow: Sequence[Allowance], *, strict: bool) -> None:
+    def __init__(
+        self, folder: Path, allow: Sequence[Allowance], *, strict: bool, lost: Finding
+    ) -> None:
+        """`lost` is what it finds if records go missing."""
+        self._lost = lost
         self._folder, self._settings = folder, json.dumps({"allow": allow, "strict": strict})
         self.first: int | None = None
         """The process whose entries need no label."""
@@ -78,12 +81,7 @@ class Ledger:
 
     def lose(self) -> None:
         self.is_intact = False
-        problem = (
-            f"Records have been lost: a process could not write to {self._folder}, or it was "
-            "removed. Make room there, or set TMPDIR to another folder."
-        )
-        lost = Entry(Finding(LOST, "error", problem), None, raised=1)
-        self._entries.setdefault((NOBODY, None, LOST), lost)
+        self._entries.setdefault((NOBODY, None, None), Entry(self._lost, None, raised=1))
 
     def take(self) -> list[Entry]:
         """As `entries`, which then start afresh."""

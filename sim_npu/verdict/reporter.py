@@ -120,11 +120,6 @@ def tell(finding: Finding, *, raised: bool = False) -> Finding:
     return finding
 
 
-def not_installed(error: Exception) -> None:
-    problem = f"The stand-in for torch_npu could not be installed: {type(error).__name__}: {error}"
-    tell(Finding("run.no-stand-in", "error", problem), raised=True)
-
-
 def expected(error: BaseException | None) -> None:
     """This error, and those behind it, were caught in order to be judged. They fail no run."""
     if current:

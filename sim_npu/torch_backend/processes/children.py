@@ -19,6 +19,7 @@ from sim_npu.device import Device, Trace
 from sim_npu.device.trace import Forwarder, absorb
 from sim_npu.torch_backend import install
 from sim_npu.torch_backend.processes import npu_smi, startup
+from sim_npu.torch_backend.processes.checks import LOST
 from sim_npu.verdict import expecting, reporter
 from sim_npu.verdict.allow import Allowance
 from sim_npu.verdict.journal import Journal
@@ -40,7 +41,8 @@ class Run:
         self._is_inner = bool(outer and os.path.isdir(outer))
         self.folder = Path(tempfile.mkdtemp("", "sim-npu-", outer if self._is_inner else None))
         try:
-            self.ledger = Ledger(self.folder, allow, strict=config.sanitize == "strict")
+            lost = LOST.finding(f"Records have been lost: {self.folder} is full, or was removed")
+            self.ledger = Ledger(self.folder, allow, strict=config.sanitize == "strict", lost=lost)
             self._furnish()
         except OSError:
             self.remove()

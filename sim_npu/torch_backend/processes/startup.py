@@ -56,7 +56,7 @@ class _Hook:
         try:
             import_module("sim_npu.torch_backend.processes.children").join(_FOLDER, self._options)
         except Exception as error:
-            import_module("sim_npu.verdict.reporter").not_installed(error)
+            import_module("sim_npu.torch_backend.processes.checks").not_installed(error)
             raise
 
     def create_module(self, spec: ModuleSpec) -> None:
