@@ -198,6 +198,8 @@ class Scheduler:
     def _run_checked(self, entry: _Entry, run: Run) -> None:
         task, timeline, clock = entry.task, self.timeline, run.strand.clock
         checked = self.sanitizer.mode != "off"
+        if task.kind != "event":
+            self.sanitizer.count_launch()
         if task.learns_uses:
             task.run(clock)
         if checked and (found := self._stale(entry, run)):

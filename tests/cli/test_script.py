@@ -27,12 +27,12 @@ def test_the_script_has_its_own_arguments_neighbours_and_status(execute):
     Path("neighbour_of_script.py").write_text("STATUS = 7")
     source = """
 import sys, torch, torch_npu, neighbour_of_script
-print(__name__, sys.argv[1:], torch.ones(1).npu().device, torch.npu.get_device_name())
+print(__name__, sys.argv[1:], torch.ones(1).npu().neg().device, torch.npu.get_device_name())
 sys.exit(neighbour_of_script.STATUS)
 """
     args = ["--help", "--json", "--", "--chip=x"]
     outcome = execute(source, "--chip", "Ascend910B4", args=args)
-    verdict = "sim-npu: no findings in 1 launch by 1 process\n"
+    verdict = "sim-npu: no findings in 2 launches by 1 process\n"
     assert outcome == (7, f"__main__ {args} npu:0 Ascend910B4\n", verdict)
 
 

@@ -61,7 +61,8 @@ def test_speculative_decoding_gives_the_greedy_tokens(tmp_path, method):
         drafts |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
     env = {"VLLM_USE_AOT_COMPILE": "0"} if version("vllm").startswith("0.27") else {}
     run = served(tmp_path, [*PROMPTS, runs.request(900)], speculative_config=drafts, env=env)
-    assert_findings(run.output)
+    # A request's count is written while all counts go to the host, which reads only the others.
+    assert_findings(run.output, "copy.source-partly-written")
     assert_greedy(model, run.results)
 
 
