@@ -1,6 +1,5 @@
 """The few PyTorch operators that need more than the fallback: memory, views and copies."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -87,9 +86,7 @@ def _to(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     if options.get("memory_format") in support.CHANNELS_LAST:
         support.refuse_format("to", options["memory_format"])
     if options.get("dtype") is torch.float64 and "device" not in options:
-        asker = sys._getframe().f_back  # Autograd insists that a gradient has its tensor's dtype.
-        if asker is not None and asker.f_code is not private.run_backward.__code__:
-            options["dtype"] = support.instead_of_double(tensor)
+        options["dtype"] = support.instead_of_double(tensor)
     return private.to_copy.redispatch(private.CPU_KERNEL, tensor, **options)
 
 
@@ -110,10 +107,10 @@ def _updated_copy(op: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> t
 
 def _clone(tensor: torch.Tensor, *, memory_format: Any = None) -> torch.Tensor:
     """The copy of an int8 weight, or of one expert's slice of it, stays NZ."""
-    if memory_format in support.CHANNELS_LAST:
-        if not private.looks_like(tensor, memory_format):
-            support.refuse_format("contiguous or clone", memory_format)
+    if memory_format in support.CHANNELS_LAST and private.looks_like(tensor, memory_format):
         memory_format = None  # PyTorch's own recipes ask for the order that a tensor has.
+    elif memory_format in support.CHANNELS_LAST:
+        support.refuse_format("contiguous or clone", memory_format)
     copy = torch.empty_like(tensor, memory_format=memory_format).copy_(tensor)
     if tensor.dtype != torch.int8 or tensor.ndim not in (2, 3):
         memory.allocation(copy).format = Format.ND

@@ -1,18 +1,20 @@
 """What the device would make of a call to one of PyTorch's own operators, from `aten.toml`."""
 
 import functools
+import sys
 import tomllib
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from importlib import resources
-from typing import Any, NoReturn
+from types import FrameType
+from typing import Any
 
 import torch
 
 from sim_npu.device.callers import caller, is_inside
 from sim_npu.errors import Finding, Refusal, UnsupportedError
 from sim_npu.tensor import Format
-from sim_npu.torch_backend import memory, state
+from sim_npu.torch_backend import memory, private, state
 from sim_npu.torch_backend.refusals import aten as refusals
 
 _TABLE = tomllib.loads(resources.files("sim_npu.configs").joinpath("aten.toml").read_text("utf-8"))
@@ -139,13 +141,23 @@ def check_copy(source: torch.Tensor, target: torch.Tensor) -> None:
             raise refusals.MANY_AXES.error(problem)
 
 
-def refuse_format(name: str, memory_format: torch.memory_format) -> NoReturn:
-    raise refusals.CHANNELS_LAST.error(f"{name} at {caller()} asks for {memory_format}")
+def _is_autograds() -> bool:
+    """Whether autograd is asking by itself, to match a gradient to a tensor that exists."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(("sim_npu.", "torch._ops")):
+        frame = frame.f_back
+    return frame is None or frame.f_code is private.run_backward.__code__
+
+
+def refuse_format(name: str, memory_format: torch.memory_format) -> None:
+    if not _is_autograds():
+        raise refusals.CHANNELS_LAST.error(f"{name} at {caller()} asks for {memory_format}")
 
 
 def instead_of_double(tensor: torch.Tensor) -> torch.dtype:
     """What a cast to float64 gives if it names no device."""
-    if tensor.dtype == torch.float64 or is_inside(PRINTING) or is_inside(COMPARING):
+    is_exempt = is_inside(PRINTING) or is_inside(COMPARING) or _is_autograds()
+    if tensor.dtype == torch.float64 or is_exempt:
         return torch.float64
     problem = f"A cast at {caller()} asks for float64 (double), and the device gives float32"
     state.device().sanitizer.report([refusals.NO_DOUBLE.finding(problem)])

@@ -77,7 +77,8 @@ def test_any_tensor_can_be_compared(dtype):
 )
 def test_a_dtype_without_a_kernel_is_refused_in_any_mode(device, dtype, call):
     device.sanitizer.mode = "off"
-    assert refusal(call, ones(2, 2, dtype=dtype)).rule == "aten.dtype"
+    error = refusal(call, ones(2, 2, dtype=dtype))
+    assert (error.rule, error.status) == ("aten.dtype", 161002 if dtype.itemsize == 8 else 561103)
 
 
 def test_float8_can_be_held_and_moved_as_bytes():
@@ -146,6 +147,7 @@ def test_channels_last_is_refused(call):
         lambda x: F.conv2d(x, x.new_ones(2, 4, 2, 2)),
         lambda x: F.adaptive_avg_pool2d(x, 1),
         lambda x: F.max_pool2d(x, 2),
+        lambda x: F.max_unpool2d(*F.max_pool2d(x[..., :4], 2, return_indices=True), 2).flatten(),
     ],
 )
 @pytest.mark.parametrize("width", [5, 4])

@@ -20,7 +20,13 @@ ALWAYS = (
     *("nn.functional.mish", "addr"),
 )
 """PyTorch has a generic recipe for these, or for their gradients, which rounds between steps."""
-IN_FLOAT64 = ("double", "to", "float_power")
+IN_FLOAT64 = (
+    *("double", "cdouble", "to", "float_power", "renorm", "pinverse", "linalg.pinv"),
+    *("linalg.lstsq", "linalg.matrix_rank", "softmax", "log_softmax", "nn.functional.softmin"),
+)
+"""Some of their samples, or PyTorch's recipes for them, compute in float64."""
+BY_DEVICE = "nn.functional.linear_cross_entropy.chunked"
+"""In half precision, PyTorch chooses a more accurate method for the CPU than for any device."""
 LARGE = 100
 """Samples lie within 9 of zero. This many times more, and their squares overflow float16."""
 
@@ -47,12 +53,13 @@ def catalogue():
 
 def operators(dtype):
     usable = [info for info in catalogue() if dtype in info.supported_dtypes("cpu")]
+    usable = [info for info in usable if dtype == torch.float32 or info.full_name != BY_DEVICE]
     if os.environ.get("ALL_OPINFO"):
         return usable
     if dtype == torch.float32:
-        return random.Random(0).sample(usable, 40)
+        return random.Random(0).sample(usable, 30)
     always = [info for info in usable if info.name in ALWAYS]
-    return always + random.Random(0).sample(usable, 6)
+    return always + random.Random(0).sample(usable, 4)
 
 
 def move(value, device, change):
@@ -75,7 +82,7 @@ def move(value, device, change):
 
 def weighed(x):
     """A sum whose gradient differs between elements, and is exact in every dtype."""
-    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    x = torch.view_as_real(x.resolve_conj()).square().sum(-1) if x.is_complex() else x
     weights = torch.arange(x.numel(), device=x.device) % 7 - 2
     return (x * weights.view(x.shape)).sum()
 

@@ -14,7 +14,7 @@ NO_FLOAT8 = Refusal(
     "aten.dtype",
     "no float8 in one of PyTorch's operators, or in a copy within the device",
     "These chips can only hold float8. Convert it on the CPU, or move it as view(torch.uint8).",
-    AclStatus.ACLNN_ERR_PARAM_INVALID,
+    AclStatus.ACLNN_ERR_INNER_NULLPTR,
 )
 MANY_AXES = Refusal(
     "aten.axes",
