@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import sys
 import threading
 from collections.abc import Iterator
@@ -44,11 +45,22 @@ def _outside(frame: FrameType | None) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
+def _all_threads() -> list[FrameType]:
+    """Python 3.11 deadlocks if a collection starts while it lists them."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return list(sys._current_frames().values())
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def caller() -> str:
     """The file and line that led here. On autograd's own thread, that is of `backward()`."""
     if found := _outside(sys._getframe(1)):
         return found
-    waiting = (x for x in sys._current_frames().values() if is_inside("torch.autograd.graph", x))
+    waiting = (x for x in _all_threads() if is_inside("torch.autograd.graph", x))
     return next(filter(None, map(_outside, waiting)), "")
 
 
