@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sim_npu.device.allocator import Pool
-from sim_npu.device.callers import caller
 from sim_npu.device.ordering import Clock, Strand, advance
 from sim_npu.device.refusals import TOO_MANY, UNJOINED
 from sim_npu.device.scheduler import Step, captured_stream
 from sim_npu.device.tasks import Task
+from sim_npu.verdict.callers import caller
 
 if TYPE_CHECKING:
     from sim_npu.device.stream import Stream

@@ -13,7 +13,6 @@ import numpy as np
 from sim_npu._atomic import check_writable
 from sim_npu._forks import use_device
 from sim_npu.device.activity import Observer
-from sim_npu.device.callers import caller
 from sim_npu.device.chips import DEFAULT_CHIP, Chip, find_chip
 from sim_npu.device.eager import require_eager
 from sim_npu.device.limits import relaxed
@@ -29,6 +28,7 @@ from sim_npu.kernels.attention import backends
 from sim_npu.tensor import Tensor, TensorDesc, host_tensor
 from sim_npu.tensor.buffer import POISON, aligned_copy
 from sim_npu.tensor.tensor import as_array
+from sim_npu.verdict.callers import caller
 
 
 class _Platform:

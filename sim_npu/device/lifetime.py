@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from sim_npu.device.allocator import GRAIN, Arena, Block
-from sim_npu.device.callers import caller
 from sim_npu.device.ordering import Strand, Timeline
 from sim_npu.device.races import Run, Use
 from sim_npu.device.tasks import Task
 from sim_npu.errors import Check, Finding
 from sim_npu.tensor import Buffer
 from sim_npu.tensor.extent import Extent
+from sim_npu.verdict.callers import caller
 
 REUSED = Check(
     "memory.reused-too-soon",

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sim_npu._forks import freed_in_child, use_device
 from sim_npu.device.activity import Observers
-from sim_npu.device.callers import caller
 from sim_npu.device.chips import Chip
 from sim_npu.device.lifetime import find_stale_copy, find_stale_memory
 from sim_npu.device.ordering import Clock, Epoch, Strand, Timeline, advance
@@ -22,7 +21,7 @@ from sim_npu.device.tasks import Access, Task
 from sim_npu.errors import Check, Finding, LaunchError
 from sim_npu.kernels.core.threads import is_alone
 from sim_npu.tensor import Buffer
-from sim_npu.verdict.callers import on_behalf_of
+from sim_npu.verdict.callers import caller, on_behalf_of
 
 if TYPE_CHECKING:
     from sim_npu.device.capture import Recording

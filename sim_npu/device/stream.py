@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Self
 
-from sim_npu.device.callers import caller
 from sim_npu.device.capture import Recording
 from sim_npu.device.events import Event
 from sim_npu.device.refusals import NOT_CAPTURING, UPDATE
 from sim_npu.device.scheduler import Group, Scheduler, Step, captured_stream
 from sim_npu.device.tasks import Task
 from sim_npu.errors import Check, Finding, LaunchError
+from sim_npu.verdict.callers import caller
 
 OVERTAKEN = Check(
     "capture.update-overtakes-replay",

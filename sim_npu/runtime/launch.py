@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import jax
 import numpy as np
 
-from sim_npu.device.callers import caller
 from sim_npu.device.ordering import Clock
 from sim_npu.device.tasks import Access, Demand, Task
 from sim_npu.errors import Finding, Hazard
@@ -21,6 +20,7 @@ from sim_npu.runtime.plan import Plan, diagnose
 from sim_npu.tensor import Buffer, DType, VariantPack
 from sim_npu.tensor.footprint import Footprint
 from sim_npu.tensor.shadow import Mark
+from sim_npu.verdict.callers import caller
 
 cache_watchers: set[Callable[[Buffer, tuple[int, ...], Rows], None]] = set()
 """Each is told of every write to a paged cache, with the cache's shape."""

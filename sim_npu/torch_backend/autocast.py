@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from sim_npu.device.callers import caller
 from sim_npu.torch_backend import memory, private
 from sim_npu.torch_backend.refusals.aten import UNSAFE_AUTOCAST
+from sim_npu.verdict.callers import caller
 
 _KEY = "AutocastPrivateUse1"
 _LOW = """

@@ -5,14 +5,13 @@ names the default stream. So changes of stream are noted against the count of au
 """
 
 import bisect
-import sys
 import threading
-import traceback
 import weakref
 
 from sim_npu.device import Stream
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import private
+from sim_npu.verdict.callers import in_backward
 
 _REMEMBERED = 256
 """Changes of stream between which a thread made nodes."""
@@ -109,12 +108,7 @@ class _Redirect:
 
     def _begin(self) -> None:
         """On the stream of the thread that called `backward`, and that waits for the engine's."""
-        callers = {
-            thread
-            for thread, top in sys._current_frames().items()
-            if any(f.f_code.co_name == "_engine_run_backward" for f, _ in traceback.walk_stack(top))
-        }
-        callers = callers - {threading.get_ident()} or {threading.get_ident()}
+        callers = in_backward().keys() - {threading.get_ident()} or {threading.get_ident()}
         known = [self._living.get(thread) or _History(self._default) for thread in callers]
         self._visit(_only({each.changes[-1][1] for each in known}, "began this backward pass"))
         caller = self._caller = known[0]

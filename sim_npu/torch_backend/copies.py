@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from sim_npu.device import Stream
-from sim_npu.device.callers import caller
 from sim_npu.device.lifetime import OVERWRITTEN, Reuse
 from sim_npu.tensor import lazy
 from sim_npu.torch_backend import fallback, memory, poison, private, state, support, transfers
+from sim_npu.verdict.callers import caller
 
 
 def fill(op: Any, tensor: torch.Tensor, *value: Any) -> torch.Tensor:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from sim_npu.device import Stream
-from sim_npu.device.callers import caller
 from sim_npu.device.tasks import Access, Demand, Work
 from sim_npu.errors import Finding, UnsupportedError
 from sim_npu.runtime.hazards import DROPPED
 from sim_npu.tensor import Buffer
 from sim_npu.torch_backend import generators, memory, picks, poison, private, products, state
 from sim_npu.torch_backend.support import Support
+from sim_npu.verdict.callers import caller
 
 HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 CANNOT_GROW = "not resizable"

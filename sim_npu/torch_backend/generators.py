@@ -13,9 +13,9 @@ import torch
 
 from sim_npu._config import MAX_DEVICES
 from sim_npu.device import Recording
-from sim_npu.device.callers import caller
 from sim_npu.torch_backend import private, state, vtables
 from sim_npu.torch_backend.refusals.aten import CAPTURED_GENERATOR, HOST_GENERATOR
+from sim_npu.verdict.callers import caller
 
 _STEP = 4
 _MIXER = 0x9E3779B1

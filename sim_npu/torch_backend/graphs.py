@@ -15,7 +15,6 @@ import torch
 
 from sim_npu import device as runtime
 from sim_npu.device.allocator import Pool
-from sim_npu.device.callers import caller
 from sim_npu.device.refusals import UNJOINED
 from sim_npu.device.scheduler import Group
 from sim_npu.errors import LaunchError, NpuError
@@ -28,6 +27,7 @@ from sim_npu.torch_backend.refusals.runtime import (
 )
 from sim_npu.torch_backend.streams import Stream
 from sim_npu.torch_backend.wrapping import warn
+from sim_npu.verdict.callers import caller
 
 TaskGroupHandle = Group
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 
 from sim_npu.device import Stream
-from sim_npu.device.callers import caller
 from sim_npu.errors import LaunchError, NpuError
 from sim_npu.tensor import Format, lazy
 from sim_npu.tensor.borrowed import BorrowedBuffer, LazyBuffer
@@ -22,6 +21,7 @@ from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.shadow import Mark
 from sim_npu.tensor.spaced import SpacedBuffer
 from sim_npu.torch_backend import private, state
+from sim_npu.verdict.callers import caller
 
 _CPU = torch.device("cpu")
 _SET = private.on_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)

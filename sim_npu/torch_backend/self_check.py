@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from sim_npu.device.callers import is_inside
 from sim_npu.torch_backend import fallback, generators, private, state, support
+from sim_npu.verdict.callers import is_inside
 
 _CPU = torch.device("cpu")
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from sim_npu.device.callers import caller, is_inside
 from sim_npu.errors import Finding, Refusal, UnsupportedError
 from sim_npu.tensor import Format
 from sim_npu.torch_backend import memory, private, state
 from sim_npu.torch_backend.refusals import aten as refusals
+from sim_npu.verdict.callers import caller, is_inside
 
 _TABLE = tomllib.loads(resources.files("sim_npu.configs").joinpath("aten.toml").read_text("utf-8"))
 _MOST_AXES = 8

@@ -15,13 +15,13 @@ from typing import Any
 
 import torch
 
-from sim_npu.device.callers import caller
 from sim_npu.device.scheduler import Scheduler
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
 from sim_npu.tensor.footprint import Footprint
 from sim_npu.torch_backend import memory, private
 from sim_npu.torch_backend.refusals.runtime import EARLY_READ, REFILLED
+from sim_npu.verdict.callers import caller
 
 _MOST_PENDING = 256
 """Past this the oldest counts as waited for, so that a program that never waits stays level."""

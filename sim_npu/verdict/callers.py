@@ -5,6 +5,7 @@ import functools
 import gc
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 
@@ -23,8 +24,8 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def is_inside(module: str, frame: FrameType | None = None) -> bool:
-    frame = frame or sys._getframe(1)
+def is_inside(module: str) -> bool:
+    frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__name__") != module:
         frame = frame.f_back
     return frame is not None
@@ -45,23 +46,27 @@ def _outside(frame: FrameType | None) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
-def _all_threads() -> list[FrameType]:
-    """Python 3.11 deadlocks if a collection starts while it lists them."""
+def in_backward() -> dict[int, FrameType]:
+    """The threads that are inside a call of `backward()`, with where each is."""
     collecting = gc.isenabled()
-    gc.disable()
+    gc.disable()  # Python 3.11 deadlocks if a collection starts while it lists the threads.
     try:
-        return list(sys._current_frames().values())
+        threads = sys._current_frames()
     finally:
         if collecting:
             gc.enable()
+    return {
+        thread: top
+        for thread, top in threads.items()
+        if any(f.f_code.co_name == "_engine_run_backward" for f, _ in traceback.walk_stack(top))
+    }
 
 
 def caller() -> str:
     """The file and line that led here. On autograd's own thread, that is of `backward()`."""
     if found := _outside(sys._getframe(1)):
         return found
-    waiting = (x for x in _all_threads() if is_inside("torch.autograd.graph", x))
-    return next(filter(None, map(_outside, waiting)), "")
+    return next(filter(None, map(_outside, in_backward().values())), "")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from sim_npu import ops
-from sim_npu.device.callers import caller
 from sim_npu.torch_backend.bridge import fresh_like, is_nz, launch, rehearsing
 from sim_npu.torch_backend.memory import on_npu
 from sim_npu.torch_backend.overloads import define
@@ -26,6 +25,7 @@ from sim_npu.torch_backend.wrapping import (
     warn,
     workspace,
 )
+from sim_npu.verdict.callers import caller
 
 _MLA = "npu_multi_head_latent_attention"
 _CACHE_MODES = {"krope_ctkv": 1, "int8_nzcache": 2, "nzcache": 3}

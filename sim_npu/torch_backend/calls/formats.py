@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from sim_npu import tensor
-from sim_npu.device.callers import caller
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import memory
 from sim_npu.torch_backend.bridge import is_nz, rehearsing, tag, unsupported
@@ -15,6 +14,7 @@ from sim_npu.torch_backend.overloads import OWN, define
 from sim_npu.torch_backend.queries import config
 from sim_npu.torch_backend.refusals.calls import NO_FORMAT, STAYS_ND
 from sim_npu.torch_backend.wrapping import warn
+from sim_npu.verdict.callers import caller
 
 
 class _Named(enum.IntEnum):

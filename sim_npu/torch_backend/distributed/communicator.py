@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from sim_npu.device import Stream
-from sim_npu.device.callers import caller
 from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.bridge import format_of
 from sim_npu.torch_backend.distributed import checks, moves, operands
@@ -16,6 +15,7 @@ from sim_npu.torch_backend.distributed.agreement import Intent
 from sim_npu.torch_backend.distributed.collective import Collective
 from sim_npu.torch_backend.distributed.link import Lane, Link, Move
 from sim_npu.torch_backend.distributed.moves import Parts, Reduction
+from sim_npu.verdict.callers import caller
 
 _LONGEST_PLACE = 200
 
