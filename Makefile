@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
-PYTHON_NEXT ?= python3.12
+PYTHON_NEXT ?= python3.13
 VLLM ?= 0.35.0
 VLLM_ASCEND ?= $(VLLM)rc1
 VLLM_VENV ?= .venv-vllm-$(VLLM)
@@ -32,9 +32,10 @@ test-lowest: $(VENV)-lowest/.installed
 	$(VENV)-lowest/bin/pytest tests/tensor tests/cli/test_sweep.py tests/serving/test_sizing.py \
 		tests/kernels/core $(ARGS)
 
-# The kernels once more, under the newest JAX, which needs Python 3.12.
+# What rests most on JAX once more, under its newest version, which needs a later Python.
 test-next: $(VENV)-next/.installed
-	$(VENV)-next/bin/pytest -n 2 --dist loadfile tests/kernels $(ARGS)
+	$(VENV)-next/bin/pytest -n 2 --dist loadfile tests/kernels tests/device \
+		tests/test_forks.py $(ARGS)
 
 vllm-env: $(VLLM_READY)
 

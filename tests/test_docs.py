@@ -16,7 +16,12 @@ import sim_npu as npu
 from sim_npu import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "BUILD.md",
+    ROOT / "CHANGELOG.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 def blocks(page, language="python"):
@@ -74,10 +79,6 @@ def users_files(tmp_path, monkeypatch):
 def test_commands_run(page, users_files):
     """Those that take minutes or several processes have other tests; here they only parse."""
     for argv in commands(page):
-        if argv[0] == "exec":  # It changes the process that it runs in.
-            done = subprocess.run([sys.executable, "-m", "sim_npu", *argv], capture_output=True)
-            assert done.returncode == 0, done.stderr.decode()
-            continue
         if argv[0] == "bench" or argv == ["cases"] or "--mesh" in " ".join(argv):
             argv.insert(1, "--help")
         assert cli.main(argv) == 0, argv

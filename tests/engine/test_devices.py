@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,9 @@ def test_tensor_parallel(tmp_path, experts, mode):
 
 
 def test_pipeline_parallel(tmp_path):
-    check(tmp_path, models.deepseek_moe(), pipeline_parallel_size=2)
+    """The older plug-in's asynchronous scheduler loses a token here, as docs/vllm.md says."""
+    engine = {"async_scheduling": False} if version("vllm").startswith("0.27") else {}
+    check(tmp_path, models.deepseek_moe(), pipeline_parallel_size=2, **engine)
 
 
 def test_data_parallel(tmp_path):
