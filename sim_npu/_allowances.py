@@ -1,19 +1,16 @@
 """What a run allows: from its flags, and from `[tool.sim-npu]` in `pyproject.toml`."""
 
 import difflib
-import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sim_npu.files.text import read_text
-from sim_npu.verdict.allow import ANY_UNSUPPORTED, Allowance
+from sim_npu.verdict.allow import ANY_UNSUPPORTED, CALL, Allowance
 
 ALLOW_HELP = (
     "Accept a known finding or unsupported name, everywhere or in the files that match; repeatable."
 )
-_CALL = re.compile(r"(?=.*[_A-Z]|(\w+\.){2}|(acl|aten|libdevice|tl|torch)\.)[\w.]+")
-"""The name of a call, which no rule's is like. Any may be missing, so they are not looked up."""
 
 
 def gather(given: Iterable[str], folder: Path) -> list[Allowance]:
@@ -48,10 +45,7 @@ def _configured(start: Path) -> Iterator[Allowance]:
 
 def check(allowances: Iterable[Allowance]) -> None:
     """Raises `ValueError` for a rule that no finding has. Call it once operators are registered."""
-    rules = {
-        x.rule for x in allowances if x.rule != ANY_UNSUPPORTED and not _CALL.fullmatch(x.rule)
-    }
-    if not rules:
+    if not (rules := {each.rule for each in allowances} - {ANY_UNSUPPORTED}):
         return
     from sim_npu.catalogue import by_rule_name  # It is slow, and imports JAX.
 
@@ -60,6 +54,8 @@ def check(allowances: Iterable[Allowance]) -> None:
     for rule in sorted(rules.difference(findings)):
         if rule in known:
             raise ValueError(f"Cannot allow {rule}: the device itself refuses that. Mend the call.")
+        if CALL.fullmatch(rule) and rule.replace("_", ".", 1).replace("_", "-") not in known:
+            continue
         close = difflib.get_close_matches(rule[:80], findings, n=1)
         hint = f"Did you mean {close[0]}?" if close else "Give the name that ends its message."
         raise ValueError(f"Cannot allow {rule[:80]!r}: no finding has that name. {hint}")

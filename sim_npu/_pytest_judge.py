@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
+import unittest
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -55,6 +56,7 @@ class Judge:
         self._ending.enter_context(reporter.reporting_to(self._reporter))
         self._rows: dict[str, list[_Row]] = {}
         self._blamed: set[ledger.Entry] = set()
+        self._latest: list[ledger.Entry] = []
         config.add_cleanup(run.leave_environment)
         if [*config.invocation_params.args] == sys.argv[1:]:  # The process ends with this run.
             self._exit, os._exit = os._exit, self._exit_with_verdict
@@ -72,6 +74,7 @@ class Judge:
         """What fails the run, once each."""
         failing = [x for x in self._run.ledger.entries() if x.raised and x not in self._blamed]
         self._blamed.update(failing)
+        self._latest = failing
         return failing
 
     @contextlib.contextmanager
@@ -79,7 +82,7 @@ class Judge:
         """Fails this phase of a test, unless it fails anyway. It may skip what is unsupported."""
         try:
             yield
-        except pytest.skip.Exception:
+        except (pytest.skip.Exception, unittest.SkipTest):
             failing = [x for x in self._unblamed() if x.finding.severity != "unsupported"]
             if not failing:
                 raise
@@ -142,8 +145,9 @@ class Judge:
     def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
         """Findings travel on the report, which xdist forwards."""
         report = yield
-        if report.skipped:  # Or failed as expected.
-            for each in self._blamed:
+        fails_as_expected = report.when == "call" and hasattr(report, "wasxfail")
+        for each in self._latest if report.skipped else ():
+            if fails_as_expected or each.finding.severity == "unsupported":
                 each.raised = 0
         if report.when == "teardown":
             _between_tests()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from sim_npu.verdict import reporter
-from sim_npu.verdict.allow import ANY_UNSUPPORTED
+from sim_npu.verdict.allow import ANY_UNSUPPORTED, CALL
 from sim_npu.verdict.finding import Finding, Severity
 
 __all__ = [
@@ -135,7 +135,8 @@ class UnsupportedError(NpuError):
         named = re.match(
             r"([\w.]+(?:::[\w.]+)?)(?::\s| at | is not modelled)", message := str(self)
         )
-        name = named[1].rpartition("::")[2] if named else ANY_UNSUPPORTED
+        name = named[1].replace("aten::", "aten.").rpartition("::")[2] if named else ""
+        name = name if CALL.fullmatch(name) else ANY_UNSUPPORTED
         self._recorded = [reporter.tell(Finding(name, "unsupported", message), raised=True)]
 
     def __reduce__(self) -> tuple[Any, ...]:

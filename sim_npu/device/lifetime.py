@@ -13,6 +13,7 @@ from sim_npu.device.tasks import Task
 from sim_npu.errors import Check, Finding
 from sim_npu.tensor import Buffer
 from sim_npu.tensor.extent import Extent
+from sim_npu.tensor.shadow import Mark
 from sim_npu.verdict.callers import caller
 
 REUSED = Check(
@@ -30,8 +31,8 @@ DANGLING = Check(
 OVERWRITTEN = Check(
     "memory.overwritten-by-graph",
     "error",
-    "The host reads a tensor of a graph pool, or a result of it, after other work has reused its "
-    "memory.",
+    "A tensor of a graph pool is used after other work has reused its memory, and what was there "
+    "reaches the host or a result.",
     "Keep the tensor during the capture, replay graphs that share a pool in the order of their "
     "capture, or clone the result before the next replay.",
 )
@@ -137,6 +138,28 @@ class Lease:
         """A graph pool keeps the memory of dropped tensors: weak references are made for that."""
         dropped = self.dropped_at is not None and self.dropped_at < queued_at
         return dropped and (self.arena.abandoned or not self.arena.in_graph)
+
+
+def _is_spoiled(buffer: Buffer) -> bool:
+    shadow = buffer.root.shadow
+    if not isinstance(shadow.origin, Reuse):
+        return False
+    marks = shadow.read_from(buffer.offset, buffer.extent.nbytes, np.zeros(1, np.int64))
+    return bool(marks[0] & Mark.POISON)
+
+
+def spoiled_input(task: Task) -> str:
+    """The origin of another graph's data that the task computes with, if there is any."""
+    for buffer in (*task.reads, *task.updates):
+        if _is_spoiled(buffer) and not task.only_moves(buffer):
+            return buffer.root.shadow.origin
+    return ""
+
+
+def find_absorbed(task: Task, run: Run, origin: str) -> Iterator[Finding]:
+    """After the run. If no result holds the poison, as with a sum, the host could not be told."""
+    if not any(map(_is_spoiled, task.writes)):
+        yield OVERWRITTEN.finding(f"{run} computes with values from a tensor allocated at {origin}")
 
 
 def _dangling(who: object, verb: str, buffer: Buffer) -> Finding:

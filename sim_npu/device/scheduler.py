@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from sim_npu._forks import freed_in_child, use_device
 from sim_npu.device.activity import Observers
 from sim_npu.device.chips import Chip
-from sim_npu.device.lifetime import find_stale_copy, find_stale_memory
+from sim_npu.device.lifetime import find_absorbed, find_stale_copy, find_stale_memory, spoiled_input
 from sim_npu.device.ordering import Clock, Epoch, Strand, Timeline, advance
 from sim_npu.device.races import Run, find_races, note_uses
 from sim_npu.device.refusals import BLOCKING_COPY, CAPTURING
@@ -156,7 +156,7 @@ class Scheduler:
             while queue := self._next_queue():
                 entry = queue.entries.popleft()
                 try:
-                    with on_behalf_of(entry.task.name.partition(" at ")[2]):
+                    with on_behalf_of(entry.task.place):
                         self._run(queue, entry)
                 except Exception as failure:
                     failures.append(failure)
@@ -210,10 +210,13 @@ class Scheduler:
         racing = checked and len(timeline.finished) > 1
         if racing and (found := find_races(run, parts or task.accesses(), timeline, clock)):
             self.sanitizer.report(found)
+        spoiled = checked and spoiled_input(task)
         if not task.learns_uses:
             task.run(clock)
         if checked:
             note_uses(parts or task.accesses(), run, timeline)
+        if spoiled:
+            self.sanitizer.report(find_absorbed(task, run, spoiled))
         if stopwatch := self._stopwatch():
             stopwatch.ran(task, run)
 

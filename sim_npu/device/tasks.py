@@ -48,6 +48,14 @@ class Task:
         """The name without where it was launched from."""
         return self.name.partition(" at ")[0]
 
+    @property
+    def place(self) -> str:
+        return self.name.partition(" at ")[2]
+
+    def only_moves(self, buffer: Buffer) -> bool:
+        """Whether each element that it reads there is either left out or passed on as it is."""
+        return self.kind == "copy"
+
     def ready(self) -> bool:
         """Whether the stream may go on to this task."""
         return True

@@ -93,7 +93,7 @@ class Trace(Observer):
         kind, name, args = activity.kind, _text(activity.name), dict(activity.details)
         launch, blocking = None, False
         if task := activity.task:
-            if place := task.name.partition(" at ")[2]:
+            if place := task.place:
                 args["from"] = _text(place)
             demand = task.demand() if activity.error is None else Demand()
             if kind == "launch":

@@ -30,6 +30,8 @@ class TorchWork(Work):
     """The shapes of a matrix product's two operands."""
     picked: tuple[picks.Pick, dict[str, Any]] | None = None
     """For an indexing operator, with its arguments."""
+    moved: dict[str, Any] | None = None
+    """The arguments of an operator that only moves elements."""
 
     def __init__(self, name: str, function: Callable[[], object], **uses: Any) -> None:
         super().__init__(f"{name} at {caller()}", function, **uses)
@@ -37,6 +39,12 @@ class TorchWork(Work):
     def prepare(self) -> None:
         if self.picked:
             self._rows = self.picked[0].footprint(self.picked[1])
+
+    def only_moves(self, buffer: Buffer) -> bool:
+        if self.moved is None:
+            return super().only_moves(buffer)
+        steering = memory.tensors_in([self.moved.get(name) for name in poison.STEERING])
+        return not any(getattr(each, "root", None) is buffer.root for each in steering)
 
     def accesses(self) -> list[Access]:
         accesses = super().accesses()
@@ -82,6 +90,7 @@ class _Operator:
         self.updates = "self" in self.written and not self.pick and plain not in ("fill", "zero")
         self.is_random = "generator" in self.names or plain == "native_dropout"
         self.has_statistics = bool(_NORMS.fullmatch(plain))
+        self.moves = poison.moves(plain)
         self.is_product = self.name in products.NAMES
         self.follow, self.support = poison.rule_for(plain, op.tags), Support(plain)
 
@@ -247,6 +256,8 @@ class _Launch:
             task.updates = writes
         elif self.operator.pick and next(iter(self.given.values())).numel():
             task.picked = self.operator.pick, call.given
+        if self.operator.moves:
+            task.moved = call.given
         if self.operator.is_product:
             task.product = tuple(tensor.shape for tensor in self.read[-2:])
         return task

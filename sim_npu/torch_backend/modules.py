@@ -47,7 +47,7 @@ _INDUCTOR_HOOKS = ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "W
 class _Inductor:
     """Stands for each class that Inductor asks a device for, and refuses any use of it."""
 
-    __call__ = unmodelled("Inductor on the npu", 'Pass backend="aot_eager" to torch.compile.')
+    __call__ = unmodelled("Inductor", 'On the npu, pass backend="aot_eager" to torch.compile.')
 
     def __getattr__(self, name: str) -> Any:
         return object.__getattribute__(self, name) if name.startswith("_") else self()

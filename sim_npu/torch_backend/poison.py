@@ -20,6 +20,7 @@ Arguments = dict[str, Any]
 Rule = Callable[[Arguments, torch.Tensor], None]
 """Marks an operator's output once it has run."""
 
+STEERING = ("index", "indices", "condition", "mask")
 _POISON = Mark.POISON.value
 _MOST_RUNS = 1 << 24
 """A view of more separate runs of bytes counts as clean from its first element to its last."""
@@ -251,6 +252,11 @@ _RULES: dict[str, Rule] = {
     "cat": _cat,
     "constant_pad_nd": functools.partial(_rearranged, _padded),
 }
+
+
+def moves(name: str) -> bool:
+    """Whether the operator only picks or rearranges elements, as its `STEERING` arguments say."""
+    return name in _RULES
 
 
 def rule_for(name: str, tags: Sequence[torch.Tag]) -> Rule:

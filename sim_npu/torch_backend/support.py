@@ -111,8 +111,8 @@ class Support:
         refuse_dtype(self.name, tensor.dtype)
         if not (_is_promoted(tensor, inputs) or is_inside(PRINTING) or is_inside(COMPARING)):
             raise UnsupportedError(
-                f"{self.name} at {caller()} is not listed for {tensor.dtype} on the device, so "
-                f"whether it runs there is unknown. {refusals.NO_KERNEL.fix}"
+                f"aten::{self.name} at {caller()} is not listed for {tensor.dtype} on the device, "
+                f"so whether it runs there is unknown. {refusals.NO_KERNEL.fix}"
             )
 
     def check_capture(self, given: dict[str, Any], inputs: Sequence[torch.Tensor]) -> None:

@@ -29,9 +29,13 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LOOK_AT_NO_VALUE = {
     *("__get__", "__set__", "__len__", "__hash__", "size", "dim", "numel", "nelement", "stride"),
     *("element_size", "storage_offset", "data_ptr", "untyped_storage", "numpy", "get_device"),
-    *("ndimension", "record_stream", "_is_view", "result_type"),
+    *("ndimension", "record_stream", "_is_view", "result_type", "storage", "requires_grad_"),
+    "_has_compatible_shallow_copy_type",
 }
-_MAY_ALIAS = {"__getitem__", "cpu", "float", "half", "bfloat16", "int", "long", "type", "to"}
+_MAY_ALIAS = {
+    *("__getitem__", "cpu", "npu", "to", "type", "_make_subclass"),
+    *("float", "half", "bfloat16", "int", "long"),
+}
 _INDEXING = {"__getitem__", "__setitem__", "index_select"}
 _pending: dict[int, list["_Transfer"]] = {}
 """By the address of the host's storage."""

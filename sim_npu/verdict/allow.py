@@ -1,6 +1,7 @@
 """Known findings that a run accepts."""
 
 import os
+import re
 import sys
 from fnmatch import fnmatchcase
 from glob import escape
@@ -10,6 +11,8 @@ from typing import NamedTuple
 from sim_npu.verdict.finding import Finding
 
 ANY_UNSUPPORTED = "unsupported"
+CALL = re.compile(r"(?=.*[_A-Z]|(\w+\.){2}|(acl|aten|libdevice|os|tl|torch)\.)[\w.]+")
+"""What the name of a call is like. Any may be missing, so there is no list of them."""
 
 
 class Allowance(NamedTuple):

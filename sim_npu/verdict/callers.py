@@ -13,8 +13,8 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("sim_npu", "torch_npu", "torch", "triton", "jax", "absl", "typing_extensions"),
     *("pytest", "_pytest", "pluggy"),
 }
-_TRACED = "<eval_with_key>"
-"""How the file name of a graph starts that `torch.compile` has written."""
+_GENERATED = ("<eval_with_key>", ".py:codegen(")
+"""In the file names of code that `torch.compile` has written."""
 
 
 class _Thread(threading.local):
@@ -37,7 +37,7 @@ def is_library(module: str, file: str) -> bool:
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names:
         return file.startswith((sys.base_prefix, "<"))
-    return package in _LIBRARIES or file.startswith(_TRACED)
+    return package in _LIBRARIES or any(mark in file for mark in _GENERATED)
 
 
 def _outside(frame: FrameType | None) -> str:
@@ -46,18 +46,21 @@ def _outside(frame: FrameType | None) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
-def in_backward() -> dict[int, FrameType]:
-    """The threads that are inside a call of `backward()`, with where each is."""
+def _threads() -> dict[int, FrameType]:
     collecting = gc.isenabled()
     gc.disable()  # Python 3.11 deadlocks if a collection starts while it lists the threads.
     try:
-        threads = sys._current_frames()
+        return sys._current_frames()
     finally:
         if collecting:
             gc.enable()
+
+
+def in_backward() -> dict[int, FrameType]:
+    """The threads that are inside a call of `backward()`, with where each is."""
     return {
         thread: top
-        for thread, top in threads.items()
+        for thread, top in _threads().items()
         if any(f.f_code.co_name == "_engine_run_backward" for f, _ in traceback.walk_stack(top))
     }
 
@@ -80,5 +83,11 @@ def on_behalf_of(launched_at: str) -> Iterator[None]:
 
 
 def culprit() -> str:
-    """The file and line to blame for what is found now. Our own commands have no caller."""
-    return "" if is_inside("sim_npu.cli") else _thread.behalf or caller()
+    """The file and line to blame for what is found now. Our own commands have no caller.
+
+    For a thread that runs none of the user's code, it is where the main thread is.
+    """
+    if is_inside("sim_npu.cli"):
+        return ""
+    main = threading.main_thread().ident or 0
+    return _thread.behalf or caller() or _outside(_threads().get(main))

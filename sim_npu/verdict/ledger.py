@@ -26,9 +26,11 @@ class Entry:
     allowed: bool = False
     raised: int = 0
     """How often it was raised and not expected. That fails the run."""
+    was_raised: bool = False
 
     def __str__(self) -> str:
-        return f"{self.process}: {self.finding}" if self.process else str(self.finding)
+        label = f"{self.process}: " if self.process else ""
+        return f"{'(expected) ' * (self.was_raised and not self.raised)}{label}{self.finding}"
 
     @property
     def kind(self) -> str:
@@ -110,7 +112,9 @@ class Ledger:
         else:
             finding, label = Finding(*fields), None if pid == self.first else process
             entry = Entry(finding, label, allowed=what == "allowed")
-            self._entries.setdefault((pid, owner, finding.key), entry).raised += what == "raised"
+            entry = self._entries.setdefault((pid, owner, finding.key), entry)
+            entry.raised += what == "raised"
+            entry.was_raised |= what == "raised"
 
     def coverage(self) -> Coverage:
         """Of runs inside this one too."""

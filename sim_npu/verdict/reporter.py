@@ -20,6 +20,8 @@ VARIABLE = "SIM_NPU_RUN"
 RECORDS, SETTINGS, TALLY = "records.jsonl", "settings.json", ".tally"
 KEPT_PER_RULE = 32
 """The bound is per rule, so that a warning at every step cannot crowd out a later error."""
+_ONLOOKERS = ("_pytest._io.saferepr", "sim_npu.catalogue")
+"""One shows a failed test's tensors, and the other tries parameters out. Neither is the program."""
 NOBODY = 0
 owners = itertools.count(NOBODY + 1)
 """Numbers for sanitizers, each of which can withdraw only its own findings."""
@@ -51,7 +53,7 @@ class Reporter:
 
     def tell(self, finding: Finding, owner: int = NOBODY, *, raised: bool = False) -> bool:
         """Whether the verdict has it. Repeats count only if they are `raised`."""
-        if is_inside("_pytest._io.saferepr"):  # It shows a failed test's tensors.
+        if any(map(is_inside, _ONLOOKERS)):
             return True
         allowed = self.allows(finding)
         if raised and not allowed:
@@ -121,10 +123,16 @@ def tell(finding: Finding, *, raised: bool = False) -> Finding:
 
 
 def expected(error: BaseException | None) -> None:
-    """This error, and those behind it, were caught in order to be judged. They fail no run."""
-    if current:
-        for each in tracebacks.chain(error):
-            for finding in getattr(each, "_recorded", ()):
+    """This error was caught in order to be judged, so it fails no run. Nor does one that it quotes.
+
+    Any other that lies behind it has been swallowed.
+    """
+    chain = tracebacks.chain(error)
+    members = [x for each in chain if isinstance(each, BaseExceptionGroup) for x in each.exceptions]
+    for each in chain:
+        findings = getattr(each, "_recorded", ())
+        if current and findings and (each in members or str(each) in str(error)):
+            for finding in findings:
                 current.journal.write("expected", NOBODY, astuple(finding))
 
 

@@ -83,8 +83,9 @@ def test_graphs_that_share_a_pool_replay_in_order():
     second.replay()
     assert (y + 0).tolist() == [3] * 4
     first.replay()
-    assert (y + 0).isnan().all()
-    for read in (y.cpu, (y + 0).tolist, y[0].item, lambda: y.to("cpu", non_blocking=True)):
+    assert torch.where(x > 1, y + 0, x).tolist() == [1] * 4  # Which discards it, as padding.
+    reads = y.cpu, (y + 0).tolist, y[0].item, lambda: y.to("cpu", non_blocking=True)
+    for read in (*reads, y.argmax, (y + 0).sum, lambda: y > 0, lambda: x[y.view(torch.int32)]):
         with found("memory.overwritten-by-graph", match="allocator.py.*mul at .*reused"):
             read()
     second.replay()

@@ -48,7 +48,7 @@ def test_the_hand_written_calls_compile(backend, subtests):
 
 def test_inductor_is_refused_by_name():
     torch.compiler.reset()
-    with pytest.raises(Exception, match=r"Inductor on the npu is not modelled.*aot_eager"):
+    with pytest.raises(Exception, match=r"Inductor is not modelled.*aot_eager"):
         torch.compile(lambda x: torch.ops.npu.npu_swiglu(x + 1))(torch.ones(2, 8).npu())
 
 

@@ -412,3 +412,16 @@ def test_an_update_reaches_a_keyword_that_was_captured_at_its_default():
     assert out.equal(attend(scale=0.01)) and not out.equal(attend())
     with found("capture.unused-update", "warning", match="sparse_mode"):
         graph.update([{"sparse_mode": 0}])
+
+
+def test_a_finding_has_the_callers_line_through_a_compiler_and_a_pool(device):
+    x, double = torch.ones(4).npu(), torch.compile(lambda x: x * 2, backend="aot_eager")
+    double(x)
+    with torch.npu.stream(side := torch.npu.Stream()):
+        side.wait_stream(torch.npu.default_stream())
+        x.add_(1)
+    with ThreadPoolExecutor() as pool:
+        for read in (lambda: double(x), lambda: pool.submit(x.cpu).result()):
+            with found("stream.race") as caught:
+                read()
+            assert caught.value.findings[0].file == __file__

@@ -103,3 +103,14 @@ print(zeros(2, pin_memory=True).is_pinned())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "[]\nTrue\n", done.stderr
+
+
+def test_a_module_is_offloaded_without_waiting():
+    module = torch.nn.Linear(2, 2).npu()
+    want = module.weight.detach().cpu()
+    module.to("cpu", non_blocking=True)
+    pending = want.npu().to("cpu", non_blocking=True)
+    torch.nn.Parameter(pending.requires_grad_(False))
+    back = pending.npu(non_blocking=True)
+    torch.npu.synchronize()
+    assert torch.equal(module.weight, want) and torch.equal(back.cpu(), want)

@@ -62,7 +62,11 @@ def test_a_bad_table_is_refused_by_its_file(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("rule", "message"),
-    [("stream.rcae", "Did you mean stream.race"), ("mla.block-size", "device itself refuses")],
+    [
+        ("stream.rcae", "Did you mean stream.race"),
+        ("aten.axes", "device itself refuses"),
+        ("stream_race", "Did you mean"),
+    ],
 )
 def test_only_findings_can_be_allowed(rule, message):
     fine = ["stream.race", "torch.npu.MemPool", "npu_x", "unsupported", "aten.cumsum"]

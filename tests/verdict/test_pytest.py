@@ -51,6 +51,13 @@ def test_fails_once_expected_and_once_not():
     with pytest.raises(sim_npu.SanitizerError):
         race()
 
+def test_fails_expecting_something_else():
+    with pytest.raises(ZeroDivisionError):
+        try:
+            race()
+        except RuntimeError:
+            1 / 0
+
 def test_fails_calling_what_is_missing():
     swallow(lambda: torch_npu.npu_called(1))
 
@@ -104,11 +111,13 @@ def test_passes_catching_a_refusal():
 
 def test_passes_allowed():
     swallow(lambda: torch_npu.npu_allowed())
+    x = torch.ones(2, 2, dtype=torch.float64).npu()
+    swallow(lambda: x @ x)
 
 def test_passes_probing():
     assert not any(hasattr(x, "anywhere") for x in [*sys.modules.values()] if "npu" in repr(x))
     assert not hasattr(torch_npu, "npu_probed") and getattr(torch.npu, "asked", len)([]) == 0
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(Exception):
         torch.ops._C_ascend.tried
     with contextlib.suppress(ImportError):
         from torch_npu import imported
@@ -132,6 +141,23 @@ def test_skips_what_is_unsupported():
     pytest.skip()
 """
 
+SKIPS = """
+class TestCase(unittest.TestCase):
+    def test_skips(self):
+        swallow(race)
+        self.skipTest("No device.")
+"""
+
+SHARES = """
+@pytest.fixture(scope="module")
+def shared():
+    swallow(race)
+
+@pytest.mark.xfail
+def test_first(shared):
+    assert False
+"""
+
 
 def run(folder, source, *flags):
     (folder / "test_user.py").write_text(HELPERS + source)
@@ -141,7 +167,8 @@ def run(folder, source, *flags):
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("cases"), CASES, "--sim-npu-allow=npu_allowed@test_*.py")
+    allow = (f"--sim-npu-allow={rule}@test_*.py" for rule in ("npu_allowed", "aten.mm"))
+    return run(tmp_path_factory.mktemp("cases"), CASES, *allow)
 
 
 @pytest.mark.parametrize("name", re.findall(r"def (test_\w+)", CASES))
@@ -155,7 +182,7 @@ def test_the_summary_lists_absent_names_and_counts(cases):
         "torch.ops._C_ascend.tried, torch_npu.imported, torch_npu.npu.asked, torch_npu.npu_probed"
     )
     assert f"absent here: {names}, torch_npu.profiler.module\n" in cases.stdout
-    assert re.search(r"\nsim-npu: \d+ findings in .*; 12 fail the run; 1 allowed\n", cases.stdout)
+    assert re.search(r"\nsim-npu: \d+ findings in .*; 13 fail the run; 2 allowed\n", cases.stdout)
 
 
 def test_a_traceback_ends_in_the_test(cases):
@@ -167,11 +194,13 @@ def test_a_traceback_ends_in_the_test(cases):
     ("source", "flags", "status"),
     [
         (NO_FAILURE, (), 0),
+        (SKIPS, (), 1),
+        (SHARES, (), 1),
         ("swallow(race)\ndef test_nothing(): pass", ("-n1",), 1),
         ("def test_exits():\n    swallow(race)\n    os._exit(0)", (), 1),
         ("def test_leaves():\n    threading.Timer(2, race).start()", (), 1),
     ],
-    ids=["expected", "on import", "exit", "after the last test"],
+    ids=["expected", "skip", "fixture", "on import", "exit", "after the last test"],
 )
 def test_the_runs_status(tmp_path, source, flags, status):
     done = run(tmp_path, source, *flags)

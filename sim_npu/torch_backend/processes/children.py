@@ -11,12 +11,14 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
+from multiprocessing.util import Finalize, register_after_fork
 from pathlib import Path
 
 from sim_npu._config import DeviceConfig
 from sim_npu._forks import FORK_WARNING
 from sim_npu.device import Device, Trace
 from sim_npu.device.trace import Forwarder, absorb
+from sim_npu.errors import SanitizerError
 from sim_npu.torch_backend import install
 from sim_npu.torch_backend.processes import npu_smi, startup
 from sim_npu.torch_backend.processes.checks import LOST
@@ -128,11 +130,21 @@ def take_part(config: DeviceConfig) -> None:
     """Installs the stand-in for good, in a process that reports to a run."""
     warnings.filterwarnings("ignore", FORK_WARNING)
     install(config.create(), devices=config.devices)
-    from sim_npu.torch_backend import state, transfers  # These need torch.
+    from sim_npu.torch_backend import state  # It needs torch.
 
     state.watch(forwarding)
     expecting.watch_unittest()
-    atexit.register(transfers.settle)
+    atexit.register(_settle)
+    # A child that `multiprocessing` has forked runs only that module's own exit handlers.
+    register_after_fork(forwarding, lambda _: Finalize(None, _settle, exitpriority=0))
+
+
+def _settle() -> None:
+    """Judges the copies that the process has never waited for."""
+    from sim_npu.torch_backend import transfers
+
+    with contextlib.suppress(SanitizerError):  # The verdict has it.
+        transfers.settle()
 
 
 def join(folder: str, options: bytes) -> None:
