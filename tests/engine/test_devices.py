@@ -2,7 +2,6 @@
 
 import importlib.util
 import shutil
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -28,14 +27,14 @@ def test_tensor_parallel(tmp_path, experts, mode):
 
 def test_pipeline_parallel(tmp_path):
     """The older plug-in's asynchronous scheduler loses a token here, as docs/vllm.md says."""
-    engine = {"async_scheduling": False} if version("vllm").startswith("0.27") else {}
+    engine = {"async_scheduling": False} if runs.IS_OLDER else {}
     check(tmp_path, models.deepseek_moe(), pipeline_parallel_size=2, **engine)
 
 
 def test_data_parallel(tmp_path):
     model, results = models.save(models.deepseek_moe(), tmp_path), []
     arguments = "--skip-tokenizer-init", "--data-parallel-size=2", "--enable-expert-parallel"
-    with runs.server(tmp_path, tmp_path, *arguments, flags=TWO) as post:
+    with runs.server(tmp_path, tmp_path, *arguments, flags=TWO, env=runs.NO_AOT) as post:
         for rank, request in enumerate(runs.PROMPTS):
             body = {"prompt": request["prompt"], "return_token_ids": True, **request["sampling"]}
             answer = post(

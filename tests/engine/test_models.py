@@ -1,7 +1,5 @@
 """Whole models in vLLM's default graph mode, against `transformers`."""
 
-from importlib.metadata import version
-
 import numpy as np
 import pytest
 import torch
@@ -59,10 +57,10 @@ def test_speculative_decoding_gives_the_greedy_tokens(tmp_path, method):
         checkpoints.add_draft_layer(tmp_path)
     else:
         drafts |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
-    env = {"VLLM_USE_AOT_COMPILE": "0"} if version("vllm").startswith("0.27") else {}
-    run = served(tmp_path, [*PROMPTS, runs.request(900)], speculative_config=drafts, env=env)
+    requests = [*PROMPTS, runs.request(900)]
+    run = served(tmp_path, requests, speculative_config=drafts, env=runs.NO_AOT)
     # A request's count is written while all counts go to the host, which reads only the others.
-    assert_findings(run.output, "copy.source-partly-written")
+    assert_findings(run.output, *[] if runs.IS_OLDER else ["copy.source-partly-written"])
     assert_greedy(model, run.results)
 
 

@@ -35,7 +35,8 @@ from sim_npu.torch_backend.processes.startup import ALIVE
 from sim_npu.verdict import ledger, tracebacks
 from sim_npu.verdict.allow import Allowance
 
-_PATIENCE_SECONDS = 30
+_PATIENTLY, _BRIEFLY = 30, 2
+"""Seconds to wait for the program's other processes: briefly if it has failed or been stopped."""
 _STANDARD_ERROR = 2
 FLAGS_FIRST = True
 
@@ -83,8 +84,8 @@ def main(arguments: Arguments) -> Result:
         child = config.program.start(values.plugin, stdout=_STANDARD_ERROR if values.json else None)
         run.ledger.first = None if config.program.kind == "command" else child.pid
         status = forwarder.wait(child)
-        # A failure is certain, and a program that is told to stop should not be waited for.
-        finished = bool(status) or _wait_for_the_rest(run.folder, forwarder)
+        patience = _BRIEFLY if status or forwarder.received else _PATIENTLY
+        finished = _wait_for_the_rest(run.folder, patience, forwarder)
         entries, coverage, death = run.ledger.entries(), run.ledger.coverage(), run.ledger.death
     findings, failing = ledger.shown(entries), sum(bool(each.raised) for each in entries)
     allowed = [each for each in entries if each.kind == "allowed"]
@@ -117,15 +118,15 @@ def main(arguments: Arguments) -> Result:
     return replace(result, show=show)
 
 
-def _wait_for_the_rest(folder: Path, forwarder: signals.Forwarder) -> bool:
+def _wait_for_the_rest(folder: Path, seconds: float, forwarder: signals.Forwarder) -> bool:
     """Whether the processes that the program has left behind end soon, and so are judged whole."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline, signalled = time.monotonic() + seconds, len(forwarder.received)
     with contextlib.suppress(FileNotFoundError), open(folder / ALIVE, "rb") as held:
         while True:
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return True
-            if forwarder.received or time.monotonic() > deadline:
+            if len(forwarder.received) > signalled or time.monotonic() > deadline:
                 return False
             time.sleep(0.02)
     return True
