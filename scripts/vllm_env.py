@@ -77,15 +77,15 @@ def install_torchvision(site: Path) -> None:
 
 
 def set_defaults(site: Path) -> None:
-    """From PyTorch 2.12, vLLM caches graphs in a form that the plug-in cannot load.
+    """From PyTorch 2.12, vLLM compiles ahead of time in a way that older plug-ins cannot serve.
 
-    Plug-ins that were made for such a PyTorch turn that off themselves, and older ones do not.
+    One that was made for such a PyTorch is known by its setting `VLLM_USE_MEGA_AOT_ARTIFACT`.
     """
-    name, file = "VLLM_USE_MEGA_AOT_ARTIFACT", site / "vllm_defaults.pth"
-    if any(name.encode() in path.read_bytes() for path in site.glob("vllm_ascend/**/*.py")):
+    file, sources = site / "vllm_defaults.pth", site.glob("vllm_ascend/**/*.py")
+    if any(b"VLLM_USE_MEGA_AOT_ARTIFACT" in path.read_bytes() for path in sources):
         file.unlink(missing_ok=True)
     else:
-        file.write_text(f'import os; os.environ.setdefault("{name}", "0")\n')
+        file.write_text('import os; os.environ.setdefault("VLLM_USE_AOT_COMPILE", "0")\n')
 
 
 def main(vllm: str, vllm_ascend: str) -> None:

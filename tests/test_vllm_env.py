@@ -40,7 +40,7 @@ def test_a_default_is_set_only_for_a_plugin_that_lacks_it(tmp_path):
     source, defaults = tmp_path / "vllm_ascend/platform.py", tmp_path / "vllm_defaults.pth"
     source.touch()
     script.set_defaults(tmp_path)
-    assert 'setdefault("VLLM_USE_MEGA_AOT_ARTIFACT", "0")' in defaults.read_text()
+    assert 'setdefault("VLLM_USE_AOT_COMPILE", "0")' in defaults.read_text()
     source.write_text("NAME = 'VLLM_USE_MEGA_AOT_ARTIFACT'")
     script.set_defaults(tmp_path)
     assert not defaults.exists()

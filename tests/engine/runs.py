@@ -22,8 +22,6 @@ _LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_
 SMALL = {"max_num_batched_tokens": 128, "max_num_seqs": 4}
 """vLLM's warm-up runs its largest batch and captures each size, which by default takes minutes."""
 IS_OLDER = version("vllm").startswith("0.27")
-NO_AOT = {"VLLM_USE_AOT_COMPILE": "0"} if IS_OLDER else {}
-"""Without npugraph_ex, the older plug-in cannot compile ahead of time under PyTorch 2.13."""
 
 
 class Run(NamedTuple):
@@ -103,13 +101,13 @@ def assert_findings(output, *allowed):
 
 
 @contextlib.contextmanager
-def server(folder, model, *arguments, flags=(), env=None):
+def server(folder, model, *arguments, flags=()):
     """`vllm serve` on loopback. Yields a function that posts to it, once it answers."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [SIM_NPU, "exec", *flags, "vllm", "serve", model, *arguments]
     command += ["--host=127.0.0.1", f"--port={port}", *(f"--{k}={v}" for k, v in SMALL.items())]
-    env = environment(folder, PATH=f"{SIM_NPU.parent}:{os.environ['PATH']}", **env or {})
+    env = environment(folder, PATH=f"{SIM_NPU.parent}:{os.environ['PATH']}")
     with (log := folder / "output.txt").open("w") as output:
         process = psutil.Popen(command, stdout=output, stderr=output, env=env, cwd=folder)
 

@@ -34,7 +34,7 @@ def test_pipeline_parallel(tmp_path):
 def test_data_parallel(tmp_path):
     model, results = models.save(models.deepseek_moe(), tmp_path), []
     arguments = "--skip-tokenizer-init", "--data-parallel-size=2", "--enable-expert-parallel"
-    with runs.server(tmp_path, tmp_path, *arguments, flags=TWO, env=runs.NO_AOT) as post:
+    with runs.server(tmp_path, tmp_path, *arguments, flags=TWO) as post:
         for rank, request in enumerate(runs.PROMPTS):
             body = {"prompt": request["prompt"], "return_token_ids": True, **request["sampling"]}
             answer = post(

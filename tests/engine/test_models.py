@@ -58,7 +58,7 @@ def test_speculative_decoding_gives_the_greedy_tokens(tmp_path, method):
     else:
         drafts |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
     requests = [*PROMPTS, runs.request(900)]
-    run = served(tmp_path, requests, speculative_config=drafts, env=runs.NO_AOT)
+    run = served(tmp_path, requests, speculative_config=drafts)
     # A request's count is written while all counts go to the host, which reads only the others.
     assert_findings(run.output, *[] if runs.IS_OLDER else ["copy.source-partly-written"])
     assert_greedy(model, run.results)
