@@ -8,7 +8,7 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 # Not in the tests' own process, whose threads are not ours to fork.
 START = """
-import os, signal, sys, threading, time
+import atexit, os, signal, sys, threading, time
 import jax, numpy as np, sim_npu as npu
 from sim_npu.device.tasks import Work
 
@@ -52,7 +52,13 @@ npu.torch_backend.install()
 import torch
 
 assert torch.npu.is_available() and torch.npu.device_count() == 1
-in_child(lambda: torch.ones(2, device="npu").sum().item())
+
+def as_multiprocessing_does():
+    atexit._clear()  # From Python 3.13.
+    junk = [bytes([255]) * size for size in range(1, 600) for _ in range(50)]
+    assert torch.ones(2, device="npu")[0].item() == 1
+
+in_child(as_multiprocessing_does)
 torch.npu.set_device(0)
 in_child(lambda: torch.ones(2, device="npu"))
 x = torch.ones(2).npu()

@@ -13,6 +13,8 @@ from sim_npu.torch_backend import private
 
 _HEADERS = Path(torch.__file__).parent / "include"
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+_in_use: list[object] = []
+"""What C++ points at. An exit handler cannot hold it: `multiprocessing` drops those in a child."""
 
 
 def function(symbol: str) -> Any:
@@ -58,8 +60,6 @@ def override(address: int, where: tuple[int, list[int]], *functions: Any) -> Non
     for place, each in zip(places, functions, strict=True):
         table[2 + place] = ctypes.cast(each, ctypes.c_void_p).value
 
-    def restore(before: int, *kept_alive: Any) -> None:
-        pointer[0] = before
-
-    atexit.register(restore, pointer[0], table, functions)
+    _in_use.append((table, functions))
+    atexit.register(pointer.__setitem__, 0, pointer[0])
     pointer[0] = ctypes.addressof(table) + 2 * _WORD

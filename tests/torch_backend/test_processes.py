@@ -92,7 +92,7 @@ def family(tmp_path_factory):
     command = [sys.executable, "-m", "sim_npu", "exec", *flags, "-m", "family"]
     environment = os.environ | {"XDG_CACHE_HOME": str(folder)}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert "Traceback" not in done.stderr and "deadlock" not in done.stderr, done.stderr
+    assert "Traceback" not in done.stderr and "JAX is multithreaded" not in done.stderr, done.stderr
     events = json.loads((folder / "trace.json").read_text())["traceEvents"]
     return SimpleNamespace(done=done, report=json.loads(done.stdout), events=events)
 
