@@ -71,15 +71,15 @@ def _give_history(call: str, tensor: torch.Tensor, sources: Tensors) -> bool:
     """False for a tensor whose history PyTorch cannot replace, such as a leaf or a view of one."""
     if tensor.is_inference():
         return False
-    base, views = tensor._base, torch._C._autograd
+    base = private.base_of(tensor)
     # PyTorch bars writes to some views, such as those from `split`. Lift that for this one, and
     # keep the version that it shares with the others, or their next use would fail.
-    barred = base is not None and views._get_creation_meta(tensor) != views.CreationMeta.DEFAULT
+    barred = base is not None and private.view_origin(tensor) != private.ORDINARY_VIEW
     if barred and tensor.output_nr:
         return False
-    with torch.autograd._unsafe_preserve_version_counter((tensor,) * barred):
+    with private.keeping_versions((tensor,) * barred):
         if barred:
-            views._set_creation_meta(tensor, views.CreationMeta.DEFAULT)
+            private.set_view_origin(tensor, private.ORDINARY_VIEW)
             torch.autograd.graph.increment_version(tensor)
         if any(x is not None and x.is_leaf and x.requires_grad for x in (tensor, base)):
             return False
@@ -96,6 +96,6 @@ def _guard(call: str, tensors: Tensors) -> None:
         # An exception in a hook would abort the process, on a device that is written in Python.
         private.after_backward(lambda: torch.ops.sim_npu.no_gradient(call, grad))
 
-    for tensor in (*tensors, tensors[0]._base):
+    for tensor in (*tensors, private.base_of(tensors[0])):
         if tensor is not None and tensor.requires_grad and tensor not in _guards:
             _guards[tensor] = tensor.register_hook(fail)

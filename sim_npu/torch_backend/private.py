@@ -67,6 +67,10 @@ base_of = attrgetter("_base")
 backward_pass, backward_node = torch._C._current_graph_task_id, torch._C._current_autograd_node
 nodes_made, number_of = torch._C._autograd._get_sequence_nr, methodcaller("_sequence_nr")
 run_backward = torch.autograd.graph._engine_run_backward
+view_origin = torch._C._autograd._get_creation_meta
+set_view_origin = torch._C._autograd._set_creation_meta
+ORDINARY_VIEW = torch._C._autograd.CreationMeta.DEFAULT
+keeping_versions = torch.autograd._unsafe_preserve_version_counter
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 # Compilers.

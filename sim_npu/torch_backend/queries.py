@@ -97,11 +97,10 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 
 def empty_cache() -> None:
     """The allocator waits for every device before it frees anything."""
-    if is_initialized():
-        synchronize()
-        collect(0)  # Clients replace `gc.collect` during a capture.
-        for index in range(device_count()):
-            state.device(index).memory.empty_cache()
+    synchronize()
+    collect(0)  # Clients replace `gc.collect` during a capture.
+    for index in range(device_count()):
+        state.device(index).memory.empty_cache()
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:

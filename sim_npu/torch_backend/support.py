@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from sim_npu.errors import Finding, Refusal, UnsupportedError
-from sim_npu.tensor import Format
-from sim_npu.torch_backend import memory, private, state
+from sim_npu.torch_backend import private, state
+from sim_npu.torch_backend.bridge import is_nz
 from sim_npu.torch_backend.refusals import aten as refusals
 from sim_npu.verdict.callers import caller, is_inside
 
@@ -65,8 +65,8 @@ def refuse_dtype(name: str, dtype: torch.dtype) -> None:
 
 def _is_promoted(tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> bool:
     """Whether it is a scalar that takes the dtype of another operand."""
-    others = (x for x in inputs if x.dim() and x.is_floating_point())
-    return not tensor.dim() and tensor.is_floating_point() and any(True for _ in others)
+    is_scalar = not tensor.dim() and tensor.is_floating_point()
+    return is_scalar and any(x.dim() and x.is_floating_point() for x in inputs)
 
 
 class Support:
@@ -120,15 +120,11 @@ class Support:
             refusal, reason = waits[0], f"{waits[1]} and synchronises"
         elif "uncapturable" in self._routes:
             refusal, reason = refusals.CAPTURED_ROUTE, "draws its numbers outside the graph"
-        elif "nz" not in self._routes and any(map(_is_nz, inputs)):
+        elif "nz" not in self._routes and any(map(is_nz, inputs)):
             refusal, reason = refusals.CAPTURED_ROUTE, "has an NZ operand (aclop)"
         else:
             return
         raise refusal.error(f"{self.name} at {caller()} {reason}, so the device cannot capture it")
-
-
-def _is_nz(tensor: torch.Tensor) -> bool:
-    return memory.allocation(tensor).format is Format.FRACTAL_NZ
 
 
 def check_copy(source: torch.Tensor, target: torch.Tensor) -> None:

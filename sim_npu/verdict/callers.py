@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-_LIBRARIES = sys.stdlib_module_names | {
+_LIBRARIES = {
     *("sim_npu", "torch_npu", "torch", "triton", "jax", "absl", "typing_extensions"),
     *("pytest", "_pytest", "pluggy"),
 }
