@@ -12,17 +12,17 @@ import numpy as np
 
 from sim_npu._atomic import check_writable
 from sim_npu._forks import use_device
-from sim_npu.device.activity import Observer
 from sim_npu.device.chips import DEFAULT_CHIP, Chip, find_chip
 from sim_npu.device.eager import require_eager
 from sim_npu.device.limits import relaxed
-from sim_npu.device.memory import Memory
+from sim_npu.device.memory.accounts import Memory
 from sim_npu.device.refusals import COPY_KIND, COPY_NULL, COPY_ROOM
-from sim_npu.device.sanitizer import Sanitizer
-from sim_npu.device.scheduler import Scheduler
-from sim_npu.device.stream import CurrentStream, Stream
-from sim_npu.device.tasks import Work
-from sim_npu.device.trace import MAX_EVENTS, Trace
+from sim_npu.device.sanitizer.reports import Sanitizer
+from sim_npu.device.streams.scheduler import Scheduler
+from sim_npu.device.streams.stream import CurrentStream, Stream
+from sim_npu.device.tasks.activity import Observer
+from sim_npu.device.tasks.task import Work
+from sim_npu.device.timing.trace import MAX_EVENTS, Trace
 from sim_npu.errors import Finding
 from sim_npu.kernels.attention import backends
 from sim_npu.tensor import Tensor, TensorDesc, host_tensor

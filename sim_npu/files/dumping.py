@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sim_npu._atomic import write_atomically
 from sim_npu.device import Device
-from sim_npu.device.activity import Activity, Observer
+from sim_npu.device.tasks.activity import Activity, Observer
 from sim_npu.files.dump import write_dump
 from sim_npu.files.dump_layout import PARAM_FILE, tensor_name
 from sim_npu.gate import Call, Slot

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from sim_npu.device.memory import Memory
+from sim_npu.device.memory.accounts import Memory
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Signature
 from sim_npu.gate.gate import table_mismatches

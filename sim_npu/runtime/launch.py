@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import jax
 import numpy as np
 
-from sim_npu.device.ordering import Clock
-from sim_npu.device.tasks import Access, Demand, Task
+from sim_npu.device.tasks.ordering import Clock
+from sim_npu.device.tasks.task import Access, Demand, Task
 from sim_npu.errors import Finding, Hazard
 from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sim_npu.device.memory import Memory
+from sim_npu.device.memory.accounts import Memory
 from sim_npu.tensor import Format
 from sim_npu.torch_backend import (
     copies,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sim_npu.device import Stream
-from sim_npu.device.lifetime import OVERWRITTEN, Reuse
+from sim_npu.device.sanitizer.lifetime import OVERWRITTEN, Reuse
 from sim_npu.tensor import lazy
 from sim_npu.torch_backend import fallback, memory, poison, private, state, support, transfers
 from sim_npu.verdict.callers import caller

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sim_npu.device import Stream
-from sim_npu.device.tasks import Access, Demand, Work
+from sim_npu.device.tasks.task import Access, Demand, Work
 from sim_npu.errors import Finding, UnsupportedError
 from sim_npu.runtime.hazards import DROPPED
 from sim_npu.tensor import Buffer

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from sim_npu import device as runtime
-from sim_npu.device.allocator import Pool
+from sim_npu.device.memory.allocator import Pool
 from sim_npu.device.refusals import UNJOINED
-from sim_npu.device.scheduler import Group
+from sim_npu.device.streams.scheduler import Group
 from sim_npu.errors import LaunchError, NpuError
 from sim_npu.torch_backend import queries, state, streams
 from sim_npu.torch_backend.refusals.runtime import (

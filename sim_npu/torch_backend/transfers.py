@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from sim_npu.device.scheduler import Scheduler
+from sim_npu.device.streams.scheduler import Scheduler
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
 from sim_npu.tensor.footprint import Footprint

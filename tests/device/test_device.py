@@ -10,7 +10,7 @@ from helpers import refused
 
 import sim_npu as npu
 from sim_npu.device import chips
-from sim_npu.device.sanitizer import Sanitizer
+from sim_npu.device.sanitizer.reports import Sanitizer
 
 GIB = 1 << 30
 

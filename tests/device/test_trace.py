@@ -9,7 +9,7 @@ import pytest
 from helpers import Decode, mla
 
 import sim_npu as npu
-from sim_npu.device.tasks import Work
+from sim_npu.device.tasks.task import Work
 
 
 def load(path):

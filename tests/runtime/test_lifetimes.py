@@ -8,8 +8,8 @@ import pytest
 from helpers import mla
 
 import sim_npu as npu
-from sim_npu.device import memory
-from sim_npu.device.tasks import Work
+from sim_npu.device.memory import accounts as memory
+from sim_npu.device.tasks.task import Work
 
 
 @pytest.fixture(autouse=True)

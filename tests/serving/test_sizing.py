@@ -8,8 +8,9 @@ import pytest
 
 import sim_npu as npu
 from sim_npu import cli
-from sim_npu.device import timing, work
 from sim_npu.device.chips import find_chip
+from sim_npu.device.tasks import work
+from sim_npu.device.timing import model as timing
 from sim_npu.files.timings import read_timings
 from sim_npu.serving import Architecture, DeepseekAttention, ModelConfig, fit
 from sim_npu.serving.sizing.architecture import built_in

@@ -330,8 +330,8 @@ def test_emptying_the_cache_waits_for_every_stream():
 
 
 def test_elapsed_time_is_the_timing_models(device):
-    from sim_npu.device import timing
-    from sim_npu.device.tasks import Demand
+    from sim_npu.device.tasks.task import Demand
+    from sim_npu.device.timing import model as timing
 
     x, start, end = (
         torch.ones(1024, 1024).npu(),

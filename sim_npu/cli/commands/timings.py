@@ -33,7 +33,7 @@ def main(arguments: Arguments) -> Result:
         check_writable(target := Path(target).expanduser())
         if target.resolve() == Path(arguments.operands[0]).resolve():
             raise app.UsageError("--refit would overwrite the measurements. Name a new file.")
-    from sim_npu.device import timing
+    from sim_npu.device.timing import model as timing
     from sim_npu.files.timings import read_timings
     from sim_npu.serving.sizing import calibration
 

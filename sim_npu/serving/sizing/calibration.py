@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
-from sim_npu.device import work
 from sim_npu.device.chips import Chip, find_chip
-from sim_npu.device.tasks import Demand
-from sim_npu.device.timing import Curve, Timing
+from sim_npu.device.tasks import work
+from sim_npu.device.tasks.task import Demand
+from sim_npu.device.timing.model import Curve, Timing
 from sim_npu.files.timings import Row
 
 _FEWEST_ROWS, _FEWEST_GROUPS, _MOST_FOLDS = 3, 3, 16

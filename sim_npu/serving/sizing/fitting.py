@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from sim_npu._units import format_bytes
-from sim_npu.device import Device, timing
+from sim_npu.device import Device
 from sim_npu.device.refusals import CAPACITY
+from sim_npu.device.timing import model as timing
 from sim_npu.errors import LaunchError, Refusal
 from sim_npu.ops.attention.mla.params import BLOCK_SIZE
 from sim_npu.runtime import Launcher

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from sim_npu.device import work
-from sim_npu.device.tasks import Demand
+from sim_npu.device.tasks import work
+from sim_npu.device.tasks.task import Demand
 from sim_npu.serving.sizing.deployment import Deployment, Matrix, share
 
 _SMALL_LAUNCHES = {"attention": 4, "dense": 2, "experts": 5}

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sim_npu.device import Event, Stream, work
-from sim_npu.device.tasks import Work
+from sim_npu.device import Event, Stream
+from sim_npu.device.tasks import work
+from sim_npu.device.tasks.task import Work
 from sim_npu.torch_backend import memory, state
 from sim_npu.torch_backend.distributed.agreement import Intent
 from sim_npu.torch_backend.distributed.link import Job, Lane, Link, Move

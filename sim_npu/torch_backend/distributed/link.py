@@ -22,7 +22,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sim_npu.device.sanitizer import Sanitizer
+from sim_npu.device.sanitizer.reports import Sanitizer
 from sim_npu.errors import Finding, SanitizerError
 from sim_npu.torch_backend import state
 from sim_npu.torch_backend.distributed.agreement import Intent, compare

@@ -17,7 +17,7 @@ from pathlib import Path
 from sim_npu._config import DeviceConfig
 from sim_npu._forks import FORK_WARNING
 from sim_npu.device import Device, Trace
-from sim_npu.device.trace import Forwarder, absorb
+from sim_npu.device.timing.trace import Forwarder, absorb
 from sim_npu.errors import SanitizerError
 from sim_npu.torch_backend import install
 from sim_npu.torch_backend.processes import npu_smi, startup

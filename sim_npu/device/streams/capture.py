@@ -5,15 +5,15 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from sim_npu.device.allocator import Pool
-from sim_npu.device.ordering import Clock, Strand, advance
+from sim_npu.device.memory.allocator import Pool
 from sim_npu.device.refusals import TOO_MANY, UNJOINED
-from sim_npu.device.scheduler import Step, captured_stream
-from sim_npu.device.tasks import Task
+from sim_npu.device.streams.scheduler import Step, captured_stream
+from sim_npu.device.tasks.ordering import Clock, Strand, advance
+from sim_npu.device.tasks.task import Task
 from sim_npu.verdict.callers import caller
 
 if TYPE_CHECKING:
-    from sim_npu.device.stream import Stream
+    from sim_npu.device.streams.stream import Stream
 
 _DEVICE_STREAMS = 2048
 

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from sim_npu.device.ordering import Strand
+from sim_npu.device.tasks.ordering import Strand
 from sim_npu.tensor import align_up
 
 GRAIN = 512

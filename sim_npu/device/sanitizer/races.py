@@ -7,8 +7,8 @@ because the device is free to choose another order.
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from sim_npu.device.ordering import Clock, Epoch, Strand, Timeline
-from sim_npu.device.tasks import Access
+from sim_npu.device.tasks.ordering import Clock, Epoch, Strand, Timeline
+from sim_npu.device.tasks.task import Access
 from sim_npu.errors import Check, Finding
 from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.footprint import Footprint

@@ -5,7 +5,7 @@ from typing import Any
 
 from sim_npu._units import format_bytes
 from sim_npu.device.chips import Chip
-from sim_npu.device.tasks import Demand
+from sim_npu.device.tasks.task import Demand
 
 BASES = ("measured", "extrapolated", "bound")
 """What an estimate can rest on, the firmest first."""

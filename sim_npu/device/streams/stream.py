@@ -6,11 +6,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Self
 
-from sim_npu.device.capture import Recording
-from sim_npu.device.events import Event
 from sim_npu.device.refusals import NOT_CAPTURING, UPDATE
-from sim_npu.device.scheduler import Group, Scheduler, Step, captured_stream
-from sim_npu.device.tasks import Task
+from sim_npu.device.streams.capture import Recording
+from sim_npu.device.streams.events import Event
+from sim_npu.device.streams.scheduler import Group, Scheduler, Step, captured_stream
+from sim_npu.device.tasks.task import Task
 from sim_npu.errors import Check, Finding, LaunchError
 from sim_npu.verdict.callers import caller
 

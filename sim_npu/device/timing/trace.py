@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from sim_npu._atomic import write_atomically
-from sim_npu.device import timing
-from sim_npu.device.activity import Activity, Observer
 from sim_npu.device.chips import Chip
-from sim_npu.device.schedule import Schedule
-from sim_npu.device.summary import Summary, Totals, explain_bound, lower_bound
-from sim_npu.device.tasks import Demand
+from sim_npu.device.tasks.activity import Activity, Observer
+from sim_npu.device.tasks.task import Demand
+from sim_npu.device.timing import model as timing
+from sim_npu.device.timing.schedule import Schedule
+from sim_npu.device.timing.summary import Summary, Totals, explain_bound, lower_bound
 from sim_npu.errors import LaunchError
 from sim_npu.verdict.journal import Process
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.device.allocator import GRAIN, Arena, Block
-from sim_npu.device.ordering import Strand, Timeline
-from sim_npu.device.races import Run, Use
-from sim_npu.device.tasks import Task
+from sim_npu.device.memory.allocator import GRAIN, Arena, Block
+from sim_npu.device.sanitizer.races import Run, Use
+from sim_npu.device.tasks.ordering import Strand, Timeline
+from sim_npu.device.tasks.task import Task
 from sim_npu.errors import Check, Finding
 from sim_npu.tensor import Buffer
 from sim_npu.tensor.extent import Extent

@@ -9,22 +9,27 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from sim_npu._forks import freed_in_child, use_device
-from sim_npu.device.activity import Observers
 from sim_npu.device.chips import Chip
-from sim_npu.device.lifetime import find_absorbed, find_stale_copy, find_stale_memory, spoiled_input
-from sim_npu.device.ordering import Clock, Epoch, Strand, Timeline, advance
-from sim_npu.device.races import Run, find_races, note_uses
 from sim_npu.device.refusals import BLOCKING_COPY, CAPTURING
-from sim_npu.device.sanitizer import Sanitizer
-from sim_npu.device.stopwatch import Stopwatch
-from sim_npu.device.tasks import Access, Task
+from sim_npu.device.sanitizer.lifetime import (
+    find_absorbed,
+    find_stale_copy,
+    find_stale_memory,
+    spoiled_input,
+)
+from sim_npu.device.sanitizer.races import Run, find_races, note_uses
+from sim_npu.device.sanitizer.reports import Sanitizer
+from sim_npu.device.tasks.activity import Observers
+from sim_npu.device.tasks.ordering import Clock, Epoch, Strand, Timeline, advance
+from sim_npu.device.tasks.task import Access, Task
+from sim_npu.device.timing.stopwatch import Stopwatch
 from sim_npu.errors import Check, Finding, LaunchError
 from sim_npu.kernels.core.threads import is_alone
 from sim_npu.tensor import Buffer
 from sim_npu.verdict.callers import caller, on_behalf_of
 
 if TYPE_CHECKING:
-    from sim_npu.device.capture import Recording
+    from sim_npu.device.streams.capture import Recording
 
 CAPTURED_READ = Check(
     "capture.host-read",

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from absl import logging
 
 from sim_npu._forks import freed_in_child
-from sim_npu.device.activity import Observers
+from sim_npu.device.tasks.activity import Observers
 from sim_npu.errors import Finding, SanitizerError
 from sim_npu.verdict import reporter
 

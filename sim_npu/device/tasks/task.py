@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from sim_npu.device.activity import Kind
-from sim_npu.device.ordering import Clock
+from sim_npu.device.tasks.activity import Kind
+from sim_npu.device.tasks.ordering import Clock
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
 from sim_npu.tensor.footprint import Footprint

@@ -1,6 +1,6 @@
 """The arithmetic and traffic of each kind of work that the timing model knows, from its sizes."""
 
-from sim_npu.device.tasks import Demand
+from sim_npu.device.tasks.task import Demand
 
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 

@@ -3,12 +3,12 @@
 import weakref
 from typing import TYPE_CHECKING
 
-from sim_npu.device.ordering import Clock, advance
 from sim_npu.device.refusals import CAPTURED_EVENT, ELAPSED
-from sim_npu.device.tasks import Task
+from sim_npu.device.tasks.ordering import Clock, advance
+from sim_npu.device.tasks.task import Task
 
 if TYPE_CHECKING:
-    from sim_npu.device.stream import Stream
+    from sim_npu.device.streams.stream import Stream
 
 
 class _Signal:

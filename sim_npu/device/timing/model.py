@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from sim_npu.device.chips import Chip, find_chip
-from sim_npu.device.summary import lower_bound
-from sim_npu.device.tasks import Demand
+from sim_npu.device.tasks.task import Demand
+from sim_npu.device.timing.summary import lower_bound
 
 Basis = Literal["measured", "extrapolated", "bound"]
 VERSION = 1

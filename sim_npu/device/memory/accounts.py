@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from sim_npu._forks import freed_in_child
 from sim_npu._units import format_bytes
-from sim_npu.device.allocator import Cache, block_size, segment_size
-from sim_npu.device.lifetime import Lease
+from sim_npu.device.memory.allocator import Cache, block_size, segment_size
 from sim_npu.device.refusals import CAPACITY, EMPTY, FREE_FOREIGN, FREE_NULL
-from sim_npu.device.scheduler import Scheduler
-from sim_npu.device.stream import Stream
+from sim_npu.device.sanitizer.lifetime import Lease
+from sim_npu.device.streams.scheduler import Scheduler
+from sim_npu.device.streams.stream import Stream
 from sim_npu.errors import Check, LaunchError
 from sim_npu.tensor import Buffer, align_up
 from sim_npu.tensor.buffer import POISON

@@ -1,11 +1,11 @@
 """The device's estimated time, kept for as long as an event that may ask for it is alive."""
 
-from sim_npu.device import timing
 from sim_npu.device.chips import Chip
-from sim_npu.device.ordering import Clock
-from sim_npu.device.races import Run
-from sim_npu.device.schedule import Schedule
-from sim_npu.device.tasks import Demand, Task
+from sim_npu.device.sanitizer.races import Run
+from sim_npu.device.tasks.ordering import Clock
+from sim_npu.device.tasks.task import Demand, Task
+from sim_npu.device.timing import model as timing
+from sim_npu.device.timing.schedule import Schedule
 
 
 class Stopwatch:

@@ -1,0 +1,1 @@
+"""A device's memory: its accounts, and a model of PyTorch's caching allocator."""

@@ -1,0 +1,1 @@
+"""The checks that every task meets, and what becomes of their findings."""

@@ -1,0 +1,1 @@
+"""Streams, events and captures, and the scheduler that runs their tasks."""

@@ -1,0 +1,1 @@
+"""Estimates of the device's time, and traces."""
