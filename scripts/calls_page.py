@@ -14,7 +14,7 @@ INTRODUCTION = (
 
 def page() -> str:
     sim_npu.torch_backend.install()
-    from sim_npu.torch_backend.overloads import DEFINED
+    from sim_npu.torch_backend.calls.overloads import DEFINED
 
     blocks: list[Block] = [Heading(1, "PyTorch calls"), INTRODUCTION]
     for namespace, title in PLACES.items():

@@ -214,9 +214,9 @@ class Judge:
 
 def _between_tests() -> None:
     """What one test has left on a stream has finished before the next begins."""
-    from sim_npu.torch_backend import state
+    from sim_npu.torch_backend import backend
 
-    scheduler = state.first().default_stream.scheduler
+    scheduler = backend.first().default_stream.scheduler
     with scheduler.lock:
         scheduler.timeline.waited_for(scheduler.timeline.finished)
     scheduler.sanitizer.forget()
@@ -225,7 +225,7 @@ def _between_tests() -> None:
 @contextlib.contextmanager
 def _settled() -> Iterator[None]:
     """Copies that nobody has waited for are judged in the test that made them."""
-    from sim_npu.torch_backend import transfers
+    from sim_npu.torch_backend.tensors import transfers
 
     try:
         yield

@@ -33,7 +33,7 @@ def _look_up(version: str) -> None:
     if _release(version) < _TESTED:
         raise _unusable(version, "it is too old")
     try:
-        from sim_npu.torch_backend import accelerator, pinning
+        from sim_npu.torch_backend.internals import accelerator, pinning
 
         accelerator.look_up()
         pinning.look_up()
@@ -43,7 +43,7 @@ def _look_up(version: str) -> None:
 
 def _try_out(version: str) -> None:
     if _release(version) != _TESTED:
-        from sim_npu.torch_backend import self_check
+        from sim_npu.torch_backend.internals import check as self_check
 
         if failed := self_check.failures():
             raise _unusable(version, f"its hooks do not work for {', '.join(failed)}")
@@ -71,11 +71,11 @@ def install(
         )
     torch = importlib.import_module("torch")  # First: in a child process, this installs too.
     _look_up(torch.__version__)
-    from sim_npu.torch_backend import modules, state
+    from sim_npu.torch_backend import backend, modules
     from sim_npu.torch_backend.processes import openmp
 
     openmp.survive_forks()
-    state.choose(device, sanitize, devices)
+    backend.choose(device, sanitize, devices)
     modules.register()
     _try_out(torch.__version__)
-    return state.first()
+    return backend.first()

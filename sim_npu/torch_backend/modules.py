@@ -13,27 +13,16 @@ import torch
 from sim_npu.errors import NpuError
 from sim_npu.ops import Operator
 from sim_npu.ops.define import registry
-from sim_npu.torch_backend import (
-    absent,
-    accelerator,
-    aten,
-    autocast,
-    binding,
-    calls,
-    composites,
-    generators,
-    graphs,
-    memory,
-    overloads,
-    patches,
-    private,
-    queries,
-    streams,
-    vendor,
-)
-from sim_npu.torch_backend.calls import formats
+from sim_npu.torch_backend import absent, calls, vendor
+from sim_npu.torch_backend.aten import autocast, composites
+from sim_npu.torch_backend.aten import kernels as aten
+from sim_npu.torch_backend.calls import binding, formats, overloads
 from sim_npu.torch_backend.distributed import hccl
+from sim_npu.torch_backend.internals import accelerator, private
+from sim_npu.torch_backend.internals import storage as patches
 from sim_npu.torch_backend.packages import Package, assemble, unmodelled, unmodelled_class
+from sim_npu.torch_backend.runtime import generators, graphs, queries, streams
+from sim_npu.torch_backend.tensors import memory
 from sim_npu.verdict import tracebacks
 
 _IMPORTED_ONLY = {

@@ -22,7 +22,7 @@ def to_numpy(tensor):
 
 def unwritten(tensor):
     """Which elements of a contiguous tensor the sanitizer takes for uninitialised."""
-    from sim_npu.torch_backend import memory
+    from sim_npu.torch_backend.tensors import memory
 
     marks = memory.buffer(tensor).shadow.read(tensor.itemsize, np.arange(tensor.numel()))
     return (marks & Mark.POISON != 0).reshape(tensor.shape)

@@ -20,7 +20,7 @@ def ones(*shape, dtype=torch.float16):
 
 
 def test_no_call_has_the_keyword_self(torch_npu):
-    from sim_npu.torch_backend.overloads import DEFINED
+    from sim_npu.torch_backend.calls.overloads import DEFINED
 
     for name in (name for namespace, name in DEFINED if namespace == "npu"):
         packet = getattr(torch.ops.npu, name)

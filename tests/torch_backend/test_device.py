@@ -18,7 +18,7 @@ npu.torch_backend.install()
 
 import torch_npu  # noqa: E402
 
-from sim_npu.torch_backend import bridge  # noqa: E402
+from sim_npu.torch_backend.calls import bridge  # noqa: E402
 
 F = torch.nn.functional
 

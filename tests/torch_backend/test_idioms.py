@@ -12,7 +12,7 @@ import sim_npu as npu
 torch = pytest.importorskip("torch")
 npu.torch_backend.install()
 
-from sim_npu.torch_backend import memory  # noqa: E402
+from sim_npu.torch_backend.tensors import memory  # noqa: E402
 
 
 @pytest.mark.parametrize("place", ["meta", "npu"])

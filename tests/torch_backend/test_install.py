@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import sim_npu as npu
-from sim_npu.torch_backend import accelerator, fallback, private, self_check, support, vtables
+from sim_npu.torch_backend.aten import fallback, support
+from sim_npu.torch_backend.internals import accelerator, private, vtables
+from sim_npu.torch_backend.internals import check as self_check
 
 
 def test_an_untested_pytorch_is_tried_and_leaves_the_process_free_to_fork():

@@ -93,7 +93,7 @@ def test_a_captured_clearing_happens_at_each_replay():
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("make", [torch.zeros, torch.empty])
 def test_a_forked_child_writes_its_own_copy(make):
-    from sim_npu.torch_backend import memory
+    from sim_npu.torch_backend.tensors import memory
 
     x, other = (make(64 * MIB, dtype=torch.int8, device="npu") for _ in range(2))
     data = memory.buffer(x).memory

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 import sim_npu as npu
-from sim_npu.torch_backend import fallback, private
+from sim_npu.torch_backend.aten import fallback
+from sim_npu.torch_backend.internals import private
 
 
 def draw(generator=None):

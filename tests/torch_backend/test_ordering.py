@@ -217,7 +217,7 @@ def test_an_upload_that_is_replaced_unread_is_no_mistake():
 
 
 def test_settling_reports_refilled_sources_and_delivers_the_rest(device):
-    from sim_npu.torch_backend import transfers
+    from sim_npu.torch_backend.tensors import transfers
 
     x, hosts = torch.ones(2).npu(), [torch.zeros(2, pin_memory=True) for _ in range(4)]
     uploaded = [host.to("npu", non_blocking=True) for host in hosts]

@@ -15,7 +15,7 @@ npu.torch_backend.install()
 
 import torch_npu  # noqa: E402
 
-from sim_npu.torch_backend import pinning  # noqa: E402
+from sim_npu.torch_backend.internals import pinning  # noqa: E402
 
 FACTORIES = {
     "empty": lambda **how: torch.empty(3, **how),

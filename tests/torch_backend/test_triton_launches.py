@@ -112,7 +112,7 @@ def test_a_host_tensor_must_be_pinned(device):
 
 @pytest.mark.parametrize("size", [16, 1 << 26])
 def test_only_what_is_stored_counts_as_written(size):
-    from sim_npu.torch_backend import memory
+    from sim_npu.torch_backend.tensors import memory
 
     target = torch.empty(size * 8, device="npu")
     copy[(1,)](ramp(), target, 8, 3, 16)
@@ -166,7 +166,7 @@ def test_a_later_import_gets_the_chips_driver_even_with_triton_interpret_set():
 import sys
 import sim_npu as npu
 from sim_npu.torch_backend import state
-from sim_npu.torch_backend.vendor.triton import install
+from sim_npu.torch_backend.triton import install
 state.choose(npu.Device("Ascend910B4"), None, None)
 install()
 assert "triton" not in sys.modules
@@ -185,7 +185,7 @@ print(type(triton.jit(install)).__name__)
 def test_an_unusable_triton_imports_and_refuses_to_launch(tmp_path):
     (tmp_path / "triton.py").write_text("__version__ = '3.2.0'\nclass JITFunction: ...\n")
     script = """
-from sim_npu.torch_backend.vendor.triton import install
+from sim_npu.torch_backend.triton import install
 install()
 import triton
 try:

@@ -7,17 +7,16 @@ from typing import Any
 import torch
 
 from sim_npu import ops
-from sim_npu.torch_backend.bridge import fresh_like, is_nz, launch, rehearsing
-from sim_npu.torch_backend.memory import on_npu
-from sim_npu.torch_backend.overloads import define
-from sim_npu.torch_backend.refusals.calls import (
+from sim_npu.torch_backend.calls.bridge import fresh_like, is_nz, launch, rehearsing
+from sim_npu.torch_backend.calls.overloads import define
+from sim_npu.torch_backend.calls.refusals import (
     DEVICE_LENGTHS,
     IGNORED_RESULT,
     NO_STARTS,
     NZ_OUTPUTS,
     RING_LSE,
 )
-from sim_npu.torch_backend.wrapping import (
+from sim_npu.torch_backend.calls.wrapping import (
     check_workspace,
     choice,
     destination,
@@ -25,6 +24,7 @@ from sim_npu.torch_backend.wrapping import (
     warn,
     workspace,
 )
+from sim_npu.torch_backend.tensors.memory import on_npu
 from sim_npu.verdict.callers import caller
 
 _MLA = "npu_multi_head_latent_attention"

@@ -9,22 +9,17 @@ from sim_npu import ops
 from sim_npu.gate.gate import COUNT
 from sim_npu.ops.rope.by_position import RotaryEmbedding
 from sim_npu.tensor import Format
-from sim_npu.torch_backend import first_calls, memory
-from sim_npu.torch_backend.bridge import (
-    copy_of,
-    is_nz,
-    launch,
-    note_written,
-    tag,
-)
-from sim_npu.torch_backend.overloads import define
-from sim_npu.torch_backend.wrapping import (
+from sim_npu.torch_backend.calls import first_calls
+from sim_npu.torch_backend.calls.bridge import copy_of, is_nz, launch, note_written, tag
+from sim_npu.torch_backend.calls.overloads import define
+from sim_npu.torch_backend.calls.wrapping import (
     check_strides,
     contiguous_output,
     on_host,
     reported_as,
     workspace,
 )
+from sim_npu.torch_backend.tensors import memory
 
 
 def _as_nd(rows: torch.Tensor) -> torch.Tensor:

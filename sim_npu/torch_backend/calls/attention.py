@@ -17,15 +17,17 @@ from sim_npu.ops.attention.fused.layouts import Layout
 from sim_npu.ops.attention.fused.signature import rank_rules
 from sim_npu.runtime import Launcher
 from sim_npu.tensor import TensorDesc
-from sim_npu.torch_backend import bridge, memory, state
-from sim_npu.torch_backend.overloads import define
-from sim_npu.torch_backend.refusals.calls import (
+from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.calls import bridge
+from sim_npu.torch_backend.calls.overloads import define
+from sim_npu.torch_backend.calls.refusals import (
     INT8_OFFSETS,
     LAYOUT,
     LENGTH_SIZE,
     OUTPUTS,
     STRIDED_KEYS,
 )
+from sim_npu.torch_backend.tensors import memory
 
 _WORKSPACE_ELEMENTS = 512
 """Nothing here uses the workspace, so it is a token."""
@@ -209,7 +211,7 @@ def _max_workspace(version: _Version, a: SimpleNamespace) -> torch.Tensor:
 
 
 def _infer_output(version: _Version, a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
-    params, device = _params(version, a), state.device()
+    params, device = _params(version, a), backend.device()
     descs = [
         TensorDesc() if tensor is None else TensorDesc(bridge.dtype_of(tensor), tensor.shape)
         for tensor in (None if name in _LENGTHS else vars(a).get(name) for name in _INPUTS)

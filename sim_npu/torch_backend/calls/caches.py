@@ -12,11 +12,11 @@ from sim_npu import ops
 from sim_npu.errors import UnsupportedError
 from sim_npu.ops.cache.prolog_v3 import ARGUMENTS as PROLOG
 from sim_npu.tensor import Format
-from sim_npu.torch_backend.bridge import copy_of, format_of, launch, unsupported
-from sim_npu.torch_backend.memory import is_spaced
-from sim_npu.torch_backend.overloads import Implementation, define
-from sim_npu.torch_backend.refusals.calls import LIST_LENGTHS, STRIDED_INPUT
-from sim_npu.torch_backend.wrapping import require_format
+from sim_npu.torch_backend.calls.bridge import copy_of, format_of, launch, unsupported
+from sim_npu.torch_backend.calls.overloads import Implementation, define
+from sim_npu.torch_backend.calls.refusals import LIST_LENGTHS, STRIDED_INPUT
+from sim_npu.torch_backend.calls.wrapping import require_format
+from sim_npu.torch_backend.tensors.memory import is_spaced
 
 
 def _require_contiguous(call: str, a: SimpleNamespace, *names: str) -> None:

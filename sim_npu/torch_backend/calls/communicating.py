@@ -8,12 +8,12 @@ import torch
 from sim_npu.errors import UnsupportedError
 from sim_npu.ops.collective.experts import MoeDistributeCombine, MoeDistributeDispatch
 from sim_npu.ops.collective.matmul import MatmulAllReduce, MatmulReduceScatter
-from sim_npu.torch_backend import bridge
+from sim_npu.torch_backend.calls import bridge
+from sim_npu.torch_backend.calls.overloads import define
 from sim_npu.torch_backend.distributed import checks
 from sim_npu.torch_backend.distributed.communicator import Communicator
 from sim_npu.torch_backend.distributed.hccl import communicator
 from sim_npu.torch_backend.distributed.moves import Reduction
-from sim_npu.torch_backend.overloads import define
 
 _SUM = Reduction("SUM")
 _QUANTISING: tuple[str, ...] = (

@@ -8,9 +8,9 @@ import torch
 from sim_npu.errors import UnsupportedError
 from sim_npu.ops.moe.grouped import MAX_LISTED, GroupedMatmul, GroupedMatmulSwigluQuant
 from sim_npu.tensor import DType, Format
-from sim_npu.torch_backend import bridge
-from sim_npu.torch_backend.overloads import define
-from sim_npu.torch_backend.refusals.calls import GROUP_TYPE, GROUPED_LISTS, UNTAGGED_WEIGHT
+from sim_npu.torch_backend.calls import bridge
+from sim_npu.torch_backend.calls.overloads import define
+from sim_npu.torch_backend.calls.refusals import GROUP_TYPE, GROUPED_LISTS, UNTAGGED_WEIGHT
 
 _CALL = "npu_grouped_matmul"
 _TABLES = ("bias", "scale", "antiquant_scale", "antiquant_offset")

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from sim_npu.ops.attention.flash import FlashAttentionScore
-from sim_npu.torch_backend import bridge, gradients
-from sim_npu.torch_backend.autograd import is_floating
-from sim_npu.torch_backend.overloads import define
+from sim_npu.torch_backend.calls import bridge, gradients
+from sim_npu.torch_backend.calls.autograd import is_floating
+from sim_npu.torch_backend.calls.overloads import define
 
 _CALL = "npu_fusion_attention"
 

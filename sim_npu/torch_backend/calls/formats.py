@@ -8,12 +8,12 @@ import torch
 
 from sim_npu import tensor
 from sim_npu.errors import UnsupportedError
-from sim_npu.torch_backend import memory
-from sim_npu.torch_backend.bridge import is_nz, rehearsing, tag, unsupported
-from sim_npu.torch_backend.overloads import OWN, define
-from sim_npu.torch_backend.queries import config
-from sim_npu.torch_backend.refusals.calls import NO_FORMAT, STAYS_ND
-from sim_npu.torch_backend.wrapping import warn
+from sim_npu.torch_backend.calls.bridge import is_nz, rehearsing, tag, unsupported
+from sim_npu.torch_backend.calls.overloads import OWN, define
+from sim_npu.torch_backend.calls.refusals import NO_FORMAT, STAYS_ND
+from sim_npu.torch_backend.calls.wrapping import warn
+from sim_npu.torch_backend.runtime.queries import config
+from sim_npu.torch_backend.tensors import memory
 from sim_npu.verdict.callers import caller
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sim_npu.torch_backend import private
+from sim_npu.torch_backend.internals import private
 
 _FACTORIES = (
     *("arange", "empty", "empty_like", "empty_strided", "eye", "full", "full_like", "linspace"),

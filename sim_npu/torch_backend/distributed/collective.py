@@ -12,9 +12,10 @@ import torch.distributed as dist
 from sim_npu.device import Event, Stream
 from sim_npu.device.tasks import work
 from sim_npu.device.tasks.task import Work
-from sim_npu.torch_backend import memory, state
+from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.distributed.agreement import Intent
 from sim_npu.torch_backend.distributed.link import Job, Lane, Link, Move
+from sim_npu.torch_backend.tensors import memory
 
 _pending: dict["Collective", None] = {}
 """Those that nothing has waited for, oldest first."""
@@ -27,7 +28,7 @@ class _Run:
         self, link: Any, lane: Lane, intent: Intent, move: Move, writes: list[Any]
     ) -> None:
         self.link, self.lane, self.intent, self.move, self.writes = link, lane, intent, move, writes
-        self.scheduler = state.stream().scheduler
+        self.scheduler = backend.stream().scheduler
         self.job: Job | None = None
 
     def start(self) -> None:
@@ -65,8 +66,8 @@ class Collective(dist.Work):
         super().__init__()
         reads, writes = ([b for x in side if (b := memory.buffer(x))] for side in (inputs, outputs))
         self._run, self._stream = _Run(link, lane, intent, move, writes), stream
-        self._outputs, self._device = list(outputs), state.current()
-        self._name, current = f"{intent.call} at {intent.place}", state.stream()
+        self._outputs, self._device = list(outputs), backend.current()
+        self._name, current = f"{intent.call} at {intent.place}", backend.stream()
         for each in [each for each in _pending if each._is_delivered()]:
             each._finish()
         if stream is not current:
@@ -103,7 +104,7 @@ class Collective(dist.Work):
         """A send has been copied, so it need not hold the host until it is received."""
         if self._recording or self._run.intent.call != "send":
             self._finish()
-        if (current := state.stream(self._device)) is not self._stream:
+        if (current := backend.stream(self._device)) is not self._stream:
             if self._stream.queue.entries:  # It is held back, so its end has yet to run.
                 current.wait_stream(self._stream)
             else:

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from sim_npu.device import Stream
-from sim_npu.torch_backend import memory, state
-from sim_npu.torch_backend.bridge import format_of
+from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.calls.bridge import format_of
 from sim_npu.torch_backend.distributed import checks, moves, operands
 from sim_npu.torch_backend.distributed.agreement import Intent
 from sim_npu.torch_backend.distributed.collective import Collective
 from sim_npu.torch_backend.distributed.link import Lane, Link, Move
 from sim_npu.torch_backend.distributed.moves import Parts, Reduction
+from sim_npu.torch_backend.tensors import memory
 from sim_npu.verdict.callers import caller
 
 _LONGEST_PLACE = 200
@@ -46,7 +47,7 @@ class Communicator:
         """HCCL has one buffer to send from, and one to receive into."""
         if self._buffers is None:
             nbytes = 2 * self.buffer_bytes if self.link else 0
-            self._buffers = weakref.finalize(self, state.device().memory.set_aside(nbytes))
+            self._buffers = weakref.finalize(self, backend.device().memory.set_aside(nbytes))
             self._buffers.atexit = False
 
     def release(self) -> None:
@@ -67,11 +68,11 @@ class Communicator:
                 self._dispatches = "_moe_" in call
             elif self._dispatches != ("_moe_" in call):
                 problem = f"{call} at {caller()} runs on a group that has both uses"
-                state.device().sanitizer.report([checks.SHARED_GROUP.finding(problem)])
-            stream = current = state.stream()
+                backend.device().sanitizer.report([checks.SHARED_GROUP.finding(problem)])
+            stream = current = backend.stream()
             if not fused:
-                key = lane, state.current()
-                stream = self._streams[key] = self._streams.get(key) or state.device().stream()
+                key = lane, backend.current()
+                stream = self._streams[key] = self._streams.get(key) or backend.device().stream()
             replayed = next(self._captures) if current.recording and not (lane or fused) else None
             terms = {"dtype": f"{tensors[0].dtype}".removeprefix("torch."), **terms}
             out, back = ({} if "count" in terms else _counts(x) for x in (sends, receives))

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sim_npu.torch_backend import state
-from sim_npu.torch_backend.bridge import format_of
+from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.calls.bridge import format_of
+from sim_npu.torch_backend.calls.wrapping import check_strides
 from sim_npu.torch_backend.distributed import checks, collective, operands
 from sim_npu.torch_backend.distributed.communicator import Communicator
 from sim_npu.torch_backend.distributed.link import Link, time_limit
 from sim_npu.torch_backend.distributed.moves import Reduction
-from sim_npu.torch_backend.wrapping import check_strides
 from sim_npu.verdict.journal import name_rank
 
 Tensors = Sequence[torch.Tensor]
@@ -117,7 +117,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         work = self._all_reduce("barrier", torch.zeros(1, dtype=torch.float32, device="npu"), None)
         work.wait()
         collective.finish_all()
-        state.device().synchronize()
+        backend.device().synchronize()
         return work
 
     def reduce(self, tensors: Tensors, options: Any) -> dist.Work:

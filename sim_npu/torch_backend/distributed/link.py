@@ -24,7 +24,7 @@ import torch.distributed as dist
 
 from sim_npu.device.sanitizer.reports import Sanitizer
 from sim_npu.errors import Finding, SanitizerError
-from sim_npu.torch_backend import state
+from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.distributed.agreement import Intent, compare
 from sim_npu.torch_backend.distributed.checks import ABSENT, DEADLOCK
 
@@ -88,14 +88,14 @@ class Link:
             while not store.check([f"here/{peer}"]):
                 if time.monotonic() > deadline:
                     problem = f"Rank {rank} has not made {self.name} after {self._limit:g} s"
-                    raise state.first().sanitizer.fatal(ABSENT.finding(problem))
+                    raise backend.first().sanitizer.fatal(ABSENT.finding(problem))
                 time.sleep(0.005)
 
     # The host's side.
 
     def start(self, lane: Lane, intent: Intent, move: Move) -> Job:
         channel = f"{self._key}{lane}"
-        job = Job(lane, channel, _issued[channel], intent, move, state.first().sanitizer)
+        job = Job(lane, channel, _issued[channel], intent, move, backend.first().sanitizer)
         _issued[channel] += 1
         if lane not in self._workers:
             inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from sim_npu.torch_backend import memory
-from sim_npu.torch_backend.bridge import is_nz
+from sim_npu.torch_backend.calls.bridge import is_nz
 from sim_npu.torch_backend.distributed import checks
 from sim_npu.torch_backend.distributed.moves import Reduction
+from sim_npu.torch_backend.tensors import memory
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 _SCATTERED = (*_INTEGERS, torch.float16, torch.bfloat16, torch.float32)

@@ -130,9 +130,9 @@ def take_part(config: DeviceConfig) -> None:
     """Installs the stand-in for good, in a process that reports to a run."""
     warnings.filterwarnings("ignore", FORK_WARNING)
     install(config.create(), devices=config.devices)
-    from sim_npu.torch_backend import state  # It needs torch.
+    from sim_npu.torch_backend import backend  # It needs torch.
 
-    state.watch(forwarding)
+    backend.watch(forwarding)
     expecting.watch_unittest()
     atexit.register(_settle)
     # A child that `multiprocessing` has forked runs only that module's own exit handlers.
@@ -141,7 +141,7 @@ def take_part(config: DeviceConfig) -> None:
 
 def _settle() -> None:
     """Judges the copies that the process has never waited for."""
-    from sim_npu.torch_backend import transfers
+    from sim_npu.torch_backend.tensors import transfers
 
     with contextlib.suppress(SanitizerError):  # The verdict has it.
         transfers.settle()

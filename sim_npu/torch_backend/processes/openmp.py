@@ -9,7 +9,7 @@ import os
 
 import torch
 
-from sim_npu.torch_backend import private
+from sim_npu.torch_backend.internals import private
 
 _SOFT_PAUSE = 1
 

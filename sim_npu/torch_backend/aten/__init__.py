@@ -1,0 +1,1 @@
+"""PyTorch's own operators on the `npu`."""

@@ -1,0 +1,109 @@
+"""vLLM-Ascend's compiled extension: the module `vllm_ascend_C`, and `torch.ops._C_ascend`.
+
+Its operators are there from the start. Most are bound from their declarations.
+"""
+
+import importlib.abc
+import sys
+from functools import partial
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from sim_npu.gate.signature import fold
+from sim_npu.ops.cache.preprocess.fork import MlaPreprocessFork
+from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.aten.fallback import TorchWork, buffers
+from sim_npu.torch_backend.calls.bridge import launch, rehearsing
+from sim_npu.torch_backend.calls.overloads import define
+from sim_npu.torch_backend.calls.wrapping import check_strides
+from sim_npu.torch_backend.packages import Package, unmodelled
+from sim_npu.torch_backend.tensors import memory
+
+MODULE = "vllm_ascend.vllm_ascend_C"
+_ALLOCATOR = ("init_module", "python_create_and_map", "python_unmap_and_release")
+_ADAPTERS = (
+    "bgmv_expand(Tensor x, Tensor weight, Tensor indices, Tensor y, int slice_offset, "
+    "int slice_size) -> Tensor",
+    "sgmv_expand(Tensor x, Tensor weight, Tensor lora_indices, Tensor seq_len, Tensor y, "
+    "int slice_offset, int slice_size) -> Tensor",
+)
+"""LoRA's. They cannot be called, but must exist: the plug-in gives them shape functions."""
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Takes the place of the extension, even of one that was built: that needs the hardware."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name == MODULE else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return Package(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        for name in _ALLOCATOR:
+            setattr(module, name, unmodelled(f"{MODULE}.{name}", "Do without sleep mode."))
+
+
+@define(
+    "_C_ascend",
+    "mla_preprocess(Tensor hiddenState, Tensor wdqkv, Tensor? descale0, Tensor gamma1, "
+    "Tensor? beta1, Tensor wuq, Tensor? descale1, Tensor gamma2, Tensor? cos, Tensor? sin, "
+    "Tensor wuk, Tensor kv_cache, Tensor kv_cache_rope, Tensor slotmapping, Tensor? quant_scale0, "
+    "Tensor? quant_offset0, Tensor? bias0, Tensor? quant_scale1, Tensor? quant_offset1, "
+    "Tensor? bias1, Tensor? ctkv_scale, Tensor? q_nope_scale, str? cache_mode, str? quant_mode, "
+    "bool? enable_inner_out, Tensor(a!) q_out0, Tensor(b!) kv_cache_out0, Tensor(c!) q_out1, "
+    "Tensor(d!) kv_cache_out1, Tensor(e!) inner_out) "
+    "-> (Tensor(a!), Tensor(b!), Tensor(c!), Tensor(d!), Tensor(e!))",
+)
+def _mla_preprocess(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
+    """vLLM-Ascend's version of MlaPreprocess."""
+    check_strides("mla_preprocess", vars(a))
+    options = ("cache_mode", "quant_mode", "enable_inner_out")
+    params = MlaPreprocessFork(**{name: vars(a)[name] for name in options if vars(a)[name]})
+    given = {fold(name): value for name, value in vars(a).items()} | {"input": a.hiddenState}
+    inputs, outputs = ([given[fold(name)] for name in x] for x in (params.inputs, params.outputs))
+    launch(params, inputs, outputs, aclnn=True)
+    return a.q_out0, a.kv_cache_out0, a.q_out1, a.kv_cache_out1, a.inner_out
+
+
+@define("_C_ascend", "get_physical_device_id(int device_id) -> int")
+def _physical_id(a: SimpleNamespace) -> int:
+    """The machine's number for a visible device."""
+    return backend.physical_ids()[backend.checked(a.device_id)]
+
+
+@define("_C_ascend", "get_npu_view_from_cpu_tensor(Tensor cpu_tensor) -> Tensor?")
+def _mapped_view(a: SimpleNamespace) -> None:
+    """Gives `None`.
+
+    As on a device that does not register pinned memory, which is the default.
+    """
+
+
+@define("_C_ascend", "device_print(str msg) -> ()")
+def _print(a: SimpleNamespace) -> None:
+    """Prints a message when the stream gets there."""
+    if not rehearsing():
+        backend.stream().submit(TorchWork("device_print", partial(print, a.msg, flush=True)))
+
+
+@define("_C_ascend", "device_print_tensor(Tensor tensor) -> ()")
+def _print_tensor(a: SimpleNamespace) -> None:
+    """Prints a tensor.
+
+    It prints when the stream gets there, and so again at each replay.
+    """
+    if not rehearsing():
+        on_device = [a.tensor] * memory.on_npu(a.tensor)
+        work = partial(print, memory.alias(a.tensor) if on_device else a.tensor.clone(), flush=True)
+        backend.stream().submit(TorchWork("device_print_tensor", work, reads=buffers(on_device)))
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+    for schema in _ADAPTERS:
+        refuse = unmodelled(f"torch.ops._C_ascend.{schema.partition('(')[0]}")
+        define("_C_ascend", schema, does="Raises `UnsupportedError`.")(refuse)

@@ -1,0 +1,213 @@
+"""A call in `torch.ops`: its kernel, shapes, effects and gradient, all from one function.
+
+To find a call's shapes, and the arguments that it writes, the function is rehearsed: its launches
+only allocate. A compiler is then shown a twin that writes to copies and returns them.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from sim_npu.errors import UnsupportedError
+from sim_npu.torch_backend.calls import autograd, bridge
+from sim_npu.torch_backend.calls.refusals import REQUIRED
+from sim_npu.torch_backend.internals import private
+from sim_npu.torch_backend.runtime import graphs
+from sim_npu.torch_backend.tensors import memory
+
+Implementation = Callable[[SimpleNamespace], Any]
+
+OWN = "sim_npu"
+"""The namespace of the calls that only compiled graphs and backward passes make."""
+DEFINED: dict[tuple[str, str], str] = {}
+"""What each call does, by its namespace and name."""
+
+
+@functools.cache
+def _library(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "FRAGMENT")
+
+
+def define(
+    namespace: str,
+    *schemas: str,
+    does: str = "",
+    updatable: Implementation | None = None,
+    **options: Any,
+) -> Callable[[Implementation], Implementation]:
+    """Implements one or more overloads in `torch.ops.<namespace>`, by their real schemas.
+
+    The function gets one namespace of all arguments by name, with defaults filled in and `given`
+    naming those that the caller set. An argument that only another of these overloads has is
+    `None`. `updatable` says whether `NPUGraph.update` reaches a call; see `graphs.dispatch`.
+    `does` is its line in the manual, and by default the first of the function's docstring. The
+    other options are `Overload`'s.
+    """
+
+    def decorate(function: Implementation) -> Implementation:
+        names = (each.name for text in schemas for each in private.parse_schema(text).arguments)
+        blank = dict.fromkeys(names)
+        run = functools.partial(_updatable, updatable, function) if updatable else function
+        for text in schemas:
+            name = Overload(namespace, text, run, blank, **options).name
+            DEFINED[namespace, name] = (does or function.__doc__ or "").partition("\n")[0]
+        return function
+
+    return decorate
+
+
+def _updatable(wanted: Implementation, function: Implementation, a: SimpleNamespace) -> Any:
+    return function(a) if bridge.rehearsing() or not wanted(a) else graphs.dispatch(function, a)
+
+
+class Overload:
+    """One schema, registered with the dispatcher.
+
+    nullable: arguments that may be `None` although the schema asks for a tensor.
+    hides_writes: whether the call may write to an argument although the schema does not say so.
+    backward: given the arguments and `grads`, one for each result, gives a gradient for each
+      floating-point tensor among the arguments.
+    """
+
+    def __init__(
+        self,
+        namespace: str,
+        text: str,
+        function: Implementation,
+        blank: dict[str, None],
+        *,
+        nullable: tuple[str, ...] = (),
+        hides_writes: bool = False,
+        backward: Implementation | None = None,
+    ) -> None:
+        schema, library = private.parse_schema(text), _library(namespace)
+        self.function, self.backward, self.nullable = function, backward, nullable
+        self.text, self.name = text, schema.name
+        self.parameters = {each.name: each for each in schema.arguments}
+        self.defaults = blank | {each.name: each.default_value for each in schema.arguments}
+        self.required = [
+            each.name
+            for each in schema.arguments
+            if isinstance(each.type, torch.TensorType) and each.name not in nullable
+        ]
+        library.define(text)
+        packet = getattr(getattr(torch.ops, namespace), schema.name)
+        self.op = getattr(packet, schema.overload_name or "default")
+        library.impl(self.op, self._run, "CompositeExplicitAutograd")
+        library.impl(self.op, self._track, "Autograd", with_keyset=True)
+        torch.library.register_fake(self.op, self._rehearse, lib=library)
+        if hides_writes or schema.is_mutable:
+            mode = private.FunctionalTensorMode
+            torch.library.register_torch_dispatch(self.op, mode, self._functionalise, lib=library)
+
+    def _named(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.parameters, args, strict=False)) | kwargs
+
+    def _tensors(self, given: dict[str, Any]) -> list[torch.Tensor]:
+        return memory.tensors_in([given.get(name) for name in self.parameters])
+
+    def _call(self, given: dict[str, Any]) -> Any:
+        for name in self.required:
+            if given[name] is None:
+                raise REQUIRED.error(f"{self.name} {name}: expected a tensor, got None")
+        with memory.device_of(self.name, *given.values()):
+            return self.function(SimpleNamespace(**self.defaults | given, given=frozenset(given)))
+
+    @private.untraced
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._named(args, kwargs))
+
+    def _rehearse(self, /, *args: Any, **kwargs: Any) -> Any:
+        with bridge.rehearsal():
+            return self._run(*args, **kwargs)
+
+    # Effects.
+
+    def _twin(self, kind: str, first: str, function: Implementation) -> Any:
+        """A call with one more argument in front, which writes to none and returns a list."""
+        head, _, rest = re.sub(r"\(\w!?\)", "", self.text.rpartition("->")[0]).partition("(")
+        name = f"{self.op.namespace}_{head.replace('.', '_')}_{kind}"
+        text = f"{name}({first}, {rest} -> Tensor[]"
+        return Overload(
+            OWN, text, function, dict.fromkeys(self.defaults), nullable=self.nullable
+        ).op
+
+    @functools.cached_property
+    def _functional(self) -> Any:
+        """Returns copies of the tensors `written_at`, written to, and then any other results."""
+
+        def on_copies(a: SimpleNamespace) -> list[torch.Tensor]:
+            given = {name: vars(a)[name] for name in a.given - {"written_at"}}
+            tensors = self._tensors(given)
+            copies = {id(tensors[at]): bridge.copy_of(tensors[at]) for at in a.written_at}
+            given = private.tree_map(lambda value: copies.get(id(value), value), given)
+            return [*copies.values(), *_others(self._call(given), self._tensors(given))]
+
+        # A call may only set a tag, which no result shows.
+        return torch.fx.has_side_effect(self._twin("functional", "int[] written_at", on_copies))
+
+    def _functionalise(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        tensors = self._tensors(self._named(args, kwargs))
+        writes: list[torch.Tensor] = []
+        with mode, bridge.watching(writes):
+            blanks = self._rehearse(*args, **kwargs)
+        written = _among(tensors, writes)
+        if not written and not private.schema_of(op).is_mutable:
+            return mode.__torch_dispatch__(op, types, args, kwargs)
+        with mode:
+            results = iter(self._functional(list(written), *args, **kwargs))
+            for tensor in written.values():
+                tensor.copy_(next(results))
+        real = dict(zip(map(id, _others(blanks, tensors)), results, strict=True))
+        return private.tree_map(lambda value: real.get(id(value), value), blanks)
+
+    # Gradients.
+
+    @functools.cached_property
+    def _gradients(self) -> Any:
+        assert self.backward
+        return self._twin("backward", "Tensor[] grads", self.backward)
+
+    @private.untraced
+    def _track(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        writes: list[torch.Tensor] = []
+        with private.below_autograd(), bridge.watching(writes):
+            result = self.op.redispatch(keys & private.AFTER_AUTOGRAD, *args, **kwargs)
+        if not torch.is_grad_enabled():
+            return result
+        given = self._named(args, kwargs)
+        tensors = self._tensors(given)
+        if sources := [tensor for tensor in tensors if tensor.requires_grad]:
+            fresh, written = _others(result, tensors), list(_among(tensors, writes).values())
+            if self.backward and fresh and not written:
+                autograd.connect(fresh, given, self._gradients)
+            else:
+                autograd.refuse(self.name, fresh, written, sources)
+        return result
+
+
+def _others(results: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The results that are none of these tensors."""
+    known = set(map(id, tensors))
+    return [result for result in memory.tensors_in(results) if id(result) not in known]
+
+
+def _among(tensors: list[torch.Tensor], writes: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Those that were written, each once, by position."""
+    first = {id(tensor): at for at, tensor in reversed(list(enumerate(tensors)))}
+    return {first[id(tensor)]: tensor for tensor in writes if id(tensor) in first}
+
+
+@define(OWN, "no_gradient(str call, Tensor grad) -> Tensor")
+def _no_gradient(a: SimpleNamespace) -> torch.Tensor:
+    """A call, so that tracing a backward pass succeeds and only running it fails."""
+    if bridge.rehearsing():
+        return a.grad.new_empty(())
+    raise UnsupportedError(
+        f"{a.call}: the stand-in has no gradient for this call. Make it under torch.no_grad(), "
+        "detach its inputs, or compute it with PyTorch's own operators."
+    )

@@ -1,0 +1,125 @@
+"""What the real ATB wrappers do round an operation: string enums, contiguity, error wording."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from sim_npu.errors import Check, LaunchError
+from sim_npu.ops import Operator
+from sim_npu.tensor import Format
+from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.calls.bridge import fresh_like, is_nz, rehearsing, workspace_bytes
+from sim_npu.torch_backend.calls.refusals import (
+    BASE_FORMAT,
+    ENUM,
+    HOST_LENGTHS,
+    IGNORED_STRIDES,
+    LOST_OUTPUT,
+    NZ_FORMAT,
+    SMALL_WORKSPACE,
+    STRIDED_OUTPUT,
+)
+from sim_npu.torch_backend.tensors import memory
+
+_workspaces: weakref.WeakSet[memory.Allocation] = weakref.WeakSet()
+
+
+def warn(check: Check, problem: str) -> None:
+    if not rehearsing():
+        backend.device().sanitizer.report([check.finding(problem)])
+
+
+def require_format(call: str, format: Format, arguments: Mapping[str, Any]) -> None:
+    """Refuses a tensor that is not tagged NZ or, if `format` is ND, one that is."""
+    if rehearsing():
+        return
+    nz = format is Format.FRACTAL_NZ
+    for name, value in arguments.items():
+        if is_nz(value) != nz and memory.on_npu(value):
+            rule, got = (NZ_FORMAT, "ND") if nz else (BASE_FORMAT, "NZ")
+            raise rule.error(f"{call} {name}: expected {rule.text}, got {got}")
+
+
+def choice(call: str, a: SimpleNamespace, name: str, /, **values: int) -> int:
+    """The number behind a string argument. `None` selects the first of `values`."""
+    given = getattr(a, name)
+    if given is None:
+        return next(iter(values.values()))
+    if given not in values:
+        raise ENUM.error(f"{call} {name}: expected one of {', '.join(values)}, got {given!r}")
+    return values[given]
+
+
+def on_host(call: str, a: SimpleNamespace, name: str) -> Any:
+    """Lengths that setup reads, and that therefore cannot be on the device."""
+    lengths = getattr(a, name)
+    if memory.on_npu(lengths):
+        problem = f"{call} {name}: expected lengths on the host, got a tensor on {lengths.device}"
+        raise HOST_LENGTHS.error(problem, f"Keep them on the CPU, or pass {name}.cpu().")
+    return lengths
+
+
+def _strided(tensor: Any) -> str | None:
+    if not memory.on_npu(tensor) or tensor.is_contiguous():
+        return None
+    return f"shape {list(tensor.shape)} with strides {list(tensor.stride())}"
+
+
+def check_strides(call: str, tensors: Mapping[str, Any]) -> None:
+    """For a kernel that is given addresses and nothing else."""
+    for name, tensor in tensors.items():
+        if not rehearsing() and (layout := _strided(tensor)):
+            warn(IGNORED_STRIDES, f"{call} {name}: has {layout}")
+        elif memory.on_npu(tensor) and tensor.ndim < 4 and is_nz(tensor):
+            warn(IGNORED_STRIDES, f"{call} {name}: was cast to NZ")
+
+
+def destination(call: str, name: str, output: Any) -> Any:
+    """Where an `atb.npu_*` call writes `output`: to a temporary, if that is strided."""
+    if not (layout := _strided(output)):
+        return output
+    problem = f"has {layout}, so the result goes to a contiguous temporary and is lost"
+    warn(LOST_OUTPUT, f"{call} {name}: {problem}")
+    return fresh_like(output)
+
+
+def contiguous_output(call: str, a: SimpleNamespace, name: str) -> torch.Tensor:
+    """An output of an `_npu_*` call, which refuses a strided one."""
+    output = getattr(a, name)
+    if layout := _strided(output):
+        raise STRIDED_OUTPUT.error(f"{call} {name}: expected a contiguous output, got {layout}")
+    return output
+
+
+def workspace(params: Operator, inputs: Sequence[Any]) -> torch.Tensor:
+    """What a workspace query returns."""
+    tensor = torch.empty(workspace_bytes(params, inputs), dtype=torch.uint8, device="npu")
+    if not rehearsing():
+        _workspaces.add(memory.allocation(tensor))
+    return tensor
+
+
+def check_workspace(call: str, given: Any, params: Operator, inputs: Sequence[Any]) -> None:
+    """The size needed is our estimate, so it binds only a workspace that a query of ours made."""
+    if rehearsing() or not memory.on_npu(given) or memory.allocation(given) not in _workspaces:
+        return
+    if given.nbytes < (needed := workspace_bytes(params, inputs)):
+        problem = f"expected at least {needed} bytes, got {given.nbytes}"
+        raise SMALL_WORKSPACE.error(f"{call} workspace: {problem}")
+
+
+@contextlib.contextmanager
+def reported_as(operator: str) -> Iterator[None]:
+    """Starts a refusal with the few words that the real call gives, and goes on with the reason."""
+    try:
+        yield
+    except LaunchError as error:
+        if error.phase == "runtime":
+            raise
+        step = "execute" if error.phase == "execute" else "setup"
+        message = f"{operator}Operation {step} failed! {error.message}"
+        raise LaunchError(message, error.status, error.phase, error.rule) from None

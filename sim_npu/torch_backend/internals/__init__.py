@@ -1,0 +1,1 @@
+"""All that reaches into PyTorch, beyond its public API."""

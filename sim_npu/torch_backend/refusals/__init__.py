@@ -1,1 +1,0 @@
-"""What the stand-in refuses and reports. `explain` reads these, so they need no torch."""

@@ -1,0 +1,1 @@
+"""What `torch.npu` is made of: streams, graphs, generators and queries."""

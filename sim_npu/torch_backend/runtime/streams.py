@@ -1,0 +1,148 @@
+"""`torch.npu`'s streams and events, over the device's own."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, Self
+
+from sim_npu import device as runtime
+from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.internals import backward, private
+from sim_npu.torch_backend.refusals import SECOND_WAIT
+
+_wrappers: weakref.WeakValueDictionary[runtime.Stream, "Stream"] = weakref.WeakValueDictionary()
+
+
+class Stream(private.Stream):
+    priority = 0
+
+    def __new__(cls, device: Any = None, *_: Any, **__: Any) -> Self:
+        return cls._wrap(backend.device(device).stream(), device)
+
+    def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
+        self.priority = priority
+
+    @classmethod
+    def _wrap(cls, inner: runtime.Stream, device: Any) -> Self:
+        index, kind = backend.index_of(device), private.DEVICE_TYPE
+        self = super().__new__(cls, stream_id=inner.id, device_index=index, device_type=kind)
+        self.inner, self.npu_stream, self._entered = inner, inner.id, []
+        _wrappers[inner] = self
+        return self
+
+    @classmethod
+    def of(cls, inner: runtime.Stream, device: Any) -> "Stream":
+        return _wrappers.get(inner) or cls._wrap(inner, device)
+
+    def __repr__(self) -> str:
+        return f"<torch.npu.Stream {self.stream_id}>"
+
+    def __enter__(self) -> Self:
+        self._entered.append(entered := stream(self))
+        entered.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.pop().__exit__(None, None, None)
+
+    def is_capturing(self) -> bool:
+        return self.inner.recording is not None
+
+    def synchronize(self) -> None:
+        self.inner.synchronize()
+
+    def query(self) -> bool:
+        return self.record_event().query()
+
+    def wait_event(self, event: "Event") -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: "Stream") -> None:
+        self.inner.wait_stream(stream.inner)
+
+    def record_event(self, event: "Event | None" = None) -> "Event":
+        event = event or Event()
+        event.record(self)
+        return event
+
+
+def inner(stream: Stream | None) -> runtime.Stream:
+    return backend.stream() if stream is None else stream.inner
+
+
+def numbered(id: int, device: int) -> runtime.Stream | None:
+    return backend.device(device).default_stream.current.by_id.get(id)
+
+
+class Event(private.Event):
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        return super().__new__(cls, "npu")
+
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> None:
+        self.inner = runtime.Event() if enable_timing else runtime.Event._untimed()
+
+    def record(self, stream: Stream | None = None) -> None:
+        self.inner.record(inner(stream))
+
+    def wait(self, stream: Stream | None = None) -> None:
+        self.inner.wait(inner(stream))
+
+    def query(self) -> bool:
+        return self.inner.query()
+
+    def synchronize(self) -> None:
+        self.inner.synchronize()
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        return self.inner.elapsed_time(end_event.inner)
+
+
+class ExternalEvent(Event):
+    """Captured, a wait for it holds each replay back until the host records it."""
+
+    def __init__(self) -> None:
+        self.inner = runtime.Event(external=True)
+        self._awaited_in: weakref.WeakSet[runtime.Recording] = weakref.WeakSet()
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._awaited_in.clear()
+        super().record(stream)
+
+    def wait(self, stream: Stream | None = None) -> None:
+        if recording := inner(stream).recording:
+            if recording in self._awaited_in:
+                raise SECOND_WAIT.error("ExternalEvent.wait: one record can serve only one wait")
+            self._awaited_in.add(recording)
+        super().wait(stream)
+
+    def reset(self, stream: Stream | None = None) -> None:
+        """The wait before it has already used the record up."""
+        self._awaited_in.clear()
+
+
+def current_stream(device: Any = None) -> Stream:
+    return Stream.of(backend.stream(device), device)
+
+
+def default_stream(device: Any = None) -> Stream:
+    return Stream.of(backend.device(device).default_stream, device)
+
+
+def set_stream(stream: Stream) -> None:
+    backend.select(stream.device_index)
+    stream.inner.current.stack[-1] = stream.inner
+    backward.note_change(stream.inner)
+
+
+@contextlib.contextmanager
+def stream(stream: Stream | None) -> Iterator[None]:
+    with backend.using(None if stream is None else stream.device_index):
+        before = backend.stream()
+        try:
+            with inner(stream) as entered:
+                backward.note_change(entered)
+                yield
+        finally:
+            backward.note_change(before)

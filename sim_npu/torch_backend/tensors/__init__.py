@@ -1,0 +1,1 @@
+"""`npu` tensors: their memory, their copies and their poison."""

@@ -1,0 +1,77 @@
+"""Triton-Ascend's stand-in: upstream Triton, whose kernels its interpreter runs as stream tasks.
+
+This module imports neither Triton nor torch. The others are imported once Triton has been.
+"""
+
+import functools
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import re
+import sys
+from types import ModuleType
+from typing import Any
+
+from sim_npu.errors import UnsupportedError
+
+__all__ = ["install"]
+
+_OLDEST = (3, 6)
+
+
+def install() -> None:
+    """Makes Triton stand for Triton-Ascend: now if it is imported, or else as soon as it is."""
+    if triton := sys.modules.get("triton"):
+        _extend(triton)
+    elif not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _AfterImport())
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Lets the other finders find Triton, and extends it when its own module has run."""
+
+    _searching = False
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+        if name != "triton" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            spec.loader = _Loader(name, spec.loader.path)
+        return spec
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _extend(module)
+
+
+@functools.cache
+def _extend(triton: Any) -> None:
+    """An unusable Triton fails at a launch, not here: torch imports it for reasons of its own."""
+    version = str(getattr(triton, "__version__", "0"))
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+        return _refuse(triton, version, "it is too old")
+    try:
+        from sim_npu.torch_backend.triton import driver, language, launch
+
+        language.install()
+        launch.install()
+        driver.install()
+    except (ImportError, AttributeError) as error:
+        _refuse(triton, version, f"its interpreter is not as expected ({error})")
+
+
+def _refuse(triton: Any, version: str, reason: str) -> None:
+    def run(*_: Any, **__: Any) -> None:
+        raise UnsupportedError(
+            f"Cannot run kernels with Triton {version}: {reason}. Install sim-npu's triton extra."
+        )
+
+    if hasattr(triton, "JITFunction"):
+        triton.JITFunction.run = run
