@@ -5,17 +5,14 @@ it has no allocator to ask. So the private functions beneath `torch.accelerator`
 `torch.Stream`, `torch.Event` and `torch.Generator` make objects of ours, which derive from them.
 """
 
-import ctypes
 from typing import Any
 
 import torch
 
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.internals import private, vtables
+from sim_npu.torch_backend.internals import guard, private
 from sim_npu.torch_backend.runtime import queries, streams
 from sim_npu.torch_backend.runtime.generators import Generator
-
-_GUARDS = "_ZN3c104impl26device_guard_impl_registryE"
 
 
 def _exchange_device(index: int) -> int:
@@ -73,29 +70,15 @@ def _neutral(original: type, ours: type, default: str) -> type:
     return neutral
 
 
-def look_up() -> tuple[int, Any]:
-    """The address of the devices' guards, and the slots to override. Raises if a name is gone."""
+def look_up() -> None:
+    """Raises if a name is gone."""
     for name in _BENEATH:
         private.accelerator_function(name)
-    header = "c10/core/impl/DeviceGuardImplInterface.h"
-    return vtables.variable(_GUARDS), vtables.slots([header], "getDevice", "deviceCount")
-
-
-def _tell_cpp() -> None:
-    """C++ asks a device's guard which is current, as for `.to("npu")`, and ours would say 0."""
-    packed = ctypes.CFUNCTYPE(ctypes.c_uint16, ctypes.c_void_p)  # A `c10::Device` is two bytes.
-    count = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_void_p)
-    guards, slots = look_up()
-    vtables.override(
-        vtables.words(guards, private.DEVICE_TYPE + 1)[private.DEVICE_TYPE],
-        slots,
-        packed(lambda _: backend.current() << 8 | private.DEVICE_TYPE),
-        count(lambda _: queries.device_count() or 1),
-    )
+    guard.look_up()
 
 
 def register() -> None:
-    _tell_cpp()
+    guard.register()
     for name, function in _BENEATH.items():
         private.replace_accelerator_function(name, function)
     torch.Stream = _neutral(torch.Stream, streams.Stream, default="npu")
