@@ -1,10 +1,10 @@
-"""The devices that PyTorch's `npu` stands for, and which of them each thread is using."""
+"""The one owner of the stand-in's state: the devices that `npu` stands for, and all else."""
 
 import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -15,54 +15,84 @@ from sim_npu.torch_backend.refusals import NO_DEVICE
 from sim_npu.verdict import reporter
 
 
+class State:
+    """What one module keeps from call to call. `state` makes one for each `Backend`."""
+
+    lasting: ClassVar[bool] = False
+    """Whether it passes to the next `Backend`, as what other processes count on must."""
+
+    def retire(self) -> None:
+        """Called when the device is replaced, to undo what was done to objects that live on."""
+
+
+_S = TypeVar("_S", bound=State)
+
+
 class _Thread(threading.local):
     index = 0
 
 
-_devices: dict[int, Device] = {}
-_physical: int | None = None
-_visible: list[int] = []
-"""Fixed once a device has been used."""
-_thread = _Thread()
-_watcher: Callable[[Device], None] | None = None
+class Backend:
+    """Replacing the device makes a new one. It inherits only what belongs to the host."""
+
+    def __init__(self, first: Device | None = None, before: "Backend | None" = None) -> None:
+        self.devices: dict[int, Device] = {0: first} if first else {}
+        self.thread = _Thread()
+        self.visible: dict[int, int] = {}
+        """The physical id for each index. Fixed once a device has been used."""
+        self.states: dict[type[State], Any] = {}
+        self.physical: int | None = before.physical if before else None
+        self.watcher: Callable[[Device], None] | None = before.watcher if before else None
+        for kind, each in list(before.states.items()) if before else ():
+            if kind.lasting:
+                self.states[kind] = each
+            else:
+                each.retire()
+
+
+active = Backend()
 
 if hasattr(os, "register_at_fork"):  # A child may be given other devices than its parent.
-    os.register_at_fork(after_in_child=_visible.clear)
+    os.register_at_fork(after_in_child=lambda: active.visible.clear())
+
+
+def state(kind: type[_S]) -> _S:
+    """The active `Backend`'s instance of `kind`, which is made when it is first asked for."""
+    states = active.states
+    return states[kind] if kind in states else states.setdefault(kind, kind())
 
 
 def choose(chosen: Device | None, sanitize: str | None, count: int | None) -> None:
-    global _physical
-    if count is not None or chosen is not None:
-        _physical, _thread.index = check_count(count) or _physical, 0
-        _visible.clear()
-    if chosen or not _devices:
-        _devices.clear()
-        _devices[0] = chosen or Device()
+    global active
+    check_count(count)
+    if chosen or not active.devices:
+        active = Backend(chosen or Device(), active)
+    if count is not None:
+        active.physical, active.thread.index, active.visible = count, 0, {}
     if chosen and reporter.current and reporter.current.strict and chosen.sanitizer.mode == "raise":
         chosen.sanitizer.mode = "strict"  # Replacing the device does not weaken the run.
     if sanitize is not None:
         first().sanitizer.mode = sanitize
-    if _watcher:
-        _watcher(first())
+    if active.watcher:
+        active.watcher(first())
 
 
 def watch(watcher: Callable[[Device], None]) -> None:
     """Shows `watcher` the first device, now and whenever one is chosen."""
-    global _watcher
-    _watcher = watcher
+    active.watcher = watcher
     watcher(first())
 
 
 def first() -> Device:
-    return _devices[0]
+    return active.devices[0]
 
 
 def physical_ids() -> list[int]:
-    return _visible or visible_ids(_physical)
+    return [*active.visible.values()] or visible_ids(active.physical)
 
 
 def current() -> int:
-    return _thread.index
+    return active.thread.index
 
 
 def index_of(which: Any) -> int:
@@ -71,42 +101,43 @@ def index_of(which: Any) -> int:
         which = which.index
     elif which is not None and not isinstance(which, int):
         which = int(number) if (number := str(which).partition(":")[2]) else None
-    return _thread.index if which is None or which < 0 else which
+    return active.thread.index if which is None or which < 0 else which
 
 
 def checked(which: Any) -> int:
     """The index of a device that is about to be used."""
-    if (index := _thread.index if which is None else index_of(which)) < len(_visible):
+    if (index := active.thread.index if which is None else index_of(which)) in active.visible:
         return index
     ids = physical_ids()
     if index >= len(ids):
         listed = f" with {VISIBLE}={os.environ[VISIBLE]!r}" if VISIBLE in os.environ else ""
         count = "is 1 device" if len(ids) == 1 else f"are {len(ids)} devices"
         raise NO_DEVICE.error(f"Invalid device npu:{index}: there {count}{listed}")
-    _visible[:] = ids
+    active.visible = dict(enumerate(ids))
     return index
 
 
 def select(which: Any) -> None:
     use_device()
-    _thread.index = checked(which)
+    active.thread.index = checked(which)
 
 
 @contextlib.contextmanager
 def using(which: Any) -> Iterator[None]:
-    before = _thread.index
+    thread = active.thread
+    before = thread.index
     select(which)
     try:
         yield
     finally:
-        _thread.index = before
+        thread.index = before
 
 
 def device(which: Any = None) -> Device:
-    index = _thread.index if which is None else index_of(which)
-    if index not in _devices:
-        _devices.setdefault(checked(index), first()._sibling())
-    return _devices[index]
+    devices, index = active.devices, active.thread.index if which is None else index_of(which)
+    if index not in devices:
+        devices.setdefault(checked(index), first()._sibling())
+    return devices[index]
 
 
 def stream(which: Any = None) -> Stream:

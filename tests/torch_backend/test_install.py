@@ -19,7 +19,7 @@ from jax._src import xla_bridge
 torch.__version__ = "2.99.0"
 with warnings.catch_warnings(action="error", category=UserWarning):
     device = sim_npu.torch_backend.install()
-from sim_npu.torch_backend import self_check
+from sim_npu.torch_backend.internals import check as self_check
 torch.manual_seed(0)
 print(self_check.failures.cache_info().misses, device.memory.peak, xla_bridge._backends, flush=True)
 if not os.fork():

@@ -27,11 +27,11 @@ def _error_of(call: Callable[[], object]) -> str:
 
 
 def _current_device() -> bool:
-    before, backend._thread.index = backend._thread.index, 5
+    before, backend.active.thread.index = backend.active.thread.index, 5
     try:
         return private.device_in_cpp() == torch.accelerator.current_device_index() == 5
     finally:
-        backend._thread.index = before
+        backend.active.thread.index = before
 
 
 def _pinned_memory() -> bool:
