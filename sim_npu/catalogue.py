@@ -1,7 +1,8 @@
 """The catalogue: every operator, rule and finding as plain data, read from its definition.
 
 An operator brings its own rules and checks. The others are the `Refusal` and `Check` constants of
-the modules that raise them. `sim-npu explain --json` prints this data.
+the modules that raise them. The PyTorch back end keeps its own in files called `refusals.py` or
+`checks.py`, which import neither torch nor Triton. `sim-npu explain --json` prints this data.
 """
 
 import dataclasses
@@ -11,6 +12,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from sim_npu import ops
@@ -26,12 +28,8 @@ __all__ = ["Description", "by_rule_name", "everything", "explain", "of_operator"
 
 Description = dict[str, Any]
 
-_LAYERS = (
-    *("acl", "graph", "parallel", "serving", "testing.cases"),
-    *(f"torch_backend.refusals.{part}" for part in ("aten", "calls", "runtime")),
-    *(f"torch_backend.{part}.checks" for part in ("distributed", "processes", "vendor.triton")),
-)
-"""Importing these loads every definition, and neither torch nor Triton."""
+_LAYERS = ("acl", "graph", "parallel", "serving", "testing.cases")
+"""Importing these loads every definition but those of the PyTorch back end."""
 _PROBE = 1009
 """A parameter value that no rule mentions by chance."""
 
@@ -66,8 +64,10 @@ def everything() -> Description:
 
 def _defined(kind: type) -> list[Any]:
     """The constants of this type in the package's modules, in order of name."""
-    for layer in _LAYERS:
-        importlib.import_module(f"sim_npu.{layer}")
+    root = Path(__file__).parent
+    files = (f for stem in ("refusals", "checks") for f in root.glob(f"torch_backend/**/{stem}.py"))
+    for name in (*_LAYERS, *(".".join(f.relative_to(root).with_suffix("").parts) for f in files)):
+        importlib.import_module(f"sim_npu.{name}")
     modules = [each for name, each in sys.modules.copy().items() if name.startswith("sim_npu.")]
     found = {value for each in modules for value in vars(each).values() if type(value) is kind}
     return sorted(found, key=lambda each: (each.name, each.text))
