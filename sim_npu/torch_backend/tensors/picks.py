@@ -1,6 +1,7 @@
 """The elements of their first tensor that PyTorch's indexing operators read or write."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,24 @@ Picked = dict[int, np.ndarray]
 """For some axes, the places along them. The arrays broadcast together."""
 Picker = Callable[[Sequence[int], int, list[Any]], Picked]
 """From the tensor's shape, the argument `dim`, and the indices."""
+
+_INDICES = re.compile(
+    r"\w+\.(index|(maximum_)?indices|offsets|offset2bag|repeats|sorter|targets|(LU_)?pivots)"
+    r"|\w+\.(\w+_)?lengths|(nll|multi(label)?_margin)_loss\w*\.target"
+    r"|masked_(select|scatter)\.mask|(bincount|one_hot)\.self"
+)
+"""As `operator.argument`."""
+_FINDERS = re.compile(
+    r"(max|min|sort|topk|kthvalue|mode|(nan)?median|cumm(ax|in)(_helper)?|linalg_\w+_factor(_ex)?)"
+    r"|linalg_(det|slogdet|solve_ex)|\w*max_pool\dd(_with_indices)?"
+)
+"""Their `indices` or `pivots` are results."""
+
+
+def indices_of(name: str, arguments: Iterable[str]) -> set[str]:
+    """The arguments whose values steer addresses. `name` is as for `pick_for`."""
+    found = {each for each in arguments if _INDICES.fullmatch(f"{name}.{each}")}
+    return set() if _FINDERS.fullmatch(name) else found
 
 
 def _advanced(shape: Sequence[int], dim: int, indices: list[Any]) -> Picked:
