@@ -9,7 +9,6 @@ import dataclasses
 import difflib
 import importlib
 import inspect
-import re
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -30,8 +29,6 @@ Description = dict[str, Any]
 
 _LAYERS = ("acl", "graph", "parallel", "serving", "testing.cases")
 """Importing these loads every definition but those of the PyTorch back end."""
-_PROBE = 1009
-"""A parameter value that no rule mentions by chance."""
 
 
 def explain(name: str) -> Description:
@@ -57,7 +54,7 @@ def everything() -> Description:
     checks = map(dataclasses.asdict, _defined(Check))
     return {
         "operators": operators,
-        "rules": [_rule(each, each.text) for each in _defined(Refusal)],
+        "rules": list(map(_rule, _defined(Refusal))),
         "checks": [check for check in checks if check not in owned],
     }
 
@@ -95,14 +92,13 @@ def of_operator(operator: type[Operator]) -> Description:
 def of_params(params: Operator, name: str) -> Description:
     """One parameter set. Raises `LaunchError` if the device would not create it."""
     Operation(params, Device())
-    return _describe(type(params), {name: params}, exact=True)
+    return _describe(type(params), {name: params})
 
 
-def _describe(
-    operator: type[Operator], modes: Mapping[str, Operator], *, exact: bool = False
-) -> Description:
+def _describe(operator: type[Operator], modes: Mapping[str, Operator]) -> Description:
     signatures = {name: params.signature() for name, params in modes.items()}
-    rules = _unite({name: _rules(params, exact) for name, params in modes.items()})
+    by_mode = {name: (*p.creation_rules(), *signatures[name].rules) for name, p in modes.items()}
+    rules = _unite({name: map(_rule, each) for name, each in by_mode.items()})
     checks = dict.fromkeys(check for params in modes.values() for check in params.checks)
     stages = [stage.value for stage in Stage]
     summary, _, details = (inspect.getdoc(operator) or "").partition("\n\n")
@@ -152,43 +148,13 @@ def _unite(by_mode: Mapping[str, Iterable[Description]]) -> list[Description]:
     return [row | {"modes": modes} for row, modes in rows]
 
 
-def _rule(rule: Rule | Refusal, text: str) -> Description:
+def _rule(rule: Rule | Refusal) -> Description:
     if isinstance(rule, Rule):
         phase = rule.stage.value
     else:
         phase = ", ".join(filter(None, (rule.phase, rule.also))).replace("_", "-")
-    status = rule.status.name
-    return {"name": rule.name, "text": text, "status": status, "phase": phase, "fix": rule.fix}
-
-
-def _all_rules(params: Operator) -> list[Rule]:
-    return [*params.creation_rules(), *params.signature().rules]
-
-
-def _rules(params: Operator, exact: bool) -> list[Description]:
-    """The rules of one mode. Unless `exact`, `[T, 16, C]` becomes `[T, headNum, C]`.
-
-    A number stands for a parameter, or a multiple of it, if it follows it to a probe value.
-    """
-    rules = _all_rules(params)
-    words = [re.split(r"(\d+)", rule.text) for rule in rules]
-    for field in () if exact else dataclasses.fields(params):
-        value = getattr(params, field.name)
-        if type(value) is not int:
-            continue
-        try:
-            probed = _all_rules(dataclasses.replace(params, **{field.name: _PROBE}))
-        except Exception:  # An operator owes no signature for parameters that it refuses.
-            continue
-        others = {rule.name: re.split(r"(\d+)", rule.text) for rule in probed}
-        for rule, parts in zip(rules, words, strict=True):
-            for index, (own, moved) in enumerate(
-                zip(parts, others.get(rule.name, ()), strict=False)
-            ):
-                factor, rest = divmod(int(moved), _PROBE) if moved.isdecimal() else (0, 0)
-                if factor and not rest and own == str(factor * value):
-                    parts[index] = json_key(field) + (f"*{factor}" if factor > 1 else "")
-    return [_rule(rule, "".join(parts)) for rule, parts in zip(rules, words, strict=True)]
+    name, status = rule.name, rule.status.name
+    return {"name": name, "text": rule.text, "status": status, "phase": phase, "fix": rule.fix}
 
 
 def _one_line(text: str) -> str:

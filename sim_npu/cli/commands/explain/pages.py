@@ -105,8 +105,7 @@ def operator(op: Description) -> Iterator[Block]:
     yield Heading(3, "Rules")
     yield (
         "The first broken rule decides the status. In a shape, `*` is any extent, a letter is the "
-        "same extent wherever it appears, and "
-        + ("a parameter's name is its value." if several else "numbers are those of this mode.")
+        "same extent wherever it appears, and numbers follow from the mode's parameters."
     )
     yield table(_RULE_HEADERS, "rules", _rule_row, wordy=True)
     if op["checks"]:
