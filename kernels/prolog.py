@@ -42,9 +42,9 @@ def mla_prolog(
     sin: Bits,
     weights: Mapping[str, Bits],
     epsilons: tuple[ArrayLike, ArrayLike],
-    gains: tuple[ArrayLike, ArrayLike] = (1.0, 1.0),
+    gains: tuple[ArrayLike, ArrayLike],
     *,
-    cache_mode: int = 1,
+    cache_mode: int,
 ) -> tuple[Operand, ...]:
     """From hidden states [N, K], int8 if they have a scale, to what attention and its caches take.
 

@@ -47,41 +47,6 @@ def store(
     return result
 
 
-def mla_prolog(
-    inputs: Mapping[str, np.ndarray], mode: str, epsilon_cq: float, epsilon_ckv: float
-) -> list[np.ndarray]:
-    """The query, its RoPE part, both caches and the query's scale, from dequantised operands."""
-    *lead, hidden = inputs["tokenX"].shape
-    x = inputs["tokenX"].reshape(-1, hidden) * inputs["dequantScaleX"].astype(float)
-    cos, sin = (inputs[name].reshape(len(x), 1, -1) for name in ("ropeCos", "ropeSin"))
-    factor = inputs["quantScaleCkv"][0, :1].astype(float)
-
-    def weight(name: str) -> np.ndarray:
-        return inputs[f"weight{name}"] * inputs[f"dequantScaleW{name}"].astype(float)
-
-    def rounded(values: np.ndarray) -> np.ndarray:
-        return values.astype(cos.dtype).astype(float)
-
-    normed, _ = rms_norm(x @ weight("Dq"), inputs["rmsnormGammaCq"], epsilon_cq)
-    steps, step = dynamic_quant(normed * inputs.get("smoothScalesCq", 1))
-    heads = ((steps * step[:, None]) @ weight("UqQr")).reshape(len(x), len(inputs["weightUk"]), -1)
-    absorbed = transpose_batch_matmul(rounded(heads[..., :-64]), inputs["weightUk"], (1, 0, 2), 1)
-    query, scale = dynamic_quant(rounded(absorbed))
-    scale = scale[..., None]
-    query_rope = rounded(interleave_rope(heads[..., -64:], cos, sin)) * factor
-    query_rope /= np.where(scale == 0, 1, scale)
-
-    kv = {"kv": (x @ weight("DkvKr"))[:, None], "gamma": inputs["rmsnormGammaCkv"]}
-    key, latent = kv_rms_norm_rope(kv | {"cos": cos, "sin": sin}, epsilon_ckv)
-    return [
-        query.reshape(*lead, *query.shape[1:]),
-        query_rope.reshape(*lead, *query_rope.shape[1:]),
-        store(inputs["kvCache"], latent[:, None], inputs["cacheIndex"], mode, factor),
-        store(inputs["krCache"], key[:, None], inputs["cacheIndex"], mode, None),
-        scale,
-    ]
-
-
 def _row_slots(inputs: Mapping[str, np.ndarray], mode: str, tokens: int) -> list[int]:
     index, size = inputs.get("cacheIndex"), inputs["kvCache"].shape[1]
     if index is None:
@@ -99,7 +64,7 @@ def _row_slots(inputs: Mapping[str, np.ndarray], mode: str, tokens: int) -> list
     return slots
 
 
-def mla_prolog_v3(inputs: Mapping[str, np.ndarray], p: Any) -> dict[str, np.ndarray]:
+def mla_prolog(inputs: Mapping[str, np.ndarray], p: Any) -> dict[str, np.ndarray]:
     """The outputs by slot name. `p` has the parameters."""
     *lead, hidden = inputs["tokenX"].shape
     x = inputs["tokenX"].reshape(-1, hidden).astype(float) * inputs.get("dequantScaleX", 1.0)
@@ -123,14 +88,12 @@ def mla_prolog_v3(inputs: Mapping[str, np.ndarray], p: Any) -> dict[str, np.ndar
     kv = {"kv": (x @ weight("DkvKr"))[:, None], "gamma": inputs["rmsnormGammaCkv"]}
     key, latent = kv_rms_norm_rope(kv | {"cos": cos, "sin": sin}, p.rmsnorm_epsilon_ckv)
     latent = latent * p.kc_scale
-    if p.kv_cache_quant_mode in (1, 2):
-        latent = steps(latent * inputs["quantScaleCkv"])
     if p.kv_cache_quant_mode == 1:
-        query, scale = dynamic_quant(rounded(query))
-        query_rope = rounded(query_rope) * inputs["quantScaleCkv"].item()
-        query_rope /= np.where(scale == 0, 1, scale)[..., None]
+        factor = float(inputs["quantScaleCkv"].flat[0])
+        latent, (query, scale) = steps(latent * factor), dynamic_quant(rounded(query))
+        query_rope = rounded(query_rope) * factor / np.where(scale == 0, 1, scale)[..., None]
     elif p.kv_cache_quant_mode == 2:
-        key = steps(key * inputs["quantScaleCkr"])
+        latent, key = steps(latent * inputs["quantScaleCkv"]), steps(key * inputs["quantScaleCkr"])
     elif p.kv_cache_quant_mode == 3:
         edges = np.abs(latent).reshape(len(x), 1, 4, -1).max(-1) * inputs.get("kNopeClipAlpha", 1)
         codes = np.rint(127 * latent / edges.repeat(128, -1)).clip(-127, 127).astype(np.int8)

@@ -34,7 +34,7 @@ from sim_npu.ops.define import (
     register,
 )
 from sim_npu.ops.define.groups import BAD_GROUPS
-from sim_npu.ops.define.protocol import Cost
+from sim_npu.ops.define.protocol import Cost, Write
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.reference import prolog as reference
@@ -42,9 +42,15 @@ from sim_npu.tensor import Format
 
 _MODES = ((0, 0, 0), (1, 0, 0), (2, 0, 0), (1, 2, 0), (2, 1, 1), (1, 3, 0), (2, 3, 0))
 _CACHE_MODES = ("PA_BSND", "PA_NZ", "PA_BLK_BSND", "PA_BLK_NZ", "BSND", "TND")
+FULLY_QUANTISED = {"weight_quant_mode": 2, "kv_cache_quant_mode": 1, "query_quant_mode": 1}
+CACHES = ("kvCache", "krCache")
 _BY_TOKEN = ("tokenX", "dequantScaleX", "ropeCos", "ropeSin")
-_PLACES = ("kvCache", "krCache", "cacheIndex", "actualSeqLen")
-_BY_ROW = Tolerance(2**-7, "rms")  # An activation one int8 step off moves a whole row.
+_NORMED = ("weightDq", "dequantScaleWDq", "rmsnormGammaCq", "smoothScalesCq")
+_QUERY = (*_NORMED, "weightUqQr", "dequantScaleWUqQr", "weightUk")
+_KV = ("weightDkvKr", "dequantScaleWDkvKr")
+_LATENT = (*_KV, "rmsnormGammaCkv", "quantScaleCkv", "kNopeClipAlpha")
+_WEIGHTS = (*_QUERY, *_LATENT, "quantScaleCkr")
+BY_ROW = Tolerance(2**-7, "rms")  # An activation one int8 step off moves a whole row.
 _SCALES = (
     "dequant_scale_x dequant_scale_w_dq dequant_scale_w_uq_qr dequant_scale_w_dkv_kr "
     "quant_scale_ckv quant_scale_ckr smooth_scales_cq actual_seq_len k_nope_clip_alpha"
@@ -65,12 +71,15 @@ ARGUMENTS = (
 
 @register
 class MlaPrologV3(Declared):
-    """MlaPrologV2 with explicit modes, which can also give the normalised query for an indexer.
+    """Everything between hidden states and latent attention: projections, norms, RoPE and caching.
 
     The modes (weight, cache, query) that go together are (0, 0, 0), (1, 0, 0), (2, 0, 0),
     (1, 2, 0), (2, 1, 1), (1, 3, 0) and (2, 3, 0). Cache mode 3 writes KvQuantSparseFlashAttention's
     rows, and ignores krCache. The PA_BLK layouts take one page id for each page of a request's
     tokens. A negative index is skipped.
+
+    An int8 query has a scale for each token and head. Its RoPE part is divided by that scale and
+    multiplied by quantScaleCkv; a query of zeros has scale 0, and is not divided.
     """
 
     rmsnorm_epsilon_cq: float = param(1e-5, Float(), "Added to the query's mean square.")
@@ -79,19 +88,18 @@ class MlaPrologV3(Declared):
     query_norm_flag: bool = param(False, Bool(), "Whether to give the normalised query too.")
     weight_quant_mode: int = param(0, Int(), "int8 are 0 none, 1 weightUqQr, 2 all and the tokens.")
     kv_cache_quant_mode: int = param(0, Int(), "0 none; a scale 1 for all, 2 a channel, 3 a tile.")
-    query_quant_mode: int = param(0, Int(), "1 gives an int8 query, as MlaPrologV2 does.")
+    query_quant_mode: int = param(0, Int(), "1 gives an int8 query.")
     ckvkr_repo_mode: int = param(0, Int(), "1 with cache mode 3, and otherwise 0.")
     quant_scale_repo_mode: int = param(0, Int(), "1 with cache mode 3, and otherwise 0.")
     tile_size: int = param(128, Int(), "Must be 128.")
     qc_qr_scale: float = param(1.0, Float(), "Multiplies the normalised query.")
     kc_scale: float = param(1.0, Float(), "Multiplies the normalised latent.")
 
-    prefix, spaced, checks = "prolog-v3", _PLACES[:2], (*cache_modes.CHECKS, BAD_GROUPS)
+    prefix, spaced, checks = "prolog-v3", CACHES, (*cache_modes.CHECKS, BAD_GROUPS)
     modes = {
         "plain": {"query_norm_flag": True, "qc_qr_scale": 2.0, "kc_scale": 0.5},
         "by-channel": {"weight_quant_mode": 1, "kv_cache_quant_mode": 2, "cache_mode": "PA_BLK_NZ"},
-        "int8": {"weight_quant_mode": 2, "kv_cache_quant_mode": 1, "query_quant_mode": 1}
-        | {"query_norm_flag": True, "cache_mode": "TND"},
+        "int8": FULLY_QUANTISED | {"query_norm_flag": True, "cache_mode": "TND"},
     }
     sizes = {"tokens": 3, "heads": 2, "hidden": 1024, "rank": 1536, "nope": 128, "page_size": 32}
     torch = TorchCall(
@@ -127,10 +135,7 @@ class MlaPrologV3(Declared):
             inputs["cacheIndex"] = T("*entries" if self._by_page else "...", "int64")
         if self._by_page:
             inputs["actualSeqLen"] = T("requests", "int32", optional=True, fill=None)
-        small, large = (
-            partial(T, dtype="float", fill=(2e-4, 4e-4)),
-            partial(T, dtype="float", fill=(20, 30)),
-        )
+        small, large = (partial(T, dtype="float", fill=x) for x in ((2e-4, 4e-4), (20, 30)))
         for needed, name, scale in (
             (weights == 2, "dequantScaleX", T("rows 1", "float", fill=(0.01, 0.02))),
             (weights == 2, "dequantScaleWDq", small("1 rank")),
@@ -147,16 +152,16 @@ class MlaPrologV3(Declared):
     @property
     def outputs(self) -> Tensors:
         def rows(axes: str, int8: int) -> T:
-            return T(axes, "int8") if int8 else T(axes, "bf16", tolerance=_BY_ROW)
+            return T(axes, "int8") if int8 else T(axes, "bf16", tolerance=BY_ROW)
 
-        caches = _PLACES[: 1 if self.kv_cache_quant_mode == 3 else 2]
+        caches = CACHES[: 1 if self.kv_cache_quant_mode == 3 else 2]
         outputs = {
             "query": rows("... heads 512", self.query_quant_mode),
             "queryRope": rows("... heads 64", False),
             **{f"{name}Out": T(self.inputs[name].axes, in_place=name) for name in caches},
         }
         if self.query_quant_mode:
-            outputs["dequantScaleQNope"] = T("rows heads 1", "float", tolerance=_BY_ROW)
+            outputs["dequantScaleQNope"] = T("rows heads 1", "float", tolerance=BY_ROW)
         if self.query_norm_flag:
             outputs["queryNorm"] = rows("... rank", self.weight_quant_mode)
         if self.query_norm_flag and self.weight_quant_mode:
@@ -222,33 +227,42 @@ class MlaPrologV3(Declared):
             yield from check_slots(call, "cacheIndex", slots, capacity, skipped=slots < 0)
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        given, rows = [name for name in self.inputs if name in call], (plan["rows"],)
+        rows, tiled = (plan["rows"],), self.kv_cache_quant_mode == 3
         query, query_rope, latent, key, scale, norm, norm_scale, tile_scales = map_rows(
             partial(kernels.mla_prolog, cache_mode=self.kv_cache_quant_mode),
             [call.array(name).reshape(*rows, -1) if name in call else None for name in _BY_TOKEN],
-            {name: call.bits(name) for name in given if name not in _BY_TOKEN + _PLACES},
+            {name: call.bits(name) for name in _WEIGHTS if name in call},
             (self.rmsnorm_epsilon_cq, self.rmsnorm_epsilon_ckv),
             (self.qc_qr_scale, self.kc_scale),
         )
-        if self.kv_cache_quant_mode == 3:
+        if tiled:
             latent = np.hstack([part.view(np.int8) for part in (latent, key, tile_scales)])
-        slots, poison = (
-            self._slots(call, plan),
-            row_taint(call, rows, **dict.fromkeys(_BY_TOKEN, rows)),
-        )
-        results = {"query": query, "queryRope": query_rope, "kvCacheOut": latent, "krCacheOut": key}
-        results |= {"dequantScaleQNope": scale, "queryNorm": norm, "dequantScaleQNorm": norm_scale}
-        return {
-            name: self._cache(call, output.in_place).write(slots, results[name], poison)
-            if output.in_place
-            else written(results[name], poison)
-            for name, output in self.outputs.items()
+        results = {  # Each with whether it is rotated, and the weights that go into it.
+            "query": (query, False, _QUERY),
+            "queryRope": (query_rope, True, (*_QUERY, *["quantScaleCkv"] * self.query_quant_mode)),
+            "kvCacheOut": (latent, tiled, _LATENT),
+            "krCacheOut": (key, True, (*_KV, "quantScaleCkr")),
+            "dequantScaleQNope": (scale, False, _QUERY),
+            "queryNorm": (norm, False, _NORMED),
+            "dequantScaleQNorm": (norm_scale, False, _NORMED),
         }
 
+        def write(name: str, cache: str | None) -> Write:
+            data, rotated, weights = results[name]
+            by_token = dict.fromkeys(_BY_TOKEN if rotated else _BY_TOKEN[:2], rows)
+            poison = row_taint(call, rows, **by_token, **dict.fromkeys(weights, ()))
+            if cache:
+                return self._cache(call, cache).write(self._slots(call, plan), data, poison)
+            return written(data, poison)
+
+        return {name: write(name, output.in_place) for name, output in self.outputs.items()}
+
     def cost(self, call: Call, plan: Sizes) -> Cost:
-        weights = sum(call[name].numel for name in self.inputs if name.startswith("weight"))
+        weights = sum(call[name].numel for name in _WEIGHTS if name.startswith("weight"))
         moved = sum(desc.nbytes for name, desc in call.descs.items() if "Cache" not in name)
-        return Cost(2 * plan["rows"] * weights, moved)
+        caches = (self._cache(call, name) for name in self.outputs if "Cache" in name)
+        row = sum(cache.width * cache.dtype.itemsize for cache in caches)
+        return Cost(2 * plan["rows"] * weights, moved + plan["rows"] * row)
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         """The half type is always bf16."""
@@ -263,5 +277,5 @@ class MlaPrologV3(Declared):
         return {name: arrays[name] for name in self.inputs if name in arrays}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        results = reference.mla_prolog_v3(inputs, self)
+        results = reference.mla_prolog(inputs, self)
         return [results[name] for name in self.outputs]

@@ -3,6 +3,7 @@ import pytest
 
 import sim_npu as npu
 from sim_npu import testing
+from sim_npu.tensor.shadow import Mark
 from tests.helpers import check, found, refused
 
 PAGED = npu.ops.MlaPrologV2(rmsnorm_epsilon_cq=0.5, rmsnorm_epsilon_ckv=0.1)
@@ -48,3 +49,22 @@ def test_refusals(inputs, rule, change):
 def test_a_half_cache_is_not_modelled(inputs):
     with pytest.raises(npu.UnsupportedError, match="only int8 tokenX and kvCache"):
         testing.launch(PAGED, inputs | {"kvCache": inputs["kvCache"].astype("bfloat16")})
+
+
+def test_it_is_a_mode_of_v3_that_reads_the_first_cache_scale(inputs):
+    scales = inputs["quantScaleCkv"] * np.arange(1, 513, dtype="f4")
+    modes = {"weight_quant_mode": 2, "kv_cache_quant_mode": 1, "query_quant_mode": 1}
+    v3 = npu.ops.MlaPrologV3(rmsnorm_epsilon_cq=0.5, rmsnorm_epsilon_ckv=0.1, **modes)
+    expected = testing.launch(v3, inputs | {"quantScaleCkv": scales[0, :1]})
+    testing.assert_close(check(PAGED, inputs | {"quantScaleCkv": scales}), expected, tolerance=0)
+
+
+@pytest.mark.parametrize("operator", [npu.ops.MlaPrologV2, npu.ops.MlaPrologV3])
+def test_an_unwritten_weight_poisons_only_what_is_made_from_it(operator, device):
+    params = operator()
+    arrays = testing.make_inputs(params)
+    arrays["weightUk"] = device.empty(npu.TensorDesc("bf16", arrays["weightUk"].shape))
+    query, _, cache, *_ = npu.Operation(params, device)(*testing.to_device(params, arrays, device))
+    device.synchronize()
+    assert query.buffer.shadow.may_hold & Mark.POISON
+    assert not cache.buffer.shadow.may_hold & Mark.POISON
