@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Rule, aclnn
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, Cache, check_slots
-from sim_npu.ops.define import Check, Choice, Hazard
+from sim_npu.ops.define.params import Choice
 from sim_npu.ops.define.poison import POISONED_INDEX, more
 from sim_npu.tensor import nz_strip
 

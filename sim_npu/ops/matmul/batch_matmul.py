@@ -6,27 +6,16 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.errors import UnsupportedError
-from sim_npu.gate import Call
+from sim_npu.gate import ATB, Call
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import matmul as kernels
-from sim_npu.ops.define import (
-    ANY,
-    ATB,
-    FLOATS,
-    Declared,
-    Int,
-    Ints,
-    Require,
-    Shapes,
-    T,
-    Text,
-    Work,
-    param,
-    register,
-)
+from sim_npu.ops.define import Declared, Require, T, Work, register
+from sim_npu.ops.define.params import Int, Ints, Text, param
 from sim_npu.ops.define.protocol import Arrays, Taint, Write
 from sim_npu.ops.define.rows import as_operand, map_rows, row_taint, written
+from sim_npu.ops.define.slots import ANY, FLOATS
 from sim_npu.ops.define.torch_call import TorchCall
+from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import matmul as reference
 from sim_npu.tensor import TensorDesc
 

@@ -8,28 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from sim_npu.gate import Call
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels.experts import Antiquant
-from sim_npu.ops.define import (
-    HALVES,
-    Arrays,
-    Call,
-    Declared,
-    Dtype,
-    Int,
-    Require,
-    Rules,
-    Shapes,
-    T,
-    Tensors,
-    TorchCall,
-    Work,
-    Writes,
-    param,
-    register,
-)
+from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define.params import Dtype, Int, param
+from sim_npu.ops.define.protocol import Arrays, Writes
 from sim_npu.ops.define.rows import as_operand, row_taint, written
 from sim_npu.ops.define.samples import GAINS
+from sim_npu.ops.define.slots import HALVES
+from sim_npu.ops.define.values import Shapes
 from sim_npu.ops.matmul import products
 from sim_npu.ops.quant.packed import Scales, pack, unpack
 from sim_npu.reference import matmul as reference

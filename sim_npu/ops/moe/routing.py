@@ -8,33 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
+from sim_npu.gate import Call
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import moe as kernels
-from sim_npu.ops.define import (
-    FLOATS,
-    Bool,
-    Call,
-    Check,
-    Declared,
-    Hazard,
-    Int,
-    Ints,
-    Require,
-    Rules,
-    Shapes,
-    T,
-    Tensors,
-    TorchCall,
-    Work,
-    Writes,
-    param,
-    register,
-)
+from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define.params import Bool, Int, Ints, param
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more, taint
-from sim_npu.ops.define.protocol import EXACT, Taint, Write
+from sim_npu.ops.define.protocol import EXACT, Taint, Write, Writes
 from sim_npu.ops.define.rows import leading, map_rows
 from sim_npu.ops.define.samples import GAINS
+from sim_npu.ops.define.slots import FLOATS
 from sim_npu.ops.define.unmodelled import later
+from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import moe as reference
 
 UNKNOWN_EXPERT = Check(

@@ -1,18 +1,9 @@
 """Quantising with scales that are found at run time."""
 
 from sim_npu.kernels import quant as kernels
-from sim_npu.ops.define import (
-    Bool,
-    Groups,
-    Require,
-    Rowwise,
-    T,
-    Tensors,
-    TorchCall,
-    Work,
-    param,
-    register,
-)
+from sim_npu.ops.define import Require, Rowwise, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define.groups import Groups
+from sim_npu.ops.define.params import Bool, param
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.reference import quant as reference
 from sim_npu.tensor import Format

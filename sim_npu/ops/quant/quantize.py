@@ -6,24 +6,11 @@ import numpy as np
 
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import quant as kernels
-from sim_npu.ops.define import (
-    FLOATS,
-    Bool,
-    Divisor,
-    Dtype,
-    Int,
-    Require,
-    Rowwise,
-    Rules,
-    Shapes,
-    T,
-    Tensors,
-    Tolerance,
-    TorchCall,
-    Work,
-    param,
-    register,
-)
+from sim_npu.ops.define import Require, Rowwise, Rules, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define.params import Bool, Dtype, Int, param
+from sim_npu.ops.define.protocol import Tolerance
+from sim_npu.ops.define.slots import FLOATS
+from sim_npu.ops.define.values import Divisor, Shapes
 from sim_npu.reference import quant as reference
 from sim_npu.tensor import DType
 

@@ -6,29 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from sim_npu.gate import Call
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import quant as kernels
-from sim_npu.ops.define import (
-    HALVES,
-    Arrays,
-    Bool,
-    Call,
-    Divisor,
-    Float,
-    Groups,
-    Int,
-    Require,
-    Rowwise,
-    Rules,
-    Shapes,
-    T,
-    Tensors,
-    TorchCall,
-    Work,
-    param,
-    register,
-)
+from sim_npu.ops.define import Require, Rowwise, Rules, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define.groups import Groups
+from sim_npu.ops.define.params import Bool, Float, Int, param
+from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.define.samples import GAINS, draw
+from sim_npu.ops.define.slots import HALVES
+from sim_npu.ops.define.values import Divisor, Shapes
 from sim_npu.reference import quant as reference
 
 _ARGUMENTS = (

@@ -5,29 +5,15 @@ from functools import partial
 
 import numpy as np
 
+from sim_npu.gate import ATB, Call
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import rope as kernels
-from sim_npu.ops.define import (
-    ATB,
-    FLOATS,
-    Bool,
-    Call,
-    Declared,
-    Int,
-    Ints,
-    Require,
-    Rules,
-    T,
-    Tensors,
-    Text,
-    TorchCall,
-    Within,
-    Work,
-    Writes,
-    param,
-    register,
-)
+from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define.params import Bool, Int, Ints, Text, param
+from sim_npu.ops.define.protocol import Writes
 from sim_npu.ops.define.rows import map_rows, row_taint, written
+from sim_npu.ops.define.slots import FLOATS
+from sim_npu.ops.define.values import Within
 from sim_npu.reference import rope as reference
 
 _POSITIONS = Within(0, "table_rows - 1")

@@ -4,19 +4,9 @@ from collections.abc import Mapping
 
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import rope as kernels
-from sim_npu.ops.define import (
-    FLOATS,
-    Require,
-    Rowwise,
-    Rules,
-    T,
-    Tensors,
-    Text,
-    TorchCall,
-    Work,
-    param,
-    register,
-)
+from sim_npu.ops.define import Require, Rowwise, Rules, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define.params import Text, param
+from sim_npu.ops.define.slots import FLOATS
 from sim_npu.ops.define.unmodelled import later
 from sim_npu.reference import rope as reference
 

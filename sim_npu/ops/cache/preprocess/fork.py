@@ -6,6 +6,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
+from sim_npu.gate import ATB, Call
+from sim_npu.gate.axes import Sizes
 from sim_npu.ops.cache.preprocess import launch, samples
 from sim_npu.ops.cache.preprocess.checks import (
     OVERREAD,
@@ -17,31 +20,13 @@ from sim_npu.ops.cache.preprocess.checks import (
 )
 from sim_npu.ops.cache.preprocess.params import FIXED_EPSILON, NZ_BLOCK, CacheMode, PreprocessParams
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, Cache, check_slots
-from sim_npu.ops.define import (
-    ANY,
-    ATB,
-    Arrays,
-    Bool,
-    Call,
-    Check,
-    Declared,
-    Hazard,
-    Require,
-    Rules,
-    Shapes,
-    Sizes,
-    T,
-    Tensors,
-    Text,
-    Tolerance,
-    Work,
-    Writes,
-    param,
-    register,
-)
+from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, Work, register
+from sim_npu.ops.define.params import Bool, Text, param
 from sim_npu.ops.define.poison import POISONED_INDEX, taint
-from sim_npu.ops.define.protocol import Cost
+from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Writes
+from sim_npu.ops.define.slots import ANY
 from sim_npu.ops.define.unmodelled import later
+from sim_npu.ops.define.values import Shapes
 from sim_npu.reference.preprocess import preprocess_fork
 from sim_npu.tensor import DType, nz_shape
 
