@@ -15,7 +15,6 @@ from sim_npu.kernels.attention import backends
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Cost, Rows, Taint, Write
 from sim_npu.runtime import hazards, programs
-from sim_npu.runtime.kinds import kind_of
 from sim_npu.runtime.plan import Plan, diagnose
 from sim_npu.tensor import Buffer, DType, VariantPack
 from sim_npu.tensor.footprint import Footprint
@@ -76,11 +75,10 @@ class Launch(Task):
         """With any int8 operand all of it counts as int8, so the roofline stays a lower bound."""
         if self._undefined:
             return Demand()
-        cost, tensors = self.cost(), self.call.tensors
+        tensors = self.call.tensors
         operands = (name for name in tensors if tensors[name].buffer in self.reads)
         int8 = any(self.call[name].dtype is DType.of("int8") for name in operands)
-        kind = kind_of(self.operator.name, self.call, cost.flops / max(cost.bytes, 1), int8)
-        return Demand(int(cost.flops), int(cost.bytes), int8, *kind)
+        return self.operator.demand(self.call, self.plan.details, int8)
 
     def prepare(self) -> None:
         programs.trim()

@@ -20,6 +20,7 @@ from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.shares import in_shares
 from sim_npu.ops.cache.tables import ranks_within
+from sim_npu.ops.define.protocol import Cost, sequences
 from sim_npu.ops.define.rows import map_rows
 from sim_npu.tensor.buffer import bucket
 
@@ -32,6 +33,8 @@ _SHARED_ROWS = 128
 """Queries of a sequence share loaded keys up to this many rows; beyond it, arithmetic dominates."""
 _SMALL_POOL = 64
 """A pool of fewer pages is copied into one of this size, so that they all share a program."""
+_DECODE_INTENSITY = 128
+"""FLOPs for each byte. Paged attention above it has so many queries that it runs as a prefill."""
 _first_sizes: dict[Any, int] = {}
 
 
@@ -40,6 +43,15 @@ class Bias(NamedTuple):
 
     start: int
     values: np.ndarray
+
+
+def attention_kind(call: Call, cost: Cost, wide: str) -> str:
+    """The kind of work of attention that may be paged. `wide` is that of heads as wide as MLA's."""
+    query, paged = call[call.signature.inputs[0].name].shape, sequences(call)
+    if wide and paged and query[-1] >= 512 and len(query) > 2:
+        return wide
+    decodes = paged and cost.flops / max(cost.bytes, 1) < _DECODE_INTENSITY
+    return "attention_decode" if decodes else "attention_prefill"
 
 
 def attend_paged(

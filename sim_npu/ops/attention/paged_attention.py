@@ -9,7 +9,7 @@ import numpy as np
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import ATB, Call, Stage, host_data, ranks
 from sim_npu.gate.rules import INFERRED, PARAM, RT_FAIL
-from sim_npu.ops.attention.paged import attend_grouped, attend_paged, merged_heads
+from sim_npu.ops.attention.paged import attend_grouped, attend_paged, attention_kind, merged_heads
 from sim_npu.ops.attention.sequences import NEGATIVE_LENGTH, SURPLUS_ROWS, written_rows
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table, compacted
@@ -210,6 +210,9 @@ class PagedAttention(Declared):
             )
             out = out.astype(rows.dtype)
         return {"attnOut": written_rows(out, call.dim("query", 0), counts, counts > 0, spoiled)}
+
+    def work_kind(self, call: Call, cost: Cost) -> str:
+        return attention_kind(call, cost, "mla_decode" if self.mla_v_head_size else "")
 
     def cost(self, call: Call, plan: Any) -> Cost:
         keys, sizes = int(plan.clip(0).sum()), self.axes(call)

@@ -32,6 +32,7 @@ from sim_npu.ops.define import (
     Rules,
     T,
     Tensors,
+    Work,
     param,
     register,
 )
@@ -101,6 +102,7 @@ class SelfAttention(Declared):
         "encoder": {"head_num": 2, "qk_scale": 192**-0.5, "calc_type": 3, "mask_type": 1},
         "unmasked": {"head_num": 4, "kv_head_num": 2, "qk_scale": 192**-0.5, "calc_type": 3},
     }
+    work = Work(kind="attention_prefill")
     checks = (
         *(BOOL_MASK, NEGATIVE_LENGTH, TOKEN_OVERRUN, SURPLUS_ROWS, KEY_OVERRUN),
         *(MASK_OVERREAD, MASK_CONVENTION, POISONED_KEY),

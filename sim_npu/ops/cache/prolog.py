@@ -13,7 +13,7 @@ from sim_npu.gate.axes import Sizes
 from sim_npu.ops.cache import cache_modes
 from sim_npu.ops.cache.prolog_v3 import BY_ROW, CACHES, FULLY_QUANTISED, MlaPrologV3
 from sim_npu.ops.cache.slots import check_slots
-from sim_npu.ops.define import Declared, Require, Shapes, T, TorchCall, register
+from sim_npu.ops.define import Declared, Require, Shapes, T, TorchCall, Work, register
 from sim_npu.ops.define.params import Choice, Float, Int, param
 from sim_npu.ops.define.protocol import Arrays, Cost, Writes
 from sim_npu.tensor import DType, Format, TensorDesc
@@ -99,6 +99,7 @@ class MlaPrologV2(Declared):
         ),
         *("shapes", _MATCHING, cache_modes.page_size_rule("prolog.page-size", CACHES)),
     ]
+    work = Work(kind="matmul")
     torch = TorchCall(
         "npu::npu_mla_prolog_v2(Tensor token_x, Tensor weight_dq, Tensor weight_uq_qr, "
         "Tensor weight_uk, Tensor weight_dkv_kr, Tensor rmsnorm_gamma_cq, "

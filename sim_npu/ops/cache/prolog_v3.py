@@ -14,7 +14,7 @@ from sim_npu.kernels import prolog as kernels
 from sim_npu.ops.cache import cache_modes
 from sim_npu.ops.cache.slots import Cache, check_slots
 from sim_npu.ops.cache.tables import ranks_within
-from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, register
+from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.groups import BAD_GROUPS
 from sim_npu.ops.define.params import Bool, Float, Int, Text, param
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Write, Writes
@@ -87,6 +87,7 @@ class MlaPrologV3(Declared):
         "int8": FULLY_QUANTISED | {"query_norm_flag": True, "cache_mode": "TND"},
     }
     sizes = {"tokens": 3, "heads": 2, "hidden": 1024, "rank": 1536, "nope": 128, "page_size": 32}
+    work = Work(kind="matmul")
     torch = TorchCall(
         f"npu::npu_mla_prolog_v3({ARGUMENTS.format('(a!)', '(b!)')}) "
         "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",

@@ -7,6 +7,7 @@ from sim_npu.errors import AclStatus, Status
 from sim_npu.gate import Call, Rule, Stage
 from sim_npu.gate.axes import Sizes, formula
 from sim_npu.gate.rules import PARAM
+from sim_npu.ops.define.protocol import known_kind
 from sim_npu.tensor import TensorDesc
 
 
@@ -64,6 +65,11 @@ class Work:
 
     cube: str = "0"
     vector: str = "0"
+    kind: str = ""
+    """Which measured curve estimates its time, such as `"matmul"`. Without one, its cost does."""
+
+    def __post_init__(self) -> None:
+        known_kind(self.kind)
 
     def flops(self, sizes: Sizes) -> int:
         return formula(self.cube)(sizes) + formula(self.vector)(sizes)

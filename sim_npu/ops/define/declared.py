@@ -236,6 +236,9 @@ class Declared(Operator):
     def cost(self, call: Call, plan: Sizes) -> Cost:
         return Cost(self.work.flops(plan), super().cost(call, plan).bytes)
 
+    def work_kind(self, call: Call, cost: Cost) -> str:
+        return self.work.kind
+
     def keywords(self, function: Any, sizes: Sizes, dtype: np.dtype) -> dict[str, Any]:
         """The parameters and axes that `function` names after its inputs."""
         names = _parameter_names(function)[len(self.inputs) :]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 import numpy as np
 
 from sim_npu.device import Device
+from sim_npu.device.tasks.task import Demand
 from sim_npu.errors import Check, Hazard, Refusal
 from sim_npu.gate import Call, Rule, Signature, Stage, parameter, require
 from sim_npu.kernels import Bits
@@ -24,6 +26,12 @@ PARAM_TYPE = Refusal(
     phase="create",
     also="setup",
 )
+
+WORK_KINDS = (
+    *("matmul", "grouped_matmul", "attention_prefill", "attention_decode", "mla_decode"),
+    *("sparse_attention", "indexer"),
+)
+"""Those that the timing model has a curve for."""
 
 Arrays = Mapping[str, np.ndarray]
 """NumPy arrays by slot name, in slot order. An absent optional slot is left out."""
@@ -232,6 +240,19 @@ class Operator:
     def cost(self, call: Call, plan: Any) -> Cost:
         return Cost(0, sum(desc.nbytes for desc in call.descs.values()))
 
+    def work_kind(self, call: Call, cost: Cost) -> str:
+        """Which of `WORK_KINDS` estimates the launch's time. With none, its cost alone does."""
+        return ""
+
+    def demand(self, call: Call, plan: Any, int8: bool) -> Demand:
+        cost, first = self.cost(call, plan), call[call.signature.inputs[0].name].shape
+        kind, parts = known_kind(self.work_kind(call, cost)), 0
+        if kind == "matmul":
+            parts = math.prod(first[:-1]) if int8 else first[-1]
+        elif kind not in ("", "grouped_matmul"):
+            parts = max(sequences(call), 1)
+        return Demand(int(cost.flops), int(cost.bytes), int8, kind, parts)
+
     # What a test needs.
 
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
@@ -278,6 +299,17 @@ class Operator:
         return self.tolerance(case.descs, output)._replace(
             nonfinite_as_zero=self.cases_zero_nonfinite
         )
+
+
+def known_kind(kind: str) -> str:
+    if kind and kind not in WORK_KINDS:
+        raise ValueError(f"Unknown kind of work {kind!r}. Use one of: {', '.join(WORK_KINDS)}.")
+    return kind
+
+
+def sequences(call: Call) -> int:
+    """The rows of its block table, or 0 if it has none."""
+    return next((call.dim(slot, 0) for slot in ("blockTable", "blockTables") if slot in call), 0)
 
 
 def chip_rule(name: str) -> Rule:

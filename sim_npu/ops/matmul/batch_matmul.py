@@ -43,7 +43,7 @@ class TransposeBatchMatMul(Declared):
         "split": {"batch_split_factor": 2},
     }
     sizes = {"tokens": 5, "heads": 3, "k": 64, "n": 32}
-    work = Work(cube="2 * tokens * heads * k * n")
+    work = Work(kind="matmul", cube="2 * tokens * heads * k * n")
     torch = TorchCall(
         "npu::npu_transpose_batchmatmul(Tensor input, Tensor weight, *, Tensor? bias=None, "
         "Tensor? scale=None, int[]? perm_x1=None, int[]? perm_x2=None, int[]? perm_y=None, "

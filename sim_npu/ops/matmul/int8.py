@@ -36,7 +36,7 @@ class QuantMatmul(Declared):
 
     modes = {name: {"output_dtype": name} for name in ("bf16", "float16", "int32", "int8")}
     sizes = {"rows": 5, "k": 64, "n": 48}
-    work = Work(cube="2 * prod(batch) * rows * k * n")
+    work = Work(kind="matmul", cube="2 * prod(batch) * rows * k * n")
     torch = TorchCall(
         "npu::npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None, "
         "Tensor? pertoken_scale=None, Tensor? bias=None, int? output_dtype=None, "
@@ -152,7 +152,7 @@ class WeightQuantBatchMatmul(Declared):
     prefix, modes = "weight-quant", {"channels": {}, "groups": {"antiquant_group_size": 32}}
     outputs, oracle = {"y": T("rows n")}, reference.weight_quant_matmul
     sizes = {"rows": 5, "k": 80, "n": 48}
-    work = Work(cube="2 * rows * k * n")
+    work = Work(kind="matmul", cube="2 * rows * k * n")
     torch = TorchCall(
         "npu::npu_weight_quant_batchmatmul(Tensor x, Tensor weight, Tensor antiquant_scale, "
         "Tensor? antiquant_offset=None, Tensor? quant_scale=None, Tensor? quant_offset=None, "

@@ -99,7 +99,8 @@ class Linear(Declared):
         "einsum": {"has_bias": False, "transpose_b": False, "matmul_type": "ein_sum"},
     }
     checks = (SHARED_EINSUM_WEIGHT, UNPADDED_WEIGHT)
-    dialect, cases_zero_nonfinite, work = ATB, True, Work(cube="2 * batch * m * k * n")
+    dialect, cases_zero_nonfinite = ATB, True
+    work = Work(kind="matmul", cube="2 * batch * m * k * n")
     sizes = {"m": 5, "k": 48, "n": 32, "batch": None, "nz": False}
 
     @property

@@ -17,5 +17,5 @@ class MatmulAddFp32(Whole):
     outputs = {"cOut": T("m n", in_place="c")}
     kernel, oracle = kernels.matmul_add, reference.matmul_add
     sizes = {"k": 8, "m": 16, "n": 32}
-    work = Work(cube="2 * k * m * n")
+    work = Work(kind="matmul", cube="2 * k * m * n")
     torch = TorchCall("atb::_npu_matmul_add_fp32(Tensor x, Tensor weight, Tensor(a!) C) -> ()")

@@ -12,7 +12,7 @@ from sim_npu.gate import Call
 from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import Bits
 from sim_npu.kernels import experts as kernels
-from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, register
+from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, Work, register
 from sim_npu.ops.define.groups import Groups
 from sim_npu.ops.define.params import Bool, Dtype, Float, Int, param
 from sim_npu.ops.define.protocol import Arrays, Cost, Writes
@@ -31,6 +31,8 @@ MAX_LISTED = 128
 
 class _Grouped(Declared):
     weight_count: int = param(0, Int(), "If not 0, each expert's matrix is an input of its own.")
+
+    work = Work(kind="grouped_matmul")
 
     @property
     def _weights(self) -> list[str]:

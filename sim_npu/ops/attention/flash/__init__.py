@@ -29,6 +29,7 @@ from sim_npu.ops.define import (
     Tensors,
     Text,
     Tolerance,
+    Work,
     Writes,
     param,
     register,
@@ -84,6 +85,7 @@ class FlashAttentionScore(Declared):
         "masked": _HEADS | {"input_layout": "SBH", "pre_tockens": 9},
         "packed": _HEADS | {"input_layout": "TND", "sparse_mode": 2},
     }
+    work = Work(kind="attention_prefill")
     sizes = {"batch": 2, "rows": 11, "keys": 20, "kv_heads": 2, "width": 64, "value_width": 32}
 
     def _axes(self, *names: str) -> str:

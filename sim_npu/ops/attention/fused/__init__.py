@@ -13,6 +13,7 @@ from sim_npu.ops.attention.fused.checks import CHECKS, sanitize
 from sim_npu.ops.attention.fused.layouts import Layout
 from sim_npu.ops.attention.fused.params import BAND, CAUSAL, KEYS, FusedParams
 from sim_npu.ops.attention.fused.signature import signature
+from sim_npu.ops.attention.paged import attention_kind
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Write
 from sim_npu.ops.define.registry import register
 from sim_npu.reference.attention.fused import fused_attention
@@ -73,6 +74,11 @@ class FusedInferAttentionScore(FusedParams):
         self, call: Call, plan: lengths.Plan, spoiled: Collection[int]
     ) -> Mapping[str, Write]:
         return launch.compute(self, call, plan, spoiled)
+
+    def work_kind(self, call: Call, cost: Cost) -> str:
+        return attention_kind(
+            call, cost, "mla_decode" if "queryRope" in call else "attention_decode"
+        )
 
     def cost(self, call: Call, plan: lengths.Plan) -> Cost:
         return launch.cost(self, call, plan)

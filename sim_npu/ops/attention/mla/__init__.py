@@ -18,6 +18,7 @@ from sim_npu.ops.attention.mla import (
     samples,
 )
 from sim_npu.ops.attention.mla.params import MaskType, MlaParams, Mode
+from sim_npu.ops.attention.paged import attention_kind
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Write
 from sim_npu.ops.define.registry import register
 from sim_npu.reference.attention import mla as oracle
@@ -94,6 +95,9 @@ class MultiLatentAttention(MlaParams):
 
     def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> Mapping[str, Write]:
         return (prefill.compute if self._prefill else paged.compute)(self, call, plan, spoiled)
+
+    def work_kind(self, call: Call, cost: Cost) -> str:
+        return attention_kind(call, cost, "mla_decode")
 
     def cost(self, call: Call, plan: Any) -> Cost:
         return prefill.cost(self, call, plan) if self._prefill else paged.cost(call, plan)

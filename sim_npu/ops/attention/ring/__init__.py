@@ -69,6 +69,9 @@ class RingMLA(RingParams):
     def compute(self, call: Call, plan: Plan, spoiled: Collection[int]) -> Mapping[str, Write]:
         return attention.compute(self, call, plan, spoiled)
 
+    def work_kind(self, call: Call, cost: Cost) -> str:
+        return "attention_prefill"
+
     def cost(self, call: Call, plan: Plan) -> Cost:
         return attention.cost(self, call, plan)
 

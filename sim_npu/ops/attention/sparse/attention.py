@@ -32,6 +32,7 @@ from sim_npu.ops.define import (
     T,
     Tensors,
     Tolerance,
+    Work,
     Writes,
     param,
 )
@@ -66,6 +67,7 @@ class SelectedAttention(Sparse):
     fork: bool = param(False, Bool(), "Whether this is vLLM-Ascend's version.")
 
     prefix, spaced = "sparse-attention", ("key", "value", "keyRope")
+    work = Work(kind="sparse_attention")
     checks = (*CHECKS, AFTER_END, UNREAD, IGNORED_VALUE)
     sizes = {"lengths": (300, 40), "q_lengths": 2, "top_k": 128, "block_size": 128}
 

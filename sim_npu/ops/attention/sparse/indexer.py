@@ -23,6 +23,7 @@ from sim_npu.ops.define import (
     T,
     Tensors,
     TorchCall,
+    Work,
     Writes,
     param,
     register,
@@ -63,6 +64,7 @@ class _Indexer(Sparse):
     sparse_count: int = param(2048, Int(), "How many positions each query keeps.")
 
     prefix, checks, spaced = "indexer", (*CHECKS, HUGE_COUNT), ("key", "keyDequantScale")
+    work = Work(kind="indexer")
     sizes = {"lengths": (300, 40), "q_lengths": 2, "heads": 8, "block_size": 128}
 
     @property

@@ -82,6 +82,9 @@ class MlaPreprocess(PreprocessParams):
     ) -> Mapping[str, Write]:
         return launch.compute(self, call, plan)
 
+    def work_kind(self, call: Call, cost: Cost) -> str:
+        return "matmul"
+
     def cost(self, call: Call, plan: launch.Plan) -> Cost:
         return launch.cost(self, call, plan)
 

@@ -77,7 +77,9 @@ class MlaPreprocessFork(Declared):
         **{name: T(dtype=ANY, optional=name.startswith(_OPTIONAL)) for name in _UNCHECKED},
     }
     sizes = {"tokens": 5, "heads": 2, "hidden": 256}
-    work = Work(cube="2 * tokens * (down * hidden + up * rank + heads * plain * latent)")
+    work = Work(
+        kind="matmul", cube="2 * tokens * (down * hidden + up * rank + heads * plain * latent)"
+    )
 
     @property
     def outputs(self) -> Tensors:
