@@ -1,0 +1,228 @@
+"""Every overload that the dispatcher has in the stand-in's namespaces, and arguments for each.
+
+A hand-written call belongs to a family, which gives arguments by name for all of its overloads.
+"""
+
+import re
+
+import pytest
+
+import sim_npu as npu
+from sim_npu import ops
+from sim_npu.gate.signature import fold
+from tests.helpers import SCALE, mla
+from tests.torch_backend.conversions import upload
+from tests.torch_backend.samples import DECLARED, TABLE, declared_call, mode, overload
+
+torch = pytest.importorskip("torch")
+npu.torch_backend.install()
+
+NAMES = sorted(
+    name
+    for name in torch._C._dispatch_get_all_op_names()
+    if name.startswith(("npu::", "atb::", "_C_ascend::"))
+)
+COMMUNICATING = [name for name in NAMES if re.search("_mm_|_distribute_", name)]
+"""These need a group of two ranks."""
+NOT_MODELLED = ["_C_ascend::bgmv_expand", "_C_ascend::sgmv_expand", "npu::npu_grouped_matmul.List"]
+"""Whatever their arguments, these raise `UnsupportedError`."""
+LOCAL = [name for name in NAMES if name not in COMMUNICATING + NOT_MODELLED]
+_FAMILIES = {}
+
+
+def sample(name):
+    """The overload, and fresh arguments by keyword, which are the same each time."""
+    if name in DECLARED:
+        return declared_call(name)[2:]
+    family = next((f for pattern, f in _FAMILIES.items() if re.search(pattern, name)), None)
+    assert family, f"{name} has no sample. Add a family for it to {__name__}."
+    torch.manual_seed(0)
+    op, arguments = overload(name), {}
+    values = {fold(key): value for key, value in family(name).items()}
+    for argument in op._schema.arguments:
+        if (key := fold(argument.name)) in values:
+            listed = "List[int]" in str(argument.type) and isinstance(values[key], torch.Tensor)
+            arguments[argument.name] = values[key].tolist() if listed else values[key]
+    return op, arguments
+
+
+def _family(pattern):
+    return lambda function: _FAMILIES.setdefault(pattern, function)
+
+
+def _slots(params, names="", **sizes):
+    """A sample by slot, whose leading inputs go by `names` too."""
+    tensors = upload(params, **sizes)[1]
+    return tensors | dict(zip(names.split(), tensors.values(), strict=False))
+
+
+def _zeros(*shape, dtype=torch.float16):
+    return torch.zeros(shape, dtype=dtype, device="npu")
+
+
+@_family("multi_head_latent_attention")
+def _mla(name):
+    t = _slots(mla(), "q_nope q_rope ctkv k_rope", lengths=[9, 5])
+    t |= {"q_headnum": 16, "qk_scale": SCALE, "kv_headnum": 1, "return_lse": True}
+    t |= {"output": _zeros(2, 16, 512), "lse": _zeros(2, 16, 1)}
+    return t | {"calc_type": "calc_type_ring" if "lse" in name else None}
+
+
+@_family("ring_mla")
+def _ring(name):
+    params = ops.RingMLA(head_num=2, kv_head_num=2, calc_type="first_ring")
+    t = _slots(params, "q_nope q_rope k_nope k_rope", lengths=[9, 5])
+    t |= {"head_num": 2, "kv_head_num": 2, "mask_type": "mask_type_triu"}
+    return t | {"output": _zeros(14, 2, 128), "softmax_lse": _zeros(2, 14, dtype=torch.float32)}
+
+
+@_family("paged_cache_load")
+def _load(name):
+    params = ops.PagedCacheLoad(kv_cache_cfg="nd", has_seq_starts=True)
+    return _slots(params, "key_cache value_cache block_table", lengths=[9, 5])
+
+
+def _preprocessed(t):
+    t |= {"q_out0": _zeros(2, 1, 512), "q_out1": _zeros(2, 1, 64)}
+    t |= {"kv_cache_out0": t["kvCache"], "kv_cache_out1": t["kvCacheRope"]}
+    return t | {"cache_mode": "krope_ctkv", "quant_mode": "per_tensor_quant_asymm"}
+
+
+@_family("atb::npu_mla_preprocess")
+def _preprocess(name):
+    params = ops.MlaPreprocess(cache_mode="krope_ctkv")
+    return _preprocessed(_slots(params, tokens=2, heads=1, hidden=2048))
+
+
+@_family("_C_ascend::mla_preprocess")
+def _forked_preprocess(name):
+    t = _slots(mode(ops.MlaPreprocessFork, "static"), "hiddenState", tokens=2, heads=1)
+    t |= dict.fromkeys(("ctkv_scale", "q_nope_scale", "enable_inner_out"))
+    return _preprocessed(t) | {"inner_out": _zeros(0)}
+
+
+@_family("mla_prolog_v3_functional")
+def _prolog(name):
+    return declared_call("npu::npu_mla_prolog_v3")[3]
+
+
+@_family("reshape_and_cache|scatter_pa_kv_cache")
+def _write(name):
+    t = _slots(ops.ReshapeAndCache(), lengths=[7])
+    return t | dict.fromkeys(("slot_indices", "slot_mapping"), t["slots"]) | {"cache_mode": "Norm"}
+
+
+@_family("gather_pa_kv_cache")
+def _gather(name):
+    return _slots(ops.GatherPaKvCache(), lengths=[9, 5])
+
+
+@_family("scatter_nd_update")
+def _scatter_nd(name):
+    return _slots(ops.ScatterNdUpdate(), "input")
+
+
+def _heads(params):
+    heads = {"num_heads": params.head_num, "num_kv_heads": params.kv_head_num or params.head_num}
+    return heads | {"scale_value": SCALE}
+
+
+@_family("_npu_paged_attention")
+def _paged(name):
+    params = mode(ops.PagedAttention, "mla" if "mla" in name else "gqa")
+    t = _slots(params, lengths=[9, 5]) | _heads(params) | {"mla_vheadsize": 512}
+    out = _zeros(2, params.head_num, params.mla_v_head_size or 128)
+    return t | {"block_table": t["blockTables"], "out": out}
+
+
+@_family("_npu_flash_attention")
+def _flash(name):
+    params = mode(ops.SelfAttention, "unmasked" if "unpad" in name else "encoder")
+    t = _slots(params, lengths=[9, 5], width=128) | _heads(params)
+    return t | {"out": _zeros(14, params.head_num, 128)}
+
+
+@_family("fused_infer_attention_score")
+def _fused(name):
+    params = ops.FusedInferAttentionScore(num_heads=4, input_layout="BNSD")
+    t = dict(list(_slots(params, lengths=[20, 20]).items())[:3])
+    t |= {"num_heads": 4, "num_query_heads": 4, "input_layout": "BNSD"}
+    t |= {"softmax_lse_flag": True, "return_softmax_lse": True}
+    rows = t["query"].shape[:-1]
+    return t | {"out": [_zeros(*rows, 128), _zeros(*rows, 1, dtype=torch.float32)]}
+
+
+@_family("fusion_attention")
+def _fusion(name):
+    t = dict(list(_slots(mode(ops.FlashAttentionScore, "causal")).items())[:3])
+    return t | {"head_num": 4, "input_layout": "BSND", "scale": 0.125}
+
+
+@_family("attention_update")
+def _update(name):
+    t = list(_slots(ops.AttentionUpdate(sp=2)).values())
+    return {"lse": t[:2], "local_out": t[2:], "update_type": 1}
+
+
+@_family("_npu_rotary_embedding")
+def _rotary(name):
+    options = {"head_size": 128, "cosSinCache": TABLE.npu(), "is_neox_style": True}
+    return _slots(ops.RotaryEmbedding()) | options
+
+
+@_family("grouped_matmul_swiglu_quant")
+def _swiglu_quant(name):
+    t = _slots(ops.GroupedMatmulSwigluQuant())
+    if "tensor_list" in name:
+        weights = [torch.ops.npu.npu_format_cast(each.clone(), 29) for each in t["weight"]]
+        return t | {"weight": weights, "weightScale": list(t["weightScale"].clone())}
+    return t | {"weight": torch.ops.npu.npu_format_cast(t["weight"], 29)}
+
+
+@_family("npu_grouped_matmul")
+def _grouped(name):
+    t = _slots(ops.GroupedMatmul())
+    lists = {slot: [t[slot]] for slot in ("x", "weight", "bias")}
+    return t | lists | {"split_item": 2, "group_type": 0}
+
+
+@_family("format")
+def _format(name):
+    x, src = (torch.randn(7, 32).half().npu() for _ in range(2))
+    return {"input": x, "acl_format": 29, "src": src}
+
+
+@_family("device_print|get_physical_device_id|get_npu_view")
+def _utilities(name):
+    ids = {"device_id": 0, "user_device_id": 0}
+    return ids | {"msg": "here", "tensor": _zeros(2), "cpu_tensor": torch.ones(2)}
+
+
+@_family("gmv_expand")
+def _adapters(name):
+    tensors = ("x", "weight", "indices", "lora_indices", "seq_len", "y")
+    return dict.fromkeys(tensors, _zeros(2, 2)) | {"slice_offset": 0, "slice_size": 2}
+
+
+def _group():
+    backend = torch.distributed.group.WORLD._get_backend(torch.device("npu"))
+    return backend.get_hccl_comm_name(torch.distributed.get_rank())
+
+
+@_family("_mm_")
+def _summed(name):
+    x, weight = (torch.randn(shape).half().npu() for shape in ((8, 256), (256, 16)))
+    return {"input": x, "x1": x, "x2": weight, "hcom": _group(), "world_size": 2}
+
+
+@_family("_distribute_")
+def _distributed(name):
+    weights, ids = torch.rand(3, 8).topk(2)
+    t = {"x": torch.randn(3, 1024).half().npu(), "expert_ids": ids.int().npu()}
+    t |= {"group_ep": _group(), "ep_world_size": 2, "moe_expert_num": 8}
+    t["ep_rank_id"] = torch.distributed.get_rank()
+    if "dispatch" in name:
+        return t
+    rows, _, assist, _, counts, *_ = overload(name.replace("combine", "dispatch"))(**t)
+    t |= dict.fromkeys(("assist_info_for_combine", "expand_idx"), assist)
+    return t | {"expand_x": rows, "ep_send_counts": counts, "expert_scales": weights.npu()}

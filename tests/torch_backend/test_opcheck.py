@@ -1,0 +1,139 @@
+"""Every call passes `torch.library.opcheck`, and keeps its writes when it is compiled."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+
+import sim_npu as npu
+from tests.torch_backend.distributed import ranks
+from tests.torch_backend.every_call import COMMUNICATING, LOCAL, NOT_MODELLED, sample
+from tests.torch_backend.samples import DECLARED, overload
+
+torch = pytest.importorskip("torch")
+generate_tests = pytest.importorskip("torch.testing._internal.optests.generate_tests")
+tree = torch.utils._pytree
+
+GRADIENTS = [name for name, (kind, _) in DECLARED.items() if kind.torch.gradient]
+GRADIENTS += ["npu::npu_fusion_attention", "npu::npu_format_cast"]
+
+HIDDEN_ALIASES = {
+    "npu::npu_apply_rotary_pos_emb": "query",
+    "npu::npu_fused_infer_attention_score.out": "out",
+    "npu::npu_fused_infer_attention_score_v2.out": "out",
+    "npu::npu_kv_rmsnorm_rope_cache": "k_cache",
+    "npu::npu_mla_prolog_v2": "kv_cache",
+}
+"""These write to an argument and return it, but their real schemas promise fresh results. So
+`test_schema` must fail, for this argument."""
+
+
+def opcheck(op, arguments):
+    """The failures by test.
+
+    `opcheck` is adapted in two ways. Its copies would lose the NZ tag, so it does not copy the
+    weights that have one. Results that the device leaves unwritten are NaN on both sides.
+    """
+    get_format, clone = torch.ops.npu.get_npu_format, torch.clone
+    weights = [(x.dtype, x.shape) for x in tensors(arguments).values() if get_format(x) == 29]
+
+    def copier(copy):
+        return lambda x: x if (x.dtype, x.shape) in weights else copy(x)
+
+    with (
+        mock.patch.object(generate_tests, "clone_input", copier(generate_tests.clone_input)),
+        mock.patch("torch.clone", copier(clone)),
+        mock.patch(
+            "torch.testing.assert_close", partial(torch.testing.assert_close, equal_nan=True)
+        ),
+    ):
+        results = torch.library.opcheck(op, (), arguments, raise_exception=False)
+    return {test: str(result) for test, result in results.items() if result != "SUCCESS"}
+
+
+@pytest.mark.parametrize("name", LOCAL)
+def test_opcheck(name):
+    expected = {}
+    if argument := HIDDEN_ALIASES.get(name):
+        expected["test_schema"] = (
+            f"Argument {argument} is not defined to alias output but was aliasing"
+        )
+    assert opcheck(*sample(name)) == expected
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_opcheck_with_gradients(name):
+    """PyTorch's test of the autograd key knows only its own devices."""
+    op, arguments = sample(name)
+    for x in tensors(arguments).values():
+        x.requires_grad_(x.is_floating_point())
+    failures = opcheck(op, arguments)
+    assert "NYI devices other than" in failures.pop("test_autograd_registration")
+    assert not failures
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 2), (2, 0), (29, 29), (29, 2)])
+def test_opcheck_of_a_cast_that_may_have_nothing_to_do(before, after):
+    x = torch.ops.npu.npu_format_cast(torch.ones(16, 32).half().npu(), before)
+    assert not opcheck(torch.ops.npu.npu_format_cast.default, {"input": x, "acl_format": after})
+
+
+def products(rank, size):
+    return {name: opcheck(*sample(name)) for name in COMMUNICATING if "_mm_" in name}
+
+
+def exchanges(rank, size):
+    return {name: opcheck(*sample(name)) for name in COMMUNICATING if "_mm_" not in name}
+
+
+def test_opcheck_of_the_calls_that_communicate(tmp_path):
+    """Dispatch and combine need a group to themselves."""
+    module = "tests.torch_backend.test_opcheck"
+    outcomes = ranks.run(module, ["products", "exchanges"], 2, str(tmp_path))
+    for first, second in zip(*outcomes.values(), strict=True):
+        assert isinstance(first, dict) and isinstance(second, dict), (first, second)
+        assert first | second == {name: {} for name in COMMUNICATING}
+
+
+@pytest.mark.parametrize("name", NOT_MODELLED)
+def test_a_call_is_left_out_only_if_it_is_not_modelled(name):
+    op, arguments = sample(name)
+    with pytest.raises(npu.UnsupportedError):
+        op(**arguments)
+
+
+def tensors(arguments):
+    leaves = tree.tree_leaves_with_path(arguments)
+    return {tree.keystr(at): x for at, x in leaves if isinstance(x, torch.Tensor) and x.is_npu}
+
+
+def contents(x):
+    return torch.ops.npu.get_npu_format(x), x.cpu().flatten().view(torch.uint8).numpy().tobytes()
+
+
+def changes(name, call):
+    """What `call(op, arguments)` leaves in each argument that it changes."""
+    op, arguments = sample(name)
+    before = {key: contents(x) for key, x in tensors(arguments).items()}
+    call(op, arguments)
+    after = {key: contents(x) for key, x in tensors(arguments).items()}
+    return {key: each for key, each in after.items() if each != before[key]}
+
+
+def discarding(op, arguments):
+    op(**arguments)
+
+
+@pytest.mark.parametrize("name", LOCAL)
+def test_a_compiled_call_writes_although_its_results_are_unused(name):
+    written = changes(name, discarding)
+    in_place = name in DECLARED and any(
+        slot.in_place
+        for options in DECLARED[name][0].modes.values()
+        for slot in DECLARED[name][0](**options).signature().outputs
+    )
+    assert bool(written) == (in_place or overload(name)._schema.is_mutable)
+    if written:
+        torch.compiler.reset()
+        compiled = changes(name, torch.compile(discarding, backend="aot_eager", fullgraph=True))
+        assert [key for key in written | compiled if written.get(key) != compiled.get(key)] == []
