@@ -18,7 +18,7 @@ from sim_npu.torch_backend.aten import autocast, composites
 from sim_npu.torch_backend.aten import kernels as aten
 from sim_npu.torch_backend.calls import binding, formats, overloads
 from sim_npu.torch_backend.distributed import hccl
-from sim_npu.torch_backend.internals import accelerator, private
+from sim_npu.torch_backend.internals import accelerator, guard, private
 from sim_npu.torch_backend.internals import storage as patches
 from sim_npu.torch_backend.packages import Package, assemble, unmodelled, unmodelled_class
 from sim_npu.torch_backend.runtime import generators, graphs, queries, streams
@@ -125,7 +125,7 @@ def _build() -> tuple[dict[str, Package], list[torch.library.Library]]:
     }
     packages = assemble({f"torch_npu.{name}": value for name, value in members.items()})
     npu = packages["torch_npu.npu"]
-    private.set_up_backend("npu", npu)
+    private.set_up_backend("npu", npu, device_guard=guard.Guard())
     libraries = [*aten.register(), composites.register(), *autocast.register()]
 
     def offer(operator: type[Operator]) -> None:

@@ -64,7 +64,7 @@ no_subclass_functions = torch._C.DisableTorchFunctionSubclass
 base_of = attrgetter("_base")
 
 # Autograd.
-backward_pass, backward_node = torch._C._current_graph_task_id, torch._C._current_autograd_node
+backward_node = torch._C._current_autograd_node
 nodes_made, number_of = torch._C._autograd._get_sequence_nr, methodcaller("_sequence_nr")
 run_backward = torch.autograd.graph._engine_run_backward
 view_origin = torch._C._autograd._get_creation_meta
