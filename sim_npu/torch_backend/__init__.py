@@ -3,6 +3,8 @@
 import functools
 import importlib.util
 import sys
+from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from sim_npu.errors import NpuError, UnsupportedError
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["install"]
 
+_PACKAGES = str(Path(__file__).with_name("packages"))
 _TESTED = (2, 13)
 """The oldest PyTorch too. The stand-in rests on private API, which any release may change."""
 
@@ -49,6 +52,16 @@ def _try_out(version: str) -> None:
             raise _unusable(version, f"its hooks do not work for {', '.join(failed)}")
 
 
+def _import_torch() -> ModuleType:
+    """In a child process this installs too, and PyTorch rewords any failure to do so."""
+    try:
+        return importlib.import_module("torch")
+    except RuntimeError as error:
+        if isinstance(error.__cause__, NpuError):
+            raise error.__cause__ from None
+        raise
+
+
 def install(
     device: "Device | None" = None, *, sanitize: str | None = None, devices: int | None = None
 ) -> "Device":
@@ -69,13 +82,15 @@ def install(
             f"Cannot install the stand-in: torch_npu is already {present!r}. A process has room "
             "for one such device, so install it before anything imports or mocks torch_npu."
         )
-    torch = importlib.import_module("torch")  # First: in a child process, this installs too.
+    torch = _import_torch()
     _look_up(torch.__version__)
-    from sim_npu.torch_backend import backend, modules
+    from sim_npu.torch_backend import backend, registration
     from sim_npu.torch_backend.processes import openmp
+    from sim_npu.torch_backend.runtime import generators
 
     openmp.survive_forks()
     backend.choose(device, sanitize, devices)
-    modules.register()
+    registration.register(_PACKAGES)
+    generators.defaults()  # They take the seed that the CPU has now.
     _try_out(torch.__version__)
     return backend.first()

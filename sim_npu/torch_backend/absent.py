@@ -7,13 +7,15 @@ lists the name. A program that counts on one gets an `UnsupportedError`, which f
 import dis
 import functools
 import sys
+from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from sim_npu.errors import Finding, UnsupportedError
-from sim_npu.torch_backend.processes.startup import STAND_INS
 from sim_npu.verdict import reporter
 from sim_npu.verdict.callers import is_library
+
+_WATCHED = ("torch_npu", "acl", "fla_npu", "npugraph_ex", "torchair")
 
 
 class UnknownCall(UnsupportedError, AttributeError):
@@ -25,19 +27,43 @@ class _Probed(UnknownCall):
         pass
 
 
-def not_modelled(name: str) -> str:
+def _not_modelled(name: str) -> str:
     return f"{name} is not modelled by sim-npu's stand-in."
 
 
-def unknown(name: str) -> UnknownCall:
+def function(name: str, advice: str = "") -> Callable[..., NoReturn]:
+    """A function, or a class's constructor, that can be imported but not called."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError(f"{_not_modelled(name)} {advice}".strip())
+
+    refuse.__name__ = refuse.__qualname__ = name.rpartition(".")[2]
+    return refuse
+
+
+def class_(name: str) -> type:
+    """As `function`, for a name that clients also use in annotations."""
+    return type(name.rpartition(".")[2], (), {"__init__": function(name)})
+
+
+def getter(module: str) -> Callable[[str], Any]:
+    """The `__getattr__` of each of the stand-in's modules."""
+
+    def __getattr__(name: str) -> Any:
+        raise _unknown(f"{module}.{name}")
+
+    return __getattr__
+
+
+def _unknown(name: str) -> UnknownCall:
     """What a `__getattr__` raises. It must call this itself."""
     asker = sys._getframe(2)
     use = "" if name.rpartition(".")[2].startswith("__") else _use(asker.f_code, asker.f_lasti)
     if use == "counts on it":
-        return UnknownCall(not_modelled(name))
+        return UnknownCall(_not_modelled(name))
     if use:
         _note(name, asker)
-    return _Probed(not_modelled(name))
+    return _Probed(_not_modelled(name))
 
 
 def _note(name: str, asker: FrameType) -> None:
@@ -57,8 +83,8 @@ def _use(code: CodeType, offset: int) -> Literal["counts on it", "asks", ""]:
     expression = [step for step in steps if _start(step) == _start(here)]
     if "CALL" in here.opname:
         named = (step.argval for step in expression if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-        if (function := next(named, "")) != "getattr" or here.arg != 2:
-            return "asks" if function in ("getattr", "hasattr") else ""
+        if (called := next(named, "")) != "getattr" or here.arg != 2:
+            return "asks" if called in ("getattr", "hasattr") else ""
     elif here.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
         return "asks"
     later = [step.opname for step in expression if step.offset > here.offset]
@@ -76,7 +102,7 @@ class ModuleWatch:
     """The last of Python's finders, which is asked only for modules that do not exist."""
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> None:
-        if name.partition(".")[0] in (*STAND_INS, "torchair"):
+        if name.partition(".")[0] in _WATCHED:
             asker = sys._getframe(1)
             while asker.f_back and "importlib" in asker.f_globals.get("__name__", ""):
                 asker = asker.f_back
@@ -91,6 +117,6 @@ def guard_namespace(namespace: Any) -> None:
             try:
                 return super().__getattr__(name)
             except AttributeError:
-                raise unknown(f"torch.ops.{self.name}.{name}") from None
+                raise _unknown(f"torch.ops.{self.name}.{name}") from None
 
     namespace.__class__ = Namespace

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -40,6 +41,7 @@ class Backend:
         self.thread = _Thread()
         self.visible: dict[int, int] = {}
         """The physical id for each index. Fixed once a device has been used."""
+        self.options = SimpleNamespace(allow_internal_format=False)
         self.states: dict[type[State], Any] = {}
         self.physical: int | None = before.physical if before else None
         self.watcher: Callable[[Device], None] | None = before.watcher if before else None

@@ -1,4 +1,4 @@
-"""What `torch.npu` refuses and reports: devices, copies, events and graphs."""
+"""What `torch.npu` refuses and reports: devices, copies, events, graphs and generators."""
 
 from sim_npu.errors import AclStatus, Check, Refusal
 
@@ -46,4 +46,16 @@ SECOND_WAIT = Refusal(
     "event.second-wait",
     "one wait for each record of an external event",
     "Reset the event after each wait, or give each wait an event of its own.",
+)
+HOST_GENERATOR = Refusal(
+    "aten.generator",
+    "an npu generator for an operator on the npu",
+    'Pass torch.Generator("npu"), or draw on the CPU and move the result.',
+    AclStatus.ACL_ERROR_INVALID_PARAM,
+)
+CAPTURED_GENERATOR = Refusal(
+    "capture.generator",
+    "no new generator, new seed, get_offset or set_offset in a capture",
+    "Do that before the capture. Each replay draws from the generator as it is then.",
+    AclStatus.ACL_ERROR_API_NOT_SUPPORT,
 )

@@ -9,8 +9,10 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
+OURS = ("sim_npu", "torch_npu", "npugraph_ex")
+"""The packages of ours whose code can be on a stack."""
 _LIBRARIES = {
-    *("sim_npu", "torch_npu", "torch", "triton", "jax", "absl", "typing_extensions"),
+    *(*OURS, "torch", "triton", "jax", "absl", "typing_extensions"),
     *("pytest", "_pytest", "pluggy"),
 }
 _GENERATED = ("<eval_with_key>", ".py:codegen(")

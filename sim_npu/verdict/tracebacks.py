@@ -8,7 +8,7 @@ import traceback
 from types import TracebackType
 from typing import Any
 
-from sim_npu.verdict.callers import is_library
+from sim_npu.verdict.callers import OURS, is_library
 
 KEEP = "SIM_NPU_DEBUG"
 """The environment variable that keeps them."""
@@ -33,7 +33,7 @@ def _trimmed(error: BaseException | None, frames: TracebackType | None) -> Trace
     kept, below_ours = [], False
     while frames:
         module, code = frames.tb_frame.f_globals.get("__name__", ""), frames.tb_frame.f_code
-        is_ours = module.partition(".")[0] == "sim_npu"
+        is_ours = module.partition(".")[0] in OURS
         below_ours = is_ours or (below_ours and is_library(module, code.co_filename))
         if not (below_ours or module in _GO_BETWEENS):
             kept.append(frames)

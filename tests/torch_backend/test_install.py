@@ -8,7 +8,7 @@ import torch
 
 import sim_npu as npu
 from sim_npu.torch_backend.aten import fallback, support
-from sim_npu.torch_backend.internals import accelerator, private, vtables
+from sim_npu.torch_backend.internals import guard, private, vtables
 from sim_npu.torch_backend.internals import check as self_check
 
 
@@ -59,7 +59,7 @@ def test_a_hook_without_effect_is_refused(untested, monkeypatch, owner, name, va
     ("damage", "words"),
     [
         (lambda patch, folder: patch.setattr(vtables, "_HEADERS", folder), r"Interface\.h"),
-        (lambda patch, _: patch.setattr(accelerator, "_GUARDS", "_Zmoved"), "_Zmoved"),
+        (lambda patch, _: patch.setattr(guard, "_GUARDS", "_Zmoved"), "_Zmoved"),
         (lambda patch, _: patch.delattr(torch._C, "_accelerator_setStream"), "setStream"),
     ],
 )

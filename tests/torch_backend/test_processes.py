@@ -10,10 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-import sim_npu as npu
 from sim_npu._config import DeviceConfig
-from sim_npu.torch_backend.packages import Package
-from sim_npu.torch_backend.processes import startup
 from sim_npu.torch_backend.processes.children import Run
 from sim_npu.verdict.journal import Journal
 
@@ -147,13 +144,6 @@ def test_an_interpreter_without_sim_npu_is_left_alone(tmp_path, monkeypatch):
     source = "import sitecustomize, torch, importlib.util as u; print(u.find_spec('torch_npu'))"
     with Run(DeviceConfig("Ascend910B2")):
         assert python(source, "-S") == "None\n"
-
-
-def test_each_package_of_the_stand_in_may_be_imported_before_torch():
-    npu.torch_backend.install()
-    modules = sys.modules.copy().items()
-    packages = {name for name, each in modules if type(each) is Package and "." not in name}
-    assert packages == set(startup.STAND_INS)
 
 
 def test_a_line_cut_short_loses_no_other(tmp_path):

@@ -28,9 +28,6 @@ _FLOAT32 = """
 """
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot"
 
-AMP = {"autocast": functools.partial(torch.autocast, "npu")}
-"""The members of `torch.npu.amp`."""
-
 
 def _is_eligible(value: Any) -> bool:
     return memory.on_npu(value) and value.is_floating_point() and value.dtype != torch.float64

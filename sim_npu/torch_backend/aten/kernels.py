@@ -11,7 +11,6 @@ from sim_npu.tensor import Format
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.aten import fallback, support
 from sim_npu.torch_backend.internals import pinning, private
-from sim_npu.torch_backend.runtime import streams
 from sim_npu.torch_backend.tensors import copies, memory
 
 aten = torch.ops.aten
@@ -61,7 +60,8 @@ def _item(tensor: torch.Tensor) -> Any:
 
 
 def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
-    if (known := streams.numbered(stream.stream_id, stream.device_index)) is not None:
+    streams = backend.device(stream.device_index).default_stream.current.by_id
+    if (known := streams.get(stream.stream_id)) is not None:
         memory.record_stream(tensor, known)
 
 

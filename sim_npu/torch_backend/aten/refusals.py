@@ -28,12 +28,6 @@ CHANNELS_LAST = Refusal(
     "The device has no channels-last layout, so leave memory_format out.",
     AclStatus.ACL_ERROR_API_NOT_SUPPORT,
 )
-HOST_GENERATOR = Refusal(
-    "aten.generator",
-    "an npu generator for an operator on the npu",
-    'Pass torch.Generator("npu"), or draw on the CPU and move the result.',
-    AclStatus.ACL_ERROR_INVALID_PARAM,
-)
 UNSAFE_AUTOCAST = Refusal(
     "aten.autocast",
     "no binary_cross_entropy under autocast",
@@ -57,12 +51,6 @@ CAPTURED_ROUTE = replace(
     text="no bernoulli or randperm in a capture, and NZ operands only for matrix products",
     fix="Move it out of the capture. Draw with torch.rand, and cast NZ operands to ND beforehand.",
     status=AclStatus.ACL_ERROR_API_NOT_SUPPORT,
-)
-CAPTURED_GENERATOR = Refusal(
-    "capture.generator",
-    "no new generator, new seed, get_offset or set_offset in a capture",
-    "Do that before the capture. Each replay draws from the generator as it is then.",
-    AclStatus.ACL_ERROR_API_NOT_SUPPORT,
 )
 NO_DOUBLE = Check(
     "aten.double",

@@ -14,12 +14,11 @@ import torch
 
 from sim_npu.gate.signature import fold
 from sim_npu.ops.cache.preprocess.fork import MlaPreprocessFork
-from sim_npu.torch_backend import backend
+from sim_npu.torch_backend import absent, backend
 from sim_npu.torch_backend.aten.fallback import TorchWork, buffers
 from sim_npu.torch_backend.calls.bridge import launch, rehearsing
 from sim_npu.torch_backend.calls.overloads import define
 from sim_npu.torch_backend.calls.wrapping import check_strides
-from sim_npu.torch_backend.packages import Package, unmodelled
 from sim_npu.torch_backend.tensors import memory
 
 MODULE = "vllm_ascend.vllm_ascend_C"
@@ -39,12 +38,10 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
         return ModuleSpec(name, self) if name == MODULE else None
 
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return Package(spec.name)
-
     def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = absent.getter(MODULE)
         for name in _ALLOCATOR:
-            setattr(module, name, unmodelled(f"{MODULE}.{name}", "Do without sleep mode."))
+            setattr(module, name, absent.function(f"{MODULE}.{name}", "Do without sleep mode."))
 
 
 @define(
@@ -105,5 +102,5 @@ def _print_tensor(a: SimpleNamespace) -> None:
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
     for schema in _ADAPTERS:
-        refuse = unmodelled(f"torch.ops._C_ascend.{schema.partition('(')[0]}")
+        refuse = absent.function(f"torch.ops._C_ascend.{schema.partition('(')[0]}")
         define("_C_ascend", schema, does="Raises `UnsupportedError`.")(refuse)

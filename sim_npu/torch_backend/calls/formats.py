@@ -8,11 +8,11 @@ import torch
 
 from sim_npu import tensor
 from sim_npu.errors import UnsupportedError
+from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls.bridge import is_nz, rehearsing, tag, unsupported
 from sim_npu.torch_backend.calls.overloads import OWN, define
 from sim_npu.torch_backend.calls.refusals import NO_FORMAT, STAYS_ND
 from sim_npu.torch_backend.calls.wrapping import warn
-from sim_npu.torch_backend.runtime.queries import config
 from sim_npu.torch_backend.tensors import memory
 from sim_npu.verdict.callers import caller
 
@@ -42,7 +42,7 @@ def _wanted(call: str, a: SimpleNamespace) -> tensor.Format:
     if a.acl_format not in (_ND, _NZ, *_BY_RANK.values()):
         problem = f"only base formats and FRACTAL_NZ (29), got {a.acl_format}"
         raise UnsupportedError(f"{call}: {problem}.")
-    if a.acl_format == _NZ and not config.allow_internal_format:
+    if a.acl_format == _NZ and not backend.active.options.allow_internal_format:
         warn(STAYS_ND, f"{call} at {caller()} asks for NZ, but allow_internal_format is off")
         return _ND
     return _ND if a.acl_format == _NZ and a.input.ndim < 2 else tensor.Format(a.acl_format)

@@ -5,19 +5,18 @@ it has no allocator to ask. So the private functions beneath `torch.accelerator`
 `torch.Stream`, `torch.Event` and `torch.Generator` make objects of ours, which derive from them.
 """
 
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import guard, private
-from sim_npu.torch_backend.runtime import queries, streams
-from sim_npu.torch_backend.runtime.generators import Generator
 
 
 def _exchange_device(index: int) -> int:
-    before = queries.current_device()
-    queries.set_device(index)
+    before = backend.current()
+    backend.select(index)
     return before
 
 
@@ -27,21 +26,22 @@ def _reset_totals(device: Any) -> None:
 
 
 _BENEATH: dict[str, Any] = {
-    "getDeviceIndex": queries.current_device,
-    "setDeviceIndex": queries.set_device,
+    "getDeviceIndex": "current_device",
+    "setDeviceIndex": "set_device",
     "exchangeDevice": _exchange_device,
     "maybeExchangeDevice": _exchange_device,
-    "getStream": streams.current_stream,
-    "setStream": streams.set_stream,
-    "synchronizeDevice": queries.synchronize,
-    "isAllocatorInitialized": queries.is_initialized,
-    "emptyCache": queries.empty_cache,
+    "getStream": "current_stream",
+    "setStream": "set_stream",
+    "synchronizeDevice": "synchronize",
+    "isAllocatorInitialized": "is_initialized",
+    "emptyCache": "empty_cache",
     "emptyHostCache": lambda: None,  # Pinned memory is not cached here.
-    "getDeviceStats": queries.memory_stats,
-    "getMemoryInfo": queries.mem_get_info,
-    "resetPeakStats": queries.reset_peak_memory_stats,
+    "getDeviceStats": "memory_stats",
+    "getMemoryInfo": "mem_get_info",
+    "resetPeakStats": "reset_peak_memory_stats",
     "resetAccumulatedStats": _reset_totals,
 }
+"""What takes the place of each private function. A name is that of a function of `torch.npu`."""
 
 
 def _neutral(original: type, ours: type, default: str) -> type:
@@ -77,10 +77,11 @@ def look_up() -> None:
     guard.look_up()
 
 
-def register() -> None:
+def register(npu: ModuleType, generator: type) -> None:
     guard.register()
-    for name, function in _BENEATH.items():
+    for name, ours in _BENEATH.items():
+        function = getattr(npu, ours) if isinstance(ours, str) else ours
         private.replace_accelerator_function(name, function)
-    torch.Stream = _neutral(torch.Stream, streams.Stream, default="npu")
-    torch.Event = _neutral(torch.Event, streams.Event, default="npu")
-    torch.Generator = _neutral(torch.Generator, Generator, default="cpu")
+    torch.Stream = _neutral(torch.Stream, npu.Stream, default="npu")
+    torch.Event = _neutral(torch.Event, npu.Event, default="npu")
+    torch.Generator = _neutral(torch.Generator, generator, default="cpu")

@@ -12,7 +12,6 @@ import torch
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.aten import fallback, support
 from sim_npu.torch_backend.internals import private
-from sim_npu.torch_backend.runtime import generators
 from sim_npu.verdict.callers import is_inside
 
 _CPU = torch.device("cpu")
@@ -50,7 +49,7 @@ def _storages() -> bool:
 
 
 def _generators() -> bool:
-    second = generators.MEMBERS["default_generators"][1]
+    second = torch.npu.default_generators[1]
     refused = _error_of(lambda: torch.rand(1, device=_CPU, generator=second))
     return second.device == torch.device("npu", 1) and bool(refused)
 

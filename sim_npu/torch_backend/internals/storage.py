@@ -5,11 +5,8 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing import reductions
 
-from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import private
-from sim_npu.torch_backend.tensors import memory
 
 
 def _allocating(new: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,37 +34,18 @@ def _keeping_format(clone: Callable[..., Any]) -> Callable[..., Any]:
     return duplicate
 
 
-def _resizing(resize: Callable[..., Any]) -> Callable[..., Any]:
+def _resizing(resize: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
     def resize_(storage: torch.UntypedStorage, nbytes: int) -> Any:
         if storage.device.type != "npu" or nbytes < 0:
             return resize(storage, nbytes)
-        return storage if nbytes == storage.nbytes() else memory.resize_storage(storage, nbytes)
+        return storage if nbytes == storage.nbytes() else ours(storage, nbytes)
 
     return resize_
 
 
-def _send(storage: torch.UntypedStorage) -> Any:
-    """To another process, which then shares the memory."""
-    if storage.device.type != "npu":
-        return reductions.reduce_storage(storage)
-    format = storage.allocation.format
-    if storage.nbytes() and not storage.allocation.host.is_shared():
-        with backend.using(storage.device):
-            shared = private.new_shared_storage(storage.nbytes()).copy_(storage)
-            memory.exchange(storage, memory.adopt_storage(shared))
-        storage.allocation.format = format
-    return _receive, (storage.allocation.host, storage.device.index, format)
-
-
-def _receive(host: torch.UntypedStorage, device: int, format: Any) -> torch.UntypedStorage:
-    with backend.using(device):
-        storage = memory.adopt_storage(host)
-    storage.allocation.format = format
-    return storage
-
-
-def apply() -> None:
+def register(resize: Callable[..., Any], send: Callable[..., Any]) -> None:
+    """`resize` resizes a storage of the device's, and `send` pickles any for another process."""
     torch.UntypedStorage.__new__ = staticmethod(_allocating(private.new_storage))
     torch.UntypedStorage.clone = _keeping_format(torch.UntypedStorage.clone)
-    torch.UntypedStorage.resize_ = _resizing(torch.UntypedStorage.resize_)
-    ForkingPickler.register(torch.UntypedStorage, _send)
+    torch.UntypedStorage.resize_ = _resizing(torch.UntypedStorage.resize_, resize)
+    ForkingPickler.register(torch.UntypedStorage, send)

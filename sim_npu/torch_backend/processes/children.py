@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from multiprocessing.util import Finalize, register_after_fork
 from pathlib import Path
+from types import ModuleType
 
 from sim_npu._config import DeviceConfig
 from sim_npu._forks import FORK_WARNING
@@ -147,8 +148,14 @@ def _settle() -> None:
         transfers.settle()
 
 
-def join(folder: str, options: bytes) -> None:
-    """For a new interpreter, which has just imported torch."""
-    # Otherwise it is starting a run of its own, as pytest-xdist's workers do.
-    if reporter.current is None or os.path.abspath(reporter.current.folder) == folder:
-        take_part(pickle.loads(options))
+def join(started: ModuleType | None) -> None:
+    """For a new interpreter, which has just imported torch. `started` is its `sitecustomize`."""
+    run = reporter.current
+    if started:
+        # Otherwise it is starting a run of its own, as pytest-xdist's workers do.
+        if run is None or os.path.abspath(run.folder) == started.FOLDER:
+            take_part(pickle.loads(started.options))
+    elif run:  # It was given its parent's `sys.path` in place of `PYTHONPATH`.
+        take_part(pickle.loads((run.folder / startup.OPTIONS).read_bytes()))
+    else:
+        install()

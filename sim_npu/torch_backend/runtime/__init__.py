@@ -1,1 +1,1 @@
-"""What `torch.npu` is made of: streams, graphs, generators and queries."""
+"""What both `torch.npu` and the operators need: generators, and calls that a graph can update."""

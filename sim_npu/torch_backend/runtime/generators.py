@@ -14,17 +14,29 @@ import torch
 from sim_npu._config import MAX_DEVICES
 from sim_npu.device import Recording
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.aten.refusals import CAPTURED_GENERATOR, HOST_GENERATOR
 from sim_npu.torch_backend.internals import private, vtables
+from sim_npu.torch_backend.refusals import CAPTURED_GENERATOR, HOST_GENERATOR
 from sim_npu.verdict.callers import caller
 
 _STEP = 4
 _MIXER = 0x9E3779B1
 """Odd, so that each offset changes the 32 bits of a seed that the CPU's generator uses."""
-_known: "weakref.WeakValueDictionary[int, Generator]" = weakref.WeakValueDictionary()
-"""By address: the dispatcher hands a kernel a new Python object for the same generator."""
-_captures: "weakref.WeakKeyDictionary[Recording, dict[Generator, _Captured]]"
-_captures = weakref.WeakKeyDictionary()
+
+
+class _Known(backend.State):
+    lasting = True  # A program's own generators serve the next device too.
+
+    def __init__(self) -> None:
+        self.generators: weakref.WeakValueDictionary[int, Generator] = weakref.WeakValueDictionary()
+        """By address: the dispatcher hands a kernel a new Python object for the same generator."""
+
+
+class _Generators(backend.State):
+    def __init__(self) -> None:
+        seed, indices = torch.initial_seed(), range(MAX_DEVICES)
+        self.defaults = tuple(Generator.__new__(Generator)._place(each, seed) for each in indices)
+        self.captures: weakref.WeakKeyDictionary[Recording, dict[Generator, _Captured]]
+        self.captures = weakref.WeakKeyDictionary()
 
 
 def _refuse_in_capture(what: str) -> None:
@@ -45,7 +57,7 @@ class Generator(private.Generator):
     def _place(self, index: int, seed: int) -> Self:
         self._index, self._seed, self._offset = index, seed, 0
         vtables.relabel(self, index)
-        _known[private.generator_address(self)] = self
+        backend.state(_Known).generators[private.generator_address(self)] = self
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -95,7 +107,8 @@ class Generator(private.Generator):
         """Whose offset counts now."""
         if (recording := backend.stream().recording) is None:
             return self
-        return _captures.setdefault(recording, {}).setdefault(self, _Captured(self))
+        captures = backend.state(_Generators).captures
+        return captures.setdefault(recording, {}).setdefault(self, _Captured(self))
 
 
 class _Captured:
@@ -124,17 +137,18 @@ def _on_host(seed: int, offset: int) -> torch.Generator:
     return private.Generator("cpu").manual_seed((seed + offset // _STEP * _MIXER) % 2**64)
 
 
-_defaults = tuple(
-    Generator.__new__(Generator)._place(index, torch.initial_seed()) for index in range(MAX_DEVICES)
-)
+def defaults() -> tuple[Generator, ...]:
+    """One for each device that there could be."""
+    return backend.state(_Generators).defaults
 
 
 def draw(name: str, given: torch.Generator | None) -> Callable[[], torch.Generator]:
     """Takes the device's next numbers. The result makes a CPU generator of them for each run."""
+    known = backend.state(_Known).generators
     if given is None:
-        generator = _defaults[backend.current()]
-    elif (address := private.generator_address(given)) in _known:
-        generator = _known[address]
+        generator = defaults()[backend.current()]
+    elif (address := private.generator_address(given)) in known:
+        generator = known[address]
     else:
         raise HOST_GENERATOR.error(
             f"{name} at {caller()}: Expected a 'npu' device type for generator but found "
@@ -156,25 +170,3 @@ def dropout(
         return torch.native_dropout(input, p, train)
     kept = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p, generator=generator)
     return (input * kept).mul_(0 if p == 1 else 1 / (1 - p)), kept
-
-
-def _manual_seed_all(seed: int) -> None:
-    for generator in _defaults:
-        generator.manual_seed(seed)
-
-
-def _of(device: Any = None) -> Generator:
-    return _defaults[backend.index_of(device)]
-
-
-MEMBERS: dict[str, Any] = {
-    "default_generators": _defaults,
-    "get_rng_state": lambda device=None: _of(device).get_state(),
-    "set_rng_state": lambda new_state, device=None: _of(device).set_state(new_state),
-    "initial_seed": lambda: _of().initial_seed(),
-    "manual_seed": lambda seed: _of().manual_seed(seed),
-    "manual_seed_all": _manual_seed_all,
-    "seed": lambda: _of().seed(),
-    "seed_all": lambda: _manual_seed_all(_of().seed()),
-}
-"""Those of `torch.npu`."""

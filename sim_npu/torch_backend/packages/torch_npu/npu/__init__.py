@@ -1,16 +1,56 @@
-"""The rest of `torch.npu`: which devices there are, and how much of their memory is in use."""
+"""`torch.npu`: which devices there are, and the names of its modules."""
 
 import uuid
 from contextlib import AbstractContextManager
-from gc import collect
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from sim_npu._forks import is_bad_fork
-from sim_npu.torch_backend import backend
+from sim_npu.torch_backend import absent, backend
 from sim_npu.torch_backend.distributed import collective
+from torch_npu.npu import amp
+from torch_npu.npu.graphs import (
+    NPUGraph,
+    graph,
+    graph_pool_handle,
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
+    is_current_stream_capturing,
+)
+from torch_npu.npu.memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_max_memory_allocated,
+    reset_peak_memory_stats,
+)
+from torch_npu.npu.random import (
+    default_generators,
+    get_rng_state,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+)
+from torch_npu.npu.streams import (
+    Event,
+    ExternalEvent,
+    Stream,
+    current_stream,
+    default_stream,
+    set_stream,
+    stream,
+)
 
 _SOC_VERSIONS = {
     **{f"Ascend910B{name}": 220 + i for i, name in enumerate(("1", "2", "2C", "3", "4", "4-1"))},
@@ -21,7 +61,37 @@ _SOC_VERSIONS = {
 }
 """Only the ranges of A2 and A3 are known to us; the order within each is inferred."""
 
-config = SimpleNamespace(allow_internal_format=False)
+
+class _Config:
+    """The options are the `Backend`'s, and so start afresh on a new device."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(backend.active.options, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(backend.active.options, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(backend.active.options, name)
+
+
+class _Inductor:
+    """Stands for each class that Inductor asks a device for, and refuses any use of it."""
+
+    __call__ = absent.function("Inductor", 'On the npu, pass backend="aot_eager" to torch.compile.')
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("_") else self()
+
+
+config = _Config()
+Scheduling = PythonWrapperCodegen = CppWrapperCodegen = WrapperFxCodegen = _Inductor()
+
+
+def set_option(options: dict[str, str]) -> None:
+    """The other options steer a compiler that is not here."""
+    if "ALLOW_INTERNAL_FORMAT" in options:
+        config.allow_internal_format = options["ALLOW_INTERNAL_FORMAT"] == "enable"
 
 
 def is_available() -> bool:
@@ -95,50 +165,6 @@ def set_compile_mode(jit_compile: bool = False) -> None:
     """Operators are the same here in either mode."""
 
 
-def empty_cache() -> None:
-    """The allocator waits for every device before it frees anything."""
-    synchronize()
-    collect(0)  # Clients replace `gc.collect` during a capture.
-    for index in range(device_count()):
-        backend.device(index).memory.empty_cache()
-
-
-def mem_get_info(device: Any = None) -> tuple[int, int]:
-    memory = backend.device(device).memory
-    return memory.capacity - memory.taken, memory.capacity
-
-
-def memory_allocated(device: Any = None) -> int:
-    return backend.device(device).memory.in_use
-
-
-def max_memory_allocated(device: Any = None) -> int:
-    return backend.device(device).memory.peak
-
-
-def memory_reserved(device: Any = None) -> int:
-    return backend.device(device).memory.reserved
-
-
-def max_memory_reserved(device: Any = None) -> int:
-    return backend.device(device).memory.peak_reserved
-
-
-def memory_stats(device: Any = None) -> dict[str, int]:
-    """Totals only."""
-    memory = backend.device(device).memory
-    used, reserved = (memory.in_use, memory.peak), (memory.reserved, memory.peak_reserved)
-    return {
-        f"{kind}_bytes.all.{when}": nbytes
-        for kind, figures in (("allocated", used), ("active", used), ("reserved", reserved))
-        for when, nbytes in zip(("current", "peak"), figures, strict=True)
-    } | {"num_alloc_retries": memory.retries, "num_ooms": memory.refusals}
-
-
-def reset_peak_memory_stats(device: Any = None) -> None:
-    backend.device(device).memory.reset_peak()
-
-
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
@@ -147,4 +173,4 @@ def _is_in_bad_fork() -> bool:
     return is_bad_fork()
 
 
-reset_max_memory_allocated = reset_peak_memory_stats
+__getattr__ = absent.getter(__name__)

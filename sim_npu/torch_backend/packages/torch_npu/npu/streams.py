@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from sim_npu import device as runtime
-from sim_npu.torch_backend import backend
+from sim_npu.torch_backend import absent, backend
 from sim_npu.torch_backend.internals import backward, private
 from sim_npu.torch_backend.refusals import SECOND_WAIT
 
-_wrappers: weakref.WeakValueDictionary[runtime.Stream, "Stream"] = weakref.WeakValueDictionary()
+
+class _Wrappers(backend.State):
+    def __init__(self) -> None:
+        self.of: weakref.WeakValueDictionary[runtime.Stream, Stream] = weakref.WeakValueDictionary()
 
 
 class Stream(private.Stream):
@@ -27,12 +30,12 @@ class Stream(private.Stream):
         index, kind = backend.index_of(device), private.DEVICE_TYPE
         self = super().__new__(cls, stream_id=inner.id, device_index=index, device_type=kind)
         self.inner, self.npu_stream, self._entered = inner, inner.id, []
-        _wrappers[inner] = self
+        backend.state(_Wrappers).of[inner] = self
         return self
 
     @classmethod
     def of(cls, inner: runtime.Stream, device: Any) -> "Stream":
-        return _wrappers.get(inner) or cls._wrap(inner, device)
+        return backend.state(_Wrappers).of.get(inner) or cls._wrap(inner, device)
 
     def __repr__(self) -> str:
         return f"<torch.npu.Stream {self.stream_id}>"
@@ -68,10 +71,6 @@ class Stream(private.Stream):
 
 def inner(stream: Stream | None) -> runtime.Stream:
     return backend.stream() if stream is None else stream.inner
-
-
-def numbered(id: int, device: int) -> runtime.Stream | None:
-    return backend.device(device).default_stream.current.by_id.get(id)
 
 
 class Event(private.Event):
@@ -146,3 +145,6 @@ def stream(stream: Stream | None) -> Iterator[None]:
                 yield
         finally:
             backward.note_change(before)
+
+
+__getattr__ = absent.getter(__name__)

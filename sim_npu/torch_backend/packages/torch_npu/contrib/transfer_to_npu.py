@@ -14,6 +14,8 @@ _FACTORIES = (
     *("randn_like", "randperm", "tensor", "zeros", "zeros_like", "as_tensor"),
 )
 _METHODS = ("new_empty", "new_full", "new_ones", "new_zeros", "to")
+_CUDAS_OWN = ("graphs", "random", "streams")
+"""PyTorch itself reads from these modules."""
 
 
 def _renamed(value: Any) -> Any:
@@ -46,5 +48,5 @@ for owner, names in ((torch.Tensor, _METHODS), (torch.nn.Module, ("to",))):
         setattr(owner, name, _renaming(getattr(owner, name)))
 torch.Tensor.cuda, torch.nn.Module.cuda = torch.Tensor.npu, torch.nn.Module.npu
 for name, member in vars(torch.npu).items():
-    if not name.startswith("_") and hasattr(torch.cuda, name):
+    if not name.startswith("_") and name not in _CUDAS_OWN and hasattr(torch.cuda, name):
         setattr(torch.cuda, name, member)

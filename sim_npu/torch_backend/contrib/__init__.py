@@ -1,1 +1,0 @@
-"""Loaded as `torch_npu.contrib`, where importing a module has an effect."""

@@ -1,0 +1,8 @@
+"""sim-npu's stand-in for CANN's `acl`, which clients import without calling it."""
+
+import torch_npu
+
+from acl import rt
+from sim_npu.torch_backend import absent
+
+__getattr__ = absent.getter(__name__)

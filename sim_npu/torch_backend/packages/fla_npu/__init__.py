@@ -1,0 +1,8 @@
+"""sim-npu's stand-in for `fla_npu`, which clients import without calling it."""
+
+import torch_npu
+
+from fla_npu import ops
+from sim_npu.torch_backend import absent
+
+__getattr__ = absent.getter(__name__)

@@ -1,0 +1,25 @@
+"""The graph compiler `npugraph_ex`. A graph that it is given runs call by call, as it was traced.
+
+So each call meets the gate and the sanitizer, and can be captured in an `NPUGraph`. Rewriting a
+graph is the compiler's choice, and this one makes none.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch_npu
+
+from npugraph_ex.configs.compiler_config import CompilerConfig
+from npugraph_ex.npu_fx_compiler import _NpuFxCompiler
+from sim_npu.torch_backend import absent
+
+
+def register_replacement(search_fn: Any, replace_fn: Any, *_: Any, **__: Any) -> None:
+    """Offers a fusion, which is not taken: the unfused calls give the same result."""
+
+
+def get_npu_backend(*, compiler_config: Any = None, **_: Any) -> Callable[..., Any]:
+    return _NpuFxCompiler(compiler_config)
+
+
+__getattr__ = absent.getter(__name__)

@@ -1,0 +1,5 @@
+"""The compiler's options."""
+
+from sim_npu.torch_backend import absent
+
+__getattr__ = absent.getter(__name__)

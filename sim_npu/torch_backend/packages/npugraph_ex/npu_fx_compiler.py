@@ -1,0 +1,37 @@
+"""The compiler itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from npugraph_ex.configs.compiler_config import CompilerConfig
+from sim_npu.torch_backend import absent
+
+
+class _Compiled:
+    def __init__(self, graph: torch.fx.GraphModule) -> None:
+        self.graph = graph
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.graph(*inputs)
+
+    def get_code(self) -> str:
+        """No code is generated, so there is none for a client to cache."""
+        return ""
+
+
+class _NpuFxCompiler:
+    def __init__(self, compiler_config: CompilerConfig | None = None) -> None:
+        self.config = compiler_config
+
+    def _get_compiled_gm(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> _Compiled:
+        return _Compiled(graph)
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
+        return self._get_compiled_gm(graph, inputs)
+
+
+_CompiledFxArtifacts = absent.class_(f"{__name__}._CompiledFxArtifacts")
+_CompiledFxGraph = absent.class_(f"{__name__}._CompiledFxGraph")
+__getattr__ = absent.getter(__name__)

@@ -1,0 +1,18 @@
+"""sim-npu's stand-in for `torch_npu`.
+
+Its calls, such as `npu_rms_norm`, are put here from their declarations; docs/calls.md lists them.
+"""
+
+__version__ = "2.13.0"
+__sim_npu__ = True
+
+from sim_npu.torch_backend.processes import entry
+
+entry.load()  # First: this may be imported before PyTorch.
+
+from sim_npu.torch_backend import absent
+from sim_npu.torch_backend.calls.formats import Format, get_npu_format, npu_format_cast
+from torch_npu import _C, _inductor, atb, contrib, npu, op_plugin, profiler
+
+hifloat8, float8_e8m0fnu, float4_e2m1fn_x2 = 290, 293, 296
+__getattr__ = absent.getter(__name__)

@@ -1,0 +1,174 @@
+"""`torch.npu`'s graph capture and task update, over the device's recordings."""
+
+import contextlib
+import itertools
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from sim_npu import device as runtime
+from sim_npu.device.memory.allocator import Pool
+from sim_npu.device.refusals import UNJOINED
+from sim_npu.device.streams.scheduler import Group
+from sim_npu.errors import LaunchError, NpuError
+from sim_npu.torch_backend import absent, backend
+from sim_npu.torch_backend.calls.wrapping import warn
+from sim_npu.torch_backend.refusals import (
+    CAPTURE_SETTING,
+    DEFAULT_STREAM,
+    ERROR_MODE,
+    UNUSED_UPDATE,
+)
+from sim_npu.torch_backend.runtime.graphs import Dispatching, Updatable
+from sim_npu.verdict.callers import caller
+from torch_npu.npu import memory, streams
+from torch_npu.npu.streams import Stream
+
+_ERROR_MODES = ("global", "thread_local", "relaxed")
+
+
+class _Handles(backend.State):
+    lasting = True  # A handle that a program has kept must not come to name another's pool.
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count(1)
+
+
+class _Shared(backend.State):
+    def __init__(self) -> None:
+        self.pools: weakref.WeakValueDictionary[Any, Pool] = weakref.WeakValueDictionary()
+        self.streams: dict[int, Stream] = {}
+
+
+def graph_pool_handle() -> tuple[int, int]:
+    return 0, next(backend.state(_Handles).numbers)
+
+
+def _check_settings() -> None:
+    if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2":
+        problem = "capture_begin: a graph cannot be captured under TASK_QUEUE_ENABLE=2"
+        raise CAPTURE_SETTING.error(problem, "Set it to 0 or 1.")
+    setting = "pin_memory_expandable_segments:True"
+    if setting in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "").replace(" ", ""):
+        problem = f"capture_begin: a graph cannot be captured under {setting}"
+        raise CAPTURE_SETTING.error(problem, "Remove it from PYTORCH_NPU_ALLOC_CONF.")
+
+
+class NPUGraph:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._recording: runtime.Recording | None = None
+        self._updatable: list[Updatable] | None = None
+        self._pool: Any = None
+
+    def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
+        if self._recording is not None:
+            raise NpuError("This graph already holds a capture. Call reset(), or make another.")
+        if capture_error_mode not in _ERROR_MODES:
+            raise ERROR_MODE.error(f"capture_begin got capture_error_mode={capture_error_mode!r}")
+        _check_settings()
+        if backend.stream() is backend.device().default_stream:
+            raise DEFAULT_STREAM.error("capture_begin: the default stream cannot be captured")
+        self._recording = backend.stream().begin_capture(relaxed=capture_error_mode == "relaxed")
+        if capture_error_mode == "global":
+            self._recording.thread = None
+        self._pool = pool or graph_pool_handle()
+        pools = backend.state(_Shared).pools
+        self._recording.pool = pools.setdefault(self._pool, self._recording.pool)
+        self._updates = backend.device().stream()
+
+    def capture_end(self) -> None:
+        stream = backend.stream()
+        backend.state(Dispatching).calls.pop(stream.recording, None)
+        try:
+            stream.end_capture()
+        except LaunchError as error:
+            if error.rule == UNJOINED.name:
+                self.reset()
+            raise
+
+    def _captured(self) -> runtime.Recording:
+        if self._recording is None:
+            raise NpuError("This graph holds no capture. Record one with torch.npu.graph(g).")
+        return self._recording
+
+    def replay(self) -> None:
+        self._captured().replay()
+
+    def pool(self) -> Any:
+        self._captured()
+        return self._pool
+
+    def update(self, cpu_update_input: Sequence[Mapping[str, Any]]) -> None:
+        """Replaces keywords of the attention calls: one dict for all, or one for each."""
+        calls = self._updatable
+        if calls is None:
+            raise NpuError("update() needs a graph captured with auto_dispatch_capture=True.")
+        if len(cpu_update_input) not in (1, len(calls)):
+            got = len(cpu_update_input)
+            raise NpuError(f"Expected 1 or {len(calls)} dicts in cpu_update_input, got {got}.")
+        captured = {name for call in calls for name in call.arguments.given}
+        if unused := sorted({name for each in cpu_update_input for name in each} - captured):
+            warn(UNUSED_UPDATE, f"The update at {caller()} sets {', '.join(unused)} for no call")
+        for call, changes in zip(calls, itertools.cycle(cpu_update_input)):
+            known = vars(call.arguments)
+            known.update({name: value for name, value in changes.items() if name in known["given"]})
+            with self._updates.update(call.group):
+                call.function(call.arguments)
+            call.event.record(self._updates)
+
+
+def _capture_stream() -> Stream:
+    """Graphs share memory only if they are captured on one stream."""
+    kept, index = backend.state(_Shared).streams, backend.current()
+    if index not in kept or kept[index].is_capturing():
+        kept[index] = Stream()
+    return kept[index]
+
+
+@contextlib.contextmanager
+def graph(
+    npu_graph: NPUGraph,
+    pool: Any = None,
+    stream: Stream | None = None,
+    auto_dispatch_capture: bool = False,
+    capture_error_mode: str = "global",
+) -> Iterator[None]:
+    memory.empty_cache()
+    with streams.stream(stream or _capture_stream()):
+        npu_graph.capture_begin(pool, capture_error_mode)
+        if auto_dispatch_capture:
+            npu_graph._updatable = backend.state(Dispatching).calls[npu_graph._captured()] = []
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(LaunchError):  # The block had no chance to join its streams.
+                npu_graph.capture_end()
+            raise
+        npu_graph.capture_end()
+
+
+def is_current_stream_capturing() -> bool:
+    return backend.stream().recording is not None
+
+
+def graph_task_group_begin(stream: Stream) -> None:
+    stream.inner.begin_group()
+
+
+def graph_task_group_end(stream: Stream) -> Group:
+    return stream.inner.end_group()
+
+
+def graph_task_update_begin(stream: Stream, handle: Group) -> None:
+    stream.inner.begin_update(handle)
+
+
+def graph_task_update_end(stream: Stream) -> None:
+    stream.inner.end_update()
+
+
+__getattr__ = absent.getter(__name__)

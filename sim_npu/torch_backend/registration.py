@@ -1,0 +1,73 @@
+"""Registers the device, its kernels and its calls with PyTorch, which keeps them for good."""
+
+import functools
+import importlib
+import pkgutil
+import sys
+from types import ModuleType
+
+import torch
+
+from sim_npu.errors import NpuError
+from sim_npu.ops import Operator
+from sim_npu.ops.define import registry
+from sim_npu.torch_backend import absent, calls, triton
+from sim_npu.torch_backend.aten import autocast, composites
+from sim_npu.torch_backend.aten import kernels as aten
+from sim_npu.torch_backend.calls import binding, extension, overloads
+from sim_npu.torch_backend.distributed import hccl
+from sim_npu.torch_backend.internals import accelerator, guard, private, storage
+from sim_npu.torch_backend.runtime.generators import Generator
+from sim_npu.torch_backend.tensors import memory, sharing
+from sim_npu.verdict import tracebacks
+
+_WRAPPED = ("npu_format_cast", "get_npu_format")
+"""`torch_npu` has functions of these names, which wrap the calls."""
+
+
+def _publish(package: ModuleType, atb: ModuleType) -> None:
+    """Puts the calls that have been defined on `torch_npu`."""
+    for space, name in overloads.DEFINED:
+        op = getattr(getattr(torch.ops, space), name)
+        if space == "atb":
+            setattr(atb, name, op)
+        # ATB's calls that write in place sit on the package itself too.
+        in_place = space == "atb" and name[0] == "_" and "latent" not in name
+        if (space == "npu" or in_place) and name not in _WRAPPED:
+            setattr(package, name, op)
+
+
+@functools.cache
+def register(folder: str) -> list[torch.library.Library]:
+    """`folder` holds the packages. The cache keeps the libraries, and so their kernels."""
+    if private.backend_name() != "privateuseone":
+        raise NpuError(
+            "Cannot install the stand-in: PyTorch's one slot for an outside device is taken by "
+            f"{private.backend_name()!r}. If the real torch_npu loads itself, "
+            "set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        )
+    for module in pkgutil.iter_modules(calls.__path__):
+        importlib.import_module(f"{calls.__name__}.{module.name}")
+    if sys.path[:1] != [folder]:
+        sys.path.insert(0, folder)
+    package, npu, atb = (importlib.import_module(f"torch_npu{x}") for x in ("", ".npu", ".atb"))
+    private.set_up_backend("npu", npu, device_guard=guard.Guard())
+    for module in pkgutil.iter_modules(npu.__path__):  # Or Python would load each a second time.
+        sys.modules[f"torch.npu.{module.name}"] = getattr(npu, module.name)
+    libraries = [*aten.register(), composites.register(), *autocast.register()]
+
+    def offer(operator: type[Operator]) -> None:
+        if binding.bind(operator):
+            _publish(package, atb)
+
+    registry.watch(offer)
+    storage.register(memory.resize_storage, sharing.send)
+    accelerator.register(npu, Generator)
+    hccl.register()
+    extension.install()
+    triton.install()
+    for space in ("npu", "atb", "_C_ascend"):
+        absent.guard_namespace(getattr(torch.ops, space))
+    sys.meta_path.append(absent.ModuleWatch())
+    tracebacks.leave_ours_out()
+    return libraries
