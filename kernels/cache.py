@@ -15,8 +15,6 @@ from .norm import scaled_norm
 from .quant import round_to_int8
 from .rope import rotate_pairs
 
-__all__ = ["kv_rms_norm_rope", "write_cache"]
-
 
 @partial(jax.jit, static_argnames="layout")
 def write_cache(cache: Operand, slots: Indices, rows: Operand, *, layout: Layout = "nd") -> Any:

@@ -9,8 +9,6 @@ from jax import lax
 from .core.bits import Bits, Operand, narrow, rearrange, rounded, widen
 from .core.products import MANY_ROWS, factor, in_bfloat16, matmul
 
-__all__ = ["float_product", "head_product", "int8_product", "linear", "matmul_add"]
-
 # 8 MiB as float32. Each step wakes threads and repacks x, so smaller blocks are slower.
 _BLOCK_VALUES = 1 << 21
 _FEWEST_COLUMNS = 32  # A multiple of the NZ strip, so that every block begins one.

@@ -12,8 +12,6 @@ from .norm import unit_norm
 from .quant import quantise
 from .rope import rotate_halves
 
-__all__ = ["Preprocessed", "Projection", "mla_preprocess"]
-
 
 class Projection(NamedTuple):
     """An RMS norm and a linear layer from K to M columns. What is `None` is skipped.

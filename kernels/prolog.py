@@ -13,8 +13,6 @@ from .norm import scaled_norm
 from .quant import per_row_int8, round_to_int8
 from .rope import rotate_pairs
 
-__all__ = ["mla_prolog"]
-
 _TILE = 128
 
 

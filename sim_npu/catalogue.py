@@ -23,8 +23,6 @@ from sim_npu.ops.define import registry
 from sim_npu.ops.define.params import Choice, json_key
 from sim_npu.runtime import Operation
 
-__all__ = ["Description", "by_rule_name", "everything", "explain", "of_operator", "of_params"]
-
 Description = dict[str, Any]
 
 _LAYERS = ("acl", "graph", "parallel", "serving", "testing.cases")

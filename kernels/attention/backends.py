@@ -13,8 +13,6 @@ from ..core.threads import default_device
 from . import looped, parallel
 from .paged import Paged
 
-__all__ = ["BACKENDS", "attend", "check", "choose", "platform", "using"]
-
 BACKENDS = ("auto", "loop", "xla", "pallas", "pallas-interpret")
 
 _setting: contextvars.ContextVar[tuple[str, set[str]] | None] = contextvars.ContextVar(

@@ -8,8 +8,6 @@ from ..core.bits import Bits, Operand
 from .paged import Int8
 from .pages import page_size
 
-__all__ = ["check_decode"]
-
 
 def check_decode(
     q: Operand,

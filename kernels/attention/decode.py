@@ -19,8 +19,6 @@ from .merge import merge_attention
 from .paged import Int8, Paged, Queries, ScoreFn
 from .pages import Layout
 
-__all__ = ["Indices", "as_pytree", "mla_decode"]
-
 Indices = jax.Array | np.ndarray
 
 

@@ -8,8 +8,6 @@ from jax import lax
 
 from ..core.bits import rearrange, widen
 
-__all__ = ["Dense", "DenseBias"]
-
 
 class DenseBias(NamedTuple):
     """Query `t` adds `factor * values[row[t], j - first_key[t]]` for key `j`, where that exists.

@@ -20,8 +20,6 @@ from .dense import Dense
 from .paged import Paged, Queries, Tiles
 from .pages import as_rows, take_pages
 
-__all__ = ["of_dense", "of_paged", "with_gradient"]
-
 _TILE = 256
 _Problem = TypeVar("_Problem")
 

@@ -16,8 +16,6 @@ from ..core.softmax import OnlineSoftmax
 from .paged import Paged, Queries
 from .pages import Layout, as_rows, read_pages, take_pages
 
-__all__ = ["attend"]
-
 # Keys per step. A step has a fixed cost (waking threads, repacking the queries, rescaling the
 # sums) that 512 keys amortise at 16 heads as at 128; larger tiles gain nothing, and 2048 lose 10%
 # as they outgrow the cache. The smaller one finishes a sequence without computing much that is

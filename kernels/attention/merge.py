@@ -7,8 +7,6 @@ from jax import lax
 from ..core.bits import Bits, Operand, narrow, widen
 from .checks import expect
 
-__all__ = ["merge_attention", "weighted_sum"]
-
 
 @jax.jit
 def merge_attention(outs: Operand, lses: Operand) -> tuple[jax.Array | Bits, jax.Array]:

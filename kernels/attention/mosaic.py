@@ -23,8 +23,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ..core.softmax import LOWEST
 from .merge import merge_attention
 
-__all__ = ["attend", "interpreter", "takes"]
-
 _ROWS = 64  # The height of a wgmma.
 # Queries and each tile of keys take 72 KiB, so two tiles in flight fill 216 of the 227 there are.
 _KEYS, _STAGES = 64, 2

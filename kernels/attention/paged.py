@@ -10,8 +10,6 @@ import jax.numpy as jnp
 from ..core.bits import Bits, Operand, narrow, rearrange, widen
 from .pages import Layout, page_size
 
-__all__ = ["Int8", "Paged", "Queries", "ScoreFn", "Tiles", "window"]
-
 ScoreFn = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 """`(scores, head, query, key) -> scores`, element by element. The indices broadcast."""
 

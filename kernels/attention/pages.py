@@ -7,8 +7,6 @@ import jax.numpy as jnp
 
 from ..core.bits import Operand, rearrange, widen
 
-__all__ = ["Layout", "as_rows", "page_size", "read_pages", "take_pages"]
-
 Layout = Literal["nd", "nz"]
 
 

@@ -16,8 +16,6 @@ from ..core.softmax import LOWEST, OnlineSoftmax
 from .paged import Paged, Tiles
 from .pages import as_rows, take_pages
 
-__all__ = ["attend"]
-
 _TILE = 512
 # Tiles in flight, and so the bound on temporary memory: about 1.2 MiB each at 128 heads. A GPU
 # needs hundreds to be busy, while on a CPU more than a few only add padding to a small launch.

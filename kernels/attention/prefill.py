@@ -17,8 +17,6 @@ from .decode import Indices, as_pytree
 from .dense import Dense, DenseBias
 from .paged import ScoreFn
 
-__all__ = ["mla_prefill"]
-
 # A tile of scores is then 256 KiB, which fits a core's second-level cache. On causal prompts of
 # 2048 tokens, halving either side is about 10% slower, as each product repacks its operands for
 # less arithmetic, and so is doubling it, as more is computed above the diagonal.

@@ -13,8 +13,6 @@ from ..core.products import factor, in_bfloat16, matmul
 from .checks import expect
 from .decode import Indices, mla_decode
 
-__all__ = ["mla_sparse"]
-
 _PAGE = 128
 
 

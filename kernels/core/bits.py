@@ -11,20 +11,6 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-__all__ = [
-    "ALIGNMENT",
-    "Bits",
-    "Operand",
-    "aligned_empty",
-    "as_bits",
-    "from_bits",
-    "in_place",
-    "narrow",
-    "rearrange",
-    "rounded",
-    "widen",
-]
-
 ALIGNMENT = 64
 
 

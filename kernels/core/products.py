@@ -19,8 +19,6 @@ from .bits import Operand, from_bits, widen
 MANY_ROWS = 8
 """With fewer, repacking a bfloat16 weight takes longer than widening it."""
 
-__all__ = ["MANY_ROWS", "factor", "has_bfloat16", "in_bfloat16", "matmul", "using_bfloat16"]
-
 
 def _detect() -> bool:
     if chosen := os.environ.get("SIM_NPU_BFLOAT16_PRODUCTS"):

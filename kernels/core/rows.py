@@ -6,8 +6,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-__all__ = ["put_rows", "take_rows"]
-
 
 @partial(jax.jit, donate_argnums=0)
 def put_rows(pool: jax.Array, at: jax.Array, rows: jax.Array) -> jax.Array:

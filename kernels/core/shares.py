@@ -15,8 +15,6 @@ import numpy as np
 from .bits import aligned_empty
 from .threads import in_threads, is_eager, thread_count
 
-__all__ = ["in_shares", "spans"]
-
 # Work is counted in query-key pairs. Reading a key costs about as much as 16 queries, and starting
 # a sequence as much as 128 keys. A share of less than about 3 ms does not pay for its dispatch.
 _READ_COST, _START_COST, _LEAST_WORK = 16, 128, 2**18

@@ -8,8 +8,6 @@ from jax import lax
 
 from .products import matmul
 
-__all__ = ["LOWEST", "OnlineSoftmax"]
-
 # Stands for the peak of no scores. It is finite so that `exp(-inf - peak)` is 0 and not NaN.
 LOWEST = float(jnp.finfo(jnp.float32).min)
 

@@ -13,8 +13,6 @@ from typing import Any
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-__all__ = ["default_device", "in_threads", "is_alone", "is_eager", "thread_count"]
-
 _NAME = "sim-npu-kernel"
 _MOST_THREADS = 8  # Each holds an output for a whole batch, or a copy of one head's keys.
 

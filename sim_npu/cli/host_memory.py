@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from absl import app
 
-from sim_npu.cli.output import format_bytes
+from sim_npu._units import format_bytes
 
 _COPIES = 4
 """Inputs exist on the host, in transit and on the device; outputs and the reference add more."""

@@ -16,18 +16,6 @@ from rich.table import Table
 from rich.text import Text
 
 from sim_npu._atomic import write_atomically
-from sim_npu._units import format_bytes
-
-__all__ = [
-    "Console",
-    "Result",
-    "emit",
-    "format_bytes",
-    "print_json",
-    "printable",
-    "track",
-    "write_csv",
-]
 
 _T = TypeVar("_T")
 

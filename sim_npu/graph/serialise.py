@@ -16,8 +16,6 @@ from sim_npu.graph.raw_tensor import RawTensor
 from sim_npu.ops.define import registry
 from sim_npu.tensor import DType, Format
 
-__all__ = ["FORMAT", "MAX_TOTAL_NODES", "VERSION", "from_dict", "to_dict"]
-
 FORMAT, VERSION = "sim-npu-graph", 1
 MAX_TOTAL_NODES = 4096
 """Over all levels, with a nested graph counted at each use, since nesting multiplies."""

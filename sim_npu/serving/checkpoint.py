@@ -16,8 +16,6 @@ from sim_npu.serving.layer import INDEX_WIDTH, DeepseekAttention
 from sim_npu.serving.weights import LATENT, ROPE, read_weight, rotary_order
 from sim_npu.tensor import DType
 
-__all__ = ["load_layer_weights"]
-
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _MOST_INDEX_BYTES = 256 << 20
 """DeepSeek-V3's index has 9 MB."""

@@ -12,8 +12,6 @@ from sim_npu.ops.cache.preprocess.params import CacheMode
 from sim_npu.serving.weights import EPSILON, LATENT, QUERY_RANK, ROPE, AttentionLayer
 from sim_npu.tensor import DType, Tensor, TensorDesc, nz_shape, to_nz
 
-__all__ = ["PackedAttention", "pack_attention"]
-
 Arrays = dict[str, np.ndarray]
 
 _FIXED_HIDDEN = 7168

@@ -9,8 +9,6 @@ import numpy as np
 
 from sim_npu.serving import stale
 
-__all__ = ["OutOfPagesError", "PageAllocator"]
-
 _MAX_SLOTS = 2**31  # Slots are int32.
 
 

@@ -8,8 +8,6 @@ import numpy as np
 from sim_npu.files.model_config import ModelConfig
 from sim_npu.tensor import DType
 
-__all__ = ["rope_tables"]
-
 
 def rope_tables(
     config: ModelConfig, positions: Any, dtype: Any = "float32"

@@ -14,8 +14,6 @@ from sim_npu.runtime import Operation
 from sim_npu.tensor import MAX_RANK, Buffer, DType, Format, Tensor, TensorDesc, VariantPack
 from sim_npu.tensor.buffer import aligned_copy, reinterpret
 
-__all__ = ["CaseTensors", "describe", "uniform"]
-
 CASE_RANK = Refusal(
     "case.rank",
     f"at most {MAX_RANK} dims",

@@ -19,8 +19,6 @@ from sim_npu.tensor import TensorDesc, VariantPack
 from sim_npu.testing.case_tensors import CaseTensors
 from sim_npu.testing.comparison import Comparison, compare
 
-__all__ = ["Judgement", "Options", "Verdict", "judge"]
-
 Verdict = Literal["pass", "fail", "undefined", "unchecked", "skip", "unsupported", "malformed"]
 
 _TIMED_LAUNCHES = 3

@@ -15,8 +15,6 @@ from sim_npu.runtime import Operation
 from sim_npu.tensor import Tensor, host_tensor
 from sim_npu.testing.comparison import Comparison, compare, errors
 
-__all__ = ["DumpedLaunch", "Outcome", "OutputCheck"]
-
 Verdict = Literal["match", "diverged", "undefined", "refused", "skipped"]
 
 _UNTOUCHED = 0x80  # A shadow mark that the sanitizer does not use, and that any write clears.

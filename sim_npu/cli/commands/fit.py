@@ -20,9 +20,10 @@ from typing import Any
 from absl import app, flags
 
 from sim_npu._config import DeviceConfig, parse_memory
+from sim_npu._units import format_bytes
 from sim_npu.cli import device_flags, plots
 from sim_npu.cli.arguments import Arguments
-from sim_npu.cli.output import Console, Result, format_bytes
+from sim_npu.cli.output import Console, Result
 
 _AXES = ("tensor_parallel", "data_parallel", "pipeline_parallel", "batch", "context_len")
 _OPTIONS = (

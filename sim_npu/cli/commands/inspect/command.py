@@ -20,8 +20,9 @@ from typing import TYPE_CHECKING, Any
 
 from absl import app, flags
 
+from sim_npu._units import format_bytes
 from sim_npu.cli.arguments import Arguments
-from sim_npu.cli.output import Console, Result, format_bytes
+from sim_npu.cli.output import Console, Result
 
 if TYPE_CHECKING:
     import numpy as np

@@ -9,8 +9,9 @@ from typing import Any
 
 from absl import app, flags
 
+from sim_npu._units import format_bytes
 from sim_npu.cli import plots
-from sim_npu.cli.output import Console, Result, format_bytes, printable
+from sim_npu.cli.output import Console, Result, printable
 from sim_npu.device import Device
 from sim_npu.files.graphs import MAX_BYTES
 from sim_npu.files.text import read_json

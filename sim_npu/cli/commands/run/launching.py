@@ -11,11 +11,12 @@ import numpy as np
 from absl import app
 
 from sim_npu import testing
+from sim_npu._units import format_bytes
 from sim_npu.cli import tracing
 from sim_npu.cli.commands.run import workload
 from sim_npu.cli.commands.run.config import RunConfig
 from sim_npu.cli.device_flags import findings_unlogged
-from sim_npu.cli.output import Console, Result, format_bytes
+from sim_npu.cli.output import Console, Result
 from sim_npu.errors import Finding, NpuError
 from sim_npu.files.dumping import dump_launches
 from sim_npu.files.tensors import check_savable, save_tensors

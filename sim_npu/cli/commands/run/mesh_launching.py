@@ -12,12 +12,13 @@ from typing import Any
 from absl import app
 
 from sim_npu import parallel, testing
+from sim_npu._units import format_bytes
 from sim_npu.cli import failures
 from sim_npu.cli.commands.run import launching, workload
 from sim_npu.cli.commands.run.config import RunConfig
 from sim_npu.cli.commands.run.mesh_flags import MeshConfig
 from sim_npu.cli.device_flags import findings_unlogged
-from sim_npu.cli.output import Console, Result, format_bytes
+from sim_npu.cli.output import Console, Result
 from sim_npu.errors import Finding
 from sim_npu.files.tensors import save_tensors
 from sim_npu.ops.attention.mla import MultiLatentAttention
