@@ -36,15 +36,12 @@ def write_cache(cache: Operand, slots: Indices, rows: Operand, *, layout: Layout
     size, (blocks, *_, run) = page_size(cache, layout), cache.shape
     width = run * cache.shape[2 if layout == "nd" else 1]
     expect("rows", rows, jnp.number, (len(slots), width), (len(slots), 1, width))
-    values, page = (
-        widen(rows).reshape(len(slots), -1, run),
-        jnp.where(slots < 0, blocks, slots // size),
-    )
+    values = widen(rows).reshape(len(slots), -1, run)
+    page = jnp.where(slots < 0, blocks, slots // size)
     where = (page, slots % size) if layout == "nd" else (page, slice(None), slots % size)
     if isinstance(cache, Bits):
-        return Bits(
-            cache.array.at[where].set(narrow(values, cache.dtype).array, mode="drop"), cache.dtype
-        )
+        bits = narrow(values, cache.dtype).array
+        return Bits(cache.array.at[where].set(bits, mode="drop"), cache.dtype)
     return jnp.asarray(cache).at[where].set(values.astype(cache.dtype), mode="drop")
 
 

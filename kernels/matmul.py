@@ -12,8 +12,6 @@ from .core.products import MANY_ROWS, factor, in_bfloat16, matmul
 # 8 MiB as float32. Each step wakes threads and repacks x, so smaller blocks are slower.
 _BLOCK_VALUES = 1 << 21
 _FEWEST_COLUMNS = 32  # A multiple of the NZ strip, so that every block begins one.
-_STEP = 256
-"""How many columns of an NZ float weight are widened at once."""
 
 
 @partial(jax.jit, static_argnames=("columns", "transposed"))
@@ -81,33 +79,9 @@ def int8_product(x: jax.Array, weight: Bits) -> jax.Array:
 
     On a CPU the integer product is also quicker than float32 in pieces small enough to be exact.
     """
-    matrix = lax.bitcast_convert_type(_matrix(weight.array, 0, x.shape[1]), jnp.int8)
+    rows = weight.array.swapaxes(0, 1).reshape(weight.shape[1], -1)[:, : x.shape[1]]
+    matrix = lax.bitcast_convert_type(rows, jnp.int8)
     return jnp.einsum("nk,mk->nm", x, matrix, preferred_element_type=jnp.int32)
-
-
-def float_product(x: jax.Array, weight: Bits) -> jax.Array:
-    """`x @ W.T` in float32, for `x` [N, K] and a float `W` [M, K] in NZ layout [K / c, M, c].
-
-    It takes a few strips at a time, so that the weight is never widened whole.
-    """
-
-    def add(total: jax.Array, first: int | jax.Array, columns: int) -> jax.Array:
-        tile = widen(Bits(_matrix(weight.array, first, columns), weight.dtype))
-        inputs = lax.dynamic_slice_in_dim(x, first, columns, axis=1)
-        return total + jnp.einsum("nk,mk->nm", inputs, tile, precision="highest")
-
-    steps, rest = divmod(x.shape[1], _STEP)
-    total = jnp.zeros((len(x), weight.shape[1]), jnp.float32)
-    if steps:
-        total = lax.fori_loop(0, steps, lambda i, total: add(total, i * _STEP, _STEP), total)
-    return add(total, steps * _STEP, rest) if rest else total
-
-
-def _matrix(strips: jax.Array, first: int | jax.Array, columns: int) -> jax.Array:
-    """Some columns of an NZ matrix, as `[M, columns]`. `first` must begin a strip."""
-    _, rows, strip = strips.shape
-    strips = lax.dynamic_slice_in_dim(strips, first // strip, -(-columns // strip))
-    return strips.swapaxes(0, 1).reshape(rows, -1)[:, :columns]
 
 
 @jax.jit

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .core.bits import Bits, Operand, narrow, rearrange, rounded, widen
-from .matmul import float_product, int8_product
+from .matmul import int8_product, linear
 from .norm import unit_norm
 from .quant import quantise
 from .rope import rotate_halves
@@ -31,15 +31,6 @@ class Projection(NamedTuple):
     """int32 `[M]`, added before `descale` is applied."""
 
 
-class Preprocessed(NamedTuple):
-    q: Bits
-    q_rope: Bits
-    latent: Bits
-    k_rope: Bits
-    inner: Bits
-    """The compressed query after its norm, before it is quantised."""
-
-
 @jax.jit
 def mla_preprocess(
     x: Operand,
@@ -53,7 +44,7 @@ def mla_preprocess(
     epsilon: float,
     q_scale: Operand | None = None,
     latent_scale: Operand | None = None,
-) -> Preprocessed:
+) -> list[Bits]:
     """Projects each token on its own, so rows of padding may hold anything.
 
     x: [N, D], of a half type. cos, sin: [N, R]. latent_gamma: [C].
@@ -61,8 +52,9 @@ def mla_preprocess(
     up: from the compressed query to H heads of P plain and R rotary columns.
     absorb: the key up-projection [H, P, C], or in NZ layout [H, C / c, P, c].
     q_scale [H] multiplies the query and latent_scale [1] divides the latent; each makes it int8.
-    Returns [N, H, C], [N, H, R], [N, C], [N, R] and [N, query rank]. Arithmetic is float32, and
-    every matrix product is rounded to the type of `x`.
+    Returns the query [N, H, C], its rotary part [N, H, R], the latent [N, C], the rotary key
+    [N, R], and the compressed query [N, query rank] after its norm and before it is quantised.
+    Arithmetic is float32, and every matrix product is rounded to the type of `x`.
     """
     half, width, rotary = x.dtype, latent_gamma.shape[0], cos.shape[1]
     heads, plain = absorb.shape[0], absorb.shape[-2]
@@ -77,17 +69,13 @@ def mla_preprocess(
     if len(absorb.shape) == 4:
         absorb = rearrange(absorb, lambda w: w.swapaxes(1, 2).reshape(heads, plain, width))
     q = jnp.einsum("nhp,hpc->nhc", query[..., :plain], widen(absorb), precision="highest")
-    return Preprocessed(
-        narrow(q, half)
-        if q_scale is None
-        else narrow(quantise(rounded(q, half) * widen(q_scale)[:, None]), jnp.int8),
-        narrow(rotate_halves(query[..., plain:], cos[:, None], sin[:, None]), half),
-        narrow(latent, half)
-        if latent_scale is None
-        else narrow(quantise(latent * (1 / widen(latent_scale))), jnp.int8),
-        narrow(rotate_halves(key, cos, sin), half),
-        narrow(inner, half),
-    )
+    if q_scale is not None:
+        q = quantise(rounded(q, half) * widen(q_scale)[:, None])
+    if latent_scale is not None:
+        latent = quantise(latent * (1 / widen(latent_scale)))
+    q_rope = rotate_halves(query[..., plain:], cos[:, None], sin[:, None])
+    results = q, q_rope, latent, rotate_halves(key, cos, sin), inner
+    return [narrow(each, jnp.int8 if each.dtype == jnp.int8 else half) for each in results]
 
 
 def _normed(x: jax.Array, p: Projection, epsilon: float) -> jax.Array:
@@ -96,9 +84,11 @@ def _normed(x: jax.Array, p: Projection, epsilon: float) -> jax.Array:
 
 
 def _project(x: jax.Array, p: Projection, half: jax.typing.DTypeLike) -> jax.Array:
-    weight = Bits(p.weight.array[0], p.weight.dtype)
     if p.descale is None:
-        return rounded(float_product(rounded(x, half), weight), half)
+        rows, columns = narrow(x[:, None], half), p.weight.shape[2]
+        y = linear(lax.optimization_barrier(rows), p.weight, None, columns=columns, transposed=True)
+        return widen(lax.optimization_barrier(y))[:, 0]
+    weight = Bits(p.weight.array[0], p.weight.dtype)
     if p.scale is None or p.offset is None:
         token_scale = jnp.abs(x).max(axis=1, keepdims=True) / 127
         sums = int8_product(quantise(x * (1 / token_scale)), weight)

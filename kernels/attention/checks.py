@@ -5,24 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 
 from ..core.bits import Bits, Operand
-from .paged import Int8
+from .paged import Paged
 from .pages import page_size
 
 
-def check_decode(
-    q: Operand,
-    q_rope: Operand | None,
-    kv: Operand,
-    kv_rope: Operand | None,
-    table: Operand,
-    lengths: Operand,
-    scale: Operand,
-    bias: Operand | None,
-    bias_start: Operand | None,
-    quant: Int8 | None,
-    layout: Any,
-) -> None:
+def check_decode(p: Paged) -> None:
     """Raises ValueError unless these are arguments that `mla_decode` can take together."""
+    (q, q_rope, scale, bias), (kv, kv_rope, values) = p.queries, p.pools
+    quant, layout = p.quant, p.layout
     if layout not in ("nd", "nz"):
         raise ValueError(f"layout: expected 'nd' or 'nz', got {layout!r}.")
     latent = jnp.floating if quant is None else jnp.int8
@@ -49,20 +39,26 @@ def check_decode(
                     f"{name}: expected dimensions 1 and 3 to multiply to the query's width "
                     f"{query.shape[-1]}, got {list(pool.shape)}. Is the layout really 'nz'?"
                 )
-    expect("block_table", table, jnp.integer, (batch, "M"))
-    expect("lengths", lengths, jnp.integer, (batch,), tuple(tokens))
+    expect("block_table", p.table, jnp.integer, (batch, "M"))
+    expect("lengths", p.lengths, jnp.integer, (batch,), tuple(tokens))
     expect("scale", scale, jnp.number, (), (*tokens, heads))
     if bias is not None:
         expect("bias", bias, jnp.floating, (*tokens, "W"))
-    if bias_start is not None:
+    if p.bias_start is not None:
         if bias is None:
             raise ValueError("bias_start: got one without a bias. Pass both or neither.")
-        expect("bias_start", bias_start, jnp.integer, (batch,))
+        expect("bias_start", p.bias_start, jnp.integer, (batch,))
     if quant is not None:
         expect("qk_descale", quant.qk_descale, jnp.floating, (heads,))
         expect("pv_descale", quant.pv_descale, jnp.floating, (heads,))
         if quant.tile < 1:
             raise ValueError(f"tile: expected a positive number of keys, got {quant.tile}.")
+    if p.first is not None:
+        expect("first_key", p.first, jnp.integer, tuple(tokens))
+    if values is not None:
+        expect("values", values, latent, kv.shape)
+    if p.value_width is not None and not 0 < p.value_width <= width:
+        raise ValueError(f"value_width: expected 1 to {width}, got {p.value_width}.")
 
 
 def expect(name: str, x: Operand, kind: Any, *shapes: tuple[int | str, ...]) -> None:

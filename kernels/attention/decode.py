@@ -1,6 +1,7 @@
 """Multi-latent attention over a paged cache."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..core.programs import make_room
 from ..core.shares import in_shares, spans
 from ..core.threads import in_threads
 from . import backends, gradients
-from .checks import check_decode, expect
+from .checks import check_decode
 from .merge import merge_attention
 from .paged import Int8, Paged, Queries, ScoreFn
 from .pages import Layout
@@ -94,31 +95,25 @@ def mla_decode(
     Raises:
         ValueError: the shapes or dtypes do not fit together.
     """
-    pools = tuple(None if pool is None else in_place(pool) for pool in (kv, kv_rope, values))
-    extras = bias, bias_start, quant, first_key, as_pytree(score_fn)
-    plain = layout == "nd" and all(x is None for x in (*extras, values, value_width))
+    pools: Any = tuple(None if pool is None else in_place(pool) for pool in (kv, kv_rope, values))
+    extras = first_key, bias_start, quant, as_pytree(score_fn)
+    simple = bias is None and all(x is None for x in extras)
+    plain = simple and layout == "nd" and values is None and value_width is None
     backend = backends.choose(backend, [q, q_rope, kv, kv_rope], plain and not np.ndim(scale))
-    static = {"layout": layout, "value_width": value_width, "platform": backends.platform()}
-
+    queries, platform = Queries(q, q_rope, scale, bias), backends.platform()
+    given = Paged(queries, pools, block_table, lengths, *extras, layout, value_width)
     make_room(_decode, kv.shape)
 
-    def kernel(seen: Indices) -> Any:
-        return _decode(
-            q, q_rope, pools, block_table, seen, scale, *extras, backend=backend, **static
-        )
+    def kernel(seen: Indices, **changes: Any) -> Any:
+        return _decode(replace(given, lengths=seen, **changes), backend, platform)
+
+    def span(edge: tuple[int, int]) -> Any:
+        first = np.full(q.shape[:-2], edge[0], np.int32)
+        return kernel(np.minimum(lengths, edge[1]), first=first, unrounded=True)
 
     rows = math.prod(q.shape[1:-1])
-    divisible = backend == "loop" and all(x is None for x in extras)
-    if divisible and (edges := spans(lengths, rows)):
-
-        def span(first: int, stop: int) -> Any:
-            firsts, seen = np.full(q.shape[:-2], first, np.int32), np.minimum(lengths, stop)
-            given = q, q_rope, pools, block_table, seen, scale, None, None, None, firsts, None
-            return _decode(*given, backend="loop", unrounded=True, **static)
-
-        out, lse = _merged(
-            in_threads(lambda edge: span(*edge), edges), q if q_rope is None else q_rope
-        )
+    if backend == "loop" and simple and (edges := spans(lengths, rows)):
+        out, lse = _merged(in_threads(span, edges), given.like)
     else:
         out, lse = in_shares(kernel, lengths, rows) if backend == "loop" else kernel(lengths)
     return (out, lse) if return_lse else out
@@ -133,35 +128,11 @@ def _merged(parts: list[Any], like: Operand) -> tuple[Any, jax.Array]:
     return out if isinstance(like, Bits) else from_bits(out), lse
 
 
-@partial(jax.jit, static_argnames=("layout", "value_width", "backend", "platform", "unrounded"))
-def _decode(
-    q: Operand,
-    q_rope: Operand | None,
-    pools: tuple[Any, Any, Any],
-    table: jax.Array,
-    lengths: jax.Array,
-    scale: jax.Array,
-    bias: Operand | None,
-    bias_start: jax.Array | None,
-    quant: Int8 | None,
-    first_key: jax.Array | None,
-    score_fn: Any,
-    *,
-    layout: Layout,
-    value_width: int | None,
-    backend: str,
-    platform: str,
-    unrounded: bool = False,
-) -> tuple[Any, jax.Array]:
-    kv, kv_rope, values = pools
-    check_decode(q, q_rope, kv, kv_rope, table, lengths, scale, bias, bias_start, quant, layout)
-    if first_key is not None:
-        expect("first_key", first_key, jnp.integer, q.shape[:-2])
-    if values is not None:
-        expect("values", values, jnp.floating if quant is None else jnp.int8, kv.shape)
-    batch, width, tokens = q.shape[0], q.shape[-1], math.prod(q.shape[1:-2])
-    if value_width is not None and not 0 < value_width <= width:
-        raise ValueError(f"value_width: expected 1 to {width}, got {value_width}.")
+@partial(jax.jit, static_argnames=("backend", "platform"))
+def _decode(given: Paged, backend: str, platform: str) -> tuple[Any, jax.Array]:
+    check_decode(given)
+    q, q_rope, scale, bias = given.queries
+    batch, tokens = q.shape[0], math.prod(q.shape[1:-2])
 
     def rows(x: Operand | None) -> Any:
         return x if x is None else rearrange(x, lambda a: a.reshape(batch, -1, a.shape[-1]))
@@ -170,18 +141,13 @@ def _decode(
         return jnp.broadcast_to(x.reshape(batch, -1), (batch, tokens)).astype(jnp.int32)
 
     scales = jnp.broadcast_to(widen(scale), q.shape[:-1]).reshape(batch, -1)
-    problem = Paged(
-        Queries(rows(q), rows(q_rope), scales, rows(bias)),
-        pools,
-        table,
-        per_token(lengths),
-        None if first_key is None else per_token(first_key),
-        jnp.zeros(batch, jnp.int32) if bias_start is None else bias_start,
-        quant,
-        score_fn,
-        layout,
-        value_width or width,
-        unrounded,
+    problem = replace(
+        given,
+        queries=Queries(rows(q), rows(q_rope), scales, rows(bias)),
+        lengths=per_token(given.lengths),
+        first=None if given.first is None else per_token(given.first),
+        bias_start=jnp.zeros(batch, jnp.int32) if given.bias_start is None else given.bias_start,
+        value_width=given.value_width or q.shape[-1],
     )
 
     def forward(problem: Paged) -> tuple[Any, jax.Array]:

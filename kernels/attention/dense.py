@@ -25,14 +25,14 @@ class DenseBias(NamedTuple):
 
 
 class Dense(NamedTuple):
-    """The arguments of `mla_prefill`, checked, with their defaults filled in."""
+    """The arguments of `mla_prefill`. It fills in their defaults for the kernel."""
 
     queries: list[Any]  # The plain part, then any rotary one.
     keys: list[Any]
     values: Any
-    scale: jax.Array
-    starts: jax.Array
-    stops: jax.Array
+    scale: Any
+    starts: Any
+    stops: Any
     bias: DenseBias | None
     score_fn: Any
 

@@ -45,18 +45,18 @@ class Queries(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Paged:
-    """The arguments of `mla_decode`, checked, with their defaults filled in."""
+    """The arguments of `mla_decode`. It fills in defaults and these shapes for the back ends."""
 
     queries: Queries
     pools: tuple[Any, Any, Any]  # Latents; rotary keys or None; values, or None for the latents.
-    table: jax.Array  # [B, M]
-    lengths: jax.Array  # [B, G]
-    first: jax.Array | None  # [B, G]
-    bias_start: jax.Array  # [B]
+    table: Any  # [B, M]
+    lengths: Any  # [B, G]
+    first: Any  # [B, G], or None
+    bias_start: Any  # [B]
     quant: Int8 | None
     score_fn: Any
     layout: Layout = field(metadata={"static": True})
-    value_width: int = field(metadata={"static": True})
+    value_width: Any = field(metadata={"static": True})
     unrounded: bool = field(default=False, metadata={"static": True})
 
     @property

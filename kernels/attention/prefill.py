@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from ..core.bits import Bits, Operand, as_bits, narrow, rearrange, widen
+from ..core.bits import Bits, Operand, as_bits, from_bits, narrow, rearrange, widen
 from ..core.products import factor, in_bfloat16, matmul
 from ..core.softmax import OnlineSoftmax
 from . import gradients
@@ -69,35 +69,24 @@ def mla_prefill(
     Raises:
         ValueError: the shapes or dtypes do not fit together.
     """
-    extras = start, stop, bias, as_pytree(score_fn)
-    out, lse = _prefill(q, q_rope, k, k_rope, v, scale, *extras, causal=causal)
+    if (q_rope is None) != (k_rope is None):
+        raise ValueError("q_rope and k_rope: got only one. Pass both or neither.")
+    queries, keys = ([x for x in parts if x is not None] for parts in ((q, q_rope), (k, k_rope)))
+    given = Dense(queries, keys, v, scale, start, stop, bias, as_pytree(score_fn))
+    out, lse = _prefill(given, causal=causal)
     return (out, lse) if return_lse else out
 
 
 @partial(jax.jit, static_argnames="causal")
-def _prefill(
-    q: Operand,
-    q_rope: Operand | None,
-    k: Operand,
-    k_rope: Operand | None,
-    v: Operand,
-    scale: jax.Array,
-    start: jax.Array | None,
-    stop: jax.Array | None,
-    bias: DenseBias | None,
-    score_fn: Any,
-    *,
-    causal: bool,
-) -> tuple[jax.Array | Bits, jax.Array]:
-    _check(q, q_rope, k, k_rope, v, scale, start, stop, bias)
-    tokens, rows = q.shape[0], v.shape[0]
+def _prefill(p: Dense, *, causal: bool) -> tuple[jax.Array | Bits, jax.Array]:
+    _check(p)
+    tokens, rows = p.queries[0].shape[0], p.values.shape[0]
     ends = jnp.full(tokens, rows, jnp.int32)
     if causal:
         ends += jnp.arange(1 - tokens, 1, dtype=jnp.int32)
-    starts = jnp.zeros_like(ends) if start is None else jnp.maximum(start.astype(jnp.int32), 0)
-    stops = ends if stop is None else jnp.minimum(stop.astype(jnp.int32), ends)
-    queries, keys = ([x for x in parts if x is not None] for parts in ((q, q_rope), (k, k_rope)))
-    problem = Dense(queries, keys, v, widen(scale), starts, stops, bias, score_fn)
+    starts = jnp.zeros_like(ends) if p.starts is None else p.starts.astype(jnp.int32).clip(0)
+    stops = ends if p.stops is None else jnp.minimum(p.stops.astype(jnp.int32), ends)
+    problem = p._replace(scale=widen(p.scale), starts=starts, stops=stops)
     return gradients.with_gradient(_attend, gradients.of_dense)(problem)
 
 
@@ -170,38 +159,25 @@ def _attend(p: Dense) -> tuple[jax.Array | Bits, jax.Array]:
     out = jnp.zeros((tokens, heads, width), queries[0].array.dtype)
     lse = jnp.full((tokens, heads), -jnp.inf, jnp.float32)
     out, lse = lax.fori_loop(jnp.int32(0), jnp.int32(heads), one_head, (out, lse))
-    if isinstance(q, Bits):
-        return Bits(out, q.dtype), lse
-    return lax.bitcast_convert_type(out, q.dtype), lse
+    return Bits(out, q.dtype) if isinstance(q, Bits) else from_bits(Bits(out, q.dtype)), lse
 
 
-def _check(
-    q: Operand,
-    q_rope: Operand | None,
-    k: Operand,
-    k_rope: Operand | None,
-    v: Operand,
-    scale: Operand,
-    start: Operand | None,
-    stop: Operand | None,
-    bias: DenseBias | None,
-) -> None:
+def _check(p: Dense) -> None:
     """Raises ValueError unless these are arguments that `mla_prefill` can take together."""
+    q, k, bias = p.queries[0], p.keys[0], p.bias
     expect("q", q, jnp.floating, ("T", "H", "D"))
     tokens, heads, width = q.shape
     expect("k", k, jnp.floating, ("N", "Hk", width))
     rows, key_heads, _ = k.shape
     if heads % key_heads:
         raise ValueError(f"k: expected a number of heads that divides {heads}, got {key_heads}.")
-    expect("v", v, jnp.floating, (rows, key_heads, "Dv"))
-    if q_rope is not None and k_rope is not None:
+    expect("v", p.values, jnp.floating, (rows, key_heads, "Dv"))
+    for q_rope, k_rope in zip(p.queries[1:], p.keys[1:], strict=True):
         expect("q_rope", q_rope, jnp.floating, (tokens, heads, "R"))
         rope = q_rope.shape[2]
         expect("k_rope", k_rope, jnp.floating, (rows, key_heads, rope), (rows, 1, rope))
-    elif q_rope is not None or k_rope is not None:
-        raise ValueError("q_rope and k_rope: got only one. Pass both or neither.")
-    expect("scale", scale, jnp.number, ())
-    indices = {"start": start, "stop": stop}
+    expect("scale", p.scale, jnp.number, ())
+    indices = {"start": p.starts, "stop": p.stops}
     if bias is not None:
         expect("bias.values", bias.values, jnp.floating, ("rows", "columns"))
         expect("bias.factor", bias.factor, jnp.number, ())

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sim_npu.gate import Call
-from sim_npu.kernels import Bits
 from sim_npu.kernels.preprocess import Projection, mla_preprocess
 from sim_npu.ops.cache.preprocess.params import (
     COMPRESSED,
@@ -26,12 +26,9 @@ from sim_npu.ops.cache.slots import Cache
 from sim_npu.ops.define.params import float32
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Cost, Taint, Write
-from sim_npu.ops.define.rows import written
+from sim_npu.ops.define.rows import map_rows, written
 from sim_npu.tensor import DType, Format, nz_shape
-from sim_npu.tensor.buffer import POISON, bucket
-
-_FEWEST_TOKENS, _MOST_TOKENS = 4, 256
-"""The kernel is compiled for 4, 16, 64 and 256 tokens. Larger launches run in pieces."""
+from sim_npu.tensor.buffer import POISON
 
 
 @dataclass(frozen=True)
@@ -132,21 +129,8 @@ def compute(p: PreprocessParams, call: Call, plan: Plan) -> Mapping[str, Write]:
 
 def run(call: Call, plan: Plan, cos: np.ndarray, sin: np.ndarray) -> list[np.ndarray]:
     """The kernel's results, for the launch's own tokens."""
-    constants, rows = _constants(call, plan), [call.array("input"), cos, sin]
-    tokens, pieces = len(rows[0]), []
-    for start in range(0, tokens, _MOST_TOKENS):
-        piece = (_padded(each[start : start + _MOST_TOKENS]) for each in rows)
-        pieces.append(mla_preprocess(*piece, **constants))
-    return [
-        np.concatenate([np.asarray(part.array) for part in parts])[:tokens].view(parts[0].dtype)
-        for parts in zip(*pieces, strict=True)
-    ]
-
-
-def _padded(rows: np.ndarray) -> Bits:
-    padded = np.zeros((bucket(len(rows), _FEWEST_TOKENS), rows.shape[1]), np.uint16)
-    padded[: len(rows)] = rows.view(np.uint16)
-    return Bits(padded, rows.dtype)
+    kernel = partial(mla_preprocess, **_constants(call, plan))
+    return map_rows(kernel, [call.array("input"), cos, sin], fewest=4)
 
 
 def _constants(call: Call, plan: Plan) -> dict[str, Any]:
