@@ -70,7 +70,7 @@ class Model:
         self.parents, self.host = [()], 0
         self.tails, self.events = defaultdict(int), defaultdict(int)
         self.tensors, self.graphs, self.replays = {}, {}, defaultdict(int)
-        self.step, self.replaying = -1, None
+        self.step, self.replaying, self.held = -1, None, False
         self.refilled = []  # Pending uploads whose source has changed, and what it held before.
         self.fragmented = set()  # Streams of which we cannot tell what block they hand out next.
 
@@ -115,6 +115,8 @@ class Model:
         return self.tails[stream]
 
     def block(self, *after):
+        if after and self.held:
+            raise Unspecified("The host may wait for ever.")
         self.host = self.node(self.host, *after)
         return self.host
 
@@ -135,6 +137,10 @@ class Model:
 
     def synchronize(self, device):
         self.block(*(tail for stream, tail in self.tails.items() if stream[0] == device))
+
+    def hold(self, held):
+        """A stream stops at an event, or an idle stream records that event. Neither orders work."""
+        self.held = held
 
     # Work.
 
@@ -181,14 +187,14 @@ class Model:
     def rules(self, memory, earlier, use):
         """The names that the manual has for two uses in no set order."""
         if not memory.owner:
-            return {TOO_SOON if earlier.writes else REFILLED} | (
-                set() if use.how == "host" else {RACE}
-            )
+            return {TOO_SOON} if use.how == "host" else {RACE, TOO_SOON, REFILLED}
         if earlier.dropped:
             if memory.owner in self.fragmented:
                 raise Unspecified("The new tensor may have another block.")
             return {REUSED}
-        return {PARTLY if earlier.how == "download" and earlier.cells - use.cells else RACE}
+        orders = [(earlier, use)] + [(use, earlier)] * self.held
+        partly = any(a.how == "download" and a.cells - b.cells for a, b in orders)
+        return {PARTLY if partly else RACE}
 
     # Memory.
 
@@ -223,6 +229,8 @@ class Model:
 
     def capture(self, graph, stream, actions):
         """Nothing runs, and no stream is ordered, but results get their memory."""
+        if self.held:
+            raise Unspecified("The streams that capture may be held.")
         self.graphs[graph] = stream, [each for each in actions if each[0] is not Model.allocate]
         for action, *args in actions:
             if action is Model.allocate:
@@ -270,7 +278,12 @@ def judge(steps):
         if hazard:
             verdict.reads[number:] = [None]
             verdict.raises[number] = hazard.rules | verdict.raises.get(number, set())
+            if model.held:  # Work that is held back may be checked only when it runs.
+                if [each.actions for each in steps[number + 1 :][:1]] != [((Model.hold, False),)]:
+                    raise Unspecified("Later hazards may be seen first.")
+                verdict.reads.append(None)
+                verdict.raises[number + 1] = verdict.raises[number]
             return verdict
-    if model.refilled:
-        raise Unspecified("Nobody waits for the copy whose source has changed.")
+    if model.refilled or model.held:
+        raise Unspecified("Some work is never waited for.")
     return verdict

@@ -106,6 +106,8 @@ def prelude(steps):
             made = f"torch.tensor({ROWS}).npu({device})"
         elif name.endswith("_flag"):
             made = f"torch.ones(1).npu({device})"
+        elif name.endswith("_gate"):
+            made = "torch.npu.ExternalEvent()"
         elif "_" in name or device is None:
             made = "torch.npu.NPUGraph()" if device is None else "torch.npu.Event()"
         else:
@@ -444,6 +446,22 @@ class Writer:
                 yield [*steps[:at], *wrong, *steps[at + 1 :]]
 
 
+def hold_back(rng, steps):
+    """Often stops one stream for a few steps, so that work runs in another order than it came."""
+    last = max(judge(steps).raises, default=None)
+    for _ in range(rng.choice([0, 4])):
+        end = 1 + rng.choice([rng.randrange(last or len(steps)), last or 0])
+        start = max(0, end - rng.randint(2, 6))
+        if stream := rng.choice(steps[start:end]).stream:
+            gate, idle = f"{stream[0]}_gate", f"{stream[0]}9"
+            hold = Step(f"{gate}.wait({stream})", ((Model.hold, True),))
+            release = Step(f"{gate}.record({idle})", ((Model.hold, False),))
+            with suppress(Unspecified):
+                judge(held := [*steps[:start], hold, *steps[start:end], release, *steps[end:]])
+                return held
+    return steps
+
+
 def without_one(steps, wanted=bool):
     return ([*steps[:at], *steps[at + 1 :]] for at, step in enumerate(steps) if wanted(step))
 
@@ -464,8 +482,8 @@ def generate(seed):
         writer = Writer(rng, devices)
         clean, within = writer.program(long=seed % 50 < 2)
         if seed % 2 == 0:
-            return Program(seed, devices, clean)
+            return Program(seed, devices, hold_back(rng, clean))
         for steps in writer.spoil(clean, within):
             with suppress(Unspecified):
                 if judge(steps).raises:
-                    return Program(seed, devices, steps, clean)
+                    return Program(seed, devices, hold_back(rng, steps), clean)
