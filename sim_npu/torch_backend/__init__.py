@@ -45,11 +45,10 @@ def _look_up(version: str) -> None:
 
 
 def _try_out(version: str) -> None:
-    if _release(version) != _TESTED:
-        from sim_npu.torch_backend.internals import check as self_check
+    from sim_npu.torch_backend.internals import check
 
-        if failed := self_check.failures():
-            raise _unusable(version, f"its hooks do not work for {', '.join(failed)}")
+    if failed := check.failures():
+        raise _unusable(version, f"its hooks do not work for {'; '.join(failed)}")
 
 
 def _import_torch() -> ModuleType:

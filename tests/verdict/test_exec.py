@@ -144,7 +144,7 @@ mistake()
     shown = run(source).err
     assert shown.count(f'program.py", line {MISTAKE_LINE}, in mistake') == 3
     assert "sim_npu/" not in shown
-    assert "sim_npu/device/sanitizer.py" in run("mistake()", "--debug").err
+    assert "sim_npu/device/sanitizer/" in run("mistake()", "--debug").err
 
 
 def test_a_child_that_cannot_install_the_stand_in_fails_the_run(run):

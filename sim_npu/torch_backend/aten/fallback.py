@@ -21,8 +21,6 @@ from sim_npu.torch_backend.runtime import generators
 from sim_npu.torch_backend.tensors import memory, picks, poison
 from sim_npu.verdict.callers import caller
 
-HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
-CANNOT_GROW = "not resizable"
 _NORMS = re.compile(r"(native_)?(batch|group|layer)_norm(_legit|_with_update)?")
 _SEQUENCES = (list, tuple)
 _EXACT = {float: torch.float64, complex: torch.complex128}
@@ -156,7 +154,7 @@ class _Call:
                     return self._drawn()
                 return operator.op(*args, **kwargs)
         except RuntimeError as error:
-            if refused := HOST_IS_FULL.search(str(error)):  # Perhaps the device would be too.
+            if refused := private.HOST_IS_FULL.search(str(error)):  # The device may be too.
                 backend.device().memory.check_room(int(refused[1]))
             raise
 
@@ -300,7 +298,7 @@ class _Launch:
         try:
             return call()
         except RuntimeError as error:
-            if CANNOT_GROW not in str(error) or not self.operator.outs:
+            if private.CANNOT_GROW not in str(error) or not self.operator.outs:
                 raise
         for name in self.operator.outs:  # An `out` that has elements, but too few.
             out = self.given[name]

@@ -20,10 +20,6 @@ from sim_npu.verdict.callers import caller, is_inside
 
 _TABLE = tomllib.loads(resources.files("sim_npu.configs").joinpath("aten.toml").read_text("utf-8"))
 _MOST_AXES = 8
-PRINTING = "torch._tensor_str"
-"""It computes in float64, but torch_npu prints a copy on the host."""
-COMPARING = "torch.testing._comparison"
-"""It is how a test looks at its results, and no part of the program that is judged."""
 CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 _MASKS = (torch.bool, torch.uint8)
 
@@ -59,7 +55,7 @@ def _is_listed(name: str, dtype: torch.dtype) -> bool:
 
 def refuse_dtype(name: str, dtype: torch.dtype) -> None:
     """If the device is known to."""
-    if is_refused(name, dtype) and not is_inside(PRINTING):
+    if is_refused(name, dtype) and not is_inside(private.PRINTING):
         refusal = refusals.NO_FLOAT8 if "float8" in _kinds(dtype) else refusals.NO_KERNEL
         raise refusal.error(f"{name} at {caller()} has no kernel for {dtype} on the device")
 
@@ -110,7 +106,7 @@ class Support:
 
     def _check_unlisted(self, tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
         refuse_dtype(self.name, tensor.dtype)
-        if not (_is_promoted(tensor, inputs) or is_inside(PRINTING) or is_inside(COMPARING)):
+        if not (_is_promoted(tensor, inputs) or _is_only_looked_at()):
             raise UnsupportedError(
                 f"aten::{self.name} at {caller()} is not listed for {tensor.dtype} on the device, "
                 f"so whether it runs there is unknown. {refusals.NO_KERNEL.fix}"
@@ -134,14 +130,18 @@ def check_copy(source: torch.Tensor, target: torch.Tensor) -> None:
     refuse_dtype("copy", target.dtype)
     if target.dim() > _MOST_AXES and not (source.is_contiguous() and target.is_contiguous()):
         problem = f"A copy at {caller()} has {target.dim()} axes, and the device takes {_MOST_AXES}"
-        if not is_inside(PRINTING):
+        if not is_inside(private.PRINTING):
             raise refusals.MANY_AXES.error(problem)
+
+
+def _is_only_looked_at() -> bool:
+    return is_inside(private.PRINTING) or is_inside(private.COMPARING)
 
 
 def _is_autograds() -> bool:
     """Whether autograd is asking by itself, to match a gradient to a tensor that exists."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith(("sim_npu.", "torch._ops")):
+    while frame and frame.f_globals.get("__name__", "").startswith(("sim_npu.", private.CALLING)):
         frame = frame.f_back
     return frame is None or frame.f_code is private.run_backward.__code__
 
@@ -153,7 +153,7 @@ def refuse_format(name: str, memory_format: torch.memory_format) -> None:
 
 def instead_of_double(tensor: torch.Tensor) -> torch.dtype:
     """What a cast to float64 gives if it names no device."""
-    is_exempt = is_inside(PRINTING) or is_inside(COMPARING) or _is_autograds()
+    is_exempt = _is_only_looked_at() or _is_autograds()
     if tensor.dtype == torch.float64 or is_exempt:
         return torch.float64
     problem = f"A cast at {caller()} asks for float64 (double), and the device gives float32"

@@ -5,6 +5,7 @@ it has no allocator to ask. So the private functions beneath `torch.accelerator`
 `torch.Stream`, `torch.Event` and `torch.Generator` make objects of ours, which derive from them.
 """
 
+from inspect import isfunction
 from types import ModuleType
 from typing import Any
 
@@ -75,6 +76,19 @@ def look_up() -> None:
     for name in _BENEATH:
         private.accelerator_function(name)
     guard.look_up()
+
+
+def works() -> bool:
+    """Whether `torch.accelerator` asks for each function that was replaced, and gets ours."""
+    modules = torch.accelerator, torch.accelerator.memory
+    members = [each for module in modules for each in vars(module).values()]
+    members += vars(torch.accelerator.device_index).values()
+    asked = {name for each in filter(isfunction, members) for name in each.__code__.co_names}
+    return all(
+        f"_accelerator_{name}" in asked
+        and private.accelerator_function(name).__module__ == private.__name__
+        for name in _BENEATH
+    )
 
 
 def register(npu: ModuleType, generator: type) -> None:

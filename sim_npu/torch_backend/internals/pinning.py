@@ -17,9 +17,13 @@ from typing import Any
 
 import torch
 
+from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import private, vtables
 
-_found: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+class _Found(backend.State):
+    def __init__(self) -> None:
+        self.storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def look_up() -> tuple[Any, Any, Any]:
@@ -63,16 +67,27 @@ def is_pinned(storage: torch.UntypedStorage) -> bool:
     return allocator != _allocator_field()[1] and allocator == _pinned_allocator()
 
 
+def _every_object() -> list[Any]:
+    """Servers freeze what they have at start-up, which hides it."""
+    if not gc.get_freeze_count():
+        return gc.get_objects()
+    gc.collect()  # Garbage that was frozen below would never be freed.
+    gc.unfreeze()
+    try:
+        return gc.get_objects()
+    finally:
+        gc.freeze()
+
+
 def storages(*, search: bool) -> list[torch.UntypedStorage]:
     """The pinned storages that searches have found. A search is slow: it visits every object."""
-    if search:
-        gc.unfreeze()  # Servers freeze what they have at start-up, which hides it.
-        for each in gc.get_objects():
-            if type(each) in (torch.Tensor, torch.nn.Parameter):
-                with contextlib.suppress(RuntimeError):  # It has no storage.
-                    if is_pinned(storage := each.untyped_storage()):
-                        _found.add(storage)
-    return list(_found)
+    found = backend.state(_Found).storages
+    for each in _every_object() if search else ():
+        if type(each) in (torch.Tensor, torch.nn.Parameter):
+            with contextlib.suppress(RuntimeError):  # It has no storage.
+                if is_pinned(storage := each.untyped_storage()):
+                    found.add(storage)
+    return list(found)
 
 
 @private.untraced

@@ -1,11 +1,14 @@
-"""Every private name of PyTorch's that the stand-in uses. A new PyTorch is checked against this.
+"""The private names of PyTorch's that the stand-in uses outside this folder, and most others.
 
 Importing this module looks them all up, so a version that lacks one fails here and not mid-run.
 """
 
+import re
+import sys
 from collections.abc import Callable
 from functools import partial, reduce
 from operator import attrgetter, methodcaller, or_
+from types import FrameType
 from typing import Any
 
 import torch
@@ -79,6 +82,16 @@ register_builtin = _builtins._register_builtin
 _frames = torch._C._dynamo.eval_frame
 _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
 
+# What is told from the text of an error, or from the frames on the stack.
+HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
+CANNOT_GROW = "not resizable"
+PRINTING = "torch._tensor_str"
+"""It computes in float64, but torch_npu prints a copy on the host."""
+COMPARING = "torch.testing._comparison"
+"""It is how a test looks at its results, and no part of the program that is judged."""
+CALLING = type(torch.ops.aten.add).__module__
+_CALLS = {type(op).__call__.__code__ for op in (torch.ops.aten.add, torch.ops.aten.add.Tensor)}
+
 
 class _Placeholder(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -103,6 +116,14 @@ def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     if code := getattr(kernel, "__code__", None):
         _frames.set_code_exec_strategy(code, _SKIP)
     return kernel
+
+
+def typed_keywords() -> set[str]:
+    """Those of the call in `torch.ops` that led here. The dispatcher drops any at its default."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code not in _CALLS:
+        frame = frame.f_back
+    return set(frame.f_locals["kwargs"]) if frame else set()
 
 
 def takes_over_dispatch(tensor: torch.Tensor) -> bool:
