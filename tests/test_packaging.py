@@ -37,6 +37,9 @@ def test_the_wheel_holds_one_top_level_package_and_runs_anywhere(tmp_path):
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["sim_npu"]
     shipped = {p.relative_to(site / "sim_npu") for p in (site / "sim_npu/configs").rglob("*.*")}
     assert shipped == {p.relative_to(source) for p in (source / "configs").rglob("*.*")}
+    packages = Path("sim_npu/torch_backend/packages")
+    files = [{p.relative_to(x) for p in (x / packages).rglob("*")} for x in (site, source)]
+    assert files[0] == files[1] and any(path.name == "entry_points.txt" for path in files[0])
     script = (
         "import sim_npu.cli as cli; print(cli.__file__);"
         "raise SystemExit(cli.main(['run', '--batch=1', '--context_len=9']))"

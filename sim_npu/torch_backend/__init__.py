@@ -90,6 +90,8 @@ def install(
     openmp.survive_forks()
     backend.choose(device, sanitize, devices)
     registration.register(_PACKAGES)
+    if _PACKAGES not in sys.path:
+        sys.path.insert(1, _PACKAGES)  # Programs take the first entry for their own folder.
     generators.defaults()  # They take the seed that the CPU has now.
     _try_out(torch.__version__)
     return backend.first()

@@ -25,12 +25,23 @@ _WRAPPED = ("npu_format_cast", "get_npu_format")
 """`torch_npu` has functions of these names, which wrap the calls."""
 
 
-def _publish(package: ModuleType, atb: ModuleType) -> None:
+def _import_package(folder: str) -> ModuleType:
+    """Ours, whatever else has its name."""
+    sys.path.insert(0, folder)
+    try:
+        importlib.import_module("torch_npu.atb")  # The package may be in the middle of its import.
+        importlib.import_module("torch_npu.npu")
+    finally:
+        sys.path.remove(folder)
+    return sys.modules["torch_npu"]
+
+
+def _publish(package: ModuleType) -> None:
     """Puts the calls that have been defined on `torch_npu`."""
     for space, name in overloads.DEFINED:
         op = getattr(getattr(torch.ops, space), name)
         if space == "atb":
-            setattr(atb, name, op)
+            setattr(package.atb, name, op)
         # ATB's calls that write in place sit on the package itself too.
         in_place = space == "atb" and name[0] == "_" and "latent" not in name
         if (space == "npu" or in_place) and name not in _WRAPPED:
@@ -48,9 +59,8 @@ def register(folder: str) -> list[torch.library.Library]:
         )
     for module in pkgutil.iter_modules(calls.__path__):
         importlib.import_module(f"{calls.__name__}.{module.name}")
-    if sys.path[:1] != [folder]:
-        sys.path.insert(0, folder)
-    package, npu, atb = (importlib.import_module(f"torch_npu{x}") for x in ("", ".npu", ".atb"))
+    package = _import_package(folder)
+    npu = package.npu
     private.set_up_backend("npu", npu, device_guard=guard.Guard())
     for module in pkgutil.iter_modules(npu.__path__):  # Or Python would load each a second time.
         sys.modules[f"torch.npu.{module.name}"] = getattr(npu, module.name)
@@ -58,7 +68,7 @@ def register(folder: str) -> list[torch.library.Library]:
 
     def offer(operator: type[Operator]) -> None:
         if binding.bind(operator):
-            _publish(package, atb)
+            _publish(package)
 
     registry.watch(offer)
     storage.register(memory.resize_storage, sharing.send)

@@ -26,7 +26,7 @@ def python(script):
 
 def test_install_offers_the_packages_tries_its_hooks_and_leaves_the_process_free_to_fork():
     script = """
-import importlib.metadata, importlib.util, os, warnings, sim_npu, torch
+import importlib.metadata, importlib.util, os, sys, warnings, sim_npu, torch
 from jax._src import xla_bridge
 from sim_npu.torch_backend.internals import check
 def offered():
@@ -36,14 +36,14 @@ print(*offered())
 with warnings.catch_warnings(action="error", category=UserWarning):
     device = sim_npu.torch_backend.install()
 torch.manual_seed(0)
-print(*offered())
+print(*offered(), repr(sys.path[0]))
 print(check.failures.cache_info().misses, device.memory.peak, xla_bridge._backends, flush=True)
 if not os.fork():
     print(torch.ones(2, device="npu").sum().item(), flush=True)
     os._exit(0)
 os.wait()
 """
-    assert python(script) == "0 0\n4 1\n1 0 {}\n2.0\n"
+    assert python(script) == "0 0\n4 1 ''\n1 0 {}\n2.0\n"
 
 
 def test_tables_of_methods_that_are_not_replaced_are_noticed():

@@ -146,6 +146,48 @@ def test_an_interpreter_without_sim_npu_is_left_alone(tmp_path, monkeypatch):
         assert python(source, "-S") == "None\n"
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import torch",
+        "import torch_npu.npu.graphs",
+        "import sim_npu; sim_npu.Device; import acl.rt",
+        "os.environ['TORCH_DEVICE_BACKEND_AUTOLOAD'] = '0'; import torch",
+    ],
+)
+def test_a_child_gets_the_stand_in_whatever_it_imports_first(start):
+    source = f"""
+import importlib.metadata, os, sys
+version = importlib.metadata.version("torch_npu")
+{start}
+npu, torch_npu = sys.modules["torch"].npu, sys.modules["torch_npu"]
+print(npu.get_device_name(), version == torch_npu.__version__, torch_npu.npu_swiglu)
+"""
+    with Run(DeviceConfig("Ascend910B4")) as run:
+        assert python(source) == "Ascend910B4 True npu.npu_swiglu\n"
+        assert not run.ledger.entries()
+
+
+def test_a_child_that_is_handed_the_path_alone_joins_the_run(monkeypatch):
+    with Run(DeviceConfig("Ascend910B4")), monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+        assert python("import torch; print(torch.npu.get_device_name())") == "Ascend910B4\n"
+
+
+def test_an_install_that_fails_in_the_entry_point_fails_the_run_and_keeps_its_error():
+    source = """
+import sim_npu
+sim_npu.torch_backend._TESTED = 99, 0
+try:
+    sim_npu.torch_backend.install()
+except sim_npu.UnsupportedError as error:
+    print("too old" in str(error))
+"""
+    with Run(DeviceConfig("Ascend910B2")) as run:
+        assert python(source) == "True\n"
+        assert "run.no-stand-in" in [x.finding.rule for x in run.ledger.entries() if x.raised]
+
+
 def test_a_line_cut_short_loses_no_other(tmp_path):
     journal = Journal(tmp_path / "journal")
     journal.path.write_text('\n["killed", 1, ["half"]')
