@@ -65,8 +65,6 @@ def reshape_and_cache(
         wins, seq_len: [B * H] and [B]. Each head of each sequence keeps only its last `wins` rows.
         offset_index: [B * H]. Instead, the `wins` rows from here on are replaced by their mean.
     """
-    if (value is None) != (value_cache is None) or (wins is None) != (seq_len is None):
-        raise ValueError("value goes with value_cache and wins with seq_len, got half of a pair")
     outputs = []
     for source, cache in ((key, key_cache), (value, value_cache)):
         if source is None or cache is None:

@@ -14,9 +14,8 @@ def biased_product(x1: np.ndarray, x2: np.ndarray, bias: Optional, x3: Optional)
 def scaled_product(
     x1: np.ndarray, x2: np.ndarray, by_row: Optional = None, by_column: Optional = None
 ) -> np.ndarray:
-    return (
-        (1.0 if by_row is None else by_row) * x1 @ (x2 * (1.0 if by_column is None else by_column))
-    )
+    left = x1 * (1.0 if by_row is None else by_row)
+    return left @ (x2 * (1.0 if by_column is None else by_column))
 
 
 def _arrivals(ids: np.ndarray, mask: Optional, own: int, rank: int) -> list[tuple[int, int, int]]:

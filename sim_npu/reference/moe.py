@@ -123,10 +123,8 @@ def grouped_matmul(inputs: Inputs, *, totals: bool) -> np.ndarray:
     x, weights = inputs["x"], inputs["weight"]
     out = np.zeros((len(x), weights.shape[2]))
     for e, own in enumerate(group_rows(inputs.get("groupList"), len(x), totals=totals)):
-        rows, bias = (
-            x[own].astype(float),
-            inputs["bias"][e].astype(float) if "bias" in inputs else 0,
-        )
+        rows = x[own].astype(float)
+        bias = inputs["bias"][e].astype(float) if "bias" in inputs else 0
         if "antiquantScale" in inputs:
             scale, offset = (inputs[f"antiquant{s}"][e].astype(float) for s in ("Scale", "Offset"))
             y = weight_quant_matmul(rows, weights[e], scale, offset, None, x.dtype) + bias

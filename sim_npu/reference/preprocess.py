@@ -6,17 +6,17 @@ Those rounding points are inferred from reading the library, not observed on an 
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import NDArray
+
+from sim_npu.reference._numbers import Floats, rounded, wide
 
 from ._layout import from_nz, lanes
 
-Floats = NDArray[np.float64]
 Inputs = Mapping[str, np.ndarray]
 
 _LATENT, _ROPE, _NOPE, _QUERY_RANK = 512, 64, 128, 1536
 _FIXED_HIDDEN, _FIXED_EPSILON = 7168, 1e-6
 _NZ_BLOCK = 128
-_FUSED, _SPLIT, _INT8_NZ, _NZ = range(4)
+_FUSED, _INT8_NZ, _NZ = 0, 2, 3
 _PER_TOKEN = 1
 
 
@@ -36,92 +36,75 @@ def preprocess(
         [query, cache] for cache mode 0, else [query, cache, rotary query, rotary cache], each in
         the device's dtype. The caches are updated copies of the inputs.
     """
-    if cache_mode not in range(4) or quant_mode not in range(2):
-        raise ValueError(
-            f"cache_mode must be 0 to 3 and quant_mode 0 or 1, got {cache_mode} and {quant_mode}"
-        )
-    half = inputs["input"].dtype
-    hidden = _wide(inputs["input"])
-    tokens, heads = len(hidden), len(inputs["wuk"])
-    down = _matrix(inputs["wdqkv"], _LATENT + _ROPE + _QUERY_RANK, hidden.shape[1])
-    up = _matrix(inputs["wuq"], heads * (_NOPE + _ROPE), _QUERY_RANK)
-
-    if down.dtype == np.int8:
+    half, hidden, wuk = inputs["input"].dtype, wide(inputs["input"]), inputs["wuk"]
+    wuk = from_nz(wuk) if wuk.ndim == 4 else wuk.reshape(len(wuk), _NOPE, _LATENT)
+    if inputs["wdqkv"].dtype == np.int8:
         epsilon = _FIXED_EPSILON if hidden.shape[1] == _FIXED_HIDDEN else epsilon
-        per_token = quant_mode == _PER_TOKEN
-        first = _round(_project(inputs, 0, _norm(hidden, epsilon), down, per_token), half)
-        second = _project(inputs, 1, _norm(first[:, -_QUERY_RANK:], epsilon), up, per_token)
-    else:
-        first = _round(_times(hidden, down), half)
-        normed = _norm(first[:, -_QUERY_RANK:], epsilon) * _wide(inputs["gamma1"])
-        second = _times(_round(normed, half), up)
-    second = _round(second, half).reshape(tokens, heads, _NOPE + _ROPE)
-
-    wuk = inputs["wuk"]
-    wuk = from_nz(wuk) if wuk.ndim == 4 else wuk.reshape(heads, _NOPE, _LATENT)
-    query = np.stack([second[:, h, :_NOPE] @ _wide(wuk[h]) for h in range(heads)], axis=1)
-    query = _cast(query, half)
-    latent = _norm(first[:, :_LATENT], epsilon) * _wide(inputs["gamma2"])
-    cos, sin = _wide(inputs["cos"]), _wide(inputs["sin"])
-    query_rope = _cast(_rotate(second[..., _NOPE:], cos[:, None], sin[:, None]), half)
-    key_rope = _cast(_rotate(first[:, _LATENT : _LATENT + _ROPE], cos, sin), half)
-
+        hidden = _norm(hidden, epsilon) * wide(inputs["gamma0"]) + wide(inputs["beta0"])
+    results = _layer(inputs, hidden, wuk, (_QUERY_RANK, _ROPE), epsilon, quant_mode == _PER_TOKEN)
+    query, latent, query_rope, key_rope = (_cast(each, half) for each in results[:4])
     if cache_mode == _INT8_NZ:
         # The device reads both scales as the input's type, whatever type they declare.
-        gains = _wide(inputs["qNopeScale"].view(half)).reshape(-1)[:heads]
-        query = _int8(_wide(query) * gains[:, None])
-        rows = _int8(latent / _wide(inputs["ctkvScale"].view(half)).flat[0])
-    else:
-        rows = _cast(latent, half)
+        gains = wide(inputs["qNopeScale"].view(half)).reshape(-1)[: len(wuk)]
+        query = _int8(wide(query) * gains[:, None])
+        latent = _int8(results[1] / wide(inputs["ctkvScale"].view(half)).flat[0])
 
     slots, nz = inputs["slotmapping"], cache_mode in (_INT8_NZ, _NZ)
     if cache_mode == _FUSED:
-        cache = _store(inputs["kvCache"], slots, np.hstack([rows, key_rope]), nz)
+        cache = _store(inputs["kvCache"], slots, np.hstack([latent, key_rope]), nz)
         return [np.concatenate([query, query_rope], axis=-1), cache]
-    cache = _store(inputs["kvCache"], slots, rows, nz)
+    cache = _store(inputs["kvCache"], slots, latent, nz)
     return [query, cache, query_rope, _store(inputs["kvCacheRope"], slots, key_rope, nz)]
 
 
 def preprocess_fork(inputs: Inputs, *, nz: bool) -> list[np.ndarray]:
     """vLLM-Ascend's version. The last result is the normalised, compressed query."""
-    half, hidden, wuk = inputs["input"].dtype, _wide(inputs["input"]), _wide(inputs["wuk"])
-    heads, plain, width = wuk.shape
-    rank, rotary = len(inputs["gamma1"]), inputs["kvCacheRope"].shape[-1]
-    down = _matrix(inputs["wdqkv"], width + rotary + rank, hidden.shape[1])
-    unscaled = {**inputs, "gamma0": np.ones(1), "beta0": np.zeros(1)}
-    first = _round(_project(unscaled, 0, hidden, down, False), half)
-    normed = _norm(first[:, -rank:], _FIXED_EPSILON)
+    widths = len(inputs["gamma1"]), inputs["kvCacheRope"].shape[-1]
+    results = _layer(inputs, wide(inputs["input"]), inputs["wuk"], widths, _FIXED_EPSILON, False)
+    for at, cache in ((1, "kvCache"), (3, "kvCacheRope")):
+        results[at] = _store(inputs[cache], inputs["slotmapping"], results[at], nz)
+    return results
+
+
+def _layer(
+    inputs: Inputs, x: Floats, wuk: np.ndarray, widths: tuple, epsilon: float, per_token: bool
+) -> list[np.ndarray]:
+    """The query, the latent, their rotary parts and the compressed query, after any first norm."""
+    half, (heads, plain, width), (rank, rotary) = inputs["input"].dtype, wuk.shape, widths
+    down = _matrix(inputs["wdqkv"], width + rotary + rank, x.shape[1])
     up = _matrix(inputs["wuq"], heads * (plain + rotary), rank)
-    second = _round(_project(inputs, 1, normed, up, False), half).reshape(len(hidden), heads, -1)
-    cos, sin = (_wide(inputs.get(name, np.full((1, 1), name == "cos"))) for name in ("cos", "sin"))
-    latent = _norm(first[:, :width], _FIXED_EPSILON) * _wide(inputs["gamma2"])
-    key = _rotate(first[:, width:-rank], cos, sin)
+    first = rounded(_project(inputs, 0, x, down, per_token), half)
+    inner = _norm(first[:, -rank:], epsilon) * wide(inputs["gamma1"])
+    inner += wide(inputs["beta1"]) if up.dtype == np.int8 else 0
+    second = rounded(_project(inputs, 1, inner, up, per_token), half).reshape(len(x), heads, -1)
+    cos, sin = (wide(inputs.get(name, np.full((1, 1), name == "cos"))) for name in ("cos", "sin"))
     return [
-        np.einsum("thp,hpc->thc", second[..., :plain], wuk),
-        _store(inputs["kvCache"], inputs["slotmapping"], _cast(latent, half), nz),
+        np.stack([second[:, h, :plain] @ wide(wuk[h]) for h in range(heads)], axis=1),
+        _norm(first[:, :width], epsilon) * wide(inputs["gamma2"]),
         _rotate(second[..., plain:], cos[:, None], sin[:, None]),
-        _store(inputs["kvCacheRope"], inputs["slotmapping"], _cast(key, half), nz),
-        normed * _wide(inputs["gamma1"]) + _wide(inputs["beta1"]),
+        _rotate(first[:, width:-rank], cos, sin),
+        inner,
     ]
 
 
-def _project(inputs: Inputs, k: int, normed: Floats, weight: np.ndarray, per_token: bool) -> Floats:
-    """Quantised projection number k. Its sums are integers that float64 holds exactly."""
-    y = normed * _wide(inputs[f"gamma{k}"]) + _wide(inputs[f"beta{k}"])
+def _project(inputs: Inputs, k: int, y: Floats, weight: np.ndarray, per_token: bool) -> Floats:
+    """Projection number k. With int8, its sums are integers that float64 holds exactly."""
+    if weight.dtype != np.int8:
+        return _times(rounded(y, inputs["input"].dtype), weight)
     descale = inputs[f"deScale{k}"]
     if descale.dtype == np.int64:
         descale = (descale & 0xFFFFFFFF).astype(np.uint32).view(np.float32)
     if per_token:
         step = np.abs(y).max(axis=-1, keepdims=True) / 127
-        return _times(_wide(_int8(y / step)), weight) * _wide(descale) * step
-    levels = _int8(y / _wide(inputs[f"quantScale{k}"]) + _wide(inputs[f"quantOffset{k}"]))
-    bias = _wide(inputs[f"bias{k}"]).reshape(-1)[: len(weight)]
-    return (_times(_wide(levels), weight) + bias) * _wide(descale)
+        return _times(wide(_int8(y / step)), weight) * wide(descale) * step
+    levels = _int8(y / wide(inputs[f"quantScale{k}"]) + wide(inputs[f"quantOffset{k}"]))
+    bias = wide(inputs[f"bias{k}"]).reshape(-1)[: len(weight)]
+    return (_times(wide(levels), weight) + bias) * wide(descale)
 
 
 def _times(x: Floats, weight: np.ndarray) -> Floats:
     """x @ weight.T, widening a few rows of the weight at a time to spare memory."""
-    return np.hstack([x @ _wide(weight[i : i + 512]).T for i in range(0, len(weight), 512)])
+    return np.hstack([x @ wide(weight[i : i + 512]).T for i in range(0, len(weight), 512)])
 
 
 def _matrix(weight: np.ndarray, rows: int, columns: int) -> np.ndarray:
@@ -156,17 +139,9 @@ def _rotate(x: Floats, cos: Floats, sin: Floats) -> Floats:
 
 def _int8(x: Floats) -> np.ndarray:
     """The device converts to int8 by way of float16, so it rounds twice."""
-    return np.rint(np.clip(_round(x, np.dtype(np.float16)), -128, 127)).astype(np.int8)
+    return np.rint(np.clip(rounded(x, np.float16), -128, 127)).astype(np.int8)
 
 
 def _cast(x: Floats, dtype: np.dtype) -> np.ndarray:
     with np.errstate(over="ignore"):
         return x.astype(dtype)
-
-
-def _round(x: Floats, dtype: np.dtype) -> Floats:
-    return _wide(_cast(x, dtype))
-
-
-def _wide(array: np.ndarray) -> Floats:
-    return np.asarray(array).astype(np.float64)

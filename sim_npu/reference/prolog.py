@@ -1,11 +1,13 @@
 """ACL's fused steps before attention: norm, rotation and the write to the cache."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ._layout import lanes
+from ._numbers import rounded
 from .matmul import transpose_batch_matmul
 from .norm import rms_norm
 from .quant import dynamic_quant
@@ -69,29 +71,27 @@ def mla_prolog(inputs: Mapping[str, np.ndarray], p: Any) -> dict[str, np.ndarray
     *lead, hidden = inputs["tokenX"].shape
     x = inputs["tokenX"].reshape(-1, hidden).astype(float) * inputs.get("dequantScaleX", 1.0)
     cos, sin = (inputs[name].reshape(len(x), 1, -1) for name in ("ropeCos", "ropeSin"))
+    half = partial(rounded, dtype=cos.dtype)
 
     def weight(name: str) -> np.ndarray:
         return inputs[f"weight{name}"].astype(float) * inputs.get(f"dequantScaleW{name}", 1.0)
-
-    def rounded(values: np.ndarray) -> np.ndarray:
-        return values.astype(cos.dtype).astype(float)
 
     def steps(values: np.ndarray) -> np.ndarray:
         return np.rint(values).clip(-128, 127)
 
     norm = rms_norm(x @ weight("Dq"), inputs["rmsnormGammaCq"], p.rmsnorm_epsilon_cq)[0]
     norm = norm * p.qc_qr_scale * inputs.get("smoothScalesCq", 1)
-    norm, step = dynamic_quant(norm) if p.weight_quant_mode else (rounded(norm), np.ones(len(x)))
+    norm, step = dynamic_quant(norm) if p.weight_quant_mode else (half(norm), np.ones(len(x)))
     heads = (norm * step[:, None] @ weight("UqQr")).reshape(len(x), len(inputs["weightUk"]), -1)
-    query = transpose_batch_matmul(rounded(heads[..., :-64]), inputs["weightUk"], (1, 0, 2), 1)
+    query = transpose_batch_matmul(half(heads[..., :-64]), inputs["weightUk"], (1, 0, 2), 1)
     query_rope, scale = interleave_rope(heads[..., -64:], cos, sin), np.zeros(1)
     kv = {"kv": (x @ weight("DkvKr"))[:, None], "gamma": inputs["rmsnormGammaCkv"]}
     key, latent = kv_rms_norm_rope(kv | {"cos": cos, "sin": sin}, p.rmsnorm_epsilon_ckv)
     latent = latent * p.kc_scale
     if p.kv_cache_quant_mode == 1:
         factor = float(inputs["quantScaleCkv"].flat[0])
-        latent, (query, scale) = steps(latent * factor), dynamic_quant(rounded(query))
-        query_rope = rounded(query_rope) * factor / np.where(scale == 0, 1, scale)[..., None]
+        latent, (query, scale) = steps(latent * factor), dynamic_quant(half(query))
+        query_rope = half(query_rope) * factor / np.where(scale == 0, 1, scale)[..., None]
     elif p.kv_cache_quant_mode == 2:
         latent, key = steps(latent * inputs["quantScaleCkv"]), steps(key * inputs["quantScaleCkr"])
     elif p.kv_cache_quant_mode == 3:

@@ -55,9 +55,8 @@ def quantize_along(
     along: int,
 ) -> np.ndarray:
     zeros = None if zero_points is None else zero_points.ravel()
-    return quantize(x.swapaxes(along, -1), scales.ravel(), zeros, div_mode, limits).swapaxes(
-        along, -1
-    )
+    y = quantize(x.swapaxes(along, -1), scales.ravel(), zeros, div_mode, limits)
+    return y.swapaxes(along, -1)
 
 
 def dequant_swiglu_quant(
@@ -77,11 +76,8 @@ def dequant_swiglu_quant(
 ) -> tuple[np.ndarray, np.ndarray]:
     rows, half = x.reshape(-1, x.shape[-1]), x.shape[-1] // 2
     y, scale = np.zeros((len(rows), half)), np.zeros(len(rows))
-    gate = (
-        np.arange(2 * half) % 2 == 0
-        if interleaved
-        else (np.arange(2 * half) < half) == activate_left
-    )
+    channel = np.arange(2 * half)
+    gate = channel % 2 == 0 if interleaved else (channel < half) == activate_left
     for g, own in enumerate(group_rows(counts, len(rows), totals=False)):
         weights, smooth, offset = (
             default if table is None else np.atleast_2d(table)[g]
@@ -111,7 +107,5 @@ def pack_scale(scale: np.ndarray, offset: np.ndarray | None) -> np.ndarray:
 
 def unpack_scale(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The scale and the offset."""
-    scale = np.vectorize(lambda n: struct.unpack("<f", struct.pack("<I", int(n) % 2**32))[0])(
-        packed
-    )
+    scale = (packed % 2**32).astype("<u4").view("<f4").astype(float)
     return scale, (packed // 2**37 + 256) % 512 - 256

@@ -78,10 +78,8 @@ def mrope(
     cache_mode: str,
 ) -> list[np.ndarray]:
     """One frequency at a time, as a complex product."""
-    results, count = (
-        [x.reshape(len(x), -1, head_size).copy() for x in (query, key)],
-        table.shape[1] // 2,
-    )
+    results = [x.reshape(len(x), -1, head_size).copy() for x in (query, key)]
+    count = table.shape[1] // 2
     for f in range(count):
         if not any(mrope_section):
             at = positions

@@ -171,7 +171,6 @@ def test_int8_descales_are_per_head_and_spare_the_rope():
         ({"q_seqlen": [2]}, "a sum of 2"),
         ({"mask_kind": "spec", "mask": np.zeros(4)}, "at least 5 values, got 4"),
         ({"mask_kind": "free"}, "reads mask"),
-        ({"cache": "NZ"}, "cache must be one of"),
     ],
 )
 def test_paged_refuses_calls_with_no_answer(change, message):

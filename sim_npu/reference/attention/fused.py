@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from sim_npu.reference._layout import from_nz
+from sim_npu.reference._numbers import int8_weights
 
 _INT8_TILE = 512
 
@@ -41,17 +42,6 @@ def _spans(lengths: np.ndarray | None, batch: int, axis: int, cumulative: bool) 
     if cumulative:
         return [slice(*pair) for pair in zip([0, *ends], ends, strict=False)]
     return [slice(0, end) for end in (ends * batch)[:batch]]
-
-
-def _weights(scores: np.ndarray, lse: np.ndarray, int8: bool) -> np.ndarray:
-    if not int8:
-        return np.exp(scores - lse)
-    parts = []
-    for tile in np.split(scores, range(_INT8_TILE, scores.shape[1], _INT8_TILE), axis=1):
-        top = tile.max(axis=1, keepdims=True, initial=-1e300)
-        levels = np.rint((127 * np.exp(tile - top)).astype(np.float16)).astype(np.float64)
-        parts.append(levels * np.exp(top - lse) / 127)
-    return np.hstack(parts)
 
 
 def fused_attention(
@@ -125,7 +115,8 @@ def fused_attention(
             total = np.logaddexp.reduce(scores, axis=1, keepdims=True)
             if "learnableSink" in inputs:
                 total = np.logaddexp(total, float(inputs["learnableSink"][h]))
-            result = _weights(scores, total, int8) @ np.where(needed, v[g], 0)
+            weights = int8_weights(scores, total, _INT8_TILE) if int8 else np.exp(scores - total)
+            result = weights @ np.where(needed, v[g], 0)
             _request(out, out_axes, heads, b, own)[h, live] = result
             _request(lse, lse_axes, heads, b, own)[h, live] = total
     return out, lse

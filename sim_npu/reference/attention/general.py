@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-
-def _weights(scores: np.ndarray) -> np.ndarray:
-    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return powers / powers.sum(axis=-1, keepdims=True)
+from sim_npu.reference._numbers import softmax, wide
 
 
 def paged(
@@ -29,7 +26,7 @@ def paged(
         j = np.arange(lengths[b])
         k, v = (cache[table[b, j // size], j % size].astype(float) for cache in (keys, values))
         for g, own in enumerate(heads):
-            out[row, own] = _weights(scale * query[row, own].astype(float) @ k[:, g].T) @ v[:, g]
+            out[row, own] = softmax(scale * wide(query[row, own]) @ k[:, g].T)[0] @ v[:, g]
     return out
 
 
@@ -55,7 +52,7 @@ def masked_self(
         own = slice(first, first + length)
         for i in range(length):
             scores = scale * np.einsum("hd,jhd->hj", query[first + i].astype(float), key[own])
-            weights = _weights(scores + factor * bias[i, :length].astype(float))
+            weights, _ = softmax(scores + factor * bias[i, :length].astype(float))
             out[first + i] = np.einsum("hj,jhd->hd", weights, value[own])
         first += length
     return out

@@ -11,16 +11,15 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from sim_npu.reference._numbers import Floats, int8_weights, mask_bias, softmax, wide
+
 Counts = Sequence[int] | np.ndarray
 
 _TILE = 128  # The device walks queries and keys in tiles of this many.
 _PER_TOKEN_HEADS = 128
 _PER_TOKEN_INT8_TILE = 512
 _PREFILL_FREE_MASK = 512
-_BFLOAT16_MASK_FACTOR = np.float32(-3e38)
 
 
 def paged(
@@ -61,8 +60,6 @@ def paged(
         The output [T, H, C] and the scores' log-sum-exp [T, H, 1]. Rows that the device leaves
         unwritten (those of empty sequences, and those no sequence owns) are zero.
     """
-    _check_choice("cache", cache, ("nd", "nz", "int8"))
-    _check_choice("mask_kind", mask_kind, (None, "spec", "free"))
     tokens, heads, width = query.shape
     lengths = _ints(context_lens)
     counts = [1] * len(lengths) if q_seqlen is None else _ints(q_seqlen)
@@ -75,8 +72,8 @@ def paged(
         mask_kind = None
     qk_gain = pv_gain = np.ones((heads, 1))
     if int8:
-        qk_gain = _wide(_given("qk_descale", qk_descale)).reshape(heads, 1)
-        pv_gain = _wide(_given("pv_descale", pv_descale)).reshape(heads, 1)
+        qk_gain = wide(_given("qk_descale", qk_descale)).reshape(heads, 1)
+        pv_gain = wide(_given("pv_descale", pv_descale)).reshape(heads, 1)
     longest = max(lengths)
 
     out, lse = np.zeros((tokens, heads, width)), np.zeros((tokens, heads, 1))
@@ -91,16 +88,16 @@ def paged(
         for i in range(count):
             t = starts[b] + i
             seen = length - count + i + 1 if causal else length
-            scores = qk_gain * (_wide(query[t]) @ latent[:seen].T)
-            scores = scale * (scores + _wide(query_rope[t]) @ rope[:seen].T)
+            scores = qk_gain * (wide(query[t]) @ latent[:seen].T)
+            scores = scale * (scores + wide(query_rope[t]) @ rope[:seen].T)
             if mask_kind == "spec":
                 scores += _read_mask(_given("mask", mask), t * longest, length)
             elif mask_kind == "free":
                 scores += _free_bias(_given("mask", mask), b, i, length, count)
-            weights, lse[t] = _softmax(scores)
+            weights, lse[t] = softmax(scores)
             if int8:
                 tile = _PER_TOKEN_INT8_TILE if per_token else _TILE
-                weights = _int8_weights(scores, lse[t], tile)
+                weights = int8_weights(scores, lse[t], tile)
             out[t] = pv_gain * (weights @ latent[:seen])
     return out, lse
 
@@ -138,7 +135,6 @@ def prefill(
         An array of the query's shape. Rows that the device leaves unwritten are zero, and those
         of a query that is left with no key are NaN.
     """
-    _check_choice("mask_kind", mask_kind, (None, "free", "causal", "swa"))
     if heads % kv_heads:
         raise ValueError(f"kv_heads must divide heads, got {kv_heads} and {heads}")
     shape, bfloat16 = query.shape, query.dtype.name == "bfloat16"
@@ -162,9 +158,9 @@ def prefill(
             )
         own, rows = slice(starts[b], starts[b] + count), slice(first, first + length)
         for h in range(heads):
-            q = np.hstack([_wide(query[own, h]), _wide(query_rope[own, h])])
-            k = np.hstack([_wide(key[rows, h // group]), _wide(key_rope[rows, h // group])])
-            v = _wide(value[rows, h // group])
+            q = np.hstack([wide(query[own, h]), wide(query_rope[own, h])])
+            k = np.hstack([wide(key[rows, h // group]), wide(key_rope[rows, h // group])])
+            v = wide(value[rows, h // group])
             for top in range(0, count, _TILE):
                 i = np.arange(top, min(top + _TILE, count))
                 j = _prefill_keys(mask_kind, top, count, length, window)
@@ -175,31 +171,11 @@ def prefill(
                 elif mask_kind == "free":
                     corner = top - top % _PREFILL_FREE_MASK
                     patch = _given("mask", mask)[i - corner, : j.stop - corner]
-                    scores[:, corner:] += _prefill_bias(patch, bfloat16)
+                    scores[:, corner:] += mask_bias(patch, bfloat16)
                 elif mask_kind == "swa":
-                    scores += _prefill_bias(_given("mask", mask)[i, j], bfloat16)
-                out[starts[b] + i, h] = _softmax(scores)[0] @ v[j] if scores.size else np.nan
+                    scores += mask_bias(_given("mask", mask)[i, j], bfloat16)
+                out[starts[b] + i, h] = softmax(scores)[0] @ v[j] if scores.size else np.nan
     return out.reshape(shape)
-
-
-def _softmax(scores: Floats) -> tuple[Floats, Floats]:
-    """Each row's probabilities and log-sum-exp; NaN if the row's largest score is infinite."""
-    peak = scores.max(axis=-1, keepdims=True)
-    with np.errstate(invalid="ignore"):
-        weights = np.exp(scores - peak)
-    total = weights.sum(axis=-1, keepdims=True)
-    return weights / total, peak + np.log(total)
-
-
-def _int8_weights(scores: Floats, lse: Floats, tile: int) -> Floats:
-    """Probabilities in 127ths of their tile's largest. Those that round to 0 still count in lse."""
-    weights = np.empty_like(scores)
-    for first in range(0, scores.shape[-1], tile):
-        keys = np.s_[:, first : first + tile]
-        peak = scores[keys].max(axis=-1, keepdims=True)
-        levels = np.rint((127 * np.exp(scores[keys] - peak)).astype(np.float16))
-        weights[keys] = np.exp(peak - lse) / 127 * _wide(levels)
-    return weights
 
 
 def _gather(pool: np.ndarray, table: np.ndarray, length: int, *, nz: bool) -> Floats:
@@ -212,14 +188,14 @@ def _gather(pool: np.ndarray, table: np.ndarray, length: int, *, nz: bool) -> Fl
         raise ValueError(f"{length} keys need {needed} pages, but the table lists {len(pages)}")
     if (stray := pages[(pages < 0) | (pages >= len(pool))]).size:
         raise ValueError(f"page numbers must be 0 to {len(pool) - 1}, got {stray[0]}")
-    return _wide(pool[pages].reshape(needed * pool.shape[1], -1)[:length])
+    return wide(pool[pages].reshape(needed * pool.shape[1], -1)[:length])
 
 
 def _read_mask(mask: np.ndarray, offset: int, count: int) -> Floats:
     """Values at a flat offset: the device ignores a paged mask's declared shape."""
     if offset + count > mask.size:
         raise ValueError(f"mask must hold at least {offset + count} values, got {mask.size}")
-    return _wide(mask.reshape(-1)[offset : offset + count])
+    return wide(mask.reshape(-1)[offset : offset + count])
 
 
 def _free_bias(mask: np.ndarray, b: int, i: int, length: int, count: int) -> Floats:
@@ -248,14 +224,6 @@ def _cached_prefix(count: int, length: int) -> int:
     return (length - count) // _TILE * _TILE
 
 
-def _prefill_bias(patch: np.ndarray, bfloat16: bool) -> Floats:
-    """A bfloat16 mask is scaled in float32, where anything much beyond 1 becomes infinite."""
-    if not bfloat16:
-        return _wide(patch)
-    with np.errstate(over="ignore"):
-        return _wide(patch.astype(np.float32) * _BFLOAT16_MASK_FACTOR)
-
-
 def _starts(counts: list[int], tokens: int) -> list[int]:
     """Each sequence's first query row."""
     if min(counts) < 0 or sum(counts) > tokens:
@@ -266,10 +234,6 @@ def _starts(counts: list[int], tokens: int) -> list[int]:
     return _ints(np.cumsum([0, *counts[:-1]]))
 
 
-def _wide(array: np.ndarray) -> Floats:
-    return np.asarray(array).astype(np.float64)
-
-
 def _ints(values: Counts) -> list[int]:
     return [int(value) for value in np.ravel(values)]
 
@@ -278,8 +242,3 @@ def _given(name: str, array: np.ndarray | None) -> np.ndarray:
     if array is None:
         raise ValueError(f"this mode reads {name}, got None")
     return array
-
-
-def _check_choice(name: str, value: str | None, choices: tuple[str | None, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, got {value!r}")

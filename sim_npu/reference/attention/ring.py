@@ -3,14 +3,14 @@
 Departures from the textbook are inferred from reading the library, not observed on an NPU.
 """
 
-import numpy as np
-from numpy.typing import NDArray
+from functools import partial
 
-Floats = NDArray[np.float64]
+import numpy as np
+
+from sim_npu.reference._numbers import Floats, mask_bias, rounded, wide
 
 _TILE = 128
 _MASK = 512
-_BFLOAT16_MASK_FACTOR = np.float32(-3e38)
 
 
 def ring_mla(
@@ -43,8 +43,6 @@ def ring_mla(
         (those of a sequence with no keys, and those no sequence owns) are the previous result's,
         or zero if there is none.
     """
-    if (prev_out is None) != (prev_lse is None):
-        raise ValueError("prev_out and prev_lse go together, got only one of them")
     tokens, heads, _ = query.shape
     if heads % key.shape[1]:
         raise ValueError(f"key heads must divide query heads, got {key.shape[1]} and {heads}")
@@ -55,10 +53,11 @@ def ring_mla(
             f"lengths must be at least 0 and fit {tokens} queries and {len(key)} keys, "
             f"got sums of {sum(counts)} and {sum(lengths)} and a least of {table.min()}"
         )
-    narrow = _float16 if round_scores and query.dtype == np.float16 else _wide
+    half = round_scores and query.dtype == np.float16
+    narrow = partial(rounded, dtype=np.float16 if half else np.float64)
 
-    out = np.zeros((tokens, heads, value.shape[-1])) if prev_out is None else _wide(prev_out)
-    lse = np.zeros((heads, tokens)) if prev_lse is None else _wide(prev_lse)
+    out = np.zeros((tokens, heads, value.shape[-1])) if prev_out is None else wide(prev_out)
+    lse = np.zeros((heads, tokens)) if prev_lse is None else wide(prev_lse)
     for b, (count, length) in enumerate(zip(counts, lengths, strict=True)):
         for top in range(0, count if length else 0, _TILE):
             i = np.arange(top, min(top + _TILE, count))
@@ -67,14 +66,14 @@ def ring_mla(
             own, rows = sum(counts[:b]) + i, sum(lengths[:b]) + j
             for h in range(heads):
                 g = h // (heads // key.shape[1])
-                dots = _wide(query[own, h]) @ _wide(key[rows, g]).T
-                dots += _wide(query_rope[own, h]) @ _wide(key_rope[rows, g]).T
+                dots = wide(query[own, h]) @ wide(key[rows, g]).T
+                dots += wide(query_rope[own, h]) @ wide(key_rope[rows, g]).T
                 with np.errstate(invalid="ignore", over="ignore"):
                     scores = narrow(narrow(narrow(dots) * narrow(np.array(scale))) + bias)
                     peak = scores.max(axis=-1)
                     weights = np.exp(narrow(scores - peak[:, None]))
                     total = weights.sum(axis=-1)
-                    part = weights @ _wide(value[rows, g]) / total[:, None]
+                    part = weights @ wide(value[rows, g]) / total[:, None]
                     part_lse = peak + np.log(total)
                     if prev_out is not None:
                         part, part_lse = _merge(out[own, h], lse[h, own], part, part_lse)
@@ -89,9 +88,9 @@ def fa_update(lse: np.ndarray, local_out: np.ndarray) -> Floats:
     lse is above about 88.7 or all of them are far below zero. That is reproduced.
     """
     with np.errstate(over="ignore", invalid="ignore"):
-        weights = np.exp(_wide(lse)).astype(np.float32)
-        shares = _wide(weights) / _wide(weights.sum(axis=0))
-        return (shares[..., None] * _wide(local_out)).sum(axis=0)
+        weights = np.exp(wide(lse)).astype(np.float32)
+        shares = wide(weights) / wide(weights.sum(axis=0))
+        return (shares[..., None] * wide(local_out)).sum(axis=0)
 
 
 def _merge(a: Floats, a_lse: Floats, b: Floats, b_lse: Floats) -> tuple[Floats, Floats]:
@@ -107,13 +106,4 @@ def _bias(mask: np.ndarray, i: np.ndarray, j: np.ndarray) -> Floats:
         raise ValueError(f"mask must hold at least {last + 1} values, got {mask.size}")
     values = np.zeros(offsets.shape, np.float32)
     values[read] = mask.reshape(-1)[offsets[read]]
-    with np.errstate(over="ignore"):
-        return _wide(values * _BFLOAT16_MASK_FACTOR if mask.dtype.name == "bfloat16" else values)
-
-
-def _float16(array: np.ndarray) -> Floats:
-    return _wide(array.astype(np.float16))
-
-
-def _wide(array: np.ndarray) -> Floats:
-    return np.asarray(array).astype(np.float64)
+    return mask_bias(values, mask.dtype.name == "bfloat16")
