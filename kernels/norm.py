@@ -1,12 +1,10 @@
 """Norms. Axis 0 counts rows, and arithmetic is float32."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from .core.bits import Bits, Operand, narrow, rounded, widen
+from .core.bits import Operand, rounded, widen
 from .quant import round_to_int8
 
 
@@ -20,18 +18,17 @@ def scaled_norm(x: jax.Array, gamma: Operand, epsilon: ArrayLike) -> tuple[jax.A
     return x * rstd * widen(gamma), rstd
 
 
-@functools.partial(jax.jit, static_argnames=("gemma", "round_twice"))
 def atb_rms_norm(
-    x: Bits, gamma: Bits, epsilon: ArrayLike, *, gemma: bool, round_twice: bool
-) -> tuple[Bits]:
-    """Normalises `x` [N, H] and scales it by `gamma` [H], or with `gemma` by `gamma + 1`.
-
-    `round_twice` also rounds to `x`'s dtype before the scaling.
-    """
-    unit = unit_norm(widen(x), epsilon)
-    if round_twice:
-        unit = rounded(unit, x.dtype)
-    return (narrow(unit * (widen(gamma) + 1 if gemma else widen(gamma)), x.dtype),)
+    x: jax.Array,
+    gamma: jax.Array,
+    epsilon: ArrayLike,
+    model_type: int,
+    precision_mode: int,
+    dtype: DTypeLike,
+) -> jax.Array:
+    """Model type 1 scales by `gamma + 1`, and precision mode 1 rounds before it scales."""
+    unit = unit_norm(x, epsilon)
+    return (rounded(unit, dtype) if precision_mode else unit) * (gamma.ravel() + (model_type == 1))
 
 
 def rms_norm(x: jax.Array, gamma: jax.Array, epsilon: ArrayLike) -> tuple[jax.Array, jax.Array]:

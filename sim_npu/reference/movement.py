@@ -13,10 +13,10 @@ def concat(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
     return np.moveaxis(np.array(slices, np.float64), 0, axis)
 
 
-def split(x: np.ndarray, axis: int, parts: int, sizes: Sequence[int]) -> list[np.ndarray]:
-    """Deals the slices along `axis` out in order; in equal shares if `sizes` is empty."""
-    owner = np.repeat(np.arange(parts), sizes or x.shape[axis] // parts)
-    return [x.astype(float).compress(owner == part, axis) for part in range(parts)]
+def split(x: np.ndarray, split_dim: int, split_num: int, split_sizes: Sequence[int]) -> list:
+    """Deals the slices along the axis out in order; in equal shares if there are no sizes."""
+    owner = np.repeat(np.arange(split_num), split_sizes or x.shape[split_dim] // split_num)
+    return [x.astype(float).compress(owner == part, split_dim) for part in range(split_num)]
 
 
 def transpose(x: np.ndarray, perm: Sequence[int]) -> np.ndarray:

@@ -13,11 +13,9 @@ def rms_norm(x: np.ndarray, gamma: np.ndarray, epsilon: float) -> tuple[np.ndarr
     return x * rstd * gamma.astype(float), rstd
 
 
-def atb_rms_norm(x: np.ndarray, gamma: np.ndarray, epsilon: float, *, gemma: bool) -> np.ndarray:
-    """Scales each row by way of its Euclidean length. Gemma stores its gains less one."""
-    x, gains = x.astype(float), gamma.astype(float).ravel() + gemma
-    length = np.linalg.norm(x, axis=-1, keepdims=True)
-    return x * gains * (length**2 / gains.size + epsilon) ** -0.5
+def atb_rms_norm(x: np.ndarray, gamma: np.ndarray, epsilon: float, model_type: int) -> np.ndarray:
+    """Gemma, which is model type 1, stores its gains less one."""
+    return rms_norm(x, gamma.ravel() + (model_type == 1), epsilon)[0]
 
 
 def add_rms_norm(

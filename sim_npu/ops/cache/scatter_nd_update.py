@@ -1,6 +1,6 @@
 """ScatterNdUpdate: ACL's indexed assignment, with which some back ends fill their caches."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +14,7 @@ from sim_npu.ops.define import FLOATS, Declared, Require, Shapes, T, register
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more, taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Cost, Writes
 from sim_npu.ops.define.samples import draw
-from sim_npu.reference import cache as oracle
+from sim_npu.reference import cache as reference
 
 INDEX_RANGE = Check(
     "scatter-nd.index-range",
@@ -39,7 +39,7 @@ class ScatterNdUpdate(Declared):
     for padding. The time does not depend on the size of `var`.
     """
 
-    modes = {"update": {}}
+    modes, oracle = {"update": {}}, reference.scatter_nd_update
     checks = (INDEX_RANGE, REPEATED_INDEX, POISONED_INDEX)
     prefix, format_rule, output_rule = "scatter-nd", None, "output"
     sizes = {"tokens": 9, "blocks": 3, "block_size": 16, "width": 64}
@@ -103,9 +103,6 @@ class ScatterNdUpdate(Declared):
             "indices": np.stack(np.divmod(slots, size.block_size), axis=1).astype(np.int32),
             "updates": draw(rng, (size.tokens, size.width), dtype),
         }
-
-    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return [oracle.scatter_nd_update(*inputs.values()).astype(np.float64)]
 
 
 def _places(call: Call) -> tuple[np.ndarray, np.ndarray]:

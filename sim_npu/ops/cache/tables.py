@@ -33,18 +33,32 @@ TABLE_WIDTH = Check(
 
 
 def check_table(
-    call: Call, slot: str, table: np.ndarray, lengths: np.ndarray, blocks: int, block_size: int
+    call: Call,
+    slot: str,
+    table: np.ndarray,
+    lengths: np.ndarray,
+    blocks: int,
+    block_size: int,
+    first: np.ndarray | None = None,
 ) -> Iterator[Hazard]:
-    """Finds sequences whose first `lengths` tokens are not all inside the table and the cache."""
+    """Finds sequences whose `lengths` tokens are not all inside the table and the cache.
+
+    They begin at the table's column `first`, or 0. Earlier entries are not in use.
+    """
     pages, width = -(-lengths // block_size), table.shape[1]
+    if first is not None:
+        pages = np.where(pages > 0, first + pages, 0)
     if (long := (pages > width).nonzero()[0]).size:
         b = long[0]
+        start = "" if first is None else f" from position {first[b] * block_size}"
         problem = (
-            f"{call.label(slot)}: sequence {b} has length {lengths[b]}, but {width} blocks of "
-            f"{block_size} hold {width * block_size} tokens{more(long.size)}"
+            f"{call.label(slot)}: sequence {b} has length {lengths[b]}{start}, but {width} blocks "
+            f"of {block_size} hold {width * block_size} tokens{more(long.size)}"
         )
         yield TABLE_WIDTH.found(call, problem, long)
     used = np.arange(width) < pages[:, None]
+    if first is not None:
+        used &= np.arange(width) >= first[:, None]
     if table.shape == call[slot].shape:
         for hazard in check_indices(call, slot, used):
             used[list(hazard.spoils or ())] = False

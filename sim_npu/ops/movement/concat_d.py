@@ -1,8 +1,7 @@
 """ConcatD: ACL's concatenation of a list of tensors."""
 
 import functools
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,11 +10,11 @@ import numpy as np
 from sim_npu.gate import Call, aclnn, require
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.signature import Problem
-from sim_npu.ops.define import FLOATS, Declared, Int, Require, Rules, T, Tensors, param, register
-from sim_npu.ops.define.poison import taint
-from sim_npu.ops.define.protocol import EXACT, Arrays, Rows, Taint, Write, Writes
+from sim_npu.ops.define import FLOATS, Int, Require, Rules, T, Tensors, param, register
+from sim_npu.ops.define.protocol import EXACT, Arrays
 from sim_npu.ops.define.samples import check_shapes, draw
 from sim_npu.ops.define.values import Shapes
+from sim_npu.ops.movement.moves import Move, axes_before
 from sim_npu.reference import movement as oracle
 from sim_npu.tensor import MAX_RANK, DType, TensorDesc
 
@@ -24,33 +23,8 @@ _INTEGERS = (f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32,
 _DTYPES: tuple[DType | str, ...] = (*FLOATS, "double", "bool", *_INTEGERS)
 
 
-def axes_before(x: tuple[int, ...], axis: int) -> Sizes:
-    """The axes before `axis`; all of them if there is no such axis."""
-    return {"before": x[:axis] if axis >= -len(x) else x}
-
-
-def concatenate(call: Call, slots: Sequence[str], axis: int) -> Write:
-    """The inputs joined along `axis`, with their poison."""
-    joined = np.concatenate([call.array(slot) for slot in slots], axis)
-    # Poison moves in the longest runs of elements that no input's border cuts.
-    outer = math.prod(joined.shape[:axis])
-    run = math.gcd(*(call[slot].numel // outer for slot in slots))
-    if axis % joined.ndim < joined.ndim - 1:
-        run = joined.shape[-1]
-    counts = [call[slot].numel // run for slot in slots]
-    taints = [taint(call, slot, rows=count) for slot, count in zip(slots, counts, strict=True)]
-    if not (found := next(filter(None, taints), None)):
-        return joined
-    marks = [
-        (part.rows if part else np.zeros(count, bool)).reshape(outer, -1)
-        for part, count in zip(taints, counts, strict=True)
-    ]
-    poison = Taint(np.hstack(marks).ravel(), found.origin)
-    return Rows(np.arange(sum(counts)), joined.reshape(-1, run), poison)
-
-
 @register
-class ConcatD(Declared):
+class ConcatD(Move):
     """Joins `N` tensors along one axis, bit for bit.
 
     This is an ACL operator with one variadic group, `x`. Inputs without elements are skipped.
@@ -84,15 +58,13 @@ class ConcatD(Declared):
             axis, rank = self.concat_dim, first(call).rank
             return not -rank <= axis < rank and f"{axis} for rank {rank}"
 
-        rule, skip = (
-            functools.partial(require, status=aclnn.INVALID),
-            "Skip the launch, as ACL does.",
-        )
+        def nothing(call: Call) -> Problem:
+            return first(call).is_empty and "none"
+
+        rule = functools.partial(require, status=aclnn.INVALID)
         return [
             Require("input-count", f"1 <= n <= {MAX_INPUTS}", "Pass the number of inputs."),
-            rule(
-                "concat-d.elements", "elements", lambda call: first(call).is_empty and "none", skip
-            ),
+            rule("concat-d.elements", "elements", nothing, "Skip the launch, as ACL does."),
             *("dtype", "format"),
             rule("concat-d.axis", "-rank <= concatDim < rank", bad_axis, "Name an input's axis."),
             "shapes",
@@ -107,9 +79,8 @@ class ConcatD(Declared):
         shape[self.concat_dim] = sum(part.shape[self.concat_dim] for part in parts)
         return [replace(parts[0], shape=tuple(shape))]
 
-    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        slots = [slot for slot in self._slots if slot in call]
-        return {"y": concatenate(call, slots, self.concat_dim)}
+    def move(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        return [np.concatenate(inputs, self.concat_dim)]
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         """`size` is the extent of every axis but the joined one, where it is the largest."""

@@ -1,8 +1,7 @@
-"""Concat, Split and Transpose. They move bits, which NumPy does without compiling anything."""
+"""ATB's Concat, Split and Transpose."""
 
 import functools
-import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,42 +10,14 @@ import numpy as np
 from sim_npu.gate import ATB, Call, Stage
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import PARAM
-from sim_npu.ops.define import Declared, Int, Ints, Require, Rules, param, register, reserved
-from sim_npu.ops.define.poison import taint
-from sim_npu.ops.define.protocol import EXACT, Arrays, Taint, Write, Writes
-from sim_npu.ops.define.rows import written
+from sim_npu.ops.define import Int, Ints, Require, Rules, param, register, reserved
+from sim_npu.ops.define.protocol import EXACT, Arrays
 from sim_npu.ops.define.samples import draw
 from sim_npu.ops.define.slots import HALVES, T, Tensors
 from sim_npu.ops.define.values import Shapes
-from sim_npu.ops.movement.concat_d import axes_before, concatenate
-from sim_npu.reference import movement as oracle
+from sim_npu.ops.movement.moves import Move, axes_before
+from sim_npu.reference import movement as reference
 from sim_npu.tensor import MAX_RANK, TensorDesc
-from sim_npu.tensor.buffer import aligned_copy
-
-
-def _resized(desc: TensorDesc, axis: int, size: int) -> TensorDesc:
-    shape = list(desc.shape)
-    shape[axis] = size
-    return replace(desc, shape=tuple(shape))
-
-
-def _rearranged(
-    call: Call, run: int, arrange: Callable[[np.ndarray, int], Sequence[np.ndarray]]
-) -> dict[str, Write]:
-    """The outputs of an operator that moves x in runs of `run` elements of its last axis.
-
-    `arrange(array, unit)` makes them from an array whose entries each stand for `unit` elements,
-    so that poison takes the same road as the data.
-    """
-    parts = arrange(call.array("x"), 1)
-    taints: Sequence[Taint | None] = [None] * len(parts)
-    if found := taint(call, "x", rows=call["x"].numel // run):
-        marks = arrange(found.rows.reshape(*call["x"].shape[:-1], -1), run)
-        taints = [Taint(part.ravel(), found.origin) if part.any() else None for part in marks]
-    return {
-        slot.name: written(aligned_copy(part), poison)
-        for slot, part, poison in zip(call.signature.outputs, parts, taints, strict=True)
-    }
 
 
 def _cube(
@@ -59,7 +30,7 @@ def _cube(
 
 
 @register
-class Concat(Declared):
+class Concat(Move):
     """Puts x before y along one axis, bit for bit. Nothing is broadcast."""
 
     concat_dim: int = param(0, Int(), "The axis; a negative one counts from the end.")
@@ -84,19 +55,19 @@ class Concat(Declared):
     def known_axes(self, shapes: Shapes) -> Sizes:
         return axes_before(shapes["x"], self.concat_dim)
 
-    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        return {"output": concatenate(call, ("x", "y"), self.concat_dim)}
+    def move(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        return [np.concatenate(inputs, self.concat_dim)]
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         extents = {"x": size.size, "y": size.size + 1}
         return {s: _cube(rng, dtype, self.concat_dim, n, size.size) for s, n in extents.items()}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return [oracle.concat([inputs["x"], inputs["y"]], self.concat_dim)]
+        return [reference.concat([inputs["x"], inputs["y"]], self.concat_dim)]
 
 
 @register
-class Split(Declared):
+class Split(Move):
     """Cuts x along one axis into two or three consecutive parts, bit for bit."""
 
     split_dim: int = param(0, Int(), "The axis. Without splitSizes it may count from the end.")
@@ -108,7 +79,7 @@ class Split(Declared):
         "halves": {},
         "sizes": {"split_dim": 1, "split_num": 3, "split_sizes": (8, 2, 6)},
     }
-    dialect, sizes = ATB, {"size": 4}
+    dialect, sizes, oracle = ATB, {"size": 4}, reference.split
 
     @property
     def inputs(self) -> Tensors:
@@ -143,31 +114,25 @@ class Split(Declared):
     def known_axes(self, shapes: Shapes) -> Sizes:
         return axes_before(shapes["x"], self.split_dim)
 
-    def _sizes(self, call: Call) -> tuple[int, ...]:
-        share = call.dim("x", self.split_dim) // self.split_num
-        return self.split_sizes or (share,) * self.split_num
+    def _sizes(self, length: int) -> tuple[int, ...]:
+        return self.split_sizes or (length // self.split_num,) * self.split_num
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
-        return [_resized(call["x"], self.split_dim, size) for size in self._sizes(call)]
+        x, axis = call["x"], self.split_dim % call["x"].rank
+        before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        return [replace(x, shape=(*before, size, *after)) for size in self._sizes(length)]
 
-    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        axis, sizes = self.split_dim, self._sizes(call)
-        cuts, last = np.cumsum(sizes[:-1]), axis in (-1, call["x"].rank - 1)
-        run = math.gcd(*sizes) if last else call.dim("x", -1)
-        return _rearranged(
-            call, run, lambda x, unit: np.split(x, cuts // unit if last else cuts, axis)
-        )
+    def move(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        (x,), axis = inputs, self.split_dim
+        return np.split(x, np.cumsum(self._sizes(x.shape[axis]))[:-1], axis)
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         extent = sum(self.split_sizes) or size.size * self.split_num
         return {"x": _cube(rng, dtype, self.split_dim, extent, size.size)}
 
-    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return oracle.split(inputs["x"], self.split_dim, self.split_num, self.split_sizes)
-
 
 @register
-class Transpose(Declared):
+class Transpose(Move):
     """Reorders the axes of x into a contiguous output, bit for bit."""
 
     perm: tuple[int, ...] = param((), Ints(), "For each axis of the output, the axis of x.")
@@ -175,7 +140,7 @@ class Transpose(Declared):
 
     dialect, modes, sizes = ATB, {"swap": {"perm": (1, 0, 2)}}, {"size": 2}
     inputs = {"x": T("*axes", (*HALVES, "int8", "int32", "int64"), shape_rule=None)}
-    outputs = {"output": T("*permuted", tolerance=EXACT)}
+    outputs, oracle = {"output": T("*permuted", tolerance=EXACT)}, reference.transpose
     rules = [
         Require("perm-length", "len(perm) == x.rank", "List axes that stay too.", status=PARAM),
         Require(
@@ -189,14 +154,9 @@ class Transpose(Declared):
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         return [replace(call["x"], shape=tuple(call.dim("x", axis) for axis in self.perm))]
 
-    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        keeps_rows = 0 < self.perm[-1] == len(self.perm) - 1
-        run = call.dim("x", -1) if keeps_rows else 1
-        return _rearranged(call, run, lambda x, _: [x.transpose(self.perm)])
+    def move(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        return [x.transpose(self.perm) for x in inputs]
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         rank = min(max(len(self.perm), 1), MAX_RANK)
         return {"x": draw(rng, range(size.size, size.size + rank), dtype)}
-
-    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return [oracle.transpose(inputs["x"], self.perm)]

@@ -1,7 +1,7 @@
 """Transdata: matrices from the ND layout to FRACTAL_NZ, and back."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,12 +11,12 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import ATB, Call, Stage
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED, PARAM
-from sim_npu.ops.define import Choice, Declared, Int, Ints, Require, Rules, param, reserved
-from sim_npu.ops.define.poison import taint
-from sim_npu.ops.define.protocol import EXACT, Arrays, Rows, Taint, Writes
+from sim_npu.ops.define import Choice, Int, Ints, Require, Rules, param, reserved
+from sim_npu.ops.define.protocol import EXACT, Arrays
 from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.samples import draw
 from sim_npu.ops.define.slots import HALVES, T, Tensors
+from sim_npu.ops.movement.moves import Move
 from sim_npu.reference import movement as oracle
 from sim_npu.tensor import Format, TensorDesc, align_up, from_nz, nz_shape, to_nz
 
@@ -43,7 +43,7 @@ class TransdataType(Choice):
 
 
 @register
-class Transdata(Declared):
+class Transdata(Move):
     """Converts a batch of matrices between the ND and FRACTAL_NZ layouts, bit for bit.
 
     Going to NZ pads the rows to a multiple of 16 and the columns to whole strips, with zeros.
@@ -86,9 +86,8 @@ class Transdata(Declared):
     @property
     def outputs(self) -> Tensors:
         if self._to_nz:
-            return {
-                "y": T("batch strips padded_rows strip", format=Format.FRACTAL_NZ, tolerance=EXACT)
-            }
+            tiles = T("batch strips padded_rows strip", format=Format.FRACTAL_NZ, tolerance=EXACT)
+            return {"y": tiles}
         return {"y": T("batch *out_crops", tolerance=EXACT)}
 
     @property
@@ -106,14 +105,8 @@ class Transdata(Declared):
         tiles += " == [(padded_rows+15)/16, (strips*strip+15)/16]"
         # Setup notices a wrong type only after everything else.
         late = [] if self.transdata_type == 1 else [replace(direction, stage=Stage.SETUP)]
-        return [
-            direction,
-            "input-rank",
-            rank,
-            crop("crop-count", "len(out_crops) == 2"),
-            crop("crops", tiles),
-            *late,
-        ]
+        crops = crop("crop-count", "len(out_crops) == 2"), crop("crops", tiles)
+        return [direction, "input-rank", rank, *crops, *late]
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         x = call["x"]
@@ -130,16 +123,8 @@ class Transdata(Declared):
             problem = f"the kernel writes {list(inferred.shape)} into {list(y.shape)}"
             yield OUTPUT_EXTENTS.found(call, f"{call.label('y')}: {problem}")
 
-    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        x = call.array("x")
-        y = self._move(x)
-        if (found := taint(call, "x", rows=x.size)) is None:
-            return {"y": y}
-        poisoned = self._move(found.rows.reshape(x.shape).astype(x.dtype)).ravel() != 0
-        return {"y": Rows(np.arange(y.size), y.reshape(-1, 1), Taint(poisoned, found.origin))}
-
-    def _move(self, x: np.ndarray) -> np.ndarray:
-        return to_nz(x) if self._to_nz else from_nz(x, *self.out_crops)
+    def move(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        return [to_nz(x) if self._to_nz else from_nz(x, *self.out_crops) for x in inputs]
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         if self._to_nz:

@@ -2,11 +2,9 @@
 
 import functools
 import reprlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
-
-import numpy as np
 
 from sim_npu.errors import Check, Hazard, LaunchError, Status, UnsupportedError
 from sim_npu.gate import ATB, Call, Signature, Stage, parameter
@@ -14,12 +12,11 @@ from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED, PARAM, SIZE
 from sim_npu.gate.signature import fold
 from sim_npu.kernels import norm as kernels
-from sim_npu.ops.define import Declared, Require, Rules, Shapes, T, Work, register
+from sim_npu.ops.define import Require, Rowwise, Rules, Shapes, T, Work, register
 from sim_npu.ops.define.params import Bool, Choice, Float, Int, float32, param, reserved
-from sim_npu.ops.define.protocol import Arrays, Tolerance, Writes
-from sim_npu.ops.define.rows import map_rows, row_taint, written
+from sim_npu.ops.define.protocol import Tolerance
 from sim_npu.ops.define.samples import GAINS
-from sim_npu.reference import norm as oracle
+from sim_npu.reference import norm as reference
 from sim_npu.tensor import DType, TensorDesc
 
 
@@ -66,6 +63,7 @@ class Double(Float):
 
 
 _SMALLEST_EPSILON = 2e-38
+_LAST_AXIS = "Only the last axis is normalised."
 _OUTER_KEYS = ("layerType", "rsv")
 _SHARED_KEYS = ("quantType", "epsilon")
 _NORM_KEYS = ("layerNormEps", "rstd", "precisionMode", "modelType", "dynamicQuantType")
@@ -85,7 +83,7 @@ IGNORED_BIAS = Check(
 
 
 @register
-class RmsNorm(Declared):
+class RmsNorm(Rowwise):
     """Divides each row of x by its root mean square, and multiplies it by gamma.
 
     Only the plain mode is modelled: `layer_type="norm"`, without quantisation or rstd. The others
@@ -128,14 +126,10 @@ class RmsNorm(Declared):
     dialect, sizes, cases_zero_nonfinite = ATB, {"rows": 5, "width": 48}, True
     inputs = {
         "x": T("... width", fill=3, shape_rule=None),
-        "gamma": T(
-            "*ones width",
-            fill=GAINS,
-            shape_rule="gamma-shape",
-            fix="Only the last axis is normalised.",
-        ),
+        "gamma": T("*ones width", fill=GAINS, shape_rule="gamma-shape", fix=_LAST_AXIS),
     }
     outputs = {"y": T("... width", may_alias=("x",))}
+    kernel, oracle = kernels.atb_rms_norm, reference.atb_rms_norm
     work = Work(vector="4 * rows * width")
 
     @classmethod
@@ -170,27 +164,14 @@ class RmsNorm(Declared):
         return outer | {name: {key: flat[key] for key in keys}}
 
     @property
-    def _gemma(self) -> bool:
-        return self.model_type == ModelType.GEMMA
-
-    @property
-    def _fast(self) -> bool:
-        return self.precision_mode == PrecisionMode.HIGH_PERFORMANCE
-
-    @property
     def rules(self) -> Rules:
         usual, out = "Use the model's value, such as 1e-6.", "Leave it out."
         tiny = min(abs(float32(self.epsilon)), abs(self.layer_norm_eps)) < _SMALLEST_EPSILON
         text = f"epsilon and layerNormEps of magnitude {_SMALLEST_EPSILON} or more"
+        got = f"{self.epsilon} and {self.layer_norm_eps}"
         slow = functools.partial(Require, fix="Leave precisionMode out.", stage=Stage.DESCRIPTORS)
         return [
-            parameter(
-                "rms-norm.epsilon",
-                text,
-                not tiny,
-                f"{self.epsilon} and {self.layer_norm_eps}",
-                usual,
-            ),
+            parameter("rms-norm.epsilon", text, not tiny, got, usual),
             Require("layer-type", "layer_type in (1, 2, 3)", "It has no default: set it to norm."),
             Require("quant-type", "quant_type in (0, 2)", out),
             Require("dynamic-quant-type", "layer_type != 1 or dynamic_quant_type != 2", out),
@@ -222,20 +203,6 @@ class RmsNorm(Declared):
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         if self.has_bias:
             yield IGNORED_BIAS.found(call, f"ignores hasBias with layerType {self.layer_type}")
-
-    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        width = call["gamma"].numel
-        count = call["x"].numel // width
-        (y,) = map_rows(
-            functools.partial(kernels.atb_rms_norm, gemma=self._gemma, round_twice=self._fast),
-            [call.array("x", (count, width))],
-            call.bits("gamma", (width,)),
-            float32(self.epsilon),
-        )
-        return {"y": written(y, row_taint(call, (count,), x=(count,), gamma=()))}
-
-    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return [oracle.atb_rms_norm(inputs["x"], inputs["gamma"], self.epsilon, gemma=self._gemma)]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         return Tolerance(2**-9 if descs["x"].dtype == DType.FLOAT16 else 2**-7)

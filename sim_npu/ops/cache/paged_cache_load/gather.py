@@ -10,7 +10,7 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.cache.paged_cache_load.signature import SIDES, LoadParams
 from sim_npu.ops.cache.slots import WRONG_LAYOUT, Cache
-from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, ranks_within
+from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table, ranks_within
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more
 from sim_npu.ops.define.protocol import Rows, Taint
 from sim_npu.tensor.buffer import POISON
@@ -82,12 +82,8 @@ class Sequences:
             totals = np.concatenate([[0], np.cumsum(totals)])
         lengths = np.diff(totals)
         starts = call.array(_starts(call)) if p.has_seq_starts else np.zeros_like(lengths)
-        return cls(
-            call.array("blockTables"),
-            lengths,
-            totals[:-1],
-            starts.astype(np.int64).clip(-_HUGE, _HUGE),
-        )
+        starts = starts.astype(np.int64).clip(-_HUGE, _HUGE)
+        return cls(call.array("blockTables"), lengths, totals[:-1], starts)
 
     def pages(self, block_size: int) -> np.ndarray:
         """The table, with each row shifted so that it begins at its sequence's start."""
@@ -112,22 +108,21 @@ def check_sequences(p: LoadParams, call: Call) -> Iterator[Hazard]:
     yield from check_indices(call, _lengths(call))
     sequences = Sequences.read(p, call)
     caches = [Cache.of(call, f"{side}Cache", nz=p.nz) for side in SIDES]
-    sound = sequences.lengths.copy()
-    for hazard in _check_rows(call, sequences):
+    sound, blocks, size = sequences.lengths.copy(), caches[0].blocks, caches[0].block_size
+
+    def in_turn() -> Iterator[Hazard]:
+        """Each check sees only the sequences that those before it have left sound."""
+        yield from _check_rows(call, sequences)
+        if p.has_seq_starts:
+            yield from _check_starts(call, sequences.starts, sound > 0, size)
+        first = sequences.starts // size
+        yield from check_table(call, "blockTables", sequences.table, sound, blocks, size, first)
+        for cache in caches:
+            yield from cache.check_reads(call, sequences.pages(size), sound, attended=False)
+
+    for hazard in in_turn():
         yield hazard
         sound[list(hazard.spoils or ())] = 0
-    if p.has_seq_starts:
-        for hazard in _check_starts(call, sequences.starts, sound > 0, caches[0].block_size):
-            yield hazard
-            sound[list(hazard.spoils or ())] = 0
-    for hazard in _check_table(call, sequences, sound.copy(), caches[0]):
-        yield hazard
-        sound[list(hazard.spoils or ())] = 0
-    pages = sequences.pages(caches[0].block_size)
-    for cache in caches:
-        for hazard in cache.check_reads(call, pages, sound, attended=False):
-            yield hazard
-            sound[list(hazard.spoils or ())] = 0
 
 
 def _check_rows(call: Call, sequences: Sequences) -> Iterator[Hazard]:
@@ -154,33 +149,6 @@ def _check_starts(call: Call, starts: np.ndarray, used: np.ndarray, size: int) -
         start = starts[wrong[0]]
         problem = f"sequence {wrong[0]} starts at {start}, but is read from {start // size * size}"
         yield START_REMAINDER.found(call, f"{label}: {problem}{more(wrong.size)}")
-
-
-def _check_table(
-    call: Call, sequences: Sequences, lengths: np.ndarray, cache: Cache
-) -> Iterator[Hazard]:
-    """Entries before a sequence's start are not in use: their blocks may have been freed."""
-    table, size, label = sequences.table, cache.block_size, call.label("blockTables")
-    first, columns = sequences.starts // size, np.arange(table.shape[1])
-    stop = first - (-lengths // size)
-    if (wrong := np.flatnonzero((lengths > 0) & (stop > len(columns)))).size:
-        b = wrong[0]
-        problem = (
-            f"{label}: sequence {b} reads {lengths[b]} tokens from position {first[b] * size}, but "
-            f"{len(columns)} blocks of {size} hold {len(columns) * size}{more(wrong.size)}"
-        )
-        yield TABLE_WIDTH.found(call, problem, wrong)
-    used = (first[:, None] <= columns) & (columns < stop[:, None])
-    for hazard in check_indices(call, "blockTables", used):
-        used[list(hazard.spoils or ())] = False
-        yield hazard
-    if (stray := used & ((table < 0) | (table >= cache.blocks))).any():
-        (b, column), wrong = np.argwhere(stray)[0], np.flatnonzero(stray.any(axis=1))
-        problem = (
-            f"{label}: sequence {b} has block id {table[b, column]} at position {column}, but the "
-            f"cache has blocks 0 to {cache.blocks - 1}{more(wrong.size)}"
-        )
-        yield BLOCK_ID.found(call, problem, wrong)
 
 
 def gather(p: LoadParams, call: Call, spoiled: Collection[int]) -> dict[str, Rows]:
