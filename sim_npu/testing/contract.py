@@ -1,6 +1,7 @@
 """What every operator must do, checked from its modes, samples and reference alone."""
 
-import re
+import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,23 +9,21 @@ import numpy as np
 
 from sim_npu.device import Device
 from sim_npu.errors import LaunchError, SanitizerError
-from sim_npu.ops import Declared, Operator, Require
+from sim_npu.ops import Declared, Operator
 from sim_npu.ops.define.protocol import EXACT
 from sim_npu.runtime import Operation
 from sim_npu.tensor import Tensor, TensorDesc
 from sim_npu.tensor.shadow import Mark
 from sim_npu.testing.comparison import compare_outputs
-from sim_npu.testing.inputs import make_inputs, reference, to_device
+from sim_npu.testing.inputs import make_inputs, reference, signature_of, to_device
 from sim_npu.verdict import reporter
-
-_LARGEST_EDGE = 4096
 
 
 def check_operator(params: Operator | type[Operator], **sizes: Any) -> None:
     """Raises `AssertionError` unless these parameters, or each mode of a class, keep the contract.
 
     1. In float16 and bfloat16, a sample matches the reference, has no finding and has a cost.
-    2. So does each size at a limit up to 4096 that a `Require` states, or the gate refuses it.
+    2. So does a sample of tiny values, and one with each `eps` or `epsilon` parameter at 0.5.
     3. A first input without rows is refused by the gate.
     4. A first input that was never written is reported, or leaves an output uninitialised.
     """
@@ -35,24 +34,32 @@ def check_operator(params: Operator | type[Operator], **sizes: Any) -> None:
         return
     for dtype in ("float16", "bfloat16"):
         _check_results(params, make_inputs(params, dtype=dtype, **sizes))
-    for edge in _edges(params):
-        try:
-            inputs = make_inputs(params, **sizes | edge)
-        except ValueError:
-            continue
-        try:
-            _check_results(params, inputs)
-        except LaunchError:
-            continue
-    _check_first_input(params, make_inputs(params, **sizes))
+    inputs = make_inputs(params, **sizes)
+    _check_results(params, _tiny(params, inputs))
+    for changed in _larger_epsilons(params):
+        _check_results(changed, inputs)
+    _check_first_input(params, inputs)
 
 
-def _edges(params: Operator) -> Iterator[dict[str, int]]:
-    for rule in params.rules if isinstance(params, Declared) else ():
-        if isinstance(rule, Require) and isinstance(params, Declared):
-            limits = {int(limit) for limit in re.findall(r"<=? (\d+)\b", rule.condition)}
-            for name in sorted(rule.names & params.sizes.keys()):
-                yield from ({name: n + d} for n in limits if n <= _LARGEST_EDGE for d in (0, 1))
+def _tiny(params: Operator, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Shrinks the first input, and those of its shape, to magnitudes of at most 0.002."""
+    slots = params.inputs if isinstance(params, Declared) else {}
+    shape, tiny = next(iter(inputs.values())).shape, {}
+    for name, x in inputs.items():
+        free = x.dtype.kind not in "iub" and not (name in slots and slots[name].values)
+        if free and x.shape == shape:
+            largest = np.abs(x.astype(float)).max(where=np.isfinite(x), initial=1e-3)
+            tiny[name] = (x * (2e-3 / largest)).astype(x.dtype)
+    return inputs | tiny
+
+
+def _larger_epsilons(params: Operator) -> Iterator[Operator]:
+    """An epsilon deep inside an operator meets no small value, however small the inputs are."""
+    for field in dataclasses.fields(params):
+        if {"eps", "epsilon"} & set(field.name.split("_")):
+            with contextlib.suppress(LaunchError):
+                signature_of(changed := dataclasses.replace(params, **{field.name: 0.5}))
+                yield changed
 
 
 def _check_results(params: Operator, inputs: dict[str, np.ndarray]) -> None:
