@@ -7,7 +7,6 @@ import re
 
 import pytest
 
-import sim_npu as npu
 from sim_npu import ops
 from sim_npu.gate.signature import fold
 from tests.helpers import SCALE, mla
@@ -15,30 +14,37 @@ from tests.torch_backend.conversions import upload
 from tests.torch_backend.samples import DECLARED, TABLE, declared_call, mode, overload
 
 torch = pytest.importorskip("torch")
-npu.torch_backend.install()
 
-NAMES = sorted(
-    name
-    for name in torch._C._dispatch_get_all_op_names()
-    if name.startswith(("npu::", "atb::", "_C_ascend::"))
-)
-COMMUNICATING = [name for name in NAMES if re.search("_mm_|_distribute_", name)]
-"""These need a group of two ranks."""
+COMMUNICATING = ["_mm_", "_distribute_"]
+"""The families that need a group of two ranks."""
 NOT_MODELLED = ["_C_ascend::bgmv_expand", "_C_ascend::sgmv_expand", "npu::npu_grouped_matmul.List"]
 """Whatever their arguments, these raise `UnsupportedError`."""
-LOCAL = [name for name in NAMES if name not in COMMUNICATING + NOT_MODELLED]
-_FAMILIES = {}
+FAMILIES = {}
+
+
+def registered():
+    names = torch._C._dispatch_get_all_op_names()
+    return sorted(name for name in names if name.startswith(("npu::", "atb::", "_C_ascend::")))
+
+
+def family_of(name):
+    """A declared call is a family by itself."""
+    return name if name in DECLARED else next((x for x in FAMILIES if re.search(x, name)), None)
+
+
+def members(family):
+    names = [name for name in registered() if family_of(name) == family]
+    assert names, f"No call belongs to {family}."
+    return [name for name in names if name not in NOT_MODELLED]
 
 
 def sample(name):
     """The overload, and fresh arguments by keyword, which are the same each time."""
     if name in DECLARED:
         return declared_call(name)[2:]
-    family = next((f for pattern, f in _FAMILIES.items() if re.search(pattern, name)), None)
-    assert family, f"{name} has no sample. Add a family for it to {__name__}."
     torch.manual_seed(0)
     op, arguments = overload(name), {}
-    values = {fold(key): value for key, value in family(name).items()}
+    values = {fold(key): value for key, value in FAMILIES[family_of(name)](name).items()}
     for argument in op._schema.arguments:
         if (key := fold(argument.name)) in values:
             listed = "List[int]" in str(argument.type) and isinstance(values[key], torch.Tensor)
@@ -47,7 +53,7 @@ def sample(name):
 
 
 def _family(pattern):
-    return lambda function: _FAMILIES.setdefault(pattern, function)
+    return lambda function: FAMILIES.setdefault(pattern, function)
 
 
 def _slots(params, names="", **sizes):

@@ -7,13 +7,22 @@ import pytest
 
 import sim_npu as npu
 from tests.torch_backend.distributed import ranks
-from tests.torch_backend.every_call import COMMUNICATING, LOCAL, NOT_MODELLED, sample
+from tests.torch_backend.every_call import (
+    COMMUNICATING,
+    FAMILIES,
+    NOT_MODELLED,
+    family_of,
+    members,
+    registered,
+    sample,
+)
 from tests.torch_backend.samples import DECLARED, overload
 
 torch = pytest.importorskip("torch")
 generate_tests = pytest.importorskip("torch.testing._internal.optests.generate_tests")
 tree = torch.utils._pytree
 
+LOCAL = [family for family in (*DECLARED, *FAMILIES) if family not in COMMUNICATING]
 GRADIENTS = [name for name, (kind, _) in DECLARED.items() if kind.torch.gradient]
 GRADIENTS += ["npu::npu_fusion_attention", "npu::npu_format_cast"]
 
@@ -51,14 +60,18 @@ def opcheck(op, arguments):
     return {test: str(result) for test, result in results.items() if result != "SUCCESS"}
 
 
-@pytest.mark.parametrize("name", LOCAL)
-def test_opcheck(name):
-    expected = {}
-    if argument := HIDDEN_ALIASES.get(name):
-        expected["test_schema"] = (
-            f"Argument {argument} is not defined to alias output but was aliasing"
-        )
-    assert opcheck(*sample(name)) == expected
+def test_every_call_has_a_sample():
+    assert [name for name in registered() if not family_of(name)] == [], "See every_call.py."
+
+
+@pytest.mark.parametrize("family", LOCAL)
+def test_opcheck(family):
+    for name in members(family):
+        expected = {}
+        if argument := HIDDEN_ALIASES.get(name):
+            problem = f"Argument {argument} is not defined to alias output but was aliasing"
+            expected["test_schema"] = problem
+        assert opcheck(*sample(name)) == expected, name
 
 
 @pytest.mark.parametrize("name", GRADIENTS)
@@ -79,11 +92,11 @@ def test_opcheck_of_a_cast_that_may_have_nothing_to_do(before, after):
 
 
 def products(rank, size):
-    return {name: opcheck(*sample(name)) for name in COMMUNICATING if "_mm_" in name}
+    return {name: opcheck(*sample(name)) for name in members("_mm_")}
 
 
 def exchanges(rank, size):
-    return {name: opcheck(*sample(name)) for name in COMMUNICATING if "_mm_" not in name}
+    return {name: opcheck(*sample(name)) for name in members("_distribute_")}
 
 
 def test_opcheck_of_the_calls_that_communicate(tmp_path):
@@ -92,7 +105,7 @@ def test_opcheck_of_the_calls_that_communicate(tmp_path):
     outcomes = ranks.run(module, ["products", "exchanges"], 2, str(tmp_path))
     for first, second in zip(*outcomes.values(), strict=True):
         assert isinstance(first, dict) and isinstance(second, dict), (first, second)
-        assert first | second == {name: {} for name in COMMUNICATING}
+        assert first | second == {name: {} for each in COMMUNICATING for name in members(each)}
 
 
 @pytest.mark.parametrize("name", NOT_MODELLED)
@@ -124,16 +137,21 @@ def discarding(op, arguments):
     op(**arguments)
 
 
-@pytest.mark.parametrize("name", LOCAL)
-def test_a_compiled_call_writes_although_its_results_are_unused(name):
-    written = changes(name, discarding)
-    in_place = name in DECLARED and any(
-        slot.in_place
-        for options in DECLARED[name][0].modes.values()
-        for slot in DECLARED[name][0](**options).signature().outputs
+def should_write(name):
+    """By its schema, or by its operator where the schema hides it."""
+    kind = DECLARED[name][0] if name in DECLARED else None
+    outputs = (
+        [s for x in kind.modes.values() for s in kind(**x).signature().outputs] if kind else []
     )
-    assert bool(written) == (in_place or overload(name)._schema.is_mutable)
-    if written:
-        torch.compiler.reset()
-        compiled = changes(name, torch.compile(discarding, backend="aot_eager", fullgraph=True))
-        assert [key for key in written | compiled if written.get(key) != compiled.get(key)] == []
+    return overload(name)._schema.is_mutable or any(slot.in_place for slot in outputs)
+
+
+@pytest.mark.parametrize("family", LOCAL)
+def test_a_compiled_call_writes_although_its_results_are_unused(family):
+    for name in members(family):
+        written = changes(name, discarding)
+        assert bool(written) == should_write(name), name
+        if written:
+            torch.compiler.reset()
+            got = changes(name, torch.compile(discarding, backend="aot_eager", fullgraph=True))
+            assert [key for key in written | got if written.get(key) != got.get(key)] == [], name
