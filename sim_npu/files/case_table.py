@@ -4,16 +4,16 @@ Reading a table only splits it into cells. A row that stops at an early stage ma
 the columns of later ones, so `Row` interprets a cell when it is asked for, and not before.
 """
 
-import csv
 import json
 import re
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 from sim_npu.errors import AclStatus, Status
+from sim_npu.files.table import MAX_TITLE_LINES, split_table
 from sim_npu.files.text import read_text
 
 COLUMNS = (
@@ -28,10 +28,6 @@ ACCEPTABLE = ("undefined", "unchecked", "unsupported")
 MAX_BYTES = 16 << 20
 MAX_ROWS = 100_000
 
-_BY_LOWER_CASE = {column.lower(): column for column in (*COLUMNS, ACCEPT)}
-_DELIMITERS = "|,;\t"
-_MAX_TITLE_LINES = 20
-_MAX_ROW_LINES = 100
 _DATA_KINDS = ("zero", "one", "random", "customize")
 
 
@@ -146,90 +142,19 @@ def find_tables(folder: Path) -> list[Path]:
 def read_table(path: str | Path) -> list[Row]:
     """The rows of a table, as ATB writes it or as a spreadsheet saves it again."""
     text = read_text(path, limit=MAX_BYTES).replace(" ", "")
-    lines = [line for line in text.split("\n") if line.strip()]
-    start, delimiter, header = _find_header(path, lines)
+    if "expectederror" not in text.lower():
+        raise NotACaseTable(f"{path}: not a case table, since it has no ExpectedError column.")
+    header, records = split_table(path, text, (*COLUMNS, ACCEPT))
+    if missing := [column for column in COLUMNS if column not in header]:
+        raise ValueError(
+            f"{path}: the header lacks {', '.join(missing)}. Expected all {len(COLUMNS)} columns "
+            f"in one of the first {MAX_TITLE_LINES + 1} lines, with one kind of separator. In a "
+            "spreadsheet, import the table with | as the only separator."
+        )
     rows: list[Row] = []
-    for cells, damage in _records(lines[start + 1 :], delimiter):
-        if not damage and not any(cells):
-            continue
+    for _, cells, damage in records:
         if len(rows) == MAX_ROWS:
             raise ValueError(f"{path}: expected at most {MAX_ROWS:,} rows. Split the table.")
-        if not damage and any(cells[len(header) :]):
-            damage = (
-                f"Expected {len(header)} cells, got {len(cells)}. Start each row on a new line, "
-                f"and quote a cell that holds {delimiter!r}."
-            )
-        elif not damage and len(cells) < len(header) and any("|" in cell for cell in cells):
-            damage = "A quote is never closed, so its cell runs into the next ones. Close it."
         named = {column: cell for column, cell in zip(header, cells, strict=False) if column}
         rows.append(Row(Path(path), len(rows) + 1, named, damage))
     return rows
-
-
-def _find_header(path: str | Path, lines: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The header's line and delimiter, and its columns, with "" for those that are not ours."""
-    best: tuple[int, str, list[str]] = (0, "|", [])
-    for index, line in enumerate(lines[: _MAX_TITLE_LINES + 1]):
-        for delimiter in _DELIMITERS:
-            names = [_clean(cell).lower() for cell in _split(line, delimiter) or ()]
-            while names and not names[-1]:
-                names.pop()
-            columns = [_BY_LOWER_CASE.get(name, "") for name in names]
-            if sum(map(bool, columns)) > sum(map(bool, best[2])):
-                best = index, delimiter, columns
-    columns = best[2]
-    missing = [column for column in COLUMNS if column not in columns]
-    if not any("expectederror" in line.lower() for line in lines):
-        raise NotACaseTable(f"{path}: not a case table, since it has no ExpectedError column.")
-    if missing:
-        raise ValueError(
-            f"{path}: the header lacks {', '.join(missing)}. Expected all {len(COLUMNS)} columns "
-            f"in one of the first {_MAX_TITLE_LINES + 1} lines, with one kind of separator. In a "
-            "spreadsheet, import the table with | as the only separator."
-        )
-    if twice := [column for column in COLUMNS if columns.count(column) > 1]:
-        raise ValueError(f"{path}: the header has {', '.join(twice)} twice. Remove one.")
-    return best
-
-
-def _records(lines: Sequence[str], delimiter: str) -> Iterator[tuple[list[str], str]]:
-    """Each record's cells and damage. A quote that is never closed spoils only its own line."""
-    index = 0
-    while index < len(lines):
-        cells, used, damage = _split(lines[index], delimiter), 1, ""
-        if cells is None:
-            cells, damage = [], f"Expected cells of at most {csv.field_size_limit():,} characters."
-        elif cells and cells[-1].endswith("\n"):  # The line ends inside quotes.
-            following = lines[index : index + _MAX_ROW_LINES]
-            reader = csv.reader(_trimmed(following, delimiter), delimiter=delimiter, strict=True)
-            try:
-                joined = next(reader)
-            except csv.Error:
-                joined = None
-            # A cell that holds a whole row's bars has swallowed the next row.
-            if joined and joined[len(cells) - 1].count("|") < len(COLUMNS) - 1:
-                cells, used = joined, reader.line_num
-            else:
-                cells = cells[:-1]
-                damage = f"Cell {len(cells) + 1} opens a quote that is never closed. Close it."
-        yield [_clean(cell) for cell in cells], damage
-        index += used
-
-
-def _split(line: str, delimiter: str) -> list[str] | None:
-    try:
-        return next(csv.reader(_trimmed([line], delimiter), delimiter=delimiter))
-    except csv.Error:
-        return None
-
-
-def _trimmed(lines: Sequence[str], delimiter: str) -> Iterator[str]:
-    """The lines without tabs round their cells, where one would hide an opening quote."""
-    for line in lines:
-        yield delimiter.join(part.strip("\t") for part in line.split(delimiter)) + "\n"
-
-
-def _clean(cell: str) -> str:
-    """An apostrophe before `-1,1` is how a spreadsheet is told that it is not a formula."""
-    cell = re.sub(r"^'(?=[-+=@])", "", cell.strip())
-    return "" if cell == "nan" else cell

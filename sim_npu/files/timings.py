@@ -1,11 +1,10 @@
 """Measured device times, as a CSV file with one row for each."""
 
-import csv
-import io
 import math
 from pathlib import Path
 from typing import Any
 
+from sim_npu.files.table import Record, split_table
 from sim_npu.files.text import read_text
 
 Row = dict[str, Any]
@@ -15,38 +14,35 @@ SIZES = (
     *("batch", "q_len", "kv_len", "heads", "kv_heads", "head_dim", "top_k"),
     *("m", "n", "k", "experts", "ranks", "bytes"),
 )
+_NUMBERS = (*SIZES, "microseconds")
 _WORDS = ("source", "chip", "kind", "op", "dtype", "includes")
 _MOST_BYTES, _LARGEST = 32 << 20, 2**50
 
 
 def read_timings(path: str | Path) -> list[Row]:
-    text = read_text(path, limit=_MOST_BYTES).lstrip()
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        header = ["_".join(name.lower().split()) for name in next(reader, [])]
-        if not {"chip", "kind"} <= set(header):
-            raise ValueError("expected a header with the columns chip, kind and the sizes")
-        if twice := [name for name in header if name and header.count(name) > 1]:
-            raise ValueError(f"the column {twice[0]} comes twice")
-        rows = [_row(header, cells) for cells in reader if any(map(str.strip, cells))]
-    except (csv.Error, ValueError) as error:
-        raise ValueError(f"{path}, line {max(reader.line_num, 1)}: {error}.") from None
+    text = read_text(path, limit=_MOST_BYTES)
+    header, records = split_table(path, text, (*_WORDS, *_NUMBERS))
+    if not {"chip", "kind"} <= set(header):
+        raise ValueError(f"{path}: expected a header with the columns chip, kind and the sizes.")
+    rows = []
+    for record in records:
+        try:
+            rows.append(_row(header, record))
+        except ValueError as error:
+            raise ValueError(f"{path}, line {record.line}: {error}") from None
     if not rows:
         raise ValueError(f"{path}: has a header and no rows.")
     return rows
 
 
-def _row(header: list[str], cells: list[str]) -> Row:
-    if len(cells) < len(header) - header.count("") or any(map(str.strip, cells[len(header) :])):
-        raise ValueError(f"expected {len(header)} cells, got {len(cells)}")
-    given = dict(zip(header, map(str.strip, cells), strict=False))
+def _row(header: list[str], record: Record) -> Row:
+    if record.damage or len(record.cells) < len(header):
+        raise ValueError(record.damage or f"expected {len(header)} cells, got {len(record.cells)}.")
+    given = dict(zip(header, record.cells, strict=False))
     if not given["kind"]:
-        raise ValueError("expected a kind of work. Remove rows of totals or notes")
-    row: Row = {name: given.get(name, "") for name in _WORDS}
-    for name in (*SIZES, "microseconds"):
-        row[name] = _number(name, given[name]) if given.get(name) else None
-    return row
+        raise ValueError("expected a kind of work. Remove rows of totals or notes.")
+    numbers = {name: _number(name, given[name]) if given.get(name) else None for name in _NUMBERS}
+    return {name: given.get(name, "") for name in _WORDS} | numbers
 
 
 def _number(name: str, cell: str) -> float:
@@ -57,5 +53,5 @@ def _number(name: str, cell: str) -> float:
     whole = name in SIZES
     if not 0 < value < _LARGEST or (whole and value % 1):
         kind = "a whole number above 0" if whole else "a number above 0, with a decimal point"
-        raise ValueError(f"expected {name} to be {kind}, got {cell[:40]!r}")
+        raise ValueError(f"expected {name} to be {kind}, got {cell[:40]!r}.")
     return int(value) if whole else value

@@ -208,6 +208,16 @@ def test_a_bad_table_is_explained(tmp_path, text, said):
         read_timings(path)
 
 
+def test_a_table_may_have_a_title_and_any_delimiter(tmp_path):
+    text = 'Our runs, May\n\nKind; Chip; KV Len; op\nmla_decode; A3; 512; "a;b"\n'
+    (path := tmp_path / "t.csv").write_text(text)
+    (row,) = read_timings(path)
+    assert (row["kind"], row["chip"], row["kv_len"], row["op"]) == ("mla_decode", "A3", 512, "a;b")
+    path.write_text(text + "\nmatmul; A3; 1,5; x\n")
+    with pytest.raises(ValueError, match="line 6: expected kv_len"):
+        read_timings(path)
+
+
 def test_a_trace_shows_overlap_and_stalls_in_device_time(tmp_path):
     torch = pytest.importorskip("torch")
     device = npu.torch_backend.install(npu.Device(replace(find_chip("A3"), bandwidth=1e9)))

@@ -69,7 +69,7 @@ FINDINGS = [
         [16, 32],
         [32, 32],
         "paged.table-width",
-        "length 20 from position 32",
+        "20 from position 32",
     ),
     ("nz", "blockTables", [[5, 2], [1, 0]], [[5], [1]], "paged.table-width", "sequence 0"),
     ("nd", "blockTables", table(5, 7, 8), table(5, 8, 7), "paged.block-id", "8 at position 1"),
