@@ -2,21 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sim_npu._atomic import write_atomically
+from sim_npu.device import Device
 from sim_npu.files.text import read_json
 from sim_npu.graph import serialise
-
-if TYPE_CHECKING:
-    from sim_npu.device import Device
-    from sim_npu.graph.graph import Graph, GraphOperator
-
+from sim_npu.graph.graph import Graph, GraphOperator
 
 MAX_BYTES = 16 << 20
 
 
-def save_graph(path: str | Path, graph: "GraphOperator", device: "Device | None" = None) -> None:
+def save_graph(path: str | Path, graph: GraphOperator, device: Device | None = None) -> None:
     """Writes the whole file or nothing, and only what `load_graph` would read back.
 
     Weights are inputs, and so are not in it. `device` is as for `GraphBuilder`.
@@ -33,7 +29,7 @@ def save_graph(path: str | Path, graph: "GraphOperator", device: "Device | None"
         file.write(data)
 
 
-def load_graph(path: str | Path, device: "Device | None" = None) -> "Graph":
+def load_graph(path: str | Path, device: Device | None = None) -> Graph:
     """Reads a saved graph, which runs no code. A bad file is a `ValueError` with its cause."""
     document = read_json(path, limit=MAX_BYTES)
     try:

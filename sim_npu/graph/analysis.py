@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, cast
 
 from sim_npu.device import Device
 from sim_npu.graph.execution import Instance
@@ -13,35 +12,33 @@ from sim_npu.ops import Operator
 from sim_npu.runtime import Launcher
 from sim_npu.tensor import TensorDesc
 
-if TYPE_CHECKING:
-    from sim_npu.graph.graph import Graph, GraphOperator
 
-
-def _instance(graph: "Graph", device: Device | None) -> Instance:
-    return cast(Instance, Launcher(graph, device or Device()).operator)
+def _instance(graph: Operator, device: Device | None) -> Instance:
+    if not isinstance(instance := Launcher(graph, device or Device()).operator, Instance):
+        raise TypeError(f"Expected a graph, got {graph.name}. Use GraphBuilder.build.")
+    return instance
 
 
 def plan_memory(
-    graph: "GraphOperator",
-    *,
-    algorithm: str = "first-fit",
-    device: Device | None = None,
-    **sizes: int,
+    graph: Operator, *, algorithm: str = "first-fit", device: Device | None = None, **sizes: int
 ) -> MemoryPlan:
     """The workspace that ATB would need, given a size for each dynamic axis. Nothing is allocated.
 
     The default `algorithm` is ATB's: the first free block that is large enough, taken whole.
     """
-    instance = _instance(graph.graph(), device)
+    instance = _instance(graph, device)
     return instance.memory_plan(instance.resolve(instance.graph.input_descs(**sizes)), algorithm)
 
 
-def raw_tensors(graph: "GraphOperator", device: Device | None = None) -> dict[str, RawTensor]:
+def raw_tensors(graph: Operator, device: Device | None = None) -> dict[str, RawTensor]:
     """Every tensor by name, numbered as ATB does: inputs, outputs, then internal ones.
 
     A dim that follows a dynamic axis is -1. Such dims are found by inferring shapes at two sizes.
     """
-    instance = _instance(graph.graph(), device)
+    return _raw_tensors(_instance(graph, device))
+
+
+def _raw_tensors(instance: Instance) -> dict[str, RawTensor]:
     own = instance.graph
     unit = math.lcm(16, *(view.count or 1 for node in own.nodes for view in node.inputs if view))
 
@@ -61,13 +58,13 @@ def raw_tensors(graph: "GraphOperator", device: Device | None = None) -> dict[st
     return tensors
 
 
-def listing(graph: "GraphOperator", device: Device | None = None) -> str:
+def listing(graph: Operator, device: Device | None = None) -> str:
     """The graph in SSA form, followed by those that it nests."""
-    return "\n".join(_lines(graph.graph(), device))
+    return "\n".join(_lines(_instance(graph, device)))
 
 
-def _lines(graph: "Graph", device: Device | None) -> Iterator[str]:
-    tensors, nested = raw_tensors(graph, device), _instance(graph, device).nested
+def _lines(instance: Instance) -> Iterator[str]:
+    graph, tensors, nested = instance.graph, _raw_tensors(instance), instance.nested
 
     def use(view: View | None) -> str:
         if view is None:
@@ -88,8 +85,8 @@ def _lines(graph: "Graph", device: Device | None) -> Iterator[str]:
         yield f"  {results} = {call}{settings}{comment}"
     yield f"  return {', '.join(use(View(name)) for name in graph.outputs)}"
     yield "}"
-    for inner in nested:
-        yield from _lines(inner, device)
+    for inner in nested.values():
+        yield from _lines(inner)
 
 
 def _settings(operator: Operator) -> str:

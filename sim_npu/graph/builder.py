@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from sim_npu.device import Device
 from sim_npu.errors import LaunchError
-from sim_npu.graph.graph import MAX_TENSORS, Graph, InferFunction
-from sim_npu.graph.nodes import Input, Node, Reshape, Shape, View
+from sim_npu.graph.graph import MAX_TENSORS, Graph
+from sim_npu.graph.nodes import InferFunction, Input, Node, Reshape, Shape, View
 from sim_npu.graph.refusals import NOT_AN_OPERATOR, TOO_MANY_NAMES
 from sim_npu.ops import Operator
 from sim_npu.runtime import Launcher

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sim_npu.device import Device
 from sim_npu.errors import Check, Hazard, LaunchError, Phase
 from sim_npu.gate import Call
-from sim_npu.graph.nodes import Node, View
+from sim_npu.graph.nodes import Node, Structure, View
 from sim_npu.graph.planner import MemoryPlan, Step, allocate
 from sim_npu.graph.refusals import CHUNK_COUNT, INFER_FUNCTION
 from sim_npu.ops import Operator
@@ -18,9 +18,6 @@ from sim_npu.runtime import Launch, Launcher, Plan, hazards
 from sim_npu.runtime.plan import FirstRoute
 from sim_npu.tensor import Buffer, DType, Format, Tensor, TensorDesc, VariantPack
 from sim_npu.tensor.buffer import aligned_copy
-
-if TYPE_CHECKING:
-    from sim_npu.graph.graph import Graph
 
 RESIZED = Check(
     "graph.reshape-size",
@@ -66,8 +63,8 @@ class _Plan:
 class Instance(Operator):
     """The graph of one `Operation`. What `plan` worked out stays here until the next."""
 
-    def __init__(self, graph: "Graph", device: Device, params: Operator | None = None) -> None:
-        self.graph, self._device, self._params = graph, device, params or graph
+    def __init__(self, graph: Structure, device: Device, params: Operator) -> None:
+        self.graph, self._device, self._params = graph, device, params
         self._launchers = [
             Launcher(node.operator, device, f"{graph.name} {node.label(index)}")
             for index, node in enumerate(graph.nodes)
@@ -90,10 +87,10 @@ class Instance(Operator):
         return self.graph.name
 
     @property
-    def nested(self) -> list["Graph"]:
+    def nested(self) -> dict[Structure, "Instance"]:
         """The graphs that are its nodes, each once."""
         inner = (launcher.operator for launcher in self._launchers)
-        return list(dict.fromkeys(each.graph for each in inner if isinstance(each, Instance)))
+        return {each.graph: each for each in inner if isinstance(each, Instance)}
 
     def to_json(self) -> dict[str, Any]:
         return self._params.to_json()

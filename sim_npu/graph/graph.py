@@ -1,10 +1,10 @@
 """Graphs: nodes in execution order, which together are one operator."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from sim_npu.errors import Check, Status
 from sim_npu.gate import Call, Rule, Signature, Slot, Stage, require
 from sim_npu.gate.signature import Problem
 from sim_npu.graph import analysis, execution
-from sim_npu.graph.nodes import Input, Node
+from sim_npu.graph.nodes import Structure
 from sim_npu.ops import Operator
 from sim_npu.ops.define.protocol import Arrays, Tolerance
 from sim_npu.ops.define.samples import normal
@@ -21,8 +21,6 @@ from sim_npu.tensor import DType, TensorDesc
 
 MAX_TENSORS, MAX_NODES, MAX_DEPTH = 256, 1024, 16
 _NAME = re.compile(r"[A-Za-z0-9_]{0,128}")
-
-InferFunction = Callable[[Sequence[TensorDesc]], Sequence[TensorDesc]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +50,7 @@ class GraphOperator(Operator):
         return self.instantiate(Device(call.chip)).infer(call)
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return execution.Instance(self._graph, Device()).reference(inputs)
+        return execution.Instance(self._graph, Device(), self).reference(inputs)
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         """By RMS, since one node's rounding may fall the other way and the next amplify it."""
@@ -61,19 +59,13 @@ class GraphOperator(Operator):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Graph(GraphOperator):
+class Graph(Structure, GraphOperator):
     """Made by `GraphBuilder` or `load_graph`, and launched through `Operation` as any operator.
 
     Tensors go by name; those that are neither inputs nor outputs are internal. `infer_function`
     replaces the nodes at infer-shape. The value `"chunks"` asks the nodes and, unlike the device's
     default, takes chunks into account.
     """
-
-    title: str = ""
-    inputs: tuple[Input, ...] = ()
-    outputs: tuple[str, ...] = ()
-    nodes: tuple[Node, ...] = ()
-    infer_function: InferFunction | Literal["chunks"] | None = None
 
     def __post_init__(self) -> None:
         """Its fields are not ATB parameters; the creation rules judge them."""
@@ -92,36 +84,10 @@ class Graph(GraphOperator):
         sizes = {"inTensorNum": self.inputs, "outTensorNum": self.outputs, "nodes": self.nodes}
         return {"name": self.name} | {key: len(items) for key, items in sizes.items()}
 
-    @property
-    def name(self) -> str:
-        return self.title or "GraphOperation"
-
-    @cached_property
-    def input_names(self) -> tuple[str, ...]:
-        return tuple(each.name for each in self.inputs)
-
-    @cached_property
-    def internals(self) -> tuple[str, ...]:
-        """In order of first mention."""
-        mentioned = (name for node in self.nodes for name in (*node.reads, *node.outputs))
-        outer = {*self.input_names, *self.outputs}
-        return tuple(name for name in dict.fromkeys(mentioned) if name not in outer)
-
     @cached_property
     def depth(self) -> int:
         inner = (node.operator for node in self.nodes)
         return 1 + max((g._graph.depth for g in inner if isinstance(g, GraphOperator)), default=0)
-
-    @property
-    def dynamic_axes(self) -> list[str]:
-        return list({d: None for each in self.inputs for d in each.shape if isinstance(d, str)})
-
-    def input_descs(self, /, **sizes: int) -> list[TensorDesc]:
-        """The declared inputs, with a size for each dynamic axis."""
-        if set(sizes) != set(self.dynamic_axes):
-            axes = ", ".join(self.dynamic_axes) or "none"
-            raise ValueError(f"Expected a size for each dynamic axis ({axes}), got {sizes}.")
-        return [each.desc(sizes) for each in self.inputs]
 
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
         """Sizes: one for each dynamic axis. Floats are normal and integers zero, as declared."""

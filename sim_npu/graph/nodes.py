@@ -1,15 +1,17 @@
-"""The parts of a graph: declared inputs, views of tensors, and nodes."""
+"""The parts of a graph: declared inputs, views of tensors, nodes, and how they are joined."""
 
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 from sim_npu.ops import Operator
 from sim_npu.tensor import DType, Format, TensorDesc
 
 Shape = tuple[int, ...]
+InferFunction = Callable[[Sequence[TensorDesc]], Sequence[TensorDesc]]
 _PRODUCT = re.compile(r"(d[0-7]|[0-9]{1,18})(\*(d[0-7]|[0-9]{1,18}))*")
 
 
@@ -87,3 +89,40 @@ class Node:
     def label(self, index: int) -> str:
         """How messages name it."""
         return f"node {index} ({f'{self.name}: ' if self.name else ''}{self.operator.name})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Structure:
+    """A graph as data, which is all that running or analysing it needs."""
+
+    title: str = ""
+    inputs: tuple[Input, ...] = ()
+    outputs: tuple[str, ...] = ()
+    nodes: tuple[Node, ...] = ()
+    infer_function: InferFunction | Literal["chunks"] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.title or "GraphOperation"
+
+    @cached_property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.inputs)
+
+    @cached_property
+    def internals(self) -> tuple[str, ...]:
+        """In order of first mention."""
+        mentioned = (name for node in self.nodes for name in (*node.reads, *node.outputs))
+        outer = {*self.input_names, *self.outputs}
+        return tuple(name for name in dict.fromkeys(mentioned) if name not in outer)
+
+    @property
+    def dynamic_axes(self) -> list[str]:
+        return list({d: None for each in self.inputs for d in each.shape if isinstance(d, str)})
+
+    def input_descs(self, /, **sizes: int) -> list[TensorDesc]:
+        """The declared inputs, with a size for each dynamic axis."""
+        if set(sizes) != set(self.dynamic_axes):
+            axes = ", ".join(self.dynamic_axes) or "none"
+            raise ValueError(f"Expected a size for each dynamic axis ({axes}), got {sizes}.")
+        return [each.desc(sizes) for each in self.inputs]

@@ -61,7 +61,7 @@ def _graph(
 ) -> Result:
     given = _sizes(graph, texts)
     sizes = dict.fromkeys(graph.dynamic_axes, _DEFAULT_SIZE) | given
-    instance = Instance(graph, Device())
+    instance = Instance(graph, Device(), graph)
     plan = instance.memory_plan(instance.resolve(graph.input_descs(**sizes)), allocator)
     bound = [
         f"{axis}={size}{'' if axis in given else ' (default)'}" for axis, size in sizes.items()
