@@ -3,7 +3,7 @@
 Names are exported lazily, so that importing the package does not import JAX.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -76,36 +76,16 @@ __all__ = [
     "torch_backend",
 ]
 
-_SUBPACKAGES = (
-    "acl",
-    "device",
-    "graph",
-    "kernels",
-    "ops",
-    "parallel",
-    "serving",
-    "tensor",
-    "testing",
-    "torch_backend",
-)
-# Cheapest import first.
-_HOMES = (
-    "errors",
-    "files.dump",
-    "tensor",
-    "device",
-    "runtime",
-    "graph.raw_tensor",
-    "files.dumping",
-    "files.graphs",
-    "catalogue",
+_HOMES = (  # Cheapest import first.
+    *("errors", "files.dump", "tensor", "device", "runtime"),
+    *("graph.raw_tensor", "files.dumping", "files.graphs", "catalogue"),
 )
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBPACKAGES:
-        return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
+        if importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
         for home in _HOMES:
             module = importlib.import_module(f"{__name__}.{home}")
             if name in vars(module):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from sim_npu import _allowances, _compile_cache, testing
+from sim_npu import _allowances, _compile_cache
 from sim_npu._config import DEVICES_HELP, MEMORY_HELP, DeviceConfig, parse_memory
 from sim_npu.verdict import expecting, reporter
 
@@ -80,6 +80,8 @@ def _is_judged(config: pytest.Config) -> bool:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     # A fixture apart from `npu_device`, which a project is then free to override.
     if "_npu_platform" in metafunc.fixturenames and not _is_judged(metafunc.config):
+        from sim_npu import testing  # It imports JAX, which an idle plugin must not.
+
         metafunc.parametrize("_npu_platform", testing.platforms(), indirect=True)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import optimize
 
 from sim_npu.ops.define.samples import normal
 from sim_npu.reference.attention import mla as oracle
@@ -67,9 +66,9 @@ def _mistakes(p: Problem) -> Iterator[tuple[str, Problem]]:
 
 
 def _fitted_scale(p: Problem, got: np.ndarray) -> float:
-    shortest = int(
-        np.where(p.seen > 1, p.seen, p.seen.max() + 1).reshape(len(got), -1).min(1).argmin()
-    )
+    from scipy import optimize  # It is slow to import, and only a failure needs it.
+
+    shortest = int(np.where(p.seen > 1, p.seen, np.inf).reshape(len(got), -1).min(1).argmin())
     own = slice(shortest, shortest + 1)
     one = p._replace(q=p.q[own], q_rope=p.q_rope[own], table=p.table[own], seen=p.seen[own])
 
@@ -96,8 +95,6 @@ def find(
         return "the softmax overflows, as it does unless the largest score is subtracted first"
     if cause := next((text for text, problem in _mistakes(tame) if explains(problem)), None):
         return cause
-    if np.isfinite(got).all() and explains(
-        tame._replace(scale=(scale := _fitted_scale(tame, got)))
-    ):
-        return f"the scores are scaled by about {scale:.3g}, not by {tame.scale:.3g}"
+    if np.isfinite(got).all() and explains(fitted := tame._replace(scale=_fitted_scale(tame, got))):
+        return f"the scores are scaled by about {fitted.scale:.3g}, not by {tame.scale:.3g}"
     return "large scores lose digits, as they do in half precision" if offset else None

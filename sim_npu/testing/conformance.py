@@ -7,13 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sim_npu.ops.define.samples import (
-    SCORE_SPREAD,
-    emphasise_edges,
-    lengths_array,
-    normal,
-    paged_cache,
-)
+from sim_npu.ops.define import samples
 from sim_npu.tensor import DType, cache_to_nz
 from sim_npu.testing import causes
 from sim_npu.testing.causes import Problem
@@ -99,9 +93,8 @@ def check_mla(
     if not isinstance(block_size, int) or block_size < 1:
         raise ValueError(f"block_size must be a whole number from 1, got {block_size!r}.")
     results, failures, cause = [], [], None
-    for dtype, count, layout, group, case in _runs(
-        dtypes, heads, layouts, tokens, lengths, block_size
-    ):
+    runs = _runs(dtypes, heads, layouts, tokens, _cases(lengths, block_size))
+    for dtype, count, layout, group, case in runs:
         case = case._replace(lengths=tuple(max(length, group) for length in case.lengths))
         label = (
             f"{case.name} (lengths {list(case.lengths)}, {dtype.numpy}, {count} heads, {layout}"
@@ -142,7 +135,7 @@ def _call(
 
 
 def _runs(
-    dtypes: Any, heads: Any, layouts: Any, tokens: Any, lengths: Any, block_size: int
+    dtypes: Any, heads: Any, layouts: Any, tokens: Any, cases: Sequence[_Case]
 ) -> Iterable[tuple[DType, int, str, int, _Case]]:
     def each(name: str, given: Any, wanted: str, valid: Callable[[Any], bool]) -> list[Any]:
         several = isinstance(given, Iterable) and not isinstance(given, str)
@@ -162,13 +155,13 @@ def _runs(
         each("heads", heads, "1 to 256", is_count),
         each("layouts", layouts, "nd, nz", lambda layout: layout in ("nd", "nz")),
         each("tokens", tokens, "1 to 256", is_count),
-        _cases(lengths, block_size),
+        cases,
     )
 
 
 def _cases(lengths: Sequence[int] | None, block_size: int) -> Sequence[_Case]:
     if lengths is not None:
-        own = tuple(lengths_array(lengths, "lengths").tolist())
+        own = tuple(samples.lengths_array(lengths, "lengths").tolist())
         return _Case("yours", own), _Case("large scores", own, offset=_LARGE)
     one, edges, *rest = _CASES
     return one, edges._replace(lengths=(block_size - 1, block_size, block_size + 1)), *rest
@@ -178,7 +171,7 @@ def _problem(
     rng: np.random.Generator, case: _Case, dtype: np.dtype, heads: int, tokens: int, block_size: int
 ) -> Problem:
     lengths = np.array(case.lengths, np.int32)
-    table, caches = paged_cache(
+    table, caches = samples.paged_cache(
         rng,
         lengths,
         [(_LATENT, dtype), (_ROPE, dtype)],
@@ -188,9 +181,9 @@ def _problem(
         shared_blocks=case.shared_blocks,
     )
     seen: np.ndarray = lengths[:, None] + np.arange(1 - tokens, 1, dtype=np.int32)
-    spread = SCORE_SPREAD / case.scale / (_LATENT + _ROPE) ** 0.5
-    queries = [normal(rng, (seen.size, heads, width), dtype, spread) for width in (_LATENT, _ROPE)]
-    emphasise_edges(queries, caches, table.repeat(tokens, 0), seen.ravel(), case.scale)
+    spread = samples.SCORE_SPREAD / case.scale / (_LATENT + _ROPE) ** 0.5
+    queries = [samples.normal(rng, (seen.size, heads, n), dtype, spread) for n in (_LATENT, _ROPE)]
+    samples.emphasise_edges(queries, caches, table.repeat(tokens, 0), seen.ravel(), case.scale)
     if case.offset:  # One rotary channel is the same in every key.
         caches[1][..., -1] = caches[1][..., -1] * 0 + 8
         queries[1][..., -1] = case.offset / case.scale / 8 * (-1) ** np.arange(heads)

@@ -12,8 +12,8 @@ import pytest
 
 import sim_npu as npu
 from sim_npu.files.case_table import read_table
-from sim_npu.testing.case_tensors import CaseTensors
 from sim_npu.testing.cases import Options, judge
+from sim_npu.testing.cases.tensors import CaseTensors
 
 MLA = npu.ops.MultiLatentAttention(head_num=16, kv_head_num=1, qk_scale=0.07, cache_mode=1)
 NODE = "0_Decoder_layer/{}_MultiLatentAttentionOperation"

@@ -13,8 +13,8 @@ from sim_npu.ops.define import registry
 from sim_npu.ops.define.protocol import Tolerance
 from sim_npu.tensor import Buffer, DType, TensorDesc
 from sim_npu.testing import compare
-from sim_npu.testing.case_tensors import describe, uniform
 from sim_npu.testing.cases import Options, judge
+from sim_npu.testing.cases.tensors import describe, uniform
 
 ROWS = read_table(resources.files("sim_npu.configs") / "cases" / "mla.csv")
 DECODE = ROWS[0]

@@ -16,7 +16,7 @@ from sim_npu.ops.define import registry
 from sim_npu.ops.define.protocol import Arrays
 from sim_npu.runtime import Operation
 from sim_npu.tensor import TensorDesc, VariantPack
-from sim_npu.testing.case_tensors import CaseTensors
+from sim_npu.testing.cases.tensors import CaseTensors
 from sim_npu.testing.comparison import Comparison, compare
 
 Verdict = Literal["pass", "fail", "undefined", "unchecked", "skip", "unsupported", "malformed"]
@@ -69,10 +69,8 @@ def judge(row: Row, device: Device, options: Options | None = None) -> Judgement
             accepted |= row.accepted()
             _Run(result, device, options).run()
         else:
-            result.verdict, result.detail = (
-                "skip",
-                f"Not for {device.chip.family}: SocVersion is {row['SocVersion'][:80] or 'empty'}.",
-            )
+            versions, result.verdict = row["SocVersion"][:80] or "empty", "skip"
+            result.detail = f"Not for {device.chip.family}: SocVersion is {versions}."
     except MalformedRow as error:
         result.verdict, result.detail = "malformed", str(error)
     except UnsupportedError as error:
