@@ -132,8 +132,8 @@ def surface():
         lines.append(f"\n[operator {operator.__name__}]")
         lines += (field.name for field in dataclasses.fields(operator))
     for command in cli.COMMANDS:
-        lines.append(f"\n[sim-npu {command.name}]")
-        lines += (f"--{flag}" for flag in flags_of(command.name))
+        lines.append(f"\n[sim-npu {command}]")
+        lines += (f"--{flag}" for flag in flags_of(command))
     return "\n".join(lines) + "\n"
 
 

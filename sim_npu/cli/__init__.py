@@ -1,10 +1,11 @@
 """The `sim-npu` command.
 
-A sub-command is a row of `COMMANDS` and a module, imported only when it is chosen, which has:
+A sub-command is a row of `COMMANDS` and `commands/NAME.py` or `commands/NAME/command.py`. That
+module is imported only when it is chosen, and has:
 
 - a docstring, which is its help: a usage line, what it does, and an example;
 - `define_flags(values)`, which adds its flags to its own `FlagValues`;
-- `main(arguments)`, which turns the flags into one frozen config and returns a `Result`;
+- `main(arguments)`, which checks the flags before any long work, and returns a `Result`;
 - optionally `FLAGS_FIRST = True`, if the words after its first operand are not its own.
 
 `--help`, `--json`, `--debug`, `--flagfile`, printing and exit statuses are handled here. A
@@ -16,7 +17,6 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from absl import app, flags, logging
 
@@ -25,51 +25,18 @@ from sim_npu.cli import arguments, failures, plugins
 from sim_npu.cli.output import Result, emit
 from sim_npu.verdict import reporter
 
-__all__ = ["COMMANDS", "Command", "main"]
-
-
-class Command(NamedTuple):
-    name: str
-    module: str
-    summary: str
-
-
-COMMANDS = (
-    Command(
-        "run",
-        "sim_npu.cli.commands.run.command",
-        "Launch an operator, check its result and time it.",
-    ),
-    Command("sweep", "sim_npu.cli.commands.sweep", "Run over lists of flag values, into a table."),
-    Command(
-        "cases", "sim_npu.cli.commands.cases.command", "Run ATB's case tables and judge each row."
-    ),
-    Command(
-        "explain",
-        "sim_npu.cli.commands.explain.command",
-        "Describe an operator, a rule or a finding.",
-    ),
-    Command(
-        "replay",
-        "sim_npu.cli.commands.replay.command",
-        "Rerun a dump and find the first divergence.",
-    ),
-    Command(
-        "inspect",
-        "sim_npu.cli.commands.inspect.command",
-        "Show a dump, a tensor file or a saved graph.",
-    ),
-    Command(
-        "exec",
-        "sim_npu.cli.commands.exec.command",
-        "Run a program with the torch_npu stand-in installed.",
-    ),
-    Command(
-        "fit", "sim_npu.cli.commands.fit", "Say what a model needs, and how fast it would run."
-    ),
-    Command("timings", "sim_npu.cli.commands.timings", "Set the timing model beside measurements."),
-    Command("bench", "sim_npu.cli.commands.bench", "Time this machine against its own limits."),
-)
+COMMANDS = {
+    "run": "Launch an operator, check its result and time it.",
+    "sweep": "Run over lists of flag values, into a table.",
+    "cases": "Run ATB's case tables and judge each row.",
+    "explain": "Describe an operator, a rule or a finding.",
+    "replay": "Rerun a dump and find the first divergence.",
+    "inspect": "Show a dump, a tensor file or a saved graph.",
+    "exec": "Run a program with the torch_npu stand-in installed.",
+    "fit": "Say what a model needs, and how fast it would run.",
+    "timings": "Set the timing model beside measurements.",
+    "bench": "Time this machine against its own limits.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -135,12 +102,12 @@ def _parse(argv: Sequence[str], values: flags.FlagValues) -> Callable[[], Result
         values.json = values.json or "--json" in rest
         if name == "--version":
             return partial(Result.text, f"sim-npu {__version__}", {"version": __version__})
-        summaries = {command.name: command.summary for command in COMMANDS}
-        return partial(Result.text, _overview(), {"commands": summaries})
-    commands = {command.name: command for command in COMMANDS}
-    if name not in commands:
-        raise app.UsageError(f"Expected a command ({', '.join(commands)}) first, got {name!r}.")
-    module = importlib.import_module(commands[name].module)
+        return partial(Result.text, _overview(), {"commands": COMMANDS})
+    if name not in COMMANDS:
+        raise app.UsageError(f"Expected a command ({', '.join(COMMANDS)}) first, got {name!r}.")
+    module = importlib.import_module(f"{__name__}.commands.{name}")
+    if hasattr(module, "__path__"):
+        module = importlib.import_module(f"{module.__name__}.command")
     module.define_flags(values)
     plugins.define_flags(values)
     parsed = arguments.parse(values, rest, flags_first=getattr(module, "FLAGS_FIRST", False))
@@ -153,7 +120,7 @@ def _parse(argv: Sequence[str], values: flags.FlagValues) -> Callable[[], Result
 
 
 def _overview() -> str:
-    rows = "\n".join(f"  {command.name:<9}{command.summary}" for command in COMMANDS)
+    rows = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
     return (
         "Usage: sim-npu COMMAND [FLAGS]\n\nA simulated Ascend NPU on JAX.\n\n"
         f"Commands:\n{rows}\n\n"

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from logging import LogRecord
 
 from absl import flags, logging
@@ -11,23 +12,17 @@ from sim_npu.errors import Finding
 
 
 def define_flags(values: flags.FlagValues, *, sanitize: str = "raise") -> None:
-    flags.DEFINE_string("chip", "Ascend910B2", "The chip to simulate.", flag_values=values)
-    flags.DEFINE_string("memory", None, MEMORY_HELP, flag_values=values)
-    flags.DEFINE_string(
-        "platform", None, "Where JAX computes, such as cpu or gpu.", flag_values=values
-    )
-    flags.DEFINE_enum(
-        "sanitize",
-        sanitize,
-        ["raise", "strict", "warn", "off"],
-        "Stop at errors, stop at warnings too, only report, or keep silent.",
-        flag_values=values,
-    )
+    text = partial(flags.DEFINE_string, flag_values=values)
+    choice = partial(flags.DEFINE_enum, flag_values=values)
+    text("chip", "Ascend910B2", "The chip to simulate.")
+    text("memory", None, MEMORY_HELP)
+    text("platform", None, "Where JAX computes, such as cpu or gpu.")
+    modes = "Stop at errors, stop at warnings too, only report, or keep silent."
+    choice("sanitize", sanitize, ["raise", "strict", "warn", "off"], modes)
     kernels = ["auto", "loop", "xla", "pallas", "pallas-interpret"]
-    text = "The kernel for paged attention."
-    flags.DEFINE_enum("backend", "auto", kernels, text, flag_values=values)
-    text = "The chip's limits to lift, such as mla.heads,mla.block-size."
-    flags.DEFINE_list("relax", [], text, flag_values=values)
+    choice("backend", "auto", kernels, "The kernel for paged attention.")
+    limits = "The chip's limits to lift, such as mla.heads,mla.block-size."
+    flags.DEFINE_list("relax", [], limits, flag_values=values)
 
 
 def from_flags(values: flags.FlagValues) -> DeviceConfig:

@@ -17,7 +17,7 @@ def test_help_imports_neither_jax_nor_torch():
     code = """
 import sys
 from sim_npu.cli import COMMANDS, main
-for argv in [["--help"], ["--version"], *([command.name, "--help"] for command in COMMANDS)]:
+for argv in [["--help"], ["--version"], *([command, "--help"] for command in COMMANDS)]:
     assert main(argv) == 0
 assert not {"jax", "torch"} & set(sys.modules)
 """
@@ -35,9 +35,9 @@ def test_a_closed_pipe_ends_the_process_in_silence():
 
 def test_help_and_version(cli):
     assert cli("--version", "--json").json == {"version": __version__}
-    for command in COMMANDS:
-        assert command.summary in cli().out
-        assert "Example" in cli(command.name, "-h").out
+    for command, summary in COMMANDS.items():
+        assert summary in cli().out
+        assert "Example" in cli(command, "-h").out
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,13 @@ Examples:
   sim-npu bench decode-128 prefill --dtype=float16,bfloat16 --plot=roofline.png
 """
 
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from absl import app, flags
 
 from sim_npu.cli import device_flags, plots
 from sim_npu.cli.arguments import Arguments
-from sim_npu.cli.device_flags import DeviceConfig
 from sim_npu.cli.output import Console, Result
 
 _DTYPES = {"float16": "float16", "bfloat16": "bfloat16", "bf16": "bfloat16"}
@@ -35,49 +32,28 @@ def define_flags(values: flags.FlagValues) -> None:
     device_flags.define_flags(values)
 
 
-@dataclass(frozen=True)
-class BenchConfig:
-    workloads: tuple[str, ...]
-    dtypes: tuple[str, ...]
-    rounds: int
-    peers: bool
-    plot: Path | None
-    device: DeviceConfig
-
-    @classmethod
-    def from_arguments(cls, arguments: Arguments) -> Self:
-        values = arguments.values
-        if not values.dtype or not _DTYPES.keys() >= set(values.dtype):
-            raise app.UsageError(f"--dtype takes float16 and bfloat16, got {values.dtype}.")
-        return cls(
-            tuple(arguments.operands),
-            tuple(_DTYPES[name] for name in values.dtype),
-            values.rounds,
-            values.peers,
-            plots.plot_path(values.plot),
-            device_flags.from_flags(values),
-        )
-
-
 def main(arguments: Arguments) -> Result:
-    config = BenchConfig.from_arguments(arguments)
+    values = arguments.values
+    if not values.dtype or not _DTYPES.keys() >= set(values.dtype):
+        raise app.UsageError(f"--dtype takes float16 and bfloat16, got {values.dtype}.")
+    plot, config = plots.plot_path(values.plot), device_flags.from_flags(values)
     from sim_npu.bench import machine, peers, roofline, suite
     from sim_npu.bench.harness import Bench
 
-    workloads = suite.select(config.workloads)
-    if arguments.values.list:
+    workloads = suite.select(arguments.operands)
+    if values.list:
         listed = {workload.name: workload.description for workload in workloads}
         return Result(listed, lambda console: console.table(["workload", "is"], listed.items()))
-    jax_device, rows = config.device.create().jax_device, []
-    with_peers = config.peers and peers.have_torch()
+    jax_device, rows = config.create().jax_device, []
+    with_peers = values.peers and peers.have_torch()
     skipped = [each.name for each in workloads if each.needs_torch and not peers.have_torch()]
     workloads = [each for each in workloads if each.name not in skipped]
     with Console(stderr=True).rich.status("ceilings") as status:
-        ceilings = machine.ceilings(jax_device, config.rounds)
+        ceilings = machine.ceilings(jax_device, values.rounds)
         for workload in workloads:
-            for dtype in config.dtypes:
+            for dtype in (_DTYPES[name] for name in values.dtype):
                 status.update(f"{workload.name}, {dtype}")
-                bench = Bench(config.device.create(), dtype, config.rounds, with_peers)
+                bench = Bench(config.create(), dtype, values.rounds, with_peers)
                 rows.append(suite.run(workload, bench, ceilings))
     report = {
         "machine": machine.describe(jax_device),
@@ -86,8 +62,8 @@ def main(arguments: Arguments) -> Result:
         "workloads": rows,
         "skipped": skipped,
     }
-    if config.plot:
-        plots.save(roofline.draw(plots.new_figure(11, 4.2), report), config.plot)
+    if plot:
+        plots.save(roofline.draw(plots.new_figure(11, 4.2), report), plot)
     return Result(report, partial(_show, report))
 
 

@@ -9,14 +9,12 @@ Examples:
   sim-npu cases mla.csv --rows=7,20-25 --verbose
 """
 
-import fnmatch
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from importlib import resources
 from pathlib import Path
-from typing import Self
 
 from absl import app, flags
 
@@ -24,7 +22,6 @@ from sim_npu._atomic import check_writable
 from sim_npu.cli import accepting, device_flags, tracing
 from sim_npu.cli.arguments import Arguments
 from sim_npu.cli.commands.cases.report import SkippedFile, report, write_results
-from sim_npu.cli.device_flags import DeviceConfig
 from sim_npu.cli.output import Result, track
 from sim_npu.files.case_table import ACCEPTABLE, NotACaseTable, Row, find_tables, read_table
 
@@ -58,56 +55,22 @@ def define_flags(values: flags.FlagValues) -> None:
     tracing.define_flags(values)
 
 
-@dataclass(frozen=True, kw_only=True)
-class CasesConfig:
-    device: DeviceConfig
-    paths: tuple[Path, ...]
-    patterns: tuple[tuple[str, tuple[str, ...]], ...]
-    """Columns, each with the lower-case patterns of which it must match one."""
-    rows: tuple[range, ...]
-    output: Path | None
-    status_only: bool
-    ignore_tensor_files: bool
-    verbose: bool
-    seed: int
-    max_bytes: int
-    max_flops: int
-    accept: frozenset[str]
-    trace: Path | None
+def _selection(values: flags.FlagValues) -> Callable[[Row], bool]:
+    """A row must lie in one of the spans, and match one pattern of each filter."""
+    spans = list(map(_span, values.rows))
+    filters = {
+        column: [pattern.replace(" ", "").lower() for pattern in values[name].value]
+        for name, column in _FILTERS.items()
+        if values[name].value
+    }
 
-    @classmethod
-    def from_arguments(cls, arguments: Arguments) -> Self:
-        values = arguments.values
-        operands = arguments.operands or [str(resources.files("sim_npu.configs") / "cases")]
-        return cls(
-            device=device_flags.from_flags(values),
-            paths=tuple(Path(operand).expanduser() for operand in operands),
-            patterns=tuple(
-                (column, tuple(pattern.replace(" ", "").lower() for pattern in values[name].value))
-                for name, column in _FILTERS.items()
-                if values[name].value
-            ),
-            rows=tuple(map(_span, values.rows)),
-            output=None if values.output is None else Path(values.output).expanduser(),
-            status_only=values.status_only,
-            ignore_tensor_files=values.ignore_tensor_files,
-            verbose=values.verbose,
-            seed=values.seed,
-            max_bytes=values.max_mib << 20,
-            max_flops=values.max_gflop * 10**9,
-            accept=accepting.from_flags(values, ACCEPTABLE),
-            trace=tracing.destination(arguments),
+    def selects(row: Row) -> bool:
+        return (not spans or any(row.number in span for span in spans)) and all(
+            any(fnmatchcase(text.lower(), p) for text in _texts(row, column) for p in patterns)
+            for column, patterns in filters.items()
         )
 
-    def selects(self, row: Row) -> bool:
-        if self.rows and not any(row.number in span for span in self.rows):
-            return False
-        return all(
-            any(
-                fnmatch.fnmatchcase(text.lower(), p) for text in _texts(row, column) for p in any_of
-            )
-            for column, any_of in self.patterns
-        )
+    return selects
 
 
 def _span(text: str) -> range:
@@ -126,13 +89,15 @@ def _texts(row: Row, column: str) -> Sequence[str]:
     return row[column], *row[column].split(",")
 
 
-def _read(config: CasesConfig) -> tuple[list[Row], list[SkippedFile]]:
+def _read(
+    named: Sequence[Path], output: Path | None, trace: Path | None
+) -> tuple[list[Row], list[SkippedFile]]:
     """A file that was named must be readable. One that was found in a folder is only reported."""
     rows, skipped = [], []
-    found = (find_tables(path) if path.is_dir() else [path] for path in config.paths)
+    found = (find_tables(path) if path.is_dir() else [path] for path in named)
     for path in dict.fromkeys(path for paths in found for path in paths):
-        tracing.spare(path, config.trace)
-        if config.output and config.output.exists() and config.output.samefile(path):
+        tracing.spare(path, trace)
+        if output and output.exists() and output.samefile(path):
             raise app.UsageError(
                 f"--output would replace the input {path}. Write elsewhere, or to a name that "
                 "folders are not searched for, such as all_csvopstest_result.csv."
@@ -142,39 +107,43 @@ def _read(config: CasesConfig) -> tuple[list[Row], list[SkippedFile]]:
         except NotACaseTable as error:
             skipped.append(SkippedFile(path, str(error), unreadable=False))
         except (ValueError, OSError) as error:
-            if path in config.paths:
+            if path in named:
                 raise
             skipped.append(SkippedFile(path, str(error), unreadable=True))
     if not rows:
-        places = ", ".join(map(str, config.paths))
+        places = ", ".join(map(str, named))
         reasons = [file.reason for file in skipped]
         raise ValueError("\n".join([*reasons, f"Found no cases in {places}."]))
     return rows, skipped
 
 
 def main(arguments: Arguments) -> Result:
-    config = CasesConfig.from_arguments(arguments)
-    if config.output:
-        check_writable(config.output)
-    every_row, skipped = _read(config)
-    if not (rows := list(filter(config.selects, every_row))):
+    values, operands = arguments.values, arguments.operands
+    config, selects = device_flags.from_flags(values), _selection(values)
+    accept, trace_path = accepting.from_flags(values, ACCEPTABLE), tracing.destination(arguments)
+    if output := None if values.output is None else Path(values.output).expanduser():
+        check_writable(output)
+    shipped = Path(str(resources.files("sim_npu.configs") / "cases"))
+    paths = [Path(operand).expanduser() for operand in operands] or [shipped]
+    every_row, skipped = _read(paths, output, trace_path)
+    if not (rows := list(filter(selects, every_row))):
         raise app.UsageError(f"The filters match none of the {len(every_row)} rows. Loosen them.")
 
     from sim_npu.cli.host_memory import capacity
     from sim_npu.testing.cases import Options, judge  # It imports JAX, which --help must not.
 
-    device = config.device.create()
+    device = config.create()
     options = Options(
-        status_only=config.status_only,
-        ignore_tensor_files=config.ignore_tensor_files,
-        seed=config.seed,
-        max_bytes=min(config.max_bytes, capacity() / _MEMORY_PER_BYTE),
-        max_flops=config.max_flops,
-        accept=config.accept,
+        status_only=values.status_only,
+        ignore_tensor_files=values.ignore_tensor_files,
+        seed=values.seed,
+        max_bytes=min(values.max_mib << 20, capacity() / _MEMORY_PER_BYTE),
+        max_flops=values.max_gflop * 10**9,
+        accept=accept,
     )
-    with device_flags.findings_unlogged(), tracing.traced(device, config.trace) as trace:
+    with device_flags.findings_unlogged(), tracing.traced(device, trace_path) as trace:
         results = [judge(row, device, options) for row in track(rows, "Cases")]
-    if config.output:
-        write_results(config.output, results)
-    result = report(results, skipped, chip=device.chip.name, verbose=config.verbose)
-    return tracing.summarised(result, trace, config.trace)
+    if output:
+        write_results(output, results)
+    result = report(results, skipped, chip=device.chip.name, verbose=values.verbose)
+    return tracing.summarised(result, trace, trace_path)

@@ -13,21 +13,23 @@ Examples:
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
 from absl import app, flags
 
 from sim_npu._units import format_bytes
+from sim_npu.cli import host_memory
 from sim_npu.cli.arguments import Arguments
 from sim_npu.cli.output import Console, Result
-
-if TYPE_CHECKING:
-    import numpy as np
+from sim_npu.files.dump import open_dump
+from sim_npu.files.tensors import load_tensors, loaded_bytes
 
 _CHUNK = 1 << 20
+_SUFFIXES = (".bin", ".safetensors", ".npz", ".json")
 # The planner's, repeated so that --help imports no JAX.
 _ALLOCATORS = ("no-reuse", "first-fit", "best-fit", "split-and-merge")
 
@@ -43,10 +45,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("plot", None, text, flag_values=values)
 
 
-def _dump(path: Path, values: flags.FlagValues) -> Result:
-    from sim_npu.files.dump import open_dump
-
-    shown, dump = _shown(values), open_dump(path)
+def _dump(path: Path, shown: int) -> list[dict[str, Any]]:
+    dump = open_dump(path)
     desc, data = dump.desc, dump.load().host
     row = {"name": path.name, "dtype": str(desc.dtype), "format": str(desc.format)}
     elsewhere = dump.source is not None and not dump.source.samefile(path)
@@ -54,43 +54,16 @@ def _dump(path: Path, values: flags.FlagValues) -> Result:
     if data is not None and data.dtype == "uint8" and str(desc.dtype) != "uint8":
         data = None  # Bytes of a type that NumPy lacks.
     described = {"shape": desc.shape, "bytes": desc.nbytes, **_contents(data, shown), **more}
-    return _tensors(path, "dump", [row | described])
+    return [row | described]
 
 
-def _arrays(path: Path, values: flags.FlagValues) -> Result:
-    from sim_npu.cli import host_memory
-    from sim_npu.files.tensors import load_tensors, loaded_bytes
-
-    shown = _shown(values)
+def _arrays(path: Path, shown: int) -> list[dict[str, Any]]:
     host_memory.require(loaded_bytes(path))
-    rows = [
+    return [
         {"name": name, "dtype": array.dtype.name, "shape": array.shape, "bytes": array.nbytes}
         | _contents(array, shown)
         for name, array in load_tensors(path).items()
     ]
-    return _tensors(path, path.suffix[1:].lower(), rows)
-
-
-def _json(path: Path, values: flags.FlagValues) -> Result:
-    from sim_npu.cli.commands.inspect.graph_report import inspect_json
-
-    return inspect_json(path, values)
-
-
-def _shown(values: flags.FlagValues) -> int:
-    for name in ("size", "allocator", "plot"):
-        if values[name].present:
-            raise app.UsageError(f"--{name} is for a saved graph, not for a file of tensors.")
-    return values["values"].value
-
-
-_KINDS: Mapping[str, Callable[[Path, flags.FlagValues], Result]] = {
-    ".bin": _dump,
-    ".safetensors": _arrays,
-    ".npz": _arrays,
-    ".json": _json,
-}
-"""Readers by suffix. Each takes the file and the flags."""
 
 
 def main(arguments: Arguments) -> Result:
@@ -99,15 +72,23 @@ def main(arguments: Arguments) -> Result:
     path = Path(arguments.operands[0]).expanduser()
     if path.is_dir():
         raise app.UsageError(f"{path} is a folder. Name a file in it, or use `sim-npu replay`.")
-    if (reader := _KINDS.get(path.suffix.lower())) is None:
-        raise app.UsageError(f"{path}: expected a name that ends in {', '.join(_KINDS)}.")
-    return reader(path, arguments.values)
+    if (suffix := path.suffix.lower()) not in _SUFFIXES:
+        raise app.UsageError(f"{path}: expected a name that ends in {', '.join(_SUFFIXES)}.")
+    values = arguments.values
+    graph_flag = next((name for name in ("size", "allocator", "plot") if values[name].present), "")
+    if suffix == ".json":
+        from sim_npu.cli.commands.inspect.graph_report import inspect_json
+
+        return inspect_json(path, values, graph_flag)
+    if graph_flag:
+        raise app.UsageError(f"--{graph_flag} is for a saved graph, not for a file of tensors.")
+    rows = (_dump if suffix == ".bin" else _arrays)(path, values["values"].value)
+    kind = "dump" if suffix == ".bin" else suffix[1:]
+    return Result({"file": path, "kind": kind, "tensors": rows}, partial(_show, rows))
 
 
-def _contents(array: "np.ndarray | None", shown: int) -> dict[str, Any]:
+def _contents(array: np.ndarray | None, shown: int) -> dict[str, Any]:
     """Statistics in float64, a piece at a time, since a tensor may be a whole cache."""
-    import numpy as np
-
     if array is None:
         return {"statistics": None, "values": None}
     flat = array.reshape(-1)
@@ -125,10 +106,6 @@ def _contents(array: "np.ndarray | None", shown: int) -> dict[str, Any]:
     statistics = {key: value if count else None for key, value in moments.items()}
     statistics |= {"nan": nan, "inf": flat.size - count - nan}
     return {"statistics": statistics, "values": first.tolist()}
-
-
-def _tensors(path: Path, kind: str, rows: Sequence[Mapping[str, Any]]) -> Result:
-    return Result({"file": path, "kind": kind, "tensors": rows}, partial(_show, rows))
 
 
 def _spell(value: Any) -> str:

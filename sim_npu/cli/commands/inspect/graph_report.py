@@ -21,10 +21,10 @@ from sim_npu.graph.execution import Instance
 from sim_npu.graph.raw_tensor import DYNAMIC_BYTES, RawTensor
 
 _DEFAULT_SIZE = 16
-_GRAPH_FLAGS = ("size", "allocator", "plot")
 
 
-def inspect_json(path: Path, values: flags.FlagValues) -> Result:
+def inspect_json(path: Path, values: flags.FlagValues, graph_flag: str) -> Result:
+    """`graph_flag` names a flag that was given and is only for graphs, if there is one."""
     plot = plots.plot_path(values["plot"].value)
     document = read_json(path, limit=MAX_BYTES)
     is_graph = isinstance(document, dict) and (
@@ -39,8 +39,8 @@ def inspect_json(path: Path, values: flags.FlagValues) -> Result:
         raise ValueError(f"{path}: {error}") from error
     if is_graph:
         return _graph(path, graph, values["size"].value or (), values["allocator"].value, plot)
-    if given := [name for name in _GRAPH_FLAGS if values[name].present]:
-        raise app.UsageError(f"--{given[0]} is for a saved graph; {path} holds RawTensor records.")
+    if graph_flag:
+        raise app.UsageError(f"--{graph_flag} is for a saved graph; {path} has RawTensor records.")
     return Result({"file": path, "kind": "rawtensors", "tensors": rows}, partial(_show_rows, rows))
 
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -15,23 +16,12 @@ _ACCEPTABLE = ("skipped",)
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "host",
-        None,
-        "Host lengths, which dumps from hardware lack, as [SCOPE:]SLOT=300,129, with / between "
-        "rows; repeatable.",
-        flag_values=values,
-    )
-    flags.DEFINE_string(
-        "param",
-        None,
-        "Parameters where op_param.json is missing, as [SCOPE:]JSON or [SCOPE:]key=value,...; "
-        "repeatable.",
-        flag_values=values,
-    )
-    flags.DEFINE_string(
-        "plot", None, "Draw an error heat map in this .png, .svg or .pdf file.", flag_values=values
-    )
+    text = partial(flags.DEFINE_string, default=None, flag_values=values)
+    lengths = "[SCOPE:]SLOT=300,129, with / between rows"
+    text("host", help=f"Host lengths, which dumps from hardware lack, as {lengths}; repeatable.")
+    options = "[SCOPE:]JSON or [SCOPE:]key=value,..."
+    text("param", help=f"Parameters where op_param.json is missing, as {options}; repeatable.")
+    text("plot", help="Draw an error heat map in this .png, .svg or .pdf file.")
     accepting.define_flags(values, _ACCEPTABLE)
     device_flags.define_flags(values, sanitize="warn")
 

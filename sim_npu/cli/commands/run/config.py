@@ -40,14 +40,8 @@ def define_flags(values: flags.FlagValues) -> None:
     count("seed", 0, "Of generated inputs.", lower_bound=0, upper_bound=None)
     count("batch", None, "Sequences.", upper_bound=1 << 20)
     count("context_len", None, "Tokens in each sequence; with --ragged, their median.")
-    flags.DEFINE_float(
-        "ragged",
-        None,
-        "Draw log-normal lengths with this sigma, such as 0.8.",
-        lower_bound=0,
-        upper_bound=10,
-        flag_values=values,
-    )
+    sigma = "Draw log-normal lengths with this sigma, such as 0.8."
+    flags.DEFINE_float("ragged", None, sigma, lower_bound=0, upper_bound=10, flag_values=values)
     count("max_len", None, "The longest length that --ragged draws.")
     flags.DEFINE_list("lengths", None, "Tokens in each sequence: 300,129,17.", flag_values=values)
     count("q_len", None, "Query tokens in each sequence.")

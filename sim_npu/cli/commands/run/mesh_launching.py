@@ -4,23 +4,21 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from absl import app
 
-from sim_npu import parallel, testing
+from sim_npu import parallel
 from sim_npu._units import format_bytes
 from sim_npu.cli import failures
 from sim_npu.cli.commands.run import launching, workload
 from sim_npu.cli.commands.run.config import RunConfig
 from sim_npu.cli.commands.run.mesh_flags import MeshConfig
+from sim_npu.cli.commands.run.outcome import Outcome
 from sim_npu.cli.device_flags import findings_unlogged
 from sim_npu.cli.output import Console, Result
-from sim_npu.errors import Finding
-from sim_npu.files.tensors import save_tensors
 from sim_npu.ops.attention.mla import MultiLatentAttention
 from sim_npu.ops.attention.mla.params import CalcType
 
@@ -78,26 +76,15 @@ def _run(config: RunConfig, mesh: MeshConfig) -> Result:
 
     slots = params.signature().outputs
     outputs = {slot.name: x for slot, x in zip(slots, results, strict=True)}
-    if config.output:
-        save_tensors(config.output, outputs)
-    comparisons = launching.compare(params, inputs, outputs) if config.check else []
+    outcome = Outcome(config, params, device, inputs, outputs, seconds)
     page_bytes = inputs["kvCache"][0].nbytes + inputs["kvCacheRope"][0].nbytes
-    report = {
-        "ok": all(each.passed for each in comparisons),
-        "op": params.name,
-        "params": params.to_json(),
-        "chip": device.chip.name,
+    outcome.report |= {
         "platform": platform,
         "mesh": dict(launch.mesh.shape),
         "processes": mesh.num_processes,
         "shards": [_describe(shard, page_bytes) for shard in launch.shards],
-        "compile_seconds": max(seconds[0] - min(seconds[1:]), 0),
-        "run_seconds": min(seconds[1:]),
-        "findings": [asdict(finding) for finding in device.findings],
-        "checks": [asdict(each) | {"passed": each.passed} for each in comparisons],
-        "output_file": config.output,
     }
-    return Result(report, partial(_show, report, device.findings, comparisons), bool(report["ok"]))
+    return Result(outcome.report, partial(_show, outcome), outcome.ok)
 
 
 def _describe(shard: parallel.Shard, page_bytes: int) -> dict[str, Any]:
@@ -113,13 +100,8 @@ def _describe(shard: parallel.Shard, page_bytes: int) -> dict[str, Any]:
     }
 
 
-def _show(
-    report: Mapping[str, Any],
-    findings: Sequence[Finding],
-    comparisons: Sequence[testing.Comparison],
-    console: Console,
-) -> None:
-    shards = report["shards"]
+def _show(outcome: Outcome, console: Console) -> None:
+    report, shards = outcome.report, outcome.report["shards"]
     where = f"{len(shards)} simulated {report['chip']} ({report['platform']})"
     console.line(f"{report['op']} on {where}\n", "bold")
     console.table(
@@ -132,9 +114,4 @@ def _show(
             for shard in shards
         ),
     )
-    console.line()
-    launching.show_verdict(report["ok"], findings, comparisons, console)
-    console.line(f"Compile  {report['compile_seconds']:.2f} s")
-    console.line(f"Run      {report['run_seconds'] * 1e3:.2f} ms on this machine")
-    if report["output_file"]:
-        console.line(f"Wrote    {report['output_file']}")
+    outcome.show(console)
