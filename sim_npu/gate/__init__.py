@@ -1,6 +1,6 @@
 """Signatures and rules as data, and the gate that checks them through chex. Not a public API."""
 
-from sim_npu.gate.call import Call
+from sim_npu.gate.call import Call, by_shapes
 from sim_npu.gate.rules import host_data, parameter, ranks, require, shaped, shapes
 from sim_npu.gate.signature import ACLNN, ATB, HALF, Rule, Signature, Slot, Stage
 
@@ -13,6 +13,7 @@ __all__ = [
     "Signature",
     "Slot",
     "Stage",
+    "by_shapes",
     "host_data",
     "parameter",
     "ranks",

@@ -99,6 +99,10 @@ class Pattern:
         )
         return tuple(extent for run in runs for extent in run)
 
+    def follows_from(self, sizes: Sizes) -> bool:
+        """Whether these are enough for `shape`."""
+        return all(_value(axis, sizes) is not None for axis in self.options[0])
+
     def spell(self, sizes: Mapping[str, Any]) -> str:
         """For messages: `[tokens=3, heads, 512]`."""
         spelled = (", ".join(_spell(axis, sizes) for axis in axes) for axes in self.options)

@@ -1,7 +1,8 @@
 """One use of an operator, as its rules and its kernel see it."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import chex
 import numpy as np
@@ -14,14 +15,25 @@ from sim_npu.kernels import Bits
 from sim_npu.tensor import Buffer, Tensor, TensorDesc, VariantPack, host_values
 from sim_npu.tensor.footprint import Footprint
 
+_F = TypeVar("_F", bound=Callable[..., Any])
+
 
 class Call:
     """Descriptors by slot name (`call["query"]`) and, from setup on, the tensors behind them."""
 
-    def __init__(self, signature: Signature, chip: Chip, descs: Sequence[TensorDesc] = ()) -> None:
+    def __init__(
+        self,
+        signature: Signature,
+        chip: Chip,
+        descs: Sequence[TensorDesc] = (),
+        owner: object = None,
+    ) -> None:
         self.signature = signature
         self.chip = chip
         self.descs = dict(zip(signature.slots, descs, strict=False))
+        self.owner = owner
+        """The operator whose launches of these descriptors share `known`, if any."""
+        self.known: dict[object, Any] = {}
         self.tensors: dict[str, Tensor] = {}
         self.dims = chex.Dimensions()
         """The named axes that shape rules have bound so far."""
@@ -30,6 +42,10 @@ class Call:
         self.host_data: dict[str, np.ndarray] = {}
         self.rows_read: list[tuple[Buffer, Footprint]] = []
         """For the race detector: of these inputs, the launch that is running reads only part."""
+        self.may_hold_poison = True
+        """False while a launch runs none of whose inputs can be uninitialised."""
+        self.followed: set[str] = set()
+        """The inputs whose poison the operator has looked for itself, in the launch that is running."""
 
     def __getitem__(self, slot: str) -> TensorDesc:
         return self.descs[slot]
@@ -46,9 +62,22 @@ class Call:
 
     def on(self, pack: VariantPack) -> "Call":
         """The same call, with the same host data, on the memory of `pack`."""
-        call = object.__new__(type(self))
-        vars(call).update(vars(self))
-        call.tensors = dict(zip(self.signature.slots, pack.inputs + pack.outputs, strict=True))
+        tensors = dict(zip(self.signature.slots, pack.inputs + pack.outputs, strict=True))
+        return self._but(tensors=tensors)
+
+    def anew(self, pack: VariantPack) -> "Call":
+        """A call of the same descriptors on `pack`, whose host data is yet to be read."""
+        tensors = dict(zip(self.signature.slots, pack.inputs + pack.outputs, strict=True))
+        return self._but(tensors=tensors, findings=[], host_data={}, rows_read=[])
+
+    def replacing(self, tensors: Mapping[str, Tensor]) -> "Call":
+        """The same call, with these tensors and their descriptors in some of its slots."""
+        descs = self.descs | {name: tensor.desc for name, tensor in tensors.items()}
+        return self._but(tensors={**self.tensors, **tensors}, descs=descs, owner=None, known={})
+
+    def _but(self, **changes: Any) -> "Call":
+        call = object.__new__(Call)
+        call.__dict__ = self.__dict__ | changes
         return call
 
     def host(self, slot: str) -> np.ndarray:
@@ -81,3 +110,22 @@ class Call:
             desc.dtype.numpy if dtype is None else np.dtype(dtype),
             desc.shape if shape is None else shape,
         )
+
+
+def by_shapes(function: _F) -> _F:
+    """Remembers `function(operator, call)`, which may use parameters, descriptors and chip alone.
+
+    With a third argument, such as the plan, the result lasts as long as that is the same object.
+    It is shared between launches and threads, so it must hold no tensor and must not change.
+    """
+
+    @functools.wraps(function)
+    def remembering(operator: Any, call: Call, *plan: Any) -> Any:
+        if call.owner is not operator:
+            return function(operator, call, *plan)
+        known, basis = call.known, plan[0] if plan else None
+        if function not in known or (kept := known[function])[0] is not basis:
+            kept = known[function] = basis, function(operator, call, *plan)
+        return kept[1]
+
+    return cast(_F, remembering)

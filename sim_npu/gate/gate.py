@@ -62,13 +62,12 @@ def check_count(signature: Signature, side: str, count: int, phase: Phase) -> No
         raise COUNT.error(f"{signature.name}: {problem}", phase=phase)
 
 
-@functools.lru_cache(maxsize=4096)
 def check_descs(
     signature: Signature,
     chip: Chip,
     phase: Phase,
-    descs: tuple[TensorDesc, ...],
-    empty: tuple[bool, ...],
+    descs: Sequence[TensorDesc],
+    empty: Sequence[bool],
 ) -> None:
     """Everything that descriptors decide: inputs at infer-shape, inputs and outputs at setup.
 

@@ -2,16 +2,14 @@
 
 import contextlib
 import enum
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from sim_npu.errors import AclStatus, Status
 from sim_npu.tensor import DType, Format
-
-if TYPE_CHECKING:
-    from sim_npu.gate.call import Call
 
 Combination = Mapping[str, DType | Format]
 """One row of a dtype and format table: a value for each variable that the slots name."""
@@ -54,6 +52,13 @@ class Slot:
             if isinstance(self.dtype, str) and self.dtype != "half":
                 object.__setattr__(self, "dtype", DType.of(self.dtype))
 
+    @property
+    def first_axis(self) -> str:
+        """Its name in `shape`, if it has one."""
+        return (
+            found[1] if (found := re.match(r"\[(\.\.\.|\*?[A-Za-z]\w*)[,\]]", self.shape)) else ""
+        )
+
     def resolve(self, combination: Combination) -> tuple[Any, Any]:
         """The dtype and format that this slot has in one row of the table."""
         dtype, format = self.dtype, self.format
@@ -78,14 +83,14 @@ class Stage(enum.Enum):
 class Rule:
     """Something that must hold, or the device refuses with `status`.
 
-    `problem` gives a description of what is wrong, or something false if the rule holds.
+    Given a `Call`, `problem` describes what is wrong, or gives something false if the rule holds.
     """
 
     name: str
     status: Status | AclStatus
     text: str
     fix: str
-    problem: Callable[["Call"], Problem]
+    problem: Callable[[Any], Problem]
     stage: Stage = Stage.DESCRIPTORS
 
 
@@ -136,6 +141,10 @@ class Signature:
     def late_rules(self) -> tuple[Rule, ...]:
         """Those that descriptors alone do not settle, and that therefore run at every setup."""
         return tuple(rule for rule in self.rules if rule.stage in (Stage.HOST, Stage.PLAN))
+
+    @cached_property
+    def reads_host(self) -> bool:
+        return any(slot.host for slot in self.inputs)
 
     @cached_property
     def _labels(self) -> dict[str, str]:

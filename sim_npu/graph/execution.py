@@ -191,7 +191,8 @@ class Instance(Operator):
         names = [view.tensor if view else "" for view in each.node.inputs]
         hosts = [call.tensors[name].host if name in call.tensors else None for name in names]
         inputs = [Tensor(desc, host=host) for desc, host in zip(each.inputs, hosts, strict=True)]
-        setup = each.launcher.plan(VariantPack(inputs, list(map(Tensor, each.outputs))), gate=False)
+        pack = VariantPack(inputs, list(map(Tensor, each.outputs)))
+        setup = each.launcher.plan(pack, each.launcher.outline(pack))
         for name, slot in zip(names, each.launcher.signature.slots, strict=False):
             if slot in setup.call.host_data:  # So that later edits are noticed.
                 call.host_data[name] = setup.call.host_data[slot]

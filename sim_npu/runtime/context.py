@@ -71,6 +71,8 @@ _defaults_lock = freed_in_child(threading.Lock())
 
 
 def default_context(device: Device) -> Context:
+    if known := _defaults.get(device):
+        return known
     with _defaults_lock:
         if device not in _defaults:
             _defaults[device] = _DefaultContext(device, streams=[device.default_stream])

@@ -1,16 +1,18 @@
 """What can go wrong with any operator's launch, whatever the operator."""
 
-import functools
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sim_npu.device.memory.accounts import Memory
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import Call, Signature
+from sim_npu.gate import Call, Signature, by_shapes
 from sim_npu.gate.gate import table_mismatches
 from sim_npu.gate.rules import INFERRED
-from sim_npu.tensor import Tensor, TensorDesc, VariantPack
+from sim_npu.ops.define.protocol import Operator
+from sim_npu.runtime.memo import remembered
+from sim_npu.tensor import Buffer, Tensor, TensorDesc, VariantPack
 from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.buffer import USE_AFTER_FREE, reinterpret
 
@@ -88,41 +90,75 @@ DROPPED = Check(
 )
 
 
-def memory_hazards(
-    call: Call, unread: Collection[str], inferred: Sequence[TensorDesc]
-) -> Iterator[Hazard]:
+class Uses(NamedTuple):
+    """How a launch uses its slots. Those without elements, or that it never looks at, are left out."""
+
+    on_device: list[str]
+    reads: list[str]
+    """The inputs among those, unless they are `mutated`."""
+    writes: list[str]
+    in_place: dict[str, str]
+    """For an input, the output that is expected to lie on it."""
+    miscast: list[str]
+    """What is wrong with dtypes that the device does not check."""
+
+
+@by_shapes
+def uses_of(operator: Operator, call: Call, details: Any) -> Uses:
+    signature, unread = call.signature, operator.unread(call, details)
+    used = [name for name, desc in call.descs.items() if not desc.is_empty and name not in unread]
+    on_device = [name for name in used if not signature.slots[name].host]
+    written = [slot.name for slot in signature.outputs] + [*signature.mutated]
+    descs = tuple([(name, call.descs[name]) for name in used])
+    key = _miscast, signature, descs
+    return Uses(
+        on_device,
+        [name for name in on_device if name not in written],
+        written,
+        {slot.in_place: slot.name for slot in signature.outputs if slot.in_place},
+        [] if signature.checked else remembered(key, _miscast, signature, descs),
+    )
+
+
+def _miscast(signature: Signature, descs: tuple[tuple[str, TensorDesc], ...]) -> list[str]:
+    present = [(signature.slots[name], desc) for name, desc in descs]
+    return [problem for _, problem in table_mismatches(signature, present, formats=False)]
+
+
+def memory_hazards(call: Call, uses: Uses, inferred: Sequence[TensorDesc]) -> Iterator[Hazard]:
     """Everything that must hold before an operator may look at its buffers."""
-    slots = call.signature.slots
-    used = [name for name in call.tensors if name in call and name not in unread]
-    if not call.signature.checked:
-        for problem in _wrong_dtypes(call.signature, tuple((name, call[name]) for name in used)):
-            yield REINTERPRETED.found(call, problem)
+    for problem in uses.miscast:
+        yield REINTERPRETED.found(call, problem)
     for finding in call.findings:
         yield Hazard(finding, None if finding.severity == "error" else ())
-    used = [name for name in used if not slots[name].host]
-    for name in used:
-        buffer, needed = call.tensors[name].buffer, call[name].nbytes
+    buffers: dict[str, Buffer] = {}
+    for name in uses.on_device:
+        buffer, needed = call.tensors[name].buffer, call.descs[name].nbytes
         if buffer is None:
             yield HOST_ONLY.found(call, f"{call.label(name)}: has no device buffer")
-        elif buffer.root.freed_at is not None:
-            problem = f"its buffer was freed at {buffer.root.freed_at}"
+            return
+        if freed_at := buffer.root.freed_at:
+            problem = f"its buffer was freed at {freed_at}"
             yield USE_AFTER_FREE.found(call, f"{call.label(name)}: {problem}")
         elif buffer.nbytes < needed:
             problem = f"describes {needed} bytes, but its buffer holds {buffer.nbytes}"
             yield OVERRUN.found(call, f"{call.label(name)}: {problem}")
+        buffers[name] = buffer
     for slot, desc in zip(call.signature.outputs, inferred, strict=True):
-        if slot.name not in used:
+        if slot.name not in buffers:
             continue
-        given, buffer = call[slot.name], call.buffer(slot.name)
+        given, buffer = call.descs[slot.name], buffers[slot.name]
         if given.nbytes != desc.nbytes:
             check = OVERRUN if given.nbytes < desc.nbytes else OUTPUT_SHAPE
             problem = f"the kernel writes {list(desc.shape)} into {list(given.shape)}"
             yield check.found(call, f"{call.label(slot.name)}: {problem}")
-        for other in used[: used.index(slot.name)]:
-            if other not in (slot.in_place, *slot.may_alias) and buffer.overlaps(
-                call.buffer(other)
-            ):
-                yield OVERLAP.found(call, f"{call.label(slot.name)}: overlaps {call.label(other)}")
+        for name in buffers:
+            if name == slot.name:
+                break
+            other = buffers[name]
+            shared = other.root is buffer.root
+            if shared and name not in (slot.in_place, *slot.may_alias) and buffer.overlaps(other):
+                yield OVERLAP.found(call, f"{call.label(slot.name)}: overlaps {call.label(name)}")
 
 
 def foreign_buffers(call: Call, unread: Collection[str], memory: Memory) -> Iterator[Hazard]:
@@ -132,12 +168,6 @@ def foreign_buffers(call: Call, unread: Collection[str], memory: Memory) -> Iter
         foreign = root and root.owner not in (None, memory) and not isinstance(root, BorrowedBuffer)
         if foreign and name not in unread and not call.signature.slots[name].host:
             yield OTHER_DEVICE.found(call, f"{call.label(name)}: lies on another device")
-
-
-@functools.lru_cache(maxsize=4096)
-def _wrong_dtypes(signature: Signature, descs: tuple[tuple[str, TensorDesc], ...]) -> list[str]:
-    present = [(signature.slots[name], desc) for name, desc in descs]
-    return [problem for _, problem in table_mismatches(signature, present, formats=False)]
 
 
 def _by_slot(call: Call, pack: VariantPack) -> dict[str, Tensor]:

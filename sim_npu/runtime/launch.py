@@ -1,8 +1,10 @@
 """What runs when the stream reaches a launch: sanitize, compute, write."""
 
+import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,9 +12,10 @@ import numpy as np
 from sim_npu.device.tasks.ordering import Clock
 from sim_npu.device.tasks.task import Access, Demand, Task
 from sim_npu.errors import Finding, Hazard
+from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends
-from sim_npu.ops.define.poison import taint
+from sim_npu.ops.define.poison import passed_on
 from sim_npu.ops.define.protocol import Cost, Rows, Taint, Write
 from sim_npu.runtime import hazards, programs
 from sim_npu.runtime.plan import Plan, diagnose
@@ -23,13 +26,15 @@ from sim_npu.verdict.callers import caller
 
 cache_watchers: set[Callable[[Buffer, tuple[int, ...], Rows], None]] = set()
 """Each is told of every write to a paged cache, with the cache's shape."""
+_POISON = Mark.POISON.value
 
 
 class Launch(Task):
     """A plan, as a task for a stream.
 
-    `given` is the caller's own pack, which a replay compares with. `changes` are the hazards of
-    the execute that made this launch.
+    `given` is the caller's own pack, if it keeps one, which a replay compares with. `changes` are
+    the hazards of the execute that made this launch. The outputs in `blank` are new, and have not
+    been poisoned in the hope that the launch fills them.
     """
 
     _undefined = False
@@ -38,31 +43,28 @@ class Launch(Task):
     """Whether the last run had no finding."""
 
     def __init__(
-        self, plan: Plan, *, given: VariantPack | None = None, changes: Iterable[Hazard] = ()
+        self,
+        plan: Plan,
+        *,
+        given: VariantPack | None = None,
+        changes: Sequence[Hazard] = (),
+        blank: Collection[str] = (),
     ) -> None:
-        call, pack = plan.call, plan.pack
+        call = plan.call
         self.plan, self.device, self.operator, self.call = plan, plan.device, plan.operator, call
         self.name = f"{plan.operator.name} at {caller()}"
-        self._changes = list(changes)
-        self._given = weakref.ref(given or pack)
-        self._handles = [weakref.ref(tensor) for tensor in (given or pack).inputs]
-        unread = plan.operator.unread(call, plan.details)
-        inputs, outputs = (
-            [(slot, tensor.buffer) for slot, tensor in zip(*side, strict=True) if tensor.buffer]
-            for side in (
-                (call.signature.inputs, pack.inputs),
-                (call.signature.outputs, pack.outputs),
-            )
-        )
-        mutated = [buffer for slot, buffer in inputs if slot.name in call.signature.mutated]
-        self.writes = [buffer for _, buffer in outputs] + mutated
-        self._in_place = {slot.name for slot, _ in outputs if slot.in_place}
-        kept = {slot.in_place: (x.root, x.extent) for slot, x in outputs if slot.in_place}
+        self._changes, self._blank = changes, blank
+        self._given = given and weakref.ref(given)
+        self._handles = [*map(weakref.ref, given.inputs if given else ())]
+        self._uses = uses = hazards.uses_of(plan.operator, call, plan.details)
+        tensors = call.tensors
+        self.writes = [x for name in uses.writes if (x := tensors[name].buffer)]
         self.reads = [
-            buffer
-            for slot, buffer in inputs
-            if not (slot.host or slot.name in unread or buffer in self.writes)
-            and not (slot.name in kept and kept[slot.name] == (buffer.root, buffer.extent))
+            x
+            for name in uses.reads
+            if (x := tensors[name].buffer)
+            and x not in self.writes
+            and not (name in uses.in_place and _same(x, tensors[uses.in_place[name]].buffer))
         ]
         self._results: Mapping[str, Write] = {}
         self._rows: dict[Buffer, Footprint] = {}
@@ -82,11 +84,15 @@ class Launch(Task):
 
     def prepare(self) -> None:
         programs.trim()
+        call = self.call
         self._results, self._rows, self.call.rows_read = {}, {}, []
         # Between replays, sizes and addresses stay as they are unless a buffer is freed.
         sound = self._clean and not any(each.root.freed_at for each in (*self.reads, *self.writes))
-        self._clean = False
-        found = diagnose(self.plan, self._changes, sound=sound)
+        self._clean, call.may_hold_poison, call.followed = False, False, set()
+        for name in self._uses.reads:
+            if (buffer := call.tensors[name].buffer) and buffer.shadow.may_hold & _POISON:
+                call.may_hold_poison = True
+        found = diagnose(self.plan, self._changes, uses=self._uses, sound=sound)
         self._rows_read, self.call.rows_read = self.call.rows_read, []
         self._clean = not (found or self.call.findings)
         self._undefined = bool(found) and found[-1].spoils is None
@@ -98,7 +104,7 @@ class Launch(Task):
             backends.using(self.device.backend) as self.backends,
         ):
             self._results = self.operator.compute(self.call, self.plan.details, spoiled)
-        for name in self._in_place:
+        for name in self._uses.in_place.values():
             if isinstance(write := self._results.get(name), Rows):
                 buffer = self.call.buffer(name)
                 self._rows[buffer] = _footprint(buffer, write)
@@ -112,17 +118,20 @@ class Launch(Task):
     def run(self, clock: Clock) -> None:
         if self._undefined:
             return self._poison_outputs()
-        slots, writes, self._results = self.call.signature.slots, self._results, {}
-        taints = {name: taint(self.call, *slots[name].rows_from) for name in writes}
-        for name, write in writes.items():
-            _write(self.call.buffer(name), self.call[name].shape, write, taints[name])
+        call, writes, self._results = self.call, self._results, {}
+        taints = passed_on(call, self._uses.reads, writes) if call.may_hold_poison else {}
+        for name in self._blank:
+            if name not in writes or not _fills(writes[name], call.descs[name].nbytes):
+                call.buffer(name).poison()
+        for name in writes:
+            _write(call, name, writes[name], taints[name] if taints else ())
 
     def stale(self) -> Iterator[Finding]:
-        call, given = self.call, self._given()
+        call, given = self.call, self._given and self._given()
         found = list(hazards.stale_host_data(call, given or self.plan.pack))
         replaced = list(hazards.other_buffers(call, self.plan.pack, given)) if given else []
-        for slot, handle in zip(call.signature.inputs, self._handles, strict=False):
-            buffer, tensor = call.tensors[slot.name].buffer, handle()
+        for slot, handle in itertools.zip_longest(call.signature.inputs, self._handles):
+            buffer, tensor = call.tensors[slot.name].buffer, handle and handle()
             held = tensor is not None and tensor.buffer is buffer
             if buffer in self.reads and not held and buffer and buffer.root.is_dropped():
                 problem = f"{call.label(slot.name)}: its tensor was replaced after the capture"
@@ -143,30 +152,46 @@ def _footprint(buffer: Buffer, write: Rows) -> Footprint:
     return Footprint.rows(buffer.extent, write.data.nbytes // (len(at) or 1), lambda: at, len(at))
 
 
-def _among(write: Rows, shape: tuple[int, ...], poison: Taint) -> Taint | None:
-    """The poison of the rows that a partial write changes, if they are the inputs' rows."""
-    row = math.prod(write.data.shape[1:])
-    if write.cache_mark is None and row * len(poison.rows) == math.prod(shape):
-        return Taint(poison.rows[write.at], poison.origin)
-    return None
+def _same(buffer: Buffer, other: Buffer | None) -> bool:
+    return other is not None and buffer.root is other.root and buffer.extent == other.extent
 
 
-def _write(buffer: Buffer, shape: tuple[int, ...], write: Write, poison: Taint | None) -> None:
-    if isinstance(write, Rows):
-        poison = write.taint or (poison and _among(write, shape, poison))
+def _fills(write: Write, nbytes: int) -> bool:
+    data = write.array if type(write) is Bits else write
+    return type(data) is not Rows and data.nbytes >= nbytes
+
+
+def _write(call: Call, name: str, write: Write, taints: Sequence[Taint]) -> None:
+    """Each of `taints` cuts the whole output into rows of its own."""
+    buffer: Any = call.tensors[name].buffer
+    if type(write) is Rows:
+        shape, pool = call[name].shape, write.cache_mark is not None
         marks = np.asarray(write.cache_mark or Mark.WRITTEN, np.uint8)
-        if poison is not None:
-            marks = marks | poison.rows * np.uint8(Mark.POISON)
-        pool = write.cache_mark is not None
+        taints = [*filter(None, [write.taint]), *(_among(write, shape, each) for each in taints)]
+        for each in taints:
+            marks = marks | each.rows * np.uint8(_POISON)
         buffer.write_rows(write.at, write.data, marks, pool=pool, shape=shape)
         for watcher in cache_watchers if pool else ():
             watcher(buffer, shape, write)
     else:
         buffer.write(write)
-        if poison is not None:
+        for each in taints:
             nbytes = (write.array if isinstance(write, Bits) else write).nbytes
-            row, spare = divmod(nbytes, len(poison.rows))
-            if not spare:
-                buffer.shadow.write(row, np.flatnonzero(poison.rows), Mark.POISON)
-    if poison is not None and poison.rows.any():
-        buffer.shadow.origin = poison.origin
+            rows = each.rows.any(keepdims=True) if nbytes % len(each.rows) else each.rows
+            buffer.shadow.write(nbytes // len(rows), np.flatnonzero(rows), Mark.POISON)
+    for each in taints:
+        if each.rows.any():
+            buffer.shadow.origin = each.origin
+
+
+def _among(write: Rows, shape: tuple[int, ...], poison: Taint) -> Taint:
+    """Which rows of a partial write meet the output's poisoned rows."""
+    width, (row, spare) = (
+        math.prod(write.data.shape[1:]),
+        divmod(math.prod(shape), len(poison.rows)),
+    )
+    if spare or write.cache_mark is not None:
+        return Taint(np.full(len(write.at), poison.rows.any()), poison.origin)
+    before, starts = np.concatenate([[0], poison.rows.cumsum()]), write.at.astype(np.int64) * width
+    stops = before.take(-(-(starts + width) // row), mode="clip")
+    return Taint(stops > before.take(starts // row, mode="clip"), poison.origin)

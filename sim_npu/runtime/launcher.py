@@ -1,31 +1,35 @@
 """The one launch path: create, infer shapes, check, plan, launch."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from sim_npu.device import Chip, Device
 from sim_npu.device.eager import require_eager
 from sim_npu.errors import LaunchError, Phase
-from sim_npu.gate import Call, Signature, Stage
+from sim_npu.gate import Call, Signature, Stage, by_shapes
 from sim_npu.gate.gate import check_count, check_descs, enforce
 from sim_npu.ops.define.protocol import Operator
 from sim_npu.runtime.arguments import check_memory, expect, tensors_of
 from sim_npu.runtime.context import default_context
 from sim_npu.runtime.launch import Launch
+from sim_npu.runtime.memo import remembered
 from sim_npu.runtime.plan import Plan
 from sim_npu.tensor import Tensor, TensorDesc, VariantPack, align_up
 
 _WORKSPACE_ALIGNMENT = 512
 
 
-@functools.lru_cache(maxsize=1024)
-def _create(params: Operator, chip: Chip, relax: frozenset[str]) -> Signature:
-    """One object per parameter set, since the gate's memo goes by its identity."""
+def _create(
+    params: Operator, chip: Chip, relax: frozenset[str], label: str
+) -> tuple[Operator, Signature]:
+    """These two objects serve all parameters that are the same, so the memo goes by identity."""
     rules = (rule for rule in params.creation_rules() if rule.name not in relax)
     enforce(rules, Call(Signature(params.name), chip), "create", Stage.CREATE)
     signature = params.signature()
-    return replace(signature, rules=tuple(r for r in signature.rules if r.name not in relax))
+    kept = tuple(rule for rule in signature.rules if rule.name not in relax)
+    return params, replace(signature, name=label or signature.name, rules=kept)
 
 
 def _infer(
@@ -34,14 +38,16 @@ def _infer(
     return tuple(operator.infer(Call(signature, chip, inputs)))
 
 
-_infer_once = functools.lru_cache(maxsize=4096)(_infer)
+def _infer_once(
+    operator: Operator, signature: Signature, chip: Chip, inputs: tuple[TensorDesc, ...]
+) -> tuple[TensorDesc, ...]:
+    return remembered((_infer, signature, inputs), _infer, operator, signature, chip, inputs)
 
 
 class Launcher:
     """Launches `params` on `device`, each time as a new `Operation` would.
 
-    Build one for each call: that is a look-up. Creation, the gate and shape inference are cached
-    for all threads by parameters, chip and descriptors, so no tensor or device is kept alive.
+    Build one for each call: that is a look-up in `memo`, as is all else that shapes settle.
 
     `label` stands for the operator's name in messages.
     """
@@ -50,33 +56,44 @@ class Launcher:
         if not isinstance(params, Operator) or not isinstance(device, Device):
             got = f"{type(params).__name__}, {type(device).__name__}"
             raise TypeError(f"Expected Operation(sim_npu.ops parameters, Device), got ({got}).")
-        signature = _create(params, device.chip, device.relax)
-        self.signature = replace(signature, name=label) if label else signature
-        self.device, self.operator = device, params.instantiate(device)
-        # A graph's instance holds its device, and so has a memo of its own.
-        self._infer = _infer_once if self.operator is params else functools.lru_cache(1)(_infer)
+        setting = device.chip, device.relax, label
+        first, self.signature = remembered((params._identity, *setting), _create, params, *setting)
+        self.device, own = device, params.instantiate(device)
+        if own is params:
+            self.operator, self._owner, self._infer = first, first, _infer_once
+        else:  # A graph's instance has state and holds its device, so the memo must not see it.
+            self.operator, self._owner, self._infer = own, None, functools.lru_cache(1)(_infer)
 
     def infer_shape(self, descs: Iterable[TensorDesc | Tensor]) -> list[TensorDesc]:
         """The outputs' descriptors. It needs no data and allocates nothing."""
-        signature, chip = self.signature, self.device.chip
-        inputs = tuple(desc.desc if isinstance(desc, Tensor) else desc for desc in descs)
+        signature = self.signature
+        inputs = tuple([desc.desc if isinstance(desc, Tensor) else desc for desc in descs])
         expect(signature, TensorDesc, inputs, "Build one with TensorDesc(dtype, shape).")
         check_count(signature, "inputs", len(inputs), "infer_shape")
-        check_descs(signature, chip, "infer_shape", inputs, tuple(d.is_empty for d in inputs))
-        return list(self._infer(self.operator, signature, chip, inputs))
+        self._gate("infer_shape", inputs, tuple([desc.is_empty for desc in inputs]))
+        return list(self._infer(self.operator, signature, self.device.chip, inputs))
 
-    def plan(self, pack: VariantPack, *, gate: bool = True) -> Plan:
-        """Checks a pack, reads its host data and plans. Device buffers are not needed yet."""
-        if gate:
+    def plan(self, pack: VariantPack, outline: Call | None = None) -> Plan:
+        """Checks a pack, reads its host data and plans. Device buffers are not needed yet.
+
+        With the `outline` of its descriptors, the gate is skipped.
+        """
+        if outline is None:
             self.check(pack)
-        return self.plan_call(self.read_host(pack), pack)
+        return self.plan_call(self.read_host((outline or self.outline(pack)).anew(pack)), pack)
 
     def launch(self, pack: VariantPack) -> None:
         """Plans, and launches on the current stream."""
-        require_eager(self.signature.name)
         plan = self.plan(pack)
         check_memory(self.signature, pack, pack)
-        launch = Launch(plan.require().on(pack.copy()), given=pack)
+        self.submit(plan.on(pack.copy()), given=pack)
+
+    def submit(
+        self, plan: Plan, *, given: VariantPack | None = None, blank: Collection[str] = ()
+    ) -> None:
+        """Launches on the current stream. The options are `Launch`'s."""
+        require_eager(self.signature.name)
+        launch = Launch(plan.require(), given=given, blank=blank)
         default_context(self.device)  # For its tiling pool.
         self.device.current_stream.submit(launch)
 
@@ -87,19 +104,29 @@ class Launcher:
         tensors = tensors_of(self.signature, pack)
         check_count(self.signature, "inputs", len(pack.inputs), "setup")
         check_count(self.signature, "outputs", len(pack.outputs), "setup")
-        descs, empty = tuple(t.desc for t in tensors), tuple(t.is_empty for t in tensors)
-        check_descs(self.signature, self.device.chip, "setup", descs, empty)
+        self._gate("setup", tuple([t.desc for t in tensors]), tuple([t.is_empty for t in tensors]))
 
-    def call(self, pack: VariantPack) -> Call:
-        descs = [tensor.desc for tensor in pack.inputs + pack.outputs]
-        return Call(self.signature, self.device.chip, descs).on(pack)
+    def _gate(self, phase: Phase, descs: Sequence[TensorDesc], empty: Sequence[bool]) -> None:
+        signature, seen = self.signature, (phase, descs, empty)
+        remembered((check_descs, signature, *seen), check_descs, signature, self.device.chip, *seen)
 
-    def read_host(self, pack: VariantPack, phase: Phase = "setup") -> Call:
-        call = self.call(pack)
-        enforce(self.signature.late_rules, call, phase, Stage.HOST)
+    def outline(self, pack: VariantPack) -> Call:
+        """The call without its tensors. It keeps what any launch of these descriptors works out."""
+        descs = tuple([tensor.desc for tensor in pack.inputs + pack.outputs])
+        key = Call, self.signature, descs
+        return remembered(key, Call, self.signature, self.device.chip, descs, self._owner)
+
+    def read_host(self, call: Call, phase: Phase = "setup") -> Call:
+        if Plan not in call.known:
+            enforce(self.signature.late_rules, call, phase, Stage.HOST)
         return call
 
     def plan_call(self, call: Call, pack: VariantPack) -> Plan:
+        planned = call.known[Plan] if Plan in call.known else self._planned(call)
+        return Plan(self.device, self.operator, call, pack, *planned)
+
+    def _planned(self, call: Call) -> tuple[Any, ...]:
+        """The rest of a `Plan`, which is kept unless host data has a part in it."""
         operator, details, failure = self.operator, None, None
         try:
             enforce(self.signature.late_rules, call, "execute", Stage.PLAN)
@@ -109,6 +136,15 @@ class Launcher:
                 raise
             failure = error.with_traceback(None)
         workspace = align_up(operator.scratch_bytes(call), _WORKSPACE_ALIGNMENT)
-        inputs = tuple(tensor.desc for tensor in pack.inputs)
-        written = operator.written(call) or self._infer(operator, self.signature, call.chip, inputs)
-        return Plan(self.device, operator, call, pack, details, tuple(written), workspace, failure)
+        written = operator.written(call) or _inferred(operator, call, self._infer)
+        planned = details, tuple(written), workspace, failure
+        varies = failure or call.host_data or call.findings or self.signature.reads_host
+        if self._owner and not varies and operator.reuses_plan:
+            call.known[Plan] = planned
+        return planned
+
+
+@by_shapes
+def _inferred(operator: Operator, call: Call, infer: Any) -> Sequence[TensorDesc]:
+    inputs = tuple(call[slot.name] for slot in call.signature.inputs)
+    return infer(operator, call.signature, call.chip, inputs)

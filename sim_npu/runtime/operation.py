@@ -102,17 +102,18 @@ class Operation:
 
     def _reuse(self, pack: VariantPack) -> Plan:
         assert self._cached is not None
-        call = self._launcher.call(pack)
+        call = self._launcher.outline(pack).anew(pack)
         call.findings += [self._inherited] if self._inherited else []
         self._route.check(self.params, call)
         return self._cached._replace(call=call, pack=pack)
 
     def _plan(self, pack: VariantPack, phase: Phase = "setup") -> Plan:
         launcher = self._launcher
+        call = launcher.outline(pack).anew(pack)
         try:
-            call = launcher.read_host(pack, phase)
+            launcher.read_host(call, phase)
         except LaunchError as failure:  # The real stack keeps the key all the same.
-            call = launcher.call(pack)
+            call = call.anew(pack)
             problem = f"was refused, then set up again: {failure.message[:-1]}"
             self._inherited = hazards.FAILED_SETUP.found(call, problem).finding
             self._cached = Plan(self.device, launcher.operator, call, pack)

@@ -1,6 +1,7 @@
 """What setup works out for a launch, and what the sanitizer makes of it."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from sim_npu.device import Device
@@ -39,27 +40,33 @@ class Plan(NamedTuple):
         return self.operator.cost(self.call, self.details)
 
 
-def diagnose(plan: Plan, changes: Iterable[Hazard] = (), *, sound: bool = False) -> list[Hazard]:
+def diagnose(
+    plan: Plan,
+    changes: Iterable[Hazard] = (),
+    *,
+    uses: hazards.Uses | None = None,
+    sound: bool = False,
+) -> list[Hazard]:
     """Reports the plan's hazards to the sanitizer, up to the first that spoils everything.
 
     If its memory is known to be `sound`, only what that holds is looked at.
     """
-
-    def every() -> Iterator[Hazard]:
-        """Lazy, so that the operator is not asked before its memory is known to be sound."""
-        yield from changes
-        if not sound:
-            unread = plan.operator.unread(plan.call, plan.details)
-            yield from hazards.memory_hazards(plan.call, unread, plan.inferred)
-            yield from hazards.foreign_buffers(plan.call, unread, plan.device.memory)
-        yield from plan.operator.sanitize(plan.call, plan.details)
-
-    found = []
-    for hazard in every():
+    call, operator, found = plan.call, plan.operator, list[Hazard]()
+    uses = uses or hazards.uses_of(operator, call, plan.details)
+    memory = () if sound else hazards.memory_hazards(call, uses, plan.inferred)
+    if not sound:
+        memory = itertools.chain(
+            memory,
+            hazards.foreign_buffers(call, operator.unread(call, plan.details), plan.device.memory),
+        )
+    # The operator is not asked before its memory is known to be sound.
+    sanitized = itertools.chain.from_iterable(map(operator.sanitize, [call], [plan.details]))
+    for hazard in itertools.chain(changes, memory, sanitized):
         found.append(hazard)
         if hazard.spoils is None:
             break
-    plan.device.sanitizer.report(hazard.finding for hazard in found)
+    if found:
+        plan.device.sanitizer.report(hazard.finding for hazard in found)
     return found
 
 

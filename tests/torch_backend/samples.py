@@ -41,14 +41,13 @@ def declared_call(name, **sizes):
     arguments = {}
     for target, argument in targets.items():
         value, kind_of = values.get(target), str(argument.type)
-        if argument.name in kind.torch.dtypes and value is not None:
+        if argument.name.endswith("dtype") and value is not None:
             value = getattr(torch, npu.DType.of(value).numpy.name)
         elif isinstance(value, torch.Tensor) and "List" in kind_of:
             value = [value] if "Tensor" in kind_of else value.tolist()
         elif isinstance(value, npu.ops.define.Choice):
             value = value.name.lower() if "str" in kind_of else int(value)
-        formats = kind.torch.formats
-        if isinstance(formats, dict) and formats.get(argument.name) is npu.Format.FRACTAL_NZ:
+        if argument.name in ("weight_dq", "weight_uq_qr", "weight_dkv_kr"):
             value = torch.ops.npu.npu_format_cast(value, 29)
         if value is not None or not argument.has_default_value():
             arguments[argument.name] = value

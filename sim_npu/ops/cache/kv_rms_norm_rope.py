@@ -18,7 +18,7 @@ from sim_npu.ops.define.protocol import Arrays, Cost, Write, Writes
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS, check_shapes, draw, rotations
 from sim_npu.reference import prolog as oracle
-from sim_npu.tensor import DType, Format
+from sim_npu.tensor import DType
 
 ROPE, LATENT = 64, 512
 KEY, VALUE = 192, 128
@@ -76,7 +76,6 @@ class KvRmsNormRopeCache(Declared):
         "Tensor? c_kv_scale=None, Tensor? k_rope_offset=None, Tensor? c_kv_offset=None, "
         "Tensor? v=None, float epsilon=1e-5, str cache_mode='Norm', bool is_output_kv=False) "
         "-> (Tensor, Tensor, Tensor, Tensor)",
-        formats=Format.ND,
     )
 
     @property

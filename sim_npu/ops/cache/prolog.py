@@ -16,7 +16,7 @@ from sim_npu.ops.cache.slots import check_slots
 from sim_npu.ops.define import Declared, Require, Shapes, T, TorchCall, Work, register
 from sim_npu.ops.define.params import Choice, Float, Int, param
 from sim_npu.ops.define.protocol import Arrays, Cost, Writes
-from sim_npu.tensor import DType, Format, TensorDesc
+from sim_npu.tensor import DType, TensorDesc
 
 _FIX = "Weights are [inputs, outputs], scales have rank 2, and the latent cache comes first."
 _Steps = functools.partial(T, dtype=("int8", "bf16"), fix=_FIX)
@@ -110,7 +110,6 @@ class MlaPrologV2(Declared):
         "Tensor? quant_scale_ckr=None, Tensor? smooth_scales_cq=None, "
         "float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, "
         "str cache_mode='PA_BSND') -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-        formats=dict.fromkeys(("weight_dq", "weight_uq_qr", "weight_dkv_kr"), Format.FRACTAL_NZ),
     )
 
     @functools.cached_property

@@ -23,7 +23,6 @@ from sim_npu.ops.define.samples import GAINS
 from sim_npu.ops.define.slots import ANY
 from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import prolog as reference
-from sim_npu.tensor import Format
 
 _MODES = ((0, 0, 0), (1, 0, 0), (2, 0, 0), (1, 2, 0), (2, 1, 1), (1, 3, 0), (2, 3, 0))
 _CACHE_MODES = ("PA_BSND", "PA_NZ", "PA_BLK_BSND", "PA_BLK_NZ", "BSND", "TND")
@@ -92,7 +91,6 @@ class MlaPrologV3(Declared):
         f"npu::npu_mla_prolog_v3({ARGUMENTS.format('(a!)', '(b!)')}) "
         "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
         returns=("query", "queryRope", "dequantScaleQNope", "queryNorm", "dequantScaleQNorm"),
-        formats=dict.fromkeys(("weight_dq", "weight_uq_qr", "weight_dkv_kr"), Format.FRACTAL_NZ),
     )
 
     @property

@@ -102,6 +102,7 @@ class Cache:
         return runs.reshape(len(slots), self.width)
 
     def marks(self, call: Call, slots: np.ndarray) -> np.ndarray:
+        call.followed.add(self.slot)
         shadow = call.buffer(self.slot).shadow
         marks = shadow.read(self._run * self.dtype.itemsize, self._runs(slots))
         return np.bitwise_or.reduce(marks, axis=1)
@@ -145,6 +146,7 @@ class Cache:
         a sequence's earlier positions, such as have left its window, do not count.
         """
         self.note_reads(call, table, lengths, starts)
+        call.followed.add(self.slot)
         shadow, size = call.buffer(self.slot).shadow, self.block_size
         if not shadow.may_hold:  # It was simply uploaded.
             return

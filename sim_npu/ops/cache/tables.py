@@ -1,6 +1,5 @@
 """Block tables: which of a paged cache's blocks hold each sequence."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -103,7 +102,7 @@ def compacted(call: Call, caches: Sequence[str], slot: str, pages: np.ndarray) -
     caches = [name for name in caches if name in call]
     if not any(isinstance(call.buffer(name), SpacedBuffer) for name in caches):
         return call
-    table, twin = call.array(slot).copy(), copy.copy(call)
+    table = call.array(slot).copy()
     used = np.arange(table.shape[1]) < np.pad(pages, (0, len(table)))[: len(table), None]
     blocks, table[used] = np.unique(table[used], return_inverse=True)
     arrays, pools = {slot: table}, {}
@@ -117,9 +116,7 @@ def compacted(call: Call, caches: Sequence[str], slot: str, pages: np.ndarray) -
         arrays[name] = pools[key]
     memory = {id(x): BorrowedBuffer(x.reshape(-1).view(np.uint8)) for x in arrays.values()}
     descs = {name: replace(call[name], shape=x.shape) for name, x in arrays.items()}
-    twin.descs = call.descs | descs
-    twin.tensors = call.tensors | {n: Tensor(descs[n], memory[id(x)]) for n, x in arrays.items()}
-    return twin
+    return call.replacing({n: Tensor(descs[n], memory[id(x)]) for n, x in arrays.items()})
 
 
 def ranks_within(counts: np.ndarray) -> np.ndarray:

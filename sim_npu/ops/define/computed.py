@@ -2,24 +2,43 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from sim_npu.gate import Call
+from sim_npu.gate import Call, by_shapes
 from sim_npu.gate.axes import Sizes, pattern
-from sim_npu.kernels.core.bits import Bits, narrow, widen
+from sim_npu.kernels.core.bits import Bits, from_bits, narrow, widen
 from sim_npu.ops.define.declared import Declared
 from sim_npu.ops.define.groups import Groups
 from sim_npu.ops.define.protocol import Arrays, Taint, Write
-from sim_npu.ops.define.rows import as_operand, leading, map_rows, row_taint, to_numpy, written
+from sim_npu.ops.define.rows import as_operand, in_tiles, leading, row_taint, written
 from sim_npu.ops.define.values import read
 
 Shape = tuple[int, ...]
+
+
+class _Input(NamedTuple):
+    name: str
+    shape: Shape
+    """As the kernel gets it, but for padding."""
+    bits: np.dtype | None
+    """The unsigned type as which it is read where it lies, if it can be."""
+
+
+class _Program(NamedTuple):
+    """A kernel, set up for one call's descriptors. Arrays come and go as unsigned bits."""
+
+    run: Callable[[Sequence[Any], Sequence[Any]], list[Any]]
+    """From the inputs that are `shared` and those in `rows`, to every output."""
+    shared: list[_Input]
+    rows: list[_Input]
+    grid: Shape
+    outputs: list[tuple[int, str, Any, np.dtype]]
+    """Those that are written: each one's position and name, and how it gets its dtype."""
 
 
 class Whole(Declared):
@@ -50,35 +69,86 @@ class Whole(Declared):
     def _apply(self, call: Call, sizes: Sizes, arrays: Sequence[Any]) -> list[Any]:
         return _listed(type(self).kernel(*arrays, **self._keywords(call, sizes)))
 
-    def _program(self, call: Call, sizes: Sizes) -> Any:
-        """The jitted kernel, from `Bits` for each input to `Bits` for each output."""
-        keywords = self._keywords(call, sizes)
+    def _rows(self, call: Call, sizes: Sizes) -> tuple[Shape, list[_Input]]:
+        """The axes that count rows, and the inputs that are cut into those."""
+        return (), []
+
+    def _input(self, call: Call, name: str) -> _Input:
+        size = call[name].dtype.numpy.itemsize
+        in_place = not self.inputs[name].host and size <= 4
+        return _Input(name, call[name].shape, np.dtype(f"u{size}") if in_place else None)
+
+    @by_shapes
+    def _program(self, call: Call, sizes: Sizes) -> _Program:
+        keywords, (grid, rows) = self._keywords(call, sizes), self._rows(call, sizes)
         traced = {name: value for name, value in keywords.items() if isinstance(value, float)}
         static = tuple(item for item in keywords.items() if item[0] not in traced)
-        raw = tuple(tensor.raw for tensor in self.inputs.values())
+        cut = [each.name for each in rows]
+        shared = [self._input(call, n) for n in self.inputs if n in call and n not in cut]
+        order = [each.name for each in shared] + cut
+        inputs = tuple(
+            (order.index(name), self._held_as(call, name, name in cut), tensor.raw)
+            if name in call
+            else None
+            for name, tensor in self.inputs.items()
+        )
         dtypes = tuple(call[name].dtype.numpy for name in self.outputs)
-        return functools.partial(_run, type(self).kernel, static, raw, dtypes, traced)
-
-    def _operand(self, call: Call, name: str) -> Bits | None:
-        if name not in call:
-            return None
-        in_place = not self.inputs[name].host and call[name].dtype.numpy.itemsize <= 4
-        return call.bits(name) if in_place else as_operand(read(call, name))
-
-    def _results(self, call: Call, results: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        return {
-            name: data.astype(call[name].dtype.numpy, copy=False)
-            for name, data in zip(self.outputs, results, strict=True)
+        outputs = [
+            (at, name, np.ndarray.view if _narrows(dtype) else np.ndarray.astype, dtype)
+            for at, (name, dtype) in enumerate(zip(self.outputs, dtypes, strict=True))
             if name not in self.unwritten(call)
-        }
+        ]
+        run = functools.partial(_run, type(self).kernel, static, inputs, dtypes, traced)
+        return _Program(run, shared, rows, grid, outputs)
+
+    def _held_as(self, call: Call, name: str, by_row: bool) -> np.dtype:
+        tensor, dtype = self.inputs[name], call[name].dtype.numpy
+        int32 = tensor.host or dtype.itemsize > 4 or (by_row and isinstance(tensor.values, Groups))
+        return np.dtype(np.int32) if int32 else dtype
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:
-        results = self._program(call, plan)([self._operand(call, name) for name in self.inputs])
-        writes = self._results(call, [to_numpy(result) for result in results])
-        return {name: written(data, self._taint(call, name)) for name, data in writes.items()}
+        program = self._program(call, plan)
+        shared = [
+            (
+                call.buffer(name).bits(bits, shape)
+                if bits is not None
+                else as_operand(read(call, name))
+            ).array
+            for name, shape, bits in program.shared
+        ]
+        whole = True
+        if not program.rows:
+            results = [*map(np.asarray, program.run(shared, ()))]
+        else:
+            rows = [
+                self._cut(call, name, program.grid)
+                if bits is None
+                else call.buffer(name).peek(bits, shape)
+                for name, shape, bits in program.rows
+            ]
+            if not (count := min(map(len, rows))):
+                return {}
+            if not (whole := count == program.rows[0].shape[0]):
+                rows = [each[:count] for each in rows]
+            results = in_tiles(functools.partial(program.run, shared), rows)
+        writes = {name: typed(results[at], dtype) for at, name, typed, dtype in program.outputs}
+        if whole and not call.may_hold_poison:
+            return writes
+        write = written if whole else leading
+        return {
+            name: write(data, self._taint(call, name, program)) for name, data in writes.items()
+        }
 
-    def _taint(self, call: Call, output: str, grid: Shape = (), **grids: Shape) -> Taint | None:
-        sources = self.outputs[output].made_from or self.inputs
+    def _cut(self, call: Call, name: str, grid: Shape) -> np.ndarray:
+        """The rows of an input that cannot be read where it lies."""
+        if isinstance(groups := self.inputs[name].values, Groups):
+            return as_operand(groups.owners(call, name)).array
+        return as_operand(_as_rows(read(call, name), grid)).array
+
+    def _taint(self, call: Call, output: str, program: _Program) -> Taint | None:
+        grid, sources = program.grid, self.outputs[output].made_from or self.inputs
+        cut = (x.name for x in program.rows if not isinstance(self.inputs[x.name].values, Groups))
+        grids = {name: call[name].shape[: len(grid)] for name in cut}
         return row_taint(call, grid, **{name: grids.get(name, ()) for name in sources})
 
 
@@ -98,64 +168,68 @@ class Rowwise(Whole):
         first = self.rows.split()[0]
         return [name for name, tensor in self.inputs.items() if first in tensor.axes.split()[:1]]
 
-    def _as_rows(self, array: Any, grid: Shape, xp: Any = np) -> Any:
-        rest = array.shape[len(grid) :]
-        return xp.broadcast_to(array, grid + rest).reshape(-1, *rest)
-
     def _apply(self, call: Call, sizes: Sizes, arrays: Sequence[Any]) -> list[Any]:
         grid = pattern(self.rows).shape(sizes)
         arrays = [
-            self._as_rows(array, grid, jnp) if name in self._by_row and array is not None else array
+            _as_rows(array, grid, jnp) if name in self._by_row and array is not None else array
             for name, array in zip(self.inputs, arrays, strict=True)
         ]
         return super()._apply(call, sizes, arrays)
 
-    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:
-        grid, program = pattern(self.rows).shape(plan), self._program(call, plan)
-        rows = {n: self._as_rows(read(call, n), grid) for n in self._by_row if n in call}
-        grids = {name: call[name].shape[: len(grid)] for name in rows}
-        for name, tensor in self.inputs.items():
-            if isinstance(tensor.values, Groups) and name in call:
-                rows[name] = tensor.values.owners(call, name)
-        shared = {name: self._operand(call, name) for name in self.inputs if name not in rows}
+    def _rows(self, call: Call, sizes: Sizes) -> tuple[Shape, list[_Input]]:
+        grid, rows = pattern(self.rows).shape(sizes), []
+        for name in filter(call.__contains__, self.inputs):
+            _, shape, bits = self._input(call, name)
+            grouped = isinstance(self.inputs[name].values, Groups)
+            if grouped or name in self._by_row:
+                full = not grouped and shape[: len(grid)] == grid
+                rows.append(
+                    _Input(name, (math.prod(grid), *shape[len(grid) :]), bits if full else None)
+                )
+        return grid, rows
 
-        def step(*parts: Bits) -> Any:
-            operands = shared | dict(zip(rows, parts, strict=True))
-            return program([operands[name] for name in self.inputs])
 
-        if not (count := min(map(len, rows.values()))):
-            return {}
-        write = written if count == math.prod(grid) else leading
-        results = self._results(call, map_rows(step, [each[:count] for each in rows.values()]))
-        return {n: write(data, self._taint(call, n, grid, **grids)) for n, data in results.items()}
+def _as_rows(array: Any, grid: Shape, xp: Any = np) -> Any:
+    rest = array.shape[len(grid) :]
+    return xp.broadcast_to(array, grid + rest).reshape(-1, *rest)
+
+
+def _narrows(dtype: np.dtype) -> bool:
+    return dtype.itemsize <= 4 and dtype.kind != "b"
 
 
 def _listed(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
-def _opened(operand: Bits) -> jax.Array:
-    dtype = jnp.dtype(operand.dtype)
+def _opened(array: jax.Array, dtype: np.dtype, raw: bool) -> Any:
+    if raw:
+        return Bits(array, dtype)
     if dtype.kind == "b":
-        return operand.array != 0
-    return lax.bitcast_convert_type(operand.array, dtype) if dtype.kind in "iu" else widen(operand)
+        return array != 0
+    return (from_bits if dtype.kind in "iu" else widen)(Bits(array, dtype))
 
 
 @functools.partial(jax.jit, static_argnums=range(4))
 def _run(
     kernel: Any,
     static: tuple[tuple[str, Any], ...],
-    raw: tuple[bool, ...],
+    inputs: tuple[tuple[int, np.dtype, bool] | None, ...],
     dtypes: tuple[np.dtype, ...],
     traced: Mapping[str, float],
-    operands: Sequence[Bits | None],
+    shared: Sequence[Any],
+    rows: Sequence[Any],
 ) -> list[Any]:
-    arrays = (x if x is None or keep else _opened(x) for x, keep in zip(operands, raw, strict=True))
+    """`inputs` has each one's position in `shared` and then `rows`, its dtype and its `raw`."""
+    arrays = (each and _opened([*shared, *rows][each[0]], *each[1:]) for each in inputs)
     results = _listed(kernel(*arrays, **dict(static), **traced))
     if len(results) != len(dtypes):
         raise TypeError(f"The kernel gives {len(results)} arrays for {len(dtypes)} outputs.")
-    narrowed = (dtype.itemsize <= 4 and dtype.kind != "b" for dtype in dtypes)
-    return [
-        narrow(result, dtype) if fits and not isinstance(result, Bits) else result
-        for result, dtype, fits in zip(results, dtypes, narrowed, strict=True)
-    ]
+    return [*map(_closed, results, dtypes)]
+
+
+def _closed(result: Any, dtype: np.dtype) -> jax.Array:
+    if not _narrows(dtype):
+        return from_bits(result)
+    ready = isinstance(result, Bits) and result.dtype == dtype
+    return (result if ready else narrow(from_bits(result), dtype)).array

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, dataclass_transform
 import numpy as np
 
 from sim_npu.errors import Check, Hazard, UnsupportedError
-from sim_npu.gate import ACLNN, Call, Rule, Signature, Stage, aclnn
+from sim_npu.gate import ACLNN, Call, Rule, Signature, Stage, aclnn, by_shapes
 from sim_npu.gate.axes import Sizes, formula, pattern, run_name
 from sim_npu.gate.rules import misfit
 from sim_npu.gate.signature import Combination, Dialect, Problem
@@ -21,6 +21,7 @@ from sim_npu.ops.define.conditions import Require, Work
 from sim_npu.ops.define.groups import Groups
 from sim_npu.ops.define.protocol import Arrays, Cost, Operator, Tolerance, reserved_rule
 from sim_npu.ops.define.slots import ANY, Dtypes, T, by_rule
+from sim_npu.ops.define.values import Values
 from sim_npu.tensor import DType, Format, TensorDesc
 
 Rules = Sequence[Require | Rule | str]
@@ -110,9 +111,16 @@ class Declared(Operator):
         checked = [name for _, names in by_rule(self._patterned, "shape_rule") for name in names]
         return list(dict.fromkeys([*checked, *self._patterned]))
 
+    @by_shapes
     def axes(self, call: Call) -> Sizes:
         """Every name that a formula may use, for inputs that have passed the gate."""
         return self._bound(self._shapes(call))
+
+    def binds_outputs(self, call: Call) -> bool:
+        """Whether `infer` can do without the gate, since the inputs give every axis."""
+        return all(
+            pattern(each.axes).follows_from(self.axes(call)) for each in self.outputs.values()
+        )
 
     # What the gate needs.
 
@@ -138,7 +146,9 @@ class Declared(Operator):
 
         early = rule.names <= {*self.parameters, *self._optional}
         status = status if early else self.dialect.shape
-        return rule.rule(self.prefix, names, status, Stage.DESCRIPTORS)
+        built = rule.rule(self.prefix, names, status, Stage.DESCRIPTORS)
+        once = by_shapes(lambda _, call: built.problem(call))  # It may be due at every setup.
+        return dataclasses.replace(built, problem=functools.partial(once, self))
 
     @property
     def _optional(self) -> list[str]:
@@ -227,11 +237,14 @@ class Declared(Operator):
         return self.axes(call)
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterable[Hazard]:
-        for name, tensor in self.inputs.items():
-            if tensor.values and name in call:
-                for hazard in tensor.values.sanitize(call, name, plan):
-                    whole = hazard.finding.severity == "error"
-                    yield hazard._replace(spoils=None) if whole else hazard
+        for name, values in self._valued:
+            for hazard in values.sanitize(call, name, plan) if name in call else ():
+                whole = hazard.finding.severity == "error"
+                yield hazard._replace(spoils=None) if whole else hazard
+
+    @functools.cached_property
+    def _valued(self) -> list[tuple[str, Values]]:
+        return [(name, tensor.values) for name, tensor in self.inputs.items() if tensor.values]
 
     def cost(self, call: Call, plan: Sizes) -> Cost:
         return Cost(self.work.flops(plan), super().cost(call, plan).bytes)

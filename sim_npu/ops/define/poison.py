@@ -1,13 +1,13 @@
 """Following uninitialised memory. It flows through copies and row-wise operators, and is an error
 only where it decides what is read: in an index, a length or an attended key."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
-from sim_npu.ops.define.protocol import Taint
+from sim_npu.ops.define.protocol import Rows, Taint, Writes
 from sim_npu.tensor.shadow import Mark
 
 POISONED_INDEX = Check(
@@ -43,11 +43,37 @@ def taint(call: Call, *slots: str, rows: int | None = None) -> Taint | None:
         count = rows or call.dim(slots[0], 0)
         if call[slot].nbytes % count or buffer.nbytes < call[slot].nbytes:
             continue
+        call.followed.add(slot)
         marks = buffer.shadow.read(call[slot].nbytes // count, np.arange(count))
         if (poisoned := (marks & Mark.POISON) != 0).any():
             origin = buffer.shadow.origin
             found = Taint(poisoned, origin) if found is None else found.join(poisoned)
     return found
+
+
+def passed_on(call: Call, inputs: Sequence[str], writes: Writes) -> dict[str, list[Taint]]:
+    """Each output's poison, beyond what its write states. Ask before anything is written.
+
+    It follows `rows_from` row by row. Of an input that the operator has not followed at all, it
+    goes row by row too if both start with the same axis, and otherwise into the whole output.
+    """
+    slots = call.signature.slots
+    found = {name: [taint(call, *slots[name].rows_from)] for name in writes}
+    # What a partial write leaves of its input keeps its marks, and is no source of the rest.
+    kept = [
+        slot.in_place
+        for slot in call.signature.outputs
+        if isinstance(writes.get(slot.name), Rows | None)
+    ]
+    for source in [name for name in inputs if name not in call.followed and name not in kept]:
+        for name in writes:
+            rows = call.dim(source, 0)
+            alike = (
+                rows == call.dim(name, 0)
+                and slots[source].first_axis == slots[name].first_axis != ""
+            )
+            found[name].append(taint(call, source, rows=rows if alike else 1))
+    return {name: [*filter(None, each)] for name, each in found.items()}
 
 
 def check_indices(call: Call, slot: str, used: np.ndarray | None = None) -> Iterator[Hazard]:

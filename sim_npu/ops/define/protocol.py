@@ -1,10 +1,11 @@
 """The operator protocol: what an operator declares, and what it hands the launch path."""
 
 import dataclasses
+import functools
 import inspect
 import math
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
@@ -182,6 +183,12 @@ class Operator:
     @property
     def name(self) -> str:
         return type(self).__name__
+
+    @functools.cached_property
+    def _identity(self) -> Hashable:
+        """Equal only for parameters that are the same: their text tells 0.0 from -0.0."""
+        values = tuple([getattr(self, field.name) for field in dataclasses.fields(self)])
+        return type(self), values, repr(values)
 
     # What the gate needs.
 

@@ -1,5 +1,6 @@
 """Running a kernel whose rows are independent, so that any row count compiles few programs."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from sim_npu.kernels import Bits
 from sim_npu.kernels.core.bits import Operand, aligned_empty
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Rows, Taint, Write
-from sim_npu.tensor.buffer import bucket
+from sim_npu.tensor.buffer import aligned_copy, bucket
 
 _FEWEST_ROWS, _MOST_ROWS = 16, 1024
 _WIDE, _MOST_VALUES = 1 << 15, 1 << 22
@@ -30,20 +31,60 @@ def map_rows(
     steps, as do very wide rows. Where padding is dear, because rows are wide or `fewest` says so,
     the series starts lower.
     """
-    given = [array for array in rows if array is not None]
-    count, width = len(given[0]), max(math.prod(array.shape[1:]) for array in given)
-    step = min(_MOST_ROWS, max(_MOST_VALUES // width, 1))
-    fewest = 1 if width > _WIDE else fewest
-    results: list[np.ndarray] = []
+    operands = [None if array is None else as_operand(array) for array in rows]
+    dtypes: list[Any] = []
+
+    def on_bits(tiles: list[Any]) -> list[Any]:
+        given = [x and Bits(tile, x.dtype) for x, tile in zip(operands, tiles, strict=True)]
+        parts = kernel(*given, *shared)
+        dtypes[:] = [part.dtype for part in parts]
+        return [part.array if isinstance(part, Bits) else part for part in parts]
+
+    results = in_tiles(on_bits, [x and x.array for x in operands], fewest)
+    return [
+        (x if x.flags.writeable else aligned_copy(x)).view(dtype)
+        for x, dtype in zip(results, dtypes, strict=True)
+    ]
+
+
+def in_tiles(
+    kernel: Callable[[list[Any]], Sequence[Any]], rows: Sequence[Any], fewest: int = _FEWEST_ROWS
+) -> list[np.ndarray]:
+    """What `map_rows` does, on plain arrays. Its results may be read-only."""
+    shapes = tuple([array.shape for array in rows if array is not None])
+    steps, count, results = _steps(shapes, fewest), shapes[0][0], list[np.ndarray]()
+    for start, stop, size, zeros in steps:
+        tiles = [x if x is None else zeros((size, *x.shape[1:]), x.dtype) for x in rows]
+        for tile, array in zip(tiles, rows, strict=True):
+            if tile is not None:
+                tile[: stop - start] = array[start:stop]
+        parts = [part[: stop - start] for part in map(np.asarray, kernel(tiles))]
+        if stop - start == count:
+            return parts
+        results = results or [aligned_empty((count, *p.shape[1:]), p.dtype) for p in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[start:stop] = part
+    return results
+
+
+@functools.lru_cache(maxsize=1024)
+def _steps(shapes: tuple[tuple[int, ...], ...], fewest: int) -> list[tuple[int, int, int, Any]]:
+    """Each step's rows, how many they are padded to, and what allocates those."""
+    count, width = shapes[0][0], max(math.prod(shape[1:]) for shape in shapes)
+    step, fewest = min(_MOST_ROWS, max(_MOST_VALUES // width, 1)), 1 if width > _WIDE else fewest
+    steps = []
     for start in range(0, count, step):
         stop = min(start + step, count)
         size = min(bucket(stop - start, fewest), step)
-        tiles = (None if array is None else padded(array[start:stop], size) for array in rows)
-        parts = [to_numpy(part) for part in kernel(*tiles, *shared)]
-        results = results or [aligned_empty((count, *p.shape[1:]), p.dtype) for p in parts]
-        for result, part in zip(results, parts, strict=True):
-            result[start:stop] = part[: stop - start]
-    return results
+        steps.append((start, stop, size, _aligned_zeros if size * width > _WIDE else np.zeros))
+    return steps
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """XLA copies what is not aligned, which matters only if it is large."""
+    array = aligned_empty(shape, dtype)
+    array.fill(0)
+    return array
 
 
 def as_operand(array: np.ndarray) -> Bits:
@@ -55,8 +96,8 @@ def as_operand(array: np.ndarray) -> Bits:
 
 def padded(array: np.ndarray, size: int) -> Bits:
     rows = as_operand(array)
-    bits = aligned_empty((size, *array.shape[1:]), rows.array.dtype)
-    bits[: len(array)], bits[len(array) :] = rows.array, 0
+    bits = _aligned_zeros((size, *array.shape[1:]), rows.array.dtype)
+    bits[: len(array)] = rows.array
     return Bits(bits, rows.dtype)
 
 

@@ -124,7 +124,6 @@ class BatchMatmulTranspose(Declared):
     torch = TorchCall(
         "_C_ascend::batch_matmul_transpose(Tensor tensor_a, Tensor tensor_b, Tensor(a!) tensor_c, "
         "str? format_mode=None, str? quant_mode=None) -> ()",
-        raw_pointers=True,
     )
 
     @property

@@ -17,6 +17,7 @@ from sim_npu.ops.define.protocol import Arrays, Writes
 from sim_npu.ops.define.rows import as_operand, row_taint, written
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.ops.define.slots import HALVES
+from sim_npu.ops.define.torch_call import numbered_dtype
 from sim_npu.ops.define.values import Shapes
 from sim_npu.ops.matmul import products
 from sim_npu.ops.quant.packed import Scales, pack, unpack
@@ -42,7 +43,7 @@ class QuantMatmul(Declared):
         "Tensor? pertoken_scale=None, Tensor? bias=None, int? output_dtype=None, "
         "int? x1_dtype=None, int? x2_dtype=None, int? pertoken_scale_dtype=None, "
         "int? scale_dtype=None, int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor",
-        dtypes=("output_dtype",),
+        adapt=lambda call, a: {"output_dtype": numbered_dtype(call, a, "output_dtype")},
     )
 
     @property

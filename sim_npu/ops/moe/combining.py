@@ -78,8 +78,7 @@ class MoeTokenUnpermute(_Combining):
     torch = TorchCall(
         "npu::npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, "
         "Tensor? probs=None, bool padded_mode=False, SymInt[]? restore_shape=None) -> Tensor",
-        ignores=("restore_shape",),
-        zeros_without_rows=True,
+        adapt=lambda *_: {"restore_shape": None},  # The device ignores it.
     )
 
     def known_axes(self, shapes: Shapes) -> Sizes:
@@ -133,7 +132,7 @@ class MoeFinalizeRouting(_Combining):
             "expanded_src_to_dst_row": "expandedRowIdx",
             "export_for_source_row": "expertIdx",
         },
-        ignores=("k",),
+        adapt=lambda *_: {"k": None},  # The device ignores it.
     )
 
     @property

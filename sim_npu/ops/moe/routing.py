@@ -1,10 +1,8 @@
 """Sorting tokens by expert. A pair is a token and one of its choices, numbered token by token."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +17,7 @@ from sim_npu.ops.define.protocol import EXACT, Taint, Write, Writes
 from sim_npu.ops.define.rows import leading, map_rows
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.ops.define.slots import FLOATS
+from sim_npu.ops.define.torch_call import Adapter
 from sim_npu.ops.define.unmodelled import later
 from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import moe as reference
@@ -38,9 +37,9 @@ _ARGUMENTS = (
 _ROUTED = {"expert_num": 8, "expert_tokens_num_flag": True}
 
 
-def _unless_all(count: str, pairs: str) -> Callable[[SimpleNamespace], dict[str, Any]]:
+def _unless_all(count: str, pairs: str) -> Adapter:
     """Drops a number of rows that leaves out no pair."""
-    return lambda a: {count: None} if (vars(a)[count] or 0) >= vars(a)[pairs].numel() else {}
+    return lambda _, a: {count: None} if (vars(a)[count] or 0) >= vars(a)[pairs].numel() else {}
 
 
 def _taken(call: Call, slot: str, tokens: np.ndarray) -> Taint | None:
@@ -79,8 +78,7 @@ class MoeInitRouting(Declared):
     torch = TorchCall(
         "npu::npu_moe_init_routing_v2" + _ARGUMENTS.format(-1, ", int? x_dtype=None"),
         "_C_ascend::npu_moe_init_routing_custom" + _ARGUMENTS.format(0, ""),
-        zeros_without_rows=True,
-        simplify=_unless_all("active_num", "expert_idx"),
+        adapt=_unless_all("active_num", "expert_idx"),
     )
 
     @property
@@ -194,8 +192,7 @@ class MoeTokenPermute(Declared):
     torch = TorchCall(
         "npu::npu_moe_token_permute(Tensor tokens, Tensor indices, SymInt? num_out_tokens=None, "
         "bool padded_mode=False) -> (Tensor, Tensor)",
-        zeros_without_rows=True,
-        simplify=_unless_all("num_out_tokens", "indices"),
+        adapt=_unless_all("num_out_tokens", "indices"),
     )
 
     def known_axes(self, shapes: Shapes) -> Sizes:

@@ -12,6 +12,7 @@ from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.protocol import Tolerance
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.ops.define.slots import FLOATS
+from sim_npu.ops.define.torch_call import TORCH_INT8, dropping
 from sim_npu.ops.define.values import Divisor
 from sim_npu.reference import norm as reference
 
@@ -150,7 +151,7 @@ class AddRmsNormQuant(AddRmsNorm):
         "Tensor? zero_points1, Tensor? beta=None, Tensor? scales2=None, Tensor? zero_points2=None, "
         "*, int axis=-1, float epsilon=1e-06, bool div_mode=True, int? dst_type=None) "
         "-> (Tensor, Tensor, Tensor)",
-        accepts={"dst_type": 1},
+        adapt=dropping(dst_type=TORCH_INT8),
     )
 
     @property

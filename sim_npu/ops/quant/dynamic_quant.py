@@ -1,12 +1,19 @@
 """Quantising with scales that are found at run time."""
 
+from types import SimpleNamespace
+
 from sim_npu.kernels import quant as kernels
 from sim_npu.ops.define import Require, Rowwise, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.groups import Groups
 from sim_npu.ops.define.params import Bool, param
 from sim_npu.ops.define.samples import GAINS
+from sim_npu.ops.define.torch_call import TORCH_INT8, dropping
 from sim_npu.reference import quant as reference
-from sim_npu.tensor import Format
+
+
+def _adapt(call: str, a: SimpleNamespace) -> dict[str, object]:
+    came = {f"has_{name}": vars(a)[name] is not None for name in ("smooth_scales", "group_index")}
+    return {**came, **dropping(dst_type=TORCH_INT8)(call, a)}
 
 
 @register
@@ -36,8 +43,7 @@ class DynamicQuant(Rowwise):
         "Tensor? group_index=None, int? dst_type=None, str quant_mode='pertoken', "
         "float dst_type_max=0.0) -> (Tensor, Tensor)",
         names={"input": "x"},
-        accepts={"dst_type": 1},  # What torch.int8 becomes.
-        formats=Format.ND,
+        adapt=_adapt,
     )
 
     @property

@@ -10,6 +10,7 @@ from sim_npu.ops.define import Require, Rowwise, Rules, T, Tensors, TorchCall, W
 from sim_npu.ops.define.params import Bool, Dtype, Int, param
 from sim_npu.ops.define.protocol import Tolerance
 from sim_npu.ops.define.slots import FLOATS
+from sim_npu.ops.define.torch_call import numbered_dtype
 from sim_npu.ops.define.values import Divisor, Shapes
 from sim_npu.reference import quant as reference
 from sim_npu.tensor import DType
@@ -35,7 +36,7 @@ class Quantize(Rowwise):
         "npu::npu_quantize(Tensor input, Tensor scales, Tensor? zero_points, int dtype, "
         "int axis=1, bool div_mode=True) -> Tensor",
         names={"input": "x", "dtype": "out_dtype"},
-        dtypes=("dtype",),
+        adapt=lambda call, a: {"dtype": numbered_dtype(call, a, "dtype")},
     )
 
     @property

@@ -15,9 +15,11 @@ from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.define.samples import GAINS, draw
 from sim_npu.ops.define.slots import HALVES
+from sim_npu.ops.define.torch_call import TORCH_INT8, dropping, is_fork
 from sim_npu.ops.define.values import Divisor, Shapes
 from sim_npu.reference import quant as reference
 
+_DEFAULTS = dropping(dst_type=TORCH_INT8, round_mode=0, activate_dim=-1)
 _ARGUMENTS = (
     "npu_dequant_swiglu_quant(Tensor x, *, Tensor? weight_scale=None, "
     "Tensor? activation_scale=None, Tensor? bias=None, Tensor? quant_scale=None, "
@@ -60,7 +62,7 @@ class DequantSwigluQuant(Rowwise):
         "float glu_alpha=1.702, float glu_bias=1.0) -> (Tensor, Tensor)",
         f"_C_ascend::{_ARGUMENTS}, bool activate_left=True, int quant_mode=0, int swiglu_mode=0, "
         "float clamp_limit=0.0, float glu_alpha=1.0, float glu_bias=0.0) -> (Tensor, Tensor)",
-        accepts={"dst_type": 1, "round_mode": 0, "activate_dim": -1},
+        adapt=lambda call, a: {**_DEFAULTS(call, a), "fork": is_fork(call)},
     )
 
     @property

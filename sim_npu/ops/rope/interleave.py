@@ -9,7 +9,6 @@ from sim_npu.ops.define import Require, Rowwise, T, TorchCall, Work, register
 from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.define.samples import rotations
 from sim_npu.reference import rope as reference
-from sim_npu.tensor import Format
 
 _TABLE = T(
     "batch 1 tokens 64 | batch 1 1 64",
@@ -35,7 +34,6 @@ class InterleaveRope(Rowwise):
     work = Work(vector="3 * batch * heads * tokens * 64")
     torch = TorchCall(
         "npu::npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
-        formats=Format.ND,
     )
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from sim_npu import ops
-from sim_npu.torch_backend.calls.bridge import fresh_like, is_nz, launch, rehearsing
+from sim_npu.torch_backend.calls.bridge import fresh_like, is_nz, launch, made
+from sim_npu.torch_backend.calls.modes import mode
 from sim_npu.torch_backend.calls.overloads import define
 from sim_npu.torch_backend.calls.refusals import (
     DEVICE_LENGTHS,
@@ -60,7 +61,8 @@ def _mla_schemas(name: str, *overloads: tuple[str, str, str, str]) -> Iterator[s
 
 def _mla_launch(a: SimpleNamespace) -> tuple[ops.MultiLatentAttention, list[Any]]:
     calc_types = {"calc_type_undefined": 0, "calc_type_spec": 1, "calc_type_ring": 2}
-    params = ops.MultiLatentAttention(
+    params = made(
+        ops.MultiLatentAttention,
         head_num=a.q_headnum,
         qk_scale=a.qk_scale,
         kv_head_num=a.kv_headnum,
@@ -102,7 +104,7 @@ def _mla_launch(a: SimpleNamespace) -> tuple[ops.MultiLatentAttention, list[Any]
 def _multi_head_latent_attention(a: SimpleNamespace) -> Any:
     """MultiLatentAttention: paged decode, with drafts, on ND, NZ and int8 caches."""
     params, inputs = _mla_launch(a)
-    if a.calc_type == "calc_type_ring" and a.return_lse is None and not rehearsing():
+    if a.calc_type == "calc_type_ring" and a.return_lse is None and mode().has_data:
         raise RING_LSE.error(f"{_MLA}: calc_type_ring has two results, got an overload with one")
     check_workspace(_MLA, a.workspace, params, inputs)
     output = _empty(a.q_rope, *a.q_nope.shape) if a.output is None else a.output
@@ -146,7 +148,8 @@ def _ring_mla(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
     """RingMLA: prefill, and merging in a cached prefix."""
     call = "npu_ring_mla"
     kernel_types = {"kernel_type_high_precision": 1, "kernel_type_default": 0}
-    params = ops.RingMLA(
+    params = made(
+        ops.RingMLA,
         head_num=a.head_num,
         kv_head_num=a.kv_head_num,
         qk_scale=a.qk_scale,
@@ -184,12 +187,13 @@ _LOAD = (
 def _paged_cache_load(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
     """PagedCacheLoad: gathers sequences from a paged cache."""
     call, key, value = "npu_paged_cache_load", a.key, a.value
-    nz = a.seq_starts is None if rehearsing() else is_nz(a.key_cache)  # A compiler sees no tag.
+    nz = is_nz(a.key_cache, assumed=a.seq_starts is None)
     if not nz and a.seq_starts is None:
         raise NO_STARTS.error(f"{call} seq_starts: expected a tensor beside an ND cache, got None")
-    if nz and key is None and not rehearsing():
+    if nz and key is None and mode().has_data:
         raise NZ_OUTPUTS.error(f"{call}: expected key= and value= beside an NZ cache, got neither")
-    params = ops.PagedCacheLoad(
+    params = made(
+        ops.PagedCacheLoad,
         kv_cache_cfg="nz" if nz else "nd",
         is_seq_lens_cumsum_mode=a.cumsum,
         has_seq_starts=a.seq_starts is not None,
@@ -232,7 +236,8 @@ _PREPROCESS_OUTPUTS = ("q_out0", "kv_cache_out0", "q_out1", "kv_cache_out1")
 def _mla_preprocess(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
     """MlaPreprocess: the fused prologue of an MLA layer."""
     call = "npu_mla_preprocess"
-    params = ops.MlaPreprocess(
+    params = made(
+        ops.MlaPreprocess,
         cache_mode=choice(call, a, "cache_mode", **_CACHE_MODES),
         quant_mode=choice(call, a, "quant_mode", per_token_quant_symm=1, per_tensor_quant_asymm=0),
     )

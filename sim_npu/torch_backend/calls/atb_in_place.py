@@ -9,8 +9,9 @@ from sim_npu import ops
 from sim_npu.gate.gate import COUNT
 from sim_npu.ops.rope.by_position import RotaryEmbedding
 from sim_npu.tensor import Format
-from sim_npu.torch_backend.calls import first_calls
-from sim_npu.torch_backend.calls.bridge import copy_of, is_nz, launch, note_written, tag
+from sim_npu.torch_backend.calls import irregular
+from sim_npu.torch_backend.calls.bridge import copy_of, is_nz, launch, made, tag
+from sim_npu.torch_backend.calls.modes import note_written
 from sim_npu.torch_backend.calls.overloads import define
 from sim_npu.torch_backend.calls.wrapping import (
     check_strides,
@@ -41,7 +42,7 @@ def _reshape_and_cache(a: SimpleNamespace) -> None:
     with reported_as("ReshapeAndCache"):
         caches = [contiguous_output(call, a, name) for name in ("key_cache", "value_cache")]
         layout = "k_cache_v_cache_nz" if all(map(is_nz, caches)) else "k_cache_v_cache"
-        params = ops.ReshapeAndCache(kv_cache_cfg=layout)
+        params = made(ops.ReshapeAndCache, kv_cache_cfg=layout)
         launch(params, [_as_nd(a.key), _as_nd(a.value), *caches, a.slot_indices], caches)
 
 
@@ -53,7 +54,7 @@ def _reshape_and_cache_siso(a: SimpleNamespace) -> None:
     """ReshapeAndCache for keys alone."""
     with reported_as("ReshapeAndCache"):
         cache = contiguous_output("_npu_reshape_and_cache_siso", a, "key_cache")
-        params = ops.ReshapeAndCache(kv_cache_cfg="k_cache_v_bypass")
+        params = made(ops.ReshapeAndCache, kv_cache_cfg="k_cache_v_bypass")
         launch(params, [_as_nd(a.key), cache, a.slot_indices], [cache])
 
 
@@ -67,7 +68,7 @@ def _paged_attention_mla(a: SimpleNamespace) -> None:
     """PagedAttention: MLA decode on one fused cache."""
     call = "_npu_paged_attention_mla"
     with reported_as("PagedAttention"):
-        params = ops.PagedAttention(**_heads(a), mla_v_head_size=a.mla_vheadsize)
+        params = made(ops.PagedAttention, **_heads(a), mla_v_head_size=a.mla_vheadsize)
         inputs = [a.query, a.key_cache, a.block_table, on_host(call, a, "context_lens")]
         if not a.mla_vheadsize:
             problem = "got 0, with which the operation expects a value cache too"
@@ -85,7 +86,7 @@ def _flash_attention(a: SimpleNamespace) -> None:
     """SelfAttention: prefill with a mask."""
     call = "_npu_flash_attention"
     with reported_as("SelfAttention"):
-        params = ops.SelfAttention(**_heads(a), calc_type="pa_encoder", mask_type="norm")
+        params = made(ops.SelfAttention, **_heads(a), calc_type="pa_encoder", mask_type="norm")
         inputs = [a.query, a.key, a.value, a.mask, on_host(call, a, "seq_len")]
         launch(params, inputs, [contiguous_output(call, a, "out")])
 
@@ -104,7 +105,7 @@ def _flash_attention_unpad(a: SimpleNamespace) -> None:
 
     call = "_npu_flash_attention_unpad"
     with reported_as("SelfAttention"):
-        params = ops.SelfAttention(**_heads(a), calc_type="pa_encoder")
+        params = made(ops.SelfAttention, **_heads(a), calc_type="pa_encoder")
         keys = (by_head(x, a.num_kv_heads or a.num_heads) for x in (a.key, a.value))
         inputs = [by_head(a.query, a.num_heads), *keys, on_host(call, a, "seq_len")]
         launch(params, inputs, [by_head(contiguous_output(call, a, "out"), a.num_heads)])
@@ -122,7 +123,7 @@ def _paged_launch(a: SimpleNamespace) -> tuple[ops.PagedAttention, list[Any]]:
     caches = {"key_cache": a.key_cache, "value_cache": a.value_cache}
     check_strides(call, {name: x for name, x in caches.items() if not memory.is_spaced(x)})
     inputs = [a.query, a.key_cache, a.value_cache, a.block_table, on_host(call, a, "context_lens")]
-    return ops.PagedAttention(**_heads(a)), inputs
+    return made(ops.PagedAttention, **_heads(a)), inputs
 
 
 @define(
@@ -151,8 +152,8 @@ def _paged_attention_workspace(a: SimpleNamespace) -> torch.Tensor:
 def _rotary_embedding(a: SimpleNamespace) -> None:
     """Rotates queries and keys in place, by position."""
     call = "_npu_rotary_embedding"
-    first_calls.check_table(a)
+    irregular.check_table(call, a)
     with reported_as("Rope"):
-        params = RotaryEmbedding(head_size=a.head_size, is_neox_style=a.is_neox_style)
+        params = made(RotaryEmbedding, head_size=a.head_size, is_neox_style=a.is_neox_style)
         rotated = [contiguous_output(call, a, name) for name in ("query", "key")]
         launch(params, [*rotated, a.positions.flatten(), a.cos_sin_cache], rotated)

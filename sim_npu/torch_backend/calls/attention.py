@@ -6,7 +6,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from sim_npu.errors import UnsupportedError
@@ -19,6 +18,8 @@ from sim_npu.runtime import Launcher
 from sim_npu.tensor import TensorDesc
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls import bridge
+from sim_npu.torch_backend.calls.bridge import made
+from sim_npu.torch_backend.calls.modes import mode
 from sim_npu.torch_backend.calls.overloads import define
 from sim_npu.torch_backend.calls.refusals import (
     INT8_OFFSETS,
@@ -148,7 +149,7 @@ def _params(version: _Version, a: SimpleNamespace) -> FusedInferAttentionScore:
     others = (name for name in version.keywords if name in vars(a) and name not in modelled)
     bridge.unsupported(version.name, a, **{name: version.keywords[name][1] for name in others})
     has_sink = not _absent("learnable_sink", vars(a))
-    return FusedInferAttentionScore(**version.pick(a, _PARAMS), has_sink=has_sink)
+    return made(FusedInferAttentionScore, **version.pick(a, _PARAMS), has_sink=has_sink)
 
 
 def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
@@ -165,16 +166,10 @@ def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
         values = given[name]
         if isinstance(values, torch.Tensor):  # As the real call does, from the device too.
             values = values.flatten().tolist()
-        known = [] if bridge.rehearsing() else values or []
-        if stray := [value for value in known if abs(value) > np.iinfo(np.int32).max]:
-            problem = f"expected lengths that fit int32, got {stray[0]}"
+        if values and mode().has_data and abs(most := max(values, key=abs)) > bridge.MOST_INT32:
+            problem = f"expected lengths that fit int32, got {most}"
             raise LENGTH_SIZE.error(f"{version.name} {version.renamed.get(name, name)}: {problem}")
         given[name] = values or None
-    queries, keys = (given[name] or [] for name in _LENGTHS)
-    packed = Layout[a.input_layout].packed and queries
-    if packed and not bridge.rehearsing() and not any(keys[len(queries) :]):
-        # For n-gram drafts, vLLM-Ascend pads the key lengths alone with zeros.
-        given[_LENGTHS[1]] = keys[: len(queries)] or None
     *inputs, sink = (None if _absent(name, given) else given[name] for name in _INPUTS)
     return inputs if sink is None else [*inputs, sink]
 
@@ -217,7 +212,7 @@ def _infer_output(version: _Version, a: SimpleNamespace) -> tuple[torch.Tensor, 
         for tensor in (None if name in _LENGTHS else vars(a).get(name) for name in _INPUTS)
     ]
     call = partial(Call, Launcher(params, device).signature, device.chip)
-    if not bridge.rehearsing():  # The gate would pass over a query or value without elements.
+    if mode().has_data:  # The gate would pass over a query or value without elements.
         filled = [replace(desc, shape=tuple(n or 1 for n in desc.shape)) for desc in descs[:3]]
         enforce(rank_rules(params), call(filled + descs[3:]), "infer_shape", Stage.DESCRIPTORS)
     out, *lse = map(bridge.empty, params.infer(call(descs)))

@@ -1,26 +1,26 @@
 """Makes the call that an operator's `TorchCall` states. That class describes the convention."""
 
 import dataclasses
-import functools
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from sim_npu.errors import UnsupportedError
-from sim_npu.gate import Signature
 from sim_npu.gate.signature import fold
 from sim_npu.ops import Operator
 from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.runtime import Launcher
-from sim_npu.tensor import Format
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.calls import bridge, first_calls, gradients, overloads, wrapping
+from sim_npu.torch_backend.calls import bridge, gradients, irregular, overloads
 from sim_npu.torch_backend.calls.autograd import is_floating
+from sim_npu.torch_backend.calls.modes import mode
 from sim_npu.torch_backend.internals import private
 from sim_npu.torch_backend.tensors import memory
 
 _bindings: dict[str, "_Binding"] = {}
+"""By schema. They last as long as the dispatcher's registrations do."""
 
 
 def bind(operator: type[Operator]) -> bool:
@@ -29,16 +29,22 @@ def bind(operator: type[Operator]) -> bool:
         return False
     for text in call.schemas:
         if (known := _bindings.get(text)) and known.operator.__name__ == operator.__name__:
-            known.operator = operator  # Its module was loaded again.
+            known.operator, known.call = operator, call  # Its module was loaded again.
         else:
             _bindings[text] = _Binding(operator, call, text)
     return True
 
 
-@functools.lru_cache(maxsize=1024)
-def _first_alike(params: Operator, text: str) -> Operator:
-    """That one has worked out its declaration already. `text` tells 0.0 from -0.0."""
-    return params
+class _Translation(NamedTuple):
+    """What follows from the arguments that are no tensors, and from which tensors came."""
+
+    params: Operator
+    inputs: list[str | None]
+    outputs: list[str | None]
+    """The argument for each slot. There are no outputs here if the caller gives none."""
+    aclnn: bool
+    returned: list[int | None]
+    """The output for each name in `returns`."""
 
 
 class _Binding:
@@ -48,88 +54,72 @@ class _Binding:
         self.namespace, separator, own = text.partition("::")
         if not separator:
             raise ValueError(f"{operator.__name__}: start the schema with a namespace, as npu::.")
-        self.operator, self.call, self.schema = operator, call, private.parse_schema(own)
-        self.defaults = {each.name: each.default_value for each in self.schema.arguments}
-        self.targets = {name: fold(call.names.get(name, name)) for name in self.defaults}
-        self.fields = {fold(field.name): field.name for field in dataclasses.fields(operator)}
+        self.operator, self.call, schema = operator, call, private.parse_schema(own)
+        self.name, self.full_name = schema.name, text.partition("(")[0]
+        self.defaults = {each.name: each.default_value for each in schema.arguments}
+        self.tensors = {each.name for each in schema.arguments if "Tensor" in str(each.type)}
+        if any("List[Tensor]" in str(each.type) for each in schema.arguments):
+            raise ValueError(f"{operator.__name__}: give each input a Tensor, not a Tensor[].")
+        self.result = _packing([isinstance(each.type, torch.ListType) for each in schema.returns])
+        self.check = irregular.CHECKS.get(self.name)
+        self.launch: Callable[..., Any] = irregular.LAUNCHES.get(self.name, bridge.launch)
         backward = self.backward if call.gradient else None
         options: dict[str, Any] = {"hides_writes": True, "backward": backward}
         does = f"{operator.__name__}: {operator.__doc__}"
         overloads.define(self.namespace, own, does=does, **options)(self.forward)
 
-    def _unmodelled(self, what: str) -> UnsupportedError:
-        return UnsupportedError(f"{self.schema.name}: the stand-in does not model {what}.")
+    def _translated(self, a: SimpleNamespace) -> tuple[_Translation, dict[Any, Any]]:
+        """With the value of each argument that it names."""
+        values = a.__dict__ | {None: None, "given": None}
+        if self.call.adapt:
+            values |= self.call.adapt(self.full_name, a)
+        # Their text tells 0.0 from -0.0. Only creation needs the device, and the launch repeats it.
+        plain = [(x, values[x] is None if x in self.tensors else values[x]) for x in values]
+        key = self, self.operator, repr(plain)
+        return mode().remembered(key, self._translate, values), values
 
-    def _value(self, name: str, value: Any) -> Any:
-        value = int(value) if isinstance(value, torch.SymInt) else value
-        is_dtype = name in self.call.dtypes and value is not None
-        return bridge.numbered_dtype(self.schema.name, name, value) if is_dtype else value
-
-    def _translate(self, a: SimpleNamespace) -> tuple[Operator, Signature, dict[str, Any]]:
-        """The parameters, their signature, and the argument for each slot."""
-        given = vars(a) | dict(self.call.simplify(a))
-        values = {target: self._value(name, given[name]) for name, target in self.targets.items()}
-        for group, count in self.operator.variadic.items():
-            members = values.pop(fold(group), None) or []
-            values |= {fold(f"{group}{at}"): member for at, member in enumerate(members)}
-            values[fold(count)] = max(len(members), values.get(fold(count)) or 0)
-        implied = {f"has{key}": value is not None for key, value in values.items()}
-        implied["fork"] = self.namespace == "_C_ascend"
-        options = {field: values.pop(key, implied.get(key)) for key, field in self.fields.items()}
-        params = self.operator(**{k: value for k, value in options.items() if value is not None})
-        params = _first_alike(params, repr(params))
+    def _translate(self, values: dict[Any, Any]) -> _Translation:
+        given = (name for name, value in values.items() if value is not None)
+        left = {fold(self.call.names.get(name, name)): name for name in given}
+        fields = (field.name for field in dataclasses.fields(self.operator))
+        options = {field: values[left.pop(fold(field))] for field in fields if fold(field) in left}
+        options = {k: int(x) if isinstance(x, torch.SymInt) else x for k, x in options.items()}
+        params = self.operator(**options)
         signature = Launcher(params, backend.device()).signature
-        slots = {name: self._single(name, values.pop(fold(name), None)) for name in signature.slots}
-        for name, target in self.targets.items():
-            if (value := values.get(target)) is not None and name not in self.call.ignores:
-                accepted = self.defaults[name], self.call.accepts.get(name)
-                if memory.tensors_in(value) or vars(a)[name] not in accepted:
-                    raise self._unmodelled(f"this {name}. Leave it out")
-        return params, signature, slots
-
-    def _single(self, slot: str, value: Any) -> Any:
-        if not isinstance(value, list) or (value and not isinstance(value[0], torch.Tensor)):
-            return value
-        if len(value) > 1:
-            raise self._unmodelled(f"more than one tensor in {slot}")
-        return value[0] if value else None
+        inputs, outputs = (
+            [left.pop(fold(slot.name), None) for slot in slots]
+            for slots in (signature.inputs, signature.outputs)
+        )
+        for name in left.values():
+            if name in self.tensors or values[name] != self.defaults.get(name):
+                raise UnsupportedError(
+                    f"{self.name}: the stand-in does not model this {name}. Leave it out."
+                )
+        made = {slot.name: at for at, slot in enumerate(signature.outputs)}
+        aclnn = self.namespace != "atb" or signature.dialect.allows_no_rows
+        returned = [made.get(name) for name in self.call.returns]
+        return _Translation(params, inputs, outputs * any(outputs), aclnn, returned)
 
     def forward(self, a: SimpleNamespace) -> Any:
-        params, signature, slots = self._translate(a)
-        inputs, outputs = (
-            [slots[s.name] for s in x] for x in (signature.inputs, signature.outputs)
-        )
-        aclnn = self.namespace != "atb" or signature.dialect.allows_no_rows
-        self._check_formats(a)
-        if check := first_calls.CHECKS.get(self.schema.name):
-            check(a)
-        if self.call.raw_pointers:
-            wrapping.check_strides(self.schema.name, slots)
-        if self.call.zeros_without_rows and 0 in inputs[0].shape:
-            results = bridge.zeros(params, inputs)
-        else:
-            results = bridge.launch(params, inputs, outputs, aclnn=aclnn)
-        if names := self.call.returns:
-            made = dict(zip((slot.name for slot in signature.outputs), results, strict=True))
+        (params, inputs, outputs, aclnn, returned), values = self._translated(a)
+        if self.check:
+            self.check(self.name, a)
+        operands = [*map(values.get, inputs)], [*map(values.get, outputs)]
+        results = self.launch(params, *operands, aclnn=aclnn)
+        if returned:
             like = results[0].new_empty
-            results = [made[x] if x in made else like(0, dtype=torch.float32) for x in names]
-        returns = self.schema.returns
-        if len(returns) == 1:
-            return results if isinstance(returns[0].type, torch.ListType) else results[0]
-        return (*results, *[None] * len(returns))[: len(returns)] or None
-
-    def _check_formats(self, a: SimpleNamespace) -> None:
-        call, formats = self.schema.name, self.call.formats
-        if isinstance(formats, Format):
-            wrapping.require_format(call, formats, vars(a))
-        elif formats:
-            for name, format in formats.items():
-                wrapping.require_format(call, format, {name: vars(a)[name]})
+            results = [like(0, dtype=torch.float32) if x is None else results[x] for x in returned]
+        return self.result(results)
 
     def backward(self, a: SimpleNamespace) -> list[torch.Tensor]:
-        params, signature, slots = self._translate(a)
-        inputs = [slots[slot.name] for slot in signature.inputs]
-        arguments = memory.tensors_in([vars(a)[name] for name in self.targets])
-        return gradients.pull_back(
-            params, signature, inputs, a.grads, [*filter(is_floating, arguments)]
-        )
+        arguments = {name: vars(a)[name] for name in self.defaults}
+        known, values = self._translated(SimpleNamespace(**arguments))
+        wanted = [*filter(is_floating, memory.tensors_in([*arguments.values()]))]
+        return gradients.pull_back(known.params, [*map(values.get, known.inputs)], a.grads, wanted)
+
+
+def _packing(lists: list[bool]) -> Callable[[list[torch.Tensor]], Any]:
+    """Gives outputs the form of a schema's results, of which `lists` says which are lists."""
+    if (count := len(lists)) == 1:
+        return list if lists[0] else lambda results: results[0]
+    return lambda results: (*results, *[None] * count)[:count] or None

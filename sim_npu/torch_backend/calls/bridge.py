@@ -1,61 +1,28 @@
 """From a `torch_npu` call to a launch. Calls only translate: the operators hold rules and maths."""
 
-import contextlib
 import functools
 import re
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from sim_npu.errors import UnsupportedError
 from sim_npu.gate import Call, Slot
-from sim_npu.ops import Operator
+from sim_npu.ops import Declared, Operator
 from sim_npu.runtime import Launcher
 from sim_npu.runtime.arguments import in_slot_order
-from sim_npu.tensor import DType, Format, Tensor, TensorDesc, VariantPack, host_tensor
+from sim_npu.tensor import DType, Format, Tensor, TensorDesc, VariantPack
 from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.calls.modes import in_earnest, mode, note_written
 from sim_npu.torch_backend.calls.refusals import HUGE_LENGTH
 from sim_npu.torch_backend.tensors import memory
 
-_DTYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32"}
-_DTYPES |= {7: "float64", 11: "bool", 12: "int8", 13: "uint8", 14: "int32", 15: "bfloat16"}
-"""By the number that a `torch.dtype` becomes in an integer argument; 12 to 14 are quantised."""
-
-_described = functools.lru_cache(4096)(TensorDesc)
-_rehearsing = ContextVar("rehearsing", default=False)
-_watchers: ContextVar[tuple[list[torch.Tensor], ...]] = ContextVar("watchers", default=())
-
-rehearsing = _rehearsing.get
-"""Whether a compiler is asking: tensors then have no data or tag, and sizes may be symbolic."""
-
-
-@contextlib.contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-def rehearsal() -> contextlib.AbstractContextManager[None]:
-    """Within it, a launch only allocates its outputs. The gate waits for the real one."""
-    return _setting(_rehearsing, True)
-
-
-def watching(writes: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
-    """Within it, each launch adds its outputs to `writes`."""
-    return _setting(_watchers, (*_watchers.get(), writes))
-
-
-def note_written(*tensors: torch.Tensor) -> None:
-    for writes in _watchers.get():
-        writes += tensors
+MOST_INT32 = 2**31 - 1
+_O = TypeVar("_O", bound=Operator)
 
 
 def unsupported(call: str, arguments: SimpleNamespace, **defaults: Any) -> None:
@@ -66,22 +33,16 @@ def unsupported(call: str, arguments: SimpleNamespace, **defaults: Any) -> None:
             raise UnsupportedError(f"{call}: the stand-in does not model {name}. Leave it out.")
 
 
+def made(operator: type[_O], /, **options: Any) -> _O:
+    """`operator(**options)`, built once. The options' text tells 1 from True and 0.0 from -0.0."""
+    return mode().remembered((operator, repr(options)), functools.partial(operator, **options))
+
+
 def dtype_of(tensor: torch.Tensor) -> DType:
-    return _known_dtype(tensor.dtype)
-
-
-@functools.cache
-def _known_dtype(dtype: torch.dtype) -> DType:
     try:
-        return DType.of(str(dtype).removeprefix("torch."))
+        return DType.of(str(tensor.dtype).removeprefix("torch."))
     except ValueError:
         return DType.UNDEFINED
-
-
-def numbered_dtype(call: str, name: str, number: int) -> DType:
-    if number not in _DTYPES:
-        raise UnsupportedError(f"{call}: the stand-in does not model the {name} numbered {number}.")
-    return DType.of(_DTYPES[number])
 
 
 @functools.cache
@@ -89,18 +50,23 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.numpy.name)
 
 
-def format_of(tensor: torch.Tensor) -> Format:
-    has_tag = memory.on_npu(tensor) and not rehearsing()
-    return memory.allocation(tensor).format if has_tag else Format.ND
+def format_of(tensor: Any) -> Format:
+    return mode().format_of(tensor)
 
 
-def is_nz(tensor: torch.Tensor) -> bool:
-    return format_of(tensor) is Format.FRACTAL_NZ
+def is_nz(tensor: Any, *, assumed: bool = False) -> bool:
+    """A compiler sees no tag, and so is told what is `assumed`."""
+    nz = Format.FRACTAL_NZ
+    return mode().format_of(tensor, nz if assumed else Format.ND) is nz
+
+
+@in_earnest
+def _set_tag(tensor: torch.Tensor, format: Format) -> None:
+    memory.allocation(tensor).format = format
 
 
 def tag(tensor: torch.Tensor, format: Format) -> torch.Tensor:
-    if not rehearsing():
-        memory.allocation(tensor).format = format
+    _set_tag(tensor, format)
     return tensor
 
 
@@ -118,58 +84,104 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return fresh_like(tensor).copy_(tensor) if memory.on_npu(tensor) else tensor
 
 
-def _lengths(name: str, slot: Slot, values: Sequence[int]) -> Tensor:
-    if rehearsing():
-        return Tensor(TensorDesc(DType.INT32, (len(values),)))
-    if stray := [value for value in values if abs(value) > np.iinfo(np.int32).max]:
+def _on_host(call: str, slot: Slot, values: Any) -> np.ndarray | None:
+    if values is None:
+        return None
+    if isinstance(values, torch.Tensor):
+        return values.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
+    if max(map(abs, values), default=0) > MOST_INT32:
         argument = re.sub("([A-Z])", r"_\1", slot.name).lower()
-        raise HUGE_LENGTH.error(f"{name} {argument}: expected int32 lengths, got {stray[0]}")
-    return host_tensor([int(each) for each in values] or np.empty(0, np.int32))
+        got = next(value for value in values if abs(value) > MOST_INT32)
+        raise HUGE_LENGTH.error(f"{call} {argument}: expected int32 lengths, got {got}")
+    return np.array([*map(int, values)], np.int32)
 
 
-def _tensor(name: str, slot: Slot, value: Any, aclnn: bool) -> Tensor:
-    """`value` must be contiguous or spaced if it is on the device."""
-    if value is None:
-        return Tensor()
-    if not isinstance(value, torch.Tensor):
-        return _lengths(name, slot, value)
-    format = Format.ND if aclnn else format_of(value)
-    if rehearsing():
-        return Tensor(TensorDesc(dtype_of(value), value.shape, format), data_size=0)
-    desc = _described(dtype_of(value), value.shape, format)
-    if memory.on_npu(value):
-        whole = value.is_contiguous()
-        return Tensor(desc, memory.buffer(value) if whole else memory.spaced_buffer(value))
-    if not slot.host:
-        raise memory.mixed_devices(name, f", {slot.name}")
-    return Tensor(desc, host=value.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
+class _Form:
+    """What the layouts of a launch's operands settle, so that the next like it need not ask.
 
+    Positions count the inputs, with absent ones at the end filled in, and then the outputs.
+    """
 
-def _contiguous(value: Any) -> Any:
-    if rehearsing() or not memory.on_npu(value) or value.is_contiguous():
-        return value
-    return tag(value.contiguous(), format_of(value))
+    def __init__(self, op: Launcher, inputs: Sequence[Any], aclnn: bool) -> None:
+        self._aclnn, self._name, self._spaced = aclnn, op.operator.name, op.operator.spaced
+        self.strided: list[int] = []
+        """The operands that are copied in and, if they are outputs, back."""
+        self.fresh: list[tuple[int, TensorDesc]] = []
+        self.blank: list[str] = []
+        """The outputs that are allocated, and the names of their slots."""
+        self.in_place: list[tuple[int, int]] = []
+        """The outputs that the caller has left out, each with the input that it overwrites."""
+        self.idle = False
+        self.outline: Call | None = None
+        """Set once the gate has passed the whole launch."""
+        self._operands: list[tuple[Slot, TensorDesc, Callable[[Any], Any] | None]] = []
+        slots = op.signature.inputs
+        in_slot_order(op.signature, [Tensor()] * len(inputs), {})
+        self.count, self.absent = max(len(slots), len(inputs)), [None] * (len(slots) - len(inputs))
+        self.unset = [None] * len(op.signature.outputs)
+        for at, value in enumerate([*inputs, *self.absent]):
+            self._add(slots[min(at, len(slots) - 1)], value)
+        self.descs = [desc for _, desc, _ in self._operands]
+        """Those of the inputs."""
 
+    def _add(self, slot: Slot, value: Any) -> None:
+        reach: Callable[[Any], Any] | None = None
+        if not isinstance(value, torch.Tensor):
+            desc = TensorDesc() if value is None else TensorDesc(DType.INT32, (len(value),))
+        else:
+            format = Format.ND if self._aclnn else format_of(value)
+            desc = TensorDesc(dtype_of(value), value.shape, format)
+            reach = self._reach(slot, value) if mode().has_data else None
+        self._operands.append((slot, desc, reach))
 
-def _prepare(
-    params: Operator, inputs: Sequence[Any], aclnn: bool
-) -> tuple[Launcher, dict[int, Any], list[Tensor]]:
-    op = Launcher(params, backend.device())
-    slots = op.signature.inputs
-    caches = (x for slot, x in zip(slots, inputs, strict=False) if slot.name in params.spaced)
-    spaced = {id(cache) for cache in caches if memory.is_spaced(cache)}
-    dense = {id(value): value if id(value) in spaced else _contiguous(value) for value in inputs}
-    tensors = [
-        _tensor(params.name, slots[min(index, len(slots) - 1)], dense[id(value)], aclnn)
-        for index, value in enumerate(inputs)
-    ]
-    return op, dense, in_slot_order(op.signature, tensors, {})
+    def _reach(self, slot: Slot, tensor: torch.Tensor) -> Callable[[Any], Any] | None:
+        """What gives the buffer of a tensor that is laid out like this one."""
+        if not memory.on_npu(tensor):
+            if not slot.host:
+                raise memory.mixed_devices(self._name, f", {slot.name}")
+            return None
+        if (slot.in_place or slot.name) in self._spaced and memory.is_spaced(tensor):
+            return memory.spaced_buffer
+        if not tensor.is_contiguous():
+            self.strided.append(len(self._operands))
+        return memory.buffer
 
+    @classmethod
+    def of(
+        cls, op: Launcher, inputs: Sequence[Any], outputs: Sequence[Any], aclnn: bool
+    ) -> "_Form":
+        form, slots = cls(op, inputs, aclnn), op.signature.outputs
+        idle = _without_rows(op, form.descs) if aclnn else None
+        form.idle, outputs = bool(idle), outputs or form.unset
+        lacking = any(output is None for output in outputs)
+        inferred = idle or (mode().infer(op, form.descs) if lacking else ())
+        for index, output in enumerate(outputs):
+            slot, at = slots[min(index, len(slots) - 1)], len(form._operands)
+            if output is not None:
+                form._add(slot, output)
+            elif slot.in_place:
+                source = list(op.signature.slots).index(slot.in_place)
+                form.in_place.append((at, source))
+                form._add(slot, inputs[source])
+            else:
+                desc = inferred[index]
+                form.fresh.append((at, desc))
+                form.blank.append(slot.name)
+                desc = replace(desc, format=Format.ND) if aclnn else desc
+                form._operands.append((slot, desc, memory.buffer))
+        return form
 
-def _infer(op: Launcher, descs: Sequence[TensorDesc]) -> Sequence[TensorDesc]:
-    if rehearsing():
-        return op.operator.infer(Call(op.signature, op.device.chip, descs))
-    return op.infer_shape(descs)
+    def tensors(self, values: list[Any]) -> list[Tensor]:
+        """Strided ones among `values` are replaced by their copies."""
+        copies: dict[int, torch.Tensor] = {}
+        for at in self.strided:
+            if id(value := values[at]) not in copies:
+                copies[id(value)] = tag(value.contiguous(), format_of(value))
+            values[at] = copies[id(value)]
+        return [
+            Tensor(desc, reach(x)) if reach else Tensor(desc, None, _on_host(self._name, slot, x))
+            for (slot, desc, reach), x in zip(self._operands, values, strict=True)
+        ]
 
 
 def _is_zero(size: Any) -> bool:
@@ -186,7 +198,7 @@ def _without_rows(op: Launcher, descs: Sequence[TensorDesc]) -> list[TensorDesc]
     if not descs or not any(map(_is_zero, descs[0].shape)):
         return None
     two, four = (
-        _infer(
+        mode().infer(
             op, [replace(d, shape=tuple(n if _is_zero(s) else s for s in d.shape)) for d in descs]
         )
         for n in (2, 4)
@@ -199,35 +211,37 @@ def _without_rows(op: Launcher, descs: Sequence[TensorDesc]) -> list[TensorDesc]
     return outputs if all(slot.in_place or 0 in desc.shape for slot, desc in pairs) else None
 
 
-def zeros(params: Operator, inputs: Sequence[Any]) -> list[torch.Tensor]:
-    """Outputs of zeros, for a call that returns before it checks its inputs."""
-    op, _, tensors = _prepare(params, inputs, aclnn=True)
-    call = Call(op.signature, op.device.chip, [tensor.desc for tensor in tensors])
-    try:
-        descs = op.operator.infer(call)
-    except NameError:  # An axis that these shapes do not give. The gate says which.
-        return launch(params, inputs, aclnn=True)
-    return [empty(desc).zero_() for desc in descs]
+def zeros(params: Declared, inputs: Sequence[Any], *_: Any, aclnn: bool) -> list[torch.Tensor]:
+    """`launch`, but a first input without rows skips the gate and gives outputs of zeros."""
+    if 0 in inputs[0].shape:
+        op = Launcher(params, backend.device())
+        call = Call(op.signature, op.device.chip, _Form(op, inputs, aclnn).descs)
+        if params.binds_outputs(call):  # Otherwise the gate says which axis is missing.
+            return [empty(desc).zero_() for desc in params.infer(call)]
+    return launch(params, inputs, aclnn=aclnn)
 
 
 def check(params: Operator, inputs: Sequence[Any]) -> None:
     """Shows the descriptors of an aclnn call to the gate."""
-    op, _, tensors = _prepare(params, inputs, aclnn=True)
-    _infer(op, [tensor.desc for tensor in tensors])
+    op = Launcher(params, backend.device())
+    mode().infer(op, _Form(op, inputs, aclnn=True).descs)
 
 
 def workspace_bytes(params: Operator, inputs: Sequence[Any]) -> int:
-    op, _, tensors = _prepare(params, inputs, aclnn=False)
-    if rehearsing():
-        return torch.library.get_ctx().new_dynamic_size()
-    outputs = op.infer_shape([tensor.desc for tensor in tensors])
-    return op.plan(VariantPack(tensors, [Tensor(desc) for desc in outputs])).workspace_bytes
+    op = Launcher(params, backend.device())
+    form = _Form(op, inputs, aclnn=False)
+
+    def planned() -> int:
+        tensors, outputs = form.tensors([*inputs, *form.absent]), op.infer_shape(form.descs)
+        return op.plan(VariantPack(tensors, [Tensor(desc) for desc in outputs])).workspace_bytes
+
+    return mode().size(planned)
 
 
 def launch(
     params: Operator,
     inputs: Sequence[Any],
-    outputs: Sequence[torch.Tensor | None] | None = None,
+    outputs: Sequence[torch.Tensor | None] = (),
     *,
     aclnn: bool = False,
 ) -> list[torch.Tensor]:
@@ -240,22 +254,38 @@ def launch(
     aclnn: whether the operator takes everything as ND, whatever `npu_format_cast` has tagged it,
       and launches nothing for a batch of no rows.
     """
-    op, dense, tensors = _prepare(params, inputs, aclnn)
-    slots, sources = op.signature.outputs, dict(zip(op.signature.slots, inputs, strict=False))
-    descs = [tensor.desc for tensor in tensors]
-    idle = _without_rows(op, descs) if aclnn else None
-    results: list[Any] = list(outputs or [None] * len(slots))
-    if any(result is None for result in results):
-        for index, (slot, desc) in enumerate(zip(slots, idle or _infer(op, descs), strict=False)):
-            if results[index] is None:
-                results[index] = sources[slot.in_place] if slot.in_place else empty(desc)
+    now, op = mode(), Launcher(params, backend.device())
+    layouts = [
+        (x.dtype, x.shape, x.stride(), x.device, aclnn or now.format_of(x))
+        if x is not None and isinstance(x, torch.Tensor)
+        else x
+        if x is None
+        else len(x)
+        for x in (*inputs, *outputs)
+    ]
+    key = op.signature, aclnn, len(outputs), *layouts
+    form = now.remembered(key, _Form.of, op, inputs, outputs, aclnn)
+    values = [*inputs, *form.absent, *(outputs or form.unset)]
+    runs = now.has_data and not form.idle
+    # Poisoning a result is wasted if the launch is about to fill it, which only that can tell.
+    blank = form.blank if runs and form.blank and not op.device.current_stream.defers else ()
+    for at, desc in form.fresh:
+        if blank and desc.format is Format.ND:
+            values[at] = empty(desc)  # BLANK
+        else:
+            values[at] = empty(desc)
+    for at, source in form.in_place:
+        values[at] = values[source]
+    results = values[form.count :]
     note_written(*results)
-    if idle or rehearsing():
-        return results
-    targets = [dense[id(each)] if id(each) in dense else _contiguous(each) for each in results]
-    written = [_tensor(params.name, slots[-1], target, aclnn) for target in targets]
-    op.launch(VariantPack(tensors, written))
-    for result, target in zip(results, targets, strict=True):
-        if target is not result:
-            result.copy_(target)
+    if runs:
+        tensors = form.tensors(values)
+        pack = VariantPack(tensors[: form.count], tensors[form.count :])
+        if form.outline is None:
+            op.check(pack)
+            form.outline = op.outline(pack)
+        op.submit(op.plan(pack, form.outline), blank=blank)
+        for at in form.strided:
+            if at >= form.count:
+                results[at - form.count].copy_(values[at])
     return results

@@ -12,7 +12,7 @@ from sim_npu import ops
 from sim_npu.errors import UnsupportedError
 from sim_npu.ops.cache.prolog_v3 import ARGUMENTS as PROLOG
 from sim_npu.tensor import Format
-from sim_npu.torch_backend.calls.bridge import copy_of, format_of, launch, unsupported
+from sim_npu.torch_backend.calls.bridge import copy_of, format_of, launch, made, unsupported
 from sim_npu.torch_backend.calls.overloads import Implementation, define
 from sim_npu.torch_backend.calls.refusals import LIST_LENGTHS, STRIDED_INPUT
 from sim_npu.torch_backend.calls.wrapping import require_format
@@ -48,7 +48,7 @@ def _attention_update(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor | 
         f"{name}[{at}]": x for name in ("lse", "local_out") for at, x in enumerate(vars(a)[name])
     }
     require_format("npu_attention_update", Format.ND, parts)
-    params = ops.AttentionUpdate(sp=len(a.lse), update_type=a.update_type)
+    params = made(ops.AttentionUpdate, sp=len(a.lse), update_type=a.update_type)
     results = launch(params, [*a.lse, *a.local_out], aclnn=True)
     return results[0], results[1] if a.update_type else None
 
@@ -81,7 +81,7 @@ def _gather(a: SimpleNamespace) -> None:
     if _no_rows(a.block_tables) or _no_rows(a.key, a.value):
         return
     mode = "pa_nz" if format_of(a.key_cache) is Format.FRACTAL_NZ else "norm"
-    params = ops.GatherPaKvCache(cache_mode=mode, is_seq_lens_cumsum=a.is_seq_lens_cumsum)
+    params = made(ops.GatherPaKvCache, cache_mode=mode, is_seq_lens_cumsum=a.is_seq_lens_cumsum)
     inputs = [a.key_cache, a.value_cache, a.block_tables, a.seq_lens, a.key, a.value, a.seq_offset]
     launch(params, inputs, [a.key, a.value], aclnn=True)
 
@@ -103,7 +103,7 @@ def _scatter(a: SimpleNamespace) -> None:
     _require_contiguous(call, a, "key", "value", *caches, "slot_mapping")
     if not _no_rows(a.key, a.value, a.slot_mapping):
         inputs = [a.key, a.key_cache, a.slot_mapping, a.value, a.value_cache]
-        params = ops.ScatterPaKvCache(cache_mode=a.cache_mode or "norm")
+        params = made(ops.ScatterPaKvCache, cache_mode=a.cache_mode or "norm")
         launch(params, inputs, [a.key_cache, a.value_cache], aclnn=True)
 
 
@@ -120,7 +120,7 @@ def _prolog_on_copies(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
 def _update(a: SimpleNamespace, var: torch.Tensor) -> torch.Tensor:
     require_format("npu_scatter_nd_update", Format.ND, vars(a))
     if a.indices.numel() or a.updates.numel():
-        launch(ops.ScatterNdUpdate(), [var, a.indices, a.updates], [var], aclnn=True)
+        launch(made(ops.ScatterNdUpdate), [var, a.indices, a.updates], [var], aclnn=True)
     return var
 
 

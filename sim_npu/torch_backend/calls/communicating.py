@@ -8,7 +8,10 @@ import torch
 from sim_npu.errors import UnsupportedError
 from sim_npu.ops.collective.experts import MoeDistributeCombine, MoeDistributeDispatch
 from sim_npu.ops.collective.matmul import MatmulAllReduce, MatmulReduceScatter
+from sim_npu.ops.define.torch_call import numbered_dtype
 from sim_npu.torch_backend.calls import bridge
+from sim_npu.torch_backend.calls.bridge import made
+from sim_npu.torch_backend.calls.modes import mode
 from sim_npu.torch_backend.calls.overloads import define
 from sim_npu.torch_backend.distributed import checks
 from sim_npu.torch_backend.distributed.communicator import Communicator
@@ -43,7 +46,7 @@ def _left(call: str, x: torch.Tensor) -> torch.Tensor:
 
 def _own_sums(call: str, comm: Communicator, whole: torch.Tensor) -> torch.Tensor:
     own = whole.new_empty(len(whole) // comm.size, *whole.shape[1:])
-    if not bridge.rehearsing():
+    if mode().has_data:
         comm.reduce(call, _SUM, comm.parts(whole), own, count=own.numel()).wait()
     return own
 
@@ -59,9 +62,9 @@ def _mm_all_reduce(a: SimpleNamespace) -> torch.Tensor:
     call = "npu_mm_all_reduce_base"
     bridge.unsupported(call, a, **dict.fromkeys(_QUANTISING), antiquant_group_size=0, comm_turn=0)
     comm = _group(call, a.hcom)
-    params = MatmulAllReduce(world_size=comm.size, reduce_op=a.reduce_op)
+    params = made(MatmulAllReduce, world_size=comm.size, reduce_op=a.reduce_op)
     (y,) = bridge.launch(params, [_left(call, a.x1), a.x2, a.bias, a.x3], aclnn=True)
-    if not bridge.rehearsing():
+    if mode().has_data:
         comm.all_reduce(call, _SUM, y).wait()
     return y
 
@@ -78,7 +81,7 @@ def _mm_reduce_scatter(a: SimpleNamespace) -> torch.Tensor:
     bridge.unsupported(
         call, a, comm_turn=0, **({} if int8 else {"x1_scale": None, "x2_scale": None})
     )
-    comm, known = _group(call, a.hcom, a.world_size), not bridge.rehearsing()
+    comm, known = _group(call, a.hcom, a.world_size), mode().has_data
     if (
         a.bias is not None
         and known
@@ -88,8 +91,8 @@ def _mm_reduce_scatter(a: SimpleNamespace) -> torch.Tensor:
         raise checks.FUSED_OPERAND.error(f"{call}: the bias is not zero")
     options: dict[str, Any] = {"reduce_op": a.reduce_op, "comm_mode": a.comm_mode or "ai_cpu"}
     if int8 and a.output_dtype is not None:
-        options["output_dtype"] = bridge.numbered_dtype(call, "output_dtype", a.output_dtype)
-    params = MatmulReduceScatter(world_size=comm.size, int8=int8, **options)
+        options["output_dtype"] = numbered_dtype(call, a, "output_dtype")
+    params = made(MatmulReduceScatter, world_size=comm.size, int8=int8, **options)
     inputs = [_left(call, a.input), a.x2, *[a.x1_scale, a.x2_scale] * int8]
     return _own_sums(call, comm, *bridge.launch(params, inputs, aclnn=True))
 
@@ -122,7 +125,7 @@ class _Exchange:
         own = [self._padded(x) for x in inputs[gathered]]
         inputs[gathered] = [x.new_empty(self.comm.size * len(x), *x.shape[1:]) for x in own]
         bridge.check(params, inputs)
-        for part, whole in [] if bridge.rehearsing() else zip(own, inputs[gathered], strict=True):
+        for part, whole in zip(own, inputs[gathered], strict=True) if mode().has_data else ():
             sends, receives = self.comm.to_all(part), self.comm.parts(whole)
             self.comm.exchange(self.call, sends, receives, **self.terms, count=part.numel()).wait()
         return bridge.launch(params, inputs, aclnn=True)
@@ -136,8 +139,11 @@ class _Exchange:
 def _dispatch(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
     """MoeDistributeDispatch: sends each token to its experts' ranks."""
     exchange = _Exchange("npu_moe_distribute_dispatch", a)
-    params = MoeDistributeDispatch(
-        **exchange.params, quant_mode=a.quant_mode, expert_token_nums_type=a.expert_token_nums_type
+    params = made(
+        MoeDistributeDispatch,
+        **exchange.params,
+        quant_mode=a.quant_mode,
+        expert_token_nums_type=a.expert_token_nums_type,
     )
     results = exchange.launch(params, [a.x, a.expert_ids, exchange.mask, a.scales], slice(3))
     return *results, results[4].new_empty(1), torch.empty_like(results[1])
@@ -149,7 +155,7 @@ def _combine(a: SimpleNamespace) -> torch.Tensor:
     bridge.unsupported(call, a, comm_quant_mode=0)
     assist = a.expand_idx if a.assist_info_for_combine is None else a.assist_info_for_combine
     inputs = [a.expand_x, assist, a.expert_scales, a.expert_ids, exchange.mask]
-    sums = exchange.launch(MoeDistributeCombine(**exchange.params), inputs, slice(2, 5))
+    sums = exchange.launch(made(MoeDistributeCombine, **exchange.params), inputs, slice(2, 5))
     out = _own_sums(call, exchange.comm, *sums)[: exchange.tokens]
     if a.shared_expert_x is not None:
         out = out + a.shared_expert_x.reshape(out.shape)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from sim_npu.errors import UnsupportedError
+from sim_npu.ops.define.torch_call import numbered_dtype
 from sim_npu.ops.moe.grouped import MAX_LISTED, GroupedMatmul, GroupedMatmulSwigluQuant
-from sim_npu.tensor import DType, Format
+from sim_npu.tensor import DType
 from sim_npu.torch_backend.calls import bridge
+from sim_npu.torch_backend.calls.bridge import made
 from sim_npu.torch_backend.calls.overloads import define
 from sim_npu.torch_backend.calls.refusals import GROUP_TYPE, GROUPED_LISTS, UNTAGGED_WEIGHT
 
@@ -60,13 +62,12 @@ def _product(a: SimpleNamespace, at: int, own: slice, groups: torch.Tensor | Non
     weights = a.weight[own]
     stacked = len(weights) == 1 and weights[0].ndim == 3
     transposed = all(w.ndim > 1 and w.mT.is_contiguous() and not w.is_contiguous() for w in weights)
-    dtype = DType.UNDEFINED
-    if a.output_dtype is not None:
-        dtype = bridge.numbered_dtype(_CALL, "output_dtype", a.output_dtype)
-    params = GroupedMatmul(
+    dtype = numbered_dtype(_CALL, a, "output_dtype")
+    params = made(
+        GroupedMatmul,
         weight_count=0 if stacked else len(weights),
         group_list_type=a.group_list_type or 0,
-        output_dtype=dtype,
+        output_dtype=DType.UNDEFINED if dtype is None else dtype,
         transpose_weight=transposed,
     )
     lists = ((vars(a)[name] or [])[own] for name in _TABLES)
@@ -99,12 +100,11 @@ def _swiglu_quant(a: SimpleNamespace) -> tuple[Any, ...]:
         counts = f"{len(weights)} weights and {len(a.weight_scale)} scales"
         raise GROUPED_LISTS.error(f"grouped_matmul_swiglu_quant: got {counts}", "Pair them up.")
     for weight in weights:
-        tagged = bridge.rehearsing() or bridge.format_of(weight) is Format.FRACTAL_NZ
-        if weight.ndim < 4 and not tagged:
+        if weight.ndim < 4 and not bridge.is_nz(weight, assumed=True):
             problem = f"expected NZ, got {list(weight.shape)} in ND"
             raise UNTAGGED_WEIGHT.error(f"grouped_matmul_swiglu_quant weight: {problem}")
     limit = vars(a).get("swiglu_limit", 0.0)
-    params = GroupedMatmulSwigluQuant(weight_count=len(weights) * listed, swiglu_limit=limit)
+    params = made(GroupedMatmulSwigluQuant, weight_count=len(weights) * listed, swiglu_limit=limit)
     scale = torch.stack(a.weight_scale) if listed else a.weight_scale
     y, y_scale = bridge.launch(params, [a.x, *weights, scale, a.x_scale, a.group_list], aclnn=True)
     return y, y_scale, y_scale.new_empty(y_scale.shape if listed else ())

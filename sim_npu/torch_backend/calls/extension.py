@@ -16,7 +16,8 @@ from sim_npu.gate.signature import fold
 from sim_npu.ops.cache.preprocess.fork import MlaPreprocessFork
 from sim_npu.torch_backend import absent, backend
 from sim_npu.torch_backend.aten.fallback import TorchWork, buffers
-from sim_npu.torch_backend.calls.bridge import launch, rehearsing
+from sim_npu.torch_backend.calls.bridge import launch, made
+from sim_npu.torch_backend.calls.modes import in_earnest
 from sim_npu.torch_backend.calls.overloads import define
 from sim_npu.torch_backend.calls.wrapping import check_strides
 from sim_npu.torch_backend.tensors import memory
@@ -59,7 +60,7 @@ def _mla_preprocess(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
     """vLLM-Ascend's version of MlaPreprocess."""
     check_strides("mla_preprocess", vars(a))
     options = ("cache_mode", "quant_mode", "enable_inner_out")
-    params = MlaPreprocessFork(**{name: vars(a)[name] for name in options if vars(a)[name]})
+    params = made(MlaPreprocessFork, **{name: vars(a)[name] for name in options if vars(a)[name]})
     given = {fold(name): value for name, value in vars(a).items()} | {"input": a.hiddenState}
     inputs, outputs = ([given[fold(name)] for name in x] for x in (params.inputs, params.outputs))
     launch(params, inputs, outputs, aclnn=True)
@@ -81,22 +82,22 @@ def _mapped_view(a: SimpleNamespace) -> None:
 
 
 @define("_C_ascend", "device_print(str msg) -> ()")
+@in_earnest
 def _print(a: SimpleNamespace) -> None:
     """Prints a message when the stream gets there."""
-    if not rehearsing():
-        backend.stream().submit(TorchWork("device_print", partial(print, a.msg, flush=True)))
+    backend.stream().submit(TorchWork("device_print", partial(print, a.msg, flush=True)))
 
 
 @define("_C_ascend", "device_print_tensor(Tensor tensor) -> ()")
+@in_earnest
 def _print_tensor(a: SimpleNamespace) -> None:
     """Prints a tensor.
 
     It prints when the stream gets there, and so again at each replay.
     """
-    if not rehearsing():
-        on_device = [a.tensor] * memory.on_npu(a.tensor)
-        work = partial(print, memory.alias(a.tensor) if on_device else a.tensor.clone(), flush=True)
-        backend.stream().submit(TorchWork("device_print_tensor", work, reads=buffers(on_device)))
+    on_device = [a.tensor] * memory.on_npu(a.tensor)
+    work = partial(print, memory.alias(a.tensor) if on_device else a.tensor.clone(), flush=True)
+    backend.stream().submit(TorchWork("device_print_tensor", work, reads=buffers(on_device)))
 
 
 def install() -> None:

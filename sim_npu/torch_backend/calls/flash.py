@@ -9,6 +9,7 @@ import torch
 from sim_npu.ops.attention.flash import FlashAttentionScore
 from sim_npu.torch_backend.calls import bridge, gradients
 from sim_npu.torch_backend.calls.autograd import is_floating
+from sim_npu.torch_backend.calls.bridge import made
 from sim_npu.torch_backend.calls.overloads import define
 
 _CALL = "npu_fusion_attention"
@@ -20,13 +21,20 @@ def _launch(a: SimpleNamespace) -> tuple[FlashAttentionScore, list[Any]]:
     options["input_layout"] = a.input_layout.upper()
     options["head_num"] = int(a.head_num)
     lengths = [a.actual_seq_qlen, a.actual_seq_kvlen] * (options["input_layout"] == "TND")
-    return FlashAttentionScore(**options), [a.query, a.key, a.value, a.atten_mask, a.sink, *lengths]
+    return made(FlashAttentionScore, **options), [
+        a.query,
+        a.key,
+        a.value,
+        a.atten_mask,
+        a.sink,
+        *lengths,
+    ]
 
 
 def _backward(a: SimpleNamespace) -> list[torch.Tensor]:
     params, inputs = _launch(a)
     wanted = [*filter(is_floating, inputs)]
-    return gradients.pull_back(params, params.signature(), inputs, a.grads[:1], wanted)
+    return gradients.pull_back(params, inputs, a.grads[:1], wanted)
 
 
 @define(

@@ -9,10 +9,12 @@ import torch
 from sim_npu import tensor
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.calls.bridge import is_nz, rehearsing, tag, unsupported
+from sim_npu.torch_backend.calls.bridge import is_nz, tag, unsupported
+from sim_npu.torch_backend.calls.modes import in_earnest, mode
 from sim_npu.torch_backend.calls.overloads import OWN, define
 from sim_npu.torch_backend.calls.refusals import NO_FORMAT, STAYS_ND
 from sim_npu.torch_backend.calls.wrapping import warn
+from sim_npu.torch_backend.internals import private
 from sim_npu.torch_backend.tensors import memory
 from sim_npu.verdict.callers import caller
 
@@ -29,8 +31,8 @@ _BY_RANK = {4: tensor.Format.NCHW, 5: tensor.Format.NCDHW}
 
 
 def _reported(x: torch.Tensor) -> tensor.Format:
-    if is_nz(x) or rehearsing():
-        return _NZ if is_nz(x) else _ND
+    if is_nz(x):
+        return _NZ
     base = memory.allocation(x).base_format
     return _BY_RANK.get(x.ndim, _ND) if base is None else base
 
@@ -48,10 +50,10 @@ def _wanted(call: str, a: SimpleNamespace) -> tensor.Format:
     return _ND if a.acl_format == _NZ and a.input.ndim < 2 else tensor.Format(a.acl_format)
 
 
-def _retag(x: torch.Tensor, format: tensor.Format) -> torch.Tensor:
-    if not rehearsing():
-        memory.allocation(x).base_format = None if format is _NZ else format
-    return tag(x, _NZ if format is _NZ else _ND)
+@in_earnest
+def _retag(x: torch.Tensor, format: tensor.Format) -> None:
+    memory.allocation(x).base_format = None if format is _NZ else format
+    tag(x, _NZ if format is _NZ else _ND)
 
 
 @define(
@@ -62,11 +64,8 @@ def _retag(x: torch.Tensor, format: tensor.Format) -> torch.Tensor:
 def _cast(a: SimpleNamespace) -> torch.Tensor:
     """A copy tagged as ND or FRACTAL_NZ."""
     format = _wanted("npu_format_cast", a)
-    if not rehearsing() and format == _reported(a.input):
-        return a.input
-    if not rehearsing() and format is not _NZ and not is_nz(a.input):  # Only the name changes.
-        return _retag(a.input, format)
-    return _retag(a.input.clone(memory_format=torch.contiguous_format), format)
+    _retag(copy := a.input.clone(memory_format=torch.contiguous_format), format)
+    return copy
 
 
 @define(
@@ -76,10 +75,14 @@ def _cast(a: SimpleNamespace) -> torch.Tensor:
 def _cast_in_place(a: SimpleNamespace) -> torch.Tensor:
     """Tags a tensor as ND or FRACTAL_NZ. A view of a larger one gets memory of its own."""
     x, format = a.input, _wanted("npu_format_cast_", a)
-    if not rehearsing() and (format is _NZ) != is_nz(x) and x.nbytes < x.untyped_storage().nbytes():
+    if (
+        is_nz(x, assumed=format is _NZ) != (format is _NZ)
+        and x.nbytes < x.untyped_storage().nbytes()
+    ):
         own = x.clone(memory_format=torch.contiguous_format)
         memory.point(x, own.untyped_storage(), 0, own.shape, own.stride())
-    return _retag(x, format)
+    _retag(x, format)
+    return x
 
 
 @define("npu", "get_npu_format(Tensor input) -> int")
@@ -88,13 +91,13 @@ def _get_format(a: SimpleNamespace) -> int:
     if not memory.on_npu(a.input):
         problem = f"expected a tensor on the device, got one on {a.input.device}"
         raise NO_FORMAT.error(f"get_npu_format input: {problem}")
-    return int(_reported(a.input))
+    return int(_reported(a.input) if mode().has_data else _ND)
 
 
 @define(OWN, "format_of(Tensor input) -> SymInt")
 def _format_at_run_time(a: SimpleNamespace) -> int:
     """A compiled graph can hold no call that gives a plain `int`."""
-    return torch.library.get_ctx().new_dynamic_size() if rehearsing() else _get_format(a)
+    return mode().size(lambda: _get_format(a))
 
 
 def get_npu_format(input: torch.Tensor) -> int:
@@ -105,11 +108,23 @@ def get_npu_format(input: torch.Tensor) -> int:
 def npu_format_cast(
     input: torch.Tensor, acl_format: Any, customize_dtype: Any = None, input_dtype: Any = None
 ) -> torch.Tensor:
-    """`acl_format` may be a tensor, whose format is taken."""
+    """`acl_format` may be a tensor, whose format is taken. It may return `input` itself."""
     if input_dtype is not None:
         raise UnsupportedError("npu_format_cast: the stand-in does not model input_dtype.")
     if isinstance(acl_format, torch.Tensor):
         acl_format = get_npu_format(acl_format)
+    traced = (
+        torch.compiler.is_compiling()
+        or not memory.on_npu(input)
+        or private.takes_over_dispatch(input)
+    )
+    if not traced and isinstance(acl_format, int):  # The operator may not return its argument.
+        a = SimpleNamespace(input=input, acl_format=acl_format, customize_dtype=customize_dtype)
+        acl_format = _wanted("npu_format_cast", a)
+        if (acl_format is _NZ) == is_nz(input):
+            if acl_format != _reported(input):  # Only the name changes.
+                _retag(input, acl_format)
+            return input
     return torch.ops.npu.npu_format_cast(input, acl_format, customize_dtype)
 
 

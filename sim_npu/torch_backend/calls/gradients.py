@@ -7,11 +7,13 @@ import jax
 import numpy as np
 import torch
 
-from sim_npu.gate import Call, Signature
+from sim_npu.gate import Call
+from sim_npu.runtime import Launcher
 from sim_npu.tensor import TensorDesc
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.aten import fallback
 from sim_npu.torch_backend.calls import bridge
+from sim_npu.torch_backend.calls.modes import mode
 from sim_npu.torch_backend.tensors import memory
 
 
@@ -21,7 +23,6 @@ def _array(host: torch.Tensor) -> np.ndarray:
 
 def pull_back(
     params: Any,
-    signature: Signature,
     inputs: Sequence[Any],
     grads: Sequence[torch.Tensor],
     wanted: Sequence[torch.Tensor],
@@ -31,8 +32,10 @@ def pull_back(
     A tensor that is wanted twice has its whole gradient the first time, and zero after that.
     """
     results = [torch.zeros(each.shape, dtype=each.dtype, device="npu") for each in wanted]
-    if bridge.rehearsing() or not any(grad.numel() for grad in grads):
+    if not mode().has_data or not any(grad.numel() for grad in grads):
         return results
+    device = backend.device()
+    signature = Launcher(params, device).signature
     inputs = [torch.tensor(x, device="cpu") if isinstance(x, list) else x for x in inputs]
     named = {s.name: x for s, x in zip(signature.inputs, inputs, strict=False) if x is not None}
     given = [*named.values(), *grads]
@@ -40,8 +43,7 @@ def pull_back(
     first = {id(x): memory.alias(y) for x, y in reversed([*zip(wanted, results, strict=True)])}
     targets = {name: first[id(x)] for name, x in named.items() if id(x) in first}
     descs = [TensorDesc() if x is None else TensorDesc(bridge.dtype_of(x), x.shape) for x in inputs]
-    device, names = backend.device(), list(named)
-    call = Call(signature, device.chip, descs)
+    call, names = Call(signature, device.chip, descs), list(named)
 
     def work() -> None:
         arrays = [_array(host) for host in hosts]

@@ -14,6 +14,7 @@ import torch
 
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend.calls import autograd, bridge
+from sim_npu.torch_backend.calls.modes import mode, rehearsal, watching
 from sim_npu.torch_backend.calls.refusals import REQUIRED
 from sim_npu.torch_backend.internals import private
 from sim_npu.torch_backend.runtime import graphs
@@ -61,7 +62,7 @@ def define(
 
 
 def _updatable(wanted: Implementation, function: Implementation, a: SimpleNamespace) -> Any:
-    return function(a) if bridge.rehearsing() or not wanted(a) else graphs.dispatch(function, a)
+    return graphs.dispatch(function, a) if mode().has_data and wanted(a) else function(a)
 
 
 class Overload:
@@ -101,8 +102,8 @@ class Overload:
         library.impl(self.op, self._track, "Autograd", with_keyset=True)
         torch.library.register_fake(self.op, self._rehearse, lib=library)
         if hides_writes or schema.is_mutable:
-            mode = private.FunctionalTensorMode
-            torch.library.register_torch_dispatch(self.op, mode, self._functionalise, lib=library)
+            kind = private.FunctionalTensorMode
+            torch.library.register_torch_dispatch(self.op, kind, self._functionalise, lib=library)
 
     def _named(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.parameters, args, strict=False)) | kwargs
@@ -122,7 +123,7 @@ class Overload:
         return self._call(self._named(args, kwargs))
 
     def _rehearse(self, /, *args: Any, **kwargs: Any) -> Any:
-        with bridge.rehearsal():
+        with rehearsal():
             return self._run(*args, **kwargs)
 
     # Effects.
@@ -150,15 +151,15 @@ class Overload:
         # A call may only set a tag, which no result shows.
         return torch.fx.has_side_effect(self._twin("functional", "int[] written_at", on_copies))
 
-    def _functionalise(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def _functionalise(self, tracer: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         tensors = self._tensors(self._named(args, kwargs))
         writes: list[torch.Tensor] = []
-        with mode, bridge.watching(writes):
+        with tracer, watching(writes):
             blanks = self._rehearse(*args, **kwargs)
         written = _among(tensors, writes)
         if not written and not private.schema_of(op).is_mutable:
-            return mode.__torch_dispatch__(op, types, args, kwargs)
-        with mode:
+            return tracer.__torch_dispatch__(op, types, args, kwargs)
+        with tracer:
             results = iter(self._functional(list(written), *args, **kwargs))
             for tensor in written.values():
                 tensor.copy_(next(results))
@@ -174,19 +175,19 @@ class Overload:
 
     @private.untraced
     def _track(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        writes: list[torch.Tensor] = []
-        with private.below_autograd(), bridge.watching(writes):
-            result = self.op.redispatch(keys & private.AFTER_AUTOGRAD, *args, **kwargs)
-        if not torch.is_grad_enabled():
-            return result
+        below = keys & private.AFTER_AUTOGRAD
+        if not (torch.is_grad_enabled() and private.any_requires_grad(*args, **kwargs)):
+            with private.below_autograd():
+                return self.op.redispatch(below, *args, **kwargs)
         given = self._named(args, kwargs)
-        tensors = self._tensors(given)
-        if sources := [tensor for tensor in tensors if tensor.requires_grad]:
-            fresh, written = _others(result, tensors), list(_among(tensors, writes).values())
-            if self.backward and fresh and not written:
-                autograd.connect(fresh, given, self._gradients)
-            else:
-                autograd.refuse(self.name, fresh, written, sources)
+        tensors, writes = self._tensors(given), list[torch.Tensor]()
+        with private.below_autograd(), watching(writes):
+            result = self.op.redispatch(below, *args, **kwargs)
+        fresh, written = _others(result, tensors), list(_among(tensors, writes).values())
+        if self.backward and fresh and not written:
+            autograd.connect(fresh, given, self._gradients)
+        else:
+            autograd.refuse(self.name, fresh, written, [x for x in tensors if x.requires_grad])
         return result
 
 
@@ -205,7 +206,7 @@ def _among(tensors: list[torch.Tensor], writes: list[torch.Tensor]) -> dict[int,
 @define(OWN, "no_gradient(str call, Tensor grad) -> Tensor")
 def _no_gradient(a: SimpleNamespace) -> torch.Tensor:
     """A call, so that tracing a backward pass succeeds and only running it fails."""
-    if bridge.rehearsing():
+    if not mode().has_data:
         return a.grad.new_empty(())
     raise UnsupportedError(
         f"{a.call}: the stand-in has no gradient for this call. Make it under torch.no_grad(), "

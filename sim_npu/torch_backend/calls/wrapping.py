@@ -12,7 +12,8 @@ from sim_npu.errors import Check, LaunchError
 from sim_npu.ops import Operator
 from sim_npu.tensor import Format
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.calls.bridge import fresh_like, is_nz, rehearsing, workspace_bytes
+from sim_npu.torch_backend.calls.bridge import fresh_like, is_nz, workspace_bytes
+from sim_npu.torch_backend.calls.modes import in_earnest, mode
 from sim_npu.torch_backend.calls.refusals import (
     BASE_FORMAT,
     ENUM,
@@ -25,21 +26,23 @@ from sim_npu.torch_backend.calls.refusals import (
 )
 from sim_npu.torch_backend.tensors import memory
 
-_workspaces: weakref.WeakSet[memory.Allocation] = weakref.WeakSet()
+
+class _Workspaces(backend.State):
+    def __init__(self) -> None:
+        self.queried: weakref.WeakSet[memory.Allocation] = weakref.WeakSet()
 
 
+@in_earnest
 def warn(check: Check, problem: str) -> None:
-    if not rehearsing():
-        backend.device().sanitizer.report([check.finding(problem)])
+    backend.device().sanitizer.report([check.finding(problem)])
 
 
+@in_earnest
 def require_format(call: str, format: Format, arguments: Mapping[str, Any]) -> None:
     """Refuses a tensor that is not tagged NZ or, if `format` is ND, one that is."""
-    if rehearsing():
-        return
     nz = format is Format.FRACTAL_NZ
     for name, value in arguments.items():
-        if is_nz(value) != nz and memory.on_npu(value):
+        if memory.on_npu(value) and is_nz(value) != nz:
             rule, got = (NZ_FORMAT, "ND") if nz else (BASE_FORMAT, "NZ")
             raise rule.error(f"{call} {name}: expected {rule.text}, got {got}")
 
@@ -69,10 +72,11 @@ def _strided(tensor: Any) -> str | None:
     return f"shape {list(tensor.shape)} with strides {list(tensor.stride())}"
 
 
+@in_earnest
 def check_strides(call: str, tensors: Mapping[str, Any]) -> None:
     """For a kernel that is given addresses and nothing else."""
     for name, tensor in tensors.items():
-        if not rehearsing() and (layout := _strided(tensor)):
+        if layout := _strided(tensor):
             warn(IGNORED_STRIDES, f"{call} {name}: has {layout}")
         elif memory.on_npu(tensor) and tensor.ndim < 4 and is_nz(tensor):
             warn(IGNORED_STRIDES, f"{call} {name}: was cast to NZ")
@@ -98,14 +102,17 @@ def contiguous_output(call: str, a: SimpleNamespace, name: str) -> torch.Tensor:
 def workspace(params: Operator, inputs: Sequence[Any]) -> torch.Tensor:
     """What a workspace query returns."""
     tensor = torch.empty(workspace_bytes(params, inputs), dtype=torch.uint8, device="npu")
-    if not rehearsing():
-        _workspaces.add(memory.allocation(tensor))
+    if mode().has_data:
+        backend.state(_Workspaces).queried.add(memory.allocation(tensor))
     return tensor
 
 
+@in_earnest
 def check_workspace(call: str, given: Any, params: Operator, inputs: Sequence[Any]) -> None:
     """The size needed is our estimate, so it binds only a workspace that a query of ours made."""
-    if rehearsing() or not memory.on_npu(given) or memory.allocation(given) not in _workspaces:
+    if not (
+        memory.on_npu(given) and memory.allocation(given) in backend.state(_Workspaces).queried
+    ):
         return
     if given.nbytes < (needed := workspace_bytes(params, inputs)):
         problem = f"expected at least {needed} bytes, got {given.nbytes}"

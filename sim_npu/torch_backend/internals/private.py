@@ -67,6 +67,7 @@ no_subclass_functions = torch._C.DisableTorchFunctionSubclass
 base_of = attrgetter("_base")
 
 # Autograd.
+any_requires_grad = torch._C._any_requires_grad
 backward_node = torch._C._current_autograd_node
 nodes_made, number_of = torch._C._autograd._get_sequence_nr, methodcaller("_sequence_nr")
 run_backward = torch.autograd.graph._engine_run_backward

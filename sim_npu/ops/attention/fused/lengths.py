@@ -179,15 +179,15 @@ def _out_of_range(p: FusedParams, slot: str, call: Call) -> Problem:
 def _packed_rules(p: FusedParams) -> Iterator[Rule]:
     def miscount(call: Call) -> Problem:
         queries, keys = (call[slot].numel for slot in _MEASURES)
-        wrong = queries != keys or not 0 < queries <= MAX_REQUESTS
+        wrong = queries > keys or not 0 < queries <= MAX_REQUESTS
         return wrong and f"{queries} query lengths and {keys} key lengths"
 
-    text = f"as many query lengths as key lengths, 1 to {MAX_REQUESTS}"
+    text = f"1 to {MAX_REQUESTS} query lengths, and at least as many key lengths"
     fix = "Give every request both; one that only pads the batch has key length 0."
     yield _rule("length-counts", None, text, miscount, fix, Stage.DESCRIPTORS)
 
     def misses_end(slot: str, call: Call) -> Problem:
-        end, axis = call.host(slot)[-1], _axis(p, call, slot)
+        end, axis = call.host(slot)[_batch(p, call) - 1], _axis(p, call, slot)
         return axis not in (None, end) and f"a last entry of {end} for {axis} rows"
 
     def falls(slot: str, call: Call) -> Problem:

@@ -34,6 +34,7 @@ from sim_npu.ops.define import (
 )
 from sim_npu.ops.define.rows import map_rows
 from sim_npu.ops.define.samples import draw
+from sim_npu.ops.define.torch_call import is_fork
 
 _MODE = PAGED | {"head_num": 16, "scale_value": 192**-0.5}
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor sparse_indices, float scale_value"
@@ -70,6 +71,7 @@ class SparseFlashAttention(SelectedAttention):
         ),
         names=_NAMES,
         returns=RESULTS,
+        adapt=lambda call, _: {"fork": is_fork(call)},
     )
 
     @property
@@ -132,6 +134,7 @@ class KvQuantSparseFlashAttention(SelectedAttention):
         "bool return_softmax_lse=False) -> (Tensor, Tensor, Tensor)",
         names=_NAMES,
         returns=RESULTS,
+        adapt=lambda call, _: {"fork": is_fork(call)},
     )
 
     @property

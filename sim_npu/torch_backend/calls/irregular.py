@@ -1,0 +1,78 @@
+"""What some real wrappers do before they launch, which only PyTorch's side can see.
+
+Two keep something from their first call for the life of the process, and then use it whatever
+they are given. Here it lasts as long as the installed `Device`.
+"""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from sim_npu.tensor import Format
+from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.calls import bridge
+from sim_npu.torch_backend.calls.modes import in_earnest
+from sim_npu.torch_backend.calls.refusals import SECOND_RANGE, SECOND_TABLE
+from sim_npu.torch_backend.calls.wrapping import check_strides, require_format, warn
+from sim_npu.torch_backend.tensors import memory
+
+
+class _FirstCalls(backend.State):
+    def __init__(self) -> None:
+        self.kept: dict[str, Any] = {}
+
+
+def _first(call: str, value: Any) -> Any:
+    return backend.state(_FirstCalls).kept.setdefault(call, value)
+
+
+@in_earnest
+def check_table(call: str, a: SimpleNamespace) -> None:
+    if memory.on_npu(a.cos_sin_cache):
+        first = _first(call, table := memory.alias(a.cos_sin_cache))
+        if not (first.is_set_to(table) or torch.equal(first, table)):
+            problem = "expected the table of the first call, got another"
+            warn(SECOND_TABLE, f"{call} cos_sin_cache: {problem}")
+
+
+@in_earnest
+def _check_range(call: str, a: SimpleNamespace) -> None:
+    if a.active_expert_range or a.expert_num <= 0:  # The gate refuses the last.
+        return
+    if (first := _first(call, a.expert_num)) != a.expert_num:
+        problem = (
+            f"expected {first}, got {a.expert_num}. Without active_expert_range, the device keeps "
+            f"the range [0, {first}) of the first such call"
+        )
+        warn(SECOND_RANGE, f"{call} expert_num: {problem}")
+
+
+def _all_nd(call: str, a: SimpleNamespace) -> None:
+    require_format(call, Format.ND, vars(a))
+
+
+def _nz_weights(call: str, a: SimpleNamespace) -> None:
+    names = "weight_dq", "weight_uq_qr", "weight_dkv_kr"
+    require_format(call, Format.FRACTAL_NZ, {name: vars(a)[name] for name in names})
+
+
+CHECKS: dict[str, Callable[[str, SimpleNamespace], None]] = {
+    "npu_moe_init_routing_v2": _check_range,
+    "npu_kv_rmsnorm_rope_cache": _all_nd,
+    "npu_dynamic_quant": _all_nd,
+    "npu_interleave_rope": _all_nd,
+    "npu_mla_prolog_v2": _nz_weights,
+    "npu_mla_prolog_v3": _nz_weights,
+    "batch_matmul_transpose": lambda call, a: check_strides(call, vars(a)),
+}
+"""For calls that are bound from an operator's declaration: what comes before the launch."""
+
+LAUNCHES: dict[str, Callable[..., list[torch.Tensor]]] = {
+    "npu_moe_init_routing_v2": bridge.zeros,
+    "npu_moe_init_routing_custom": bridge.zeros,
+    "npu_moe_token_permute": bridge.zeros,
+    "npu_moe_token_unpermute": bridge.zeros,
+}
+"""And what takes the place of `bridge.launch`."""
