@@ -45,7 +45,7 @@ class Call:
         self.may_hold_poison = True
         """False while a launch runs none of whose inputs can be uninitialised."""
         self.followed: set[str] = set()
-        """The inputs whose poison the operator has looked for itself, in the launch that is running."""
+        """The inputs whose poison the operator has itself looked for, in the running launch."""
 
     def __getitem__(self, slot: str) -> TensorDesc:
         return self.descs[slot]

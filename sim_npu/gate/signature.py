@@ -55,9 +55,8 @@ class Slot:
     @property
     def first_axis(self) -> str:
         """Its name in `shape`, if it has one."""
-        return (
-            found[1] if (found := re.match(r"\[(\.\.\.|\*?[A-Za-z]\w*)[,\]]", self.shape)) else ""
-        )
+        found = re.match(r"\[([^],]*[A-Za-z.][^],]*)", self.shape)
+        return found[1] if found else ""
 
     def resolve(self, combination: Combination) -> tuple[Any, Any]:
         """The dtype and format that this slot has in one row of the table."""

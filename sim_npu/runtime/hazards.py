@@ -91,7 +91,7 @@ DROPPED = Check(
 
 
 class Uses(NamedTuple):
-    """How a launch uses its slots. Those without elements, or that it never looks at, are left out."""
+    """How a launch uses its slots. Those that are empty, or never looked at, are left out."""
 
     on_device: list[str]
     reads: list[str]

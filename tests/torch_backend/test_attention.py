@@ -269,9 +269,9 @@ def test_context_parallel_decode_with_drafts_has_a_mask_of_its_own():
     call.check(list(call()))
 
 
-def test_surplus_key_lengths_of_zero_are_padding():
+def test_surplus_key_lengths_are_ignored_and_too_few_are_refused():
     call = Attention(V2, "TND_NTD", PAGED | CAUSAL, SPEC)
     lengths = list(call.kwargs["actual_seq_kvlen"])
-    call.check(list(call(actual_seq_kvlen=[*lengths, 0, 0])))
+    call.check(list(call(actual_seq_kvlen=[*lengths, 0, 5])))
     with pytest.raises(npu.LaunchError, match="key lengths"):
-        call(actual_seq_kvlen=[*lengths, 0, 5])
+        call(actual_seq_kvlen=lengths[:-1])

@@ -65,14 +65,17 @@ def passed_on(call: Call, inputs: Sequence[str], writes: Writes) -> dict[str, li
         for slot in call.signature.outputs
         if isinstance(writes.get(slot.name), Rows | None)
     ]
+    first = call.signature.inputs[0].name
+    lead = taint(call, first) if first in call.followed else None
     for source in [name for name in inputs if name not in call.followed and name not in kept]:
+        if (own := taint(call, source)) is None:
+            continue
+        if lead and len(lead.rows) == len(own.rows) > 1 and not (own.rows & ~lead.rows).any():
+            continue  # These rows are padding in the first input too, and go where those do.
+        axis, whole = slots[source].first_axis, Taint(np.ones(1, bool), own.origin)
         for name in writes:
-            rows = call.dim(source, 0)
-            alike = (
-                rows == call.dim(name, 0)
-                and slots[source].first_axis == slots[name].first_axis != ""
-            )
-            found[name].append(taint(call, source, rows=rows if alike else 1))
+            alike = axis and (axis, len(own.rows)) == (slots[name].first_axis, call.dim(name, 0))
+            found[name].append(own if alike else whole)
     return {name: [*filter(None, each)] for name, each in found.items()}
 
 

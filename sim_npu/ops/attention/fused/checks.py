@@ -65,6 +65,7 @@ def sanitize(p: FusedParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     for slot in SCALES:
         if slot in call and not is_int8(call):
             yield IGNORED_SCALE.found(call, f"{call.label(slot)}: the key is {call['key'].dtype}")
+    call.followed.update(KEYS)
     slots = [s for s in KEYS if s in call and not (s == "value" and values_are_keys(call))]
     yield from (_check_pages if "blockTable" in call else _check_rows)(p, call, plan, slots)
 

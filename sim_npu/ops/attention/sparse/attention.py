@@ -117,6 +117,7 @@ class SelectedAttention(Sparse):
             yield POISONED_INDEX.found(call, f"{call.label('sparseIndices')}: {problem}")
         key, value = call.buffer("key"), call.buffer("value")
         ignored = not self._reads_value and (key.root, key.offset) != (value.root, value.offset)
+        call.followed.add("value")  # Unless it is read, its poison does not matter.
         suspects = requests.suspect("key", "keyRope", *["value"] * self._reads_value)
         told: set[str] = set()
         for first in range(0, len(requests.rows), _CHECKED_ROWS):

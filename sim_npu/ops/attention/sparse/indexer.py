@@ -131,7 +131,7 @@ class _Indexer(Sparse):
             [slice(a, min(a + _QUERIES, b)) for s, b in spans for a in range(s, b, _QUERIES)],
         )
         grid = call["query"].shape[:-2]
-        poison = row_taint(call, grid, query=grid, weights=grid)
+        poison = row_taint(call, grid, query=grid, weights=grid, queryDequantScale=grid)
         writes = {"sparseIndices": self._written(requests, chosen, -1, poison)}
         if values is not None:
             writes["sparseValues"] = self._written(requests, values, -np.inf, poison)

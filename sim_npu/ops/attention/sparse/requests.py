@@ -114,6 +114,7 @@ class Requests:
 
     def suspect(self, *slots: str) -> list[str]:
         """Those that are there and may hold something that `check_written` reports."""
+        self.call.followed.update(slots)
         given = (slot for slot in slots if slot in self.call)
         return [s for s in given if self.call.buffer(s).shadow.may_hold & (Mark.NZ | Mark.POISON)]
 
