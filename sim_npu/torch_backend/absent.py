@@ -46,9 +46,15 @@ def class_(name: str) -> type:
     return type(name.rpartition(".")[2], (), {"__init__": function(name)})
 
 
-def getter(module: str) -> Callable[[str], Any]:
-    """The `__getattr__` of each of the stand-in's modules."""
+def guard(package: str) -> Callable[[str], Any]:
+    """Gives a `__getattr__` to each loaded module of a package, and returns the package's own."""
+    for name, module in sys.modules.copy().items():
+        if module and name.startswith(f"{package}."):
+            vars(module)["__getattr__"] = _getter(name)
+    return _getter(package)
 
+
+def _getter(module: str) -> Callable[[str], Any]:
     def __getattr__(name: str) -> Any:
         raise _unknown(f"{module}.{name}")
 

@@ -40,7 +40,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return ModuleSpec(name, self) if name == MODULE else None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = absent.getter(MODULE)
+        vars(module)["__getattr__"] = absent.guard(MODULE)
         for name in _ALLOCATOR:
             setattr(module, name, absent.function(f"{MODULE}.{name}", "Do without sleep mode."))
 

@@ -5,4 +5,4 @@ import torch_npu
 from fla_npu import ops
 from sim_npu.torch_backend import absent
 
-__getattr__ = absent.getter(__name__)
+__getattr__ = absent.guard(__name__)

@@ -22,4 +22,4 @@ def get_npu_backend(*, compiler_config: Any = None, **_: Any) -> Callable[..., A
     return _NpuFxCompiler(compiler_config)
 
 
-__getattr__ = absent.getter(__name__)
+__getattr__ = absent.guard(__name__)

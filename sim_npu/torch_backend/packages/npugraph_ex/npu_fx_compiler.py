@@ -34,4 +34,3 @@ class _NpuFxCompiler:
 
 _CompiledFxArtifacts = absent.class_(f"{__name__}._CompiledFxArtifacts")
 _CompiledFxGraph = absent.class_(f"{__name__}._CompiledFxGraph")
-__getattr__ = absent.getter(__name__)

@@ -15,4 +15,4 @@ from sim_npu.torch_backend.calls.formats import Format, get_npu_format, npu_form
 from torch_npu import _C, _inductor, atb, contrib, npu, op_plugin, profiler
 
 hifloat8, float8_e8m0fnu, float4_e2m1fn_x2 = 290, 293, 296
-__getattr__ = absent.getter(__name__)
+__getattr__ = absent.guard(__name__)

@@ -2,4 +2,4 @@
 
 from sim_npu.torch_backend import absent
 
-__getattr__ = absent.getter(__name__)
+__getattr__ = absent.guard(__name__)

@@ -8,4 +8,3 @@ chunk_gated_delta_rule_fwd = absent.function(f"{__name__}.chunk_gated_delta_rule
 chunk_kda_fwd = absent.function(f"{__name__}.chunk_kda_fwd")
 recurrent_gated_delta_rule = absent.function(f"{__name__}.recurrent_gated_delta_rule")
 recurrent_kda = absent.function(f"{__name__}.recurrent_kda")
-__getattr__ = absent.getter(__name__)

@@ -1,5 +1,1 @@
 """The compiler's options."""
-
-from sim_npu.torch_backend import absent
-
-__getattr__ = absent.getter(__name__)

@@ -1,7 +1,7 @@
 """What clients take from `torch_npu`'s compiled extension."""
 
 from sim_npu.device.streams.scheduler import Group
-from sim_npu.torch_backend import absent, backend
+from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.tensors import memory
 from torch_npu._C import _distributed_c10d
 
@@ -13,6 +13,3 @@ def _npu_getOption(name: str) -> bytes | None:
     if name != "ALLOW_INTERNAL_FORMAT":
         return None
     return b"enable" if backend.active.options.allow_internal_format else b"disable"
-
-
-__getattr__ = absent.getter(__name__)

@@ -171,6 +171,3 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 def _is_in_bad_fork() -> bool:
     return is_bad_fork()
-
-
-__getattr__ = absent.getter(__name__)

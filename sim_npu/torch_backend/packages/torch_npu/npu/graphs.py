@@ -12,7 +12,7 @@ from sim_npu.device.memory.allocator import Pool
 from sim_npu.device.refusals import UNJOINED
 from sim_npu.device.streams.scheduler import Group
 from sim_npu.errors import LaunchError, NpuError
-from sim_npu.torch_backend import absent, backend
+from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls.wrapping import warn
 from sim_npu.torch_backend.refusals import (
     CAPTURE_SETTING,
@@ -169,6 +169,3 @@ def graph_task_update_begin(stream: Stream, handle: Group) -> None:
 
 def graph_task_update_end(stream: Stream) -> None:
     stream.inner.end_update()
-
-
-__getattr__ = absent.getter(__name__)

@@ -53,4 +53,3 @@ def reset_peak_memory_stats(device: Any = None) -> None:
 
 reset_max_memory_allocated = reset_peak_memory_stats
 NPUPluggableAllocator = absent.class_("torch.npu.memory.NPUPluggableAllocator")
-__getattr__ = absent.getter(__name__)

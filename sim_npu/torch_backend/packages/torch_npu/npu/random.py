@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sim_npu.torch_backend import absent, backend
+from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.runtime import generators
 
 
@@ -53,6 +53,3 @@ def seed() -> int:
 
 def seed_all() -> None:
     manual_seed_all(seed())
-
-
-__getattr__ = absent.getter(__name__)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from sim_npu import device as runtime
-from sim_npu.torch_backend import absent, backend
+from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import backward, private
 from sim_npu.torch_backend.refusals import SECOND_WAIT
 
@@ -145,6 +145,3 @@ def stream(stream: Stream | None) -> Iterator[None]:
                 yield
         finally:
             backward.note_change(before)
-
-
-__getattr__ = absent.getter(__name__)
