@@ -184,7 +184,8 @@ class PagedAttention(Declared):
             problem = f"has {rows} rows for {len(plan)} sequences"
             yield SURPLUS_ROWS.found(call, f"{call.label('query')}: {problem}")
         table = call.array("blockTables")
-        lengths = np.pad(plan, (0, len(table)))[: len(table)]
+        lengths = np.zeros(len(table), np.int64)
+        lengths[: len(plan)] = plan[: len(table)]
         for hazard in check_table(call, "blockTables", table, lengths, *call["keyCache"].shape[:2]):
             lengths[list(hazard.spoils or ())] = 0
             yield hazard
@@ -194,7 +195,7 @@ class PagedAttention(Declared):
         if not (live := np.flatnonzero(plan)).size:
             return {}
         counts = (plan[: live[-1] + 1] > 0).astype(np.int64)
-        lengths = plan * ~np.isin(np.arange(len(plan)), list(spoiled))
+        lengths = plan * ~np.isin(np.arange(len(plan)), list(spoiled)) if spoiled else plan
         call = compacted(call, self._caches, "blockTables", -(-lengths // call.dim("keyCache", 1)))
         table, visible = call.array("blockTables"), lengths[live]
         out: Any

@@ -1,5 +1,6 @@
 """A paged cache by slots: where a token's bytes lie in either layout, and who put them there."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -58,7 +59,7 @@ class Cache:
         """From a descriptor `[blocks, block size, ...]`, or NZ `[blocks, *, block size, *]`."""
         desc = call[slot]
         blocks, size = desc.shape[0], desc.shape[2 if nz else 1]
-        return cls(slot, blocks, size, desc.numel // (blocks * size), desc.dtype.numpy, nz)
+        return cls(slot, blocks, size, math.prod(desc.shape[1:]) // size, desc.dtype.numpy, nz)
 
     @property
     def capacity(self) -> int:

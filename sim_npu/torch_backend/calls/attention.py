@@ -18,7 +18,6 @@ from sim_npu.runtime import Launcher
 from sim_npu.tensor import TensorDesc
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls import bridge
-from sim_npu.torch_backend.calls.bridge import made
 from sim_npu.torch_backend.calls.modes import mode
 from sim_npu.torch_backend.calls.overloads import define
 from sim_npu.torch_backend.calls.refusals import (
@@ -62,8 +61,9 @@ class _Version(NamedTuple):
 
     def pick(self, a: SimpleNamespace, names: list[str]) -> dict[str, Any]:
         """Those of these arguments that the call has."""
-        spellings = {name: self.renamed.get(name, name) for name in names}
-        return {name: vars(a)[own] for name, own in spellings.items() if own in vars(a)}
+        values, own = vars(a), self.renamed
+        pairs = zip(names, map(own.get, names, names), strict=True)
+        return {name: values[spelling] for name, spelling in pairs if spelling in values}
 
 
 _V1 = _Version(
@@ -126,6 +126,7 @@ _V2 = _Version(
 
 _PARAMS = [field.name for field in fields(FusedInferAttentionScore)]
 _LENGTHS = ["actual_seq_lengths", "actual_seq_lengths_kv"]
+_NO_SETTINGS = {*_LENGTHS, *map(_V2.renamed.get, _LENGTHS), "given", "out"}
 _INPUTS = [
     *("query", "key", "value", "query_rope", "key_rope", "atten_mask", *_LENGTHS, "block_table"),
     *("dequant_scale_query", "dequant_scale_key", "dequant_scale_value", "learnable_sink"),
@@ -133,6 +134,20 @@ _INPUTS = [
 
 
 def _params(version: _Version, a: SimpleNamespace) -> FusedInferAttentionScore:
+    has_sink, values = not _absent("learnable_sink", vars(a)), vars(a)
+    settings = [
+        (name, x.dtype if isinstance(x, torch.Tensor) else x)
+        for name, x in values.items()
+        if x is not None and name not in _NO_SETTINGS
+    ]
+    key = version.name, has_sink, repr(settings)
+    return mode().remembered(key, _checked_params, version, a, has_sink)
+
+
+def _checked_params(
+    version: _Version, a: SimpleNamespace, has_sink: bool
+) -> FusedInferAttentionScore:
+    """Of tensors, it looks only at dtypes."""
     if a.input_layout not in Layout.__members__:
         problem = f"expected one of {', '.join(Layout.__members__)}, got {a.input_layout!r}"
         raise LAYOUT.error(f"{version.name} input_layout: {problem}")
@@ -148,15 +163,15 @@ def _params(version: _Version, a: SimpleNamespace) -> FusedInferAttentionScore:
     modelled = {version.renamed.get(name, name) for name in _PARAMS + _INPUTS}
     others = (name for name in version.keywords if name in vars(a) and name not in modelled)
     bridge.unsupported(version.name, a, **{name: version.keywords[name][1] for name in others})
-    has_sink = not _absent("learnable_sink", vars(a))
-    return made(FusedInferAttentionScore, **version.pick(a, _PARAMS), has_sink=has_sink)
+    return FusedInferAttentionScore(**version.pick(a, _PARAMS), has_sink=has_sink)
 
 
 def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
     """In slot order. Strides exist only on this side, so their rule is here."""
     given = version.pick(a, _INPUTS)
+    paged = not _absent("block_table", given)
     for name in ("key", "value", "key_rope"):
-        tensor, paged = given[name], not _absent("block_table", given)
+        tensor = given[name]
         if not (tensor is None or tensor.is_contiguous() or (paged and memory.is_spaced(tensor))):
             raise STRIDED_KEYS.error(
                 f"{version.name} {name}: expected a contiguous tensor, got shape "
@@ -170,7 +185,7 @@ def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
             problem = f"expected lengths that fit int32, got {most}"
             raise LENGTH_SIZE.error(f"{version.name} {version.renamed.get(name, name)}: {problem}")
         given[name] = values or None
-    *inputs, sink = (None if _absent(name, given) else given[name] for name in _INPUTS)
+    *inputs, sink = [None if _absent(name, given) else given[name] for name in _INPUTS]
     return inputs if sink is None else [*inputs, sink]
 
 

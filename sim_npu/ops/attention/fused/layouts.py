@@ -1,5 +1,7 @@
 """Layout names, and the way between each layout and `[tokens, heads, width]`."""
 
+import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -28,19 +30,19 @@ class Layout(Choice):
     BNSD_BSND = 12
     NSD = 13
 
-    @property
+    @cached_property
     def axes(self) -> str:
         return self.name.partition("_")[0]
 
-    @property
+    @cached_property
     def out_axes(self) -> str:
         return self.name.rpartition("_")[2]
 
-    @property
+    @cached_property
     def lse_axes(self) -> str:
         return "TND" if self.packed else "BNSD"
 
-    @property
+    @cached_property
     def packed(self) -> bool:
         return "T" in self.name
 
@@ -75,7 +77,7 @@ def to_tokens(array: np.ndarray, axes: str, heads: int) -> np.ndarray:
     if axes == "BSH":
         return array.reshape(-1, heads, array.shape[-1] // heads)
     array = array.transpose([axes.index(axis) for axis in "BSTNDc" if axis in axes])
-    return array.reshape(-1, heads, np.prod(array.shape[-2 if "c" in axes else -1 :]))
+    return array.reshape(-1, heads, math.prod(array.shape[-2 if "c" in axes else -1 :]))
 
 
 def from_tokens(array: np.ndarray, axes: str, batch: int) -> np.ndarray:

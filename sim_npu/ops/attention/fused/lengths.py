@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.gate import Call, Rule, Stage, aclnn, require
+from sim_npu.gate import Call, Rule, Stage, aclnn, by_shapes, require
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention.fused.params import (
     CAUSAL,
@@ -75,6 +75,7 @@ def visible(
     return start * live, stop * live
 
 
+@by_shapes
 def _batch(p: FusedParams, call: Call) -> int:
     return call[Q_LENGTHS].numel if p.layout.packed else call.dim("query", 0)
 
@@ -98,8 +99,8 @@ def _lengths(p: FusedParams, call: Call, slot: str) -> np.ndarray:
         return np.full(batch, axis)
     values = call.host(slot).astype(np.int64)
     if p.layout.packed and axis is not None:
-        values = np.diff(values, prepend=0)
-    return np.resize(values, batch)
+        values[1:] -= values[:-1].copy()
+    return values[:batch] if len(values) >= batch else np.resize(values, batch)
 
 
 def _rule(

@@ -1,9 +1,9 @@
 """The parameters of fused infer attention, and what they make of its descriptors."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
-from sim_npu.gate import Call, Rule, aclnn
+from sim_npu.gate import Call, Rule, aclnn, by_shapes
 from sim_npu.ops.attention.fused.layouts import CACHE_AXES, Extents, Layout
 from sim_npu.ops.define import Bool, Float, Int, Operator, param
 from sim_npu.ops.define.conditions import Require, at_creation
@@ -60,7 +60,7 @@ class FusedParams(Operator):
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_heads
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         return Layout(self.input_layout)
 
@@ -87,7 +87,14 @@ class FusedParams(Operator):
         return self.kv_heads if slot in KEYS else self.num_heads
 
     def extents(self, call: Call, slot: str) -> Extents:
-        return Extents.of(call[slot].shape, self.axes(call, slot), self.heads(slot))
+        if slot not in (known := self._extents(call)):
+            known[slot] = Extents.of(call[slot].shape, self.axes(call, slot), self.heads(slot))
+        return known[slot]
+
+    @by_shapes
+    def _extents(self, call: Call) -> dict[str, Extents]:
+        """Filled on demand, since a slot has extents only once its rank has been checked."""
+        return {}
 
     def infer(self, call: Call) -> list[TensorDesc]:
         """It looks only at the query, the value, the query's RoPE and the block table."""
