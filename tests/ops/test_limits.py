@@ -736,9 +736,14 @@ def atb_rope(head=32, heads=4, kv_heads=2, rotary_coeff=2, **options):
     return ops.Rope(rotary_coeff=rotary_coeff, **options), inputs
 
 
-@limits(("head", 4096, 4112, "rotary-embedding.head-size"))
-def rotary_embedding(head):
-    inputs = [f16(5, 4 * head), f16(5, 2 * head), i64(5), f16(40, head)]
+@limits(
+    ("head", 4096, 4112, "rotary-embedding.head-size"),
+    ("head", 16, 8, "rotary-embedding.head-size"),
+    ("heads", 6, 5, "rotary-embedding.head-groups"),
+    ("head", 24, 20, "rotary-embedding.aligned-width"),
+)
+def rotary_embedding(head=32, heads=4):
+    inputs = [f16(5, heads * head), f16(5, 2 * head), i64(5), f16(40, head)]
     return ops.RotaryEmbedding(head_size=head), inputs
 
 

@@ -17,6 +17,7 @@ from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.groups import BAD_GROUPS
 from sim_npu.ops.define.params import Bool, Float, Int, Text, param
+from sim_npu.ops.define.poison import check_indices
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Write, Writes
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS
@@ -201,6 +202,8 @@ class MlaPrologV3(Declared):
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         if self._by_page:
+            if call["tokenX"].rank == 2:
+                yield from check_indices(call, "actualSeqLen")
             lengths, ids = self._lengths(call), call["cacheIndex"].numel
             pages = (-(-lengths // plan["page_size"])).sum()
             if lengths.min() < 0 or lengths.sum() != plan["rows"] or pages > ids:

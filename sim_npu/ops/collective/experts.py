@@ -100,6 +100,11 @@ class _Distributed(Declared):
         mask = call.array("activeMask").reshape(shape[0], -1) if "activeMask" in call else True
         return np.broadcast_to(mask, shape)
 
+    def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
+        yield from check_indices(call, "activeMask")
+        for hazard in check_indices(call, "expertIds", self._active(call)):
+            yield hazard._replace(spoils=None)
+
     def _received(self, call: Call, plan: Sizes) -> tuple[np.ndarray, np.ndarray]:
         """The pairs for this rank's experts, by expert, rank and token, and each one's expert."""
         local = call.array("expertIds").astype(np.int64) - self.ep_rank_id * plan["own"]
@@ -159,8 +164,8 @@ class MoeDistributeDispatch(_Distributed):
         ]
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
+        yield from super().sanitize(call, plan)
         ids, active = call.array("expertIds"), self._active(call)
-        yield from (each._replace(spoils=None) for each in check_indices(call, "expertIds", active))
         ordered = np.sort(np.where(active, ids, -1 - np.arange(plan["choices"])))
         stray = (active & ((ids < 0) | (ids >= self.moe_expert_num))).any(axis=1)
         faults = {"has the experts {}": stray | (np.diff(ordered) == 0).any(axis=1)}
@@ -215,6 +220,7 @@ class MoeDistributeCombine(_Distributed):
         }
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
+        yield from super().sanitize(call, plan)
         yield from check_indices(call, "assistInfo")
         pairs, experts = self._received(call, plan)
         fits = len(pairs) <= plan["held"]

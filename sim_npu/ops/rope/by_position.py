@@ -52,7 +52,11 @@ class RotaryEmbedding(Declared):
         "queryOut": T("tokens heads*head_size", in_place="query"),
         "keyOut": T("tokens kv_heads*head_size", in_place="key"),
     }
-    rules = [Require("head-size", "0 < head_size <= 4096 and head_size % 2 == 0", "Correct it.")]
+    rules = [
+        Require("head-size", "16 <= head_size <= 4096 and head_size % 2 == 0", "Correct it."),
+        Require("head-groups", "heads % kv_heads == 0", "Give each key head whole query heads."),
+        Require("aligned-width", "kv_heads * head_size % 16 == 0", "Add key heads, or pad them."),
+    ]
     oracle = reference.rotary_embedding
     work = Work(vector="3 * tokens * (heads + kv_heads) * head_size")
 
