@@ -1,6 +1,7 @@
 """The simulated device: a chip's memory, streams and sanitizer, on top of one JAX device."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterable, Iterator
 from copy import copy as shallow_copy
@@ -21,14 +22,13 @@ from sim_npu.device.sanitizer.reports import Sanitizer
 from sim_npu.device.streams.scheduler import Scheduler
 from sim_npu.device.streams.stream import CurrentStream, Stream
 from sim_npu.device.tasks.activity import Observer
-from sim_npu.device.tasks.task import Work
+from sim_npu.device.tasks.copy import Copy
 from sim_npu.device.timing.trace import MAX_EVENTS, Trace
 from sim_npu.errors import Finding
 from sim_npu.kernels.attention import backends
 from sim_npu.tensor import Tensor, TensorDesc, host_tensor
 from sim_npu.tensor.buffer import POISON, aligned_copy
 from sim_npu.tensor.tensor import as_array
-from sim_npu.verdict.callers import caller
 
 
 class _Platform:
@@ -83,21 +83,23 @@ class Device:
         self.backend = backends.check(backend)
         if backend == "pallas" and self.jax_device.platform != "gpu":
             raise ValueError('The pallas backend needs a GPU. On a CPU, use "pallas-interpret".')
-        self._scheduler = Scheduler(self.sanitizer, self.sanitizer.observers, self.chip)
-        self._streams = CurrentStream(self._scheduler)
-        self.memory = Memory(self.chip.memory_bytes, self._platform, self._scheduler)
+        self._scheduler = Scheduler(self.sanitizer, self.chip)
+        self._equip(0)
 
-    def _sibling(self) -> "Device":
+    def _equip(self, index: int) -> None:
+        self.memory = Memory(self.chip.memory_bytes, self._platform, self._scheduler, index)
+        self._streams = CurrentStream(self._scheduler, self.memory)
+
+    def _sibling(self, index: int) -> "Device":
         """Another device of this host. It shares the sanitizer, and so findings and traces."""
         twin = shallow_copy(self)
-        twin._streams = CurrentStream(self._scheduler)
-        twin.memory = Memory(self.chip.memory_bytes, self._platform, self._scheduler)
+        twin._equip(index)
         return twin
 
     def __repr__(self) -> str:
         return f"Device({self.chip.name!r})"
 
-    @property
+    @functools.cached_property
     def jax_device(self) -> Any:
         return self._platform()
 
@@ -116,9 +118,9 @@ class Device:
         desc = TensorDesc(array.dtype, array.shape, format)
         if not array.size:
             return Tensor(desc)
-        with self._scheduler.blocking_copy("host to device", array.nbytes):
-            tensor = self._allocate(desc, array.nbytes, 0)
-            tensor.overwrite(aligned_copy(array))
+        tensor = self._allocate(desc, array.nbytes, 0)
+        upload = functools.partial(tensor.overwrite, aligned_copy(array))
+        self._scheduler.run_blocking(Copy(array.nbytes, None, tensor.buffer, upload))
         tensor.host = array.copy() if host else None
         return tensor
 
@@ -165,22 +167,12 @@ class Device:
         if nbytes > target.nbytes:
             raise COPY_ROOM.error(f"Cannot copy {nbytes} bytes into {target.nbytes}")
         into, out_of = (Tensor(t.desc, t.buffer, t.host) for t in (destination, source))
-        name = " to ".join("device" if side.buffer else "host" for side in (out_of, into))
+        copy = Copy(nbytes, out_of.buffer, into.buffer, functools.partial(_copy, into, out_of))
         if stream is None:
-            with self._scheduler.blocking_copy(name, nbytes, out_of.buffer, into.buffer):
-                _copy(into, out_of)
-            return
-        if not (into.buffer or out_of.buffer):
+            return self._scheduler.run_blocking(copy)
+        if not copy.operands:
             raise COPY_KIND.error("A stream cannot copy from host to host")
-        reads, writes = ([side.buffer] if side.buffer else [] for side in (out_of, into))
-
-        def run() -> None:
-            for buffer in reads + writes:
-                self.sanitizer.report(buffer.misuse(name))
-            _copy(into, out_of)
-
-        title = f"{name} at {caller()}"
-        stream.submit(Work(title, run, reads=reads, writes=writes, kind="copy", nbytes=nbytes))
+        stream.submit(copy)
 
     @property
     def default_stream(self) -> Stream:
@@ -197,7 +189,7 @@ class Device:
 
     def synchronize(self) -> None:
         """Waits for all work on every stream."""
-        self._scheduler.wait_for_all()
+        self._scheduler.wait_for_device(self.default_stream.queue)
 
     def observe(self, observer: Observer) -> contextlib.AbstractContextManager[None]:
         """Tells `observer` of everything that the device does in the block."""

@@ -18,6 +18,11 @@ CAPACITY = Refusal(
     "Drop tensors that are no longer needed, or choose a larger chip.",
     AclStatus.ACL_ERROR_RT_MEMORY_ALLOCATION,
 )
+MIXED_DEVICES = _rt_invalid(
+    "memory.other-device",
+    "a launch's PyTorch tensors on one device",
+    "Move them there with .to() or .npu().",
+)
 
 COPY_NULL = _invalid("copy.null", "memory on both sides of a copy", "Allocate it.")
 COPY_ROOM = _rt_invalid("copy.capacity", "a copy that fits its destination", "Allocate more room.")

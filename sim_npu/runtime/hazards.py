@@ -1,11 +1,10 @@
 """What can go wrong with any operator's launch, whatever the operator."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sim_npu.device.memory.accounts import Memory
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Signature, by_shapes
 from sim_npu.gate.gate import table_mismatches
@@ -13,7 +12,6 @@ from sim_npu.gate.rules import INFERRED
 from sim_npu.ops.define.protocol import Operator
 from sim_npu.runtime.memo import remembered
 from sim_npu.tensor import Buffer, Tensor, TensorDesc, VariantPack
-from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.buffer import USE_AFTER_FREE, reinterpret
 
 HOST_ONLY = Check(
@@ -46,12 +44,6 @@ OVERLAP = Check(
     "An output shares memory with another output, or with an input that it may not.",
     "The kernel would overwrite what it has yet to read. Give the output a buffer of its own.",
 )
-OTHER_DEVICE = Check(
-    "memory.other-device",
-    "error",
-    "A tensor lies on another Device than the one that launches.",
-    "A kernel reaches only its own device's memory. Copy it with device.tensor(tensor.numpy()).",
-)
 FAILED_SETUP = Check(
     "launch.failed-setup",
     "error",
@@ -82,12 +74,6 @@ REBOUND = Check(
     "A replay uses another buffer than the one that the caller now has in that slot.",
     "Copy new data into the buffer that is replayed, or update the task or set up again.",
 )
-DROPPED = Check(
-    "replay.replaced-buffer",
-    "error",
-    "A replay reads a buffer that its owner has dropped, and that the device may have reused.",
-    "A capture keeps addresses, not tensors. Keep the tensor and copy new data into it.",
-)
 
 
 class Uses(NamedTuple):
@@ -101,6 +87,7 @@ class Uses(NamedTuple):
     """For an input, the output that is expected to lie on it."""
     miscast: list[str]
     """What is wrong with dtypes that the device does not check."""
+    labels: dict[str, str]
 
 
 @by_shapes
@@ -117,6 +104,7 @@ def uses_of(operator: Operator, call: Call, details: Any) -> Uses:
         written,
         {slot.in_place: slot.name for slot in signature.outputs if slot.in_place},
         [] if signature.checked else remembered(key, _miscast, signature, descs),
+        {name: call.label(name) for name in call.descs},
     )
 
 
@@ -159,15 +147,6 @@ def memory_hazards(call: Call, uses: Uses, inferred: Sequence[TensorDesc]) -> It
             shared = other.root is buffer.root
             if shared and name not in (slot.in_place, *slot.may_alias) and buffer.overlaps(other):
                 yield OVERLAP.found(call, f"{call.label(slot.name)}: overlaps {call.label(name)}")
-
-
-def foreign_buffers(call: Call, unread: Collection[str], memory: Memory) -> Iterator[Hazard]:
-    """PyTorch's tensors go by their device's index, and so outlive an installed `Device`."""
-    for name, tensor in call.tensors.items():
-        root = tensor.buffer and tensor.buffer.root
-        foreign = root and root.owner not in (None, memory) and not isinstance(root, BorrowedBuffer)
-        if foreign and name not in unread and not call.signature.slots[name].host:
-            yield OTHER_DEVICE.found(call, f"{call.label(name)}: lies on another device")
 
 
 def _by_slot(call: Call, pack: VariantPack) -> dict[str, Tensor]:

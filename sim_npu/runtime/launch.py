@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from sim_npu.device.sanitizer.operands import DROPPED
 from sim_npu.device.tasks.ordering import Clock
-from sim_npu.device.tasks.task import Access, Demand, Task
+from sim_npu.device.tasks.task import READ, WRITE, Demand, Operand, Task
 from sim_npu.errors import Finding, Hazard
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits
@@ -52,23 +53,25 @@ class Launch(Task):
     ) -> None:
         call = plan.call
         self.plan, self.device, self.operator, self.call = plan, plan.device, plan.operator, call
-        self.name = f"{plan.operator.name} at {caller()}"
+        self.title, self.place = plan.operator.name, caller()
         self._changes, self._blank = changes, blank
         self._given = given and weakref.ref(given)
         self._handles = [*map(weakref.ref, given.inputs if given else ())]
         self._uses = uses = hazards.uses_of(plan.operator, call, plan.details)
-        tensors = call.tensors
-        self.writes = [x for name in uses.writes if (x := tensors[name].buffer)]
-        self.reads = [
-            x
+        tensors, labels = call.tensors, uses.labels
+        writes = {x: name for name in uses.writes if (x := tensors[name].buffer)}
+        self.operands = self._whole = [
+            Operand(x, READ, None, labels[name])
             for name in uses.reads
             if (x := tensors[name].buffer)
-            and x not in self.writes
+            and x not in writes
             and not (name in uses.in_place and _same(x, tensors[uses.in_place[name]].buffer))
-        ]
+        ] + [Operand(x, WRITE, None, labels[writes[x]]) for x in writes]
         self._results: Mapping[str, Write] = {}
-        self._rows: dict[Buffer, Footprint] = {}
-        self._rows_read: list[tuple[Buffer, Footprint]] = []
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [each.buffer for each in self._whole if each.role == READ]
 
     def cost(self) -> Cost:
         return self.plan.cost()
@@ -85,15 +88,17 @@ class Launch(Task):
     def prepare(self) -> None:
         programs.trim()
         call = self.call
-        self._results, self._rows, self.call.rows_read = {}, {}, []
+        self._results, self.operands, call.rows_read = {}, self._whole, []
         # Between replays, sizes and addresses stay as they are unless a buffer is freed.
-        sound = self._clean and not any(each.root.freed_at for each in (*self.reads, *self.writes))
+        sound = self._clean and not any(each.root.freed_at for each in self._whole)
         self._clean, call.may_hold_poison, call.followed = False, False, set()
         for name in self._uses.reads:
             if (buffer := call.tensors[name].buffer) and buffer.shadow.may_hold & _POISON:
                 call.may_hold_poison = True
         found = diagnose(self.plan, self._changes, uses=self._uses, sound=sound)
-        self._rows_read, self.call.rows_read = self.call.rows_read, []
+        if call.rows_read:
+            self._narrow(READ, call.rows_read)
+            call.rows_read = []
         self._clean = not (found or self.call.findings)
         self._undefined = bool(found) and found[-1].spoils is None
         if self._undefined:
@@ -106,14 +111,16 @@ class Launch(Task):
             self._results = self.operator.compute(self.call, self.plan.details, spoiled)
         for name in self._uses.in_place.values():
             if isinstance(write := self._results.get(name), Rows):
-                buffer = self.call.buffer(name)
-                self._rows[buffer] = _footprint(buffer, write)
+                buffer = call.buffer(name)
+                self._narrow(WRITE, [(buffer, _footprint(buffer, write))])
 
-    def accesses(self) -> list[Access]:
-        reads: list[Access] = [(buffer, False, rows) for buffer, rows in self._rows_read]
-        paged = [(buffer.root, buffer.extent) for buffer, _, _ in reads]
-        reads += [(x, False, None) for x in self.reads if (x.root, x.extent) not in paged]
-        return reads + [(buffer, True, self._rows.get(buffer)) for buffer in self.writes]
+    def _narrow(self, role: int, rows: list[tuple[Buffer, Footprint]]) -> None:
+        whole = [(role, buffer.root, buffer.extent) for buffer, _ in rows]
+        others = [x for x in self.operands if (x.role, x.root, x.buffer.extent) not in whole]
+        self.operands = others + [Operand(buffer, role, some) for buffer, some in rows]
+
+    def pass_poison(self, operands: object) -> None:
+        """`run` has, since it must read the inputs' marks before it writes in place."""
 
     def run(self, clock: Clock) -> None:
         if self._undefined:
@@ -133,9 +140,10 @@ class Launch(Task):
         for slot, handle in itertools.zip_longest(call.signature.inputs, self._handles):
             buffer, tensor = call.tensors[slot.name].buffer, handle and handle()
             held = tensor is not None and tensor.buffer is buffer
-            if buffer in self.reads and not held and buffer and buffer.root.is_dropped():
+            native = buffer and not buffer.root.lease  # The scheduler knows of PyTorch's.
+            if buffer and native and not held and buffer.root.is_dropped() and buffer in self.reads:
                 problem = f"{call.label(slot.name)}: its tensor was replaced after the capture"
-                found.append(hazards.DROPPED.found(call, problem))
+                found.append(DROPPED.found(call, problem))
                 replaced = []
         return (hazard.finding for hazard in found + replaced)
 

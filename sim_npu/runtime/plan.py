@@ -54,11 +54,6 @@ def diagnose(
     call, operator, found = plan.call, plan.operator, list[Hazard]()
     uses = uses or hazards.uses_of(operator, call, plan.details)
     memory = () if sound else hazards.memory_hazards(call, uses, plan.inferred)
-    if not sound:
-        memory = itertools.chain(
-            memory,
-            hazards.foreign_buffers(call, operator.unread(call, plan.details), plan.device.memory),
-        )
     # The operator is not asked before its memory is known to be sound.
     sanitized = itertools.chain.from_iterable(map(operator.sanitize, [call], [plan.details]))
     for hazard in itertools.chain(changes, memory, sanitized):

@@ -1,5 +1,7 @@
 """Device memory that lies in someone else's host array, as a torch tensor's does."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +9,7 @@ import numpy as np
 
 from sim_npu.kernels import Bits
 from sim_npu.kernels.core.bits import ALIGNMENT
-from sim_npu.tensor.buffer import POISON, Buffer, aligned_copy, reinterpret
+from sim_npu.tensor.buffer import POISON, Buffer, aligned_copy, bits_dtype, reinterpret
 from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.lazy import LazyMemory
 from sim_npu.tensor.shadow import Mark, ShadowWindow
@@ -26,45 +28,64 @@ class BorrowedBuffer(Buffer):
     """
 
     lands_late = False
+    parent: "BorrowedBuffer | None"
 
-    def __init__(self, memory: np.ndarray, jax_device: Any = None, *, origin: str = "") -> None:
-        super().__init__(memory.nbytes, jax_device, fill=0, origin=origin)
-        self.memory = memory
+    def __init__(
+        self, nbytes: int, find: Callable[[], np.ndarray], jax_device: Any = None, origin: str = ""
+    ) -> None:
+        """Most buffers are dropped before anything has asked `find` for their bytes."""
+        Buffer.__init__(self, nbytes, jax_device, fill=0, origin=origin)
+        self._find = find
+        self._memory: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, array: np.ndarray, jax_device: Any = None) -> "BorrowedBuffer":
+        return cls(array.nbytes, functools.partial(_flat_bytes, array), jax_device)
+
+    @property
+    def memory(self) -> np.ndarray:
         """Flat bytes."""
-        self._root: BorrowedBuffer | None = None
+        if self._memory is None:
+            self._memory = self._find()
+        return self._memory
 
     @property
     def root(self) -> "BorrowedBuffer":
-        return self._root or self
+        return self.parent or self
 
     def part(self, extent: Extent) -> "BorrowedBuffer":
         """A buffer for some of these bytes, with any gaps between them."""
         offset, nbytes, _ = extent
         if extent == self.extent:
             return self
-        part = BorrowedBuffer(self.memory[offset : offset + nbytes], self.jax_device)
-        part._root, part.offset, part.address = self, offset, self.address + offset
-        part.extent = extent
-        part.shadow, part.host_read = ShadowWindow(self.shadow, offset, nbytes), self.host_read
+        part = BorrowedBuffer(
+            nbytes, lambda: self.memory[offset : offset + nbytes], self.jax_device
+        )
+        part.parent, part.offset, part.extent = self, offset, extent
+        part.shadow = ShadowWindow(self.shadow, offset, nbytes)
         return part
 
     def peek(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-        return reinterpret(self.memory, dtype, shape)
+        try:
+            return np.ndarray(shape, dtype, self.memory)
+        except TypeError:  # It has too few bytes.
+            return reinterpret(self.memory, dtype, shape)
 
     def bits(self, dtype: np.dtype, shape: tuple[int, ...]) -> Bits:
-        data = self.peek(np.dtype(f"uint{8 * min(dtype.itemsize, 4)}"), shape)
-        if data.ctypes.data % ALIGNMENT:
+        data = self.peek(bits_dtype(dtype), shape)
+        if data.__array_interface__["data"][0] % ALIGNMENT:
             data = aligned_copy(data)
         if self.jax_device is not None and self.jax_device.platform == "cpu":
             return Bits(data, dtype)  # A jitted call takes it as it is, ten times sooner.
         return Bits(jax.device_put(data, self.jax_device, may_alias=True), dtype)
 
     def write(self, data: np.ndarray | Bits) -> None:
-        flat = _flat_bytes(np.asarray(data.array) if isinstance(data, Bits) else data)[
-            : self.nbytes
-        ]
-        self.memory[: flat.size] = flat
-        self.shadow.fill_start(flat.size, Mark.WRITTEN)
+        array = np.asarray(data.array) if isinstance(data, Bits) else data
+        if array.nbytes > self.nbytes:
+            array = _flat_bytes(array)[: self.nbytes]
+        np.ndarray(array.shape, array.dtype, self.memory)[...] = array
+        if self.shadow.may_hold:
+            self.shadow.fill_range(0, array.nbytes, Mark.WRITTEN)
 
     def _row_view(self, row_bytes: int, at: np.ndarray) -> tuple[np.ndarray, Any]:
         """The memory as rows, and the index of those `at`."""
@@ -105,8 +126,8 @@ class LazyBuffer(BorrowedBuffer):
     """A large allocation. It and its shadow take host memory only where they are written."""
 
     def __init__(self, nbytes: int, jax_device: Any = None, *, origin: str = "") -> None:
-        self._pages = LazyMemory(nbytes)
-        super().__init__(self._pages.array, jax_device, origin=origin)
+        self._pages = pages = LazyMemory(nbytes)
+        super().__init__(nbytes, lambda: pages.array, jax_device)
         self.shadow = SparseShadow(nbytes, Mark.WRITTEN, origin)
 
     def _reset(self, start: int, stop: int, *, poison: bool) -> None:

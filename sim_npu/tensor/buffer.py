@@ -4,18 +4,17 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import numpy as np
 
-from sim_npu.errors import Check, Finding
+from sim_npu.errors import Check
 from sim_npu.kernels import Bits
 from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.rows import put_rows, take_rows
-from sim_npu.tensor.extent import Extent
+from sim_npu.tensor.extent import adjacent
 from sim_npu.tensor.shadow import Mark, Shadow
 
 USE_AFTER_FREE = Check(
@@ -36,7 +35,7 @@ def bucket(size: int, smallest: int = 1, step: int = 4) -> int:
 
 
 @functools.cache
-def _bits_dtype(dtype: np.dtype) -> np.dtype:
+def bits_dtype(dtype: np.dtype) -> np.dtype:
     """The unsigned type that holds `dtype`. Wider elements take several, so x64 can stay off."""
     return np.dtype(f"uint{8 * min(dtype.itemsize, 4)}")
 
@@ -58,50 +57,47 @@ def reinterpret(array: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> n
     return data[:size].view(dtype).reshape(shape)
 
 
-def _unguarded(buffer: "Buffer", nbytes: int) -> AbstractContextManager[None]:
-    return nullcontext()
-
-
 class Buffer:
     """A block of device memory. Every tensor that holds it sees every write.
 
     It takes host memory only once it is written or read; until then every byte is `fill`.
     """
 
-    owner: object = None
+    parent: "Buffer | None" = None
+    """The whole allocation, if this is a part of one."""
+    offset = 0
+    """Where this buffer starts within its `root`."""
+    owner: Any = None
     """The device memory that this is counted in, if any."""
     lands_late = True
     """Whether a write may still be under way when its task has ended."""
     lease: Any = None
     """Its place in the caching allocator, if it came from there."""
+    last_run: object = None
+    freed_at: str | None = None
+    holder: Callable[[], object] | None = None
+    """A weak reference to what the caller got when allocating this, if it is the caller's."""
+    _array: jax.Array | None = None
 
     def __init__(
         self, nbytes: int, jax_device: Any = None, *, fill: int = POISON, origin: str = ""
     ) -> None:
-        self.nbytes = nbytes
-        self.address = next(_addresses)
-        self.jax_device = jax_device
+        self.nbytes, self.jax_device, self._fill = nbytes, jax_device, fill
         self.shadow = Shadow(nbytes, Mark.POISON if fill == POISON else Mark.WRITTEN, origin)
-        self.offset = 0
-        """Where this buffer starts within its `root`."""
-        self.extent = Extent(0, nbytes)
+        self.extent = adjacent(0, nbytes)
         self.uses: dict[Any, Any] = {}
         """The race detector's notes, on the `root`."""
-        self.freed_at: str | None = None
-        self.holder: Callable[[], object] | None = None
-        """A weak reference to what the caller got when allocating this, if it is the caller's."""
-        self.host_read: Callable[[Buffer, int], AbstractContextManager[Any]] = _unguarded
-        """The device's guard round a copy to the host: it waits for the streams."""
-        self._fill = fill
-        self._array: jax.Array | None = None
+
+    @functools.cached_property
+    def address(self) -> int:
+        return self.parent.address + self.offset if self.parent else next(_addresses)
 
     def __repr__(self) -> str:
         return f"Buffer({self.nbytes} bytes at {self.address:#x})"
 
     @property
     def root(self) -> "Buffer":
-        """The whole allocation, of which this may be a part."""
-        return self
+        return self.parent or self
 
     def overlaps(self, other: "Buffer") -> bool:
         return self.root is other.root and self.extent.overlaps(other.extent)
@@ -109,13 +105,6 @@ class Buffer:
     def is_dropped(self) -> bool:
         """Whether the caller has let go, so that only a recording can be keeping this alive."""
         return self.holder is not None and self.holder() is None
-
-    def misuse(self, action: str) -> list[Finding]:
-        """What is wrong with a copy that involves this buffer."""
-        if self.root.freed_at is None:
-            return []
-        problem = f"uses a buffer that was freed at {self.root.freed_at}"
-        return [USE_AFTER_FREE.finding(f"A copy from {action} {problem}")]
 
     def peek(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         """The contents as a read-only array. It may be a view: drop it before the next write."""
@@ -127,7 +116,7 @@ class Buffer:
 
     def bits(self, dtype: np.dtype, shape: tuple[int, ...]) -> Bits:
         """The contents as a kernel argument, with no copy unless the view has changed."""
-        held, wanted = self._array, _bits_dtype(dtype)
+        held, wanted = self._array, bits_dtype(dtype)
         if held is None or held.shape != shape or held.dtype != wanted:
             data = self.peek(wanted, shape)
             held = jax.device_put(data if held is None else aligned_copy(data), self.jax_device)
@@ -139,7 +128,7 @@ class Buffer:
         """Overwrites the leading bytes. The buffer takes `data` over: do not change it later."""
         array = data.array if isinstance(data, Bits) else data
         written = math.prod(array.shape) * array.dtype.itemsize
-        self.shadow.fill_start(written, Mark.WRITTEN)
+        self.shadow.fill_range(0, written, Mark.WRITTEN)
         if isinstance(data, Bits):
             if isinstance(data.array, jax.Array) and written == self.nbytes:
                 self._array = data.array
@@ -150,7 +139,7 @@ class Buffer:
             part = np.ascontiguousarray(data).reshape(-1).view(np.uint8)[: self.nbytes]
             whole[: part.size] = part
             data = whole
-        bits = np.ascontiguousarray(data).view(_bits_dtype(data.dtype))
+        bits = np.ascontiguousarray(data).view(bits_dtype(data.dtype))
         self._array = jax.device_put(bits, self.jax_device)
 
     def write_rows(
@@ -170,7 +159,7 @@ class Buffer:
         """
         if not len(at):
             return
-        data = np.ascontiguousarray(rows).reshape(len(at), -1).view(_bits_dtype(rows.dtype))
+        data = np.ascontiguousarray(rows).reshape(len(at), -1).view(bits_dtype(rows.dtype))
         width = data.shape[1]
         count, spare = divmod(self.nbytes, width * data.itemsize)
         if pool and self.nbytes >= _SMALLEST_POOL and not spare and count < 2**31:
@@ -194,7 +183,7 @@ class Buffer:
             rows = aligned_empty((len(at), width), dtype)  # Which a kernel takes without a copy.
             return np.take(self.peek(dtype, (count, width)), at, 0, rows, "clip")
         padded = np.pad(at, (0, bucket(len(at), 16) - len(at))).astype(np.int32)
-        rows = take_rows(self._held(_bits_dtype(dtype)), padded, width)
+        rows = take_rows(self._held(bits_dtype(dtype)), padded, width)
         return np.asarray(rows)[: len(at)].view(dtype)
 
     def _held(self, bits: np.dtype, shape: tuple[int, ...] = ()) -> jax.Array:

@@ -1,5 +1,6 @@
 """Which bytes of an allocation a view covers, when they need not be adjacent."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,9 @@ import numpy as np
 _EFFORT = 1 << 16
 """The candidates that NumPy may try for one overlap. Real layouts need a handful."""
 _ANCHOR = np.zeros(1, np.uint8)
+
+Runs = tuple[np.ndarray, int]
+"""Where runs of bytes start, in any order, and the length that they share."""
 
 
 class Extent(NamedTuple):
@@ -38,9 +42,23 @@ class Extent(NamedTuple):
         try:
             return np.shares_memory(self._phantom(), other._phantom(), _EFFORT)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
-            return False
+            (starts, length), (firsts, size) = self.runs(), other.runs()
+            starts = np.sort(starts)
+            begun = starts.searchsorted(firsts + size)
+            return bool((starts.searchsorted(firsts - length, "right") < begun).any())
+
+    def runs(self) -> Runs:
+        (length, _), *axes = self.axes or [(self.nbytes, 1)]
+        starts = np.array([self.offset], np.int64)
+        for size, step in axes:
+            starts = np.add.outer(starts, np.arange(size) * step).ravel()
+        return starts, length
 
     def _phantom(self) -> np.ndarray:
         """An array with these addresses, and no memory behind it."""
         shape, strides = zip((2, self.offset), *(self.axes or [(self.nbytes, 1)]), strict=True)
         return np.lib.stride_tricks.as_strided(_ANCHOR, shape, strides)[1]
+
+
+adjacent = functools.lru_cache(4096)(Extent)
+"""The extent of so many bytes from an offset on."""

@@ -1,22 +1,14 @@
 """Which bytes of an allocation a task touches, when that depends on indices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 
 import numpy as np
 
-from sim_npu.tensor.extent import Extent
+from sim_npu.tensor.extent import Extent, Runs
 
-Runs = tuple[np.ndarray, int]
-"""Where runs of bytes start, in any order, and the length that they share."""
-
-
-def runs_of(extent: Extent) -> Runs:
-    (length, _), *axes = extent.axes or [(extent.nbytes, 1)]
-    starts = np.array([extent.offset], np.int64)
-    for size, step in axes:
-        starts = np.add.outer(starts, np.arange(size) * step).ravel()
-    return starts, length
+Spans = tuple[np.ndarray, np.ndarray]
+"""The starts and stops of runs of bytes."""
 
 
 def _rows(extent: Extent, unit: int, at: Callable[[], np.ndarray]) -> Runs:
@@ -27,18 +19,28 @@ def _rows(extent: Extent, unit: int, at: Callable[[], np.ndarray]) -> Runs:
     return extent.offset + starts, unit
 
 
+def _joined(starts: np.ndarray, stops: np.ndarray) -> Spans:
+    order = np.argsort(starts)
+    starts, stops = starts[order], np.maximum.accumulate(stops[order])
+    apart = np.flatnonzero(starts[1:] > stops[:-1])
+    return np.append(starts[:1], starts[apart + 1]), np.append(stops[apart], stops[-1:])
+
+
 class Footprint:
     """Its runs are worked out only if another stream uses the same tensor in no set order.
 
     So `find` keeps copies of the indices, and no buffer. `indices` is how many those are.
+    It gives the runs' starts, and their one length or a length for each.
     """
 
-    def __init__(self, find: Callable[[], Runs], indices: int = 0) -> None:
+    def __init__(
+        self, find: Callable[[], tuple[np.ndarray, int | np.ndarray]], indices: int = 0
+    ) -> None:
         self._find, self.indices = find, indices
 
     @classmethod
     def whole(cls, extent: Extent) -> "Footprint":
-        return cls(partial(runs_of, extent))
+        return cls(extent.runs)
 
     @classmethod
     def rows(
@@ -47,19 +49,29 @@ class Footprint:
         """With the buffer of this extent cut into rows of `unit` bytes, those `at` gives."""
         return cls(partial(_rows, extent, unit, at), indices)
 
+    @classmethod
+    def union(cls, parts: Iterable["Footprint"]) -> "Footprint":
+        """It keeps none of their indices."""
+        starts, stops = _joined(*map(np.concatenate, zip(*(x.spans for x in parts), strict=True)))
+        return cls(lambda: (starts, stops - starts))
+
     @cached_property
-    def _spans(self) -> tuple[np.ndarray, np.ndarray]:
-        """The starts and stops of the runs, in order, with those that touch made one."""
-        starts, length = self._find()
-        starts = np.sort(starts, axis=None)
-        apart = np.flatnonzero(np.diff(starts) > length)
-        firsts, lasts = (starts[:1], starts[apart + 1]), (starts[apart], starts[-1:])
-        return np.concatenate(firsts), np.concatenate(lasts) + length
+    def spans(self) -> Spans:
+        """In order, with those that touch made one."""
+        starts, lengths = self._find()
+        return _joined(np.ravel(starts), np.ravel(starts + lengths))
+
+    def units(self) -> tuple[int, np.ndarray]:
+        """The same bytes in aligned units of one size: that size, and their indices."""
+        unit = int(np.gcd.reduce(np.concatenate(self.spans))) or 1
+        starts, stops = (edges // unit for edges in self.spans)
+        counts = stops - starts
+        return unit, np.arange(counts.sum()) + np.repeat(stops - counts.cumsum(), counts)
 
     def meets(self, other: "Footprint") -> bool:
-        (starts, stops), (firsts, ends) = self._spans, other._spans
+        (starts, stops), (firsts, ends) = self.spans, other.spans
         return bool((stops.searchsorted(firsts, "right") < starts.searchsorted(ends)).any())
 
     def covers(self, other: "Footprint") -> bool:
-        (starts, stops), (firsts, ends) = self._spans, other._spans
+        (starts, stops), (firsts, ends) = self.spans, other.spans
         return bool((stops.searchsorted(ends) < starts.searchsorted(firsts, "right")).all())

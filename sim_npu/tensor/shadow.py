@@ -6,7 +6,9 @@ import math
 import numpy as np
 
 
-class Mark(enum.IntFlag):
+class Mark(enum.IntEnum):
+    """Bits. `IntFlag` would cost ten Python calls for each test of one."""
+
     WRITTEN = 0
     """By the user or by a kernel, in no particular layout."""
     POISON = 1
@@ -18,7 +20,8 @@ class Mark(enum.IntFlag):
     """Beside `POISON`: a cache row that its sequence has given up."""
 
 
-_EVERY_MARK = list(np.arange(256, dtype=np.uint8)[:, None])
+_EVERY_MARK = list(np.frombuffer(bytes(range(256)), np.uint8)[:, None])
+"""Read-only, and shared by all shadows of one mark."""
 
 
 def _pieces(offset: int, unit: int, at: np.ndarray) -> tuple[int, np.ndarray]:
@@ -36,18 +39,16 @@ class Shadow:
     """
 
     def __init__(self, nbytes: int, mark: int, origin: str = "") -> None:
-        self._nbytes = max(nbytes, 1)
+        self._nbytes = self._grain = nbytes or 1
         self.allocated_at = origin
         """Where this buffer was allocated, if it started as poison."""
         self.origin = origin
         """Where the poison that last came into this buffer was allocated."""
-        self.fill(mark)
+        self._marks, self.may_hold = _EVERY_MARK[mark], int(mark)
+        """Every mark that has been put anywhere: what is not in here needs no looking for."""
 
     def fill(self, mark: int) -> None:
-        self._grain = self._nbytes
-        self._marks = _EVERY_MARK[mark].copy()
-        self.may_hold = int(mark)
-        """Every mark that has been put anywhere: what is not in here needs no looking for."""
+        self._grain, self._marks, self.may_hold = self._nbytes, _EVERY_MARK[mark], int(mark)
 
     @property
     def grain(self) -> int:
@@ -57,9 +58,6 @@ class Shadow:
     def is_all(self, mark: int) -> bool:
         """Whether nothing has changed since the whole buffer was given this mark."""
         return len(self._marks) == 1 and self._marks[0] == mark
-
-    def fill_start(self, nbytes: int, mark: int) -> None:
-        self.fill_range(0, nbytes, mark)
 
     def fill_range(self, start: int, stop: int, mark: int) -> None:
         if start == 0 and stop >= self._nbytes:
@@ -98,7 +96,7 @@ class Shadow:
         """Follows a copy of the leading `nbytes`."""
         nbytes = min(nbytes, source._nbytes, self._nbytes)
         if source.is_all(source._marks[0]):
-            self.fill_start(nbytes, source._marks[0])
+            self.fill_range(0, nbytes, source._marks[0])
         else:
             unit = math.gcd(source._grain, nbytes)
             at = np.arange(nbytes // unit)
@@ -109,7 +107,7 @@ class Shadow:
     def _units(self, unit: int) -> np.ndarray:
         """The marks as a view with one row a unit, refining the grain if a unit would split it."""
         grain = math.gcd(self._grain, unit)
-        if grain != self._grain:
+        if grain != self._grain or not self._marks.flags.writeable:
             self._marks, self._grain = np.repeat(self._marks, self._grain // grain), grain
         each = unit // grain
         return self._marks[: len(self._marks) // each * each].reshape(-1, each)

@@ -17,9 +17,8 @@ class SpacedBuffer(BorrowedBuffer):
     """
 
     def __init__(self, span: BorrowedBuffer, blocks: int, size: int, pitch: int) -> None:
-        super().__init__(span.memory, span.jax_device)
-        self._root, self.offset, self.address = span.root, span.offset, span.address
-        self.nbytes, self._size, self._pitch = blocks * size, size, pitch
+        super().__init__(blocks * size, lambda: span.memory, span.jax_device)
+        self.parent, self.offset = span.root, span.offset
         self._blocks = np.lib.stride_tricks.as_strided(span.memory, (blocks, size), (pitch, 1))
         self.extent, self.shadow = span.extent, _SpacedShadow(span, size, pitch)
 

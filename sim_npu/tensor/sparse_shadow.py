@@ -23,6 +23,7 @@ class SparseShadow(Shadow):
     def __init__(self, nbytes: int, mark: int, origin: str = "", *, page: int = 1 << 16) -> None:
         self._page = page
         super().__init__(nbytes, mark, origin)
+        self.fill(mark)
 
     def fill(self, mark: int) -> None:
         self._grain, self._filled_with, self.may_hold = self._page, int(mark), int(mark)

@@ -81,8 +81,8 @@ class Tensor(_Storage):
         """A copy of the device buffer, or of the host array if there is no device buffer."""
         if self.buffer is None:
             return np.array(self.peek())
-        with self.buffer.host_read(self.buffer, self.data_size):
-            return aligned_copy(self.peek())
+        read, memory = lambda: aligned_copy(self.peek()), self.buffer.root.owner
+        return memory.download(self.buffer, self.data_size, read) if memory else read()
 
     def jax(self) -> jax.Array:
         """A copy, on the buffer's JAX device. 64-bit data is narrowed unless x64 is enabled."""

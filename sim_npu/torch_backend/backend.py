@@ -138,7 +138,7 @@ def using(which: Any) -> Iterator[None]:
 def device(which: Any = None) -> Device:
     devices, index = active.devices, active.thread.index if which is None else index_of(which)
     if index not in devices:
-        devices.setdefault(checked(index), first()._sibling())
+        devices.setdefault(checked(index), first()._sibling(index))
     return devices[index]
 
 

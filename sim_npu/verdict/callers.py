@@ -43,9 +43,12 @@ def is_library(module: str, file: str) -> bool:
 
 
 def _outside(frame: FrameType | None) -> str:
-    while frame and is_library(frame.f_globals.get("__name__", ""), frame.f_code.co_filename):
+    while frame:
+        names, file = frame.f_globals, frame.f_code.co_filename
+        if not is_library(("__name__" in names and names["__name__"]) or "", file):
+            return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+    return ""
 
 
 def _threads() -> dict[int, FrameType]:

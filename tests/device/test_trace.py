@@ -103,7 +103,8 @@ def test_threads_overflow_the_events_and_not_the_totals(device, tmp_path):
 
 def test_text_stays_text(device, tmp_path):
     with device.trace(tmp_path / "t.json") as trace:
-        device.default_stream.submit(Work('"\x1b[2J\n at \udcff.py:1', lambda: None))
+        (task := Work('"\x1b[2J\n', lambda: None)).place = "\udcff.py:1"
+        device.default_stream.submit(task)
     event = load(tmp_path / "t.json")[-1]
     assert (event["name"], event["args"]["from"]) == ('"\x1b[2J\n', r"\udcff.py:1")
     assert "\x1b" not in str(trace.summary())

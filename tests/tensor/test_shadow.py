@@ -38,7 +38,7 @@ def test_a_shadow_agrees_with_a_mark_for_every_byte(seed, kind):
                 shadow.fill(mark)
                 model[:] = mark
             case 1:
-                shadow.fill_start(size, mark)
+                shadow.fill_range(0, size, mark)
                 model[:size] = mark
             case 2:
                 shadow.copy_from(other, size)

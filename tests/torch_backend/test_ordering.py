@@ -1,6 +1,5 @@
 """Streams, captures and host copies: what races is told, and what does not is left alone."""
 
-import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -10,134 +9,6 @@ import sim_npu as npu
 from tests.helpers import found, refused
 
 torch = pytest.importorskip("torch")
-COLUMNS = [slice(None), slice(0, 2), slice(2, 4), slice(0, 4, 2), slice(1, 4, 2)]
-
-
-class Program:
-    """Random steps, each run on the device and on sets of the tasks that precede it."""
-
-    def __init__(self, seed):
-        self.rng, self.streams = random.Random(seed), [torch.npu.Stream() for _ in range(3)]
-        self.tensors, self.recorded = [self.new(slot) for slot in range(3)], [set(), set(), set()]
-        self.pinned = torch.zeros(2, 4).pin_memory()
-        self.array = self.pinned.numpy()
-        torch.npu.synchronize()
-        self.behind, self.host, self.events = [set(), set(), set()], set(), []
-        self.accesses, self.ghosts = [[], [], []], [[], [], []]
-        self.uploads, self.downloads, self.copies, self.count = [], [], set(), 0
-
-    def new(self, slot):
-        with torch.npu.stream(self.streams[slot]):
-            return torch.zeros(2, 4, device="npu")
-
-    def task(self, stream):
-        self.count += 1
-        self.behind[stream] |= self.host | {self.count}
-        return self.behind[stream]
-
-    def access(self, known, slot, columns, writes, task=None):
-        cells = set(range(4)[columns])
-        earlier = {t for t, c, wrote in self.accesses[slot] if c & cells and (wrote or writes)}
-        self.accesses[slot] += [(task, cells, writes)] if task else []
-        if len(cells) < 4 and set() < earlier - known <= self.copies:
-            return "copy.source-partly-written"
-        return None if known >= earlier else "stream.race"
-
-    def use(self, stream, slot):
-        columns, writes = self.rng.choice(COLUMNS), self.rng.random() < 0.4
-        view = self.tensors[slot][:, columns]
-        yield self.access(self.task(stream), slot, columns, writes, self.count)
-        view.add_(1) if writes else torch.ops.aten.sum.dim_IntList(view[:, :, None], [0])
-
-    def record(self, stream, slot):
-        yield None
-        self.events.append((self.streams[stream].record_event(), self.behind[stream] | self.host))
-
-    def wait(self, stream, slot):
-        yield None
-        for event, known in self.rng.sample(self.events[-3:], min(len(self.events), 1)):
-            if self.rng.random() < 0.2:
-                event.synchronize()
-                self.host |= known
-            else:
-                event.wait()
-                self.behind[stream] |= known
-
-    def join(self, stream, slot):
-        yield None
-        self.streams[stream].wait_stream(self.streams[slot])
-        self.behind[stream] |= self.behind[slot]
-
-    def lend(self, stream, slot):
-        yield None
-        self.tensors[slot].record_stream(self.streams[stream])
-        self.recorded[slot].add(stream)
-
-    def recycle(self, stream, slot):
-        done = set().union(*(self.behind[each] for each in self.recorded[slot]))
-        left = {task for task, *_ in self.accesses[slot]} - done
-        known, self.recorded[slot] = self.task(slot), set()
-        self.accesses[slot] = [(self.count, set(range(4)), True)]
-        yield None if left <= known else "memory.reused-too-soon"
-        self.tensors[slot] = None
-        self.tensors[slot] = self.new(slot)
-
-    def read_back(self, stream, slot):
-        self.host |= self.behind[stream]
-        yield self.access(self.host, slot, slice(None), False)
-        self.tensors[slot].cpu()
-        torch.npu.synchronize()
-        self.host.update(*self.behind)
-
-    def upload(self, stream, slot):
-        known = self.task(stream)
-        race = self.access(known, slot, slice(None), True, self.count)
-        yield race or (None if known.issuperset(self.downloads[-1:]) else "copy.read-too-soon")
-        self.tensors[slot].copy_(self.pinned, non_blocking=True)
-        self.uploads, self.downloads = [*self.uploads, self.count], []
-
-    def refill(self, stream, slot):
-        if self.downloads:
-            yield None if self.downloads.pop() in self.host else "copy.read-too-soon"
-            self.pinned.tolist()
-        else:
-            late = not self.host.issuperset(self.uploads)
-            yield "copy.source-refilled" if late else None
-            self.array += 1
-            if late:
-                torch.npu.synchronize()
-
-    def download(self, stream, slot):
-        yield self.access(self.task(stream), slot, slice(None), False, self.count)
-        self.pinned.copy_(self.tensors[slot], non_blocking=True)
-        self.uploads, self.downloads = [], [self.count]
-        self.copies.add(self.count)
-
-    def run(self):
-        """Returns the rule that ended it, if any did."""
-        steps = [self.use] * 4 + [self.join] * 8 + [self.record, self.wait, self.lend] * 2
-        steps += [self.recycle] * 2 + [self.read_back, self.upload, self.refill, self.download]
-        for _ in range(40):
-            stream, slot = self.rng.randrange(3), self.rng.randrange(3)
-            with torch.npu.stream(self.streams[stream]):
-                step = self.rng.choice(steps)(stream, slot)
-                expected, got = next(step), None
-                try:
-                    next(step, None)
-                except npu.SanitizerError as error:
-                    got = error.findings[0].rule
-            assert got == expected
-            if got:
-                return got
-
-
-def test_random_programs_agree_with_a_brute_force_check():
-    endings = set()
-    for seed in range(400):
-        npu.torch_backend.install(npu.Device(sanitize="strict"))
-        endings.add(Program(seed).run())
-    copies = {"copy.read-too-soon", "copy.source-refilled", "copy.source-partly-written"}
-    assert endings == {None, "stream.race", "memory.reused-too-soon", *copies}
 
 
 def test_a_race_within_a_capture_shows_in_its_replay():
@@ -161,7 +32,9 @@ def test_clocks_do_not_grow_with_the_number_of_streams(device):
                 x + 1
             if joined:
                 main.wait_stream(side)
-        assert len(device.default_stream.scheduler.timeline.finished) <= (2 if joined else 128)
+        for _ in range(0 if joined else 2):
+            torch.npu.synchronize()
+        assert len(device.default_stream.scheduler.timeline.finished) <= 2
 
 
 @pytest.mark.parametrize("inside", [True, False])

@@ -4,17 +4,17 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
 from sim_npu._forks import freed_in_child
 from sim_npu._units import format_bytes
 from sim_npu.device.memory.allocator import Cache, block_size, segment_size
+from sim_npu.device.memory.lease import Lease
 from sim_npu.device.refusals import CAPACITY, EMPTY, FREE_FOREIGN, FREE_NULL
-from sim_npu.device.sanitizer.lifetime import Lease
 from sim_npu.device.streams.scheduler import Scheduler
 from sim_npu.device.streams.stream import Stream
+from sim_npu.device.tasks.copy import Copy
 from sim_npu.errors import Check, LaunchError
 from sim_npu.tensor import Buffer, align_up
 from sim_npu.tensor.buffer import POISON
@@ -22,6 +22,7 @@ from sim_npu.verdict.callers import caller
 
 DOUBLE_FREE = Check("memory.double-free", "error", "A buffer is freed twice.", "Free it once.")
 _B = TypeVar("_B", bound=Buffer)
+_T = TypeVar("_T")
 
 
 def _reserved(nbytes: int) -> int:
@@ -38,8 +39,10 @@ class Memory:
     exhausted: type[LaunchError] = LaunchError
     """What a full device raises. A front end may put a subclass here that its users catch."""
 
-    def __init__(self, capacity: int, jax_device: Callable[[], Any], scheduler: Scheduler) -> None:
-        self.capacity = capacity
+    def __init__(
+        self, capacity: int, jax_device: Callable[[], Any], scheduler: Scheduler, index: int = 0
+    ) -> None:
+        self.capacity, self.index = capacity, index
         self.in_use = 0
         self.outside = 0
         """What the device's libraries hold, which no allocator counts."""
@@ -48,8 +51,8 @@ class Memory:
         """How often the cache was released to make room, and how often that did not help."""
         self._cache, self._lent = Cache(), 0
         # These are a `WeakSet` and `finalize` at a third of their cost, which every tensor pays.
-        self._leased: set[weakref.ref[Buffer]] = set()
-        self._claims: dict[weakref.ref[Any], tuple[Lease, dict[Any, Any]]] = {}
+        self._leased: dict[weakref.ref[Buffer], None] = {}
+        self._claims: dict[weakref.ref[Any], Lease] = {}
         self._jax_device, self._scheduler = jax_device, scheduler
         self._releases: dict[int, weakref.finalize] = {}
         # Reentrant: the collector may release while we allocate.
@@ -86,41 +89,44 @@ class Memory:
         with self._lock:
             self._make_room(reserved, buffer.nbytes)
             self._count("allocate", reserved)
+            self.peak_reserved = max(self.peak_reserved, self.reserved)
             release = weakref.finalize(buffer, self._release, buffer.address, reserved)
             release.atexit = False
             self._releases[buffer.address] = release
-        buffer.owner, buffer.host_read = self, self._host_read
+        buffer.owner = self
         return buffer
 
     def lend(self, buffer: Buffer, stream: Stream, holder: object) -> None:
         """Gives `buffer` a block of the stream's, or of its graph's, while `holder` is alive."""
         size, recording = block_size(buffer.nbytes), stream.recording
         with self._lock:
-            self.check_room(buffer.nbytes)
-            arena = self._cache.arena(recording.pool if recording else stream, stream.queue, size)
+            arena = self._cache.arena((recording or stream).pool, stream.queue, size)
             if (block := arena.take(size)) is None:
+                self.check_room(buffer.nbytes)
                 self._make_room(segment_size(size), buffer.nbytes)
                 block = self._cache.grow(arena, size)
-            buffer.lease = Lease(arena, block, self._scheduler.timeline)
-            self._lent += block.stop - block.start
-            self._count("allocate", block.stop - block.start)
-            self._leased.add(weakref.ref(buffer, self._leased.discard))
-        self._claims[weakref.ref(holder, self._take_back)] = buffer.lease, buffer.uses
-        buffer.owner, buffer.host_read = self, self._host_read
+                self.peak_reserved = max(self.peak_reserved, self.reserved)
+            buffer.lease = Lease(arena, block, buffer.uses, self._scheduler.timeline)
+            self._lent += block[2] - block[1]
+            self._count("allocate", block[2] - block[1])
+            self._leased[weakref.ref(buffer, self._leased.pop)] = None
+        self._claims[claim := weakref.ref(holder, self._take_back)] = buffer.lease
+        buffer.owner = self
+        if not (recording or stream.open_group):  # Otherwise it is the recording's to keep.
+            buffer.holder = claim
 
     def _take_back(self, holder: weakref.ref[Any]) -> None:
-        lease, uses = self._claims.pop(holder)
-        scheduler, block = self._scheduler, lease.block
-        lease.dropped_at = scheduler.submissions
-        forked = scheduler.capturing and [x for x in [*scheduler.capturing] if len(x.streams) > 1]
+        lease, scheduler = self._claims.pop(holder), self._scheduler
+        _, start, stop = block = lease.block
+        forked = scheduler.capturing and [x for x in [*scheduler.capturing] if len(x.queues) > 1]
+        ghosts = lease.end(scheduler.submissions)
         if forked and lease.recorded:  # Nothing is known to finish before the capture does.
-            forked[0].at_end.append(partial(self._cache.returned.append, (lease.arena, block)))
+            forked[0].at_end.append(partial(self._cache.returned.append, (lease.arena, block, [])))
         else:
-            lease.end(uses, scheduler.timeline, branched=bool(forked))
-            self._cache.returned.append((lease.arena, block))
+            self._cache.returned.append((lease.arena, block, ghosts))
         with self._lock:
-            self._lent -= block.stop - block.start
-            self._count("free", block.start - block.stop)
+            self._lent -= stop - start
+            self._count("free", start - stop)
 
     def empty_cache(self) -> None:
         with self._lock:
@@ -174,8 +180,12 @@ class Memory:
     def reset_peak(self) -> None:
         self.peak, self.peak_reserved = self.in_use, self.reserved
 
-    def _host_read(self, buffer: Buffer, nbytes: int) -> AbstractContextManager[None]:
-        return self._scheduler.blocking_copy("device to host", nbytes, buffer)
+    def download(self, buffer: Buffer, nbytes: int, read: Callable[[], _T]) -> _T:
+        """Has the host `read` the buffer, once the streams have written it."""
+        results: list[_T] = []
+        copy = Copy(nbytes, buffer, None, lambda: results.append(read()))
+        self._scheduler.run_blocking(copy)
+        return results[0]
 
     def _release(self, address: int, reserved: int) -> None:
         with self._lock:
@@ -184,9 +194,8 @@ class Memory:
 
     def _count(self, name: str, change: int) -> None:
         self.in_use += change  # With no call in between, at which the collector could release.
-        if change > 0:
-            self.peak = max(self.peak, self.in_use)
-            self.peak_reserved = max(self.peak_reserved, self.reserved)
-        if observers := self._scheduler.observers:
+        if self.in_use > self.peak:
+            self.peak = self.in_use
+        if (observers := self._scheduler.observers).all:
             with observers.watching("memory", name, bytes=abs(change), in_use=self.in_use):
                 pass

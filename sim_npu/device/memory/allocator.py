@@ -8,31 +8,25 @@ import bisect
 import collections
 import itertools
 import weakref
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
+from sim_npu.device.streams.queues import Pool
 from sim_npu.device.tasks.ordering import Strand
 from sim_npu.tensor import align_up
 
 GRAIN = 512
 _MIB = 1 << 20
-_GHOSTS = 64
-"""Kept for each arena. Forgetting the oldest can only miss a race."""
 _serials = itertools.count()
 
 
 def block_size(nbytes: int) -> int:
-    return align_up(nbytes + 32, GRAIN)
+    return (nbytes + 32 + GRAIN - 1) // GRAIN * GRAIN
 
 
 def segment_size(block: int) -> int:
     if block <= _MIB:
         return 2 * _MIB
     return 20 * _MIB if block < 10 * _MIB else align_up(block, 2 * _MIB)
-
-
-class Pool:
-    """The memory of the graphs that share it. It is kept from other work while any is alive."""
 
 
 class Segment:
@@ -46,15 +40,12 @@ class Segment:
         """The reverse."""
         self.writers: Any = None
         """The sanitizer's notes, in a graph pool."""
+        self.ghosts: dict[int, Any] = {}
+        """Its notes on ranges that dropped tensors had, by their start."""
 
 
-class Block(NamedTuple):
-    segment: Segment
-    start: int
-    stop: int
-
-    def overlaps(self, other: "Block") -> bool:
-        return self.segment is other.segment and other.start < self.stop and self.start < other.stop
+Block = tuple[Segment, int, int]
+"""With its start and stop."""
 
 
 class Arena:
@@ -64,22 +55,22 @@ class Arena:
         self.stream, self.in_graph = stream, in_graph
         self.abandoned = False
         """Whether its stream or pool is gone, so that nothing will come from it again."""
-        self.ghosts: collections.deque[Any] = collections.deque(maxlen=_GHOSTS)
-        """The sanitizer's notes on free blocks that another stream may still be using."""
         self._least_spare = GRAIN if small else _MIB + 1
         self._free: list[tuple[int, int, int, Segment]] = []
 
     def take(self, size: int) -> Block | None:
         """The best fit. What would be left over goes with it, if that is too little to use."""
-        index = bisect.bisect_left(self._free, (size,))
-        if index == len(self._free):
+        free = self._free
+        if not free or free[-1][0] < size:
             return None
-        room, _, start, segment = self._free[index]
-        self._remove(segment, start)
+        room, serial, start, segment = free.pop(bisect.bisect_left(free, (size,)))
+        stop, cut = start + room, start + size
+        del segment.stops[start], segment.starts[stop]
         if room - size < self._least_spare:
-            return Block(segment, start, start + room)
-        self.give(Block(segment, start + size, start + room))
-        return Block(segment, start, start + size)
+            return segment, start, stop
+        segment.stops[cut], segment.starts[stop] = stop, cut
+        bisect.insort(free, (stop - cut, serial, cut, segment))
+        return segment, start, cut
 
     def give(self, block: Block) -> None:
         segment, start, stop = block
@@ -97,8 +88,8 @@ class Arena:
         return before - sum(room for room, *_ in self._free)
 
     def _remove(self, segment: Segment, start: int) -> int:
-        stop = segment.stops.pop(start)
-        del segment.starts[stop]
+        stop = segment.stops[start]
+        del segment.stops[start], segment.starts[stop]
         del self._free[bisect.bisect_left(self._free, (stop - start, segment.serial, start))]
         return stop
 
@@ -108,43 +99,54 @@ class Cache:
 
     def __init__(self) -> None:
         self.reserved = 0
-        self.returned: collections.deque[tuple[Arena, Block | None]] = collections.deque()
-        """The collector may run in the middle of anything, so it only leaves word here."""
-        self._arenas: weakref.WeakKeyDictionary[Any, dict[Any, Arena]] = weakref.WeakKeyDictionary()
+        self.returned: collections.deque[tuple[Arena, Block | None, list[Any]]] = (
+            collections.deque()
+        )
+        """The collector may run in the middle of anything, so it only leaves word here, of a
+        block and its ghosts."""
+        self._pools: weakref.WeakKeyDictionary[Pool, list[Arena]] = weakref.WeakKeyDictionary()
 
-    def arena(self, owner: object, stream: Strand, size: int) -> Arena:
-        """`owner` is a `Pool`, or else the stream, and its arenas last as long as it does."""
-        self._settle()
-        if (arenas := self._arenas.get(owner)) is None:
-            arenas = self._arenas[owner] = {}
-            weakref.finalize(owner, _abandon, arenas.values(), self.returned).atexit = False
-        if (key := (stream, size <= _MIB)) not in arenas:
-            arenas[key] = Arena(stream, small=key[1], in_graph=isinstance(owner, Pool))
-        return arenas[key]
+    def arena(self, pool: Pool, stream: Strand, size: int) -> Arena:
+        if self.returned:
+            self._settle()
+        if (key := (stream, size <= _MIB)) not in pool.arenas:
+            arena = pool.arenas[key] = Arena(stream, small=key[1], in_graph=pool.of_graphs)
+            self._pools.setdefault(pool, []).append(arena)
+            weakref.finalize(pool, _abandon, arena, self.returned).atexit = False
+        return pool.arenas[key]
 
     def grow(self, arena: Arena, size: int) -> Block:
         segment = Segment(segment_size(size))
         self.reserved += segment.size
-        arena.give(Block(segment, 0, segment.size))
+        arena.give((segment, 0, segment.size))
         block = arena.take(size)
         assert block is not None, "A segment holds the block that it was made for."
         return block
 
     def trim(self) -> None:
         self._settle()
-        for arenas in list(self._arenas.values()):
-            self.reserved -= sum(arena.trim() for arena in arenas.values() if not arena.in_graph)
+        for arenas in list(self._pools.values()):
+            self.reserved -= sum(arena.trim() for arena in arenas if not arena.in_graph)
 
     def _settle(self) -> None:
         while self.returned:
-            arena, block = self.returned.popleft()
+            arena, block, ghosts = self.returned.popleft()
             if block:
+                _leave(block[0].ghosts, ghosts)
                 arena.give(block)
             if arena.abandoned:
                 self.reserved -= arena.trim()
 
 
-def _abandon(arenas: Iterable[Arena], returned: collections.deque[Any]) -> None:
-    for arena in arenas:
-        arena.abandoned = True
-        returned.append((arena, None))
+def _leave(notes: dict[int, Any], ghosts: list[Any]) -> None:
+    """Each starts with its range. It replaces an earlier one, as far as it reaches."""
+    for ghost in ghosts:
+        start, stop = ghost[:2]
+        if start in notes and stop < notes[start][1]:
+            notes.setdefault(stop, (stop, *notes[start][1:]))
+        notes[start] = ghost
+
+
+def _abandon(arena: Arena, returned: collections.deque[Any]) -> None:
+    arena.abandoned = True
+    returned.append((arena, None, []))

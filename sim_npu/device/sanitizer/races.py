@@ -2,13 +2,18 @@
 
 The simulator's own order is deterministic, so a race never shows in its numbers. It is reported
 because the device is free to choose another order.
+
+Each allocation has a log of its uses for each lane and kind of use, oldest first. A use is dropped
+only when a later one stands for it, or when nothing that is yet to run can race with it.
 """
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from sim_npu.device.tasks.ordering import Clock, Epoch, Strand, Timeline
-from sim_npu.device.tasks.task import Access
+from sim_npu.device.tasks.ordering import Clock, Run, Timeline
+from sim_npu.device.tasks.task import REACH, WRITE, Operand
 from sim_npu.errors import Check, Finding
 from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.footprint import Footprint
@@ -26,91 +31,124 @@ PARTLY_COPIED = Check(
     "arrives either old or new.",
     "If the host uses that part, make the writing stream wait for the copy.",
 )
-_REMEMBERED = 64
-"""Uses kept for each allocation. Forgetting the oldest can only miss a race."""
-_MANY_INDICES = 1 << 18
-"""Of the uses with more, a lane keeps only its last."""
+_SHORT_LOG, _MOST_INDICES = 32, 1 << 20
+"""Past either, the uses of one line that no event or wait separates become one. Nothing is lost."""
+_LONGEST_LOG = 4096
+"""Then the older half of a log becomes one use, which ends only when the last of them does."""
 
-
-class Run(NamedTuple):
-    """One run of a task."""
-
-    name: str
-    epoch: Epoch
-    strand: Strand
-    queue: Strand
-    """The stream that ran it. That is not `strand` on a side branch of a replay."""
-    host_result: Callable[[], object] | None = None
-    submission: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.name} on stream {self.strand.id}"
+Log = dict[Extent | Footprint, tuple[Run, Extent]]
+Uses = dict[tuple[int, int, bool], Log]
+"""By the lane, whether they write, and whether they are copies to the host."""
 
 
 class Use(NamedTuple):
     run: Run
     extent: Extent
-    wrote: bool
+    wrote: int
     rows: Footprint | None
     """Set if it used only some of the extent."""
 
-    def is_pending(self, timeline: Timeline, *known: Clock) -> bool:
-        """Whether none of the clocks knows of it. A copy that nobody can look at does not count."""
-        result = self.run.host_result
-        return not timeline.precedes(self.run.epoch, *known) and (
-            not result or result() is not None
-        )
-
-    @property
-    def verb(self) -> str:
-        return "writes" if self.wrote else "reads"
+    def __str__(self) -> str:
+        return f"{self.run} {'writes' if self.wrote else 'reads'}"
 
 
-def note_uses(accesses: Iterable[Access], run: Run, timeline: Timeline) -> None:
+def note_uses(operands: Iterable[Operand], run: Run, timeline: Timeline) -> None:
     lane, downloads = run.epoch[0], run.host_result is not None
-    for buffer, wrote, rows in accesses:
-        uses = buffer.root.uses
-        key: object = (lane, wrote, buffer.extent, downloads)
-        if rows:
-            key = rows if rows.indices <= _MANY_INDICES else (key,)
-            _forget_finished_rows(uses, timeline)
-        uses.pop(key, None)  # That one was earlier in the same lane.
-        if len(uses) >= _REMEMBERED:  # Rows are many, and must not crowd the others out.
-            alike = (old for old, use in uses.items() if (use.rows is None) == (rows is None))
-            del uses[next(alike, next(iter(uses)))]
-        uses[key] = Use(run, buffer.extent, wrote, rows)
+    for each in operands:
+        if each.role == REACH:
+            continue
+        uses, extent, kind = (
+            each.root.uses,
+            each.buffer.extent,
+            (lane, each.role & WRITE, downloads),
+        )
+        each.root.last_run = run
+        # One copy does not stand for another, since its destination may be dropped sooner.
+        used = each.footprint if downloads else each.rows or extent
+        if kind not in uses:
+            if uses and len(uses) > 16:
+                _forget_logs(uses, timeline)
+            uses[kind] = {used: (run, extent)}
+            continue
+        if used in (log := uses[kind]):
+            del log[used]
+        else:
+            _shorten(log, timeline, each.rows.indices if each.rows else 0)
+        log[used] = run, extent
 
 
-def _forget_finished_rows(uses: dict[object, Use], timeline: Timeline) -> None:
-    finished = []
-    for key, use in uses.items():
-        if use.rows:
-            if not timeline.precedes(use.run.epoch, timeline.host):
+def _forget_logs(uses: Uses, timeline: Timeline) -> None:
+    for kind, log in list(uses.items()):
+        if timeline.precedes(_last(log).epoch, timeline.past):
+            del uses[kind]
+
+
+def _shorten(log: Log, timeline: Timeline, indices: int) -> None:
+    """Before a use with so many `indices` is added."""
+    over = itertools.takewhile(lambda x: timeline.precedes(log[x][0].epoch, timeline.past), log)
+    for used in list(over):
+        del log[used]
+    if indices * _SHORT_LOG > _MOST_INDICES:
+        indices = sum(getattr(used, "indices", 0) for used in log)
+    if indices > _MOST_INDICES or (log and not len(log) % _SHORT_LOG):
+        _merge(log, lambda at, run: (run.era, run.title, run.place, id(run.host_result)))
+    if len(log) >= _LONGEST_LOG:
+        _merge(log, lambda at, run: max(at, _LONGEST_LOG // 2))
+
+
+def _merge(log: Log, group_of: Callable[[int, Run], object]) -> None:
+    groups: dict[object, Log] = {}
+    for at, (used, entry) in enumerate(log.items()):
+        groups.setdefault(group_of(at, entry[0]), {})[used] = entry
+    log.clear()
+    for group in sorted(groups.values(), key=lambda group: _last(group).epoch):
+        if len(group) > 1 or getattr(next(iter(group)), "indices", 0):
+            rows = Footprint.union(
+                Footprint.whole(x) if isinstance(x, Extent) else x for x in group
+            )
+            run, sites = (
+                _last(group),
+                {(x.title, x.place, id(x.host_result)) for x, _ in group.values()},
+            )
+            if len(sites) > 1:
+                run = replace(run, title=f"work up to {run.title}", host_result=None)
+            group = {rows: (run, Extent(0, int(rows.spans[1].max(initial=0))))}
+        log.update(group)
+
+
+def _last(log: Log) -> Run:
+    return next(reversed(log.values()))[0]
+
+
+def pending(uses: Uses, timeline: Timeline, *known: Clock, writes: bool = False) -> Iterator[Use]:
+    """Those that none of the clocks knows of, or only such `writes`.
+
+    A copy that nobody can look at does not count.
+    """
+    for (_, wrote, _), log in list(uses.items()):
+        for used, (run, extent) in reversed(log.items()) if wrote or not writes else ():
+            if timeline.precedes(run.epoch, *known):
                 break
-            finished.append(key)
-    for key in finished:
-        del uses[key]
+            if not run.host_result or run.host_result() is not None:
+                yield Use(run, extent, wrote, used if isinstance(used, Footprint) else None)
 
 
-def find_races(
-    who: object, accesses: Iterable[Access], timeline: Timeline, *known: Clock
-) -> list[Finding]:
-    """The first clash with an earlier use that none of the clocks knows of, an error if any is."""
+def find_races(run: Run, operands: Iterable[Operand], timeline: Timeline) -> list[Finding]:
+    """The first clash with an earlier use that the run does not know of, an error if any is."""
     found = []
-    for buffer, writes, rows in accesses:
-        for use in buffer.root.uses.values():
-            if not (writes or use.wrote) or not use.is_pending(timeline, *known):
-                continue
+    for each in operands:
+        buffer, writes = each.buffer, each.role & WRITE
+        uses = {} if each.role == REACH else each.root.uses
+        for use in pending(uses, timeline, run.strand.clock, writes=not writes):
             if not use.extent.overlaps(buffer.extent):
                 continue
-            mine = rows or Footprint.whole(buffer.extent)
-            theirs = use.rows or Footprint.whole(use.extent)
-            if (rows or use.rows) and not mine.meets(theirs):
+            mine, theirs = each.footprint, use.rows or Footprint.whole(use.extent)
+            if (each.rows or use.rows) and not mine.meets(theirs):
                 continue
+            rows = "rows of " if each.rows or (use.rows and not use.run.host_result) else ""
             problem = (
-                f"{who} {'writes' if writes else 'reads'} {'rows of ' if rows or use.rows else ''}"
-                f"a buffer of {buffer.nbytes} bytes that {use.run} {use.verb}, with nothing to "
-                "order them"
+                f"{run} {'writes' if writes else 'reads'} {rows}a buffer of {buffer.nbytes} bytes "
+                f"that {use}, with nothing to order them"
             )
             if not use.run.host_result or mine.covers(theirs):
                 return [RACE.finding(problem)]

@@ -30,7 +30,7 @@ class Sanitizer:
     def mode(self, mode: str) -> None:
         if mode not in MODES:
             raise ValueError(f"Unknown sanitize mode {mode!r}. Use one of: {', '.join(MODES)}.")
-        self._mode = mode
+        self._mode, self.checks = mode, mode != "off"
 
     @property
     def findings(self) -> list[Finding]:
@@ -51,11 +51,11 @@ class Sanitizer:
 
     def count_launch(self) -> None:
         if run := reporter.current:
-            run.launched(checked=self._mode != "off")
+            run.launched(checked=self.checks)
 
     def report(self, findings: Iterable[Finding]) -> None:
         """Remembers the findings, logs the first of each rule, and raises as the mode says."""
-        if self.mode == "off":
+        if not (self.checks and findings):
             return
         fatal, run = [], reporter.current
         for finding in findings:

@@ -1,19 +1,15 @@
 """Recordings: tasks captured from a stream, with their buffers and host data frozen."""
 
 import gc
-import threading
+import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from sim_npu.device.memory.allocator import Pool
 from sim_npu.device.refusals import TOO_MANY, UNJOINED
-from sim_npu.device.streams.scheduler import Step, captured_stream
+from sim_npu.device.streams.queues import Capture, Group, Pool, Queue, Step, captured_stream
+from sim_npu.device.streams.scheduler import Scheduler
 from sim_npu.device.tasks.ordering import Clock, Strand, advance
 from sim_npu.device.tasks.task import Task
 from sim_npu.verdict.callers import caller
-
-if TYPE_CHECKING:
-    from sim_npu.device.streams.stream import Stream
 
 _DEVICE_STREAMS = 2048
 
@@ -21,7 +17,7 @@ _DEVICE_STREAMS = 2048
 class _Join(Task):
     """A replay is over only when all its branches are."""
 
-    kind, name = "event", "wait"
+    kind, title = "event", "wait"
 
     def __init__(self, branch: Strand) -> None:
         self.branch = branch
@@ -30,8 +26,32 @@ class _Join(Task):
         advance(clock, self.branch.clock)
 
 
-def _check_streams_left(stream: "Stream") -> None:
-    alive = stream.current.recordings
+class Feed:
+    """The end of a stream that takes tasks, and either runs or records them."""
+
+    def __init__(self, scheduler: Scheduler, queue: Queue) -> None:
+        self.scheduler, self.queue, self.id = scheduler, queue, queue.id
+        self.recording: Recording | None = None
+        """What this stream is being captured into."""
+        self.open_group: Group | None = None
+
+    @property
+    def defers(self) -> bool:
+        """Whether tasks are recorded instead of run: during a capture or an update."""
+        return bool(self.open_group or self.recording)
+
+    def submit(self, task: Task) -> None:
+        with self.scheduler.lock:
+            self.scheduler.admit(task, self.queue, captured=self.recording is not None)
+            if self.open_group:
+                self.open_group.tasks.append(task)
+            elif self.recording:
+                self.recording.add(self, [Step(task)])
+            else:
+                self.scheduler.submit_one(self.queue, task)
+
+
+def _check_streams_left(alive: "weakref.WeakSet[Recording]") -> None:
     if len(alive) >= _DEVICE_STREAMS:
         gc.collect()
     if len(alive) >= _DEVICE_STREAMS:
@@ -42,35 +62,36 @@ def _check_streams_left(stream: "Stream") -> None:
         )
 
 
-class Recording:
+class Recording(Capture):
     """What a capture recorded. A replay reads the same buffers as they are then."""
 
-    def __init__(self, stream: "Stream") -> None:
-        _check_streams_left(stream)
-        self.steps: list[Step] = []
-        self.streams = [stream]
-        """The streams that are still feeding it; none once the capture has ended."""
+    def __init__(
+        self,
+        stream: Feed,
+        alive: "weakref.WeakSet[Recording]",
+        current: Callable[[], Feed],
+        *,
+        relaxed: bool,
+    ) -> None:
+        """`alive` are the device's other recordings, and `current` gives its current stream."""
+        _check_streams_left(alive)
+        super().__init__(stream.queue, relaxed=relaxed)
         self.pool = Pool()
-        self.at_end: list[Callable[[], None]] = []
-        self.relaxed = False
-        """Whether blocking copies are allowed meanwhile."""
-        self.thread: int | None = threading.get_ident()
-        """The thread that may otherwise make none, or `None` if no thread may."""
-        self._origin, self._refusal = stream, ""
-        self._branches: dict[Stream, Strand] = {}
-        self.seen: dict[Stream, dict[int, int]] = {stream: {}}
+        self._origin, self._alive, self._current, self._refusal = stream, alive, current, ""
+        self._branches: dict[Feed, Strand] = {}
+        self.seen: dict[Feed, dict[int, int]] = {stream: {}}
         """For each stream, the latest step of each branch that it is ordered after."""
-        self._worked: dict[Stream, tuple[int, str]] = {}
-        stream.current.recordings.add(self)
+        self._worked: dict[Feed, tuple[int, str]] = {}
+        alive.add(self)
 
-    def join(self, stream: "Stream") -> None:
+    def join(self, stream: Feed) -> None:
         """Captures another stream's work too. A replay runs all of it in the order queued."""
-        if self.streams and stream.recording is None:
+        if self.queues and stream.recording is None:
             stream.recording = self
-            self.streams.append(stream)
+            self.queues.append(stream.queue)
             self._branches[stream], self.seen[stream] = Strand(stream.id), {}
 
-    def add(self, stream: "Stream", steps: list[Step]) -> None:
+    def add(self, stream: Feed, steps: list[Step]) -> None:
         branch = self._branches.get(stream)
         self.steps += [Step(task, own or branch) for task, own in steps]
         for task, _ in steps:
@@ -87,23 +108,23 @@ class Recording:
                     f"which runs {name} (107025)"
                 )
         self.steps += [Step(_Join(branch)) for branch in self._branches.values()]
-        for stream in self.streams:
+        for stream in self.seen:
             stream.recording = stream.open_group = None
-        self.streams, self._branches, self.seen, self._worked = [], {}, {}, {}
+        self.queues, self._branches, self.seen, self._worked = [], {}, {}, {}
         while self.at_end:
             self.at_end.pop()()
         if self._refusal:
             self.steps = []
-            self._origin.current.recordings.discard(self)
+            self._alive.discard(self)
             raise UNJOINED.error(self._refusal)
 
-    def replay(self, stream: "Stream | None" = None) -> None:
+    def replay(self, stream: Feed | None = None) -> None:
         """Queues the tasks on `stream`, by default the current one, and returns at once."""
-        if self.streams:
+        if self.queues:
             raise captured_stream("replay its recording")
         if self._refusal:
             raise UNJOINED.error(self._refusal)
-        stream = stream or self._origin.current.get()
+        stream = stream or self._current()
         if stream.recording:
             stream.recording.add(stream, self.steps)
         else:

@@ -1,14 +1,11 @@
 """Events: the only thing, beside the host's waiting, that orders one stream after another."""
 
 import weakref
-from typing import TYPE_CHECKING
 
 from sim_npu.device.refusals import CAPTURED_EVENT, ELAPSED
+from sim_npu.device.streams.capture import Feed
 from sim_npu.device.tasks.ordering import Clock, advance
 from sim_npu.device.tasks.task import Task
-
-if TYPE_CHECKING:
-    from sim_npu.device.streams.stream import Stream
 
 
 class _Signal:
@@ -18,9 +15,9 @@ class _Signal:
 
 
 class _Record(Task):
-    kind, name = "event", "record"
+    kind, title = "event", "record"
 
-    def __init__(self, event: "Event", stream: "Stream") -> None:
+    def __init__(self, event: "Event", stream: Feed) -> None:
         self.signal, self.stream = event._signal, stream
         recording = None if event.external else stream.recording
         self.recording = weakref.ref(recording) if recording else None
@@ -37,7 +34,7 @@ class _Record(Task):
 
 
 class _Wait(Task):
-    kind, name = "event", "wait"
+    kind, title = "event", "wait"
 
     def __init__(self, record: _Record) -> None:
         self.record = record
@@ -50,7 +47,7 @@ class _Wait(Task):
 
 
 class _Consume(Task):
-    kind, name = "event", "wait"
+    kind, title = "event", "wait"
 
     def __init__(self, signal: _Signal) -> None:
         self.signal = signal
@@ -83,12 +80,12 @@ class Event:
         event._timed = False
         return event
 
-    def record(self, stream: "Stream") -> None:
+    def record(self, stream: Feed) -> None:
         """Marks everything that has been queued on `stream` so far."""
         self._latest = _Record(self, stream)
         stream.submit(self._latest)
 
-    def wait(self, stream: "Stream") -> None:
+    def wait(self, stream: Feed) -> None:
         """Holds back `stream`, not the host. Waiting for a captured event joins its capture."""
         if self.external:
             stream.submit(_Consume(self._signal))

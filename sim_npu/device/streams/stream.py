@@ -4,13 +4,14 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import Any, Self
 
 from sim_npu.device.refusals import NOT_CAPTURING, UPDATE
-from sim_npu.device.streams.capture import Recording
+from sim_npu.device.streams.capture import Feed, Recording
 from sim_npu.device.streams.events import Event
-from sim_npu.device.streams.scheduler import Group, Scheduler, Step, captured_stream
-from sim_npu.device.tasks.task import Task
+from sim_npu.device.streams.queues import Group, Pool, Step, captured_stream
+from sim_npu.device.streams.scheduler import Scheduler
+from sim_npu.device.tasks.ordering import Clock
 from sim_npu.errors import Check, Finding, LaunchError
 from sim_npu.verdict.callers import caller
 
@@ -31,7 +32,9 @@ class _Entered(threading.local):
 class CurrentStream:
     """Which stream each thread launches on when it names none."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, memory: Any) -> None:
+        self.memory = memory
+        self.clock: Clock = {}
         self.by_id: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
         self.default = Stream(scheduler, self)
         self.redirect: Callable[[Stream], Stream] | None = None
@@ -48,19 +51,16 @@ class CurrentStream:
         return self.redirect(own) if self.redirect else own
 
 
-class Stream:
+class Stream(Feed):
     """Made by `Device.stream()`. Inside `with stream:` it is the thread's current stream.
 
     It runs a task at once, unless it is capturing or waits for an event.
     """
 
     def __init__(self, scheduler: Scheduler, current: CurrentStream) -> None:
-        self.scheduler, self.current = scheduler, current
-        self.queue = scheduler.new_queue()
+        super().__init__(scheduler, scheduler.new_queue(current.memory, current.clock))
+        self.current, self.pool = current, Pool(of_graphs=False)
         current.by_id[self.id] = self
-        self.recording: Recording | None = None
-        """What this stream is being captured into."""
-        self.open_group: Group | None = None
         self._updating: Group | None = None
 
     def __repr__(self) -> str:
@@ -72,24 +72,6 @@ class Stream:
 
     def __exit__(self, *_: object) -> None:
         self.current.stack.pop()
-
-    @property
-    def id(self) -> int:
-        return self.queue.id
-
-    @property
-    def defers(self) -> bool:
-        """Whether tasks are recorded instead of run: during a capture or an update."""
-        return bool(self.open_group or self.recording)
-
-    def submit(self, task: Task) -> None:
-        with self.scheduler.lock:
-            if self.open_group:
-                self.open_group.tasks.append(task)
-            elif self.recording:
-                self.recording.add(self, [Step(task)])
-            else:
-                self.scheduler.submit_one(self.queue, task)
 
     def wait_event(self, event: Event) -> None:
         event.wait(self)
@@ -124,15 +106,15 @@ class Stream:
         with self.scheduler.lock:
             if self.defers:
                 raise captured_stream(f"begin another capture on stream {self.id}")
-            self.recording = Recording(self)
-            self.recording.relaxed = relaxed
+            current = self.current
+            self.recording = Recording(self, current.recordings, current.get, relaxed=relaxed)
             self.scheduler.capturing.append(self.recording)
             return self.recording
 
     def end_capture(self) -> Recording:
         with self.scheduler.lock:
             recording = self.recording
-            if recording is None or recording.streams[0] is not self:
+            if recording is None or recording.queues[0] is not self.queue:
                 raise NOT_CAPTURING.error(f"No capture was begun on stream {self.id}")
             self.scheduler.capturing.remove(recording)
             recording.end()

@@ -39,18 +39,15 @@ class Observer:
 
 class Observers:
     def __init__(self) -> None:
-        self._all: tuple[Observer, ...] = ()
-
-    def __bool__(self) -> bool:
-        return bool(self._all)
+        self.all: tuple[Observer, ...] = ()
 
     @contextlib.contextmanager
     def including(self, observer: Observer) -> Iterator[None]:
-        self._all += (observer,)
+        self.all += (observer,)
         try:
             yield
         finally:
-            self._all = tuple(each for each in self._all if each is not observer)
+            self.all = tuple(each for each in self.all if each is not observer)
 
     def watching(
         self,
@@ -62,9 +59,9 @@ class Observers:
         **details: Any,
     ) -> contextlib.AbstractContextManager[None]:
         """Makes the block an activity. With no observers it costs next to nothing."""
-        if not self._all:
+        if not self.all:
             return contextlib.nullcontext()
-        return self._span(Activity(kind, name, stream, details, task, order=order), self._all)
+        return self._span(Activity(kind, name, stream, details, task, order=order), self.all)
 
     @staticmethod
     @contextlib.contextmanager
@@ -74,8 +71,8 @@ class Observers:
         activity.start = time.perf_counter_ns()
         try:
             yield
-            for buffer in activity.task.writes if activity.task else ():
-                buffer.wait()  # JAX is asynchronous, and the span should cover the work.
+            for operand in activity.task.operands if activity.task else ():
+                operand.buffer.wait()  # JAX is asynchronous, and the span should cover the work.
         except BaseException as error:
             activity.error = error
             raise

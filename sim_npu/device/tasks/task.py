@@ -1,4 +1,12 @@
-"""The units of work that streams queue."""
+"""The one contract for work on a device, however it was launched.
+
+A task says what it uses and how. The scheduler, and nothing else, then takes four steps:
+
+1. It refuses operands on another device, and work that a capture forbids.
+2. It checks lifetimes, races and poisoned indices.
+3. It runs the work.
+4. It has the poison passed on.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -8,9 +16,46 @@ from sim_npu.device.tasks.ordering import Clock
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
 from sim_npu.tensor.footprint import Footprint
+from sim_npu.tensor.shadow import Mark
+from sim_npu.verdict.callers import caller
 
-Access = tuple[Buffer, bool, Footprint | None]
-"""A buffer, whether it is written, and which of its bytes are used, unless all are."""
+READ, WRITE = 1, 2
+"""Roles are bits, so `READ | WRITE` is an update."""
+INDEX = 4
+"""It is read, and its values steer addresses."""
+MOVE = 8
+"""It is read, but each element is either left out or passed on as it is."""
+REACH = 16
+"""Any of it may be read or written, and `run` will say which."""
+READS = READ | INDEX | MOVE
+
+
+class Operand:
+    """`rows` are the bytes that are used, unless all are. `label` names it in messages."""
+
+    __slots__ = ("buffer", "label", "role", "root", "rows")
+
+    def __init__(
+        self, buffer: Buffer, role: int, rows: Footprint | None = None, label: str = ""
+    ) -> None:
+        self.buffer, self.role, self.rows, self.label = buffer, role, rows, label
+        self.root = buffer.parent or buffer
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.rows or Footprint.whole(self.buffer.extent)
+
+    def holds_poison(self) -> bool:
+        shadow = self.root.shadow
+        if not shadow.may_hold & Mark.POISON:
+            return False
+        return bool((shadow.read(*self.footprint.units()) & Mark.POISON).any())
+
+    def mark(self, mark: int) -> None:
+        if self.rows or self.buffer.extent.axes:
+            self.root.shadow.write(*self.footprint.units(), mark)
+        else:
+            self.buffer.shadow.fill(mark)
 
 
 class Demand(NamedTuple):
@@ -30,47 +75,43 @@ class Task:
     """Something that a stream does. It holds all it needs, so it can run late or many times."""
 
     kind: Kind = "launch"
-    name = ""
-    """What it is and, after " at ", where it was launched from, if that is known."""
-    reads: Sequence[Buffer] = ()
-    writes: Sequence[Buffer] = ()
-    updates: Sequence[Buffer] = ()
-    """Those of `writes` that are read too, as a whole."""
+    title = ""
+    place = ""
+    """The file and line that launched it, if that is known."""
+    operands: Sequence[Operand] = ()
     host_result: Callable[[], object] | None = None
     """For a copy to the host, a weak reference to the memory that it fills."""
-    learns_uses = False
-    """Whether `reads` and `writes` are known only once it has run, as a Triton kernel's are."""
     backends: Collection[str] = ()
     """The paged kernels that its last run used."""
 
     @property
-    def title(self) -> str:
-        """The name without where it was launched from."""
-        return self.name.partition(" at ")[0]
+    def name(self) -> str:
+        return f"{self.title} at {self.place}" if self.place else self.title
 
-    @property
-    def place(self) -> str:
-        return self.name.partition(" at ")[2]
-
-    def only_moves(self, buffer: Buffer) -> bool:
-        """Whether each element that it reads there is either left out or passed on as it is."""
-        return self.kind == "copy"
+    def refuse_capture(self) -> None:
+        """Raises if the device could not capture it."""
 
     def ready(self) -> bool:
         """Whether the stream may go on to this task."""
         return True
 
     def prepare(self) -> None:
-        """Comes before each `run`, and does as much of it as `accesses` needs."""
+        """Comes before each `run`. It changes no memory, and may narrow `operands` to rows."""
 
-    def accesses(self) -> list[Access]:
-        """What the run that has been prepared uses."""
-        reads: list[Access] = [(buffer, False, None) for buffer in self.reads]
-        return reads + [(buffer, True, None) for buffer in self.writes]
+    def run(self, clock: Clock) -> Sequence[Operand] | None:
+        """Does the work, and returns the operands that only this could tell, such as results.
 
-    def run(self, clock: Clock) -> None:
-        """Does the work. `clock` is the stream's own, which events read and advance."""
+        `clock` is the stream's own, which events read and advance.
+        """
         raise NotImplementedError
+
+    def pass_poison(self, operands: Sequence[Operand]) -> None:
+        """Marks what the run has written. It is called only if some operand may have marks."""
+        source = next((x for x in operands if x.role & READS and x.holds_poison()), None)
+        for each in operands:
+            if each.role & WRITE:
+                each.mark(Mark.POISON if source else Mark.WRITTEN)
+                each.root.shadow.origin = (source or each).root.shadow.origin
 
     def demand(self) -> Demand:
         """What the run that has just ended asked of the chip. Only traces ask."""
@@ -86,20 +127,20 @@ class Work(Task):
 
     def __init__(
         self,
-        name: str,
+        title: str,
         function: Callable[[], object],
         *,
-        reads: Sequence[Buffer] = (),
-        writes: Sequence[Buffer] = (),
+        reads: Iterable[Buffer] = (),
+        writes: Iterable[Buffer] = (),
         kind: Kind = "launch",
-        nbytes: int = 0,
         demand: Demand | None = None,
     ) -> None:
-        self.name, self.reads, self.writes, self.kind = name, reads, writes, kind
-        self._function, self._demand = function, demand or Demand(bytes=nbytes)
+        self.title, self.place, self.kind = title, caller(), kind
+        self.operands = [Operand(x, READ) for x in reads] + [Operand(x, WRITE) for x in writes]
+        self._function, self._demand = function, demand
 
     def demand(self) -> Demand:
-        return self._demand
+        return self._demand or Demand(bytes=sum(each.buffer.nbytes for each in self.operands))
 
     def run(self, clock: Clock) -> None:
         self._function()

@@ -2,8 +2,7 @@
 
 import collections
 
-from sim_npu.device.sanitizer.races import Run
-from sim_npu.device.tasks.ordering import Clock
+from sim_npu.device.tasks.ordering import Clock, Run
 
 HOST_SECONDS = 35e-6
 """What the host takes to queue a launch or a replay. Published figures are 30 to 40 µs."""

@@ -1,8 +1,7 @@
 """The device's estimated time, kept for as long as an event that may ask for it is alive."""
 
 from sim_npu.device.chips import Chip
-from sim_npu.device.sanitizer.races import Run
-from sim_npu.device.tasks.ordering import Clock
+from sim_npu.device.tasks.ordering import Clock, Run
 from sim_npu.device.tasks.task import Demand, Task
 from sim_npu.device.timing import model as timing
 from sim_npu.device.timing.schedule import Schedule
@@ -16,8 +15,7 @@ class Stopwatch:
         return self._timing.estimate(self._chip, demand).seconds
 
     def ran(self, task: Task, run: Run) -> None:
-        if task.kind != "event":
-            self._schedule.place(run, self._seconds(task.demand()))
+        self._schedule.place(run, self._seconds(task.demand()))
 
     def blocked(self, waited_for: Clock, copied: int = 0) -> None:
         self._schedule.block(waited_for, copied and self._seconds(Demand(bytes=copied)))

@@ -172,7 +172,7 @@ class Cache:
             (
                 WRONG_LAYOUT,
                 misread,
-                f"was written as {foreign.name} and is read as {self._mark.name}",
+                f"was written as {Mark(foreign).name} and is read as {self._mark.name}",
             ),
             (UNWRITTEN_SLOT, poisoned, self._history(shadow, marks[poisoned])),
         ):

@@ -114,7 +114,7 @@ def compacted(call: Call, caches: Sequence[str], slot: str, pages: np.ndarray) -
             pool.reshape(len(pool), -1)[: len(blocks)] = rows
             pools[key] = pool
         arrays[name] = pools[key]
-    memory = {id(x): BorrowedBuffer(x.reshape(-1).view(np.uint8)) for x in arrays.values()}
+    memory = {id(x): BorrowedBuffer.of(x) for x in arrays.values()}
     descs = {name: replace(call[name], shape=x.shape) for name, x in arrays.items()}
     return call.replacing({n: Tensor(descs[n], memory[id(x)]) for n, x in arrays.items()})
 

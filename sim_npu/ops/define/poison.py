@@ -5,17 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from sim_npu.device.sanitizer.operands import POISONED_INDEX as POISONED_INDEX
+from sim_npu.device.sanitizer.operands import uninitialised as uninitialised
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.define.protocol import Rows, Taint, Writes
 from sim_npu.tensor.shadow import Mark
 
-POISONED_INDEX = Check(
-    "memory.poisoned-index",
-    "error",
-    "An index or a length that is in use was never written.",
-    "Fill it before the launch; fresh memory is not zero on the device.",
-)
 POISONED_KEY = Check(
     "memory.poisoned-key",
     "error",
@@ -27,10 +23,6 @@ POISONED_KEY = Check(
 def more(count: int, noun: str = "sequence") -> str:
     """The tail of a message that names only the first of `count` offenders."""
     return f" (and {count - 1} more {noun}{'s' * (count > 2)})" if count > 1 else ""
-
-
-def uninitialised(origin: str) -> str:
-    return f"uninitialised memory, allocated at {origin}" if origin else "uninitialised memory"
 
 
 def taint(call: Call, *slots: str, rows: int | None = None) -> Taint | None:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from sim_npu.device.memory.accounts import Memory
-from sim_npu.tensor import Format
+from sim_npu.device.tasks.task import Work
+from sim_npu.tensor import Format, lazy
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.aten import fallback, support
 from sim_npu.torch_backend.internals import pinning, private
@@ -36,16 +37,15 @@ _UPDATED_COPIES = (
 def _empty(size: Sequence[int], *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
     if (memory_format := options.get("memory_format")) in support.CHANNELS_LAST:
         support.refuse_format("empty", memory_format)
-    like = torch.empty(size, dtype=dtype, device="meta", memory_format=memory_format)
-    with backend.using(device):
-        return memory.allocate(like)
+        like = torch.empty(size, device="meta", memory_format=memory_format)
+        return _empty_strided(size, like.stride(), dtype=dtype, device=device)
+    return memory.empty(size, dtype or torch.get_default_dtype(), device=device)
 
 
 def _empty_strided(
     size: Sequence[int], stride: Sequence[int], *, dtype: Any = None, device: Any = None, **_: Any
 ) -> Any:
-    with backend.using(device):
-        return memory.allocate(torch.empty_strided(size, stride, dtype=dtype, device="meta"))
+    return memory.empty(size, dtype or torch.get_default_dtype(), strides=stride, device=device)
 
 
 def _resize(tensor: torch.Tensor, size: Sequence[int], *, memory_format: Any = None) -> Any:
@@ -86,8 +86,29 @@ def _to(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
 
 
 def _fill(op: Any, tensor: torch.Tensor, *value: Any) -> torch.Tensor:
+    """Clearing a large tensor gives its pages back, where the CPU's kernel would write them all."""
     support.refuse_dtype("fill", tensor.dtype)
-    return copies.fill(op, tensor, *value)
+    large = lazy.is_worthwhile(tensor.nbytes) and memory.on_npu(tensor)
+    if large and value and memory.on_npu(value[0]) and value[0].dim() == 0:
+        return _copy(value[0], tensor)
+    if large and not any(map(memory.on_npu, value)) and (part := memory.buffer(tensor)):
+        one = op(torch.empty((), dtype=tensor.dtype, device="cpu"), *value)
+        if copies.clears(one, memory.alias(tensor)):
+            clearing = Work(private.schema_of(op).name, part.zero, writes=[part])
+            backend.stream(tensor.device).submit(clearing)
+            return tensor
+    return fallback.run(op, tensor, *value)
+
+
+def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    with private.no_subclass_functions():
+        if source.shape != target.shape:
+            torch.empty(target.shape, device="meta").copy_(torch.empty(source.shape, device="meta"))
+        if target.numel():
+            if not (source.is_cpu or target.is_cpu):
+                support.check_copy(source, target)
+            copies.copy(source, target, non_blocking)
+        return target
 
 
 def _updated_copy(op: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -159,7 +180,7 @@ def register() -> list[torch.library.Library]:
         aten.resize_.default: _resize,
         aten.clone.default: _clone,
         aten.histc.default: _histogram,
-        private.copy_from: copies.copy,
+        private.copy_from: _copy,
         private.local_scalar: _item,
         aten.convolution_overrideable.default: _convolution,
         aten.record_stream.default: _record_stream,

@@ -11,17 +11,19 @@ from typing import Any
 
 import torch
 
-from sim_npu.errors import Finding, Refusal, UnsupportedError
+from sim_npu.errors import Finding, LaunchError, Refusal, UnsupportedError
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.aten import refusals
-from sim_npu.torch_backend.calls.bridge import is_nz
 from sim_npu.torch_backend.internals import private
+from sim_npu.torch_backend.tensors.memory import is_nz
 from sim_npu.verdict.callers import caller, is_inside
 
 _TABLE = tomllib.loads(resources.files("sim_npu.configs").joinpath("aten.toml").read_text("utf-8"))
 _MOST_AXES = 8
 CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 _MASKS = (torch.bool, torch.uint8)
+Inputs = Sequence[tuple[str, torch.Tensor]]
+"""The `npu` tensors that a call reads, each with the name of its argument."""
 
 
 def _among(name: str, patterns: Sequence[str]) -> bool:
@@ -60,18 +62,19 @@ def refuse_dtype(name: str, dtype: torch.dtype) -> None:
         raise refusal.error(f"{name} at {caller()} has no kernel for {dtype} on the device")
 
 
-def _is_promoted(tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> bool:
+def _is_promoted(tensor: torch.Tensor, inputs: Inputs) -> bool:
     """Whether it is a scalar that takes the dtype of another operand."""
     is_scalar = not tensor.dim() and tensor.is_floating_point()
-    return is_scalar and any(x.dim() and x.is_floating_point() for x in inputs)
+    return is_scalar and any(x.dim() and x.is_floating_point() for _, x in inputs)
 
 
 class Support:
     """Of one operator, whose `name` is as in the table."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, arguments: Sequence[str]) -> None:
         self.name = name
         self._routes = {route for route, names in _TABLE["routes"].items() if _among(name, names)}
+        self.may_wait = bool(self._routes) or "indices" in arguments or name == "scatter_reduce"
 
     def waits(self, given: dict[str, Any]) -> tuple[Refusal, str] | None:
         """Why the call makes the host wait for the stream, if it does, and a capture's refusal."""
@@ -94,17 +97,17 @@ class Support:
             return how != (torch.float32, "sum", True)
         return "host" in self._routes
 
-    def check(self, given: dict[str, Any], inputs: Sequence[torch.Tensor]) -> list[Finding]:
-        """Raises for a dtype that the device lacks, and returns what is only slow."""
+    def check(self, given: dict[str, Any], inputs: Inputs) -> None:
+        """Raises for a dtype that the device lacks, and reports what is only slow."""
         name = self.name
-        for tensor in inputs[:1] if name in ("gather", "index_select") else inputs:
+        for _, tensor in inputs[:1] if name in ("gather", "index_select") else inputs:
             if not _is_listed(name, tensor.dtype):
                 self._check_unlisted(tensor, inputs)
         if self._routes and self._on_host(given):
-            return [refusals.HOST_ROUTE.finding(f"{name} at {caller()} falls back to the host")]
-        return []
+            problem = f"{name} at {caller()} falls back to the host"
+            backend.device().sanitizer.report([refusals.HOST_ROUTE.finding(problem)])
 
-    def _check_unlisted(self, tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
+    def _check_unlisted(self, tensor: torch.Tensor, inputs: Inputs) -> None:
         refuse_dtype(self.name, tensor.dtype)
         if not (_is_promoted(tensor, inputs) or _is_only_looked_at()):
             raise UnsupportedError(
@@ -112,16 +115,16 @@ class Support:
                 f"so whether it runs there is unknown. {refusals.NO_KERNEL.fix}"
             )
 
-    def check_capture(self, given: dict[str, Any], inputs: Sequence[torch.Tensor]) -> None:
+    def capture_refusal(self, given: dict[str, Any], inputs: Inputs) -> LaunchError | None:
         if waits := self.waits(given):
             refusal, reason = waits[0], f"{waits[1]} and synchronises"
         elif "uncapturable" in self._routes:
             refusal, reason = refusals.CAPTURED_ROUTE, "draws its numbers outside the graph"
-        elif "nz" not in self._routes and any(map(is_nz, inputs)):
+        elif "nz" not in self._routes and any(is_nz(x) for _, x in inputs):
             refusal, reason = refusals.CAPTURED_ROUTE, "has an NZ operand (aclop)"
         else:
-            return
-        raise refusal.error(f"{self.name} at {caller()} {reason}, so the device cannot capture it")
+            return None
+        return refusal.error(f"{self.name} at {caller()} {reason}, so the device cannot capture it")
 
 
 def check_copy(source: torch.Tensor, target: torch.Tensor) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from sim_npu.device.tasks.task import Work
 from sim_npu.gate.signature import fold
 from sim_npu.ops.cache.preprocess.fork import MlaPreprocessFork
 from sim_npu.torch_backend import absent, backend
-from sim_npu.torch_backend.aten.fallback import TorchWork, buffers
 from sim_npu.torch_backend.calls.bridge import launch, made
 from sim_npu.torch_backend.calls.modes import in_earnest
 from sim_npu.torch_backend.calls.overloads import define
@@ -85,7 +85,7 @@ def _mapped_view(a: SimpleNamespace) -> None:
 @in_earnest
 def _print(a: SimpleNamespace) -> None:
     """Prints a message when the stream gets there."""
-    backend.stream().submit(TorchWork("device_print", partial(print, a.msg, flush=True)))
+    backend.stream().submit(Work("device_print", partial(print, a.msg, flush=True)))
 
 
 @define("_C_ascend", "device_print_tensor(Tensor tensor) -> ()")
@@ -97,7 +97,7 @@ def _print_tensor(a: SimpleNamespace) -> None:
     """
     on_device = [a.tensor] * memory.on_npu(a.tensor)
     work = partial(print, memory.alias(a.tensor) if on_device else a.tensor.clone(), flush=True)
-    backend.stream().submit(TorchWork("device_print_tensor", work, reads=buffers(on_device)))
+    backend.stream().submit(Work("device_print_tensor", work, reads=memory.buffers(on_device)))
 
 
 def install() -> None:

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import torch
 
+from sim_npu.device.tasks.task import Work
 from sim_npu.gate import Call
 from sim_npu.runtime import Launcher
 from sim_npu.tensor import TensorDesc
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.aten import fallback
 from sim_npu.torch_backend.calls import bridge
 from sim_npu.torch_backend.calls.modes import mode
 from sim_npu.torch_backend.tensors import memory
@@ -55,9 +55,7 @@ def pull_back(
             for name, target in targets.items():
                 target += torch.from_numpy(np.array(found[name]))
 
-    reads = fallback.buffers([each for each in given if memory.on_npu(each)])
+    reads = memory.buffers([each for each in given if memory.on_npu(each)])
     name = f"{params.name} backward"
-    backend.stream().submit(
-        fallback.TorchWork(name, work, reads=reads, writes=fallback.buffers(results))
-    )
+    backend.stream().submit(Work(name, work, reads=reads, writes=memory.buffers(results)))
     return results

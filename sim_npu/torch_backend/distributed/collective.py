@@ -79,7 +79,9 @@ class Collective(dist.Work):
             filter(None, (sum(x.nbytes for x in side) for side in (inputs, outputs))), default=0
         )
         demand = work.collective(intent.call, len(link.ranks) if link else 1, share)
-        stream.submit(Work(self._name, self._run.start, reads=reads, writes=writes, demand=demand))
+        task = Work(intent.call, self._run.start, reads=reads, writes=writes, demand=demand)
+        task.place = intent.place
+        stream.submit(task)
         self._started, _pending[self] = Event._untimed(), None
         self._started.record(stream)
         if self._recording:

@@ -208,7 +208,7 @@ class Engine(torch._C._ImperativeEngine):
     def begin_step(self) -> None:
         """For the guard, which is asked by operators too. Those leave the device as it is."""
         asking = sys._getframe(1).f_back
-        if asking and asking.f_code is not Engine.run_backward.__code__ or not _is_shared(_KEY):
+        if (asking and asking.f_code is not Engine.run_backward.__code__) or not _is_shared(_KEY):
             return
         node, whole = private.backward_node(), _shared(_KEY)
         gradients = () if node in (None, whole.outer_node) else node._input_metadata

@@ -47,6 +47,7 @@ AFTER_AUTOGRAD = torch._C._after_autograd_keyset
 below_autograd = torch._C._AutoDispatchBelowAutograd
 no_dispatch_modes, no_function_modes = torch._C._DisableTorchDispatch, torch._C.DisableTorchFunction
 parse_schema, schema_of = torch._C.parse_schema, attrgetter("_schema")
+dispatcher_of = attrgetter("_op")
 takes_numbers = torch._C._should_allow_numbers_as_tensors
 tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 reshape_alias = torch.ops.aten._reshape_alias.default

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from sim_npu.device import Event, Recording
-from sim_npu.device.streams.scheduler import Group
+from sim_npu.device.streams.queues import Group
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import private
 

@@ -5,20 +5,21 @@ carries its `Allocation`, through which torch's CPU kernels and ours reach the s
 """
 
 import functools
-import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 
-from sim_npu.device import Stream
+from sim_npu._forks import use_device
+from sim_npu.device import Device, Stream
+from sim_npu.device.sanitizer import operands
 from sim_npu.errors import LaunchError, NpuError
 from sim_npu.tensor import Format, lazy
 from sim_npu.tensor.borrowed import BorrowedBuffer, LazyBuffer
 from sim_npu.tensor.extent import Extent
-from sim_npu.tensor.shadow import Mark
 from sim_npu.tensor.spaced import SpacedBuffer
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import private
@@ -27,7 +28,7 @@ from sim_npu.verdict.callers import caller
 _CPU = torch.device("cpu")
 _SET = private.on_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
 _named = functools.cache(functools.partial(torch.device, "npu"))
-_strided_extent = functools.lru_cache(1024)(Extent.of)
+_extent = functools.lru_cache(4096)(Extent.of)
 
 
 class OutOfMemoryError(LaunchError, torch.OutOfMemoryError):
@@ -45,27 +46,14 @@ class Allocation:
     """The tag that `npu_format_cast` sets. Views share it, as they do on the device."""
     base_format: Format | None = None
     """What a cast has named its plain layout."""
-    last_view: "View | None" = None
-
-
-class View(NamedTuple):
-    """A tensor's `alias` and `buffer`. The alias is shared, so keep it only for one call."""
-
-    layout: tuple[Any, ...]
-    alias: torch.Tensor
-    buffer: BorrowedBuffer | None
 
 
 def on_npu(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_cpu and value.device.type == "npu"
 
 
-def mixed_devices(name: str, what: str = "", other: object = "cpu") -> RuntimeError:
-    fix = ".npu()" if other == "cpu" else ".to()"
-    return RuntimeError(
-        "Expected all tensors to be on the same device, but found at least two devices, "
-        f"npu:{backend.current()} and {other}! ({name}{what}: move it with {fix}.)"
-    )
+def mixed_devices(name: str, what: str = "", other: object = "cpu") -> LaunchError:
+    return operands.mixed_devices(f"{name} at {caller()}{what}", f"npu:{backend.current()}", other)
 
 
 def device_of(name: object, *values: Any) -> AbstractContextManager[None]:
@@ -79,31 +67,21 @@ def device_of(name: object, *values: Any) -> AbstractContextManager[None]:
     return backend.using(indices[0]) if elsewhere else nullcontext()
 
 
-def _borrow(host: torch.UntypedStorage, origin: str = "") -> Allocation:
-    if not host.nbytes():
-        return Allocation(host, None)
-    memory = _bytes_of(host).numpy()
-    return Allocation(host, BorrowedBuffer(memory, backend.device().jax_device, origin=origin))
+def _flat(host: torch.UntypedStorage) -> np.ndarray:
+    """From now on the storage cannot be resized, which would move it."""
+    return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(host).numpy()
 
 
-def _bytes_of(host: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(host)
-
-
-def _storage(allocation: Allocation, device: torch.device) -> torch.UntypedStorage:
-    storage = private.storage_at(allocation.host.data_ptr(), device, allocation.host.nbytes())
-    storage.allocation = allocation
+def _claimed(
+    host: torch.UntypedStorage, buffer: BorrowedBuffer | None, device: Device, stream: Stream
+) -> torch.UntypedStorage:
+    """The device's storage for the bytes of `host`, which `buffer` has."""
+    nbytes = buffer.nbytes if buffer else 0
+    storage = private.storage_at(host.data_ptr(), _named(device.memory.index), nbytes)
+    storage.allocation, host.is_taken = Allocation(host, buffer), True
+    if buffer:
+        device.memory.lend(buffer, stream, storage.allocation)
     return storage
-
-
-def _claimed(allocation: Allocation) -> torch.UntypedStorage:
-    device = backend.device()
-    if (buffer := allocation.buffer) is not None:
-        stream = device.current_stream
-        device.memory.lend(buffer, stream, allocation)
-        if not stream.defers:  # Otherwise it is the recording's to keep.
-            buffer.holder = weakref.ref(allocation)
-    return _storage(allocation, _named(backend.checked(None)))
 
 
 def point(
@@ -122,18 +100,47 @@ def _laid_out(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor
     return point(tensor, storage, like.storage_offset(), like.shape, like.stride())
 
 
-def new_storage(nbytes: int) -> torch.UntypedStorage:
-    """Poison."""
-    device = backend.device()
-    device.memory.check_room(nbytes)
+def new_storage(nbytes: int, which: Any = None, *, poison: bool = True) -> torch.UntypedStorage:
+    """Poison can be spared for memory that the stream, unless it defers, is about to fill."""
+    use_device()
+    device = backend.device(backend.checked(which))
+    stream, buffer = device.current_stream, None
+    poison = poison or bool(stream.recording or stream.open_group or stream.queue.entries)
     if lazy.is_worthwhile(nbytes):
-        large = LazyBuffer(nbytes, device.jax_device, origin=caller())
-        fresh = Allocation(torch.from_numpy(large.memory).untyped_storage(), large)
+        device.memory.check_room(nbytes)
+        buffer, poison = LazyBuffer(nbytes, device.jax_device, origin=caller()), True
+        flat = torch.from_numpy(buffer.memory)
     else:
-        fresh = _borrow(private.new_storage(torch.UntypedStorage, nbytes), caller())
-    if fresh.buffer is not None:
-        fresh.buffer.poison()
-    return _claimed(fresh)
+        flat = torch.empty(nbytes, dtype=torch.uint8, device=_CPU)
+        if nbytes:
+            buffer = BorrowedBuffer(
+                nbytes, flat.numpy, device.jax_device, caller() if poison else ""
+            )
+    if buffer and poison:
+        buffer.poison()
+    return _claimed(flat.untyped_storage(), buffer, device, stream)
+
+
+@functools.lru_cache(4096)
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: Any) -> tuple[Any, int]:
+    """The strides, which by default are contiguous, and the bytes that they need."""
+    with private.no_dispatch_modes():
+        like = torch.empty(shape, dtype=dtype, device="meta")
+        like = like if strides is None else like.new_empty_strided(shape, strides)
+    return like.stride(), like.untyped_storage().nbytes()
+
+
+def empty(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    *,
+    strides: Sequence[int] | None = None,
+    device: Any = None,
+    poison: bool = True,
+) -> torch.Tensor:
+    strides, nbytes = _layout(tuple(shape), strides if strides is None else tuple(strides), dtype)
+    storage = new_storage(nbytes, device, poison=poison)
+    return _SET(private.empty_tensor(dtype, storage.device), storage, 0, shape, strides)
 
 
 def allocate(like: torch.Tensor) -> torch.Tensor:
@@ -141,15 +148,36 @@ def allocate(like: torch.Tensor) -> torch.Tensor:
     return _laid_out(new_storage(like.untyped_storage().nbytes()), like)
 
 
-def adopt(result: torch.Tensor) -> torch.Tensor:
-    """Makes the memory of a fresh CPU tensor the device's. `result` becomes its alias."""
-    fresh = _borrow(result.untyped_storage())
-    result.root = fresh.buffer
-    return _laid_out(_claimed(fresh), result)
+def _borrowed(host: torch.UntypedStorage, device: Device) -> BorrowedBuffer | None:
+    nbytes, find = host.nbytes(), functools.partial(_flat, host)
+    return BorrowedBuffer(nbytes, find, device.jax_device) if nbytes else None
+
+
+def adopt(
+    result: torch.Tensor, device: Device, stream: Stream
+) -> tuple[torch.Tensor, torch.Tensor, BorrowedBuffer | None]:
+    """Makes the memory of a CPU kernel's result the device's. Returns that tensor, and its view."""
+    host = result.untyped_storage()
+    if (
+        "is_taken" in host.__dict__
+        or result.is_neg()
+        or (result.dtype.is_complex and result.is_conj())
+    ):
+        return adopt(result.clone(), device, stream)
+    result.root = whole = _borrowed(host, device)
+    storage = _claimed(host, whole, device, stream)
+    layout = result.storage_offset(), result.shape, result.stride()
+    tensor = _SET(private.empty_tensor(result.dtype, storage.device), storage, *layout)
+    if whole is None or 0 in layout[1]:
+        return tensor, result, None
+    extent = _extent(*layout, result.itemsize)
+    return tensor, result, whole if extent == whole.extent else whole.part(extent)
 
 
 def adopt_storage(host: torch.UntypedStorage) -> torch.UntypedStorage:
-    return _claimed(_borrow(host))
+    use_device()
+    device = backend.device()
+    return _claimed(host, _borrowed(host, device), device, device.current_stream)
 
 
 def resize_storage(
@@ -193,17 +221,22 @@ def weak_reference(tensor: torch.Tensor) -> torch.Tensor:
     held = allocation(tensor)
     if held.buffer is not None:
         held.buffer.holder, held.buffer.lease.weakly_held = None, True
-    return _laid_out(_storage(replace(held), tensor.device), tensor)
+    storage = private.storage_at(held.host.data_ptr(), tensor.device, held.host.nbytes())
+    storage.allocation = replace(held)
+    return _laid_out(storage, tensor)
 
 
 def record_stream(tensor: torch.Tensor, stream: Stream) -> None:
     if (whole := allocation(tensor).buffer) is not None:
-        whole.lease.recorded.add(stream.queue)
+        whole.lease.recorded |= {stream.queue}
 
 
 def allocation(tensor: torch.Tensor) -> Allocation:
     storage = tensor.untyped_storage()
-    return getattr(storage, "allocation", None) or _found_by_address(storage)
+    try:
+        return storage.allocation or _found_by_address(storage)
+    except AttributeError:
+        return _found_by_address(storage)
 
 
 def _found_by_address(storage: torch.UntypedStorage) -> Allocation:
@@ -218,46 +251,48 @@ def _found_by_address(storage: torch.UntypedStorage) -> Allocation:
     return storage.allocation
 
 
+def view(tensor: torch.Tensor, *, written: int = 0) -> tuple[torch.Tensor, BorrowedBuffer | None]:
+    """Its `alias` and its `buffer`. One that is `written` cannot be made to outgrow its storage."""
+    held, layout = allocation(tensor), (tensor.storage_offset(), tensor.shape, tensor.stride())
+    whole, filled = held.buffer, 0 not in layout[1]
+    if filled and whole is None:
+        raise RuntimeError("The tensor has elements, but its storage has been resized to nothing.")
+    extent = _extent(*layout, tensor.itemsize)
+    if whole and (written or extent.offset + extent.nbytes > whole.nbytes):
+        whole.memory  # noqa: B018, since this fixes the storage's size.
+    alias = torch.empty(0, dtype=tensor.dtype, device=_CPU).set_(held.host, *layout)
+    alias = private.negative_view(alias) if tensor.is_neg() else alias
+    alias = alias.conj() if tensor.dtype.is_complex and tensor.is_conj() else alias
+    alias.root = whole
+    if whole is None or not filled:
+        return alias, None
+    return alias, whole if extent == whole.extent else whole.part(extent)
+
+
 def alias(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as a CPU tensor, whose `root` is the buffer of the whole allocation.
 
     It keeps the bytes alive, but not the caller's claim.
     """
-    held = allocation(tensor)
-    if held.buffer is None and tensor.numel():
-        raise RuntimeError("The tensor has elements, but its storage has been resized to nothing.")
-    view = torch.empty(0, dtype=tensor.dtype, device=_CPU)
-    view.set_(held.host, tensor.storage_offset(), tensor.shape, tensor.stride())
-    view = private.negative_view(view) if tensor.is_neg() else view
-    view = view.conj() if tensor.is_conj() else view
-    view.root = held.buffer
-    return view
-
-
-def _layout(x: torch.Tensor) -> tuple[Any, ...]:
-    return x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_neg(), x.is_conj()
-
-
-def shared_view(tensor: torch.Tensor, known: torch.Tensor | None = None) -> View:
-    """Memory is mostly used as it was made or last used, so that is kept. `known` is its alias."""
-    held, layout = allocation(tensor), _layout(tensor)
-    # A few CPU kernels reshape their inputs.
-    if (last := held.last_view) is None or not layout == last.layout == _layout(last.alias):
-        view = alias(tensor) if known is None else known
-        last = held.last_view = View(layout, view, buffer(tensor))
-    return last
+    return view(tensor, written=True)[0]
 
 
 def extent(tensor: torch.Tensor) -> Extent:
-    if tensor.is_contiguous():
-        return Extent(tensor.storage_offset() * tensor.itemsize, tensor.nbytes)
-    return _strided_extent(tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.itemsize)
+    return _extent(tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.itemsize)
 
 
 def buffer(tensor: torch.Tensor) -> BorrowedBuffer | None:
     """The bytes from the tensor's first element to its last; `None` if it has no elements."""
     whole = allocation(tensor).buffer
-    return whole.part(extent(tensor)) if whole is not None and tensor.numel() else None
+    return whole.part(extent(tensor)) if whole is not None and 0 not in tensor.shape else None
+
+
+def buffers(tensors: Sequence[torch.Tensor]) -> list[BorrowedBuffer]:
+    return [part for tensor in tensors if (part := buffer(tensor))]
+
+
+def is_nz(tensor: torch.Tensor) -> bool:
+    return on_npu(tensor) and allocation(tensor).format is Format.FRACTAL_NZ
 
 
 def is_spaced(tensor: torch.Tensor) -> bool:
@@ -275,7 +310,7 @@ def spaced_buffer(tensor: torch.Tensor) -> SpacedBuffer:
 
 def mark_written(part: BorrowedBuffer) -> None:
     """Gaps between its elements count too."""
-    part.root.shadow.fill_range(part.offset, part.offset + part.nbytes, Mark.WRITTEN)
+    part.root.shadow.fill_range(part.offset, part.offset + part.nbytes, 0)
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:

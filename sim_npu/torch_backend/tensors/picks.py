@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from sim_npu.tensor.extent import Extent
-from sim_npu.tensor.footprint import Footprint, Runs, runs_of
+from sim_npu.tensor.extent import Extent, Runs
+from sim_npu.tensor.footprint import Footprint
 
 Picked = dict[int, np.ndarray]
 """For some axes, the places along them. The arrays broadcast together."""
@@ -77,9 +77,9 @@ def _runs(picker: Picker, layout: tuple[Any, ...], dim: int, indices: list[Any])
     except (ArithmeticError, IndexError, TypeError, ValueError):
         picked, firsts = {}, np.zeros(1, np.int64)  # A scalar, or a call that the kernel refuses.
     rest = [axis for axis in range(len(shape)) if axis not in picked]
-    starts, length = runs_of(
-        Extent.of(offset, [shape[axis] for axis in rest], [strides[axis] for axis in rest], item)
-    )
+    starts, length = Extent.of(
+        offset, [shape[axis] for axis in rest], [strides[axis] for axis in rest], item
+    ).runs()
     return np.add.outer(firsts, starts), length
 
 

@@ -1,8 +1,8 @@
 """Non-blocking copies between pinned memory and the device, until the host has waited for them.
 
 A source is compared, at the wait, with what it held when it was copied. A destination holds poison
-wherever the copy changes it. Its tensor also reports any use through PyTorch, and then gets the
-values at once.
+wherever the copy changes it. A copy is forgotten early only if a later one stands for it, or if
+its host memory is gone.
 """
 
 import contextlib
@@ -10,120 +10,194 @@ import ctypes
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
 
+from sim_npu.device.sanitizer.races import RACE
 from sim_npu.device.streams.scheduler import Scheduler
+from sim_npu.device.tasks.ordering import Run
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
-from sim_npu.tensor.footprint import Footprint
+from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import private
 from sim_npu.torch_backend.refusals import EARLY_READ, REFILLED
 from sim_npu.torch_backend.tensors import memory
-from sim_npu.verdict.callers import caller
 
-_MOST_PENDING = 256
-"""Past this the oldest counts as waited for, so that a program that never waits stays level."""
+_SWEEP_BYTES, _LEAST_BYTES = 1 << 20, 16 << 10
+"""Dropped host memory is looked for after so many bytes, of which each copy counts some."""
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_LOOK_AT_NO_VALUE = {
-    *("__get__", "__set__", "__len__", "__hash__", "size", "dim", "numel", "nelement", "stride"),
-    *("element_size", "storage_offset", "data_ptr", "untyped_storage", "numpy", "get_device"),
-    *("ndimension", "record_stream", "_is_view", "result_type", "storage", "requires_grad_"),
-    "_has_compatible_shallow_copy_type",
-}
-_MAY_ALIAS = {
-    *("__getitem__", "cpu", "npu", "to", "type", "_make_subclass"),
-    *("float", "half", "bfloat16", "int", "long"),
-}
-_INDEXING = {"__getitem__", "__setitem__", "index_select"}
-_pending: dict[int, list["_Transfer"]] = {}
-"""By the address of the host's storage."""
-_watched: dict[int, list[weakref.ref[torch.Tensor]]] = {}
+_T = TypeVar("_T", bound="_Transfer")
 
 
-def _address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+class Pinned:
+    """One storage, for as long as it has pending copies."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage, self.address = weakref.ref(storage), storage.data_ptr()
+        self.kept: torch.UntypedStorage | None = None
+        """The storage of an upload, which may be refilled and dropped before it is compared."""
+        self.transfers: list[_Transfer] = []
+        self.watched: list[weakref.ref[torch.Tensor]] = []
+        """The caller's tensors whose class has been changed."""
+
+    def unwatch(self) -> None:
+        while self.watched:
+            if (tensor := self.watched.pop()()) is not None:
+                tensor.__class__ = torch.Tensor
+
+    def sweep(self) -> None:
+        """Ends its copies if the caller has let go, so that nothing can change or read it."""
+        for each in self.transfers:
+            each.compare()
+        holds, self.kept = self.kept is not None, None
+        if (storage := self.storage()) is None:
+            for each in list(self.transfers):
+                each.scheduler.complete([each.end])
+        elif holds:
+            self.kept = storage
 
 
-def _overlapping(host: torch.Tensor) -> list["_Transfer"]:
-    transfers = _pending.get(_address(host), ()) if host.numel() else ()
-    same = (each for each in transfers if each.storage() is host.untyped_storage())
-    return [each for each in same if each.extent.overlaps(memory.extent(host))]
+class _Copies(backend.State):
+    def __init__(self) -> None:
+        self.pinned: dict[int, Pinned] = {}
+        self.room = _SWEEP_BYTES
+
+    def all(self) -> list["_Transfer"]:
+        return [each for pinned in list(self.pinned.values()) for each in pinned.transfers]
+
+    def spend(self, nbytes: int) -> None:
+        self.room -= max(nbytes, _LEAST_BYTES)
+        if self.room < 0:
+            for pinned in list(self.pinned.values()):
+                pinned.sweep()
+            live = sum(max(each.extent.nbytes, _LEAST_BYTES) for each in self.all())
+            self.room = max(live, _SWEEP_BYTES)
+
+    def retire(self) -> None:
+        for each in self.all():
+            each.end()
+
+
+def pinned_of(host: torch.Tensor) -> Pinned | None:
+    pending = backend.state(_Copies).pinned
+    return pending.get(id(host.untyped_storage())) if pending and host.numel() else None
+
+
+def overlapping(host: torch.Tensor, kind: type[_T]) -> list[_T]:
+    if (pinned := pinned_of(host)) is None or pinned.storage() is None:
+        return []
+    extent = memory.extent(host)
+    return [x for x in pinned.transfers if isinstance(x, kind) and x.extent.overlaps(extent)]
 
 
 class _Transfer:
     """Made by the task that copies."""
 
+    verb = ""
+
     def __init__(self, scheduler: Scheduler, host: torch.Tensor) -> None:
-        self.scheduler, self.run = scheduler, scheduler.running
-        self.storage = weakref.ref(host.untyped_storage())
-        self.extent, self.address = memory.extent(host), _address(host)
-        _pending.setdefault(self.address, []).append(self)
+        self.scheduler, self.run, self.extent = scheduler, scheduler.running, memory.extent(host)
+        self._layout, self._dtype = (host.storage_offset(), host.shape, host.stride()), host.dtype
+        self._copies, storage = backend.state(_Copies), host.untyped_storage()
+        self._copies.spend(self.extent.nbytes)
+        self._key, known = id(storage), self._copies.pinned
+        if self._key in known and known[self._key].storage() is None:  # The id has been reused.
+            known[self._key].sweep()
+        self.pinned = known.setdefault(self._key, Pinned(storage))
+        self.pinned.transfers.append(self)
         scheduler.unawaited[self.end] = self.run.epoch
-        if len(scheduler.unawaited) > _MOST_PENDING:
-            scheduler.complete([next(iter(scheduler.unawaited))])
+
+    def host(self) -> torch.Tensor | None:
+        """Unless the storage is gone, or has been resized to less."""
+        storage = self.pinned.storage()
+        if storage is None or storage.nbytes() < self.extent.offset + self.extent.nbytes:
+            return None
+        return torch.empty(0, dtype=self._dtype, device="cpu").set_(storage, *self._layout)
+
+    def precedes(self, run: Run) -> bool:
+        return self.scheduler.timeline.precedes(self.run.epoch, run.strand.clock)
+
+    def compare(self) -> None:
+        """Notes whether the host has changed what it should not."""
 
     def forget(self) -> None:
         self.scheduler.unawaited.pop(self.end, None)
-        _pending[self.address].remove(self)
-        if not _pending[self.address]:
-            del _pending[self.address]
-            for reference in _watched.pop(self.address, ()):
-                if (tensor := reference()) is not None:
-                    tensor.__class__ = torch.Tensor
-
-    def is_intact(self) -> bool:
-        """Whether the host's storage is alive, and has not been resized to less."""
-        storage = self.storage()
-        return storage is not None and storage.nbytes() >= self.extent.offset + self.extent.nbytes
+        self.pinned.transfers.remove(self)
+        if not self.pinned.transfers:
+            del self._copies.pinned[self._key]
+            self.pinned.unwatch()
 
     def end(self) -> list[Finding]:
         raise NotImplementedError
 
-    def complete(self) -> None:
-        self.scheduler.complete([self.end])
-
 
 class _Upload(_Transfer):
-    def __init__(self, scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
-        self.host, self.target, self._digest = host, target, _digest(host)
-        super().__init__(scheduler, host)
+    verb, refilled = "reads", False
 
-    def is_unread(self) -> bool:
-        latest = next(reversed(self.target.root.uses.values()), None)
-        return latest is not None and latest.run is self.run
+    def __init__(self, scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
+        super().__init__(scheduler, host)
+        self.pinned.kept = host.untyped_storage()
+        self.targets, self.digest = [(weakref.ref(target.root), target.extent)], self.read()
+
+    def read(self) -> int | None:
+        with torch.inference_mode(), private.no_dispatch_modes():
+            if (host := self.host()) is None:
+                return None
+            flat = host.reshape(-1).contiguous()
+            # Not through NumPy, after which the storage could never be resized.
+            return zlib.crc32((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr()))
+
+    @property
+    def state(self) -> object:
+        return self.extent, self.digest, self.refilled
+
+    def compare(self) -> None:
+        self.refilled = self.refilled or self.read() not in (None, self.digest)
+
+    def is_replaced_unread(self, target: Buffer) -> bool:
+        return target.root.last_run is self.run and all(
+            root() is target.root and 0 <= at.offset - target.offset <= target.nbytes - at.nbytes
+            for root, at in self.targets
+        )
 
     def end(self) -> list[Finding]:
+        self.compare()
         self.forget()
-        if not self.is_intact() or _digest(self.host) == self._digest:
-            return []
         problem = (
             f"The source of a non-blocking copy, {self.run}, was changed before the host waited "
             "for it. The device may copy the later values"
         )
-        return [REFILLED.finding(problem).placed(self.run.name.partition(" at ")[2])]
+        return [REFILLED.finding(problem).placed(self.run.place)] if self.refilled else []
 
 
-class _Download(_Transfer):
+class Download(_Transfer):
+    verb = "writes"
+
     def __init__(self, scheduler: Scheduler, host: torch.Tensor, source: torch.Tensor) -> None:
-        self._values = torch.empty(host.shape, dtype=host.dtype, device="cpu").copy_(source)
-        if (bits := _BITS.get(host.itemsize)) and host.dtype != torch.bool and not host.is_conj():
-            host.view(bits).masked_fill_(host.view(bits) != self._values.view(bits), -1)
-        self._layout = host.storage_offset(), host.shape, host.stride()
+        values = torch.empty(host.shape, dtype=host.dtype, device="cpu").copy_(source)
+        self._values: torch.Tensor | None = values.conj() if host.is_conj() else values
+        with changing(host):
+            if (
+                (bits := _BITS.get(host.itemsize))
+                and host.dtype != torch.bool
+                and not host.is_conj()
+            ):
+                host.view(bits).masked_fill_(host.view(bits) != values.view(bits), -1)
         super().__init__(scheduler, host)
 
-    def end(self) -> list[Finding]:
-        self.forget()
-        if (storage := self.storage()) is not None and self.is_intact():
-            with torch.inference_mode(), private.no_dispatch_modes():
-                self._values.new_empty(0).set_(storage, *self._layout).copy_(self._values)
-        return []
+    def deliver(self) -> None:
+        values, self._values = self._values, None
+        with torch.inference_mode(), private.no_dispatch_modes():
+            if values is not None and (host := self.host()) is not None:
+                with _excused(host):
+                    host.copy_(values)
 
-    @property
-    def footprint(self) -> Footprint:
-        return Footprint.whole(self.extent)
+    def end(self) -> list[Finding]:
+        self.deliver()
+        self.forget()
+        return []
 
     def interrupt(self, user: object) -> None:
         self.end()
@@ -131,36 +205,66 @@ class _Download(_Transfer):
         self.scheduler.sanitizer.report([EARLY_READ.finding(problem)])
 
 
-def _digest(host: torch.Tensor) -> int:
-    with torch.inference_mode(), private.no_dispatch_modes():
-        flat = host.resolve_conj().resolve_neg().reshape(-1).contiguous()
-        # Not through NumPy, after which the storage could never be resized.
-        return zlib.crc32((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr()))
+@contextlib.contextmanager
+def _excused(host: torch.Tensor) -> Iterator[None]:
+    """What the block writes there does not count as the host's refilling a source."""
+    uploads = overlapping(host, _Upload)
+    for each in uploads:
+        each.compare()
+    yield
+    for each in uploads:
+        each.digest = each.read()
 
 
-def before_reading(scheduler: Scheduler, host: torch.Tensor, name: str, *known: Any) -> None:
-    """A copy may take what an earlier one brings to the host, if these clocks know of that."""
-    for each in _overlapping(host):
-        if isinstance(each, _Download):
-            if scheduler.timeline.precedes(each.run.epoch, *known):
-                each.end()
-            else:
-                each.interrupt(name)
+def changing(host: torch.Tensor) -> contextlib.AbstractContextManager[None]:
+    """For a block in which the device writes to this memory, after the earlier copies."""
+    for each in overlapping(host, Download):
+        each.deliver()
+    return _excused(host)
 
 
-def before_writing(host: torch.Tensor) -> None:
-    for each in _overlapping(host):
-        each.complete()
+def before_reading(host: torch.Tensor, run: Run) -> None:
+    """A copy may take what an earlier one brings to the host, if it is ordered after that."""
+    for each in overlapping(host, Download):
+        if each.precedes(run):
+            each.deliver()
+        else:
+            each.interrupt(run)
+
+
+def before_writing(host: torch.Tensor, run: Run) -> None:
+    for each in overlapping(host, _Transfer):
+        if not each.precedes(run):
+            problem = f"{run} writes pinned memory that {each.run} {each.verb}"
+            each.scheduler.sanitizer.report(
+                [RACE.finding(f"{problem}, with nothing to order them")]
+            )
+            return
 
 
 def before_kernel(address: int) -> None:
     """A kernel may read or write anywhere in this pinned storage."""
-    for each in list(_pending.get(address, ())):
-        each.complete()
+    for each in backend.state(_Copies).all():
+        if each.pinned.address == address:
+            each.scheduler.complete([each.end])
 
 
-def _all_pending() -> list[_Transfer]:
-    return [each for transfers in list(_pending.values()) for each in transfers]
+def uploaded(scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
+    """What an earlier copy delivered does not matter if this one replaces it unread."""
+    upload = _Upload(scheduler, host, target)
+    for each in overlapping(host, _Upload)[:-1]:
+        if each.is_replaced_unread(target):
+            each.forget()
+        elif each.precedes(upload.run) and each.state == upload.state:
+            upload.targets[1:] = each.targets[:1]
+            each.forget()
+
+
+def download(scheduler: Scheduler, host: torch.Tensor, source: torch.Tensor) -> None:
+    latest = Download(scheduler, host, source)
+    for each in overlapping(host, Download)[:-1]:
+        if each.extent == latest.extent:
+            each.forget()
 
 
 def settle() -> None:
@@ -168,101 +272,16 @@ def settle() -> None:
 
     Refilled sources are reported as usual, and raised only once nothing is pending.
     """
-    transfers = _all_pending()
-    with contextlib.ExitStack() as stack:
-        for scheduler in {each.scheduler: None for each in transfers}:
-            stack.enter_context(scheduler.lock)
-            stack.callback(
-                scheduler.complete, [x.end for x in transfers if x.scheduler is scheduler]
-            )
+    if transfers := backend.state(_Copies).all():
+        with (scheduler := transfers[0].scheduler).lock:
+            scheduler.complete([each.end for each in transfers])
 
 
 def _disown() -> None:
     """What a forked child does to its own copy of the memory cannot reach the parent's device."""
-    for each in _all_pending():
+    for each in backend.state(_Copies).all():
         each.forget()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown)
-
-
-def uploaded(scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
-    """What an earlier copy delivered does not matter if this one replaces it unread."""
-    start, stop = target.offset, target.offset + target.nbytes
-    for each in _overlapping(host):
-        if isinstance(each, _Upload) and each.target.root is target.root:
-            covered = start <= each.target.offset <= stop - each.target.nbytes
-            if covered and each.is_unread():
-                each.forget()
-    _Upload(scheduler, host, target)
-
-
-def download(
-    scheduler: Scheduler, host: torch.Tensor, source: torch.Tensor, users: Sequence[Any]
-) -> None:
-    """`users` are the caller's own objects for the memory of `host`."""
-    _Download(scheduler, host, source)
-    for each in users:
-        _watch(each)
-
-
-def _watch(tensor: Any) -> None:
-    if type(tensor) is torch.Tensor and (address := _address(tensor)) in _pending:
-        _watched.setdefault(address, []).append(weakref.ref(tensor))
-        tensor.__class__ = _Awaited
-
-
-def _may_alias(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
-    overloads = (getattr(packet, each) for each in packet.overloads()) if packet else ()
-    return name in _MAY_ALIAS or any(overload.is_view for overload in overloads)
-
-
-def _selected(name: str, args: Sequence[Any]) -> Footprint:
-    """The elements of its first tensor that one of `_INDEXING` touches."""
-
-    def select(x: torch.Tensor) -> torch.Tensor:
-        return x.index_select(*args[1:]) if name == "index_select" else x[args[1]]
-
-    host = args[0]
-    if _address(part := select(host)) == _address(host) and part.numel():
-        return Footprint.whole(memory.extent(part))
-    places = torch.full(part.shape, host.storage_offset(), device="cpu")
-    for axis, (size, stride) in enumerate(zip(host.shape, host.stride(), strict=True)):
-        steps = torch.arange(size, device="cpu").view(-1, *[1] * (host.ndim - 1 - axis)) * stride
-        places += select(steps.expand(host.shape))
-    return Footprint(lambda: (places.numpy() * host.itemsize, host.itemsize))
-
-
-class _Awaited(torch.Tensor):
-    """The class of a destination while its copy is pending."""
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name, leaves = getattr(function, "__name__", ""), private.tree_leaves((args, kwargs))
-        with private.no_subclass_functions():
-            used = [each for each in leaves if type(each) is cls]
-            harmless = name.startswith(("is_", "new_")) or name.endswith("_like")
-            harmless |= name == "copy_" and any(map(memory.on_npu, leaves))  # The copy checks.
-            if harmless or name in _LOOK_AT_NO_VALUE or _may_alias(name):
-                result = function(*args, **kwargs or {})
-                made = [x for x in private.tree_leaves(result) if isinstance(x, torch.Tensor)]
-                views = [x for x in made if x.is_cpu and _address(x) in map(_address, used)]
-                for view in views:
-                    _watch(view)
-                copied = any(x.is_cpu for x in made) and not views and _may_alias(name)
-                if not copied:
-                    return result
-            for position, tensor in enumerate(used):
-                indexed = name in _INDEXING and not (position or kwargs) and args[0] is tensor
-                for each in _overlapping(tensor):
-                    if isinstance(each, _Download) and (
-                        not indexed or _selected(name, args).meets(each.footprint)
-                    ):
-                        with each.scheduler.lock:
-                            if each.end in each.scheduler.unawaited:
-                                each.interrupt(f"{name} at {caller()}")
-            return function(*args, **kwargs or {})

@@ -12,13 +12,12 @@ from triton._utils import canonicalize_dtype
 from triton.runtime.jit import JITFunction, TensorWrapper
 
 from sim_npu.device.tasks.ordering import Clock
-from sim_npu.device.tasks.task import Demand
+from sim_npu.device.tasks.task import REACH, READ, WRITE, Demand, Operand, Task
 from sim_npu.errors import UnsupportedError
-from sim_npu.tensor import Buffer
-from sim_npu.tensor.extent import Extent
+from sim_npu.tensor import footprint
+from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.aten.fallback import TorchWork
-from sim_npu.torch_backend.tensors import memory, transfers
+from sim_npu.torch_backend.tensors import transfers
 from sim_npu.torch_backend.triton.accesses import Accesses
 from sim_npu.torch_backend.triton.arithmetic import tensor
 from sim_npu.torch_backend.triton.builder import BUILDER, ORIGIN
@@ -26,17 +25,12 @@ from sim_npu.torch_backend.triton.regions import Footprint, Region
 from sim_npu.torch_backend.triton.source import interpreted
 from sim_npu.verdict.callers import caller
 
-_RUNS_KEPT = 16
-"""How many runs of bytes in one tensor the race detector hears of. The rest can only hide one."""
 
-
-class KernelTask(TorchWork):
+class KernelTask(Task):
     """It holds addresses and scalars as they were at the launch, as the device's task does."""
 
-    learns_uses = True
-
     def __init__(self, kernel: JITFunction, grid: Sequence[int], arguments: dict[str, Any]) -> None:
-        self.name, self._nbytes = f"{kernel.__name__} at {caller()}", 0
+        self.title, self.place, self._nbytes = kernel.__name__, caller(), 0
         if not 1 <= len(grid) <= 3:
             raise ValueError(f"Triton kernel {self.title}: a grid has 1 to 3 sizes, got {grid}.")
         self._grid = (*map(operator.index, grid), 1, 1)[:3]
@@ -48,8 +42,7 @@ class KernelTask(TorchWork):
             else self._convert(p.name, arguments[p.name], p.annotation_type)
             for p in kernel.params
         }
-        # Until it has run, the host must assume that it writes to all its tensors.
-        self.writes = [region.buffer for region in self._regions.values() if region.buffer]
+        self.operands = [Operand(x.buffer, REACH) for x in self._regions.values() if x.buffer]
 
     def demand(self) -> Demand:
         return Demand(bytes=self._nbytes)
@@ -79,7 +72,7 @@ class KernelTask(TorchWork):
         pointer.handle.attr[ORIGIN] = self._regions.setdefault(region.start, region)
         return pointer
 
-    def run(self, clock: Clock) -> None:
+    def run(self, clock: Clock) -> list[Operand]:
         accesses = BUILDER.accesses = Accesses(self.title, list(self._regions.values()))
         for region in self._regions.values():
             if region.buffer is None:
@@ -96,9 +89,13 @@ class KernelTask(TorchWork):
             raise
         finally:
             BUILDER.accesses, self._nbytes = None, accesses.nbytes
-            self.reads, self.writes = _parts(accesses.read), _parts(accesses.written)
-            _mark(accesses.written)
             backend.device().sanitizer.report(accesses.findings())
+        return _operands(accesses.read, READ) + _operands(accesses.written, WRITE)
+
+    def pass_poison(self, operands: Sequence[Operand]) -> None:
+        for each in operands:
+            if each.role & WRITE:
+                each.mark(Mark.WRITTEN)
 
 
 def _scalar_type(value: float) -> str:
@@ -109,20 +106,13 @@ def _scalar_type(value: float) -> str:
     return "i32" if -(2**31) <= value < 2**31 else "i64" if value < 2**63 else "u64"
 
 
-def _parts(footprints: dict[Region, Footprint]) -> list[Buffer]:
-    parts: list[Buffer] = []
-    for region, footprint in footprints.items():
+def _operands(footprints: dict[Region, Footprint], role: int) -> list[Operand]:
+    operands = []
+    for region, used in footprints.items():
         if region.buffer:
-            starts, stops = footprint.runs()
-            kept = slice(None, None, -(-len(starts) // _RUNS_KEPT))
-            for start, stop in zip(starts[kept].tolist(), stops[kept].tolist(), strict=True):
-                parts.append(region.buffer.part(Extent(start - region.start, stop - start)))
-    return parts
-
-
-def _mark(footprints: dict[Region, Footprint]) -> None:
-    for region, footprint in footprints.items():
-        if region.buffer and region.buffer.shadow.may_hold:
-            starts, stops = footprint.runs()
-            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-                memory.mark_written(region.buffer.part(Extent(start - region.start, stop - start)))
+            starts, stops = (edges.astype(np.int64) - region.start for edges in used.runs())
+            rows = footprint.Footprint(
+                lambda starts=starts, stops=stops: (starts, stops - starts), len(starts)
+            )
+            operands.append(Operand(region.buffer, role, rows))
+    return operands

@@ -1,6 +1,6 @@
 """What clients take from `torch_npu`'s compiled extension."""
 
-from sim_npu.device.streams.scheduler import Group
+from sim_npu.device.streams.queues import Group
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.tensors import memory
 from torch_npu._C import _distributed_c10d

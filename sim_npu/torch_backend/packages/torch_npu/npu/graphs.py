@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sim_npu import device as runtime
-from sim_npu.device.memory.allocator import Pool
 from sim_npu.device.refusals import UNJOINED
-from sim_npu.device.streams.scheduler import Group
+from sim_npu.device.streams.queues import Group, Pool
 from sim_npu.errors import LaunchError, NpuError
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls.wrapping import warn

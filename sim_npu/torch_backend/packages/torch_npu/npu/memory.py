@@ -9,7 +9,8 @@ from sim_npu.torch_backend import absent, backend
 
 def empty_cache() -> None:
     """The allocator waits for every device before it frees anything."""
-    torch_npu.npu.synchronize()
+    for index in list(backend.active.devices):
+        torch_npu.npu.synchronize(index)
     collect(0)  # Clients replace `gc.collect` during a capture.
     for index in range(len(backend.physical_ids())):
         backend.device(index).memory.empty_cache()

@@ -1,0 +1,124 @@
+"""What the sanitizer knows of a block of the caching allocator: who had it, and who wrote it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from sim_npu.device.memory.allocator import GRAIN, Arena, Block
+from sim_npu.device.sanitizer.operands import Reuse
+from sim_npu.device.sanitizer.races import Uses, pending
+from sim_npu.device.tasks.ordering import Clock, Run, Strand, Timeline
+from sim_npu.errors import Check, Finding
+from sim_npu.tensor import Buffer
+from sim_npu.tensor.extent import Extent
+
+REUSED = Check(
+    "memory.reused-too-soon",
+    "error",
+    "A dropped tensor's memory is given to a new one while another stream may still be using it.",
+    "Call record_stream(other) on the dropped tensor, or make the writing stream wait for the "
+    "one that used it.",
+)
+
+
+Ghost = tuple[int, int, Uses, tuple[Clock, ...]]
+"""A range of a segment, the uses of a tensor that lay there, and the clocks that the allocator
+waits for before it gives the range out again."""
+
+
+class _Writers:
+    """Which run last wrote each grain of a segment."""
+
+    def __init__(self, size: int) -> None:
+        self.turns, self.turn = np.zeros(size // GRAIN, np.int64), 0
+        self.runs: dict[int, tuple[int, object]] = {}
+        """By the start of the block that it wrote."""
+
+
+class Lease:
+    """An allocation's time in a block."""
+
+    dropped_at: int | None = None
+    """How many times work had been queued when the tensor was dropped."""
+    weakly_held = False
+    written = 0
+    """In a graph pool, the turn of its last write."""
+    recorded: frozenset[Strand] = frozenset()
+    """The streams given to `record_stream`."""
+    captured = False
+    """Whether a capture uses it, so that its uses are yet to come, with each replay."""
+
+    def __init__(self, arena: Arena, block: Block, uses: Uses, timeline: Timeline) -> None:
+        self.arena, self.block, self._uses, self._timeline = arena, block, uses, timeline
+        self.suspect = arena.in_graph
+        """Whether a use of it can be wrong, even by work that is ordered after all other."""
+        self.ghosts = self._inherit() if arena.in_graph else None
+        """Outside a graph they are looked for only once a write could race with them."""
+
+    def _inherit(self) -> list[Ghost]:
+        """Takes the segment's ghosts over, as far as they lie in this block."""
+        (segment, start, stop), own = self.block, []
+        for first, last, *rest in [
+            x for x in segment.ghosts.values() if x[0] < stop and start < x[1]
+        ]:
+            own.append((max(first, start), min(last, stop), *rest))
+            del segment.ghosts[first]
+            if first < start:
+                segment.ghosts[first] = first, start, *rest
+            if stop < last:
+                segment.ghosts.setdefault(stop, (stop, last, *rest))
+        return own
+
+    def end(self, now: int) -> list[Ghost]:
+        """Returns word for the block's next owners. Its own write had to follow the earlier."""
+        self.dropped_at, self.suspect = now, True
+        if not (self._uses or self.captured):
+            return self.ghosts or []
+        awaited = tuple(each.clock.copy() for each in self.recorded) if self.recorded else ()
+        return [(self.block[1], self.block[2], self._uses, awaited)]
+
+    def _grains(self, buffer: Buffer) -> slice:
+        first = self.block[1] + buffer.offset
+        return slice(first // GRAIN, -(-(first + buffer.extent.nbytes) // GRAIN))
+
+    def write(self, run: Run, buffer: Buffer) -> Iterator[Finding]:
+        segment, start, _ = self.block
+        if self.arena.in_graph:
+            writers = segment.writers = segment.writers or _Writers(segment.size)
+            self.written = writers.turn = writers.turn + 1
+            writers.turns[self._grains(buffer)] = self.written
+            writers.runs[start] = self.written, run
+        if (clock := run.strand.clock) != self._timeline.finished:
+            self.ghosts = self._inherit() if self.ghosts is None else self.ghosts
+            for _, _, uses, awaited in self.ghosts:
+                if uses is not self._uses:
+                    for use in pending(uses, self._timeline, clock, *awaited):
+                        yield REUSED.finding(
+                            f"{run} writes a new tensor into the memory of a dropped one, which "
+                            f"{use}, with nothing to order them"
+                        )
+                        return
+
+    def spoil(self, buffer: Buffer) -> None:
+        """Poisons what other work has overwritten since the tensor's last write.
+
+        A kernel may read that, as padding.
+        """
+        (segment, first, _), grains = self.block, self._grains(buffer)
+        turns = segment.writers.turns[grains]
+        if (latest := turns.max()) <= self.written:
+            return
+        root: Any = buffer.root
+        lost = np.diff(turns > self.written, prepend=False, append=False)
+        edges = (np.flatnonzero(lost) + grains.start) * GRAIN - first
+        for start, stop in edges.reshape(-1, 2).tolist():
+            root.part(Extent(start, min(stop, root.nbytes) - start)).poison()
+        runs = (run for turn, run in segment.writers.runs.values() if turn == latest)
+        place, other = root.shadow.allocated_at or "a graph's capture", next(runs, "a replay")
+        root.shadow.origin = Reuse(f"{place}, whose memory {other} has since reused")
+
+    def is_gone(self, queued_at: int) -> bool:
+        """A graph pool keeps the memory of dropped tensors: weak references are made for that."""
+        dropped = self.dropped_at is not None and self.dropped_at < queued_at
+        return dropped and (self.arena.abandoned or not self.arena.in_graph)
