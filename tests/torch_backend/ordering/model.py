@@ -72,11 +72,12 @@ class Model:
         self.tensors, self.graphs, self.replays = {}, {}, defaultdict(int)
         self.step, self.replaying, self.held = -1, None, False
         self.refilled = []  # Pending uploads whose source has changed, and what it held before.
+        self.blocking_refill = False  # If a blocking copy changes it, that is also a race.
         self.fragmented = set()  # Streams of which we cannot tell what block they hand out next.
 
     def run(self, step):
         """Takes one step, and returns what the host reads in it, if anything."""
-        self.step += 1
+        self.step, self.blocking_refill = self.step + 1, False
         read = [action(self, *args) for action, *args in step.actions][-1]
         # A refilled source is noticed at a wait: at the latest, at the wait for its copy.
         for upload, memory, cell, before in self.refilled:
@@ -139,7 +140,7 @@ class Model:
         self.block(*(tail for stream, tail in self.tails.items() if stream[0] == device))
 
     def hold(self, held):
-        """A stream stops at an event, or an idle stream records that event. Neither orders work."""
+        """A stream stops at an event, or an idle stream records it. Neither orders two streams."""
         self.held = held
 
     # Work.
@@ -174,7 +175,12 @@ class Model:
                 for earlier in memory.uses[cell]:
                     if earlier.node in before or not (earlier.writes or use.writes):
                         continue
+                    if self.held and use.how == "host" and use.writes:
+                        raise Unspecified(
+                            "A copy that is held back follows what the host does now."
+                        )
                     if not memory.owner and not earlier.writes and use.how != "download":
+                        self.blocking_refill |= use.how == "blocking"
                         self.refilled.append((earlier, memory, cell, memory.values.flat[cell]))
                     else:
                         rules |= self.rules(memory, earlier, use)
@@ -182,6 +188,9 @@ class Model:
         if rules == {PARTLY}:
             raise Unspecified("That is a warning, and what arrives is undefined.")
         if rules:
+            others = (use for memory, _ in uses for each in memory.uses.values() for use in each)
+            if any(use.dropped and use.node not in before for use in others):
+                rules.add(REUSED)  # The block as a whole is still in its old use.
             raise Hazard(rules - {PARTLY}, culprit)
 
     def rules(self, memory, earlier, use):
@@ -275,6 +284,7 @@ def judge(steps):
             hazard = caught
         if model.refilled:  # From here on, nothing that the host reads is defined.
             verdict.reads[number:], verdict.raises[number] = [None], {REFILLED}
+            verdict.raises[number] |= {RACE} if model.blocking_refill else set()
         if hazard:
             verdict.reads[number:] = [None]
             verdict.raises[number] = hazard.rules | verdict.raises.get(number, set())
