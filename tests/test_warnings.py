@@ -12,6 +12,7 @@ DEVICE_RESULT = {
     "fused-attention.ignored-scale": "the scale is not applied",
     "graph.input-chunk": "part 0 is read",
     "graph.reshape-size": "the same bytes are read under the new shape",
+    "hccl.swapped": "calls pair up in their order, whatever their lines",
     "kv-cache.page-offset": "the row is dropped",
     "launch.changed-descriptor": "setup's descriptor counts",
     "launch.stale-host-data": "the copy that setup or the capture took is used",

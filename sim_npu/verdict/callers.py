@@ -51,7 +51,7 @@ def _outside(frame: FrameType | None) -> str:
     return ""
 
 
-def _threads() -> dict[int, FrameType]:
+def threads() -> dict[int, FrameType]:
     collecting = gc.isenabled()
     gc.disable()  # Python 3.11 deadlocks if a collection starts while it lists the threads.
     try:
@@ -65,7 +65,7 @@ def in_backward() -> dict[int, FrameType]:
     """The threads that are inside a call of `backward()`, with where each is."""
     return {
         thread: top
-        for thread, top in _threads().items()
+        for thread, top in threads().items()
         if any(f.f_code.co_name == "_engine_run_backward" for f, _ in traceback.walk_stack(top))
     }
 
@@ -95,4 +95,4 @@ def culprit() -> str:
     if is_inside("sim_npu.cli"):
         return ""
     main = threading.main_thread().ident or 0
-    return _thread.behalf or caller() or _outside(_threads().get(main))
+    return _thread.behalf or caller() or _outside(threads().get(main))

@@ -200,7 +200,7 @@ def test_a_race_in_a_hook_is_raised():
             return doubled + 1
 
     (y := x + x).register_hook(unordered)
-    with pytest.raises(npu.SanitizerError, match="stream.race"):
+    with pytest.raises(npu.SanitizerError, match=r"stream.race"):
         y.sum().backward()
 
 

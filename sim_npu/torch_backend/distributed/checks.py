@@ -11,6 +11,7 @@ DTYPE = Refusal("hccl.dtype", "a dtype that the collective takes", "Cast it, or 
 REDUCTION = Refusal("hccl.reduce-op", "a reduction that HCCL has", "Use SUM, MIN or MAX.")
 SPLITS = Refusal("hccl.splits", "splits that add up to axis 0", "Give each rank its count of rows.")
 SOURCE = Refusal("hccl.source", "another rank to talk to", "Name it with src= or dst=.")
+ROOT = Refusal("hccl.root", "a root that the group has", "Name one of its ranks.")
 NZ_OFFSET = Refusal("hccl.nz-offset", "an NZ tensor that starts its storage", "Clone it first.")
 CONFIG = Refusal("hccl.config", "a str group_name and an int hccl_buffer_size", "Convert it.")
 NO_GROUP = Refusal("hccl.group", "the name of a live group", "Ask get_hccl_comm_name for it.")
@@ -32,6 +33,12 @@ DEADLOCK = Check(
     "error",
     "Ranks wait for each other in different calls.",
     "Use the groups, and send and receive, in the same order on every rank.",
+)
+SWAPPED = Check(
+    "hccl.swapped",
+    "warning",
+    "Ranks make two calls of the same kind, size and dtype in opposite orders.",
+    "Make them in the same order on every rank. If the ranks take turns, call from one line.",
 )
 OTHER_CAPTURE = Check(
     "hccl.other-capture",

@@ -1,125 +1,170 @@
 """One collective on the device's streams: it starts on its group's, and a wait joins the caller's.
 
-Starting never blocks. Waiting blocks the host until the other ranks have started it too.
+Starting does not block the host, and waiting does, until the other ranks have started it too. A
+send is copied instead, and holds the host back only at a synchronisation or a call that follows it.
 """
 
-from collections.abc import Sequence
+import datetime
+import threading
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from sim_npu.device import Event, Stream
+from sim_npu.device.streams.scheduler import Scheduler
 from sim_npu.device.tasks import work
-from sim_npu.device.tasks.task import Work
+from sim_npu.device.tasks.ordering import Clock
+from sim_npu.device.tasks.task import Demand, Task, Work
+from sim_npu.errors import Finding
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.distributed.agreement import Intent
-from sim_npu.torch_backend.distributed.link import Job, Lane, Link, Move
+from sim_npu.torch_backend.distributed.link import Job, Lane, Link, Pause
+from sim_npu.torch_backend.distributed.marks import Marks
+from sim_npu.torch_backend.distributed.moves import Move
 from sim_npu.torch_backend.tensors import memory
 
-_pending: dict["Collective", None] = {}
-"""Those that nothing has waited for, oldest first."""
 
+class _Flight:
+    """A run between its start and its end, during which the scheduler holds it as `unawaited`."""
 
-class _Run:
-    """The two tasks of a collective, which a replay runs again."""
+    def __init__(self, task: "_Task", link: Link, job: Job) -> None:
+        self.task, self.link, self.job = task, link, job
+        self.is_send, self.thread = job.intent.call == "send", threading.get_ident()
+        self._has_ended = False
 
-    def __init__(
-        self, link: Any, lane: Lane, intent: Intent, move: Move, writes: list[Any]
-    ) -> None:
-        self.link, self.lane, self.intent, self.move, self.writes = link, lane, intent, move, writes
-        self.scheduler = backend.stream().scheduler
-        self.job: Job | None = None
+    def __call__(self) -> list[Finding]:
+        """The host has synchronised with its stream. Other threads may use the device meanwhile."""
+        self._end(partial(self.task.scheduler.lock.wait, 0.001))
+        return []
 
-    def start(self) -> None:
-        if isinstance(self.link, Link):
-            self.job = self.link.start(self.lane, self.intent, self.move)
-            # Another rank's host can now wait for all that came before, and tell ours.
-            self.scheduler.settle(self.scheduler.running.strand.clock)
-        else:
-            with torch.inference_mode():
-                self.move(self.link, 0)
+    def land(self) -> None:
+        """Ends it, and those before it in its lane."""
+        scheduler = self.task.scheduler
+        self.link.wait(self.job)
+        with scheduler.lock:
+            lane = _flights(scheduler, self.link, self.job.lane)
+            for each in [*(x for x in lane if x.job.number < self.job.number), self]:
+                scheduler.unawaited.pop(each, None)
+                each._end()
 
-    def finish(self) -> None:
-        job, self.job = self.job, None
-        findings = self.link.finish(job) if job else []
-        for buffer in self.writes:
-            if any(finding.severity == "error" for finding in findings):
+    def _end(self, pause: Pause | None = None) -> None:
+        findings = self.link.finish(self.job, pause)
+        if self._has_ended:
+            return
+        self._has_ended = True
+        if self.task.flight is self:
+            self.task.flight = None
+        if any(finding.severity == "error" for finding in findings):
+            for buffer in self.task.writes:
                 buffer.poison()
-            else:
-                memory.mark_written(buffer)
-        if job:
-            self.link.raise_for(job)
+        else:
+            self.job.marks.write()
+        self.link.raise_for(self.job)
+
+
+def _flights(scheduler: Scheduler, link: Link | None = None, lane: Any = None) -> list[_Flight]:
+    """Oldest first."""
+    flights = [each for each in list(scheduler.unawaited) if isinstance(each, _Flight)]
+    return [x for x in flights if link in (None, x.link) and lane in (None, x.job.lane)]
+
+
+class _Task(Task):
+    def __init__(self, link: Link | None, lane: Lane, intent: Intent, move: Move) -> None:
+        self.name, self.scheduler = f"{intent.call} at {intent.place}", backend.stream().scheduler
+        self._link, self._lane, self.intent = link, lane, intent
+        self.reads, self.writes = (
+            [b for x in side.values() if (b := memory.buffer(x))]
+            for side in (move.inputs, move.outputs)
+        )
+        sends, receives = (
+            {peer: memory.alias(x) for peer, x in side.items()}
+            for side in (move.sends, move.receives)
+        )
+        self._move = move._replace(sends=sends, receives=receives)
+        self.flight: _Flight | None = None
+
+    def demand(self) -> Demand:
+        move = self._move
+        sides = (sum(x.nbytes for x in side.values()) for side in (move.sends, move.receives))
+        return work.collective(self.intent.call, move.size, min(filter(None, sides), default=0))
+
+    def run(self, clock: Clock) -> None:
+        move, link, scheduler = self._move, self._link, self.scheduler
+        earlier = _flights(scheduler, link, self._lane) if link else []
+        marks = Marks(move, [each.job.marks for each in earlier])
+        if link is None:
+            with torch.inference_mode():
+                move.run(None, 0)
+                marks.carry(None, 0, {0: origin} if (origin := marks.origin()) else {})
+            return marks.write()
+        if self.intent.call == "send":
+            move = move._replace(sends={peer: x.clone() for peer, x in move.sends.items()})
+        self.flight = _Flight(self, link, link.start(self._lane, self.intent, move, marks))
+        # Another rank's host can now wait for the copies that came before, and tell ours.
+        before = [item for item in scheduler.unawaited.items() if not isinstance(item[0], _Flight)]
+        scheduler.unawaited[self.flight] = scheduler.running.epoch
+        scheduler.complete(x for x, epoch in before if scheduler.timeline.precedes(epoch, clock))
+
+    def end(self) -> None:
+        if self.flight:
+            self.flight.land()
+
+
+def _await_sends(current: Stream, link: Link | None, lane: Lane) -> None:
+    """Those that the stream has waited for must be received before another call can start."""
+    scheduler, thread = current.scheduler, threading.get_ident()
+    for each in _flights(scheduler):
+        if each.is_send and (epoch := scheduler.unawaited.get(each)):
+            queued = each.link is link and each.job.lane == lane
+            held = each.thread == thread and not (queued or current.recording)
+            if each.job.findings.done() or (
+                held and scheduler.timeline.precedes(epoch, current.queue.clock)
+            ):
+                each.land()
 
 
 class Collective(dist.Work):
     def __init__(
-        self,
-        link: Link | None,
-        lane: Lane,
-        stream: Stream,
-        intent: Intent,
-        move: Move,
-        inputs: Sequence[torch.Tensor],
-        outputs: Sequence[torch.Tensor],
+        self, link: Link | None, lane: Lane, stream: Stream, intent: Intent, move: Move
     ) -> None:
         super().__init__()
-        reads, writes = ([b for x in side if (b := memory.buffer(x))] for side in (inputs, outputs))
-        self._run, self._stream = _Run(link, lane, intent, move, writes), stream
-        self._outputs, self._device = list(outputs), backend.current()
-        self._name, current = f"{intent.call} at {intent.place}", backend.stream()
-        for each in [each for each in _pending if each._is_delivered()]:
-            each._finish()
+        self._task, self._stream = _Task(link, lane, intent, move), stream
+        self._outputs, self._device = list(move.outputs.values()), backend.current()
+        _await_sends(current := backend.stream(), link, lane)
         if stream is not current:
             stream.wait_stream(current)
-            for tensor in (*inputs, *outputs):
+            for tensor in (*move.sends.values(), *self._outputs):
                 memory.record_stream(tensor, stream)
-        self._recording = stream.recording
-        share = min(
-            filter(None, (sum(x.nbytes for x in side) for side in (inputs, outputs))), default=0
-        )
-        demand = work.collective(intent.call, len(link.ranks) if link else 1, share)
-        task = Work(intent.call, self._run.start, reads=reads, writes=writes, demand=demand)
-        task.place = intent.place
-        stream.submit(task)
-        self._started, _pending[self] = Event._untimed(), None
+        self._captured, self._started = stream.recording is not None, Event._untimed()
+        stream.submit(self._task)
         self._started.record(stream)
-        if self._recording:
-            self._recording.at_end.append(lambda: _pending.pop(self, None))
 
-    def _is_delivered(self) -> bool:
-        """Whether it is a send that has ended, and so is no longer worth keeping."""
-        job = self._run.job
-        return self._run.intent.call == "send" and job is not None and job.findings.done()
-
-    def _finish(self) -> None:
-        """Ends it, and those before it on its stream."""
-        for each in [*_pending] if self in _pending else ():
-            if each._stream is self._stream:
-                del _pending[each]
-                name = f"end of {each._name}"
-                each._stream.submit(Work(name, each._run.finish, kind="event"))
-            if each is self:
-                break
-
-    def wait(self, timeout: Any = None) -> bool:
-        """A send has been copied, so it need not hold the host until it is received."""
-        if self._recording or self._run.intent.call != "send":
-            self._finish()
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        """After a `timeout` it is still running, and can be waited for again."""
+        task, flight = self._task, None if self._captured else self._task.flight
+        seconds = timeout.total_seconds() if timeout else 0
+        if flight and seconds > 0 and not flight.link.wait(flight.job, seconds):
+            raise dist.DistBackendError(
+                f"{task.intent} on {flight.link.name} timed out: it has not ended after "
+                f"{seconds:g} s. Another rank is late, or does not make this call."
+            )
+        if flight and not flight.is_send:
+            flight.land()
+        late = not flight and (self._captured or bool(self._stream.queue.entries))
+        if late:  # Its start has yet to run.
+            self._stream.submit(Work(f"end of {task.name}", task.end, kind="event"))
         if (current := backend.stream(self._device)) is not self._stream:
-            if self._stream.queue.entries:  # It is held back, so its end has yet to run.
+            if late and not self._captured:
                 current.wait_stream(self._stream)
             else:
                 current.wait_event(self._started)
         return True
 
     def is_completed(self) -> bool:
-        job = self._run.job
-        if self in _pending and not (job.findings.done() if job else self._run.link is None):
-            return False
-        self._finish()
-        self._started.synchronize()
-        return True
+        flight = self._task.flight
+        return (not flight or flight.job.findings.done()) and self._started.query()
 
     def result(self) -> list[torch.Tensor]:
         return self._outputs
@@ -131,11 +176,8 @@ class Collective(dist.Work):
         return future
 
 
-def finish_all() -> None:
-    for each in [each for each in _pending if not each._recording]:
-        each._finish()
-
-
-def forget(link: Link | None) -> None:
-    for each in [each for each in _pending if each._run.link is link]:
-        del _pending[each]
+def forget(link: Link) -> None:
+    for device in list(backend.active.devices.values()):
+        scheduler = device.default_stream.scheduler
+        for each in _flights(scheduler, link):
+            scheduler.unawaited.pop(each, None)

@@ -2,27 +2,22 @@
 
 import itertools
 import weakref
-from functools import partial
 from typing import Any
 
 import torch
 
-from sim_npu.device import Stream
+from sim_npu.device import Device, Stream
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls.bridge import format_of
-from sim_npu.torch_backend.distributed import checks, moves, operands
+from sim_npu.torch_backend.distributed import checks, operands
 from sim_npu.torch_backend.distributed.agreement import Intent
 from sim_npu.torch_backend.distributed.collective import Collective
-from sim_npu.torch_backend.distributed.link import Lane, Link, Move
-from sim_npu.torch_backend.distributed.moves import Parts, Reduction
+from sim_npu.torch_backend.distributed.link import Lane, Link
+from sim_npu.torch_backend.distributed.moves import Move, Parts, Reduction
 from sim_npu.torch_backend.tensors import memory
 from sim_npu.verdict.callers import caller
 
 _LONGEST_PLACE = 200
-
-
-def _aliases(parts: Parts) -> dict[int, torch.Tensor]:
-    return {peer: memory.alias(tensor) for peer, tensor in parts.items()}
 
 
 def _counts(parts: Parts) -> dict[str, int]:
@@ -34,7 +29,7 @@ class Communicator:
 
     def __init__(self, rank: int, size: int, link: Link | None, buffer_bytes: int) -> None:
         self.rank, self.size, self.link, self.buffer_bytes = rank, size, link, buffer_bytes
-        self._streams: dict[tuple[Lane, int], Stream] = {}
+        self._streams: dict[tuple[Lane, Device], Stream] = {}
         self._captures = itertools.count()
         self._dispatches: bool | None = None
         self._buffers: weakref.finalize | None = None
@@ -56,7 +51,7 @@ class Communicator:
         self._buffers = None
 
     def _start(
-        self, call: str, terms: dict[str, Any], sends: Parts, receives: Parts, move: Move
+        self, call: str, terms: dict[str, Any], sends: Parts, receives: Parts, op: Reduction | None
     ) -> Collective:
         tensors, fused = [*sends.values(), *receives.values()], call.startswith("npu_")
         lane: Lane = ()
@@ -71,35 +66,30 @@ class Communicator:
                 backend.device().sanitizer.report([checks.SHARED_GROUP.finding(problem)])
             stream = current = backend.stream()
             if not fused:
-                key = lane, backend.current()
+                key = lane, backend.device()
                 stream = self._streams[key] = self._streams.get(key) or backend.device().stream()
             replayed = next(self._captures) if current.recording and not (lane or fused) else None
             terms = {"dtype": f"{tensors[0].dtype}".removeprefix("torch."), **terms}
             out, back = ({} if "count" in terms else _counts(x) for x in (sends, receives))
             intent = Intent(call, caller()[-_LONGEST_PLACE:], terms, out, back, replayed)
-            return Collective(
-                self.link, lane, stream, intent, move, [*sends.values()], [*receives.values()]
-            )
+            move = Move(self.rank, self.size, sends, receives, op)
+            return Collective(self.link, lane, stream, intent, move)
 
     def exchange(self, call: str, sends: Parts, receives: Parts, **terms: Any) -> Collective:
         if self.rank in sends and self.rank in receives:
             own = receives[self.rank].numel(), sends[self.rank].numel()
             operands.expect(call, "elements in this rank's own part of the output", *own)
-        move = partial(moves.exchange, self.rank, _aliases(sends), _aliases(receives))
-        return self._start(call, terms, sends, receives, move)
+        return self._start(call, terms, sends, receives, None)
 
     def reduce(
         self, call: str, op: Reduction, sends: Parts, output: torch.Tensor | None, **terms: Any
     ) -> Collective:
-        target = None if output is None else memory.alias(output)
-        receives = {} if output is None else dict.fromkeys(range(self.size), output)
-        move = partial(moves.reduce, self.rank, self.size, op, _aliases(sends), target)
-        return self._start(call, {"op": op.name, **terms}, sends, receives, move)
+        receives = {} if output is None else self.to_all(output)
+        return self._start(call, {"op": op.name, **terms}, sends, receives, op)
 
     def all_reduce(self, call: str, op: Reduction, tensor: torch.Tensor) -> Collective:
         terms = {"count": tensor.numel(), "op": op.name, "format": format_of(tensor).name}
-        move = partial(moves.all_reduce, self.size, op, memory.alias(tensor))
-        return self._start(call, terms, {}, {self.rank: tensor}, move)
+        return self._start(call, terms, {}, {self.rank: tensor}, op)
 
     def parts(self, tensor: torch.Tensor) -> dict[int, torch.Tensor]:
         """A contiguous tensor in equal parts, one for each rank."""

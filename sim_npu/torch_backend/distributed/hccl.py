@@ -19,21 +19,28 @@ from sim_npu.torch_backend.distributed import checks, collective, operands
 from sim_npu.torch_backend.distributed.communicator import Communicator
 from sim_npu.torch_backend.distributed.link import Link, time_limit
 from sim_npu.torch_backend.distributed.moves import Reduction
+from sim_npu.torch_backend.internals.groups import Group
 from sim_npu.verdict.journal import name_rank
 
 Tensors = Sequence[torch.Tensor]
 
 _CONFIG = {"group_name": str, "hccl_buffer_size": int}
-_named: "weakref.WeakValueDictionary[str, ProcessGroupHCCL]" = weakref.WeakValueDictionary()
+
+
+class _Groups(backend.State):
+    lasting = True
+
+    def __init__(self) -> None:
+        self.named: weakref.WeakValueDictionary[str, Communicator] = weakref.WeakValueDictionary()
 
 
 def communicator(name: str) -> Communicator:
-    if name not in _named:
+    if (comm := backend.state(_Groups).named.get(name)) is None:
         raise checks.NO_GROUP.error(f"No group has the name {name!r}")
-    return _named[name].comm
+    return comm
 
 
-class ProcessGroupHCCL(dist.ProcessGroup):
+class ProcessGroupHCCL(Group):
     @dataclasses.dataclass
     class Options:
         hccl_config: dict[str, int | str] = dataclasses.field(default_factory=dict)
@@ -42,20 +49,18 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         is_high_priority_stream: bool = False
         op_timeout: datetime.timedelta = datetime.timedelta(seconds=10)
 
-    supports_splitting = supports_coalescing = False
-
     def __init__(
         self, store: Any, rank: int, size: int, options: Options | None = None, given: Any = None
     ) -> None:
         """`given` is what `torch.distributed` knows of the group."""
-        super().__init__(rank, size)
-        self.options = options or self.Options()
+        options = options or self.Options()
+        known, link = given or options, None
+        super().__init__(store, rank, size, known.group_id)
+        self.options = options
         config = self.options.hccl_config
         for key, value in config.items():
             if not isinstance(value, _CONFIG.get(key, int | str)):
                 raise checks.CONFIG.error(f"hccl_config[{key!r}] cannot be {value!r}")
-        known, link = given or self.options, None
-        self._name, self._description, self._store = known.group_id, "", store
         if size > 1:
             ranks = list(known.global_ranks_in_group or range(size))
             name_rank(ranks[rank])
@@ -67,42 +72,25 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return "hccl"
 
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-    def get_group_store(self) -> Any:
-        return self._store
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        return [torch.device("npu")]
-
-    def _get_backend(self, device: torch.device) -> "ProcessGroupHCCL":
-        return self
-
     def get_hccl_comm_name(self, rank: int, init_comm: bool = True) -> str:
         if init_comm:
             self.comm.prepare()
         name = f"{self.options.hccl_config.get('group_name', 'group_name')}_{self._name}"
-        _named[name] = self
+        backend.state(_Groups).named[name] = self.comm
         return name if self.comm.is_prepared else ""
 
     def shutdown(self) -> None:
         self.comm.release()
-        collective.forget(link := self.comm.link)
-        if link:
+        if link := self.comm.link:
+            collective.forget(link)
             link.close()
 
     abort = shutdown
+
+    def _root(self, call: str, options: Any) -> int:
+        if not 0 <= (root := options.rootRank) < self.size():
+            raise checks.ROOT.error(f"{call}: expected a root below {self.size()}, got {root}")
+        return root
 
     # Reductions.
 
@@ -116,12 +104,11 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     def barrier(self, *_: Any, **__: Any) -> dist.Work:
         work = self._all_reduce("barrier", torch.zeros(1, dtype=torch.float32, device="npu"), None)
         work.wait()
-        collective.finish_all()
         backend.device().synchronize()
         return work
 
     def reduce(self, tensors: Tensors, options: Any) -> dist.Work:
-        (tensor,), root = tensors, options.rootRank
+        (tensor,), root = tensors, self._root("reduce", options)
         operands.check("reduce", tensors)
         op, output = _reduction("reduce", options, tensor), tensor if root == self.rank() else None
         return self.comm.reduce(
@@ -150,7 +137,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     # Copies.
 
     def broadcast(self, tensors: Tensors, options: Any) -> dist.Work:
-        (tensor,), root = tensors, options.rootRank
+        (tensor,), root = tensors, self._root("broadcast", options)
         operands.check("broadcast", tensors)
         sends = self.comm.to_all(tensor) if root == self.rank() else {}
         receives = {} if sends else {root: tensor}
@@ -173,7 +160,8 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         return comm.exchange(call, comm.to_all(source), comm.parts(output), count=source.numel())
 
     def gather(self, lists: Sequence[Tensors], inputs: Tensors, options: Any) -> dist.Work:
-        (source,), root, outputs = inputs, options.rootRank, lists[0] if lists else []
+        (source,), outputs = inputs, lists[0] if lists else []
+        root = self._root("gather", options)
         operands.check("gather", inputs, outputs)
         if root == self.rank():
             operands.expect("gather", "outputs", len(outputs), self.size())
@@ -181,7 +169,8 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         return self.comm.exchange("gather", {root: source}, dict(enumerate(outputs)), root=root)
 
     def scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> dist.Work:
-        (output,), root, inputs = outputs, options.rootRank, lists[0] if lists else []
+        (output,), inputs = outputs, lists[0] if lists else []
+        root = self._root("scatter", options)
         operands.check("scatter", outputs, inputs)
         if root == self.rank():
             operands.expect("scatter", "inputs", len(inputs), self.size())
@@ -211,8 +200,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         return tensors[0]
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> dist.Work:
-        copy = self._message("send", tensors, peer).detach().clone()
-        return self.comm.exchange("send", {peer: copy}, {})
+        return self.comm.exchange("send", {peer: self._message("send", tensors, peer)}, {})
 
     def recv(self, tensors: Tensors, peer: Any, tag: int = 0) -> dist.Work:
         return self.comm.exchange("recv", {}, {peer: self._message("recv", tensors, peer)})
@@ -228,11 +216,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     ) -> Any:
         return _last(map(partial(self.reduce_scatter_single, options=options), outputs, inputs))
 
-    # The names that other versions of PyTorch, and its C++ side, use.
-    allreduce_coalesced, alltoall_base = allreduce, all_to_all_single
-    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    allreduce_coalesced = allreduce
 
 
 def _reduction(call: str, options: Any, tensor: torch.Tensor) -> Reduction:

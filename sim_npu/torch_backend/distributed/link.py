@@ -7,7 +7,9 @@ process otherwise. A host that has waited a while says so in the store, which sh
 import collections
 import contextlib
 import datetime
+import functools
 import json
+import math
 import multiprocessing.util
 import os
 import queue
@@ -25,8 +27,11 @@ import torch.distributed as dist
 from sim_npu.device.sanitizer.reports import Sanitizer
 from sim_npu.errors import Finding, SanitizerError
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.distributed.agreement import Intent, compare
-from sim_npu.torch_backend.distributed.checks import ABSENT, DEADLOCK
+from sim_npu.torch_backend.distributed import waits
+from sim_npu.torch_backend.distributed.agreement import Agreement, Intent
+from sim_npu.torch_backend.distributed.checks import ABSENT
+from sim_npu.torch_backend.distributed.marks import Marks
+from sim_npu.torch_backend.distributed.moves import Move
 
 _DEFAULT_SECONDS = 600
 _PATIENCE = 0.5
@@ -35,11 +40,8 @@ _FOREVER = datetime.timedelta(days=7)
 
 Lane = tuple[int, ...]
 """Calls in one lane pair up in order: `()` has the collectives, and `(source, target)` messages."""
-Move = Callable[["Link", int], None]
-"""Moves the data, given a tag for its messages."""
-
-_issued: collections.Counter[str] = collections.Counter()
-"""How many calls this process has started in each lane of each group."""
+Pause = Callable[[], object]
+"""Lets a moment pass."""
 
 
 @dataclass(eq=False)
@@ -49,6 +51,7 @@ class Job:
     number: int
     intent: Intent
     move: Move
+    marks: Marks
     sanitizer: Sanitizer
     awaited: int | None = None
     """The rank that it last needed to hear from."""
@@ -71,11 +74,12 @@ class Link:
         self._store = store
         while isinstance(self._store, dist.PrefixStore):
             self._store = self._store.underlying_store
+        self._waits, self._agreement = backend.state(waits.Waits), Agreement(self.name, ranks, rank)
         self._meet(store)
         self.gloo = dist.ProcessGroupGloo(store, rank, len(ranks), _FOREVER)
         self._jobs: dict[Lane, collections.deque[Job]] = collections.defaultdict(collections.deque)
         self._workers: dict[Lane, tuple[queue.SimpleQueue[Job | None], threading.Thread]] = {}
-        self._header_bytes = 2048 + 48 * len(ranks)
+        self._header_bytes = 4096 + 48 * len(ranks)
         self._failure: Finding | None = None
         self._unraised: dict[Job, SanitizerError] = {}
         """What the workers have reported, until the host waits for that job or the group ends."""
@@ -93,36 +97,62 @@ class Link:
 
     # The host's side.
 
-    def start(self, lane: Lane, intent: Intent, move: Move) -> Job:
-        channel = f"{self._key}{lane}"
-        job = Job(lane, channel, _issued[channel], intent, move, backend.first().sanitizer)
-        _issued[channel] += 1
+    def start(self, lane: Lane, intent: Intent, move: Move, marks: Marks) -> Job:
+        channel, issued = f"{self._key}{lane}", self._waits.issued
+        job = Job(lane, channel, issued[channel], intent, move, marks, backend.first().sanitizer)
+        issued[channel] += 1
         if lane not in self._workers:
             inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-            self._workers[lane] = (
-                inbox,
-                threading.Thread(target=self._work, args=[inbox], daemon=True),
-            )
-            self._workers[lane][1].start()
+            thread = threading.Thread(None, self._work, waits.WORKER, [inbox], daemon=True)
+            self._workers[lane] = inbox, thread
+            thread.start()
         self._jobs[lane].append(job)
         self._workers[lane][0].put(job)
         return job
 
-    def finish(self, job: Job) -> list[Finding]:
+    def wait(self, job: Job, seconds: float = math.inf, pause: Pause | None = None) -> bool:
+        """Blocks until it has ended or never can, unless the seconds are over before."""
+        begun = looked = time.monotonic()
+        needs, thread, grace = self._waits.needs, threading.get_ident(), 0.0
+        needs[thread] = None
+        try:
+            while not (self._failure or job.findings.done()):
+                if (now := time.monotonic()) >= begun + seconds:
+                    return False
+                if now >= looked + min(_PATIENCE, self._limit):
+                    # A wait that ends by itself is in no deadlock.
+                    grace = self._look(job, now - begun, grace) if seconds == math.inf else 0
+                    looked = now
+                pause() if pause else wait([job.findings], min(0.05, begun + seconds - now))
+            return True
+        finally:
+            blocked, needs[thread] = needs[thread], None
+            if blocked:
+                self._tell("waiting", self._waits.told(stuck=False))
+
+    def _look(self, job: Job, waited: float, grace_before: float) -> float:
+        """Fails if the wait is hopeless. Gives the grace, since one look can miss a busy thread."""
+        head = next(iter(self._jobs[job.lane].copy()), None)
+        if not head or head.awaited is None:
+            return grace_before
+        call, late = f"{head.intent} on {self.name}", waited > self._limit
+        need = waits.Need(self.ranks[head.awaited], head.channel, head.number, call)
+        self._waits.needs[threading.get_ident()] = need
+        grace = self._waits.grace()
+        self._tell("waiting", told := self._waits.told(stuck=waited >= max(grace, grace_before)))
+        ask = functools.partial(self._ask, "waiting")
+        if finding := waits.deadlock(self.ranks[self.rank], told, ask, late=late):
+            self._fail(finding)
+        elif late:
+            self._fail(self._absent(head, f"has not arrived after {self._limit:g} s"))
+        return grace
+
+    def finish(self, job: Job, pause: Pause | None = None) -> list[Finding]:
         """Blocks until it has ended, and gives its findings, which have been reported.
 
         Raises `SanitizerError`, whatever the mode, if it never can end.
         """
-        deadline, blocked = time.monotonic() + self._limit, False
-        while not self._failure and not wait([job.findings], min(_PATIENCE, self._limit)).done:
-            if (head := next(iter(self._jobs[job.lane].copy()), None)) and head.awaited is not None:
-                blocked = True
-                if finding := self._deadlock(head):
-                    self._fail(finding)
-                elif time.monotonic() > deadline:
-                    self._fail(self._absent(head, f"has not arrived after {self._limit:g} s"))
-        if blocked:
-            self._tell("waiting", None)
+        self.wait(job, pause=pause)
         if job.findings.done() and not isinstance(job.findings.exception(), _Gone):
             return job.findings.result()
         if not self._failure and isinstance(gone := job.findings.exception(), _Gone):
@@ -151,26 +181,6 @@ class Link:
                 if peer != self.rank:
                     self.gloo.recv([_bytes(1)], peer, 7).wait(datetime.timedelta(milliseconds=1))
 
-    def _deadlock(self, job: Job) -> Finding | None:
-        """Follows who waits for whom. A blocked host starts no call, so a cycle never ends."""
-        rank, lines = self.ranks[self.rank], {}
-        told: Any = {
-            "call": f"{job.intent} on {self.name}",
-            "needs": [self.ranks[job.awaited or 0], job.channel, job.number],
-            "issued": dict(_issued),
-        }
-        self._tell("waiting", told)
-        while rank not in lines:
-            peer, channel, number = told["needs"]
-            lines[rank] = f"\n  rank {rank} waits for rank {peer} in {told['call']}"
-            rank, told = peer, self._ask("waiting", peer)
-            if not told or told["issued"].get(channel, 0) > number:
-                return None
-        if rank != self.ranks[self.rank]:
-            return None  # Those in the cycle will say so.
-        calls = "".join(lines[rank] for rank in sorted(lines))
-        return Finding(DEADLOCK.name, "error", f"{DEADLOCK.text} {DEADLOCK.fix}{calls}\n")
-
     def _tell(self, topic: str, value: Any) -> None:
         with contextlib.suppress(RuntimeError):  # The store goes with the rank that serves it.
             self._store.set(f"sim-npu/{topic}/{self.ranks[self.rank]}", json.dumps(value))
@@ -193,8 +203,8 @@ class Link:
             for inbox, thread in self._workers.values():
                 inbox.put(None)
                 thread.join(_PATIENCE)
-            for channel in [each for each in _issued if each.startswith(f"{self._key}(")]:
-                del _issued[channel]
+            for lane in self._workers:
+                del self._waits.issued[f"{self._key}{lane}"]
             del self.gloo
         for job, error in () if hasattr(sys, "last_value") else self._unraised.items():
             # A message's mismatch is raised where it is received, and a cleared one nowhere.
@@ -222,12 +232,14 @@ class Link:
     def _run(self, job: Job) -> list[Finding]:
         peers = [peer for peer in job.lane or range(len(self.ranks)) if peer != self.rank]
         tag = job.number % 2**24 * 8 + (2 + 2 * (job.lane[0] > job.lane[1]) if job.lane else 0)
-        text = json.dumps(job.intent).encode().ljust(self._header_bytes)
+        intent = job.intent._replace(poison=job.marks.origin())
+        text = json.dumps(intent).encode().ljust(self._header_bytes)
         mine = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         theirs = {peer: _bytes(len(text)) for peer in peers}
         self.exchange(dict.fromkeys(peers, mine), theirs, tag, job)
         intents = {peer: Intent(*json.loads(x.numpy().tobytes())) for peer, x in theirs.items()}
-        findings = list(compare(self.name, self.ranks, intents | {self.rank: job.intent}))
+        intents[self.rank] = intent
+        findings = list(self._agreement.compare(intents))
         try:
             # Now, since the host may never wait for it.
             job.sanitizer.report([finding.placed(job.intent.place) for finding in findings])
@@ -235,7 +247,9 @@ class Link:
             self._unraised[job] = error.with_traceback(None)
         if not any(finding.severity == "error" for finding in findings):
             try:
-                job.move(self, tag + 1)
+                job.move.run(self, tag + 1)
+                origins = {peer: each.poison for peer, each in intents.items() if each.poison}
+                job.marks.carry(self, tag + 1, origins)
             except RuntimeError as error:  # Gloo's own collectives do not say who has gone.
                 raise _Gone(next(filter(self._is_gone, peers), peers[0])) from error
         return findings

@@ -30,34 +30,55 @@ class Reduction(NamedTuple):
             output.div_(size)
 
 
-def exchange(rank: int, sends: Parts, receives: Parts, link: Any, tag: int) -> None:
-    staged = {peer: x.contiguous() for peer, x in receives.items() if peer != rank}
-    if link is not None:
-        link.exchange(
-            {peer: x.contiguous() for peer, x in sends.items() if peer != rank}, staged, tag
-        )
-    for peer, output in receives.items():
-        source = sends[rank] if peer == rank else staged[peer]
-        if source.data_ptr() != output.data_ptr():
-            output.copy_(source.reshape(output.shape))
+class Move(NamedTuple):
+    """One rank's share of a collective. A reduction that sends nothing is done in place."""
 
+    rank: int
+    size: int
+    sends: Parts
+    receives: Parts
+    op: Reduction | None = None
 
-def reduce(
-    rank: int, size: int, op: Reduction, sends: Parts, output: Any, link: Any, tag: int
-) -> None:
-    """Combines what every rank sends to this one, in order of rank. `output` is `None` if none."""
-    sends = {peer: op.before(x) for peer, x in sends.items()}
-    sources = range(0 if output is None else size)
-    parts = {peer: sends[rank].new_empty(sends[rank].numel()) for peer in sources}
-    exchange(rank, sends, parts, link, tag)
-    if parts:
-        combine: Callable[..., torch.Tensor] = _COMBINE.get(op.name, torch.add)
-        op.after(functools.reduce(combine, parts.values()), size, output)
+    @property
+    def inputs(self) -> Parts:
+        return self.receives if self.op and not self.sends else self.sends
 
+    @property
+    def outputs(self) -> Parts:
+        """A reduction has one, whichever rank's part it receives."""
+        return {peer: x for peer, x in self.receives.items() if not self.op or peer == self.rank}
 
-def all_reduce(size: int, op: Reduction, tensor: torch.Tensor, link: Any, tag: int) -> None:
-    total = op.before(tensor)
-    if link is not None and total.numel():
-        kind = getattr(dist.ReduceOp, op.name if op.name in _COMBINE else "SUM")
-        link.gloo.allreduce([total], kind).wait()
-    op.after(total, size, tensor)
+    def run(self, link: Any, tag: int) -> None:
+        if self.op is None:
+            self._exchange(self.sends, self.receives, link, tag)
+        elif self.sends:
+            self._reduce(self.op, link, tag)
+        else:
+            self._all_reduce(self.op, link)
+
+    def _exchange(self, sends: Parts, receives: Parts, link: Any, tag: int) -> None:
+        staged = {peer: x.contiguous() for peer, x in receives.items() if peer != self.rank}
+        if link is not None:
+            others = {peer: x.contiguous() for peer, x in sends.items() if peer != self.rank}
+            link.exchange(others, staged, tag)
+        for peer, output in receives.items():
+            source = sends[peer] if peer == self.rank else staged[peer]
+            if source.data_ptr() != output.data_ptr():
+                output.copy_(source.reshape(output.shape))
+
+    def _reduce(self, op: Reduction, link: Any, tag: int) -> None:
+        """Combines what every rank sends to this one, in order of rank."""
+        sends = {peer: op.before(x) for peer, x in self.sends.items()}
+        own = sends.get(self.rank)
+        parts = {} if own is None else {r: own.new_empty(own.numel()) for r in range(self.size)}
+        self._exchange(sends, parts, link, tag)
+        if parts:
+            combine: Callable[..., torch.Tensor] = _COMBINE.get(op.name, torch.add)
+            op.after(functools.reduce(combine, parts.values()), self.size, self.receives[self.rank])
+
+    def _all_reduce(self, op: Reduction, link: Any) -> None:
+        total = op.before(tensor := self.receives[self.rank])
+        if link is not None and total.numel():
+            kind = getattr(dist.ReduceOp, op.name if op.name in _COMBINE else "SUM")
+            link.gloo.allreduce([total], kind).wait()
+        op.after(total, self.size, tensor)

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 
+from sim_npu import SanitizerError
 from tests.torch_backend.distributed import ranks
 
 torch = pytest.importorskip("torch")
@@ -116,6 +117,93 @@ def training(rank, size):
     torch.testing.assert_close(ours.cpu(), torch.stack(losses[:4]))
 
 
+def sharded_training(rank, size):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Tanh(), torch.nn.Linear(8, 4))
+    x, model = torch.randn(size, 4, 6), copy.deepcopy(plain).npu()
+    for part in (model[0], model[2], model):
+        fully_shard(part)
+    for net, inputs in ((plain, x), (model, x[rank].npu())):
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            net(inputs).square().mean().backward()
+            optimizer.step()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.full_tensor().cpu(), theirs)
+
+
+def holed(holes, dtype=torch.int32):
+    """Ones, but never written where `holes` is set."""
+    x = torch.empty(holes.shape, dtype=dtype, device="npu")
+    for index in np.argwhere(~holes):
+        x[tuple(index)] = 1
+    return x
+
+
+def holes_are(tensor, holes):
+    from sim_npu.torch_backend.tensors import memory, poison
+
+    mask = poison.of(memory.alias(tensor))
+    got = np.zeros(tensor.shape, bool) if mask is None else mask.expand(tensor.shape).numpy()
+    np.testing.assert_array_equal(got, holes)
+
+
+def poison_lands_with_its_elements(rank, size):
+    holes = np.zeros((size, size, 3), bool)
+    holes[1, 0, 2] = holes[1, 1, 0] = holes[size - 1, 1, 1] = True
+    own, some, empty = holes[rank], holes.any(0), np.ones_like(holes)
+    for op in (dist.ReduceOp.SUM, dist.ReduceOp.MAX):
+        dist.all_reduce(got := holed(own), op)
+        holes_are(got, some)
+    dist.reduce(got := holed(own), 0)
+    holes_are(got, own if rank else some)
+    dist.reduce_scatter_tensor(got := holed(empty[0, :1]), holed(own, torch.int32))
+    holes_are(got[0], some[rank])
+    for root in (0, 1):
+        dist.broadcast(got := holed(own, torch.half), root)
+        holes_are(got, holes[root])
+    dist.all_gather_into_tensor(got := holed(np.vstack(empty)), holed(own))
+    holes_are(got, np.vstack(holes))
+    dist.all_gather(parts := [holed(each.T).T for each in empty], holed(own))
+    holes_are(parts[1], holes[1])
+    holes_are(parts[0], holes[0])
+    dist.all_to_all_single(got := holed(empty[0]), holed(own))
+    holes_are(got, holes[:, rank])
+    dist.scatter(got := holed(empty[0, 0]), list(holed(own)) if rank == 1 else None, 1)
+    holes_are(got, holes[1, rank])
+    if rank < 2:
+        (dist.send if rank else dist.recv)(got := holed(own), 1 - rank)
+        holes_are(got, holes[1])
+    for sent in (holes, ~empty):  # The second call reads what the first has yet to write.
+        dist.all_gather_into_tensor(
+            got := holed(np.vstack(empty)), holed(sent[rank]), async_op=True
+        )
+        dist.all_reduce(got[size:])
+        holes_are(got, np.vstack(sent))
+
+
+def poison_in_a_replay(rank, size):
+    x, graph = torch.ones(2, device="npu"), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        dist.all_reduce(y := x.clone())
+    for hole in (True, False):
+        x.copy_(holed(np.array([hole and rank == 1, False]), torch.float32))
+        graph.replay()
+        holes_are(y, [hole, False])
+
+
+def poison_from_another_rank_is_no_index(rank, size):
+    table, rows = torch.ones(4, 8, device="npu"), holed(np.array([rank == 1, False]))
+    dist.broadcast(rows, 1)
+    torch.ops.npu.npu_scatter_nd_update_(table, rows[1:, None], table[:1] + 1)
+    origin = r"test_collectives.py:\d+" + ("" if rank == 1 else " on rank 1")
+    with pytest.raises(SanitizerError, match=origin):
+        torch.ops.npu.npu_scatter_nd_update_(table, rows[:1, None], table[:1] + 1)
+
+
 def comm_name():
     return dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(dist.get_rank())
 
@@ -132,6 +220,15 @@ def fused_products(rank, size):
     torch.testing.assert_close(got.cpu().double(), want + size, atol=0.02, rtol=0)
     got = torch.ops.npu.npu_mm_reduce_scatter_base(*own, size)
     torch.testing.assert_close(got.cpu().double(), want.chunk(size)[rank], atol=0.02, rtol=0)
+
+
+def poison_in_a_fused_product(rank, size):
+    x, w = torch.empty(8, 256, dtype=torch.half, device="npu"), torch.ones(256, 16).half().npu()
+    if rank != 1:
+        x.zero_()
+    holes_are(torch.ops.npu.npu_mm_all_reduce_base(x, w, comm_name()), True)
+    holes_are(torch.ops.npu.npu_mm_reduce_scatter_base(x, w, comm_name(), size), True)
+    holes_are(torch.ops.npu.npu_mm_all_reduce_base(x.zero_(), w, comm_name()), False)
 
 
 def dispatch_and_combine(rank, size):
@@ -154,7 +251,9 @@ def dispatch_and_combine(rank, size):
 
 
 CASES = (reductions, copies, messages_and_sub_groups, capture_and_replay, training)
-NAMES = [case.__name__ for case in (*CASES, fused_products, dispatch_and_combine)]
+CASES += (sharded_training, fused_products, dispatch_and_combine, poison_lands_with_its_elements)
+CASES += (poison_in_a_replay, poison_from_another_rank_is_no_index, poison_in_a_fused_product)
+NAMES = [case.__name__ for case in CASES]
 
 
 @pytest.fixture(scope="module", params=[(2, "Ascend910_9391"), (4, "Ascend910B2")], ids=str)

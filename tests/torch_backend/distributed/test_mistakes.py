@@ -1,8 +1,11 @@
 """Ranks that disagree are told at once. Each case's docstring is what rank 0 must be told."""
 
+import datetime
 import os
 import re
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,6 +16,7 @@ from tests.torch_backend.distributed.test_collectives import comm_name
 torch = pytest.importorskip("torch")
 dist = torch.distributed
 CASES = {}
+MODULE = "tests.torch_backend.distributed.test_mistakes"
 
 
 def case(function):
@@ -84,6 +88,157 @@ def groups_in_opposite_orders(rank, size):
 def both_receive(rank, size):
     "rank 0 waits for rank 1 in recv"
     dist.recv(ones(), 1 - rank)
+
+
+@case
+def both_send(rank, size):
+    "rank 0 waits for rank 1 in send.*rank 1 waits for rank 0 in send.*hccl.deadlock"
+    dist.send(ones(), 1 - rank)
+    dist.recv(ones(), 1 - rank)
+
+
+@case
+def both_send_and_synchronize(rank, size):
+    "rank 0 waits for rank 1 in send.*hccl.deadlock"
+    dist.isend(ones(), 1 - rank)
+    torch.npu.synchronize()
+
+
+@case
+def send_before_a_collective_that_the_receiver_makes_first(rank, size):
+    "rank 0 waits for rank 1 in send.*rank 1 waits for rank 0 in all_reduce.*hccl.deadlock"
+    if not rank:
+        dist.send(ones(), 1)
+    dist.all_reduce(ones())
+
+
+@case
+def both_send_without_waiting(rank, size):
+    r"^\[2.0, 3.0\]$"
+    works = [dist.isend(ones(1) * (rank + step), 1 - rank) for step in (1, 2)]
+    for part in (got := ones(2)).split(1):
+        dist.recv(part, 1 - rank)
+    for work in works:
+        work.wait()
+    return got.tolist()
+
+
+@case
+def sends_do_not_hold_the_host(rank, size):
+    r"^\[1.0, 2.0\]$"
+    hosts, x = dist.new_group(backend="gloo"), ones(1)
+    for _ in range(2 * rank):
+        dist.send(x, 0)
+        x += 1
+    dist.barrier(hosts)
+    for part in () if rank else (got := ones(2)).split(1):
+        dist.recv(part, 1)
+    torch.npu.synchronize()
+    return rank or got.tolist()
+
+
+@case
+def sent_tensor_written_before_wait(rank, size):
+    "aten::add_.* writes .*send at .*stream.race"
+    if rank:
+        return dist.recv(ones(), 0)
+    dist.isend(x := ones(), 1)
+    x += 1
+
+
+def in_two_threads(rank, function):
+    groups = [dist.new_group(), dist.new_group()]
+    with ThreadPoolExecutor(2, initializer=torch.npu.set_device, initargs=[rank]) as pool:
+        return list(pool.map(function, (0, 1), groups))
+
+
+@case
+def a_thread_that_starts_late(rank, size):
+    r"^\[2.0, 4.0\]$"
+
+    def reduce(index, group):
+        threading.Event().wait(2.5 * (index == rank))
+        dist.all_reduce(x := ones(1) + index, group=group)
+        return x.item()
+
+    return in_two_threads(rank, reduce)
+
+
+@case
+def all_threads_receive(rank, size):
+    "rank 0 waits for rank 1 in recv.*rank 0 waits.*rank 1 waits.*rank 1 waits.*hccl.deadlock"
+    barrier = threading.Barrier(2)
+
+    def receive(_, group):
+        work = dist.irecv(ones(), 1 - rank, group)
+        barrier.wait()
+        work.wait()
+
+    in_two_threads(rank, receive)
+
+
+@case
+def root_out_of_range(rank, size):
+    "^None$"
+    for call in (dist.broadcast, dist.reduce):
+        for root in (2, -1):
+            with pytest.raises(npu.LaunchError, match=f"below 2, got {root}.*hccl.root"):
+                call(ones(), root)
+    with pytest.raises(npu.LaunchError, match=r"gather.*hccl.root"):
+        dist.gather(ones(), dst=2)
+    with pytest.raises(npu.LaunchError, match=r"scatter.*hccl.root"):
+        dist.scatter(ones(), src=2)
+
+
+@case
+def wait_with_a_timeout(rank, size):
+    r"^\[2.0\]$"
+    hosts, x = dist.new_group(backend="gloo"), ones(1)
+    if rank:
+        dist.barrier(hosts)
+    work = dist.all_reduce(x, async_op=True)
+    if not rank:
+        with pytest.raises(dist.DistBackendError, match=r"all_reduce.*after 0.1 s"):
+            work.wait(datetime.timedelta(seconds=0.1))
+        assert not work.is_completed()
+        dist.barrier(hosts)
+    assert work.wait(datetime.timedelta(seconds=60)) and work.is_completed()
+    return x.tolist()
+
+
+@case
+def synchronize_in_place_of_wait(rank, size):
+    r"^\[2.0\]$"
+    time.sleep(0.2 * rank)
+    dist.all_reduce(x := ones(1), async_op=True)
+    torch.npu.synchronize()
+    return x.tolist()
+
+
+@case
+def swapped_calls(rank, size):
+    r"rank 0 calls all_reduce.*py:\d+ after the like call at .*rank 1 calls.*hccl.swapped"
+    calls = [
+        lambda: dist.all_reduce(ones()),
+        lambda: dist.all_reduce(ones(5)),
+        lambda: dist.all_reduce(2 * ones()),
+    ]
+    for call in calls[:: 1 - 2 * rank]:
+        call()
+
+
+@case
+def calls_from_different_lines(rank, size):
+    "^None$"
+    for root in (0, 1, 0, 1):
+        if rank == root:
+            dist.broadcast(ones(), root)
+        else:
+            dist.broadcast(torch.empty(4, device="npu"), root)
+        if rank:
+            dist.all_reduce(ones())
+        else:
+            dist.all_reduce(2 * ones())
 
 
 @case
@@ -240,8 +395,23 @@ def killed_rank(rank, size):
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    module = "tests.torch_backend.distributed.test_mistakes"
-    return ranks.run(module, list(CASES), 2, tmp_path_factory.mktemp("ranks"))
+    return ranks.run(MODULE, list(CASES), 2, tmp_path_factory.mktemp("ranks"))
+
+
+def sends_and_exits(rank, size):
+    x = torch.full((1 << 20,), rank, device="npu")
+    if rank:
+        dist.send(x, 0)
+        torch.npu.current_stream().synchronize()
+        os._exit(0)
+    time.sleep(0.5)
+    dist.recv(x, 1)
+    return x.sum().item()
+
+
+def test_a_send_outlasts_its_rank(tmp_path):
+    outcome = ranks.run(MODULE, ["sends_and_exits"], 2, tmp_path)
+    assert outcome == {"sends_and_exits": [1 << 20, "exited"]}
 
 
 @pytest.mark.parametrize("name", CASES)

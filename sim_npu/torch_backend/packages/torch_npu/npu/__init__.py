@@ -9,7 +9,6 @@ import torch
 
 from sim_npu._forks import is_bad_fork
 from sim_npu.torch_backend import absent, backend
-from sim_npu.torch_backend.distributed import collective
 from torch_npu.npu import amp
 from torch_npu.npu.graphs import (
     NPUGraph,
@@ -135,7 +134,6 @@ def can_device_access_peer(device: Any, peer_device: Any) -> bool:
 
 
 def synchronize(device: Any = None) -> None:
-    collective.finish_all()
     backend.device(device).synchronize()
 
 

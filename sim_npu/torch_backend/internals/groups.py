@@ -1,0 +1,48 @@
+"""What `torch.distributed` asks of a process group written in Python, beside its collectives."""
+
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+_OLDER_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "all_to_all_single": "alltoall_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+}
+"""PyTorch's group still has these, and clients call them."""
+
+
+class Group(dist.ProcessGroup):
+    """It is its own back end."""
+
+    supports_splitting = supports_coalescing = False
+    _device_types = property(lambda _: [torch.device("npu")])
+
+    def __init_subclass__(cls) -> None:
+        for name in _OLDER_NAMES.keys() & vars(cls).keys():
+            setattr(cls, _OLDER_NAMES[name], vars(cls)[name])
+
+    def __init__(self, store: Any, rank: int, size: int, name: str) -> None:
+        super().__init__(rank, size)
+        self._name, self._description, self._store = name, "", store
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def _get_backend(self, device: torch.device) -> Self:
+        return self
