@@ -147,6 +147,20 @@ def test_a_backward_pass_inside_a_hook(threads):
     assert seen == [(2, second), (1, first), (1, first)] and x.grad.tolist() == [2, 2]
 
 
+def test_passes_nested_too_deeply_for_one_thread():
+    seen, side = [], torch.npu.Stream(1)
+
+    @torch.enable_grad()
+    def deeper():
+        seen.append(here())
+        if len(seen) < 65:
+            Calls.apply(leaf(1), deeper).sum().backward()
+
+    with side:
+        deeper()
+    assert seen == 65 * [(1, side)]
+
+
 def test_a_second_derivative(threads):
     x, seen, side = leaf(1), [], torch.npu.Stream(1)
     with side:

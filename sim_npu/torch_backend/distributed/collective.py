@@ -36,7 +36,7 @@ class _Flight:
 
     def __call__(self) -> list[Finding]:
         """The host has synchronised with its stream. Other threads may use the device meanwhile."""
-        self._end(partial(self.task.scheduler.lock.wait, 0.001))
+        self._end(partial(threading.Condition(self.task.scheduler.lock).wait, 0.001))
         return []
 
     def land(self) -> None:

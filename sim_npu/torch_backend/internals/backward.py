@@ -5,6 +5,7 @@ names the default stream. So changes of stream are noted against the count of au
 """
 
 import bisect
+import ctypes
 import sys
 import threading
 from typing import Any
@@ -189,6 +190,7 @@ class _Pass:
 class Engine(torch._C._ImperativeEngine):
     def __init__(self) -> None:
         self.running: list[_Pass] = []
+        self._local = threading.local()
 
     @private.untraced
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
@@ -210,6 +212,9 @@ class Engine(torch._C._ImperativeEngine):
         asking = sys._getframe(1).f_back
         if (asking and asking.f_code is not Engine.run_backward.__code__) or not _is_shared(_KEY):
             return
+        if not asking and not vars(self._local):
+            # The threads for deeply nested passes would lose their locals after each call.
+            self._local.kept = ctypes.pythonapi.PyGILState_Ensure()
         node, whole = private.backward_node(), _shared(_KEY)
         gradients = () if node in (None, whole.outer_node) else node._input_metadata
         if device := next((x.device for x in gradients if x.device.type == "npu"), None):
