@@ -6,6 +6,7 @@ send is copied instead, and holds the host back only at a synchronisation or a c
 
 import datetime
 import threading
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from sim_npu.device import Event, Stream
 from sim_npu.device.streams.scheduler import Scheduler
 from sim_npu.device.tasks import work
 from sim_npu.device.tasks.ordering import Clock
-from sim_npu.device.tasks.task import Demand, Task, Work
+from sim_npu.device.tasks.task import MOVE, READ, WRITE, Demand, Operand, Task, Work
 from sim_npu.errors import Finding
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.distributed.agreement import Intent
@@ -57,8 +58,9 @@ class _Flight:
         if self.task.flight is self:
             self.task.flight = None
         if any(finding.severity == "error" for finding in findings):
-            for buffer in self.task.writes:
-                buffer.poison()
+            for each in self.task.operands:
+                if each.role & WRITE:
+                    each.buffer.poison()
         else:
             self.job.marks.write()
         self.link.raise_for(self.job)
@@ -72,12 +74,13 @@ def _flights(scheduler: Scheduler, link: Link | None = None, lane: Any = None) -
 
 class _Task(Task):
     def __init__(self, link: Link | None, lane: Lane, intent: Intent, move: Move) -> None:
-        self.name, self.scheduler = f"{intent.call} at {intent.place}", backend.stream().scheduler
+        self.title, self.place = intent.call, intent.place
+        self.scheduler = backend.stream().scheduler
         self._link, self._lane, self.intent = link, lane, intent
-        self.reads, self.writes = (
-            [b for x in side.values() if (b := memory.buffer(x))]
-            for side in (move.inputs, move.outputs)
-        )
+        roles = {id(x): (x, READ if move.op else MOVE) for x in move.inputs.values()}
+        for x in move.outputs.values():
+            roles[id(x)] = x, WRITE | roles.get(id(x), (x, 0))[1]
+        self.operands = [Operand(b, role) for x, role in roles.values() if (b := memory.buffer(x))]
         sends, receives = (
             {peer: memory.alias(x) for peer, x in side.items()}
             for side in (move.sends, move.receives)
@@ -106,6 +109,9 @@ class _Task(Task):
         before = [item for item in scheduler.unawaited.items() if not isinstance(item[0], _Flight)]
         scheduler.unawaited[self.flight] = scheduler.running.epoch
         scheduler.complete(x for x, epoch in before if scheduler.timeline.precedes(epoch, clock))
+
+    def pass_poison(self, operands: Sequence[Operand]) -> None:
+        """Its `Marks` do, since the poison may be another rank's."""
 
     def end(self) -> None:
         if self.flight:
@@ -154,7 +160,7 @@ class Collective(dist.Work):
             flight.land()
         late = not flight and (self._captured or bool(self._stream.queue.entries))
         if late:  # Its start has yet to run.
-            self._stream.submit(Work(f"end of {task.name}", task.end, kind="event"))
+            self._stream.submit(Work(f"end of {task.title}", task.end, kind="event"))
         if (current := backend.stream(self._device)) is not self._stream:
             if late and not self._captured:
                 current.wait_stream(self._stream)

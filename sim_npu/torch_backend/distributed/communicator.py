@@ -14,7 +14,6 @@ from sim_npu.torch_backend.distributed.agreement import Intent
 from sim_npu.torch_backend.distributed.collective import Collective
 from sim_npu.torch_backend.distributed.link import Lane, Link
 from sim_npu.torch_backend.distributed.moves import Move, Parts, Reduction
-from sim_npu.torch_backend.tensors import memory
 from sim_npu.verdict.callers import caller
 
 _LONGEST_PLACE = 200
@@ -57,7 +56,7 @@ class Communicator:
         lane: Lane = ()
         if call in ("send", "recv"):
             lane = (self.rank, *sends) if sends else (*receives, self.rank)
-        with memory.device_of(call, *tensors):
+        with backend.using(tensors[0].device):
             self.prepare()
             if self._dispatches is None:
                 self._dispatches = "_moe_" in call

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from sim_npu.device.sanitizer.lifetime import Reuse
+from sim_npu.device.sanitizer.operands import Reuse
 from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend.distributed.moves import Move, Reduction
 from sim_npu.torch_backend.tensors import poison

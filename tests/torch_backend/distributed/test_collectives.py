@@ -245,9 +245,10 @@ def dispatch_and_combine(rank, size):
     rows[: len(factors)] *= factors[:, None].npu()
     got = torch.ops.npu.npu_moe_distribute_combine_v2(
         rows, ids.int().npu(), assist, received, weights.npu(), *group, **options
-    ).cpu()
+    )
+    holes_are(got[:-1], False)
     want = x * (weights * (ids + 1)).sum(1, keepdim=True)
-    torch.testing.assert_close(got[mask].float(), want[mask], atol=1e-3, rtol=2e-3)
+    torch.testing.assert_close(got.cpu()[mask].float(), want[mask], atol=1e-3, rtol=2e-3)
 
 
 CASES = (reductions, copies, messages_and_sub_groups, capture_and_replay, training)
