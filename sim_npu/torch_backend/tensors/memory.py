@@ -308,11 +308,6 @@ def spaced_buffer(tensor: torch.Tensor) -> SpacedBuffer:
     return SpacedBuffer(span, blocks, tensor.nbytes // blocks, tensor.stride(0) * tensor.itemsize)
 
 
-def mark_written(part: BorrowedBuffer) -> None:
-    """Gaps between its elements count too."""
-    part.root.shadow.fill_range(part.offset, part.offset + part.nbytes, 0)
-
-
 def tensors_in(values: Any) -> list[torch.Tensor]:
     """The tensors among arguments or results, in order."""
     if isinstance(values, list | tuple):
