@@ -1,4 +1,4 @@
-"""Poison follows PyTorch's operators exactly as NaN does."""
+"""Poison follows PyTorch's operators into the results that depend on it, and no others."""
 
 import pytest
 
@@ -52,6 +52,16 @@ def poisoned(x):
     return torch.from_numpy(marks & Mark.POISON.value != 0), whole.cpu().isnan()
 
 
+def marks(x):
+    """Which of its elements the sanitizer takes for poison."""
+    if x.is_cpu or not x.numel():
+        return torch.zeros(x.shape, dtype=torch.bool)
+    storage = x.untyped_storage()
+    at = torch.arange(storage.nbytes() // x.itemsize).numpy()
+    flags = storage.allocation.buffer.shadow.read(x.itemsize, at) & Mark.POISON.value != 0
+    return torch.from_numpy(flags).as_strided(x.shape, x.stride(), x.storage_offset())
+
+
 @pytest.mark.parametrize("captured", [False, True])
 @pytest.mark.parametrize("name", CASES)
 def test_poison_is_where_nan_is(device, name, captured):
@@ -79,3 +89,91 @@ def test_an_integer_that_is_bounded_or_masked_is_clean():
     assert poisoned(slots + 5)[0].all()
     for valid in (slots.clamp(0, 3), slots % 4, slots * 0, torch.where(slots < 0, 1, 2)):
         assert not poisoned(valid)[0].any()
+
+
+def padded(dtype):
+    """Two real rows, and one of padding."""
+    x = torch.empty(3, 4, dtype=dtype, device="npu")
+    x[:2] = 1
+    return x
+
+
+def like(x, *shape):
+    return torch.ones(shape, dtype=x.dtype, device=x.device)
+
+
+def fresh(x, *shape):
+    return torch.empty(shape, dtype=x.dtype, device=x.device)
+
+
+BY_ROW = {
+    "sum": lambda x: x.sum(1),
+    "sum of a test": lambda x: (x > 0).sum(-1, keepdim=True),
+    "sum into out": lambda x: torch.sum(x, 1, dtype=x.dtype, out=fresh(x, 3)),
+    "sum into an out that grows": lambda x: torch.sum(x, 1, dtype=x.dtype, out=fresh(x, 0)),
+    "any": lambda x: x.any(1),
+    "scan": lambda x: x.cumsum(0),
+    "scan in place": lambda x: x.cumsum_(1),
+    "running maximum": lambda x: x.cummax(1).values,
+    "maximum": lambda x: x.max(1).values,
+    "second result": lambda x: x.aminmax(dim=1).max,
+    "sort": lambda x: x.sort().values,
+    "top": lambda x: x.topk(2).values,
+    "product": lambda x: x.half() @ like(x, 4, 2).half(),
+    "product of int8": lambda x: torch._int_mm(x.to(torch.int8), like(x, 4, 8).to(torch.int8)),
+    "added to": lambda x: ones(x, 3, 2).addmm_(x.float(), ones(x, 4, 2)),
+    "norm of a cast": lambda x: torch.nn.functional.layer_norm(x.float(), [4]),
+    "softmax of a test": lambda x: (x == 1).half().softmax(1),
+    "narrow integers": lambda x: x.to(torch.uint8) + 1,
+    "a zero that it makes": lambda x: (x + 1) * 2,
+    "test in place": lambda x: x.eq_(1),
+    "list": lambda x: torch._foreach_add([like(x, 2), x], 1)[1],
+    "cat": lambda x: torch.cat([like(x, 2, 4), x[2:]]),
+    "search": lambda x: torch.searchsorted(like(x, 5), x),
+    "rows added": lambda x: like(x, 3, 4).index_add_(0, at(x, 2, 2), x[1:].flip(0)),
+    "added to rows": lambda x: x.index_add_(0, at(x, 2, 0), like(x, 2, 4)),
+    "accumulated": lambda x: x.index_put_([at(x, 2)], like(x, 4), accumulate=True),
+    "scattered sum": lambda x: x.scatter_add(0, at(x, [2, 2, 2, 2]), like(x, 1, 4)),
+    "put": lambda x: like(x, 3, 1).put_(at(x, [2], [0]), x[1:, 0].flip(0)),
+    "take": lambda x: x.take(at(x, 0, 5, -1)),
+    "fill": lambda x: torch.stack([like(x, 2), like(x, 2), like(x, 2).fill_(x[2, 0])]),
+}
+CLEAN = {
+    "like it": torch.zeros_like,
+    "random fill": lambda x: x.random_(3),
+    "overwritten": lambda x: torch.add(like(x, 3, 4), 1, out=x),
+    "ignored": lambda x: torch.addmm(x.float(), ones(x, 3, 2), ones(x, 2, 4), beta=0),
+    "masked out": lambda x: x.masked_fill(at(x, [False], [False], [True]), 0).sum(0),
+    "masked test": lambda x: (x > 0) & at(x, [True], [True], [False]),
+    "cut off": lambda x: x.triu(2),
+    "replaced": lambda x: x.scatter_reduce(
+        0, at(x, [2] * 4), like(x, 1, 4), "sum", include_self=False
+    ),
+    "position": lambda x: x.argmax(1),
+    "positions of a sort": lambda x: x.sort().indices,
+    "positions of the top": lambda x: x.topk(2).indices,
+    "positions of a running maximum": lambda x: x.cummax(1).indices,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
+@pytest.mark.parametrize("name", BY_ROW)
+def test_padding_poisons_its_own_row_and_no_other(device, name, dtype):
+    device.sanitizer.mode = "raise"
+    found = marks(BY_ROW[name](padded(dtype)))
+    assert found[2].all() and not found[:2].any()
+    assert not marks(BY_ROW[name](padded(dtype).fill_(1))).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
+@pytest.mark.parametrize("name", CLEAN)
+def test_what_is_valid_whatever_the_padding_holds_is_clean(device, name, dtype):
+    device.sanitizer.mode = "raise"
+    assert not marks(CLEAN[name](padded(dtype))).any()
+
+
+def test_an_integer_that_is_not_bounded_is_poison():
+    slots = torch.empty(4, dtype=torch.int32, device="npu")
+    for wrong in (slots.clamp(max=3), 4 % slots, slots * slots, slots.float().exp().int(), ~slots):
+        assert marks(wrong).all()
+    assert marks(torch.empty(4, device="npu").clamp(0, 3).long()).all()  # NaN passes a clamp.

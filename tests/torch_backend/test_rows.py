@@ -38,6 +38,9 @@ WRITES = {
     "by a mask": lambda x, row: x.index_put_([mask(x, row)], -x.new_ones(WIDTH)),
     "scatter_": lambda x, row: x.scatter_(0, grid(x, row), -1),
     "put_": lambda x, row: x.put_(ints([row * WIDTH + 1], x), -x.new_ones(1)),
+    "scatter_add_": lambda x, row: x.scatter_add_(0, grid(x, row), x.new_ones(1, 2)),
+    "accumulating": lambda x, row: x.index_put_([ints([row], x)], x.new_ones(1), accumulate=True),
+    "columns": lambda x, row: x.__setitem__((slice(row, row + 1), ints([row], x)), x.new_full([1], -1)),
     "a slice": lambda x, row: x[row, 2:].fill_(-1),
 }
 READS = {
@@ -46,6 +49,10 @@ READS = {
     "gather": lambda x, row: x.gather(0, grid(x, row)),
     "take": lambda x, row: x.take(ints([row * WIDTH + 3], x)),
     "embedding": lambda x, row: torch.nn.functional.embedding(ints([row], x), x),
+    "select into out": lambda x, row: torch.index_select(x, 0, ints([row], x), out=x.new_ones(0)),
+    "gather into out": lambda x, row: torch.gather(x, 0, grid(x, row), out=x.new_ones(1, 2)),
+    "take_along_dim": lambda x, row: x.take_along_dim(ints([[row]], x), 0),
+    "embedding_bag": lambda x, row: torch.nn.functional.embedding_bag(ints([[row]], x), x),
     "a blocking copy": lambda x, row: x[row].cpu(),
 }
 LAYOUTS = {

@@ -105,8 +105,7 @@ class _Launch(Task):
             raise
 
     def pass_poison(self, operands: Sequence[Operand]) -> None:
-        for output in self.outputs:
-            self.operator.follow(self.arguments, output)
+        self.operator.follow(self.arguments, self.outputs)
 
     def demand(self) -> Demand:
         sizes = sorted(each.buffer.nbytes for each in (*self.operands, *self._results))

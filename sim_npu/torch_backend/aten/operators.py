@@ -58,7 +58,7 @@ class Operator:
         self.is_random = "generator" in self.names or plain == "native_dropout"
         self.has_statistics = bool(_NORMS.fullmatch(plain))
         self.is_product = self.name in products.NAMES
-        self.follow, self.support = poison.rule_for(plain, op.tags), Support(plain, self.names)
+        self.follow, self.support = poison.Rule(op), Support(plain, self.names)
 
     def roles_in(self, given: Arguments) -> dict[str, int]:
         return self.roles if "training" in given and not given["training"] else self.training_roles
