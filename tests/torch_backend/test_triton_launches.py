@@ -165,9 +165,9 @@ def test_a_later_import_gets_the_chips_driver_even_with_triton_interpret_set():
     script = """
 import sys
 import sim_npu as npu
-from sim_npu.torch_backend import state
+from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.triton import install
-state.choose(npu.Device("Ascend910B4"), None, None)
+backend.choose(npu.Device("Ascend910B4"), None, None)
 install()
 assert "triton" not in sys.modules
 import triton.language.extra.cann.libdevice

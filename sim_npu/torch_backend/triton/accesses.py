@@ -8,9 +8,11 @@ from types import FrameType
 
 import numpy as np
 
+from sim_npu.device.sanitizer.operands import OVERWRITTEN, POISONED_INDEX, Reuse, uninitialised
 from sim_npu.errors import Check, Finding
+from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend.triton.checks import PAGEABLE, STRAY_LOAD, STRAY_STORE, STRAY_VALUE
-from sim_npu.torch_backend.triton.regions import AddressSpace, Footprint, Region
+from sim_npu.torch_backend.triton.regions import AddressSpace, Region, Touched
 
 
 def _kernel_line() -> str:
@@ -23,9 +25,14 @@ def _kernel_line() -> str:
 class Accesses:
     def __init__(self, kernel: str, arguments: Sequence[Region]) -> None:
         self._kernel, self._arguments = kernel, arguments
-        self.read: dict[Region, Footprint] = collections.defaultdict(Footprint)
-        self.written: dict[Region, Footprint] = collections.defaultdict(Footprint)
+        self.read: dict[Region, Touched] = collections.defaultdict(Touched)
+        self.written: dict[Region, Touched] = collections.defaultdict(Touched)
         self.nbytes = 0
+        self._marked: list[tuple[Region, int]] = []
+        """The regions of the last access that have a shadow, each with its elements' size."""
+        self._unmarked: dict[Region, Touched] = collections.defaultdict(Touched)
+        """Clean stores are marked late and together, which keeps the shadow coarse."""
+        self._origin = ""
         self._findings: dict[tuple[str, str], Finding] = {}
         self._program: tuple[int, ...] = ()
         self._stray_float: tuple[str, str] | None = None
@@ -52,7 +59,7 @@ class Accesses:
         A pointer must stay inside its `origin`, the argument that it was computed from. One with
         no origin was made from an integer, and may point into any tensor.
         """
-        live, size = addresses[mask], dtype.itemsize
+        live, size, self._marked = addresses[mask], dtype.itemsize, []
         if not live.size:
             return None
         low, high = (live.item(),) * 2 if live.size == 1 else (int(live.min()), int(live.max()))
@@ -83,6 +90,42 @@ class Accesses:
             self._findings.pop((STRAY_LOAD.name, line), None)
             self._find(STRAY_VALUE, line, f"{what}, and stores the outcome at {_kernel_line()}")
 
+    def poison_at(self, addresses: np.ndarray, live: np.ndarray) -> np.ndarray | None:
+        """Which lanes of the access that was last admitted hold poison, if any does."""
+        poison = None
+        for region, size in self._marked:
+            if (shadow := region.shadow).may_hold & Mark.POISON:
+                self.settle(region)
+                inside = live & region.contains(addresses)
+                at = (addresses[inside] - region.start).astype(np.int64) // size
+                if (found := shadow.read(size, at) & Mark.POISON != 0).any():
+                    poison = np.zeros(live.shape, bool) if poison is None else poison
+                    poison[inside], self._origin = found, shadow.origin
+        return poison
+
+    def mark(self, addresses: np.ndarray, live: np.ndarray, poison: np.ndarray | None) -> None:
+        """Notes what the access that was last admitted has stored."""
+        for region, size in self._marked:
+            if poison is None and not region.shadow.may_hold:
+                continue
+            inside = live & region.contains(addresses)
+            self._unmarked[region].add(addresses[inside], size)
+            if poison is not None and (inside := inside & poison).any():
+                self.settle(region)
+                self._unmarked[region].add(addresses[inside], size)
+                self.settle(region, Mark.POISON)
+                region.shadow.origin = self._origin
+
+    def settle(self, region: Region, mark: int = Mark.WRITTEN) -> None:
+        if stores := self._unmarked.pop(region, None):
+            for start, stop in np.transpose(stores.within(region).spans).tolist():
+                region.shadow.fill_range(start, stop, mark)
+
+    def report_poison(self, what: str) -> None:
+        line, source = _kernel_line(), uninitialised(self._origin)
+        check = OVERWRITTEN if isinstance(self._origin, Reuse) else POISONED_INDEX
+        self._find(check, line, f"{what} at {line} that comes from {source}")
+
     def findings(self) -> list[Finding]:
         for region in (*self.read, *self.written):
             if region.pageable:
@@ -92,6 +135,8 @@ class Accesses:
     def _note(self, region: Region, addresses: np.ndarray, size: int, writes: bool) -> None:
         (self.written if writes else self.read)[region].add(addresses, size)
         self.nbytes += addresses.size * size
+        if region.buffer:
+            self._marked.append((region, size))
 
     def _regions_under(self, addresses: np.ndarray) -> list[Region]:
         ordered, regions, index = np.unique(addresses), [], 0

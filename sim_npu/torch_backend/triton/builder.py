@@ -11,7 +11,7 @@ from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from sim_npu.torch_backend.triton import arithmetic
+from sim_npu.torch_backend.triton import arithmetic, lanes
 
 if TYPE_CHECKING:
     from sim_npu.torch_backend.triton.accesses import Accesses
@@ -62,6 +62,9 @@ class Builder(arithmetic.Arithmetic):
     def create_int_to_ptr(self, value: TensorHandle, dtype: Any) -> TensorHandle:
         return arithmetic.handle(value.data, dtype)
 
+    def begin(self, accesses: "Accesses | None") -> None:
+        self.__class__, self.accesses = Builder, accesses
+
     def _admit(
         self, pointers: TensorHandle, mask: TensorHandle, *, writes: bool
     ) -> tuple[np.ndarray, np.ndarray | None]:
@@ -69,8 +72,25 @@ class Builder(arithmetic.Arithmetic):
         assert self.accesses is not None, "Only a running kernel has pointers."
         dtype = arithmetic.numpy_dtype(pointers.get_element_ty())
         live, origin = _lanes(pointers, mask).astype(bool, copy=False), pointers.attr.get(ORIGIN)
+        if lanes.POISON in pointers.attr and (live & lanes.of(pointers)).any():
+            self.accesses.report_poison(f"{'stores' if writes else 'loads'} by an address")
+            live = live & ~lanes.of(pointers)
         stray = self.accesses.admit(pointers.data, live, origin, dtype, writes=writes)
         return (live, None) if stray is None else (live & ~stray, stray)
+
+    def _loaded(self, result: TensorHandle, pointers: TensorHandle, live: np.ndarray) -> Any:
+        """Gives `result` the poison that the last access found."""
+        assert self.accesses is not None
+        if (poison := self.accesses.poison_at(pointers.data, live)) is not None:
+            self.__class__ = _Follower
+        return lanes.mark(result, poison)
+
+    def _updated(self, old: Any, pointers: Any, value: Any, live: Any, keeps: bool = True) -> Any:
+        """After an atomic operation. Unless it `keeps` something of `old`, it is an exchange."""
+        assert self.accesses is not None
+        self._loaded(old, pointers, live)
+        self.accesses.mark(pointers.data, live, lanes.of(value) | (lanes.of(old) & keeps))
+        return old
 
     def create_masked_load(
         self, pointers: TensorHandle, mask: TensorHandle, other: Any, *_: Any, **__: Any
@@ -82,7 +102,10 @@ class Builder(arithmetic.Arithmetic):
         data = _load(pointers.data, live, rest.astype(dtype, copy=False))
         if stray is not None:
             data[stray] = np.nan if element.is_floating() else 0
-        return TensorHandle(data, element)
+        result = self._loaded(TensorHandle(data, element), pointers, live)
+        if other is not None and lanes.POISON in other.attr:
+            lanes.mark(result, lanes.of(result) | (lanes.of(other) & ~live))
+        return result
 
     def create_masked_store(
         self, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *_: Any
@@ -93,14 +116,17 @@ class Builder(arithmetic.Arithmetic):
         data = np.ascontiguousarray(_lanes(pointers, value), dtype)
         self.accesses.check_stored(data, live)
         native.store(pointers.data, _bits(data), live)
+        self.accesses.mark(pointers.data, live, value.attr.get(lanes.POISON))
 
     def create_atomic_rmw(
         self, op: Any, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *rest: Any
     ) -> TensorHandle:
         live, _ = self._admit(pointers, mask, writes=True)
         if value.dtype.scalar.is_bf16() and op == ir.ATOMIC_OP.FADD:
-            return TensorHandle(_add(pointers.data, _lanes(pointers, value), live), tl.bfloat16)
-        return super().create_atomic_rmw(op, pointers, value, TensorHandle(live, tl.int1), *rest)
+            old = TensorHandle(_add(pointers.data, _lanes(pointers, value), live), tl.bfloat16)
+        else:
+            old = super().create_atomic_rmw(op, pointers, value, TensorHandle(live, tl.int1), *rest)
+        return self._updated(old, pointers, value, live, op != ir.ATOMIC_OP.XCHG)
 
     def create_atomic_cas(
         self, pointers: TensorHandle, expected: TensorHandle, value: TensorHandle, *rest: Any
@@ -112,7 +138,11 @@ class Builder(arithmetic.Arithmetic):
         )
         old = np.zeros_like(_bits(value.data))
         old[live] = super().create_atomic_cas(*operands, *rest).data
-        return TensorHandle(old.view(value.data.dtype), value.dtype.scalar)
+        seen = TensorHandle(old.view(value.data.dtype), value.dtype.scalar)
+        return self._updated(seen, pointers, value, live)
+
+
+_Follower = lanes.follower(Builder)
 
 
 def _add(addresses: np.ndarray, values: np.ndarray, live: np.ndarray) -> np.ndarray:

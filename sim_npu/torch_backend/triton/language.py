@@ -17,7 +17,7 @@ from triton.language import core
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from sim_npu.torch_backend.triton import block_pointers, builder, extension, libdevice, speed
+from sim_npu.torch_backend.triton import block_pointers, builder, extension, lanes, libdevice, speed
 from sim_npu.torch_backend.triton.arithmetic import tensor
 
 _MATHEMATICS = (
@@ -41,6 +41,13 @@ def _arange(start: int, end: int, **_: Any) -> tl.tensor:
         raise ValueError("The bounds of tl.arange must be constants. Mark them tl.constexpr.")
     size = _block_size([end - start])
     return tensor(np.arange(start, end), tl.int32, (size,))
+
+
+def _number(value: tl.tensor) -> int:
+    """As a loop's bound, or an offset."""
+    if lanes.holds(value) and (accesses := builder.BUILDER.accesses):
+        accesses.report_poison("takes a loop's bound or an offset")
+    return int(value.handle.data.item())
 
 
 def _method(function: JITFunction) -> Callable[..., Any]:
@@ -80,7 +87,7 @@ def install() -> None:
     interpreter._patch_lang(install)  # It binds the modules among this function's globals.
     core.validate_block_shape = _block_size
     type(interpreter.interpreter_semantic).arange = staticmethod(_arange)
-    tl.tensor.__index__ = lambda value: int(value.handle.data.item())  # 3.6's fails on new NumPy.
+    tl.tensor.__index__ = _number
     tl.static_range = functools.partial(tl.range)  # Another object: its counter stays a constant.
     for name, member in list(vars(tl.tensor).items()):
         if isinstance(member, JITFunction):  # Such as `x.sum()`, which the compiler binds itself.
@@ -90,6 +97,9 @@ def install() -> None:
         for owner in (tl, tl.math, tl.tensor):
             if hasattr(owner, name):
                 setattr(owner, name, function)
+    for name in ("extract_slice", "insert_slice", "get_element", "sort"):
+        setattr(extension, name, lanes.following(getattr(extension, name), name))
+    lanes.install()
     block_pointers.install()
     speed.shorten_arithmetic()
     libdevice.install()

@@ -13,6 +13,7 @@ from triton.runtime.interpreter import interpreter_semantic
 
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend.triton.arithmetic import shape_of, tensor
+from sim_npu.torch_backend.triton.lanes import following
 
 _AS_IN_NUMPY = (
     *("abs", "cbrt", "ceil", "copysign", "cos", "cosh", "exp", "exp2", "expm1", "floor", "fmod"),
@@ -64,6 +65,6 @@ def install() -> None:
     for name, _ in inspect.getmembers(libdevice, inspect.isfunction):
         setattr(libdevice, name, functools.partial(_missing, name))
     for name, function in _FUNCTIONS.items():
-        setattr(libdevice, name, _elementwise(function))
+        setattr(libdevice, name, following(_elementwise(function)))
     tl.extra.libdevice = libdevice
     tl.math.tanh = tl.tanh = libdevice.tanh

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from sim_npu.tensor.borrowed import BorrowedBuffer
+from sim_npu.tensor.footprint import Footprint
+from sim_npu.tensor.shadow import Shadow
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import pinning
 from sim_npu.torch_backend.tensors import memory
@@ -30,6 +32,13 @@ class Region:
         storage = tensor.untyped_storage()
         owner = memory.allocation(tensor).buffer if memory.on_npu(tensor) else storage
         return cls(name, storage.data_ptr(), storage.nbytes(), owner)
+
+    @property
+    def shadow(self) -> Shadow:
+        return self._owner.shadow
+
+    def contains(self, addresses: np.ndarray) -> np.ndarray:
+        return (addresses >= self.start) & (addresses < self.stop)
 
     @property
     def pageable(self) -> bool:
@@ -66,7 +75,7 @@ class AddressSpace:
         return self.find(address)
 
 
-class Footprint:
+class Touched:
     """A set of addresses, as runs of neighbouring bytes."""
 
     def __init__(self) -> None:
@@ -80,9 +89,13 @@ class Footprint:
         self._starts.append(starts)
         self._stops.append(stops)
         if len(self._starts) > _MERGE_ABOVE:
-            self._starts, self._stops = ([each] for each in self.runs())
+            self._starts, self._stops = ([each] for each in self._runs())
 
-    def runs(self) -> tuple[np.ndarray, np.ndarray]:
+    def within(self, region: Region) -> Footprint:
+        starts, stops = (edges.astype(np.int64) - region.start for edges in self._runs())
+        return Footprint(lambda: (starts, stops - starts), len(starts))
+
+    def _runs(self) -> tuple[np.ndarray, np.ndarray]:
         """The starts and stops, in order, with no two runs touching."""
         starts, stops = np.concatenate(self._starts), np.concatenate(self._stops)
         order = np.argsort(starts)

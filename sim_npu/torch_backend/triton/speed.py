@@ -12,6 +12,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from sim_npu.torch_backend.triton.builder import ORIGIN
+from sim_npu.torch_backend.triton.lanes import POISON
 
 _SHAPES_KEPT = _VALUES_KEPT = 4096
 _LARGEST_KEPT = 1 << 13
@@ -70,7 +71,7 @@ def _direct(method: Callable[..., Any], function: Any) -> Callable[..., Any]:
     """Operands that need no promotion go straight to NumPy, which broadcasts as Triton does."""
 
     def call(a: Any, b: Any) -> Any:
-        if type(b) is not tl.tensor:
+        if type(b) is not tl.tensor or POISON in a.handle.attr or POISON in b.handle.attr:
             return method(a, b)
         x, y = a.handle.data, b.handle.data
         if a.dtype.is_ptr() and function is np.add and y.dtype.kind == "i":

@@ -14,14 +14,12 @@ from triton.runtime.jit import JITFunction, TensorWrapper
 from sim_npu.device.tasks.ordering import Clock
 from sim_npu.device.tasks.task import REACH, READ, WRITE, Demand, Operand, Task
 from sim_npu.errors import UnsupportedError
-from sim_npu.tensor import footprint
-from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.tensors import transfers
 from sim_npu.torch_backend.triton.accesses import Accesses
 from sim_npu.torch_backend.triton.arithmetic import tensor
 from sim_npu.torch_backend.triton.builder import BUILDER, ORIGIN
-from sim_npu.torch_backend.triton.regions import Footprint, Region
+from sim_npu.torch_backend.triton.regions import Region
 from sim_npu.torch_backend.triton.source import interpreted
 from sim_npu.verdict.callers import caller
 
@@ -73,7 +71,7 @@ class KernelTask(Task):
         return pointer
 
     def run(self, clock: Clock) -> list[Operand]:
-        accesses = BUILDER.accesses = Accesses(self.title, list(self._regions.values()))
+        BUILDER.begin(accesses := Accesses(self.title, list(self._regions.values())))
         for region in self._regions.values():
             if region.buffer is None:
                 transfers.before_kernel(region.start)
@@ -89,13 +87,18 @@ class KernelTask(Task):
             raise
         finally:
             BUILDER.accesses, self._nbytes = None, accesses.nbytes
+            for region in accesses.written:
+                accesses.settle(region)
             backend.device().sanitizer.report(accesses.findings())
-        return _operands(accesses.read, READ) + _operands(accesses.written, WRITE)
+        return [  # Writes come first, or a graph's pool would take them for another's data.
+            Operand(region.buffer, role, used.within(region))
+            for role, uses in ((WRITE, accesses.written), (READ, accesses.read))
+            for region, used in uses.items()
+            if region.buffer
+        ]
 
     def pass_poison(self, operands: Sequence[Operand]) -> None:
-        for each in operands:
-            if each.role & WRITE:
-                each.mark(Mark.WRITTEN)
+        """The run has done so, since a kernel may load what it has stored."""
 
 
 def _scalar_type(value: float) -> str:
@@ -104,15 +107,3 @@ def _scalar_type(value: float) -> str:
     if isinstance(value, float):
         return "fp32"
     return "i32" if -(2**31) <= value < 2**31 else "i64" if value < 2**63 else "u64"
-
-
-def _operands(footprints: dict[Region, Footprint], role: int) -> list[Operand]:
-    operands = []
-    for region, used in footprints.items():
-        if region.buffer:
-            starts, stops = (edges.astype(np.int64) - region.start for edges in used.runs())
-            rows = footprint.Footprint(
-                lambda starts=starts, stops=stops: (starts, stops - starts), len(starts)
-            )
-            operands.append(Operand(region.buffer, role, rows))
-    return operands
