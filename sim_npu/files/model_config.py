@@ -11,20 +11,10 @@ from typing import Any, Self, TypeVar
 from sim_npu.errors import UnsupportedError
 from sim_npu.files.text import read_json
 
-_REQUIRED = (
-    "num_attention_heads",
-    "kv_lora_rank",
-    "qk_nope_head_dim",
-    "qk_rope_head_dim",
-    "v_head_dim",
-)
-_OPTIONAL: tuple[str, ...] = (
-    "q_lora_rank",
-    "hidden_size",
-    "num_hidden_layers",
-    "max_position_embeddings",
-)
-_OPTIONAL += ("index_n_heads", "index_head_dim", "index_topk")
+_WIDTHS = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+_REQUIRED = ("num_attention_heads", *_WIDTHS)
+_INDEXER = ("index_n_heads", "index_head_dim", "index_topk")
+_OPTIONAL = ("q_lora_rank", "hidden_size", "num_hidden_layers", "max_position_embeddings")
 _LARGEST = 2**31
 _T = TypeVar("_T")
 
@@ -59,6 +49,9 @@ class ModelConfig:
         """What multiplies the scores. It goes by a head's width, not by the latent's."""
         return (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * self.mscale * self.mscale
 
+    def require_known_attention(self) -> None:
+        require_known_attention(self._values)
+
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Reads a `config.json`, or the one in a model's directory."""
@@ -73,8 +66,8 @@ class ModelConfig:
                 f"lacks {', '.join(missing)}. Pass the config of a model with latent attention, "
                 "such as DeepSeek-V3."
             )
-        keys = [*_REQUIRED, *(key for key in _OPTIONAL if values.get(key) not in (None, 0))]
-        counts, rope = {key: count(values, key) for key in keys}, _rope(values)
+        given = (key for key in _OPTIONAL + _INDEXER if values.get(key) not in (None, 0))
+        counts, rope = {key: count(values, key) for key in (*_REQUIRED, *given)}, _rope(values)
         interleave = bool(values.get("rope_interleave", True))
         return cls(
             **counts,
@@ -101,11 +94,6 @@ def language_part(values: Any) -> Mapping[str, Any]:
         return values
     dtypes = {key: values[key] for key in ("dtype", "torch_dtype") if key in values}
     return {**dtypes, **_object("text_config", values["text_config"])}
-
-
-def values_of(config: ModelConfig) -> Mapping[str, Any]:
-    """The file that it came from."""
-    return config._values
 
 
 def require_known_attention(values: Mapping[str, Any]) -> None:

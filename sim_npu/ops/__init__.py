@@ -8,25 +8,11 @@ import pkgutil
 from typing import Any
 
 from sim_npu.ops.cache.tables import BlockTable
-from sim_npu.ops.define import (
-    Bool,
-    Declared,
-    Float,
-    Int,
-    Ints,
-    Operator,
-    Require,
-    Rowwise,
-    T,
-    Tolerance,
-    TorchCall,
-    Whole,
-    Within,
-    Work,
-    param,
-    register,
-)
+from sim_npu.ops.define import Declared, Require, Rowwise, T, TorchCall, Whole, Work, register
+from sim_npu.ops.define.params import Bool, Float, Int, Ints, param
+from sim_npu.ops.define.protocol import Operator, Tolerance
 from sim_npu.ops.define.registry import from_json, operators, registered
+from sim_npu.ops.define.values import Within
 
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)

@@ -141,10 +141,8 @@ def _by_heads(
         for slot in CACHES
     }
     for h, first in enumerate(range(0, arrays["query"].shape[1], params.head_num)):
-        position, heads = (
-            {"batch": b, "context": c, "heads": h},
-            slice(first, first + params.head_num),
-        )
+        position = {"batch": b, "context": c, "heads": h}
+        heads = slice(first, first + params.head_num)
         own = {slot: arrays[slot][tokens, heads] for slot in ("query", "queryRope")} | lengths
         if whole.plan.mode.int8:
             own |= {slot: arrays[slot].ravel()[heads] for slot in ("qkDescale", "pvDescale")}

@@ -13,7 +13,7 @@ import safetensors
 from sim_npu.files.model_config import ModelConfig
 from sim_npu.files.text import read_json
 from sim_npu.serving.layer import INDEX_WIDTH, DeepseekAttention
-from sim_npu.serving.weights import LATENT, ROPE, read_weight, rotary_order
+from sim_npu.serving.weights import read_attention, read_weight
 from sim_npu.tensor import DType
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -39,33 +39,17 @@ def load_layer_weights(
     """
     p = DeepseekAttention.from_config(config, dtype, sparse)
     checkpoint, prefix = _Checkpoint(Path(path)), prefix.replace("{layer}", str(layer))
-    heads, nope, rank, order = p.head_num, p.qk_nope_head_dim, p.q_lora_rank, rotary_order(config)
 
     def read(module: str, *shape: int) -> np.ndarray:
         return checkpoint.read(prefix + module, shape)
 
-    key = read("kv_a_proj_with_mqa", LATENT + ROPE, p.hidden_size)[np.r_[:LATENT, LATENT + order]]
-    query = read("q_b_proj" if rank else "q_proj", heads * (nope + ROPE), rank or p.hidden_size)
-    query = query.reshape(heads, nope + ROPE, -1)[:, np.r_[:nope, nope + order]].reshape(
-        query.shape
-    )
-    up = read("kv_b_proj", heads * (nope + p.v_head_dim), LATENT).reshape(heads, -1, LATENT)
-    weights = {
-        "down": np.vstack([key, read("q_a_proj", rank, p.hidden_size) if rank else query]),
-        **({"queryGain": read("q_a_layernorm", rank), "queryUp": query} if rank else {}),
-        "latentGain": read("kv_a_layernorm", LATENT),
-        "keyUp": up[:, :nope],
-        "valueUp": up[:, nope:],
-        "outputWeight": read("o_proj", p.hidden_size, heads * p.v_head_dim),
-    }
+    weights = read_attention(config, read)
     if p.index_topk:  # Its scores are only ranked, so their constant factors are left out.
-        key = read("indexer.wk", INDEX_WIDTH, p.hidden_size)
+        down = {"wk": INDEX_WIDTH, "weights_proj": p.index_heads}.items()
         norm = partial(checkpoint.read, f"{prefix}indexer.k_norm", (INDEX_WIDTH,))
         weights |= {
-            "indexQueryUp": read("indexer.wq_b", p.index_heads * INDEX_WIDTH, rank),
-            "indexDown": np.vstack(
-                [key, read("indexer.weights_proj", p.index_heads, p.hidden_size)]
-            ),
+            "indexQueryUp": read("indexer.wq_b", p.index_heads * INDEX_WIDTH, p.q_lora_rank),
+            "indexDown": np.vstack([read(f"indexer.{x}", n, p.hidden_size) for x, n in down]),
             "indexGain": norm("weight"),
             "indexBias": norm("bias"),
         }

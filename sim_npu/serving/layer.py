@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from sim_npu import ops
-from sim_npu.files.model_config import ModelConfig, require_known_attention, values_of
+from sim_npu.files.model_config import ModelConfig
 from sim_npu.gate import Rule, parameter
 from sim_npu.graph import Graph, GraphBuilder
 from sim_npu.graph.graph import GraphOperator
@@ -19,7 +19,7 @@ from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal, paged_cache
 from sim_npu.ops.norm.layer_norm import AclLayerNorm
-from sim_npu.serving.weights import EPSILON, LATENT, NOPE, ROPE
+from sim_npu.ops.widths import FIXED_EPSILON, LATENT, PLAIN, ROPE
 from sim_npu.tensor import DType
 
 INDEX_WIDTH = 128
@@ -48,10 +48,10 @@ class DeepseekAttention(GraphOperator):
     head_num: int = param(16, Int(), "Attention heads.")
     hidden_size: int = param(2048, Int(), "Width of the hidden states.")
     q_lora_rank: int = param(0, Int(), "Width of the compressed query; 0 if there is none.")
-    qk_nope_head_dim: int = param(NOPE, Int(), "Width of a query head, less its 64 rotary columns.")
+    qk_nope_head_dim: int = param(PLAIN, Int(), "Width of a query head without its rotary part.")
     v_head_dim: int = param(128, Int(), "Width of a value head.")
-    qk_scale: float = param((NOPE + ROPE) ** -0.5, Float(), "What multiplies the scores.")
-    epsilon: float = param(EPSILON, Float(), "Of the norms of the latent and the compressed query.")
+    qk_scale: float = param((PLAIN + ROPE) ** -0.5, Float(), "What multiplies the scores.")
+    epsilon: float = param(FIXED_EPSILON, Float(), "Of the latent's norm and the query's.")
     dtype: int | str = param(
         Half.BFLOAT16,
         Int(choices=Half),
@@ -71,7 +71,7 @@ class DeepseekAttention(GraphOperator):
         cls, config: ModelConfig, dtype: Any = "bfloat16", sparse: bool | None = None
     ) -> Self:
         """A model that has an indexer gets it, and so further inputs, unless `sparse=False`."""
-        require_known_attention(values_of(config))
+        config.require_known_attention()
         index = {"index_topk": config.index_topk, "index_heads": config.index_n_heads or 64}
         chosen: dict[str, Any] = index if config.index_topk and (sparse or sparse is None) else {}
         if chosen and config.index_head_dim not in (None, INDEX_WIDTH):
@@ -194,11 +194,8 @@ class DeepseekAttention(GraphOperator):
 
     def _attend_sparsely(self, b: GraphBuilder) -> Any:
         """The indexer rotates the first 64 channels of each head, by halves."""
-        heads, linear, pages = (
-            self.index_heads,
-            ops.Linear(has_bias=False),
-            ("blockTables", "contextLens"),
-        )
+        heads, linear = self.index_heads, ops.Linear(has_bias=False)
+        pages = "blockTables", "contextLens"
 
         def node(operator: ops.Operator, *inputs: Any, to: str) -> None:
             b.add(operator, *inputs, outputs=[f"index{name}" for name in to.split()])
@@ -209,7 +206,13 @@ class DeepseekAttention(GraphOperator):
         node(linear, "hidden", "indexDown", to="Projected")
         parts = ops.Split(split_dim=1, split_num=2, split_sizes=(INDEX_WIDTH, heads))
         node(parts, "indexProjected", to="RawKey Weights")
-        node(AclLayerNorm(epsilon=EPSILON), "indexRawKey", "indexGain", "indexBias", to="Normed")
+        node(
+            AclLayerNorm(epsilon=FIXED_EPSILON),
+            "indexRawKey",
+            "indexGain",
+            "indexBias",
+            to="Normed",
+        )
         node(linear, "compressed", "indexQueryUp", to="RawQuery")
         halves, join = ops.Split(split_dim=2, split_num=2), ops.Concat(concat_dim=2)
         node(halves, shaped("indexRawQuery", heads, -1), to="QueryFirst QueryRest")

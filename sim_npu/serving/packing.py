@@ -9,12 +9,12 @@ from sim_npu.device import Device
 from sim_npu.ops.attention.mla.params import BLOCK_SIZE
 from sim_npu.ops.cache.preprocess import MlaPreprocess
 from sim_npu.ops.cache.preprocess.params import CacheMode
-from sim_npu.serving.weights import EPSILON, LATENT, QUERY_RANK, ROPE, AttentionLayer
+from sim_npu.ops.widths import FIXED_EPSILON, FIXED_HIDDEN, LATENT, QUERY_RANK, ROPE
+from sim_npu.serving.weights import AttentionLayer
 from sim_npu.tensor import DType, Tensor, TensorDesc, nz_shape, to_nz
 
 Arrays = dict[str, np.ndarray]
 
-_FIXED_HIDDEN = 7168
 _NZ_SLOTS = ("wdqkv", "wuq")
 
 
@@ -86,12 +86,12 @@ def pack_attention(
     if quantise not in (None, "per_tensor", "per_token"):
         raise ValueError(f'Expected quantise None, "per_tensor" or "per_token", got {quantise!r}.')
     half, per_token = DType.of(dtype).numpy, quantise == "per_token"
-    if per_token and layer.config.hidden_size != _FIXED_HIDDEN:
+    if per_token and layer.config.hidden_size != FIXED_HIDDEN:
         raise ValueError(
-            f"The device quantises per token only at hidden size {_FIXED_HIDDEN}, got "
+            f"The device quantises per token only at hidden size {FIXED_HIDDEN}, got "
             f'{layer.config.hidden_size}. Use "per_tensor".'
         )
-    params = MlaPreprocess(cache_mode=cache_mode, quant_mode=int(per_token), epsilon=EPSILON)
+    params = MlaPreprocess(cache_mode=cache_mode, quant_mode=int(per_token), epsilon=FIXED_EPSILON)
 
     inputs = {"gamma2": layer.latent_gain.astype(half), "wuk": layer.key_up.astype(half)}
     stages = (

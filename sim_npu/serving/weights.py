@@ -1,21 +1,18 @@
 """DeepSeek's attention layer as weights in the device's order."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from sim_npu.files.model_config import ModelConfig
-
-LATENT, ROPE, NOPE, QUERY_RANK = 512, 64, 128, 1536
-EPSILON = 1e-6
-"""DeepSeek's, and the only one that MlaPreprocess's fixed route can use."""
+from sim_npu.ops.widths import FIXED_EPSILON, LATENT, PLAIN, QUERY_RANK, ROPE
 
 _WIDTHS = {
     "kv_lora_rank": LATENT,
     "qk_rope_head_dim": ROPE,
-    "qk_nope_head_dim": NOPE,
+    "qk_nope_head_dim": PLAIN,
     "q_lora_rank": QUERY_RANK,
 }
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -63,26 +60,21 @@ class AttentionLayer:
                 )
         if config.hidden_size is None:
             raise ValueError("The config lacks hidden_size. Pass the model's whole config.")
-        size, heads, value = config.hidden_size, config.num_attention_heads, config.v_head_dim
 
         def read(name: str, *shape: int) -> np.ndarray:
             return read_weight(weights, prefix + name, shape)
 
-        order = rotary_order(config)
-        key_down = read("self_attn.kv_a_proj_with_mqa", LATENT + ROPE, size)
-        query_down = read("self_attn.q_a_proj", QUERY_RANK, size)
-        query_up = read("self_attn.q_b_proj", heads * (NOPE + ROPE), QUERY_RANK)
-        up = read("self_attn.kv_b_proj", heads * (NOPE + value), LATENT).reshape(heads, -1, LATENT)
+        own = read_attention(config, lambda name, *shape: read(f"self_attn.{name}", *shape))
         return cls(
             config=config,
-            input_gain=read("input_layernorm", size),
-            down=np.vstack([key_down[:LATENT], key_down[LATENT + order], query_down]),
-            query_gain=read("self_attn.q_a_layernorm", QUERY_RANK),
-            query_up=query_up.reshape(heads, -1, QUERY_RANK).take(np.r_[:NOPE, NOPE + order], 1),
-            latent_gain=read("self_attn.kv_a_layernorm", LATENT),
-            key_up=up[:, :NOPE].copy(),
-            value_up=up[:, NOPE:].copy(),
-            output=read("self_attn.o_proj", size, heads * value),
+            input_gain=read("input_layernorm", config.hidden_size),
+            down=own["down"],
+            query_gain=own["queryGain"],
+            query_up=own["queryUp"].reshape(config.num_attention_heads, -1, QUERY_RANK),
+            latent_gain=own["latentGain"],
+            key_up=own["keyUp"],
+            value_up=own["valueUp"],
+            output=own["outputWeight"],
         )
 
     def normed(self, hidden: np.ndarray) -> np.ndarray:
@@ -103,7 +95,7 @@ class AttentionLayer:
 
     def query(self, hidden: np.ndarray) -> np.ndarray:
         """The query as prefill takes it, not absorbed and less its rotary part: `[T, H, 128]`."""
-        return _per_head(self.compressed_query(hidden), self.query_up)[..., :NOPE]
+        return _per_head(self.compressed_query(hidden), self.query_up)[..., :PLAIN]
 
     def keys(self, latents: np.ndarray) -> np.ndarray:
         """Expands cached latents `[T, 512]` to `[T, H, 128]`."""
@@ -118,9 +110,26 @@ class AttentionLayer:
         return _float32(values).reshape(len(values), self.output.shape[1]) @ self.output.T
 
 
-def rotary_order(config: ModelConfig) -> np.ndarray:
-    """The order of rotary rows in which rotating halves does what the model's rotation does."""
-    return np.r_[0:ROPE:2, 1:ROPE:2] if config.rope_interleave else np.arange(ROPE)
+def read_attention(c: ModelConfig, read: Callable[..., np.ndarray]) -> dict[str, np.ndarray]:
+    """A layer's weights under `DeepseekAttention`'s names, from `read(module, *shape)`.
+
+    Rotary rows come in the order in which rotating halves does what the model's rotation does.
+    """
+    heads, plain = c.num_attention_heads, c.qk_nope_head_dim
+    rank, size = c.q_lora_rank, c.hidden_size
+    order = np.r_[0:ROPE:2, 1:ROPE:2] if c.rope_interleave else np.arange(ROPE)
+    key = read("kv_a_proj_with_mqa", LATENT + ROPE, size)[np.r_[:LATENT, LATENT + order]]
+    query = read("q_b_proj" if rank else "q_proj", heads * (plain + ROPE), rank or size)
+    query = np.vstack([head[np.r_[:plain, plain + order]] for head in np.split(query, heads)])
+    up = read("kv_b_proj", heads * (plain + c.v_head_dim), LATENT).reshape(heads, -1, LATENT)
+    return {
+        "down": np.vstack([key, read("q_a_proj", rank, size) if rank else query]),
+        **({"queryGain": read("q_a_layernorm", rank), "queryUp": query} if rank else {}),
+        "latentGain": read("kv_a_layernorm", LATENT),
+        "keyUp": up[:, :plain].copy(),
+        "valueUp": up[:, plain:].copy(),
+        "outputWeight": read("o_proj", size, heads * c.v_head_dim),
+    }
 
 
 def read_weight(weights: Mapping[str, Any], module: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -152,7 +161,7 @@ def _per_head(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
 
 def _norm(x: np.ndarray, gain: np.ndarray) -> np.ndarray:
     x = _float32(x)
-    return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + EPSILON) * gain
+    return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + FIXED_EPSILON) * gain
 
 
 def _float32(x: np.ndarray) -> np.ndarray:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sim_npu.ops.define import samples
+from sim_npu.ops.widths import LATENT, ROPE
 from sim_npu.tensor import DType, cache_to_nz
 from sim_npu.testing import causes
 from sim_npu.testing.causes import Problem
 from sim_npu.testing.comparison import Comparison, compare
 from sim_npu.testing.inputs import to_numpy
 
-_LATENT, _ROPE = 512, 64
 _TOLERANCES = {DType.FLOAT16: 2**-7, DType.BF16: 2**-6, DType.FLOAT: 2**-14}
 _REPORTED = 6
 _LARGE = 110
@@ -174,15 +174,15 @@ def _problem(
     table, caches = samples.paged_cache(
         rng,
         lengths,
-        [(_LATENT, dtype), (_ROPE, dtype)],
+        [(LATENT, dtype), (ROPE, dtype)],
         block_size=block_size,
         table_width=case.table_width
         and max(case.table_width, 2 * int(lengths.max()) // block_size),
         shared_blocks=case.shared_blocks,
     )
     seen: np.ndarray = lengths[:, None] + np.arange(1 - tokens, 1, dtype=np.int32)
-    spread = samples.SCORE_SPREAD / case.scale / (_LATENT + _ROPE) ** 0.5
-    queries = [samples.normal(rng, (seen.size, heads, n), dtype, spread) for n in (_LATENT, _ROPE)]
+    spread = samples.SCORE_SPREAD / case.scale / (LATENT + ROPE) ** 0.5
+    queries = [samples.normal(rng, (seen.size, heads, n), dtype, spread) for n in (LATENT, ROPE)]
     samples.emphasise_edges(queries, caches, table.repeat(tokens, 0), seen.ravel(), case.scale)
     if case.offset:  # One rotary channel is the same in every key.
         caches[1][..., -1] = caches[1][..., -1] * 0 + 8

@@ -17,10 +17,10 @@ from sim_npu.ops.define.params import Bool, Float, Int, float32, param
 from sim_npu.ops.define.protocol import Arrays, Cost, Write, Writes
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS, check_shapes, draw, rotations
+from sim_npu.ops.widths import LATENT, ROPE
 from sim_npu.reference import prolog as oracle
 from sim_npu.tensor import DType
 
-ROPE, LATENT = 64, 512
 KEY, VALUE = 192, 128
 """The widths of the two caches when `v` is given."""
 
@@ -63,11 +63,7 @@ class KvRmsNormRopeCache(Declared):
         "per-page-nz": {"cache_mode": "pa_blk_nz"},
         "contiguous": {},
     }
-    checks = (
-        *cache_modes.CHECKS,
-        cache_modes.PAGE_OFFSET,
-        cache_modes.ROW_RANGE,
-    )
+    checks = (*cache_modes.CHECKS, cache_modes.PAGE_OFFSET, cache_modes.ROW_RANGE)
     prefix = "kv-cache"
     sizes = {"batch": 2, "tokens": 3, "block_size": 32, "int8": False, "v": False}
     torch = TorchCall(

@@ -81,12 +81,8 @@ class Architecture:
             raise ValueError(f"expected at most {_MOST_LAYERS} layers, got {layers}.")
         experts = size("n_routed_experts", "num_experts", "num_local_experts")
         width = size("moe_intermediate_size", "intermediate_size")
-        sparse = _expert_layers(
-            values,
-            layers,
-            size("first_k_dense_replace"),
-            size("moe_layer_freq", "decoder_sparse_step") or 1,
-        )
+        step = size("moe_layer_freq", "decoder_sparse_step") or 1
+        sparse = _expert_layers(values, layers, size("first_k_dense_replace"), step)
         needed = [*_REQUIRED]
         if not (experts and width and len(sparse) == layers):
             needed.append("intermediate_size")

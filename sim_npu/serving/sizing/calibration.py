@@ -33,12 +33,8 @@ class Sample(NamedTuple):
 
 def _demand(row: Row) -> Demand | None:
     kind, itemsize = row["kind"], {"int8": 1, "float32": 4}.get(row["dtype"], 2)
-    batch, queries, keys, heads = (
-        row["batch"],
-        row["q_len"] or 1,
-        row["batch"] and row["kv_len"],
-        row["heads"],
-    )
+    batch, queries, heads = row["batch"], row["q_len"] or 1, row["heads"]
+    keys = batch and row["kv_len"]
     m, n, k, top_k, ranks = row["m"], row["n"], row["k"], row["top_k"], row["ranks"] or 1
     match kind:
         case "matmul" if m and n and k:

@@ -176,9 +176,7 @@ class Deployment:
         widths = [sum(each.columns for each in self.attention)]
         widths.append(3 * share(m.intermediate, self.tensor) * (len(m.expert_layers) < m.layers))
         if m.expert_layers:
-            dispatched = (
-                self.expert_parallel and self.data > 1
-            )  # Otherwise all tokens are gathered.
+            dispatched = self.expert_parallel and self.data > 1  # Else all tokens are gathered.
             copies = share(m.top_k, self.tensor) if dispatched else m.top_k * self.data
             widths.append(copies * (2 * m.hidden + 3 * self.expert_width))
         activations = 2 * max(tokens, batch) * (4 * m.hidden + max(widths))

@@ -64,12 +64,8 @@ class Step:
 
     def _latent_routes(self, scale: float) -> list[Launch]:
         d, parts = self.d, self.d.cache_parts[:2]
-        params: dict[str, Any] = {
-            "head_num": d.heads,
-            "kv_head_num": 1,
-            "qk_scale": scale,
-            "cache_mode": d.cache_mode,
-        }
+        params: dict[str, Any] = {"head_num": d.heads, "kv_head_num": 1}
+        params |= {"qk_scale": scale, "cache_mode": d.cache_mode}
         mode = Mode.of(ops.MultiLatentAttention(**params))
 
         def cache(dtype: DType, width: int) -> TensorDesc:
@@ -82,13 +78,8 @@ class Step:
             *(cache(*part) for part in parts),
             *(self.table, self.lengths, *[TensorDesc("float32", (d.heads,))] * (2 * mode.int8)),
         ]
-        (query, keys), (rope, ropes) = (
-            (
-                self._half(self.batch, d.heads, 1, width),
-                self._half(self.pool[0], 1, d.block_size, width),
-            )
-            for _, width in parts
-        )
+        query, rope = (self._half(self.batch, d.heads, 1, width) for _, width in parts)
+        keys, ropes = (self._half(self.pool[0], 1, d.block_size, width) for _, width in parts)
         fused = self._fused(1, query, keys, keys, rope, ropes)
         return [Launch(ops.MultiLatentAttention, params, inputs), fused]
 
@@ -118,20 +109,15 @@ class Step:
     def _cache_write(self) -> Iterator[Launch]:
         d, batch = self.d, self.batch
         if (c := d.model.latent) is None:
-            new, cache = (
-                self._half(*x, d.kv_heads, d.model.head_dim) for x in ([batch], self.pool)
-            )
+            row = d.kv_heads, d.model.head_dim
+            new, cache = self._half(batch, *row), self._half(*self.pool, *row)
             yield Launch(ops.ReshapeAndCache, {}, [new, new, cache, cache, self.lengths])
             return
         latent, rope = c.kv_lora_rank, c.qk_rope_head_dim
         if (latent, rope) == (512, 64):  # Other widths get this far only with lifted limits.
-            angles, caches = (
-                self._half(batch, 1, 1, rope),
-                (self._half(*self.pool, 1, n) for n in (rope, latent)),
-            )
-            yield Launch(
-                ops.InterleaveRope, {}, [self._half(batch, d.heads, 1, rope), angles, angles]
-            )
+            angles, query = self._half(batch, 1, 1, rope), self._half(batch, d.heads, 1, rope)
+            yield Launch(ops.InterleaveRope, {}, [query, angles, angles])
+            caches = (self._half(*self.pool, 1, n) for n in (rope, latent))
             inputs = [self._half(batch, 1, 1, latent + rope), self._half(latent), angles, angles]
             inputs += [_ints(batch, dtype="int64"), *caches, *[_NONE] * 5]
             yield Launch(ops.KvRmsNormRopeCache, {"cache_mode": "pa"}, inputs)

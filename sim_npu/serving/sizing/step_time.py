@@ -22,16 +22,12 @@ def demands(
     def products(matrices: list[Matrix]) -> list[Demand]:
         return [work.matmul(tokens, each.rows, each.columns, each.itemsize) for each in matrices]
 
+    attention = [*products(d.attention), *_attention(d, batch, 1 + drafts, context_len)]
+    experts = [*products(d.mlp(experts=True)), *_experts(d, tokens)] if sparse else []
     blocks = {
-        "attention": (
-            [*products(d.attention), *_attention(d, batch, 1 + drafts, context_len)],
-            m.layers,
-        ),
+        "attention": (attention, m.layers),
         "dense": (products(d.mlp(experts=False)), m.layers - sparse),
-        "experts": (
-            [*products(d.mlp(experts=True)), *_experts(d, tokens)] if sparse else [],
-            sparse,
-        ),
+        "experts": (experts, sparse),
     }
     for name, (pieces, count) in blocks.items():
         for piece in (*pieces, *summed, *[small] * _SMALL_LAUNCHES[name]):

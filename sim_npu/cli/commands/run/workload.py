@@ -22,6 +22,7 @@ from sim_npu.gate import Signature
 from sim_npu.gate.signature import fold
 from sim_npu.ops import Operator
 from sim_npu.ops.define import registry
+from sim_npu.ops.widths import LATENT, ROPE
 from sim_npu.serving import DeepseekAttention
 from sim_npu.testing.inputs import by_slot, signature_of
 
@@ -29,7 +30,6 @@ _BATCH, _CONTEXT_LEN = 4, 1024
 """Each stands in when only the other is given."""
 _HEADS = {"head_num": "kv_head_num", "num_heads": "num_key_value_heads"}
 """The parameters that count query heads and key heads, in ATB and in aclnn."""
-_CACHE_WIDTHS = (512, 64)
 _LAYER_SIZES: tuple[str, ...] = ("hidden_size", "q_lora_rank", "qk_nope_head_dim", "v_head_dim")
 _LAYER_SIZES += ("index_topk", "index_heads")
 _SIZE_NAMES = {"q_len": "q_lengths", "blocks": "blocks", "table_width": "table_width"}
@@ -115,10 +115,10 @@ def _head_names(operator: type[Operator], flag: str) -> tuple[str, str]:
 
 def _load_model(path: str) -> ModelConfig:
     model = ModelConfig.load(Path(path).expanduser())
-    if (widths := (model.kv_lora_rank, model.qk_rope_head_dim)) != _CACHE_WIDTHS:
+    if (widths := (model.kv_lora_rank, model.qk_rope_head_dim)) != (LATENT, ROPE):
         raise app.UsageError(
             f"{path}: the device's latent attention takes a kv_lora_rank and qk_rope_head_dim of "
-            f"{_CACHE_WIDTHS}, got {widths}. To borrow only its heads, use --heads."
+            f"{(LATENT, ROPE)}, got {widths}. To borrow only its heads, use --heads."
         )
     return model
 

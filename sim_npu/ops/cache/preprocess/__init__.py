@@ -9,16 +9,11 @@ import numpy as np
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Signature
 from sim_npu.ops.cache.preprocess import checks, launch, samples, signature
-from sim_npu.ops.cache.preprocess.params import (
-    COMPRESSED,
-    HEAD,
-    ROPE,
-    PreprocessParams,
-    on_fixed_route,
-)
+from sim_npu.ops.cache.preprocess.params import PreprocessParams, on_fixed_route
 from sim_npu.ops.define.params import float32
 from sim_npu.ops.define.protocol import Arrays, Case, Cost, Tolerance, Write
 from sim_npu.ops.define.registry import register
+from sim_npu.ops.widths import COMPRESSED, HEAD, ROPE
 from sim_npu.reference.preprocess import preprocess
 from sim_npu.tensor import TensorDesc
 

@@ -8,16 +8,10 @@ import numpy as np
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.cache.preprocess.launch import Plan, caches, scale, zero_tokens
-from sim_npu.ops.cache.preprocess.params import (
-    LATENT,
-    NZ_BLOCK,
-    PLAIN,
-    ROPE,
-    PreprocessParams,
-    QuantMode,
-)
+from sim_npu.ops.cache.preprocess.params import NZ_BLOCK, PreprocessParams, QuantMode
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, check_slots
 from sim_npu.ops.define.poison import POISONED_INDEX, more
+from sim_npu.ops.widths import LATENT, PLAIN, ROPE
 
 _RESHAPE = "The device checks no such shape and reads flat memory; `sim-npu explain` lists them."
 
@@ -75,20 +69,12 @@ ZERO_TOKEN = Check(
     "With quantMode 1, a token is all zeros after a norm, so its scale is 0 and is divided by.",
     "Its results count as uninitialised. If it is padding, give it the slot -1.",
 )
-CHECKS = (
-    UNKNOWN_QUANT_MODE,
-    OVERREAD,
-    SURPLUS,
-    TRANSPOSED_WUK,
-    CACHE_SHAPE,
-    SCALE_BITS,
-    ZERO_DIVISOR,
-    ZERO_FACTOR,
-    ZERO_TOKEN,
-    POISONED_INDEX,
-    SLOT_RANGE,
-    REPEATED_SLOT,
+READING_CHECKS = (
+    *(OVERREAD, SURPLUS, ZERO_DIVISOR, ZERO_FACTOR),
+    *(POISONED_INDEX, SLOT_RANGE, REPEATED_SLOT),
 )
+"""Those that the fork shares."""
+CHECKS = (UNKNOWN_QUANT_MODE, TRANSPOSED_WUK, CACHE_SHAPE, SCALE_BITS, ZERO_TOKEN, *READING_CHECKS)
 
 
 def sanitize(p: PreprocessParams, call: Call, plan: Plan) -> Iterator[Hazard]:

@@ -10,23 +10,17 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import ATB, Call
 from sim_npu.gate.axes import Sizes
 from sim_npu.ops.cache.preprocess import launch, samples
-from sim_npu.ops.cache.preprocess.checks import (
-    OVERREAD,
-    SURPLUS,
-    ZERO_DIVISOR,
-    ZERO_FACTOR,
-    check_scales,
-    check_sizes,
-)
-from sim_npu.ops.cache.preprocess.params import FIXED_EPSILON, NZ_BLOCK, CacheMode, PreprocessParams
-from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, Cache, check_slots
+from sim_npu.ops.cache.preprocess.checks import READING_CHECKS, check_scales, check_sizes
+from sim_npu.ops.cache.preprocess.params import NZ_BLOCK, CacheMode, PreprocessParams
+from sim_npu.ops.cache.slots import Cache, check_slots
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, Work, register
 from sim_npu.ops.define.params import Bool, Text, param
-from sim_npu.ops.define.poison import POISONED_INDEX, taint
+from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Writes
 from sim_npu.ops.define.slots import ANY
 from sim_npu.ops.define.unmodelled import later
 from sim_npu.ops.define.values import Shapes
+from sim_npu.ops.widths import FIXED_EPSILON
 from sim_npu.reference.preprocess import preprocess_fork
 from sim_npu.tensor import DType, nz_shape
 
@@ -68,10 +62,7 @@ class MlaPreprocessFork(Declared):
     enable_inner_out: bool = param(False, Bool(), "Also gives the normalised, compressed query.")
 
     dialect, prefix, modes = ATB, "preprocess-fork", {"static": _STATIC}
-    checks = (
-        *(NO_KERNEL, MISREAD, OVERREAD, SURPLUS, ZERO_DIVISOR, ZERO_FACTOR),
-        *(POISONED_INDEX, SLOT_RANGE, REPEATED_SLOT),
-    )
+    checks = (NO_KERNEL, MISREAD, *READING_CHECKS)
     inputs = {
         "input": T("tokens hidden"),
         **{name: T(dtype=ANY, optional=name.startswith(_OPTIONAL)) for name in _UNCHECKED},

@@ -10,14 +10,7 @@ import numpy as np
 from sim_npu.gate import Call
 from sim_npu.kernels.preprocess import Projection, mla_preprocess
 from sim_npu.ops.cache.preprocess.params import (
-    COMPRESSED,
-    FIXED_EPSILON,
-    HEAD,
-    LATENT,
     NZ_BLOCK,
-    PLAIN,
-    QUERY_RANK,
-    ROPE,
     PreprocessParams,
     int8_weights,
     on_fixed_route,
@@ -27,6 +20,7 @@ from sim_npu.ops.define.params import float32
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Cost, Taint, Write
 from sim_npu.ops.define.rows import map_rows, written
+from sim_npu.ops.widths import COMPRESSED, FIXED_EPSILON, HEAD, LATENT, PLAIN, QUERY_RANK, ROPE
 from sim_npu.tensor import DType, Format, nz_shape
 from sim_npu.tensor.buffer import POISON
 

@@ -7,14 +7,11 @@ from sim_npu.gate import Call, Rule
 from sim_npu.ops.define.conditions import Require, at_creation
 from sim_npu.ops.define.params import Bool, Choice, Float, Int, param, reserved
 from sim_npu.ops.define.protocol import Operator, reserved_rule
+from sim_npu.ops.widths import FIXED_HIDDEN, LATENT, ROPE
 from sim_npu.tensor import DType
 
-LATENT, ROPE, PLAIN, QUERY_RANK = 512, 64, 128, 1536
-COMPRESSED = LATENT + ROPE + QUERY_RANK
-HEAD = PLAIN + ROPE
 NZ_BLOCK = 128
 MAX_TOKENS = 1024
-FIXED_HIDDEN, FIXED_EPSILON = 7168, 1e-6
 
 
 class CacheMode(Choice):

@@ -5,20 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.ops.cache.preprocess.params import (
-    COMPRESSED,
-    FIXED_HIDDEN,
-    HEAD,
-    LATENT,
-    MAX_TOKENS,
-    NZ_BLOCK,
-    PLAIN,
-    QUERY_RANK,
-    ROPE,
-    PreprocessParams,
-)
+from sim_npu.ops.cache.preprocess.params import MAX_TOKENS, NZ_BLOCK, PreprocessParams
 from sim_npu.ops.define.protocol import Arrays, Case
 from sim_npu.ops.define.samples import MAX_SAMPLE_TOKENS, normal
+from sim_npu.ops.widths import COMPRESSED, FIXED_HIDDEN, HEAD, LATENT, PLAIN, QUERY_RANK, ROPE
 from sim_npu.tensor import nz_shape, to_nz
 
 _STEP = 1 / 28

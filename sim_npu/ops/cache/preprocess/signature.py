@@ -8,17 +8,13 @@ from sim_npu.gate import Call, Rule, Signature, Slot, Stage, ranks, require, sha
 from sim_npu.gate.rules import DIM
 from sim_npu.gate.signature import Combination
 from sim_npu.ops.cache.preprocess.params import (
-    COMPRESSED,
-    HEAD,
-    LATENT,
     MAX_TOKENS,
     NZ_BLOCK,
-    QUERY_RANK,
-    ROPE,
     PreprocessParams,
     QuantMode,
     on_fixed_route,
 )
+from sim_npu.ops.widths import COMPRESSED, HEAD, LATENT, QUERY_RANK, ROPE
 from sim_npu.tensor import DType, Format
 
 _NZ = Format.FRACTAL_NZ
