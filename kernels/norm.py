@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from .core.bits import Operand, rounded, widen
-from .quant import round_to_int8
+from .quant import static_quant
 
 
 def unit_norm(x: jax.Array, epsilon: ArrayLike) -> jax.Array:
@@ -79,13 +79,9 @@ def add_rms_norm_quant(
 ) -> tuple[jax.Array, ...]:
     """The norm of the sum in int8, once for each pair of scales and zero points, and the sum."""
     y = rms_norm(x1 + x2, gamma, epsilon)[0] + (0 if beta is None else beta.ravel())
-
-    def quantised(scales: jax.Array, zeros: jax.Array | None) -> jax.Array:
-        steps = y / scales.ravel() if div_mode else y * scales.ravel()
-        return round_to_int8(steps if zeros is None else steps + zeros.ravel())
-
-    first = quantised(scales1, zero_points1)
-    return first, first if scales2 is None else quantised(scales2, zero_points2), x1 + x2
+    first = static_quant(y, scales1, zero_points1, div_mode)
+    second = first if scales2 is None else static_quant(y, scales2, zero_points2, div_mode)
+    return first, second, x1 + x2
 
 
 def layer_norm(x: jax.Array, gamma: jax.Array, beta: jax.Array, epsilon: ArrayLike) -> jax.Array:

@@ -40,7 +40,7 @@ def static_quant(
     scales: jax.Array,
     zero_points: jax.Array | None,
     div_mode: bool,
-    limits: tuple[int, int],
+    limits: tuple[int, int] = (-128, 127),
 ) -> jax.Array:
     """Whole numbers within `limits`. The scales and zero points run along axis 1."""
     along = (-1, *[1] * (x.ndim - 2))

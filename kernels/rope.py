@@ -9,15 +9,9 @@ from jax.typing import DTypeLike
 from .core.bits import Bits, Operand, narrow, rounded, widen
 
 
-def rotate_halves(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Rotary embedding that pairs each column of the first half with its twin in the second."""
-    low, high = jnp.split(x, 2, axis=-1)
-    return x * cos + jnp.concatenate([-high, low], axis=-1) * sin
-
-
 def rotate_pairs(x: jax.Array, cos: Operand, sin: Operand) -> jax.Array:
     """RoPE of neighbouring channels, which are left de-interleaved: even ones, then odd ones."""
-    return rotate_halves(jnp.concatenate([x[..., ::2], x[..., 1::2]], -1), widen(cos), widen(sin))
+    return rotary_mul(jnp.concatenate([x[..., ::2], x[..., 1::2]], -1), widen(cos), widen(sin))
 
 
 @functools.partial(jax.jit, static_argnames="blocks")
@@ -49,7 +43,9 @@ def _turned(x: jax.Array, style: str) -> jax.Array:
     return jnp.concatenate([-b, a], axis).reshape(x.shape)
 
 
-def rotary_mul(x: jax.Array, cos: jax.Array, sin: jax.Array, rotary_mode: str) -> jax.Array:
+def rotary_mul(
+    x: jax.Array, cos: jax.Array, sin: jax.Array, rotary_mode: str = "half"
+) -> jax.Array:
     return x * cos + _turned(x, rotary_mode) * sin
 
 

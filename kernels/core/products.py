@@ -4,10 +4,8 @@ A product of two bfloat16 numbers is exact in float32, so only the order of the 
 No input is rounded to take this route: float16 has more digits, and is widened.
 """
 
-import contextlib
 import os
 import re
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -34,19 +32,6 @@ _native = _detect()
 
 def has_bfloat16() -> bool:
     return _native
-
-
-@contextlib.contextmanager
-def using_bfloat16(native: bool) -> Iterator[None]:
-    """For tests, which take both routes on any machine. It drops every compiled program."""
-    global _native
-    before, _native = _native, native
-    jax.clear_caches()
-    try:
-        yield
-    finally:
-        _native = before
-        jax.clear_caches()
 
 
 def in_bfloat16(*operands: Operand | None) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import NormalDist
 from typing import Any
@@ -14,10 +14,9 @@ from sim_npu import kernels
 from sim_npu.bench import machine, peers
 from sim_npu.bench.harness import SCALE, Bench, Launcher, Workload, mla
 from sim_npu.bench.report import Figure, Measurement
-from sim_npu.bench.timing import Contender, interleave
+from sim_npu.bench.timing import interleave
 from sim_npu.runtime import Operation
 from sim_npu.tensor import host_tensor
-from sim_npu.testing import assert_close
 
 _RAGGED = [int(900 * math.exp(NormalDist().inv_cdf((5 * b % 16 + 0.5) / 16))) for b in range(16)]
 """The 16 quantiles of a log-normal distribution with median 900 and sigma 1, out of order."""
@@ -25,37 +24,18 @@ _LIGHT = [4096] * 16
 """With 16 heads, the workload in which loading keys weighs most."""
 _ROUNDED_SCORES = 2**-4
 """How far, as a whole, a peer may be that rounds its scores to bfloat16."""
+_DECODERS = {"PyTorch": peers.torch_decode, "tuned PyTorch": peers.tuned_torch_decode}
 _POOL_BLOCKS = {"16 MiB": 114, "2 GiB": 14564}
-
-
-def _beside_peers(
-    bench: Bench, ours: Launcher, rivals: Mapping[str, Callable[[str], Contender]], least: float
-) -> Measurement:
-    """Each of the `rivals` is built for each dtype that it may compute in."""
-    racing = {
-        f"{name} in {dtype}": build(dtype)
-        for name, build in rivals.items()
-        for dtype in peers.dtypes(bench.dtype) * bench.peers
-    }
-    for name, rival in racing.items():  # A race counts only on the same answer.
-        if name.endswith("float32"):
-            assert_close(ours()[0], rival())
-        else:
-            want = ours()[0].numpy().astype(np.float32)
-            assert np.linalg.norm(rival() - want) < _ROUNDED_SCORES * np.linalg.norm(want), name
-    seconds = bench.time(ours=ours, **racing)
-    fastest = sorted(racing, key=seconds.__getitem__)[:1]
-    figures = (Figure(f"speed / {x}", seconds[x] / seconds["ours"], ">=", least) for x in fastest)
-    return ours.measured(seconds["ours"], *figures, peers={name: seconds[name] for name in racing})
 
 
 def _decode(heads: int, least: float, bench: Bench, **sizes: Any) -> Measurement:
     ours = bench.launcher(mla(heads), **sizes)
     rivals = {
-        "PyTorch": partial(peers.torch_decode, ours.inputs, SCALE),
-        "tuned PyTorch": partial(peers.tuned_torch_decode, ours.inputs, SCALE),
+        f"{name} in {dtype}": build(ours.inputs, SCALE, dtype)
+        for name, build in _DECODERS.items()
+        for dtype in peers.dtypes(bench.dtype) * bench.peers
     }
-    return _beside_peers(bench, ours, rivals, least)
+    return bench.race(ours, rivals, least=least, error=_ROUNDED_SCORES)
 
 
 def _causal(bench: Bench, tokens: int) -> Launcher:
@@ -65,13 +45,14 @@ def _causal(bench: Bench, tokens: int) -> Launcher:
 
 def _prefill(bench: Bench) -> Measurement:
     ours = _causal(bench, 2048)
-    fused = partial(peers.torch_prefill, ours.inputs, 16, SCALE)
-    return _beside_peers(bench, ours, {"PyTorch": fused}, 1.5)
+    dtypes = peers.dtypes(bench.dtype) * bench.peers
+    rivals = {f"PyTorch in {x}": peers.torch_prefill(ours.inputs, 16, SCALE, x) for x in dtypes}
+    return bench.race(ours, rivals, least=1.5, error=_ROUNDED_SCORES)
 
 
 def _variant(label: str, most: float, bench: Bench, q_lengths: int = 1, **mode: Any) -> Measurement:
     ours = bench.launcher(mla(16, **mode), lengths=_LIGHT, q_lengths=q_lengths)
-    return bench.against(ours, bench.launcher(mla(16), lengths=_LIGHT), label, most)
+    return bench.race(ours, within={label: (bench.launcher(mla(16), lengths=_LIGHT), most)})
 
 
 def _pool(bench: Bench) -> Measurement:
@@ -79,7 +60,7 @@ def _pool(bench: Bench) -> Measurement:
         bench.launcher(mla(16), lengths=[1024] * 8, blocks=blocks)
         for blocks in _POOL_BLOCKS.values()
     )
-    return bench.against(large, small, "16 MiB pool", 1.2)
+    return bench.race(large, within={"16 MiB pool": (small, 1.2)})
 
 
 def _smallest(bench: Bench) -> Measurement:

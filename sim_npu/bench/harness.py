@@ -1,18 +1,22 @@
 """What workloads are written with."""
 
-from collections.abc import Callable
+import importlib
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from sim_npu import testing
+from sim_npu import testing, torch_backend
 from sim_npu.bench.report import Figure, Measurement
 from sim_npu.bench.timing import Contender, interleave
 from sim_npu.device import Device
-from sim_npu.ops import Operator
+from sim_npu.ops import Operator, Tolerance
 from sim_npu.ops.attention.mla import MultiLatentAttention
 from sim_npu.runtime import Operation
 
 SCALE = 192**-0.5
+_HOPELESS = 4
+"""A peer whose first call takes over a second, and so many times another's, is not timed again."""
 
 
 def mla(heads: int, **params: Any) -> MultiLatentAttention:
@@ -33,10 +37,8 @@ class Launcher:
         self.op.device.synchronize()
         return outputs
 
-    def measured(
-        self, seconds: float, *figures: Figure, peers: dict[str, float] | None = None
-    ) -> Measurement:
-        return Measurement(seconds, *self.op.cost(), list(figures), peers or {})
+    def measured(self, seconds: float, *figures: Figure) -> Measurement:
+        return Measurement(seconds, *self.op.cost(), list(figures))
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,44 @@ class Bench:
     def time(self, **contenders: Contender) -> dict[str, float]:
         return interleave(contenders, self.rounds)
 
-    def against(self, ours: Launcher, base: Contender, label: str, most: float) -> Measurement:
-        """Holds `ours` to at most a multiple of the time of `base`."""
-        seconds = self.time(ours=ours, base=base)
-        ratio = Figure(f"time / {label}", seconds["ours"] / seconds["base"], "<=", most)
-        return ours.measured(seconds["ours"], ratio)
+    def race(
+        self,
+        ours: Callable[[], Any],
+        peers: Mapping[str, Contender] = {},
+        *,
+        least: float = 1.0,
+        error: float = 0.0,
+        within: Mapping[str, tuple[Contender, float]] = {},
+        work: tuple[int, int] | None = None,
+    ) -> Measurement:
+        """Times `ours`, which returns a tuple and is a `Launcher` unless `work` is given.
+
+        It is held to `least` times the speed of the fastest peer, and `within` a multiple of each
+        other contender's time. A race counts only on the same answer: element by element or, for
+        peers that round on the way, to a root-mean-square `error`.
+        """
+        want, first = ours()[0], {}
+        for name, peer in peers.items() if self.peers else ():
+            start = time.perf_counter()
+            got, first[name] = peer(), time.perf_counter() - start
+            band = Tolerance(error, "rms") if error and not name.endswith("float32") else None
+            assert (result := testing.compare(want, got, tolerance=band, name=name)).passed, result
+        hopeless = max(_HOPELESS * min(first.values(), default=0), 1)
+        racing = {name: peers[name] for name in first if first[name] < hopeless}
+        others = {name: contender for name, (contender, _) in within.items()}
+        seconds = first | self.time(ours=ours, **racing, **others)
+        own, fastest = seconds["ours"], sorted(first, key=seconds.__getitem__)[:1]
+        figures = [Figure(f"speed / {x}", seconds[x] / own, ">=", least) for x in fastest]
+        figures += (Figure(f"time / {x}", own / seconds[x], "<=", within[x][1]) for x in within)
+        work = work or cast(Launcher, ours).op.cost()
+        return Measurement(own, *work, figures, {name: seconds[name] for name in first})
+
+    def installed(self) -> tuple[Any, Any, Any]:
+        """`torch`, `torch_npu` on this device, and torch's name for the dtype."""
+        torch_backend.install(self.device)
+        torch, torch_npu = map(importlib.import_module, ("torch", "torch_npu"))
+        torch.manual_seed(0)
+        return torch, torch_npu, getattr(torch, self.dtype)
 
 
 @dataclass(frozen=True)

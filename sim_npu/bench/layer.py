@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sim_npu.bench.harness import Bench, Launcher, Workload
-from sim_npu.bench.report import Figure, Measurement
+from sim_npu.bench.report import Measurement
 from sim_npu.bench.timing import Contender
 from sim_npu.graph.nodes import View
 from sim_npu.ops.define.protocol import Arrays
@@ -93,17 +93,8 @@ def _layer(bench: Bench) -> Measurement:
     peers = {}
     if bench.peers and importlib.util.find_spec("transformers"):
         peers["transformers"] = transformers_layer(_V2_LITE, ours.inputs)
-        got, expected = ours()[0].numpy().astype(np.float32), peers["transformers"]()
-        error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
-        if not error < _AGREEMENT:  # A race counts only on the same answer.
-            raise AssertionError(f"The layer differs from transformers' by {error:.1%}.")
-    seconds = bench.time(ours=ours, singly=nodes_singly(_V2_LITE, ours), **peers)
-    return ours.measured(
-        seconds["ours"],
-        *(Figure(f"speed / {name}", seconds[name] / seconds["ours"], ">=", 5.0) for name in peers),
-        Figure("time / nodes singly", seconds["ours"] / seconds["singly"], "<=", 1.0),
-        peers={name: seconds[name] for name in peers},
-    )
+    singly = {"nodes singly": (nodes_singly(_V2_LITE, ours), 1.0)}
+    return bench.race(ours, peers, least=5.0, error=_AGREEMENT, within=singly)
 
 
 WORKLOADS = (Workload("layer", "a DeepSeek-V2-Lite attention layer, 8 x 2048 tokens", _layer),)

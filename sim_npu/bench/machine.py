@@ -72,14 +72,9 @@ def ceilings(jax_device: Any, rounds: int) -> Ceilings:
     side = 4 * _SIDE
     matrix = jnp.ones((side, side), jnp.bfloat16, device=jax_device)
     data = jnp.ones(_COPY_BYTES, jnp.uint32, device=jax_device)
-    seconds = interleave(
-        {
-            "matmul": lambda: (matrix @ matrix).block_until_ready(),
-            "copy": lambda: (data + 1).block_until_ready(),
-        },
-        rounds,
-        summary=min,
-    )
+    turns = {"matmul": partial(_finished, jnp.matmul, matrix, matrix)}
+    turns["copy"] = partial(_finished, jnp.add, data, 1)
+    seconds = interleave(turns, rounds, summary=min)
     return Ceilings(2 * side**3 / seconds["matmul"], 2 * data.nbytes / seconds["copy"])
 
 

@@ -1,49 +1,21 @@
 """The steps of a whole model that are not MLA, through the `torch_npu` stand-in."""
 
-import importlib
-import time
-from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from sim_npu import torch_backend
 from sim_npu.bench.harness import Bench, Workload
-from sim_npu.bench.report import Figure, Measurement
+from sim_npu.bench.report import Measurement
 
 _EXPERTS, _CHOICES, _HIDDEN, _INNER = 64, 6, 2048, 1408
 """DeepSeek-V2-Lite's."""
 _HEADS, _KEY_HEADS, _WIDTH, _PAGE = 32, 8, 128, 128
 """Qwen3-8B's."""
 _BATCH, _LENGTH = 16, 2048
-_HOPELESS = 4
-"""A peer whose first call takes this many times as long as another's is not timed again."""
-
-
-def _modules(bench: Bench) -> tuple[Any, Any, Any]:
-    torch_backend.install(bench.device)
-    torch, torch_npu = map(importlib.import_module, ("torch", "torch_npu"))
-    torch.manual_seed(0)
-    return torch, torch_npu, getattr(torch, bench.dtype)
-
-
-def _race(
-    bench: Bench, ours: Callable[[], Any], peers: Mapping[str, Callable[[], Any]], *work: int
-) -> Measurement:
-    want, first = ours().cpu().float(), {}
-    for name, peer in peers.items() if bench.peers else ():
-        start = time.perf_counter()
-        got, first[name] = peer().float(), time.perf_counter() - start
-        if (got - want).norm() > 0.02 * want.norm():
-            raise AssertionError(f"{name} gives another result.")
-    close = {name: peers[name] for name in first if first[name] < _HOPELESS * min(first.values())}
-    seconds = first | bench.time(ours=ours, **close)
-    own = seconds.pop("ours")
-    best = [Figure("speed / best PyTorch", min(seconds.values()) / own, ">=", 1)] if seconds else []
-    return Measurement(own, work[0], work[1], best, seconds)
+_AGREEMENT = 0.02
 
 
 def _experts(tokens: int, bench: Bench) -> Measurement:
-    torch, npu, dtype = _modules(bench)
+    torch, npu, dtype = bench.installed()
     x, logits = torch.randn(tokens, _HIDDEN).to(dtype), torch.randn(tokens, _EXPERTS).to(dtype)
     up, down = (
         torch.stack([(torch.randn(k, n) * k**-0.5).to(dtype)] * _EXPERTS)
@@ -59,7 +31,7 @@ def _experts(tokens: int, bench: Bench) -> Measurement:
         )
         product = partial(npu.npu_grouped_matmul, group_list=totals, split_item=2, group_type=0)
         (rows,) = product([npu.npu_swiglu(*product([rows], [up]))], [down])
-        return npu.npu_moe_token_unpermute(rows, index, weights)
+        return (npu.npu_moe_token_unpermute(rows, index, weights),)
 
     def loop(kind: Any, up: Any, down: Any) -> Any:
         weights, ids = logits.float().softmax(-1).sort(stable=True, descending=True)
@@ -77,11 +49,12 @@ def _experts(tokens: int, bench: Bench) -> Measurement:
         "PyTorch in half precision": partial(loop, dtype, *stored),
     }
     values, used = 3 * _HIDDEN * _INNER, min(tokens * _CHOICES, _EXPERTS)
-    return _race(bench, ours, peers, 2 * tokens * _CHOICES * values, 2 * used * values)
+    work = 2 * tokens * _CHOICES * values, 2 * used * values
+    return bench.race(ours, peers, error=_AGREEMENT, work=work)
 
 
 def _grouped_decode(bench: Bench) -> Measurement:
-    torch, npu, dtype = _modules(bench)
+    torch, npu, dtype = bench.installed()
     table = torch.randperm(_BATCH * _LENGTH // _PAGE, dtype=torch.int32).view(_BATCH, -1)
     query = (3 * torch.randn(_BATCH, _HEADS, _WIDTH)).to(dtype)
     caches = torch.randn(2, table.numel(), _PAGE, _KEY_HEADS * _WIDTH).to(dtype)
@@ -110,12 +83,10 @@ def _grouped_decode(bench: Bench) -> Measurement:
             rows.append(attend(*(each.to(kind) for each in operands)).reshape(q.shape))
         return torch.stack(rows)
 
-    peers: dict[str, Callable[[], Any]] = {
-        "PyTorch": partial(loop, torch.float32),
-        "PyTorch in half precision": partial(loop, dtype),
-    }
+    kinds = {"PyTorch": torch.float32, "PyTorch in half precision": dtype}
+    peers = {name: partial(loop, kind) for name, kind in kinds.items()}
     flops = 4 * _BATCH * _LENGTH * _HEADS * _WIDTH
-    return _race(bench, lambda: ours()[0], peers, flops, caches.nbytes)
+    return bench.race(ours, peers, error=_AGREEMENT, work=(flops, caches.nbytes))
 
 
 _LAYER = f"{_EXPERTS} experts of {_HIDDEN} x {_INNER}, {_CHOICES} a token"

@@ -14,6 +14,12 @@ def have_torch() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
+def to_torch(array: np.ndarray) -> Any:
+    import torch
+
+    return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
+
+
 def dtypes(dtype: str) -> list[str]:
     """What PyTorch may compute in for such inputs. Emulated bfloat16 is a hundred times slower."""
     return ["float32", "bfloat16"] if dtype == "bfloat16" and has_bfloat16() else ["float32"]

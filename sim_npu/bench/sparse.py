@@ -5,38 +5,16 @@ import time
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from sim_npu.bench import machine
-from sim_npu.bench.harness import SCALE, Bench, Launcher, Workload
+from sim_npu.bench.harness import SCALE, Bench, Workload
+from sim_npu.bench.peers import to_torch
 from sim_npu.bench.report import Figure, Measurement
 from sim_npu.ops.attention.sparse.indexer import LightningIndexer
 from sim_npu.ops.attention.sparse.operators import SparseFlashAttention
 from sim_npu.ops.attention.sparse.requests import PAGED
-from sim_npu.testing import assert_close
 
 _TOP_K, _PAGE = 2048, 128
 _INDEXER = LightningIndexer(**PAGED, sparse_count=_TOP_K)  # type: ignore[arg-type]
-
-
-def _tensors(launcher: Launcher) -> list[Any]:
-    torch = importlib.import_module("torch")
-    return [
-        torch.from_numpy(x.view(np.uint8)).view(getattr(torch, x.dtype.name))
-        for x in launcher.inputs.values()
-    ]
-
-
-def _raced(bench: Bench, ours: Launcher, peer: Any, **others: Launcher) -> dict[str, float]:
-    if bench.peers:
-        assert_close(ours()[0], peer().numpy())
-    return bench.time(ours=ours, **others, **({"PyTorch": peer} if bench.peers else {}))
-
-
-def _result(ours: Launcher, seconds: dict[str, float], *figures: Figure) -> Measurement:
-    peers = {name: value for name, value in seconds.items() if name == "PyTorch"}
-    speeds = (Figure("speed / PyTorch", each / seconds["ours"], ">=", 1) for each in peers.values())
-    return ours.measured(seconds["ours"], *figures, *speeds, peers=peers)
 
 
 def _attention(bench: Bench) -> Measurement:
@@ -44,7 +22,7 @@ def _attention(bench: Bench) -> Measurement:
     at = partial(bench.launcher, params, q_lengths=1, top_k=_TOP_K)
     ours, short = at(lengths=[1 << 17] * 2), at(lengths=[1 << 13] * 2)
     torch = importlib.import_module("torch")
-    query, key, _, chosen, query_rope, key_rope, table, *_ = _tensors(ours)
+    query, key, _, chosen, query_rope, key_rope, table, *_ = map(to_torch, ours.inputs.values())
 
     def loop() -> Any:
         rows = []
@@ -54,15 +32,13 @@ def _attention(bench: Bench) -> Measurement:
             rows.append((SCALE * (q.float() @ k.T + q_rope.float() @ k_rope.T)).softmax(-1) @ k)
         return torch.stack(rows)
 
-    seconds = _raced(bench, ours, loop, short=short)
-    return _result(
-        ours, seconds, Figure("time / at 8192", seconds["ours"] / seconds["short"], "<=", 1.3)
-    )
+    return bench.race(ours, {"PyTorch": loop}, within={"at 8192": (short, 1.3)})
 
 
 def _indexer(bench: Bench) -> Measurement:
     ours = bench.launcher(_INDEXER, lengths=[1 << 15] * 8, q_lengths=1, heads=64)
-    torch, (query, key, weights, table, *_) = importlib.import_module("torch"), _tensors(ours)
+    torch = importlib.import_module("torch")
+    query, key, weights, table, *_ = map(to_torch, ours.inputs.values())
 
     def loop() -> Any:
         rows = []
@@ -72,7 +48,7 @@ def _indexer(bench: Bench) -> Measurement:
             rows.append((scores.double() - torch.arange(len(scores)) / 2**20).topk(_TOP_K)[1])
         return torch.stack(rows)[:, None]
 
-    return _result(ours, _raced(bench, ours, loop))
+    return bench.race(ours, {"PyTorch": loop})
 
 
 def _indexer_prefill(bench: Bench) -> Measurement:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu import torch_backend
 from sim_npu.bench.harness import SCALE, Bench, Launcher, Workload, mla
+from sim_npu.bench.peers import to_torch
 from sim_npu.bench.report import Figure, Measurement
 from sim_npu.testing import assert_close
 
@@ -24,15 +24,10 @@ class _Client:
     """A native launch's inputs as `npu` tensors, and the calls that a back end makes on them."""
 
     def __init__(self, bench: Bench, native: Launcher) -> None:
-        torch_backend.install(bench.device)
-        self.torch, self.npu = map(importlib.import_module, ("torch", "torch_npu"))
+        self.torch, self.npu, _ = bench.installed()
         *arrays, lengths = native.inputs.values()
-        self.q, self.q_rope, self.kv, self.kv_rope, self.table = map(self._upload, arrays)
+        self.q, self.q_rope, self.kv, self.kv_rope, self.table = (to_torch(x).npu() for x in arrays)
         self.lengths, self.heads = lengths.tolist(), self.q.shape[1]
-
-    def _upload(self, array: np.ndarray) -> Any:
-        bits = self.torch.from_numpy(array.view(np.uint8))
-        return bits.view(getattr(self.torch, array.dtype.name)).npu()
 
     def atb(self) -> Any:
         out = self.npu.atb.npu_multi_head_latent_attention(
@@ -73,7 +68,7 @@ class _Stepper(_Client):
         page, row = np.divmod(np.array(self.lengths) - 1, _BLOCK_SIZE)
         batch = len(self.lengths)
         pages = self.table.cpu().numpy()[np.arange(batch), page]
-        self.slots = self._upload(pages.astype(np.int64) * _BLOCK_SIZE + row)
+        self.slots = to_torch(pages.astype(np.int64) * _BLOCK_SIZE + row).npu()
         self.token = self.q.new_empty(batch, 1, 1, sum(_WIDTHS)).normal_()
         self.gamma, self.cos = self.q.new_ones(_WIDTHS[0]), self.q.new_ones(batch, 1, 1, _WIDTHS[1])
         self.sin = self.cos * 0
@@ -104,37 +99,30 @@ def _step(bench: Bench) -> Measurement:
     native = bench.launcher(mla(16), lengths=[1024] * 8, blocks=64)
     native()  # For its cost.
     small, large = (_Stepper(bench, native, size) for size in (_SMALL_POOL, _LARGE_POOL))
-    seconds = bench.time(small=small, large=large)
-    ratio = Figure("time / 16 MiB pool", seconds["large"] / seconds["small"], "<=", 1.2)
-    return native.measured(seconds["large"], ratio)
+    return bench.race(large, within={"16 MiB pool": (small, 1.2)}, work=native.op.cost())
 
 
 def _model(bench: Bench) -> Measurement:
-    torch_backend.install(bench.device)
-    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
-    config, dtype = transformers.LlamaConfig(**_SMOLLM2), getattr(torch, bench.dtype)
+    (torch, _, dtype), transformers = bench.installed(), importlib.import_module("transformers")
+    config = transformers.LlamaConfig(**_SMOLLM2)
     host = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     model, sanitizer = copy.deepcopy(host).npu(), bench.device.sanitizer
 
-    def generate(model: Any, mode: str = sanitizer.mode) -> None:
+    def generate(model: Any, mode: str = sanitizer.mode) -> Any:
         before, sanitizer.mode = sanitizer.mode, mode
         prompt = torch.arange(3, 23, device=model.device)[None]
-        model.generate(prompt, min_new_tokens=8, max_new_tokens=8, pad_token_id=0)
+        tokens = model.generate(prompt, min_new_tokens=8, max_new_tokens=8, pad_token_id=0)
         sanitizer.mode = before
+        return tokens
 
-    runs = {"cpu": [host], "npu": [model], "no sanitizer": [model, "off"]}
-    seconds = bench.time(**{name: partial(generate, *how) for name, how in runs.items()})
-    figures = [
-        Figure(f"time / {name}", seconds["npu"] / seconds[name], "<=", most)
-        for name, most in (("cpu", 2.0), ("no sanitizer", 1.2))
-    ]
-    weights = host.num_parameters()
-    return Measurement(seconds["npu"], 2 * 27 * weights, 2 * 8 * weights, figures)
+    others = {"cpu": (partial(generate, host), 2.0)}
+    others["no sanitizer"] = partial(generate, model, "off"), 1.2
+    work = 2 * 27 * host.num_parameters(), 2 * 8 * host.num_parameters()
+    return bench.race(partial(generate, model), within=others, work=work)
 
 
 def _streams(bench: Bench) -> Measurement:
-    torch_backend.install(bench.device)
-    torch, seconds = importlib.import_module("torch"), []
+    torch, seconds = bench.installed()[0], []
     x, main = torch.ones(4, device="npu"), torch.npu.current_stream()
     for _ in range(50_000):
         start, side = time.perf_counter(), torch.npu.Stream()

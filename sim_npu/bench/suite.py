@@ -8,11 +8,8 @@ from sim_npu.bench import attention, cache, collectives, layer, models, sparse, 
 from sim_npu.bench.harness import Bench, Workload
 from sim_npu.bench.report import Ceilings
 
-WORKLOADS = tuple(
-    w
-    for each in (attention, cache, layer, stand_in, models, sparse, collectives)
-    for w in each.WORKLOADS
-)
+_FAMILIES = attention, cache, layer, stand_in, models, sparse, collectives
+WORKLOADS = [workload for family in _FAMILIES for workload in family.WORKLOADS]
 
 
 def select(names: Sequence[str]) -> list[Workload]:

@@ -82,3 +82,20 @@ def test_workloads_that_need_torch_are_skipped_without_it(monkeypatch, capsys):
     monkeypatch.setattr(machine, "ceilings", lambda *_: Ceilings(flops=1e9, bandwidth=1e9))
     assert cli.main(["bench", "torch-decode", "torch-step"]) == 0
     assert "PyTorch is not installed: torch-decode, torch-step." in capsys.readouterr().out
+
+
+def test_a_race_is_against_the_fastest_peer_with_the_same_answer(device, monkeypatch):
+    seconds = {"ours": 1.0, "near": 3.0, "far": 9.0, "base": 2.0}
+    monkeypatch.setattr(Bench, "time", lambda _, **racing: {x: seconds[x] for x in racing})
+    bench = Bench(device, "float16", 1, True)
+    ours = bench.launcher(mla(), lengths=[5])
+    answer = ours()[0].numpy().astype("f4")
+    rivals = {"far": lambda: answer, "near": lambda: 1.03 * answer}
+    result = bench.race(ours, rivals, least=2, error=0.05, within={"base": (ours, 0.4)})
+    assert result.figures == [
+        Figure("speed / near", 3.0, ">=", 2),
+        Figure("time / base", 0.5, "<=", 0.4),
+    ]
+    assert (result.peers, result.flops) == ({"far": 9.0, "near": 3.0}, ours.op.cost().flops)
+    with pytest.raises(AssertionError, match="near"):
+        bench.race(ours, rivals, error=0.01)

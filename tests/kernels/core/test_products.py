@@ -34,12 +34,14 @@ def check(params, **sizes):
     return outputs[0]
 
 
-def test_the_other_route_meets_the_references_and_leaves_float16_alone():
+def test_the_other_route_meets_the_references_and_leaves_float16_alone(monkeypatch, request):
     own = check(mla(), dtype="float16", lengths=[700])
-    with products.using_bfloat16(not products.has_bfloat16()):
-        for params, sizes in CASES:
-            check(params, dtype="bfloat16", **sizes)
-        np.testing.assert_array_equal(check(mla(), dtype="float16", lengths=[700]), own)
+    monkeypatch.setattr(products, "_native", not products.has_bfloat16())
+    jax.clear_caches()
+    request.addfinalizer(jax.clear_caches)
+    for params, sizes in CASES:
+        check(params, dtype="bfloat16", **sizes)
+    np.testing.assert_array_equal(check(mla(), dtype="float16", lengths=[700]), own)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

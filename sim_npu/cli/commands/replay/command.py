@@ -9,24 +9,37 @@ Examples:
   sim-npu replay dump --host 0:contextLens=300,129 --host 1:contextLens=301,130
 """
 
+from functools import partial
 from pathlib import Path
 
-from absl import app
+from absl import app, flags
 
+from sim_npu.cli import accepting, device_flags, plots
 from sim_npu.cli.arguments import Arguments
-from sim_npu.cli.commands.replay.config import ReplayConfig, define_flags
 from sim_npu.cli.output import Result
 from sim_npu.files.dump_layout import find_operations
 
-__all__ = ["define_flags", "main"]
+_ACCEPTABLE = ("skipped",)
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    text = partial(flags.DEFINE_string, default=None, flag_values=values)
+    lengths = "[SCOPE:]SLOT=300,129, with / between rows"
+    text("host", help=f"Host lengths, which dumps from hardware lack, as {lengths}; repeatable.")
+    options = "[SCOPE:]JSON or [SCOPE:]key=value,..."
+    text("param", help=f"Parameters where op_param.json is missing, as {options}; repeatable.")
+    text("plot", help="Draw an error heat map in this .png, .svg or .pdf file.")
+    accepting.define_flags(values, _ACCEPTABLE)
+    device_flags.define_flags(values, sanitize="warn")
 
 
 def main(arguments: Arguments) -> Result:
     if len(arguments.operands) != 1:
         raise app.UsageError(f"replay takes one dump folder, got {len(arguments.operands)}.")
-    config = ReplayConfig.from_arguments(arguments)
+    plot = plots.plot_path(arguments.values.plot)
+    accept = accepting.from_flags(arguments.values, _ACCEPTABLE)
     folders = find_operations(Path(arguments.operands[0]).expanduser())
-    # This imports JAX, which --help must not wait for.
-    from sim_npu.cli.commands.replay.replaying import run
+    # These import JAX, which --help must not wait for.
+    from sim_npu.cli.commands.replay import replaying, report
 
-    return run(folders, config)
+    return report.report(replaying.run(folders, arguments), plot, accept)

@@ -5,17 +5,14 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from absl import app
 
-from sim_npu.cli import host_memory
-from sim_npu.cli.commands.replay.config import ReplayConfig, Scoped
-from sim_npu.cli.commands.replay.report import report
-from sim_npu.cli.device_flags import findings_unlogged
+from sim_npu.cli import device_flags, host_memory
+from sim_npu.cli.arguments import Arguments
 from sim_npu.cli.options import parse_options
-from sim_npu.cli.output import Result
 from sim_npu.errors import LaunchError, UnsupportedError
 from sim_npu.files.dump_layout import PARAM_FILE, OperationFolder
 from sim_npu.files.text import read_json
@@ -28,34 +25,54 @@ from sim_npu.testing.replay import DumpedLaunch, Outcome
 _MAX_ASKED = 12
 
 
-def run(folders: Sequence[OperationFolder], config: ReplayConfig) -> Result:
-    planner = _Planner(config)
+class Scoped(NamedTuple):
+    """A flag's value, for the operations whose path has `scope` in it."""
+
+    scope: str
+    text: str
+
+    @classmethod
+    def parse(cls, value: str) -> Self:
+        match = re.fullmatch(r"([^:={]*):(.*)", value, re.DOTALL)
+        return cls(match[1].strip("/"), match[2]) if match else cls("", value)
+
+    def covers(self, label: str) -> bool:
+        unnumbered = re.sub(r"(^|/)[0-9]+_(?=[^0-9])", r"\1", label)
+        paths = label, unnumbered, unnumbered.removesuffix("Operation")
+        return not self.scope or any(f"/{self.scope}/" in f"/{path}/" for path in paths)
+
+
+def _scoped(arguments: Arguments, name: str) -> list[Scoped]:
+    """Weakest first: those without a scope, and then as they were given."""
+    given = [Scoped.parse(setting.value) for setting in arguments.by_precedence(name)]
+    last_uses = reversed(dict.fromkeys(reversed(given)))
+    return sorted(last_uses, key=lambda each: bool(each.scope))
+
+
+def run(folders: Sequence[OperationFolder], arguments: Arguments) -> dict[str, Outcome]:
+    planner = _Planner(arguments)
     jobs = {folder.label: planner.plan(folder) for folder in folders}
     planner.check_complete()
-    with findings_unlogged():
-        outcomes = {label: job() if callable(job) else job for label, job in jobs.items()}
-    return report(outcomes, config.plot, config.accept)
+    with device_flags.findings_unlogged():
+        return {label: job() if callable(job) else job for label, job in jobs.items()}
 
 
 class _Planner:
     """Reads headers and parameters only, so that a mistake is reported before any long work."""
 
-    def __init__(self, config: ReplayConfig) -> None:
-        self._config, self._device = config, config.device.create()
-        self._lengths = {flag: _parse_lengths(flag.text) for flag in config.host}
-        self._unused = dict.fromkeys(config.host, "host")
-        self._unused |= dict.fromkeys(config.params, "param")
+    def __init__(self, arguments: Arguments) -> None:
+        self._config, self._plot = device_flags.from_flags(arguments.values), arguments.values.plot
+        self._lengths = {flag: _parse_lengths(flag.text) for flag in _scoped(arguments, "host")}
+        self._options, self._device = _scoped(arguments, "param"), self._config.create()
+        self._unused = dict.fromkeys(self._lengths, "host") | dict.fromkeys(self._options, "param")
         self._wanted: list[str] = []
 
     def plan(self, folder: OperationFolder) -> Outcome | Callable[[], Outcome]:
         try:
             operator = registry.find(folder.name)
         except LaunchError:
-            return Outcome(
-                "skipped",
-                f"{folder.name} is not an operator that sim-npu models, "
-                "nor a graph with its nodes dumped.",
-            )
+            unknown = "is not an operator that sim-npu models, nor a graph with its nodes dumped"
+            return Outcome("skipped", f"{folder.name} {unknown}.")
         if (params := self._params(folder, operator)) is None:
             keys = f"`sim-npu explain {operator.__name__}` lists the keys"
             self._want("param", folder, '{"KEY": VALUE, ...}', f"no {PARAM_FILE}; {keys}")
@@ -77,15 +94,15 @@ class _Planner:
     def _replay(
         self, launch: DumpedLaunch, params: Operator, host: dict[str, np.ndarray]
     ) -> Outcome:
-        op = Operation(params, self._config.device.create())
-        outcome = launch.replay(op, host, heat=self._config.plot is not None)
+        op = Operation(params, self._config.create())
+        outcome = launch.replay(op, host, heat=self._plot is not None)
         if outcome.failed and host:
             hint = f"Check {', '.join(host)} from --host: lengths change from run to run."
             return replace(outcome, detail=f"{outcome.detail} {hint}".strip())
         return outcome
 
     def _params(self, folder: OperationFolder, operator: type[Operator]) -> Operator | None:
-        flags = [flag for flag in self._config.params if flag.covers(folder.label)]
+        flags = [flag for flag in self._options if flag.covers(folder.label)]
         try:
             if folder.param_file:
                 return registry.from_json(operator.__name__, read_json(folder.param_file))
@@ -100,8 +117,7 @@ class _Planner:
 
     def _host(self, folder: OperationFolder, signature: Signature) -> dict[str, np.ndarray]:
         host = {}
-        for flag in self._config.host:
-            spelling, values = self._lengths[flag]
+        for flag, (spelling, values) in self._lengths.items():
             name = signature.input_name(spelling)
             if name and signature.slots[name].host and flag.covers(folder.label):
                 self._unused.pop(flag, None)
