@@ -8,24 +8,14 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import ATB, Call, Stage, host_data, ranks
+from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED, PARAM, RT_FAIL
 from sim_npu.ops.attention.paged import attend_grouped, attend_paged, attention_kind, merged_heads
 from sim_npu.ops.attention.sequences import NEGATIVE_LENGTH, SURPLUS_ROWS, written_rows
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table, compacted
-from sim_npu.ops.define import (
-    Declared,
-    Float,
-    Int,
-    Require,
-    Rules,
-    Shapes,
-    Sizes,
-    T,
-    Tensors,
-    param,
-    register,
-)
+from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, register
+from sim_npu.ops.define.params import Float, Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, more
 from sim_npu.ops.define.protocol import Arrays, Case, Cost, Tolerance, Write, chip_rule
 from sim_npu.ops.define.samples import (
@@ -36,6 +26,7 @@ from sim_npu.ops.define.samples import (
     paged_cache,
 )
 from sim_npu.ops.define.unmodelled import only_defaults
+from sim_npu.ops.define.values import Shapes
 from sim_npu.reference.attention import general as oracle
 from sim_npu.tensor import TensorDesc
 

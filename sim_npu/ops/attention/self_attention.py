@@ -23,19 +23,8 @@ from sim_npu.ops.attention.sequences import (
     written_rows,
 )
 from sim_npu.ops.cache.tables import ranks_within
-from sim_npu.ops.define import (
-    Choice,
-    Declared,
-    Float,
-    Int,
-    Require,
-    Rules,
-    T,
-    Tensors,
-    Work,
-    param,
-    register,
-)
+from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, Work, register
+from sim_npu.ops.define.params import Choice, Float, Int, param
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Write
 from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal

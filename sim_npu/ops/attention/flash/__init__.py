@@ -6,40 +6,22 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from sim_npu.gate import Stage, aclnn, require
-from sim_npu.gate.axes import dim
+from sim_npu.errors import Check, Hazard
+from sim_npu.gate import Call, Stage, aclnn, require
+from sim_npu.gate.axes import Sizes, dim
 from sim_npu.gate.signature import Problem as Found
 from sim_npu.ops.attention.flash.tiles import LENGTHS, OPERANDS, Problem, counts, live_requests
 from sim_npu.ops.attention.fused.checks import MASK_CONTENT, check_triangle, triangle
 from sim_npu.ops.attention.fused.params import MASK_SIZE, TOP_LEFT, UNLIMITED
-from sim_npu.ops.define import (
-    FLOATS,
-    Arrays,
-    Call,
-    Check,
-    Declared,
-    Float,
-    Hazard,
-    Int,
-    Require,
-    Rules,
-    Shapes,
-    Sizes,
-    T,
-    Tensors,
-    Text,
-    Tolerance,
-    Work,
-    Writes,
-    param,
-    register,
-)
+from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, Work, register
+from sim_npu.ops.define.params import Float, Int, Text, param
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, taint
-from sim_npu.ops.define.protocol import Cost, Taint
+from sim_npu.ops.define.protocol import Arrays, Cost, Taint, Tolerance, Writes
 from sim_npu.ops.define.rows import leading
 from sim_npu.ops.define.samples import SCORE_SPREAD
+from sim_npu.ops.define.slots import FLOATS
 from sim_npu.ops.define.unmodelled import later, only
-from sim_npu.ops.define.values import read
+from sim_npu.ops.define.values import Shapes, read
 from sim_npu.reference.attention.flash import flash_attention
 
 HIDDEN_ROW = Check(

@@ -7,37 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.errors import UnsupportedError
+from sim_npu.errors import Check, Hazard, UnsupportedError
+from sim_npu.gate import Call
+from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import Bits, mla_decode
 from sim_npu.kernels.attention.sparse import peak_scores
 from sim_npu.kernels.core.threads import in_threads
-from sim_npu.ops.attention.sparse.requests import (
-    CHECKS,
-    Requests,
-    Sparse,
-)
+from sim_npu.ops.attention.sparse.requests import CHECKS, Requests, Sparse
 from sim_npu.ops.attention.sparse.selection import AFTER_END, UNREAD, Selection
 from sim_npu.ops.cache.tables import ranks_within
-from sim_npu.ops.define import (
-    Arrays,
-    Bool,
-    Call,
-    Check,
-    Float,
-    Hazard,
-    Int,
-    Require,
-    Rules,
-    Sizes,
-    T,
-    Tensors,
-    Tolerance,
-    Work,
-    Writes,
-    param,
-)
+from sim_npu.ops.define import Require, Rules, T, Tensors, Work
+from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, taint, uninitialised
-from sim_npu.ops.define.protocol import Cost
+from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Writes
 from sim_npu.ops.define.rows import as_operand, padded, row_taint, to_numpy
 from sim_npu.ops.define.samples import SCORE_SPREAD, draw, lengths_array
 from sim_npu.reference.attention import sparse as reference

@@ -6,29 +6,16 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
+from sim_npu.gate import Call
+from sim_npu.gate.axes import Sizes
 from sim_npu.kernels.attention.sparse import index_scores
 from sim_npu.kernels.core.threads import in_threads
 from sim_npu.ops.attention.sparse.requests import CHECKS, PAGED, WINDOW, Requests, Sparse
 from sim_npu.ops.cache.tables import ranks_within
-from sim_npu.ops.define import (
-    Arrays,
-    Bool,
-    Call,
-    Check,
-    Hazard,
-    Int,
-    Require,
-    Rules,
-    Sizes,
-    T,
-    Tensors,
-    TorchCall,
-    Work,
-    Writes,
-    param,
-    register,
-)
-from sim_npu.ops.define.protocol import Cost
+from sim_npu.ops.define import Require, Rules, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define.params import Bool, Int, param
+from sim_npu.ops.define.protocol import Arrays, Cost, Writes
 from sim_npu.ops.define.rows import padded, row_taint
 from sim_npu.ops.define.samples import draw
 from sim_npu.reference.attention import sparse as reference

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from sim_npu.gate import Call
 from sim_npu.kernels.attention.sparse import dequantise_tiles
 from sim_npu.ops.attention.sparse.attention import (
     KEYS_AS_VALUES,
@@ -14,24 +15,10 @@ from sim_npu.ops.attention.sparse.attention import (
     TILE,
     SelectedAttention,
 )
-from sim_npu.ops.attention.sparse.requests import (
-    KEY_LENGTHS,
-    PAGED,
-    WINDOW,
-    Requests,
-)
-from sim_npu.ops.define import (
-    Arrays,
-    Call,
-    Int,
-    Require,
-    Rules,
-    T,
-    Tensors,
-    TorchCall,
-    param,
-    register,
-)
+from sim_npu.ops.attention.sparse.requests import KEY_LENGTHS, PAGED, WINDOW, Requests
+from sim_npu.ops.define import Require, Rules, T, Tensors, TorchCall, register
+from sim_npu.ops.define.params import Int, param
+from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.define.rows import map_rows
 from sim_npu.ops.define.samples import draw
 from sim_npu.ops.define.torch_call import is_fork

@@ -8,23 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
+from sim_npu.gate import Call
+from sim_npu.gate.axes import Sizes
 from sim_npu.ops.cache.slots import STALE, UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table, ranks_within
-from sim_npu.ops.define import (
-    Arrays,
-    Call,
-    Check,
-    Declared,
-    Hazard,
-    Int,
-    Require,
-    Rules,
-    Sizes,
-    T,
-    Tensors,
-    Text,
-    param,
-)
+from sim_npu.ops.define import Declared, Require, Rules, T, Tensors
+from sim_npu.ops.define.params import Int, Text, param
 from sim_npu.ops.define.poison import (
     POISONED_INDEX,
     POISONED_KEY,
@@ -32,7 +22,7 @@ from sim_npu.ops.define.poison import (
     more,
     uninitialised,
 )
-from sim_npu.ops.define.protocol import Taint, Write
+from sim_npu.ops.define.protocol import Arrays, Taint, Write
 from sim_npu.ops.define.rows import leading
 from sim_npu.ops.define.samples import lengths_array, paged_cache
 from sim_npu.tensor.shadow import Mark

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sim_npu.errors import Check, Hazard
 from sim_npu.ops.attention.sparse.requests import Requests
-from sim_npu.ops.define import Check, Hazard
 
 AFTER_END = Check(
     "sparse-attention.after-end",
