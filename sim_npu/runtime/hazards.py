@@ -12,7 +12,7 @@ from sim_npu.gate.rules import INFERRED
 from sim_npu.ops.define.protocol import Operator
 from sim_npu.runtime.memo import remembered
 from sim_npu.tensor import Buffer, Tensor, TensorDesc, VariantPack
-from sim_npu.tensor.buffer import USE_AFTER_FREE, reinterpret
+from sim_npu.tensor.buffer import reinterpret
 
 HOST_ONLY = Check(
     "tensor.host-only",
@@ -125,10 +125,7 @@ def memory_hazards(call: Call, uses: Uses, inferred: Sequence[TensorDesc]) -> It
         if buffer is None:
             yield HOST_ONLY.found(call, f"{call.label(name)}: has no device buffer")
             return
-        if freed_at := buffer.root.freed_at:
-            problem = f"its buffer was freed at {freed_at}"
-            yield USE_AFTER_FREE.found(call, f"{call.label(name)}: {problem}")
-        elif buffer.nbytes < needed:
+        if buffer.nbytes < needed:
             problem = f"describes {needed} bytes, but its buffer holds {buffer.nbytes}"
             yield OVERRUN.found(call, f"{call.label(name)}: {problem}")
         buffers[name] = buffer
@@ -144,7 +141,7 @@ def memory_hazards(call: Call, uses: Uses, inferred: Sequence[TensorDesc]) -> It
             if name == slot.name:
                 break
             other = buffers[name]
-            shared = other.root is buffer.root
+            shared = (other.parent or other) is (buffer.parent or buffer)
             if shared and name not in (slot.in_place, *slot.may_alias) and buffer.overlaps(other):
                 yield OVERLAP.found(call, f"{call.label(slot.name)}: overlaps {call.label(name)}")
 

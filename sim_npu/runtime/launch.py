@@ -11,9 +11,8 @@ import numpy as np
 
 from sim_npu.device.sanitizer.operands import DROPPED
 from sim_npu.device.tasks.ordering import Clock
-from sim_npu.device.tasks.task import READ, WRITE, Demand, Operand, Task
+from sim_npu.device.tasks.task import MOVE, READ, WRITE, Demand, Operand, Task
 from sim_npu.errors import Finding, Hazard
-from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends
 from sim_npu.ops.define.poison import passed_on
@@ -27,15 +26,14 @@ from sim_npu.verdict.callers import caller
 
 cache_watchers: set[Callable[[Buffer, tuple[int, ...], Rows], None]] = set()
 """Each is told of every write to a paged cache, with the cache's shape."""
-_POISON = Mark.POISON.value
 
 
 class Launch(Task):
     """A plan, as a task for a stream.
 
     `given` is the caller's own pack, if it keeps one, which a replay compares with. `changes` are
-    the hazards of the execute that made this launch. The outputs in `blank` are new, and have not
-    been poisoned in the hope that the launch fills them.
+    the hazards of the execute that made this launch. The outputs in `blank` are new and, in the
+    hope that the launch fills them, may not have been poisoned.
     """
 
     _undefined = False
@@ -59,14 +57,22 @@ class Launch(Task):
         self._handles = [*map(weakref.ref, given.inputs if given else ())]
         self._uses = uses = hazards.uses_of(plan.operator, call, plan.details)
         tensors, labels = call.tensors, uses.labels
-        writes = {x: name for name in uses.writes if (x := tensors[name].buffer)}
-        self.operands = self._whole = [
-            Operand(x, READ, None, labels[name])
-            for name in uses.reads
+        writes = {
+            x: Operand(x, WRITE, None, labels[name])
+            for name in uses.writes
             if (x := tensors[name].buffer)
-            and x not in writes
-            and not (name in uses.in_place and _same(x, tensors[uses.in_place[name]].buffer))
-        ] + [Operand(x, WRITE, None, labels[writes[x]]) for x in writes]
+        }
+        reads: list[Operand] = []
+        for name in uses.reads:
+            if buffer := tensors[name].buffer:
+                output = tensors[uses.in_place[name]].buffer if name in uses.in_place else None
+                if output and _same(buffer, output):
+                    buffer = output
+                if buffer in writes:
+                    writes[buffer].role |= READ
+                else:
+                    reads += [Operand(buffer, READ, None, labels[name])]
+        self.operands = self._whole = [*reads, *writes.values()]
         self._results: Mapping[str, Write] = {}
 
     @property
@@ -89,11 +95,13 @@ class Launch(Task):
         programs.trim()
         call = self.call
         self._results, self.operands, call.rows_read = {}, self._whole, []
-        # Between replays, sizes and addresses stay as they are unless a buffer is freed.
-        sound = self._clean and not any(each.root.freed_at for each in self._whole)
-        self._clean, call.may_hold_poison, call.followed = False, False, set()
-        for name in self._uses.reads:
-            if (buffer := call.tensors[name].buffer) and buffer.shadow.may_hold & _POISON:
+        # Between replays, sizes and addresses stay as they are.
+        sound, self._clean, self._undefined = self._clean, False, True
+        call.may_hold_poison, call.followed = False, set()
+        for each in self._whole:
+            if each.root.freed_at:  # The scheduler has reported it.
+                return
+            if each.role & READ and each.root.shadow.may_hold & Mark.POISON:
                 call.may_hold_poison = True
         found = diagnose(self.plan, self._changes, uses=self._uses, sound=sound)
         if call.rows_read:
@@ -103,20 +111,33 @@ class Launch(Task):
         self._undefined = bool(found) and found[-1].spoils is None
         if self._undefined:
             return
-        spoiled = {part for hazard in found for part in hazard.spoils or ()}
+        spoiled = {part for hazard in found for part in hazard.spoils or ()} if found else set()
         with (
             jax.default_device(self.device.jax_device),
             backends.using(self.device.backend) as self.backends,
         ):
-            self._results = self.operator.compute(self.call, self.plan.details, spoiled)
-        for name in self._uses.in_place.values():
+            self._results = self.operator.compute(call, self.plan.details, spoiled)
+        for source in self._uses.in_place:
+            name = self._uses.in_place[source]
             if isinstance(write := self._results.get(name), Rows):
                 buffer = call.buffer(name)
                 self._narrow(WRITE, [(buffer, _footprint(buffer, write))])
+        if call.may_hold_poison:  # What the operator follows is passed on, or is padding.
+            followed = [call.tensors[name].buffer for name in call.followed]
+            self.operands = [
+                Operand(x.buffer, MOVE, x.rows, x.label)
+                if x.role == READ and x.buffer in followed
+                else x
+                for x in self.operands
+            ]
 
     def _narrow(self, role: int, rows: list[tuple[Buffer, Footprint]]) -> None:
-        whole = [(role, buffer.root, buffer.extent) for buffer, _ in rows]
-        others = [x for x in self.operands if (x.role, x.root, x.buffer.extent) not in whole]
+        whole = [(role, buffer.parent or buffer, buffer.extent) for buffer, _ in rows]
+        others = [
+            x
+            for x in self.operands
+            if (x.role & WRITE or READ, x.root, x.buffer.extent) not in whole
+        ]
         self.operands = others + [Operand(buffer, role, some) for buffer, some in rows]
 
     def pass_poison(self, operands: object) -> None:
@@ -128,10 +149,18 @@ class Launch(Task):
         call, writes, self._results = self.call, self._results, {}
         taints = passed_on(call, self._uses.reads, writes) if call.may_hold_poison else {}
         for name in self._blank:
-            if name not in writes or not _fills(writes[name], call.descs[name].nbytes):
-                call.buffer(name).poison()
+            write = writes[name] if name in writes else None  # noqa: SIM401
+            filled = type(write) is np.ndarray and write.nbytes >= call.descs[name].nbytes
+            if not filled and not call.buffer(name).shadow.allocated_at:
+                self._poison(name)
         for name in writes:
-            _write(call, name, writes[name], taints[name] if taints else ())
+            buffer: Any = call.tensors[name].buffer
+            if type(write := writes[name]) is Rows:
+                _write_rows(buffer, call.descs[name].shape, write, taints[name] if taints else ())
+            else:
+                buffer.write(write)
+                if taints:
+                    _mark(buffer, write, taints[name])
 
     def stale(self) -> Iterator[Finding]:
         call, given = self.call, self._given and self._given()
@@ -150,9 +179,14 @@ class Launch(Task):
     def _poison_outputs(self) -> None:
         """In-place outputs are spared: which of their rows the device would ruin is unknown."""
         for slot in self.call.signature.outputs:
-            buffer = self.call.tensors[slot.name].buffer
-            if buffer is not None and not slot.in_place:
-                buffer.poison()
+            if not slot.in_place:
+                self._poison(slot.name)
+
+    def _poison(self, name: str) -> None:
+        if buffer := self.call.tensors[name].buffer:
+            buffer.poison()
+            if name in self._blank:
+                buffer.shadow.origin = buffer.shadow.allocated_at = self.place
 
 
 def _footprint(buffer: Buffer, write: Rows) -> Footprint:
@@ -160,44 +194,38 @@ def _footprint(buffer: Buffer, write: Rows) -> Footprint:
     return Footprint.rows(buffer.extent, write.data.nbytes // (len(at) or 1), lambda: at, len(at))
 
 
-def _same(buffer: Buffer, other: Buffer | None) -> bool:
-    return other is not None and buffer.root is other.root and buffer.extent == other.extent
+def _same(buffer: Buffer, other: Buffer) -> bool:
+    return buffer.root is other.root and buffer.extent == other.extent
 
 
-def _fills(write: Write, nbytes: int) -> bool:
-    data = write.array if type(write) is Bits else write
-    return type(data) is not Rows and data.nbytes >= nbytes
-
-
-def _write(call: Call, name: str, write: Write, taints: Sequence[Taint]) -> None:
-    """Each of `taints` cuts the whole output into rows of its own."""
-    buffer: Any = call.tensors[name].buffer
-    if type(write) is Rows:
-        shape, pool = call[name].shape, write.cache_mark is not None
-        marks = np.asarray(write.cache_mark or Mark.WRITTEN, np.uint8)
-        taints = [*filter(None, [write.taint]), *(_among(write, shape, each) for each in taints)]
-        for each in taints:
-            marks = marks | each.rows * np.uint8(_POISON)
-        buffer.write_rows(write.at, write.data, marks, pool=pool, shape=shape)
-        for watcher in cache_watchers if pool else ():
-            watcher(buffer, shape, write)
-    else:
-        buffer.write(write)
-        for each in taints:
-            nbytes = (write.array if isinstance(write, Bits) else write).nbytes
-            rows = each.rows.any(keepdims=True) if nbytes % len(each.rows) else each.rows
-            buffer.shadow.write(nbytes // len(rows), np.flatnonzero(rows), Mark.POISON)
-    for each in taints:
+def _write_rows(
+    buffer: Buffer, shape: tuple[int, ...], write: Rows, taints: Sequence[Taint]
+) -> None:
+    marks, pool = (
+        np.asarray(write.cache_mark or Mark.WRITTEN, np.uint8),
+        write.cache_mark is not None,
+    )
+    for each in filter(None, [write.taint, *[_among(write, shape, each) for each in taints]]):
         if each.rows.any():
-            buffer.shadow.origin = each.origin
+            marks, buffer.shadow.origin = marks | each.rows * np.uint8(Mark.POISON), each.origin
+    buffer.write_rows(write.at, write.data, marks, pool=pool, shape=shape)
+    for watcher in cache_watchers if pool else ():
+        watcher(buffer, shape, write)
+
+
+def _mark(buffer: Buffer, write: Any, taints: Sequence[Taint]) -> None:
+    """Each of `taints` cuts what was written into rows of its own."""
+    nbytes = (write.array if isinstance(write, Bits) else write).nbytes
+    for each in taints:
+        rows = each.rows.any(keepdims=True) if nbytes % len(each.rows) else each.rows
+        buffer.shadow.write(nbytes // len(rows), np.flatnonzero(rows), Mark.POISON)
+        buffer.shadow.origin = each.origin
 
 
 def _among(write: Rows, shape: tuple[int, ...], poison: Taint) -> Taint:
     """Which rows of a partial write meet the output's poisoned rows."""
-    width, (row, spare) = (
-        math.prod(write.data.shape[1:]),
-        divmod(math.prod(shape), len(poison.rows)),
-    )
+    width = math.prod(write.data.shape[1:])
+    row, spare = divmod(math.prod(shape), len(poison.rows))
     if spare or write.cache_mark is not None:
         return Taint(np.full(len(write.at), poison.rows.any()), poison.origin)
     before, starts = np.concatenate([[0], poison.rows.cumsum()]), write.at.astype(np.int64) * width

@@ -1,6 +1,5 @@
 """What setup works out for a launch, and what the sanitizer makes of it."""
 
-import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -54,11 +53,12 @@ def diagnose(
     call, operator, found = plan.call, plan.operator, list[Hazard]()
     uses = uses or hazards.uses_of(operator, call, plan.details)
     memory = () if sound else hazards.memory_hazards(call, uses, plan.inferred)
-    # The operator is not asked before its memory is known to be sound.
-    sanitized = itertools.chain.from_iterable(map(operator.sanitize, [call], [plan.details]))
-    for hazard in itertools.chain(changes, memory, sanitized):
-        found.append(hazard)
-        if hazard.spoils is None:
+    for stage in (changes, memory, None):  # The operator is asked only once its memory is sound.
+        for hazard in operator.sanitize(call, plan.details) if stage is None else stage:
+            found.append(hazard)
+            if hazard.spoils is None:
+                break
+        if found and found[-1].spoils is None:
             break
     if found:
         plan.device.sanitizer.report(hazard.finding for hazard in found)

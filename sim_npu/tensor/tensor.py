@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from sim_npu.errors import Finding
 from sim_npu.tensor.buffer import Buffer, aligned_copy, reinterpret
 from sim_npu.tensor.desc import MkiTensorDesc, TensorDesc
 
-_BLANK, _MKI_BLANK = TensorDesc(), MkiTensorDesc()
+_BLANK = TensorDesc()
 
 
 @dataclass(eq=False, init=False)
@@ -20,14 +20,19 @@ class _Storage:
     buffer: Buffer | None
     host: np.ndarray | None = field(repr=False)
     data_size: int
+    _blank: ClassVar[Any]
 
-    def _bind(
-        self, desc: Any, buffer: Buffer | None, host: np.ndarray | None, data_size: int | None
+    def __init__(
+        self,
+        desc: Any = None,
+        buffer: Buffer | None = None,
+        host: np.ndarray | None = None,
+        data_size: int | None = None,
     ) -> None:
-        self.desc, self.buffer = desc, buffer
+        self.desc, self.buffer = self._blank if desc is None else desc, buffer
         self.host = host if host is None or isinstance(host, np.ndarray) else as_array(host)
         if data_size is None:
-            data_size = 0 if buffer is None and host is None else desc.nbytes
+            data_size = 0 if buffer is None and host is None else self.desc.nbytes
         self.data_size = data_size
 
     @property
@@ -57,15 +62,7 @@ class Tensor(_Storage):
     """
 
     desc: TensorDesc
-
-    def __init__(
-        self,
-        desc: TensorDesc = _BLANK,
-        buffer: Buffer | None = None,
-        host: np.ndarray | None = None,
-        data_size: int | None = None,
-    ) -> None:
-        self._bind(desc, buffer, host, data_size)
+    _blank = _BLANK
 
     def peek(self) -> np.ndarray:
         """The contents without a copy, to be read and dropped before the next launch."""
@@ -110,15 +107,7 @@ class MkiTensor(_Storage):
     """A tensor as Mki, ATB's kernel layer, sees it."""
 
     desc: MkiTensorDesc
-
-    def __init__(
-        self,
-        desc: MkiTensorDesc = _MKI_BLANK,
-        buffer: Buffer | None = None,
-        host: np.ndarray | None = None,
-        data_size: int | None = None,
-    ) -> None:
-        self._bind(desc, buffer, host, data_size)
+    _blank = MkiTensorDesc()
 
     def to_atb(self, findings: list[Finding] | None = None) -> Tensor:
         """The same memory under an ATB descriptor; see `MkiTensorDesc.to_atb`."""

@@ -108,23 +108,22 @@ class Whole(Declared):
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:
         program = self._program(call, plan)
+        tensors: Mapping[str, Any] = call.tensors
         shared = [
             (
-                call.buffer(name).bits(bits, shape)
-                if bits is not None
-                else as_operand(read(call, name))
+                as_operand(read(call, n)) if bits is None else tensors[n].buffer.bits(bits, shape)
             ).array
-            for name, shape, bits in program.shared
+            for n, shape, bits in program.shared
         ]
         whole = True
         if not program.rows:
             results = [*map(np.asarray, program.run(shared, ()))]
         else:
             rows = [
-                self._cut(call, name, program.grid)
+                self._cut(call, n, program.grid)
                 if bits is None
-                else call.buffer(name).peek(bits, shape)
-                for name, shape, bits in program.rows
+                else tensors[n].buffer.peek(bits, shape)
+                for n, shape, bits in program.rows
             ]
             if not (count := min(map(len, rows))):
                 return {}

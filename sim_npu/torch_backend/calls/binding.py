@@ -60,7 +60,7 @@ class _Binding:
         self.tensors = {each.name for each in schema.arguments if "Tensor" in str(each.type)}
         if any("List[Tensor]" in str(each.type) for each in schema.arguments):
             raise ValueError(f"{operator.__name__}: give each input a Tensor, not a Tensor[].")
-        self.result = _packing([isinstance(each.type, torch.ListType) for each in schema.returns])
+        self.returns_list = [isinstance(each.type, torch.ListType) for each in schema.returns]
         self.check = irregular.CHECKS.get(self.name)
         self.launch: Callable[..., Any] = irregular.LAUNCHES.get(self.name, bridge.launch)
         backward = self.backward if call.gradient else None
@@ -109,17 +109,12 @@ class _Binding:
         if returned:
             like = results[0].new_empty
             results = [like(0, dtype=torch.float32) if x is None else results[x] for x in returned]
-        return self.result(results)
+        if (count := len(self.returns_list)) == 1:
+            return results if self.returns_list[0] else results[0]
+        return (*results, *[None] * count)[:count] or None
 
     def backward(self, a: SimpleNamespace) -> list[torch.Tensor]:
         arguments = {name: vars(a)[name] for name in self.defaults}
         known, values = self._translated(SimpleNamespace(**arguments))
         wanted = [*filter(is_floating, memory.tensors_in([*arguments.values()]))]
         return gradients.pull_back(known.params, [*map(values.get, known.inputs)], a.grads, wanted)
-
-
-def _packing(lists: list[bool]) -> Callable[[list[torch.Tensor]], Any]:
-    """Gives outputs the form of a schema's results, of which `lists` says which are lists."""
-    if (count := len(lists)) == 1:
-        return list if lists[0] else lambda results: results[0]
-    return lambda results: (*results, *[None] * count)[:count] or None

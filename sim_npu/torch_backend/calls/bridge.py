@@ -1,6 +1,7 @@
 """From a `torch_npu` call to a launch. Calls only translate: the operators hold rules and maths."""
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from sim_npu.torch_backend.calls.refusals import HUGE_LENGTH
 from sim_npu.torch_backend.tensors import memory
 
 MOST_INT32 = 2**31 - 1
+_BUFFER = operator.attrgetter("buffer")
 _O = TypeVar("_O", bound=Operator)
 
 
@@ -33,9 +35,9 @@ def unsupported(call: str, arguments: SimpleNamespace, **defaults: Any) -> None:
             raise UnsupportedError(f"{call}: the stand-in does not model {name}. Leave it out.")
 
 
-def made(operator: type[_O], /, **options: Any) -> _O:
-    """`operator(**options)`, built once. The options' text tells 1 from True and 0.0 from -0.0."""
-    return mode().remembered((operator, repr(options)), functools.partial(operator, **options))
+def made(kind: type[_O], /, **options: Any) -> _O:
+    """`kind(**options)`, built once. The options' text tells 1 from True and 0.0 from -0.0."""
+    return mode().remembered((kind, repr(options)), functools.partial(kind, **options))
 
 
 def dtype_of(tensor: torch.Tensor) -> DType:
@@ -168,16 +170,18 @@ class _Form:
                 form.fresh.append((at, desc))
                 form.blank.append(slot.name)
                 desc = replace(desc, format=Format.ND) if aclnn else desc
-                form._operands.append((slot, desc, memory.buffer))
+                form._operands.append((slot, desc, _BUFFER))
         return form
 
     def tensors(self, values: list[Any]) -> list[Tensor]:
-        """Strided ones among `values` are replaced by their copies."""
+        """Among `values`, strided tensors are replaced by copies and fresh ones by allocations."""
         copies: dict[int, torch.Tensor] = {}
         for at in self.strided:
             if id(value := values[at]) not in copies:
                 copies[id(value)] = tag(value.contiguous(), format_of(value))
             values[at] = copies[id(value)]
+        for at, _ in self.fresh:
+            values[at] = memory.allocation(values[at])
         return [
             Tensor(desc, reach(x)) if reach else Tensor(desc, None, _on_host(self._name, slot, x))
             for (slot, desc, reach), x in zip(self._operands, values, strict=True)
@@ -267,11 +271,9 @@ def launch(
     form = now.remembered(key, _Form.of, op, inputs, outputs, aclnn)
     values = [*inputs, *form.absent, *(outputs or form.unset)]
     runs = now.has_data and not form.idle
-    # Poisoning a result is wasted if the launch is about to fill it, which only that can tell.
-    blank = form.blank if runs and form.blank and not op.device.current_stream.defers else ()
     for at, desc in form.fresh:
-        if blank and desc.format is Format.ND:
-            values[at] = empty(desc)  # BLANK
+        if runs and desc.format is Format.ND:  # The launch poisons what it does not fill.
+            values[at] = memory.empty(desc.shape, torch_dtype(desc.dtype), poison=False)
         else:
             values[at] = empty(desc)
     for at, source in form.in_place:
@@ -284,7 +286,7 @@ def launch(
         if form.outline is None:
             op.check(pack)
             form.outline = op.outline(pack)
-        op.submit(op.plan(pack, form.outline), blank=blank)
+        op.submit(op.plan(pack, form.outline), blank=form.blank)
         for at in form.strided:
             if at >= form.count:
                 results[at - form.count].copy_(values[at])

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from sim_npu.errors import UnsupportedError
+from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls import autograd, bridge
 from sim_npu.torch_backend.calls.modes import mode, rehearsal, watching
 from sim_npu.torch_backend.calls.refusals import REQUIRED
@@ -95,6 +96,7 @@ class Overload:
             for each in schema.arguments
             if isinstance(each.type, torch.TensorType) and each.name not in nullable
         ]
+        self.operands = [each.name for each in schema.arguments if "Tensor" in str(each.type)]
         library.define(text)
         packet = getattr(getattr(torch.ops, namespace), schema.name)
         self.op = getattr(packet, schema.overload_name or "default")
@@ -115,8 +117,15 @@ class Overload:
         for name in self.required:
             if given[name] is None:
                 raise REQUIRED.error(f"{self.name} {name}: expected a tensor, got None")
-        with memory.device_of(self.name, *given.values()):
-            return self.function(SimpleNamespace(**self.defaults | given, given=frozenset(given)))
+        a = SimpleNamespace(**self.defaults | given, given=frozenset(given))
+        here = None, backend.active.thread.index  # The host has no index.
+        for name in self.operands:
+            value = a.__dict__[name]
+            for tensor in value if type(value) is list else (value,):
+                if tensor is not None and tensor.device.index not in here:
+                    with memory.device_of(self.name, *given.values()):
+                        return self.function(a)
+        return self.function(a)
 
     @private.untraced
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
