@@ -1,8 +1,6 @@
 """Which implementation of paged attention runs."""
 
-import contextlib
 import contextvars
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -26,15 +24,18 @@ def check(backend: str) -> str:
     return backend
 
 
-@contextlib.contextmanager
-def using(backend: str) -> Iterator[set[str]]:
+class using:
     """Makes `backend` the default in the block, and collects the names of those that ran."""
-    ran: set[str] = set()
-    token = _setting.set((backend, ran))
-    try:
-        yield ran
-    finally:
-        _setting.reset(token)
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+
+    def __enter__(self) -> set[str]:
+        self._token = _setting.set((self._backend, ran := set[str]()))
+        return ran
+
+    def __exit__(self, *_: object) -> None:
+        _setting.reset(self._token)
 
 
 def platform() -> str:
