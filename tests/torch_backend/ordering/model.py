@@ -216,7 +216,7 @@ class Model:
         self.tensors[name] = Memory(stream, np.full(shape, math.nan, np.float32))
 
     def record_stream(self, name, stream):
-        self.memory(name).lent |= {stream} - {self.memory(name).owner}
+        self.memory(name).lent.add(stream)
 
     def recycle(self, name, writer):
         """Drops a tensor. The next that its stream allocates has its name and its block."""
