@@ -97,7 +97,7 @@ def test_rows_are_those_that_the_indices_named_at_the_time():
         cache.index_select(0, first)
     side.synchronize()
     cache.index_fill_(0, first, 2)
-    assert all(len(log) == 1 for log in cache.untyped_storage().allocation.buffer.uses.values())
+    assert sum(map(len, cache.untyped_storage().allocation.buffer.uses.values())) <= 2
 
 
 def test_each_replay_has_its_own_rows():

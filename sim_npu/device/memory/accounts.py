@@ -119,6 +119,10 @@ class Memory:
         lease, scheduler = self._claims.pop(holder), self._scheduler
         _, start, stop = block = lease.block
         forked = scheduler.capturing and [x for x in [*scheduler.capturing] if len(x.queues) > 1]
+        if scheduler.busy and not lease.arena.in_graph:
+            lease.deferred = True
+            block[0].overdue.append(lease)
+            scheduler.when_idle.add(block[0].overdue.clear)
         ghosts = lease.end(scheduler.submissions)
         if forked and lease.recorded:  # Nothing is known to finish before the capture does.
             forked[0].at_end.append(partial(self._cache.returned.append, (lease.arena, block, [])))

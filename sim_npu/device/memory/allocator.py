@@ -42,6 +42,8 @@ class Segment:
         """The sanitizer's notes, in a graph pool."""
         self.ghosts: dict[int, Any] = {}
         """Its notes on ranges that dropped tensors had, by their start."""
+        self.overdue: list[Any] = []
+        """The leases that have ended since work began to be held back."""
 
 
 Block = tuple[Segment, int, int]

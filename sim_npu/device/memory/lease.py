@@ -27,6 +27,13 @@ Ghost = tuple[int, int, Uses, tuple[Clock, ...]]
 waits for before it gives the range out again."""
 
 
+def _reused(writer: Run, use: str) -> Finding:
+    return REUSED.finding(
+        f"{writer} writes a new tensor into the memory of a dropped one, which {use}, with nothing "
+        "to order them"
+    )
+
+
 class _Writers:
     """Which run last wrote each grain of a segment."""
 
@@ -46,8 +53,10 @@ class Lease:
     """In a graph pool, the turn of its last write."""
     recorded: frozenset[Strand] = frozenset()
     """The streams given to `record_stream`."""
-    captured = False
-    """Whether a capture uses it, so that its uses are yet to come, with each replay."""
+    heirs: tuple[Uses, ...] = ()
+    """Of the tensors that got its memory while work that may use it was being held back."""
+    deferred = False
+    """Whether some of its uses may come after the tensor is dropped, as those of a capture do."""
 
     def __init__(self, arena: Arena, block: Block, uses: Uses, timeline: Timeline) -> None:
         self.arena, self.block, self._uses, self._timeline = arena, block, uses, timeline
@@ -55,6 +64,9 @@ class Lease:
         """Whether a use of it can be wrong, even by work that is ordered after all other."""
         self.ghosts = self._inherit() if arena.in_graph else None
         """Outside a graph they are looked for only once a write could race with them."""
+        for earlier in block[0].overdue:
+            if earlier.block[1] < block[2] and block[1] < earlier.block[2]:
+                earlier.heirs += (uses,)
 
     def _inherit(self) -> list[Ghost]:
         """Takes the segment's ghosts over, as far as they lie in this block."""
@@ -73,9 +85,10 @@ class Lease:
     def end(self, now: int) -> list[Ghost]:
         """Returns word for the block's next owners. Its own write had to follow the earlier."""
         self.dropped_at, self.suspect = now, True
-        if not (self._uses or self.captured):
+        if not (self._uses or self.deferred):
             return self.ghosts or []
-        awaited = tuple(each.clock.copy() for each in self.recorded) if self.recorded else ()
+        others = self.recorded and self.recorded - {self.arena.stream}
+        awaited = tuple(each.clock.copy() for each in others) if others else ()
         return [(self.block[1], self.block[2], self._uses, awaited)]
 
     def _grains(self, buffer: Buffer) -> slice:
@@ -89,16 +102,22 @@ class Lease:
             self.written = writers.turn = writers.turn + 1
             writers.turns[self._grains(buffer)] = self.written
             writers.runs[start] = self.written, run
+        elif any(wrote and buffer.root.extent in log for (_, wrote, _), log in self._uses.items()):
+            return  # That write has been checked, and this one races with it or follows it.
         if (clock := run.strand.clock) != self._timeline.finished:
             self.ghosts = self._inherit() if self.ghosts is None else self.ghosts
-            for _, _, uses, awaited in self.ghosts:
-                if uses is not self._uses:
-                    for use in pending(uses, self._timeline, clock, *awaited):
-                        yield REUSED.finding(
-                            f"{run} writes a new tensor into the memory of a dropped one, which "
-                            f"{use}, with nothing to order them"
-                        )
-                        return
+            others = (ghost[2:] for ghost in self.ghosts if ghost[2] is not self._uses)
+            for uses, awaited in others:
+                if use := next(pending(uses, self._timeline, clock, *awaited), None):
+                    yield _reused(run, str(use))
+                    return
+
+    def use_late(self, run: Run, verb: str) -> Iterator[Finding]:
+        """For work that was queued before the tensor was dropped, and has been held back."""
+        for uses in () if run.queue in self.recorded else self.heirs:
+            if use := next(pending(uses, self._timeline, run.strand.clock, writes=True), None):
+                yield _reused(use.run, f"{run} {verb}")
+                return
 
     def spoil(self, buffer: Buffer) -> None:
         """Poisons what other work has overwritten since the tensor's last write.

@@ -81,14 +81,16 @@ def find_stale(run: Run, operands: Iterable[Operand], *, replayed: bool) -> Iter
         if (lease := each.root.lease) is None:
             continue
         writes = each.role & WRITE
+        verb = "writes" if writes else "reads"
         if lease.is_gone(run.submission):
             if lease.weakly_held or (replayed and each.root.is_dropped()):
                 place = each.root.shadow.allocated_at
                 made = place and f"was allocated at {place} and "
                 check = DANGLING if lease.weakly_held or writes else DROPPED
-                verb = "writes" if writes else "reads"
                 yield check.finding(f"{run} {verb} a tensor that {made}has been dropped")
             continue
+        if lease.heirs and each.role != REACH:
+            yield from lease.use_late(run, verb)
         if lease.written and each.role & (READS | REACH):
             lease.spoil(each.buffer)
         if writes:

@@ -65,9 +65,9 @@ def note_uses(operands: Iterable[Operand], run: Run, timeline: Timeline) -> None
         each.root.last_run = run
         # One copy does not stand for another, since its destination may be dropped sooner.
         used = each.footprint if downloads else each.rows or extent
+        if uses and (each.rows or (kind not in uses and len(uses) > _SHORT_LOG)):
+            _forget_logs(uses, timeline)
         if kind not in uses:
-            if uses and len(uses) > 16:
-                _forget_logs(uses, timeline)
             uses[kind] = {used: (run, extent)}
             continue
         if used in (log := uses[kind]):

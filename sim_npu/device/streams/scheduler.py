@@ -12,7 +12,7 @@ from sim_npu.device.sanitizer import operands as checks
 from sim_npu.device.sanitizer.races import find_races, note_uses, pending
 from sim_npu.device.sanitizer.reports import Sanitizer
 from sim_npu.device.streams.queues import Capture, Entry, Group, Queue, Step, captured_stream
-from sim_npu.device.tasks.ordering import Clock, Epoch, Run, Strand, Timeline, advance
+from sim_npu.device.tasks.ordering import NEVER, Clock, Epoch, Run, Strand, Timeline, advance
 from sim_npu.device.tasks.task import REACH, READS, WRITE, Operand, Task
 from sim_npu.device.timing.stopwatch import Stopwatch
 from sim_npu.errors import Check, Finding
@@ -49,7 +49,9 @@ class Scheduler:
         self._parts: list[Operand] = []
         """What the parts of the running task have used, if it has any."""
         self._ids = itertools.count()
-        self._busy: set[Queue] = set()
+        self.busy: set[Queue] = set()
+        """The streams that have tasks yet to run."""
+        self.when_idle: set[Callable[[], None]] = set()
         self._in_flight: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._draining = False
 
@@ -65,7 +67,7 @@ class Scheduler:
 
     def has_queued(self, root: Buffer, roles: int = READS | WRITE | REACH) -> bool:
         with self.lock:
-            return any(queue.uses(root, roles) for queue in self._busy)
+            return any(queue.uses(root, roles) for queue in self.busy)
 
     # The four steps.
 
@@ -78,7 +80,7 @@ class Scheduler:
         if captured:
             task.refuse_capture()
             for lease in filter(None, (each.root.lease for each in task.operands)):
-                lease.captured = True
+                lease.deferred = True
 
     def _perform(self, task: Task, run: Run, replayed: bool = False) -> None:
         if task.kind != "event":
@@ -103,7 +105,7 @@ class Scheduler:
             operands = [*operands, *learned]
         if marked:
             task.pass_poison(operands)
-        if self.sanitizer.checks and run.epoch[1]:
+        if self.sanitizer.checks and run.epoch != NEVER:
             note_uses(operands, run, self.timeline)
         if spoiled:
             self.sanitizer.report(checks.find_absorbed(run, operands, spoiled))
@@ -147,14 +149,19 @@ class Scheduler:
             self.submissions += 1
             when = self.timeline.host, self.submissions, replayed
             queue.entries.extend(Entry(task, branch, *when) for task, branch in steps)
-            self._busy.add(queue)
+            self.busy.add(queue)
             if not self._draining:
                 self._drain()
+            for entry in reversed(queue.entries):
+                if entry.queued_at != when[1]:
+                    break
+                if entry.task.kind == "copy":
+                    entry.task.held_back(queue)
 
     def submit_one(self, queue: Queue, task: Task) -> None:
         """With the lock held. On an idle device, as it nearly always is, nothing is queued."""
         use_device()
-        if self._busy or self._draining or not task.ready():
+        if self.busy or self._draining or not task.ready():
             return self.submit(queue, [Step(task)])
         self.submissions += 1
         self._draining = True
@@ -162,7 +169,7 @@ class Scheduler:
             self._run(queue, task, None, self.timeline.host, self.submissions)
         finally:
             self._draining = False
-            if self._busy or self._blocked:  # The task has queued others, or a thread waits.
+            if self.busy or self._blocked:  # The task has queued others, or a thread waits.
                 self._drain()
 
     def _drain(self) -> None:
@@ -184,6 +191,8 @@ class Scheduler:
         finally:
             self._draining = False
             self._progress.notify_all()
+            while self.when_idle and not self.busy:
+                self.when_idle.pop()()
         if failures:
             try:
                 raise failures[0]
@@ -191,8 +200,8 @@ class Scheduler:
                 failures.clear()  # Or the traceback and this frame would keep each other alive.
 
     def _next_queue(self) -> Queue | None:
-        self._busy = {queue for queue in self._busy if queue.entries}
-        ready = [queue for queue in self._busy if queue.entries[0].task.ready()]
+        self.busy = {queue for queue in self.busy if queue.entries}
+        ready = [queue for queue in self.busy if queue.entries[0].task.ready()]
         return min(ready, key=lambda queue: queue.id, default=None)
 
     def _run(
@@ -205,7 +214,7 @@ class Scheduler:
         replayed: bool = False,
         group: Group | None = None,
     ) -> None:
-        strand, epoch = branch or queue, (-1, 0)
+        strand, epoch = branch or queue, NEVER
         if strand.host is not after:
             self.timeline.learn(strand, after)
         if task.kind != "event":
@@ -247,13 +256,13 @@ class Scheduler:
         with self.lock:
             self.wait(
                 "device",
-                lambda: not any(each.memory is queue.memory for each in self._busy),
+                lambda: not any(each.memory is queue.memory for each in self.busy),
                 lambda: queue.device_clock,
             )
             queue.device_clock.clear()
 
     def _waited_for(self, clock: Clock) -> None:
-        self.timeline.waited_for(clock, idle=not self._busy)
+        self.timeline.waited_for(clock, idle=not self.busy)
         if self._stopwatch and (stopwatch := self._stopwatch()):
             stopwatch.blocked(self.timeline.host)
         self.settle(self.timeline.host)
@@ -273,13 +282,13 @@ class Scheduler:
         self.sanitizer.report(found)
 
     def _block_until(self, done: Callable[[], bool]) -> None:
-        if self._busy and not self._draining:
+        if self.busy and not self._draining:
             self._drain()  # An interrupt can have left work that is ready to run.
         self._blocked += 1
         try:
             while not done():
                 if is_alone() or not self._progress.wait(self.hang_seconds):
-                    blocked = ", ".join(str(id) for id in sorted(each.id for each in self._busy))
+                    blocked = ", ".join(str(id) for id in sorted(each.id for each in self.busy))
                     problem = (
                         f"The host waits for stream {blocked}, which waits for an event that "
                         "nobody records, so the device would hang"
@@ -308,13 +317,13 @@ class Scheduler:
                 host = Strand(behind.id if behind else 0)
                 host.clock = timeline.host if behind else timeline.finished
                 title, now = f"A blocking copy from {copy.title}", self.submissions + 1
-                self.running = Run(title, copy.place, (-1, 0), host, host, None, now)
+                self.running = Run(title, copy.place, NEVER, host, host, None, now)
                 self._perform(copy, self.running)
                 if self._stopwatch and (stopwatch := self._stopwatch()):
                     stopwatch.blocked(timeline.host, nbytes)
 
     def _await_writers(self, roots: list[Buffer]) -> None:
-        if self._busy and not self._draining:
+        if self.busy and not self._draining:
             self._block_until(lambda: not any(self.has_queued(x, WRITE | REACH) for x in roots))
         for root in roots:
             writes = pending(root.uses, self.timeline, self.timeline.host, writes=True)

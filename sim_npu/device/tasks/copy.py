@@ -18,7 +18,7 @@ class Copy(Task):
         nbytes: int,
         source: Buffer | None,
         target: Buffer | None,
-        function: Callable[[], object] = object,
+        function: Callable[[], object] | None = None,
     ) -> None:
         self.title = f"{'device' if source else 'host'} to {'device' if target else 'host'}"
         self.place, self._function, self._nbytes = caller(), function, nbytes
@@ -26,6 +26,7 @@ class Copy(Task):
         self.operands += [Operand(target, WRITE)] if target else []
 
     def run(self, clock: Clock) -> None:
+        assert self._function, "A subclass that gives none has its own `run`."
         self._function()
 
     def pass_poison(self, operands: Sequence[Operand]) -> None:

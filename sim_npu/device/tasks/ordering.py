@@ -13,6 +13,8 @@ Clock = dict[int, int]
 """For each lane, how many of its tasks are known to have finished."""
 Epoch = tuple[int, int]
 """One run of a task: its lane, and its place in that."""
+NEVER: Epoch = -1, 0
+"""That of what no stream counts, since nothing later can race with it, such as an event."""
 
 _FEW_LANES = 8
 """So many are kept even when they have ended, since streams will continue them."""

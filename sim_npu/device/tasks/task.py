@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from sim_npu.device.tasks.activity import Kind
-from sim_npu.device.tasks.ordering import Clock
+from sim_npu.device.tasks.ordering import Clock, Strand
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
 from sim_npu.tensor.footprint import Footprint
@@ -90,6 +90,9 @@ class Task:
 
     def refuse_capture(self) -> None:
         """Raises if the device could not capture it."""
+
+    def held_back(self, queue: Strand) -> None:
+        """Called on a copy that has been queued and must wait, while the host goes on."""
 
     def ready(self) -> bool:
         """Whether the stream may go on to this task."""

@@ -28,11 +28,12 @@ def _address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def watch(tensor: Any) -> None:
-    """`tensor` is one of the caller's own objects for such memory."""
-    if type(tensor) is torch.Tensor and (pinned := transfers.pinned_of(tensor)):
-        pinned.watched.append(weakref.ref(tensor))
-        tensor.__class__ = _Awaited
+def watch(*tensors: Any) -> None:
+    """They are the caller's own objects for such memory."""
+    for tensor in tensors:
+        if type(tensor) is torch.Tensor and (pinned := transfers.pinned_of(tensor)):
+            pinned.watched.append(weakref.ref(tensor))
+            tensor.__class__ = _Awaited
 
 
 def _may_alias(name: str) -> bool:
@@ -73,8 +74,7 @@ class _Awaited(torch.Tensor):
                 result = function(*args, **kwargs or {})
                 made = [x for x in private.tree_leaves(result) if isinstance(x, torch.Tensor)]
                 views = [x for x in made if x.is_cpu and _address(x) in map(_address, used)]
-                for view in views:
-                    watch(view)
+                watch(*views)
                 copied = any(x.is_cpu for x in made) and not views and _may_alias(name)
                 if not copied:
                     return result
@@ -83,6 +83,6 @@ class _Awaited(torch.Tensor):
                 for each in transfers.overlapping(tensor, transfers.Download):
                     if not indexed or _selected(name, args).meets(Footprint.whole(each.extent)):
                         with each.scheduler.lock:
-                            if each.end in each.scheduler.unawaited:
+                            if each in each.pinned.transfers:
                                 each.interrupt(f"{name} at {caller()}")
             return function(*args, **kwargs or {})

@@ -7,8 +7,9 @@ import torch
 from sim_npu.device import Stream
 from sim_npu.device.sanitizer.operands import OVERWRITTEN, Reuse
 from sim_npu.device.tasks.copy import Copy
-from sim_npu.device.tasks.ordering import Clock, Run
+from sim_npu.device.tasks.ordering import NEVER, Clock, Run, Strand
 from sim_npu.tensor import lazy
+from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import private
 from sim_npu.torch_backend.tensors import awaited, memory, poison, transfers
@@ -38,21 +39,39 @@ class _Copy(Copy):
         super().__init__(target.nbytes, self.source, self.target)
         self._scheduler = stream.scheduler
         self._users = () if self.target else (target, private.base_of(target))
+        self._waiting: list[transfers.Transfer] = []
+
+    def held_back(self, queue: Strand) -> None:
+        """The host must keep off its side from now on."""
+        if not self.is_awaited and self._scheduler.sanitizer.checks:
+            when = self._scheduler, Run(self.title, self.place, NEVER, queue, queue, None, 0)
+            if self.target:
+                self._waiting.append(transfers.Upload(*when, self.out_of, self.target))
+            else:
+                self._waiting.append(transfers.Download(*when, self.into))
+                awaited.watch(*self._users)
 
     def run(self, clock: Clock) -> None:
-        scheduler, run = self._scheduler, self._scheduler.running
-        pends = not self.is_awaited and scheduler.sanitizer.checks
-        with torch.inference_mode():
-            if not self.target:
-                return self._download(run, pends)
-            if not self.source:
-                transfers.before_reading(self.out_of, run)
-            if clears(self.out_of, self.into):
-                self.target.zero()
-            else:
-                self.into.copy_(self.out_of)
-            if pends and not self.source:
-                transfers.uploaded(scheduler, self.out_of, self.target)
+        pends = not self.is_awaited and self._scheduler.sanitizer.checks
+        try:
+            with torch.inference_mode():
+                if self.target:
+                    self._write(self.target, pends)
+                else:
+                    self._download(self._scheduler.running, pends)
+        finally:
+            if self._waiting:
+                self._scheduler.sanitizer.report(self._waiting.pop(0).end())
+
+    def _write(self, target: BorrowedBuffer, pends: bool) -> None:
+        if not self.source:
+            transfers.before_reading(self.out_of, self._scheduler.running)
+        if clears(self.out_of, self.into):
+            target.zero()
+        else:
+            self.into.copy_(self.out_of)
+        if pends:
+            transfers.uploaded(self._scheduler, self.out_of, target)
 
     def _download(self, run: Run, pends: bool) -> None:
         transfers.before_writing(self.into, run)
@@ -62,8 +81,7 @@ class _Copy(Copy):
             self._scheduler.sanitizer.report([OVERWRITTEN.finding(problem)])
         if pends:
             transfers.download(self._scheduler, self.into, self.out_of)
-            for each in self._users:
-                awaited.watch(each)
+            awaited.watch(*self._users)
         else:
             with transfers.changing(self.into):
                 self.into.copy_(self.out_of)

@@ -17,7 +17,7 @@ import torch
 
 from sim_npu.device.sanitizer.races import RACE
 from sim_npu.device.streams.scheduler import Scheduler
-from sim_npu.device.tasks.ordering import Run
+from sim_npu.device.tasks.ordering import NEVER, Run
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
 from sim_npu.torch_backend import backend
@@ -28,7 +28,7 @@ from sim_npu.torch_backend.tensors import memory
 _SWEEP_BYTES, _LEAST_BYTES = 1 << 20, 16 << 10
 """Dropped host memory is looked for after so many bytes, of which each copy counts some."""
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_T = TypeVar("_T", bound="_Transfer")
+_T = TypeVar("_T", bound="Transfer")
 
 
 class Pinned:
@@ -38,7 +38,7 @@ class Pinned:
         self.storage, self.address = weakref.ref(storage), storage.data_ptr()
         self.kept: torch.UntypedStorage | None = None
         """The storage of an upload, which may be refilled and dropped before it is compared."""
-        self.transfers: list[_Transfer] = []
+        self.transfers: list[Transfer] = []
         self.watched: list[weakref.ref[torch.Tensor]] = []
         """The caller's tensors whose class has been changed."""
 
@@ -64,7 +64,7 @@ class _Copies(backend.State):
         self.pinned: dict[int, Pinned] = {}
         self.room = _SWEEP_BYTES
 
-    def all(self) -> list["_Transfer"]:
+    def all(self) -> list["Transfer"]:
         return [each for pinned in list(self.pinned.values()) for each in pinned.transfers]
 
     def spend(self, nbytes: int) -> None:
@@ -92,13 +92,13 @@ def overlapping(host: torch.Tensor, kind: type[_T]) -> list[_T]:
     return [x for x in pinned.transfers if isinstance(x, kind) and x.extent.overlaps(extent)]
 
 
-class _Transfer:
-    """Made by the task that copies."""
+class Transfer:
+    """Made by the task that copies. One whose `run` has no epoch stands for a task that waits."""
 
     verb = ""
 
-    def __init__(self, scheduler: Scheduler, host: torch.Tensor) -> None:
-        self.scheduler, self.run, self.extent = scheduler, scheduler.running, memory.extent(host)
+    def __init__(self, scheduler: Scheduler, run: Run, host: torch.Tensor) -> None:
+        self.scheduler, self.run, self.extent = scheduler, run, memory.extent(host)
         self._layout, self._dtype = (host.storage_offset(), host.shape, host.stride()), host.dtype
         self._copies, storage = backend.state(_Copies), host.untyped_storage()
         self._copies.spend(self.extent.nbytes)
@@ -107,7 +107,8 @@ class _Transfer:
             known[self._key].sweep()
         self.pinned = known.setdefault(self._key, Pinned(storage))
         self.pinned.transfers.append(self)
-        scheduler.unawaited[self.end] = self.run.epoch
+        if run.epoch != NEVER:
+            scheduler.unawaited[self.end] = run.epoch
 
     def host(self) -> torch.Tensor | None:
         """Unless the storage is gone, or has been resized to less."""
@@ -124,20 +125,21 @@ class _Transfer:
 
     def forget(self) -> None:
         self.scheduler.unawaited.pop(self.end, None)
-        self.pinned.transfers.remove(self)
-        if not self.pinned.transfers:
-            del self._copies.pinned[self._key]
-            self.pinned.unwatch()
+        if self in self.pinned.transfers:
+            self.pinned.transfers.remove(self)
+            if not self.pinned.transfers:
+                del self._copies.pinned[self._key]
+                self.pinned.unwatch()
 
     def end(self) -> list[Finding]:
         raise NotImplementedError
 
 
-class _Upload(_Transfer):
+class Upload(Transfer):
     verb, refilled = "reads", False
 
-    def __init__(self, scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
-        super().__init__(scheduler, host)
+    def __init__(self, scheduler: Scheduler, run: Run, host: torch.Tensor, target: Buffer) -> None:
+        super().__init__(scheduler, run, host)
         self.pinned.kept = host.untyped_storage()
         self.targets, self.digest = [(weakref.ref(target.root), target.extent)], self.read()
 
@@ -172,12 +174,12 @@ class _Upload(_Transfer):
         return [REFILLED.finding(problem).placed(self.run.place)] if self.refilled else []
 
 
-class Download(_Transfer):
+class Download(Transfer):
     verb = "writes"
+    _values: torch.Tensor | None = None
 
-    def __init__(self, scheduler: Scheduler, host: torch.Tensor, source: torch.Tensor) -> None:
+    def begin(self, host: torch.Tensor, source: torch.Tensor) -> None:
         values = torch.empty(host.shape, dtype=host.dtype, device="cpu").copy_(source)
-        self._values: torch.Tensor | None = values.conj() if host.is_conj() else values
         with changing(host):
             if (
                 (bits := _BITS.get(host.itemsize))
@@ -185,7 +187,7 @@ class Download(_Transfer):
                 and not host.is_conj()
             ):
                 host.view(bits).masked_fill_(host.view(bits) != values.view(bits), -1)
-        super().__init__(scheduler, host)
+        self._values = values.conj() if host.is_conj() else values
 
     def deliver(self) -> None:
         values, self._values = self._values, None
@@ -208,7 +210,7 @@ class Download(_Transfer):
 @contextlib.contextmanager
 def _excused(host: torch.Tensor) -> Iterator[None]:
     """What the block writes there does not count as the host's refilling a source."""
-    uploads = overlapping(host, _Upload)
+    uploads = overlapping(host, Upload)
     for each in uploads:
         each.compare()
     yield
@@ -233,13 +235,12 @@ def before_reading(host: torch.Tensor, run: Run) -> None:
 
 
 def before_writing(host: torch.Tensor, run: Run) -> None:
-    for each in overlapping(host, _Transfer):
+    for each in overlapping(host, Transfer):
         if not each.precedes(run):
+            check = REFILLED if isinstance(each, Upload) and run.epoch == NEVER else RACE
             problem = f"{run} writes pinned memory that {each.run} {each.verb}"
-            each.scheduler.sanitizer.report(
-                [RACE.finding(f"{problem}, with nothing to order them")]
-            )
-            return
+            found = check.finding(f"{problem}, with nothing to order them")
+            return each.scheduler.sanitizer.report([found])
 
 
 def before_kernel(address: int) -> None:
@@ -251,19 +252,19 @@ def before_kernel(address: int) -> None:
 
 def uploaded(scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
     """What an earlier copy delivered does not matter if this one replaces it unread."""
-    upload = _Upload(scheduler, host, target)
-    for each in overlapping(host, _Upload)[:-1]:
+    upload = Upload(scheduler, scheduler.running, host, target)
+    for each in overlapping(host, Upload)[:-1]:
         if each.is_replaced_unread(target):
             each.forget()
-        elif each.precedes(upload.run) and each.state == upload.state:
+        elif each.run.epoch != NEVER and each.precedes(upload.run) and each.state == upload.state:
             upload.targets[1:] = each.targets[:1]
             each.forget()
 
 
 def download(scheduler: Scheduler, host: torch.Tensor, source: torch.Tensor) -> None:
-    latest = Download(scheduler, host, source)
+    (latest := Download(scheduler, scheduler.running, host)).begin(host, source)
     for each in overlapping(host, Download)[:-1]:
-        if each.extent == latest.extent:
+        if each.run.epoch != NEVER and each.extent == latest.extent:
             each.forget()
 
 
