@@ -40,7 +40,9 @@ WRITES = {
     "put_": lambda x, row: x.put_(ints([row * WIDTH + 1], x), -x.new_ones(1)),
     "scatter_add_": lambda x, row: x.scatter_add_(0, grid(x, row), x.new_ones(1, 2)),
     "accumulating": lambda x, row: x.index_put_([ints([row], x)], x.new_ones(1), accumulate=True),
-    "columns": lambda x, row: x.__setitem__((slice(row, row + 1), ints([row], x)), x.new_full([1], -1)),
+    "columns": lambda x, row: x.__setitem__(
+        (slice(row, row + 1), ints([row], x)), x.new_full([1], -1)
+    ),
     "a slice": lambda x, row: x[row, 2:].fill_(-1),
 }
 READS = {

@@ -22,9 +22,9 @@ REUSED = Check(
 )
 
 
-Ghost = tuple[int, int, Uses, tuple[Clock, ...]]
-"""A range of a segment, the uses of a tensor that lay there, and the clocks that the allocator
-waits for before it gives the range out again."""
+Ghost = tuple[int, int, Uses, dict[Strand, Clock]]
+"""A range of a segment, the uses of a tensor that lay there, and how far the allocator waits
+for other streams before it gives the range out again."""
 
 
 def _reused(writer: Run, use: str) -> Finding:
@@ -88,7 +88,7 @@ class Lease:
         if not (self._uses or self.deferred):
             return self.ghosts or []
         others = self.recorded and self.recorded - {self.arena.stream}
-        awaited = tuple(each.clock.copy() for each in others) if others else ()
+        awaited = {each: each.clock.copy() for each in others} if others else {}
         return [(self.block[1], self.block[2], self._uses, awaited)]
 
     def _grains(self, buffer: Buffer) -> slice:
@@ -108,13 +108,14 @@ class Lease:
             self.ghosts = self._inherit() if self.ghosts is None else self.ghosts
             others = (ghost[2:] for ghost in self.ghosts if ghost[2] is not self._uses)
             for uses, awaited in others:
-                if use := next(pending(uses, self._timeline, clock, *awaited), None):
-                    yield _reused(run, str(use))
-                    return
+                for use in pending(uses, self._timeline, clock, *awaited.values()):
+                    if use.run.queue not in awaited:  # Or it was held back, and awaited too.
+                        yield _reused(run, str(use))
+                        return
 
     def use_late(self, run: Run, verb: str) -> Iterator[Finding]:
         """For work that was queued before the tensor was dropped, and has been held back."""
-        for uses in () if run.queue in self.recorded else self.heirs:
+        for uses in () if run.queue in self.recorded - {self.arena.stream} else self.heirs:
             if use := next(pending(uses, self._timeline, run.strand.clock, writes=True), None):
                 yield _reused(use.run, f"{run} {verb}")
                 return

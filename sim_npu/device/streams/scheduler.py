@@ -79,6 +79,7 @@ class Scheduler:
                 break
         if captured:
             task.refuse_capture()
+        if captured or queue.entries:
             for lease in filter(None, (each.root.lease for each in task.operands)):
                 lease.deferred = True
 
