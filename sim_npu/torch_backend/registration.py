@@ -59,6 +59,7 @@ def register(folder: str) -> list[torch.library.Library]:
         )
     for module in pkgutil.iter_modules(calls.__path__):
         importlib.import_module(f"{calls.__name__}.{module.name}")
+    importlib.import_module("sim_npu.torch_backend.distributed.calls")
     package = _import_package(folder)
     npu = package.npu
     private.set_up_backend("npu", npu, device_guard=guard.Guard())

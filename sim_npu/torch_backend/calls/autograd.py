@@ -6,12 +6,18 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import private
 
 Tensors = list[torch.Tensor]
 
-_guards = WeakIdKeyDictionary()
-"""The hook on each tensor whose gradient would miss a write."""
+
+class _Guards(backend.State):
+    lasting = True  # The hooks are on the program's own tensors.
+
+    def __init__(self) -> None:
+        self.hooks = WeakIdKeyDictionary()
+        """The hook on each tensor whose gradient would miss a write."""
 
 
 def is_floating(value: Any) -> bool:
@@ -89,13 +95,14 @@ def _give_history(call: str, tensor: torch.Tensor, sources: Tensors) -> bool:
 
 def _guard(call: str, tensors: Tensors) -> None:
     """Fails the first backward pass that reaches one of these, or what it is a view of."""
+    guards = backend.state(_Guards).hooks
 
     def fail(grad: torch.Tensor) -> None:
-        while _guards:
-            _guards.popitem()[1].remove()
+        while guards:
+            guards.popitem()[1].remove()
         # An exception in a hook would abort the process, on a device that is written in Python.
         private.after_backward(lambda: torch.ops.sim_npu.no_gradient(call, grad))
 
     for tensor in (*tensors, private.base_of(tensors[0])):
-        if tensor is not None and tensor.requires_grad and tensor not in _guards:
-            _guards[tensor] = tensor.register_hook(fail)
+        if tensor is not None and tensor.requires_grad and tensor not in guards:
+            guards[tensor] = tensor.register_hook(fail)
