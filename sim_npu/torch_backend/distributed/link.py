@@ -252,6 +252,11 @@ class Link:
                 job.marks.carry(self, tag + 1, origins)
             except RuntimeError as error:  # Gloo's own collectives do not say who has gone.
                 raise _Gone(next(filter(self._is_gone, peers), peers[0])) from error
+            if job.lane:  # A send ends with a receipt, since an exit could drop what is buffered.
+                receipt = {peers[0]: _bytes(1).zero_()}
+                sides = ({}, receipt) if job.lane[0] == self.rank else (receipt, {})
+                with contextlib.suppress(_Gone):
+                    self.exchange(*sides, tag + 1)
         return findings
 
     def _is_gone(self, peer: int) -> bool:
