@@ -254,13 +254,13 @@ class Scheduler:
         """For every stream of this one's device."""
         if self.capturing:
             raise captured_stream("synchronize the device")
-        with self.lock:
-            self.wait(
-                "device",
-                lambda: not any(each.memory is queue.memory for each in self.busy),
-                lambda: queue.device_clock,
-            )
+
+        def taken() -> Clock:
+            clock = queue.device_clock.copy()
             queue.device_clock.clear()
+            return clock
+
+        self.wait("device", lambda: all(x.memory is not queue.memory for x in self.busy), taken)
 
     def _waited_for(self, clock: Clock) -> None:
         self.timeline.waited_for(clock, idle=not self.busy)
