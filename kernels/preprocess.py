@@ -73,8 +73,8 @@ def mla_preprocess(
         q = quantise(rounded(q, half) * widen(q_scale)[:, None])
     if latent_scale is not None:
         latent = quantise(latent * (1 / widen(latent_scale)))
-    q_rope = rotary_mul(query[..., plain:], cos[:, None], sin[:, None])
-    results = q, q_rope, latent, rotary_mul(key, cos, sin), inner
+    q_rope = rotary_mul(query[..., plain:], cos[:, None], sin[:, None], "half")
+    results = q, q_rope, latent, rotary_mul(key, cos, sin, "half"), inner
     return [narrow(each, jnp.int8 if each.dtype == jnp.int8 else half) for each in results]
 
 

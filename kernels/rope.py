@@ -11,7 +11,8 @@ from .core.bits import Bits, Operand, narrow, rounded, widen
 
 def rotate_pairs(x: jax.Array, cos: Operand, sin: Operand) -> jax.Array:
     """RoPE of neighbouring channels, which are left de-interleaved: even ones, then odd ones."""
-    return rotary_mul(jnp.concatenate([x[..., ::2], x[..., 1::2]], -1), widen(cos), widen(sin))
+    halves = jnp.concatenate([x[..., ::2], x[..., 1::2]], -1)
+    return rotary_mul(halves, widen(cos), widen(sin), "half")
 
 
 @functools.partial(jax.jit, static_argnames="blocks")
@@ -43,9 +44,7 @@ def _turned(x: jax.Array, style: str) -> jax.Array:
     return jnp.concatenate([-b, a], axis).reshape(x.shape)
 
 
-def rotary_mul(
-    x: jax.Array, cos: jax.Array, sin: jax.Array, rotary_mode: str = "half"
-) -> jax.Array:
+def rotary_mul(x: jax.Array, cos: jax.Array, sin: jax.Array, rotary_mode: str) -> jax.Array:
     return x * cos + _turned(x, rotary_mode) * sin
 
 

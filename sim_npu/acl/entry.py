@@ -9,16 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from sim_npu.acl import lists
 from sim_npu.acl.arguments import DataBuffer, TensorDesc
 from sim_npu.acl.compiled import Attributes, Compiled
-from sim_npu.acl.lists import (
-    Buffers,
-    Descs,
-    all_buffers_empty,
-    all_descs_empty,
-    check_buffers,
-    check_host_tensors,
-)
+from sim_npu.acl.lists import Buffers, Descs
 from sim_npu.acl.refusals import BUFFER, FLAG, HOST_TENSOR, MISCOUNT, NULL, PATH
 from sim_npu.device import Device, Stream
 from sim_npu.errors import UnsupportedError
@@ -53,7 +47,7 @@ def execute_v2(
 ) -> None:
     """`aclopExecuteV2`. All-empty outputs succeed before the buffers are looked at."""
     ins, outs = _basic(name, input_descs, output_descs)
-    if not all_descs_empty(outs):
+    if not lists.all_descs_empty(outs):
         buffers = _usable(name, "input", ins, inputs), _usable(name, "output", outs, outputs)
         Compiled.build(device, name, ins, outs, attrs).launch(*buffers, stream)
 
@@ -71,7 +65,7 @@ def execute(
 ) -> None:
     """`aclopExecute`: as `execute_v2`, but a null address is noticed only by the launch."""
     ins, outs = _basic(name, input_descs, output_descs)
-    if not all_descs_empty(outs):
+    if not lists.all_descs_empty(outs):
         buffers = _paired(name, "input", ins, inputs), _paired(name, "output", outs, outputs)
         Compiled.build(device, name, ins, outs, attrs).launch(*buffers, stream)
 
@@ -93,7 +87,7 @@ def compile_and_execute(
     _check_flag(flag)
     ins, outs = _basic(name, input_descs, output_descs)
     buffers = _usable(name, "input", ins, inputs), _usable(name, "output", outs, outputs)
-    if not all_descs_empty(outs):
+    if not lists.all_descs_empty(outs):
         _check_path(name, flag, path)
         Compiled.build(device, name, ins, outs, attrs).launch(*buffers, stream)
 
@@ -135,7 +129,7 @@ def execute_with_handle(
     name = compiled.params.name
     ins = _entries(name, "input", inputs, DataBuffer, needed=bool(compiled.inputs))
     outs = _entries(name, "output", outputs, DataBuffer, needed=bool(compiled.outputs))
-    if all_buffers_empty(outs):
+    if lists.all_buffers_empty(outs):
         return
     for side, descs, got in ("input", compiled.inputs, ins), ("output", compiled.outputs, outs):
         if len(got) != len(descs):
@@ -147,9 +141,8 @@ def execute_with_handle(
 def _basic(name: str, inputs: Descs, outputs: Descs) -> tuple[list[TensorDesc], list[TensorDesc]]:
     if not isinstance(name, str):
         raise NULL.error(f"Expected an operator name, got {name!r}", "Pass a string.")
-    return _entries(name, "input", inputs, TensorDesc), _entries(
-        name, "output", outputs, TensorDesc
-    )
+    ins = _entries(name, "input", inputs, TensorDesc)
+    return ins, _entries(name, "output", outputs, TensorDesc)
 
 
 def _entries(
@@ -181,7 +174,7 @@ def _paired(name: str, side: str, descs: list[TensorDesc], buffers: Buffers) -> 
 def _usable(name: str, side: str, descs: list[TensorDesc], buffers: Buffers) -> list[DataBuffer]:
     entries = _paired(name, side, descs, buffers)
     for index, buffer in enumerate(entries):
-        if check_buffers([buffer]):
+        if lists.check_buffers([buffer]):
             problem = f"expected an address for {buffer.length} bytes, got null"
             raise BUFFER.error(f"{name} {side} {index}: {problem}", "Allocate it.")
     return entries
@@ -190,7 +183,7 @@ def _usable(name: str, side: str, descs: list[TensorDesc], buffers: Buffers) -> 
 def _check_placement(name: str, inputs: list[TensorDesc], outputs: list[TensorDesc]) -> None:
     for side, descs in ("input", inputs), ("output", outputs):
         for index, desc in enumerate(descs):
-            if check_host_tensors([desc]):
+            if lists.check_host_tensors([desc]):
                 problem = "expected a device tensor or a constant, got a host tensor"
                 raise HOST_TENSOR.error(f"{name} {side} {index}: {problem}")
 

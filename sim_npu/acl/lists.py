@@ -1,7 +1,8 @@
 """ACL's questions about whole lists. `None` is a null pointer, and `count` defaults to all."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from sim_npu.acl.arguments import DataBuffer, Placement, TensorDesc
 from sim_npu.acl.refusals import GROUP_ORDER
@@ -23,26 +24,20 @@ def all_buffers_empty(buffers: Sequence[DataBuffer]) -> bool:
     return bool(buffers) and all(buffer.length == 0 for buffer in buffers)
 
 
+def _check(entries: Sequence[Any] | None, count: int | None, holds: Callable) -> AclStatus:
+    complete = entries is not None and len(entries) >= (count or 0)
+    passes = count == 0 or (complete and all(x and holds(x) for x in (entries or ())[:count]))
+    return AclStatus.ACL_SUCCESS if passes else INVALID
+
+
 def check_buffers(buffers: Buffers, count: int | None = None) -> AclStatus:
     """Fails for a null list, a null entry, or a null address with a length. Count 0 passes."""
-    if count == 0:
-        return AclStatus.ACL_SUCCESS
-    if buffers is None or len(buffers) < (count or 0):
-        return INVALID
-    usable = all(each and (each.address or not each.length) for each in buffers[:count])
-    return AclStatus.ACL_SUCCESS if usable else INVALID
+    return _check(buffers, count, lambda buffer: buffer.address or not buffer.length)
 
 
 def check_host_tensors(descs: Descs, count: int | None = None) -> AclStatus:
     """Fails for a null list, or a tensor on the host that is not constant. Count 0 passes."""
-    if count == 0:
-        return AclStatus.ACL_SUCCESS
-    if descs is None or len(descs) < (count or 0):
-        return INVALID
-    known = all(
-        desc and (desc.constant or desc.placement is Placement.DEVICE) for desc in descs[:count]
-    )
-    return AclStatus.ACL_SUCCESS if known else INVALID
+    return _check(descs, count, lambda desc: desc.constant or desc.placement is Placement.DEVICE)
 
 
 def variadic_groups(descs: Sequence[TensorDesc]) -> tuple[list[int], list[int]]:

@@ -9,11 +9,12 @@ import numpy as np
 
 from sim_npu import ops
 from sim_npu.files.model_config import ModelConfig
-from sim_npu.gate import Rule, parameter
+from sim_npu.gate import Rule
 from sim_npu.graph import Graph, GraphBuilder
 from sim_npu.graph.graph import GraphOperator
 from sim_npu.ops.attention.sparse.indexer import LightningIndexer
 from sim_npu.ops.attention.sparse.operators import SparseFlashAttention
+from sim_npu.ops.define.conditions import Require, at_creation
 from sim_npu.ops.define.params import Choice, Float, Int, param
 from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.define.registry import register
@@ -116,22 +117,14 @@ class DeepseekAttention(GraphOperator):
         }
 
     def creation_rules(self) -> Iterator[Rule]:
-        sizes = self.head_num, self.hidden_size, self.qk_nope_head_dim, self.v_head_dim
-        yield parameter(
-            "deepseek.sizes",
-            "headNum, hiddenSize, qkNopeHeadDim and vHeadDim of at least 1, qLoraRank at least 0",
-            min(sizes) > 0 and self.q_lora_rank >= 0,
-            ", ".join(map(str, (*sizes, self.q_lora_rank))),
-            "Take them from the model's config.json.",
-        )
-        known, text = isinstance(self.dtype, Half), "dtype to be float16 (1) or bfloat16 (27)"
-        yield parameter("deepseek.dtype", text, known, str(self.dtype), "Use one of them.")
-        yield parameter(
-            "deepseek.indexer",
-            "a compressed query and at least one head for an indexer",
-            not self.index_topk or min(self.q_lora_rank, self.index_heads) > 0,
-            f"qLoraRank {self.q_lora_rank} and indexHeads {self.index_heads}",
-            "Take them from the model's config.json.",
+        fix = "Take them from the model's config.json."
+        sizes = "min(head_num, hidden_size, qk_nope_head_dim, v_head_dim) > 0 and q_lora_rank >= 0"
+        yield from at_creation(
+            "deepseek",
+            self,
+            Require("sizes", sizes, fix),
+            Require("dtype", "dtype in (FLOAT16, BF16)", "Use one of them."),
+            Require("indexer", "not index_topk or min(q_lora_rank, index_heads) > 0", fix),
         )
         yield from super().creation_rules()
 

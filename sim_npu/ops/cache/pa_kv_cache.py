@@ -8,9 +8,8 @@ import numpy as np
 
 from sim_npu.errors import Hazard
 from sim_npu.gate import Call, Rule, aclnn, ranks, shaped
-from sim_npu.ops.cache.paged_cache_load import gather
-from sim_npu.ops.cache.paged_cache_load import samples as load_samples
-from sim_npu.ops.cache.paged_cache_load.signature import SIDES, LoadParams
+from sim_npu.ops.cache.paged_cache_load import PagedCacheLoad, gather
+from sim_npu.ops.cache.paged_cache_load.signature import SIDES
 from sim_npu.ops.cache.reshape_and_cache import samples as write_samples
 from sim_npu.ops.cache.reshape_and_cache.signature import WriteParams
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, Cache, check_slots
@@ -93,8 +92,8 @@ class GatherPaKvCache(_PagedCaches):
     }
     checks = gather.SEQUENCE_CHECKS
 
-    def _as_load(self, *, nz: bool, offsets: bool) -> LoadParams:
-        return LoadParams(
+    def _as_load(self, *, nz: bool, offsets: bool) -> PagedCacheLoad:
+        return PagedCacheLoad(
             kv_cache_cfg="nz" if nz else "nd",
             is_seq_lens_cumsum_mode=self.is_seq_lens_cumsum,
             has_seq_starts=offsets,
@@ -140,7 +139,7 @@ class GatherPaKvCache(_PagedCaches):
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
         """Sizes: `lengths`, `heads`, `key_width`, `value_width`, `block_size`, `blocks` and
         `table_width`."""
-        drawn = load_samples.sample(self._as_load(nz=False, offsets=True), rng, dtype, **sizes)
+        drawn = self._as_load(nz=False, offsets=True).sample(rng, dtype, **sizes)
         arrays = dict(zip(self.inputs, drawn.values(), strict=False))
         for side in SIDES if self.nz else ():
             arrays[f"{side}Cache"] = cache_to_nz(arrays[f"{side}Cache"])

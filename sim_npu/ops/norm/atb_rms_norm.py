@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from sim_npu.errors import Check, Hazard, LaunchError, Status, UnsupportedError
+from sim_npu.errors import Check, Hazard, Status, UnsupportedError
 from sim_npu.gate import ATB, Call, Signature, Stage, parameter
 from sim_npu.gate.axes import Sizes
-from sim_npu.gate.rules import INFERRED, PARAM, SIZE
+from sim_npu.gate.rules import INFERRED, SIZE
 from sim_npu.gate.signature import fold
 from sim_npu.kernels import norm as kernels
 from sim_npu.ops.define import Require, Rowwise, Rules, Shapes, T, Work, register
 from sim_npu.ops.define.params import Bool, Choice, Float, Int, float32, param, reserved
-from sim_npu.ops.define.protocol import Tolerance
+from sim_npu.ops.define.protocol import PARAM_TYPE, Tolerance
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.reference import norm as reference
 from sim_npu.tensor import DType, TensorDesc
@@ -142,9 +142,8 @@ class RmsNorm(Rowwise):
         if group is None:
             return head
         if not isinstance(group, Mapping):
-            got = reprlib.repr(group)
-            message = f"{cls.__name__} parameter {name}: expected a JSON object, got {got}."
-            raise LaunchError(message, PARAM, "create", "param.type")
+            problem = f"expected a JSON object, got {reprlib.repr(group)}"
+            raise PARAM_TYPE.error(f"{cls.__name__} parameter {name}: {problem}")
         inner = super().from_json({key: group[key] for key in (*keys, "rsv") if key in group})
         return replace(inner, layer_type=head.layer_type, rsv=head.rsv + inner.rsv)
 

@@ -47,10 +47,8 @@ class Scales:
         return [factor / (73**2 * sizes["k"] ** 0.5) for factor in (0.5, 1.5)]
 
     def sanitize(self, call: Call, slot: str, sizes: Sizes) -> Iterator[Hazard]:
-        if (
-            call[slot].dtype is DType.INT64
-            and (largest := np.abs(call.array(slot)).max()) < 1 << 23
-        ):
+        packed = call[slot].dtype is DType.INT64
+        if packed and (largest := np.abs(call.array(slot)).max()) < 1 << 23:
             yield UNPACKED.found(call, f"{call.label(slot)}: its largest value is {largest}")
 
 

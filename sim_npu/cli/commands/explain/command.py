@@ -10,16 +10,13 @@ Examples:
 """
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
 from absl import app, flags
 
 from sim_npu.cli.arguments import Arguments
 from sim_npu.cli.output import Result
 from sim_npu.errors import LaunchError
-
-if TYPE_CHECKING:
-    from sim_npu.catalogue import Description
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -69,7 +66,7 @@ def main(arguments: Arguments) -> Result:
     return Result(data, partial(pages.show, page))
 
 
-def _operator(name: str, arguments: Arguments) -> "Description":
+def _operator(name: str, arguments: Arguments) -> dict[str, Any]:
     from sim_npu import catalogue
     from sim_npu.cli.commands.run import workload
     from sim_npu.ops.define import registry

@@ -61,9 +61,8 @@ def sample(
         "wuk": to_nz(absorb) if wuk == "nz" else absorb,
     }
     parts = {"kvCache": (p.query_width, np.dtype(np.int8) if p.int8_cache else dtype)}
-    for slot, (width, kind) in (
-        parts if p.fused else parts | {"kvCacheRope": (ROPE, dtype)}
-    ).items():
+    parts |= {} if p.fused else {"kvCacheRope": (ROPE, dtype)}
+    for slot, (width, kind) in parts.items():
         rows = (blocks, block_size, width)
         shape = nz_shape(rows, kind) if p.nz else (blocks, block_size, 1, width)
         arrays[slot] = np.full(shape, kind.type(-128 if kind == np.int8 else np.nan))
