@@ -42,7 +42,7 @@ def _row(header: list[str], record: Record) -> Row:
     if not given["kind"]:
         raise ValueError("expected a kind of work. Remove rows of totals or notes.")
     numbers = {name: _number(name, given[name]) if given.get(name) else None for name in _NUMBERS}
-    return {name: given.get(name, "") for name in _WORDS} | numbers
+    return {name: " ".join(given.get(name, "").split()) for name in _WORDS} | numbers
 
 
 def _number(name: str, cell: str) -> float:

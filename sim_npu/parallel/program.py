@@ -120,23 +120,19 @@ def _place(shards: Sequence[Shard], mesh: Mesh) -> dict[str, Any]:
             shape[0] = tokens
         if name in ("table", "bias"):
             shape[1] = bucket(shape[1], 256)
-        operands[name] = _distribute(arrays.__getitem__, shape, mesh)
+        operands[name] = _distribute(arrays, np.asarray, shape, mesh)
     for slot in CACHES:
         shape = [max(len(shard.pages) for shard in shards), *shards[0].page_shape(slot)]
-        operands[slot] = _distribute(partial(_cache, shards, slot), shape, mesh)
+        operands[slot] = _distribute(shards, partial(Shard.cache, slot=slot), shape, mesh)
     return operands
 
 
-def _cache(shards: Sequence[Shard], slot: str, index: int) -> np.ndarray:
-    return shards[index].cache(slot)
-
-
-def _distribute(part: Callable[[int], np.ndarray], shape: list[int], mesh: Mesh) -> Any:
-    """Puts `part(i)`, padded with zeros to `shape`, on device `i`; half precision as `Bits`."""
+def _distribute(parts: Sequence[Any], read: Callable, shape: list[int], mesh: Mesh) -> Any:
+    """Puts `read(parts[i])`, padded with zeros to `shape`, on device `i`; halves as `Bits`."""
     pieces = []
-    for index, device in enumerate(mesh.devices.flat):
+    for part, device in zip(parts, mesh.devices.flat, strict=True):
         if device.process_index == jax.process_index():
-            array = part(index)
+            array = read(part)
             dtype, half = array.dtype, array.itemsize == 2
             padding = [(0, want - have) for want, have in zip(shape, array.shape, strict=True)]
             padded = np.pad(array.view(np.uint16) if half else array, padding)

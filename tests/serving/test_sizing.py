@@ -209,10 +209,10 @@ def test_a_bad_table_is_explained(tmp_path, text, said):
 
 
 def test_a_table_may_have_a_title_and_any_delimiter(tmp_path):
-    text = 'Our runs, May\n\nKind; Chip; KV Len; op\nmla_decode; A3; 512; "a;b"\n'
+    text = 'Our runs, May\n\nKind; Chip; KV Len; op\nmla_decode; A3\xa0(new); 512; "a;b"\n'
     (path := tmp_path / "t.csv").write_text(text)
     (row,) = read_timings(path)
-    assert (row["kind"], row["chip"], row["kv_len"], row["op"]) == ("mla_decode", "A3", 512, "a;b")
+    assert (row["chip"], row["kv_len"], row["op"]) == ("A3 (new)", 512, "a;b")
     path.write_text(text + "\nmatmul; A3; 1,5; x\n")
     with pytest.raises(ValueError, match="line 6: expected kv_len"):
         read_timings(path)

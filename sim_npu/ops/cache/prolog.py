@@ -114,8 +114,9 @@ class MlaPrologV2(Declared):
 
     @functools.cached_property
     def _v3(self) -> MlaPrologV3:
-        layout = {"cache_mode": "PA_NZ" if self.cache_mode else "PA_BSND"}
-        return MlaPrologV3(**self.parameters | layout | FULLY_QUANTISED)
+        values: Sizes = self.parameters | FULLY_QUANTISED
+        values["cache_mode"] = "PA_NZ" if self.cache_mode else "PA_BSND"
+        return MlaPrologV3(**values)
 
     def known_axes(self, shapes: Shapes) -> Sizes:
         return self._v3.known_axes(shapes)

@@ -38,6 +38,7 @@ def check_table(
     lengths: np.ndarray,
     blocks: int,
     block_size: int,
+    *,
     first: np.ndarray | None = None,
 ) -> Iterator[Hazard]:
     """Finds sequences whose `lengths` tokens are not all inside the table and the cache.

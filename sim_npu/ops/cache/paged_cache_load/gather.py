@@ -115,8 +115,8 @@ def check_sequences(p: LoadParams, call: Call) -> Iterator[Hazard]:
         yield from _check_rows(call, sequences)
         if p.has_seq_starts:
             yield from _check_starts(call, sequences.starts, sound > 0, size)
-        first = sequences.starts // size
-        yield from check_table(call, "blockTables", sequences.table, sound, blocks, size, first)
+        table, first = sequences.table, sequences.starts // size
+        yield from check_table(call, "blockTables", table, sound, blocks, size, first=first)
         for cache in caches:
             yield from cache.check_reads(call, sequences.pages(size), sound, attended=False)
 
