@@ -1,16 +1,15 @@
 """What can go wrong with any operator's launch, whatever the operator."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import Call, Signature, by_shapes
+from sim_npu.gate import Call
 from sim_npu.gate.gate import table_mismatches
 from sim_npu.gate.rules import INFERRED
 from sim_npu.ops.define.protocol import Operator
-from sim_npu.runtime.memo import remembered
 from sim_npu.tensor import Buffer, Tensor, TensorDesc, VariantPack
 from sim_npu.tensor.buffer import reinterpret
 
@@ -90,27 +89,28 @@ class Uses(NamedTuple):
     labels: dict[str, str]
 
 
-@by_shapes
 def uses_of(operator: Operator, call: Call, details: Any) -> Uses:
-    signature, unread = call.signature, operator.unread(call, details)
+    unread = operator.unread(call, details)
+    if (key := (Uses, *unread)) not in call.known:
+        call.known[key] = _uses(call, unread)
+    return call.known[key]
+
+
+def _uses(call: Call, unread: Collection[str]) -> Uses:
+    signature = call.signature
     used = [name for name, desc in call.descs.items() if not desc.is_empty and name not in unread]
     on_device = [name for name in used if not signature.slots[name].host]
     written = [slot.name for slot in signature.outputs] + [*signature.mutated]
-    descs = tuple([(name, call.descs[name]) for name in used])
-    key = _miscast, signature, descs
+    present = [(signature.slots[name], call[name]) for name in used]
+    miscast = [] if signature.checked else table_mismatches(signature, present, formats=False)
     return Uses(
         on_device,
         [name for name in on_device if name not in written],
         written,
         {slot.in_place: slot.name for slot in signature.outputs if slot.in_place},
-        [] if signature.checked else remembered(key, _miscast, signature, descs),
+        [problem for _, problem in miscast],
         {name: call.label(name) for name in call.descs},
     )
-
-
-def _miscast(signature: Signature, descs: tuple[tuple[str, TensorDesc], ...]) -> list[str]:
-    present = [(signature.slots[name], desc) for name, desc in descs]
-    return [problem for _, problem in table_mismatches(signature, present, formats=False)]
 
 
 def memory_hazards(call: Call, uses: Uses, inferred: Sequence[TensorDesc]) -> Iterator[Hazard]:

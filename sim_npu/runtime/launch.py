@@ -123,7 +123,7 @@ class Launch(Task):
                 buffer = call.buffer(name)
                 self._narrow(WRITE, [(buffer, _footprint(buffer, write))])
         if call.may_hold_poison:  # What the operator follows is passed on, or is padding.
-            followed = [call.tensors[name].buffer for name in call.followed]
+            followed = [call.tensors[name].buffer for name in call.followed if name in call]
             self.operands = [
                 Operand(x.buffer, MOVE, x.rows, x.label)
                 if x.role == READ and x.buffer in followed
@@ -167,7 +167,7 @@ class Launch(Task):
         found = list(hazards.stale_host_data(call, given or self.plan.pack))
         replaced = list(hazards.other_buffers(call, self.plan.pack, given)) if given else []
         for slot, handle in itertools.zip_longest(call.signature.inputs, self._handles):
-            buffer, tensor = call.tensors[slot.name].buffer, handle and handle()
+            buffer, tensor = call.tensors[slot.name].buffer, handle() if handle else None
             held = tensor is not None and tensor.buffer is buffer
             native = buffer and not buffer.root.lease  # The scheduler knows of PyTorch's.
             if buffer and native and not held and buffer.root.is_dropped() and buffer in self.reads:
@@ -217,7 +217,7 @@ def _mark(buffer: Buffer, write: Any, taints: Sequence[Taint]) -> None:
     """Each of `taints` cuts what was written into rows of its own."""
     nbytes = (write.array if isinstance(write, Bits) else write).nbytes
     for each in taints:
-        rows = each.rows.any(keepdims=True) if nbytes % len(each.rows) else each.rows
+        rows = np.ones(1, bool) if nbytes % len(each.rows) else each.rows
         buffer.shadow.write(nbytes // len(rows), np.flatnonzero(rows), Mark.POISON)
         buffer.shadow.origin = each.origin
 

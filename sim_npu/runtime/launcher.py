@@ -59,6 +59,7 @@ class Launcher:
         setting = device.chip, device.relax, label
         first, self.signature = remembered((params._identity, *setting), _create, params, *setting)
         self.device, own = device, params.instantiate(device)
+        self._owner: Operator | None
         if own is params:
             self.operator, self._owner, self._infer = first, first, _infer_once
         else:  # A graph's instance has state and holds its device, so the memo must not see it.

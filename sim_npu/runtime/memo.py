@@ -4,15 +4,15 @@ A key names everything that its value depends on. Neither holds a tensor or a de
 """
 
 import collections
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 MOST_ENTRIES = 8192
-_entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_entries: collections.OrderedDict[object, Any] = collections.OrderedDict()
 _T = TypeVar("_T")
 
 
-def remembered(key: Hashable, make: Callable[..., _T], *args: Any) -> _T:
+def remembered(key: object, make: Callable[..., _T], *args: Any) -> _T:
     """What `make(*args)` gave the first time. The oldest entry goes first, and no error stays."""
     try:
         return _entries[key]

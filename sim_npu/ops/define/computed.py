@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -37,8 +38,8 @@ class _Program(NamedTuple):
     shared: list[_Input]
     rows: list[_Input]
     grid: Shape
-    outputs: list[tuple[int, str, Any, np.dtype]]
-    """Those that are written: each one's position and name, and how it gets its dtype."""
+    outputs: Sequence[tuple[int, str, Callable[[np.ndarray], np.ndarray]]]
+    """Those that are written: each one's position and name, and what gives it its dtype."""
 
 
 class Whole(Declared):
@@ -94,7 +95,7 @@ class Whole(Declared):
         )
         dtypes = tuple(call[name].dtype.numpy for name in self.outputs)
         outputs = [
-            (at, name, np.ndarray.view if _narrows(dtype) else np.ndarray.astype, dtype)
+            (at, name, operator.methodcaller("view" if _narrows(dtype) else "astype", dtype))
             for at, (name, dtype) in enumerate(zip(self.outputs, dtypes, strict=True))
             if name not in self.unwritten(call)
         ]
@@ -130,7 +131,7 @@ class Whole(Declared):
             if not (whole := count == program.rows[0].shape[0]):
                 rows = [each[:count] for each in rows]
             results = in_tiles(functools.partial(program.run, shared), rows)
-        writes = {name: typed(results[at], dtype) for at, name, typed, dtype in program.outputs}
+        writes = {name: typed(results[at]) for at, name, typed in program.outputs}
         if whole and not call.may_hold_poison:
             return writes
         write = written if whole else leading

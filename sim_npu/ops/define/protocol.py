@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import reprlib
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
@@ -185,7 +185,7 @@ class Operator:
         return type(self).__name__
 
     @functools.cached_property
-    def _identity(self) -> Hashable:
+    def _identity(self) -> object:
         """Equal only for parameters that are the same: their text tells 0.0 from -0.0."""
         values = tuple([getattr(self, field.name) for field in dataclasses.fields(self)])
         return type(self), values, repr(values)

@@ -70,7 +70,7 @@ class _Binding:
 
     def _translated(self, a: SimpleNamespace) -> tuple[_Translation, dict[Any, Any]]:
         """With the value of each argument that it names."""
-        values = a.__dict__ | {None: None, "given": None}
+        values: dict[Any, Any] = a.__dict__ | {None: None, "given": None}
         if self.call.adapt:
             values |= self.call.adapt(self.full_name, a)
         # Their text tells 0.0 from -0.0. Only creation needs the device, and the launch repeats it.

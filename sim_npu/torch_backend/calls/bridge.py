@@ -269,7 +269,7 @@ def launch(
     ]
     key = op.signature, aclnn, len(outputs), *layouts
     form = now.remembered(key, _Form.of, op, inputs, outputs, aclnn)
-    values = [*inputs, *form.absent, *(outputs or form.unset)]
+    values: list[Any] = [*inputs, *form.absent, *(outputs or form.unset)]
     runs = now.has_data and not form.idle
     for at, desc in form.fresh:
         if runs and desc.format is Format.ND:  # The launch poisons what it does not fill.

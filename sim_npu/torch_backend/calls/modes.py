@@ -14,7 +14,8 @@ from sim_npu.runtime.memo import remembered
 from sim_npu.tensor import Format, TensorDesc
 from sim_npu.torch_backend.tensors import memory
 
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Earnest:
@@ -42,7 +43,7 @@ class Rehearsal(Earnest):
         return make(*args)
 
     def size(self, find: Callable[[], int]) -> int:
-        return torch.library.get_ctx().new_dynamic_size()  # type: ignore[return-value]
+        return torch.library.get_ctx().new_dynamic_size()
 
     def format_of(self, tensor: Any, assumed: Format = Format.ND) -> Format:
         return assumed

@@ -96,7 +96,8 @@ class Overload:
             for each in schema.arguments
             if isinstance(each.type, torch.TensorType) and each.name not in nullable
         ]
-        self.operands = [each.name for each in schema.arguments if "Tensor" in str(each.type)]
+        kinds = [(each.name, str(each.type)) for each in schema.arguments]
+        self.operands = [(name, "List" in kind) for name, kind in kinds if "Tensor" in kind]
         library.define(text)
         packet = getattr(getattr(torch.ops, namespace), schema.name)
         self.op = getattr(packet, schema.overload_name or "default")
@@ -119,9 +120,9 @@ class Overload:
                 raise REQUIRED.error(f"{self.name} {name}: expected a tensor, got None")
         a = SimpleNamespace(**self.defaults | given, given=frozenset(given))
         here = None, backend.active.thread.index  # The host has no index.
-        for name in self.operands:
+        for name, listed in self.operands:
             value = a.__dict__[name]
-            for tensor in value if type(value) is list else (value,):
+            for tensor in (value or ()) if listed else (value,):
                 if tensor is not None and tensor.device.index not in here:
                     with memory.device_of(self.name, *given.values()):
                         return self.function(a)
