@@ -83,11 +83,15 @@ def find_stale(run: Run, operands: Iterable[Operand], *, replayed: bool) -> Iter
         writes = each.role & WRITE
         verb = "writes" if writes else "reads"
         if lease.is_gone(run.submission):
-            if lease.weakly_held or (replayed and each.root.is_dropped()):
-                place = each.root.shadow.allocated_at
-                made = place and f"was allocated at {place} and "
-                check = DANGLING if lease.weakly_held or writes else DROPPED
-                yield check.finding(f"{run} {verb} a tensor that {made}has been dropped")
+            place = each.root.shadow.allocated_at
+            tensor = (
+                f"{each.label and f'its {each.label}, '}a tensor{place and ' allocated at '}{place}"
+            )
+            dropped = replayed and each.root.is_dropped()
+            if lease.weakly_held or (dropped and writes):
+                yield DANGLING.finding(f"{run} {verb} {tensor}, which has been dropped")
+            elif dropped:
+                yield DROPPED.finding(f"{run} reads {tensor}, which was replaced after the capture")
             continue
         if lease.heirs and each.role != REACH:
             yield from lease.use_late(run, verb)
