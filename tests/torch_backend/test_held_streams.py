@@ -1,0 +1,89 @@
+"""Work that waits behind an event, and histories that are longer than the sanitizer's logs."""
+
+from contextlib import nullcontext
+
+import pytest
+
+from sim_npu.device.sanitizer import races
+from tests.helpers import found
+
+torch = pytest.importorskip("torch")
+both = pytest.mark.parametrize("fixed", [False, True])
+
+
+def unless(fixed, rule, match=None):
+    return nullcontext() if fixed else found(rule, match=match)
+
+
+@both
+@pytest.mark.parametrize("upload", [False, True])
+def test_a_blocking_copy_between_a_replay_and_its_update_hangs(device, upload, fixed):
+    device.default_stream.scheduler.hang_seconds = 0.01
+    x, other, graph = torch.ones(2).npu(), torch.zeros(2).npu(), torch.npu.NPUGraph()
+    updated, updates = torch.npu.ExternalEvent(), torch.npu.Stream()
+    with torch.npu.graph(graph):
+        updated.wait()
+        x.add_(1)
+    graph.replay()
+    if fixed:
+        updated.record(updates)
+    with unless(fixed, "stream.hang"):
+        other.copy_(torch.ones(2)) if upload else other.cpu()
+
+
+@both
+def test_the_source_of_a_copy_that_has_yet_to_start(fixed):
+    gate, side, host = torch.npu.ExternalEvent(), torch.npu.Stream(), torch.ones(2).pin_memory()
+    gate.wait(side)
+    with side:
+        x = host.to("npu", non_blocking=True)
+    if not fixed:
+        host.fill_(2)
+    with unless(fixed, "copy.source-refilled"):
+        gate.record()
+        side.synchronize()
+        assert x.tolist() == [1, 1]
+
+
+@both
+def test_a_dropped_tensor_that_held_work_has_yet_to_read(fixed):
+    gate, side, x = torch.npu.ExternalEvent(), torch.npu.Stream(), torch.ones(2).npu()
+    gate.wait(side)
+    with side:
+        y = x * 2
+    if fixed:
+        x.record_stream(side)
+    del x
+    new = torch.zeros(2, device="npu")
+    with unless(fixed, "memory.reused-too-soon", match="fill_|zero_"):
+        gate.record(torch.npu.Stream())
+        torch.npu.synchronize()
+        assert (y + new).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("events", [False, True])
+def test_a_log_is_bounded_and_loses_no_race(monkeypatch, events):
+    monkeypatch.setattr(races, "_LONGEST_LOG", 64)
+    pool, side = torch.zeros(401, 8).npu(), torch.npu.Stream()
+    with side:
+        for row in range(400):
+            pool[row].fill_(1)
+            if events:
+                side.record_event()
+    assert sum(map(len, pool.untyped_storage().allocation.buffer.uses.values())) <= 64
+    pool[400].sum()
+    for row in (0, 200, 399):
+        with found("stream.race", match="fill_ at"):
+            pool[row].sum()
+
+
+def test_merging_uses_respects_the_events_between_them():
+    pool, side, events = torch.zeros(200, 8).npu(), torch.npu.Stream(), []
+    with side:
+        for row in range(200):
+            pool[row].fill_(1)
+            events += [side.record_event()] if row == 49 else []
+    events[0].wait()
+    pool[:50].sum()
+    with found("stream.race"):
+        pool[50].sum()
