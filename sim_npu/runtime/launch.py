@@ -1,5 +1,6 @@
 """What runs when the stream reaches a launch: sanitize, compute, write."""
 
+import functools
 import itertools
 import math
 import weakref
@@ -15,8 +16,9 @@ from sim_npu.device.tasks.task import MOVE, READ, WRITE, Demand, Operand, Task
 from sim_npu.errors import Finding, Hazard
 from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends
+from sim_npu.kernels.core.threads import default_device
 from sim_npu.ops.define.poison import passed_on
-from sim_npu.ops.define.protocol import Cost, Rows, Taint, Write
+from sim_npu.ops.define.protocol import Cost, Rows, Taint, Write, Writes
 from sim_npu.runtime import hazards, programs
 from sim_npu.runtime.plan import Plan, diagnose
 from sim_npu.tensor import Buffer, DType, VariantPack
@@ -112,11 +114,9 @@ class Launch(Task):
         if self._undefined:
             return
         spoiled = {part for hazard in found for part in hazard.spoils or ()} if found else set()
-        with (
-            jax.default_device(self.device.jax_device),
-            backends.using(self.device.backend) as self.backends,
-        ):
-            self._results = self.operator.compute(call, self.plan.details, spoiled)
+        compute = functools.partial(self.operator.compute, call, self.plan.details, spoiled)
+        with backends.using(self.device.backend) as self.backends:
+            self._results = _on(self.device.jax_device, compute)
         for source in self._uses.in_place:
             name = self._uses.in_place[source]
             if isinstance(write := self._results.get(name), Rows):
@@ -187,6 +187,18 @@ class Launch(Task):
             buffer.poison()
             if name in self._blank:
                 buffer.shadow.origin = buffer.shadow.allocated_at = self.place
+
+
+@functools.cache
+def _is_first(jax_device: Any) -> bool:
+    return bool(jax_device == jax.local_devices()[0])
+
+
+def _on(jax_device: Any, compute: Callable[[], Writes]) -> Writes:
+    if default_device() is None and _is_first(jax_device):  # JAX would choose it anyway.
+        return compute()
+    with jax.default_device(jax_device):
+        return compute()
 
 
 def _footprint(buffer: Buffer, write: Rows) -> Footprint:
