@@ -67,7 +67,7 @@ class BorrowedBuffer(Buffer):
 
     def peek(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         try:
-            return np.ndarray(shape, dtype, self.memory)
+            return np.ndarray(shape, dtype, self.memory if self._memory is None else self._memory)
         except TypeError:  # It has too few bytes.
             return reinterpret(self.memory, dtype, shape)
 
@@ -80,7 +80,7 @@ class BorrowedBuffer(Buffer):
         return Bits(jax.device_put(data, self.jax_device, may_alias=True), dtype)
 
     def write(self, data: np.ndarray | Bits) -> None:
-        array = np.asarray(data.array) if isinstance(data, Bits) else data
+        array: Any = np.asarray(data.array) if type(data) is Bits else data
         if array.nbytes > self.nbytes:
             array = _flat_bytes(array)[: self.nbytes]
         np.ndarray(array.shape, array.dtype, self.memory)[...] = array

@@ -17,13 +17,13 @@ import numpy as np
 
 from sim_npu.tensor.buffer import POISON
 
-_SMALLEST = 32 << 20  # Below this `malloc` reuses memory, which is ten times quicker to write.
+SMALLEST = 32 << 20  # Below this `malloc` reuses memory, which is ten times quicker to write.
 _TILE = 16 << 20  # 64 GiB is then 4096 mappings, and Linux allows a process 65530.
 _FIXED, _NORESERVE = 0x10, 0x4000 if sys.platform == "linux" else 0  # `mmap` lacks these names.
 
 
 def is_worthwhile(nbytes: int) -> bool:
-    return nbytes >= _SMALLEST and os.name == "posix"
+    return nbytes >= SMALLEST and os.name == "posix"
 
 
 @functools.cache

@@ -271,9 +271,10 @@ def launch(
     form = now.remembered(key, _Form.of, op, inputs, outputs, aclnn)
     values: list[Any] = [*inputs, *form.absent, *(outputs or form.unset)]
     runs = now.has_data and not form.idle
+    on = op.device, op.device.current_stream
     for at, desc in form.fresh:
         if runs and desc.format is Format.ND:  # The launch poisons what it does not fill.
-            values[at] = memory.empty(desc.shape, torch_dtype(desc.dtype), poison=False)
+            values[at] = memory.empty(desc.shape, torch_dtype(desc.dtype), poison=False, on=on)
         else:
             values[at] = empty(desc)
     for at, source in form.in_place:

@@ -100,13 +100,21 @@ def _laid_out(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor
     return point(tensor, storage, like.storage_offset(), like.shape, like.stride())
 
 
-def new_storage(nbytes: int, which: Any = None, *, poison: bool = True) -> torch.UntypedStorage:
-    """Poison can be spared for memory that the stream, unless it defers, is about to fill."""
-    use_device()
-    device = backend.device(backend.checked(which))
-    stream, buffer = device.current_stream, None
+def new_storage(
+    nbytes: int, which: Any = None, *, poison: bool = True, on: tuple[Device, Stream] | None = None
+) -> torch.UntypedStorage:
+    """Poison can be spared for memory that the stream, unless it defers, is about to fill.
+
+    A launch with several results looks its device and stream up once, and gives them as `on`.
+    """
+    if on is None:
+        use_device()
+        backend.checked(which)
+        on = (device := backend.device(which)), device.current_stream
+    device, stream = on
+    buffer: BorrowedBuffer | None = None
     poison = poison or bool(stream.recording or stream.open_group or stream.queue.entries)
-    if lazy.is_worthwhile(nbytes):
+    if nbytes >= lazy.SMALLEST and lazy.is_worthwhile(nbytes):
         device.memory.check_room(nbytes)
         buffer, poison = LazyBuffer(nbytes, device.jax_device, origin=caller()), True
         flat = torch.from_numpy(buffer.memory)
@@ -137,9 +145,10 @@ def empty(
     strides: Sequence[int] | None = None,
     device: Any = None,
     poison: bool = True,
+    on: tuple[Device, Stream] | None = None,
 ) -> torch.Tensor:
     strides, nbytes = _layout(tuple(shape), strides if strides is None else tuple(strides), dtype)
-    storage = new_storage(nbytes, device, poison=poison)
+    storage = new_storage(nbytes, device, poison=poison, on=on)
     return _SET(private.empty_tensor(dtype, storage.device), storage, 0, shape, strides)
 
 
@@ -284,7 +293,10 @@ def extent(tensor: torch.Tensor) -> Extent:
 def buffer(tensor: torch.Tensor) -> BorrowedBuffer | None:
     """The bytes from the tensor's first element to its last; `None` if it has no elements."""
     whole = allocation(tensor).buffer
-    return whole.part(extent(tensor)) if whole is not None and 0 not in tensor.shape else None
+    if whole is None or 0 in (shape := tensor.shape):
+        return None
+    part = _extent(tensor.storage_offset(), shape, tensor.stride(), tensor.itemsize)
+    return whole if part == whole.extent else whole.part(part)
 
 
 def buffers(tensors: Sequence[torch.Tensor]) -> list[BorrowedBuffer]:
