@@ -112,3 +112,10 @@ def test_an_operator_that_states_no_rule_passes_poison_on():
     assert rows_of(*launched(params, arrays)) == []
     assert rows_of(*launched(params, arrays, x=[2])) == [2]
     assert rows_of(*launched(params, arrays, x=[2], gain=[1])) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("kind", [ops.MoeGatingTopK, ops.MoeGatingTopKSoftmax])
+def test_the_experts_of_a_padded_token_are_valid_although_its_weights_are_not(kind):
+    params = kind(**next(iter(kind.modes.values())))
+    weights, experts, _ = launched(params, testing.make_inputs(params), x=[2])
+    assert rows_of(weights) == [2] and not experts.any()

@@ -146,7 +146,8 @@ class Whole(Declared):
         return as_operand(_as_rows(read(call, name), grid)).array
 
     def _taint(self, call: Call, output: str, program: _Program) -> Taint | None:
-        grid, sources = program.grid, self.outputs[output].made_from or self.inputs
+        grid, named = program.grid, self.outputs[output].made_from
+        sources = self.inputs if named is None else named
         cut = (x.name for x in program.rows if not isinstance(self.inputs[x.name].values, Groups))
         grids = {name: call[name].shape[: len(grid)] for name in cut}
         return row_taint(call, grid, **{name: grids.get(name, ()) for name in sources})

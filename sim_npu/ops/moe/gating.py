@@ -45,7 +45,7 @@ class MoeGatingTopK(Rowwise):
     inputs = {"x": T("tokens experts", FLOATS), "bias": T("experts", optional=True, fill=0.1)}
     outputs = {
         "y": T("tokens k"),
-        "expertIdx": T("tokens k", "int32"),
+        "expertIdx": T("tokens k", "int32", made_from=()),
         "out": T("tokens experts", "float"),
     }
     rules = [
@@ -88,7 +88,11 @@ class MoeGatingTopKSoftmax(Rowwise):
 
     prefix, modes = "moe-gating-softmax", {"default": {"k": 3}}
     inputs = {"x": T("... experts", FLOATS), "finished": T("...", "bool", optional=True)}
-    outputs = {"y": T("... k"), **dict.fromkeys(("expertIdx", "rowIdx"), T("... k", "int32"))}
+    outputs = {
+        "y": T("... k"),
+        "expertIdx": T("... k", "int32", made_from=("finished",)),
+        "rowIdx": T("... k", "int32"),
+    }
     rules = [
         Require("rank", "x.rank in (2, 3)", "View x as [tokens, experts]."),
         Require("k", "1 <= k <= min(experts, 1024)", "Choose fewer experts."),
