@@ -167,3 +167,12 @@ def test_a_negative_index_counts_only_with_a_weight():
     np.testing.assert_array_equal(out.cpu(), np.full((1, 8), 2))
     with found("input.out-of-range"):
         calls.npu_moe_token_unpermute(rows, index, torch.ones(1, 2).npu())
+
+
+def test_a_token_of_garbage_is_routed_and_combined_without_a_finding():
+    x = torch.empty(3, 16, dtype=torch.float16, device="npu")
+    x[:2] = 1
+    weights, ids, _ = calls.npu_moe_gating_top_k_softmax(x @ x.new_ones(16, 8), None, 2)
+    rows, order = calls.npu_moe_token_permute(x, ids)
+    out = calls.npu_moe_token_unpermute(rows, order, weights)
+    assert out[:2].eq(0.25).all() and out[2].cpu().isnan().all()

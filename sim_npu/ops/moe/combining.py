@@ -46,7 +46,8 @@ class _Combining(Declared):
 
     def _check_rows(self, call: Call) -> Iterator[Hazard]:
         at, weights = self._terms(call)
-        found = self._poison(call, np.where(weights != 0, at, -1))
+        counts = (weights != 0) & ~np.isnan(weights)  # A token of padding has NaN for weights.
+        found = self._poison(call, np.where(counts, at, -1))
         if found and (tokens := np.flatnonzero(found.rows)).size:
             problem = f"token {tokens[0]} adds {uninitialised(found.origin)}"
             yield UNWRITTEN_ROW.found(call, f"{problem}{more(tokens.size, 'token')}")
