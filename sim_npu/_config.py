@@ -43,6 +43,14 @@ def parse_memory(text: str) -> int:
     raise ValueError(f"Expected the device's memory as a size such as 8GiB, got {text[:80]!r}.")
 
 
+def hccl_buffer_bytes() -> int:
+    """The default size of the buffer that a group sends from, and of the one it receives into."""
+    text = os.environ.get("HCCL_BUFFSIZE") or "200"
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise ValueError(f"Expected HCCL_BUFFSIZE to be 1 or more, in MiB, got {text[:80]!r}.")
+    return int(text) << 20
+
+
 @dataclass(frozen=True)
 class DeviceConfig:
     """What the command's flags and pytest's options become, and what child processes are given."""

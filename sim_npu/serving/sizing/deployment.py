@@ -1,10 +1,10 @@
 """One device's share of a model: its matrices, caches and other memory."""
 
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from sim_npu._config import hccl_buffer_bytes
 from sim_npu.runtime.context import DEFAULT_POOL_BYTES
 from sim_npu.serving.sizing.architecture import Architecture
 from sim_npu.tensor import DType
@@ -30,14 +30,6 @@ class Matrix(NamedTuple):
 
 def share(size: int, ways: int) -> int:
     return -(-size // ways)
-
-
-def _group_bytes() -> int:
-    """A group has one buffer of `HCCL_BUFFSIZE` MiB to send from, and one to receive into."""
-    text = os.environ.get("HCCL_BUFFSIZE") or "200"
-    if not (text.isdecimal() and len(text) < 10 and int(text)):
-        raise ValueError(f"Expected HCCL_BUFFSIZE to be 1 or more, in MiB, got {text[:80]!r}.")
-    return 2 * int(text) << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,11 +156,10 @@ class Deployment:
 
     @property
     def buffer_bytes(self) -> int:
-        """HCCL's, for each group of devices."""
+        """HCCL's two, for each group of devices."""
         experts = self.stage_devices if self.model.experts and self.expert_parallel else 1
-        return _group_bytes() * sum(
-            size > 1 for size in (self.tensor, self.data, self.pipeline, experts)
-        )
+        groups = sum(size > 1 for size in (self.tensor, self.data, self.pipeline, experts))
+        return 2 * groups * hccl_buffer_bytes()
 
     def workspace_bytes(self, tokens: int, batch: int) -> int:
         """ATB's pool, the logits, and the residual stream beside a layer's widest activations."""

@@ -19,13 +19,8 @@ from sim_npu.torch_backend.distributed.hccl import communicator
 from sim_npu.torch_backend.distributed.moves import Reduction
 
 _SUM = Reduction("SUM")
-_QUANTISING: tuple[str, ...] = (
-    "antiquant_scale",
-    "antiquant_offset",
-    "dequant_scale",
-    "pertoken_scale",
-)
-_QUANTISING += ("comm_quant_scale_1", "comm_quant_scale_2")
+_QUANTISING = ["antiquant_scale", "antiquant_offset", "dequant_scale", "pertoken_scale"]
+_QUANTISING += ["comm_quant_scale_1", "comm_quant_scale_2"]
 
 
 def _group(call: str, name: str, size: int | None = None, rank: int | None = None) -> Communicator:
@@ -81,13 +76,9 @@ def _mm_reduce_scatter(a: SimpleNamespace) -> torch.Tensor:
     bridge.unsupported(
         call, a, comm_turn=0, **({} if int8 else {"x1_scale": None, "x2_scale": None})
     )
-    comm, known = _group(call, a.hcom, a.world_size), mode().has_data
-    if (
-        a.bias is not None
-        and known
-        and not torch.npu.is_current_stream_capturing()
-        and a.bias.any()
-    ):
+    comm = _group(call, a.hcom, a.world_size)
+    is_readable = mode().has_data and not torch.npu.is_current_stream_capturing()
+    if a.bias is not None and is_readable and a.bias.any():
         raise checks.FUSED_OPERAND.error(f"{call}: the bias is not zero")
     options: dict[str, Any] = {"reduce_op": a.reduce_op, "comm_mode": a.comm_mode or "ai_cpu"}
     if int8 and a.output_dtype is not None:

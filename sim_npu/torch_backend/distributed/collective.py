@@ -37,7 +37,7 @@ class _Flight:
 
     def __call__(self) -> list[Finding]:
         """The host has synchronised with its stream. Other threads may use the device meanwhile."""
-        self._end(partial(threading.Condition(self.task.scheduler.lock).wait, 0.001))
+        self.end(partial(threading.Condition(self.task.scheduler.lock).wait, 0.001))
         return []
 
     def land(self) -> None:
@@ -48,21 +48,21 @@ class _Flight:
             lane = _flights(scheduler, self.link, self.job.lane)
             for each in [*(x for x in lane if x.job.number < self.job.number), self]:
                 scheduler.unawaited.pop(each, None)
-                each._end()
+                each.end()
 
-    def _end(self, pause: Pause | None = None) -> None:
-        findings = self.link.finish(self.job, pause)
+    def end(self, pause: Pause | None = None) -> None:
+        has_moved = self.link.finish(self.job, pause)
         if self._has_ended:
             return
         self._has_ended = True
         if self.task.flight is self:
             self.task.flight = None
-        if any(finding.severity == "error" for finding in findings):
+        if has_moved:
+            self.job.marks.write()
+        else:
             for each in self.task.operands:
                 if each.role & WRITE:
                     each.buffer.poison()
-        else:
-            self.job.marks.write()
         self.link.raise_for(self.job)
 
 
@@ -77,15 +77,11 @@ class _Task(Task):
         self.title, self.place = intent.call, intent.place
         self.scheduler = backend.stream().scheduler
         self._link, self._lane, self.intent = link, lane, intent
-        roles = {id(x): (x, READ if move.op else MOVE) for x in move.inputs.values()}
+        roles = {id(x): (x, READ if move.op else MOVE) for x in move.reads.values()}
         for x in move.outputs.values():
             roles[id(x)] = x, WRITE | roles.get(id(x), (x, 0))[1]
         self.operands = [Operand(b, role) for x, role in roles.values() if (b := memory.buffer(x))]
-        sends, receives = (
-            {peer: memory.alias(x) for peer, x in side.items()}
-            for side in (move.sends, move.receives)
-        )
-        self._move = move._replace(sends=sends, receives=receives)
+        self._move = move.map(memory.alias)
         self.flight: _Flight | None = None
 
     def demand(self) -> Demand:
@@ -103,7 +99,7 @@ class _Task(Task):
                 marks.carry(None, 0, {0: origin} if (origin := marks.origin()) else {})
             return marks.write()
         if self.intent.call == "send":
-            move = move._replace(sends={peer: x.clone() for peer, x in move.sends.items()})
+            move = move.map(torch.clone)
         self.flight = _Flight(self, link, link.start(self._lane, self.intent, move, marks))
         # Another rank's host can now wait for the copies that came before, and tell ours.
         before = [item for item in scheduler.unawaited.items() if not isinstance(item[0], _Flight)]
@@ -125,7 +121,7 @@ def _await_sends(current: Stream, link: Link | None, lane: Lane) -> None:
         if each.is_send and (epoch := scheduler.unawaited.get(each)):
             queued = each.link is link and each.job.lane == lane
             held = each.thread == thread and not (queued or current.recording)
-            if each.job.findings.done() or (
+            if each.job.moved.done() or (
                 held and scheduler.timeline.precedes(epoch, current.queue.clock)
             ):
                 each.land()
@@ -141,7 +137,7 @@ class Collective(dist.Work):
         _await_sends(current := backend.stream(), link, lane)
         if stream is not current:
             stream.wait_stream(current)
-            for tensor in (*move.sends.values(), *self._outputs):
+            for tensor in (*move.reads.values(), *self._outputs):
                 memory.record_stream(tensor, stream)
         self._captured, self._started = stream.recording is not None, Event._untimed()
         stream.submit(self._task)
@@ -170,7 +166,7 @@ class Collective(dist.Work):
 
     def is_completed(self) -> bool:
         flight = self._task.flight
-        return (not flight or flight.job.findings.done()) and self._started.query()
+        return (not flight or flight.job.moved.done()) and self._started.query()
 
     def result(self) -> list[torch.Tensor]:
         return self._outputs
@@ -182,8 +178,13 @@ class Collective(dist.Work):
         return future
 
 
-def forget(link: Link) -> None:
-    for device in list(backend.active.devices.values()):
-        scheduler = device.default_stream.scheduler
-        for each in _flights(scheduler, link):
-            scheduler.unawaited.pop(each, None)
+def close(link: Link) -> None:
+    """Ends what is still in flight on it, so that no later synchronisation waits for that."""
+    schedulers = {each.default_stream.scheduler for each in list(backend.active.devices.values())}
+    flights = [x for scheduler in schedulers for x in _flights(scheduler, link)]
+    for each in flights:
+        each.task.scheduler.unawaited.pop(each, None)
+    link.close()
+    for each in flights:
+        if each.job.moved.done() and not each.job.moved.exception():
+            each.end()

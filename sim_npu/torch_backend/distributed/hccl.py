@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import os
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -12,17 +11,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from sim_npu._config import hccl_buffer_bytes
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls.bridge import format_of
 from sim_npu.torch_backend.calls.wrapping import check_strides
 from sim_npu.torch_backend.distributed import checks, collective, operands
 from sim_npu.torch_backend.distributed.communicator import Communicator
 from sim_npu.torch_backend.distributed.link import Link, time_limit
-from sim_npu.torch_backend.distributed.moves import Reduction
 from sim_npu.torch_backend.internals.groups import Group
 from sim_npu.verdict.journal import name_rank
 
 Tensors = Sequence[torch.Tensor]
+Lists = Sequence[Tensors]
 
 _CONFIG = {"group_name": str, "hccl_buffer_size": int}
 
@@ -54,20 +54,19 @@ class ProcessGroupHCCL(Group):
     ) -> None:
         """`given` is what `torch.distributed` knows of the group."""
         options = options or self.Options()
-        known, link = given or options, None
+        known, config, link = given or options, options.hccl_config, None
         super().__init__(store, rank, size, known.group_id)
         self.options = options
-        config = self.options.hccl_config
         for key, value in config.items():
             if not isinstance(value, _CONFIG.get(key, int | str)):
                 raise checks.CONFIG.error(f"hccl_config[{key!r}] cannot be {value!r}")
+        buffer_bytes = int(config.get("hccl_buffer_size", 0)) << 20 or hccl_buffer_bytes()
         if size > 1:
             ranks = list(known.global_ranks_in_group or range(size))
             name_rank(ranks[rank])
             limit = time_limit(given and given.timeout)
             link = Link(store, rank, ranks, f"{self._name}{ranks}", limit)
-        megabytes = config.get("hccl_buffer_size") or os.environ.get("HCCL_BUFFSIZE") or 200
-        self.comm = Communicator(rank, size, link, int(megabytes) << 20)
+        self.comm = Communicator(rank, size, link, buffer_bytes)
 
     def getBackendName(self) -> str:
         return "hccl"
@@ -81,9 +80,8 @@ class ProcessGroupHCCL(Group):
 
     def shutdown(self) -> None:
         self.comm.release()
-        if link := self.comm.link:
-            collective.forget(link)
-            link.close()
+        if self.comm.link:
+            collective.close(self.comm.link)
 
     abort = shutdown
 
@@ -99,7 +97,7 @@ class ProcessGroupHCCL(Group):
 
     def _all_reduce(self, call: str, tensor: torch.Tensor, options: Any) -> dist.Work:
         operands.check("all_reduce", [tensor])
-        return self.comm.all_reduce(call, _reduction(call, options, tensor), tensor)
+        return self.comm.all_reduce(call, operands.reduction(call, options, tensor), tensor)
 
     def barrier(self, *_: Any, **__: Any) -> dist.Work:
         work = self._all_reduce("barrier", torch.zeros(1, dtype=torch.float32, device="npu"), None)
@@ -108,22 +106,19 @@ class ProcessGroupHCCL(Group):
         return work
 
     def reduce(self, tensors: Tensors, options: Any) -> dist.Work:
-        (tensor,), root = tensors, self._root("reduce", options)
-        operands.check("reduce", tensors)
-        op, output = _reduction("reduce", options, tensor), tensor if root == self.rank() else None
-        return self.comm.reduce(
-            "reduce", op, {root: tensor}, output, count=tensor.numel(), root=root
-        )
+        call, (tensor,), root = "reduce", tensors, self._root("reduce", options)
+        operands.check(call, tensors)
+        op = operands.reduction(call, options, tensor)
+        output = tensor if root == self.rank() else None
+        return self.comm.reduce(call, op, {root: tensor}, output, count=tensor.numel(), root=root)
 
-    def reduce_scatter(
-        self, outputs: Tensors, lists: Sequence[Tensors], options: Any = None
-    ) -> Any:
+    def reduce_scatter(self, outputs: Tensors, lists: Lists, options: Any = None) -> dist.Work:
         call, (output,), (inputs,) = "reduce_scatter", outputs, lists
         operands.check(call, outputs, inputs)
         operands.check_list(call, inputs)
         operands.expect(call, "inputs", len(inputs), self.size())
         operands.expect(call, "elements in the output", output.numel(), inputs[self.rank()].numel())
-        op = _reduction(call, options, output)
+        op = operands.reduction(call, options, output)
         return self.comm.reduce(call, op, dict(enumerate(inputs)), output)
 
     def reduce_scatter_single(self, output: Any, source: Any, options: Any = None) -> dist.Work:
@@ -131,7 +126,7 @@ class ProcessGroupHCCL(Group):
         operands.check(call, [source], [output])
         operands.expect(call, "elements in the input", source.numel(), self.size() * output.numel())
         check_strides(call, {"output": output})
-        op = _reduction(call, options, output)
+        op = operands.reduction(call, options, output)
         return self.comm.reduce(call, op, self.comm.parts(source), output, count=output.numel())
 
     # Copies.
@@ -144,7 +139,7 @@ class ProcessGroupHCCL(Group):
         terms = {"count": tensor.numel(), "root": root, "format": format_of(tensor).name}
         return self.comm.exchange("broadcast", sends, receives, **terms)
 
-    def allgather(self, lists: Sequence[Tensors], inputs: Tensors, *_: Any) -> dist.Work:
+    def allgather(self, lists: Lists, inputs: Tensors, *_: Any) -> dist.Work:
         (outputs,), (source,) = lists, inputs
         operands.check("all_gather", inputs, outputs)
         operands.check_list("all_gather", outputs)
@@ -154,12 +149,10 @@ class ProcessGroupHCCL(Group):
     def all_gather_single(self, output: torch.Tensor, source: torch.Tensor, *_: Any) -> dist.Work:
         call, comm = "all_gather_into_tensor", self.comm
         operands.check(call, [source, output])
-        operands.expect(
-            call, "elements in the output", output.numel(), self.size() * source.numel()
-        )
+        operands.expect(call, "elements in the output", output.numel(), comm.size * source.numel())
         return comm.exchange(call, comm.to_all(source), comm.parts(output), count=source.numel())
 
-    def gather(self, lists: Sequence[Tensors], inputs: Tensors, options: Any) -> dist.Work:
+    def gather(self, lists: Lists, inputs: Tensors, options: Any) -> dist.Work:
         (source,), outputs = inputs, lists[0] if lists else []
         root = self._root("gather", options)
         operands.check("gather", inputs, outputs)
@@ -168,7 +161,7 @@ class ProcessGroupHCCL(Group):
             warnings.warn("HCCL has no gather, and runs it as an all_gather.", stacklevel=4)
         return self.comm.exchange("gather", {root: source}, dict(enumerate(outputs)), root=root)
 
-    def scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> dist.Work:
+    def scatter(self, outputs: Tensors, lists: Lists, options: Any) -> dist.Work:
         (output,), inputs = outputs, lists[0] if lists else []
         root = self._root("scatter", options)
         operands.check("scatter", outputs, inputs)
@@ -217,11 +210,6 @@ class ProcessGroupHCCL(Group):
         return _last(map(partial(self.reduce_scatter_single, options=options), outputs, inputs))
 
     allreduce_coalesced = allreduce
-
-
-def _reduction(call: str, options: Any, tensor: torch.Tensor) -> Reduction:
-    op = getattr(options, "reduceOp", options or dist.ReduceOp.SUM)
-    return operands.reduction(call, op if hasattr(op, "op") else dist.ReduceOp(op), tensor.dtype)
 
 
 def _last(works: Any) -> dist.Work:

@@ -16,7 +16,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,7 +31,7 @@ from sim_npu.torch_backend.distributed import waits
 from sim_npu.torch_backend.distributed.agreement import Agreement, Intent
 from sim_npu.torch_backend.distributed.checks import ABSENT
 from sim_npu.torch_backend.distributed.marks import Marks
-from sim_npu.torch_backend.distributed.moves import Move
+from sim_npu.torch_backend.distributed.moves import Move, Parts
 
 _DEFAULT_SECONDS = 600
 _PATIENCE = 0.5
@@ -55,7 +55,8 @@ class Job:
     sanitizer: Sanitizer
     awaited: int | None = None
     """The rank that it last needed to hear from."""
-    findings: Future[list[Finding]] = field(default_factory=Future)
+    moved: Future[bool] = field(default_factory=Future)
+    """Whether the ranks agreed, and so the data has been moved."""
 
 
 def time_limit(timeout: datetime.timedelta | None) -> float:
@@ -75,8 +76,11 @@ class Link:
         while isinstance(self._store, dist.PrefixStore):
             self._store = self._store.underlying_store
         self._waits, self._agreement = backend.state(waits.Waits), Agreement(self.name, ranks, rank)
-        self._meet(store)
+        self._meet(store, "here")
         self.gloo = dist.ProcessGroupGloo(store, rank, len(ranks), _FOREVER)
+        # A rank that left at once would break the connections that another is still making.
+        with contextlib.suppress(dist.DistError):  # The store goes with the rank that serves it.
+            self._meet(store, "connected")
         self._jobs: dict[Lane, collections.deque[Job]] = collections.defaultdict(collections.deque)
         self._workers: dict[Lane, tuple[queue.SimpleQueue[Job | None], threading.Thread]] = {}
         self._header_bytes = 4096 + 48 * len(ranks)
@@ -85,11 +89,11 @@ class Link:
         """What the workers have reported, until the host waits for that job or the group ends."""
         self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=1)
 
-    def _meet(self, store: Any) -> None:
-        store.set(f"here/{self.rank}", "")
+    def _meet(self, store: Any, stage: str) -> None:
+        store.set(f"{stage}/{self.rank}", "")
         deadline = time.monotonic() + self._limit
         for peer, rank in enumerate(self.ranks):
-            while not store.check([f"here/{peer}"]):
+            while not store.check([f"{stage}/{peer}"]):
                 if time.monotonic() > deadline:
                     problem = f"Rank {rank} has not made {self.name} after {self._limit:g} s"
                     raise backend.first().sanitizer.fatal(ABSENT.finding(problem))
@@ -116,14 +120,14 @@ class Link:
         needs, thread, grace = self._waits.needs, threading.get_ident(), 0.0
         needs[thread] = None
         try:
-            while not (self._failure or job.findings.done()):
+            while not (self._failure or job.moved.done()):
                 if (now := time.monotonic()) >= begun + seconds:
                     return False
                 if now >= looked + min(_PATIENCE, self._limit):
                     # A wait that ends by itself is in no deadlock.
                     grace = self._look(job, now - begun, grace) if seconds == math.inf else 0
                     looked = now
-                pause() if pause else wait([job.findings], min(0.05, begun + seconds - now))
+                pause() if pause else wait([job.moved], min(0.05, begun + seconds - now))
             return True
         finally:
             blocked, needs[thread] = needs[thread], None
@@ -144,20 +148,23 @@ class Link:
         if finding := waits.deadlock(self.ranks[self.rank], told, ask, late=late):
             self._fail(finding)
         elif late:
-            self._fail(self._absent(head, f"has not arrived after {self._limit:g} s"))
+            self._fail(self._absent(head, head.awaited, f"has not arrived after {self._limit:g} s"))
         return grace
 
-    def finish(self, job: Job, pause: Pause | None = None) -> list[Finding]:
-        """Blocks until it has ended, and gives its findings, which have been reported.
+    def finish(self, job: Job, pause: Pause | None = None) -> bool:
+        """Blocks until it has ended, and gives whether it has `moved`.
 
         Raises `SanitizerError`, whatever the mode, if it never can end.
         """
         self.wait(job, pause=pause)
-        if job.findings.done() and not isinstance(job.findings.exception(), _Gone):
-            return job.findings.result()
-        if not self._failure and isinstance(gone := job.findings.exception(), _Gone):
-            theirs = self._ask("failure", self.ranks[gone.peer])
-            self._fail(Finding(*theirs) if theirs else self._absent(job, "has exited or left it"))
+        if job.moved.done():
+            try:
+                return job.moved.result()
+            except _Gone as gone:
+                if not self._failure:
+                    theirs = self._ask("failure", self.ranks[gone.peer])
+                    absent = self._absent(job, gone.peer, "has exited or left it")
+                    self._fail(Finding(*theirs) if theirs else absent)
         assert self._failure
         raise job.sanitizer.fatal(self._failure)
 
@@ -166,11 +173,9 @@ class Link:
         if job in self._unraised:
             raise self._unraised.pop(job)
 
-    def _absent(self, job: Job, what: str) -> Finding:
-        me, peer = self.ranks[self.rank], self.ranks[job.awaited or 0]
-        return ABSENT.finding(
-            f"Rank {me} waits on {self.name} in {job.intent}, but rank {peer} {what}"
-        )
+    def _absent(self, job: Job, peer: int, what: str) -> Finding:
+        waiting = f"Rank {self.ranks[self.rank]} waits on {self.name} in {job.intent}"
+        return ABSENT.finding(f"{waiting}, but rank {self.ranks[peer]} {what}")
 
     def _fail(self, finding: Finding) -> None:
         """Hangs up, which wakes this process's threads and the other ranks."""
@@ -206,7 +211,8 @@ class Link:
             for lane in self._workers:
                 del self._waits.issued[f"{self._key}{lane}"]
             del self.gloo
-        for job, error in () if hasattr(sys, "last_value") else self._unraised.items():
+        unraised, self._unraised = self._unraised, {}
+        for job, error in () if hasattr(sys, "last_value") else unraised.items():
             # A message's mismatch is raised where it is received, and a cleared one nowhere.
             standing = any(each.rule == error.findings[0].rule for each in job.sanitizer.findings)
             if standing and job.intent.call != "send":
@@ -218,18 +224,16 @@ class Link:
         while job := inbox.get():
             try:
                 with torch.inference_mode():
-                    findings = self._run(job)
+                    moved = self._run(job)
             except Exception as error:
-                if isinstance(error, _Gone):
-                    job.awaited = error.peer
                 self._jobs[job.lane].popleft()
-                job.findings.set_exception(error)
+                job.moved.set_exception(error)
             else:
                 self._jobs[job.lane].popleft()
-                job.findings.set_result(findings)
+                job.moved.set_result(moved)
             del job  # It holds the tensors.
 
-    def _run(self, job: Job) -> list[Finding]:
+    def _run(self, job: Job) -> bool:
         peers = [peer for peer in job.lane or range(len(self.ranks)) if peer != self.rank]
         tag = job.number % 2**24 * 8 + (2 + 2 * (job.lane[0] > job.lane[1]) if job.lane else 0)
         intent = job.intent._replace(poison=job.marks.origin())
@@ -245,19 +249,20 @@ class Link:
             job.sanitizer.report([finding.placed(job.intent.place) for finding in findings])
         except SanitizerError as error:
             self._unraised[job] = error.with_traceback(None)
-        if not any(finding.severity == "error" for finding in findings):
-            try:
-                job.move.run(self, tag + 1)
-                origins = {peer: each.poison for peer, each in intents.items() if each.poison}
-                job.marks.carry(self, tag + 1, origins)
-            except RuntimeError as error:  # Gloo's own collectives do not say who has gone.
-                raise _Gone(next(filter(self._is_gone, peers), peers[0])) from error
-            if job.lane:  # A send ends with a receipt, since an exit could drop what is buffered.
-                receipt = {peers[0]: _bytes(1).zero_()}
-                sides = ({}, receipt) if job.lane[0] == self.rank else (receipt, {})
-                with contextlib.suppress(_Gone):
-                    self.exchange(*sides, tag + 1)
-        return findings
+        if any(finding.severity == "error" for finding in findings):
+            return False
+        try:
+            job.move.run(self, tag + 1)
+            origins = {peer: each.poison for peer, each in intents.items() if each.poison}
+            job.marks.carry(self, tag + 1, origins)
+        except RuntimeError as error:  # Gloo's own collectives do not say who has gone.
+            raise _Gone(next(filter(self._is_gone, peers), peers[0])) from error
+        if job.lane:  # A send ends with a receipt, since an exit could drop what is buffered.
+            receipt = {peers[0]: _bytes(1).zero_()}
+            sides = ({}, receipt) if job.lane[0] == self.rank else (receipt, {})
+            with contextlib.suppress(_Gone):
+                self.exchange(*sides, tag + 1)
+        return True
 
     def _is_gone(self, peer: int) -> bool:
         try:
@@ -266,13 +271,7 @@ class Link:
             return True
         return False
 
-    def exchange(
-        self,
-        sends: Mapping[int, torch.Tensor],
-        receives: Mapping[int, torch.Tensor],
-        tag: int,
-        job: Job | None = None,
-    ) -> None:
+    def exchange(self, sends: Parts, receives: Parts, tag: int, job: Job | None = None) -> None:
         """Sends and receives contiguous host tensors, by rank."""
         works, peer = [], 0
         try:

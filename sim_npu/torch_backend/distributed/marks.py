@@ -12,7 +12,7 @@ import torch
 
 from sim_npu.device.sanitizer.operands import Reuse
 from sim_npu.tensor.shadow import Mark
-from sim_npu.torch_backend.distributed.moves import Move, Reduction
+from sim_npu.torch_backend.distributed.moves import FACTOR, Move, Reduction
 from sim_npu.torch_backend.tensors import poison
 
 Origin = tuple[str, bool]
@@ -35,25 +35,26 @@ class Marks:
         self._move = move
         self._read = {
             peer: (mask, x.root.shadow.origin)
-            for peer, x in move.inputs.items()
+            for peer, x in move.reads.items()
             if (mask := poison.of(x)) is not None
         }
-        roots = {x.root for x in move.inputs.values() if x.numel()}
-        self._earlier = [(each, peer) for each in earlier for peer in each._writing(roots)]
+        roots = {x.root for x in move.reads.values() if x.numel()}
+        self._earlier = [
+            (output, each._written, part)
+            for each in earlier
+            for part, output in each._move.outputs.items()
+            if output.root in roots
+        ]
         self._written: dict[int, tuple[torch.Tensor, str]] = {}
-
-    def _writing(self, roots: set[Any]) -> list[int]:
-        return [peer for peer, x in self._move.outputs.items() if x.root in roots]
 
     def _catch_up(self, peer: int, x: torch.Tensor) -> None:
         """An input may be the output of an earlier run, whose marks its shadow lacks as yet."""
         mask, origin = self._read.pop(peer, (None, ""))
         writes = [(x, mask)]
-        for each, part in self._earlier:
-            if (output := each._move.outputs[part]).root is x.root:
-                mask, theirs = each._written.get(part, (None, origin))
+        for output, written, part in self._earlier:
+            if output.root is x.root:
+                mask, origin = written.get(part, (None, origin))
                 writes.append((output, mask))
-                origin = theirs
         if any(mask is not None for _, mask in writes):
             scratch = SimpleNamespace(shadow=type(x.root.shadow)(x.root.nbytes, Mark.WRITTEN))
             views = [view.detach() for view, _ in writes]
@@ -65,7 +66,7 @@ class Marks:
 
     def origin(self) -> Origin | None:
         """Of the poison in this rank's inputs, if any. Ask once the earlier runs have moved."""
-        for peer, x in self._move.inputs.items() if self._earlier else ():
+        for peer, x in self._move.reads.items() if self._earlier else ():
             self._catch_up(peer, x)
         self._earlier = []
         origins = (origin for _, origin in self._read.values())
@@ -76,7 +77,7 @@ class Marks:
         if not origins:
             return
         move, masks = self._move, {peer: mask for peer, (mask, _) in self._read.items()}
-        inputs = {peer: _flags(x, masks.get(peer)) for peer, x in move.inputs.items()}
+        inputs = {r: _flags(x, masks.get(FACTOR, masks.get(r))) for r, x in move.inputs.items()}
         outputs = {peer: _flags(x) for peer, x in move.outputs.items()}
         sends, receives = (inputs, outputs) if move.sends else ({}, inputs or outputs)
         move._replace(sends=sends, receives=receives, op=move.op and _ANY).run(link, tag)

@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 Parts = Mapping[int, torch.Tensor]
 """Tensors by the rank that they go to or come from."""
+FACTOR = -1
+"""Stands in place of a rank for a reduction's factor."""
 
 _COMBINE = {"MIN": torch.minimum, "MAX": torch.maximum, "PRODUCT": torch.mul}
 _THROUGH_INT32 = (torch.bool, torch.uint8, torch.int16)
@@ -17,7 +19,7 @@ _THROUGH_INT32 = (torch.bool, torch.uint8, torch.int16)
 class Reduction(NamedTuple):
     name: str
     factor: Any = None
-    """What PREMUL_SUM multiplies by."""
+    """What PREMUL_SUM multiplies by: a number, or a tensor without axes."""
 
     def before(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.int() if tensor.dtype in _THROUGH_INT32 else tensor
@@ -44,9 +46,24 @@ class Move(NamedTuple):
         return self.receives if self.op and not self.sends else self.sends
 
     @property
+    def reads(self) -> Parts:
+        """The inputs, and the factor if that is a tensor."""
+        factor = self.op and self.op.factor
+        return {**self.inputs, FACTOR: factor} if isinstance(factor, torch.Tensor) else self.inputs
+
+    @property
     def outputs(self) -> Parts:
         """A reduction has one, whichever rank's part it receives."""
         return {peer: x for peer, x in self.receives.items() if not self.op or peer == self.rank}
+
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Move":
+        """The same move on what `function` gives for each tensor."""
+        op, reads = self.op, self.reads
+        return self._replace(
+            sends={peer: function(x) for peer, x in self.sends.items()},
+            receives={peer: function(x) for peer, x in self.receives.items()},
+            op=op._replace(factor=function(op.factor)) if op and FACTOR in reads else op,
+        )
 
     def run(self, link: Any, tag: int) -> None:
         if self.op is None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from sim_npu.torch_backend.calls.bridge import is_nz
 from sim_npu.torch_backend.distributed import checks
@@ -48,17 +49,20 @@ def expect(call: str, what: str, got: int, wanted: int) -> None:
         raise checks.SIZE.error(f"{call}: expected {wanted} {what}, got {got}")
 
 
-def reduction(call: str, op: Any, dtype: torch.dtype) -> Reduction:
-    name, is_float = op.op.name, dtype.is_floating_point
+def reduction(call: str, options: Any, tensor: torch.Tensor) -> Reduction:
+    op = getattr(options, "reduceOp", options or dist.ReduceOp.SUM)
+    name, dtype = getattr(op, "op", op).name, tensor.dtype
     lacking = (
         name in ("BAND", "BOR", "BXOR", "UNUSED")
         or (name == "PRODUCT" and dtype in (torch.int16, torch.bfloat16))
-        or (name in ("AVG", "PREMUL_SUM") and not is_float)
+        or (name in ("AVG", "PREMUL_SUM") and not dtype.is_floating_point)
     )
     if lacking:
         raise checks.REDUCTION.error(f"{call}: Cannot use ReduceOp.{name} with HCCL on {dtype}")
     factor = op.__getstate__()[1] if name == "PREMUL_SUM" else None
-    return Reduction(name, memory.alias(factor) if memory.on_npu(factor) else factor)
+    if isinstance(factor, torch.Tensor):
+        factor = factor.detach().view(()) if memory.on_npu(factor) else factor.item()
+    return Reduction(name, factor)
 
 
 def split(call: str, tensor: torch.Tensor, rows: Sequence[int], size: int) -> list[torch.Tensor]:

@@ -185,6 +185,24 @@ def poison_lands_with_its_elements(rank, size):
         holes_are(got, np.vstack(sent))
 
 
+def poison_in_a_factor(rank, size):
+    for hole in (True, False):
+        factor = holed(np.array([[hole and rank == 1]]), torch.float32)
+        op = dist._make_nccl_premul_sum(factor if rank else 1.0)
+        dist.all_reduce(got := torch.ones(3, dtype=torch.half, device="npu"), op)
+        holes_are(got, hole)
+    same(got, [size] * 3)
+
+
+def a_group_is_destroyed_in_place_of_wait(rank, size):
+    group, got = dist.new_group(), torch.empty(size, device="npu")
+    dist.all_gather_into_tensor(got, put(np.float32([rank])), group, async_op=True)
+    dist.destroy_process_group(group)
+    torch.npu.synchronize()
+    holes_are(got, False)
+    same(got, np.arange(size))
+
+
 def poison_in_a_replay(rank, size):
     x, graph = torch.ones(2, device="npu"), torch.npu.NPUGraph()
     with torch.npu.graph(graph):
@@ -254,6 +272,7 @@ def dispatch_and_combine(rank, size):
 CASES = (reductions, copies, messages_and_sub_groups, capture_and_replay, training)
 CASES += (sharded_training, fused_products, dispatch_and_combine, poison_lands_with_its_elements)
 CASES += (poison_in_a_replay, poison_from_another_rank_is_no_index, poison_in_a_fused_product)
+CASES += (poison_in_a_factor, a_group_is_destroyed_in_place_of_wait)
 NAMES = [case.__name__ for case in CASES]
 
 

@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -146,6 +147,28 @@ def sent_tensor_written_before_wait(rank, size):
     x += 1
 
 
+@case
+def factor_written_before_wait(rank, size):
+    "aten::add_.* writes .*all_reduce at .*stream.race"
+    dist.all_reduce(ones(), dist._make_nccl_premul_sum(factor := ones(1)), async_op=True)
+    factor += 1
+
+
+@case
+def unreadable_buffer_size(rank, size):
+    "ValueError: Expected HCCL_BUFFSIZE to be 1 or more, in MiB, got '1G'"
+    with mock.patch.dict(os.environ, HCCL_BUFFSIZE="1G"):
+        dist.new_group()
+
+
+@case
+def groups_that_are_left_at_once(rank, size):
+    "^None$"
+    for _ in range(30):
+        dist.destroy_process_group(dist.new_group())
+    dist.barrier()
+
+
 def in_two_threads(rank, function):
     groups = [dist.new_group(), dist.new_group()]
     with ThreadPoolExecutor(2, initializer=torch.npu.set_device, initargs=[rank]) as pool:
@@ -172,9 +195,11 @@ def all_threads_receive(rank, size):
     def receive(_, group):
         work = dist.irecv(ones(), 1 - rank, group)
         barrier.wait()
-        work.wait()
+        with pytest.raises(npu.SanitizerError, match=r"hccl\.deadlock") as raised:
+            work.wait()
+        return str(raised.value)
 
-    in_two_threads(rank, receive)
+    return max(in_two_threads(rank, receive), key=len)  # The later one may see the first gone.
 
 
 @case
