@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,8 @@ import numpy as np
 from sim_npu.errors import Hazard
 from sim_npu.gate import Call, Rule, aclnn, ranks, shaped
 from sim_npu.ops.cache.paged_cache_load import PagedCacheLoad, gather
-from sim_npu.ops.cache.paged_cache_load.signature import SIDES
-from sim_npu.ops.cache.reshape_and_cache import samples as write_samples
-from sim_npu.ops.cache.reshape_and_cache.signature import WriteParams
+from sim_npu.ops.cache.paged_cache_load.gather import SIDES
+from sim_npu.ops.cache.reshape_and_cache import ReshapeAndCache
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, Cache, check_slots
 from sim_npu.ops.define import Bool, Choice, Declared, Int, Require, Rules, param, register
 from sim_npu.ops.define.poison import POISONED_INDEX, taint
@@ -90,14 +90,10 @@ class GatherPaKvCache(_PagedCaches):
         "nd": {},
         "nz-totals": {"cache_mode": "pa_nz", "is_seq_lens_cumsum": True},
     }
-    checks = gather.SEQUENCE_CHECKS
+    checks, sizes = gather.CHECKS, PagedCacheLoad.sizes
 
-    def _as_load(self, *, nz: bool, offsets: bool) -> PagedCacheLoad:
-        return PagedCacheLoad(
-            kv_cache_cfg="nz" if nz else "nd",
-            is_seq_lens_cumsum_mode=self.is_seq_lens_cumsum,
-            has_seq_starts=offsets,
-        )
+    def _reading(self, call: Call) -> gather.Reading:
+        return gather.Reading(self.nz, self.is_seq_lens_cumsum, "seqOffset" in call)
 
     @property
     def inputs(self) -> Tensors:
@@ -131,15 +127,14 @@ class GatherPaKvCache(_PagedCaches):
         return SIDES
 
     def sanitize(self, call: Call, plan: Any) -> Iterable[Hazard]:
-        return gather.check_sequences(self._as_load(nz=self.nz, offsets="seqOffset" in call), call)
+        return gather.check_sequences(self._reading(call), call)
 
     def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> Writes:
-        return gather.gather(self._as_load(nz=self.nz, offsets="seqOffset" in call), call, spoiled)
+        return gather.gather(self._reading(call), call, spoiled)
 
-    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        """Sizes: `lengths`, `heads`, `key_width`, `value_width`, `block_size`, `blocks` and
-        `table_width`."""
-        drawn = self._as_load(nz=False, offsets=True).sample(rng, dtype, **sizes)
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        options: Any = {"is_seq_lens_cumsum_mode": self.is_seq_lens_cumsum, "has_seq_starts": True}
+        drawn = PagedCacheLoad(kv_cache_cfg="nd", **options).draw(rng, dtype, size)
         arrays = dict(zip(self.inputs, drawn.values(), strict=False))
         for side in SIDES if self.nz else ():
             arrays[f"{side}Cache"] = cache_to_nz(arrays[f"{side}Cache"])
@@ -165,7 +160,7 @@ class ScatterPaKvCache(_PagedCaches):
     prefix = "scatter-cache"
     spaced = _CACHES
     modes = {"nd": {}, "nz": {"cache_mode": "pa_nz"}}
-    checks = (SLOT_RANGE, REPEATED_SLOT, POISONED_INDEX)
+    checks, sizes = (SLOT_RANGE, REPEATED_SLOT, POISONED_INDEX), ReshapeAndCache.sizes
 
     @property
     def inputs(self) -> Tensors:
@@ -230,12 +225,10 @@ class ScatterPaKvCache(_PagedCaches):
             for side, cache in caches.items()
         }
 
-    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        """Sizes: `lengths`, `heads`, `key_width`, `value_width`, `block_size` and `blocks`."""
-        write = WriteParams(kv_cache_cfg="k_cache_v_cache_nz" if self.nz else "k_cache_v_cache")
-        drawn = dict(write_samples.sample(write, rng, dtype, **sizes))
-        drawn["slotMapping"] = drawn["slots"]
-        return {slot: drawn[slot] for slot in self.inputs}
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        layout = "k_cache_v_cache_nz" if self.nz else "k_cache_v_cache"
+        drawn = ReshapeAndCache(kv_cache_cfg=layout).draw(rng, dtype, size)
+        return {slot: drawn[slot.replace("slotMapping", "slots")] for slot in self.inputs}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         given = [inputs[slot] for slot in (*SIDES, *_CACHES, "slotMapping")]

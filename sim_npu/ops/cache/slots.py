@@ -235,3 +235,10 @@ def check_slots(
         yield REPEATED_SLOT.found(
             call, f"{call.label(slot)}: {problem}{more(repeats.size, 'token')}"
         )
+
+
+def distinct_slots(rng: np.random.Generator, tokens: int, capacity: int) -> np.ndarray:
+    """A sample of slots, then -1 if they run out."""
+    slots = np.full(tokens, -1, np.int32)
+    slots[:capacity] = rng.choice(capacity, min(tokens, capacity), replace=False)
+    return slots

@@ -1,21 +1,19 @@
 """Which slots PagedCacheLoad reads, where they go, and what the device would get wrong."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
-from sim_npu.ops.cache.paged_cache_load.signature import SIDES, LoadParams
 from sim_npu.ops.cache.slots import WRONG_LAYOUT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table, ranks_within
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more
 from sim_npu.ops.define.protocol import Rows, Taint
 from sim_npu.tensor.buffer import POISON
 
-_WIDEST_NZ_TABLE = 10223
+SIDES = ("key", "value")
 _HUGE = 1 << 40
 """Beyond any tensor, and small enough that sums of int64 indices cut to it cannot wrap."""
 
@@ -37,23 +35,10 @@ START_REMAINDER = Check(
     "A start lies inside a block. The device reads from that block's first row all the same.",
     "Start at a multiple of the block size, and drop the leading rows afterwards.",
 )
-WIDE_TABLE = Check(
-    "cache-load.wide-table",
-    "error",
-    f"In NZ mode, a block table over {_WIDEST_NZ_TABLE} wide overflows the core's own memory.",
-    "Trim the table to the blocks in use.",
-)
-OUTPUT_RANK = Check(
-    "cache-load.output-rank",
-    "warning",
-    "An output has another rank than its input. It is filled as if it had that input's shape.",
-    "Pass key and value themselves as the outputs.",
-)
-SEQUENCE_CHECKS = (
+CHECKS = (
     *(NEGATIVE, ROW_OVERRUN, TABLE_WIDTH, BLOCK_ID),
     *(POISONED_INDEX, WRONG_LAYOUT, START_REMAINDER),
 )
-CHECKS = (*SEQUENCE_CHECKS, WIDE_TABLE, OUTPUT_RANK)
 
 
 def _lengths(call: Call) -> str:
@@ -65,8 +50,15 @@ def _starts(call: Call) -> str:
     return call.signature.inputs[6].name
 
 
-@dataclass(frozen=True)
-class Sequences:
+class Reading(NamedTuple):
+    """Whether the caches are NZ, the lengths are running totals, and the starts are read."""
+
+    nz: bool
+    totals: bool
+    starts: bool
+
+
+class Sequences(NamedTuple):
     """The launch's indices, unchecked, with one element a sequence."""
 
     table: np.ndarray
@@ -76,12 +68,12 @@ class Sequences:
     starts: np.ndarray
 
     @classmethod
-    def read(cls, p: LoadParams, call: Call) -> Self:
+    def read(cls, p: Reading, call: Call) -> Self:
         totals = call.array(_lengths(call)).astype(np.int64).clip(-_HUGE, _HUGE)
-        if not p.is_seq_lens_cumsum_mode:
+        if not p.totals:
             totals = np.concatenate([[0], np.cumsum(totals)])
         lengths = np.diff(totals)
-        starts = call.array(_starts(call)) if p.has_seq_starts else np.zeros_like(lengths)
+        starts = call.array(_starts(call)) if p.starts else np.zeros_like(lengths)
         starts = starts.astype(np.int64).clip(-_HUGE, _HUGE)
         return cls(call.array("blockTables"), lengths, totals[:-1], starts)
 
@@ -92,19 +84,7 @@ class Sequences:
         return np.take_along_axis(self.table, columns.clip(0, width - 1), axis=1)
 
 
-def sanitize(p: LoadParams, call: Call) -> Iterator[Hazard]:
-    for side in SIDES:
-        given, expected = call[f"{side}Out"], call[side]
-        if given.rank != expected.rank:
-            problem = f"is {list(given.shape)}, but {side} is {list(expected.shape)}"
-            yield OUTPUT_RANK.found(call, f"{call.label(f'{side}Out')}: {problem}")
-    if p.nz and (width := call.dim("blockTables", 1)) > _WIDEST_NZ_TABLE:
-        problem = f"is {width} wide, and the core holds {_WIDEST_NZ_TABLE} entries"
-        yield WIDE_TABLE.found(call, f"{call.label('blockTables')}: {problem}")
-    yield from check_sequences(p, call)
-
-
-def check_sequences(p: LoadParams, call: Call) -> Iterator[Hazard]:
+def check_sequences(p: Reading, call: Call) -> Iterator[Hazard]:
     yield from check_indices(call, _lengths(call))
     sequences = Sequences.read(p, call)
     caches = [Cache.of(call, f"{side}Cache", nz=p.nz) for side in SIDES]
@@ -113,7 +93,7 @@ def check_sequences(p: LoadParams, call: Call) -> Iterator[Hazard]:
     def in_turn() -> Iterator[Hazard]:
         """Each check sees only the sequences that those before it have left sound."""
         yield from _check_rows(call, sequences)
-        if p.has_seq_starts:
+        if p.starts:
             yield from _check_starts(call, sequences.starts, sound > 0, size)
         table, first = sequences.table, sequences.starts // size
         yield from check_table(call, "blockTables", table, sound, blocks, size, first=first)
@@ -151,7 +131,7 @@ def _check_starts(call: Call, starts: np.ndarray, used: np.ndarray, size: int) -
         yield START_REMAINDER.found(call, f"{label}: {problem}{more(wrong.size)}")
 
 
-def gather(p: LoadParams, call: Call, spoiled: Collection[int]) -> dict[str, Rows]:
+def gather(p: Reading, call: Call, spoiled: Collection[int]) -> dict[str, Rows]:
     """The rows of both outputs. Those of `spoiled` sequences hold the bytes of fresh memory."""
     sequences = Sequences.read(p, call)
     counts = np.minimum(sequences.lengths, call.dim("key", 0) - sequences.first_rows).clip(0)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sim_npu.ops.cache.preprocess.params import MAX_TOKENS, NZ_BLOCK, PreprocessParams
+from sim_npu.ops.cache.slots import distinct_slots
 from sim_npu.ops.define.protocol import Arrays, Case
 from sim_npu.ops.define.samples import MAX_SAMPLE_TOKENS, normal
 from sim_npu.ops.widths import COMPRESSED, FIXED_HIDDEN, HEAD, LATENT, PLAIN, QUERY_RANK, ROPE
@@ -129,9 +130,7 @@ def case_data(p: PreprocessParams, case: Case) -> Arrays:
     if case.kind("slotmapping") == "customize":
         cache, tokens = descs["kvCache"].shape, descs["slotmapping"].numel
         capacity = cache[0] * cache[2 if p.nz else 1]
-        slots = np.full(tokens, -1, np.int32)
-        slots[:capacity] = case.rng.choice(capacity, min(tokens, capacity), replace=False)
-        arrays["slotmapping"] = slots
+        arrays["slotmapping"] = distinct_slots(case.rng, tokens, capacity)
     for slot, output in (("kvCache", "kvCacheOut0"), ("kvCacheRope", "kvCacheOut1")):
         if case.kind(slot) and descs.get(output, descs[slot]) != descs[slot]:
             # The output is then fresh zeros, and the reference starts from this input.

@@ -150,3 +150,23 @@ def _mean(rows: np.ndarray) -> np.ndarray:
     """Summed in float32 from the first row to the last: an order that XLA would not keep."""
     with np.errstate(all="ignore"):
         return np.cumsum(rows.astype(np.float32), axis=0)[-1] / np.float32(len(rows))
+
+
+def draw_entries(
+    rng: np.random.Generator, lengths: np.ndarray, heads: int, capacity: int, averages: bool
+) -> dict[str, np.ndarray]:
+    """Spans inside their sequences, and shuffled runs of slots that fit and do not overlap."""
+    each = np.repeat(lengths, heads).astype(np.int64)
+    most = each if each.sum() <= capacity else np.minimum(each, capacity // np.count_nonzero(each))
+    counts = wins = rng.integers(np.minimum(most, 1), most + 1)
+    extra = {}
+    if averages:
+        counts = np.where(rng.random(len(each)) < 0.25, most, counts)
+        wins = np.minimum(each - counts + 1, each)
+        offsets = rng.integers(0, each - wins + 1)
+        extra["offsetIndex"] = np.where(counts == each, -1, offsets)
+    order, slots = rng.permutation(len(each)), np.empty_like(each)
+    gaps = np.sort(rng.integers(0, capacity - counts.sum() + 1, len(each)))
+    slots[order] = np.cumsum(counts[order]) - counts[order] + gaps
+    indices = {"slots": slots, "wins": wins, "seqLen": lengths} | extra
+    return {slot: values.astype(np.int32) for slot, values in indices.items()}
