@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .core.bits import Bits, Operand, narrow, rearrange, rounded, widen
+from .core.bits import Bits, narrow, rearrange, rounded, widen
 from .core.products import MANY_ROWS, factor, in_bfloat16, matmul
 
 # 8 MiB as float32. Each step wakes threads and repacks x, so smaller blocks are slower.
@@ -82,13 +82,6 @@ def int8_product(x: jax.Array, weight: Bits) -> jax.Array:
     rows = weight.array.swapaxes(0, 1).reshape(weight.shape[1], -1)[:, : x.shape[1]]
     matrix = lax.bitcast_convert_type(rows, jnp.int8)
     return jnp.einsum("nk,mk->nm", x, matrix, preferred_element_type=jnp.int32)
-
-
-@jax.jit
-def head_product(x: Bits, weight: Operand) -> tuple[Bits]:
-    """`x` [N, H, K] times each head's own matrix in `weight` [H, K, M]."""
-    product = jnp.einsum("nhk,hkm->nhm", widen(x), widen(weight), precision="highest")
-    return (narrow(product, x.dtype),)
 
 
 def matmul_add(x: jax.Array, weight: jax.Array, total: jax.Array) -> jax.Array:

@@ -24,15 +24,14 @@ _LIGHT = [4096] * 16
 """With 16 heads, the workload in which loading keys weighs most."""
 _ROUNDED_SCORES = 2**-4
 """How far, as a whole, a peer may be that rounds its scores to bfloat16."""
-_DECODERS = {"PyTorch": peers.torch_decode, "tuned PyTorch": peers.tuned_torch_decode}
 _POOL_BLOCKS = {"16 MiB": 114, "2 GiB": 14564}
 
 
 def _decode(heads: int, least: float, bench: Bench, **sizes: Any) -> Measurement:
     ours = bench.launcher(mla(heads), **sizes)
     rivals = {
-        f"{name} in {dtype}": build(ours.inputs, SCALE, dtype)
-        for name, build in _DECODERS.items()
+        f"{name} in {dtype}": peers.torch_decode(ours.inputs, SCALE, dtype, tuned=tuned)
+        for name, tuned in (("PyTorch", False), ("tuned PyTorch", True))
         for dtype in peers.dtypes(bench.dtype) * bench.peers
     }
     return bench.race(ours, rivals, least=least, error=_ROUNDED_SCORES)
@@ -107,17 +106,13 @@ def _serving(bench: Bench) -> Measurement:
 
 def _tenfold(launcher: Callable[[Bench, int], Launcher], usual: int, bench: Bench) -> Measurement:
     small, large = launcher(bench, usual), launcher(bench, 10 * usual)
-    outputs: list[Any] = []
-    growth = machine.peak_growth(lambda: outputs.extend(large()))  # Compilation counts too.
+    memory = machine.extra_memory(large)  # Compilation counts too.
     small()
     seconds = interleave({"small": small, "large": large}, min(bench.rounds, 2), warm_up=False)
     arithmetic = large.op.cost().flops / small.op.cost().flops
     growth_in_time = seconds["large"] / seconds["small"] / arithmetic
-    figures = [Figure("time per FLOP / usual size", growth_in_time, "<=", 1.0)]
-    if growth is not None:
-        extra = max(growth - outputs[0].data_size, 0)
-        figures.append(Figure("extra MiB", extra / 2**20, "<=", 512))
-    return large.measured(seconds["large"], *figures)
+    scaling = Figure("time per FLOP / usual size", growth_in_time, "<=", 1.0)
+    return large.measured(seconds["large"], scaling, *memory)
 
 
 def _wide(bench: Bench, tokens: int) -> Launcher:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sim_npu.bench import peers
-from sim_npu.bench.report import Ceilings
+from sim_npu.bench.report import Ceilings, Figure
 from sim_npu.bench.timing import Contender, interleave
 from sim_npu.kernels.core.products import has_bfloat16
 from sim_npu.kernels.core.threads import cores
@@ -78,8 +78,8 @@ def ceilings(jax_device: Any, rounds: int) -> Ceilings:
     return Ceilings(2 * side**3 / seconds["matmul"], 2 * data.nbytes / seconds["copy"])
 
 
-def peak_growth(work: Callable[[], object]) -> int | None:
-    """How far resident memory rises during `work`, in bytes. Only Linux can tell."""
+def extra_memory(launch: Callable[[], Any]) -> list[Figure]:
+    """How far resident memory rises in a launch, beyond its first output. Only Linux can tell."""
 
     def status(field: str) -> int:
         match = re.search(rf"{field}:\s*(\d+) kB", _read("/proc/self/status"))
@@ -88,10 +88,11 @@ def peak_growth(work: Callable[[], object]) -> int | None:
     try:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     except OSError:
-        return None
-    before = status("VmRSS")
-    work()
-    return status("VmHWM") - before
+        launch()
+        return []
+    before, output = status("VmRSS"), launch()[0]
+    extra = max(status("VmHWM") - before - output.data_size, 0)
+    return [Figure("extra MiB", extra / 2**20, "<=", 512)]
 
 
 @contextlib.contextmanager

@@ -25,62 +25,38 @@ def dtypes(dtype: str) -> list[str]:
     return ["float32", "bfloat16"] if dtype == "bfloat16" and has_bfloat16() else ["float32"]
 
 
-def torch_decode(inputs: Arrays, scale: float, dtype: str) -> Callable[[], np.ndarray]:
-    """The plain loop on our inputs. For each sequence: gather its pages, then two matrix products
-    and a softmax."""
+def torch_decode(
+    inputs: Arrays, scale: float, dtype: str, *, tuned: bool = False
+) -> Callable[[], np.ndarray]:
+    """A loop on our inputs. For each sequence: gather its pages, then two products and a softmax.
+
+    At its best, `tuned`, it is handed one fused cache and gathers into buffers that it keeps.
+    """
     import torch
 
-    query, table, lengths, half = _decode_inputs(inputs, dtype)
-    kv, kv_rope = (_fused(inputs, slot).to(half) for slot in ("kvCache", "kvCacheRope"))
+    table, latent = to_torch(inputs["blockTables"]).long(), inputs["query"].shape[-1]
+    query, caches = (
+        [to_torch(inputs[x]), to_torch(inputs[f"{x}Rope"])] for x in ("query", "kvCache")
+    )
+    queries, fused = torch.cat(query, -1).to(getattr(torch, dtype)), torch.cat(caches, -1)
+    gathered = fused.new_empty(table.shape[1], *fused.shape[1:])
+    wide = gathered.to(queries.dtype)  # In bfloat16 the same tensor, which is then not copied.
+
+    def gather(pages: Any) -> Any:
+        if not tuned:
+            return torch.cat([cache[pages] for cache in caches], -1).to(queries.dtype)
+        torch.index_select(fused, 0, pages, out=gathered[: len(pages)])
+        return wide[: len(pages)].copy_(gathered[: len(pages)])
 
     @torch.inference_mode()
     def run() -> np.ndarray:
-        out = torch.empty(*query.shape[:2], kv.shape[-1])
-        for b, length in enumerate(lengths):
-            pages = table[b, : -(-length // kv.shape[1])]
-            keys = torch.cat([kv[pages], kv_rope[pages]], -1).flatten(0, 2)[:length].to(query.dtype)
-            out[b] = torch.softmax((scale * query[b]) @ keys.T, -1) @ keys[:, : kv.shape[-1]]
+        out = torch.empty(*queries.shape[:2], latent)
+        for b, length in enumerate(inputs["contextLens"].tolist()):
+            keys = gather(table[b, : -(-length // fused.shape[1])]).flatten(0, 2)[:length]
+            out[b] = torch.softmax((scale * queries[b]) @ keys.T, -1) @ keys[:, :latent]
         return out.numpy()
 
     return run
-
-
-def tuned_torch_decode(inputs: Arrays, scale: float, dtype: str) -> Callable[[], np.ndarray]:
-    """The same loop at its best: it is handed one fused cache, and gathers into kept buffers."""
-    import torch
-
-    query, table, lengths, half = _decode_inputs(inputs, dtype)
-    cache, latent = _fused(inputs, "kvCache", "kvCacheRope").to(half), inputs["query"].shape[-1]
-    gathered = cache.new_empty(table.shape[1], *cache.shape[1:])
-    wide = gathered.to(query.dtype)  # In bfloat16 the same tensor, which is then not copied.
-
-    @torch.inference_mode()
-    def run() -> np.ndarray:
-        out = torch.empty(*query.shape[:2], latent)
-        for b, length in enumerate(lengths):
-            pages = -(-length // cache.shape[1])
-            torch.index_select(cache, 0, table[b, :pages], out=gathered[:pages])
-            keys = wide[:pages].copy_(gathered[:pages]).flatten(0, 2)[:length]
-            out[b] = torch.softmax((scale * query[b]) @ keys.T, -1) @ keys[:, :latent]
-        return out.numpy()
-
-    return run
-
-
-def _fused(inputs: Arrays, *slots: str) -> Any:
-    import torch
-
-    return torch.from_numpy(np.concatenate([inputs[s].astype(np.float32) for s in slots], -1))
-
-
-def _decode_inputs(inputs: Arrays, dtype: str) -> tuple[Any, Any, list[int], Any]:
-    """The query in `dtype`, the block table, the lengths and the cache's torch dtype."""
-    import torch
-
-    table = torch.from_numpy(inputs["blockTables"].astype(np.int64))
-    half = getattr(torch, inputs["kvCache"].dtype.name)
-    query = _fused(inputs, "query", "queryRope").to(getattr(torch, dtype))
-    return query, table, inputs["contextLens"].tolist(), half
 
 
 def torch_prefill(inputs: Arrays, heads: int, scale: float, dtype: str) -> Callable[[], np.ndarray]:

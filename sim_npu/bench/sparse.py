@@ -8,7 +8,7 @@ from typing import Any
 from sim_npu.bench import machine
 from sim_npu.bench.harness import SCALE, Bench, Workload
 from sim_npu.bench.peers import to_torch
-from sim_npu.bench.report import Figure, Measurement
+from sim_npu.bench.report import Measurement
 from sim_npu.ops.attention.sparse.indexer import LightningIndexer
 from sim_npu.ops.attention.sparse.operators import SparseFlashAttention
 from sim_npu.ops.attention.sparse.requests import PAGED
@@ -53,10 +53,8 @@ def _indexer(bench: Bench) -> Measurement:
 
 def _indexer_prefill(bench: Bench) -> Measurement:
     ours = bench.launcher(_INDEXER, lengths=[1 << 14], q_lengths=1 << 14, heads=64)
-    outputs, start = list[Any](), time.perf_counter()
-    growth = machine.peak_growth(lambda: outputs.extend(ours()))
-    seconds, extra = time.perf_counter() - start, max((growth or 0) - outputs[0].data_size, 0)
-    return ours.measured(seconds, *[Figure("extra MiB", extra / 2**20, "<=", 512)] * bool(growth))
+    start, memory = time.perf_counter(), machine.extra_memory(ours)
+    return ours.measured(time.perf_counter() - start, *memory)
 
 
 WORKLOADS = (

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ._layout import lanes
+
 
 def paged_cache_load(
     key_cache: np.ndarray,
@@ -78,6 +80,19 @@ def reshape_and_cache(
             target = _slot(outputs[-1], slot, nz)
             target[...] = row.reshape(target.shape)
     return outputs
+
+
+def write_rows(
+    cache: np.ndarray, slots: np.ndarray, rows: np.ndarray, nz_block: int, dtype: type | None = None
+) -> np.ndarray:
+    """A copy of flat memory with `rows` in `slots`, of which -1 skips. An `nz_block` of 0 is ND."""
+    updated, width = cache.astype(dtype or cache.dtype, order="C"), rows.shape[-1]
+    block, strip = (nz_block, lanes(cache)) if nz_block else (1, width)
+    pages = updated.reshape(-1, width // strip, block, strip)
+    for slot, row in zip(slots.ravel().tolist(), rows.reshape(slots.size, -1, strip), strict=True):
+        if slot != -1:
+            _slot(pages, slot, nz=True)[...] = row
+    return updated
 
 
 def scatter_nd_update(var: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from sim_npu.reference._numbers import Floats, rounded, wide
-
 from ._layout import from_nz, lanes
+from ._numbers import Floats, rounded, wide
+from .cache import write_rows
+from .norm import rms_norm
 
 Inputs = Mapping[str, np.ndarray]
 
@@ -40,21 +41,21 @@ def preprocess(
     wuk = from_nz(wuk) if wuk.ndim == 4 else wuk.reshape(len(wuk), _NOPE, _LATENT)
     if inputs["wdqkv"].dtype == np.int8:
         epsilon = _FIXED_EPSILON if hidden.shape[1] == _FIXED_HIDDEN else epsilon
-        hidden = _norm(hidden, epsilon) * wide(inputs["gamma0"]) + wide(inputs["beta0"])
+        hidden = rms_norm(hidden, inputs["gamma0"], epsilon)[0] + wide(inputs["beta0"])
     results = _layer(inputs, hidden, wuk, (_QUERY_RANK, _ROPE), epsilon, quant_mode == _PER_TOKEN)
-    query, latent, query_rope, key_rope = (_cast(each, half) for each in results[:4])
+    query, latent, query_rope, key_rope = (rounded(x, half).astype(half) for x in results[:4])
     if cache_mode == _INT8_NZ:
         # The device reads both scales as the input's type, whatever type they declare.
         gains = wide(inputs["qNopeScale"].view(half)).reshape(-1)[: len(wuk)]
         query = _int8(wide(query) * gains[:, None])
         latent = _int8(results[1] / wide(inputs["ctkvScale"].view(half)).flat[0])
 
-    slots, nz = inputs["slotmapping"], cache_mode in (_INT8_NZ, _NZ)
+    slots, nz = inputs["slotmapping"], _NZ_BLOCK * (cache_mode in (_INT8_NZ, _NZ))
     if cache_mode == _FUSED:
-        cache = _store(inputs["kvCache"], slots, np.hstack([latent, key_rope]), nz)
+        cache = write_rows(inputs["kvCache"], slots, np.hstack([latent, key_rope]), nz)
         return [np.concatenate([query, query_rope], axis=-1), cache]
-    cache = _store(inputs["kvCache"], slots, latent, nz)
-    return [query, cache, query_rope, _store(inputs["kvCacheRope"], slots, key_rope, nz)]
+    cache = write_rows(inputs["kvCache"], slots, latent, nz)
+    return [query, cache, query_rope, write_rows(inputs["kvCacheRope"], slots, key_rope, nz)]
 
 
 def preprocess_fork(inputs: Inputs, *, nz: bool) -> list[np.ndarray]:
@@ -62,7 +63,7 @@ def preprocess_fork(inputs: Inputs, *, nz: bool) -> list[np.ndarray]:
     widths = len(inputs["gamma1"]), inputs["kvCacheRope"].shape[-1]
     results = _layer(inputs, wide(inputs["input"]), inputs["wuk"], widths, _FIXED_EPSILON, False)
     for at, cache in ((1, "kvCache"), (3, "kvCacheRope")):
-        results[at] = _store(inputs[cache], inputs["slotmapping"], results[at], nz)
+        results[at] = write_rows(inputs[cache], inputs["slotmapping"], results[at], _NZ_BLOCK * nz)
     return results
 
 
@@ -74,13 +75,13 @@ def _layer(
     down = _matrix(inputs["wdqkv"], width + rotary + rank, x.shape[1])
     up = _matrix(inputs["wuq"], heads * (plain + rotary), rank)
     first = rounded(_project(inputs, 0, x, down, per_token), half)
-    inner = _norm(first[:, -rank:], epsilon) * wide(inputs["gamma1"])
+    inner = rms_norm(first[:, -rank:], inputs["gamma1"], epsilon)[0]
     inner += wide(inputs["beta1"]) if up.dtype == np.int8 else 0
     second = rounded(_project(inputs, 1, inner, up, per_token), half).reshape(len(x), heads, -1)
     cos, sin = (wide(inputs.get(name, np.full((1, 1), name == "cos"))) for name in ("cos", "sin"))
     return [
         np.stack([second[:, h, :plain] @ wide(wuk[h]) for h in range(heads)], axis=1),
-        _norm(first[:, :width], epsilon) * wide(inputs["gamma2"]),
+        rms_norm(first[:, :width], inputs["gamma2"], epsilon)[0],
         _rotate(second[..., plain:], cos[:, None], sin[:, None]),
         _rotate(first[:, width:-rank], cos, sin),
         inner,
@@ -116,22 +117,6 @@ def _matrix(weight: np.ndarray, rows: int, columns: int) -> np.ndarray:
     return from_nz(weight.reshape(-1)[:size].reshape(strips, rows, -1))[:, :columns]
 
 
-def _store(cache: np.ndarray, slots: np.ndarray, rows: np.ndarray, nz: bool) -> np.ndarray:
-    updated, width = cache.copy(), rows.shape[1]
-    block, strip = (_NZ_BLOCK, lanes(cache)) if nz else (1, width)
-    pages = updated.reshape(-1, width // strip, block, strip)
-    for slot, row in zip(slots.tolist(), rows, strict=True):
-        if not -1 <= slot < len(pages) * block:
-            raise ValueError(f"slots must be -1 to {len(pages) * block - 1}, got {slot}")
-        if slot != -1:
-            pages[slot // block, :, slot % block] = row.reshape(-1, strip)
-    return updated
-
-
-def _norm(x: Floats, epsilon: float) -> Floats:
-    return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon)
-
-
 def _rotate(x: Floats, cos: Floats, sin: Floats) -> Floats:
     low, high = np.split(x, 2, axis=-1)
     return x * cos + np.concatenate([-high, low], axis=-1) * sin
@@ -140,8 +125,3 @@ def _rotate(x: Floats, cos: Floats, sin: Floats) -> Floats:
 def _int8(x: Floats) -> np.ndarray:
     """The device converts to int8 by way of float16, so it rounds twice."""
     return np.rint(np.clip(rounded(x, np.float16), -128, 127)).astype(np.int8)
-
-
-def _cast(x: Floats, dtype: np.dtype) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return x.astype(dtype)

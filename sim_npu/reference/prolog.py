@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ._layout import lanes
 from ._numbers import rounded
+from .cache import write_rows
 from .matmul import transpose_batch_matmul
 from .norm import rms_norm
 from .quant import dynamic_quant
@@ -29,24 +29,16 @@ def kv_rms_norm_rope(
 def store(
     cache: np.ndarray, rows: np.ndarray, index: np.ndarray, mode: str, scale: np.ndarray | None
 ) -> np.ndarray:
-    """`cache` after `rows [b, 1, s, D]` are written one by one, in a mode such as `PA_BLK_NZ`."""
-    result, size, strip = cache.astype(float), cache.shape[1], lanes(cache)
+    """`cache` after `rows [b, 1, s, D]` are written, in a mode such as `PA_BLK_NZ`."""
     if scale is not None:
         rows = np.rint(rows * scale.astype(float)).clip(-128, 127)
-    index = index.reshape(len(rows), -1)
-    for request, _, token in np.ndindex(rows.shape[:3]):
-        values = rows[request, 0, token]
-        entry = index[request, token // size if "BLK" in mode else token]
-        page, row = entry // size, (token if "BLK" in mode else entry) % size
-        if entry == -1:
-            continue
-        if mode == "NORM":
-            result[request, 0, entry] = values
-        elif mode.endswith("NZ"):
-            result[page].reshape(-1, size, strip)[:, row] = values.reshape(-1, strip)
-        else:
-            result[page, row, 0] = values
-    return result
+    size, token = cache.shape[1], np.arange(rows.shape[2])
+    slots = entries = index.reshape(len(rows), -1)[:, token // size if "BLK" in mode else token]
+    if "BLK" in mode:
+        slots = entries // size * size + token % size
+    elif mode == "NORM":
+        slots = entries + cache.shape[2] * np.arange(len(rows))[:, None]
+    return write_rows(cache, np.where(entries == -1, -1, slots), rows, size * ("NZ" in mode), float)
 
 
 def _row_slots(inputs: Mapping[str, np.ndarray], mode: str, tokens: int) -> list[int]:
@@ -101,10 +93,9 @@ def mla_prolog(inputs: Mapping[str, np.ndarray], p: Any) -> dict[str, np.ndarray
         latent = np.concatenate([part.view(np.int8) for part in parts], axis=-1)
 
     def stored(name: str, rows: np.ndarray) -> np.ndarray:
-        cache, mode = inputs[name], "PA_NZ" if p.cache_mode.endswith("NZ") else "PA"
         slots = np.maximum(_row_slots(inputs, p.cache_mode, len(x)), -1)
-        paged = cache if cache.ndim == 4 else cache[None]
-        return store(paged, rows[:, None], slots, mode, None).reshape(cache.shape)
+        nz_block = inputs[name].shape[1] * p.cache_mode.endswith("NZ")
+        return write_rows(inputs[name], slots, rows, nz_block, float)
 
     return {
         "query": query.reshape(*lead, *query.shape[1:]),

@@ -29,8 +29,8 @@ def test_the_peers_compute_the_same_attention():
     pytest.importorskip("torch")
     inputs = testing.make_inputs(mla())
     (expected,) = testing.reference(mla(), inputs)
-    for peer in (peers.torch_decode, peers.tuned_torch_decode):
-        testing.assert_close(peer(inputs, SCALE, "float32")(), expected)
+    for tuned in (False, True):
+        testing.assert_close(peers.torch_decode(inputs, SCALE, "float32", tuned=tuned)(), expected)
     params = mla(2, kv_head_num=2, calc_type="prefill", mask_type="causal_mask")
     inputs = testing.make_inputs(params, lengths=[200])
     (expected,) = testing.reference(params, inputs)

@@ -8,14 +8,14 @@ import numpy as np
 from sim_npu.errors import UnsupportedError
 from sim_npu.gate import ATB, Call
 from sim_npu.gate.axes import Sizes
-from sim_npu.kernels import matmul as kernels
 from sim_npu.ops.define import Declared, Require, T, Work, register
 from sim_npu.ops.define.params import Int, Ints, Text, param
 from sim_npu.ops.define.protocol import Arrays, Taint, Write
-from sim_npu.ops.define.rows import as_operand, map_rows, row_taint, written
+from sim_npu.ops.define.rows import row_taint, written
 from sim_npu.ops.define.slots import ANY, FLOATS
 from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.ops.define.values import Shapes
+from sim_npu.ops.matmul import products
 from sim_npu.reference import matmul as reference
 from sim_npu.tensor import TensorDesc
 
@@ -88,7 +88,7 @@ class TransposeBatchMatMul(Declared):
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:
         x, split = self._by_token(call.array("x1")), self.batch_split_factor
-        (y,) = map_rows(kernels.head_product, [x], call.bits("x2"))
+        y = products.per_head(x, call.bits("x2"), plan["n"])
 
         def arrange(values: np.ndarray) -> np.ndarray:
             return values.reshape(len(x), split, -1).swapaxes(0, 1)
@@ -136,10 +136,8 @@ class BatchMatmulTranspose(Declared):
         return {"n": 16 * b[1]} if self.format_mode == "NZ" and len(b) == 4 else {}
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:
-        b, grid = call.bits("tensorB"), call["tensorA"].shape[:2]
-        if self.format_mode == "NZ":
-            b = as_operand(call.array("tensorB").swapaxes(1, 2).reshape(grid[1], plan["k"], -1))
-        (y,) = map_rows(kernels.head_product, [call.array("tensorA")], b)
+        y = products.per_head(call.array("tensorA"), call.bits("tensorB"), plan["n"])
+        grid = y.shape[:2]
         return {"tensorC": written(y, row_taint(call, grid, tensorA=grid))}
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:

@@ -13,17 +13,16 @@ from sim_npu.gate import ATB, Call, Rule, Stage, ranks, shaped
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED, PARAM, RANK, RT_FAIL
 from sim_npu.gate.signature import Combination
-from sim_npu.kernels import Bits
-from sim_npu.kernels.matmul import linear
 from sim_npu.ops.define import Bool, Choice, Declared, Int, Require, Rules, Work, param, reserved
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Arrays, Case, Taint, Tolerance, Writes
 from sim_npu.ops.define.registry import register
-from sim_npu.ops.define.rows import map_rows, row_taint, written
+from sim_npu.ops.define.rows import row_taint, written
 from sim_npu.ops.define.samples import draw
 from sim_npu.ops.define.slots import FLOATS, HALVES, T, Tensors
 from sim_npu.ops.define.unmodelled import only
 from sim_npu.ops.define.values import Shapes
+from sim_npu.ops.matmul import products
 from sim_npu.reference import matmul as oracle
 from sim_npu.tensor import DType, Format, TensorDesc, nz_shape, to_nz
 
@@ -244,14 +243,10 @@ class Linear(Declared):
         size = self._size(call.descs)
         weight = call.bits("weight", _stored_shape(call["weight"]))
         bias = call.bits("bias") if self.has_bias else None
-
-        def kernel(rows: Bits) -> tuple[Bits]:
-            return (linear(rows, weight, bias, columns=size.n, transposed=self.transpose_b),)
-
         # The kernel has the rows first. Matrices that share a weight are just more rows.
         x = call.array("x").swapaxes(-1, -2) if self.transpose_a else call.array("x")
         x = x if self.per_head else x.reshape(size.matrices, -1, size.k).swapaxes(0, 1)
-        (y,) = map_rows(kernel, [x], fewest=8)
+        y = products.per_head(x, weight, size.n, bias, self.transpose_b)
         y = y if self.per_head else np.ascontiguousarray(y.swapaxes(0, 1))
         return {"output": written(y.reshape(call["output"].shape), self._taint(call))}
 

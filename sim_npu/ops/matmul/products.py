@@ -14,6 +14,7 @@ from sim_npu.kernels import experts as kernels
 from sim_npu.kernels.attention import backends
 from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.threads import in_threads
+from sim_npu.kernels.matmul import linear
 from sim_npu.ops.define.rows import as_operand, map_rows, to_numpy
 
 _HEIGHTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 128)
@@ -101,3 +102,11 @@ def rescale(
     tables = (x if x is None else as_operand(x.reshape(-1, x.shape[-1])) for x in given)
     rows = [sums, group, None if row_scale is None else row_scale[: len(sums)]]
     return map_rows(partial(kernels.rescale, dtype=np.dtype(dtype)), rows, *tables)[0]
+
+
+def per_head(
+    x: np.ndarray, weight: Bits, columns: int, bias: Bits | None = None, transposed: bool = False
+) -> np.ndarray:
+    """`linear` of `x` [rows, heads, k], for any number of rows."""
+    kernel = partial(linear, weight=weight, bias=bias, columns=columns, transposed=transposed)
+    return map_rows(lambda rows: [kernel(rows)], [x], fewest=8)[0]
