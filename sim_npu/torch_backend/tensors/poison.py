@@ -258,7 +258,7 @@ class Rule:
 def _is_pointwise(name: str) -> bool:
     """PyTorch tags only some overloads, and few gradients."""
     packet = getattr(torch.ops.aten, name.removesuffix("_backward"), None)
-    overloads = getattr(packet, "overloads", list)()
+    overloads = packet.overloads() if packet else []
     return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
 
 

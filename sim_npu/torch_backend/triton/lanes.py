@@ -22,19 +22,23 @@ _MEMORY = re.compile(r"create_(\w*(load|store)|atomic\w+|descriptor\w+)")
 Function = Callable[..., Any]
 
 
+def _handle(value: Any) -> Any:
+    """Values here are handles or tensors."""
+    return getattr(value, "handle", value)
+
+
 def of(value: Any) -> np.ndarray:
-    """`value` is a handle or a tensor."""
-    handle = getattr(value, "handle", value)
+    handle = _handle(value)
     return np.broadcast_to(handle.attr.get(POISON, False), handle.data.shape)
 
 
 def holds(value: Any) -> bool:
-    return isinstance(x := getattr(value, "handle", value), TensorHandle) and POISON in x.attr
+    return isinstance(x := _handle(value), TensorHandle) and POISON in x.attr
 
 
 def mark(value: Any, poison: Any) -> Any:
     if poison is not None and np.any(poison):
-        getattr(value, "handle", value).attr[POISON] = poison
+        _handle(value).attr[POISON] = poison
     return value
 
 
@@ -56,7 +60,7 @@ def _settled(name: str, args: Sequence[TensorHandle], result: np.ndarray) -> Any
 
 
 def _computed(name: str, args: Sequence[Any], result: Any) -> Any:
-    data = getattr(result, "handle", result).data
+    data = _handle(result).data
     if name == "create_select":
         return np.where(args[0].data, of(args[1]), of(args[2]))
     if name == "create_gather":
@@ -95,7 +99,7 @@ def following(function: Function, name: str = "") -> Function:
         twin = function(*map(_as_value, args), **{x: _as_value(options[x]) for x in options})
         pairs = zip(result, twin, strict=True) if type(twin) is tuple else [(result, twin)]
         for each, moved in pairs:
-            mark(each, getattr(moved, "handle", moved).data.astype(bool))
+            mark(each, _handle(moved).data.astype(bool))
         return result
 
     return call
