@@ -9,9 +9,6 @@ from sim_npu.gate import Call
 from sim_npu.ops.attention.dense import DenseBias
 from sim_npu.tensor import DType
 
-TILE = 128
-"""The device skips keys by whole tiles of this size; masks do the rest."""
-_FOLD = 512
 _BF16_FACTOR = -3e38
 
 MASK_CONVENTION = Check(
@@ -27,12 +24,6 @@ def mask_bias(mask: np.ndarray, row: np.ndarray, first_key: np.ndarray) -> Dense
     """Each query adds its `row` of the mask to the keys from its `first_key` on."""
     factor = _BF16_FACTOR if DType.of(mask.dtype) is DType.BF16 else 1.0
     return DenseBias(mask, row, first_key, factor)
-
-
-def folded_bias(call: Call, slot: str, position: np.ndarray, first_key: np.ndarray) -> DenseBias:
-    """The bias from a 512 x 512 mask that is laid over each diagonal block of a sequence."""
-    mask = call.array(slot, (_FOLD, _FOLD))
-    return mask_bias(mask, position % _FOLD, first_key + position // _FOLD * _FOLD)
 
 
 def check_convention(call: Call, slot: str) -> Iterator[Hazard]:

@@ -11,20 +11,20 @@ from sim_npu.gate import ATB, Call, Stage, host_data, ranks
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED, PARAM, RT_FAIL
 from sim_npu.ops.attention.paged import attend_grouped, attend_paged, attention_kind, merged_heads
-from sim_npu.ops.attention.sequences import NEGATIVE_LENGTH, SURPLUS_ROWS, written_rows
+from sim_npu.ops.attention.sequences import (
+    NEGATIVE_LENGTH,
+    SURPLUS_ROWS,
+    check_lengths,
+    query_spread,
+    written_rows,
+)
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table, compacted
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, register
 from sim_npu.ops.define.params import Float, Int, param
-from sim_npu.ops.define.poison import POISONED_INDEX, more
+from sim_npu.ops.define.poison import POISONED_INDEX
 from sim_npu.ops.define.protocol import Arrays, Case, Cost, Tolerance, Write, chip_rule
-from sim_npu.ops.define.samples import (
-    SCORE_SPREAD,
-    check_shapes,
-    lengths_array,
-    normal,
-    paged_cache,
-)
+from sim_npu.ops.define.samples import check_shapes, lengths_array, normal, paged_cache
 from sim_npu.ops.define.unmodelled import only_defaults
 from sim_npu.ops.define.values import Shapes
 from sim_npu.reference.attention import general as oracle
@@ -158,9 +158,7 @@ class PagedAttention(Declared):
 
     def sanitize(self, call: Call, plan: Any) -> Iterator[Hazard]:
         label, rows = call.label("contextLens"), call.dim("query", 0)
-        if (negative := np.flatnonzero(plan < 0)).size:
-            problem = f"sequence {negative[0]} has length {plan[negative[0]]}{more(negative.size)}"
-            yield NEGATIVE_LENGTH.found(call, f"{label}: {problem}")
+        yield from check_lengths(call, "contextLens", plan)
         if not (live := np.flatnonzero(plan)).size:
             return
         for slot, needed in (("query", live.size), ("blockTables", live[-1] + 1)):
@@ -221,7 +219,7 @@ class PagedAttention(Declared):
         parts = [(heads * width, dtype)] * len(self._caches)
         table, pools = paged_cache(rng, lengths, parts, **pool)
         caches = (each.reshape(*each.shape[:2], heads, width) for each in pools)
-        spread = SCORE_SPREAD / (abs(self.qk_scale) or 1) / width**0.5
+        spread = query_spread(self.qk_scale, width)
         query = normal(rng, (len(lengths), self.head_num, width), dtype, spread)
         return dict(zip(self.inputs, (query, *caches, table, lengths), strict=True))
 

@@ -14,12 +14,15 @@ from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention.dense import attend_dense
 from sim_npu.ops.attention.dense_masks import MASK_CONVENTION, check_convention, mask_bias
 from sim_npu.ops.attention.sequences import (
+    HEAD_RULES,
     KEY_OVERRUN,
     NEGATIVE_LENGTH,
     SURPLUS_ROWS,
     TOKEN_OVERRUN,
     check_key_rows,
+    check_lengths,
     check_tokens,
+    query_spread,
     written_rows,
 )
 from sim_npu.ops.cache.tables import ranks_within
@@ -27,7 +30,7 @@ from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, Work, regis
 from sim_npu.ops.define.params import Choice, Float, Int, param
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Write
-from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal
+from sim_npu.ops.define.samples import lengths_array, normal
 from sim_npu.ops.define.unmodelled import only, only_defaults
 from sim_npu.ops.define.values import Shapes
 from sim_npu.reference.attention import general as oracle
@@ -138,12 +141,10 @@ class SelfAttention(Declared):
 
         mode = "for calcType pa_encoder (3) and maskType 0 or 1 on an Atlas A2 or A3 chip"
         layout = "for [tokens, heads, width], one row of lengths and a mask that all heads share"
-        divides = "kv_head_num >= 0 and head_num % (kv_head_num or 1) == 0"
         output = "output.shape == (tokens, head_num, value_width)"
         return [
             only("self-attention.mode", mode, other_mode, Stage.CREATE),
-            Require("heads", "head_num > 0", "Pass the number of query heads."),
-            Require("kv-heads", divides, "Give every key head the same number of query heads."),
+            *HEAD_RULES,
             only("self-attention.layout", layout, other_layout),
             "shapes",
             Require("width", "mask_type or max(width, value_width) <= 576", "Split the heads."),
@@ -158,9 +159,7 @@ class SelfAttention(Declared):
         if self.mask_type and call["mask"].dtype is DType.BOOL:
             problem = "is bool, which is reported to hang the device"
             yield BOOL_MASK.found(call, f"{call.label('mask')}: {problem}")
-        if (negative := np.flatnonzero(plan < 0)).size:
-            problem = f"sequence {negative[0]} has length {plan[negative[0]]}{more(negative.size)}"
-            yield NEGATIVE_LENGTH.found(call, f"{call.label('seqLen')}: {problem}")
+        yield from check_lengths(call, "seqLen", plan)
         yield from check_tokens(call, "query", plan)
         rows, ends = call.dim("key", 0), np.cumsum(plan)
         yield from check_key_rows(call, "key", rows, ends)
@@ -206,7 +205,7 @@ class SelfAttention(Declared):
             raise ValueError(
                 f"Widths must be positive, and the longest length 1 to {_LONGEST_SAMPLE}."
             )
-        spread = SCORE_SPREAD / (abs(self.qk_scale) or 1) / width**0.5
+        spread = query_spread(self.qk_scale, width)
         hides = -np.inf if dtype == np.float16 else 1
         arrays = {
             "query": normal(rng, (tokens, self.head_num, width), dtype, spread),

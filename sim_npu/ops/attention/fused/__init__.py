@@ -1,12 +1,12 @@
 """FusedInferAttentionScore: ACL's attention, behind both `npu_fused_infer_attention_score`s."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from sim_npu.errors import Check, Hazard, UnsupportedError
+from sim_npu.errors import Check, UnsupportedError
 from sim_npu.gate import Call, Signature
 from sim_npu.ops.attention.fused import launch, lengths, samples
 from sim_npu.ops.attention.fused.checks import CHECKS, sanitize
@@ -14,12 +14,10 @@ from sim_npu.ops.attention.fused.layouts import Layout
 from sim_npu.ops.attention.fused.params import BAND, CAUSAL, KEYS, FusedParams
 from sim_npu.ops.attention.fused.signature import signature
 from sim_npu.ops.attention.paged import attention_kind
-from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Write
+from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance
 from sim_npu.ops.define.registry import register
 from sim_npu.reference.attention.fused import fused_attention
 from sim_npu.tensor import DType, TensorDesc
-
-__all__ = ["FusedInferAttentionScore"]
 
 _COMMON = {"num_heads": 4, "scale": 192**-0.5}
 _PAGED = _COMMON | {"num_key_value_heads": 1, "block_size": 128}
@@ -56,6 +54,9 @@ class FusedInferAttentionScore(FusedParams):
     spaced: ClassVar[tuple[str, ...]] = KEYS
     reuses_plan: ClassVar[bool] = False  # The plan depends on host data.
 
+    plan, sanitize, compute, cost = lengths.plan, sanitize, launch.compute, launch.cost
+    sample = samples.sample  # type: ignore[assignment]
+
     def signature(self) -> Signature:
         if self.layout is Layout.NSD:
             raise UnsupportedError(f"{self.name}: the NSD layout is not modelled. Use BNSD.")
@@ -64,32 +65,9 @@ class FusedInferAttentionScore(FusedParams):
             raise UnsupportedError(message)
         return signature(self)
 
-    def plan(self, call: Call) -> lengths.Plan:
-        return lengths.plan(self, call)
-
-    def sanitize(self, call: Call, plan: lengths.Plan) -> Iterable[Hazard]:
-        return sanitize(self, call, plan)
-
-    def compute(
-        self, call: Call, plan: lengths.Plan, spoiled: Collection[int]
-    ) -> Mapping[str, Write]:
-        return launch.compute(self, call, plan, spoiled)
-
     def work_kind(self, call: Call, cost: Cost) -> str:
-        return attention_kind(
-            call, cost, "mla_decode" if "queryRope" in call else "attention_decode"
-        )
-
-    def cost(self, call: Call, plan: lengths.Plan) -> Cost:
-        return launch.cost(self, call, plan)
-
-    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        """Sizes: `lengths`, `q_lengths`, `width`, `cache` (nd, merged or nz), `masked`, `rope`.
-
-        Keys are paged if there is a block size, and int8 if the query's quant mode is 3. There are
-        no rotary parts with several key heads in a cache, or with a sink.
-        """
-        return samples.sample(self, rng, dtype, **sizes)
+        wide = "mla_decode" if "queryRope" in call else "attention_decode"
+        return attention_kind(call, cost, wide)
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         return fused_attention(

@@ -15,7 +15,8 @@ from sim_npu.ops.attention.fused.lengths import Plan
 from sim_npu.ops.attention.fused.params import KEYS, LATENT, ROPE, SCALES, FusedParams, is_int8
 from sim_npu.ops.attention.paged import Bias, attend_grouped, attend_paged
 from sim_npu.ops.cache.tables import compacted, ranks_within
-from sim_npu.ops.define.protocol import Cost, Rows, Taint, Write
+from sim_npu.ops.define.protocol import Cost, Taint, Write
+from sim_npu.ops.define.rows import as_operand, to_numpy, written
 
 _INT8_TILE = 512
 _DECODED_ROWS = 8
@@ -50,7 +51,7 @@ def compute(p: FusedParams, call: Call, plan: Plan, spoiled: Collection[int]) ->
         if poison is None or not poison.rows.any():
             return data
         rows = from_tokens(poison.rows[..., None], axes, len(plan.rows)).ravel()
-        return Rows(np.arange(len(rows)), data.reshape(len(rows), -1), Taint(rows, poison.origin))
+        return written(data, Taint(rows, poison.origin))
 
     writes = {"attentionOut": write(out, p.layout.out_axes)}
     if p.softmax_lse_flag:
@@ -62,7 +63,7 @@ def _route(p: FusedParams, call: Call) -> Any:
     if "blockTable" not in call:
         return _dense
     if "queryRope" in call:
-        return _paged if p.extents(call, "query").width == LATENT else _dense
+        return _paged if p.latent(call) else _dense
     own_mask = "attenMask" in call and not p.compressed
     return _grouped if call["key"].rank == 3 and not own_mask else _dense
 
@@ -88,10 +89,6 @@ def _paged(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarr
         shape = call[slot].shape
         return call.bits(slot, (shape[0], *(shape[2:] if nz else (p.block_size, 1, shape[-1]))))
 
-    def query(slot: str) -> Bits:
-        rows = _tokens(p, call, slot)
-        return Bits(rows.view(f"uint{8 * rows.itemsize}"), rows.dtype)
-
     options: dict[str, Any] = {"scale": p.scale, "layout": "nz" if nz else "nd"}
     per_token = {"first_key": plan.start.astype(np.int32)} if plan.start.any() else {}
     if not values_are_keys(call):
@@ -104,18 +101,12 @@ def _paged(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarr
     if (hidden := _hidden(p, call, plan)) is not None:
         requests = zip(np.split(hidden, plan.rows.cumsum()[:-1]), plan.reach[1], strict=True)
         options["biases"] = [_bias(rows[:, :stop]) for rows, stop in requests]
+    q, q_rope = (as_operand(_tokens(p, call, slot)) for slot in ("query", "queryRope"))
+    caches = pool("key"), pool("keyRope"), call.array("blockTable")
     out, lse = attend_paged(
-        query("query"),
-        query("queryRope"),
-        pool("key"),
-        pool("keyRope"),
-        call.array("blockTable"),
-        plan.rows,
-        plan.stop,
-        per_token=per_token,
-        **options,
+        q, q_rope, *caches, plan.rows, plan.stop, per_token=per_token, **options
     )
-    return np.asarray(out.array).view(out.dtype), np.asarray(lse)
+    return to_numpy(out), np.asarray(lse)
 
 
 def _bias(hidden: np.ndarray) -> Bias:

@@ -1,13 +1,13 @@
 """The length lists: their rules, and the keys that each query row sees."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from sim_npu.gate import Call, Rule, Stage, aclnn, by_shapes, require
+from sim_npu.gate import Call, Rule, Stage, by_shapes
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention.fused.params import (
     CAUSAL,
@@ -16,6 +16,7 @@ from sim_npu.ops.attention.fused.params import (
     Q_LENGTHS,
     TOP_LEFT,
     FusedParams,
+    rule,
 )
 from sim_npu.ops.cache.tables import ranks_within
 
@@ -24,6 +25,7 @@ _FAR = 1 << 40
 """Further than any window reaches, and safe to add to."""
 
 _MEASURES = {Q_LENGTHS: "query", KV_LENGTHS: "key"}
+_host_rule = partial(rule, stage=Stage.HOST)
 
 
 @dataclass(frozen=True)
@@ -103,42 +105,26 @@ def _lengths(p: FusedParams, call: Call, slot: str) -> np.ndarray:
     return values[:batch] if len(values) >= batch else np.resize(values, batch)
 
 
-def _rule(
-    name: str,
-    slot: str | None,
-    text: str,
-    got: Callable[[Call], Problem],
-    fix: str,
-    stage: Stage = Stage.HOST,
-) -> Rule:
-    name = f"fused-attention.{name}"
-    return require(name, text, got, fix, status=aclnn.TILING, stage=stage, slot=slot)
-
-
 def rules(p: FusedParams) -> Iterator[Rule]:
-    yield _rule(
-        "paged-lengths",
-        KV_LENGTHS,
-        "key lengths beside a block table",
-        lambda call: "blockTable" in call and KV_LENGTHS not in call and "none",
-        "Pass each request's number of cached tokens.",
-        Stage.DESCRIPTORS,
-    )
+    def unmeasured(call: Call) -> Problem:
+        return "blockTable" in call and KV_LENGTHS not in call and "none"
+
+    text, fix = "key lengths beside a block table", "Pass each request's number of cached tokens."
+    yield rule("paged-lengths", KV_LENGTHS, text, unmeasured, fix)
 
     def on_device(call: Call) -> Problem:
         slots = (s for s in _MEASURES if s in call and call.tensors[s].host is None)
         return next((f"none for {call.label(slot)}" for slot in slots), None)
 
-    yield _rule("host-lengths", None, "host data", on_device, "Pass host_tensor(values).")
+    yield _host_rule("host-lengths", None, "host data", on_device, "Pass host_tensor(values).")
     yield from (_packed_rules if p.layout.packed else _batched_rules)(p)
 
     def bad_rows(call: Call) -> Problem:
         rows, batch = call.dim("blockTable", 0), _batch(p, call)
         return "blockTable" in call and rows != batch and f"{rows} rows for {batch} requests"
 
-    fix = "Pad or slice the table as you do the lengths."
-    text = "a row for each request"
-    yield _rule("table-rows", "blockTable", text, bad_rows, fix, Stage.DESCRIPTORS)
+    text, fix = "a row for each request", "Pad or slice the table as you do the lengths."
+    yield rule("table-rows", "blockTable", text, bad_rows, fix)
 
     def narrow(call: Call) -> Problem:
         keys, width = _lengths(p, call, KV_LENGTHS), call.dim("blockTable", 1)
@@ -150,7 +136,7 @@ def rules(p: FusedParams) -> Iterator[Rule]:
         )
 
     fix = "Widen the block table, or correct the length: paged key lengths are never cumulative."
-    yield _rule("table-width", "blockTable", "a column for each page in use", narrow, fix)
+    yield _host_rule("table-width", "blockTable", "a column for each page in use", narrow, fix)
 
     def small_mask(call: Call) -> Problem:
         if "attenMask" not in call:
@@ -165,7 +151,7 @@ def rules(p: FusedParams) -> Iterator[Rule]:
 
     if not p.compressed:
         text, fix = "[B or 1, at least Sq, at least the longest key length]", "Pad the mask."
-        yield _rule("mask-size", "attenMask", text, small_mask, fix)
+        yield _host_rule("mask-size", "attenMask", text, small_mask, fix)
 
 
 def _out_of_range(p: FusedParams, slot: str, call: Call) -> Problem:
@@ -185,7 +171,7 @@ def _packed_rules(p: FusedParams) -> Iterator[Rule]:
 
     text = f"1 to {MAX_REQUESTS} query lengths, and at least as many key lengths"
     fix = "Give every request both; one that only pads the batch has key length 0."
-    yield _rule("length-counts", None, text, miscount, fix, Stage.DESCRIPTORS)
+    yield rule("length-counts", None, text, miscount, fix)
 
     def misses_end(slot: str, call: Call) -> Problem:
         end, axis = call.host(slot)[_batch(p, call) - 1], _axis(p, call, slot)
@@ -199,7 +185,7 @@ def _packed_rules(p: FusedParams) -> Iterator[Rule]:
         paged = " (paged: each request's own length)" * (name == "key")
         text = f"running totals that never fall below 0 or the one before{paged}"
         fix = "Pass the cumulative sum of the lengths."
-        yield _rule(f"{name}-lengths", slot, text, partial(falls, slot), fix)
+        yield _host_rule(f"{name}-lengths", slot, text, partial(falls, slot), fix)
         text = f"cumulative lengths that end at the {name}'s number of rows{paged}"
         fix = (
             "Pass running totals, and cover padded rows too: append a request that ends at the "
@@ -207,7 +193,7 @@ def _packed_rules(p: FusedParams) -> Iterator[Rule]:
             if name == "query"
             else "Pass running totals, and slice off the rows of key and value that they leave."
         )
-        yield _rule(f"{name}-total", slot, text, partial(misses_end, slot), fix)
+        yield _host_rule(f"{name}-total", slot, text, partial(misses_end, slot), fix)
 
 
 def _batched_rules(p: FusedParams) -> Iterator[Rule]:
@@ -218,7 +204,7 @@ def _batched_rules(p: FusedParams) -> Iterator[Rule]:
     for slot, name in _MEASURES.items():
         text, fix = "one length, or at least B", "Give a request that pads the batch the length 0."
         got = partial(miscount, slot)
-        yield _rule(f"{name}-length-count", slot, text, got, fix, Stage.DESCRIPTORS)
+        yield rule(f"{name}-length-count", slot, text, got, fix)
         text = "lengths from 0 to the rows that there are"
         fix = "Pass each request's own length; only the T layouts take running totals."
-        yield _rule(f"{name}-length-range", slot, text, partial(_out_of_range, p, slot), fix)
+        yield _host_rule(f"{name}-length-range", slot, text, partial(_out_of_range, p, slot), fix)

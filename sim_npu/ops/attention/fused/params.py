@@ -1,9 +1,11 @@
 """The parameters of fused infer attention, and what they make of its descriptors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from sim_npu.gate import Call, Rule, aclnn, by_shapes
+from sim_npu.gate import Call, Rule, Stage, aclnn, by_shapes, require
+from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention.fused.layouts import CACHE_AXES, Extents, Layout
 from sim_npu.ops.define import Bool, Float, Int, Operator, param
 from sim_npu.ops.define.conditions import Require, at_creation
@@ -91,6 +93,14 @@ class FusedParams(Operator):
             known[slot] = Extents.of(call[slot].shape, self.axes(call, slot), self.heads(slot))
         return known[slot]
 
+    def widths(self, call: Call) -> tuple[int, int]:
+        """Those of the query and of the value, without rotary parts."""
+        return self.extents(call, "query").width, self.extents(call, "value").width
+
+    def latent(self, call: Call) -> bool:
+        """Whether this is absorbed MLA."""
+        return "queryRope" in call and self.extents(call, "query").width == LATENT
+
     @by_shapes
     def _extents(self, call: Call) -> dict[str, Extents]:
         """Filled on demand, since a slot has extents only once its rank has been checked."""
@@ -111,3 +121,16 @@ class FusedParams(Operator):
 
 def is_int8(call: Call) -> bool:
     return call["query"].dtype is DType.INT8
+
+
+def rule(
+    name: str,
+    slot: str | None,
+    text: str,
+    got: Callable[[Call], Problem],
+    fix: str,
+    stage: Stage = Stage.DESCRIPTORS,
+) -> Rule:
+    """Nearly all of this operator's rules are its tiling's."""
+    name = f"fused-attention.{name}"
+    return require(name, text, got, fix, status=aclnn.TILING, stage=stage, slot=slot)

@@ -16,6 +16,7 @@ from sim_npu.ops.attention.fused.params import (
     SCALES,
     FusedParams,
 )
+from sim_npu.ops.attention.sequences import query_spread
 from sim_npu.ops.define.samples import (
     SCORE_SPREAD,
     emphasise_edges,
@@ -41,6 +42,11 @@ def sample(
     masked: bool = False,
     rope: bool | None = None,
 ) -> dict[str, np.ndarray]:
+    """Sizes: `lengths`, `q_lengths`, `width`, `cache` (nd, merged or nz), `masked`, `rope`.
+
+    Keys are paged if there is a block size, and int8 if the query's quant mode is 3. There are
+    no rotary parts with several key heads in a cache, or with a sink.
+    """
     layout, paged, int8 = p.layout, p.block_size > 0, p.query_quant_mode == INT8_MODES[0]
     if rope is None:
         rope = not (p.has_sink or (paged and p.kv_heads > 1 and width is None))
@@ -71,29 +77,22 @@ def sample(
             values[(np.arange(counts.max()) >= counts[:, None]).ravel()] = np.nan
         return from_tokens(values, layout.axes, batch).copy()
 
-    spread = SCORE_SPREAD / (max(abs(p.scale), 1e-3) * (width + ROPE) ** 0.5)
+    spread = query_spread(p.scale, width + ROPE)
     inputs = {"query": draw(queries, p.num_heads, "key", spread)}
     if "keyRope" in parts:
         rope_spread = _INT8_RMS**2 if int8 else spread
         inputs["queryRope"] = draw(queries, p.num_heads, "keyRope", rope_spread)
     if paged:
         columns = [(p.kv_heads * size, kind) for size, kind in parts.values()]
-        inputs["blockTable"], pools = paged_cache(rng, keys, columns, block_size=p.block_size)
-        if not int8 and (queries == 1).all() and p.scale > 0:
-            own = [
-                inputs[name].reshape(batch, p.num_heads, -1)
-                for name in ("query", "queryRope")
-                if name in inputs
-            ]
-            held = [
-                x.reshape(*x.shape[:2], p.kv_heads, -1)
-                for name, x in zip(parts, pools, strict=True)
-                if name != "value"
-            ]
-            emphasise_edges(own, held, inputs["blockTable"], keys, p.scale)
-        inputs |= {
-            name: _shaped(x, p.kv_heads, cache) for name, x in zip(parts, pools, strict=True)
+        inputs["blockTable"], drawn = paged_cache(rng, keys, columns, block_size=p.block_size)
+        pools = {
+            n: x.reshape(*x.shape[:2], p.kv_heads, -1) for n, x in zip(parts, drawn, strict=True)
         }
+        if not int8 and (queries == 1).all() and p.scale > 0:
+            own = [x.reshape(batch, p.num_heads, -1) for n, x in inputs.items() if "query" in n]
+            held = [pool for name, pool in pools.items() if name != "value"]
+            emphasise_edges(own, held, inputs["blockTable"], keys, p.scale)
+        inputs |= {name: _shaped(pool, cache) for name, pool in pools.items()}
     else:
         inputs |= {name: draw(keys, p.kv_heads, name, 1) for name in parts}
     inputs.setdefault("value", inputs["key"])
@@ -112,11 +111,10 @@ def sample(
     return {name: inputs[name] for name in p.signature().slots if name in inputs}
 
 
-def _shaped(pool: np.ndarray, heads: int, cache: str) -> np.ndarray:
-    """`[P, S, 1, heads * width]` in one of the three paged forms."""
+def _shaped(pool: np.ndarray, cache: str) -> np.ndarray:
+    """`[P, S, heads, width]` in one of the three paged forms."""
+    merged = pool.reshape(*pool.shape[:2], -1)
     if cache == "nz":
-        strips = cache_to_nz(pool)
-        return strips.reshape(len(pool), heads, -1, *strips.shape[2:])
-    if cache == "merged":
-        return pool[:, :, 0]
-    return pool.reshape(*pool.shape[:2], heads, -1).swapaxes(1, 2).copy()
+        strips = cache_to_nz(merged[:, :, None])
+        return strips.reshape(len(pool), pool.shape[2], -1, *strips.shape[2:])
+    return merged if cache == "merged" else pool.swapaxes(1, 2).copy()

@@ -1,13 +1,13 @@
 """The slots of fused infer attention, and the rules that their descriptors decide."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
-from sim_npu.gate import Call, Rule, Signature, Slot, aclnn, require
+from sim_npu.gate import Call, Rule, Signature, Slot, aclnn
 from sim_npu.gate.signature import Problem
-from sim_npu.ops.attention.fused import grouped, lengths
-from sim_npu.ops.attention.fused.layouts import CACHE_AXES, Layout
+from sim_npu.ops.attention.fused import lengths
+from sim_npu.ops.attention.fused.layouts import CACHE_AXES
 from sim_npu.ops.attention.fused.params import (
-    HEAD_WIDTH,
     INT8_MODES,
     KEYS,
     KV_LENGTHS,
@@ -18,14 +18,15 @@ from sim_npu.ops.attention.fused.params import (
     SCALES,
     FusedParams,
     is_int8,
+    rule,
 )
+from sim_npu.ops.attention.fused.widths import grouped_rules, width_rules
+from sim_npu.ops.define import HALVES
 from sim_npu.tensor import DType, TensorDesc, nz_strip
 
-_HALVES = (DType.FLOAT16, DType.BF16)
 _OPERANDS = ("query", "key", "value", "queryRope", "keyRope")
-_LATENT_ONLY = (Layout.BSH_NBSD, Layout.BSND_NBSD, Layout.BNSD_NBSD, Layout.TND_NTD)
-_LATENT_LAYOUTS = (Layout.BSH, Layout.BSND, Layout.BNSD, Layout.TND, *_LATENT_ONLY)
-_MAX_HEADS, _MAX_BLOCK_SIZE = 128, 1024
+_MAX_BLOCK_SIZE = 1024
+_each = partial(aclnn.each, status=aclnn.TILING)
 
 
 def signature(p: FusedParams) -> Signature:
@@ -55,94 +56,62 @@ def signature(p: FusedParams) -> Signature:
         *rank_rules(p),
         *_dtype_rules(),
         *_shape_rules(p),
-        *_width_rules(p),
+        *width_rules(p),
         *_int8_rules(p),
         *_paging_rules(p),
         _mask_rule(p),
-        *grouped.rules(p),
+        *grouped_rules(p),
         *lengths.rules(p),
         aclnn.as_inferred("fused-attention.outputs", p.infer),
     )
     return Signature(p.name, inputs, outputs[: 1 + p.softmax_lse_flag], rules, table=({},))
 
 
-def _rule(name: str, slot: str | None, text: str, got: Callable[[Call], Problem], fix: str) -> Rule:
-    return require(f"fused-attention.{name}", text, got, fix, status=aclnn.TILING, slot=slot)
-
-
-def _each(
-    name: str,
-    slots: tuple[str, ...],
-    text: str,
-    got: Callable[[Call, TensorDesc], Problem],
-    fix: str,
-) -> Rule:
-    return aclnn.each(f"fused-attention.{name}", slots, text, got, fix, status=aclnn.TILING)
-
-
 def rank_rules(p: FusedParams) -> Iterator[Rule]:
     """All that must hold for shapes to be inferred."""
     axes = p.layout.axes
-    yield aclnn.each(
-        "fused-attention.query-rank",
-        ("query",),
-        f"the axes {axes}",
-        lambda _, desc: desc.rank != len(axes) and f"{list(desc.shape)}",
-        "Reshape it, or pass the layout that it has.",
-    )
-    yield aclnn.each(
-        "fused-attention.value-rank",
-        ("value",),
-        f"rank 3, 4 or 5 with a block table, and otherwise the axes {axes}",
-        lambda call, desc: (
-            desc.rank not in (CACHE_AXES if "blockTable" in call else (len(axes),))
-            and f"{list(desc.shape)}"
-        ),
-        "Give unpaged values the query's layout, and a cache its block table.",
-    )
+
+    def got(call: Call, desc: TensorDesc, paged: bool = False) -> Problem:
+        ranks = CACHE_AXES if paged and "blockTable" in call else (len(axes),)
+        return desc.rank not in ranks and f"{list(desc.shape)}"
+
+    fix = "Reshape it, or pass the layout that it has."
+    yield aclnn.each("fused-attention.query-rank", ["query"], f"the axes {axes}", got, fix)
+    text = f"rank 3, 4 or 5 with a block table, and otherwise the axes {axes}"
+    fix = "Give unpaged values the query's layout, and a cache its block table."
+    yield aclnn.each("fused-attention.value-rank", ["value"], text, partial(got, paged=True), fix)
 
 
 def _dtype_rules() -> Iterator[Rule]:
     def unlike_query(call: Call, desc: TensorDesc) -> Problem:
         dtype = call["query"].dtype
-        wrong = desc.dtype != dtype or dtype not in (*_HALVES, DType.INT8)
+        wrong = desc.dtype != dtype or dtype not in (*HALVES, DType.INT8)
         return wrong and f"{desc.dtype} for a {dtype} query"
 
+    def bad_rope(call: Call, desc: TensorDesc) -> Problem:
+        wanted = DType.BF16 if is_int8(call) else call["query"].dtype
+        return desc.dtype != wanted and f"{desc.dtype}"
+
+    def none_of(*dtypes: str) -> Callable[[Call, TensorDesc], Problem]:
+        return lambda _, desc: not desc.has_dtype(*dtypes) and f"{desc.dtype}"
+
     text = "one dtype for query, key and value: float16, bf16 or int8"
-    yield _each("dtypes", _OPERANDS[:3], text, unlike_query, "Cast it.")
-    yield _each(
-        "rope-dtype",
-        _OPERANDS[3:],
-        "RoPE in the query's dtype, or in bf16 beside int8",
-        lambda call, desc: (
-            desc.dtype != (DType.BF16 if is_int8(call) else call["query"].dtype) and f"{desc.dtype}"
-        ),
-        "Cast it.",
-    )
-    yield _each(
-        "mask-dtype",
-        ("attenMask",),
-        "a bool, int8 or uint8 mask",
-        lambda _, desc: not desc.has_dtype("bool", "int8", "uint8") and f"{desc.dtype}",
-        "This mask is not added to the scores: pass True where a key is hidden.",
-    )
-    yield _each(
-        "index-dtype",
-        ("blockTable", Q_LENGTHS, KV_LENGTHS),
-        "int32 tables and lengths",
-        lambda _, desc: desc.dtype is not DType.INT32 and f"{desc.dtype}",
-        "Cast it.",
-    )
+    yield _each("fused-attention.dtypes", _OPERANDS[:3], text, unlike_query, "Cast it.")
+    text = "RoPE in the query's dtype, or in bf16 beside int8"
+    yield _each("fused-attention.rope-dtype", _OPERANDS[3:], text, bad_rope, "Cast it.")
+    text, got = "a bool, int8 or uint8 mask", none_of("bool", "int8", "uint8")
+    fix = "This mask is not added to the scores: pass True where a key is hidden."
+    yield _each("fused-attention.mask-dtype", ["attenMask"], text, got, fix)
+    slots, text = ("blockTable", Q_LENGTHS, KV_LENGTHS), "int32 tables and lengths"
+    yield _each("fused-attention.index-dtype", slots, text, none_of("int32"), "Cast it.")
 
 
 def _shape_rules(p: FusedParams) -> Iterator[Rule]:
-    yield _rule(
-        "rope-pair",
-        None,
-        "both queryRope and keyRope, or neither",
-        lambda call: ("queryRope" in call) != ("keyRope" in call) and "only one",
-        "Pass both, or concatenate the rotary parts to query and key.",
-    )
+    def unpaired(call: Call) -> Problem:
+        return ("queryRope" in call) != ("keyRope" in call) and "only one"
+
+    fix = "Pass both, or concatenate the rotary parts to query and key."
+    yield rule("rope-pair", None, "both queryRope and keyRope, or neither", unpaired, fix)
 
     def beside(slot: str, partner: str, width: int | None) -> Callable[[Call], Problem]:
         def got(call: Call) -> Problem:
@@ -163,11 +132,11 @@ def _shape_rules(p: FusedParams) -> Iterator[Rule]:
         )
 
     fix = "Pass the number that it has, or the layout that it is in."
-    yield _rule("query-heads", "query", "numHeads heads", bad_heads("query"), fix)
+    yield rule("query-heads", "query", "numHeads heads", bad_heads("query"), fix)
     fix = "A latent cache has one head: pass numKeyValueHeads 1, and view it as [P, 1, S, D]."
-    yield _rule("value-heads", "value", "numKeyValueHeads heads", bad_heads("value"), fix)
+    yield rule("value-heads", "value", "numKeyValueHeads heads", bad_heads("value"), fix)
     text, fix = "the value's shape but for D", "Give key and value the same tokens and heads."
-    yield _rule("key-shape", "key", text, beside("key", "value", None), fix)
+    yield rule("key-shape", "key", text, beside("key", "value", None), fix)
 
     def unlike_query(call: Call) -> Problem:
         query, key = p.extents(call, "query"), p.extents(call, "key")
@@ -175,85 +144,17 @@ def _shape_rules(p: FusedParams) -> Iterator[Rule]:
         return wrong and f"{list(call['key'].shape)} for {list(call['query'].shape)}"
 
     text, fix = "the query's D and, unpaged, its B", "Split off the rotary part of both or neither."
-    yield _rule("key-width", "key", text, unlike_query, fix)
+    yield rule("key-width", "key", text, unlike_query, fix)
     for slot in ("query", "key"):
         text, fix = f"the {slot}'s shape with D = {ROPE}", f"View it as you view the {slot}."
-        yield _rule(f"{slot}-rope", f"{slot}Rope", text, beside(f"{slot}Rope", slot, ROPE), fix)
-    yield _each(
-        "nz-strips",
-        KEYS,
-        "NZ strips of 16 elements, or of 32 in int8",
-        lambda _, desc: (
-            desc.rank == 5 and desc.shape[4] != nz_strip(desc.dtype) and f"{list(desc.shape)}"
-        ),
-        "View the cache as [P, N, D / c, S, c].",
-    )
+        yield rule(f"{slot}-rope", f"{slot}Rope", text, beside(f"{slot}Rope", slot, ROPE), fix)
 
+    def bad_strips(_: Call, desc: TensorDesc) -> Problem:
+        return desc.rank == 5 and desc.shape[4] != nz_strip(desc.dtype) and f"{list(desc.shape)}"
 
-def _width_rules(p: FusedParams) -> Iterator[Rule]:
-    layout, heads = p.layout, p.num_heads
-
-    def widths(call: Call) -> tuple[int, int]:
-        return p.extents(call, "query").width, p.extents(call, "value").width
-
-    def rope(call: Call, width: int) -> bool:
-        return "queryRope" in call and widths(call) == (width, width)
-
-    yield _rule(
-        "rope-widths",
-        None,
-        f"a query and value that are both {LATENT} or both {HEAD_WIDTH} wide beside RoPE",
-        lambda call: (
-            "queryRope" in call
-            and not (rope(call, LATENT) or rope(call, HEAD_WIDTH))
-            and f"{widths(call)}"
-        ),
-        "Keep the rotary part out of the query and key.",
-    )
-    yield _rule(
-        "latent-kv-heads",
-        None,
-        f"numKeyValueHeads 1 at D = {LATENT}",
-        lambda call: rope(call, LATENT) and p.kv_heads != 1 and f"{p.kv_heads}",
-        "All heads share one latent.",
-    )
-    padded = 1 << (heads - 1).bit_length()
-    yield _rule(
-        "latent-heads",
-        "query",
-        f"a number of heads that is a power of two up to {_MAX_HEADS} at D = {LATENT}",
-        lambda call: rope(call, LATENT) and heads != min(padded, _MAX_HEADS) and f"{heads}",
-        f"Pad the query and its RoPE to {padded} heads, and drop the output's extra heads."
-        if heads < padded <= _MAX_HEADS
-        else "Pad the heads to the next power of two, or split them between calls.",
-    )
-    yield _rule(
-        "latent-layout",
-        None,
-        f"one of {', '.join(each.name for each in _LATENT_LAYOUTS)} at D = {LATENT}",
-        lambda call: rope(call, LATENT) and layout not in _LATENT_LAYOUTS and layout.name,
-        "Transpose the query, or the output afterwards.",
-    )
-    yield _rule(
-        "expanded-layout",
-        None,
-        f"neither an NBSD output nor TND_NTD at D = {HEAD_WIDTH} with RoPE",
-        lambda call: rope(call, HEAD_WIDTH) and layout in _LATENT_ONLY and layout.name,
-        "Transpose the output afterwards.",
-    )
-
-    def bad_widths(call: Call) -> Problem:
-        pair = widths(call)
-        fits = all(width % 16 == 0 and width <= LATENT for width in pair)
-        fits = pair in grouped.PAIRS or grouped.on_route(p, call) if layout.packed else fits
-        return "queryRope" not in call and not fits and f"{pair}"
-
-    allowed = f"multiples of 16 up to {LATENT}"
-    if layout.packed:
-        allowed = f"one of {', '.join(map(str, grouped.PAIRS))}"
-        allowed += f", or {grouped.ROUTE}" * (layout is Layout.TND)
-    text = f"key and value widths that are {allowed}, without RoPE"
-    yield _rule("widths", None, text, bad_widths, "Pass the rotary parts separately, or pad.")
+    text = "NZ strips of 16 elements, or of 32 in int8"
+    fix = "View the cache as [P, N, D / c, S, c]."
+    yield _each("fused-attention.nz-strips", KEYS, text, bad_strips, fix)
 
 
 def _int8_rules(p: FusedParams) -> Iterator[Rule]:
@@ -269,7 +170,7 @@ def _int8_rules(p: FusedParams) -> Iterator[Rule]:
         )
 
     text = f"with int8, D = {LATENT}, RoPE, an NZ cache, no BNSD and quant modes {INT8_MODES}"
-    yield _rule("int8", None, text, unfit, "Change that, or attend in bf16.")
+    yield rule("int8", None, text, unfit, "Change that, or attend in bf16.")
 
     def bad_scale(call: Call) -> Problem:
         if not is_int8(call):
@@ -284,12 +185,12 @@ def _int8_rules(p: FusedParams) -> Iterator[Rule]:
 
     text = "three float32 scales with int8, and no query scale otherwise"
     fix = "The query has one for each token and head, and key and value have one each."
-    yield _rule("int8-scales", None, text, bad_scale, fix)
+    yield rule("int8-scales", None, text, bad_scale, fix)
 
 
 def _paging_rules(p: FusedParams) -> Iterator[Rule]:
     yield _each(
-        "table-rank",
+        "fused-attention.table-rank",
         ("blockTable",),
         "a block table [B, pages]",
         lambda _, desc: desc.rank != 2 and f"{list(desc.shape)}",
@@ -298,12 +199,11 @@ def _paging_rules(p: FusedParams) -> Iterator[Rule]:
 
     def heads_first(call: Call) -> Problem:
         """The manual makes no exception for latents, but context-parallel decode has them so."""
-        latent = "queryRope" in call and p.extents(call, "query").width == LATENT
-        fits = latent or p.layout.axes not in ("BSH", "BSND")
+        fits = p.latent(call) or p.layout.axes not in ("BSH", "BSND")
         return "blockTable" in call and call["key"].rank == 4 and not fits and p.layout.name
 
     text = "a BNSD or TND query beside a cache [P, N, S, D], unless that holds latents"
-    yield _rule("cache-layout", "key", text, heads_first, "Pass a cache [P, S, N * D].")
+    yield rule("cache-layout", "key", text, heads_first, "Pass a cache [P, S, N * D].")
 
     def bad_size(call: Call) -> Problem:
         size = p.extents(call, "key").rows
@@ -311,7 +211,7 @@ def _paging_rules(p: FusedParams) -> Iterator[Rule]:
         return "blockTable" in call and bool(wrong) and f"{p.block_size} for pages of {size}"
 
     text = f"the cache's page size as blockSize: a multiple of 16 (int8: 32) to {_MAX_BLOCK_SIZE}"
-    yield _rule("block-size", None, text, bad_size, "Use pages of 128 tokens, and pass that.")
+    yield rule("block-size", None, text, bad_size, "Use pages of 128 tokens, and pass that.")
 
 
 def _mask_rule(p: FusedParams) -> Rule:
@@ -326,7 +226,7 @@ def _mask_rule(p: FusedParams) -> Rule:
         text = "a mask [B, Sq, Sk] or [B, 1, Sq, Sk] in sparse modes 0 and 1"
         text += "" if p.layout.packed else ", or [Sq, Sk], or [B, Sk] for one query"
         fix = "Add a batch axis or, for the causal triangle, pass sparseMode 3."
-        return _rule("mask-rank", "attenMask", text, bad_rank, fix)
+        return rule("mask-rank", "attenMask", text, bad_rank, fix)
 
     def not_compressed(call: Call) -> Problem:
         mask = call["attenMask"]
@@ -335,4 +235,4 @@ def _mask_rule(p: FusedParams) -> Rule:
 
     text = f"a [{MASK_SIZE}, {MASK_SIZE}] mask in sparse modes 2 to 4, whatever the lengths"
     fix = f"Pass triu(ones({MASK_SIZE}, {MASK_SIZE}), 1) as bool or int8."
-    return _rule("compressed-mask", "attenMask", text, not_compressed, fix)
+    return rule("compressed-mask", "attenMask", text, not_compressed, fix)

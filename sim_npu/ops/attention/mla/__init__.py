@@ -76,8 +76,8 @@ class MultiLatentAttention(MlaParams):
         dtype = DType.FLOAT if mode.int8 else out.dtype
         return [out, replace(out, dtype=dtype, shape=(*query.shape[:-1], 1))]
 
-    def plan(self, call: Call) -> paged.Plan | prefill.Plan:
-        return prefill.plan(call) if self._prefill else paged.plan(self, call)
+    def plan(self, call: Call) -> Any:
+        return (prefill.plan if self._prefill else paged.plan)(self, call)
 
     def variant(self, plan: Any) -> str:
         return "" if self._prefill else f"the {'per-token' if plan.per_token else 'table'} path"
@@ -100,7 +100,7 @@ class MultiLatentAttention(MlaParams):
         return attention_kind(call, cost, "mla_decode")
 
     def cost(self, call: Call, plan: Any) -> Cost:
-        return prefill.cost(self, call, plan) if self._prefill else paged.cost(call, plan)
+        return plan.cost(call)
 
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
         """Sizes: `lengths`, `q_lengths` and, if paged, `blocks`, `table_width`, `shared_blocks`;

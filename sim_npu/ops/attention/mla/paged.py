@@ -39,6 +39,17 @@ class Plan:
     def reads_mask(self) -> bool:
         return not (self.per_token or self.mode.int8)
 
+    def cost(self, call: Call) -> Cost:
+        keys, queries = (np.maximum(each, 0).astype(float) for each in (self.keys, self.queries))
+        hidden = self.causal * queries * (queries - 1) / 2
+        pairs = np.maximum(keys * queries - hidden, 0).sum()
+        (_, heads, latent), rope = call["query"].shape, call.dim("queryRope", 2)
+        per_key = (
+            latent * call["kvCache"].dtype.atb_size + rope * call["kvCacheRope"].dtype.atb_size
+        )
+        moved = sum(call[name].nbytes for name in ("query", "queryRope", "attenOut"))
+        return Cost(int(2 * heads * (2 * latent + rope) * pairs), int(per_key * keys.sum()) + moved)
+
 
 def plan(p: MlaParams, call: Call) -> Plan:
     mode = Mode.of(p)
@@ -99,13 +110,3 @@ def compute(p: MlaParams, call: Call, plan: Plan, spoiled: Collection[int]) -> d
         slot: written_rows(result, tokens, counts, plan.keys != 0, spoiled)
         for slot, result in results.items()
     }
-
-
-def cost(call: Call, plan: Plan) -> Cost:
-    keys, queries = (np.maximum(each, 0).astype(float) for each in (plan.keys, plan.queries))
-    hidden = plan.causal * queries * (queries - 1) / 2
-    pairs = np.maximum(keys * queries - hidden, 0).sum()
-    (_, heads, latent), rope = call["query"].shape, call.dim("queryRope", 2)
-    per_key = latent * call["kvCache"].dtype.atb_size + rope * call["kvCacheRope"].dtype.atb_size
-    moved = sum(call[name].nbytes for name in ("query", "queryRope", "attenOut"))
-    return Cost(int(2 * heads * (2 * latent + rope) * pairs), int(per_key * keys.sum()) + moved)

@@ -11,7 +11,7 @@ from sim_npu.ops.attention.mla.masks import HIDES, NO_BIAS, PagedMask
 from sim_npu.ops.attention.mla.paged import Plan
 from sim_npu.ops.attention.mla.params import MaskType, MlaParams
 from sim_npu.ops.attention.paged import Bias
-from sim_npu.ops.attention.sequences import SURPLUS_ROWS, TOKEN_OVERRUN, check_tokens
+from sim_npu.ops.attention.sequences import SURPLUS_ROWS, TOKEN_OVERRUN, check_each, check_tokens
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table
 from sim_npu.ops.define.poison import POISONED_INDEX, more, taint
@@ -140,24 +140,26 @@ def _descales(p: MlaParams, call: Call) -> Iterator[Hazard]:
 
 
 def _sequences(call: Call, plan: Plan, table: np.ndarray, attended: np.ndarray) -> Iterator[Hazard]:
-    keys, counts = plan.keys, plan.queries
-
-    def found(check: Check, slot: str, wrong: np.ndarray, *told: np.ndarray) -> Iterator[Hazard]:
-        if (sequences := wrong.nonzero()[0]).size:
-            b = sequences[0]
-            values = " keys for ".join(str(each[b]) for each in told) + " queries" * (len(told) > 1)
-            problem = f"{call.label(slot)}: sequence {b} has {values}{more(sequences.size)}"
-            yield check.found(call, problem, sequences)
-
-    yield from found(NEGATIVE_LENGTH, "contextLens", keys < 0, keys)
+    keys, counts, status = plan.keys, plan.queries, plan.status
+    yield from check_each(
+        NEGATIVE_LENGTH, call, "contextLens", keys < 0, lambda b: f"has {keys[b]}"
+    )
     cache = call["kvCache"].shape
     block_size = cache[2 if plan.mode.nz else 1]
     yield from check_table(call, "blockTables", table, attended, cache[0], block_size)
     if plan.per_token and plan.mode.spec:
         short = plan.causal & (keys >= 0) & (keys < counts) & (counts > 1)
-        yield from found(SHORT_CONTEXT, "contextLens", short, keys, counts)
-        wrong = (plan.status != 0) & (plan.status != 1)
-        yield from found(STATUS_VALUE, "maskUseStatus", wrong, plan.status)
+        yield from check_each(
+            SHORT_CONTEXT,
+            call,
+            "contextLens",
+            short,
+            lambda b: f"has {keys[b]} keys for {counts[b]} queries",
+        )
+        wrong = (status != 0) & (status != 1)
+        yield from check_each(
+            STATUS_VALUE, call, "maskUseStatus", wrong, lambda b: f"has {status[b]}"
+        )
 
 
 def _masking(p: MlaParams, call: Call, plan: Plan, live: list[int]) -> Iterator[Hazard]:

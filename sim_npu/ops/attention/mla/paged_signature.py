@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from sim_npu.errors import Status
 from sim_npu.gate import Call, Rule, Signature, Slot, Stage, host_data, ranks, require, shapes
-from sim_npu.gate.rules import DIM
-from sim_npu.ops.attention.mla.params import BLOCK_SIZE, MAX_BATCH, MaskType, MlaParams, Mode
+from sim_npu.gate.rules import DIM, INFERRED
+from sim_npu.ops.attention.mla.params import BLOCK_SIZE, MaskType, MlaParams, Mode, batch_limit
+from sim_npu.ops.attention.sequences import misfit_slices
 from sim_npu.tensor import DType, Format
 
 _CAUSAL_QUERY_SLOT = 7
@@ -61,9 +62,10 @@ def takes_per_token_path(p: MlaParams, most_queries: int) -> bool:
 
 
 def _shape_rules(p: MlaParams, mode: Mode) -> Iterator[Rule]:
+    fix = "Tokens come first, without a batch axis; ND caches keep their head axis of 1."
     yield ranks(
         "mla.ranks",
-        "Tokens come first, without a batch axis; ND caches keep their head axis of 1.",
+        fix,
         query=3,
         queryRope=3,
         kvCache=4,
@@ -71,44 +73,23 @@ def _shape_rules(p: MlaParams, mode: Mode) -> Iterator[Rule]:
         blockTables=2,
         contextLens=1,
     )
-    yield require(
-        "mla.batch-limit",
-        f"at most {MAX_BATCH} sequences",
-        lambda call: call.dim("blockTables", 0) > MAX_BATCH and f"{call.dim('blockTables', 0)}",
-        "Split the batch.",
-        status=DIM,
-        slot="blockTables",
-    )
+    yield batch_limit("blockTables")
     if not (mode.spec or mode.ring):
         fix = 'Decode takes one token a sequence; for more, set calc_type="spec".'
         yield shapes("mla.one-token", fix, blockTables="B *", query="B * *")
     yield shapes("mla.lengths", "Give one length a sequence.", blockTables="B *", contextLens="B")
-    yield shapes(
-        "mla.query-shape",
-        "Both have the same tokens, and headNum heads.",
-        query=f"T {p.head_num} C",
-        queryRope=f"T {p.head_num} R",
-    )
-    yield shapes(
-        "mla.widths",
-        "Fold the key up-projection into the query, and pass the rotary part separately.",
-        query="* * 512",
-        queryRope="* * 64",
-    )
-    yield shapes(
-        "mla.block-size",
-        f"Use blocks of {BLOCK_SIZE} tokens, in the layout that cacheMode names.",
-        kvCache=f"* * {BLOCK_SIZE} *" if mode.nz else f"* {BLOCK_SIZE} * *",
-    )
+    fix, heads = "Both have the same tokens, and headNum heads.", p.head_num
+    yield shapes("mla.query-shape", fix, query=f"T {heads} C", queryRope=f"T {heads} R")
+    fix = "Fold the key up-projection into the query, and pass the rotary part separately."
+    yield shapes("mla.widths", fix, query="* * 512", queryRope="* * 64")
+    fix = f"Use blocks of {BLOCK_SIZE} tokens, in the layout that cacheMode names."
+    blocks = f"* * {BLOCK_SIZE} *" if mode.nz else f"* {BLOCK_SIZE} * *"
+    yield shapes("mla.block-size", fix, kvCache=blocks)
     if mode.nz:
         yield from _nz_rules(32 if mode.int8 else 16)
     else:
-        yield shapes(
-            "mla.cache-shape",
-            "Keep the latent in kvCache and the rotary part in kvCacheRope, block for block.",
-            kvCache="N S 1 C",
-            kvCacheRope="N S 1 R",
-        )
+        fix = "Keep the latent in kvCache and the rotary part in kvCacheRope, block for block."
+        yield shapes("mla.cache-shape", fix, kvCache="N S 1 C", kvCacheRope="N S 1 R")
 
 
 def _nz_rules(latent_strip: int) -> Iterator[Rule]:
@@ -138,7 +119,7 @@ def _mode_rules(p: MlaParams, mode: Mode) -> Iterator[Rule]:
         fix, heads = "Give one descale a head.", f"{p.head_num}"
         yield ranks("mla.descale-rank", fix, qkDescale=1, pvDescale=1)
         yield shapes("mla.descale-shape", fix, qkDescale=heads, pvDescale=heads)
-        fix, setup = "Allocate it from the descriptor that infer_shape returns.", Stage.SETUP
+        fix, setup = INFERRED, Stage.SETUP
         yield ranks("mla.output-rank", fix, stage=setup, attenOut=3)
         yield shapes("mla.output-shape", fix, stage=setup, attenOut=f"T {heads} C")
         yield ranks("mla.lse-rank", fix, stage=setup, lseOut=3)
@@ -166,15 +147,6 @@ def _host_rules(p: MlaParams, mode: Mode, inputs: list[Slot]) -> Iterator[Rule]:
     elif mode.spec:
         yield host_data("mla.host-query-lengths", "qSeqlen")
     if p.mask_type == MaskType.MASK_FREE and not mode.int8 and p.head_num != 128:
-        yield require(
-            "mla.mask-slabs",
-            "one slab a sequence if its rank is 3",
-            lambda call: (
-                call["mask"].rank == 3
-                and call.dim("mask", 0) != call.dim("blockTables", 0)
-                and f"{call.dim('mask', 0)} for {call.dim('blockTables', 0)} sequences"
-            ),
-            "Pass a mask of rank 2 to share it.",
-            stage=Stage.PLAN,
-            slot="mask",
-        )
+        text, fix = "one slab a sequence if its rank is 3", "Pass a mask of rank 2 to share it."
+        got = misfit_slices("blockTables", 0)
+        yield require("mla.mask-slabs", text, got, fix, stage=Stage.PLAN, slot="mask")

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from sim_npu.gate import Rule, parameter
+from sim_npu.gate import Call, Rule, parameter, require
+from sim_npu.gate.rules import DIM
+from sim_npu.gate.signature import Problem
 from sim_npu.ops.define.params import Choice, Float, Int, float32, param, reserved
 from sim_npu.ops.define.protocol import Operator, chip_rule, reserved_rule
 
@@ -122,97 +124,65 @@ class Mode:
 
 def _paged_rules(p: MlaParams, mode: Mode) -> Iterator[Rule]:
     masked, mask = p.mask_type != MaskType.UNDEFINED, f"maskType {p.mask_type}"
-    yield parameter(
-        "mla.heads",
-        "headNum 8, 16, 32, 64 or 128",
-        p.head_num in PAGED_HEADS,
-        f"{p.head_num}",
-        "Pad the query's heads up to one of these, or change the tensor-parallel size.",
-    )
-    yield parameter(
-        "mla.kv-heads",
-        "kvHeadNum 1",
-        p.kv_head_num == 1,
-        f"{p.kv_head_num}",
-        "All heads share one latent cache: set kv_head_num=1.",
-    )
-    yield parameter(
-        "mla.split-cache",
-        "a cacheMode that keeps latent and rotary caches apart",
-        p.cache_mode != CacheMode.KVCACHE,
-        f"{p.cache_mode}, the default",
-        'Set cache_mode to "krope_ctkv", "nzcache" or "int8_nzcache".',
-    )
-    yield parameter(
-        "mla.mask-needs-spec",
-        "no mask outside the spec modes",
-        mode.spec or not masked,
-        f"{mask} with calcType {p.calc_type}",
-        'Drop the mask, or set calc_type to "spec" or "spec_and_ring".',
-    )
-    yield parameter(
-        "mla.paged-window",
-        "no sliding window in a paged mode",
-        p.mask_type != MaskType.SWA_NORM,
-        mask,
-        "Only prefill has one.",
-    )
-    yield parameter(
-        "mla.int8-ring-mask",
-        "no mask in a ring mode with an INT8 cache",
-        not (mode.int8 and mode.ring and masked),
-        mask,
-        "Drop the mask: INT8 is causal without one.",
-    )
-    yield parameter(
-        "mla.status-type",
-        "maskUseStatusType 0 or 1",
-        isinstance(p.mask_use_status_type, MaskUseStatusType),
-        f"{p.mask_use_status_type}",
-        'Use "undefined" or "batch_mask".',
-    )
-    yield parameter(
-        "mla.status-needs-spec-ring",
-        "maskUseStatus only with calcType spec_and_ring",
-        not mode.has_status or (mode.spec and mode.ring),
-        f"calcType {p.calc_type}",
-        'Set calc_type="spec_and_ring", or leave mask_use_status_type out.',
-    )
+    text = "headNum 8, 16, 32, 64 or 128"
+    fix = "Pad the query's heads up to one of these, or change the tensor-parallel size."
+    yield parameter("mla.heads", text, p.head_num in PAGED_HEADS, f"{p.head_num}", fix)
+
+    fix = "All heads share one latent cache: set kv_head_num=1."
+    yield parameter("mla.kv-heads", "kvHeadNum 1", p.kv_head_num == 1, f"{p.kv_head_num}", fix)
+
+    text = "a cacheMode that keeps latent and rotary caches apart"
+    fix = 'Set cache_mode to "krope_ctkv", "nzcache" or "int8_nzcache".'
+    split = p.cache_mode != CacheMode.KVCACHE
+    yield parameter("mla.split-cache", text, split, f"{p.cache_mode}, the default", fix)
+
+    text, got = "no mask outside the spec modes", f"{mask} with calcType {p.calc_type}"
+    fix = 'Drop the mask, or set calc_type to "spec" or "spec_and_ring".'
+    yield parameter("mla.mask-needs-spec", text, mode.spec or not masked, got, fix)
+
+    text, fix = "no sliding window in a paged mode", "Only prefill has one."
+    yield parameter("mla.paged-window", text, p.mask_type != MaskType.SWA_NORM, mask, fix)
+
+    text = "no mask in a ring mode with an INT8 cache"
+    fix = "Drop the mask: INT8 is causal without one."
+    yield parameter("mla.int8-ring-mask", text, not (mode.int8 and mode.ring and masked), mask, fix)
+
+    text, fix = "maskUseStatusType 0 or 1", 'Use "undefined" or "batch_mask".'
+    status = p.mask_use_status_type
+    yield parameter("mla.status-type", text, status in (0, 1), f"{status}", fix)
+
+    text = "maskUseStatus only with calcType spec_and_ring"
+    fix = 'Set calc_type="spec_and_ring", or leave mask_use_status_type out.'
+    holds = not mode.has_status or (mode.spec and mode.ring)
+    yield parameter("mla.status-needs-spec-ring", text, holds, f"calcType {p.calc_type}", fix)
 
 
 def _prefill_rules(p: MlaParams, mode: Mode) -> Iterator[Rule]:
+    heads, mask, cache = p.head_num, p.mask_type, p.cache_mode
+    fix = "Split the heads over several launches."
+    yield parameter("mla.prefill-heads", "headNum 1 to 128", 1 <= heads <= 128, f"{heads}", fix)
+
+    text = "kvHeadNum equal to headNum unless the mask is causal"
+    fix = 'Repeat the key heads, or set mask_type="causal_mask".'
+    holds = mask == MaskType.CAUSAL_MASK or p.kv_head_num == heads
+    yield parameter("mla.prefill-kv-heads", text, holds, f"{p.kv_head_num} and {heads}", fix)
+
+    text, fix = "a maskType other than spec in prefill", 'Use "mask_free" or "causal_mask".'
+    yield parameter("mla.prefill-mask", text, mask != MaskType.SPEC, f"{mask}", fix)
+
+    text = "cacheMode krope_ctkv (1) in prefill"
+    fix = 'Set cache_mode="krope_ctkv", although prefill reads no cache.'
+    yield parameter("mla.prefill-cache-mode", text, cache == CacheMode.KROPE_CTKV, f"{cache}", fix)
+
+    text, fix = "a windowSize above 0 with a sliding-window mask", "Set window_size."
     yield parameter(
-        "mla.prefill-heads",
-        "headNum 1 to 128",
-        1 <= p.head_num <= 128,
-        f"{p.head_num}",
-        "Split the heads over several launches.",
+        "mla.window-size", text, mask != MaskType.SWA_NORM or p.window_size > 0, "0", fix
     )
-    yield parameter(
-        "mla.prefill-kv-heads",
-        "kvHeadNum equal to headNum unless the mask is causal",
-        p.mask_type == MaskType.CAUSAL_MASK or p.kv_head_num == p.head_num,
-        f"{p.kv_head_num} and {p.head_num}",
-        'Repeat the key heads, or set mask_type="causal_mask".',
-    )
-    yield parameter(
-        "mla.prefill-mask",
-        "a maskType other than spec in prefill",
-        p.mask_type != MaskType.SPEC,
-        f"{p.mask_type}",
-        'Use "mask_free" or "causal_mask".',
-    )
-    yield parameter(
-        "mla.prefill-cache-mode",
-        "cacheMode krope_ctkv (1) in prefill",
-        p.cache_mode == CacheMode.KROPE_CTKV,
-        f"{p.cache_mode}",
-        'Set cache_mode="krope_ctkv", although prefill reads no cache.',
-    )
-    yield parameter(
-        "mla.window-size",
-        "a windowSize above 0 with a sliding-window mask",
-        p.mask_type != MaskType.SWA_NORM or p.window_size != 0,
-        "0",
-        "Set window_size.",
-    )
+
+
+def batch_limit(slot: str) -> Rule:
+    def got(call: Call) -> Problem:
+        return call.dim(slot, 0) > MAX_BATCH and f"{call.dim(slot, 0)}"
+
+    text = f"at most {MAX_BATCH} sequences"
+    return require("mla.batch-limit", text, got, "Split the batch.", status=DIM, slot=slot)

@@ -1,6 +1,7 @@
 """The slots and rules of prefill."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -16,12 +17,16 @@ from sim_npu.gate import (
     shaped,
     shapes,
 )
-from sim_npu.gate.rules import DIM, RANK, RT_FAIL
-from sim_npu.ops.attention.mla.params import MAX_BATCH, MaskType, MlaParams, Mode
+from sim_npu.gate.rules import INFERRED, RANK, RT_FAIL
+from sim_npu.gate.signature import Problem
+from sim_npu.ops.attention import prefill
+from sim_npu.ops.attention.mla.params import MaskType, MlaParams, Mode, batch_limit
+from sim_npu.ops.attention.prefill import FOLD, ROPE_WIDTH, WIDTH, Lengths, first_wrong
 from sim_npu.tensor import DType
 
-WIDTH, ROPE_WIDTH = 128, 64
-FREE_MASK = 512
+
+def lengths(call: Call) -> Lengths:
+    return call.host("qSeqLen").astype(np.int64), call.host("kvSeqLen").astype(np.int64)
 
 
 def signature(p: MlaParams) -> Signature:
@@ -62,14 +67,7 @@ def _shape_rules(p: MlaParams) -> Iterator[Rule]:
     yield _same_rank("mla.prefill-rope-rank", "queryRope", Stage.DESCRIPTORS)
     if free:
         yield ranks("mla.prefill-mask-rank", "Pass the 512 x 512 triangle.", mask=(2, 3))
-    yield require(
-        "mla.batch-limit",
-        f"at most {MAX_BATCH} sequences",
-        lambda call: call.dim("qSeqLen", 0) > MAX_BATCH and f"{call.dim('qSeqLen', 0)}",
-        "Split the batch.",
-        status=DIM,
-        slot="qSeqLen",
-    )
+    yield batch_limit("qSeqLen")
     yield shapes("mla.prefill-lengths", "Give one length a sequence.", qSeqLen="B", kvSeqLen="B")
     yield shapes(
         "mla.prefill-query-shape",
@@ -90,135 +88,81 @@ def _shape_rules(p: MlaParams) -> Iterator[Rule]:
         lambda call: (*call["key"].shape[:2], call.dim("key", 2) // 2),
         "Repeat the rotary key for every head; it is not broadcast.",
     )
-    yield shaped(
-        "mla.prefill-value-shape",
-        "value",
-        "key's shape",
-        lambda call: call["key"].shape,
-        "Lay keys and values out alike.",
-    )
+    yield _like("mla.prefill-value-shape", "value", "key", "Lay keys and values out alike.")
     if free:
         fix = "The same mask serves any length."
-        yield shapes("mla.prefill-mask-shape", fix, mask=f"{FREE_MASK} {FREE_MASK} | * * *")
+        yield shapes("mla.prefill-mask-shape", fix, mask=f"{FOLD} {FOLD} | * * *")
     yield _same_rank("mla.prefill-output-rank", "attenOut", Stage.SETUP)
-    yield shaped(
-        "mla.prefill-output-shape",
-        "attenOut",
-        "query's shape",
-        lambda call: call["query"].shape,
-        "Allocate it from the descriptor that infer_shape returns.",
-        stage=Stage.SETUP,
-    )
+    yield _like("mla.prefill-output-shape", "attenOut", "query", INFERRED, Stage.SETUP)
+
+
+def _like(name: str, slot: str, other: str, fix: str, stage: Stage = Stage.DESCRIPTORS) -> Rule:
+    return shaped(name, slot, f"{other}'s shape", lambda call: call[other].shape, fix, stage=stage)
 
 
 def _same_rank(name: str, slot: str, stage: Stage) -> Rule:
-    return require(
-        name,
-        "query's rank",
-        lambda call: (
-            call[slot].compare_shape(call["query"]) == RANK
-            and f"{list(call[slot].shape)} beside {list(call['query'].shape)}"
-        ),
-        "Merge the heads into the last axis in both, or in neither.",
-        status=RANK,
-        stage=stage,
-        slot=slot,
-    )
+    def got(call: Call) -> Problem:
+        own, query = call[slot], call["query"]
+        return own.compare_shape(query) == RANK and f"{list(own.shape)} beside {list(query.shape)}"
 
-
-def _first(call: Call, wrong: np.ndarray) -> str | None:
-    """Describes the first sequence that is `wrong`."""
-    if not wrong.any():
-        return None
-    b = wrong.argmax()
-    return f"{call.host('qSeqLen')[b]} queries and {call.host('kvSeqLen')[b]} keys in sequence {b}"
+    fix = "Merge the heads into the last axis in both, or in neither."
+    return require(name, "query's rank", got, fix, status=RANK, stage=stage, slot=slot)
 
 
 def _host_rules(p: MlaParams) -> Iterator[Rule]:
+    def unequal(call: Call) -> Problem:
+        return first_wrong(lengths(call), np.not_equal(*lengths(call)))
+
+    def mixed(call: Call) -> Problem:
+        dtypes = [call[slot].dtype for slot in ("query", "key", "value")]
+        fine = dtypes[0] in (DType.FLOAT16, DType.BF16) and len(set(dtypes)) == 1
+        return not fine and ", ".join(map(str, dtypes))
+
+    def unusable(call: Call) -> Problem:
+        keys = call.host("kvSeqLen")
+        return first_wrong(lengths(call), keys < 0) or (not keys.any() and "only zeros")
+
+    def small(call: Call) -> Problem:
+        shape, longest = call["mask"].shape, call.host("kvSeqLen").max()
+        return min(shape) < longest and f"{list(shape)} for {longest} tokens"
+
+    rule = partial(require, status=RT_FAIL, stage=Stage.HOST)
     yield host_data("mla.host-lengths", "kvSeqLen")
     yield host_data("mla.host-query-lengths", "qSeqLen")
     if p.mask_type != MaskType.CAUSAL_MASK:
-        yield require(
-            "mla.prefill-equal-lengths",
-            "as many keys as queries unless the mask is causal",
-            lambda call: _first(call, call.host("qSeqLen") != call.host("kvSeqLen")),
-            'For a cached prefix, set mask_type="causal_mask".',
-            stage=Stage.HOST,
-        )
-
-    def mixed(call: Call) -> str | None:
-        dtypes = [call[slot].dtype for slot in ("query", "key", "value")]
-        fine = dtypes[0] in (DType.FLOAT16, DType.BF16) and len(set(dtypes)) == 1
-        return None if fine else ", ".join(map(str, dtypes))
-
-    text, fix = "query, key and value all float16 or all bf16", "Cast them."
-    yield require("mla.prefill-dtypes", text, mixed, fix, status=RT_FAIL, stage=Stage.HOST)
-    if p.mask_type not in (MaskType.MASK_FREE, MaskType.SWA_NORM):
-        return
-
-    def unusable(call: Call) -> str | None:
-        keys = call.host("kvSeqLen")
-        return _first(call, keys < 0) or (None if keys.any() else "only zeros")
-
-    text, fix = "no negative length, and one above 0", "Skip the launch for an empty batch."
-    yield require(
-        "mla.prefill-masked-lengths", text, unusable, fix, status=RT_FAIL, stage=Stage.HOST
-    )
-    fix = "All sequences share one matrix."
-    yield ranks("mla.prefill-mask-matrix", fix, status=RT_FAIL, stage=Stage.HOST, mask=2)
+        text = "as many keys as queries unless the mask is causal"
+        fix = 'For a cached prefix, set mask_type="causal_mask".'
+        yield require("mla.prefill-equal-lengths", text, unequal, fix, stage=Stage.HOST)
+    text = "query, key and value all float16 or all bf16"
+    yield rule("mla.prefill-dtypes", text, mixed, "Cast them.")
+    if p.mask_type in (MaskType.MASK_FREE, MaskType.SWA_NORM):
+        text = "no negative length, and one above 0"
+        yield rule("mla.prefill-masked-lengths", text, unusable, prefill.SKIP_EMPTY)
+        fix = "All sequences share one matrix."
+        yield ranks("mla.prefill-mask-matrix", fix, status=RT_FAIL, stage=Stage.HOST, mask=2)
     if p.mask_type == MaskType.SWA_NORM:
-        yield require(
-            "mla.window-mask-size",
-            "at least as many rows and columns as the longest sequence",
-            lambda call: (
-                min(call["mask"].shape) < call.host("kvSeqLen").max()
-                and f"{list(call['mask'].shape)} for {call.host('kvSeqLen').max()} tokens"
-            ),
-            "Enlarge the mask.",
-            status=RT_FAIL,
-            stage=Stage.HOST,
-            slot="mask",
-        )
+        text = "at least as many rows and columns as the longest sequence"
+        yield rule("mla.window-mask-size", text, small, "Enlarge the mask.", slot="mask")
 
 
 def _planning_rules(p: MlaParams) -> Iterator[Rule]:
-    windowed = p.mask_type == MaskType.SWA_NORM
+    def tall(call: Call) -> Problem:
+        rows, columns = call["mask"].shape
+        return call.host("qSeqLen").max() > 1 and rows > columns and f"{[rows, columns]}"
+
+    rule, windowed = partial(require, stage=Stage.PLAN), p.mask_type == MaskType.SWA_NORM
     if p.mask_type == MaskType.CAUSAL_MASK:
-        yield require(
-            "mla.prefill-head-groups",
-            "a kvHeadNum that divides headNum",
-            lambda _: p.head_num % p.kv_head_num != 0 and f"{p.kv_head_num} and {p.head_num}",
-            "Give every key head the same number of query heads.",
-            stage=Stage.PLAN,
+        text, got = "a kvHeadNum that divides headNum", f"{p.kv_head_num} and {p.head_num}"
+        fix = "Give every key head the same number of query heads."
+        yield rule(
+            "mla.prefill-head-groups", text, lambda _: p.head_num % p.kv_head_num != 0 and got, fix
         )
     if windowed:
-        yield require(
-            "mla.window-mask-shape",
-            "no more rows than columns",
-            lambda call: (
-                call.host("qSeqLen").max() > 1
-                and call.dim("mask", 0) > call.dim("mask", 1)
-                and f"{list(call['mask'].shape)}"
-            ),
-            "Pass a square mask.",
-            stage=Stage.PLAN,
-            slot="mask",
-        )
-    yield require(
-        "mla.window-and-mask",
-        "a windowSize that is positive as int32 exactly when the mask is a sliding window",
-        lambda _: (
-            (0 < p.window_size < 2**31) != windowed
-            and f"{p.window_size} with maskType {p.mask_type}"
-        ),
-        'Set both window_size and mask_type="swa_norm", or neither.',
-        stage=Stage.PLAN,
-    )
-
-    def idle(call: Call) -> str | None:
-        least = np.minimum(call.host("qSeqLen"), call.host("kvSeqLen"))
-        return _first(call, least < 0) or (None if least.any() else "no such sequence")
-
-    text = "no negative length, and a sequence with both queries and keys"
-    fix = "Skip the launch for an empty batch."
-    yield require("mla.prefill-work", text, idle, fix, stage=Stage.PLAN)
+        text, fix = "no more rows than columns", "Pass a square mask."
+        yield rule("mla.window-mask-shape", text, tall, fix, slot="mask")
+    text = "a windowSize that is positive as int32 exactly when the mask is a sliding window"
+    fix = 'Set both window_size and mask_type="swa_norm", or neither.'
+    apart = (0 < p.window_size < 2**31) != windowed
+    window = f"{p.window_size} with maskType {p.mask_type}"
+    yield rule("mla.window-and-mask", text, lambda _: apart and window, fix)
+    yield prefill.work_rule("mla.prefill-work", lengths)

@@ -6,9 +6,10 @@ import numpy as np
 
 from sim_npu.ops import masks
 from sim_npu.ops.attention.mla.params import BLOCK_SIZE, MaskType, MlaParams, Mode
+from sim_npu.ops.attention.prefill import draw_operands
+from sim_npu.ops.attention.sequences import query_spread
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.samples import (
-    SCORE_SPREAD,
     edge_positions,
     emphasise,
     emphasise_edges,
@@ -18,13 +19,7 @@ from sim_npu.ops.define.samples import (
 )
 from sim_npu.tensor import cache_to_nz
 
-_ROPE, _WIDTH = 64, 128
 _INT8_RMS = 73.6
-
-
-def _spread(p: MlaParams, width: int) -> float:
-    """The spread of query values that gives scores of `SCORE_SPREAD` against unit keys."""
-    return SCORE_SPREAD / (max(p.qk_scale, 1e-3) * width**0.5)
 
 
 def paged(
@@ -48,7 +43,7 @@ def paged(
     queries = lengths_array(q_lengths, "q_lengths", len(keys))
     if not mode.spec and (queries != 1).any():
         raise ValueError('q_lengths other than 1 need calc_type "spec" or "spec_and_ring".')
-    tokens, spread = int(queries.sum()), _spread(p, latent + rope)
+    tokens, spread = int(queries.sum()), query_spread(p.qk_scale, latent + rope)
     table, (kv, kv_rope) = paged_cache(
         rng,
         keys,
@@ -99,17 +94,10 @@ def prefill(
     lengths: Sequence[int] = (300, 129, 17),
     q_lengths: int | Sequence[int] | None = None,
 ) -> dict[str, np.ndarray]:
-    causal = p.mask_type == MaskType.CAUSAL_MASK
     keys = lengths_array(lengths, "lengths")
     queries = keys if q_lengths is None else lengths_array(q_lengths, "q_lengths", len(keys))
-    batch, longest, spread = len(keys), int(keys.max()), _spread(p, _WIDTH + _ROPE)
-    stride = -(-int(keys.sum()) // batch)
-    inputs = {
-        name: normal(rng, (int(queries.sum()), p.head_num, width), dtype, spread)
-        for name, width in (("query", _WIDTH), ("queryRope", _ROPE))
-    }
-    for name, width in (("key", _WIDTH), ("keyRope", _ROPE), ("value", _WIDTH)):
-        inputs[name] = normal(rng, (int(keys.sum()), p.kv_head_num, width), dtype)
+    batch, longest = len(keys), int(keys.max())
+    inputs = draw_operands(rng, dtype, (queries, keys), (p.head_num, p.kv_head_num), p.qk_scale)
     owner, pair = np.repeat(np.arange(batch), queries), ("key", "keyRope")
     seen = np.clip(ranks_within(queries) + 1 + (keys - queries)[owner], 0, keys[owner])
     at = (keys.cumsum() - keys)[owner, None] + edge_positions(seen, p.head_num, BLOCK_SIZE)
@@ -117,11 +105,11 @@ def prefill(
         heads = np.arange(at.shape[1]) * p.kv_head_num // p.head_num
         chosen = [inputs[name][at, heads] for name in pair]
         emphasise([inputs["query"], inputs["queryRope"]], chosen, seen, p.qk_scale)
-    for name, width in (("key", _WIDTH), ("keyRope", _ROPE), ("value", _WIDTH)):
-        if causal:  # It takes only the batched shape, and reads that as packed rows all the same.
-            rows = np.full((batch * stride, p.kv_head_num * width), np.nan, dtype)
-            rows[: keys.sum()] = inputs[name].reshape(keys.sum(), -1)
-            inputs[name] = rows.reshape(batch, stride, -1)
+    if p.mask_type == MaskType.CAUSAL_MASK:  # It takes only the batched shape, but reads it packed.
+        for name in (*pair, "value"):
+            rows = inputs[name].reshape(keys.sum(), -1)
+            spare = np.full((-len(rows) % batch, rows.shape[1]), np.nan, dtype)
+            inputs[name] = np.vstack([rows, spare]).reshape(batch, -1, rows.shape[1])
     inputs |= {"qSeqLen": queries, "kvSeqLen": keys}
     if p.mask_type == MaskType.MASK_FREE:
         inputs["mask"] = masks.prefill_mask(dtype)

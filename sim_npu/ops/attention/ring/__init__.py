@@ -1,27 +1,25 @@
 """RingMLA: prefill attention over one chunk of keys, merged with the chunks before it."""
 
 import reprlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from sim_npu.errors import Check, Hazard, LaunchError, Status
-from sim_npu.gate import Call, Signature
-from sim_npu.ops.attention.ring import attention
-from sim_npu.ops.attention.ring.attention import Plan
+from sim_npu.errors import Check, LaunchError, Status
+from sim_npu.gate import Call
+from sim_npu.ops.attention.prefill import OPERANDS, WIDTH, MaskKind, Prefill, draw_operands
 from sim_npu.ops.attention.ring.checks import CHECKS, sanitize
 from sim_npu.ops.attention.ring.params import RingParams
-from sim_npu.ops.attention.ring.signature import ROPE_WIDTH, WIDTH, signature
+from sim_npu.ops.attention.ring.results import compute
+from sim_npu.ops.attention.ring.signature import lengths, signature
 from sim_npu.ops.define import Ints, register
-from sim_npu.ops.define.protocol import Arrays, Case, Cost, Tolerance, Write
+from sim_npu.ops.define.protocol import Arrays, Case, Cost, Tolerance
 from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal
 from sim_npu.ops.masks import prefill_mask
 from sim_npu.reference.attention import ring as oracle
 from sim_npu.tensor import DType, TensorDesc
-
-__all__ = ["RingMLA"]
 
 _TYPICAL = {"head_num": 16, "qk_scale": 192**-0.5}
 _LARGE = 2044
@@ -50,36 +48,27 @@ class RingMLA(RingParams):
     checks: ClassVar[tuple[Check, ...]] = CHECKS
     reuses_plan: ClassVar[bool] = False  # The plan depends on host data.
 
-    def signature(self) -> Signature:
-        return signature(self)
+    signature, sanitize, compute = signature, sanitize, compute
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         tokens, heads, _ = call["query"].shape
         return [call["query"], TensorDesc(DType.FLOAT, (heads, tokens))]
 
-    def plan(self, call: Call) -> Plan:
-        return Plan.of(self, call)
+    def plan(self, call: Call) -> Prefill:
+        queries, keys = lengths(call)
+        mask: MaskKind = "folded" if self.masked else None
+        return Prefill(queries, keys, np.cumsum(keys) - keys, self.heads, self.qk_scale, mask)
 
-    def unread(self, call: Call, plan: Plan) -> Collection[str]:
+    def unread(self, call: Call, plan: Prefill) -> Collection[str]:
         return () if self.masked else ("mask",)
-
-    def sanitize(self, call: Call, plan: Plan) -> Iterable[Hazard]:
-        return sanitize(self, call, plan)
-
-    def compute(self, call: Call, plan: Plan, spoiled: Collection[int]) -> Mapping[str, Write]:
-        return attention.compute(self, call, plan, spoiled)
 
     def work_kind(self, call: Call, cost: Cost) -> str:
         return "attention_prefill"
 
-    def cost(self, call: Call, plan: Plan) -> Cost:
-        return attention.cost(self, call, plan)
+    def cost(self, call: Call, plan: Prefill) -> Cost:
+        return plan.cost(call)
 
-    def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
-        """Sizes: `lengths` and `q_lengths`."""
-        return self._sample(rng, dtype, **sizes)
-
-    def _sample(
+    def sample(  # type: ignore[override]
         self,
         rng: np.random.Generator,
         dtype: np.dtype,
@@ -87,27 +76,19 @@ class RingMLA(RingParams):
         lengths: Sequence[int] = (150, 129, 17),
         q_lengths: int | Sequence[int] | None = None,
     ) -> Arrays:
+        """Sizes: `lengths` and `q_lengths`."""
         keys = lengths_array(lengths, "lengths")
         queries = keys if q_lengths is None else lengths_array(q_lengths, "q_lengths", len(keys))
-        q, k = (int(queries.sum()), self.head_num), (int(keys.sum()), self.key_heads)
-        scale = abs(self.qk_scale) if 1e-3 < abs(self.qk_scale) < np.inf else 1.0
-        spread = SCORE_SPREAD / (scale * (WIDTH + ROPE_WIDTH) ** 0.5)
-        inputs = {
-            "query": normal(rng, (*q, WIDTH), dtype, spread),
-            "queryRope": normal(rng, (*q, ROPE_WIDTH), dtype, spread),
-            "key": normal(rng, (*k, WIDTH), dtype),
-            "keyRope": normal(rng, (*k, ROPE_WIDTH), dtype),
-            "value": normal(rng, (*k, WIDTH), dtype),
-            "mask": prefill_mask(dtype),
-            "seqLen": keys if q_lengths is None else np.stack([queries, keys]),
-        }
+        inputs = draw_operands(rng, dtype, (queries, keys), self.heads, self.qk_scale)
+        inputs["mask"], q = prefill_mask(dtype), inputs["query"].shape[:2]
+        inputs["seqLen"] = keys if q_lengths is None else np.stack([queries, keys])
         if self.merges:  # About as heavy as this chunk, so that both parts count.
             inputs["prevOut"] = normal(rng, (*q, WIDTH), dtype, 0.5)
             inputs["prevLse"] = normal(rng, q[::-1], np.float32, 2.0) + 2 * SCORE_SPREAD
         return inputs
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        operands = [inputs[slot] for slot in (*attention.OPERANDS, "seqLen")]
+        operands = [inputs[slot] for slot in (*OPERANDS, "seqLen")]
         out, lse = oracle.ring_mla(
             *operands,
             scale=self.qk_scale,

@@ -8,10 +8,9 @@ import numpy as np
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.attention.dense_masks import MASK_CONVENTION, check_convention
-from sim_npu.ops.attention.overflow import overflow_check
-from sim_npu.ops.attention.ring.attention import Plan, scores
+from sim_npu.ops.attention.prefill import FOLD, Prefill, overflow_check
 from sim_npu.ops.attention.ring.params import RingParams
-from sim_npu.ops.attention.ring.signature import MASK_WIDTH
+from sim_npu.ops.attention.ring.signature import STANDARD_MASK
 from sim_npu.ops.attention.sequences import (
     KEY_OVERRUN,
     SURPLUS_ROWS,
@@ -22,7 +21,6 @@ from sim_npu.ops.attention.sequences import (
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
 from sim_npu.tensor import DType
 
-_STANDARD_MASK = "Pass serving.prefill_mask(dtype)."
 _HIDES = -1000.0
 """A float16 bias at or below this is taken to hide its key; -10000 and -inf are both in use."""
 
@@ -54,40 +52,30 @@ MASK_OVERREAD = Check(
     "ring.mask-overread",
     "error",
     "The device reads the mask in rows of 512 whatever its shape, and runs past its end.",
-    _STANDARD_MASK,
+    STANDARD_MASK,
 )
 MASK_MISREAD = Check(
     "ring.mask-misread",
     "warning",
     "The mask is not 512 wide, or its slices differ; the device reads one 512 x 512 matrix.",
-    _STANDARD_MASK,
+    STANDARD_MASK,
 )
 MASK_PATTERN = Check(
     "ring.mask-pattern",
     "warning",
     "The mask is not the causal triangle, which the device assumes when it skips tiles.",
-    f'{_STANDARD_MASK} To hide nothing, use mask_type="no_mask".',
+    f'{STANDARD_MASK} To hide nothing, use mask_type="no_mask".',
 )
 SCORE_OVERFLOW = overflow_check("ring.score-overflow")
 CHECKS = (
-    HEAD_COUNT,
-    NONFINITE_SCALE,
-    TOKEN_OVERRUN,
-    SURPLUS_ROWS,
-    NO_QUERIES,
-    KEY_OVERRUN,
-    SURPLUS_KEYS,
-    POISONED_KEY,
-    MASK_OVERREAD,
-    MASK_MISREAD,
-    MASK_CONVENTION,
-    MASK_PATTERN,
-    SCORE_OVERFLOW,
+    *(HEAD_COUNT, NONFINITE_SCALE, TOKEN_OVERRUN, SURPLUS_ROWS, NO_QUERIES),
+    *(KEY_OVERRUN, SURPLUS_KEYS, POISONED_KEY),
+    *(MASK_OVERREAD, MASK_MISREAD, MASK_CONVENTION, MASK_PATTERN, SCORE_OVERFLOW),
 )
 
 
-def sanitize(p: RingParams, call: Call, plan: Plan) -> Iterator[Hazard]:
-    for slot, name, heads in (("query", "headNum", p.head_num), ("key", "kvHeadNum", p.key_heads)):
+def sanitize(p: RingParams, call: Call, plan: Prefill) -> Iterator[Hazard]:
+    for slot, name, heads in zip(("query", "key"), ("headNum", "kvHeadNum"), p.heads, strict=True):
         if call.dim(slot, 1) != heads:
             problem = f"has {call.dim(slot, 1)} heads, but {name} means {heads}"
             yield HEAD_COUNT.found(call, f"{call.label(slot)}: {problem}")
@@ -100,10 +88,10 @@ def sanitize(p: RingParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     yield from _check_keys(call, plan)
     if p.masked:
         yield from _check_mask(call, plan)
-    yield from scores(p, call, plan).check(call, SCORE_OVERFLOW)
+    yield from plan.check_scores(call, SCORE_OVERFLOW)
 
 
-def _check_keys(call: Call, plan: Plan) -> Iterator[Hazard]:
+def _check_keys(call: Call, plan: Prefill) -> Iterator[Hazard]:
     fewest, most = sorted(("key", "value"), key=lambda slot: call.dim(slot, 0))
     ends, owned = (plan.first_key + plan.keys) * plan.live, plan.keys.sum()
     yield from check_key_rows(call, fewest, call.dim(fewest, 0), ends)
@@ -116,12 +104,12 @@ def _check_keys(call: Call, plan: Plan) -> Iterator[Hazard]:
         yield from check_dense_keys(call, slots, call.dim(slots[0], 0), plan.first_key, read)
 
 
-def _check_mask(call: Call, plan: Plan) -> Iterator[Hazard]:
+def _check_mask(call: Call, plan: Prefill) -> Iterator[Hazard]:
     """Reports the first thing wrong with the mask, since each one explains those after it."""
     label, desc = call.label("mask"), call["mask"]
-    rows = np.minimum(plan.queries, MASK_WIDTH) * plan.live
+    rows = np.minimum(plan.queries, FOLD) * plan.live
     columns = plan.reach(rows - 1)
-    needed = ((rows - 1) * MASK_WIDTH + columns) * plan.live
+    needed = ((rows - 1) * FOLD + columns) * plan.live
     if (beyond := np.flatnonzero(needed > desc.numel)).size:
         b = beyond[0]
         problem = (
@@ -130,8 +118,8 @@ def _check_mask(call: Call, plan: Plan) -> Iterator[Hazard]:
         )
         yield MASK_OVERREAD.found(call, f"{label}: {problem}", beyond)
         return
-    if desc.shape[-1] != MASK_WIDTH and rows.max() > 1:
-        problem = f"has rows of {desc.shape[-1]}, which are read as rows of {MASK_WIDTH}"
+    if desc.shape[-1] != FOLD and rows.max() > 1:
+        problem = f"has rows of {desc.shape[-1]}, which are read as rows of {FOLD}"
         yield MASK_MISREAD.found(call, f"{label}: {problem}")
         return
     if desc.rank == 3:
@@ -147,14 +135,14 @@ def _check_mask(call: Call, plan: Plan) -> Iterator[Hazard]:
         yield hazards[0] if hazards else MASK_PATTERN.found(call, f"{label}: {stray}")
 
 
-def _first_stray(call: Call, plan: Plan, rows: np.ndarray) -> str | None:
+def _first_stray(call: Call, plan: Prefill, rows: np.ndarray) -> str | None:
     """Describes the first element that is read and is not as the causal triangle has it."""
     i = np.arange(rows.max())
     reach = np.zeros_like(i)
     for b in np.flatnonzero(rows).tolist():
         reach[: rows[b]] = np.maximum(reach[: rows[b]], plan.reach(i[: rows[b]], b))
     j = np.arange(reach.max())
-    mask = call.array("mask", (len(i), MASK_WIDTH))[:, : len(j)].astype(np.float32)
+    mask = call.array("mask", (len(i), FOLD))[:, : len(j)].astype(np.float32)
     hides = mask > 0 if call["mask"].dtype is DType.BF16 else mask <= _HIDES
     wrong = np.where(j > i[:, None], ~hides, mask != 0) & (j < reach[:, None])
     if not wrong.any():

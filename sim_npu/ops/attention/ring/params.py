@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from sim_npu.gate import Rule
+from sim_npu.ops.attention.sequences import HEAD_RULES
 from sim_npu.ops.define.conditions import Require, at_creation
 from sim_npu.ops.define.params import Choice, Float, Int, param, reserved
 from sim_npu.ops.define.protocol import Operator, reserved_rule
@@ -70,18 +71,17 @@ class RingParams(Operator):
         return self.mask_type == MaskType.TRIU
 
     @property
-    def key_heads(self) -> int:
-        return self.kv_head_num or self.head_num
+    def heads(self) -> tuple[int, int]:
+        """Those of the query, and of the key."""
+        return self.head_num, self.kv_head_num or self.head_num
 
     def creation_rules(self) -> Iterator[Rule]:
         yield reserved_rule("ring.reserved", self.rsv)
-        divides = "kv_head_num >= 0 and head_num % (kv_head_num or 1) == 0"
         yield from at_creation(
             "ring",
             self,
             Require("calc-type", "calc_type in (0, 1)", f"Use one of {Int(choices=CalcType)}."),
-            Require("heads", "head_num > 0", "Pass the number of query heads."),
-            Require("kv-heads", divides, "Give every key head the same number of query heads."),
+            *HEAD_RULES,
             Require("mask-type", "mask_type in (0, 1)", f"Use one of {Int(choices=MaskType)}."),
             Require("input-layout", "input_layout == 0", "Leave it out."),
             Require("kernel-type", "kernel_type == 1", "Leave it out."),

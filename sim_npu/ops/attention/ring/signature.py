@@ -1,22 +1,25 @@
 """RingMLA's slots, and its rules in the order in which the device applies them."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from sim_npu.gate import HALF, Call, Rule, Signature, Slot, Stage, host_data, ranks, require, shapes
 from sim_npu.gate.rules import DIM, RT_FAIL
+from sim_npu.gate.signature import Problem
+from sim_npu.ops.attention.prefill import FOLD, SKIP_EMPTY, Lengths, first_wrong, work_rule
 from sim_npu.ops.attention.ring.params import RingParams
+from sim_npu.ops.attention.sequences import misfit_slices
 from sim_npu.tensor import DType
 
-WIDTH, ROPE_WIDTH = 128, 64
-MASK_WIDTH = 512
+STANDARD_MASK = "Pass serving.prefill_mask(dtype)."
 MAX_HEADS = 128
 
 _TABLE = tuple({**half, "length": dtype} for half in HALF for dtype in (DType.INT32, DType.UINT32))
 
 
-def lengths(call: Call) -> tuple[np.ndarray, np.ndarray]:
+def lengths(call: Call) -> Lengths:
     """Each sequence's queries and keys. One row serves as both, and a third is ignored."""
     values, batch = call.host("seqLen").astype(np.int64), call.dim("seqLen", -1)
     queries, keys = values[:batch], values[batch : 2 * batch]
@@ -50,7 +53,7 @@ def _descriptor_rules(p: RingParams) -> Iterator[Rule]:
     fix = "Pack the sequences back to back as [tokens, heads, width]."
     yield ranks("ring.ranks", fix, query=3, queryRope=3, key=3, keyRope=3, value=3)
     if p.masked:
-        yield ranks("ring.mask-rank", "Pass serving.prefill_mask(dtype).", mask=(2, 3))
+        yield ranks("ring.mask-rank", STANDARD_MASK, mask=(2, 3))
     fix = "Pass one length a sequence, or query lengths stacked on key lengths."
     yield ranks("ring.lengths-rank", fix, seqLen=(1, 2))
     previous = "Pass the two outputs of the launch for the chunk before."
@@ -61,30 +64,17 @@ def _descriptor_rules(p: RingParams) -> Iterator[Rule]:
     fix = "Expand the latent, and repeat the rotary key, for every key head."
     yield shapes("ring.key-shape", fix, key="N G 128", keyRope="N G 64")
     yield shapes("ring.value-shape", "Give it the heads of key.", value="* G 128")
-    yield require(
-        "ring.mask-batch",
+    text, fix = (
         "one slice a sequence, if it has rank 3",
-        lambda call: (
-            call["mask"].rank == 3
-            and call.dim("mask", 0) != call.dim("seqLen", -1)
-            and f"{call.dim('mask', 0)} for {call.dim('seqLen', -1)} sequences"
-        ),
         "Pass one matrix, which all sequences share.",
-        status=DIM,
-        slot="mask",
+    )
+    yield require(
+        "ring.mask-batch", text, misfit_slices("seqLen", -1), fix, status=DIM, slot="mask"
     )
     if p.merges:
         yield shapes("ring.previous-shapes", previous, prevOut="T H 128", prevLse="H T")
     fix = "Allocate them from the descriptors that infer_shape returns."
     yield shapes("ring.output-shapes", fix, stage=Stage.SETUP, output="T H 128", softmaxLse="H T")
-
-
-def _first(call: Call, wrong: np.ndarray) -> str | None:
-    """Describes the first sequence that is `wrong`."""
-    if not wrong.any():
-        return None
-    b, (queries, keys) = wrong.argmax(), lengths(call)
-    return f"{queries[b]} queries and {keys[b]} keys in sequence {b}"
 
 
 def _longest(call: Call) -> tuple[int, int]:
@@ -102,71 +92,39 @@ def _host_rules(p: RingParams) -> Iterator[Rule]:
     if not p.masked:
         return
 
-    def unusable(call: Call) -> str | None:
-        negative = _first(call, np.minimum(*lengths(call)) < 0)
-        return negative or (None if all(_longest(call)) else "a row of zeros")
+    def unusable(call: Call) -> Problem:
+        negative = first_wrong(lengths(call), np.minimum(*lengths(call)) < 0)
+        return negative or (not all(_longest(call)) and "a row of zeros")
 
-    def short(call: Call) -> str | None:
+    def short(call: Call) -> Problem:
         queries, keys = lengths(call)
-        return _first(call, (keys != 0) & (keys < queries))
+        return first_wrong(lengths(call), (keys != 0) & (keys < queries))
 
-    def small(call: Call) -> str | None:
+    def small(call: Call) -> Problem:
         (rows, columns), (queries, keys) = call["mask"].shape[-2:], _longest(call)
         whole = rows >= queries and columns >= keys
-        folded = columns in (128, MASK_WIDTH) and rows >= 128
+        folded = columns in (128, FOLD) and rows >= 128
         return None if whole or folded else _mask_for_lengths(call)
 
-    for name, slot, text, got, fix in (
-        (
-            "ring.masked-lengths",
-            "seqLen",
-            "no negative length, some queries and some keys",
-            unusable,
-            "Skip the launch for an empty batch.",
-        ),
-        (
-            "ring.masked-keys",
-            "seqLen",
-            "in each sequence no keys, or at least as many as queries",
-            short,
-            'Attend to earlier chunks with mask_type="no_mask".',
-        ),
-        (
-            "ring.mask-size",
-            "mask",
-            "a matrix that covers the longest lengths, or has 128 or 512 columns and 128 rows "
-            "or more",
-            small,
-            "Pass serving.prefill_mask(dtype).",
-        ),
-    ):
-        yield require(name, text, got, fix, status=RT_FAIL, stage=Stage.HOST, slot=slot)
+    rule = partial(require, status=RT_FAIL, stage=Stage.HOST)
+    text = "no negative length, some queries and some keys"
+    yield rule("ring.masked-lengths", text, unusable, SKIP_EMPTY, slot="seqLen")
+    text = "in each sequence no keys, or at least as many as queries"
+    fix = 'Attend to earlier chunks with mask_type="no_mask".'
+    yield rule("ring.masked-keys", text, short, fix, slot="seqLen")
+    folded = "has 128 or 512 columns and 128 rows or more"
+    text = f"a matrix that covers the longest lengths, or {folded}"
+    yield rule("ring.mask-size", text, small, STANDARD_MASK, slot="mask")
 
 
 def _planning_rules(p: RingParams) -> Iterator[Rule]:
-    yield require(
-        "ring.max-heads",
-        f"headNum <= {MAX_HEADS}",
-        lambda _: p.head_num > MAX_HEADS and f"{p.head_num}",
-        "Split the heads over several launches.",
-        stage=Stage.PLAN,
-    )
+    def narrow(call: Call) -> Problem:
+        return FOLD != call.dim("mask", -1) < max(_longest(call)) and _mask_for_lengths(call)
+
+    rule = partial(require, stage=Stage.PLAN)
+    text, fix = f"headNum <= {MAX_HEADS}", "Split the heads over several launches."
+    yield rule("ring.max-heads", text, lambda _: p.head_num > MAX_HEADS and f"{p.head_num}", fix)
     if p.masked:
-        yield require(
-            "ring.mask-columns",
-            f"{MASK_WIDTH} columns, or no fewer than the longest length",
-            lambda call: (
-                MASK_WIDTH != call.dim("mask", -1) < max(_longest(call)) and _mask_for_lengths(call)
-            ),
-            "Pass serving.prefill_mask(dtype).",
-            stage=Stage.PLAN,
-            slot="mask",
-        )
-
-    def idle(call: Call) -> str | None:
-        least = np.minimum(*lengths(call))
-        return _first(call, least < 0) or (None if least.any() else "no such sequence")
-
-    text = "no negative length, and a sequence with both queries and keys"
-    fix = "Skip the launch for an empty batch."
-    yield require("ring.work", text, idle, fix, stage=Stage.PLAN, slot="seqLen")
+        text = f"{FOLD} columns, or no fewer than the longest length"
+        yield rule("ring.mask-columns", text, narrow, STANDARD_MASK, slot="mask")
+    yield work_rule("ring.work", lengths, "seqLen")

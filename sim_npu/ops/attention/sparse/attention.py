@@ -13,6 +13,7 @@ from sim_npu.gate.axes import Sizes
 from sim_npu.kernels import Bits, mla_decode
 from sim_npu.kernels.attention.sparse import peak_scores
 from sim_npu.kernels.core.threads import in_threads
+from sim_npu.ops.attention.sequences import query_spread
 from sim_npu.ops.attention.sparse.requests import CHECKS, Requests, Sparse
 from sim_npu.ops.attention.sparse.selection import AFTER_END, UNREAD, Selection
 from sim_npu.ops.cache.tables import ranks_within
@@ -21,7 +22,7 @@ from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, taint, uninitialised
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Writes
 from sim_npu.ops.define.rows import as_operand, padded, row_taint, to_numpy
-from sim_npu.ops.define.samples import SCORE_SPREAD, draw, lengths_array
+from sim_npu.ops.define.samples import draw, lengths_array
 from sim_npu.reference.attention import sparse as reference
 from sim_npu.tensor.buffer import bucket
 
@@ -184,7 +185,7 @@ class SelectedAttention(Sparse):
             entries = rng.permutation(-(-seen // self.sparse_block_size))[: size.top_k]
             own = lists[row] if self.layout_query == "TND" else lists[b, i]
             own[0, : len(entries)] = entries
-        spread = SCORE_SPREAD / (abs(self.scale_value) or 1) / (LATENT + ROPE) ** 0.5
+        spread = query_spread(self.scale_value, LATENT + ROPE)
         query = draw(rng, (*lead["query"], self.head_num or 16, LATENT + ROPE), dtype, spread)
         arrays = {
             **lengths,

@@ -1,0 +1,185 @@
+"""Un-absorbed prefill, which MultiLatentAttention and RingMLA tile and mask alike."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from sim_npu.errors import Check, Hazard
+from sim_npu.gate import Call, Rule, Stage, require
+from sim_npu.gate.signature import Problem
+from sim_npu.ops.attention.dense import attend_dense
+from sim_npu.ops.attention.dense_masks import mask_bias
+from sim_npu.ops.attention.sequences import query_spread
+from sim_npu.ops.cache.tables import ranks_within
+from sim_npu.ops.define.poison import more
+from sim_npu.ops.define.protocol import Cost
+from sim_npu.ops.define.samples import normal
+
+WIDTH, ROPE_WIDTH = 128, 64
+OPERANDS = {"query": 128, "queryRope": 64, "key": 128, "keyRope": 64, "value": 128}
+TILE = 128
+"""The device skips keys by whole tiles of this size; masks do the rest."""
+FOLD = 512
+"""A folded mask is a square of this side, laid over each diagonal block of a sequence."""
+SKIP_EMPTY = "Skip the launch for an empty batch."
+_SAFE = 65000.0
+"""No rounding takes a smaller score beyond float16."""
+
+MaskKind = Literal["folded", "window", "causal"] | None
+Lengths = tuple[np.ndarray, np.ndarray]
+"""Each sequence's queries, and its keys."""
+Parts = list[np.ndarray]
+"""`[rows, heads, width]` each: the plain part and the rotary one."""
+
+
+def overflow_check(name: str) -> Check:
+    text = "A float16 score overflows. The device keeps scores in float16, so that row is NaN."
+    return Check(name, "warning", text, "Scale the query down and qk_scale up, or use bfloat16.")
+
+
+def first_wrong(lengths: Lengths, wrong: np.ndarray) -> Problem:
+    """Describes the first sequence that is `wrong`."""
+    b, (queries, keys) = wrong.argmax(), lengths
+    return bool(wrong[b]) and f"{queries[b]} queries and {keys[b]} keys in sequence {b}"
+
+
+def work_rule(name: str, lengths: Callable[[Call], Lengths], slot: str | None = None) -> Rule:
+    def idle(call: Call) -> Problem:
+        least = np.minimum(*lengths(call))
+        return first_wrong(lengths(call), least < 0) or (not least.any() and "no such sequence")
+
+    text = "no negative length, and a sequence with both queries and keys"
+    return require(name, text, idle, SKIP_EMPTY, stage=Stage.PLAN, slot=slot)
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """The plan of a launch. Arrays have one entry a sequence, and no length is negative."""
+
+    queries: np.ndarray
+    keys: np.ndarray
+    first_key: np.ndarray
+    """The row of key 0, with keys viewed as `[rows, key heads, width]`."""
+    heads: tuple[int, int]
+    """Those of the query, and of the key."""
+    scale: float
+    mask: MaskKind
+    window: int = 0
+
+    @property
+    def live(self) -> np.ndarray:
+        return (self.queries > 0) & (self.keys > 0)
+
+    @cached_property
+    def owner(self) -> np.ndarray:
+        """Each query's sequence."""
+        return np.repeat(np.arange(len(self.keys)), self.queries)
+
+    def reach(self, position: np.ndarray, sequence: Any = slice(None)) -> np.ndarray:
+        """How many keys the query at `position` reads: under a mask, to the end of its tile."""
+        keys = self.keys[sequence]
+        if self.mask == "causal":
+            return np.clip(position + 1 + (keys - self.queries[sequence]) // TILE * TILE, 0, keys)
+        return np.minimum(keys, (position // TILE + 1) * TILE) if self.mask else keys
+
+    @cached_property
+    def _runs(self) -> tuple[np.ndarray, np.ndarray]:
+        """From and up to which row of keys each query reads, even keys that a mask hides."""
+        i, first = ranks_within(self.queries), self.first_key[self.owner]
+        skipped = np.maximum(i // TILE + -self.window // TILE, 0) * TILE if self.window else 0
+        return first + skipped, first + self.reach(i, self.owner)
+
+    def _operands(self, call: Call) -> list[np.ndarray]:
+        return [
+            call.array(slot).reshape(-1, self.heads["query" not in slot], width)
+            for slot, width in OPERANDS.items()
+        ]
+
+    def attend(self, call: Call, spoiled: Collection[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The output and the log-sum-exp, as `attend_dense` gives them but for overflows."""
+        sound = self.live[self.owner] & ~np.isin(self.owner, list(spoiled))
+        i, first, bias = ranks_within(self.queries), self.first_key[self.owner] * sound, None
+        if self.mask == "folded":
+            bias = mask_bias(call.array("mask", (FOLD, FOLD)), i % FOLD, first + i // FOLD * FOLD)
+        if self.mask == "window":
+            bias = mask_bias(call.array("mask"), i, first)
+        start, stop = (bound * sound for bound in self._runs)
+        operands = self._operands(call)
+        out, lse = attend_dense(*operands, start=start, stop=stop, scale=self.scale, bias=bias)
+        lost = self._overflows(call)
+        out[lost], lse[lost] = np.nan, np.nan
+        return out, lse
+
+    def _overflows(self, call: Call) -> np.ndarray:
+        """`[tokens, heads]`: the rows that the device loses by keeping float16 scores in float16.
+
+        Only queries whose norm allows an overflow are multiplied out.
+        """
+        (heads, key_heads), operands = self.heads, self._operands(call)
+        lost = np.zeros((len(self.owner), heads), bool)
+        # The causal kernel alone keeps its scores in float32.
+        if self.mask == "causal" or operands[0].dtype != np.float16 or not np.isfinite(self.scale):
+            return lost
+        start, stop = self._runs
+        limit = _SAFE / max(abs(self.scale), 1)  # The product is rounded before it is scaled.
+        if _largest(operands[:2]) * _largest(operands[2:4]) * (WIDTH + ROPE_WIDTH) < limit:
+            return lost
+        for head in range(heads):
+            queries = _head(operands[:2], head)[: len(lost)]
+            keys = _head(operands[2:4], head * key_heads // heads)
+            bounds = np.linalg.norm(queries, axis=1) * np.linalg.norm(keys, axis=1).max()
+            suspects, j = np.flatnonzero(bounds >= limit), np.arange(len(keys))
+            for top in range(0, len(suspects), TILE):
+                t = suspects[top : top + TILE]
+                seen = (start[t, None] <= j) & (j < stop[t, None])
+                with np.errstate(over="ignore", invalid="ignore"):
+                    scores = (queries[t] @ keys.T).astype(np.float16) * np.float16(self.scale)
+                    peaks = scores.max(axis=1, where=seen, initial=-np.inf)
+                lost[t, head] = ~np.isfinite(peaks) & seen.any(axis=1)
+        return lost
+
+    def check_scores(self, call: Call, check: Check) -> Iterator[Hazard]:
+        if len(lost := np.argwhere(self._overflows(call))):
+            problem = (
+                f"token {lost[0, 0]}, head {lost[0, 1]} is NaN{more(len(lost), 'row')}, since its "
+                "dot product with a key overflows: float16 ends at 65504"
+            )
+            yield check.found(call, f"{call.label('query')}: {problem}")
+
+    def cost(self, call: Call) -> Cost:
+        pairs = 0
+        if self.queries.sum() <= call.dim("query", 0):
+            pairs = int(np.maximum(self._runs[1] - self._runs[0], 0).sum())
+        moved = (s.name for s in call.signature.slots.values() if not s.host and s.name != "mask")
+        flops = 2 * self.heads[0] * (2 * WIDTH + ROPE_WIDTH) * pairs
+        return Cost(flops, sum(call[slot].nbytes for slot in moved))
+
+
+def draw_operands(
+    rng: np.random.Generator,
+    dtype: np.dtype,
+    lengths: Lengths,
+    heads: tuple[int, int],
+    scale: float,
+) -> dict[str, np.ndarray]:
+    """A sample's queries, keys and values, packed."""
+    spreads, operands = (query_spread(scale, WIDTH + ROPE_WIDTH), 1.0), {}
+    for slot, width in OPERANDS.items():
+        side = "query" not in slot
+        shape = int(lengths[side].sum()), heads[side], width
+        operands[slot] = normal(rng, shape, dtype, spreads[side])
+    return operands
+
+
+def _largest(parts: Parts) -> float:
+    """The largest magnitude, from the bits, which is much faster."""
+    return float(max((part.view(np.uint16) & 0x7FFF).max() for part in parts).view(np.float16))
+
+
+def _head(parts: Parts, head: int) -> np.ndarray:
+    """One head's parts side by side, in float32, with 0 for what is not finite."""
+    joined = np.hstack([part[:, head] for part in parts], dtype=np.float32)
+    return np.nan_to_num(joined, posinf=0, neginf=0)
