@@ -31,18 +31,28 @@ def test_a_blocking_copy_between_a_replay_and_its_update_hangs(device, upload, f
         other.copy_(torch.ones(2)) if upload else other.cpu()
 
 
-@both
-def test_the_source_of_a_copy_that_has_yet_to_start(fixed):
+def test_a_source_may_be_refilled_until_its_copy_is_let_go():
     gate, side, host = torch.npu.ExternalEvent(), torch.npu.Stream(), torch.ones(2).pin_memory()
     gate.wait(side)
     with side:
         x = host.to("npu", non_blocking=True)
-    if not fixed:
-        host.fill_(2)
-    with unless(fixed, "copy.source-refilled"):
+    host.fill_(2)
+    gate.record()
+    side.synchronize()
+    assert x.tolist() == [2, 2]
+
+
+@both
+def test_the_destination_of_a_copy_that_has_yet_to_start(fixed):
+    gate, side, x = torch.npu.ExternalEvent(), torch.npu.Stream(), torch.ones(2).npu()
+    gate.wait(side)
+    with side:
+        host = x.to("cpu", non_blocking=True)
+    if fixed:
         gate.record()
         side.synchronize()
-        assert x.tolist() == [1, 1]
+    with unless(fixed, "copy.read-too-soon"):
+        assert host.tolist() == [1, 1]
 
 
 @both

@@ -39,17 +39,14 @@ class _Copy(Copy):
         super().__init__(target.nbytes, self.source, self.target)
         self._scheduler = stream.scheduler
         self._users = () if self.target else (target, private.base_of(target))
-        self._waiting: list[transfers.Transfer] = []
+        self._waiting: list[transfers.Download] = []
 
     def held_back(self, queue: Strand) -> None:
-        """The host must keep off its side from now on."""
-        if not self.is_awaited and self._scheduler.sanitizer.checks:
-            when = self._scheduler, Run(self.title, self.place, NEVER, queue, queue, None, 0)
-            if self.target:
-                self._waiting.append(transfers.Upload(*when, self.out_of, self.target))
-            else:
-                self._waiting.append(transfers.Download(*when, self.into))
-                awaited.watch(*self._users)
+        """A source may still be refilled, since whatever lets the copy start comes after that."""
+        if not self.target and self._scheduler.sanitizer.checks:
+            run = Run(self.title, self.place, NEVER, queue, queue, None, 0)
+            self._waiting.append(transfers.Download(self._scheduler, run, self.into))
+            awaited.watch(*self._users)
 
     def run(self, clock: Clock) -> None:
         pends = not self.is_awaited and self._scheduler.sanitizer.checks
@@ -61,7 +58,7 @@ class _Copy(Copy):
                     self._download(self._scheduler.running, pends)
         finally:
             if self._waiting:
-                self._scheduler.sanitizer.report(self._waiting.pop(0).end())
+                self._waiting.pop(0).forget()
 
     def _write(self, target: BorrowedBuffer, pends: bool) -> None:
         if not self.source:

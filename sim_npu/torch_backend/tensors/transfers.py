@@ -28,7 +28,7 @@ from sim_npu.torch_backend.tensors import memory
 _SWEEP_BYTES, _LEAST_BYTES = 1 << 20, 16 << 10
 """Dropped host memory is looked for after so many bytes, of which each copy counts some."""
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_T = TypeVar("_T", bound="Transfer")
+_T = TypeVar("_T", bound="_Transfer")
 
 
 class Pinned:
@@ -38,7 +38,7 @@ class Pinned:
         self.storage, self.address = weakref.ref(storage), storage.data_ptr()
         self.kept: torch.UntypedStorage | None = None
         """The storage of an upload, which may be refilled and dropped before it is compared."""
-        self.transfers: list[Transfer] = []
+        self.transfers: list[_Transfer] = []
         self.watched: list[weakref.ref[torch.Tensor]] = []
         """The caller's tensors whose class has been changed."""
 
@@ -64,7 +64,7 @@ class _Copies(backend.State):
         self.pinned: dict[int, Pinned] = {}
         self.room = _SWEEP_BYTES
 
-    def all(self) -> list["Transfer"]:
+    def all(self) -> list["_Transfer"]:
         return [each for pinned in list(self.pinned.values()) for each in pinned.transfers]
 
     def spend(self, nbytes: int) -> None:
@@ -92,7 +92,7 @@ def overlapping(host: torch.Tensor, kind: type[_T]) -> list[_T]:
     return [x for x in pinned.transfers if isinstance(x, kind) and x.extent.overlaps(extent)]
 
 
-class Transfer:
+class _Transfer:
     """Made by the task that copies. One whose `run` has no epoch stands for a task that waits."""
 
     verb = ""
@@ -135,11 +135,11 @@ class Transfer:
         raise NotImplementedError
 
 
-class Upload(Transfer):
+class _Upload(_Transfer):
     verb, refilled = "reads", False
 
-    def __init__(self, scheduler: Scheduler, run: Run, host: torch.Tensor, target: Buffer) -> None:
-        super().__init__(scheduler, run, host)
+    def __init__(self, scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
+        super().__init__(scheduler, scheduler.running, host)
         self.pinned.kept = host.untyped_storage()
         self.targets, self.digest = [(weakref.ref(target.root), target.extent)], self.read()
 
@@ -174,7 +174,7 @@ class Upload(Transfer):
         return [REFILLED.finding(problem).placed(self.run.place)] if self.refilled else []
 
 
-class Download(Transfer):
+class Download(_Transfer):
     verb = "writes"
     _values: torch.Tensor | None = None
 
@@ -210,7 +210,7 @@ class Download(Transfer):
 @contextlib.contextmanager
 def _excused(host: torch.Tensor) -> Iterator[None]:
     """What the block writes there does not count as the host's refilling a source."""
-    uploads = overlapping(host, Upload)
+    uploads = overlapping(host, _Upload)
     for each in uploads:
         each.compare()
     yield
@@ -235,9 +235,9 @@ def before_reading(host: torch.Tensor, run: Run) -> None:
 
 
 def before_writing(host: torch.Tensor, run: Run) -> None:
-    for each in overlapping(host, Transfer):
+    for each in overlapping(host, _Transfer):
         if not each.precedes(run):
-            check = REFILLED if isinstance(each, Upload) and run.epoch == NEVER else RACE
+            check = REFILLED if isinstance(each, _Upload) and run.epoch == NEVER else RACE
             problem = f"{run} writes pinned memory that {each.run} {each.verb}"
             found = check.finding(f"{problem}, with nothing to order them")
             return each.scheduler.sanitizer.report([found])
@@ -252,11 +252,11 @@ def before_kernel(address: int) -> None:
 
 def uploaded(scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
     """What an earlier copy delivered does not matter if this one replaces it unread."""
-    upload = Upload(scheduler, scheduler.running, host, target)
-    for each in overlapping(host, Upload)[:-1]:
+    upload = _Upload(scheduler, host, target)
+    for each in overlapping(host, _Upload)[:-1]:
         if each.is_replaced_unread(target):
             each.forget()
-        elif each.run.epoch != NEVER and each.precedes(upload.run) and each.state == upload.state:
+        elif each.precedes(upload.run) and each.state == upload.state:
             upload.targets[1:] = each.targets[:1]
             each.forget()
 
