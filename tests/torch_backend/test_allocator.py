@@ -85,7 +85,7 @@ def test_graphs_that_share_a_pool_replay_in_order():
     first.replay()
     assert torch.where(x > 1, y + 0, x).tolist() == [1] * 4  # Which discards it, as padding.
     reads = y.cpu, (y + 0).tolist, y[0].item, lambda: y.to("cpu", non_blocking=True)
-    for read in (*reads, y.argmax, (y + 0).sum, lambda: y > 0, lambda: x[y.view(torch.int32)]):
+    for read in (*reads, y.argmax, y.sum().item, (y > 0).tolist, lambda: x[y.view(torch.int32)]):
         with found("memory.overwritten-by-graph", match="allocator.py.*mul at .*reused"):
             read()
     second.replay()
@@ -122,8 +122,10 @@ def test_a_triton_kernel_that_reads_what_a_graph_has_overwritten():
     move[(1,)](y, x)
     assert x.tolist() == [3, 1, 1, 1]
     first.replay()
-    with found("memory.overwritten-by-graph", match="move at .*mul at"):
-        move[(1,)](y, x)
+    move[(1,)](y, x)
+    assert x[1:].tolist() == [1, 1, 1]
+    with found("memory.overwritten-by-graph", match="host .*mul at"):
+        x.tolist()
 
 
 def test_a_capture_begins_by_emptying_the_cache():
