@@ -14,8 +14,8 @@ SLOW := tests/test_docs.py tests/test_examples.py tests/test_pytest_plugin.py te
 	tests/verdict tests/cli/test_script.py tests/parallel tests/testing/test_cases.py tests/ops/test_fuzz.py \
 	tests/kernels/attention/test_backends.py tests/serving/test_continuous_batching.py \
 	$(addprefix tests/torch_backend/, \
-		distributed test_compile.py test_mutations.py test_opinfo.py test_processes.py \
-		ordering/test_many_programs.py)
+		distributed test_compile.py test_mutations.py test_opcheck.py test_opinfo.py \
+		test_processes.py ordering/test_many_programs.py)
 
 .PHONY: run test test-slow test-lowest test-next test-vllm vllm vllm-env lint docs bench clean
 
