@@ -119,3 +119,9 @@ def test_the_experts_of_a_padded_token_are_valid_although_its_weights_are_not(ki
     params = kind(**next(iter(kind.modes.values())))
     weights, experts, _ = launched(params, testing.make_inputs(params), x=[2])
     assert rows_of(weights) == [2] and not experts.any()
+
+
+def test_a_padded_token_may_attend_the_keys_that_the_indexer_chose_for_it():
+    params = ops.SparseFlashAttention(**next(iter(ops.SparseFlashAttention.modes.values())))
+    arrays = testing.make_inputs(params)
+    assert rows_of(launched(params, arrays, query=[0], sparseIndices=[0])[0]) == [0]

@@ -100,9 +100,9 @@ class Memory:
         """Gives `buffer` a block of the stream's, or of its graph's, while `holder` is alive."""
         size, recording = block_size(buffer.nbytes), stream.recording
         with self._lock:
+            self.check_room(buffer.nbytes)
             arena = self._cache.arena((recording or stream).pool, stream.queue, size)
             if (block := arena.take(size)) is None:
-                self.check_room(buffer.nbytes)
                 self._make_room(segment_size(size), buffer.nbytes)
                 block = self._cache.grow(arena, size)
                 self.peak_reserved = max(self.peak_reserved, self.reserved)

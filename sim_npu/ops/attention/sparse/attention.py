@@ -95,6 +95,8 @@ class SelectedAttention(Sparse):
         yield from super().sanitize(call, plan)
         requests, poison = self.requests(call, plan), taint(call, "sparseIndices", rows=_rows(call))
         used = requests.rows[requests.visible > 0]
+        if padding := taint(call, "query", rows=_rows(call)):  # The indexer gives it valid keys.
+            used = used[~padding.rows[used]]
         if poison and (wrong := used[poison.rows[used]]).size:
             problem = f"row {wrong[0]} is {uninitialised(poison.origin)}"
             yield POISONED_INDEX.found(call, f"{call.label('sparseIndices')}: {problem}")
