@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Sizes
 from sim_npu.kernels import activation as kernels
 from sim_npu.ops.define import FLOATS, Int, Rowwise, T, TorchCall, Work, param, register
 from sim_npu.reference import activation as reference

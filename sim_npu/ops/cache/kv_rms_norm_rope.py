@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.errors import Hazard
-from sim_npu.gate import Call, Rule, aclnn, require, shaped
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Rule, Sizes, aclnn, require, shaped
 from sim_npu.kernels import cache as kernels
 from sim_npu.ops.cache import cache_modes
 from sim_npu.ops.cache.cache_modes import CacheMode

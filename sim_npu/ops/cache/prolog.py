@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.errors import Hazard, UnsupportedError
-from sim_npu.gate import ACLNN, Call, aclnn
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import ACLNN, Call, Sizes, aclnn
 from sim_npu.ops.cache import cache_modes
 from sim_npu.ops.cache.prolog_v3 import BY_ROW, CACHES, FULLY_QUANTISED, MlaPrologV3
 from sim_npu.ops.cache.slots import check_slots

@@ -8,20 +8,18 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.errors import Hazard
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import prolog as kernels
 from sim_npu.ops.cache import cache_modes
 from sim_npu.ops.cache.slots import Cache, check_slots
 from sim_npu.ops.cache.tables import ranks_within
-from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define import ANY, Declared, Require, Rules, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.groups import BAD_GROUPS
 from sim_npu.ops.define.params import Bool, Float, Int, Text, param
 from sim_npu.ops.define.poison import check_indices
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Write, Writes
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS
-from sim_npu.ops.define.slots import ANY
 from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import prolog as reference
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.ops.cache.slots import Cache
 from sim_npu.ops.define import FLOATS, Declared, Require, Shapes, T, register
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more, taint

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more

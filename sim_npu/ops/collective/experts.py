@@ -10,17 +10,15 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import moe as kernels
 from sim_npu.ops.collective.chips import on_chips
-from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, Work, register
+from sim_npu.ops.define import Declared, Require, Rules, Shapes, T, Tensors, Work, register
 from sim_npu.ops.define.params import Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Taint, Writes
 from sim_npu.ops.define.rows import leading, map_rows, written
 from sim_npu.ops.define.samples import GAINS
-from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import collective as reference
 
 BAD_ROUTING = Check(

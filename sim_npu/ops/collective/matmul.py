@@ -4,15 +4,12 @@ from collections.abc import Collection
 
 import numpy as np
 
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.ops.collective.chips import on_chips
-from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, Work, register
+from sim_npu.ops.define import HALVES, Declared, Require, Rules, T, Tensors, Work, Writes, register
 from sim_npu.ops.define.params import Bool, Dtype, Int, Text, param
-from sim_npu.ops.define.protocol import Writes
 from sim_npu.ops.define.rows import row_taint, written
 from sim_npu.ops.define.samples import GAINS
-from sim_npu.ops.define.slots import HALVES
 from sim_npu.ops.matmul import products
 from sim_npu.reference import collective as reference
 from sim_npu.tensor import DType

@@ -2,9 +2,6 @@
 
 # ruff: noqa: F401
 
-from sim_npu.errors import Check, Hazard
-from sim_npu.gate import ACLNN, ATB, Call, Stage
-from sim_npu.gate.axes import Sizes
 from sim_npu.ops.define.computed import Rowwise, Whole
 from sim_npu.ops.define.conditions import Require, Work
 from sim_npu.ops.define.declared import Declared, Rules

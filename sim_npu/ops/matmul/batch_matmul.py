@@ -6,15 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.errors import UnsupportedError
-from sim_npu.gate import ATB, Call
-from sim_npu.gate.axes import Sizes
-from sim_npu.ops.define import Declared, Require, T, Work, register
+from sim_npu.gate import ATB, Call, Sizes
+from sim_npu.ops.define import ANY, FLOATS, Declared, Require, Shapes, T, TorchCall, Work, register
 from sim_npu.ops.define.params import Int, Ints, Text, param
 from sim_npu.ops.define.protocol import Arrays, Taint, Write
 from sim_npu.ops.define.rows import row_taint, written
-from sim_npu.ops.define.slots import ANY, FLOATS
-from sim_npu.ops.define.torch_call import TorchCall
-from sim_npu.ops.define.values import Shapes
 from sim_npu.ops.matmul import products
 from sim_npu.reference import matmul as reference
 from sim_npu.tensor import TensorDesc

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.kernels.experts import Antiquant
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.params import Dtype, Int, param

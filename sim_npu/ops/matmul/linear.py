@@ -9,8 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.errors import Check, Hazard, Status
-from sim_npu.gate import ATB, Call, Rule, Stage, ranks, shaped
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import ATB, Call, Rule, Sizes, Stage, ranks, shaped
 from sim_npu.gate.rules import INFERRED, PARAM, RANK, RT_FAIL
 from sim_npu.gate.signature import Combination
 from sim_npu.ops.define import Bool, Choice, Declared, Int, Require, Rules, Work, param, reserved

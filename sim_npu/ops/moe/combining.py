@@ -6,15 +6,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import moe as kernels
-from sim_npu.ops.define import Declared, Require, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define import FLOATS, Declared, Require, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.params import Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more, taint, uninitialised
 from sim_npu.ops.define.protocol import Arrays, Taint, Writes
 from sim_npu.ops.define.rows import map_rows, written
-from sim_npu.ops.define.slots import FLOATS
 from sim_npu.ops.define.values import OUT_OF_RANGE, Shapes, Within
 from sim_npu.reference import moe as reference
 

@@ -4,13 +4,10 @@ from collections.abc import Collection
 
 import numpy as np
 
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import moe as kernels
-from sim_npu.ops.define import Require, Rowwise, T, TorchCall, Work, register
+from sim_npu.ops.define import FLOATS, Require, Rowwise, T, TorchCall, Work, Writes, register
 from sim_npu.ops.define.params import Bool, Float, Int, param
-from sim_npu.ops.define.protocol import Writes
-from sim_npu.ops.define.slots import FLOATS
 from sim_npu.reference import moe as reference
 
 _GROUPS = "Correct the number of groups."

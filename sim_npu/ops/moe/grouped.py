@@ -8,19 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import Bits
 from sim_npu.kernels import experts as kernels
-from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, Work, register
-from sim_npu.ops.define.groups import Groups
+from sim_npu.ops.define import Declared, Groups, Require, Rules, Shapes, T, Tensors, Work, register
 from sim_npu.ops.define.params import Bool, Dtype, Float, Int, param
 from sim_npu.ops.define.protocol import Arrays, Cost, Writes
 from sim_npu.ops.define.rows import as_operand, leading, map_rows, row_taint
 from sim_npu.ops.define.samples import GAINS, draw
 from sim_npu.ops.define.slots import FLOATS, HALVES
 from sim_npu.ops.define.unmodelled import later
-from sim_npu.ops.define.values import Shapes
 from sim_npu.ops.matmul import products
 from sim_npu.ops.quant.packed import Scales, pack, unpack
 from sim_npu.reference import moe as reference

@@ -7,8 +7,7 @@ from functools import partial
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import moe as kernels
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.params import Bool, Int, Ints, param

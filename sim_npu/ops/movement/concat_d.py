@@ -7,13 +7,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from sim_npu.gate import Call, aclnn, require
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes, aclnn, require
 from sim_npu.gate.signature import Problem
-from sim_npu.ops.define import FLOATS, Int, Require, Rules, T, Tensors, param, register
+from sim_npu.ops.define import FLOATS, Int, Require, Rules, Shapes, T, Tensors, param, register
 from sim_npu.ops.define.protocol import EXACT, Arrays
 from sim_npu.ops.define.samples import check_shapes, draw
-from sim_npu.ops.define.values import Shapes
 from sim_npu.ops.movement.moves import Move, axes_before
 from sim_npu.reference import movement as oracle
 from sim_npu.tensor import MAX_RANK, DType, TensorDesc

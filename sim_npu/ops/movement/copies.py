@@ -7,14 +7,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from sim_npu.gate import ATB, Call, Stage
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import ATB, Call, Sizes, Stage
 from sim_npu.gate.rules import PARAM
-from sim_npu.ops.define import Int, Ints, Require, Rules, param, register, reserved
+from sim_npu.ops.define import Int, Ints, Require, Rules, Shapes, param, register, reserved
 from sim_npu.ops.define.protocol import EXACT, Arrays
 from sim_npu.ops.define.samples import draw
 from sim_npu.ops.define.slots import HALVES, T, Tensors
-from sim_npu.ops.define.values import Shapes
 from sim_npu.ops.movement.moves import Move, axes_before
 from sim_npu.reference import movement as reference
 from sim_npu.tensor import MAX_RANK, TensorDesc

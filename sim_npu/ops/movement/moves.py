@@ -4,8 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.ops.define import Declared
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Taint, Writes

@@ -8,12 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import ATB, Call, Stage
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import ATB, Call, Sizes, Stage
 from sim_npu.gate.rules import INFERRED, PARAM
-from sim_npu.ops.define import Choice, Int, Ints, Require, Rules, param, reserved
+from sim_npu.ops.define import Choice, Int, Ints, Require, Rules, param, register, reserved
 from sim_npu.ops.define.protocol import EXACT, Arrays
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.samples import draw
 from sim_npu.ops.define.slots import HALVES, T, Tensors
 from sim_npu.ops.movement.moves import Move

@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from sim_npu.errors import Check, Hazard, Status, UnsupportedError
-from sim_npu.gate import ATB, Call, Signature, Stage, parameter
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import ATB, Call, Signature, Sizes, Stage, parameter
 from sim_npu.gate.rules import INFERRED, SIZE
 from sim_npu.gate.signature import fold
 from sim_npu.kernels import norm as kernels

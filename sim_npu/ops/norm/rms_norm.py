@@ -4,14 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import norm as kernels
-from sim_npu.ops.define import Require, Rowwise, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define import FLOATS, Require, Rowwise, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.protocol import Tolerance
 from sim_npu.ops.define.samples import GAINS
-from sim_npu.ops.define.slots import FLOATS
 from sim_npu.ops.define.torch_call import TORCH_INT8, dropping
 from sim_npu.ops.define.values import Divisor
 from sim_npu.reference import norm as reference

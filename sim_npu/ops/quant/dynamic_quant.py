@@ -3,8 +3,7 @@
 from types import SimpleNamespace
 
 from sim_npu.kernels import quant as kernels
-from sim_npu.ops.define import Require, Rowwise, T, Tensors, TorchCall, Work, register
-from sim_npu.ops.define.groups import Groups
+from sim_npu.ops.define import Groups, Require, Rowwise, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.params import Bool, param
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.ops.define.torch_call import TORCH_INT8, dropping

@@ -6,14 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
-from sim_npu.ops.define import Declared, Require, Rules, T, TorchCall, register
+from sim_npu.gate import Call, Sizes
+from sim_npu.ops.define import Declared, Require, Rules, Shapes, T, TorchCall, Writes, register
 from sim_npu.ops.define.params import Int, param
-from sim_npu.ops.define.protocol import Writes
 from sim_npu.ops.define.rows import row_taint, written
 from sim_npu.ops.define.unmodelled import later
-from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import quant as reference
 from sim_npu.tensor import DType
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Sizes
 from sim_npu.kernels import quant as kernels
 from sim_npu.ops.define import Require, Rowwise, Rules, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.params import Bool, Dtype, Int, param

@@ -8,21 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import ATB, Call, Stage
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import ATB, Call, Sizes, Stage
 from sim_npu.gate.rules import PARAM, RT_FAIL, SIZE
 from sim_npu.gate.signature import Combination
 from sim_npu.kernels import rope as kernels
-from sim_npu.ops.define import poison
-from sim_npu.ops.define.conditions import Require
-from sim_npu.ops.define.declared import Declared
-from sim_npu.ops.define.params import Int, param, reserved
+from sim_npu.ops.define import Declared, Int, Require, Shapes, T, param, poison, register, reserved
 from sim_npu.ops.define.protocol import Arrays, Cost, Taint, Tolerance, Writes
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.rows import map_rows, written
 from sim_npu.ops.define.samples import draw, lengths_array, rotations
-from sim_npu.ops.define.slots import T
-from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import rope as oracle
 from sim_npu.tensor import DType, TensorDesc
 

@@ -5,8 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from sim_npu.gate import ATB, Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import ATB, Call, Sizes
 from sim_npu.kernels import rope as kernels
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.params import Bool, Int, Ints, Text, param

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.kernels import rope as kernels
-from sim_npu.ops.define import Require, Rowwise, T, TorchCall, Work, register
-from sim_npu.ops.define.protocol import Arrays
+from sim_npu.ops.define import Arrays, Require, Rowwise, T, TorchCall, Work, register
 from sim_npu.ops.define.samples import rotations
 from sim_npu.reference import rope as reference
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Sizes
 from sim_npu.kernels import rope as kernels
 from sim_npu.ops.define import Require, Rowwise, Rules, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.params import Text, param

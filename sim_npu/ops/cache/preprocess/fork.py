@@ -7,19 +7,16 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import ATB, Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import ATB, Call, Sizes
 from sim_npu.ops.cache.preprocess import launch, samples
 from sim_npu.ops.cache.preprocess.checks import READING_CHECKS, check_scales, check_sizes
 from sim_npu.ops.cache.preprocess.params import NZ_BLOCK, CacheMode, PreprocessParams
 from sim_npu.ops.cache.slots import Cache, check_slots
-from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, Work, register
+from sim_npu.ops.define import ANY, Declared, Require, Rules, Shapes, T, Tensors, Work, register
 from sim_npu.ops.define.params import Bool, Text, param
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Writes
-from sim_npu.ops.define.slots import ANY
 from sim_npu.ops.define.unmodelled import later
-from sim_npu.ops.define.values import Shapes
 from sim_npu.ops.widths import FIXED_EPSILON
 from sim_npu.reference.preprocess import preprocess_fork
 from sim_npu.tensor import DType, nz_shape

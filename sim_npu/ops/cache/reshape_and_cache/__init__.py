@@ -14,10 +14,9 @@ from sim_npu.gate.rules import PARAM, RT_FAIL
 from sim_npu.ops.cache.reshape_and_cache import compression
 from sim_npu.ops.cache.rules import CACHES, each, nz_block_size, nz_strips
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, Cache, check_slots, distinct_slots
-from sim_npu.ops.define import Choice, Declared, Int, Require, Rules, param, reserved
+from sim_npu.ops.define import Choice, Declared, Int, Require, Rules, param, register, reserved
 from sim_npu.ops.define.poison import POISONED_INDEX, taint
 from sim_npu.ops.define.protocol import Arrays, Case, Cost, Rows, Tolerance, Writes
-from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.samples import MAX_SAMPLE_TOKENS, lengths_array, normal
 from sim_npu.ops.define.slots import HALVES, T, Tensors
 from sim_npu.reference import cache as oracle
