@@ -237,7 +237,7 @@ class Scheduler:
             self.timeline.era += 1
             advance(queue.device_clock, strand.clock)
         elif self._stopwatch and (stopwatch := self._stopwatch()):
-            stopwatch.ran(task, run)
+            stopwatch.ran(task.demand(), run)
 
     # The host.
 

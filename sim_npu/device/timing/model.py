@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple, Self
 
 from sim_npu.device.chips import Chip, find_chip
 from sim_npu.device.tasks.task import Demand
-from sim_npu.device.timing.summary import lower_bound
 
 Basis = Literal["measured", "extrapolated", "bound"]
+"""What an estimate can rest on, the firmest first."""
 VERSION = 1
 _SHORTEST, _SHORTEST_ATTENTION = 5e-6, 22e-6
 """The shortest published times of any kernel, and of attention."""
@@ -21,6 +21,12 @@ _ABOVE_BOUND, _FAR_ABOVE_BOUND = 1.5, 4
 """Assumed for work without measurements, from how far the measured kinds lie above their bounds."""
 _BEYOND = 1.5
 """How much wider a range is, on each side, beyond the measurements."""
+
+
+def lower_bound(chip: Chip, demand: Demand) -> float:
+    """The roofline time in seconds: the chip cannot be quicker, and is always slower."""
+    arithmetic = demand.flops / (chip.peak_flops * (2 if demand.int8 else 1))
+    return max(arithmetic, demand.bytes / chip.bandwidth if chip.bandwidth else 0.0)
 
 
 class Estimate(NamedTuple):

@@ -1,27 +1,12 @@
-"""A trace's totals, and the roofline that they are set against."""
+"""A trace's totals."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, get_args
 
 from sim_npu._units import format_bytes
-from sim_npu.device.chips import Chip
-from sim_npu.device.tasks.task import Demand
+from sim_npu.device.timing.model import Basis
 
-BASES = ("measured", "extrapolated", "bound")
-"""What an estimate can rest on, the firmest first."""
-
-
-def lower_bound(chip: Chip, demand: Demand) -> float:
-    """The roofline time in seconds: the chip cannot be quicker, and is always slower."""
-    arithmetic = demand.flops / (chip.peak_flops * (2 if demand.int8 else 1))
-    return max(arithmetic, demand.bytes / chip.bandwidth if chip.bandwidth else 0.0)
-
-
-def explain_bound(chip: Chip) -> str:
-    text = f"The roofline time of {chip.name} is a lower bound, not a prediction."
-    if not chip.bandwidth:
-        text += " This chip's bandwidth is not known, so it counts arithmetic alone."
-    return text
+TIMES = ("lower_bound", "estimated", "low", "high")
 
 
 @dataclass(frozen=True)
@@ -39,23 +24,26 @@ class Totals:
     basis: str = "measured"
     """The weakest of its launches' estimates."""
 
-    def with_estimate(self, args: dict[str, Any]) -> "Totals":
-        """`args` are those of a launch's event."""
-        times = {
-            f"{name}_seconds": getattr(self, f"{name}_seconds") + args[f"{name}_us"] / 1e6
-            for name in ("estimated", "low", "high")
-        }
-        return replace(self, **times, basis=max(self.basis, args["basis"], key=BASES.index))
+    def plus(self, event: dict[str, Any]) -> "Totals":
+        """With the launch that this event of a trace describes."""
+        args = event["args"]
+        more = {"count": 1, "seconds_here": event["dur"] / 1e6}
+        more |= {name: args[name] for name in ("flops", "bytes")}
+        more |= {f"{name}_seconds": args[f"{name}_us"] / 1e6 for name in TIMES}
+        basis = max(self.basis, args["basis"], key=get_args(Basis).index)
+        return Totals(**{name: getattr(self, name) + x for name, x in more.items()}, basis=basis)
 
-    def plus(self, seconds: float, demand: Demand, bound: float) -> "Totals":
-        return replace(
-            self,
-            count=self.count + 1,
-            seconds_here=self.seconds_here + seconds,
-            flops=self.flops + demand.flops,
-            bytes=self.bytes + demand.bytes,
-            lower_bound_seconds=self.lower_bound_seconds + bound,
-        )
+    def _cells(self) -> dict[str, str]:
+        return {
+            "count": str(self.count),
+            "ms here": f"{self.seconds_here * 1e3:.2f}",
+            "GFLOP": f"{self.flops / 1e9:.3f}",
+            "bytes": format_bytes(self.bytes),
+            "lower bound, us": f"{self.lower_bound_seconds * 1e6:.2f}",
+            "estimate, us": f"{self.estimated_seconds * 1e6:.0f}",
+            "range": f"{self.low_seconds * 1e6:.0f}-{self.high_seconds * 1e6:.0f}",
+            "basis": self.basis,
+        }
 
 
 @dataclass(frozen=True)
@@ -103,33 +91,9 @@ class Summary:
     def _table(self) -> list[str]:
         if not self.operators:
             return ["No launches."]
-        rows: list[tuple[str, ...]] = [
-            (
-                "operator",
-                "count",
-                "ms here",
-                "GFLOP",
-                "bytes",
-                "lower bound, us",
-                "estimate, us",
-                "range",
-                "basis",
-            )
-        ]
-        rows += [
-            (
-                name if name.isprintable() else ascii(name),
-                str(each.count),
-                f"{each.seconds_here * 1e3:.2f}",
-                f"{each.flops / 1e9:.3f}",
-                format_bytes(each.bytes),
-                f"{each.lower_bound_seconds * 1e6:.2f}",
-                f"{each.estimated_seconds * 1e6:.0f}",
-                f"{each.low_seconds * 1e6:.0f}-{each.high_seconds * 1e6:.0f}",
-                each.basis,
-            )
-            for name, each in self.operators.items()
-        ]
+        rows = [["operator", *Totals()._cells()]]
+        for name, totals in self.operators.items():
+            rows.append([name if name.isprintable() else ascii(name), *totals._cells().values()])
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
         return [*lines, self.note]

@@ -12,20 +12,20 @@ from sim_npu._atomic import write_atomically
 from sim_npu.device.chips import Chip
 from sim_npu.device.tasks.activity import Activity, Observer
 from sim_npu.device.tasks.task import Demand
-from sim_npu.device.timing import model as timing
-from sim_npu.device.timing.schedule import Schedule
-from sim_npu.device.timing.summary import Summary, Totals, explain_bound, lower_bound
+from sim_npu.device.timing.model import lower_bound
+from sim_npu.device.timing.stopwatch import Stopwatch
+from sim_npu.device.timing.summary import TIMES, Summary, Totals
 from sim_npu.errors import LaunchError
 from sim_npu.verdict.journal import Process
 
-__all__ = ["Trace"]
+Event = dict[str, Any]
 
 MAX_EVENTS = 100_000
 _RESERVE = 1000
 """Further room for findings and failures, which a long run must not crowd out."""
 _LONGEST_TEXT = 2000
 _PROCESS = 1
-_ESTIMATE = "estimate"
+_ESTIMATE, _REPLAY = "estimate", " (replay)"
 
 
 def _text(value: object) -> str:
@@ -45,20 +45,18 @@ class Trace(Observer):
             raise ValueError(f"Expected max_events to be an integer from 0, got {max_events!r}.")
         self._chip, self._max_events = chip, max_events
         self._origin = time.perf_counter_ns()
-        self._events: list[dict[str, Any]] = []
+        self._events: list[Event] = []
         self._lengths: Counter[int] = Counter()
         self._dropped: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
         self._operators: dict[str, Totals] = {}
-        self._peak = 0
         self._processes = {_PROCESS: f"simulated {chip.name}"}
         self._tracks = {(_PROCESS, "host"): 1}
         self._hosts = {threading.get_ident(): "host"}
         self._running: dict[int, list[int]] = {}
         """For each thread, the streams whose tasks it is inside."""
-        self._timing, self._schedule = timing.current(), Schedule()
-        self._device_ends: dict[int, float] = {}
-        self._waits: Counter[str] = Counter()
+        self._stopwatch, self._peak = Stopwatch(chip), 0
+        self._device_us = self._idle_us = self._stalled_us = 0.0
         self._last_failure = (0, "")
         self._memory(self._origin, in_use)
 
@@ -90,58 +88,40 @@ class Trace(Observer):
         self._instant("failure", type(error).__name__, when or time.perf_counter_ns(), details)
 
     def _span(self, activity: Activity) -> None:
-        kind, name, args = activity.kind, _text(activity.name), dict(activity.details)
-        launch, blocking = None, False
-        if task := activity.task:
-            if place := task.place:
-                args["from"] = _text(place)
-            demand = task.demand() if activity.error is None else Demand()
-            if kind == "launch":
-                bound = lower_bound(self._chip, demand)
-                args |= {"flops": demand.flops, "bytes": demand.bytes, "int8": demand.int8}
-                estimate = self._timing.estimate(self._chip, demand)
-                times = dict(zip(("estimated_us", "low_us", "high_us"), estimate[:3], strict=True))
-                args |= {key: 1e6 * x for key, x in ({"lower_bound_us": bound} | times).items()}
-                args["basis"] = estimate.basis
-                if task.backends:
-                    args["backend"] = ", ".join(sorted(task.backends))
-                launch = name
-            elif kind == "copy":
-                args["bytes"] = demand.bytes
-        elif kind == "sync":
-            name = f"synchronize {name}"
-        elif kind == "copy" and activity.error is None and name != "host to host":
-            blocking = True
-        name += " (replay)" if args.get("replay") else ""
-        fields = {"dur": (activity.end - activity.start) / 1e3, "of": launch, "blocking": blocking}
-        self._add(kind, name, activity.start, args, ph="X", **fields)
-        if activity.order is not None and kind != "event" and activity.error is None:
-            self._on_device(activity, name, args)
+        kind, task, args = activity.kind, activity.task, dict(activity.details)
+        name, succeeded = _text(activity.name), activity.error is None
+        demand = task.demand() if task and succeeded else Demand()
+        if task and task.place:
+            args["from"] = _text(task.place)
+        if kind == "launch":
+            *seconds, basis = lower_bound(self._chip, demand), *self._stopwatch.estimate(demand)
+            args |= {"flops": demand.flops, "bytes": demand.bytes, "int8": demand.int8}
+            args |= {f"{key}_us": 1e6 * x for key, x in zip(TIMES, seconds, strict=True)}
+            args["basis"] = basis
+            if task.backends:
+                args["backend"] = ", ".join(sorted(task.backends))
+        elif kind == "copy" and task:
+            args["bytes"] = demand.bytes
+        blocking = kind == "copy" and succeeded and not task and name != "host to host"
+        name = "synchronize " * (kind == "sync") + name + _REPLAY * bool(args.get("replay"))
+        length = (activity.end - activity.start) / 1e3
+        self._add(kind, name, activity.start, args, ph="X", dur=length, blocking=blocking)
+        if activity.order is not None and kind != "event" and succeeded:
+            self._on_device(activity, demand, f"{name} (estimated)", args)
 
-    def _on_device(self, activity: Activity, name: str, args: dict[str, Any]) -> None:
+    def _on_device(self, activity: Activity, demand: Demand, name: str, args: Any) -> None:
         """Adds the activity once more, on tracks whose time is the device's."""
-        seconds = args.get("estimated_us", 0) / 1e6
-        if activity.kind == "copy":
-            seconds = self._timing.estimate(self._chip, Demand(bytes=args["bytes"])).seconds
-        if activity.task is None:
-            start, stall = self._schedule.block(activity.order.host, seconds)
-            seconds, idle, track = stall, 0.0, "host"
-            if not stall:
-                return
+        if activity.task:
+            start, seconds, idle = self._stopwatch.ran(demand, activity.order)
+            track = f"estimated stream {activity.order.strand.id}"
         else:
-            start, idle = self._schedule.place(activity.order, seconds)
-            track = f"stream {activity.order.strand.id}"
-        shown = {key: args[key] for key in args.keys() & {"low_us", "high_us", "basis", "from"}}
-        shown |= {"end_us": 1e6 * (start + seconds), "idle_before_us": 1e6 * idle}
-        event = {
-            "name": f"{name} (estimated)",
-            "cat": _ESTIMATE,
-            "dur": 1e6 * seconds,
-            "args": shown,
-        }
-        self._record(
-            _PROCESS, f"estimated {track}", event | {"ts": self._origin + round(1e9 * start)}
-        )
+            start, seconds = self._stopwatch.blocked(activity.order.host, args.get("bytes", 0))
+            idle, track = 0.0, "estimated host"
+        if seconds:
+            shown = {key: args[key] for key in args.keys() & {"low_us", "high_us", "basis", "from"}}
+            shown |= {"end_us": 1e6 * (start + seconds), "idle_before_us": 1e6 * idle}
+            event = {"name": name, "cat": _ESTIMATE, "dur": 1e6 * seconds, "args": shown}
+            self._record(_PROCESS, track, event | {"ts": self._origin + round(1e9 * start)})
 
     def _memory(self, when: int, in_use: int) -> None:
         self._add("memory", "device memory", when, {"bytes": in_use}, ph="C")
@@ -154,8 +134,8 @@ class Trace(Observer):
         event = {"name": name, "cat": kind, "ts": when, "args": args} | fields
         self._record(_PROCESS, "host" if kind == "memory" else self._track(), event)
 
-    def _record(self, process: int, track: str, event: dict[str, Any]) -> None:
-        """Counts an event, and keeps it if there is room. "of" and "blocking" are only counted."""
+    def _record(self, process: int, track: str, event: Event) -> None:
+        """Counts an event, and keeps it if there is room. Its "blocking" is only counted."""
         kind, args = event["cat"], event["args"]
         if kind == _ESTIMATE:
             return self._record_estimate(process, track, event)
@@ -164,30 +144,26 @@ class Trace(Observer):
             self._peak = max(self._peak, args["bytes"])
         if event.pop("blocking", False):
             self._counts.update(transfers=1, transferred=args["bytes"])
-        if (operator := event.pop("of", None)) is not None:
-            demand, totals = Demand(args["flops"], args["bytes"]), self._operators.get(operator)
-            seconds, bound = event["dur"] / 1e6, args["lower_bound_us"] / 1e6
-            totals = (totals or Totals()).plus(seconds, demand, bound)
-            self._operators[operator] = totals.with_estimate(args)
-        self._lengths[process] += 1
-        if self._lengths[process] > self._max_events + (_RESERVE if event["ph"] == "i" else 0):
-            self._lengths[process] -= 1
+        if kind == "launch":
+            operator = event["name"].removesuffix(_REPLAY)
+            self._operators[operator] = self._operators.get(operator, Totals()).plus(event)
+        if self._lengths[process] < self._max_events + (_RESERVE if event["ph"] == "i" else 0):
+            self._lengths[process] += 1
+            self._keep(process, track, event)
+        else:
             self._dropped[kind] += 1
-            return
-        self._keep(process, track, event)
 
-    def _record_estimate(self, process: int, track: str, event: dict[str, Any]) -> None:
+    def _record_estimate(self, process: int, track: str, event: Event) -> None:
         """It is kept if its twin in this machine's time was."""
-        args = event["args"]
-        self._device_ends[process] = max(self._device_ends.get(process, 0), args["end_us"] / 1e6)
-        self._waits["device"] += args["idle_before_us"]
-        self._waits["host"] += event["dur"] * track.endswith("host")
+        self._device_us = max(self._device_us, event["args"]["end_us"])
+        self._idle_us += event["args"]["idle_before_us"]
+        self._stalled_us += event["dur"] * track.endswith("host")
         if self._lengths[process] < self._max_events:  # As a pair, so that "X" means this machine.
             end = event["ts"] + max(int(1e3 * event.pop("dur")) - 1, 0)
             self._keep(process, track, event | {"ph": "B"})
             self._keep(process, track, event | {"ph": "E", "ts": end, "args": {}})
 
-    def _keep(self, process: int, track: str, event: dict[str, Any]) -> None:
+    def _keep(self, process: int, track: str, event: Event) -> None:
         number = self._tracks.setdefault((process, track), len(self._tracks) + 1)
         when = (event["ts"] - self._origin) / 1e3
         self._events.append(event | {"ts": when, "pid": process, "tid": number})
@@ -201,6 +177,9 @@ class Trace(Observer):
 
     def summary(self) -> Summary:
         """The totals so far. Print it for a table."""
+        note = f"The roofline time of {self._chip.name} is a lower bound, not a prediction."
+        if not self._chip.bandwidth:
+            note += " This chip's bandwidth is not known, so it counts arithmetic alone."
         return Summary(
             chip=self._chip.name,
             operators=dict(self._operators),
@@ -211,10 +190,10 @@ class Trace(Observer):
             findings=self._counts["finding"],
             failures=self._counts["failure"],
             dropped_events=dict(self._dropped),
-            note=explain_bound(self._chip),
-            device_seconds=max(self._device_ends.values(), default=0.0),
-            streams_idle_seconds=self._waits["device"] / 1e6,
-            host_stalled_seconds=self._waits["host"] / 1e6,
+            note=note,
+            device_seconds=self._device_us / 1e6,
+            streams_idle_seconds=self._idle_us / 1e6,
+            host_stalled_seconds=self._stalled_us / 1e6,
         )
 
     def save(self, path: str | Path) -> None:
@@ -234,17 +213,15 @@ class Trace(Observer):
 class Forwarder(Trace):
     """Keeps nothing, but sends each track and event on its way to another process's `absorb`."""
 
-    def __init__(
-        self, chip: Chip, in_use: int, send: Callable[[str, dict[str, Any]], object]
-    ) -> None:
+    def __init__(self, chip: Chip, in_use: int, send: Callable[[str, Event], object]) -> None:
         self._send = send
         super().__init__(chip, in_use)
 
-    def _record(self, process: int, track: str, event: dict[str, Any]) -> None:
+    def _record(self, process: int, track: str, event: Event) -> None:
         self._send(track, event)
 
 
-def absorb(trace: Trace, process: Process | None, track: str, event: dict[str, Any]) -> None:
+def absorb(trace: Trace, process: Process | None, track: str, event: Event) -> None:
     """Adds an event of this process, or of the program's first. They share the machine's clock."""
     if process:
         trace._processes[process.pid] = f"{trace._processes[_PROCESS]} in {process}"
