@@ -12,6 +12,7 @@ from sim_npu.files.model_config import ModelConfig
 from sim_npu.gate import Rule
 from sim_npu.graph import Graph, GraphBuilder
 from sim_npu.graph.graph import GraphOperator
+from sim_npu.graph.nodes import View
 from sim_npu.ops.attention.sparse.indexer import LightningIndexer
 from sim_npu.ops.attention.sparse.operators import SparseFlashAttention
 from sim_npu.ops.define.conditions import Require, at_creation
@@ -25,6 +26,7 @@ from sim_npu.tensor import DType
 
 INDEX_WIDTH = 128
 _BLOCK_SIZE, _MAX_SAMPLE_WEIGHTS = 128, 1 << 29
+_LINEAR, _PAGES = ops.Linear(has_bias=False), ("blockTables", "contextLens")
 
 
 class Half(Choice):
@@ -135,100 +137,89 @@ class DeepseekAttention(GraphOperator):
         b.input("cos", half, ("T", ROPE))
         b.input("sin", half, ("T", ROPE))
         b.input("slots", "int32", ("T",))
-        pages = b.input("blockTables", "int32", ("T", "M")), b.input("contextLens", "int32", ("T",))
-        caches = [
+        b.input("blockTables", "int32", ("T", "M"))
+        b.input("contextLens", "int32", ("T",))
+        for name, width in self._cache_widths().items():
             b.input(name, half, ("N", _BLOCK_SIZE, 1, width))
-            for name, width in (("kvCache", LATENT), ("kvCacheRope", ROPE))
-        ]
-        if self.index_topk:
-            b.input("indexCache", half, ("N", _BLOCK_SIZE, 1, INDEX_WIDTH))
         for name, shape in weights.items():
             b.input(name, half, shape)
 
-        def node(operator: ops.Operator, *inputs: Any, to: str) -> None:
-            b.add(operator, *inputs, outputs=to.split())
-
-        def split(axis: int, *sizes: int) -> ops.Operator:
-            return ops.Split(split_dim=axis, split_num=len(sizes), split_sizes=sizes)
-
-        def by_head(tensor: str, count: int = heads) -> Any:
-            return b.reshape(tensor, ("d0", count, -1))
-
-        linear = ops.Linear(has_bias=False)
         absorb = ops.Linear(has_bias=False, matmul_type="ein_sum", transpose_b=False)
         expand = ops.Linear(has_bias=False, matmul_type="ein_sum")
         norm = ops.RmsNorm(layer_type="norm", epsilon=self.epsilon)
-        attend = ops.MultiLatentAttention(
-            head_num=heads, kv_head_num=1, qk_scale=self.qk_scale, cache_mode="krope_ctkv"
-        )
-        parts = split(1, LATENT, ROPE, weights["down"][0] - LATENT - ROPE)
-        node(linear, "hidden", "down", to="projected")
+        parts = _split(1, LATENT, ROPE, weights["down"][0] - LATENT - ROPE)
+        b.add(_LINEAR, "hidden", "down", outputs="projected")
         if self.q_lora_rank:
-            node(parts, "projected", to="rawLatent rawKeyRope rawCompressed")
-            node(norm, "rawCompressed", "queryGain", to="compressed")
-            node(linear, "compressed", "queryUp", to="query")
+            b.add(parts, "projected", outputs=("rawLatent", "rawKeyRope", "rawCompressed"))
+            b.add(norm, "rawCompressed", "queryGain", outputs="compressed")
+            b.add(_LINEAR, "compressed", "queryUp", outputs="query")
         else:
-            node(parts, "projected", to="rawLatent rawKeyRope query")
-        node(norm, "rawLatent", "latentGain", to="latent")
-        node(split(2, nope, ROPE), by_head("query"), to="queryNope rawQueryRope")
-        rotary = b.reshape("rawQueryRope", ("d0", -1)), "rawKeyRope"
-        # With a row of angles for each token, Rope never reads its lengths: `slots` fills the slot.
-        node(ops.Rope(rotary_coeff=2), *rotary, "cos", "sin", "slots", to="queryRope keyRope")
-        b.add(ops.ReshapeAndCache(), by_head("latent", 1), by_head("keyRope", 1), *caches, "slots")
-        node(absorb, "queryNope", "keyUp", to="absorbed")
-        attended: Any = "attended"
+            b.add(parts, "projected", outputs=("rawLatent", "rawKeyRope", "query"))
+        b.add(norm, "rawLatent", "latentGain", outputs="latent")
+        b.add(_split(2, nope, ROPE), _rows("query", heads), outputs=("queryNope", "rawQueryRope"))
+        _rotate(b, _rows("rawQueryRope"), "rawKeyRope", "queryRope", "keyRope")
+        caches = "kvCache", "kvCacheRope"
+        b.add(ops.ReshapeAndCache(), _rows("latent", 1), _rows("keyRope", 1), *caches, "slots")
+        b.add(absorb, "queryNope", "keyUp", outputs="absorbed")
         if self.index_topk:
-            attended = self._attend_sparsely(b)
+            self._attend_sparsely(b)
+            b.add(expand, _rows("attended", heads), "valueUp", outputs="values")
         else:
-            node(attend, "absorbed", by_head("queryRope"), *caches, *pages, to="attended")
-        node(expand, attended, "valueUp", to="values")
-        node(linear, b.reshape("values", ("d0", -1)), "outputWeight", to="output")
+            attend = ops.MultiLatentAttention(
+                head_num=heads, kv_head_num=1, qk_scale=self.qk_scale, cache_mode="krope_ctkv"
+            )
+            query = "absorbed", _rows("queryRope", heads)
+            b.add(attend, *query, *caches, *_PAGES, outputs="attended")
+            b.add(expand, "attended", "valueUp", outputs="values")
+        b.add(_LINEAR, _rows("values"), "outputWeight", outputs="output")
         return b.build("output")
 
-    def _attend_sparsely(self, b: GraphBuilder) -> Any:
+    def _cache_widths(self) -> dict[str, int]:
+        index = {"indexCache": INDEX_WIDTH} if self.index_topk else {}
+        return {"kvCache": LATENT, "kvCacheRope": ROPE, **index}
+
+    def _attend_sparsely(self, b: GraphBuilder) -> None:
         """The indexer rotates the first 64 channels of each head, by halves."""
-        heads, linear = self.index_heads, ops.Linear(has_bias=False)
-        pages = "blockTables", "contextLens"
-
-        def node(operator: ops.Operator, *inputs: Any, to: str) -> None:
-            b.add(operator, *inputs, outputs=[f"index{name}" for name in to.split()])
-
-        def shaped(tensor: str, *axes: int) -> Any:
-            return b.reshape(tensor, ("d0", *axes))
-
-        node(linear, "hidden", "indexDown", to="Projected")
-        parts = ops.Split(split_dim=1, split_num=2, split_sizes=(INDEX_WIDTH, heads))
-        node(parts, "indexProjected", to="RawKey Weights")
-        node(
-            AclLayerNorm(epsilon=FIXED_EPSILON),
-            "indexRawKey",
-            "indexGain",
-            "indexBias",
-            to="Normed",
-        )
-        node(linear, "compressed", "indexQueryUp", to="RawQuery")
+        heads, norm = self.index_heads, AclLayerNorm(epsilon=FIXED_EPSILON)
         halves, join = ops.Split(split_dim=2, split_num=2), ops.Concat(concat_dim=2)
-        node(halves, shaped("indexRawQuery", heads, -1), to="QueryFirst QueryRest")
-        node(halves, shaped("indexNormed", 1, -1), to="KeyFirst KeyRest")
-        first = shaped("indexQueryFirst", -1), shaped("indexKeyFirst", -1)
-        node(ops.Rope(rotary_coeff=2), *first, "cos", "sin", "slots", to="QueryRope KeyRope")
-        node(join, shaped("indexQueryRope", heads, -1), "indexQueryRest", to="Query")
-        node(join, shaped("indexKeyRope", 1, -1), "indexKeyRest", to="Key")
-        b.add(
-            ops.ReshapeAndCache(kv_cache_cfg="k_cache_v_bypass"), "indexKey", "indexCache", "slots"
-        )
+        store = ops.ReshapeAndCache(kv_cache_cfg="k_cache_v_bypass")
         indexer = LightningIndexer(layout_key="PA_BSND", sparse_count=self.index_topk)
-        query, weights = shaped("indexQuery", 1, heads, -1), shaped("indexWeights", 1, -1)
-        node(indexer, query, "indexCache", weights, *pages, None, to="Chosen")
-        plain, rope = (shaped(x, 1, self.head_num, -1) for x in ("absorbed", "queryRope"))
         attend = SparseFlashAttention(layout_key="PA_BSND", scale_value=self.qk_scale)
-        inputs = plain, "kvCache", "kvCache", "indexChosen", rope, "kvCacheRope", *pages, None
-        b.add(attend, *inputs, outputs=["attended"])
-        return shaped("attended", self.head_num, -1)
+        parts = _split(1, INDEX_WIDTH, heads)
+        b.add(_LINEAR, "hidden", "indexDown", outputs="indexProjected")
+        b.add(parts, "indexProjected", outputs=("indexRawKey", "indexWeights"))
+        b.add(norm, "indexRawKey", "indexGain", "indexBias", outputs="indexNormed")
+        b.add(_LINEAR, "compressed", "indexQueryUp", outputs="indexRawQuery")
+        b.add(halves, _rows("indexRawQuery", heads), outputs=("indexQueryFirst", "indexQueryRest"))
+        b.add(halves, _rows("indexNormed", 1), outputs=("indexKeyFirst", "indexKeyRest"))
+        first = _rows("indexQueryFirst"), _rows("indexKeyFirst")
+        _rotate(b, *first, "indexQueryRope", "indexKeyRope")
+        b.add(join, _rows("indexQueryRope", heads), "indexQueryRest", outputs="indexQuery")
+        b.add(join, _rows("indexKeyRope", 1), "indexKeyRest", outputs="indexKey")
+        b.add(store, "indexKey", "indexCache", "slots")
+        query, weights = _rows("indexQuery", 1, heads), _rows("indexWeights", 1)
+        b.add(indexer, query, "indexCache", weights, *_PAGES, None, outputs="indexChosen")
+        plain, rope = (_rows(x, 1, self.head_num) for x in ("absorbed", "queryRope"))
+        inputs = plain, "kvCache", "kvCache", "indexChosen", rope, "kvCacheRope", *_PAGES, None
+        b.add(attend, *inputs, outputs="attended")
 
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
         """Sizes: `lengths`, which count the new token, `blocks` and `table_width`."""
         return _sample_step(self, rng, dtype, **sizes) | _sample_weights(self, rng, dtype)
+
+
+def _rows(tensor: str, *axes: int) -> View:
+    """A row for each token, cut along these further axes."""
+    return GraphBuilder.reshape(tensor, ("d0", *axes, -1))
+
+
+def _split(axis: int, *sizes: int) -> ops.Operator:
+    return ops.Split(split_dim=axis, split_num=len(sizes), split_sizes=sizes)
+
+
+def _rotate(b: GraphBuilder, query: View, key: View | str, *outputs: str) -> None:
+    """With a row of angles for each token, Rope never reads its lengths: `slots` fills the slot."""
+    b.add(ops.Rope(rotary_coeff=2), query, key, "cos", "sin", "slots", outputs=outputs)
 
 
 def _sample_step(
@@ -245,7 +236,7 @@ def _sample_step(
         raise ValueError("lengths count the new token, so each must be at least 1.")
     if (p.hidden_size + p.head_num * LATENT) * len(lengths) > _MAX_SAMPLE_WEIGHTS:
         raise ValueError(f"{len(lengths)} hidden states of this layer are too many to generate.")
-    parts = [(width, dtype) for width in (LATENT, ROPE, *[INDEX_WIDTH] * bool(p.index_topk))]
+    parts = [(width, dtype) for width in p._cache_widths().values()]
     table, caches = paged_cache(
         rng, lengths, parts, block_size=_BLOCK_SIZE, blocks=blocks, table_width=table_width
     )
@@ -261,7 +252,7 @@ def _sample_step(
         "slots": (block * _BLOCK_SIZE + row).astype(np.int32),
         "blockTables": table,
         "contextLens": lengths,
-        **dict(zip(("kvCache", "kvCacheRope", "indexCache"), caches, strict=False)),
+        **dict(zip(p._cache_widths(), caches, strict=True)),
     }
 
 

@@ -32,7 +32,7 @@ def share(size: int, ways: int) -> int:
     return -(-size // ways)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Deployment:
     """A model is split as vLLM splits it. Experts spread over all the devices of a stage."""
 
@@ -46,38 +46,22 @@ class Deployment:
     quantization: str
     cache_mode: str
     block_size: int
+    context_len: int
+    chunk: int
+    """The most tokens of one prefill step."""
 
-    @property
-    def half(self) -> DType:
+    def __post_init__(self) -> None:
+        m, plain = self.model, DType.of(self.dtype).atb_size
+        self.half = DType.of("bfloat16" if self.dtype == "float32" else self.dtype)
         """Of activations and caches."""
-        return DType.of("bfloat16" if self.dtype == "float32" else self.dtype)
-
-    @property
-    def heads(self) -> int:
-        return share(self.model.heads, self.tensor)
-
-    @property
-    def kv_heads(self) -> int:
-        return share(self.model.kv_heads, self.tensor)
-
-    @property
-    def stage_devices(self) -> int:
-        return self.tensor * self.data
-
-    @cached_property
-    def itemsizes(self) -> tuple[float, float, float]:
+        self.itemsizes = plain, *(QUANTIZATIONS[self.quantization] or (plain, plain))
         """Of plain weights, of projections, and of routed experts."""
-        plain = DType.of(self.dtype).atb_size
-        projections, experts = QUANTIZATIONS[self.quantization] or (plain, plain)
-        return plain, projections, experts
-
-    @property
-    def held_experts(self) -> int:
-        return share(self.model.experts, self.stage_devices if self.expert_parallel else 1)
-
-    @property
-    def expert_width(self) -> int:
-        return share(self.model.expert_width, 1 if self.expert_parallel else self.stage_devices)
+        self.heads, self.kv_heads = share(m.heads, self.tensor), share(m.kv_heads, self.tensor)
+        self.stage_devices = devices = self.tensor * self.data
+        self.held_experts = share(m.experts, devices if self.expert_parallel else 1)
+        self.expert_width = share(m.expert_width, 1 if self.expert_parallel else devices)
+        self.expert = self._gated(self.expert_width, self.itemsizes[2])
+        self.head = Matrix("head", m.hidden, share(m.vocabulary, self.tensor), plain)
 
     @cached_property
     def attention(self) -> list[Matrix]:
@@ -106,21 +90,12 @@ class Deployment:
         """Without the routed experts."""
         m, (plain, size, _) = self.model, self.itemsizes
         width = share(m.shared_width if experts else m.intermediate, self.tensor)
-        pair = [
-            Matrix("gate and up", m.hidden, 2 * width, size),
-            Matrix("down", width, m.hidden, size),
-        ]
-        return pair * bool(width) + [Matrix("router", m.hidden, m.experts, plain)] * experts
+        router = Matrix("router", m.hidden, m.experts, plain)
+        return self._gated(width, size) * bool(width) + [router] * experts
 
-    @property
-    def expert(self) -> list[Matrix]:
-        hidden, width, size = self.model.hidden, self.expert_width, self.itemsizes[2]
+    def _gated(self, width: int, size: float) -> list[Matrix]:
+        hidden = self.model.hidden
         return [Matrix("gate and up", hidden, 2 * width, size), Matrix("down", width, hidden, size)]
-
-    @property
-    def head(self) -> Matrix:
-        words = share(self.model.vocabulary, self.tensor)
-        return Matrix("head", self.model.hidden, words, self.itemsizes[0])
 
     @cached_property
     def stages(self) -> list[range]:
@@ -149,9 +124,9 @@ class Deployment:
         parts = [(first, c.kv_lora_rank), (self.half, c.qk_rope_head_dim)]
         return parts + [(self.half, c.index_head_dim or 128)] * bool(c.index_topk)
 
-    def cache_bytes(self, stage: range, context_len: int) -> int:
+    def cache_bytes(self, stage: range) -> int:
         """Of one sequence."""
-        slots = share(context_len, self.block_size) * self.block_size
+        slots = share(self.context_len, self.block_size) * self.block_size
         return len(stage) * slots * sum(dtype.atb_size * width for dtype, width in self.cache_parts)
 
     @property
@@ -161,7 +136,7 @@ class Deployment:
         groups = sum(size > 1 for size in (self.tensor, self.data, self.pipeline, experts))
         return 2 * groups * hccl_buffer_bytes()
 
-    def workspace_bytes(self, tokens: int, batch: int) -> int:
+    def workspace_bytes(self, batch: int) -> int:
         """ATB's pool, the logits, and the residual stream beside a layer's widest activations."""
         m = self.model
         widths = [sum(each.columns for each in self.attention)]
@@ -170,5 +145,5 @@ class Deployment:
             dispatched = self.expert_parallel and self.data > 1  # Else all tokens are gathered.
             copies = share(m.top_k, self.tensor) if dispatched else m.top_k * self.data
             widths.append(copies * (2 * m.hidden + 3 * self.expert_width))
-        activations = 2 * max(tokens, batch) * (4 * m.hidden + max(widths))
+        activations = 2 * max(self.chunk, batch) * (4 * m.hidden + max(widths))
         return DEFAULT_POOL_BYTES + activations + 4 * _SAMPLING_COPIES * batch * m.vocabulary

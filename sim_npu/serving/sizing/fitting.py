@@ -3,7 +3,6 @@
 import bisect
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from sim_npu._units import format_bytes
 from sim_npu.device import Device
@@ -11,11 +10,10 @@ from sim_npu.device.refusals import CAPACITY
 from sim_npu.device.timing import model as timing
 from sim_npu.errors import LaunchError, Refusal
 from sim_npu.ops.attention.mla.params import BLOCK_SIZE
-from sim_npu.runtime import Launcher
 from sim_npu.serving.sizing import step_time
 from sim_npu.serving.sizing.architecture import Architecture
 from sim_npu.serving.sizing.deployment import QUANTIZATIONS, Deployment
-from sim_npu.serving.sizing.launches import Launch, Step
+from sim_npu.serving.sizing.launches import Step
 from sim_npu.tensor import DType
 
 HEAD_SPLIT = Refusal(
@@ -111,13 +109,15 @@ def fit(
         quantization=quantization,
         cache_mode=cache_mode,
         block_size=block_size,
+        context_len=context_len,
+        chunk=max_batched_tokens,
     )
-    case = _Case(d, device, context_len, max_batched_tokens)
-    result = case.memory(batch)
+    result = _memory(d, device, batch)
     if refusal := _unsplittable(d):
         return replace(result, heads=None, rule=refusal[0].name, reason=refusal[1])
-    result = replace(result, max_batch=case.largest_batch(), note=case.other_route(batch))
-    if error := case.refusal(batch):
+    step = Step(d, batch)
+    result = replace(result, max_batch=_largest_batch(d, device), note=_other_route(step, device))
+    if error := _refusal(step, device):
         result = replace(result, rule=error.rule, reason=error.message)
     return _timed(result, d, device, draft_tokens)
 
@@ -135,72 +135,60 @@ def _unsplittable(d: Deployment) -> tuple[Refusal, str] | None:
     return None
 
 
-@dataclass(frozen=True)
-class _Case:
-    d: Deployment
-    device: Device
-    context_len: int
-    chunk: int
+def _memory(d: Deployment, device: Device, batch: int) -> Fit:
+    workspace, buffers = d.workspace_bytes(batch), d.buffer_bytes
+    weights, cache = max(((d.weight_bytes(s), batch * d.cache_bytes(s)) for s in d.stages), key=sum)
+    result = Fit(
+        tensor_parallel=d.tensor,
+        data_parallel=d.data,
+        pipeline_parallel=d.pipeline,
+        batch=batch,
+        context_len=d.context_len,
+        heads=d.heads,
+        weight_bytes=weights,
+        cache_bytes=cache,
+        workspace_bytes=workspace,
+        buffer_bytes=buffers,
+    )
+    capacity = device.chip.memory_bytes
+    if cache <= (room := max(capacity - weights - workspace - buffers, 0)):
+        return result
+    reason = (
+        f"The cache needs {format_bytes(cache)}, and {format_bytes(room)} is free "
+        f"of {format_bytes(capacity)}, beside weights of {format_bytes(weights)}."
+    )
+    return replace(result, rule=CAPACITY.name, reason=reason)
 
-    def memory(self, batch: int) -> Fit:
-        d = self.d
-        workspace, buffers = d.workspace_bytes(self.chunk, batch), d.buffer_bytes
-        stages = ((d.weight_bytes(s), batch * d.cache_bytes(s, self.context_len)) for s in d.stages)
-        weights, cache = max(stages, key=sum)
-        result = Fit(
-            tensor_parallel=d.tensor,
-            data_parallel=d.data,
-            pipeline_parallel=d.pipeline,
-            batch=batch,
-            context_len=self.context_len,
-            heads=d.heads,
-            weight_bytes=weights,
-            cache_bytes=cache,
-            workspace_bytes=workspace,
-            buffer_bytes=buffers,
-        )
-        capacity = self.device.chip.memory_bytes
-        if cache <= (room := max(capacity - weights - workspace - buffers, 0)):
-            return result
-        reason = (
-            f"The cache needs {format_bytes(cache)}, and {format_bytes(room)} is free "
-            f"of {format_bytes(capacity)}, beside weights of {format_bytes(weights)}."
-        )
-        return replace(result, rule=CAPACITY.name, reason=reason)
 
-    def _judged(self, launch: Launch) -> LaunchError | None:
-        try:
-            Launcher(launch.operator(**launch.params), self.device).infer_shape(launch.inputs)
-        except LaunchError as error:
-            return error
-        return None
+def _refusal(step: Step, device: Device, *, any_route: bool = False) -> LaunchError | None:
+    errors = [route.refusal(device) for route in step.routes()[: None if any_route else 1]]
+    others = (launch.refusal(device) for launch in step.others())
+    return errors[0] if all(errors) else next(filter(None, others), None)
 
-    def refusal(self, batch: int, *, any_route: bool = False) -> LaunchError | None:
-        step = Step(self.d, batch, self.context_len)
-        errors = [self._judged(route) for route in step.routes()[: None if any_route else 1]]
-        others = map(self._judged, step.others())
-        return errors[0] if all(errors) else next(filter(None, others), None)
 
-    def other_route(self, batch: int) -> str | None:
-        usual, *others = Step(self.d, batch, self.context_len).routes()
-        for other in others:
-            if bool(error := self._judged(other)) != bool(self._judged(usual)):
-                verdict = f"refuses it ({error.rule})" if error else "would launch it"
-                return f"Unlike {usual.operator.__name__}, {other.operator.__name__} {verdict}."
-        return None
+def _other_route(step: Step, device: Device) -> str | None:
+    usual, *others = step.routes()
+    for other in others:
+        if bool(error := other.refusal(device)) != bool(usual.refusal(device)):
+            verdict = f"refuses it ({error.rule})" if error else "would launch it"
+            return f"Unlike {usual.operator.__name__}, {other.operator.__name__} {verdict}."
+    return None
 
-    def largest_batch(self) -> int:
-        batches = range(1, _LARGEST_BATCH + 1)
-        most = bisect.bisect(batches, False, key=lambda batch: not self.memory(batch).accepted)
-        refusal = partial(self.refusal, any_route=True)
-        if most and refusal(most):
-            return bisect.bisect(batches, False, hi=most, key=lambda n: bool(refusal(n)))
-        return most
+
+def _largest_batch(d: Deployment, device: Device) -> int:
+    def is_refused(batch: int) -> bool:
+        return bool(_refusal(Step(d, batch), device, any_route=True))
+
+    batches = range(1, _LARGEST_BATCH + 1)
+    most = bisect.bisect(batches, False, key=lambda batch: not _memory(d, device, batch).accepted)
+    if most and is_refused(most):
+        return bisect.bisect(batches, False, hi=most, key=is_refused)
+    return most
 
 
 def _timed(result: Fit, d: Deployment, device: Device, drafts: int) -> Fit:
     model, shares, low, high = timing.current(), Counter[str](), 0.0, 0.0
-    for demand, count in step_time.demands(d, result.batch, result.context_len, drafts):
+    for demand, count in step_time.demands(d, result.batch, drafts):
         estimate = model.estimate(device.chip, demand)
         shares[estimate.basis] += round(1e9 * count * estimate.seconds)
         low, high = low + count * estimate.low, high + count * estimate.high

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from sim_npu import ops
+from sim_npu.device import Device
+from sim_npu.errors import LaunchError
 from sim_npu.ops.attention.mla.params import Mode
+from sim_npu.runtime import Launcher
 from sim_npu.serving.sizing.deployment import Deployment, Matrix, share
 from sim_npu.tensor import DType, Format, TensorDesc, nz_shape
 
@@ -17,6 +20,13 @@ class Launch(NamedTuple):
     params: dict[str, Any]
     inputs: list[TensorDesc]
 
+    def refusal(self, device: Device) -> LaunchError | None:
+        try:
+            Launcher(self.operator(**self.params), device).infer_shape(self.inputs)
+        except LaunchError as error:
+            return error
+        return None
+
 
 def _ints(*shape: int, dtype: str = "int32") -> TensorDesc:
     return TensorDesc(dtype, shape)
@@ -25,9 +35,9 @@ def _ints(*shape: int, dtype: str = "int32") -> TensorDesc:
 class Step:
     """One token for each of `batch` sequences."""
 
-    def __init__(self, deployment: Deployment, batch: int, context_len: int) -> None:
+    def __init__(self, deployment: Deployment, batch: int) -> None:
         self.d, self.batch = deployment, batch
-        pages = share(context_len, deployment.block_size)
+        pages = share(deployment.context_len, deployment.block_size)
         self.pool = batch * pages, deployment.block_size
         self.table, self.lengths = _ints(batch, pages), _ints(batch)
 

@@ -10,9 +10,7 @@ _SMALL_LAUNCHES = {"attention": 4, "dense": 2, "experts": 5}
 """Norms, rotations, cache writes, activations and routing, each about one pass over the rows."""
 
 
-def demands(
-    d: Deployment, batch: int, context_len: int, drafts: int
-) -> Iterator[tuple[Demand, int]]:
+def demands(d: Deployment, batch: int, drafts: int) -> Iterator[tuple[Demand, int]]:
     """Each piece of work on one device of each stage, and how often it comes."""
     m, tokens = d.model, batch * (1 + drafts)
     rows, sparse = 2 * tokens * m.hidden, len(m.expert_layers)
@@ -22,7 +20,7 @@ def demands(
     def products(matrices: list[Matrix]) -> list[Demand]:
         return [work.matmul(tokens, each.rows, each.columns, each.itemsize) for each in matrices]
 
-    attention = [*products(d.attention), *_attention(d, batch, 1 + drafts, context_len)]
+    attention = [*products(d.attention), *_attention(d, batch, 1 + drafts, d.context_len)]
     experts = [*products(d.mlp(experts=True)), *_experts(d, tokens)] if sparse else []
     blocks = {
         "attention": (attention, m.layers),
