@@ -69,11 +69,11 @@ def open_dump(path: str | Path, *, root: Path | None = None) -> Dump:
     """Checks a dump without reading its values. No link or reference may leave `root`."""
     path = Path(path)
     root = root or dump_folder(path)
-    header = holder = _read_header(confine(path, root))
+    header = holder = _Header(confine(path, root))
     for _ in range(_MAX_REFERENCES):
         if holder.length or "data" not in holder.fields:
             break
-        holder = _read_header(_referent(holder, root))
+        holder = _Header(_referent(holder, root))
     else:
         _refuse(path, f"its data= references go round in a circle, or over {_MAX_REFERENCES} deep")
 
@@ -130,13 +130,28 @@ def _refuse(path: str | Path, problem: str) -> NoReturn:
     raise ValueError(f"{path}: {problem}.")
 
 
-@dataclass
 class _Header:
-    path: Path
-    fields: dict[str, str]
-    dims: tuple[int, ...] = ()
-    offset: int = 0
-    length: int = 0
+    """Read from a file, and checked against its size."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.offset, self.length, status = path, 0, 0, os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            _refuse(path, "expected a regular file")
+        if status.st_size > MAX_FILE_BYTES:
+            _refuse(path, f"expected at most 10 GiB, got {status.st_size:,} bytes")
+        with open(path, "rb") as file:
+            self.fields, start = _read_fields(path, file), file.tell()
+        self.dims = _dims(path, self.text("dims"))
+        total, present = self.integer("$Object.Length"), status.st_size - start
+        if not 0 <= total <= present:
+            problem = f"the header promises {total:,} bytes, and {present:,} follow it"
+            _refuse(path, f"{problem}. The file is cut short or damaged; copy it again")
+        if total or "$Object.data" in self.fields:
+            span = re.fullmatch(r"([0-9]{1,19}),([0-9]{1,19})", text := self.text("$Object.data"))
+            if not span or int(span[1]) + int(span[2]) > total:
+                wanted = f"$Object.data=offset,length within {total:,} bytes"
+                _refuse(path, f"expected {wanted}, got {reprlib.repr(text)}")
+            self.offset, self.length = start + int(span[1]), int(span[2])
 
     def text(self, key: str) -> str:
         if key not in self.fields:
@@ -147,32 +162,6 @@ class _Header:
         if not re.fullmatch(r"-1|[0-9]{1,19}", text := self.text(key)):
             _refuse(self.path, f"expected {key} to be a whole number, got {reprlib.repr(text)}")
         return int(text)
-
-
-def _read_header(path: Path) -> _Header:
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        _refuse(path, "expected a regular file")
-    if status.st_size > MAX_FILE_BYTES:
-        _refuse(path, f"expected at most 10 GiB, got {status.st_size:,} bytes")
-    with open(path, "rb") as file:
-        header, start = _Header(path, _read_fields(path, file)), file.tell()
-    header.dims = _dims(path, header.text("dims"))
-    total, present = header.integer("$Object.Length"), status.st_size - start
-    if not 0 <= total <= present:
-        _refuse(
-            path,
-            f"the header promises {total:,} bytes, and {present:,} follow it. The file is cut "
-            "short or damaged; copy it again",
-        )
-    if total or "$Object.data" in header.fields:
-        text = header.text("$Object.data")
-        span = re.fullmatch(r"([0-9]{1,19}),([0-9]{1,19})", text)
-        if not span or int(span[1]) + int(span[2]) > total:
-            got = reprlib.repr(text)
-            _refuse(path, f"expected $Object.data=offset,length within {total:,} bytes, got {got}")
-        header.offset, header.length = start + int(span[1]), int(span[2])
-    return header
 
 
 def _read_fields(path: Path, file: BinaryIO) -> dict[str, str]:

@@ -34,10 +34,6 @@ class OperationFolder:
     param_file: Path | None
 
 
-def tensor_name(side: str, index: int, slot: str) -> str:
-    return f"{side}tensor{index}_{slot}.bin"
-
-
 def confine(path: Path, root: Path) -> Path:
     """`path`, unless a symbolic link takes it out of `root`."""
     if not Path(os.path.realpath(path)).is_relative_to(root):

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ from sim_npu._atomic import write_atomically
 from sim_npu.device import Device
 from sim_npu.device.tasks.activity import Activity, Observer
 from sim_npu.files.dump import write_dump
-from sim_npu.files.dump_layout import PARAM_FILE, tensor_name
-from sim_npu.gate import Call, Slot
+from sim_npu.files.dump_layout import PARAM_FILE
+from sim_npu.gate import Call
 from sim_npu.runtime.launch import Launch
 from sim_npu.tensor import Tensor
 
@@ -26,23 +26,18 @@ def dump_launches(device: Device, folder: str | Path) -> Iterator[Path]:
     Launches are numbered as they run. Host lengths are saved too, unlike on hardware.
     A `Graph` has a folder for each of its nodes within its own.
     """
-    run = _new_run(Path(folder) / f"0_{os.getpid()}")
+    (process := Path(folder) / f"0_{os.getpid()}").mkdir(parents=True, exist_ok=True)
+    for number in itertools.count():
+        with contextlib.suppress(FileExistsError):
+            (run := process / str(number)).mkdir()
+            break
     try:
         with device.observe(_Dumper(run)):
             yield run
     finally:
         with contextlib.suppress(OSError):  # These go only if nothing was launched.
             run.rmdir()
-            run.parent.rmdir()
-
-
-def _new_run(process: Path) -> Path:
-    process.mkdir(parents=True, exist_ok=True)
-    numbers = itertools.count()
-    while True:
-        with contextlib.suppress(FileExistsError):
-            (run := process / str(next(numbers))).mkdir()
-            return run
+            process.rmdir()
 
 
 class _Folder(NamedTuple):
@@ -68,7 +63,7 @@ class _Dumper(Observer):
         path = outer.path / f"{next(outer.numbers)}_{launch.operator.name}Operation"
         self._open.append(_Folder(path, itertools.count(), "inTensorNum" in params))
         try:
-            self._save(path, "before", "in", launch.call, launch.call.signature.inputs)
+            _save(path, "in", launch.call)
             text = json.dumps(params, sort_keys=True, separators=(",", ":"))
             with write_atomically(path / PARAM_FILE) as file:
                 file.write(f"{text}\n".encode())
@@ -80,18 +75,15 @@ class _Dumper(Observer):
         if isinstance(launch := activity.task, Launch):
             own = self._open.pop()
             if own is not self._open[-1] and activity.error is None:
-                self._save(own.path, "after", "out", launch.call, launch.call.signature.outputs)
-
-    def _save(self, launch: Path, stage: str, side: str, call: Call, slots: Sequence[Slot]) -> None:
-        (folder := launch / stage).mkdir(parents=True)
-        for index, slot in enumerate(slots):
-            if slot.name in call:
-                path = folder / tensor_name(side, index, slot.name)
-                write_dump(path, _as_launched(call, slot), wait=False)
+                _save(own.path, "out", launch.call)
 
 
-def _as_launched(call: Call, slot: Slot) -> Tensor:
-    """For a host slot, what setup read: the caller may have edited the array since."""
-    tensor = call.tensors[slot.name]
-    host = call.host_data.get(slot.name, tensor.host) if slot.host else None
-    return tensor if host is None else Tensor(tensor.desc, host=host)
+def _save(launch: Path, side: str, call: Call) -> None:
+    """For a host slot it saves what setup read: the caller may have edited the array since."""
+    (folder := launch / ("before" if side == "in" else "after")).mkdir(parents=True)
+    for index, slot in enumerate(call.signature.inputs if side == "in" else call.signature.outputs):
+        if slot.name in call:
+            tensor = call.tensors[slot.name]
+            if slot.host and (host := call.host_data.get(slot.name, tensor.host)) is not None:
+                tensor = Tensor(tensor.desc, host=host)
+            write_dump(folder / f"{side}tensor{index}_{slot.name}.bin", tensor, wait=False)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from sim_npu.device import Device
-from sim_npu.graph.execution import Instance
+from sim_npu.graph.execution import Instance, last_written
 from sim_npu.graph.nodes import Reshape, View
 from sim_npu.graph.planner import MemoryPlan, raw_tensor
 from sim_npu.graph.raw_tensor import RawTensor
@@ -44,8 +44,7 @@ def _raw_tensors(instance: Instance) -> dict[str, RawTensor]:
 
     def descs_at(size: int) -> dict[str, TensorDesc]:
         inputs = own.input_descs(**dict.fromkeys(own.dynamic_axes, size))
-        nodes = instance.resolve(inputs)
-        written = {n: d for r in nodes for n, d in zip(r.node.outputs, r.outputs, strict=True)}
+        written = last_written(instance.resolve(inputs))
         return written | dict(zip(own.input_names, inputs, strict=True))
 
     small, large, tensors = descs_at(unit), descs_at(2 * unit), {}

@@ -5,13 +5,23 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from sim_npu.device import Device
-from sim_npu.errors import LaunchError
+from sim_npu.errors import LaunchError, Refusal, Status
 from sim_npu.graph.graph import MAX_TENSORS, Graph
 from sim_npu.graph.nodes import InferFunction, Input, Node, Reshape, Shape, View
-from sim_npu.graph.refusals import NOT_AN_OPERATOR, TOO_MANY_NAMES
 from sim_npu.ops import Operator
 from sim_npu.runtime import Launcher
 from sim_npu.tensor import DType, Format
+
+NOT_AN_OPERATOR = Refusal(
+    "graph.operator", "an operator or a graph for a node", "Pass one.", phase="create"
+)
+TOO_MANY_NAMES = Refusal(
+    "graph.size",
+    "few enough names of each kind in a builder",
+    "Nest a part of it.",
+    Status.ERROR_INVALID_IN_TENSOR_NUM,
+    "create",
+)
 
 
 class GraphBuilder:
@@ -21,15 +31,14 @@ class GraphBuilder:
     """
 
     def __init__(self, name: str = "", device: Device | None = None) -> None:
-        self._name, self._device = name, device or Device()
-        self._inputs: list[Input] = []
-        self._nodes: list[Node] = []
+        self._graph, self._device = Graph(title=name), device or Device()
 
     def input(self, name: str, dtype: Any, shape: Sequence[int | str], format: Any = "nd") -> str:
         """Declares the next input. A dim that is a name, such as `"T"`, is bound at setup."""
         dims = tuple(dim if isinstance(dim, str) else int(dim) for dim in shape)
         dims = tuple("T" if dim == -1 else dim for dim in dims)
-        self._inputs.append(Input(name, DType.of(dtype), dims, Format.of(format)))
+        declared = Input(name, DType.of(dtype), dims, Format.of(format))
+        self._graph = replace(self._graph, inputs=(*self._graph.inputs, declared))
         return name
 
     def add(
@@ -47,24 +56,22 @@ class GraphBuilder:
             got = type(operator).__name__
             raise NOT_AN_OPERATOR.error(f"Expected {NOT_AN_OPERATOR.text}, got {got}")
         views = tuple(each if each is None else _view(each) for each in inputs)
-        node = Node(operator, views, (), name)
+        node, nodes = Node(operator, views, (), name), self._graph.nodes
         try:
             signature = Launcher(operator, self._device).signature
         except LaunchError as error:
-            where = f"{self._name or 'GraphOperation'} {node.label(len(self._nodes))}"
-            raise LaunchError(
-                f"{where}: {error.message}", error.status, "create", error.rule
-            ) from None
+            problem = f"{self._graph.name} {node.label(len(nodes))}: {error.message}"
+            raise LaunchError(problem, error.status, "create", error.rule) from None
         if outputs is None:
             given = dict(zip(signature.slots, views, strict=False))
             sources = [given.get(slot.in_place or "") for slot in signature.outputs]
-            stem = name or f"{operator.name}{len(self._nodes)}"
+            stem = name or f"{operator.name}{len(nodes)}"
             outputs = [
                 source.tensor if source else f"{stem}.{slot.name}" if len(sources) > 1 else stem
                 for slot, source in zip(signature.outputs, sources, strict=True)
             ]
         written = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-        self._nodes.append(replace(node, outputs=written))
+        self._graph = replace(self._graph, nodes=(*nodes, replace(node, outputs=written)))
         return written
 
     @staticmethod
@@ -91,13 +98,7 @@ class GraphBuilder:
         """The graph that returns `outputs`; see `Graph` for `infer`. An invalid one is refused."""
         if not all(isinstance(name, str) for name in outputs):
             raise ValueError("A graph's outputs are the names of tensors, not views of them.")
-        graph = Graph(
-            title=self._name,
-            inputs=tuple(self._inputs),
-            outputs=outputs,
-            nodes=tuple(self._nodes),
-            infer_function=infer,
-        )
+        graph = replace(self._graph, outputs=outputs, infer_function=infer)
         if max(map(len, (graph.inputs, graph.outputs, graph.internals))) > MAX_TENSORS:
             raise TOO_MANY_NAMES.error(f"{graph.name} has over {MAX_TENSORS} names of one kind")
         Launcher(graph, self._device)

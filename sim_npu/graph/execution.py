@@ -1,17 +1,15 @@
 """A graph on a device: its nodes go through the one launch path."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sim_npu.device import Device
-from sim_npu.errors import Check, Hazard, LaunchError, Phase
+from sim_npu.errors import Check, Hazard, LaunchError, Phase, Refusal, Status
 from sim_npu.gate import Call
 from sim_npu.graph.nodes import Node, Structure, View
 from sim_npu.graph.planner import MemoryPlan, Step, allocate
-from sim_npu.graph.refusals import CHUNK_COUNT, INFER_FUNCTION
 from sim_npu.ops import Operator
 from sim_npu.ops.define.protocol import Arrays, Cost, Write
 from sim_npu.runtime import Launch, Launcher, Plan, hazards
@@ -19,6 +17,20 @@ from sim_npu.runtime.plan import FirstRoute
 from sim_npu.tensor import Buffer, DType, Format, Tensor, TensorDesc, VariantPack
 from sim_npu.tensor.buffer import aligned_copy
 
+INFER_FUNCTION = Refusal(
+    "graph.infer-function",
+    "an infer function that describes every output",
+    "It must give each output a shape, a dtype and a format.",
+    Status.ERROR_GRAPH_INFERSHAPE_FUNC_FAIL,
+    "infer_shape",
+)
+CHUNK_COUNT = Refusal(
+    "graph.chunk-count",
+    "a chunk count that divides axis 0",
+    "It is the axis before any reshape that must divide.",
+    phase="infer_shape",
+    also="setup",
+)
 RESIZED = Check(
     "graph.reshape-size",
     "warning",
@@ -54,8 +66,7 @@ class Resolved(NamedTuple):
     """The tensors behind `inputs`, before reshapes and chunks."""
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     steps: list[tuple[Resolved, Plan]]
     hazards: list[Hazard]
 
@@ -116,7 +127,7 @@ class Instance(Operator):
         return resolved
 
     def _outputs(self, resolved: list[Resolved]) -> list[TensorDesc]:
-        last = {n: d for r in resolved for n, d in zip(r.node.outputs, r.outputs, strict=True)}
+        last = last_written(resolved)
         return [last[name] for name in self.graph.outputs]
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
@@ -293,13 +304,13 @@ class Instance(Operator):
         return [values[name] for name in self.graph.outputs]
 
 
+def last_written(resolved: list[Resolved]) -> dict[str, TensorDesc]:
+    return {n: d for r in resolved for n, d in zip(r.node.outputs, r.outputs, strict=True)}
+
+
 def _is_defined(desc: Any) -> bool:
-    return (
-        isinstance(desc, TensorDesc)
-        and desc.rank > 0
-        and desc.dtype != DType.UNDEFINED
-        and desc.format != Format.UNDEFINED
-    )
+    has_shape = isinstance(desc, TensorDesc) and desc.rank > 0
+    return has_shape and desc.dtype != DType.UNDEFINED and desc.format != Format.UNDEFINED
 
 
 def _viewed(label: str, view: View, desc: TensorDesc, chunks: bool, phase: Phase) -> TensorDesc:

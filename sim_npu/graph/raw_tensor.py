@@ -1,13 +1,12 @@
 """RawTensor: a graph's record of one whole piece of storage, in PyPTO's dialect."""
 
 import enum
+import itertools
 import math
 import reprlib
-import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, Self
 
-from sim_npu._forks import freed_in_child
 from sim_npu.tensor import DType, Format, TensorDesc
 
 DYNAMIC_BYTES = 2**63 - 1
@@ -62,8 +61,7 @@ class RawTensor:
     -1 draws the next of a process-wide counter; any other is taken as it is.
     """
 
-    _next_id = 0
-    _counter_lock = freed_in_child(threading.Lock())
+    _ids = itertools.count()
 
     def __init__(
         self,
@@ -78,19 +76,15 @@ class RawTensor:
         self.shape = TensorDesc(shape=shape).shape
         self.symbolic_shape: tuple[int | str, ...] = self.shape
         self.symbol, self.alias_id = symbol, alias_id
-        if id == -1:
-            with RawTensor._counter_lock:
-                id, RawTensor._next_id = RawTensor._next_id, RawTensor._next_id + 1
-        self.id = self.memory_id = id
+        self.id = self.memory_id = next(RawTensor._ids) if id == -1 else id
         self.is_dummy = False
         self.ref_count = 0
 
     @staticmethod
     def restore_counter(next_id: int = 0) -> int:
         """Sets the id that is drawn next, as loading a function does. Returns the one replaced."""
-        with RawTensor._counter_lock:
-            replaced, RawTensor._next_id = RawTensor._next_id, next_id
-        return replaced
+        replaced, RawTensor._ids = RawTensor._ids, itertools.count(next_id)
+        return next(replaced)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A RawTensor has identity and cannot be copied. Use to_json and from_json.")

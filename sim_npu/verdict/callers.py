@@ -61,20 +61,15 @@ def threads() -> dict[int, FrameType]:
             gc.enable()
 
 
-def in_backward() -> dict[int, FrameType]:
-    """The threads that are inside a call of `backward()`, with where each is."""
-    return {
-        thread: top
-        for thread, top in threads().items()
-        if any(f.f_code.co_name == "_engine_run_backward" for f, _ in traceback.walk_stack(top))
-    }
-
-
 def caller() -> str:
     """The file and line that led here. On autograd's own thread, that is of `backward()`."""
     if found := _outside(sys._getframe(1)):
         return found
-    return next(filter(None, map(_outside, in_backward().values())), "")
+    for top in threads().values():
+        names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(top))
+        if "_engine_run_backward" in names and (found := _outside(top)):
+            break
+    return found
 
 
 @contextlib.contextmanager

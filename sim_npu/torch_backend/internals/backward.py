@@ -122,14 +122,16 @@ class _Walk:
                 history.old = history.made
             self._steps[history] = node, None
             if stream and not others:
-                self._visit(stream)
-                self.choose(self._last)
+                self.choose(self._visit(stream))
         return self._steps[history]
 
-    def _visit(self, stream: Stream) -> None:
-        if stream is not self._last and stream.recording is self._last.recording:
-            stream.wait_stream(self._last)
-            self._last, self._visited[stream] = stream, None
+    def _visit(self, stream: Stream) -> Stream:
+        """Gives the stream to go on with, which stays the same at the edge of a capture."""
+        if stream is (last := self._last) or stream.recording is not last.recording:
+            return last
+        stream.wait_stream(last)
+        self._last, self._visited[stream] = stream, None
+        return stream
 
     def choose(self, stream: Stream) -> None:
         """It holds until the thread's next step."""
