@@ -120,7 +120,7 @@ def _describe(operator: type[Operator], modes: Mapping[str, Operator]) -> Descri
         "dtypes": _unite({name: [_table(s)] for name, s in signatures.items()}),
         "rules": sorted(rules, key=lambda rule: stages.index(rule["phase"])),
         "checks": list(map(dataclasses.asdict, checks)),
-        "sample": _one_line(inspect.getdoc(operator.sample) or ""),
+        "sample": _one_line(next(iter(modes.values())).sample_help()),
     }
 
 

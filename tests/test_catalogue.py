@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import sim_npu as npu
+from sim_npu import catalogue
 from sim_npu.ops.define import registry
 
 WITHOUT_TORCH = """
@@ -83,3 +84,8 @@ def test_a_class_or_its_file_may_register_again(plugin):
     npu.ops.register(plugin("first.py", "Mine"))
     again = plugin("first.py", "Mine", "__other__")
     assert registry.find("Mine") is again
+
+
+def test_an_operator_lists_the_sizes_of_its_generated_inputs():
+    assert catalogue.explain("Linear")["sample"] == "Sizes: `m`, `k`, `n`, `batch`, `nz`."
+    assert "`hidden`" in catalogue.explain("MlaPreprocess")["sample"]

@@ -70,8 +70,9 @@ def test_a_new_operator_needs_no_change(cli, monkeypatch):
             return Signature("Fold", (Slot("x", "[R, 4, 2R]"),), (Slot("y", "[R]"),), (rule,))
 
     monkeypatch.setitem(registry._OPERATORS, "fold", Fold)
-    (rule,) = cli("explain", "fold.shape", "--json").json["rules"]
-    assert (rule["text"], rule["modes"]) == ("x is [rowCount, 4, rowCount*2]", ["narrow", "wide"])
+    rules = cli("explain", "fold.shape", "--json").json["rules"]
+    forms = [(rule["text"], rule["modes"]) for rule in rules]
+    assert forms == [("x is [4, 4, 8]", ["narrow"]), ("x is [8, 4, 16]", ["wide"])]
     assert "\n## Fold\n\nFolds rows." in cli("explain", "--markdown").out
 
 
