@@ -21,25 +21,27 @@ def test_contract(name):
     testing.check_operator(MODES[name])
 
 
+BLIND = {
+    "unread": lambda *_: ("x",),
+    "outputs": {
+        name: dataclasses.replace(output, made_from=("gamma",))
+        for name, output in ops.AclRmsNorm.outputs.items()
+    },
+}
+
+
 @pytest.mark.parametrize(
-    ("member", "broken", "message"),
+    ("members", "message"),
     [
-        ("kernel", lambda x, gamma: (x * gamma, x[:, :1]), "error"),
-        ("cost", lambda *_: Cost(0, 1), "costs no arithmetic"),
-        ("cost", lambda *_: Cost(1, 0), "moves no bytes"),
-        (
-            "outputs",
-            {
-                k: dataclasses.replace(v, made_from=("gamma",))
-                for k, v in ops.AclRmsNorm.outputs.items()
-            },
-            "uninitialised",
-        ),
+        ({"kernel": lambda x, gamma: (x * gamma, x[:, :1])}, "error"),
+        ({"cost": lambda *_: Cost(0, 1)}, "costs no arithmetic"),
+        ({"cost": lambda *_: Cost(1, 0)}, "moves no bytes"),
+        (BLIND, "uninitialised"),
     ],
 )
-def test_a_broken_operator_is_caught(member, broken, message):
+def test_a_broken_operator_is_caught(members, message):
     with pytest.raises(AssertionError, match=message):
-        testing.check_operator(type("Broken", (ops.AclRmsNorm,), {member: broken}))
+        testing.check_operator(type("Broken", (ops.AclRmsNorm,), members))
 
 
 EPSILONS = [
