@@ -13,7 +13,6 @@ from sim_npu.device import Device
 from sim_npu.kernels import Bits, Int8, merge_attention, mla_decode
 from sim_npu.kernels.attention.pages import Layout
 from sim_npu.ops.attention.mla import MultiLatentAttention
-from sim_npu.ops.attention.mla.params import Mode
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.parallel.checked import CACHES
 from sim_npu.parallel.mesh import AXES, with_all_axes
@@ -58,8 +57,8 @@ class ShardedLaunch:
         paths = sorted({shard.checked.plan.per_token for shard in self.shards})
         self._static: dict[str, Any] = {
             "mesh": self.mesh,
-            "layout": "nz" if Mode.of(params).nz else "nd",
-            "tiles": tuple(_INT8_TILES[path] for path in paths if Mode.of(params).int8),
+            "layout": "nz" if params.mode.nz else "nd",
+            "tiles": tuple(_INT8_TILES[path] for path in paths if params.mode.int8),
         }
 
     def compiled_text(self) -> str:
@@ -71,7 +70,7 @@ class ShardedLaunch:
         out, lse = _program(self.operands, **self._static)
         merged = np.asarray(out.array).view(out.dtype), np.asarray(lse)[..., None]
         runs = [s.tokens for s in self.shards if not (s.position["context"] or s.position["heads"])]
-        mode = Mode.of(self.params)
+        mode = self.params.mode
         dtypes = out.dtype, np.float32 if mode.int8 else out.dtype
         results = []
         for parts, dtype in list(zip(merged, dtypes, strict=True))[: 1 + mode.ring]:

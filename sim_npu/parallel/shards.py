@@ -11,7 +11,7 @@ from sim_npu.errors import NpuError, UnsupportedError
 from sim_npu.gate import Signature
 from sim_npu.ops.attention.mla import MultiLatentAttention
 from sim_npu.ops.attention.mla.masks import HIDES
-from sim_npu.ops.attention.mla.params import CalcType, Mode
+from sim_npu.ops.attention.mla.params import CalcType
 from sim_npu.parallel.checked import CACHES, Checked, check
 from sim_npu.parallel.mesh import check_sizes
 from sim_npu.runtime import Launcher
@@ -179,7 +179,7 @@ def _describe(
     ring: bool,
 ) -> tuple[MultiLatentAttention, Arrays]:
     """The mode and inputs with which the device shows each token exactly its visible keys."""
-    mode = Mode.of(params)
+    mode = params.mode
     ring |= mode.ring
     plain = replace(params, mask_type="undefined", mask_use_status_type="undefined")
     keys = np.array([share.keys for share in shares], np.int32)

@@ -8,7 +8,6 @@ import numpy as np
 from sim_npu.device import Device
 from sim_npu.ops import Operator
 from sim_npu.ops.attention.mla import MultiLatentAttention
-from sim_npu.ops.attention.mla.params import Mode
 from sim_npu.tensor import cache_to_nz
 from sim_npu.testing.inputs import launch, make_inputs, reference
 
@@ -26,7 +25,7 @@ def quantisation_error(params: Operator, device: Device, **generated: Any) -> fl
     Inputs are generated as `make_inputs` would for a half cache. The cache is then quantised with
     one step, and the queries with one for each head.
     """
-    if not isinstance(params, MultiLatentAttention) or not Mode.of(params).int8:
+    if not isinstance(params, MultiLatentAttention) or not params.mode.int8:
         return None
     plain = replace(params, cache_mode="krope_ctkv")
     exact = make_inputs(plain, **generated)

@@ -5,7 +5,6 @@ Padding costs no attention work: a padded query sees no key, and the kernel's lo
 the pages in use.
 """
 
-import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -142,12 +141,6 @@ def _compacted(table: np.ndarray, kv: Bits, kv_rope: Bits | None) -> tuple[np.nd
         return Bits(pages, pool.dtype)
 
     return ids.reshape(table.shape), gather(kv), kv_rope and gather(kv_rope)
-
-
-def merged_heads(call: Call, slot: str) -> Bits:
-    """A cache `[blocks, block size, ...]` as `attend_grouped` takes it."""
-    blocks, size, *rest = call[slot].shape
-    return call.bits(slot, (blocks, size, math.prod(rest)))
 
 
 def attend_grouped(

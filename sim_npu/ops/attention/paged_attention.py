@@ -10,14 +10,9 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import ATB, Call, Stage, host_data, ranks
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED, PARAM, RT_FAIL
-from sim_npu.ops.attention.paged import attend_grouped, attend_paged, attention_kind, merged_heads
-from sim_npu.ops.attention.sequences import (
-    NEGATIVE_LENGTH,
-    SURPLUS_ROWS,
-    check_lengths,
-    query_spread,
-    written_rows,
-)
+from sim_npu.ops.attention import sequences
+from sim_npu.ops.attention.paged import attend_grouped, attend_paged, attention_kind
+from sim_npu.ops.attention.sequences import NEGATIVE_LENGTH, SURPLUS_ROWS, written_rows
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table, compacted
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, register
@@ -158,7 +153,7 @@ class PagedAttention(Declared):
 
     def sanitize(self, call: Call, plan: Any) -> Iterator[Hazard]:
         label, rows = call.label("contextLens"), call.dim("query", 0)
-        yield from check_lengths(call, "contextLens", plan)
+        yield from sequences.check_lengths(call, "contextLens", plan)
         if not (live := np.flatnonzero(plan)).size:
             return
         for slot, needed in (("query", live.size), ("blockTables", live[-1] + 1)):
@@ -193,7 +188,8 @@ class PagedAttention(Declared):
             query, cache = call.bits("query"), call.bits("keyCache")
             out, _ = attend_paged(query, None, cache, None, table, counts, visible, **options)
         else:
-            keys, values = (merged_heads(call, slot) for slot in self._caches)
+            pages, heads = call["keyCache"].shape[:2], call.dim("keyCache", 2)
+            keys, values = (call.bits(s, (*pages, heads * call.dim(s, 3))) for s in self._caches)
             rows = call.array("query")[: live.size]
             out, _ = attend_grouped(
                 rows, keys, values, table[live], 0 * live, visible, self.qk_scale
@@ -219,15 +215,12 @@ class PagedAttention(Declared):
         parts = [(heads * width, dtype)] * len(self._caches)
         table, pools = paged_cache(rng, lengths, parts, **pool)
         caches = (each.reshape(*each.shape[:2], heads, width) for each in pools)
-        spread = query_spread(self.qk_scale, width)
+        spread = sequences.query_spread(self.qk_scale, width)
         query = normal(rng, (len(lengths), self.head_num, width), dtype, spread)
         return dict(zip(self.inputs, (query, *caches, table, lengths), strict=True))
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        query, keys, *rest = inputs.values()
-        if self.mla_v_head_size:
-            rest.insert(0, keys[..., : self.mla_v_head_size])
-        return [oracle.paged(query, keys, *rest, scale=self.qk_scale)]
+        return [oracle.paged(inputs, self.qk_scale, self.mla_v_head_size)]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         return Tolerance.of_attention(descs["query"].dtype)

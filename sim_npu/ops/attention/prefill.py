@@ -10,8 +10,7 @@ import numpy as np
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Rule, Stage, require
 from sim_npu.gate.signature import Problem
-from sim_npu.ops.attention.dense import attend_dense
-from sim_npu.ops.attention.dense_masks import mask_bias
+from sim_npu.ops.attention.dense import attend_dense, mask_bias
 from sim_npu.ops.attention.sequences import query_spread
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import more
@@ -23,12 +22,12 @@ OPERANDS = {"query": 128, "queryRope": 64, "key": 128, "keyRope": 64, "value": 1
 TILE = 128
 """The device skips keys by whole tiles of this size; masks do the rest."""
 FOLD = 512
-"""A folded mask is a square of this side, laid over each diagonal block of a sequence."""
+"""A "free" mask is a square of this side, laid over each diagonal block of a sequence."""
 SKIP_EMPTY = "Skip the launch for an empty batch."
 _SAFE = 65000.0
 """No rounding takes a smaller score beyond float16."""
 
-MaskKind = Literal["folded", "window", "causal"] | None
+MaskKind = Literal["free", "swa", "causal"] | None
 Lengths = tuple[np.ndarray, np.ndarray]
 """Each sequence's queries, and its keys."""
 Parts = list[np.ndarray]
@@ -102,9 +101,9 @@ class Prefill:
         """The output and the log-sum-exp, as `attend_dense` gives them but for overflows."""
         sound = self.live[self.owner] & ~np.isin(self.owner, list(spoiled))
         i, first, bias = ranks_within(self.queries), self.first_key[self.owner] * sound, None
-        if self.mask == "folded":
+        if self.mask == "free":
             bias = mask_bias(call.array("mask", (FOLD, FOLD)), i % FOLD, first + i // FOLD * FOLD)
-        if self.mask == "window":
+        if self.mask == "swa":
             bias = mask_bias(call.array("mask"), i, first)
         start, stop = (bound * sound for bound in self._runs)
         operands = self._operands(call)

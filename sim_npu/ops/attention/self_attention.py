@@ -11,20 +11,8 @@ from sim_npu.gate import ATB, Call, Stage, host_data
 from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED
 from sim_npu.gate.signature import Problem
-from sim_npu.ops.attention.dense import attend_dense
-from sim_npu.ops.attention.dense_masks import MASK_CONVENTION, check_convention, mask_bias
-from sim_npu.ops.attention.sequences import (
-    HEAD_RULES,
-    KEY_OVERRUN,
-    NEGATIVE_LENGTH,
-    SURPLUS_ROWS,
-    TOKEN_OVERRUN,
-    check_key_rows,
-    check_lengths,
-    check_tokens,
-    query_spread,
-    written_rows,
-)
+from sim_npu.ops.attention import sequences
+from sim_npu.ops.attention.dense import MASK_CONVENTION, attend_dense, check_convention, mask_bias
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, Work, register
 from sim_npu.ops.define.params import Choice, Float, Int, param
@@ -95,10 +83,7 @@ class SelfAttention(Declared):
         "unmasked": {"head_num": 4, "kv_head_num": 2, "qk_scale": 192**-0.5, "calc_type": 3},
     }
     work = Work(kind="attention_prefill")
-    checks = (
-        *(BOOL_MASK, NEGATIVE_LENGTH, TOKEN_OVERRUN, SURPLUS_ROWS, KEY_OVERRUN),
-        *(MASK_OVERREAD, MASK_CONVENTION, POISONED_KEY),
-    )
+    checks = (BOOL_MASK, *sequences.CHECKS, MASK_OVERREAD, MASK_CONVENTION, POISONED_KEY)
     dialect, sizes = ATB, {"lengths": (20, 5), "width": 192, "value_width": 128}
     outputs = {"output": T("tokens head_num value_width", rows_from=("query",))}
 
@@ -117,12 +102,8 @@ class SelfAttention(Declared):
             "seqLen": T("batch", "int32", host=True),
         }
 
-    @property
-    def _key_heads(self) -> int:
-        return self.kv_head_num or self.head_num
-
     def known_axes(self, shapes: Shapes) -> Sizes:
-        return {"kv_heads": self._key_heads}
+        return {"kv_heads": self.kv_head_num or self.head_num}
 
     @property
     def rules(self) -> Rules:
@@ -144,7 +125,7 @@ class SelfAttention(Declared):
         output = "output.shape == (tokens, head_num, value_width)"
         return [
             only("self-attention.mode", mode, other_mode, Stage.CREATE),
-            *HEAD_RULES,
+            *sequences.HEAD_RULES,
             only("self-attention.layout", layout, other_layout),
             "shapes",
             Require("width", "mask_type or max(width, value_width) <= 576", "Split the heads."),
@@ -159,10 +140,10 @@ class SelfAttention(Declared):
         if self.mask_type and call["mask"].dtype is DType.BOOL:
             problem = "is bool, which is reported to hang the device"
             yield BOOL_MASK.found(call, f"{call.label('mask')}: {problem}")
-        yield from check_lengths(call, "seqLen", plan)
-        yield from check_tokens(call, "query", plan)
+        yield from sequences.check_lengths(call, "seqLen", plan)
+        yield from sequences.check_tokens(call, "query", plan)
         rows, ends = call.dim("key", 0), np.cumsum(plan)
-        yield from check_key_rows(call, "key", rows, ends)
+        yield from sequences.check_key_rows(call, "key", rows, ends)
         if self.mask_type:
             yield from _check_mask(call, plan)
         yield from check_dense_keys(call, ("key", "value"), rows, ends - plan, ends)
@@ -177,19 +158,11 @@ class SelfAttention(Declared):
                 mask, ranks_within(plan) + owner * height * (len(mask) > height), first
             )
         query, key, value = map(call.array, ("query", "key", "value"))
-        out, lse = attend_dense(
-            query,
-            None,
-            key,
-            None,
-            value,
-            start=first,
-            stop=first + plan[owner] * ~np.isin(owner, list(spoiled)),
-            scale=self.qk_scale,
-            bias=bias,
-        )
+        stop = first + plan[owner] * ~np.isin(owner, list(spoiled))
+        operands = query, None, key, None, value
+        out, lse = attend_dense(*operands, start=first, stop=stop, scale=self.qk_scale, bias=bias)
         out[lse == -np.inf] = np.nan  # A softmax over no key divides 0 by 0.
-        return {"output": written_rows(out, len(query), plan, plan > 0, spoiled)}
+        return {"output": sequences.written_rows(out, len(query), plan, plan > 0, spoiled)}
 
     def cost(self, call: Call, plan: Any) -> Cost:
         pairs = sum(length * length for length in plan.clip(0).tolist())
@@ -200,27 +173,25 @@ class SelfAttention(Declared):
         """The mask is causal."""
         lengths = lengths_array(size.lengths, "lengths")
         width, value_width = size.width, size.value_width
+        key_heads = self.kv_head_num or self.head_num
         tokens, longest = int(lengths.sum()), int(lengths.max())
         if min(longest, width, value_width) < 1 or longest > _LONGEST_SAMPLE:
             raise ValueError(
                 f"Widths must be positive, and the longest length 1 to {_LONGEST_SAMPLE}."
             )
-        spread = query_spread(self.qk_scale, width)
+        spread = sequences.query_spread(self.qk_scale, width)
         hides = -np.inf if dtype == np.float16 else 1
         arrays = {
             "query": normal(rng, (tokens, self.head_num, width), dtype, spread),
-            "key": normal(rng, (tokens, self._key_heads, width), dtype),
-            "value": normal(rng, (tokens, self._key_heads, value_width), dtype),
+            "key": normal(rng, (tokens, key_heads, width), dtype),
+            "value": normal(rng, (tokens, key_heads, value_width), dtype),
             "mask": np.triu(np.full((longest, longest), hides, dtype), 1),
             "seqLen": lengths,
         }
         return {name: arrays[name] for name in self.inputs}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        given: list[Any] = [
-            inputs.get(slot) for slot in ("query", "key", "value", "mask", "seqLen")
-        ]
-        return [oracle.masked_self(*given, scale=self.qk_scale)]
+        return [oracle.masked_self(inputs, self.qk_scale)]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         return Tolerance.of_attention(descs["query"].dtype)

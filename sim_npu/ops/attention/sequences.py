@@ -11,6 +11,7 @@ from sim_npu.kernels import Bits
 from sim_npu.ops.define import Require
 from sim_npu.ops.define.poison import more
 from sim_npu.ops.define.protocol import Rows, Write
+from sim_npu.ops.define.rows import to_numpy
 from sim_npu.ops.define.samples import SCORE_SPREAD
 
 NEGATIVE_LENGTH = Check(
@@ -34,6 +35,7 @@ KEY_OVERRUN = Check(
     "A sequence's keys run past the end of the key or value tensor.",
     "Give each sequence's own key count, not running totals, and pass all its rows.",
 )
+CHECKS = (NEGATIVE_LENGTH, TOKEN_OVERRUN, SURPLUS_ROWS, KEY_OVERRUN)
 
 HEAD_RULES = (
     Require("heads", "head_num > 0", "Pass the number of query heads."),
@@ -104,7 +106,7 @@ def written_rows(
     """
     if not spoiled and result.shape[0] == tokens and all(written.tolist()):
         return result
-    data = np.array(result.array).view(result.dtype) if isinstance(result, Bits) else result.copy()
+    data = to_numpy(result).copy()
     owner = np.repeat(np.arange(len(counts)), counts)
     undefined = np.isin(owner, list(spoiled))
     data[undefined] = np.nan

@@ -12,17 +12,8 @@ from sim_npu.gate.axes import Sizes
 from sim_npu.gate.rules import INFERRED
 from sim_npu.kernels.attention.merge import merge_attention, weighted_sum
 from sim_npu.kernels.core.bits import aligned_empty
-from sim_npu.ops.define import (
-    Choice,
-    Declared,
-    Int,
-    Require,
-    Rules,
-    Work,
-    param,
-    register,
-    reserved,
-)
+from sim_npu.ops.define import Declared, Require, Rules, Work, register
+from sim_npu.ops.define.params import Choice, Int, param, reserved
 from sim_npu.ops.define.poison import more, taint
 from sim_npu.ops.define.protocol import Arrays, Taint, Tolerance, Writes
 from sim_npu.ops.define.rows import as_operand, to_numpy, written

@@ -1,6 +1,7 @@
 """The attention of training, one query at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -15,27 +16,20 @@ def _requests(x: np.ndarray, layout: str, width: int, ends: list[int]) -> list[n
     return [p.swapaxes(0, 1) if layout == "BNSD" else p.reshape(len(p), -1, width) for p in parts]
 
 
-def _seen(mode: int, back: int, ahead: int, queries: int, keys: int) -> Iterator[list[bool]]:
-    for i in range(queries):
-        at = i + keys - queries if mode > 2 else i
-        if mode in (2, 3):
-            yield [j <= at for j in range(keys)]
-        else:
-            free = mode == 1
-            yield [free or at - back <= j <= at + ahead for j in range(keys)]
+def in_sight(mode: int, back: int, ahead: int, queries: int, keys: int) -> np.ndarray:
+    """`[queries, keys]`: what a sparse mode leaves visible, before any mask of the caller's."""
+    distance = np.arange(keys) - np.arange(queries)[:, None] - (keys - queries) * (mode > 2)
+    if mode in (2, 3):
+        return distance <= 0
+    return (mode == 1) | ((distance >= -back) & (distance <= ahead))
 
 
-def flash_attention(
-    inputs: Mapping[str, np.ndarray],
-    *,
-    heads: int,
-    layout: str,
-    scale: float,
-    mode: int,
-    window: tuple[int, int],
-    by_token: bool,
-) -> list[np.ndarray]:
-    """The output, and each row's largest score and sum of weights, eight times over."""
+def flash_attention(p: Any, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """The output, and each row's largest score and sum of weights, eight times over.
+
+    `p` has the operator's parameters.
+    """
+    heads, layout, mode = p.head_num, p.input_layout, p.sparse_mode
     query, key, value = (inputs[name].astype(float) for name in ("query", "key", "value"))
     merged, mask, sinks = layout[-1] == "H", inputs.get("attenMask"), inputs.get("sink")
     width = query.shape[-1] // (heads if merged else 1)
@@ -51,19 +45,19 @@ def flash_attention(
     statistics = []
     for b, (q, k, v, result) in enumerate(zip(*requests, strict=True)):
         found = np.zeros((2, heads, len(q), 8))
-        for i, allowed in enumerate(_seen(mode, *window, len(q), len(k))):
+        for i, allowed in enumerate(in_sight(mode, p.pre_tockens, p.next_tockens, len(q), len(k))):
             for h in range(heads):
-                seen, g = np.array(allowed, bool), h * k.shape[1] // heads
+                seen, g = allowed.copy(), h * k.shape[1] // heads
                 if mask is not None and mode < 2:
                     own = mask if mask.ndim == 2 else mask[b % len(mask), h % mask.shape[1]]
                     seen &= own[i, : len(k)] == 0
-                logits = np.r_[scale * k[seen, g] @ q[i, h], [] if sinks is None else sinks[h]]
+                logits = np.r_[p.scale * k[seen, g] @ q[i, h], [] if sinks is None else sinks[h]]
                 weights = np.exp(logits - (peak := logits.max(initial=_LOWEST)))
                 result[i, h] = weights[: seen.sum()] @ v[seen, g] / (weights.sum() or 1)
                 found[:, h, i] = [[peak], [weights.sum()]]
                 if mask is not None and mode < 2 and not logits.size:  # Undefined on the device.
                     result[i, h] = found[:, h, i] = np.nan
-        statistics.append(found.swapaxes(1, 2) if by_token else found)
+        statistics.append(found.swapaxes(1, 2) if p.softmax_layout else found)
     if layout != "TND":
         return [out, *np.stack(statistics, axis=1)]
     flat = np.zeros((2, len(query) * heads * 8))

@@ -1,11 +1,13 @@
 """Fused infer attention in float64: one request and head at a time, under a boolean mask."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from sim_npu.reference._layout import from_nz
 from sim_npu.reference._numbers import int8_weights
+from sim_npu.reference.attention.flash import in_sight
 
 _INT8_TILE = 512
 
@@ -44,18 +46,9 @@ def _spans(lengths: np.ndarray | None, batch: int, axis: int, cumulative: bool) 
     return [slice(0, end) for end in (ends * batch)[:batch]]
 
 
-def fused_attention(
-    inputs: Mapping[str, np.ndarray],
-    *,
-    layout: str,
-    heads: int,
-    kv_heads: int,
-    scale: float,
-    sparse_mode: int,
-    pre_tokens: int,
-    next_tokens: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The output and the lse, for inputs under the operator's slot names."""
+def fused_attention(p: Any, inputs: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The output and the lse, for the operator's parameters `p` and inputs by slot name."""
+    heads, kv_heads, layout = p.num_heads, p.num_key_value_heads or p.num_heads, p.input_layout.name
     axes, out_axes = layout.split("_")[0], layout.split("_")[-1]
     query, value, table = inputs["query"], inputs["value"], inputs.get("blockTable")
     packed, int8, mask = "T" in axes, query.dtype == np.int8, inputs.get("attenMask")
@@ -65,7 +58,8 @@ def fused_attention(
     q_spans = _spans(q_lengths if packed or rows > 1 else None, batch, rows, packed)
     kv_spans = _spans(kv_lengths, batch, value.shape[along], packed and table is None)
     longest = max(span.stop - span.start for span in q_spans) if packed else rows
-    if mask is not None and mask.ndim == 2 and sparse_mode < 2:
+    mode = p.sparse_mode or (1 if mask is None or longest == 1 else 0)
+    if mask is not None and mask.ndim == 2 and mode < 2:
         mask = mask[:, None] if rows == 1 and len(mask) == batch else mask[None]
 
     width = value.shape[-1] // (kv_heads if table is None and axes == "BSH" else 1)
@@ -90,18 +84,9 @@ def fused_attention(
         lq, lkv = own.stop - own.start, seen.stop - seen.start
         if not lq or not lkv:
             continue
-        ahead = np.arange(lkv) - np.arange(lq)[:, None]
-        visible = np.ones((lq, lkv), bool)
-        if sparse_mode == 2:
-            visible = ahead <= 0
-        elif sparse_mode == 3:
-            visible = ahead <= lkv - lq
-        elif sparse_mode == 4:
-            visible = (ahead >= lkv - lq - pre_tokens) & (ahead <= lkv - lq + next_tokens)
-        elif mask is not None:
-            visible = mask.reshape(-1, *mask.shape[-2:])[b % len(mask), :lq, :lkv] == 0
-            if longest > 1 and not sparse_mode:
-                visible &= (ahead >= -pre_tokens) & (ahead <= next_tokens)
+        visible = in_sight(mode, p.pre_tokens, p.next_tokens, lq, lkv)
+        if mask is not None and mode < 2:
+            visible &= mask.reshape(-1, *mask.shape[-2:])[b % len(mask), :lq, :lkv] == 0
         q, k, v = queries("query", b), keys("key", b), keys("value", b)
         if "queryRope" in inputs:
             q, k = np.dstack([q, queries("queryRope", b)]), np.dstack([k, keys("keyRope", b)])
@@ -111,7 +96,7 @@ def fused_attention(
         live, needed = visible.any(axis=1), visible.any(axis=0, keepdims=True).T
         for h in range(heads):
             g = h // (heads // kv_heads)
-            scores = np.where(visible, scale * q[h] @ k[g].T, -np.inf)[live]
+            scores = np.where(visible, p.scale * q[h] @ k[g].T, -np.inf)[live]
             total = np.logaddexp.reduce(scores, axis=1, keepdims=True)
             if "learnableSink" in inputs:
                 total = np.logaddexp(total, float(inputs["learnableSink"][h]))

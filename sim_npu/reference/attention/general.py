@@ -1,25 +1,19 @@
 """ATB's general attention operators, one query at a time, and ACL's merge of their results."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from sim_npu.reference._numbers import softmax, wide
 
 
-def paged(
-    query: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    table: np.ndarray,
-    lengths: np.ndarray,
-    *,
-    scale: float,
-) -> np.ndarray:
-    """Decode over caches [pages, S, key heads, width].
+def paged(inputs: Mapping[str, np.ndarray], scale: float, value_width: int) -> np.ndarray:
+    """Decode over caches [pages, S, key heads, width]. Without values, the keys start with them.
 
-    Requests that have keys take the rows of `query` [T, H, D] in turn. Other rows come out zero.
+    Requests that have keys take the rows of the query [T, H, D] in turn. Other rows come out zero.
     """
+    query, keys, *_, table, lengths = inputs.values()
+    values = inputs.get("valueCache", keys[..., :value_width])
     out, size = np.zeros((*query.shape[:2], values.shape[3])), keys.shape[1]
     heads = np.arange(query.shape[1]).reshape(keys.shape[2], -1)
     for row, b in enumerate(b for b, length in enumerate(lengths) if length):
@@ -30,20 +24,13 @@ def paged(
     return out
 
 
-def masked_self(
-    query: np.ndarray,
-    key: np.ndarray,
-    value: np.ndarray,
-    mask: np.ndarray | None,
-    lengths: np.ndarray,
-    *,
-    scale: float,
-) -> np.ndarray:
+def masked_self(inputs: Mapping[str, np.ndarray], scale: float) -> np.ndarray:
     """Each packed sequence attends to itself, under the top left corner of its mask.
 
     A float16 mask is added to the scores, and a bfloat16 one is multiplied by -3e38 first.
     """
-    mask = np.zeros([max(lengths)] * 2) if mask is None else mask
+    query, key, value, *_, lengths = inputs.values()
+    mask = inputs["mask"] if "mask" in inputs else np.zeros([max(lengths)] * 2)
     factor = 1.0 if mask.dtype == np.float16 else -3e38
     masks = np.broadcast_to(mask.reshape(-1, *mask.shape[-2:]), (len(lengths), *mask.shape[-2:]))
     key, value = (x.astype(float).repeat(query.shape[1] // x.shape[1], 1) for x in (key, value))
@@ -65,8 +52,5 @@ def attention_update(
     logs = np.array([np.where(np.isinf(lse), -np.inf, lse) for lse in lses], np.float64)
     with np.errstate(invalid="ignore"):
         total = np.logaddexp.reduce(logs, axis=0)
-        merged = np.zeros(outs[0].shape)
-        for log, out in zip(logs, outs, strict=True):
-            values = np.where(np.isinf(log)[:, None], 0, out.astype(np.float64))
-            merged += values * np.exp(log - total)[:, None]
-    return merged, total
+        values = np.where(np.isinf(logs)[..., None], 0, wide(np.array(outs)))
+        return (values * np.exp(logs - total)[..., None]).sum(axis=0), total

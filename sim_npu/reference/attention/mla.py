@@ -157,17 +157,17 @@ def prefill(
                 f"but there are {len(key)}"
             )
         own, rows = slice(starts[b], starts[b] + count), slice(first, first + length)
+        prefix = (length - count) // _TILE * _TILE if mask_kind == "causal" else 0
         for h in range(heads):
             q = np.hstack([wide(query[own, h]), wide(query_rope[own, h])])
             k = np.hstack([wide(key[rows, h // group]), wide(key_rope[rows, h // group])])
             v = wide(value[rows, h // group])
             for top in range(0, count, _TILE):
                 i = np.arange(top, min(top + _TILE, count))
-                j = _prefill_keys(mask_kind, top, count, length, window)
+                j = _prefill_keys(mask_kind, top, prefix, length, window)
                 scores = scale * (q[i] @ k[j].T)
                 if mask_kind == "causal":
-                    last = i[:, None] + _cached_prefix(count, length)
-                    scores[np.arange(j.stop) > last] = -np.inf
+                    scores[np.arange(j.stop) > i[:, None] + prefix] = -np.inf
                 elif mask_kind == "free":
                     corner = top - top % _PREFILL_FREE_MASK
                     patch = _given("mask", mask)[i - corner, : j.stop - corner]
@@ -211,17 +211,12 @@ def _free_bias(mask: np.ndarray, b: int, i: int, length: int, count: int) -> Flo
     return bias
 
 
-def _prefill_keys(mask_kind: str | None, top: int, count: int, length: int, window: int) -> slice:
+def _prefill_keys(mask_kind: str | None, top: int, prefix: int, length: int, window: int) -> slice:
     """The keys visited for the tile of queries that starts at `top`."""
     if mask_kind is None:
         return slice(0, length)
-    diagonal = top + (_cached_prefix(count, length) if mask_kind == "causal" else 0)
     first = top - math.ceil(window / _TILE) * _TILE if mask_kind == "swa" else 0
-    return slice(max(first, 0), max(min(diagonal + _TILE, length), 0))
-
-
-def _cached_prefix(count: int, length: int) -> int:
-    return (length - count) // _TILE * _TILE
+    return slice(max(first, 0), max(min(top + prefix + _TILE, length), 0))
 
 
 def _starts(counts: list[int], tokens: int) -> list[int]:

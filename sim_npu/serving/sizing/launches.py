@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from sim_npu import ops
 from sim_npu.device import Device
 from sim_npu.errors import LaunchError
-from sim_npu.ops.attention.mla.params import Mode
 from sim_npu.runtime import Launcher
 from sim_npu.serving.sizing.deployment import Deployment, Matrix, share
 from sim_npu.tensor import DType, Format, TensorDesc, nz_shape
@@ -50,7 +49,7 @@ class Step:
         if latent is None:
             return self._grouped_routes()
         mla, fused = self._latent_routes(latent.softmax_scale)
-        if not latent.index_topk or Mode.of(ops.MultiLatentAttention(**mla.params)).nz:
+        if not latent.index_topk or ops.MultiLatentAttention(**mla.params).mode.nz:
             return [mla, fused] if self.d.cache_mode == "krope_ctkv" else [mla]
         query, rope, latents, keys, *_ = mla.inputs
         chosen = _ints(self.batch, 1, latent.index_topk)
@@ -76,7 +75,7 @@ class Step:
         d, parts = self.d, self.d.cache_parts[:2]
         params: dict[str, Any] = {"head_num": d.heads, "kv_head_num": 1}
         params |= {"qk_scale": scale, "cache_mode": d.cache_mode}
-        mode = Mode.of(ops.MultiLatentAttention(**params))
+        mode = ops.MultiLatentAttention(**params).mode
 
         def cache(dtype: DType, width: int) -> TensorDesc:
             if mode.nz:

@@ -10,7 +10,7 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Stage, aclnn, require
 from sim_npu.gate.axes import Sizes, dim
 from sim_npu.gate.signature import Problem as Found
-from sim_npu.ops.attention.flash.tiles import LENGTHS, OPERANDS, Problem, counts, live_requests
+from sim_npu.ops.attention.flash.tiles import LENGTHS, OPERANDS, Problem, packed_lengths
 from sim_npu.ops.attention.fused.checks import MASK_CONTENT, check_triangle, triangle
 from sim_npu.ops.attention.fused.params import MASK_SIZE, TOP_LEFT, UNLIMITED
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, Work, register
@@ -143,9 +143,9 @@ class FlashAttentionScore(Declared):
     def _bad_lengths(self, call: Call) -> Found:
         if any(call.tensors[slot].host is None for slot in LENGTHS):
             return "no host data"
-        requests, mask = live_requests(call.host(LENGTHS[0])), call["attenMask"].shape
-        for slot, operand, axis in zip(LENGTHS, OPERANDS, (-2, -1), strict=False):
-            own, rows = counts(call.host(slot), requests), call.dim(operand, 0)
+        lengths, mask = packed_lengths([*map(call.host, LENGTHS)]), call["attenMask"].shape
+        for slot, own, operand, axis in zip(LENGTHS, lengths, OPERANDS, (-2, -1), strict=False):
+            rows = call.dim(operand, 0)
             if own.min(initial=0) < 0 or own.sum() > rows:
                 return f"{slot} {reprlib.repr(call.host(slot).tolist())} for {rows} rows"
             small = dim(call["attenMask"], axis) < own.max(initial=0)
@@ -219,12 +219,4 @@ class FlashAttentionScore(Declared):
         return {name: arrays[name] for name in self.inputs}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return flash_attention(
-            inputs,
-            heads=self.head_num,
-            layout=self.input_layout,
-            scale=self.scale,
-            mode=self.sparse_mode,
-            window=(self.pre_tockens, self.next_tockens),
-            by_token=bool(self.softmax_layout),
-        )
+        return flash_attention(self, inputs)

@@ -18,13 +18,10 @@ OPERANDS = ("query", "key", "value")
 LENGTHS = ("actualSeqQlen", "actualSeqKvlen")
 
 
-def counts(totals: np.ndarray, requests: int) -> np.ndarray:
-    return np.diff(totals[:requests].astype(np.int64), prepend=0)
-
-
-def live_requests(query_totals: np.ndarray) -> int:
-    """Trailing zeros switch the last requests off."""
-    return len(np.trim_zeros(query_totals, "b"))
+def packed_lengths(totals: list[np.ndarray]) -> list[np.ndarray]:
+    """Each request's queries and keys, from their running totals. Trailing zeros end the batch."""
+    requests = len(np.trim_zeros(totals[0], "b"))
+    return [np.diff(each[:requests].astype(np.int64), prepend=0) for each in totals]
 
 
 class Tile(NamedTuple):
@@ -48,8 +45,7 @@ class Problem:
         """Each request's queries, and its keys."""
         if self.p.input_layout != "TND":
             return [np.full(self.sizes["batch"], self.sizes[axis]) for axis in ("rows", "keys")]
-        requests = live_requests(self.arrays[LENGTHS[0]])
-        return [counts(self.arrays[slot], requests) for slot in LENGTHS]
+        return packed_lengths([self.arrays[slot] for slot in LENGTHS])
 
     @property
     def may_hide_rows(self) -> bool:
@@ -57,20 +53,14 @@ class Problem:
         own = "attenMask" in self.arrays and self.p.sparse_mode < TOP_LEFT
         return own and "sink" not in self.arrays
 
-    def tokens(self, array: np.ndarray, heads: int) -> np.ndarray:
-        if self.p.input_layout == "SBH":
-            return to_tokens(array.swapaxes(0, 1), "BSH", heads)
-        return to_tokens(array, self.p.input_layout, heads)
-
     def laid_out(self, tokens: np.ndarray) -> np.ndarray:
-        layout = self.p.input_layout
-        array = from_tokens(tokens, layout.replace("SBH", "BSH"), self.sizes["batch"])
-        return array.swapaxes(0, 1) if layout == "SBH" else array
+        return from_tokens(tokens, self.p.input_layout, self.sizes["batch"])
 
     @cached_property
     def _operands(self) -> list[np.ndarray]:
         heads = self.p.head_num, self.sizes["kv_heads"], self.sizes["kv_heads"]
-        return [self.tokens(self.arrays[slot], n) for slot, n in zip(OPERANDS, heads, strict=True)]
+        pairs = zip(OPERANDS, heads, strict=True)
+        return [to_tokens(self.arrays[slot], self.p.input_layout, n) for slot, n in pairs]
 
     def tiles(self) -> Iterator[Tile]:
         p, mask, (queries, keys) = self.p, self.arrays.get("attenMask"), self.lengths
@@ -111,7 +101,7 @@ class Problem:
         return results
 
     def gradients(self, grad: np.ndarray) -> dict[str, np.ndarray]:
-        grad = self.tokens(grad, self.p.head_num)
+        grad = to_tokens(grad, self.p.input_layout, self.p.head_num)
         totals = [np.zeros(x.shape, np.float32) for x in self._operands]
         sinks = np.zeros(self.p.head_num, np.float32)
         for tile in self.tiles():

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import numpy as np
 
-from sim_npu.errors import Check, UnsupportedError
+from sim_npu.errors import UnsupportedError
 from sim_npu.gate import Call, Signature
 from sim_npu.ops.attention.fused import launch, lengths, samples
 from sim_npu.ops.attention.fused.checks import CHECKS, sanitize
@@ -41,7 +40,7 @@ class FusedInferAttentionScore(FusedParams):
     modelled.
     """
 
-    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    modes = {
         "decode": _PAGED | {"input_layout": "BNSD_NBSD"},
         "decode-int8": _PAGED | {"input_layout": "BSND_NBSD", "query_quant_mode": 3},
         "spec": _PAGED | {"input_layout": "TND_NTD", "sparse_mode": CAUSAL},
@@ -50,9 +49,9 @@ class FusedInferAttentionScore(FusedParams):
         "gqa-window-sink": _GROUPED
         | {"sparse_mode": BAND, "pre_tokens": 30, "next_tokens": 0, "has_sink": True},
     }
-    checks: ClassVar[tuple[Check, ...]] = CHECKS
-    spaced: ClassVar[tuple[str, ...]] = KEYS
-    reuses_plan: ClassVar[bool] = False  # The plan depends on host data.
+    checks = CHECKS
+    spaced = KEYS
+    reuses_plan = False  # The plan depends on host data.
 
     plan, sanitize, compute, cost = lengths.plan, sanitize, launch.compute, launch.cost
     sample = samples.sample  # type: ignore[assignment]
@@ -70,16 +69,7 @@ class FusedInferAttentionScore(FusedParams):
         return attention_kind(call, cost, wide)
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return fused_attention(
-            inputs,
-            layout=self.layout.name,
-            heads=self.num_heads,
-            kv_heads=self.kv_heads,
-            scale=self.scale,
-            sparse_mode=self.sparse_mode,
-            pre_tokens=self.pre_tokens,
-            next_tokens=self.next_tokens,
-        )[: 1 + self.softmax_lse_flag]
+        return fused_attention(self, inputs)[: 1 + self.softmax_lse_flag]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         if output == "softmaxLse":

@@ -150,18 +150,10 @@ def _dense(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarr
     if (hidden := _hidden(p, call, plan)) is not None:
         values = np.where(hidden, np.float16(-np.inf), np.float16(0))
         bias = DenseBias(values, np.arange(len(first)), first)
-    query = _tokens(p, call, "query")
-    return attend_dense(
-        query.astype(np.float32) if p.has_sink else query,  # The result is to be rounded once.
-        _tokens(p, call, "queryRope"),
-        key,
-        key_rope,
-        value,
-        start=first + plan.start,
-        stop=first + plan.stop,
-        scale=p.scale,
-        bias=bias,
-    )
+    q, q_rope = (_tokens(p, call, slot) for slot in ("query", "queryRope"))
+    q = q.astype(np.float32) if p.has_sink else q  # The result is to be rounded once.
+    operands, start, stop = (q, q_rope, key, key_rope, value), first + plan.start, first + plan.stop
+    return attend_dense(*operands, start=start, stop=stop, scale=p.scale, bias=bias)
 
 
 def _gather(p: FusedParams, call: Call, slot: str, pages: np.ndarray) -> Any:

@@ -74,9 +74,9 @@ CACHE_AXES = {3: "BSH", 4: "BNSD", 5: "BNDSc"}
 
 def to_tokens(array: np.ndarray, axes: str, heads: int) -> np.ndarray:
     """`[tokens, heads, width]`, request by request. It is a view where the strides allow."""
-    if axes == "BSH":
+    array = array.transpose([axes.index(axis) for axis in "BSTHNDc" if axis in axes])
+    if "H" in axes:
         return array.reshape(-1, heads, array.shape[-1] // heads)
-    array = array.transpose([axes.index(axis) for axis in "BSTNDc" if axis in axes])
     return array.reshape(-1, heads, math.prod(array.shape[-2 if "c" in axes else -1 :]))
 
 
@@ -85,6 +85,6 @@ def from_tokens(array: np.ndarray, axes: str, batch: int) -> np.ndarray:
     if "T" in axes:
         return array.transpose(["TND".index(axis) for axis in axes])
     array = array.reshape(batch, -1, *array.shape[1:])
-    if axes == "BSH":
-        return array.reshape(*array.shape[:2], -1)
+    if "H" in axes:
+        return array.reshape(*array.shape[:2], -1).swapaxes(0, axes.index("B"))
     return array.transpose(["BSND".index(axis) for axis in axes])

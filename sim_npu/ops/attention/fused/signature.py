@@ -113,17 +113,13 @@ def _shape_rules(p: FusedParams) -> Iterator[Rule]:
     fix = "Pass both, or concatenate the rotary parts to query and key."
     yield rule("rope-pair", None, "both queryRope and keyRope, or neither", unpaired, fix)
 
-    def beside(slot: str, partner: str, width: int | None) -> Callable[[Call], Problem]:
-        def got(call: Call) -> Problem:
-            if slot not in call:
-                return None
-            fits = call[slot].rank == call[partner].rank
-            if fits:
-                mine, theirs = p.extents(call, slot), p.extents(call, partner)
-                fits = mine[:3] == theirs[:3] and width in (None, mine.width)
-            return not fits and f"{list(call[slot].shape)} beside {list(call[partner].shape)}"
-
-        return got
+    def beside(slot: str, partner: str, width: int | None, call: Call) -> Problem:
+        if slot not in call:
+            return None
+        if fits := call[slot].rank == call[partner].rank:
+            mine, theirs = p.extents(call, slot), p.extents(call, partner)
+            fits = mine[:3] == theirs[:3] and width in (None, mine.width)
+        return not fits and f"{list(call[slot].shape)} beside {list(call[partner].shape)}"
 
     def bad_heads(slot: str) -> Callable[[Call], Problem]:
         return lambda call: (
@@ -136,7 +132,7 @@ def _shape_rules(p: FusedParams) -> Iterator[Rule]:
     fix = "A latent cache has one head: pass numKeyValueHeads 1, and view it as [P, 1, S, D]."
     yield rule("value-heads", "value", "numKeyValueHeads heads", bad_heads("value"), fix)
     text, fix = "the value's shape but for D", "Give key and value the same tokens and heads."
-    yield rule("key-shape", "key", text, beside("key", "value", None), fix)
+    yield rule("key-shape", "key", text, partial(beside, "key", "value", None), fix)
 
     def unlike_query(call: Call) -> Problem:
         query, key = p.extents(call, "query"), p.extents(call, "key")
@@ -147,7 +143,9 @@ def _shape_rules(p: FusedParams) -> Iterator[Rule]:
     yield rule("key-width", "key", text, unlike_query, fix)
     for slot in ("query", "key"):
         text, fix = f"the {slot}'s shape with D = {ROPE}", f"View it as you view the {slot}."
-        yield rule(f"{slot}-rope", f"{slot}Rope", text, beside(f"{slot}Rope", slot, ROPE), fix)
+        yield rule(
+            f"{slot}-rope", f"{slot}Rope", text, partial(beside, f"{slot}Rope", slot, ROPE), fix
+        )
 
     def bad_strips(_: Call, desc: TensorDesc) -> Problem:
         return desc.rank == 5 and desc.shape[4] != nz_strip(desc.dtype) and f"{list(desc.shape)}"
@@ -189,13 +187,11 @@ def _int8_rules(p: FusedParams) -> Iterator[Rule]:
 
 
 def _paging_rules(p: FusedParams) -> Iterator[Rule]:
-    yield _each(
-        "fused-attention.table-rank",
-        ("blockTable",),
-        "a block table [B, pages]",
-        lambda _, desc: desc.rank != 2 and f"{list(desc.shape)}",
-        "Give each request a row.",
-    )
+    def bad_rank(_: Call, desc: TensorDesc) -> Problem:
+        return desc.rank != 2 and f"{list(desc.shape)}"
+
+    text, fix = "a block table [B, pages]", "Give each request a row."
+    yield _each("fused-attention.table-rank", ["blockTable"], text, bad_rank, fix)
 
     def heads_first(call: Call) -> Problem:
         """The manual makes no exception for latents, but context-parallel decode has them so."""

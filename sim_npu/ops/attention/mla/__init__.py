@@ -3,21 +3,15 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Signature
-from sim_npu.ops.attention.mla import (
-    paged,
-    paged_checks,
-    paged_signature,
-    prefill,
-    prefill_signature,
-    samples,
-)
-from sim_npu.ops.attention.mla.params import MaskType, MlaParams, Mode
+from sim_npu.ops.attention.mla import paged, paged_checks, paged_signature, prefill, samples
+from sim_npu.ops.attention.mla.params import MlaParams
+from sim_npu.ops.attention.mla.prefill_signature import signature as prefill_signature
 from sim_npu.ops.attention.paged import attention_kind
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Write
 from sim_npu.ops.define.registry import register
@@ -45,7 +39,7 @@ class MultiLatentAttention(MlaParams):
     value, and one rotary key. The operator reads the cache and never writes it.
     """
 
-    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    modes = {
         "decode": _PAGED,
         "decode-nz": _PAGED | {"cache_mode": "nzcache"},
         "decode-int8": _PAGED | {"cache_mode": "int8_nzcache"},
@@ -59,17 +53,15 @@ class MultiLatentAttention(MlaParams):
         "prefill-causal": _PREFILL | {"mask_type": "causal_mask", "kv_head_num": 4},
         "prefill-window": _PREFILL | {"mask_type": "swa_norm", "window_size": 100},
     }
-    refused_modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "spec-causal": _PAGED | {"calc_type": "spec", "mask_type": "causal_mask"}
-    }
-    checks: ClassVar[tuple[Check, ...]] = (NAN_SCALE, *paged_checks.CHECKS, *prefill.CHECKS)
-    reuses_plan: ClassVar[bool] = False  # The plan depends on host data.
+    refused_modes = {"spec-causal": _PAGED | {"calc_type": "spec", "mask_type": "causal_mask"}}
+    checks = (NAN_SCALE, *paged_checks.CHECKS, *prefill.CHECKS)
+    reuses_plan = False  # The plan depends on host data.
 
     def signature(self) -> Signature:
-        return (prefill_signature if self._prefill else paged_signature).signature(self)
+        return (prefill_signature if self._prefill else paged_signature.signature)(self)
 
     def infer(self, call: Call) -> Sequence[TensorDesc]:
-        query, mode = call["query"], Mode.of(self)
+        query, mode = call["query"], self.mode
         out = TensorDesc(call["queryRope"].dtype, query.shape, query.format)
         if not mode.ring:
             return [out]
@@ -86,7 +78,7 @@ class MultiLatentAttention(MlaParams):
         return call.chip.cube_cores * _SCRATCH_PER_CORE
 
     def unread(self, call: Call, plan: Any) -> Collection[str]:
-        return ("maskUseStatus",) if self._prefill else paged.unread(plan)
+        return ("maskUseStatus",) if self._prefill else plan.unread
 
     def sanitize(self, call: Call, plan: Any) -> Iterable[Hazard]:
         if math.isnan(self.qk_scale):
@@ -108,18 +100,8 @@ class MultiLatentAttention(MlaParams):
         return (samples.prefill if self._prefill else samples.paged)(self, rng, dtype, **sizes)
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        kinds: dict[Any, Any] = {
-            MaskType.SPEC: "spec",
-            MaskType.MASK_FREE: "free",
-            MaskType.CAUSAL_MASK: "causal",
-            MaskType.SWA_NORM: "swa",
-        }
-        mode, given = Mode.of(self), list(inputs.values())
-        options: dict[str, Any] = {
-            "scale": self.qk_scale,
-            "mask": inputs.get("mask"),
-            "mask_kind": kinds.get(self.mask_type),
-        }
+        mode, given, mask = self.mode, list(inputs.values()), inputs.get("mask")
+        options = {"scale": self.qk_scale, "mask": mask, "mask_kind": self.mask_kind}
         if self._prefill:
             options.update(heads=self.head_num, kv_heads=self.kv_head_num, window=self.window_size)
             return [oracle.prefill(*given[:7], **options)]

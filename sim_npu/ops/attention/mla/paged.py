@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +40,12 @@ class Plan:
     def reads_mask(self) -> bool:
         return not (self.per_token or self.mode.int8)
 
+    @property
+    def unread(self) -> Collection[str]:
+        if self.per_token:
+            return ("mask",)
+        return ("maskUseStatus",) if self.reads_mask else ("mask", "maskUseStatus")
+
     def cost(self, call: Call) -> Cost:
         keys, queries = (np.maximum(each, 0).astype(float) for each in (self.keys, self.queries))
         hidden = self.causal * queries * (queries - 1) / 2
@@ -52,7 +59,7 @@ class Plan:
 
 
 def plan(p: MlaParams, call: Call) -> Plan:
-    mode = Mode.of(p)
+    mode = p.mode
     keys = call.host("contextLens").astype(np.int64)
     counted = mode.spec and p.mask_type != MaskType.CAUSAL_MASK
     queries = call.host("qSeqlen").astype(np.int64) if counted else np.ones(len(keys), np.int64)
@@ -65,12 +72,6 @@ def plan(p: MlaParams, call: Call) -> Plan:
         status = mask_use_status([tensor], 0, count, findings=call.findings)
         call.host_data["maskUseStatus"] = status
     return Plan(mode, keys, queries, status, per_token)
-
-
-def unread(plan: Plan) -> Collection[str]:
-    if plan.per_token:
-        return ("mask",)
-    return ("maskUseStatus",) if plan.reads_mask else ("mask", "maskUseStatus")
 
 
 def compute(p: MlaParams, call: Call, plan: Plan, spoiled: Collection[int]) -> dict[str, Write]:
@@ -88,18 +89,11 @@ def compute(p: MlaParams, call: Call, plan: Plan, spoiled: Collection[int]) -> d
     if plan.mode.int8:
         qk, pv = (call.array(name, (p.head_num,)) for name in ("qkDescale", "pvDescale"))
         quant = Int8(qk, pv, tile=512 if plan.per_token else 128)
+    q, q_rope, kv, kv_rope = map(call.bits, ("query", "queryRope", "kvCache", "kvCacheRope"))
+    table, layout = call.array("blockTables"), "nz" if plan.mode.nz else "nd"
+    options: dict[str, Any] = {"scale": p.qk_scale, "layout": layout, "quant": quant}
     out, lse = attend_paged(
-        call.bits("query"),
-        call.bits("queryRope"),
-        call.bits("kvCache"),
-        call.bits("kvCacheRope"),
-        call.array("blockTables"),
-        counts,
-        visible,
-        biases=biases,
-        scale=p.qk_scale,
-        layout="nz" if plan.mode.nz else "nd",
-        quant=quant,
+        q, q_rope, kv, kv_rope, table, counts, visible, biases=biases, **options
     )
     results: dict[str, np.ndarray | Bits] = {"attenOut": out}
     if plan.mode.ring:

@@ -165,7 +165,9 @@ def _sequences(call: Call, plan: Plan, table: np.ndarray, attended: np.ndarray) 
 def _masking(p: MlaParams, call: Call, plan: Plan, live: list[int]) -> Iterator[Hazard]:
     biases = dict.fromkeys(live, NO_BIAS)
     # A mask that the kernel never reads may be anything, so look at it only if that is safe.
-    if "mask" in call and call["mask"].dtype == call["queryRope"].dtype and _on_device(call):
+    buffer = call.tensors["mask"].buffer if "mask" in call else None
+    whole = buffer is not None and buffer.nbytes >= call["mask"].nbytes
+    if whole and call["mask"].dtype == call["queryRope"].dtype:
         mask = PagedMask(p.mask_type, call, plan.keys, plan.queries)
         beyond = [b for b in live if mask.reach(b) > mask.size]
         biases |= {b: mask.bias(b) for b in set(live) - set(beyond)}
@@ -175,11 +177,6 @@ def _masking(p: MlaParams, call: Call, plan: Plan, live: list[int]) -> Iterator[
             yield from _ignored_mask(call, plan, mask, biases)
     if plan.reads_mask and plan.status.size:
         yield from _ignored_status(call, plan, biases)
-
-
-def _on_device(call: Call) -> bool:
-    buffer = call.tensors["mask"].buffer
-    return buffer is not None and buffer.nbytes >= call["mask"].nbytes
 
 
 def _mask_reads(

@@ -14,7 +14,7 @@ _CAUSAL_QUERY_SLOT = 7
 
 
 def signature(p: MlaParams) -> Signature:
-    mode = Mode.of(p)
+    mode = p.mode
     masked = p.mask_type in (MaskType.SPEC, MaskType.MASK_FREE)
     checked = _has_table(p, mode, masked)
     latent = DType.INT8 if mode.int8 else "half"
@@ -58,7 +58,7 @@ def _has_table(p: MlaParams, mode: Mode, masked: bool) -> bool:
 
 def takes_per_token_path(p: MlaParams, most_queries: int) -> bool:
     """Whether the device runs its kernel that is causal by itself and never reads a mask."""
-    return p.head_num == 128 or (Mode.of(p).int8 and most_queries > 1)
+    return p.head_num == 128 or (p.mode.int8 and most_queries > 1)
 
 
 def _shape_rules(p: MlaParams, mode: Mode) -> Iterator[Rule]:

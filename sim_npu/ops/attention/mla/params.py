@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 from sim_npu.gate import Call, Rule, parameter, require
 from sim_npu.gate.rules import DIM
@@ -45,6 +46,17 @@ class MaskUseStatusType(Choice):
     BATCH_MASK = 1
 
 
+class Mode(NamedTuple):
+    """What the enum parameters amount to."""
+
+    spec: bool
+    ring: bool
+    int8: bool
+    nz: bool
+    """True for INT8 too."""
+    has_status: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class MlaParams(Operator):
     head_num: int = param(0, Int(), "Query heads.")
@@ -75,8 +87,13 @@ class MlaParams(Operator):
     def _prefill(self) -> bool:
         return self.calc_type == CalcType.PREFILL
 
+    @property
+    def mask_kind(self) -> Any:
+        """The mask type under the short name that prefill and the reference know it by."""
+        return (None, "spec", "free", "causal", "swa")[int(self.mask_type)]
+
     @cached_property
-    def _mode(self) -> "Mode":
+    def mode(self) -> Mode:
         return Mode(
             spec=self.calc_type in (CalcType.SPEC, CalcType.SPEC_AND_RING),
             ring=self.calc_type in (CalcType.RING, CalcType.SPEC_AND_RING),
@@ -102,28 +119,12 @@ class MlaParams(Operator):
         ):
             text, fix = f"{key} 0 to {max(choices).value}", f"Use one of {Int(choices=choices)}."
             yield parameter(name, text, isinstance(value, choices), f"{value}", fix)
-        yield from (_prefill_rules if self._prefill else _paged_rules)(self, Mode.of(self))
+        yield from (_prefill_rules if self._prefill else _paged_rules)(self)
         yield reserved_rule("mla.reserved", self.rsv)
 
 
-@dataclass(frozen=True)
-class Mode:
-    """What the enum parameters amount to."""
-
-    spec: bool
-    ring: bool
-    int8: bool
-    nz: bool
-    """True for INT8 too."""
-    has_status: bool
-
-    @staticmethod
-    def of(params: MlaParams) -> "Mode":
-        return params._mode
-
-
-def _paged_rules(p: MlaParams, mode: Mode) -> Iterator[Rule]:
-    masked, mask = p.mask_type != MaskType.UNDEFINED, f"maskType {p.mask_type}"
+def _paged_rules(p: MlaParams) -> Iterator[Rule]:
+    mode, masked, mask = p.mode, p.mask_type != MaskType.UNDEFINED, f"maskType {p.mask_type}"
     text = "headNum 8, 16, 32, 64 or 128"
     fix = "Pad the query's heads up to one of these, or change the tensor-parallel size."
     yield parameter("mla.heads", text, p.head_num in PAGED_HEADS, f"{p.head_num}", fix)
@@ -157,7 +158,7 @@ def _paged_rules(p: MlaParams, mode: Mode) -> Iterator[Rule]:
     yield parameter("mla.status-needs-spec-ring", text, holds, f"calcType {p.calc_type}", fix)
 
 
-def _prefill_rules(p: MlaParams, mode: Mode) -> Iterator[Rule]:
+def _prefill_rules(p: MlaParams) -> Iterator[Rule]:
     heads, mask, cache = p.head_num, p.mask_type, p.cache_mode
     fix = "Split the heads over several launches."
     yield parameter("mla.prefill-heads", "headNum 1 to 128", 1 <= heads <= 128, f"{heads}", fix)

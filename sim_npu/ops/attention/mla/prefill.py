@@ -1,24 +1,18 @@
 """Prefill: where each sequence finds its keys, and what the device then gets wrong."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
-from sim_npu.ops.attention.dense_masks import MASK_CONVENTION, check_convention
+from sim_npu.ops.attention import sequences
+from sim_npu.ops.attention.dense import MASK_CONVENTION, check_convention
 from sim_npu.ops.attention.mla.paged_checks import SHORT_CONTEXT
 from sim_npu.ops.attention.mla.params import MaskType, MlaParams
 from sim_npu.ops.attention.mla.prefill_signature import lengths
 from sim_npu.ops.attention.prefill import TILE, WIDTH, Prefill, overflow_check
-from sim_npu.ops.attention.sequences import (
-    KEY_OVERRUN,
-    check_each,
-    check_key_rows,
-    check_tokens,
-    written_rows,
-)
+from sim_npu.ops.attention.sequences import KEY_OVERRUN, check_each
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys
 from sim_npu.ops.define.protocol import Write
 
@@ -36,27 +30,21 @@ UNALIGNED_PREFIX = Check(
 )
 SCORE_OVERFLOW = overflow_check("mla.score-overflow")
 CHECKS = (KEY_OVERRUN, POISONED_KEY, PADDED_KEYS, UNALIGNED_PREFIX, MASK_CONVENTION, SCORE_OVERFLOW)
-_MASKS: dict[Any, Any] = {
-    MaskType.MASK_FREE: "folded",
-    MaskType.SWA_NORM: "window",
-    MaskType.CAUSAL_MASK: "causal",
-}
 
 
 def plan(p: MlaParams, call: Call) -> Prefill:
     queries, keys = lengths(call)
     padded = call.dim("key", 0) == len(keys) * keys.max()
     first_key = np.arange(len(keys)) * keys.max() if padded else np.cumsum(keys) - keys
-    heads, mask = (p.head_num, p.kv_head_num), _MASKS.get(p.mask_type)
-    window = p.window_size if mask == "window" else 0
-    return Prefill(queries, keys, first_key, heads, p.qk_scale, mask, window)
+    heads = p.head_num, p.kv_head_num
+    return Prefill(queries, keys, first_key, heads, p.qk_scale, p.mask_kind, p.window_size)
 
 
 def sanitize(p: MlaParams, call: Call, plan: Prefill) -> Iterator[Hazard]:
-    yield from check_tokens(call, "query", plan.queries)
+    yield from sequences.check_tokens(call, "query", plan.queries)
     rows = call["key"].numel // (p.kv_head_num * WIDTH)
     ends = (plan.first_key + plan.keys) * plan.live
-    yield from check_key_rows(call, "key", rows, ends)
+    yield from sequences.check_key_rows(call, "key", rows, ends)
     yield from check_dense_keys(call, ("key", "keyRope", "value"), rows, plan.first_key, ends)
     batch, stride, _ = call["key"].shape
     batched = call["key"].shape[1:] != (p.kv_head_num, WIDTH)
@@ -82,4 +70,4 @@ def sanitize(p: MlaParams, call: Call, plan: Prefill) -> Iterator[Hazard]:
 
 def compute(p: MlaParams, call: Call, plan: Prefill, spoiled: Collection[int]) -> dict[str, Write]:
     (out, _), tokens = plan.attend(call, spoiled), call.dim("query", 0)
-    return {"attenOut": written_rows(out, tokens, plan.queries, plan.keys > 0, spoiled)}
+    return {"attenOut": sequences.written_rows(out, tokens, plan.queries, plan.keys > 0, spoiled)}

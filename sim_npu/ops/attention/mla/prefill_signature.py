@@ -5,22 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from sim_npu.gate import (
-    Call,
-    Rule,
-    Signature,
-    Slot,
-    Stage,
-    host_data,
-    ranks,
-    require,
-    shaped,
-    shapes,
-)
-from sim_npu.gate.rules import INFERRED, RANK, RT_FAIL
+from sim_npu.gate import Call, Rule, Signature, Slot, Stage, host_data, ranks, require, shapes
+from sim_npu.gate.rules import INFERRED, RANK, RT_FAIL, shaped
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention import prefill
-from sim_npu.ops.attention.mla.params import MaskType, MlaParams, Mode, batch_limit
+from sim_npu.ops.attention.mla.params import MaskType, MlaParams, batch_limit
 from sim_npu.ops.attention.prefill import FOLD, ROPE_WIDTH, WIDTH, Lengths, first_wrong
 from sim_npu.tensor import DType
 
@@ -30,7 +19,6 @@ def lengths(call: Call) -> Lengths:
 
 
 def signature(p: MlaParams) -> Signature:
-    has_status = Mode.of(p).has_status
     inputs = [
         Slot("query", "[T, H, 128] or [T, H*128]"),
         Slot("queryRope", "[T, H, 64] or [T, H*64]"),
@@ -44,11 +32,11 @@ def signature(p: MlaParams) -> Signature:
         inputs.append(Slot("mask", "[512, 512]"))
     if p.mask_type == MaskType.SWA_NORM:
         inputs.append(Slot("mask", "[R, C], max kvSeqLen <= R <= C"))
-    if has_status:
+    if p.mode.has_status:
         inputs.append(Slot("maskUseStatus", "any; never read", None, host=True))
     rules = (*_shape_rules(p), *_host_rules(p), *_planning_rules(p))
     outputs = (Slot("attenOut", "as query", rows_from=("query", "queryRope")),)
-    return Signature(p.name, tuple(inputs), outputs, rules, checked=not has_status)
+    return Signature(p.name, tuple(inputs), outputs, rules, checked=not p.mode.has_status)
 
 
 def _shape_rules(p: MlaParams) -> Iterator[Rule]:
@@ -69,18 +57,12 @@ def _shape_rules(p: MlaParams) -> Iterator[Rule]:
         yield ranks("mla.prefill-mask-rank", "Pass the 512 x 512 triangle.", mask=(2, 3))
     yield batch_limit("qSeqLen")
     yield shapes("mla.prefill-lengths", "Give one length a sequence.", qSeqLen="B", kvSeqLen="B")
-    yield shapes(
-        "mla.prefill-query-shape",
-        "Prefill is not absorbed: pass 128 plain and, separately, 64 rotary values a head.",
-        query=f"T {heads} {WIDTH} | T {heads * WIDTH}",
-        queryRope=f"T {heads} {ROPE_WIDTH} | T {heads * ROPE_WIDTH}",
-    )
-    batched = f"B * {kv_heads * WIDTH}"
-    yield shapes(
-        "mla.prefill-key-shape",
-        "Pass kvHeadNum heads of 128 values; the causal mask takes only the batched form.",
-        key=batched if p.mask_type == MaskType.CAUSAL_MASK else f"* {kv_heads} {WIDTH} | {batched}",
-    )
+    fix = "Prefill is not absorbed: pass 128 plain and, separately, 64 rotary values a head."
+    plain, rotary = (f"T {heads} {width} | T {heads * width}" for width in (WIDTH, ROPE_WIDTH))
+    yield shapes("mla.prefill-query-shape", fix, query=plain, queryRope=rotary)
+    fix = "Pass kvHeadNum heads of 128 values; the causal mask takes only the batched form."
+    packed = f"* {kv_heads} {WIDTH} | " * (p.mask_type != MaskType.CAUSAL_MASK)
+    yield shapes("mla.prefill-key-shape", fix, key=f"{packed}B * {kv_heads * WIDTH}")
     yield shaped(
         "mla.prefill-key-rope-shape",
         "keyRope",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sim_npu.ops import masks
-from sim_npu.ops.attention.mla.params import BLOCK_SIZE, MaskType, MlaParams, Mode
+from sim_npu.ops.attention.mla.params import BLOCK_SIZE, MaskType, MlaParams
 from sim_npu.ops.attention.prefill import draw_operands
 from sim_npu.ops.attention.sequences import query_spread
 from sim_npu.ops.cache.tables import ranks_within
@@ -36,7 +36,7 @@ def paged(
     latent: int = 512,
     rope: int = 64,
 ) -> dict[str, np.ndarray]:
-    mode, heads = Mode.of(p), p.head_num
+    mode, heads = p.mode, p.head_num
     keys = lengths_array(lengths, "lengths")
     if q_lengths is None:
         q_lengths = int(np.clip(keys.min(), 1, 2)) if mode.spec else 1
@@ -115,6 +115,6 @@ def prefill(
         inputs["mask"] = masks.prefill_mask(dtype)
     if p.mask_type == MaskType.SWA_NORM:
         inputs["mask"] = masks.window_mask(longest, p.window_size, dtype)
-    if Mode.of(p).has_status:
+    if p.mode.has_status:
         inputs["maskUseStatus"] = np.ones(batch, np.int32)
     return inputs

@@ -3,11 +3,10 @@
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import numpy as np
 
-from sim_npu.errors import Check, LaunchError, Status
+from sim_npu.errors import LaunchError, Status
 from sim_npu.gate import Call
 from sim_npu.ops.attention.prefill import OPERANDS, WIDTH, MaskKind, Prefill, draw_operands
 from sim_npu.ops.attention.ring.checks import CHECKS, sanitize
@@ -39,14 +38,14 @@ class RingMLA(RingParams):
     precise. A row whose scores overflow there is NaN here too.
     """
 
-    modes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    modes = {
         "first": _TYPICAL | {"calc_type": "first_ring"},
         "first-unmasked": _TYPICAL | {"calc_type": "first_ring", "mask_type": "no_mask"},
         "merge": _TYPICAL | {"mask_type": "no_mask"},
         "merge-causal": _TYPICAL | {"kv_head_num": 4},
     }
-    checks: ClassVar[tuple[Check, ...]] = CHECKS
-    reuses_plan: ClassVar[bool] = False  # The plan depends on host data.
+    checks = CHECKS
+    reuses_plan = False  # The plan depends on host data.
 
     signature, sanitize, compute = signature, sanitize, compute
 
@@ -56,7 +55,7 @@ class RingMLA(RingParams):
 
     def plan(self, call: Call) -> Prefill:
         queries, keys = lengths(call)
-        mask: MaskKind = "folded" if self.masked else None
+        mask: MaskKind = "free" if self.masked else None
         return Prefill(queries, keys, np.cumsum(keys) - keys, self.heads, self.qk_scale, mask)
 
     def unread(self, call: Call, plan: Prefill) -> Collection[str]:

@@ -7,17 +7,12 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
-from sim_npu.ops.attention.dense_masks import MASK_CONVENTION, check_convention
+from sim_npu.ops.attention import sequences
+from sim_npu.ops.attention.dense import MASK_CONVENTION, check_convention
 from sim_npu.ops.attention.prefill import FOLD, Prefill, overflow_check
 from sim_npu.ops.attention.ring.params import RingParams
 from sim_npu.ops.attention.ring.signature import STANDARD_MASK
-from sim_npu.ops.attention.sequences import (
-    KEY_OVERRUN,
-    SURPLUS_ROWS,
-    TOKEN_OVERRUN,
-    check_key_rows,
-    check_tokens,
-)
+from sim_npu.ops.attention.sequences import KEY_OVERRUN, SURPLUS_ROWS, TOKEN_OVERRUN
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
 from sim_npu.tensor import DType
 
@@ -81,7 +76,7 @@ def sanitize(p: RingParams, call: Call, plan: Prefill) -> Iterator[Hazard]:
             yield HEAD_COUNT.found(call, f"{call.label(slot)}: {problem}")
     if not math.isfinite(p.qk_scale):
         yield NONFINITE_SCALE.found(call, f"has a qkScale of {p.qk_scale}, so every output is NaN")
-    yield from check_tokens(call, "query", plan.queries)
+    yield from sequences.check_tokens(call, "query", plan.queries)
     if (idle := np.flatnonzero(plan.queries == 0)).size:
         problem = f"sequence {idle[0]} has no queries{more(idle.size)}"
         yield NO_QUERIES.found(call, f"{call.label('seqLen')}: {problem}")
@@ -94,7 +89,7 @@ def sanitize(p: RingParams, call: Call, plan: Prefill) -> Iterator[Hazard]:
 def _check_keys(call: Call, plan: Prefill) -> Iterator[Hazard]:
     fewest, most = sorted(("key", "value"), key=lambda slot: call.dim(slot, 0))
     ends, owned = (plan.first_key + plan.keys) * plan.live, plan.keys.sum()
-    yield from check_key_rows(call, fewest, call.dim(fewest, 0), ends)
+    yield from sequences.check_key_rows(call, fewest, call.dim(fewest, 0), ends)
     if call.dim(most, 0) > owned:
         slot = "key" if call.dim("key", 0) > owned else most
         problem = f"has {call.dim(slot, 0)} rows, but {len(ends)} sequences own {owned}"

@@ -32,16 +32,17 @@ IGNORED_VALUE = Check(
     "The value differs from the key, but the key's latents serve as values.",
     "Pass the key as the value.",
 )
-LATENT, ROPE, TILE, ROW_BYTES = 512, 64, 128, 656
+LATENT, ROPE, ROW_BYTES = 512, 64, 656
 KEYS_AS_VALUES = 4
 """Up to this size of entry the device never reads the value."""
 _PAGE, _CHECKED_ROWS = 128, 256
 _NOTHING = -2e38
 """The largest score of a row that sees keys and selects none."""
-RESULTS = ("attentionOut", "softmaxMax", "softmaxSum")
 
 
 class SelectedAttention(Sparse):
+    """It reads a half-precision cache, unless a subclass gathers from another."""
+
     scale_value: float = param(1.0, Float(), "Multiplies the scores.")
     sparse_block_size: int = param(1, Int(), "How many consecutive positions an entry selects.")
     attention_mode: int = param(2, Int(), "Must be 2, which is not `torch_npu`'s default.")
@@ -57,7 +58,7 @@ class SelectedAttention(Sparse):
     @property
     def outputs(self) -> Tensors:
         each = T(self._rows.replace("tokens", "1 tokens heads"), "float")
-        statistics = RESULTS[1:] * self.return_softmax_lse
+        statistics = ("softmaxMax", "softmaxSum") * self.return_softmax_lse
         return {
             "attentionOut": T(f"{self._rows} heads {LATENT}"),
             **dict.fromkeys(statistics, each),
@@ -82,14 +83,14 @@ class SelectedAttention(Sparse):
 
     @property
     def _reads_value(self) -> bool:
-        return False
+        return self.sparse_block_size > KEYS_AS_VALUES
 
     def _gather(self, requests: Requests, slots: np.ndarray) -> list[np.ndarray]:
         """The latents and rotary keys in these rows, and the values if they are other tensors."""
-        raise NotImplementedError
+        return [requests.read(x, slots) for x in ("key", "keyRope", *["value"] * self._reads_value)]
 
     def _query(self, call: Call) -> list[np.ndarray]:
-        raise NotImplementedError
+        return [call.array("query"), call.array("queryRope")]
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         yield from super().sanitize(call, plan)
@@ -106,13 +107,12 @@ class SelectedAttention(Sparse):
         suspects = requests.suspect("key", "keyRope", *["value"] * self._reads_value)
         told: set[str] = set()
         for first in range(0, len(requests.rows), _CHECKED_ROWS):
-            selection = Selection.of(
-                requests, slice(first, first + _CHECKED_ROWS), self.sparse_block_size
-            )
-            found = list(selection.check(requests))
+            own = slice(first, first + _CHECKED_ROWS)
+            selection = Selection(requests, own, self.sparse_block_size)
+            found = list(selection.check())
             if suspects or ignored:
                 query, positions = selection.positions()
-                owners = requests.owner[selection.own][query]
+                owners = requests.owner[own][query]
                 for slot in suspects:
                     found += requests.check_written(slot, owners, positions)
                 if ignored:
@@ -136,11 +136,10 @@ class SelectedAttention(Sparse):
         queries = [x.reshape(-1, heads, x.shape[-1]) for x in self._query(call)]
         out = np.zeros((len(requests.rows), heads, LATENT), half)
         peaks, sums = np.zeros((2, len(out), heads), np.float32)
+        block, scale = self.sparse_block_size, np.float32(self.scale_value)
 
         def attend(at: int) -> None:
-            _, positions = Selection.of(
-                requests, slice(at, at + 1), self.sparse_block_size
-            ).positions()
+            _, positions = Selection(requests, slice(at, at + 1), block).positions()
             if not len(positions):
                 peaks[at], sums[at] = (_NOTHING, 1) if requests.visible[at] else (0, 0)
                 return
@@ -149,10 +148,7 @@ class SelectedAttention(Sparse):
             pools = [as_operand(rows) for rows in self._gather(requests, slots)]
             own = [padded(x[requests.rows[at], None], 1) for x in queries]
             kv, rope, *value = (_viewed(x, -1, _PAGE, 1, x.shape[1]) for x in pools)
-            table, scale = (
-                np.arange(size // _PAGE, dtype=np.int32)[None],
-                np.float32(self.scale_value),
-            )
+            table = np.arange(size // _PAGE, dtype=np.int32)[None]
             options: dict[str, Any] = {"values": value[0]} if value else {}
             result, lse = mla_decode(
                 own[0], own[1], kv, rope, table, count, scale=scale, return_lse=True, **options
@@ -199,16 +195,18 @@ class SelectedAttention(Sparse):
     def _operands(
         self, rng: np.random.Generator, query: np.ndarray, rows: tuple[int, ...]
     ) -> Arrays:
-        raise NotImplementedError
+        key, rope = (draw(rng, (*rows, width), query.dtype) for width in (LATENT, ROPE))
+        value = draw(rng, key.shape, key.dtype) if self._reads_value else key
+        plain, turned = (x.copy() for x in np.split(query, [LATENT], axis=-1))
+        return {"query": plain, "queryRope": turned, "key": key, "value": value, "keyRope": rope}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         options = self.scale_value, self.sparse_block_size
-        return reference.attention(inputs, *options, causal=self.sparse_mode == 3)[
-            : len(self.outputs)
-        ]
+        results = reference.attention(inputs, *options, causal=self.sparse_mode == 3)
+        return results[: len(self.outputs)]
 
     def tolerance(self, descs: Any, output: str) -> Tolerance:
-        return super().tolerance(descs, output) if output == RESULTS[0] else Tolerance(2**-14)
+        return super().tolerance(descs, output) if output == "attentionOut" else Tolerance(2**-14)
 
 
 def _rows(call: Call) -> int:

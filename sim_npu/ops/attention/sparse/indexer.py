@@ -41,10 +41,8 @@ def _best(scores: np.ndarray, count: int) -> np.ndarray:
     bits = np.where(np.isnan(scores), -np.inf, scores + np.float32(0)).view(np.int32)
     falling = ~(bits ^ (bits >> 31 & 0x7FFFFFFF))
     ranks = falling.astype(np.int64) << 32 | np.arange(len(scores))
-    return (
-        np.sort(np.partition(ranks, count - 1)[:count] if count < len(ranks) else ranks)
-        & 0x7FFFFFFF
-    )
+    kept = np.partition(ranks, count - 1)[:count] if count < len(ranks) else ranks
+    return np.sort(kept) & 0x7FFFFFFF
 
 
 class _Indexer(Sparse):
@@ -134,11 +132,8 @@ class _Indexer(Sparse):
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         """Values are small whole numbers, so that float32 ranks them exactly, with some ties."""
         arrays, lead = self._layout_sample(rng, size)
-        int8, query, key = (
-            "keyDequantScale" in self.inputs,
-            (*lead["query"], size.heads),
-            (*lead["key"], 1),
-        )
+        query, key = (*lead["query"], size.heads), (*lead["key"], 1)
+        int8 = "keyDequantScale" in self.inputs
         kind, half = (np.int8, np.float16) if int8 else (dtype, dtype)
         drawn = {
             "query": ((*query, 128), kind, (-20, 20) if int8 else (-2, 2)),

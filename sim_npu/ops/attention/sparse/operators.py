@@ -6,15 +6,7 @@ import numpy as np
 
 from sim_npu.gate import Call
 from sim_npu.kernels.attention.sparse import dequantise_tiles
-from sim_npu.ops.attention.sparse.attention import (
-    KEYS_AS_VALUES,
-    LATENT,
-    RESULTS,
-    ROPE,
-    ROW_BYTES,
-    TILE,
-    SelectedAttention,
-)
+from sim_npu.ops.attention.sparse.attention import LATENT, ROPE, ROW_BYTES, SelectedAttention
 from sim_npu.ops.attention.sparse.requests import KEY_LENGTHS, PAGED, WINDOW, Requests
 from sim_npu.ops.define import Require, Rules, T, Tensors, TorchCall, register
 from sim_npu.ops.define.params import Int, param
@@ -23,6 +15,7 @@ from sim_npu.ops.define.rows import map_rows
 from sim_npu.ops.define.samples import draw
 from sim_npu.ops.define.torch_call import is_fork
 
+TILE = 128
 _MODE = PAGED | {"head_num": 16, "scale_value": 192**-0.5}
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor sparse_indices, float scale_value"
 _LENGTHS = (
@@ -30,7 +23,12 @@ _LENGTHS = (
     "Tensor? actual_seq_lengths_kv=None"
 )
 _LAYOUTS = f"int sparse_block_size=1, str layout_query='BSND', str layout_kv='BSND', {WINDOW}"
-_NAMES = {"layout_kv": "layout_key", "actual_seq_lengths_kv": KEY_LENGTHS}
+_torch_call = partial(
+    TorchCall,
+    names={"layout_kv": "layout_key", "actual_seq_lengths_kv": KEY_LENGTHS},
+    returns=("attentionOut", "softmaxMax", "softmaxSum"),
+    adapt=lambda call, _: {"fork": is_fork(call)},
+)
 
 
 @register
@@ -48,7 +46,7 @@ class SparseFlashAttention(SelectedAttention):
         "blocks": _MODE | {"layout_key": "TND", "sparse_block_size": 8, "sparse_mode": 0},
         "statistics": {"scale_value": 192**-0.5, "return_softmax_lse": True},
     }
-    torch = TorchCall(
+    torch = _torch_call(
         *(
             f"{space}::npu_sparse_flash_attention({_OPERANDS}, *, {_LENGTHS}, "
             f"Tensor? query_rope=None, Tensor? key_rope=None, {_LAYOUTS}, "
@@ -56,9 +54,6 @@ class SparseFlashAttention(SelectedAttention):
             "-> (Tensor, Tensor, Tensor)"
             for space, mode, tail in (("npu", 0, ", Tensor? sinks=None"), ("_C_ascend", 2, ""))
         ),
-        names=_NAMES,
-        returns=RESULTS,
-        adapt=lambda call, _: {"fork": is_fork(call)},
     )
 
     @property
@@ -72,24 +67,6 @@ class SparseFlashAttention(SelectedAttention):
             "keyRope": T(f"{self._keys} 1 {ROPE}"),
             **self._lengths,
         }
-
-    @property
-    def _reads_value(self) -> bool:
-        return self.sparse_block_size > KEYS_AS_VALUES
-
-    def _gather(self, requests: Requests, slots: np.ndarray) -> list[np.ndarray]:
-        return [requests.read(x, slots) for x in ("key", "keyRope", *["value"] * self._reads_value)]
-
-    def _query(self, call: Call) -> list[np.ndarray]:
-        return [call.array("query"), call.array("queryRope")]
-
-    def _operands(
-        self, rng: np.random.Generator, query: np.ndarray, rows: tuple[int, ...]
-    ) -> Arrays:
-        key, rope = (draw(rng, (*rows, width), query.dtype) for width in (LATENT, ROPE))
-        value = draw(rng, key.shape, key.dtype) if self._reads_value else key
-        plain, turned = (x.copy() for x in np.split(query, [LATENT], axis=-1))
-        return {"query": plain, "queryRope": turned, "key": key, "value": value, "keyRope": rope}
 
 
 @register
@@ -108,7 +85,7 @@ class KvQuantSparseFlashAttention(SelectedAttention):
     rope_head_dim: int = param(ROPE, Int(), "Must be 64.")
 
     modes = {"paged": _MODE | {"sparse_block_size": 2}}
-    torch = TorchCall(
+    torch = _torch_call(
         f"npu::npu_kv_quant_sparse_flash_attention({_OPERANDS}, int key_quant_mode, "
         "int value_quant_mode, *, Tensor? key_dequant_scale=None, "
         f"Tensor? value_dequant_scale=None, {_LENGTHS}, {_LAYOUTS}, int attention_mode=0, "
@@ -119,9 +96,6 @@ class KvQuantSparseFlashAttention(SelectedAttention):
         f"Tensor? value_dequant_scale=None, {_LENGTHS}, {_LAYOUTS}, int attention_mode=2, "
         "int quant_scale_repo_mode=1, int tile_size=128, int rope_head_dim=64, "
         "bool return_softmax_lse=False) -> (Tensor, Tensor, Tensor)",
-        names=_NAMES,
-        returns=RESULTS,
-        adapt=lambda call, _: {"fork": is_fork(call)},
     )
 
     @property
@@ -144,6 +118,10 @@ class KvQuantSparseFlashAttention(SelectedAttention):
             Require("row-layout", rows, "Leave them out."),
             Require("int8-entry-size", "sparse_block_size <= 16", "Select smaller blocks."),
         ]
+
+    @property
+    def _reads_value(self) -> bool:
+        return False
 
     def _gather(self, requests: Requests, slots: np.ndarray) -> list[np.ndarray]:
         half = requests.call["query"].dtype.numpy

@@ -1,7 +1,6 @@
 """Which positions a list of sparse indices really selects, and what the device loses of it."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,26 +21,17 @@ UNREAD = Check(
 )
 
 
-class Selection(NamedTuple):
-    """For the queries `own`, among those that requests own."""
+class Selection:
+    """For the queries `own`, among those that requests own. Arrays are `[queries, entries]`."""
 
-    own: slice
-    entries: np.ndarray
-    """`[queries, K]`, and the same for the next three."""
-    visible: np.ndarray
-    read: np.ndarray
-    ended: np.ndarray
-    block: int
-    reach: np.ndarray
-
-    @classmethod
-    def of(cls, requests: Requests, own: slice, block: int) -> "Selection":
-        lists, reach = requests.call.array("sparseIndices"), requests.visible[own, None]
-        entries = lists.reshape(-1, lists.shape[-1])[requests.rows[own]].astype(np.int64)
-        read = np.arange(entries.shape[1]) * block < reach
-        visible = (entries >= 0) & (entries * block < reach)
-        ended = np.maximum.accumulate(entries < 0, axis=1)
-        return cls(own, entries, visible, read, ended, block, reach)
+    def __init__(self, requests: Requests, own: slice, block: int) -> None:
+        self.call, self.block = requests.call, block
+        self.rows, self.reach = requests.rows[own], requests.visible[own, None]
+        lists = self.call.array("sparseIndices")
+        self.entries = entries = lists.reshape(-1, lists.shape[-1])[self.rows].astype(np.int64)
+        self.read = np.arange(entries.shape[1]) * block < self.reach
+        self.visible = (entries >= 0) & (entries * block < self.reach)
+        self.ended = np.maximum.accumulate(entries < 0, axis=1)
 
     def positions(self) -> tuple[np.ndarray, np.ndarray]:
         """Each selected position's query, counted within `own`, and the position."""
@@ -50,13 +40,13 @@ class Selection(NamedTuple):
         seen = spread < self.reach[query]
         return np.broadcast_to(query[:, None], seen.shape)[seen], spread[seen]
 
-    def check(self, requests: Requests) -> Iterator[Hazard]:
-        label = requests.call.label("sparseIndices")
+    def check(self) -> Iterator[Hazard]:
+        label = self.call.label("sparseIndices")
         for check, lost in ((AFTER_END, self.read & self.ended), (UNREAD, ~self.read)):
             if len(wrong := np.argwhere(lost & self.visible)):
                 at, entry = wrong[0]
                 problem = (
-                    f"entry {entry} of row {requests.rows[self.own][at]} is "
+                    f"entry {entry} of row {self.rows[at]} is "
                     f"{self.entries[at, entry]}, and the row sees {self.reach[at, 0]} positions"
                 )
-                yield check.found(requests.call, f"{label}: {problem}")
+                yield check.found(self.call, f"{label}: {problem}")
