@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 START = """
 import atexit, os, signal, sys, threading, time
 import jax, numpy as np, sim_npu as npu
-from sim_npu.device.tasks import Work
+from sim_npu.device.tasks.task import Work
 
 def in_child(*works):
     if pid := os.fork():

@@ -71,15 +71,15 @@ class Lease:
     def _inherit(self) -> list[Ghost]:
         """Takes the segment's ghosts over, as far as they lie in this block."""
         (segment, start, stop), own = self.block, []
-        for first, last, *rest in [
-            x for x in segment.ghosts.values() if x[0] < stop and start < x[1]
-        ]:
-            own.append((max(first, start), min(last, stop), *rest))
-            del segment.ghosts[first]
-            if first < start:
-                segment.ghosts[first] = first, start, *rest
-            if stop < last:
-                segment.ghosts.setdefault(stop, (stop, last, *rest))
+        ghosts: dict[int, Ghost] = segment.ghosts
+        for first, last, uses, awaited in list(ghosts.values()):
+            if first < stop and start < last:
+                own.append((max(first, start), min(last, stop), uses, awaited))
+                del ghosts[first]
+                if first < start:
+                    ghosts[first] = first, start, uses, awaited
+                if stop < last:
+                    ghosts.setdefault(stop, (stop, last, uses, awaited))
         return own
 
     def end(self, now: int) -> list[Ghost]:

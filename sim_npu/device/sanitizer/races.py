@@ -89,7 +89,7 @@ def _shorten(log: Log, timeline: Timeline, indices: int) -> None:
     for used in list(over):
         del log[used]
     if indices * _SHORT_LOG > _MOST_INDICES:
-        indices = sum(getattr(used, "indices", 0) for used in log)
+        indices = sum(used.indices for used in log if isinstance(used, Footprint))
     if indices > _MOST_INDICES or (log and not len(log) % _SHORT_LOG):
         _merge(log, lambda at, run: (run.era, run.title, run.place, id(run.host_result)))
     if len(log) >= _LONGEST_LOG:
@@ -102,7 +102,7 @@ def _merge(log: Log, group_of: Callable[[int, Run], object]) -> None:
         groups.setdefault(group_of(at, entry[0]), {})[used] = entry
     log.clear()
     for group in sorted(groups.values(), key=lambda group: _last(group).epoch):
-        if len(group) > 1 or getattr(next(iter(group)), "indices", 0):
+        if len(group) > 1 or isinstance(next(iter(group)), Footprint):
             rows = Footprint.union(
                 Footprint.whole(x) if isinstance(x, Extent) else x for x in group
             )

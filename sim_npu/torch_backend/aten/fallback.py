@@ -120,6 +120,8 @@ class _Launch(Task):
 class _Immediate(_Launch):
     """Its results are the CPU kernel's own, whose memory the device takes over."""
 
+    _result: Any
+
     def start(self, device: Device, stream: Stream, tensors: Tensors) -> Any:
         self._device, self._stream, self._tensors = device, stream, tensors
         stream.submit(self)

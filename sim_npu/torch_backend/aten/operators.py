@@ -67,8 +67,9 @@ class Operator:
         """It refuses those on the host that cannot go by value, and wraps numbers in `given`."""
         found = []
         for name, role in self.roles.items():
-            value = given[name] if name in given else None  # noqa: SIM401, since `get` is a call.
-            if type(value) in _NUMBERS:
+            if name not in given:
+                continue
+            if type(value := given[name]) in _NUMBERS:
                 given[name] = _wrapped(value, given) if name in self._no_numbers else value
                 continue
             for tensor in value if type(value) in SEQUENCES else (value,):
