@@ -7,8 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import ATB, Call, Stage, host_data, ranks
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import ATB, Call, Sizes, Stage, host_data, ranks
 from sim_npu.gate.rules import INFERRED, PARAM, RT_FAIL
 from sim_npu.ops.attention import sequences
 from sim_npu.ops.attention.paged import attend_grouped, attend_paged, attention_kind

@@ -7,8 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import ATB, Call, Stage, host_data
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import ATB, Call, Sizes, Stage, host_data
 from sim_npu.gate.rules import INFERRED
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention import sequences

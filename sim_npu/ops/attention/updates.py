@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import ATB, Call, Stage, aclnn, ranks
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import ATB, Call, Sizes, Stage, aclnn, ranks
 from sim_npu.gate.rules import INFERRED
 from sim_npu.kernels.attention.merge import merge_attention, weighted_sum
 from sim_npu.kernels.core.bits import aligned_empty

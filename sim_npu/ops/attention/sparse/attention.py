@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from sim_npu.errors import Check, Hazard, UnsupportedError
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import Bits, mla_decode
 from sim_npu.kernels.attention.sparse import peak_scores
 from sim_npu.kernels.core.threads import in_threads

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.kernels.attention.sparse import index_scores
 from sim_npu.kernels.core.threads import in_threads
 from sim_npu.ops.attention.sparse.requests import CHECKS, PAGED, WINDOW, Requests, Sparse

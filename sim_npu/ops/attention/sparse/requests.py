@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
-from sim_npu.gate import Call
-from sim_npu.gate.axes import Sizes
+from sim_npu.gate import Call, Sizes
 from sim_npu.ops.cache.slots import STALE, UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table, ranks_within
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors
