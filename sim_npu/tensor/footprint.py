@@ -50,10 +50,15 @@ class Footprint:
         return cls(partial(_rows, extent, unit, at), indices)
 
     @classmethod
-    def union(cls, parts: Iterable["Footprint"]) -> "Footprint":
-        """It keeps none of their indices."""
-        starts, stops = _joined(*map(np.concatenate, zip(*(x.spans for x in parts), strict=True)))
-        return cls(lambda: (starts, stops - starts))
+    def union(cls, parts: Iterable["Footprint"], most: int) -> "Footprint | None":
+        """It keeps none of their indices. There is none if they have over `most` runs."""
+        spans = []
+        for part in parts:
+            spans.append(part.spans)
+            if (most := most - len(part.spans[0])) < 0:
+                return None
+        starts, stops = _joined(*map(np.concatenate, zip(*spans, strict=True)))
+        return cls(lambda: (starts, stops - starts), len(starts))
 
     @cached_property
     def spans(self) -> Spans:

@@ -20,7 +20,7 @@ VARIABLE = "SIM_NPU_RUN"
 RECORDS, SETTINGS, TALLY = "records.jsonl", "settings.json", ".tally"
 KEPT_PER_RULE = 32
 """The bound is per rule, so that a warning at every step cannot crowd out a later error."""
-_ONLOOKERS = ("_pytest._io.saferepr", "sim_npu.catalogue")
+_ONLOOKERS = ("_pytest._io.saferepr",)
 """One shows a failed test's tensors, and the other tries parameters out. Neither is the program."""
 NOBODY = 0
 owners = itertools.count(NOBODY + 1)

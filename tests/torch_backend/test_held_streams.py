@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
+import sim_npu as npu
 from sim_npu.device.sanitizer import races
 from tests.helpers import found
 
@@ -97,3 +98,30 @@ def test_merging_uses_respects_the_events_between_them():
     pool[:50].sum()
     with found("stream.race"):
         pool[50].sum()
+
+
+@pytest.mark.parametrize("events", [False, True])
+def test_a_log_of_scattered_uses_stays_small(events):
+    table, index = torch.zeros(64, 1 << 13).npu(), torch.arange(0, 1 << 13, 2).npu()
+    with torch.npu.Stream() as side:
+        for _ in range(300):
+            table[:, index]
+            side.record_event() if events else None
+    logs = table.untyped_storage().allocation.buffer.uses.values()
+    kept = [used for log in logs for used in log]
+    assert sum(used.indices for used in kept) <= 1.2 * races._MOST_INDICES
+    assert all(len(vars(used).get("spans", [[]])[0]) <= races._MOST_RUNS for used in kept)
+    with found("stream.race"):
+        table[3, 4:5].fill_(1)
+
+
+def test_a_tensor_brings_no_races_along_to_a_new_device():
+    x = torch.zeros(4, device="npu")
+    for _ in range(50):
+        x.add_(1)
+    torch.npu.synchronize()
+    npu.torch_backend.install(npu.Device())
+    torch.ones(4, device="npu")
+    with torch.npu.Stream():
+        torch.ones(4, device="npu")
+    assert (x + 1).tolist() == [51] * 4

@@ -31,10 +31,12 @@ PARTLY_COPIED = Check(
     "arrives either old or new.",
     "If the host uses that part, make the writing stream wait for the copy.",
 )
-_SHORT_LOG, _MOST_INDICES = 32, 1 << 20
-"""Past either, the uses of one line that no event or wait separates become one. Nothing is lost."""
-_LONGEST_LOG = 4096
-"""Then the older half of a log becomes one use, which ends only when the last of them does."""
+_SHORT_LOG = 32
+"""At each multiple of this, the uses of one line that no event or wait separates become one."""
+_LONGEST_LOG, _MOST_INDICES = 4096, 1 << 20
+"""Past either, the older half of a log becomes one use, which ends when the last of them does."""
+_MOST_RUNS = 1 << 16
+"""Uses that become one, and have more runs of bytes, count as using all that lies between."""
 
 Log = dict[Extent | Footprint, tuple[Run, Extent]]
 Uses = dict[tuple[int, int, bool], Log]
@@ -57,11 +59,8 @@ def note_uses(operands: Iterable[Operand], run: Run, timeline: Timeline) -> None
     for each in operands:
         if each.role == REACH:
             continue
-        uses, extent, kind = (
-            each.root.uses,
-            each.buffer.extent,
-            (lane, each.role & WRITE, downloads),
-        )
+        uses, extent = each.root.uses, each.buffer.extent
+        kind = lane, each.role & WRITE, downloads
         each.root.last_run = run
         # One copy does not stand for another, since its destination may be dropped sooner.
         used = each.footprint if downloads else each.rows or extent
@@ -88,12 +87,17 @@ def _shorten(log: Log, timeline: Timeline, indices: int) -> None:
     over = itertools.takewhile(lambda x: timeline.precedes(log[x][0].epoch, timeline.past), log)
     for used in list(over):
         del log[used]
-    if indices * _SHORT_LOG > _MOST_INDICES:
+    if is_due := bool(log) and not len(log) % _SHORT_LOG:
+        _merge(log, lambda at, run: (run.era, *_site(run)))
+    if is_due or indices > _MOST_RUNS:
         indices = sum(used.indices for used in log if isinstance(used, Footprint))
-    if indices > _MOST_INDICES or (log and not len(log) % _SHORT_LOG):
-        _merge(log, lambda at, run: (run.era, run.title, run.place, id(run.host_result)))
-    if len(log) >= _LONGEST_LOG:
-        _merge(log, lambda at, run: max(at, _LONGEST_LOG // 2))
+        if indices > _MOST_INDICES or len(log) >= _LONGEST_LOG:
+            half = len(log) // 2
+            _merge(log, lambda at, run: max(at, half))
+
+
+def _site(run: Run) -> tuple[object, ...]:
+    return run.title, run.place, id(run.host_result)
 
 
 def _merge(log: Log, group_of: Callable[[int, Run], object]) -> None:
@@ -102,17 +106,14 @@ def _merge(log: Log, group_of: Callable[[int, Run], object]) -> None:
         groups.setdefault(group_of(at, entry[0]), {})[used] = entry
     log.clear()
     for group in sorted(groups.values(), key=lambda group: _last(group).epoch):
-        if len(group) > 1 or isinstance(next(iter(group)), Footprint):
-            rows = Footprint.union(
-                Footprint.whole(x) if isinstance(x, Extent) else x for x in group
-            )
-            run, sites = (
-                _last(group),
-                {(x.title, x.place, id(x.host_result)) for x, _ in group.values()},
-            )
-            if len(sites) > 1:
+        if len(group) > 1:
+            runs, extents = zip(*group.values(), strict=True)
+            run, start = runs[-1], min(each.offset for each in extents)
+            if len({*map(_site, runs)}) > 1:
                 run = replace(run, title=f"work up to {run.title}", host_result=None)
-            group = {rows: (run, Extent(0, int(rows.spans[1].max(initial=0))))}
+            span = Extent(start, max(each.offset + each.nbytes for each in extents) - start)
+            parts = (Footprint.whole(x) if isinstance(x, Extent) else x for x in group)
+            group = {Footprint.union(parts, _MOST_RUNS) or Footprint.whole(span): (run, span)}
         log.update(group)
 
 

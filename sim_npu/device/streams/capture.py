@@ -30,10 +30,14 @@ class Feed:
     """The end of a stream that takes tasks, and either runs or records them."""
 
     def __init__(self, scheduler: Scheduler, queue: Queue) -> None:
-        self.scheduler, self.queue, self.id = scheduler, queue, queue.id
+        self.scheduler, self.queue = scheduler, queue
         self.recording: Recording | None = None
         """What this stream is being captured into."""
         self.open_group: Group | None = None
+
+    @property
+    def id(self) -> int:
+        return self.queue.id
 
     @property
     def defers(self) -> bool:

@@ -18,6 +18,8 @@ NEVER: Epoch = -1, 0
 
 _FEW_LANES = 8
 """So many are kept even when they have ended, since streams will continue them."""
+_lanes = itertools.count()
+"""Shared, since PyTorch's tensors bring their uses along to a device that replaces theirs."""
 
 
 def advance(clock: Clock, to: Clock) -> None:
@@ -65,7 +67,6 @@ class Timeline:
         """What precedes every task that is yet to run, even one that is being held back."""
         self.era = 0
         """Counts events and waits. No other stream can tell two tasks of one lane and era apart."""
-        self._lanes = itertools.count()
 
     def learn(self, strand: Strand, host: Clock) -> None:
         advance(strand.clock, host)
@@ -78,7 +79,7 @@ class Timeline:
         clock, finished, lane = strand.clock, self.finished, strand.lane
         if lane not in finished or clock[lane] != finished[lane]:
             ended = (each for each, count in clock.items() if finished.get(each) == count)
-            lane = strand.lane = next(ended, next(self._lanes))
+            lane = strand.lane = next(ended, next(_lanes))
             finished.setdefault(lane, 0)
         clock[lane] = finished[lane] = finished[lane] + 1
         return lane, clock[lane]

@@ -156,7 +156,7 @@ class _Immediate(_Launch):
         for name, tensor in self._tensors:
             if roles[name] & WRITE:
                 self._own[id(alias := self.aliases[id(tensor)])] = tensor
-                if alias.shape != tensor.shape:
+                if alias.shape != tensor.shape or (alias.numel() and not hasattr(alias, "root")):
                     _receive(tensor, alias)
                     alias, buffer = memory.view(tensor)
                     self._results += [Operand(buffer, WRITE)] if buffer else []
@@ -181,10 +181,11 @@ def _receive(out: torch.Tensor, result: torch.Tensor) -> None:
     if hasattr(result, "root"):  # It had room, and so has been written.
         memory.lay_out(out, result.shape, result.stride())
     elif out.untyped_storage().nbytes() or out.storage_offset() or result.storage_offset():
-        before = memory.allocation(out).host
+        before = memory.allocation(out)
         memory.lay_out(out, result.shape, result.stride(), keep=False)
-        if (after := memory.allocation(out).host) is not before:
-            after[: before.nbytes()].copy_(before)
+        if (new := memory.allocation(out).buffer) and (old := before.buffer) and new is not old:
+            new.write(old.memory)
+            new.shadow.copy_from(old.shadow, old.nbytes)
         memory.alias(out).copy_(result)
     else:
         memory.exchange(out.untyped_storage(), memory.adopt_storage(result.untyped_storage()))

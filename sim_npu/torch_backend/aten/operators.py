@@ -9,7 +9,7 @@ import torch
 
 from sim_npu.device.tasks.task import INDEX, MOVE, READ, WRITE
 from sim_npu.torch_backend.aten import products
-from sim_npu.torch_backend.aten.support import Support
+from sim_npu.torch_backend.aten.support import Support, is_masked_fill
 from sim_npu.torch_backend.internals import private
 from sim_npu.torch_backend.tensors import memory, picks, poison
 
@@ -61,6 +61,8 @@ class Operator:
         self.follow, self.support = poison.Rule(op), Support(plain, self.names)
 
     def roles_in(self, given: Arguments) -> dict[str, int]:
+        if self._host_indices and "values" in given and is_masked_fill(given):
+            return self.roles | {"indices": MOVE}
         return self.roles if "training" in given and not given["training"] else self.training_roles
 
     def tensors(self, given: Arguments) -> Tensors:

@@ -68,6 +68,12 @@ def _is_promoted(tensor: torch.Tensor, inputs: Inputs) -> bool:
     return is_scalar and any(x.dim() and x.is_floating_point() for _, x in inputs)
 
 
+def is_masked_fill(given: dict[str, Any]) -> bool:
+    """Whether an `index_put` has only masks and one value, so that no address is computed."""
+    masks = (index is None or index.dtype in _MASKS for index in given["indices"])
+    return given["values"].numel() == 1 and all(masks)
+
+
 class Support:
     """Of one operator, whose `name` is as in the table."""
 

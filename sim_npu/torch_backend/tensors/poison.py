@@ -130,13 +130,14 @@ def _shows_nan(x: torch.Tensor) -> bool:
 
 def _decides(name: str, clean: Any, output: torch.Tensor) -> Any:
     """Where this operand alone decides the result, or bounds it so that it is a valid index."""
-    if _EXTREMES.fullmatch(name):
-        return output == clean
+    if _EXTREMES.fullmatch(name):  # An operand that was updated in place no longer tells.
+        return clean is not output and output == clean
     if name == "bitwise_and" and output.dtype != torch.bool:
         return not output.is_signed() or clean >= 0
     if name in ("mul", "logical_and", "bitwise_and"):
         return clean == 0
-    return name in ("logical_or", "bitwise_or") and output.dtype == torch.bool and clean != 0
+    is_or = name in ("logical_or", "bitwise_or") and output.dtype == torch.bool
+    return is_or and clean is not output and clean != 0
 
 
 def _settled(name: str, arguments: Arguments, masks: Masks, output: torch.Tensor) -> torch.Tensor:
