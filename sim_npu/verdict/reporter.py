@@ -20,8 +20,8 @@ VARIABLE = "SIM_NPU_RUN"
 RECORDS, SETTINGS, TALLY = "records.jsonl", "settings.json", ".tally"
 KEPT_PER_RULE = 32
 """The bound is per rule, so that a warning at every step cannot crowd out a later error."""
-_ONLOOKERS = ("_pytest._io.saferepr",)
-"""One shows a failed test's tensors, and the other tries parameters out. Neither is the program."""
+_ONLOOKER = "_pytest._io.saferepr"
+"""It shows a failed test's tensors, and is no part of the program."""
 NOBODY = 0
 owners = itertools.count(NOBODY + 1)
 """Numbers for sanitizers, each of which can withdraw only its own findings."""
@@ -53,7 +53,7 @@ class Reporter:
 
     def tell(self, finding: Finding, owner: int = NOBODY, *, raised: bool = False) -> bool:
         """Whether the verdict has it. Repeats count only if they are `raised`."""
-        if any(map(is_inside, _ONLOOKERS)):
+        if is_inside(_ONLOOKER):
             return True
         allowed = self.allows(finding)
         if raised and not allowed:

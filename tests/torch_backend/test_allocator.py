@@ -141,3 +141,18 @@ def test_a_replay_that_writes_to_a_dropped_tensor():
     del out
     with found("memory.dangling", match="writes"):
         graph.replay()
+
+
+@pytest.mark.parametrize("index", [slice(0, 1), [0]])
+def test_writing_a_part_of_an_overwritten_tensor_leaves_the_rest_spoiled(index):
+    x, first, second = torch.ones(4).npu(), torch.npu.NPUGraph(), torch.npu.NPUGraph()
+    with torch.npu.graph(first):
+        (x * 2).sum()
+    with torch.npu.graph(second, pool=first.pool()):
+        y = x * 3
+    second.replay()
+    first.replay()
+    y[index] = 5
+    assert y[0].item() == 5
+    with found("memory.overwritten-by-graph"):
+        y.cpu()

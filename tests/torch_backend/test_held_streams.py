@@ -6,6 +6,7 @@ import pytest
 
 import sim_npu as npu
 from sim_npu.device.sanitizer import races
+from sim_npu.device.tasks.task import Work
 from tests.helpers import found
 
 torch = pytest.importorskip("torch")
@@ -125,3 +126,9 @@ def test_a_tensor_brings_no_races_along_to_a_new_device():
     with torch.npu.Stream():
         torch.ones(4, device="npu")
     assert (x + 1).tolist() == [51] * 4
+
+
+def test_an_operator_that_a_finalizer_launches_within_another_task(device):
+    x, results = torch.ones(2).npu(), []
+    device.default_stream.submit(Work("collecting", lambda: results.append(x + 1)))
+    assert results[0].tolist() == [2, 2]

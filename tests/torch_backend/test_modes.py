@@ -81,7 +81,7 @@ def test_every_random_kernel_is_given_a_generator():
     """Attention is taken apart when it has dropout."""
     names = [name[6:].partition(".") for name in private.kernels_for("CPU") if name[:6] == "aten::"]
     ops = [getattr(getattr(torch.ops.aten, name), form or "default") for name, _, form in names]
-    seeded = [fallback._described(op) for op in ops if torch.Tag.nondeterministic_seeded in op.tags]
+    seeded = [fallback.described(op) for op in ops if torch.Tag.nondeterministic_seeded in op.tags]
     assert {each.name for each in seeded if not each.is_random} == {
         "aten::_fused_sdp_choice",
         "aten::_scaled_dot_product_flash_attention_for_cpu",

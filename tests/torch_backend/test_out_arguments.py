@@ -32,7 +32,10 @@ def test_a_clean_tensor_that_is_updated_from_poison_is_poison():
     table = torch.arange(8).npu()
     bounded = torch.ones(8).long().npu().clamp_(max=unwritten(8))
     mask = torch.zeros(8).bool().npu().bitwise_or_(unwritten(8, torch.bool))
-    for index in (bounded, mask):
+    both = torch.ones(8).bool().npu().logical_and_(unwritten(8) > 0)
+    product = torch.ones(8).long().npu().mul_(unwritten(8) + 1)
+    assert table[torch.zeros(8).long().npu().mul_(unwritten(8))].tolist() == [0] * 8
+    for index in (bounded, mask, both, product):
         with found("memory.poisoned-index"):
             table[index]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sim_npu.device.refusals import MIXED_DEVICES
 from sim_npu.device.tasks.ordering import Run
-from sim_npu.device.tasks.task import INDEX, REACH, READ, READS, WRITE, Operand, Task
+from sim_npu.device.tasks.task import INDEX, REACH, READ, WRITE, Operand, Task
 from sim_npu.errors import Check, Finding, LaunchError
 from sim_npu.tensor.buffer import USE_AFTER_FREE
 
@@ -95,8 +95,8 @@ def find_stale(run: Run, operands: Iterable[Operand], *, replayed: bool) -> Iter
             continue
         if lease.heirs and each.role != REACH:
             yield from lease.use_late(run, verb)
-        if lease.written and each.role & (READS | REACH):
-            lease.spoil(each.buffer)
+        if lease.written and (each.role != WRITE or each.buffer is not each.root):
+            lease.spoil(each.root if writes else each.buffer)  # A write hides what came before.
         if writes:
             yield from lease.write(run, each.buffer)
 

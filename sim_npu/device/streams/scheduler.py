@@ -53,7 +53,7 @@ class Scheduler:
         """The streams that have tasks yet to run."""
         self.when_idle: set[Callable[[], None]] = set()
         self._in_flight: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        self._draining = False
+        self.draining = False
 
     def new_queue(self, memory: Any, device_clock: Clock) -> Queue:
         return Queue(next(self._ids), memory, device_clock)
@@ -65,6 +65,10 @@ class Scheduler:
             self._stopwatch = weakref.ref(stopwatch)
             return stopwatch
 
+    def is_mine(self) -> bool:
+        """Whether this thread holds the lock."""
+        return self.lock._is_owned()  # type: ignore[attr-defined]
+
     def has_queued(self, root: Buffer, roles: int = READS | WRITE | REACH) -> bool:
         with self.lock:
             return any(queue.uses(root, roles) for queue in self.busy)
@@ -75,7 +79,7 @@ class Scheduler:
         """Refuses what the device would not take. Only a copy may join two devices."""
         for each in task.operands:
             if each.root.owner is not queue.memory and task.kind != "copy":
-                self.sanitizer.report(checks.find_foreign(task, queue.memory))
+                self.sanitizer.report([*checks.find_foreign(task, queue.memory)])
                 break
         if captured:
             task.refuse_capture()
@@ -151,7 +155,7 @@ class Scheduler:
             when = self.timeline.host, self.submissions, replayed
             queue.entries.extend(Entry(task, branch, *when) for task, branch in steps)
             self.busy.add(queue)
-            if not self._draining:
+            if not self.draining:
                 self._drain()
             for entry in reversed(queue.entries):
                 if entry.queued_at != when[1]:
@@ -162,21 +166,21 @@ class Scheduler:
     def submit_one(self, queue: Queue, task: Task) -> None:
         """With the lock held. On an idle device, as it nearly always is, nothing is queued."""
         use_device()
-        if self.busy or self._draining or not task.ready():
+        if self.busy or self.draining or not task.ready():
             return self.submit(queue, [Step(task)])
         self.submissions += 1
-        self._draining = True
+        self.draining = True
         try:
             self._run(queue, task, None, self.timeline.host, self.submissions)
         finally:
-            self._draining = False
+            self.draining = False
             if self.busy or self._blocked:  # The task has queued others, or a thread waits.
                 self._drain()
 
     def _drain(self) -> None:
         """A task that fails is skipped, and the first failure is raised when no more can run."""
         failures: list[Exception] = []
-        self._draining = True
+        self.draining = True
         try:
             while queue := self._next_queue():
                 entry = queue.entries.popleft()
@@ -190,7 +194,7 @@ class Scheduler:
                 except Exception as failure:
                     failures.append(failure)
         finally:
-            self._draining = False
+            self.draining = False
             self._progress.notify_all()
             while self.when_idle and not self.busy:
                 self.when_idle.pop()()
@@ -283,7 +287,7 @@ class Scheduler:
         self.sanitizer.report(found)
 
     def _block_until(self, done: Callable[[], bool]) -> None:
-        if self.busy and not self._draining:
+        if self.busy and not self.draining:
             self._drain()  # An interrupt can have left work that is ready to run.
         self._blocked += 1
         try:
@@ -324,7 +328,7 @@ class Scheduler:
                     stopwatch.blocked(timeline.host, nbytes)
 
     def _await_writers(self, roots: list[Buffer]) -> None:
-        if self.busy and not self._draining:
+        if self.busy and not self.draining:
             self._block_until(lambda: not any(self.has_queued(x, WRITE | REACH) for x in roots))
         for root in roots:
             writes = pending(root.uses, self.timeline, self.timeline.host, writes=True)

@@ -8,7 +8,7 @@ import torch
 
 from sim_npu.device import Device, Stream
 from sim_npu.device.tasks.ordering import Clock
-from sim_npu.device.tasks.task import WRITE, Demand, Operand, Task
+from sim_npu.device.tasks.task import READ, WRITE, Demand, Operand, Task
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.aten import products
@@ -88,6 +88,9 @@ class _Launch(Task):
     def prepare(self) -> None:
         if self._picked and self.operator.pick:
             self._picked.rows = self.operator.pick.footprint(self.arguments)
+        for each in self.operands if self.outputs else ():
+            if each.role == READ and each.root.shadow.may_hold:
+                return self.operator.follow.remember(self.arguments, self.outputs)
 
     def compute(self) -> Any:
         operator = self.operator
@@ -263,7 +266,8 @@ def _launch(operator: Operator, given: Arguments, tensors: Tensors, count: int) 
     if operator.outs:
         inputs = [each for each in tensors if each[0] not in operator.outs]
     support.check(given, inputs)
-    if stream.recording or stream.open_group or stream.queue.entries:
+    is_nested = stream.scheduler.draining and stream.scheduler.is_mine()  # As in a finalizer.
+    if stream.recording or stream.open_group or stream.queue.entries or is_nested:
         for result in _allocated(operator, given, tensors, count):
             refusal = support.capture_refusal(given, inputs) if stream.recording else None
             _Deferred(operator, given, tensors, count).start(stream, result, refusal)

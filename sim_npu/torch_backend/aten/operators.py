@@ -34,7 +34,7 @@ class Operator:
         written = {each.name for each in changed}
         self.outs = {each.name for each in changed if each.is_out}
         self.pick = picks.pick_for(plain, "self" in written)
-        updates = not self.pick and plain not in ("fill", "zero")
+        updates = plain not in ("fill", "zero")
         indices, moves = picks.indices_of(plain, self.names), poison.moves(plain)
 
         def role(name: str) -> int:

@@ -130,14 +130,13 @@ def _shows_nan(x: torch.Tensor) -> bool:
 
 def _decides(name: str, clean: Any, output: torch.Tensor) -> Any:
     """Where this operand alone decides the result, or bounds it so that it is a valid index."""
-    if _EXTREMES.fullmatch(name):  # An operand that was updated in place no longer tells.
-        return clean is not output and output == clean
+    if _EXTREMES.fullmatch(name):
+        return output == clean
     if name == "bitwise_and" and output.dtype != torch.bool:
         return not output.is_signed() or clean >= 0
     if name in ("mul", "logical_and", "bitwise_and"):
         return clean == 0
-    is_or = name in ("logical_or", "bitwise_or") and output.dtype == torch.bool
-    return is_or and clean is not output and clean != 0
+    return name in ("logical_or", "bitwise_or") and output.dtype == torch.bool and clean != 0
 
 
 def _settled(name: str, arguments: Arguments, masks: Masks, output: torch.Tensor) -> torch.Tensor:
@@ -154,7 +153,8 @@ def _settled(name: str, arguments: Arguments, masks: Masks, output: torch.Tensor
         return clean[1] & clean[2]
     if name in ("remainder", "fmod"):
         return clean[1] & (output >= 0)
-    each = (ok & _decides(name, x, output) for x, ok in zip(operands, clean, strict=True))
+    before = (getattr(x, "before", x) for x in operands)
+    each = (ok & _decides(name, x, output) for x, ok in zip(before, clean, strict=True))
     return reduce(torch.logical_or, each, _everywhere(False))
 
 
@@ -186,6 +186,12 @@ class Rule:
             self._masks = lambda arguments, masks, outputs: [_everywhere(True)] * len(outputs)
         elif is_random or _ELEMENTWISE.fullmatch(name) or _is_pointwise(name):
             self._masks = self._by_element
+
+    def remember(self, arguments: Arguments, outputs: Sequence[torch.Tensor]) -> None:
+        """Before a run that reads poison, keeps the values that it will update in place."""
+        for each in outputs if self._masks == self._by_element else ():
+            if each is arguments.get("self") or each is arguments.get("other"):
+                each.before = each.clone()
 
     def __call__(self, arguments: Arguments, outputs: Sequence[torch.Tensor]) -> None:
         if self._pick:
