@@ -51,13 +51,12 @@ class Footprint:
 
     @classmethod
     def union(cls, parts: Iterable["Footprint"], most: int) -> "Footprint | None":
-        """It keeps none of their indices. There is none if they have over `most` runs."""
-        spans = []
-        for part in parts:
-            spans.append(part.spans)
-            if (most := most - len(part.spans[0])) < 0:
+        """It keeps none of their indices. There is none if it would have over `most` runs."""
+        starts = stops = np.zeros(0, np.int64)
+        for firsts, ends in (part.spans for part in parts):
+            starts, stops = _joined(np.append(starts, firsts), np.append(stops, ends))
+            if len(starts) > most:
                 return None
-        starts, stops = _joined(*map(np.concatenate, zip(*spans, strict=True)))
         return cls(lambda: (starts, stops - starts), len(starts))
 
     @cached_property

@@ -156,3 +156,16 @@ def test_writing_a_part_of_an_overwritten_tensor_leaves_the_rest_spoiled(index):
     assert y[0].item() == 5
     with found("memory.overwritten-by-graph"):
         y.cpu()
+
+
+@pytest.mark.parametrize("by_index", [False, True])
+def test_padding_in_a_graphs_own_temporary_is_not_blamed_on_reuse(by_index):
+    x, rows, graph = torch.ones(4, 2).npu(), torch.arange(2).npu(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        doubled = (x + 1) * 2
+        padded = torch.empty_like(x)
+        padded[rows if by_index else slice(2)] = doubled[:2]
+        result, best = padded * 2, padded.argmax(-1)
+    for _ in range(3):
+        graph.replay()
+    assert result.cpu()[:2].eq(8).all() and best.cpu()[:2].tolist() == [0, 0]

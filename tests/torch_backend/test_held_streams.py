@@ -116,6 +116,16 @@ def test_a_log_of_scattered_uses_stays_small(events):
         table[3, 4:5].fill_(1)
 
 
+def test_merged_columns_leave_the_others_free():
+    x = torch.zeros(4096, 128).npu()
+    with torch.npu.Stream():
+        for column in range(40):
+            x[:, column].fill_(1)
+    x[:, 100].fill_(2)
+    with found("stream.race"):
+        x[:, 0].fill_(2)
+
+
 def test_a_tensor_brings_no_races_along_to_a_new_device():
     x = torch.zeros(4, device="npu")
     for _ in range(50):

@@ -55,6 +55,8 @@ class Lease:
     """The streams given to `record_stream`."""
     heirs: tuple[Uses, ...] = ()
     """Of the tensors that got its memory while work that may use it was being held back."""
+    opener: tuple[str, str] | None = None
+    """The title and place of the first task that was captured with it."""
     deferred = False
     """Whether some of its uses may come after the tensor is dropped, as those of a capture do."""
 

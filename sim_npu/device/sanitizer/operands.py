@@ -95,8 +95,11 @@ def find_stale(run: Run, operands: Iterable[Operand], *, replayed: bool) -> Iter
             continue
         if lease.heirs and each.role != REACH:
             yield from lease.use_late(run, verb)
-        if lease.written and (each.role != WRITE or each.buffer is not each.root):
-            lease.spoil(each.root if writes else each.buffer)  # A write hides what came before.
+        # A write hides what came before, so the whole tensor is looked at first. But each replay
+        # begins its own tensors anew, and what it leaves unwritten is only padding.
+        keeps = each.role != WRITE or not (replayed or each.buffer is each.root)
+        if lease.written and keeps and not (replayed and lease.opener == (run.title, run.place)):
+            lease.spoil(each.root if writes else each.buffer)
         if writes:
             yield from lease.write(run, each.buffer)
 

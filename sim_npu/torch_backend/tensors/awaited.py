@@ -1,6 +1,5 @@
 """The destination of a pending copy reports any use through PyTorch, and then gets its values."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +31,7 @@ def watch(*tensors: Any) -> None:
     """They are the caller's own objects for such memory."""
     for tensor in tensors:
         if type(tensor) is torch.Tensor and (pinned := transfers.pinned_of(tensor)):
-            pinned.watched.append(weakref.ref(tensor))
+            pinned.watched[id(tensor)] = tensor
             tensor.__class__ = _Awaited
 
 

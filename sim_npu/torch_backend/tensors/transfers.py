@@ -39,13 +39,12 @@ class Pinned:
         self.kept: torch.UntypedStorage | None = None
         """The storage of an upload, which may be refilled and dropped before it is compared."""
         self.transfers: list[_Transfer] = []
-        self.watched: list[weakref.ref[torch.Tensor]] = []
+        self.watched = weakref.WeakValueDictionary[int, torch.Tensor]()
         """The caller's tensors whose class has been changed."""
 
     def unwatch(self) -> None:
-        while self.watched:
-            if (tensor := self.watched.pop()()) is not None:
-                tensor.__class__ = torch.Tensor
+        for tensor in list(self.watched.values()):
+            tensor.__class__ = torch.Tensor
 
     def sweep(self) -> None:
         """Ends its copies if the caller has let go, so that nothing can change or read it."""
