@@ -19,11 +19,19 @@ def _rows(extent: Extent, unit: int, at: Callable[[], np.ndarray]) -> Runs:
     return extent.offset + starts, unit
 
 
-def _joined(starts: np.ndarray, stops: np.ndarray) -> Spans:
+def joined(starts: np.ndarray, stops: np.ndarray, gaps: np.ndarray) -> Spans:
+    """Makes each run one with the next, unless `gaps` says that they lie apart."""
+    if not gaps.any():
+        return starts[:1].copy(), stops[-1:].copy()
+    return starts[np.append(True, gaps)], stops[np.append(gaps, True)]
+
+
+def merged(*parts: Spans) -> Spans:
+    """In order, with those that touch made one."""
+    starts, stops = map(np.concatenate, zip(*parts, strict=True))
     order = np.argsort(starts)
     starts, stops = starts[order], np.maximum.accumulate(stops[order])
-    apart = np.flatnonzero(starts[1:] > stops[:-1])
-    return np.append(starts[:1], starts[apart + 1]), np.append(stops[apart], stops[-1:])
+    return joined(starts, stops, starts[1:] > stops[:-1])
 
 
 class Footprint:
@@ -53,17 +61,16 @@ class Footprint:
     def union(cls, parts: Iterable["Footprint"], most: int) -> "Footprint | None":
         """It keeps none of their indices. There is none if it would have over `most` runs."""
         starts = stops = np.zeros(0, np.int64)
-        for firsts, ends in (part.spans for part in parts):
-            starts, stops = _joined(np.append(starts, firsts), np.append(stops, ends))
+        for part in parts:
+            starts, stops = merged((starts, stops), part.spans)
             if len(starts) > most:
                 return None
         return cls(lambda: (starts, stops - starts), len(starts))
 
     @cached_property
     def spans(self) -> Spans:
-        """In order, with those that touch made one."""
         starts, lengths = self._find()
-        return _joined(np.ravel(starts), np.ravel(starts + lengths))
+        return merged((np.ravel(starts), np.ravel(starts + lengths)))
 
     def units(self) -> tuple[int, np.ndarray]:
         """The same bytes in aligned units of one size: that size, and their indices."""

@@ -24,11 +24,10 @@ _EVERY_MARK = list(np.frombuffer(bytes(range(256)), np.uint8)[:, None])
 """Read-only, and shared by all shadows of one mark."""
 
 
-def _pieces(offset: int, unit: int, at: np.ndarray) -> tuple[int, np.ndarray]:
-    """These units as smaller ones that line up with the buffer's start: their size and indices."""
-    piece = math.gcd(unit, offset)
-    first = (offset + unit * at.astype(np.int64)) // piece
-    return piece, first[..., None] + np.arange(unit // piece)
+def _pieces(starts: np.ndarray, unit: int) -> tuple[int, np.ndarray]:
+    """These runs as units that line up with the buffer's start: their size and indices."""
+    piece = int(np.gcd.reduce(starts, axis=None, initial=unit))
+    return piece, (starts // piece)[..., None] + np.arange(unit // piece)
 
 
 class Shadow:
@@ -39,7 +38,9 @@ class Shadow:
     """
 
     def __init__(self, nbytes: int, mark: int, origin: str = "") -> None:
-        self._nbytes = self._grain = nbytes or 1
+        self._nbytes = nbytes or 1
+        self.grain = self._nbytes
+        """Marks change only at multiples of this many bytes."""
         self.allocated_at = origin
         """Where this buffer was allocated, if it started as poison."""
         self.origin = origin
@@ -48,12 +49,7 @@ class Shadow:
         """Every mark that has been put anywhere: what is not in here needs no looking for."""
 
     def fill(self, mark: int) -> None:
-        self._grain, self._marks, self.may_hold = self._nbytes, _EVERY_MARK[mark], int(mark)
-
-    @property
-    def grain(self) -> int:
-        """Marks change only at multiples of this many bytes."""
-        return self._grain
+        self.grain, self._marks, self.may_hold = self._nbytes, _EVERY_MARK[mark], int(mark)
 
     def is_all(self, mark: int) -> bool:
         """Whether nothing has changed since the whole buffer was given this mark."""
@@ -63,7 +59,7 @@ class Shadow:
         if start == 0 and stop >= self._nbytes:
             self.fill(mark)
         elif start < stop and (mark or self.may_hold):
-            unit = math.gcd(self._grain, start, stop)
+            unit = math.gcd(self.grain, start, stop)
             self._units(unit)[start // unit : stop // unit] = mark
             self.may_hold |= int(mark)
 
@@ -77,20 +73,20 @@ class Shadow:
 
     def read(self, unit: int, at: np.ndarray) -> np.ndarray:
         """The union of the marks within each of these units."""
-        if unit <= self._grain and self._grain % unit == 0:
-            return self._marks[at // (self._grain // unit)]
+        if unit <= self.grain and self.grain % unit == 0:
+            return self._marks[at // (self.grain // unit)]
         if len(self._marks) == 1:
             return np.full(at.shape, self._marks[0])
         return np.bitwise_or.reduce(self._units(unit)[at], axis=-1)
 
-    def write_from(self, offset: int, unit: int, at: np.ndarray, marks: int | np.ndarray) -> None:
-        """`write`, with the units counted from `offset` bytes in."""
-        piece, pieces = _pieces(offset, unit, at)
+    def write_runs(self, starts: np.ndarray, unit: int, marks: int | np.ndarray) -> None:
+        """`write`, for runs of `unit` bytes that may start at any byte."""
+        piece, pieces = _pieces(starts, unit)
         column = np.asarray(marks, np.uint8).reshape(-1, 1)
         self.write(piece, pieces.ravel(), np.broadcast_to(column, pieces.shape))
 
-    def read_from(self, offset: int, unit: int, at: np.ndarray) -> np.ndarray:
-        return np.bitwise_or.reduce(self.read(*_pieces(offset, unit, at)), axis=-1)
+    def read_runs(self, starts: np.ndarray, unit: int) -> np.ndarray:
+        return np.bitwise_or.reduce(self.read(*_pieces(starts, unit)), axis=-1)
 
     def copy_from(self, source: "Shadow", nbytes: int) -> None:
         """Follows a copy of the leading `nbytes`."""
@@ -98,7 +94,7 @@ class Shadow:
         if source.is_all(source._marks[0]):
             self.fill_range(0, nbytes, source._marks[0])
         else:
-            unit = math.gcd(source._grain, nbytes)
+            unit = math.gcd(source.grain, nbytes)
             at = np.arange(nbytes // unit)
             self.write(unit, at, source.read(unit, at))
         if source.may_hold & Mark.POISON:
@@ -106,9 +102,9 @@ class Shadow:
 
     def _units(self, unit: int) -> np.ndarray:
         """The marks as a view with one row a unit, refining the grain if a unit would split it."""
-        grain = math.gcd(self._grain, unit)
-        if grain != self._grain or not self._marks.flags.writeable:
-            self._marks, self._grain = np.repeat(self._marks, self._grain // grain), grain
+        grain = math.gcd(self.grain, unit)
+        if grain != self.grain or not self._marks.flags.writeable:
+            self._marks, self.grain = np.repeat(self._marks, self.grain // grain), grain
         each = unit // grain
         return self._marks[: len(self._marks) // each * each].reshape(-1, each)
 
@@ -132,7 +128,11 @@ class ShadowWindow(Shadow):
         self._whole.fill_range(self._offset + start, self._offset + min(stop, self._nbytes), mark)
 
     def write(self, unit: int, at: np.ndarray, marks: int | np.ndarray) -> None:
-        self._whole.write_from(self._offset, unit, at, marks)
+        self._whole.write_runs(self._starts(unit, at), unit, marks)
 
     def read(self, unit: int, at: np.ndarray) -> np.ndarray:
-        return self._whole.read_from(self._offset, unit, at)
+        return self._whole.read_runs(self._starts(unit, at), unit)
+
+    def _starts(self, unit: int, at: np.ndarray) -> np.ndarray:
+        """Where these units start in the whole."""
+        return self._offset + unit * at.astype(np.int64)

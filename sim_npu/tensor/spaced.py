@@ -1,6 +1,5 @@
 """A cache whose blocks lie apart, as when each page of a pool holds keys and then values."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -35,17 +34,6 @@ class _SpacedShadow(ShadowWindow):
         super().__init__(span.root.shadow, span.offset, span.nbytes)
         self._size, self._pitch = size, pitch
 
-    def _spread(self, unit: int, at: np.ndarray) -> tuple[int, np.ndarray]:
-        """These units as pieces of the span: their size, and a last axis of their indices."""
-        piece = math.gcd(unit, self._pitch)
-        block, within = np.divmod(at * np.int64(unit), self._size)
-        first = (block * self._pitch + within) // piece
-        return piece, first[..., None] + np.arange(unit // piece)
-
-    def write(self, unit: int, at: np.ndarray, marks: int | np.ndarray) -> None:
-        piece, pieces = self._spread(unit, at)
-        column = np.asarray(marks, np.uint8).reshape(-1, 1)
-        super().write(piece, pieces.ravel(), np.broadcast_to(column, pieces.shape))
-
-    def read(self, unit: int, at: np.ndarray) -> np.ndarray:
-        return np.bitwise_or.reduce(super().read(*self._spread(unit, at)), axis=-1)
+    def _starts(self, unit: int, at: np.ndarray) -> np.ndarray:
+        block, within = np.divmod(unit * at.astype(np.int64), self._size)
+        return self._offset + block * self._pitch + within

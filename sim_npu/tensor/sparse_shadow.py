@@ -1,7 +1,5 @@
 """The shadow of a buffer that may be far larger than what is ever written to it."""
 
-import math
-
 import numpy as np
 
 from sim_npu.tensor.shadow import Shadow
@@ -26,7 +24,7 @@ class SparseShadow(Shadow):
         self.fill(mark)
 
     def fill(self, mark: int) -> None:
-        self._grain, self._filled_with, self.may_hold = self._page, int(mark), int(mark)
+        self.grain, self._filled_with, self.may_hold = self._page, int(mark), int(mark)
         self._marks = np.full(-(-self._nbytes // self._page), mark, np.uint8)
         self._rows = np.zeros(len(self._marks), np.int32)
         self._detail, self._used = np.zeros((1, 1), np.uint8), 1
@@ -47,49 +45,48 @@ class SparseShadow(Shadow):
         head = min(first * self._page, stop)
         for begin, end in ((start, head), (max(head, last * self._page), stop)):
             if begin < end:
-                self.write_from(begin, end - begin, np.zeros(1, np.int64), mark)
+                self.write_runs(np.array([begin]), end - begin, mark)
 
     def write(self, unit: int, at: np.ndarray, marks: int | np.ndarray) -> None:
-        self.write_from(0, unit, at, marks)
+        self.write_runs(unit * at.astype(np.int64), unit, marks)
 
     def read(self, unit: int, at: np.ndarray) -> np.ndarray:
-        return self.read_from(0, unit, at)
+        return self.read_runs(unit * at.astype(np.int64), unit)
 
-    def write_from(self, offset: int, unit: int, at: np.ndarray, marks: int | np.ndarray) -> None:
-        marks = np.broadcast_to(np.asarray(marks, np.uint8).ravel(), len(at))
+    def write_runs(self, starts: np.ndarray, unit: int, marks: int | np.ndarray) -> None:
+        marks = np.broadcast_to(np.asarray(marks, np.uint8).ravel(), len(starts))
         added = int(np.bitwise_or.reduce(marks))
-        if not len(at) or not (added or self.may_hold):
+        if not len(starts) or not (added or self.may_hold):
             return
         self._filled_with = -1
         self.may_hold |= added
-        pages, starts, stops, begins = self._cut(offset, unit, at)
+        pages, lows, highs, begins = self._cut(starts, unit)
         marks = np.repeat(marks, np.diff(begins, append=len(pages)))
-        whole = stops - starts == self._page
+        whole = highs - lows == self._page
         self._marks[pages[whole]], self._rows[pages[whole]] = marks[whole], 0
         partly = ~whole & ((self._rows[pages] != 0) | (self._marks[pages] != marks))
         if partly.any():
-            self._refine(math.gcd(self._grain, offset, unit))
+            self._refine(int(np.gcd.reduce(np.append(lows, highs), initial=self.grain)))
             self._open(pages[partly])
-            grains, begins = self._grains(pages[partly], starts[partly], stops[partly])
+            grains, begins = self._grains(pages[partly], lows[partly], highs[partly])
             counts = np.diff(begins, append=len(grains))
             self._detail.reshape(-1)[grains] = np.repeat(marks[partly], counts)
 
-    def read_from(self, offset: int, unit: int, at: np.ndarray) -> np.ndarray:
-        if self._filled_with >= 0 or not at.size:
-            return np.full(at.shape, self._marks[0])
-        pages, starts, stops, units = self._cut(offset, unit, at.ravel())
+    def read_runs(self, starts: np.ndarray, unit: int) -> np.ndarray:
+        if self._filled_with >= 0 or not starts.size:
+            return np.full(starts.shape, self._marks[0])
+        pages, lows, highs, units = self._cut(starts.ravel(), unit)
         marks = self._marks[pages]
         if (fine := self._rows[pages] != 0).any():
-            grains, begins = self._grains(pages[fine], starts[fine], stops[fine])
+            grains, begins = self._grains(pages[fine], lows[fine], highs[fine])
             marks[fine] = np.bitwise_or.reduceat(self._detail.reshape(-1)[grains], begins)
-        return np.bitwise_or.reduceat(marks, units).reshape(at.shape)
+        return np.bitwise_or.reduceat(marks, units).reshape(starts.shape)
 
-    def _cut(self, offset: int, unit: int, at: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Cuts units at the edges of pages.
+    def _cut(self, starts: np.ndarray, unit: int) -> tuple[np.ndarray, ...]:
+        """Cuts runs at the edges of pages.
 
-        Returns each piece's page, its start and stop within that, and each unit's first piece.
+        Returns each piece's page, its start and stop within that, and each run's first piece.
         """
-        starts = offset + unit * at.astype(np.int64)
         firsts = starts // self._page
         counts = (starts + unit - 1) // self._page - firsts + 1
         pages, begins = _runs(firsts, counts)
@@ -100,14 +97,14 @@ class SparseShadow(Shadow):
         self, pages: np.ndarray, starts: np.ndarray, stops: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The grains that these pieces touch, as `_runs` of flat indices into `_detail`."""
-        firsts = starts // self._grain
+        firsts = starts // self.grain
         rows = self._rows[pages].astype(np.int64) * self._detail.shape[1]
-        return _runs(rows + firsts, -(-stops // self._grain) - firsts)
+        return _runs(rows + firsts, -(-stops // self.grain) - firsts)
 
     def _refine(self, grain: int) -> None:
-        if grain != self._grain:
-            self._detail = np.repeat(self._detail[: self._used], self._grain // grain, axis=1)
-            self._grain = grain
+        if grain != self.grain:
+            self._detail = np.repeat(self._detail[: self._used], self.grain // grain, axis=1)
+            self.grain = grain
 
     def _open(self, pages: np.ndarray) -> None:
         """Gives each of these pages a row of its own, if it has none."""

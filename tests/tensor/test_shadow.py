@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 from sim_npu.tensor import Buffer
+from sim_npu.tensor.borrowed import BorrowedBuffer
+from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.shadow import Mark, Shadow, ShadowWindow
+from sim_npu.tensor.spaced import SpacedBuffer
 from sim_npu.tensor.sparse_shadow import SparseShadow
 
 
@@ -93,3 +96,22 @@ def test_rows_agree_with_a_plain_array_under_changing_views(nbytes, pool):
         for where in (at, elsewhere):
             assert buffer.read_rows(where, width, dtype).tobytes() == rows[where].tobytes()
         assert buffer.peek(model.dtype, model.shape).tobytes() == model.tobytes()
+
+
+@KINDS
+@pytest.mark.parametrize("seed", range(5))
+def test_blocks_that_lie_apart_agree_with_a_mark_for_every_byte(seed, kind):
+    rng, offset, blocks, size, pitch = np.random.default_rng(seed), 6 * seed, 5, 24, 40 + seed
+    whole, model = BorrowedBuffer.of(np.zeros(256, np.uint8)), np.full(256, Mark.POISON, np.uint8)
+    whole.shadow = kind(256, Mark.POISON)
+    span = whole.part(Extent(offset, (blocks - 1) * pitch + size))
+    shadow = SpacedBuffer(span, blocks, size, pitch).shadow
+    places = offset + np.add.outer(np.arange(blocks) * pitch, np.arange(size))
+    for unit in rng.choice([2, 3, 8, 12, size], 20).tolist():
+        rows = places.reshape(-1, unit)
+        at, marks = rng.choice(len(rows), 3, replace=False), rng.integers(0, 6, 3)
+        expected = np.bitwise_or.reduce(model[rows], axis=1)
+        np.testing.assert_array_equal(shadow.read(unit, np.arange(len(rows))), expected)
+        shadow.write(unit, at, marks)
+        model[rows[at]] = marks[:, None]
+    np.testing.assert_array_equal(whole.shadow.read(1, np.arange(256)), model)

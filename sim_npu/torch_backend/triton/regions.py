@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sim_npu.tensor.borrowed import BorrowedBuffer
-from sim_npu.tensor.footprint import Footprint
+from sim_npu.tensor.footprint import Footprint, Spans, joined, merged
 from sim_npu.tensor.shadow import Shadow
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import pinning
@@ -79,33 +79,16 @@ class Touched:
     """A set of addresses, as runs of neighbouring bytes."""
 
     def __init__(self) -> None:
-        self._starts: list[np.ndarray] = []
-        self._stops: list[np.ndarray] = []
+        self._parts: list[Spans] = []
 
     def add(self, addresses: np.ndarray, size: int) -> None:
         starts, stops = addresses, addresses + size
         if len(addresses) > 1:
-            starts, stops = _joined(starts, stops, starts[1:] != stops[:-1])
-        self._starts.append(starts)
-        self._stops.append(stops)
-        if len(self._starts) > _MERGE_ABOVE:
-            self._starts, self._stops = ([each] for each in self._runs())
+            starts, stops = joined(starts, stops, starts[1:] != stops[:-1])
+        self._parts.append((starts, stops))
+        if len(self._parts) > _MERGE_ABOVE:
+            self._parts = [merged(*self._parts)]
 
     def within(self, region: Region) -> Footprint:
-        starts, stops = (edges.astype(np.int64) - region.start for edges in self._runs())
+        starts, stops = (edges.astype(np.int64) - region.start for edges in merged(*self._parts))
         return Footprint(lambda: (starts, stops - starts), len(starts))
-
-    def _runs(self) -> tuple[np.ndarray, np.ndarray]:
-        """The starts and stops, in order, with no two runs touching."""
-        starts, stops = np.concatenate(self._starts), np.concatenate(self._stops)
-        order = np.argsort(starts)
-        starts, stops = starts[order], np.maximum.accumulate(stops[order])
-        return _joined(starts, stops, starts[1:] > stops[:-1])
-
-
-def _joined(
-    starts: np.ndarray, stops: np.ndarray, gaps: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    if not gaps.any():
-        return starts[:1].copy(), stops[-1:].copy()
-    return starts[np.append(True, gaps)], stops[np.append(gaps, True)]
