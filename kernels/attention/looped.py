@@ -14,7 +14,7 @@ from ..core.bits import Bits, as_bits, from_bits, narrow, rearrange, widen
 from ..core.products import factor, has_bfloat16, in_bfloat16, matmul
 from ..core.softmax import OnlineSoftmax
 from .paged import Paged, Queries
-from .pages import Layout, as_rows, read_pages, take_pages
+from .pages import Layout, as_rows, take_pages
 
 # Keys per step. A step has a fixed cost (waking threads, repacking the queries, rescaling the
 # sums) that 512 keys amortise at 16 heads as at 128; larger tiles gain nothing, and 2048 lose 10%
@@ -63,7 +63,7 @@ def _sequence(p: Paged, b: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     def read(pool: Any, ids: jax.Array, used: jax.Array, part: int = 0) -> jax.Array:
         if quant is not None and not whole:  # Int8 widens fastest in one pass with its gather.
-            return jnp.where(used[:, None], read_pages(pool, ids, p.layout), 0)
+            return jnp.where(used[:, None], widen(as_rows(take_pages(pool, ids), p.layout)), 0)
         return factor(rearrange(pool, lambda array: _rows(array, ids, used, p.layout)), plain[part])
 
     def score(keys: jax.Array, part: int) -> jax.Array:

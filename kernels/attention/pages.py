@@ -5,7 +5,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from ..core.bits import Operand, rearrange, widen
+from ..core.bits import Operand, rearrange
 
 Layout = Literal["nd", "nz"]
 
@@ -24,11 +24,3 @@ def as_rows(pages: Operand, layout: Layout) -> Operand:
     """Returns `pages` as [their count * S, C]."""
     rows = pages.shape[0] * page_size(pages, layout)
     return rearrange(pages, lambda x: (x.swapaxes(1, 2) if layout == "nz" else x).reshape(rows, -1))
-
-
-def read_pages(pool: Operand, ids: jax.Array, layout: Layout) -> jax.Array:
-    """Returns the rows of pages `ids` as float32 [len(ids) * S, C].
-
-    XLA fuses the gather, the change of layout and the widening into one pass over those pages.
-    """
-    return widen(as_rows(take_pages(pool, ids), layout))

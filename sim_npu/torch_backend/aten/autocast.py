@@ -27,22 +27,15 @@ _FLOAT32 = """
     triplet_margin_loss
 """
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot"
+_POLICIES: dict[str, Callable[[list[torch.Tensor]], torch.dtype]] = {
+    _LOW: lambda _: torch.get_autocast_dtype("npu"),
+    _FLOAT32: lambda _: torch.float32,
+    _WIDEST: lambda tensors: functools.reduce(torch.promote_types, (x.dtype for x in tensors)),
+}
 
 
 def _is_eligible(value: Any) -> bool:
     return memory.on_npu(value) and value.is_floating_point() and value.dtype != torch.float64
-
-
-def _low(_: list[torch.Tensor]) -> torch.dtype:
-    return torch.get_autocast_dtype("npu")
-
-
-def _float32(_: list[torch.Tensor]) -> torch.dtype:
-    return torch.float32
-
-
-def _widest(tensors: list[torch.Tensor]) -> torch.dtype:
-    return functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
 
 
 def _kernel(op: Any, policy: Callable[[Any], torch.dtype], kept: tuple[str, ...] = ()) -> Any:
@@ -82,10 +75,10 @@ def register() -> list[torch.library.Library]:
     """The libraries must be kept: dropping one removes its kernels."""
     aten, own, rest = (torch.library.Library(name, "IMPL") for name in ("aten", "npu", "_"))
     rest.fallback(torch.library.fallthrough_kernel, _KEY)
-    for names, policy in ((_LOW, _low), (_FLOAT32, _float32), (_WIDEST, _widest)):
+    for names, policy in _POLICIES.items():
         for op in _overloads(names):
             aten.impl(op, _kernel(op, policy), _KEY)
     aten.impl("binary_cross_entropy", _refuse_cross_entropy, _KEY)
     attention = torch.ops.npu.npu_fusion_attention.default
-    own.impl(attention, _kernel(attention, _low, kept=("sink",)), _KEY)
+    own.impl(attention, _kernel(attention, _POLICIES[_LOW], kept=("sink",)), _KEY)
     return [aten, own, rest]

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.aten import fallback, support
+from sim_npu.torch_backend.aten import fallback, refusals, support
 from sim_npu.torch_backend.internals import private
 from sim_npu.torch_backend.tensors import memory
+from sim_npu.verdict.callers import caller
 
 aten = torch.ops.aten
 
@@ -20,8 +21,9 @@ def _is_real(tensor: torch.Tensor) -> bool:
 
 
 def _argsort(op: Any, keys: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    if memory.on_npu(keys) and _is_real(keys):
-        backend.device().sanitizer.report(support.of_argsort(keys))
+    if memory.on_npu(keys) and _is_real(keys) and keys.dtype in (torch.int32, torch.int64):
+        problem = f"argsort at {caller()} sorts {keys.dtype} on the AI CPU"
+        backend.device().sanitizer.report([refusals.SLOW_ROUTE.finding(problem)])
     return op.decompose(keys, *args, **kwargs)
 
 

@@ -3,7 +3,7 @@
 import functools
 import sys
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from importlib import resources
 from types import FrameType
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from sim_npu.errors import Finding, LaunchError, Refusal, UnsupportedError
+from sim_npu.errors import LaunchError, Refusal, UnsupportedError
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.aten import refusals
 from sim_npu.torch_backend.internals import private
@@ -168,8 +168,3 @@ def instead_of_double(tensor: torch.Tensor) -> torch.dtype:
     problem = f"A cast at {caller()} asks for float64 (double), and the device gives float32"
     backend.device().sanitizer.report([refusals.NO_DOUBLE.finding(problem)])
     return torch.float32
-
-
-def of_argsort(keys: torch.Tensor) -> Iterator[Finding]:
-    if keys.dtype in (torch.int32, torch.int64):
-        yield refusals.SLOW_ROUTE.finding(f"argsort at {caller()} sorts {keys.dtype} on the AI CPU")

@@ -91,10 +91,8 @@ def following(function: Function, name: str = "") -> Function:
         if not any(map(holds, (*args, *options.values()))) or result is None:
             return result
         if not moves:
-            values = [
-                *args[name.startswith("create_") :],
-                *options.values(),
-            ]  # Without the builder.
+            first = name.startswith("create_")  # Such a method is given the builder too.
+            values = [*args[first:], *options.values()]
             return mark(result, _computed(name, values, result))
         twin = function(*map(_as_value, args), **{x: _as_value(options[x]) for x in options})
         pairs = zip(result, twin, strict=True) if type(twin) is tuple else [(result, twin)]

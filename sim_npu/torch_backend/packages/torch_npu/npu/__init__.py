@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sim_npu._forks import is_bad_fork
+from sim_npu._forks import is_bad_fork as _is_in_bad_fork
 from sim_npu.torch_backend import absent, backend
 from torch_npu.npu import amp
 from torch_npu.npu.graphs import (
@@ -165,7 +165,3 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
-
-
-def _is_in_bad_fork() -> bool:
-    return is_bad_fork()
