@@ -187,7 +187,7 @@ class Rule:
         elif is_random or _ELEMENTWISE.fullmatch(name) or _is_pointwise(name):
             self._masks = self._by_element
 
-    def remember(self, arguments: Arguments, outputs: Sequence[torch.Tensor]) -> None:
+    def remember(self, arguments: Arguments, outputs: Sequence[Any]) -> None:
         """Before a run that reads poison, keeps the values that it will update in place."""
         for each in outputs if self._masks == self._by_element else ():
             if each is arguments.get("self") or each is arguments.get("other"):
