@@ -58,7 +58,7 @@ class Call:
         return dim(self.descs[slot], axis)
 
     def label(self, slot: str) -> str:
-        return self.signature.label(slot)
+        return self.signature.labels[slot]
 
     def on(self, pack: VariantPack) -> "Call":
         """The same call, with the same host data, on the memory of `pack`."""

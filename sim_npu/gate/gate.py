@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 
 import chex
 import numpy as np
@@ -83,13 +84,12 @@ def check_descs(
         _check_size(signature, slot, desc, phase)
     enforced = signature.checked and signature.dialect.has_table
     if enforced and (mismatches := table_mismatches(signature, present)):
-        raise TABLE.error(f"{signature.name} {mismatches[0][1]}", phase=phase)
+        raise TABLE.error(f"{signature.name} {mismatches[0]}", phase=phase)
     for slot, desc in zip(slots, descs, strict=True):
         if desc.dtype is DType.BF16 and not chip.has_bf16:
-            problem = f"expected a dtype that {chip.name} has, got bf16"
-            raise BF16.error(
-                f"{signature.name} {signature.label(slot.name)}: {problem}", phase=phase
-            )
+            where = f"{signature.name} {signature.labels[slot.name]}"
+            problem = f"{where}: expected a dtype that {chip.name} has, got bf16"
+            raise BF16.error(problem, phase=phase)
     enforce(signature.rules, Call(signature, chip, descs), phase, *_STAGES[phase])
 
 
@@ -102,28 +102,23 @@ def _check_size(signature: Signature, slot: Slot, desc: TensorDesc, phase: Phase
     else:
         rule, got = SIZE, f"{format_bytes(desc.nbytes)} ({desc})"
     fix = "To omit it, pass Tensor()." if slot.optional else f"It should be {slot.shape}."
-    problem = f"{signature.name} {signature.label(slot.name)}: expected {rule.text}, got {got}"
+    problem = f"{signature.name} {signature.labels[slot.name]}: expected {rule.text}, got {got}"
     raise rule.error(problem, fix, phase=phase)
-
-
-class _Typed:
-    """A dtype as chex wants to see one."""
-
-    def __init__(self, dtype: DType) -> None:
-        self.dtype, self.shape = dtype.numpy, ()
 
 
 def _same_dtype(got: DType, wanted: DType) -> bool:
     try:
-        return passes(chex.assert_type, _Typed(got), wanted.numpy.type)
+        return passes(
+            chex.assert_type, SimpleNamespace(dtype=got.numpy, shape=()), wanted.numpy.type
+        )
     except ValueError:  # NumPy has no such type.
         return got == wanted
 
 
 def table_mismatches(
     signature: Signature, present: Sequence[tuple[Slot, TensorDesc]], *, formats: bool = True
-) -> list[tuple[Slot, str]]:
-    """The slots that miss the table's closest row, each with a description; empty if one fits.
+) -> list[str]:
+    """What is wrong with each slot that misses the table's closest row; empty if one fits.
 
     The closest row is the one that agrees for longest, so the leading inputs choose it.
     """
@@ -139,4 +134,4 @@ def table_mismatches(
         return found
 
     closest = max(map(misses, signature.table), key=lambda m: (m[0][0] if m else np.inf, -len(m)))
-    return [(slot, f"{signature.label(slot.name)}: expected {text}") for _, slot, text in closest]
+    return [f"{signature.labels[slot.name]}: expected {text}" for _, slot, text in closest]

@@ -97,24 +97,16 @@ class Rule:
 class Dialect:
     """How one of the device's two libraries of operators refuses."""
 
-    name: str
     parameter: Status | AclStatus
     shape: Status | AclStatus
     has_table: bool
     """Whether one rule checks all dtypes and formats against a table, and not a rule for each."""
-    allows_no_rows: bool
-    """Whether its torch calls take a batch of no rows, and then launch nothing."""
 
 
-ATB = Dialect(
-    "ATB",
-    Status.ERROR_INVALID_PARAM,
-    Status.ERROR_INVALID_TENSOR_DIM,
-    has_table=True,
-    allows_no_rows=False,
-)
+ATB = Dialect(Status.ERROR_INVALID_PARAM, Status.ERROR_INVALID_TENSOR_DIM, has_table=True)
 _INVALID = AclStatus.ACLNN_ERR_PARAM_INVALID
-ACLNN = Dialect("aclnn", _INVALID, _INVALID, has_table=False, allows_no_rows=True)
+ACLNN = Dialect(_INVALID, _INVALID, has_table=False)
+"""Its torch calls take a batch of no rows, and then launch nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,11 +134,8 @@ class Signature:
         return tuple(rule for rule in self.rules if rule.stage in (Stage.HOST, Stage.PLAN))
 
     @cached_property
-    def reads_host(self) -> bool:
-        return any(slot.host for slot in self.inputs)
-
-    @cached_property
-    def _labels(self) -> dict[str, str]:
+    def labels(self) -> dict[str, str]:
+        """How messages name each slot: `input 2 (kvCache)`."""
         sides = {"input": self.inputs, "output": self.outputs}
         return {
             slot.name: f"{side} {index} ({slot.name})"
@@ -154,14 +143,6 @@ class Signature:
             for index, slot in enumerate(slots)
         }
 
-    @cached_property
-    def _by_folded_name(self) -> dict[str, str]:
-        return {fold(slot.name): slot.name for slot in self.inputs}
-
-    def label(self, name: str) -> str:
-        """How messages name a slot: `input 2 (kvCache)`."""
-        return self._labels[name]
-
     def input_name(self, spelling: str) -> str | None:
         """The input that `spelling` means, in snake_case or camelCase."""
-        return self._by_folded_name.get(fold(spelling))
+        return next((slot.name for slot in self.inputs if fold(slot.name) == fold(spelling)), None)

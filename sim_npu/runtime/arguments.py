@@ -33,13 +33,13 @@ def check_memory(signature: Signature, setup: VariantPack, pack: VariantPack) ->
         for slot, planned, tensor in zip(slots, before, now, strict=True):
             if tensor.data_size != planned.desc.nbytes:
                 raise DATA_SIZE.error(
-                    f"{signature.name} {signature.label(slot.name)}: expected "
+                    f"{signature.name} {signature.labels[slot.name]}: expected "
                     f"{planned.desc.nbytes} bytes, as set up ({planned.desc}), "
                     f"got {tensor.data_size}"
                 )
             if not tensor.has_data and not (slot.optional and tensor.is_empty):
                 problem = "has neither a device nor a host buffer"
-                raise NO_ADDRESS.error(f"{signature.name} {signature.label(slot.name)}: {problem}")
+                raise NO_ADDRESS.error(f"{signature.name} {signature.labels[slot.name]}: {problem}")
 
 
 def in_slot_order(

@@ -1,6 +1,6 @@
 """What can go wrong with any operator's launch, whatever the operator."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,31 +86,21 @@ class Uses(NamedTuple):
     """For an input, the output that is expected to lie on it."""
     miscast: list[str]
     """What is wrong with dtypes that the device does not check."""
-    labels: dict[str, str]
 
 
 def uses_of(operator: Operator, call: Call, details: Any) -> Uses:
     unread = operator.unread(call, details)
-    if (key := (Uses, *unread)) not in call.known:
-        call.known[key] = _uses(call, unread)
-    return call.known[key]
-
-
-def _uses(call: Call, unread: Collection[str]) -> Uses:
+    if (key := (Uses, *unread)) in call.known:
+        return call.known[key]
     signature = call.signature
     used = [name for name, desc in call.descs.items() if not desc.is_empty and name not in unread]
     on_device = [name for name in used if not signature.slots[name].host]
     written = [slot.name for slot in signature.outputs] + [*signature.mutated]
     present = [(signature.slots[name], call[name]) for name in used]
     miscast = [] if signature.checked else table_mismatches(signature, present, formats=False)
-    return Uses(
-        on_device,
-        [name for name in on_device if name not in written],
-        written,
-        {slot.in_place: slot.name for slot in signature.outputs if slot.in_place},
-        [problem for _, problem in miscast],
-        {name: call.label(name) for name in call.descs},
-    )
+    reads = [name for name in on_device if name not in written]
+    in_place = {slot.in_place: slot.name for slot in signature.outputs if slot.in_place}
+    return call.known.setdefault(key, Uses(on_device, reads, written, in_place, miscast))
 
 
 def memory_hazards(call: Call, uses: Uses, inferred: Sequence[TensorDesc]) -> Iterator[Hazard]:
@@ -153,11 +143,7 @@ def _by_slot(call: Call, pack: VariantPack) -> dict[str, Tensor]:
 def differing_descs(call: Call, pack: VariantPack) -> Iterator[str]:
     for name, tensor in _by_slot(call, pack).items():
         if tensor.desc is not call[name] and tensor.desc != call[name]:
-            yield f" {call.label(name)}: was set up as ({call[name]}) and is now ({tensor.desc})"
-
-
-def changed_descs(call: Call, pack: VariantPack) -> Iterator[Hazard]:
-    return (CHANGED_DESC.found(call, change.lstrip()) for change in differing_descs(call, pack))
+            yield f"{call.label(name)}: was set up as ({call[name]}) and is now ({tensor.desc})"
 
 
 def stale_host_data(call: Call, pack: VariantPack) -> Iterator[Hazard]:

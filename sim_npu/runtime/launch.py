@@ -18,7 +18,7 @@ from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends
 from sim_npu.kernels.core.threads import default_device
 from sim_npu.ops.define.poison import passed_on
-from sim_npu.ops.define.protocol import Cost, Rows, Taint, Write, Writes
+from sim_npu.ops.define.protocol import Rows, Taint, Write, Writes
 from sim_npu.runtime import hazards, programs
 from sim_npu.runtime.plan import Plan, diagnose
 from sim_npu.tensor import Buffer, DType, VariantPack
@@ -58,7 +58,7 @@ class Launch(Task):
         self._given = given and weakref.ref(given)
         self._handles = [*map(weakref.ref, given.inputs if given else ())]
         self._uses = uses = hazards.uses_of(plan.operator, call, plan.details)
-        tensors, labels = call.tensors, uses.labels
+        tensors, labels = call.tensors, call.signature.labels
         writes = {
             x: Operand(x, WRITE, None, labels[name])
             for name in uses.writes
@@ -68,7 +68,7 @@ class Launch(Task):
         for name in uses.reads:
             if buffer := tensors[name].buffer:
                 output = tensors[uses.in_place[name]].buffer if name in uses.in_place else None
-                if output and _same(buffer, output):
+                if output and output.root is buffer.root and output.extent == buffer.extent:
                     buffer = output
                 if buffer in writes:
                     writes[buffer].role |= READ
@@ -80,9 +80,6 @@ class Launch(Task):
     @property
     def reads(self) -> list[Buffer]:
         return [each.buffer for each in self._whole if each.role == READ]
-
-    def cost(self) -> Cost:
-        return self.plan.cost()
 
     def demand(self) -> Demand:
         """With any int8 operand all of it counts as int8, so the roofline stays a lower bound."""
@@ -206,17 +203,11 @@ def _footprint(buffer: Buffer, write: Rows) -> Footprint:
     return Footprint.rows(buffer.extent, write.data.nbytes // (len(at) or 1), lambda: at, len(at))
 
 
-def _same(buffer: Buffer, other: Buffer) -> bool:
-    return buffer.root is other.root and buffer.extent == other.extent
-
-
 def _write_rows(
     buffer: Buffer, shape: tuple[int, ...], write: Rows, taints: Sequence[Taint]
 ) -> None:
-    marks, pool = (
-        np.asarray(write.cache_mark or Mark.WRITTEN, np.uint8),
-        write.cache_mark is not None,
-    )
+    marks = np.asarray(write.cache_mark or Mark.WRITTEN, np.uint8)
+    pool = write.cache_mark is not None
     for each in filter(None, [write.taint, *[_among(write, shape, each) for each in taints]]):
         if each.rows.any():
             marks, buffer.shadow.origin = marks | each.rows * np.uint8(Mark.POISON), each.origin

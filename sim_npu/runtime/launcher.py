@@ -38,12 +38,6 @@ def _infer(
     return tuple(operator.infer(Call(signature, chip, inputs)))
 
 
-def _infer_once(
-    operator: Operator, signature: Signature, chip: Chip, inputs: tuple[TensorDesc, ...]
-) -> tuple[TensorDesc, ...]:
-    return remembered((_infer, signature, inputs), _infer, operator, signature, chip, inputs)
-
-
 class Launcher:
     """Launches `params` on `device`, each time as a new `Operation` would.
 
@@ -61,9 +55,9 @@ class Launcher:
         self.device, own = device, params.instantiate(device)
         self._owner: Operator | None
         if own is params:
-            self.operator, self._owner, self._infer = first, first, _infer_once
+            self.operator, self._owner = first, first
         else:  # A graph's instance has state and holds its device, so the memo must not see it.
-            self.operator, self._owner, self._infer = own, None, functools.lru_cache(1)(_infer)
+            self.operator, self._owner, self._last = own, None, functools.lru_cache(1)(_infer)
 
     def infer_shape(self, descs: Iterable[TensorDesc | Tensor]) -> list[TensorDesc]:
         """The outputs' descriptors. It needs no data and allocates nothing."""
@@ -72,7 +66,9 @@ class Launcher:
         expect(signature, TensorDesc, inputs, "Build one with TensorDesc(dtype, shape).")
         check_count(signature, "inputs", len(inputs), "infer_shape")
         self._gate("infer_shape", inputs, tuple([desc.is_empty for desc in inputs]))
-        return list(self._infer(self.operator, signature, self.device.chip, inputs))
+        args = self.operator, signature, self.device.chip, inputs
+        key = _infer, signature, inputs
+        return list(remembered(key, _infer, *args) if self._owner else self._last(*args))
 
     def plan(self, pack: VariantPack, outline: Call | None = None) -> Plan:
         """Checks a pack, reads its host data and plans. Device buffers are not needed yet.
@@ -137,15 +133,15 @@ class Launcher:
                 raise
             failure = error.with_traceback(None)
         workspace = align_up(operator.scratch_bytes(call), _WORKSPACE_ALIGNMENT)
-        written = operator.written(call) or _inferred(operator, call, self._infer)
+        written = operator.written(call) or _inferred(operator, call)
         planned = details, tuple(written), workspace, failure
-        varies = failure or call.host_data or call.findings or self.signature.reads_host
-        if self._owner and not varies and operator.reuses_plan:
+        on_host = call.host_data or any(slot.host for slot in self.signature.inputs)
+        if self._owner and not (failure or on_host or call.findings) and operator.reuses_plan:
             call.known[Plan] = planned
         return planned
 
 
 @by_shapes
-def _inferred(operator: Operator, call: Call, infer: Any) -> Sequence[TensorDesc]:
+def _inferred(operator: Operator, call: Call) -> Sequence[TensorDesc]:
     inputs = tuple(call[slot.name] for slot in call.signature.inputs)
-    return infer(operator, call.signature, call.chip, inputs)
+    return _infer(operator, call.signature, call.chip, inputs)

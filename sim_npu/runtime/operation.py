@@ -86,11 +86,10 @@ class Operation:
     def _rebind_capture(self, captured: Plan, pack: VariantPack) -> int:
         """Setup after a capture in graph launch mode: new addresses, and nothing else."""
         if not captured.pack.same_descs(pack):
-            change = next(
-                hazards.differing_descs(captured.call, pack), ": the tensor count differs"
-            )
+            change = next(hazards.differing_descs(captured.call, pack), None)
+            problem = f" {change}" if change else ": the tensor count differs"
             raise FROZEN_DESCS.error(
-                f"{self.params.name}{change}, but a capture freezes descriptors"
+                f"{self.params.name}{problem}, but a capture freezes descriptors"
             )
         self._bound = pack.copy()
         return captured.workspace_bytes
@@ -135,8 +134,9 @@ class Operation:
                 given = self._bound
             else:
                 plan, given = self._bind(pack, workspace, context)
+                differing = hazards.differing_descs(plan.call, given)
                 changes = [
-                    *hazards.changed_descs(plan.call, given),
+                    *(hazards.CHANGED_DESC.found(plan.call, each) for each in differing),
                     *hazards.stale_host_data(plan.call, given),
                     *plan.operator.executing(plan.call, plan.details),
                 ]

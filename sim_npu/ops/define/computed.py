@@ -20,12 +20,14 @@ from sim_npu.ops.define.rows import as_operand, in_tiles, leading, row_taint, wr
 from sim_npu.ops.define.values import read
 
 Shape = tuple[int, ...]
+_INT32 = np.dtype(np.int32)
 
 
 class _Input(NamedTuple):
     name: str
     shape: Shape
     """As the kernel gets it, but for padding."""
+    dtype: np.dtype
     bits: np.dtype | None
     """The unsigned type as which it is read where it lies, if it can be."""
 
@@ -75,9 +77,10 @@ class Whole(Declared):
         return (), []
 
     def _input(self, call: Call, name: str) -> _Input:
-        size = call[name].dtype.numpy.itemsize
-        in_place = not self.inputs[name].host and size <= 4
-        return _Input(name, call[name].shape, np.dtype(f"u{size}") if in_place else None)
+        dtype = call[name].dtype.numpy
+        if self.inputs[name].host or dtype.itemsize > 4:
+            return _Input(name, call[name].shape, _INT32, None)
+        return _Input(name, call[name].shape, dtype, np.dtype(f"u{dtype.itemsize}"))
 
     @by_shapes
     def _program(self, call: Call, sizes: Sizes) -> _Program:
@@ -86,13 +89,8 @@ class Whole(Declared):
         static = tuple(item for item in keywords.items() if item[0] not in traced)
         cut = [each.name for each in rows]
         shared = [self._input(call, n) for n in self.inputs if n in call and n not in cut]
-        order = [each.name for each in shared] + cut
-        inputs = tuple(
-            (order.index(name), self._held_as(call, name, name in cut), tensor.raw)
-            if name in call
-            else None
-            for name, tensor in self.inputs.items()
-        )
+        held = {x.name: (at, x.dtype) for at, x in enumerate([*shared, *rows])}
+        inputs = tuple((*held[n], t.raw) if n in held else None for n, t in self.inputs.items())
         dtypes = tuple(call[name].dtype.numpy for name in self.outputs)
         outputs = [
             (at, name, operator.methodcaller("view" if _narrows(dtype) else "astype", dtype))
@@ -102,11 +100,6 @@ class Whole(Declared):
         run = functools.partial(_run, type(self).kernel, static, inputs, dtypes, traced)
         return _Program(run, shared, rows, grid, outputs)
 
-    def _held_as(self, call: Call, name: str, by_row: bool) -> np.dtype:
-        tensor, dtype = self.inputs[name], call[name].dtype.numpy
-        int32 = tensor.host or dtype.itemsize > 4 or (by_row and isinstance(tensor.values, Groups))
-        return np.dtype(np.int32) if int32 else dtype
-
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:
         program = self._program(call, plan)
         tensors: Mapping[str, Any] = call.tensors
@@ -114,7 +107,7 @@ class Whole(Declared):
             (
                 as_operand(read(call, n)) if bits is None else tensors[n].buffer.bits(bits, shape)
             ).array
-            for n, shape, bits in program.shared
+            for n, shape, _, bits in program.shared
         ]
         whole = True
         if not program.rows:
@@ -124,7 +117,7 @@ class Whole(Declared):
                 self._cut(call, n, program.grid)
                 if bits is None
                 else tensors[n].buffer.peek(bits, shape)
-                for n, shape, bits in program.rows
+                for n, shape, _, bits in program.rows
             ]
             if not (count := min(map(len, rows))):
                 return {}
@@ -180,13 +173,12 @@ class Rowwise(Whole):
     def _rows(self, call: Call, sizes: Sizes) -> tuple[Shape, list[_Input]]:
         grid, rows = pattern(self.rows).shape(sizes), []
         for name in filter(call.__contains__, self.inputs):
-            _, shape, bits = self._input(call, name)
-            grouped = isinstance(self.inputs[name].values, Groups)
-            if grouped or name in self._by_row:
-                full = not grouped and shape[: len(grid)] == grid
-                rows.append(
-                    _Input(name, (math.prod(grid), *shape[len(grid) :]), bits if full else None)
-                )
+            _, shape, dtype, bits = self._input(call, name)
+            flat = math.prod(grid), *shape[len(grid) :]
+            if isinstance(self.inputs[name].values, Groups):
+                rows.append(_Input(name, flat, _INT32, None))
+            elif name in self._by_row:
+                rows.append(_Input(name, flat, dtype, bits if shape[: len(grid)] == grid else None))
         return grid, rows
 
 

@@ -180,11 +180,7 @@ class Declared(Operator):
                 types[name] = self._dtypes.rule(f"{self.prefix}.{name}", slots)
         shapes = {n: self._shape_rule(n, s) for n, s in by_rule(self._patterned, "shape_rule")}
         listed = list(self.rules)
-        late = [
-            rule
-            for rule in listed
-            if self._settled(rule) or not self._settled(rule, self._optional)
-        ]
+        late = [x for x in listed if self._settled(x) or not self._settled(x, self._optional)]
         early = [rule for rule in listed if rule not in late]
         unplaced = [each for each in (*types, *early, *shapes) if each not in late]
         for rule in (*unplaced, *late):
@@ -254,7 +250,7 @@ class Declared(Operator):
 
     def keywords(self, function: Any, sizes: Sizes, dtype: np.dtype) -> dict[str, Any]:
         """The parameters and axes that `function` names after its inputs."""
-        names = _parameter_names(function)[len(self.inputs) :]
+        names = list(inspect.signature(function).parameters)[len(self.inputs) :]
         known = sizes | {"dtype": dtype} | self.parameters
         return {name: known[name] for name in names if name in known}
 
@@ -273,9 +269,7 @@ class Declared(Operator):
         axes, chosen, arrays = self._bound(shapes), dict[str, DType](), {}
         for name, shape in shapes.items():
             tensor, allowed = self.inputs[name], self._dtypes.allowed(name, chosen)
-            chosen[name] = (
-                DType.of(dtype) if DType.of(dtype) in allowed or not allowed else allowed[0]
-            )
+            chosen[name] = own if (own := DType.of(dtype)) in allowed or not allowed else allowed[0]
             fill: Any = formula(tensor.fill)(axes) if isinstance(tensor.fill, str) else tensor.fill
             if isinstance(tensor.values, Groups):
                 arrays[name] = tensor.values.draw(rng, shape[0], axes).astype(chosen[name].numpy)
@@ -316,8 +310,3 @@ class Declared(Operator):
         dtype = self._dtypes.allowed(output, chosen)[0]
         once, tensor = Tolerance.of_rounding(dtype), self.outputs[output]
         return tensor.tolerance or once._replace(band=once.band * tensor.roundings)
-
-
-@functools.cache
-def _parameter_names(function: Any) -> list[str]:
-    return list(inspect.signature(function).parameters)

@@ -91,10 +91,9 @@ class Dtypes:
     def slot(self, name: str) -> Slot:
         tensor = self._tensors[name]
         shape = pattern(tensor.axes).spell({}) if tensor.axes else "any"
-        options = {key: getattr(tensor, key) for key in ("host", "optional", "in_place")}
-        options["rows_from"] = tensor.rows_from
-        variable = self._variable(name)
-        return Slot(name, shape, variable, tensor.format, may_alias=tensor.may_alias, **options)
+        shared = "host", "optional", "in_place", "may_alias", "rows_from"
+        options = {key: getattr(tensor, key) for key in shared}
+        return Slot(name, shape, self._variable(name), tensor.format, **options)
 
     def _variable(self, name: str) -> Choice | None:
         if not self.choices[name]:
@@ -120,11 +119,7 @@ class Dtypes:
                 if (allowed := self.allowed(name, chosen)) and chosen[name] not in allowed:
                     wanted = " or ".join(map(str, allowed))
                     return f" {call.label(name)}: expected dtype {wanted}, got {chosen[name]}"
-                if (
-                    (leader := self.choices[name])
-                    and len(leader) == 1
-                    and isinstance(leader[0], str)
-                ):
+                if len(leader := self.choices[name]) == 1 and isinstance(leader[0], str):
                     chosen.setdefault(leader[0], chosen[name])  # It speaks for an absent input.
             return None
 

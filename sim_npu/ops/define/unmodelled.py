@@ -32,10 +32,8 @@ def later(prefix: str, operator: object, **values: tuple[Any, ...]) -> list[Rule
     """Parameters' values that the device takes and that we do not model."""
 
     def rule(key: str, lacking: tuple[Any, ...]) -> Rule:
-        value, text = (
-            getattr(operator, key),
-            f"for a {key} other than {' or '.join(map(str, lacking))}",
-        )
+        value = getattr(operator, key)
+        text = f"for a {key} other than {' or '.join(map(str, lacking))}"
         name = f"{prefix}.modelled-{key.replace('_', '-')}"
         return only(name, text, lambda _: value in lacking and f"{value}", Stage.CREATE)
 

@@ -36,8 +36,10 @@ def _empty(like: torch.Tensor, *shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=like.dtype, device="npu")
 
 
-def _given(*candidates: Any) -> Any:
-    return next(each for each in candidates if each is not None)
+def _launch_into(call: str, params: ops.Operator, inputs: list[Any], **outputs: Any) -> Any:
+    """Returns the outputs that were given, even if they were strided, and new ones for the rest."""
+    written = launch(params, inputs, [destination(call, *each) for each in outputs.items()])
+    return tuple(new if x is None else x for x, new in zip(outputs.values(), written, strict=False))
 
 
 def _mla_schemas(name: str, *overloads: tuple[str, str, str, str]) -> Iterator[str]:
@@ -164,12 +166,7 @@ def _ring_mla(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
     elif a.calc_type is None and a.pre_out is not None:
         problem = "is ignored, since a call without calc_type starts afresh"
         warn(IGNORED_RESULT, f"{call} pre_out: {problem}")
-    if a.output is None:
-        output, lse = launch(params, inputs)
-        return output, lse
-    outputs = [destination(call, name, getattr(a, name)) for name in ("output", "softmax_lse")]
-    launch(params, inputs, outputs)
-    return a.output, a.softmax_lse
+    return _launch_into(call, params, inputs, output=a.output, softmax_lse=a.softmax_lse)
 
 
 _LOAD = (
@@ -218,10 +215,6 @@ _PREPROCESS = (
     "Tensor? quant_offset1=None, Tensor? bias1=None, Tensor? ctkv_scale=None, "
     "Tensor? q_nope_scale=None, str? cache_mode=None, str? quant_mode=None"
 )
-_PER_TENSOR_ONLY = [
-    f"{name}{n}" for name in ("quant_scale", "quant_offset", "bias") for n in (0, 1)
-]
-_INT8_ONLY = ["ctkv_scale", "q_nope_scale"]
 _PREPROCESS_OUTPUTS = ("q_out0", "kv_cache_out0", "q_out1", "kv_cache_out1")
 
 
@@ -241,10 +234,11 @@ def _mla_preprocess(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
         cache_mode=choice(call, a, "cache_mode", **_CACHE_MODES),
         quant_mode=choice(call, a, "quant_mode", per_token_quant_symm=1, per_tensor_quant_asymm=0),
     )
-    unused = _PER_TENSOR_ONLY * bool(params.quant_mode) + _INT8_ONLY * (
-        a.cache_mode != "int8_nzcache"
-    )
-    a = SimpleNamespace(**vars(a) | dict.fromkeys(unused))  # As the real wrapper drops them.
+    if params.quant_mode:  # The real wrapper drops what a mode does not use.
+        a.quant_scale0 = a.quant_offset0 = a.bias0 = None
+        a.quant_scale1 = a.quant_offset1 = a.bias1 = None
+    if a.cache_mode != "int8_nzcache":
+        a.ctkv_scale = a.q_nope_scale = None
     inputs = [
         a.input,
         *(a.gamma0, a.beta0, a.quant_scale0, a.quant_offset0, a.wdqkv, a.descale0, a.bias0),
@@ -252,11 +246,6 @@ def _mla_preprocess(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
         *(a.gamma2, a.cos, a.sin, a.wuk, a.kv_cache, a.kv_cache_rope, a.slotmapping),
         *(a.ctkv_scale, a.q_nope_scale),
     ]
-    results = {name: getattr(a, name) for name in _PREPROCESS_OUTPUTS}
     if a.q_out0 is None:  # The caches that come back hold the new tokens and nothing else.
-        results |= {
-            "kv_cache_out0": fresh_like(a.kv_cache),
-            "kv_cache_out1": fresh_like(a.kv_cache_rope),
-        }
-    written = launch(params, inputs, [destination(call, *each) for each in results.items()])
-    return tuple(map(_given, results.values(), written))
+        a.kv_cache_out0, a.kv_cache_out1 = fresh_like(a.kv_cache), fresh_like(a.kv_cache_rope)
+    return _launch_into(call, params, inputs, **{x: vars(a)[x] for x in _PREPROCESS_OUTPUTS})

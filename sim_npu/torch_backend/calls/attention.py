@@ -196,8 +196,8 @@ def _absent(name: str, given: Mapping[str, Any]) -> bool:
     return value is None or (optional and isinstance(value, torch.Tensor) and not value.numel())
 
 
-def _no_lse() -> torch.Tensor:
-    return torch.empty(0, dtype=torch.float32, device="npu")
+def _with_lse(out: torch.Tensor, *lse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return out, lse[0] if lse else torch.empty(0, dtype=torch.float32, device="npu")
 
 
 def _attend(version: _Version, a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
@@ -206,8 +206,7 @@ def _attend(version: _Version, a: SimpleNamespace) -> tuple[torch.Tensor, torch.
         out, lse = a.out or _infer_output(version, a)
         return out.zero_(), lse.fill_(torch.inf)
     if a.out is None:
-        out, *lse = bridge.launch(params, inputs, aclnn=True)
-        return out, lse[0] if lse else _no_lse()
+        return _with_lse(*bridge.launch(params, inputs, aclnn=True))
     if len(a.out) != 2:
         raise OUTPUTS.error(f"{version.name} out: expected two tensors, got {len(a.out)}")
     bridge.launch(params, inputs, a.out[: 1 + params.softmax_lse_flag], aclnn=True)
@@ -230,8 +229,7 @@ def _infer_output(version: _Version, a: SimpleNamespace) -> tuple[torch.Tensor, 
     if mode().has_data:  # The gate would pass over a query or value without elements.
         filled = [replace(desc, shape=tuple(n or 1 for n in desc.shape)) for desc in descs[:3]]
         enforce(rank_rules(params), call(filled + descs[3:]), "infer_shape", Stage.DESCRIPTORS)
-    out, *lse = map(bridge.empty, params.infer(call(descs)))
-    return out, lse[0] if lse else _no_lse()
+    return _with_lse(*map(bridge.empty, params.infer(call(descs))))
 
 
 def _define(version: _Version) -> None:

@@ -1,14 +1,13 @@
 """Makes the call that an operator's `TorchCall` states. That class describes the convention."""
 
 import dataclasses
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
 from sim_npu.errors import UnsupportedError
-from sim_npu.gate.signature import fold
+from sim_npu.gate.signature import ACLNN, fold
 from sim_npu.ops import Operator
 from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.runtime import Launcher
@@ -62,7 +61,7 @@ class _Binding:
             raise ValueError(f"{operator.__name__}: give each input a Tensor, not a Tensor[].")
         self.returns_list = [isinstance(each.type, torch.ListType) for each in schema.returns]
         self.check = irregular.CHECKS.get(self.name)
-        self.launch: Callable[..., Any] = irregular.LAUNCHES.get(self.name, bridge.launch)
+        self.launch: Any = bridge.zeros if self.name in irregular.ZEROING else bridge.launch
         backward = self.backward if call.gradient else None
         options: dict[str, Any] = {"hides_writes": True, "backward": backward}
         does = f"{operator.__name__}: {operator.__doc__}"
@@ -96,7 +95,7 @@ class _Binding:
                     f"{self.name}: the stand-in does not model this {name}. Leave it out."
                 )
         made = {slot.name: at for at, slot in enumerate(signature.outputs)}
-        aclnn = self.namespace != "atb" or signature.dialect.allows_no_rows
+        aclnn = self.namespace != "atb" or signature.dialect is ACLNN
         returned = [made.get(name) for name in self.call.returns]
         return _Translation(params, inputs, outputs * any(outputs), aclnn, returned)
 

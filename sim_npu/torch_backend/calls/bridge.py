@@ -18,7 +18,7 @@ from sim_npu.runtime import Launcher
 from sim_npu.runtime.arguments import in_slot_order
 from sim_npu.tensor import DType, Format, Tensor, TensorDesc, VariantPack
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.calls.modes import in_earnest, mode, note_written
+from sim_npu.torch_backend.calls.modes import mode, note_written
 from sim_npu.torch_backend.calls.refusals import HUGE_LENGTH
 from sim_npu.torch_backend.tensors import memory
 
@@ -62,13 +62,9 @@ def is_nz(tensor: Any, *, assumed: bool = False) -> bool:
     return mode().format_of(tensor, nz if assumed else Format.ND) is nz
 
 
-@in_earnest
-def _set_tag(tensor: torch.Tensor, format: Format) -> None:
-    memory.allocation(tensor).format = format
-
-
 def tag(tensor: torch.Tensor, format: Format) -> torch.Tensor:
-    _set_tag(tensor, format)
+    if mode().has_data:
+        memory.allocation(tensor).format = format
     return tensor
 
 

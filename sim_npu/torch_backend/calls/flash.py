@@ -9,7 +9,6 @@ import torch
 from sim_npu.ops.attention.flash import FlashAttentionScore
 from sim_npu.torch_backend.calls import bridge, gradients
 from sim_npu.torch_backend.calls.autograd import is_floating
-from sim_npu.torch_backend.calls.bridge import made
 from sim_npu.torch_backend.calls.overloads import define
 
 _CALL = "npu_fusion_attention"
@@ -21,14 +20,8 @@ def _launch(a: SimpleNamespace) -> tuple[FlashAttentionScore, list[Any]]:
     options["input_layout"] = a.input_layout.upper()
     options["head_num"] = int(a.head_num)
     lengths = [a.actual_seq_qlen, a.actual_seq_kvlen] * (options["input_layout"] == "TND")
-    return made(FlashAttentionScore, **options), [
-        a.query,
-        a.key,
-        a.value,
-        a.atten_mask,
-        a.sink,
-        *lengths,
-    ]
+    inputs = [a.query, a.key, a.value, a.atten_mask, a.sink, *lengths]
+    return bridge.made(FlashAttentionScore, **options), inputs
 
 
 def _backward(a: SimpleNamespace) -> list[torch.Tensor]:

@@ -75,10 +75,8 @@ def _cast(a: SimpleNamespace) -> torch.Tensor:
 def _cast_in_place(a: SimpleNamespace) -> torch.Tensor:
     """Tags a tensor as ND or FRACTAL_NZ. A view of a larger one gets memory of its own."""
     x, format = a.input, _wanted("npu_format_cast_", a)
-    if (
-        is_nz(x, assumed=format is _NZ) != (format is _NZ)
-        and x.nbytes < x.untyped_storage().nbytes()
-    ):
+    nz = format is _NZ
+    if is_nz(x, assumed=nz) != nz and x.nbytes < x.untyped_storage().nbytes():
         own = x.clone(memory_format=torch.contiguous_format)
         memory.point(x, own.untyped_storage(), 0, own.shape, own.stride())
     _retag(x, format)

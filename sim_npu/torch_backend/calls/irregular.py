@@ -12,7 +12,6 @@ import torch
 
 from sim_npu.tensor import Format
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.calls import bridge
 from sim_npu.torch_backend.calls.modes import in_earnest
 from sim_npu.torch_backend.calls.refusals import SECOND_RANGE, SECOND_TABLE
 from sim_npu.torch_backend.calls.wrapping import check_strides, require_format, warn
@@ -24,14 +23,11 @@ class _FirstCalls(backend.State):
         self.kept: dict[str, Any] = {}
 
 
-def _first(call: str, value: Any) -> Any:
-    return backend.state(_FirstCalls).kept.setdefault(call, value)
-
-
 @in_earnest
 def check_table(call: str, a: SimpleNamespace) -> None:
     if memory.on_npu(a.cos_sin_cache):
-        first = _first(call, table := memory.alias(a.cos_sin_cache))
+        table = memory.alias(a.cos_sin_cache)
+        first = backend.state(_FirstCalls).kept.setdefault(call, table)
         if not (first.is_set_to(table) or torch.equal(first, table)):
             problem = "expected the table of the first call, got another"
             warn(SECOND_TABLE, f"{call} cos_sin_cache: {problem}")
@@ -41,7 +37,7 @@ def check_table(call: str, a: SimpleNamespace) -> None:
 def _check_range(call: str, a: SimpleNamespace) -> None:
     if a.active_expert_range or a.expert_num <= 0:  # The gate refuses the last.
         return
-    if (first := _first(call, a.expert_num)) != a.expert_num:
+    if (first := backend.state(_FirstCalls).kept.setdefault(call, a.expert_num)) != a.expert_num:
         problem = (
             f"expected {first}, got {a.expert_num}. Without active_expert_range, the device keeps "
             f"the range [0, {first}) of the first such call"
@@ -69,10 +65,8 @@ CHECKS: dict[str, Callable[[str, SimpleNamespace], None]] = {
 }
 """For calls that are bound from an operator's declaration: what comes before the launch."""
 
-LAUNCHES: dict[str, Callable[..., list[torch.Tensor]]] = {
-    "npu_moe_init_routing_v2": bridge.zeros,
-    "npu_moe_init_routing_custom": bridge.zeros,
-    "npu_moe_token_permute": bridge.zeros,
-    "npu_moe_token_unpermute": bridge.zeros,
-}
-"""And what takes the place of `bridge.launch`."""
+ZEROING = (
+    *("npu_moe_init_routing_v2", "npu_moe_init_routing_custom"),
+    *("npu_moe_token_permute", "npu_moe_token_unpermute"),
+)
+"""Those of them for which `bridge.zeros` takes the place of `bridge.launch`."""

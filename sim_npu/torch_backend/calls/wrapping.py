@@ -1,14 +1,13 @@
-"""What the real ATB wrappers do round an operation: string enums, contiguity, error wording."""
+"""What the real ATB wrappers do round an operation: string enums, contiguity, workspaces."""
 
-import contextlib
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from sim_npu.errors import Check, LaunchError
+from sim_npu.errors import Check
 from sim_npu.ops import Operator
 from sim_npu.tensor import Format
 from sim_npu.torch_backend import backend
@@ -110,23 +109,7 @@ def workspace(params: Operator, inputs: Sequence[Any]) -> torch.Tensor:
 @in_earnest
 def check_workspace(call: str, given: Any, params: Operator, inputs: Sequence[Any]) -> None:
     """The size needed is our estimate, so it binds only a workspace that a query of ours made."""
-    if not (
-        memory.on_npu(given) and memory.allocation(given) in backend.state(_Workspaces).queried
-    ):
-        return
-    if given.nbytes < (needed := workspace_bytes(params, inputs)):
+    ours = memory.on_npu(given) and memory.allocation(given) in backend.state(_Workspaces).queried
+    if ours and given.nbytes < (needed := workspace_bytes(params, inputs)):
         problem = f"expected at least {needed} bytes, got {given.nbytes}"
         raise SMALL_WORKSPACE.error(f"{call} workspace: {problem}")
-
-
-@contextlib.contextmanager
-def reported_as(operator: str) -> Iterator[None]:
-    """Starts a refusal with the few words that the real call gives, and goes on with the reason."""
-    try:
-        yield
-    except LaunchError as error:
-        if error.phase == "runtime":
-            raise
-        step = "execute" if error.phase == "execute" else "setup"
-        message = f"{operator}Operation {step} failed! {error.message}"
-        raise LaunchError(message, error.status, error.phase, error.rule) from None
