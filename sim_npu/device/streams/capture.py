@@ -5,25 +5,13 @@ import weakref
 from collections.abc import Callable
 
 from sim_npu.device.refusals import TOO_MANY, UNJOINED
-from sim_npu.device.streams.queues import Capture, Group, Pool, Queue, Step, captured_stream
+from sim_npu.device.streams.queues import Capture, Group, Pool, Queue, Step, Wait, captured_stream
 from sim_npu.device.streams.scheduler import Scheduler
-from sim_npu.device.tasks.ordering import Clock, Strand, advance
+from sim_npu.device.tasks.ordering import Strand
 from sim_npu.device.tasks.task import Task
 from sim_npu.verdict.callers import caller
 
 _DEVICE_STREAMS = 2048
-
-
-class _Join(Task):
-    """A replay is over only when all its branches are."""
-
-    kind, title = "event", "wait"
-
-    def __init__(self, branch: Strand) -> None:
-        self.branch = branch
-
-    def run(self, clock: Clock) -> None:
-        advance(clock, self.branch.clock)
 
 
 class Feed:
@@ -111,7 +99,7 @@ class Recording(Capture):
                     f"The capture that ends at {caller()} has not joined stream {stream.id}, "
                     f"which runs {name} (107025)"
                 )
-        self.steps += [Step(_Join(branch)) for branch in self._branches.values()]
+        self.steps += [Step(Wait(x)) for x in self._branches.values()]  # A replay ends with them.
         for stream in self.seen:
             stream.recording = stream.open_group = None
         self.queues, self._branches, self.seen, self._worked = [], {}, {}, {}

@@ -4,6 +4,7 @@ import weakref
 
 from sim_npu.device.refusals import CAPTURED_EVENT, ELAPSED
 from sim_npu.device.streams.capture import Feed
+from sim_npu.device.streams.queues import Wait
 from sim_npu.device.tasks.ordering import Clock, advance
 from sim_npu.device.tasks.task import Task
 
@@ -31,33 +32,6 @@ class _Record(Task):
         self.clock = self.signal.clock = dict(clock)
         if self.stopwatch:
             self.seconds = self.stopwatch.read(self.stream.scheduler.running)
-
-
-class _Wait(Task):
-    kind, title = "event", "wait"
-
-    def __init__(self, record: _Record) -> None:
-        self.record = record
-
-    def ready(self) -> bool:
-        return self.record.clock is not None
-
-    def run(self, clock: Clock) -> None:
-        advance(clock, self.record.clock or {})
-
-
-class _Consume(Task):
-    kind, title = "event", "wait"
-
-    def __init__(self, signal: _Signal) -> None:
-        self.signal = signal
-
-    def ready(self) -> bool:
-        return self.signal.clock is not None
-
-    def run(self, clock: Clock) -> None:
-        advance(clock, self.signal.clock or {})
-        self.signal.clock = None
 
 
 class Event:
@@ -88,15 +62,15 @@ class Event:
     def wait(self, stream: Feed) -> None:
         """Holds back `stream`, not the host. Waiting for a captured event joins its capture."""
         if self.external:
-            stream.submit(_Consume(self._signal))
+            stream.submit(Wait(self._signal, uses_up=True))
         elif self._latest and self._latest.recording:
             if recording := self._latest.recording():
                 recording.join(stream)
                 if stream.recording is recording:
                     advance(recording.seen[stream], self._latest.seen)
-                    stream.submit(_Wait(self._latest))
+                    stream.submit(Wait(self._latest))
         elif self._latest:
-            stream.submit(_Wait(self._latest))
+            stream.submit(Wait(self._latest))
 
     def query(self) -> bool:
         """Whether the recorded work is done. If so, the host has in effect waited for it."""

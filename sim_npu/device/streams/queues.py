@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from sim_npu.device.refusals import BLOCKING_COPY, CAPTURING
-from sim_npu.device.tasks.ordering import Clock, Run, Strand
+from sim_npu.device.tasks.ordering import Clock, Run, Strand, advance
 from sim_npu.device.tasks.task import REACH, READS, WRITE, Task
 from sim_npu.errors import Check, Finding, LaunchError
 from sim_npu.tensor import Buffer
@@ -26,6 +26,23 @@ class Group(Task):
     def __init__(self) -> None:
         self.tasks: list[Task] = []
         self.last_run: Run | None = None
+
+
+class Wait(Task):
+    """Holds its stream back until `source` has a clock, and then knows what that knows."""
+
+    kind, title = "event", "wait"
+
+    def __init__(self, source: Any, *, uses_up: bool = False) -> None:
+        self._source, self._uses_up = source, uses_up
+
+    def ready(self) -> bool:
+        return self._source.clock is not None
+
+    def run(self, clock: Clock) -> None:
+        advance(clock, self._source.clock)
+        if self._uses_up:
+            self._source.clock = None
 
 
 class Step(NamedTuple):

@@ -257,7 +257,11 @@ def _allocated(operator: Operator, given: Arguments, tensors: Tensors, count: in
     for tensor in own.values():
         if (twin := twins[id(tensor)]).shape != tensor.shape:
             memory.lay_out(tensor, twin.shape, twin.stride())
-    return [replaced(result, lambda x: own[id(x)] if id(x) in own else memory.allocate(x))]
+
+    def real(x: torch.Tensor) -> torch.Tensor:
+        return own[id(x)] if id(x) in own else memory.empty(x.shape, x.dtype, strides=x.stride())
+
+    return [replaced(result, real)]
 
 
 def _launch(operator: Operator, given: Arguments, tensors: Tensors, count: int) -> Any:

@@ -148,10 +148,6 @@ def _histogram(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return torch.histc(tensor.float(), *args, **kwargs).to(tensor.dtype)
 
 
-def _convolution(*args: Any) -> Any:
-    return fallback.run(aten.convolution.default, *args)
-
-
 def _outranked() -> Iterator[Any]:
     """Those that have a CPU kernel, and also a generic recipe that would outrank the fallback.
 
@@ -182,7 +178,7 @@ def register() -> list[torch.library.Library]:
         aten.histc.default: _histogram,
         private.copy_from: _copy,
         private.local_scalar: _item,
-        aten.convolution_overrideable.default: _convolution,
+        aten.convolution_overrideable.default: partial(fallback.run, aten.convolution.default),
         aten.record_stream.default: _record_stream,
     }
     kernels |= {op: private.on_cpu_kernel(op) for op in _METADATA_ONLY}

@@ -100,8 +100,7 @@ def _guard(call: str, tensors: Tensors) -> None:
     def fail(grad: torch.Tensor) -> None:
         while guards:
             guards.popitem()[1].remove()
-        # An exception in a hook would abort the process, on a device that is written in Python.
-        private.after_backward(lambda: torch.ops.sim_npu.no_gradient(call, grad))
+        torch.ops.sim_npu.no_gradient(call, grad)
 
     for tensor in (*tensors, private.base_of(tensors[0])):
         if tensor is not None and tensor.requires_grad and tensor not in guards:

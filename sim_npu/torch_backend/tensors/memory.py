@@ -26,7 +26,8 @@ from sim_npu.torch_backend.internals import private
 from sim_npu.verdict.callers import caller
 
 _CPU = torch.device("cpu")
-_SET = private.on_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+point = private.on_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+"""`set_(storage, offset, size, stride)`, without autograd or the dispatcher noticing."""
 _named = functools.cache(functools.partial(torch.device, "npu"))
 _extent = functools.lru_cache(4096)(Extent.of)
 
@@ -84,22 +85,6 @@ def _claimed(
     return storage
 
 
-def point(
-    tensor: torch.Tensor,
-    storage: torch.UntypedStorage,
-    offset: int,
-    size: Sequence[int],
-    stride: Sequence[int],
-) -> torch.Tensor:
-    """`set_`, without autograd or the dispatcher noticing."""
-    return _SET(tensor, storage, offset, size, stride)
-
-
-def _laid_out(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
-    tensor = private.empty_tensor(like.dtype, storage.device)
-    return point(tensor, storage, like.storage_offset(), like.shape, like.stride())
-
-
 def new_storage(
     nbytes: int, which: Any = None, *, poison: bool = True, on: tuple[Device, Stream] | None = None
 ) -> torch.UntypedStorage:
@@ -149,12 +134,7 @@ def empty(
 ) -> torch.Tensor:
     strides, nbytes = _layout(tuple(shape), strides if strides is None else tuple(strides), dtype)
     storage = new_storage(nbytes, device, poison=poison, on=on)
-    return _SET(private.empty_tensor(dtype, storage.device), storage, 0, shape, strides)
-
-
-def allocate(like: torch.Tensor) -> torch.Tensor:
-    """A poisoned tensor with the dtype, shape and strides of `like`, which is on `meta`."""
-    return _laid_out(new_storage(like.untyped_storage().nbytes()), like)
+    return point(private.empty_tensor(dtype, storage.device), storage, 0, shape, strides)
 
 
 def _borrowed(host: torch.UntypedStorage, device: Device) -> BorrowedBuffer | None:
@@ -167,16 +147,13 @@ def adopt(
 ) -> tuple[torch.Tensor, torch.Tensor, BorrowedBuffer | None]:
     """Makes the memory of a CPU kernel's result the device's. Returns that tensor, and its view."""
     host = result.untyped_storage()
-    if (
-        "is_taken" in host.__dict__
-        or result.is_neg()
-        or (result.dtype.is_complex and result.is_conj())
-    ):
+    is_lazy = result.is_neg() or (result.dtype.is_complex and result.is_conj())
+    if is_lazy or "is_taken" in host.__dict__:
         return adopt(result.clone(), device, stream)
     result.root = whole = _borrowed(host, device)
     storage = _claimed(host, whole, device, stream)
     layout = result.storage_offset(), result.shape, result.stride()
-    tensor = _SET(private.empty_tensor(result.dtype, storage.device), storage, *layout)
+    tensor = point(private.empty_tensor(result.dtype, storage.device), storage, *layout)
     if whole is None or 0 in layout[1]:
         return tensor, result, None
     extent = _extent(*layout, result.itemsize)
@@ -232,7 +209,8 @@ def weak_reference(tensor: torch.Tensor) -> torch.Tensor:
         held.buffer.holder, held.buffer.lease.weakly_held = None, True
     storage = private.storage_at(held.host.data_ptr(), tensor.device, held.host.nbytes())
     storage.allocation = replace(held)
-    return _laid_out(storage, tensor)
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return point(private.empty_tensor(tensor.dtype, tensor.device), storage, *layout)
 
 
 def record_stream(tensor: torch.Tensor, stream: Stream) -> None:

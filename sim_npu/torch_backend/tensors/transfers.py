@@ -42,10 +42,6 @@ class Pinned:
         self.watched = weakref.WeakValueDictionary[int, torch.Tensor]()
         """The caller's tensors whose class has been changed."""
 
-    def unwatch(self) -> None:
-        for tensor in list(self.watched.values()):
-            tensor.__class__ = torch.Tensor
-
     def sweep(self) -> None:
         """Ends its copies if the caller has let go, so that nothing can change or read it."""
         for each in self.transfers:
@@ -128,7 +124,8 @@ class _Transfer:
             self.pinned.transfers.remove(self)
             if not self.pinned.transfers:
                 del self._copies.pinned[self._key]
-                self.pinned.unwatch()
+                for tensor in list(self.pinned.watched.values()):
+                    tensor.__class__ = torch.Tensor
 
     def end(self) -> list[Finding]:
         raise NotImplementedError
