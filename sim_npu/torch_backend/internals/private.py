@@ -76,7 +76,6 @@ view_origin = torch._C._autograd._get_creation_meta
 set_view_origin = torch._C._autograd._set_creation_meta
 ORDINARY_VIEW = torch._C._autograd.CreationMeta.DEFAULT
 keeping_versions = torch.autograd._unsafe_preserve_version_counter
-after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 # Compilers.
 device_constructors = _device._device_constructors
