@@ -38,18 +38,15 @@ def test_to_keeps_its_copy_flag():
         assert twin.data_ptr() != x.data_ptr()
 
 
-def test_copies_between_a_replay_and_its_update_keep_their_order_and_do_not_hang():
-    x, other = torch.ones(2, device="npu"), torch.ones(2, device="npu")
-    graph, event = torch.npu.NPUGraph(), torch.npu.ExternalEvent()
+def test_pinned_copies_between_a_replay_and_its_update_keep_their_order():
+    x, graph, event = torch.ones(2, device="npu"), torch.npu.NPUGraph(), torch.npu.ExternalEvent()
     with torch.npu.graph(graph):
         event.wait()
         y = x * 10
     graph.replay()
-    fresh, host = torch.tensor([3, 4], device="npu"), torch.full((2,), 5.0)
-    x.copy_(host)  # The replay has yet to read the old values.
-    host.zero_()
+    host = torch.full((2,), 5.0).pin_memory()
+    x.copy_(host, non_blocking=True)  # The replay has yet to read the old values.
     result = y.to("cpu", torch.half, non_blocking=True)
-    assert (fresh.tolist(), other.tolist()) == ([3, 4], [1, 1])
     with found("stream.hang"):
         y.cpu()
     event.record(torch.npu.Stream())

@@ -44,6 +44,8 @@ def declare(factor, log):
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
     monkeypatch.setattr(ops.define.registry, "_OPERATORS", dict(ops.define.registry._OPERATORS))
+    yield
+    ops.define.registry.LIFTABLE.discard("remembered.width")
 
 
 def test_each_shape_is_planned_once_and_a_reloaded_operator_anew():
