@@ -190,7 +190,7 @@ class Rule:
     def remember(self, arguments: Arguments, outputs: Sequence[Any]) -> None:
         """Before a run that reads poison, keeps the values that it will update in place."""
         for each in outputs if self._masks == self._by_element else ():
-            if each is arguments.get("self") or each is arguments.get("other"):
+            if id(each) in (id(arguments.get("self")), id(arguments.get("other"))):
                 each.before = each.clone()
 
     def __call__(self, arguments: Arguments, outputs: Sequence[torch.Tensor]) -> None:
