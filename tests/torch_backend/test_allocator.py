@@ -73,12 +73,18 @@ def test_a_capture_reuses_its_temporaries_and_its_pool_goes_with_it():
         kept[7] + 1
 
 
-def test_graphs_that_share_a_pool_replay_in_order():
+def sharing_a_pool():
+    """The second graph's result `y` lies where the first has a temporary."""
     x, first, second = torch.ones(4).npu(), torch.npu.NPUGraph(), torch.npu.NPUGraph()
     with torch.npu.graph(first):
         (x * 2).sum()
     with torch.npu.graph(second, pool=first.pool()):
         y = x * 3
+    return x, y, first, second
+
+
+def test_graphs_that_share_a_pool_replay_in_order():
+    x, y, first, second = sharing_a_pool()
     first.replay()
     second.replay()
     assert (y + 0).tolist() == [3] * 4
@@ -145,11 +151,7 @@ def test_a_replay_that_writes_to_a_dropped_tensor():
 
 @pytest.mark.parametrize("index", [slice(0, 1), [0]])
 def test_writing_a_part_of_an_overwritten_tensor_leaves_the_rest_spoiled(index):
-    x, first, second = torch.ones(4).npu(), torch.npu.NPUGraph(), torch.npu.NPUGraph()
-    with torch.npu.graph(first):
-        (x * 2).sum()
-    with torch.npu.graph(second, pool=first.pool()):
-        y = x * 3
+    _, y, first, second = sharing_a_pool()
     second.replay()
     first.replay()
     y[index] = 5

@@ -119,7 +119,7 @@ class Memory:
         lease, scheduler = self._claims.pop(holder), self._scheduler
         _, start, stop = block = lease.block
         forked = scheduler.capturing and [x for x in [*scheduler.capturing] if len(x.queues) > 1]
-        if lease.deferred and scheduler.busy and not lease.arena.in_graph:
+        if lease.opener and scheduler.busy and not lease.arena.in_graph:
             block[0].overdue.append(lease)
             scheduler.when_idle.add(block[0].overdue.clear)
         ghosts = lease.end(scheduler.submissions)

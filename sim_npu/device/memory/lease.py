@@ -56,9 +56,8 @@ class Lease:
     heirs: tuple[Uses, ...] = ()
     """Of the tensors that got its memory while work that may use it was being held back."""
     opener: tuple[str, str] | None = None
-    """The title and place of the first task that was captured with it."""
-    deferred = False
-    """Whether some of its uses may come after the tensor is dropped, as those of a capture do."""
+    """The title and place of the first task that was captured or held back with it. If there is
+    one, some of its uses may come after the tensor is dropped."""
 
     def __init__(self, arena: Arena, block: Block, uses: Uses, timeline: Timeline) -> None:
         self.arena, self.block, self._uses, self._timeline = arena, block, uses, timeline
@@ -87,7 +86,7 @@ class Lease:
     def end(self, now: int) -> list[Ghost]:
         """Returns word for the block's next owners. Its own write had to follow the earlier."""
         self.dropped_at, self.suspect = now, True
-        if not (self._uses or self.deferred):
+        if not (self._uses or self.opener):
             return self.ghosts or []
         others = self.recorded and self.recorded - {self.arena.stream}
         awaited = {each: each.clock.copy() for each in others} if others else {}

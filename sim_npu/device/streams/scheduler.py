@@ -85,7 +85,7 @@ class Scheduler:
             task.refuse_capture()
         if captured or queue.entries:
             for lease in filter(None, (each.root.lease for each in task.operands)):
-                lease.deferred, lease.opener = True, lease.opener or (task.title, task.place)
+                lease.opener = lease.opener or (task.title, task.place)
 
     def _perform(self, task: Task, run: Run, replayed: bool = False) -> None:
         if task.kind != "event":

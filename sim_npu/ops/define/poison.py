@@ -30,7 +30,7 @@ def taint(call: Call, *slots: str, rows: int | None = None) -> Taint | None:
     found = None
     for slot in slots:
         buffer = call.tensors[slot].buffer if slot in call else None
-        if buffer is None or not buffer.shadow.may_hold & Mark.POISON.value:
+        if buffer is None or not buffer.shadow.may_hold & Mark.POISON:
             continue
         count = rows or call.dim(slots[0], 0)
         if call[slot].nbytes % count or buffer.nbytes < call[slot].nbytes:

@@ -59,12 +59,8 @@ class _Launch(Task):
 
     def __init__(self, operator: Operator, given: Arguments, tensors: Tensors, count: int) -> None:
         """The first `count` arguments were positional."""
-        self.operator, self.title, self.place, self._count = (
-            operator,
-            operator.name,
-            caller(),
-            count,
-        )
+        self.operator, self._count = operator, count
+        self.title, self.place = operator.name, caller()
         self.operands: list[Operand] = []
         self.aliases: dict[int, torch.Tensor] = {}
         """By the `id` of the caller's tensors."""

@@ -100,7 +100,7 @@ class _Transfer:
         self._key, known = id(storage), self._copies.pinned
         if self._key in known and known[self._key].storage() is None:  # The id has been reused.
             known[self._key].sweep()
-        self.pinned = known.setdefault(self._key, Pinned(storage))
+        self.pinned = known[self._key] = known.get(self._key) or Pinned(storage)
         self.pinned.transfers.append(self)
         if run.epoch != NEVER:
             scheduler.unawaited[self.end] = run.epoch
