@@ -65,6 +65,7 @@ CORRECT_PROGRAMS = {
     "ring.surplus-keys": "keys are gathered into a larger buffer",
     "scatter-nd.repeated-index": "engines send all padding to one place",
     "triton.stray-load": "kernels load whole blocks and discard lanes",
+    "triton.tight-buffer": "the compiler does not double every buffer, so such kernels can fit",
 }
 
 

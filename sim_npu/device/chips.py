@@ -22,6 +22,8 @@ class Chip:
     l2_mib: int
     bandwidth: float | None = None
     """Bytes a second, where a figure is known."""
+    unified_buffer_kib: int | None = None
+    """The memory in each vector core that holds a Triton kernel's blocks, where it is known."""
 
     @property
     def family(self) -> str:

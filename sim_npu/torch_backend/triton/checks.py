@@ -26,3 +26,9 @@ PAGEABLE = Check(
     "A Triton kernel uses a host tensor that is not pinned.",
     "The device cannot reach pageable memory. Move the tensor with .npu(), or pin it.",
 )
+TIGHT_BUFFER = Check(
+    "triton.tight-buffer",
+    "warning",
+    "A Triton kernel's blocks fit in the unified buffer only if the compiler arranges them well.",
+    'The device\'s compiler may fail with "ub overflow". Use smaller blocks, or multibuffer=False.',
+)

@@ -1,0 +1,90 @@
+"""Whether a kernel's blocks can fit in a vector core's unified buffer.
+
+The figure is a lower bound. The device's compiler adds temporaries and padding, so a kernel that
+passes here may still overflow there.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from sim_npu.device.chips import Chip
+from sim_npu.errors import Finding
+from sim_npu.torch_backend.triton.checks import TIGHT_BUFFER
+from sim_npu.torch_backend.triton.compiler.ir import Block, Op, Region, Value
+from sim_npu.torch_backend.triton.limits.blocks import Held, held
+from sim_npu.torch_backend.triton.refusals import UNIFIED_BUFFER
+
+_LISTED = 6
+
+
+class _Moment(NamedTuple):
+    """The blocks that an operation starts with, largest first."""
+
+    size: int
+    blocks: list[Held]
+    place: str
+
+    def __str__(self) -> str:
+        parts = [_described(each) for each in self.blocks[:_LISTED]]
+        if len(self.blocks) > _LISTED:
+            parts.append(f"{len(self.blocks) - _LISTED} more")
+        return f"at least {_kib(self.size)} at once at {self.place} ({'; '.join(parts)})"
+
+
+def _kib(size: int) -> str:
+    return f"{size / 1024:.7g} KiB"
+
+
+def _described(block: Held) -> str:
+    kind = block.value.type
+    return f"{_kib(block.size)} for {kind.element}{list(kind.shape)} from {block.place}"
+
+
+def _moment(live: Iterable[Held], place: str) -> _Moment:
+    largest: dict[Value, Held] = {}
+    for each in sorted(live, key=lambda each: (-each.size, each.place)):
+        largest.setdefault(each.buffer, each)
+    return _Moment(sum(each.size for each in largest.values()), [*largest.values()], place)
+
+
+def _moments(
+    region: Region, after: set[Value], blocks: Mapping[Value, Held], before: set[Value]
+) -> Iterator[_Moment]:
+    """Goes backwards from what is needed `after` a region, and adds what it needs to `before`.
+
+    A result is never counted with an operand that it outlives, since it may take its place.
+    """
+    needs: dict[Block, set[Value]] = {}
+    for block in reversed(region):
+        live = after.union(*(needs.get(each, ()) for each in block.ops[-1].targets))
+        for op in reversed(block.ops):
+            live.difference_update(op.results)
+            later = live.copy() if op.regions else live
+            for inner in op.regions:
+                yield from _moments(inner, later, blocks, live)
+            if used := blocks.keys() & op.operands:
+                live |= used
+                yield _moment((blocks[each] for each in live), op.place)
+        needs[block] = live.difference(block.arguments)
+    before.update(*(needs[block] for block in region[:1]))
+
+
+def _peak(kernel: Op) -> _Moment:
+    moments = _moments(kernel.regions[0], set(), held(kernel), set())
+    return max(reversed([_Moment(0, [], ""), *moments]), key=lambda each: each.size)
+
+
+def check(kernel: Op, name: str, chip: Chip, *, multibuffer: bool) -> list[Finding]:
+    if chip.unified_buffer_kib is None:
+        return []
+    room, peak = chip.unified_buffer_kib * 1024, _peak(kernel)
+    problem = f"Triton kernel {name} holds {peak}, and the unified buffer has {_kib(room)}"
+    if any(op.name == "tt.dot" for op in kernel.walk()):
+        # The compiler may keep such a kernel's blocks in the cube core's buffers, or split them.
+        shared = f"{problem} in each of the two vector cores that can share them"
+        return [TIGHT_BUFFER.finding(shared)] if peak.size > 2 * room else []
+    if peak.size > room:
+        raise UNIFIED_BUFFER.error(problem)
+    if multibuffer and 2 * peak.size > room:
+        return [TIGHT_BUFFER.finding(f"{problem}, of which double buffering leaves half")]
+    return []
