@@ -1,4 +1,4 @@
-"""Triton-Ascend's stand-in: upstream Triton, whose kernels its interpreter runs as stream tasks.
+"""Triton-Ascend's stand-in: upstream Triton, with a back end that compiles for this machine.
 
 This module imports neither Triton nor torch. The others are imported once Triton has been.
 """
@@ -58,13 +58,12 @@ def _extend(triton: Any) -> None:
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
         return _refuse(triton, version, "it is too old")
     try:
-        from sim_npu.torch_backend.triton import driver, language, launch
+        from sim_npu.torch_backend.triton import autotuning, dialect, driver, launch, options
 
-        language.install()
-        launch.install()
-        driver.install()
+        for part in (launch, dialect, options, autotuning, driver):
+            part.install()
     except (ImportError, AttributeError) as error:
-        _refuse(triton, version, f"its interpreter is not as expected ({error})")
+        _refuse(triton, version, f"its internals are not as expected ({error})")
 
 
 def _refuse(triton: Any, version: str, reason: str) -> None:

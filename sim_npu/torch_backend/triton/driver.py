@@ -11,16 +11,18 @@ from triton.runtime import driver
 
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.triton import dialect
+from sim_npu.torch_backend.triton.options import parse
 
 
 def _no_compiler(*_: Any, **__: Any) -> NoReturn:
-    raise UnsupportedError("Triton kernels are interpreted, not compiled. Use kernel[grid](...).")
+    raise UnsupportedError("Triton-Ascend's own stages are not modelled. Use kernel[grid](...).")
 
 
 class Compiler(BaseBackend):
-    """Enough for clients to work out which specialisations of a kernel they would warm up."""
+    """What Triton's dispatch and its front end ask of a back end."""
 
-    add_stages = load_dialects = get_module_map = _no_compiler
+    add_stages = _no_compiler
 
     @staticmethod
     def supports_target(target: GPUTarget) -> bool:
@@ -30,7 +32,16 @@ class Compiler(BaseBackend):
         return f"sim-npu-{self.target.arch}"
 
     def parse_options(self, options: dict[str, Any]) -> SimpleNamespace:
-        return SimpleNamespace(**options)
+        return parse(options)
+
+    def load_dialects(self, context: object) -> None:
+        """Triton's own are enough."""
+
+    def get_codegen_implementation(self, options: object = None) -> dict[str, Any]:
+        return dialect.CODEGEN_FNS
+
+    def get_module_map(self) -> dict[str, Any]:
+        return {}
 
 
 class Utils:
@@ -64,10 +75,10 @@ class Driver(DriverBase):
         return torch.get_device_module("npu")
 
     def get_current_device(self) -> int:
-        return self.get_device_interface().current_device()
+        return backend.current()
 
     def get_current_stream(self, device: object = None) -> int:
-        return backend.stream().id
+        return backend.stream(device).id
 
     def get_active_torch_device(self) -> Any:
         import torch
@@ -75,7 +86,7 @@ class Driver(DriverBase):
         return torch.device("npu", self.get_current_device())
 
     def get_benchmarker(self) -> Callable[..., Any]:
-        raise UnsupportedError("An interpreted Triton kernel's time says nothing of the device's.")
+        raise UnsupportedError("A simulated Triton kernel's time says nothing of the device's.")
 
     get_empty_cache_for_benchmark = get_benchmarker
 

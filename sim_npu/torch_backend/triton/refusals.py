@@ -1,6 +1,6 @@
 """What Triton-Ascend refuses. `explain` reads this, so it needs neither Triton nor torch."""
 
-from sim_npu.errors import Refusal
+from sim_npu.errors import AclStatus, Refusal
 
 UNIFIED_BUFFER = Refusal(
     "triton.unified-buffer",
@@ -26,4 +26,10 @@ BOOLEAN_CUMSUM = Refusal(
     "triton.boolean-cumsum",
     "a block of numbers in tl.cumsum",
     "The device cannot scan booleans. Cast them first, with .to(tl.int32).",
+)
+GRID = Refusal(
+    "triton.grid",
+    "a Triton grid of 1 to 65535 programs in all",
+    "Launch fewer programs that each loop over the work, or set TRITON_ALL_BLOCKS_PARALLEL=1.",
+    AclStatus.ACL_ERROR_RT_PARAM_INVALID,
 )

@@ -1,0 +1,72 @@
+"""What the specialisations of a kernel share: one run of the front end, and one program."""
+
+import hashlib
+import threading
+from typing import Any
+
+from triton.compiler import ASTSource
+from triton.compiler.compiler import filter_traceback
+from triton.runtime.jit import compute_cache_key
+
+from sim_npu._forks import freed_in_child
+from sim_npu.device.chips import Chip
+from sim_npu.errors import Finding, UnsupportedError
+from sim_npu.torch_backend.triton import dialect, limits
+from sim_npu.torch_backend.triton.compiler import reading
+
+_ONE_AT_A_TIME = freed_in_child(threading.RLock())
+
+
+class Translation:
+    """A kernel's IR for some types and constants. Alignment, device and options play no part."""
+
+    def __init__(self, source: ASTSource) -> None:
+        self.name = source.name
+        try:
+            self.text = dialect.emit(source)
+        except Exception as error:
+            filter_traceback(error)
+            raise
+        self.hash = hashlib.sha256(self.text.encode()).hexdigest()
+        self._tree = reading.read(self.text, dialect.is_library)
+        self._warnings: dict[tuple[Chip, bool], list[Finding]] = {}
+        self._program: Any = None
+
+    def check(self, chip: Chip, multibuffer: bool) -> list[Finding]:
+        """Raises where the device's compiler refuses the kernel, and returns what it may refuse."""
+        if (key := (chip, multibuffer)) not in self._warnings:
+            self._warnings[key] = limits.check(self._tree, self.name, chip, multibuffer=multibuffer)
+        return self._warnings[key]
+
+    @property
+    def program(self) -> Any:
+        """It is built for the first launch, since clients warm up more than they ever launch."""
+        if self._program is None:
+            with _ONE_AT_A_TIME:
+                if self._program is None:
+                    self._program = self._build()
+        return self._program
+
+    def _build(self) -> Any:
+        try:
+            from sim_npu.torch_backend.triton.compiler import machine
+        except ModuleNotFoundError as error:
+            if (error.name or "").partition(".")[0] != "llvmlite":
+                raise
+            raise UnsupportedError(
+                f"Cannot run Triton kernel {self.name} without llvmlite. "
+                "Install sim-npu's triton extra."
+            ) from None
+        return machine.build(self.name, self.text, self._tree)
+
+
+def translate(source: ASTSource) -> Translation:
+    """The kernel keeps its translations, so they last as long as it does, whatever the device."""
+    kernel = source.fn
+    parts = [*source.signature.items(), *source.constants.items()]
+    key = compute_cache_key({}, parts, kernel.cache_key)
+    with _ONE_AT_A_TIME:
+        known = vars(kernel).setdefault("translations", {})
+        if key not in known:
+            known[key] = Translation(ASTSource(kernel, source.signature, source.constants))
+        return known[key]
