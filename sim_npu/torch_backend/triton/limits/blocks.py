@@ -14,6 +14,7 @@ from sim_npu.torch_backend.triton.compiler.ir import Op, Value
 from sim_npu.torch_backend.triton.limits.constants import constants
 
 _STORES = ("tt.store", *ATOMICS)
+_EFFECTS = (*_STORES, "tt.print")
 _VIEWS = ("tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans", "tt.bitcast")
 _WIDENING = ("arith.extf", "arith.extsi", "arith.extui")
 _NARROWING = ("arith.truncf", "arith.trunci")
@@ -74,7 +75,8 @@ def _buffers(ops: Sequence[Op], folded: set[Value]) -> dict[Value, Value]:
         if op.regions or not op.results:
             continue
         operands = (same.get(each, each) for each in op.operands)
-        twin = first.setdefault((op.name, op.attributes, op.results[0].type, *operands), op)
+        attributes_and_types = op.attributes.rpartition(" loc(")[0]
+        twin = first.setdefault((op.name, attributes_and_types, *operands), op)
         for result, earlier in zip(op.results, twin.results, strict=True):
             same[result] = earlier
             source = _shares(op, folded) or earlier
@@ -112,7 +114,8 @@ def _data(ops: Sequence[Op]) -> set[Value]:
     """What is loaded or stored, and what lies on the way from the one to the other."""
     loaded = {op.results[0] for op in ops if op.name == "tt.load" and op.results[0].type.shape}
     stored = {op.operands[1] for op in ops if op.name in _STORES}
-    used = [each for op in ops if op.name in _STORES for each in op.operands]
+    used = [each for op in ops if op.name in _EFFECTS for each in op.operands]
+    used += [each for op in ops if op.name != "tt.load" for each in deciders(op)]
     arithmetic = Flow(op for op in ops if op.name != "tt.load")
     between = arithmetic.reached(loaded) & arithmetic.sources(stored)
     return between | stored | (loaded & Flow(ops).sources(used))
