@@ -9,31 +9,37 @@ import importlib.machinery
 import importlib.util
 import re
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from sim_npu.errors import UnsupportedError
+from sim_npu.torch_backend.internals import tracing
 
 __all__ = ["install"]
 
 _OLDEST = (3, 6)
+_Change = Callable[[ModuleType], None]
 
 
+@functools.cache
 def install() -> None:
     """Makes Triton stand for Triton-Ascend: now if it is imported, or else as soon as it is."""
-    if triton := sys.modules.get("triton"):
-        _extend(triton)
-    elif not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _AfterImport())
+    changes: dict[str, _Change] = {"triton": _extend, **tracing.CHANGES}
+    for name, change in changes.items():
+        if module := sys.modules.get(name):
+            change(module)
+    sys.meta_path.insert(0, _AfterImport(changes))
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
-    """Lets the other finders find Triton, and extends it when its own module has run."""
+    """Lets the other finders find a module, and changes it when it has run."""
 
-    _searching = False
+    def __init__(self, changes: dict[str, _Change]) -> None:
+        self._changes, self._searching = changes, False
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        if name != "triton" or self._searching:
+        if name not in self._changes or self._searching:
             return None
         self._searching = True
         try:
@@ -41,14 +47,18 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         finally:
             self._searching = False
         if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path)
+            spec.loader = _Loader(name, spec.loader.path, self._changes[name])
         return spec
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
+    def __init__(self, name: str, path: str, change: _Change) -> None:
+        super().__init__(name, path)
+        self._change = change
+
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        _extend(module)
+        self._change(module)
 
 
 @functools.cache
@@ -58,9 +68,19 @@ def _extend(triton: Any) -> None:
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
         return _refuse(triton, version, "it is too old")
     try:
-        from sim_npu.torch_backend.triton import autotuning, dialect, driver, launch, options
+        from sim_npu.torch_backend.triton import uninterpreted
 
-        for part in (launch, dialect, options, autotuning, driver):
+        uninterpreted.install()  # The others build on the functions of `tl`.
+        from sim_npu.torch_backend.triton import (
+            autotuning,
+            dialect,
+            driver,
+            launch,
+            modules,
+            options,
+        )
+
+        for part in (dialect, options, launch, autotuning, driver, modules):
             part.install()
     except (ImportError, AttributeError) as error:
         _refuse(triton, version, f"its internals are not as expected ({error})")

@@ -10,12 +10,17 @@ import triton
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 
-from sim_npu.errors import LaunchError
+from sim_npu.errors import LaunchError, UnsupportedError
 from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.internals import private
 from sim_npu.torch_backend.triton import options
 
 _ACCEPTED, _DOUBTFUL, _PASSED_OVER = 0.0, 1.0, math.inf
 """What stands for a configuration's time. Triton takes the first that has the least."""
+_ADVICE = (
+    *("auto_profile_dir", "dual_reduction", "hints", "low_dims"),
+    *("persistent_reduction", "split_params", "tiling_params"),
+)
 
 
 class _Tuned(backend.State):
@@ -72,11 +77,35 @@ def _config(config: triton.Config, kwargs: dict[str, Any], *args: Any, **keyword
     _upstream_config(config, kwargs | more if more else kwargs, *args, **keywords)
 
 
+class AutoTilingTuner(Autotuner):
+    """One without configurations, for which the device would make some up."""
+
+    def run(self, *args: Any, **keywords: Any) -> Any:
+        try:
+            return super().run(*args, **keywords)
+        except TypeError as error:
+            if not str(error).startswith("dynamic_func() missing"):  # That is Triton's binder.
+                raise
+            raise UnsupportedError(
+                f"triton.autotune: choosing the block sizes of {self.base_fn.__name__} is not "
+                f"modelled ({str(error).partition(' ')[2]}). List some in `configs`."
+            ) from None
+
+
 @functools.wraps(_upstream_autotune)
-def _autotune(
-    *args: Any, hints: object = None, auto_profile_dir: object = None, **rest: Any
-) -> Any:
-    return _upstream_autotune(*args, **rest)
+def autotune(configs: list[triton.Config], key: Any, *args: Any, **keywords: Any) -> Any:
+    """Triton-Ascend's may have a name for each axis in its key, and advice on tiling."""
+    names = list(key.values()) if isinstance(key, dict) else key
+    known = {name: value for name, value in keywords.items() if name not in _ADVICE}
+
+    def decorate(kernel: Any) -> Autotuner:
+        tuner = _upstream_autotune(configs, [], *args, **known)(kernel)
+        tuner.keys = names  # Only the latest upstream refuses one that is no parameter.
+        if not configs:
+            tuner.__class__ = AutoTilingTuner
+        return tuner
+
+    return decorate
 
 
 def install() -> None:
@@ -84,4 +113,5 @@ def install() -> None:
     Autotuner._bench = _bench
     Autotuner.check_disk_cache = lambda tuner, key, configs, choose: choose()
     triton.Config.__init__ = _config
-    triton.autotune = _autotune
+    triton.autotune = triton.runtime.autotune = autotune
+    private.untraced(Autotuner.run)

@@ -55,7 +55,12 @@ class Utils:
         return backend.device().chip.vector_cores
 
     def get_device_properties(self, device: object = None) -> dict[str, int]:
-        return {"num_aicore": self.get_aicore_num(), "num_vectorcore": self.get_aivector_core_num()}
+        """`max_shared_mem` is a placeholder on the device too, and clients know it for one."""
+        cores = {
+            "num_aicore": self.get_aicore_num(),
+            "num_vectorcore": self.get_aivector_core_num(),
+        }
+        return {"max_shared_mem": 1} | cores
 
 
 class Driver(DriverBase):

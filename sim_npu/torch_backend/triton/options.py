@@ -8,26 +8,24 @@ from triton.runtime.jit import JITFunction
 
 from sim_npu.torch_backend.triton import dialect
 
-DEFAULTS: dict[str, Any] = {
+_UNSET = """
+    compile_mode disable_auto_inject_block_sync disable_tightly_coupled_buffer_reuse
+    enable_auto_bind_sub_block enable_graph_optimize enable_hivm_auto_cv_balance enable_linearize
+    enable_mask_fallback_conversion enable_nd2nz_on_vector enable_sync_block_lock extern_libs
+    force_simt_only fpsan_homomorphic_casts has_auto_blockify_blacklist_op inject_barrier_all
+    inject_block_all instrumentation_mode ir_override limit_auto_multi_buffer_of_local_buffer
+    limit_auto_multi_buffer_only_for_local_buffer maxnreg optimize_dynamic_offset
+    set_workspace_multibuffer stream sync_solver tile_mix_cube_loop tile_mix_vector_loop unit_flag
+"""
+DEFAULTS: dict[str, Any] = dict.fromkeys(_UNSET.split()) | {
     "auto_blockify_size": 1,
-    "compile_mode": "simd",
     "debug": False,
     "enable_fp_fusion": True,
-    "extern_libs": None,
-    "fpsan_homomorphic_casts": None,
-    "has_auto_blockify_blacklist_op": None,
-    "instrumentation_mode": "",
-    "ir_override": None,
     "launch_cooperative_grid": False,
-    "maxnreg": None,
     "multibuffer": True,
     "num_ctas": 1,
     "num_stages": 2,
     "num_warps": 4,
-    "optimize_dynamic_offset": False,
-    "stream": None,
-    "sync_solver": None,
-    "unit_flag": None,
 }
 """Of these, only `debug`, `multibuffer` and `stream` change anything here."""
 _FAMILIES = (

@@ -2,7 +2,6 @@
 
 import hashlib
 import threading
-from typing import Any
 
 from triton.compiler import ASTSource
 from triton.compiler.compiler import filter_traceback
@@ -10,9 +9,9 @@ from triton.runtime.jit import compute_cache_key
 
 from sim_npu._forks import freed_in_child
 from sim_npu.device.chips import Chip
-from sim_npu.errors import Finding, UnsupportedError
+from sim_npu.errors import Finding
 from sim_npu.torch_backend.triton import dialect, limits
-from sim_npu.torch_backend.triton.compiler import reading
+from sim_npu.torch_backend.triton.compiler import machine, reading
 
 _ONE_AT_A_TIME = freed_in_child(threading.RLock())
 
@@ -30,7 +29,7 @@ class Translation:
         self.hash = hashlib.sha256(self.text.encode()).hexdigest()
         self._tree = reading.read(self.text, dialect.is_library)
         self._warnings: dict[tuple[Chip, bool], list[Finding]] = {}
-        self._program: Any = None
+        self._program: machine.Program | None = None
 
     def check(self, chip: Chip, multibuffer: bool) -> list[Finding]:
         """Raises where the device's compiler refuses the kernel, and returns what it may refuse."""
@@ -39,25 +38,13 @@ class Translation:
         return self._warnings[key]
 
     @property
-    def program(self) -> Any:
+    def program(self) -> machine.Program:
         """It is built for the first launch, since clients warm up more than they ever launch."""
         if self._program is None:
             with _ONE_AT_A_TIME:
                 if self._program is None:
-                    self._program = self._build()
+                    self._program = machine.build(self.name, self.text, self._tree)
         return self._program
-
-    def _build(self) -> Any:
-        try:
-            from sim_npu.torch_backend.triton.compiler import machine
-        except ModuleNotFoundError as error:
-            if (error.name or "").partition(".")[0] != "llvmlite":
-                raise
-            raise UnsupportedError(
-                f"Cannot run Triton kernel {self.name} without llvmlite. "
-                "Install sim-npu's triton extra."
-            ) from None
-        return machine.build(self.name, self.text, self._tree)
 
 
 def translate(source: ASTSource) -> Translation:
