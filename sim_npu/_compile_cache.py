@@ -1,6 +1,6 @@
-"""Keeps compiled programs between runs of the command or of `pytest --sim-npu`.
+"""Where compiled programs are kept between runs.
 
-The library itself changes no setting.
+JAX's are kept only for the command and for `pytest --sim-npu`, as the library changes no setting.
 """
 
 import contextlib
@@ -34,13 +34,7 @@ def enable() -> None:
         return
     if not (given and "://" in given):  # A bucket has no owner or mode to look at.
         try:
-            home = os.environ.get("XDG_CACHE_HOME")
-            folder = Path(given or Path(home or Path.home() / ".cache", "sim-npu")).absolute()
-            for part in (*reversed(folder.parents), folder):
-                if not part.exists():
-                    part.mkdir(mode=0o700, exist_ok=True)
-            real = folder.resolve(strict=True)
-            exposure = next(_exposures(folder, real), None)
+            real, exposure = _made(Path(given) if given else _home())
         except (OSError, RuntimeError) as error:
             return _turn_off(str(error)) if given else None
         if exposure:
@@ -50,6 +44,33 @@ def enable() -> None:
         os.environ[_FOLDER] = str(real)  # So that a link which changes later changes nothing.
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     _heal_on_warning(Path(os.environ[_FOLDER]))
+
+
+def triton_folder() -> Path | None:
+    """For Triton kernels, unless none is to be had that only this user can change."""
+    given = os.environ.get("TRITON_CACHE_DIR")
+    try:
+        real, exposure = _made(Path(given, "sim-npu") if given else _home() / "triton")
+    except (OSError, RuntimeError):
+        return None
+    if exposure and sys.stderr:
+        advice = "Set TRITON_CACHE_DIR to a new folder that is yours alone"
+        print(f"sim-npu: Triton kernels are not cached: {exposure}. {advice}.", file=sys.stderr)
+    return None if exposure else real
+
+
+def _home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sim-npu")
+
+
+def _made(folder: Path) -> tuple[Path, str | None]:
+    """Makes the folder. Returns where it really is, and why it is not safe if it is not."""
+    folder = folder.absolute()
+    for part in (*reversed(folder.parents), folder):
+        if not part.exists():
+            part.mkdir(mode=0o700, exist_ok=True)
+    real = folder.resolve(strict=True)
+    return real, next(_exposures(folder, real), None)
 
 
 def _exposures(folder: Path, real: Path) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import enum
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,19 @@ class Mark(enum.IntEnum):
 
 _EVERY_MARK = list(np.frombuffer(bytes(range(256)), np.uint8)[:, None])
 """Read-only, and shared by all shadows of one mark."""
+
+
+class Tables(NamedTuple):
+    """A shadow's own arrays, for native code to read. They hold until the shadow next changes."""
+
+    span: int
+    marks: np.ndarray
+    """One for each `span` bytes."""
+    rows: np.ndarray | None = None
+    """For each span, 0 if that mark holds, or else the row of `detail` that does."""
+    grain: int = 0
+    detail: np.ndarray | None = None
+    """One mark for each `grain` bytes."""
 
 
 def _pieces(starts: np.ndarray, unit: int) -> tuple[int, np.ndarray]:
@@ -54,6 +68,9 @@ class Shadow:
     def is_all(self, mark: int) -> bool:
         """Whether nothing has changed since the whole buffer was given this mark."""
         return len(self._marks) == 1 and self._marks[0] == mark
+
+    def tables(self) -> Tables:
+        return Tables(self.grain, self._marks)
 
     def fill_range(self, start: int, stop: int, mark: int) -> None:
         if start == 0 and stop >= self._nbytes:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sim_npu.tensor.shadow import Shadow
+from sim_npu.tensor.shadow import Shadow, Tables
 
 
 def _runs(firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -31,6 +31,9 @@ class SparseShadow(Shadow):
 
     def is_all(self, mark: int) -> bool:
         return self._filled_with == mark
+
+    def tables(self) -> Tables:
+        return Tables(self._page, self._marks, self._rows, self.grain, self._detail)
 
     def fill_range(self, start: int, stop: int, mark: int) -> None:
         stop = min(stop, self._nbytes)

@@ -10,15 +10,52 @@ STRAY_STORE = Check(
 )
 STRAY_LOAD = Check(
     "triton.stray-load",
-    "warning",
-    "A Triton kernel reads outside its tensor's storage, though it may discard what it reads.",
-    "The device would read other memory or fault. Mask the load.",
+    "error",
+    "A Triton kernel reads outside the block that the allocator gave its tensor.",
+    "The device may fault, even if those lanes are discarded. Mask the load.",
 )
 STRAY_VALUE = Check(
     "triton.stray-value",
     "error",
-    "A Triton kernel reads outside its tensor's storage, and what it reads reaches a result.",
+    "A Triton kernel reads outside a tensor or a block, and stores or steers by what it has read.",
     "That result is undefined. Mask the load, and give the masked lanes a value with `other`.",
+)
+STRAY_SLICE = Check(
+    "triton.stray-slice",
+    "error",
+    "A Triton kernel inserts a slice outside its block.",
+    "The device would overwrite other blocks. Keep the offsets inside the block.",
+)
+RACE = Check(
+    "triton.race",
+    "error",
+    "One program of a Triton kernel changes memory that another reads or writes.",
+    "Programs run at the same time, in no set order. Give each its own elements, use atomic "
+    "operations, or launch twice.",
+)
+STUCK = Check(
+    "triton.hang",
+    "error",
+    "A loop in a Triton kernel never ends, or waits for a program that has not begun.",
+    "Only some programs run at once, so the device may hang. Do the later work in a second launch.",
+)
+ASSERTION = Check(
+    "triton.assertion",
+    "error",
+    "A `tl.device_assert` fails in a kernel that is compiled for debugging.",
+    "Mend what the kernel is given, or the assertion.",
+)
+IGNORED_ASSERTION = Check(
+    "triton.ignored-assertion",
+    "warning",
+    "A `tl.device_assert` fails in a kernel that is not compiled for debugging.",
+    "The device goes on. TRITON_DEBUG=1 or debug=True makes this an error, there and here.",
+)
+TILED = Check(
+    "triton.nz-tensor",
+    "error",
+    "A Triton kernel uses a tensor in the FRACTAL_NZ format.",
+    "On the device it would meet tiles, not rows. Cast the tensor to ND with npu_format_cast.",
 )
 PAGEABLE = Check(
     "triton.host-tensor",

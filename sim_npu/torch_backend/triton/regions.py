@@ -1,94 +1,113 @@
-"""The memory that a kernel can reach, and which bytes of it one run read and wrote."""
+"""The memory that a kernel can reach: its arguments, and any tensor whose address it makes."""
 
 import bisect
-from collections.abc import Iterable
+import collections
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
+from sim_npu.device.memory.allocator import block_size
+from sim_npu.tensor import Format
 from sim_npu.tensor.borrowed import BorrowedBuffer
-from sim_npu.tensor.footprint import Footprint, Spans, joined, merged
-from sim_npu.tensor.shadow import Shadow
+from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import pinning
 from sim_npu.torch_backend.tensors import memory
+from sim_npu.torch_backend.triton.compiler.shared import Entry
 
 _BY_ADDRESS = "a tensor that it reaches by address"
-_MERGE_ABOVE = 4096
-"""Accesses noted before they are merged, which bounds the memory that a long kernel takes."""
 
 
 class Region:
     """A tensor's whole storage. It keeps the bytes alive, but not the caller's claim on them."""
 
-    def __init__(self, name: str, start: int, nbytes: int, owner: Any) -> None:
-        self.name, self.start, self.stop, self._owner = name, start, start + nbytes, owner
+    def __init__(self, name: str, start: int, nbytes: int, owner: Any, *, tiled: bool) -> None:
+        self.name, self.start, self.nbytes, self._owner = name, start, nbytes, owner
+        self.limit = start + (nbytes and block_size(nbytes))
+        """Where the allocator's padding ends."""
+        self.tiled = tiled
         self.buffer = owner if isinstance(owner, BorrowedBuffer) else None
         """`None` for host memory."""
 
     @classmethod
     def of(cls, name: str, tensor: torch.Tensor) -> "Region":
         storage = tensor.untyped_storage()
-        owner = memory.allocation(tensor).buffer if memory.on_npu(tensor) else storage
-        return cls(name, storage.data_ptr(), storage.nbytes(), owner)
+        held = None if tensor.is_cpu else memory.allocation(tensor)
+        owner = held.buffer if held else storage
+        return cls(name, storage.data_ptr(), storage.nbytes(), owner, tiled=_is_tiled(held))
 
-    @property
-    def shadow(self) -> Shadow:
-        return self._owner.shadow
-
-    def contains(self, addresses: np.ndarray) -> np.ndarray:
-        return (addresses >= self.start) & (addresses < self.stop)
+    @classmethod
+    def at(cls, start: int, owner: Any) -> "Region":
+        if isinstance(owner, BorrowedBuffer):
+            held = owner.holder and owner.holder()
+            return cls(_BY_ADDRESS, start, owner.nbytes, owner, tiled=_is_tiled(held))
+        return cls(_BY_ADDRESS, start, owner.nbytes(), owner, tiled=False)
 
     @property
     def pageable(self) -> bool:
         return isinstance(self._owner, torch.UntypedStorage) and not pinning.is_pinned(self._owner)
 
+    def entry(self) -> Entry:
+        """It holds for as long as the shadow is left alone."""
+        entry = Entry(self.start, self.start + self.nbytes, self.limit)
+        if self.buffer and self.buffer.shadow.may_hold & Mark.POISON:
+            span, marks, rows, grain, detail = self.buffer.shadow.tables()
+            entry.span, entry.marks, entry.grain = span, marks.ctypes.data, grain
+            if rows is not None and detail is not None:
+                entry.rows, entry.detail = rows.ctypes.data, detail.ctypes.data
+        return entry
+
+
+def _is_tiled(held: object) -> bool:
+    return isinstance(held, memory.Allocation) and held.format is Format.FRACTAL_NZ
+
 
 class AddressSpace:
-    """Where an address that a kernel made from an integer may point: any tensor that is alive."""
-
-    def __init__(self, arguments: Iterable[Region]) -> None:
-        regions = [
-            Region(_BY_ADDRESS, buffer.memory.ctypes.data, buffer.nbytes, buffer)
-            for buffer in backend.device().memory.buffers()
-            if isinstance(buffer, BorrowedBuffer)
-        ]
-        self._regions = {each.start: each for each in (*regions, *arguments)}
-        self._add_pinned(search=False)
-
-    def _add_pinned(self, *, search: bool) -> None:
-        self._searched = search
-        for each in pinning.storages(search=search):
-            region = Region(_BY_ADDRESS, each.data_ptr(), each.nbytes(), each)
-            self._regions.setdefault(region.start, region)
-        self._starts = sorted(self._regions)
-
-    def find(self, address: int) -> Region | None:
-        index = bisect.bisect_right(self._starts, address) - 1
-        region = self._regions[self._starts[index]] if index >= 0 else None
-        if region and address < region.stop:
-            return region
-        if self._searched:
-            return None
-        self._add_pinned(search=True)
-        return self.find(address)
-
-
-class Touched:
-    """A set of addresses, as runs of neighbouring bytes."""
+    """Where an address that one run has made from an integer may point: into any live tensor."""
 
     def __init__(self) -> None:
-        self._parts: list[Spans] = []
+        self._index = backend.state(_Indexes).by_device[backend.current()]
+        self._searches = _searches()
 
-    def add(self, addresses: np.ndarray, size: int) -> None:
-        starts, stops = addresses, addresses + size
-        if len(addresses) > 1:
-            starts, stops = joined(starts, stops, starts[1:] != stops[:-1])
-        self._parts.append((starts, stops))
-        if len(self._parts) > _MERGE_ABOVE:
-            self._parts = [merged(*self._parts)]
+    def find(self, address: int) -> Region | None:
+        while (region := self._index.find(address)) is None:
+            if (owners := next(self._searches, None)) is None:
+                return None
+            self._index.add(owners)
+        return region
 
-    def within(self, region: Region) -> Footprint:
-        starts, stops = (edges.astype(np.int64) - region.start for edges in merged(*self._parts))
-        return Footprint(lambda: (starts, stops - starts), len(starts))
+
+def _searches() -> Iterator[dict[int, Any]]:
+    """Ever slower ways to find tensors, by their addresses."""
+    buffers = backend.device().memory.buffers()
+    yield {x.memory.ctypes.data: x for x in buffers if isinstance(x, BorrowedBuffer)}
+    for search in (False, True):
+        yield {x.data_ptr(): x for x in pinning.storages(search=search)}
+
+
+class _Index:
+    """What searches have found, for as long as it is alive."""
+
+    def __init__(self) -> None:
+        self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._starts: list[int] = []
+
+    def add(self, owners: dict[int, Any]) -> None:
+        self._owners.update(owners)
+        self._starts = sorted(self._owners)
+
+    def find(self, address: int) -> Region | None:
+        before = bisect.bisect_right(self._starts, address)
+        if not before or (owner := self._owners.get(start := self._starts[before - 1])) is None:
+            return None
+        if isinstance(owner, torch.UntypedStorage) and owner.data_ptr() != start:  # It was resized.
+            return None
+        region = Region.at(start, owner)
+        return region if address < start + region.nbytes else None
+
+
+class _Indexes(backend.State):
+    def __init__(self) -> None:
+        self.by_device: dict[int, _Index] = collections.defaultdict(_Index)

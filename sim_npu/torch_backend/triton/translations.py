@@ -43,7 +43,7 @@ class Translation:
         if self._program is None:
             with _ONE_AT_A_TIME:
                 if self._program is None:
-                    self._program = machine.build(self.name, self.text, self._tree)
+                    self._program = machine.build(self.text, self._tree)
         return self._program
 
 

@@ -61,7 +61,9 @@ def _functions(text: str) -> list[_Text]:
         elif found := _OP.match(line):
             result, count, name, operands, targets, rest = found.groups("")
             results = [f"{result}#{n}" for n in range(int(count))] if count else result.split()
-            op = _Text(name, results, *(re.findall(r"[^\s,]+", x) for x in (operands, targets)), rest)
+            op = _Text(
+                name, results, *(re.findall(r"[^\s,]+", x) for x in (operands, targets)), rest
+            )
             region.setdefault(next(reversed(region), _ENTRY), ([], []))[1].append(op)
             if line.endswith("({"):
                 op.regions.append({})
@@ -129,9 +131,7 @@ class _Inliner:
         return ops
 
 
-def _reached(
-    texts: _Blocks, name: str, seen: set[str]
-) -> list[str]:
+def _reached(texts: _Blocks, name: str, seen: set[str]) -> list[str]:
     """The blocks that this one leads to, each before any that leads to it."""
     seen.add(name)
     found = []

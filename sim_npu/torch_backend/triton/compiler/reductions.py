@@ -1,0 +1,244 @@
+"""Operations whose every result depends on many lanes: reductions, scans, products and sorts."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from sim_npu.torch_backend.triton.compiler import control
+from sim_npu.torch_backend.triton.compiler.blocks import Builder, Index, Lanes, Rule, Store, width
+from sim_npu.torch_backend.triton.compiler.code import Term
+from sim_npu.torch_backend.triton.compiler.flow import Flow
+from sim_npu.torch_backend.triton.compiler.ir import Op, Type
+from sim_npu.torch_backend.triton.compiler.numbers import rounded, widened
+
+Combine = Callable[[list[Term], list[Term]], list[Term]]
+
+
+def _fold(
+    b: Builder,
+    inputs: Sequence[Lanes],
+    results: Sequence[Store],
+    axis: int,
+    combine: Combine,
+    *,
+    backwards: bool = False,
+    plain: bool = False,
+    sums: bool = False,
+) -> None:
+    """Along an axis. Results that have the inputs' shape get each step's totals, as in a scan.
+
+    Only if it `sums` may the steps be taken in another order.
+    """
+    shape = inputs[0].type.shape
+    scans, size, rest = results[0].type.shape == shape, shape[axis], shape[axis + 1 :]
+    rest = rest if math.prod(rest) > 1 else ()
+    ones = (b.code.number(0),) * (len(shape) - axis - 1 - len(rest))
+    totals = [b.store(each.type._replace(shape=rest)) for each in inputs]
+
+    def step(outer: Index, number: Term, first: bool) -> None:
+        with b.each(rest, plain=plain) as inner:
+            index = (*outer, number.like(size - 1) - number if backwards else number, *inner, *ones)
+            lanes = [b.get(each, index) for each in inputs]
+            if not first:
+                lanes = combine([each[inner] for each in totals], lanes)
+            for total, result, lane in zip(totals, results, lanes, strict=True):
+                total[inner] = lane
+                if scans:
+                    result[index] = lane
+
+    with b.each(shape[:axis], plain=True) as outer:
+        step(outer, b.code.number(0), first=True)
+        with b.code.loop(1, size, width=width(size) if sums and not rest else 1) as number:
+            step(outer, number, first=False)
+        if not scans:
+            with b.each(rest, plain=plain) as inner:
+                for total, result in zip(totals, results, strict=True):
+                    result[(*outer, *inner, *ones)] = total[inner]
+
+
+def _spread(
+    b: Builder, taint: Lanes | None, shape: tuple[int, ...], axis: int, *, backwards: bool = False
+) -> Lanes | None:
+    """The worst taint along an axis, or in a scan the worst so far."""
+    if taint is None:
+        return None
+    result = b.taint_store(shape)
+
+    def worse(totals: list[Term], lanes: list[Term]) -> list[Term]:
+        return [totals[0].intrinsic("umax", lanes[0])]
+
+    with b.if_tainted():
+        _fold(b, [taint], [result], axis, worse, backwards=backwards, plain=True)
+    return result.lanes()
+
+
+def _wide(b: Builder, x: Lanes) -> Lanes:
+    if x.type.element not in ("f16", "bf16"):
+        return x
+    return b.map(x.type._replace(element="f32"), lambda lane: widened(lane, x.type.element), x)
+
+
+def _narrow(b: Builder, x: Lanes, type: Type) -> Lanes:
+    return x if x.type == type else b.map(type, lambda lane: rounded(lane, type.element), x)
+
+
+def _apply(b: Builder, op: Op, lanes: Sequence[Term]) -> list[Term]:
+    """The operation's region, as a function of scalars."""
+    (region,) = op.regions
+    arguments = [Lanes.of(x.type, lane) for x, lane in zip(region[0].arguments, lanes, strict=True)]
+    return [b.get(each) for each in control.run(b, region, arguments, [])]
+
+
+def _ingredients(op: Op) -> list[list[int]]:
+    """For each result, the inputs that it is made of.
+
+    Those that only choose between others do not count, so the position of an extreme is clean.
+    """
+    ops = [
+        Op(x.name, x.operands[1:], x.results, x.place) if x.name == "arith.select" else x
+        for x in op.walk()
+    ]
+    flow, block, count = Flow(ops), op.blocks[0], len(op.results)
+    return [
+        [n % count for n, each in enumerate(block.arguments) if each in flow.sources([result])]
+        for result in block.ops[-1].operands
+    ]
+
+
+def _reduce(b: Builder, op: Op, *inputs: Lanes) -> list[Lanes]:
+    """Also scans. A sum of 16-bit floats is kept in float32 until the end."""
+    axis, backwards = int(op.attribute("axis")), op.attribute("reverse") == "true"
+    shape, (*steps, _) = op.results[0].type.shape, op.blocks[0].ops
+    adds = [(x.name, {*x.operands}) for x in steps] == [("arith.addf", {*op.blocks[0].arguments})]
+
+    def combine(totals: list[Term], lanes: list[Term]) -> list[Term]:
+        if adds:
+            return [totals[0].apply("fadd", lanes[0])]
+        return _apply(b, op, [*totals, *lanes])
+
+    values = [_wide(b, each) if adds else each for each in inputs]
+    results = [b.store(each.type._replace(shape=shape)) for each in values]
+    sums = adds and op.name == "tt.reduce"
+    _fold(b, values, results, axis, combine, backwards=backwards, sums=sums)
+    taints = [b.worst(*(inputs[n].taint for n in each)) for each in _ingredients(op)]
+    return [
+        _narrow(b, result.lanes(), value.type).tainted(
+            _spread(b, taint, shape, axis, backwards=backwards)
+        )
+        for result, value, taint in zip(results, op.results, taints, strict=True)
+    ]
+
+
+def _map(b: Builder, op: Op, *inputs: Lanes) -> list[Lanes]:
+    """`tl.map_elementwise`, whose function may branch, and takes `pack` lanes at a time."""
+    pack, type = int(op.attribute("pack")), inputs[0].type
+    sources = [b.fill(b.store(each.type), each) for each in inputs]
+    results = [b.store(each.type) for each in op.results]
+    with b.code.loop(0, type.lanes // pack) as group:
+        places = [(group * pack + n,) for n in range(pack)]
+        flat = [Store(x.type._replace(shape=(type.lanes,)), x.array) for x in (*sources, *results)]
+        given = [x[at] for x in flat[: len(inputs)] for at in places]
+        arguments = [
+            Lanes.of(x.type, y) for x, y in zip(op.blocks[0].arguments, given, strict=True)
+        ]
+        kinds = [each.type._replace(shape=()) for each in op.results for _ in places]
+        lanes = iter(control.run(b, op.regions[0], arguments, [b.store(each) for each in kinds]))
+        for result in flat[len(inputs) :]:
+            for at in places:
+                result[at] = b.get(next(lanes))
+    taint = b.worst(*(each.taint for each in inputs))
+    return [each.lanes().tainted(taint) for each in results]
+
+
+def _dot(b: Builder, op: Op, left: Lanes, right: Lanes, start: Lanes) -> Lanes:
+    """Products of floats are added up in float32."""
+    *batch, rows, columns = shape = start.type.shape
+    first = _wide(b, start)
+    total = b.fill(b.store(first.type), first)
+
+    def factor(x: Lanes) -> Store:
+        x, kind = _wide(b, x), total.array.type
+        how = "fpext" if x.type.is_float else "sext"
+        wide = b.map(first.type._replace(shape=x.type.shape), lambda lane: lane.cast(how, kind), x)
+        return b.fill(b.store(wide.type), wide)
+
+    x, y = factor(left), factor(right)
+    multiply, add = ("fmul contract", "fadd contract") if first.type.is_float else ("mul", "add")
+    with b.each((*batch, rows, left.type.shape[-1])) as (*n, i, k):
+        scale = x[(*n, i, k)]
+        with b.each([columns]) as (j,):
+            total[(*n, i, j)] = total[(*n, i, j)].apply(add, scale.apply(multiply, y[(*n, k, j)]))
+    by_row = _spread(b, left.taint, (*batch, rows), len(batch) + 1)
+    by_column = _spread(b, right.taint, (*batch, columns), len(batch))
+    taint = b.worst(
+        start.taint,
+        by_row and b.view(by_row, shape, lambda at: at[:-1]),
+        by_column and b.view(by_column, shape, lambda at: (*at[:-2], at[-1])),
+    )
+    return _narrow(b, total.lanes(), start.type).tainted(taint)
+
+
+def _histogram(b: Builder, op: Op, x: Lanes, mask: Lanes | None = None) -> Lanes:
+    """A value that has no bin is left out."""
+    type, taint = op.results[0].type, x.taint
+    counts = b.fill(b.store(type), Lanes.of(type, b.code.number(0, type.element)))
+    with b.each(x.type.shape) as index:
+        at = b.get(x, index).wide(signed=True)
+        counted = at.compare("ult", type.lanes)
+        with b.code.when(counted & b.get(mask, index) if mask else counted):
+            counts[at,] += 1
+    if taint and mask:
+        taint = b.map(taint.type, lambda live, lane: live.choose(lane, 0), mask, taint)
+    worst = _spread(b, taint, (), 0)
+    return counts.lanes().tainted(worst and b.view(worst, type.shape, lambda _: ()))
+
+
+@contextlib.contextmanager
+def _gaps(b: Builder, size: int) -> Iterator[Term]:
+    """Those of Shell's sort, down to 1."""
+    gap = b.code.variable(size)
+    with b.code.repeat(lambda: gap.value > 1):
+        gap.value = (gap.value * 5 // 11).intrinsic("smax", 1)
+        yield gap.value
+
+
+def sort(b: Builder, op: Op, axis: int, descending: bool, signed: bool, x: Lanes) -> Lanes:
+    """NaN is the largest value."""
+    shape, element, code = x.type.shape, x.type.element, b.code
+    result = b.fill(b.store(x.type), x)
+
+    def follows(first: Term, second: Term) -> Term:
+        first, second = (
+            widened(each, element) for each in ((second, first) if descending else (first, second))
+        )
+        if x.type.is_float:
+            return first.compare("ugt", second) & second.compare("ord", second)
+        return first.compare("sgt" if signed else "ugt", second)
+
+    others = shape[:axis] + shape[axis + 1 :]
+    with b.each(others) as outer, _gaps(b, shape[axis]) as gap, code.loop(gap, shape[axis]) as n:
+
+        def index(at: Term) -> Index:
+            return (*outer[:axis], at, *outer[axis:])
+
+        def before() -> Term:
+            return result[index((hole.value - gap).intrinsic("smax", 0))]
+
+        lane, hole = result[index(n)], code.variable(n)
+        with code.repeat(lambda: (hole.value >= gap) & follows(before(), lane)):
+            result[index(hole.value)] = before()
+            hole.value -= gap
+        result[index(hole.value)] = lane
+    worst = _spread(b, x.taint, others, axis)
+    return result.lanes().tainted(
+        worst and b.view(worst, shape, lambda at: at[:axis] + at[axis + 1 :])
+    )
+
+
+RULES: dict[str, Rule] = {
+    "tt.reduce": _reduce,
+    "tt.scan": _reduce,
+    "tt.map_elementwise": _map,
+    "tt.dot": _dot,
+    "tt.histogram": _histogram,
+}
