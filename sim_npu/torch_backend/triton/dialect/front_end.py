@@ -3,22 +3,25 @@
 import functools
 import math
 import os
-import threading
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import triton
-import triton.language as tl
 from triton._C.libtriton import ir
-from triton.compiler import ASTSource, code_generator
-from triton.language import core, semantic
+from triton.compiler import ASTSource, CompilationError, code_generator
+from triton.language import core
+
+from sim_npu.errors import UnsupportedError
+from sim_npu.torch_backend.triton.dialect import names
+from sim_npu.torch_backend.triton.dialect.generator import Generator
 
 OPTIONS: dict[str, Any] = {
     "debug": True,
     "sanitize_overflow": False,
     "arch": None,
     "num_warps": 1,
-    "supported_fp8_dtypes": ("fp8e5", "fp8e5b16", "fp8e4nv", "fp8e4b8", "fp8e4b15"),
+    "supported_fp8_dtypes": ("fp8e5", "fp8e5b16", "fp8e4nv", "fp8e4b8"),
     "deprecated_fp8_dot_operand_dtypes": (),
     "default_dot_input_precision": "ieee",
     "allowed_dot_input_precisions": ("ieee", "hf32", "tf32"),
@@ -26,34 +29,50 @@ OPTIONS: dict[str, Any] = {
 }
 CODEGEN_FNS: dict[str, Any] = {"min_dot_size": lambda *_: (1, 1, 1)}
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (triton.__file__, __file__))
-_ONE_AT_A_TIME = threading.RLock()
 
 
 def is_library(file: str) -> bool:
+    """Whether a line of this file is Triton's or ours, and so not the user's."""
     return file.startswith(_LIBRARIES)
 
 
-def _arange(self: Any, start: int, end: int, *, ret_ty: Any = None) -> tl.tensor:
-    kind = tl.block_type(tl.int32, [end - start])
-    return tl.tensor(self.builder.create_make_range(kind.to_ir(self.builder), start, end), kind)
+def _lanes(shape: Sequence[int]) -> int:
+    """Triton's own check of a block's shape, less its demand for powers of two."""
+    if not all(isinstance(size, int) and size > 0 for size in shape):
+        raise ValueError(f"A block's sizes must be positive constants, got {list(shape)}.")
+    if (lanes := math.prod(shape)) > (limit := core.TRITON_MAX_TENSOR_NUMEL):
+        raise ValueError(f"A block holds at most {limit} elements, got {list(shape)}.")
+    return lanes
 
 
 @functools.cache
 def install() -> None:
-    core.validate_block_shape = math.prod
-    semantic.TritonSemantic.arange = _arange
-    ir.module.verify = ir.OpState.verify = lambda self: True
+    """Extends Triton for the life of the process."""
+    core.validate_block_shape = _lanes
+    # The verifier wants powers of two as well. `Semantic` and `Generator` make its other checks.
+    ir.module.verify = ir.OpState.verify = lambda _: True
+    code_generator.CodeGenerator = Generator
+    names.install()
 
 
-def emit(src: ASTSource) -> str:
-    with _ONE_AT_A_TIME:
-        context = ir.context()
-        ir.load_dialects(context)
-        options = SimpleNamespace(**OPTIONS)
-        module = code_generator.ast_to_ttir(src.fn, src, context, options, CODEGEN_FNS, {})
-        builder = ir.builder(context)
-        kind = builder.get_function_ty([], [])
-        unfinished = builder.get_or_insert_function(module, "unfinished", kind, "private", False)
-        module.push_back(unfinished)
-        unfinished.add_entry_block()
-        return module.str()
+def emit(source: ASTSource) -> str:
+    """A kernel's IR in MLIR's generic form, with locations."""
+    context = ir.context()
+    ir.load_dialects(context)
+    options = SimpleNamespace(**OPTIONS)
+    try:
+        module = code_generator.ast_to_ttir(source.fn, source, context, options, CODEGEN_FNS, {})
+    except CompilationError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        if isinstance(cause, UnsupportedError):
+            raise cause from None
+        raise
+    # Only a malformed module prints in the generic form, so give it a function with no end.
+    builder = ir.builder(context)
+    signature = builder.get_function_ty([], [])
+    unfinished = builder.get_or_insert_function(module, "un.finished", signature, "private", False)
+    module.push_back(unfinished)
+    unfinished.add_entry_block()
+    return module.str()

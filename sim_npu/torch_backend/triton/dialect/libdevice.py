@@ -1,70 +1,127 @@
 """The mathematical library, which upstream Triton declares and leaves to each compiler."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
-import numpy as np
+import triton
 import triton.language as tl
-from triton.language.extra import libdevice
-from triton.runtime.interpreter import interpreter_semantic
 
-from sim_npu.errors import UnsupportedError
-from sim_npu.torch_backend.triton.arithmetic import shape_of, tensor
-from sim_npu.torch_backend.triton.lanes import following
+from sim_npu.torch_backend.triton.dialect import arithmetic, special
+from sim_npu.torch_backend.triton.dialect.semantic import Semantic
 
-_AS_IN_NUMPY = (
-    *("abs", "cbrt", "ceil", "copysign", "cos", "cosh", "exp", "exp2", "expm1", "floor", "fmod"),
-    *("hypot", "isinf", "isnan", "log", "log10", "log1p", "log2", "reciprocal", "rint"),
-    *("signbit", "sin", "sinh", "sqrt", "tan", "tanh", "trunc"),
-)
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in _AS_IN_NUMPY},
-    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tan2")},
-    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
-    **{f"fast_{name}f": getattr(np, name) for name in ("exp", "log", "log2", "sin", "cos", "tanh")},
-    **dict.fromkeys(("div_rn", "fast_dividef"), np.divide),
-    **dict.fromkeys(("finitef", "isfinited"), np.isfinite),
-    **dict.fromkeys(("pow", "fast_powf"), np.power),
-    "add_rn": np.add,
-    "sub_rn": np.subtract,
-    "mul_rn": np.multiply,
-    "sqrt_rn": np.sqrt,
-    "nearbyint": np.rint,
-    "erf": np.vectorize(math.erf),
-    "erfc": np.vectorize(math.erfc),
-    "exp10": lambda x: 10**x,
-    "fma": lambda x, y, z: x * y + z,
-    "ldexp": lambda x, n: x * np.exp2(n),
-    "relu": lambda x: np.maximum(x, 0),
-    "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-}
+_Function = Callable[..., tl.tensor]
 
 
-def _elementwise(function: Callable[..., Any]) -> Callable[..., tl.tensor]:
-    """Computes in float64, and rounds to the type of the first operand that is a tensor."""
+def _floats(s: Semantic, *operands: Any) -> tuple[tl.tensor, ...]:
+    """In one shape, and in the type of the floats among the tensors, or else in float32."""
+    dtypes = {x.dtype for x in operands if isinstance(x, tl.tensor) and x.dtype.is_floating()}
+    dtype = tl.float64 if tl.float64 in dtypes else dtypes.pop() if len(dtypes) == 1 else tl.float32
+    return s.broadcast_tensors(*(s.cast(s.to_tensor(each), dtype) for each in operands))
 
-    def call(*operands: Any) -> tl.tensor:
-        values = [interpreter_semantic.to_tensor(operand) for operand in operands]
-        typed = next((each for each in operands if isinstance(each, tl.tensor)), values[0])
-        result = function(*(value.handle.data.astype(np.float64) for value in values))
-        shape = np.broadcast_shapes(*map(shape_of, values))
-        return tensor(result, tl.int1 if result.dtype == bool else typed.dtype, shape)
+
+def _wide(s: Semantic, x: tl.tensor) -> tl.tensor:
+    return x if x.dtype.is_fp64() else s.cast(x, tl.float32)
+
+
+def _of_floats(function: _Function) -> _Function:
+    return lambda s, *operands: function(s, *_floats(s, *operands))
+
+
+def _in_float32(function: _Function, count: int = 1) -> _Function:
+    """A constant or an integer is not rounded to 16 bits on its way in. The result is."""
+
+    def call(s: Semantic, *operands: Any) -> tl.tensor:
+        if len(operands) != count:
+            raise TypeError(f"This function takes {count} operands, got {len(operands)}.")
+        kind = _floats(s, *operands)[0].dtype
+        wide = _floats(s, *(_wide(s, s.to_tensor(each)) for each in operands))
+        return s.cast(function(s, *wide), kind)
 
     return call
 
 
-def _missing(name: str, *_: Any, **__: Any) -> NoReturn:
-    raise UnsupportedError(f"libdevice.{name} is not modelled. Write it with tl's operations.")
+def _libm(name: str, count: int = 1) -> _Function:
+    return _in_float32(lambda s, *xs: s.extern(f"libm {name}", xs, xs[0].type), count)
 
 
-def install() -> None:
-    for name, _ in inspect.getmembers(libdevice, inspect.isfunction):
-        setattr(libdevice, name, functools.partial(_missing, name))
-    for name, function in _FUNCTIONS.items():
-        setattr(libdevice, name, following(_elementwise(function)))
-    tl.extra.libdevice = libdevice
-    tl.math.tanh = tl.tanh = libdevice.tanh
+_jit = functools.cache(triton.JITFunction)
+
+
+def _lane_by_lane(function: Callable[..., Any]) -> _Function:
+    """As one operation, so that what it computes on the way takes no room in the buffer."""
+
+    def call(s: Semantic, *xs: tl.tensor) -> tl.tensor:
+        if not xs[0].type.is_block():
+            return s.generator.call_JitFunction(_jit(function), [*xs], {})
+        return tl.map_elementwise(_jit(function), *xs, _semantic=s, _generator=s.generator)
+
+    return call
+
+
+def _magnitude(s: Semantic, x: Any) -> tl.tensor:
+    return tl.abs(x, _semantic=s)
+
+
+def _signbit(s: Semantic, x: tl.tensor) -> tl.tensor:
+    return s.less_than(s.bitcast(x, tl.core.get_int_dtype(x.dtype.primitive_bitwidth, True)), 0)
+
+
+def _relu(s: Semantic, x: Any) -> tl.tensor:
+    return s.where(s.less_than(x, 0), 0, x)
+
+
+def _to(dtype: tl.dtype, rounding: str) -> _Function:
+    return lambda s, x: s.cast(_libm(rounding)(s, x), dtype)
+
+
+def _bits_as(dtype: tl.dtype) -> _Function:
+    return lambda s, x: s.bitcast(s.to_tensor(x), dtype)
+
+
+_AS_IN_C = (
+    *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cbrt", "cosh", "erfc", "exp10", "expm1"),
+    *("lgamma", "log10", "log1p", "logb", "nearbyint", "rint", "round", "sinh", "tan", "tanh"),
+    *("tgamma", "trunc"),
+)
+_AS_IN_C_OF_TWO = "atan2", "copysign", "fdim", "fmod", "hypot", "pow", "remainder"
+_AS_IN_TL = "ceil", "cos", "erf", "exp", "exp2", "floor", "log", "log2", "rsqrt", "sin", "sqrt"
+_DISTINCT: dict[str, _Function] = {
+    **{name: _libm(name) for name in _AS_IN_C},
+    **{name: _libm(name, 2) for name in _AS_IN_C_OF_TWO},
+    **{name: _of_floats(arithmetic.unary(name)) for name in _AS_IN_TL},
+    "abs": _magnitude,
+    "relu": _relu,
+    "add_rn": _in_float32(lambda s, x, y: s.add(x, y, False), 2),
+    "sub_rn": _in_float32(lambda s, x, y: s.sub(x, y, False), 2),
+    "mul_rn": _in_float32(lambda s, x, y: s.mul(x, y, False), 2),
+    "div_rn": _in_float32(arithmetic.div_rn, 2),
+    "fma": _in_float32(arithmetic.fma, 3),
+    "reciprocal": _in_float32(lambda s, x: s.truediv(1.0, x)),
+    "ldexp": _libm("scalb", 2),
+    "erfinv": _in_float32(_lane_by_lane(special.erfinv)),
+    "cyl_bessel_i0": _in_float32(_lane_by_lane(special.bessel_i0)),
+    "nextafter": _of_floats(_lane_by_lane(special.nextafter)),
+    "isnan": _of_floats(lambda s, x: s.not_equal(x, x)),
+    "isinf": _of_floats(lambda s, x: s.equal(_magnitude(s, x), math.inf)),
+    "finitef": _of_floats(lambda s, x: s.less_than(_magnitude(s, x), math.inf)),
+    "signbit": _of_floats(_signbit),
+    "ilogb": _to(tl.int32, "logb"),
+    "llrint": _to(tl.int64, "rint"),
+    "llround": _to(tl.int64, "round"),
+    "float_as_int": _bits_as(tl.int32),
+    "int_as_float": _bits_as(tl.float32),
+}
+_FAST = "cos", "exp", "exp10", "log", "log10", "log2", "pow", "sin", "tan", "tanh"
+_SYNONYMS = {
+    **{f"fast_{name}f": name for name in _FAST},
+    "fast_dividef": "div_rn",
+    "fma_rn": "fma",
+    "gamma": "tgamma",
+    "isfinited": "finitef",
+    "rcp_rn": "reciprocal",
+    "scalbn": "ldexp",
+    "sqrt_rn": "sqrt",
+}
+FUNCTIONS = _DISTINCT | {name: _DISTINCT[other] for name, other in _SYNONYMS.items()}
