@@ -119,6 +119,12 @@ def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
+def between_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `torch.compile` end its graph at a call, as it would at one of compiled code."""
+    vars(function)["_torchdynamo_disable"] = True
+    return untraced(function)
+
+
 def typed_keywords() -> set[str]:
     """Those of the call in `torch.ops` that led here. The dispatcher drops any at its default."""
     frame: FrameType | None = sys._getframe(1)

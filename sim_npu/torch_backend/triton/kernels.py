@@ -14,6 +14,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from sim_npu.device import Device, Stream
 from sim_npu.errors import Finding, UnsupportedError
 from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.internals import private
 from sim_npu.torch_backend.triton.refusals import GRID
 from sim_npu.torch_backend.triton.task import KernelTask
 from sim_npu.torch_backend.triton.translations import translate
@@ -50,8 +51,13 @@ class Kernel(CompiledKernel):
         """There is nothing to load."""
 
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
-        return super().__getitem__((*grid, 1, 1)[:3])
+        return functools.partial(self._launch, grid)
 
+    @private.between_graphs
+    def _launch(self, grid: Sequence[int], *values: Any, stream: int | None = None) -> None:
+        super().__getitem__((*grid, 1, 1)[:3])(*values, stream=stream)
+
+    @private.between_graphs
     def run(
         self,
         x: int,

@@ -1,6 +1,6 @@
 """With TRITON_INTERPRET set, `triton.jit` makes functions that would run unchecked."""
 
-import gc
+import functools
 import sys
 
 import triton
@@ -8,14 +8,18 @@ import triton.language as tl
 
 
 def install() -> None:
-    """Turns that off, and mends the functions made so far, which include Triton's own library."""
+    """Turns that off, and replaces the functions made so far, as all of Triton's library is."""
     was_set = triton.knobs.runtime.interpret
     vars(triton.knobs.runtime)["interpret"] = False  # An assignment would change the environment.
-    if not (was_set and (interpreter := sys.modules.get("triton.runtime.interpreter"))):
+    if not was_set:
         return
-    for each in gc.get_objects():
-        if type(each) is interpreter.InterpretedFunction:
-            function, keywords, each.__class__ = each.fn, each.kwargs, triton.JITFunction
-            triton.JITFunction.__init__(each, function, **keywords)
-            if hasattr(tl.tensor, name := each.__name__) and getattr(tl, name, None) is each:
-                setattr(tl.tensor, name, each)
+    from triton.runtime.interpreter import InterpretedFunction
+
+    twin = functools.cache(lambda kernel: triton.JITFunction(kernel.fn, **kernel.kwargs))
+    InterpretedFunction.run = property(lambda kernel: twin(kernel).run)
+    for module in sys.modules.copy().values():
+        for name, value in dict(getattr(module, "__dict__", ())).items():
+            if type(value) is InterpretedFunction:
+                setattr(module, name, twin(value))
+                if module is tl and hasattr(tl.tensor, name):
+                    setattr(tl.tensor, name, twin(value))

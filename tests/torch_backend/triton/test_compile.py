@@ -106,7 +106,7 @@ def test_a_launch_is_traced_once_for_every_batch_size(way, backend):
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_write_to_an_input_is_seen_and_what_is_only_read_is_left_alone(backend):
+def test_a_write_to_an_input_is_seen(backend):
     def model(x, gate):
         before = x + 0
         gated[(2,)](x, gate, None, x, 10, 10, 12)
