@@ -102,3 +102,4 @@ class Workload:
     description: str
     run: Callable[[Bench], Measurement]
     needs_torch: bool = False
+    needs_triton: bool = False

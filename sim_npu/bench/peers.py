@@ -14,6 +14,10 @@ def have_torch() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
+def have_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
 def to_torch(array: np.ndarray) -> Any:
     import torch
 

@@ -15,6 +15,7 @@ from sim_npu.testing import assert_close
 
 _BLOCK_SIZE, _WIDTHS = 128, (512, 64)
 _SMALL_POOL, _LARGE_POOL = 16 << 20, 2 << 30
+_HEADS, _HALF, _PROGRAMS = 12, 32, 48
 _SMOLLM2 = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
 _SMOLLM2 |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
 _SMOLLM2 |= {"tie_word_embeddings": True}
@@ -135,6 +136,35 @@ def _streams(bench: Bench) -> Measurement:
     return Measurement(last, 4, 32, [Figure("last steps / first", last / first, "<=", 1.2)])
 
 
+def _rotary(tokens: int, most: float | None, bench: Bench) -> Measurement:
+    torch, _, dtype = bench.installed()
+    from sim_npu.bench.rotary import rotate
+
+    angles = 2 * torch.pi * torch.rand(128, _HALF)
+    table = torch.cat([angles.cos(), angles.sin()], 1).to(dtype)
+    x, positions = torch.randn(tokens, _HEADS, 2 * _HALF).to(dtype), torch.randperm(128)[:tokens]
+    tensors = [each.npu() for each in (x, table, positions)]
+
+    def ours() -> None:
+        rotate[(min(tokens, _PROGRAMS),)](*tensors, tokens, _HEADS, _HALF)
+        torch.npu.synchronize()
+
+    def cpu() -> None:
+        """The fastest way found to write it. The products are exact, so the results are equal."""
+        first, second = x.float().chunk(2, -1)
+        cos, sin = table.index_select(0, positions)[:, None].float().chunk(2, -1)
+        x[..., :_HALF] = (first * cos).addcmul_(second, sin, value=-1)
+        x[..., _HALF:] = (second * cos).addcmul_(first, sin)
+
+    ours()
+    cpu()
+    assert torch.equal(tensors[0].cpu(), x), "The Triton kernel and PyTorch disagree."
+    seconds = bench.time(ours=ours, cpu=cpu)
+    figure = Figure("time / cpu", seconds["ours"] / seconds["cpu"], "<=", most)
+    moved = 2 * x.nbytes + table[positions].nbytes
+    return Measurement(seconds["ours"], 3 * x.numel(), moved, [figure], {"cpu": seconds["cpu"]})
+
+
 WORKLOADS = (
     Workload(
         "torch-model", "8 tokens from a model of SmolLM2-135M's shape", _model, needs_torch=True
@@ -142,4 +172,14 @@ WORKLOADS = (
     Workload("torch-streams", "50,000 steps, each on a new stream", _streams, needs_torch=True),
     Workload("torch-decode", "8 x 128 heads x 4096, through torch_npu", _decode, needs_torch=True),
     Workload("torch-step", "torch_npu write and decode in a 2 GiB pool", _step, needs_torch=True),
+    *(
+        Workload(
+            f"triton-{tokens}",
+            f"a rotary Triton kernel, {tokens} x {_HEADS} heads x {2 * _HALF}",
+            partial(_rotary, tokens, most),
+            needs_torch=True,
+            needs_triton=True,
+        )
+        for tokens, most in ((1, None), (128, 5.0))
+    ),
 )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sim_npu.bench import attention, cache, collectives, layer, models, sparse, stand_in
+from sim_npu.bench import attention, cache, collectives, layer, models, peers, sparse, stand_in
 from sim_npu.bench.harness import Bench, Workload
 from sim_npu.bench.report import Ceilings
 
@@ -18,6 +18,12 @@ def select(names: Sequence[str]) -> list[Workload]:
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"Unknown workload {unknown[0]!r}. Use one of: {', '.join(known)}.")
     return [known[name] for name in dict.fromkeys(names or known)]
+
+
+def runnable(workload: Workload) -> bool:
+    """Whether the packages that it needs are installed."""
+    needs = (workload.needs_torch, peers.have_torch), (workload.needs_triton, peers.have_triton)
+    return all(installed() for needed, installed in needs if needed)
 
 
 def run(workload: Workload, bench: Bench, ceilings: Ceilings) -> dict[str, Any]:

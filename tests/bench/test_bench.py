@@ -77,11 +77,26 @@ def test_a_second_run_finds_its_programs_compiled(tmp_path):
     assert ["cache hit" in log for log in logs] == [False, True]
 
 
-def test_workloads_that_need_torch_are_skipped_without_it(monkeypatch, capsys):
-    monkeypatch.setattr(peers, "have_torch", lambda: False)
+@pytest.mark.parametrize(
+    ("absent", "names"),
+    [("torch", ["torch-step", "triton-1"]), ("triton", ["triton-1", "triton-128"])],
+)
+def test_workloads_are_skipped_without_the_package_they_need(absent, names, monkeypatch, capsys):
+    monkeypatch.setattr(peers, f"have_{absent}", lambda: False)
     monkeypatch.setattr(machine, "ceilings", lambda *_: Ceilings(flops=1e9, bandwidth=1e9))
-    assert cli.main(["bench", "torch-decode", "torch-step"]) == 0
-    assert "PyTorch is not installed: torch-decode, torch-step." in capsys.readouterr().out
+    assert cli.main(["bench", *names]) == 0
+    assert f"is not installed: {', '.join(names)}." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_rotary_kernel_is_held_to_five_times_pytorch(device, dtype, monkeypatch):
+    """The workload itself requires that both give the same numbers."""
+    pytest.importorskip("torch")
+    pytest.importorskip("triton")
+    monkeypatch.setattr(Bench, "time", lambda *_, **__: {"ours": 6.0, "cpu": 2.0})
+    (workload,) = suite.select(["triton-128"])
+    result = workload.run(Bench(device, dtype, 1, True))
+    assert result.figures == [Figure("time / cpu", 3.0, "<=", 5.0)]
 
 
 def test_a_race_is_against_the_fastest_peer_with_the_same_answer(device, monkeypatch):

@@ -46,7 +46,7 @@ def main(arguments: Arguments) -> Result:
         return Result(listed, lambda console: console.table(["workload", "is"], listed.items()))
     jax_device, rows = config.create().jax_device, []
     with_peers = values.peers and peers.have_torch()
-    skipped = [each.name for each in workloads if each.needs_torch and not peers.have_torch()]
+    skipped = [each.name for each in workloads if not suite.runnable(each)]
     workloads = [each for each in workloads if each.name not in skipped]
     with Console(stderr=True).rich.status("ceilings") as status:
         ceilings = machine.ceilings(jax_device, values.rounds)
@@ -90,6 +90,7 @@ def _show(report: dict[str, Any], console: Console) -> None:
         ],
     )
     if report["skipped"]:
-        console.line(f"\nSkipped, since PyTorch is not installed: {', '.join(report['skipped'])}.")
+        names = ", ".join(report["skipped"])
+        console.line(f"\nSkipped, since PyTorch or Triton is not installed: {names}.")
     if not report["peers"]:
         console.line("\nNo peer ran. PyTorch joins in when it is installed, unless --nopeers.")
