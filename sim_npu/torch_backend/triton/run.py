@@ -19,6 +19,7 @@ from sim_npu.torch_backend.triton.compiler.shared import (
     PAGE_ROOM,
     POISON,
     READ,
+    SLACK,
     UPDATED,
     WRITTEN,
     Entry,
@@ -31,18 +32,19 @@ from sim_npu.torch_backend.triton.regions import AddressSpace, Region
 _MOST_KEPT = 64 << 20
 """Bytes of working memory that stay for the next run."""
 _FEW_RUNS = 16
+_ROW = 4 * 8
 
 
 class _Memory:
     """Bytes that grow, keep what they hold, and start as zeros."""
 
     def __init__(self, nbytes: int = 0) -> None:
-        self.array = np.zeros(nbytes, np.uint8)
+        self.array = np.zeros(nbytes + SLACK, np.uint8)[:nbytes]
         self.address = self.array.ctypes.data
 
     def at_least(self, nbytes: int) -> int:
         if nbytes > len(self.array):
-            old, self.array = self.array, np.zeros(nbytes, np.uint8)
+            old, self.array = self.array, _Memory(nbytes).array
             self.array[: len(old)], self.address = old, self.array.ctypes.data
         return self.address
 
@@ -143,11 +145,11 @@ class Run:
     def _collect(self) -> np.ndarray:
         """A row for each run of bytes: its region, start, stop and flags."""
         rows, state = self._work.rows, ctypes.addressof(self._state)
-        while (
-            count := self._program.collect(state, rows.address, len(rows.array) // 32)
-        ) * 32 > len(rows.array):
-            rows.at_least(count * 32)
-        return rows.array[: count * 32].view(np.int64).reshape(-1, 4).copy()
+        while True:
+            count = self._program.collect(state, rows.address, room := len(rows.array) // _ROW)
+            if count <= room:
+                return rows.array[: count * _ROW].view(np.int64).reshape(-1, 4).copy()
+            rows.at_least(count * _ROW)
 
     def _settle(self, rows: np.ndarray) -> list[Operand]:
         """Writes come first, or a graph's pool would take them for another's data."""

@@ -37,15 +37,12 @@ class KernelTask(Task):
         for type, (label, value) in zip(program.interface.parameters, arguments, strict=True):
             if isinstance(value, torch.Tensor | TensorWrapper):
                 region = self._region(label, value)
-                if (number := numbers.setdefault(region.start, len(self._regions))) == len(
-                    self._regions
-                ):
+                number = numbers.setdefault(region.start, len(self._regions))
+                if number == len(self._regions):
                     self._regions.append(region)
                 value = value.data_ptr() | number << TAG
-            is_float = type.is_float
-            words.append(
-                struct.pack("d", value) if is_float else struct.pack("Q", int(value) % 2**64)
-            )
+            word = ("d", value) if type.is_float else ("Q", int(value) % 2**64)
+            words.append(struct.pack(*word))
         self._words = b"".join(words)
         self.operands = [Operand(x.buffer, REACH) for x in self._regions if x.buffer]
 

@@ -73,7 +73,7 @@ class Store:
 
     def lanes(self) -> Lanes:
         """A block is read where it is used, but a scalar now."""
-        taint = self.taints and self.taints.lanes()
+        taint = self.taints.lanes() if self.taints else None
         if self.type.shape:
             return Lanes(self.type, self.__getitem__, taint=taint)
         return Lanes.of(self.type, self[()], taint)

@@ -21,6 +21,7 @@ from sim_npu.torch_backend.triton.compiler.shared import (
     PAGE_ROOM,
     POISON,
     READ,
+    SLACK,
     STRAY,
     TAG,
     UPDATED,
@@ -34,8 +35,6 @@ from sim_npu.torch_backend.triton.compiler.shared import (
 _OWN = READ | WRITTEN | UPDATED
 _BYTES = 32
 """The width of a vector."""
-_STRIDE = 16
-"""Lanes whose pointers are compared at once."""
 _POLL_BYTES, _BYTES_A_ROUND = 1 << 26, 256
 
 
@@ -53,6 +52,27 @@ def _flags(page: Record) -> Array:
 
 def _bucket(state: Record, region: Term, number: Term) -> Variable:
     return Variable(Array(state.buckets, "i32").after((number + region * 40503) & (BUCKETS - 1)))
+
+
+def _end_of_run(items: Array, first: Term, stop: Term | int, step: Term) -> Term:
+    """Where the items from `first` on cease to rise by `step`. It reads `SLACK` past the last."""
+    code, count = first.code, min(SLACK * 8 // int(items.type[1:]), _BYTES)
+    vector = f"<{count} x {items.type}>"
+    steps = code.do(vector, f"insertelement {vector} poison, {step}, i32 0")
+    steps = code.do(vector, f"shufflevector {steps}, {steps}, <{count} x i32> zeroinitializer")
+    at, breaks = code.variable(first + 1), code.variable(0, f"i{count}")
+
+    def unbroken() -> Term:
+        rises = items.after(at.value, vector)[0] - items.after(at.value - 1, vector)[0]
+        differ = code.do(f"<{count} x i1>", f"icmp ne {rises}, {steps.text}")
+        breaks.value = differ.cast("bitcast", f"i{count}")
+        return breaks.value.eq(0) & (at.value + count < stop)
+
+    with code.repeat(unbroken):
+        at.value += count
+    return (at.value + breaks.value.intrinsic("cttz", code.number(0, "i1")).wide()).intrinsic(
+        "smin", stop
+    )
 
 
 class _Routines:
@@ -224,7 +244,7 @@ class _Routines:
                 old = flags[n]
                 changes = memory[n].ne(data[n])
                 met.value |= changes.choose(old, 0)
-                flags[n] = changes.choose(old | CHANGED, old) & ~POISON | flag
+                flags[n] = (changes | old.has(POISON)).choose(old | CHANGED, old) & ~POISON | flag
             with (
                 code.when(met.value.has(rivals << EARLIER) & self.state.ordered.eq(0)),
                 code.loop(0, nbytes) as n,
@@ -251,19 +271,7 @@ class _Routines:
             first = end.value
             pointer = pointers[first]
             step = pointer.eq(DEAD).choose(code.number(0), code.number(1) << shift)
-            end.value += 1
-            for stride in (_STRIDE, 1):
-                going = code.variable(1, "i1")
-                with code.repeat(lambda: going.value & (end.value + stride <= lanes)):  # noqa: B023
-                    expected, differs = (
-                        code.variable(pointer + (end.value - first) * step),
-                        code.variable(0),
-                    )
-                    with code.loop(0, stride) as n:
-                        differs.value |= pointers[end.value + n] ^ expected.value
-                        expected.value += step
-                    going.value = differs.value.eq(0)
-                    end.value += going.value.wide() * stride
+            end.value = _end_of_run(pointers, first, lanes, step)
             with code.when(pointer.ne(DEAD)):
                 yield first, end.value - first
 
@@ -330,29 +338,17 @@ class _Routines:
                 page = _page(state, number)
                 flags, region, base = _flags(page), page.region, page.number * PAGE
                 _bucket(state, region, page.number).value = 0
-                some, every = code.variable(0, "i8"), code.variable(-1, "i8")
+                some = code.variable(0, "i8")
                 with code.loop(0, PAGE, width=_BYTES) as n:
                     uses = (flags[n] | flags[n].apply("lshr", EARLIER)) & _OWN
                     flags[n] = uses.has(WRITTEN | UPDATED).choose(uses | flags[n] & POISON, uses)
                     some.value |= flags[n]
-                    every.value &= flags[n]
                 _entry(state, region).uses |= some.value.wide()
                 end = code.variable(0)
                 with code.repeat(lambda: end.value < PAGE):
                     begin = end.value
                     same = flags[begin].wide()
-                    end.value = some.value.eq(every.value).choose(code.number(PAGE), begin)
-                    for type, size in (("i64", 8), ("i8", 1)):
-                        want = (same * 0x0101010101010101).cast("trunc", type)
-                        with code.repeat(
-                            lambda: (
-                                (end.value + size <= PAGE)  # noqa: B023
-                                & flags.after(end.value.intrinsic("smin", PAGE - size), type)[0].eq(
-                                    want
-                                )
-                            )  # noqa: B023
-                        ):
-                            end.value += size
+                    end.value = _end_of_run(flags, begin, PAGE, code.number(0, "i8"))
                     with code.when(same.ne(0)):
                         was = [each.value for each in last]
                         joins = was[0].eq(region) & was[2].eq(base + begin) & was[3].eq(same)

@@ -60,15 +60,16 @@ class _Machine(backend.State):
         machine = target.create_target_machine(
             opt=2 if thorough else 1, reloc="pic", codemodel="small", jit=True, **self._host
         )
-        module = llvm.parse_assembly(source, llvm.create_context())
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_unrolling = options.slp_vectorization = thorough
         options.loop_vectorization = options.loop_interleaving = False
-        passes = llvm.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(module, passes)
-        return machine.emit_object(module)
+        # Left to the garbage collector, the context might go before its module.
+        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            with llvm.create_pass_builder(machine, options) as passes:
+                passes.getModulePassManager().run(module, passes)
+            return machine.emit_object(module)
 
     def _cached(self, key: str, make: Callable[[], Any]) -> Any:
         """An entry starts with a digest of the rest, since damaged code would crash the process."""

@@ -8,10 +8,10 @@ from sim_npu.torch_backend.triton.compiler.ir import Op, Type
 from sim_npu.torch_backend.triton.compiler.numbers import combine
 from sim_npu.torch_backend.triton.compiler.shared import ADDRESS, DEAD, Event
 
-_ATOMICS = dict(
-    enumerate(("andi", "ori", "xori", "addi", "addf", "maxsi", "minsi", "maxui", "minui"), 1)
-)
-"""By Triton's number. The one that is left is the exchange."""
+_ON_INTEGERS = {1: "andi", 2: "ori", 3: "xori", 4: "addi", 6: "maxsi", 7: "minsi"}
+_ON_INTEGERS |= {8: "maxui", 9: "minui"}
+_ON_FLOATS = {5: "addf", 6: "maximumf", 7: "minimumf"}
+"""Atomic operations by Triton's number. The one that is left is the exchange."""
 
 
 def _pointers(b: Builder, site: int, pointers: Lanes, mask: Lanes | None) -> Store:
@@ -103,7 +103,8 @@ def _update(
 
 def _modify(b: Builder, op: Op, pointers: Lanes, value: Lanes, mask: Lanes | None = None) -> Lanes:
     def modify(old: Lanes, new: Lanes) -> Lanes:
-        if (name := _ATOMICS.get(int(op.attribute("atomic_rmw_op")))) is None:
+        names = _ON_FLOATS if old.type.is_float else _ON_INTEGERS
+        if (name := names.get(int(op.attribute("atomic_rmw_op")))) is None:
             return new
         result = b.map(
             old.type, lambda *xs: combine(f"arith.{name}", old.type.element, *xs), old, new

@@ -30,6 +30,9 @@ READ, WRITTEN, UPDATED = 1, 2, 4
 EARLIER = 3
 """Shifted by this much, the same three say what the programs before it did."""
 CHANGED, POISON = 64, 128
+"""Whether some store has left the byte different, as any does to poison; and whether it is that."""
+SLACK = 128
+"""Bytes after the end of any working memory, which a vector may read and ignore."""
 
 
 def _words(names: str) -> list[tuple[str, type]]:
