@@ -1,6 +1,7 @@
 """Shorthand that many test files share."""
 
 import contextlib
+import inspect
 
 import pytest
 
@@ -41,6 +42,13 @@ def found(rule, severity="error", match=None):
     with pytest.raises(npu.SanitizerError, match=match) as caught:
         yield caught
     assert [(f.rule, f.severity) for f in caught.value.findings] == [(rule, severity)]
+
+
+def line_of(function, text):
+    """The file and number of the function's first line that has the text."""
+    lines, first = inspect.getsourcelines(function)
+    number = first + next(n for n, line in enumerate(lines) if text in line)
+    return f"{inspect.getsourcefile(function)}:{number}"
 
 
 class Decode:

@@ -64,7 +64,7 @@ CORRECT_PROGRAMS = {
     "quant.unpacked-scale": "the operator's own upstream tests pass such scales",
     "ring.surplus-keys": "keys are gathered into a larger buffer",
     "scatter-nd.repeated-index": "engines send all padding to one place",
-    "triton.stray-load": "kernels load whole blocks and discard lanes",
+    "triton.ignored-assertion": "the device compiles an assertion only for debugging",
     "triton.tight-buffer": "the compiler does not double every buffer, so such kernels can fit",
 }
 

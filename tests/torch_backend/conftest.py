@@ -3,6 +3,13 @@ import pytest
 import sim_npu as npu
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_triton_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def device():
     """A fresh strict device behind `torch.npu`."""

@@ -18,7 +18,6 @@ OWN_STATE = {
     "calls/overloads.py: DEFINED": "PyTorch keeps a call's schema for the life of the process.",
     "internals/vtables.py: _in_use": "C++ points at these for the life of the process.",
     "processes/children.py: forwarding": "It follows the process from one device to the next.",
-    "triton/speed.py: _values": "A bounded memo of pure functions of constants.",
 }
 CONTAINERS = ("dict", "list", "set", "Counter", "deque", "count", "local", "Namespace", "Weak")
 CHANGES = {"add", "append", "clear", "discard", "extend", "insert", "pop", "popitem", "remove"}

@@ -1,19 +1,18 @@
-"""Kernels as stream tasks, what they may touch, and how Triton comes to be extended."""
+"""What a kernel may touch, and kernels as stream tasks."""
 
-import inspect
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
 import sim_npu as npu
 from sim_npu.tensor.shadow import Mark
+from tests.helpers import found, line_of
 
 torch = pytest.importorskip("torch")
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
+
+from tests.torch_backend.test_poison import marks  # noqa: E402
 
 
 @triton.jit
@@ -27,11 +26,6 @@ def copy(source, target, loaded, stored, step=1, N: tl.constexpr = 8):
 def gather(table, out, N: tl.constexpr):
     lanes = tl.arange(0, N)
     tl.store(out + lanes, tl.load(tl.load(table + lanes).to(tl.pointer_type(tl.float32))))
-
-
-def line_of(text):
-    lines, first = inspect.getsourcelines(copy.fn)
-    return f"{__file__}:{first + next(n for n, line in enumerate(lines) if text in line)}"
 
 
 def ramp(size=8):
@@ -50,7 +44,7 @@ def test_a_stray_store_names_the_kernel_and_line_and_is_left_out(step):
     (finding,) = error.value.findings
     assert (finding.rule, finding.severity) == ("triton.stray-store", "error")
     assert "Triton kernel copy stores" in finding.message
-    assert f"{line_of('tl.store')} outside the storage of target" in finding.message
+    assert f"{line_of(copy.fn, 'tl.store')} outside the storage of target" in finding.message
     assert target[0].item() == 1
 
 
@@ -73,15 +67,91 @@ def test_nothing_crashes_with_the_sanitizer_off(device):
     assert x.item() == 3
 
 
-def test_a_stray_load_is_a_warning_until_its_values_are_stored(device):
-    device.sanitizer.mode = "raise"
-    copy[(1,)](torch.empty(6, device="npu"), zeros(), 8, 6)  # This NaN is not the stray lanes'.
-    assert [(each.rule, each.severity) for each in device.findings] == [
-        ("triton.stray-load", "warning")
-    ]
-    with pytest.raises(npu.SanitizerError, match=r"triton\.stray-value") as error:
-        copy[(1,)](ramp(6), zeros(), 8, 8)
-    assert f"2 elements at {line_of('tl.load')} outside the storage of source" in str(error.value)
+@triton.jit
+def window(source, out, first, HOW: tl.constexpr):
+    """Of eight lanes, the first four are meant."""
+    lanes = tl.arange(0, 8)
+    values = tl.load(source + first + lanes)
+    if HOW == "discarded":
+        tl.store(out + lanes, tl.where(lanes < 4, values, 0))
+    elif HOW == "masked":
+        tl.store(out + lanes, values, mask=lanes < 4)
+    elif HOW == "negated":
+        tl.store(out + lanes, -values)
+    elif HOW == "atomic":
+        tl.atomic_add(out, tl.sum(values))
+    elif HOW == "address":
+        tl.store(out + lanes, tl.load(source + values.to(tl.int32)), mask=lanes < 4)
+    elif tl.sum(values) > 0:
+        tl.store(out, 1)
+
+
+# With its 32 spare bytes, a tensor of 120 floats fills a block of 512, and one of 121 takes two.
+@pytest.mark.parametrize(
+    ("size", "first", "outside"),
+    [(8, -1, 1), (120, 120, 0), (120, 121, 1), (121, 248, 0), (121, 252, 4), (8, 1 << 40, 8)],
+)
+def test_a_load_outside_the_allocators_block_is_an_error_though_it_is_discarded(
+    size, first, outside, device
+):
+    device.sanitizer.mode = "warn"
+    window[(1,)](zeros(size), zeros(), first, "masked")
+    strays = [each for each in device.findings if each.rule == "triton.stray-load"]
+    assert [each.severity for each in strays] == ["error"] * (outside > 0)
+    for each in strays:
+        assert f"window loads {outside} element" in each.message
+        assert f"{line_of(window.fn, 'values =')} outside the storage of source" in each.message
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_the_padding_may_be_loaded_but_not_used(dtype):
+    source, out = ramp(4).to(dtype), zeros().to(dtype)
+    for how in ("discarded", "masked"):
+        window[(1,)](source, out, 0, how)
+        assert out.tolist() == [0, 1, 2, 3, 0, 0, 0, 0]
+    loads = f"loads 4 elements at {line_of(window.fn, 'values =')} outside the storage of source"
+    for how in ("negated", "atomic", "address", "branch"):
+        with found("triton.stray-value", match=loads):
+            window[(1,)](source, out, 0, how)
+
+
+def test_what_comes_from_the_padding_is_stored_as_poison(device):
+    device.sanitizer.mode = "warn"
+    window[(1,)](ramp(6).int(), out := zeros().int(), 0, "negated")
+    assert marks(out).tolist() == [False] * 6 + [True] * 2
+
+
+@pytest.mark.parametrize(
+    ("how", "rule"), [("gather", "value"), ("extract", "value"), ("insert", "slice")]
+)
+def test_an_index_must_stay_inside_its_block(how, rule):
+    @triton.jit
+    def index(x, at, HOW: tl.constexpr):
+        block = tl.load(x + tl.arange(0, 8))
+        if HOW == "gather":
+            tl.store(x + tl.arange(0, 2), tl.gather(block, at + tl.arange(0, 2), 0))
+        elif HOW == "extract":
+            tl.store(x + tl.arange(0, 2), tl.extract_slice(block, [at], [2], [1]))
+        else:
+            ones = tl.full((2,), 1, tl.float32)
+            tl.store(x + tl.arange(0, 8), tl.insert_slice(block, ones, [at], [2], [1]))
+
+    index[(1,)](ramp(), 6, how)
+    with found(f"triton.stray-{rule}", match="outside its block"):
+        index[(1,)](ramp(), 7, how)
+
+
+def test_an_nz_tensor_is_neither_read_nor_written_as_if_it_were_nd():
+    import torch_npu
+
+    tiled = torch_npu.npu_format_cast(zeros(1024).half().view(32, 32), 29)
+    for source, target, name in ((tiled, zeros(), "source"), (ramp(), tiled[1], "target")):
+        with found("triton.nz-tensor", match=f"uses {name}, which is in the NZ format"):
+            copy[(1,)](source, target, 8, 8)
+    with found("triton.nz-tensor", match="by address"):
+        gather[(1,)](torch.tensor([tiled.data_ptr()]).npu(), zeros(), 1)
+    copy[(1,)](tiled, zeros(), 0, 8)
+    copy[(1,)](torch_npu.npu_format_cast(tiled, 2), zeros(), 8, 8)
 
 
 def test_masked_lanes_the_rest_of_a_storage_and_empty_tensors_are_no_findings():
@@ -151,47 +221,3 @@ def test_races_follow_what_was_really_read_and_written():
         copy[(1,)](source, target[1:], 8, 8, 2)
         with pytest.raises(npu.SanitizerError, match=r"copy at .* reads .* that copy at .* writes"):
             copy[(1,)](target, zeros(), 8, 8)
-
-
-def run(script, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_a_later_import_gets_the_chips_driver_even_with_triton_interpret_set():
-    script = """
-import sys
-import sim_npu as npu
-from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.triton import install
-backend.choose(npu.Device("Ascend910B4"), None, None)
-install()
-assert "triton" not in sys.modules
-import triton.language.extra.cann.libdevice
-print([name for name, each in triton.backends.backends.items() if each.driver.is_active()])
-print(triton.runtime.driver.active.utils.get_device_properties(0))
-print(type(triton.jit(install)).__name__)
-"""
-    assert run(script, TRITON_INTERPRET="1").splitlines() == [
-        "['ascend']",
-        "{'num_aicore': 20, 'num_vectorcore': 40}",
-        "JITFunction",
-    ]
-
-
-def test_an_unusable_triton_imports_and_refuses_to_launch(tmp_path):
-    (tmp_path / "triton.py").write_text("__version__ = '3.2.0'\nclass JITFunction: ...\n")
-    script = """
-from sim_npu.torch_backend.triton import install
-install()
-import triton
-try:
-    triton.JITFunction().run()
-except RuntimeError as error:
-    print(repr(error))
-"""
-    output = run(script, PYTHONPATH=str(tmp_path))
-    assert output.startswith('UnsupportedError("Cannot run kernels with Triton 3.2.0')

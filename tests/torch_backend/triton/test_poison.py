@@ -1,4 +1,4 @@
-"""Poison that a kernel loads reaches what it stores, and is an error in an address."""
+"""Poison that a kernel loads reaches what it stores, and is an error in an address or a branch."""
 
 import pytest
 
@@ -99,6 +99,42 @@ def test_poison_in_the_address_of_an_active_lane_is_an_error(how):
     assert out[3] == 0
     pick[(1,)](x, index, out, 4, "bounded")
     assert out[:4].tolist() == [1, 1, 1, 0]
+
+
+@triton.jit
+def steer(x, out, HOW: tl.constexpr):
+    value = tl.load(x)
+    if HOW == "if":
+        if value > 0:
+            tl.store(out, 1)
+    elif HOW == "return":
+        if value <= 0:
+            return
+        tl.store(out, 1)
+    elif HOW == "while":
+        rounds = 0
+        while (rounds < 1) & (value > 0):
+            tl.store(out, 1)
+            rounds += 1
+    elif HOW == "carried":
+        total = 0
+        for _ in range(2):
+            if total > 0:
+                tl.store(out, 1)
+            total += value
+    elif HOW == "mask":
+        tl.store(out, 1, mask=value > 0)
+    else:
+        tl.atomic_add(out, 1, mask=value > 0)
+
+
+@pytest.mark.parametrize("how", ["if", "return", "while", "carried", "mask", "atomic"])
+def test_poison_in_a_branch_or_in_the_mask_of_a_store_is_an_error(how):
+    x, out = torch.empty(1, dtype=torch.int32, device="npu"), torch.zeros(1).npu()
+    with found("memory.poisoned-index", match=f"steer .* at {__file__}.* allocated at {__file__}"):
+        steer[(1,)](x, out, how)
+    steer[(1,)](x.fill_(1), out.zero_(), how)
+    assert out.item() == 1
 
 
 @triton.jit
