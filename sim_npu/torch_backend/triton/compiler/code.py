@@ -243,17 +243,18 @@ class Code:
         """It is vectorised at this `width`, unless its body branches or calls a function.
 
         LLVM is never left to choose, since its cost model can end the process with an assertion.
+        A plain loop is marked too, or it would inherit the hints of a last loop in it that goes.
         """
         self.jump(test := self.label())
         self.branch(condition(), self.label(), end := self.label())
-        obstacles, note = self._obstacles, ""
+        obstacles, hints = self._obstacles, {"isvectorized": "i32 1"}
         yield
         if width > 1 and obstacles == self._obstacles:
-            name, hint = f"!{next(self._names)}", '!{!"llvm.loop.vectorize.%s", %s}'
-            hints = hint % ("enable", "i1 true"), hint % ("width", f"i32 {width}")
-            self.declare(name, f"{name} = distinct !{{{name}, {', '.join(hints)}}}")
-            note = f", !llvm.loop {name}"
-        self.jump(test, end, note)
+            hints = {"vectorize.enable": "i1 true", "vectorize.width": f"i32 {width}"}
+        name = f"!{next(self._names)}"
+        nodes = ", ".join(f'!{{!"llvm.loop.{key}", {value}}}' for key, value in hints.items())
+        self.declare(name, f"{name} = distinct !{{{name}, {nodes}}}")
+        self.jump(test, end, f", !llvm.loop {name}")
 
     @contextlib.contextmanager
     def loop(self, start: Term | int, stop: Term | int, *, width: int = 1) -> Iterator[Term]:
