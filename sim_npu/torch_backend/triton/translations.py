@@ -4,14 +4,14 @@ import hashlib
 import threading
 
 from triton.compiler import ASTSource
-from triton.compiler.compiler import filter_traceback
 from triton.runtime.jit import compute_cache_key
 
 from sim_npu._forks import freed_in_child
 from sim_npu.device.chips import Chip
-from sim_npu.errors import Finding
+from sim_npu.errors import Finding, LaunchError
 from sim_npu.torch_backend.triton import dialect, limits
 from sim_npu.torch_backend.triton.compiler import machine, reading
+from sim_npu.torch_backend.triton.modules import MLIRCompilationError
 
 _ONE_AT_A_TIME = freed_in_child(threading.RLock())
 
@@ -21,11 +21,7 @@ class Translation:
 
     def __init__(self, source: ASTSource) -> None:
         self.name = source.name
-        try:
-            self.text = dialect.emit(source)
-        except Exception as error:
-            filter_traceback(error)
-            raise
+        self.text = dialect.emit(source)
         self.hash = hashlib.sha256(self.text.encode()).hexdigest()
         self._tree = reading.read(self.text, dialect.is_library)
         self._warnings: dict[tuple[Chip, bool], list[Finding]] = {}
@@ -34,7 +30,11 @@ class Translation:
     def check(self, chip: Chip, multibuffer: bool) -> list[Finding]:
         """Raises where the device's compiler refuses the kernel, and returns what it may refuse."""
         if (key := (chip, multibuffer)) not in self._warnings:
-            self._warnings[key] = limits.check(self._tree, self.name, chip, multibuffer=multibuffer)
+            try:
+                found = limits.check(self._tree, self.name, chip, multibuffer=multibuffer)
+            except LaunchError as x:
+                raise MLIRCompilationError(x.message, x.status, x.phase, x.rule) from None
+            self._warnings[key] = found
         return self._warnings[key]
 
     @property

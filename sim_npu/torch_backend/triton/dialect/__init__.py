@@ -11,5 +11,6 @@ from sim_npu.torch_backend.triton.dialect.front_end import (
     install,
     is_library,
 )
+from sim_npu.torch_backend.triton.dialect.names import BUFFERS
 
-__all__ = ["CODEGEN_FNS", "OPTIONS", "emit", "install", "is_library"]
+__all__ = ["BUFFERS", "CODEGEN_FNS", "OPTIONS", "emit", "install", "is_library"]

@@ -38,7 +38,7 @@ def cast(
     return s.cast(x, dtype, fp_downcast_rounding)
 
 
-def _float(s: Semantic, x: Any) -> tl.tensor:
+def floating(s: Semantic, x: Any) -> tl.tensor:
     x = s.to_tensor(x)
     if not x.dtype.is_standard_floating():
         raise ValueError(f"Expected dtype {tl.dtype.STANDARD_FP_TYPES} but got {x.dtype}")
@@ -49,10 +49,16 @@ def unary(operation: str) -> Callable[..., tl.tensor]:
     """Upstream has these only for float32 and float64."""
 
     def call(s: Semantic, x: Any) -> tl.tensor:
-        x = _float(s, x)
+        x = floating(s, x)
         return tl.tensor(getattr(s.builder, f"create_{operation}")(x.handle), x.type)
 
     return call
+
+
+def sigmoid(s: Semantic, x: Any) -> tl.tensor:
+    """Of 16-bit floats it gives float32, as upstream's does, and rounds nothing on the way."""
+    x = s.widened(floating(s, x))
+    return s.truediv(1.0, s.add(unary("exp")(s, s.minus(x)), 1.0, False))
 
 
 def ceil(s: Semantic, x: Any) -> tl.tensor:
@@ -71,19 +77,19 @@ def cdiv(s: Semantic, x: Any, div: Any) -> Any:
 
 def div_rn(s: Semantic, x: Any, y: Any) -> tl.tensor:
     x, y = s.binary_op_type_checking_impl(s.to_tensor(x), s.to_tensor(y))
-    return tl.tensor(s.builder.create_precise_divf(_float(s, x).handle, y.handle), x.type)
+    return tl.tensor(s.builder.create_precise_divf(floating(s, x).handle, y.handle), x.type)
 
 
 def fdiv(s: Semantic, x: Any, y: Any, ieee_rounding: bool = False) -> tl.tensor:
     """Unlike `/`, it promotes nothing."""
-    x, y = s.broadcast_impl_value(_float(s, x), _float(s, y))
+    x, y = s.broadcast_impl_value(floating(s, x), floating(s, y))
     require_alike("tl.fdiv", x, y)
     return tl.tensor(s.builder.create_fdiv(x.handle, y.handle), x.type)
 
 
 def fma(s: Semantic, x: Any, y: Any, z: Any) -> tl.tensor:
     result = tl.fma(*map(s.to_tensor, (x, y, z)), _semantic=s)
-    return _float(s, result)
+    return floating(s, result)
 
 
 def _scaled(s: Semantic, x: tl.tensor, scale: tl.tensor | None, form: str, axis: int) -> tl.tensor:

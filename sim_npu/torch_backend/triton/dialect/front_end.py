@@ -10,6 +10,7 @@ from typing import Any
 import triton
 from triton._C.libtriton import ir
 from triton.compiler import ASTSource, CompilationError, code_generator
+from triton.compiler.compiler import filter_traceback
 from triton.language import core
 
 from sim_npu.errors import UnsupportedError
@@ -55,20 +56,26 @@ def install() -> None:
     names.install()
 
 
-def emit(source: ASTSource) -> str:
-    """A kernel's IR in MLIR's generic form, with locations."""
-    context = ir.context()
-    ir.load_dialects(context)
+def _generate(source: ASTSource, context: ir.context) -> ir.module:
+    """Triton wraps every error in its own, but what is not modelled is no fault of the kernel."""
     options = SimpleNamespace(**OPTIONS)
     try:
-        module = code_generator.ast_to_ttir(source.fn, source, context, options, CODEGEN_FNS, {})
+        return code_generator.ast_to_ttir(source.fn, source, context, options, CODEGEN_FNS, {})
     except CompilationError as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        if isinstance(cause, UnsupportedError):
-            raise cause from None
-        raise
+        if not isinstance(cause, UnsupportedError):
+            filter_traceback(error)
+            raise
+    raise cause
+
+
+def emit(source: ASTSource) -> str:
+    """A kernel's IR in MLIR's generic form, with locations."""
+    context = ir.context()
+    ir.load_dialects(context)
+    module = _generate(source, context)
     # Only a malformed module prints in the generic form, so give it a function with no end.
     builder = ir.builder(context)
     signature = builder.get_function_ty([], [])

@@ -55,6 +55,11 @@ class Generator(CodeGenerator):
             fn, args = ours, args if function is fn else [fn.__self__, *args]
         return super().call_Function(node, fn, args, kws)
 
+    def _is_constexpr_global(self, name: str) -> bool:
+        """Releases that are built on Triton 3.2 take `SIZE: tl.constexpr = 8` for one too."""
+        annotation = self.gscope.get("__annotations__", {}).get(name)
+        return "constexpr" in str(annotation) or super()._is_constexpr_global(name)
+
     def visit_Adjusted(self, node: Adjusted) -> Any:
         return node.adjust(self.visit(node.inner))
 

@@ -29,6 +29,10 @@ def _of_floats(function: _Function) -> _Function:
     return lambda s, *operands: function(s, *_floats(s, *operands))
 
 
+def _classifying(test: _Function) -> _Function:
+    return lambda s, x: test(s, arithmetic.floating(s, x))
+
+
 def _in_float32(function: _Function, count: int = 1) -> _Function:
     """A constant or an integer is not rounded to 16 bits on its way in. The result is."""
 
@@ -103,9 +107,9 @@ _DISTINCT: dict[str, _Function] = {
     "erfinv": _in_float32(_lane_by_lane(special.erfinv)),
     "cyl_bessel_i0": _in_float32(_lane_by_lane(special.bessel_i0)),
     "nextafter": _of_floats(_lane_by_lane(special.nextafter)),
-    "isnan": _of_floats(lambda s, x: s.not_equal(x, x)),
-    "isinf": _of_floats(lambda s, x: s.equal(_magnitude(s, x), math.inf)),
-    "finitef": _of_floats(lambda s, x: s.less_than(_magnitude(s, x), math.inf)),
+    "isnan": _classifying(lambda s, x: s.not_equal(x, x)),
+    "isinf": _classifying(lambda s, x: s.equal(_magnitude(s, x), math.inf)),
+    "finitef": _classifying(lambda s, x: s.less_than(_magnitude(s, x), math.inf)),
     "signbit": _of_floats(_signbit),
     "ilogb": _to(tl.int32, "logb"),
     "llrint": _to(tl.int64, "rint"),

@@ -42,6 +42,11 @@ def _missing(name: str, advice: str) -> Callable[..., NoReturn]:
     return lambda s, *_, **__: s.unsupported(name, advice)
 
 
+def _of_the_hardware(module: str, *names: str) -> _Functions:
+    advice = "It needs the device's own cores and buffers."
+    return {name: _missing(f"{module}.{name}", advice) for name in names}
+
+
 def _compile_hint(s: Semantic, ptr: tl.tensor, hint_name: str, hint_val: Any = None) -> None:
     """Advice to the compiler, which changes no result."""
     if not isinstance(hint_name, str):
@@ -69,6 +74,8 @@ def _parallel(s: Semantic, *_: Any, **__: Any) -> NoReturn:
 class _Choices:
     """Stands for an enumeration that only functions which are not modelled take."""
 
+    __module__ = "triton.language.extra.cann"  # A kernel may use a global that is from there.
+
     def __getattr__(self, name: str) -> str:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -91,6 +98,7 @@ _LANGUAGE = _builtins(
     {
         **{name: arithmetic.unary(name) for name in _UNARY},
         "sqrt_rn": arithmetic.unary("precise_sqrt"),
+        "sigmoid": arithmetic.sigmoid,
         "ceil": arithmetic.ceil,
         "cdiv": arithmetic.cdiv,
         "div_rn": arithmetic.div_rn,
@@ -135,10 +143,7 @@ _EXTENSION = _SLICES | _builtins(
         "multibuffer": _multibuffer,
         "parallel": _parallel,
         "scope": _scope,
-        **{
-            name: _missing(f"extension.{name}", "It needs the device's own cores and buffers.")
-            for name in _OF_THE_HARDWARE
-        },
+        **_of_the_hardware("extension", *_OF_THE_HARDWARE),
     }
 )
 _LIBDEVICE = _builtins(
@@ -180,6 +185,7 @@ SUBSTITUTES = {
 }
 """Our function for each of Triton's that it stands in for, by the identity of Triton's."""
 PARALLEL = _EXTENSION["parallel"]
+BUFFERS = _builtins(_of_the_hardware("buffer", "alloc", "subview", "to_buffer", "to_tensor"))
 
 
 def install() -> None:

@@ -44,12 +44,6 @@ def associative_scan(
     return _scan(s, input, axis, _calling(s, combine_fn), reverse)
 
 
-def _widened(s: Semantic, x: tl.tensor) -> tl.tensor:
-    if x.dtype.primitive_bitwidth >= 32:
-        return x
-    return s.cast(x, tl.float32 if x.dtype.is_floating() else tl.int32)
-
-
 def _summand(s: Semantic, x: tl.tensor, dtype: tl.dtype | None) -> tl.tensor:
     if dtype is None and x.dtype.is_int() and x.dtype.int_bitwidth < 32:
         dtype = tl.int32 if x.dtype.is_int_signed() else tl.uint32
@@ -74,7 +68,7 @@ def cumprod(
     s: Semantic, input: tl.tensor, axis: int = 0, reverse: bool = False, dtype: Any = None
 ) -> tl.tensor:
     x = s.promoted(input) if dtype is None else s.cast(input, dtype)
-    return s.cast(_scan(s, _widened(s, x), axis, lambda a, b: s.mul(a, b, False), reverse), x.dtype)
+    return s.cast(_scan(s, s.widened(x), axis, lambda a, b: s.mul(a, b, False), reverse), x.dtype)
 
 
 def extreme(upstream: Any, pick: Callable[..., tl.tensor]) -> Callable[..., Any]:
@@ -94,7 +88,7 @@ def extreme(upstream: Any, pick: Callable[..., tl.tensor]) -> Callable[..., Any]
             return _calling(s, upstream)(s.promoted(input), *map(tl.constexpr, options))
         if not isinstance(propagate_nan, tl.PropagateNan):
             propagate_nan = tl.PropagateNan.ALL if propagate_nan else tl.PropagateNan.NONE
-        x = _widened(s, input)
+        x = s.widened(input)
         return _reduce(s, x, axis, lambda a, b: pick(s, a, b, propagate_nan), keep_dims)
 
     return call

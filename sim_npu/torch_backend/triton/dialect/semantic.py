@@ -75,6 +75,11 @@ class Semantic(TritonSemantic):
         x = self.to_tensor(x)
         return self.cast(x, tl.float32) if x.dtype.is_bf16() else x
 
+    def widened(self, x: tl.tensor) -> tl.tensor:
+        if x.dtype.primitive_bitwidth >= 32:
+            return x
+        return self.cast(x, tl.float32 if x.dtype.is_floating() else tl.int32)
+
     def cast(self, x: tl.tensor, dtype: tl.dtype, fp_downcast_rounding: Any = None) -> tl.tensor:
         if dtype.scalar.is_ptr() and x.dtype.is_int() and x.dtype.int_bitwidth != 64:
             raise TypeError(f"A pointer is made from a 64-bit integer, got {x.dtype}.")
@@ -98,6 +103,11 @@ class Semantic(TritonSemantic):
     def _restored(self, x: tl.tensor) -> tl.tensor:
         """A loaded boolean as the boolean that it was."""
         return self.truth(x) if any(x.handle is each for each in self.loaded_booleans) else x
+
+    def minus(self, x: tl.tensor) -> tl.tensor:
+        if self._restored(x).dtype.is_bool():
+            raise TypeError("A boolean cannot be negated with -. Use ~, or cast it first.")
+        return super().minus(x)
 
     def invert(self, x: tl.tensor) -> tl.tensor:
         return super().invert(self._restored(x))

@@ -13,7 +13,8 @@ def erfinv(x: tl.tensor) -> tl.tensor:
     for _ in tl.static_range(3):
         excess = tl.where(size < 0.5, tl.erf(y) - size, (1 - size) - libdevice.erfc(y))
         y -= excess * 0.886226925 * tl.exp(y * y)
-    return libdevice.copysign(tl.where(size == 1, float("inf"), y), x)
+    beyond = tl.where(size == 1, float("inf"), float("nan"))
+    return libdevice.copysign(tl.where(size < 1, y, beyond), x)
 
 
 def bessel_i0(x: tl.tensor) -> tl.tensor:
