@@ -283,8 +283,8 @@ def reverse(x, out):
 
 
 @pytest.mark.parametrize(("pointer", "rule"), [("*bf16", ""), ("*i32", "triton.integer-gather")])
-def test_only_floats_are_gathered(pointer, rule):
-    assert verdict(reverse, pointer=pointer) == rule
+def test_a_gather_of_integers_is_only_warned_of(pointer, rule):
+    assert " ".join(finding.rule for finding in check(reverse, pointer=pointer)) == rule
 
 
 def test_a_launch_is_refused_before_it_stores_and_multibuffer_reaches_the_check():

@@ -8,5 +8,4 @@ from sim_npu.torch_backend.triton.limits import buffer, dtypes
 
 def check(kernel: Op, name: str, chip: Chip, *, multibuffer: bool) -> list[Finding]:
     """Raises `LaunchError` if the device's compiler would fail, and returns the warnings."""
-    dtypes.check(kernel, name)
-    return buffer.check(kernel, name, chip, multibuffer=multibuffer)
+    return dtypes.check(kernel, name) + buffer.check(kernel, name, chip, multibuffer=multibuffer)

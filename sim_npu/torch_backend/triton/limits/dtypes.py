@@ -1,5 +1,6 @@
 """The dtypes that the device lacks, altogether or in one operation."""
 
+from sim_npu.errors import Finding
 from sim_npu.torch_backend.triton.compiler.ir import Op
 from sim_npu.torch_backend.triton.limits.constants import constants
 from sim_npu.torch_backend.triton.refusals import BOOLEAN_CUMSUM, FLOAT8, FLOAT64, INTEGER_GATHER
@@ -10,7 +11,7 @@ def _adds_booleans(scan: Op) -> bool:
     return any(each.type.element == "i1" for each in sums)
 
 
-def check(kernel: Op, name: str) -> None:
+def check(kernel: Op, name: str) -> list[Finding]:
     """A pointer to a missing dtype is allowed, and so is a constant that is cast to another."""
     ops = list(kernel.walk())
     folded = constants(ops)
@@ -21,8 +22,11 @@ def check(kernel: Op, name: str) -> None:
                 raise FLOAT64.error(f"Triton kernel {name} has a float64 value at {op.place}")
             if value.type.element.startswith("f8"):
                 raise FLOAT8.error(f"Triton kernel {name} has a float8 value at {op.place}")
-        if op.name == "tt.gather" and not op.results[0].type.is_float:
-            raise INTEGER_GATHER.error(f"Triton kernel {name} gathers integers at {op.place}")
         if op.name == "tt.scan" and _adds_booleans(op):
             problem = f"Triton kernel {name} takes a cumulative sum of booleans at {op.place}"
             raise BOOLEAN_CUMSUM.error(problem)
+    return [
+        INTEGER_GATHER.finding(f"Triton kernel {name} gathers integers at {op.place}")
+        for op in ops
+        if op.name == "tt.gather" and not op.results[0].type.is_float
+    ]
