@@ -102,6 +102,11 @@ def test_an_unlisted_dtype_is_unknown(dtype, call):
     torch.testing.assert_close(call(ones(2, 2)), call(torch.ones(2, 2)), check_device=False)
 
 
+def test_an_embedding_may_be_int8():
+    table = torch.tensor([[1, -2], [3, -4]], dtype=torch.int8).npu()
+    assert torch.embedding(table, torch.tensor([1, 0]).npu()).tolist() == [[3, -4], [1, -2]]
+
+
 def test_a_float64_scalar_takes_the_dtype_of_its_peer():
     assert (ones(2) * ones(dtype=torch.float64)).tolist() == [1, 1]
 

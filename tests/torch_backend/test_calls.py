@@ -35,7 +35,7 @@ def test_no_call_has_the_keyword_self(torch_npu):
         torch_npu.npu_format_cast(self=x, acl_format=29)
 
 
-@pytest.mark.parametrize("name", ["npu_format_cast", "npu_format_cast_"])
+@pytest.mark.parametrize("name", ["npu_format_cast", "_npu_format_cast", "npu_format_cast_"])
 def test_a_cast_stays_nd_without_the_opt_in(torch_npu, device, name):
     device.sanitizer.mode, cast = "raise", getattr(torch_npu, name)
     assert torch_npu.get_npu_format(cast(ones(32, 32), 29)) == 29 and not device.findings

@@ -59,6 +59,7 @@ def _retag(x: torch.Tensor, format: tensor.Format) -> None:
 @define(
     "npu",
     "npu_format_cast(Tensor input, int acl_format, int? customize_dtype=None) -> Tensor",
+    "_npu_format_cast(Tensor input, int acl_format) -> Tensor",
     backward=lambda a: [a.grads[0].clone()],
 )
 def _cast(a: SimpleNamespace) -> torch.Tensor:
