@@ -70,13 +70,6 @@ def _join(b: Builder, op: Op, first: Lanes, second: Lanes) -> Lanes:
     return whole.lanes()
 
 
-def _concatenate(b: Builder, op: Op, first: Lanes, second: Lanes) -> Lanes:
-    whole = b.store(op.results[0].type, tainted=bool(first.taint or second.taint))
-    _place(b, whole, first, lambda at: at)
-    _place(b, whole, second, lambda at: (at[0] + first.type.shape[0], *at[1:]))
-    return whole.lanes()
-
-
 def _outside(b: Builder, op: Op, outside: Lanes) -> Lanes:
     """The taint of lanes that are taken from outside their block. A kernel may discard them."""
     site, found = b.site(op, "indexes", op.results[0].type), b.code.variable(0, "i1")
@@ -158,6 +151,5 @@ RULES: dict[str, Rule] = {
     "tt.reshape": _reshape,
     "tt.split": _split,
     "tt.join": _join,
-    "tt.cat": _concatenate,
     "tt.gather": _gather,
 }
