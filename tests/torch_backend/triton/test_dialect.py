@@ -101,7 +101,7 @@ def test_what_later_front_ends_refuse_still_compiles():
     @triton.jit
     def function(x, y):
         first, second = three(x)
-        column = second[:, None, :]
+        column = second[:, None, :] + tl.program_id(0)[:, None]
         return first, tl.sum(column, 1), tl.cdiv(SEVEN, 2).to(tl.float32) + y
 
     assert_rows(applied(function, [1, 2, 3], [0, 0, 1]), [1, 2, 3], [2, 3, 4], [4, 4, 5])
@@ -193,6 +193,18 @@ def test_slices_with_constant_and_computed_offsets():
 
     x, y = normal(2, 10)
     assert_rows(applied(function, x, y), np.r_[x[:4], y[1:6:2], x[7:]], x[4], x[7:].max())
+
+
+def test_a_slice_at_a_computed_offset_may_be_larger_than_its_block():
+    @triton.jit
+    def kernel(out):
+        lanes = tl.arange(0, 12)
+        for at in range(0, 4, 12):
+            part = tl.extract_slice(tl.arange(1, 5), (at,), (12,), (1,))
+            tl.store(out + at + lanes, part, mask=at + lanes < 4)
+
+    kernel[(1,)](out := torch.zeros(4, device="npu"))
+    assert out.tolist() == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.uint8])

@@ -92,6 +92,13 @@ def fma(s: Semantic, x: Any, y: Any, z: Any) -> tl.tensor:
     return floating(s, result)
 
 
+def umulhi(s: Semantic, x: Any, y: Any) -> tl.tensor:
+    result = tl.umulhi(x, y, _semantic=s)
+    if result.dtype.int_bitwidth != 32:
+        raise ValueError(f"Expected dtype int32 but got {result.dtype}")
+    return result
+
+
 def _scaled(s: Semantic, x: tl.tensor, scale: tl.tensor | None, form: str, axis: int) -> tl.tensor:
     """Each run of `x` along the summed axis, times two to the power of its scale."""
     if form in ("e2m1", "e4m3", "e5m2"):

@@ -15,14 +15,14 @@ def _axis(x: tl.tensor, dim: int | None) -> int:
 def _offsets(
     s: Semantic, name: str, block: tl.tensor, offsets: Any, sizes: Any, strides: Any
 ) -> list[tl.tensor]:
-    """Refuses a slice that is known to leave its block."""
+    """Refuses a slice that is known to leave its block. One at a computed offset may be any size."""
     shape = plain(block.shape)
     if not shape or not len(shape) == len(offsets) == len(sizes) == len(strides):
         raise ValueError(f"{name}: each axis of {shape} needs an offset, a size and a stride.")
     if not all(isinstance(each, int) and each > 0 for each in (*sizes, *strides)):
         raise ValueError(f"{name}: sizes and strides must be positive constants.")
     for at, size, stride, whole in zip(offsets, sizes, strides, shape, strict=True):
-        if not 0 <= (at if isinstance(at, int) else 0) < whole - (size - 1) * stride:
+        if isinstance(at, int) and not 0 <= at < whole - (size - 1) * stride:
             known = [each if isinstance(each, int) else ... for each in offsets]
             raise ValueError(
                 f"{name}: offsets {known}, sizes {sizes} and strides {strides} do not lie inside "
@@ -100,8 +100,8 @@ def cat(
 def subscript(s: Semantic, x: tl.tensor, items: Any) -> tl.tensor:
     """`None` adds an axis. A colon does nothing, even where no axis is left for it."""
     for axis, item in enumerate(items if isinstance(items, list) else [items]):
-        if item is None and axis <= len(x.shape):
-            x = s.expand_dims(x, axis)
+        if item is None and (axis <= len(x.shape) or not x.type.is_block()):
+            x = s.expand_dims(x, min(axis, len(x.shape)))
         elif not isinstance(item, tl.slice) or any(
             plain(each) is not None for each in (item.start, item.stop, item.step)
         ):

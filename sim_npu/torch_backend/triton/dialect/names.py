@@ -104,6 +104,7 @@ _LANGUAGE = _builtins(
         "div_rn": arithmetic.div_rn,
         "fdiv": arithmetic.fdiv,
         "fma": arithmetic.fma,
+        "umulhi": arithmetic.umulhi,
         "cast": arithmetic.cast,
         "dot_scaled": arithmetic.dot_scaled,
         "load": memory.load,
