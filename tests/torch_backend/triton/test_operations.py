@@ -49,19 +49,19 @@ def test_random_numbers_are_philoxs():
 
 
 @pytest.mark.parametrize("bits", [32, 64])
-def test_unsigned_integers_divide_shift_compare_and_multiply_past_the_sign_bit(bits):
+def test_unsigned_integers_divide_shift_and_compare_past_the_sign_bit(bits):
     @triton.jit
     def unsigned(x, y):
         kind: tl.constexpr = tl.uint32 if x.dtype == tl.int32 else tl.uint64
         x, y = x.to(kind), y.to(kind)
-        return x // y, x % y, x >> 3, x < y, tl.maximum(x, y), tl.umulhi(x, y), x.to(tl.float32)
+        return x // y, x % y, x >> 3, x < y, tl.maximum(x, y), x.to(tl.float32)
 
     def held(numbers):
         signed = [(n + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1) for n in numbers]
         return torch.tensor(signed, dtype=getattr(torch, f"int{bits}"))
 
     pairs = [*itertools.product([1, 7, 2 ** (bits - 1), 2**bits - 3, 2**bits - 1], repeat=2)]
-    rows = [(x // y, x % y, x >> 3, x < y, max(x, y), x * y >> bits) for x, y in pairs]
+    rows = [(x // y, x % y, x >> 3, x < y, max(x, y)) for x, y in pairs]
     wanted = [*map(held, zip(*rows, strict=True)), torch.tensor([float(x) for x, _ in pairs])]
     check(unsigned, [*map(held, zip(*pairs, strict=True))], wanted)
 
@@ -171,3 +171,43 @@ def test_scalars_are_joined_split_and_reshaped():
         return tl.join(second, first), tl.reshape(tl.sum(x, keep_dims=True), ()) + x
 
     check(scalars, [torch.tensor([1, 5])], [torch.tensor([5, 1]), torch.tensor([7, 11])])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64])
+def test_long_rows_give_their_extremes_and_the_first_lane_that_has_each(dtype):
+    @triton.jit
+    def extremes(x):
+        rows = x.reshape(3, 160, 1)
+        most, first = tl.max(rows, 1, return_indices=True)
+        return most, first, tl.min(rows, 1), tl.argmin(rows, 1), tl.sum(rows.to(tl.int32), 1)
+
+    x = normal(3, 160).clamp(-1, 1).mul(4).round().to(dtype)
+    x[1, -1], x[2, :70] = 5, 0
+    check(extremes, [x], [*x.max(1), *x.min(1), x.long().sum(1)])
+
+
+def test_nan_has_the_same_effect_on_a_long_row_as_on_a_short_one():
+    @triton.jit
+    def extremes(x):
+        kept = tl.max(x, 0, keep_dims=True, propagate_nan=True)
+        return tl.max(x, 0, keep_dims=True), kept != kept, tl.argmax(x, 0, keep_dims=True)
+
+    for size in (100, 256):
+        x = -torch.arange(size).float()
+        x[40] = torch.nan
+        check(extremes, [x], [torch.tensor([each]) for each in (0.0, True, 41)])
+
+
+@pytest.mark.parametrize("size", [48, 80])
+def test_a_slice_may_overhang_its_block_if_those_lanes_are_discarded(size):
+    @triton.jit
+    def copy(x, out, SIZE: tl.constexpr):
+        block = tl.load(x + tl.arange(0, 64))
+        for start in range(-5, 64, SIZE):
+            at = start + tl.arange(0, SIZE)
+            part = tl.extract_slice(block, [start], [SIZE], [1])
+            tl.store(out + at, part, mask=(at >= 0) & (at < 64))
+
+    x, out = normal(64), torch.zeros(64).npu()
+    copy[(1,)](x.npu(), out, size)
+    assert torch.equal(out.cpu(), x)

@@ -1,5 +1,7 @@
 """Operations that only move lanes about."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 
 from sim_npu.torch_backend.triton.compiler.blocks import Builder, Index, Lanes, Rule, Store
@@ -99,45 +101,47 @@ def _gather(b: Builder, op: Op, x: Lanes, indices: Lanes) -> Lanes:
 
 
 def _window(
-    b: Builder,
-    op: Op,
-    whole: Type,
-    sizes: Sequence[int],
-    steps: Sequence[int],
-    offsets: Sequence[Lanes],
-) -> tuple[Callable[[Index], Index], Term]:
-    """Where each lane of a slice lies, kept inside the block, and whether it had to be kept."""
+    b: Builder, op: Op, whole: Type, steps: Sequence[int], offsets: Sequence[Lanes]
+) -> Callable[[Index], Index]:
+    """Where each lane of a slice lies, which may be outside the block."""
     taint = b.worst(*(each.taint for each in offsets))
     b.report_taint(taint, Event.TAINTED_ADDRESS, b.site(op, "slices", whole))
-    firsts, outside = [], b.code.number(0, "i1")
-    for offset, length, size, step in zip(offsets, whole.shape, sizes, steps, strict=True):
-        first, last = b.get(offset).wide(signed=True), length - 1 - (size - 1) * step
-        firsts.append(first.intrinsic("umin", last))
-        outside |= first.compare("ugt", last)
+    firsts = tuple(b.get(each).wide(signed=True) for each in offsets)
 
     def where(at: Index) -> Index:
-        return (
-            tuple(x + i * n for x, i, n in zip(firsts, at, steps, strict=True))
-            if at
-            else (*firsts,)
-        )
+        return tuple(x + i * n for x, i, n in zip(firsts, at, steps, strict=True)) if at else firsts
 
-    return where, outside
+    return where
+
+
+def _beyond(whole: Type, at: Index) -> Term:
+    tests = (i.compare("uge", size) for i, size in zip(at, whole.shape, strict=True))
+    return functools.reduce(operator.or_, tests)
 
 
 def extract(b: Builder, op: Op, steps: Sequence[int], x: Lanes, *offsets: Lanes) -> Lanes:
-    where, outside = _window(b, op, x.type, _shape(op) or [1] * len(steps), steps, offsets)
-    result = b.view(x, _shape(op), where)
-    return result.tainted(b.worst(result.taint, _outside(b, op, Lanes.of(Type((), "i1"), outside))))
+    """Only the lanes that lie outside the block are undefined."""
+    where = _window(b, op, x.type, steps, offsets)
+
+    def inside(at: Index) -> Index:
+        places = zip(where(at), x.type.shape, strict=True)
+        return tuple(i.intrinsic("umin", size - 1) for i, size in places)
+
+    result = b.view(x, _shape(op), inside)
+    beyond = b.lazy(Type(_shape(op), "i1"), lambda at: _beyond(x.type, where(at)), 1)
+    return result.tainted(b.worst(result.taint, _outside(b, op, beyond)))
 
 
 def insert(
     b: Builder, op: Op, steps: Sequence[int], x: Lanes, part: Lanes, *offsets: Lanes
 ) -> Lanes:
-    where, outside = _window(b, op, x.type, part.type.shape, steps, offsets)
+    where = _window(b, op, x.type, steps, offsets)
+    last = tuple(b.code.number(size - 1) for size in part.type.shape)
+    outside = _beyond(x.type, where(())) | _beyond(x.type, where(last))
     b.report(outside, Event.OUTSIDE_BLOCK, b.site(op, "inserts", x.type))
     whole = b.fill(b.store(x.type, tainted=bool(x.taint or part.taint)), x)
-    _place(b, whole, part, where)
+    with b.code.when(~outside):
+        _place(b, whole, part, where)
     return whole.lanes()
 
 

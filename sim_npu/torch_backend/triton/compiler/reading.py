@@ -14,6 +14,7 @@ from sim_npu.torch_backend.triton.compiler.ir import INLINED, Block, Op, Type, V
 _OP = re.compile(r'(?:(%\S+?)(?::(\d+))? = )?"([\w.]+)"\(([^)]*)\)(?:\[([^\]]*)\])?(.*)')
 _TYPE = re.compile(r"(?:tensor<((?:\d+x)*))?((?:!tt\.ptr<)*)(!?[\w.]+)(?:<[^>]*>)?(?:, \d+>)?")
 _ARGUMENT = re.compile(r"(%[^\s:]+): (.+?) loc\(")
+_NAME = re.compile(r"[^\s,]+")
 _ENTRY = "^bb0"
 
 
@@ -61,9 +62,7 @@ def _functions(text: str) -> list[_Text]:
         elif found := _OP.match(line):
             result, count, name, operands, targets, rest = found.groups("")
             results = [f"{result}#{n}" for n in range(int(count))] if count else result.split()
-            op = _Text(
-                name, results, *(re.findall(r"[^\s,]+", x) for x in (operands, targets)), rest
-            )
+            op = _Text(name, results, _NAME.findall(operands), _NAME.findall(targets), rest)
             region.setdefault(next(reversed(region), _ENTRY), ([], []))[1].append(op)
             if line.endswith("({"):
                 op.regions.append({})

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 from sim_npu.torch_backend.triton.compiler import control
@@ -12,6 +13,16 @@ from sim_npu.torch_backend.triton.compiler.ir import Op, Type
 from sim_npu.torch_backend.triton.compiler.numbers import rounded, widened
 
 Combine = Callable[[list[Term], list[Term]], list[Term]]
+_GROUP = 32
+"""A long reduction keeps so many totals side by side, if their order cannot matter."""
+_ORDERLESS = re.compile(r"((add|mul|and|or|xor)i|(max|min)(si|ui|numf|imumf))\((a,b|b,a)\)")
+_FIRST_EXTREME = re.compile(
+    r"select\((ori\(cmp(f[24]|i[2468])\(a,c\),andi\(cmp(f1|i0)\(a,c\),cmpi2\(b,d\)\)\)),a,c\),"
+    r"select\(\1,b,d\)"
+)
+"""As in `tl.argmax` and `tl.argmin`: the more extreme value, or else the lower position."""
+_LONGEST_FORMULA = 8
+"""In operations. A text could double in length with each."""
 
 
 def _fold(
@@ -105,11 +116,45 @@ def _ingredients(op: Op) -> list[list[int]]:
     ]
 
 
+def _formula(op: Op) -> str:
+    """What its region gives, such as `addf(a,b)`. A comparison ends with its predicate's number."""
+    (*steps, last), texts = (
+        op.blocks[0].ops,
+        dict(zip(op.blocks[0].arguments, "abcd", strict=False)),
+    )
+    for step in steps[:_LONGEST_FORMULA]:
+        name = step.name.removeprefix("arith.") + step.attribute("predicate")
+        operands = ",".join(texts.get(each, "?") for each in step.operands)
+        texts |= dict.fromkeys(step.results, f"{name}({operands})")
+    return ",".join(texts.get(each, "?") for each in last.operands)
+
+
+def _shortened(b: Builder, inputs: Sequence[Lanes], axis: int, combine: Combine) -> list[Lanes]:
+    """The totals of every `_GROUP`th lane along an axis, which vectors can compute."""
+    before, (size, *after) = inputs[0].type.shape[:axis], inputs[0].type.shape[axis:]
+
+    def where(at: Index) -> Index:
+        return (*at[:axis], at[axis] * _GROUP + at[axis + 1], *at[axis + 2 :])
+
+    groups = [b.view(each, (*before, size // _GROUP, _GROUP, *after), where) for each in inputs]
+    totals = [b.store(each.type._replace(shape=(*before, _GROUP, *after))) for each in inputs]
+    _fold(b, groups, totals, axis, combine)
+    return [each.lanes() for each in totals]
+
+
+def _has_nan(b: Builder, x: Lanes) -> Term:
+    found = b.code.variable(0, "i1")
+    with b.each(x.type.shape) as index:
+        lane = widened(b.get(x, index), x.type.element)
+        found.value |= lane.compare("uno", lane)
+    return found.value
+
+
 def _reduce(b: Builder, op: Op, *inputs: Lanes) -> list[Lanes]:
     """Also scans. A sum of 16-bit floats is kept in float32 until the end."""
     axis, backwards = int(op.attribute("axis")), op.attribute("reverse") == "true"
-    shape, (*steps, _) = op.results[0].type.shape, op.blocks[0].ops
-    adds = [(x.name, {*x.operands}) for x in steps] == [("arith.addf", {*op.blocks[0].arguments})]
+    shape, formula = op.results[0].type.shape, _formula(op)
+    adds, reduces = formula in ("addf(a,b)", "addf(b,a)"), op.name == "tt.reduce"
 
     def combine(totals: list[Term], lanes: list[Term]) -> list[Term]:
         if adds:
@@ -118,8 +163,16 @@ def _reduce(b: Builder, op: Op, *inputs: Lanes) -> list[Lanes]:
 
     values = [_wide(b, each) if adds else each for each in inputs]
     results = [b.store(each.type._replace(shape=shape)) for each in values]
-    sums = adds and op.name == "tt.reduce"
-    _fold(b, values, results, axis, combine, backwards=backwards, sums=sums)
+    size, *after = inputs[0].type.shape[axis:]
+    long = reduces and size >= 4 * _GROUP and size % _GROUP == 0 and math.prod(after) == 1
+    picks = _FIRST_EXTREME.fullmatch(formula)
+    if long and (picks or _ORDERLESS.fullmatch(formula)):
+        _fold(b, _shortened(b, values, axis, combine), results, axis, combine)
+        if picks and values[0].type.is_float:
+            with b.code.when(_has_nan(b, values[0])):  # Which lane is picked depends on the order.
+                _fold(b, values, results, axis, combine)
+    else:
+        _fold(b, values, results, axis, combine, backwards=backwards, sums=adds and reduces)
     taints = [b.worst(*(inputs[n].taint for n in each)) for each in _ingredients(op)]
     return [
         _narrow(b, result.lanes(), value.type).tainted(

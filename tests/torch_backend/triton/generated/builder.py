@@ -56,7 +56,7 @@ class Builder:
         small, large = ([1, 2, 4, 4], [8, 16]) if portable else ([1, 2, 3, 4, 5], [7, 8, 11, 16])
         self.sizes = [*self.random.sample(small, 2), self.pick(large)]
         self.random.shuffle(self.sizes)
-        self.long = self.pick([32, 64] if portable else [33, 48, 64, 100, 129])
+        self.long = self.pick([32, 64] if portable else [33, 48, 160, 100, 128])
 
     # Choices
 
