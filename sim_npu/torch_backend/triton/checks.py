@@ -63,6 +63,13 @@ PAGEABLE = Check(
     "A Triton kernel uses a host tensor that is not pinned.",
     "The device cannot reach pageable memory. Move the tensor with .npu(), or pin it.",
 )
+INTEGER_GATHER = Check(
+    "triton.integer-gather",
+    "error",
+    "A Triton kernel gives integers to `tl.gather`, which Triton-Ascend's manual rules out.",
+    "Gather x.to(tl.float32, bitcast=True), and cast it back. Some builds of Triton-Ascend accept "
+    "integers; if yours does, allow this finding.",
+)
 TIGHT_BUFFER = Check(
     "triton.tight-buffer",
     "warning",

@@ -1,6 +1,6 @@
 """What Triton-Ascend refuses. `explain` reads this, so it needs neither Triton nor torch."""
 
-from sim_npu.errors import AclStatus, Check, Refusal
+from sim_npu.errors import AclStatus, Refusal
 
 UNIFIED_BUFFER = Refusal(
     "triton.unified-buffer",
@@ -16,12 +16,6 @@ FLOAT8 = Refusal(
     "triton.float8",
     "a Triton kernel without float8 values",
     "This chip has no float8. Use a 16-bit float, or move the bytes as int8.",
-)
-INTEGER_GATHER = Check(
-    "triton.integer-gather",
-    "warning",
-    "A Triton kernel gives integers to `tl.gather`, which some releases of Triton-Ascend refuse.",
-    "Its manual allows only floats. Gather x.to(tl.float32, bitcast=True), and cast it back.",
 )
 BOOLEAN_CUMSUM = Refusal(
     "triton.boolean-cumsum",

@@ -282,9 +282,19 @@ def reverse(x, out):
     tl.store(out + lanes, tl.gather(tl.load(x + lanes), 7 - lanes, 0))
 
 
-@pytest.mark.parametrize(("pointer", "rule"), [("*bf16", ""), ("*i32", "triton.integer-gather")])
-def test_a_gather_of_integers_is_only_warned_of(pointer, rule):
-    assert " ".join(finding.rule for finding in check(reverse, pointer=pointer)) == rule
+def test_floats_may_be_gathered():
+    assert verdict(reverse, pointer="*bf16") == ""
+
+
+def test_a_gather_of_integers_is_an_error_that_can_be_passed_over(device):
+    x = (1 << 40) + torch.arange(8, device="npu")
+    out = torch.zeros_like(x)
+    device.sanitizer.mode = "raise"
+    with pytest.raises(npu.SanitizerError, match=r"triton\.integer-gather"):
+        reverse[(1,)](x, out)
+    device.sanitizer.mode = "warn"
+    reverse[(1,)](x, out)
+    assert out.tolist() == x.tolist()[::-1]
 
 
 def test_a_launch_is_refused_before_it_stores_and_multibuffer_reaches_the_check():

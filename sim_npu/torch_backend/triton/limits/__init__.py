@@ -7,5 +7,5 @@ from sim_npu.torch_backend.triton.limits import buffer, dtypes
 
 
 def check(kernel: Op, name: str, chip: Chip, *, multibuffer: bool) -> list[Finding]:
-    """Raises `LaunchError` if the device's compiler would fail, and returns the warnings."""
+    """Raises `LaunchError` if the device's compiler must fail, and returns why it may."""
     return dtypes.check(kernel, name) + buffer.check(kernel, name, chip, multibuffer=multibuffer)

@@ -1,9 +1,10 @@
 """The dtypes that the device lacks, altogether or in one operation."""
 
 from sim_npu.errors import Finding
+from sim_npu.torch_backend.triton.checks import INTEGER_GATHER
 from sim_npu.torch_backend.triton.compiler.ir import Op
 from sim_npu.torch_backend.triton.limits.constants import constants
-from sim_npu.torch_backend.triton.refusals import BOOLEAN_CUMSUM, FLOAT8, FLOAT64, INTEGER_GATHER
+from sim_npu.torch_backend.triton.refusals import BOOLEAN_CUMSUM, FLOAT8, FLOAT64
 
 
 def _adds_booleans(scan: Op) -> bool:
