@@ -208,10 +208,11 @@ def test_the_extension_imports_and_names_what_it_lacks(monkeypatch, capsys):
         torch.ops._C_ascend.npu_hc_post()
 
 
-def test_the_graph_compiler_runs_each_call_through_the_gate():
+@pytest.mark.parametrize("name", [None, "npugraph_ex"])
+def test_the_graph_compiler_runs_each_call_through_the_gate(name):
     import npugraph_ex
 
-    backend = npugraph_ex.get_npu_backend(compiler_config=npugraph_ex.CompilerConfig())
+    backend = name or npugraph_ex.get_npu_backend(compiler_config=npugraph_ex.CompilerConfig())
     compiled = torch.compile(lambda x: torch.ops.npu.npu_swiglu(x) + 1, backend=backend)
     assert (compiled(torch.zeros(2, 8).npu()) == 1).all()
     with pytest.raises(npu.LaunchError, match=r"swiglu\.dtype"):

@@ -22,4 +22,7 @@ def get_npu_backend(*, compiler_config: Any = None, **_: Any) -> Callable[..., A
     return _NpuFxCompiler(compiler_config)
 
 
+_by_name = get_npu_backend()
+"""What `torch.compile(backend="npugraph_ex")` finds, through an entry point."""
+
 __getattr__ = absent.guard(__name__)
