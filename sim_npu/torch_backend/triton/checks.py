@@ -60,7 +60,7 @@ TILED = Check(
 PAGEABLE = Check(
     "triton.host-tensor",
     "error",
-    "A Triton kernel uses a host tensor that is not pinned.",
+    "A Triton kernel is given a host tensor that is not pinned.",
     "The device cannot reach pageable memory. Move the tensor with .npu(), or pin it.",
 )
 INTEGER_GATHER = Check(

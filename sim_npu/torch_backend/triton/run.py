@@ -155,17 +155,12 @@ class Run:
         """Writes come first, or a graph's pool would take them for another's data."""
         writes, reads, origins = [], [], []
         for number, region in enumerate(self._regions):
-            if not (uses := self._entries[number].uses):
-                continue
-            if region.tiled:
-                self._listener.find(
-                    checks.TILED, region.name, f"uses {region.name}, which is in the NZ format"
-                )
-            if (buffer := region.buffer) is None:
-                if region.pageable:
-                    self._listener.find(
-                        checks.PAGEABLE, region.name, f"uses {region.name}, which is on the host"
-                    )
+            uses, find = self._entries[number].uses, self._listener.find
+            if region.pageable and region.nbytes:  # The device looks at each pointer it is given.
+                find(checks.PAGEABLE, region.name, f"uses {region.name}, which is on the host")
+            if region.tiled and uses:
+                find(checks.TILED, region.name, f"uses {region.name}, which is in the NZ format")
+            if (buffer := region.buffer) is None or not uses:
                 continue
             runs = functools.partial(_runs, rows, number)
             if uses & (READ | UPDATED):

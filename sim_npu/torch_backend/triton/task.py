@@ -41,6 +41,8 @@ class KernelTask(Task):
                 if number == len(self._regions):
                     self._regions.append(region)
                 value = value.data_ptr() | number << TAG
+            elif hasattr(value, "data_ptr"):  # Triton takes any such object for a pointer.
+                value = value.data_ptr()
             word = ("d", value) if type.is_float else ("Q", int(value) % 2**64)
             words.append(struct.pack(*word))
         self._words = b"".join(words)

@@ -1,6 +1,7 @@
 """What a kernel may touch, and kernels as stream tasks."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -176,8 +177,16 @@ def test_a_host_tensor_must_be_pinned(device):
     copy[(1,)](ramp(), target, 8, 8)
     assert target.tolist() == list(range(8))
     device.sanitizer.mode = "raise"
-    with pytest.raises(npu.SanitizerError, match="uses source, which is on the host"):
-        copy[(1,)](torch.ones(8), zeros(), 8, 8)
+    for loaded in (8, 0):
+        with found("triton.host-tensor", match="uses source, which is on the host"):
+            copy[(1,)](torch.ones(8), zeros(), loaded, 8)
+    copy[(1,)](torch.ones(0), zeros(), 0, 8)
+
+
+def test_any_object_with_an_address_and_a_dtype_is_a_pointer():
+    source, target = ramp(), zeros()
+    copy[(1,)](SimpleNamespace(data_ptr=source.data_ptr, dtype=source.dtype), target, 8, 8)
+    assert target.tolist() == list(range(8))
 
 
 @pytest.mark.parametrize("size", [16, 1 << 26])
