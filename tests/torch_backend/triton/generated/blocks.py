@@ -117,9 +117,12 @@ class _Reduction:
     """A block and an axis to reduce it along, or None for all of them."""
 
     def __init__(self, b, among, axis="any", whole=True):
-        rank = b.pick([1, 2, 3]) if axis in ("any", None) else b.random.randint(axis + 1, 3)
+        if axis == "long":
+            shape, axis = (b.pick([1, 4]), 128 if b.portable else b.pick([128, 160])), 1
+        else:
+            shape = b.shape(b.random.randint(1 if axis in ("any", None) else axis + 1, 3))
+        dtype, rank = b.dtype(among), len(shape)
         self.axis = b.pick([*range(rank), *[None] * whole]) if axis == "any" else axis
-        dtype, shape = b.dtype(among), b.shape(rank)
         self.x = b.fresh(dtype, shape, "plain") if b.chance(0.4) else b.value(dtype, shape)
         self.keep = b.chance(0.3)
         self.axes = tuple(range(rank)) if self.axis is None else (self.axis,)
@@ -281,7 +284,7 @@ def dot(b, dtype, form):
     b.share(*starts)  # The product must leave its accumulator as it was.
 
 
-_AXES, _WAYS = (0, 1, 2, None), (False, True)
+_AXES, _WAYS = (0, 1, 2, "long", None), (False, True)
 RECIPES = [
     *variants(transpose, [(1, 0), (1, 0, 2), (0, 2, 1), (1, 2, 0), (2, 0, 1)]),
     *variants(reshape, [1, 2, 3]),
@@ -293,7 +296,7 @@ RECIPES = [
     *variants(float_sum, _AXES),
     *variants(integer_sum, _AXES),
     *variants(extreme, ["max", "min"], _AXES),
-    *variants(position, ["argmax", "argmin"], [0, 1, 2]),
+    *variants(position, ["argmax", "argmin"], [0, 1, 2, "long"]),
     *variants(paired_reduction),
     *variants(branching_reduction),
     *variants(integer_scan, ["cumsum", "cumprod"], _WAYS),
