@@ -111,6 +111,12 @@ def test_a_float64_scalar_takes_the_dtype_of_its_peer():
     assert (ones(2) * ones(dtype=torch.float64)).tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.bfloat16, torch.complex64])
+def test_repeat_is_not_held_to_the_axes_of_a_copy_in_its_recipe(dtype):
+    x = torch.arange(18).view(2, 3, 1, 3, 1).to(dtype)
+    assert torch.equal(x.npu().repeat(1, 1, 2, 1, 2).cpu(), x.repeat(1, 1, 2, 1, 2))
+
+
 def test_a_strided_copy_has_at_most_eight_axes():
     x = torch.arange(16.0).view([2] * 4 + [1] * 5)
     error = refusal(x.npu().transpose(0, 2).contiguous)

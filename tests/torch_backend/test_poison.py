@@ -22,6 +22,7 @@ CASES = {
     "broadcast copy": lambda x: x.new_zeros(6, 5, 8).copy_(x[:, 1:2]),
     "cat": lambda x: torch.cat([x, ones(x, 6, 2, 8), x[:, 1:]], 1),
     "stack": lambda x: torch.stack([x[0], x[1]], -1),
+    "repeat": lambda x: x.repeat(2, 1, 2, 1, 3),
     "flip": lambda x: x.flip(0, 2).roll(1, 1),
     "pad": lambda x: torch.nn.functional.pad(x, (1, -2, 2, 0), value=5),
     "arithmetic": lambda x: (x[:, :1] * 2 + x).exp(),

@@ -25,6 +25,8 @@ _RECIPES = (
     *("CompositeImplicitAutograd", "CompositeExplicitAutograd"),
     "CompositeExplicitAutogradNonFunctional",
 )
+_WHOLE = (aten.convolution_backward.default, aten.constant_pad_nd.default, aten.repeat.default)
+"""One operator on the device, though PyTorch has only a recipe."""
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 _FILLS = (aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
 _UPDATED_COPIES = (
@@ -170,8 +172,6 @@ def register() -> list[torch.library.Library]:
         aten.empty_strided.default: _empty_strided,
         private.efficient_zeros: _zeros,
         aten.empty_like.default: _empty_like,
-        aten.convolution_backward.default: partial(fallback.run, aten.convolution_backward.default),
-        aten.constant_pad_nd.default: partial(fallback.run, aten.constant_pad_nd.default),
         private.to_copy: _to,
         aten.resize_.default: _resize,
         aten.clone.default: _clone,
@@ -185,7 +185,7 @@ def register() -> list[torch.library.Library]:
     kernels |= {op: partial(_fill, op) for op in _FILLS}
     kernels |= {op: partial(_updated_copy, op) for op in _UPDATED_COPIES}
     kernels |= {op.dtype: partial(_widened, op.default) for op in _PRODUCTS}
-    kernels = {op: partial(fallback.run, op) for op in _outranked()} | kernels
+    kernels = {op: partial(fallback.run, op) for op in (*_outranked(), *_WHOLE)} | kernels
     for op, kernel in kernels.items():
         private.untraced(getattr(kernel, "func", kernel))
         own.impl(op, kernel, "PrivateUse1")

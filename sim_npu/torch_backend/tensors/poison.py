@@ -26,7 +26,9 @@ STEERING = {"condition", "mask"}
 _POISON = Mark.POISON.value
 _MOST_RUNS = 1 << 24
 """A view of more separate runs of bytes counts as clean from its first element to its last."""
-_MOVERS = re.compile(r"fill|zero|copy|where|masked_(fill|scatter)|flip|roll|cat|constant_pad_nd")
+_MOVERS = re.compile(
+    r"fill|zero|copy|where|masked_(fill|scatter)|flip|roll|cat|repeat|constant_pad_nd"
+)
 _ELEMENTWISE = re.compile(
     r"fill|floor_divide|irshift|hardswish|native_dropout|searchsorted|bucketize|isin"
 )
