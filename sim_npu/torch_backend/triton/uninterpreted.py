@@ -15,7 +15,13 @@ def install() -> None:
         return
     from triton.runtime.interpreter import InterpretedFunction
 
-    twin = functools.cache(lambda kernel: triton.JITFunction(kernel.fn, **kernel.kwargs))
+    @functools.cache
+    def twin(kernel: InterpretedFunction) -> triton.JITFunction:
+        for cell in kernel.fn.__closure__ or ():
+            if type(inner := cell.cell_contents) is InterpretedFunction and inner is not kernel:
+                cell.cell_contents = twin(inner)
+        return triton.JITFunction(kernel.fn, **kernel.kwargs)
+
     InterpretedFunction.run = property(lambda kernel: twin(kernel).run)
     for module in sys.modules.copy().values():
         for name, value in dict(getattr(module, "__dict__", ())).items():

@@ -307,9 +307,13 @@ def test_the_modules_that_triton_ascend_adds():
     import triton.backends.ascend.runtime
     from triton.backends.ascend.testing import do_bench_npu
     from triton.runtime.libentry import libentry
+    from triton.tools.get_ascend_devices import is_compile_on_910_95
 
+    assert is_compile_on_910_95 is False
     libentry()(copy)[(1,)](ramp(), out := zeros(), 8)
     assert out.tolist() == [*range(8)]
+    with pytest.raises(npu.UnsupportedError, match="says nothing of the device's"):
+        triton.testing.do_bench(print)
     with pytest.raises(npu.UnsupportedError, match="do_bench_npu"):
         do_bench_npu(print)
     with pytest.raises(npu.UnsupportedError, match=r"ascend\.compiler\.ttir_to_linalg"):
@@ -364,6 +368,31 @@ launch()
         "Cannot run Triton kernels without llvmlite. Install sim-npu's triton extra.",
         "14.0",
     ]
+
+
+def test_kernels_that_were_defined_for_the_interpreter_before_installing_are_compiled(tmp_path):
+    script = """
+import triton, triton.language as tl
+
+def make():
+    @triton.jit
+    def inner(x):
+        return x.sum() + tl.argmax(x, 0)
+
+    @triton.autotune([triton.Config({"N": 5})], key=[])
+    @triton.jit
+    def outer(out, N: tl.constexpr):
+        tl.store(out, inner(tl.arange(0, N)))
+
+    return outer
+
+kernel = make()
+import sim_npu, torch
+sim_npu.torch_backend.install()
+compiled = kernel[(1,)](out := torch.zeros(1, device="npu"), multibuffer=False)
+print(compiled.name, out.item())
+"""
+    assert run(tmp_path, script, TRITON_INTERPRET="1") == ["outer 14.0"]
 
 
 def test_an_unusable_triton_imports_and_refuses_to_launch(tmp_path):

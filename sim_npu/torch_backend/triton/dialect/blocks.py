@@ -15,7 +15,7 @@ def _axis(x: tl.tensor, dim: int | None) -> int:
 def _offsets(
     s: Semantic, name: str, block: tl.tensor, offsets: Any, sizes: Any, strides: Any
 ) -> list[tl.tensor]:
-    """Refuses a slice that is known to leave its block. One at a computed offset may be any size."""
+    """Refuses a slice at a constant offset that leaves its block."""
     shape = plain(block.shape)
     if not shape or not len(shape) == len(offsets) == len(sizes) == len(strides):
         raise ValueError(f"{name}: each axis of {shape} needs an offset, a size and a stride.")
