@@ -70,6 +70,7 @@ def test_the_model_rounds_as_pytorch_does():
 
 def test_upstreams_interpreter_agrees_with_the_model_too(tmp_path, pytestconfig):
     """It runs in a process without the simulator, on kernels that avoid its known faults."""
+    pytest.importorskip("triton", "3.7")  # Before that, its loops fail with NumPy 2.4.
     result = subprocess.run(
         [sys.executable, "-W", "ignore", "-m", compare.__name__, tmp_path],
         cwd=pytestconfig.rootpath,
