@@ -58,7 +58,7 @@ class _Machine(backend.State):
         """Unrolling would treble the time that a kernel takes to compile, for little gain."""
         target = llvm.Target.from_default_triple()
         machine = target.create_target_machine(
-            opt=2 if thorough else 1, reloc="pic", codemodel="small", jit=True, **self._host
+            opt=2 if thorough else 1, codemodel="large", jit=True, **self._host
         )
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_unrolling = options.slp_vectorization = thorough
