@@ -68,6 +68,7 @@ def _extend(triton: Any) -> None:
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
         return _refuse(triton, version, "it is too old")
     try:
+        _fill_in_gluon(triton)
         from sim_npu.torch_backend.triton import uninterpreted
 
         uninterpreted.install()  # The others build on the functions of `tl`.
@@ -84,6 +85,13 @@ def _extend(triton: Any) -> None:
             part.install()
     except (ImportError, AttributeError) as error:
         _refuse(triton, version, f"its internals are not as expected ({error})")
+
+
+def _fill_in_gluon(triton: Any) -> None:
+    """A client may put an empty module in its place, where Triton's front end needs two names."""
+    if gluon := sys.modules.get("triton.experimental.gluon.language"):
+        for name in ("static_assert", "static_print"):
+            vars(gluon).setdefault(name, getattr(triton.language, name))
 
 
 def _refuse(triton: Any, version: str, reason: str) -> None:

@@ -335,6 +335,8 @@ import os, sys
 import sim_npu as npu
 npu.torch_backend.install(npu.Device("Ascend910B4"))
 assert "triton" not in sys.modules
+for name in ("", ".gluon", ".gluon.language"):  # As vLLM-Ascend 0.27 does.
+    sys.modules[f"triton.experimental{name}"] = type(sys)(f"triton.experimental{name}")
 import triton.language.extra.cann.libdevice
 import torch, triton.language as tl
 print([name for name, each in triton.backends.backends.items() if each.driver.is_active()])
