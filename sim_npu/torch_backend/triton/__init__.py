@@ -68,7 +68,7 @@ def _extend(triton: Any) -> None:
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
         return _refuse(triton, version, "it is too old")
     try:
-        _fill_in_gluon(triton)
+        _drop_placeholders()
         from sim_npu.torch_backend.triton import uninterpreted
 
         uninterpreted.install()  # The others build on the functions of `tl`.
@@ -87,11 +87,11 @@ def _extend(triton: Any) -> None:
         _refuse(triton, version, f"its internals are not as expected ({error})")
 
 
-def _fill_in_gluon(triton: Any) -> None:
-    """A client may put an empty module in its place, where Triton's front end needs two names."""
-    if gluon := sys.modules.get("triton.experimental.gluon.language"):
-        for name in ("static_assert", "static_print"):
-            vars(gluon).setdefault(name, getattr(triton.language, name))
+def _drop_placeholders() -> None:
+    """A client may put empty modules where Triton-Ascend has none, but upstream needs its own."""
+    for name, module in sys.modules.copy().items():
+        if name.startswith("triton.experimental") and module and module.__spec__ is None:
+            del sys.modules[name]
 
 
 def _refuse(triton: Any, version: str, reason: str) -> None:
