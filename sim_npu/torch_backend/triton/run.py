@@ -16,6 +16,7 @@ from sim_npu.torch_backend.triton import checks
 from sim_npu.torch_backend.triton.compiler.machine import Program
 from sim_npu.torch_backend.triton.compiler.shared import (
     BUCKETS,
+    PAGE,
     PAGE_ROOM,
     POISON,
     READ,
@@ -32,6 +33,8 @@ from sim_npu.torch_backend.triton.regions import AddressSpace, Region
 _MOST_KEPT = 64 << 20
 """Bytes of working memory that stay for the next run."""
 _FEW_RUNS = 16
+_MOST_RUNS = 1 << 20
+"""With more, small gaps between loads count as loaded, or strides would take gigabytes to note."""
 _ROW = 4 * 8
 
 
@@ -144,12 +147,15 @@ class Run:
 
     def _collect(self) -> np.ndarray:
         """A row for each run of bytes: its region, start, stop and flags."""
-        rows, state = self._work.rows, ctypes.addressof(self._state)
+        rows, state, gap = self._work.rows, ctypes.addressof(self._state), 0
         while True:
-            count = self._program.collect(state, rows.address, room := len(rows.array) // _ROW)
-            if count <= room:
+            count = self._program.collect(state, rows.address, room := len(rows.array) // _ROW, gap)
+            if count > _MOST_RUNS and not gap:
+                gap = PAGE
+            elif count > room:
+                rows.at_least(count * _ROW)
+            else:
                 return rows.array[: count * _ROW].view(np.int64).reshape(-1, 4).copy()
-            rows.at_least(count * _ROW)
 
     def _settle(self, rows: np.ndarray) -> list[Operand]:
         """Writes come first, or a graph's pool would take them for another's data."""

@@ -76,6 +76,26 @@ def test_values_poison_and_findings_are_the_models(device):
     assert len(seen) == 4
 
 
+@pytest.mark.parametrize("programs", [1024, 1025])
+def test_gaps_count_as_loaded_past_a_million_runs_but_never_as_stored(programs, device):
+    @triton.jit
+    def evens(x, STORES: tl.constexpr):
+        at = x + 2 * (tl.program_id(0) * 1024 + tl.arange(0, 1024))
+        if STORES:
+            tl.store(at, 1)
+        else:
+            tl.load(at, volatile=True)
+
+    device.sanitizer.mode = "warn"
+    evens[(programs,)](x := torch.empty(programs * 2048, dtype=torch.int8, device="npu"), True)
+    assert torch.equal(marks(x), torch.arange(len(x)) % 2 == 1)
+    torch.npu.synchronize()
+    evens[(programs,)](x, False)
+    with torch.npu.stream(torch.npu.Stream()):
+        x[1].fill_(0)
+    assert [each.rule for each in device.findings] == ["stream.race"] * (programs > 1024)
+
+
 def test_a_launch_may_touch_more_of_a_large_pool_than_the_ledger_has_room_for():
     @triton.jit
     def spread(pool, out, N: tl.constexpr):

@@ -328,10 +328,11 @@ class _Routines:
     def collect(self) -> None:
         """Writes the runs of bytes with equal flags, as region, start, stop and flags.
 
-        It returns how many there are, which may be more than there is `room` for.
+        It returns how many there are, which may be more than there is `room` for. Runs that were
+        only read are made one across a `gap` of so many bytes.
         """
         code = self.code
-        with self._define("i64", "collect", "ptr", "i64") as (rows, room):
+        with self._define("i64", "collect", "ptr", "i64", "i64") as (rows, room, gap):
             state, count = self.state, code.variable(0)
             last = [code.variable(0) for _ in range(4)]
             with code.loop(1, state.page_count) as number:
@@ -351,7 +352,8 @@ class _Routines:
                     end.value = _end_of_run(flags, begin, PAGE, code.number(0, "i8"))
                     with code.when(same.ne(0)):
                         was = [each.value for each in last]
-                        joins = was[0].eq(region) & was[2].eq(base + begin) & was[3].eq(same)
+                        near = (base + begin - was[2]).compare("ule", same.eq(READ).choose(gap, 0))
+                        joins = was[0].eq(region) & was[3].eq(same) & near
                         count.value += (~joins).wide()
                         row = region, joins.choose(was[1], base + begin), base + end.value, same
                         for column, (variable, word) in enumerate(zip(last, row, strict=True)):

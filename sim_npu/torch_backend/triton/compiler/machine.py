@@ -24,7 +24,7 @@ from sim_npu.torch_backend.triton.compiler.lowering import Interface
 
 # These keep the interpreter's lock, and raise what a call back into Python has raised.
 _KERNEL = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)
-_COLLECT = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+_COLLECT = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
 _DIGEST = hashlib.sha256().digest_size
 
 
