@@ -128,6 +128,25 @@ def test_pythons_min_and_max_work_lane_by_lane():
     assert_rows(applied(function, x, y), np.fmin(x, y), np.fmax(x, y).clip(0.5))
 
 
+def test_an_unsigned_index_is_never_negative():
+    @triton.jit
+    def kernel(table, indices, out):
+        last, lanes = tl.load(indices + 3), tl.arange(0, 4)
+        block, at = tl.load(table + tl.arange(0, 256)), tl.load(indices + lanes)
+        counts = tl.histogram(at, 256).to(tl.float32)
+        window = tl.make_block_ptr(table, [256], [1], [last], [4], [0])
+        tl.store(out + lanes, tl.gather(block, at, 0))
+        tl.store(out + 4 + lanes, tl.load(table + at))
+        tl.store(out + 8 + lanes, tl.extra.cann.extension.extract_slice(block, [last], [4], [1]))
+        tl.store(out + 12 + lanes, tl.load(window))
+        tl.store(out + 16 + lanes, tl.extra.cann.extension.get_element(block, [last]))
+        tl.store(out + 20 + lanes, tl.sum(counts * block))
+
+    indices, out = [0, 127, 128, 252], torch.zeros(6, 4, device="npu")
+    kernel[(1,)](on_npu(range(256), torch.float32), on_npu(indices, torch.uint8), out)
+    assert_rows(host(out), indices, indices, range(252, 256), range(252, 256), 252, sum(indices))
+
+
 def test_a_loaded_boolean_is_int8_but_negates_as_a_boolean():
     @triton.jit
     def kernel(flags, out, count):

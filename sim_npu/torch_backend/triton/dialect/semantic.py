@@ -148,6 +148,12 @@ class Semantic(TritonSemantic):
         require_alike("tl.join", x, y)
         return super().join(x, y)
 
+    def gather(self, x: tl.tensor, index: tl.tensor, axis: int) -> tl.tensor:
+        """The IR's integers have no sign, and an index is read as a signed one."""
+        return super().gather(
+            x, self.widened(index) if index.dtype.is_int_unsigned() else index, axis
+        )
+
     def _str_to_dot_input_precision(self, precision: str) -> Any:
         """Products are exact here, also where the device may shorten their operands."""
         if precision.lower() not in (known := self.builder.options.allowed_dot_input_precisions):
