@@ -70,9 +70,17 @@ INTEGER_GATHER = Check(
     "Gather x.to(tl.float32, bitcast=True), and cast it back. Some builds of Triton-Ascend accept "
     "integers; if yours does, allow this finding.",
 )
+LOST_CARRY = Check(
+    "triton.lost-carry",
+    "error",
+    "A loop in a Triton kernel copies one variable to another that began as the same value.",
+    "Triton's compiler sees no change, so on the device the copy would keep its first value. Give "
+    "each variable a first value of its own: call tl.zeros for each, or write b = a + 0 for b = a.",
+)
 TIGHT_BUFFER = Check(
     "triton.tight-buffer",
     "warning",
-    "A Triton kernel's blocks fit in the unified buffer only if the compiler arranges them well.",
-    'The device\'s compiler may fail with "ub overflow". Use smaller blocks, or multibuffer=False.',
+    "A Triton kernel's blocks fit in a core's buffers only if the compiler arranges them well.",
+    'The device\'s compiler may fail with an error such as "ub overflow". Use smaller blocks, or '
+    "multibuffer=False.",
 )

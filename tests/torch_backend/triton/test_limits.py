@@ -229,6 +229,27 @@ def test_a_kernel_with_a_dot_is_never_refused_for_its_size(size, rule):
 
 
 @triton.jit
+def bare_product(x, out, M: tl.constexpr, K: tl.constexpr):
+    rows, inner = tl.arange(0, M), tl.arange(0, K)
+    left = tl.load(x + rows[:, None] * K + inner[None, :])
+    right = tl.load(x + inner[:, None] * M + rows[None, :])
+    tl.store(out + rows[:, None] * M + rows[None, :], tl.dot(left, right))
+
+
+@pytest.mark.parametrize(
+    ("rows", "inner", "rule"), [(256, 256, ""), (256, 272, TIGHT), (352, 16, ""), (368, 16, TIGHT)]
+)
+def test_tiles_that_no_buffer_of_a_cube_core_holds_draw_a_warning(rows, inner, rule):
+    assert verdict(bare_product, M=rows, K=inner) == rule
+
+
+def test_the_warning_gives_a_products_tiles_and_its_line():
+    (finding,) = check(bare_product, M=512, K=1024)
+    place = line_of(bare_product, "tl.dot")
+    assert f"tiles of 2048 KiB and 2048 KiB into one of 1024 KiB at {place}" in finding.message
+
+
+@triton.jit
 def through(x, out, DTYPE: tl.constexpr):
     values = tl.load(x + tl.arange(0, 8))
     values = values.to(DTYPE)

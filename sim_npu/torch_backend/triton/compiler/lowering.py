@@ -37,6 +37,8 @@ def _own(b: Builder, op: Op, *inputs: Lanes) -> Lanes:
             return moves.extract(b, op, [*map(int, steps)], *inputs)
         case ["insert", *steps]:
             return moves.insert(b, op, [*map(int, steps)], *inputs)
+        case ["lost", _]:
+            return inputs[0]
         case ["sort", axis, descending, signed]:
             return reductions.sort(b, op, int(axis), descending == "1", signed == "1", *inputs)
     raise unsupported(op, f"the external function {op.attribute('symbol')}")

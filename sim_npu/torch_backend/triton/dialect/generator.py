@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import triton.language as tl
-from triton.compiler.code_generator import CodeGenerator
 
 from sim_npu.torch_backend.triton.dialect import names
 from sim_npu.torch_backend.triton.dialect.block_pointers import Window
+from sim_npu.torch_backend.triton.dialect.carries import CarryingGenerator
 from sim_npu.torch_backend.triton.dialect.semantic import Semantic, plain
 
 
@@ -42,7 +42,7 @@ def _scalar(value: Any) -> Any:
     return value
 
 
-class Generator(CodeGenerator):
+class Generator(CarryingGenerator):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         if not self.is_gluon:

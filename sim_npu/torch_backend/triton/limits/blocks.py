@@ -9,14 +9,12 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from sim_npu.torch_backend.triton.compiler.flow import ATOMICS, Flow, deciders
+from sim_npu.torch_backend.triton.compiler.flow import Flow
 from sim_npu.torch_backend.triton.compiler.ir import Op, Value
-from sim_npu.torch_backend.triton.limits.constants import constants
+from sim_npu.torch_backend.triton.limits.constants import WIDENING, constants, runs_once
+from sim_npu.torch_backend.triton.limits.uses import STORES, needed
 
-_STORES = ("tt.store", *ATOMICS)
-_EFFECTS = (*_STORES, "tt.print")
 _VIEWS = ("tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans", "tt.bitcast")
-_WIDENING = ("arith.extf", "arith.extsi", "arith.extui")
 _NARROWING = ("arith.truncf", "arith.trunci")
 _Shape = tuple[int, ...]
 
@@ -30,9 +28,11 @@ class Held(NamedTuple):
     place: str
 
 
-def _slicing(op: Op) -> bool:
+def _is_view(op: Op) -> bool:
+    if op.name in _VIEWS:
+        return True
     external = op.name == "tt.extern_elementwise"
-    return external and op.attribute("symbol").startswith(("extract", "insert"))
+    return external and op.attribute("symbol").startswith(("extract", "insert", "lost"))
 
 
 def _distinct(op: Op, result: Value, known: dict[Value, _Shape]) -> _Shape:
@@ -57,7 +57,7 @@ def _distinct(op: Op, result: Value, known: dict[Value, _Shape]) -> _Shape:
 
 def _shares(op: Op, folded: set[Value]) -> Value | None:
     """The operand whose memory the result may use, even while that operand is still needed."""
-    if op.name in _VIEWS or _slicing(op):
+    if _is_view(op):
         return op.operands[0]
     varying = [each for each in op.operands if each not in folded]
     if op.name.startswith("arith.") and len(varying) == 1 < len(op.operands):
@@ -84,46 +84,29 @@ def _buffers(ops: Sequence[Op], folded: set[Value]) -> dict[Value, Value]:
     return buffers
 
 
-def _unrolled(ops: Sequence[Op]) -> set[Value]:
-    """What is carried into loops that run once, which the compiler replaces by their bodies."""
-    literals: dict[Value, int] = {}
-    found: set[Value] = set()
-    for op in ops:
-        if op.name == "arith.constant" and op.attribute("value").lstrip("-").isdigit():
-            literals[op.results[0]] = int(op.attribute("value"))
-        elif op.name in ("arith.bitcast", *_WIDENING) and op.operands[0] in literals:
-            literals[op.results[0]] = literals[op.operands[0]]
-        elif op.name == "scf.for" and all(each in literals for each in deciders(op)):
-            start, stop, step = (literals[each] for each in deciders(op))
-            if start + step >= stop:
-                found.update(op.blocks[0].arguments)
-    return found
-
-
 def _undone(ops: Sequence[Op]) -> set[Value]:
-    """What is widened only to be narrowed again."""
+    """What is widened only to be narrowed again, or for a gather, which may take it narrow."""
     users = collections.defaultdict(set)
     for op in ops:
         for each in op.operands:
             users[each].add(op.name)
-    widened = (op.results[0] for op in ops if op.name in _WIDENING)
-    return {each for each in widened if users[each].issubset(_NARROWING)}
+    widened = (op.results[0] for op in ops if op.name in WIDENING)
+    return {each for each in widened if users[each].issubset((*_NARROWING, "tt.gather"))}
 
 
 def _data(ops: Sequence[Op]) -> set[Value]:
     """What is loaded or stored, and what lies on the way from the one to the other."""
     loaded = {op.results[0] for op in ops if op.name == "tt.load" and op.results[0].type.shape}
-    stored = {op.operands[1] for op in ops if op.name in _STORES}
-    used = [each for op in ops if op.name in _EFFECTS for each in op.operands]
-    used += [each for op in ops if op.name != "tt.load" for each in deciders(op)]
+    stored = {op.operands[1] for op in ops if op.name in STORES}
     arithmetic = Flow(op for op in ops if op.name != "tt.load")
     between = arithmetic.reached(loaded) & arithmetic.sources(stored)
-    return between | stored | (loaded & Flow(ops).sources(used))
+    return between | stored | (loaded & needed(ops))
 
 
 def held(kernel: Op) -> dict[Value, Held]:
     ops = list(kernel.walk())
-    data, buffers = _data(ops) - _unrolled(ops) - _undone(ops), _buffers(ops, constants(ops))
+    data, buffers = _data(ops) - _undone(ops), _buffers(ops, constants(ops))
+    data -= {each for loop in runs_once(ops) for each in loop.blocks[0].arguments}
     data -= {each for op in ops if op.name == "tt.dot" for each in (*op.operands, *op.results)}
     shapes: dict[Value, _Shape] = {}
     found = {}

@@ -1,9 +1,10 @@
-"""Whether a kernel's blocks can fit in a vector core's unified buffer.
+"""Whether a kernel's blocks can fit in a vector core's unified buffer, or a cube core's buffers.
 
 The figure is a lower bound. The device's compiler adds temporaries and padding, so a kernel that
 passes here may still overflow there.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from sim_npu.torch_backend.triton.limits.blocks import Held, held
 from sim_npu.torch_backend.triton.refusals import UNIFIED_BUFFER
 
 _LISTED = 6
+_CUBE_ROOM = 512 * 1024
+"""The largest of a cube core's buffers, L1. Triton-Ascend's manual says that it sets a limit, but
+not whether the compiler splits a product to fit, so no product is refused."""
 
 
 class _Moment(NamedTuple):
@@ -74,15 +78,30 @@ def _peak(kernel: Op) -> _Moment:
     return max(reversed([_Moment(0, [], ""), *moments]), key=lambda each: each.size)
 
 
+def _oversized(products: Iterable[Op], name: str) -> Iterator[str]:
+    """A batch of products may be done one at a time."""
+    for op in products:
+        kinds = (each.type for each in op.operands)
+        left, right, result = (math.prod(each.shape[-2:]) * each.itemsize for each in kinds)
+        if max(left + right, result) > _CUBE_ROOM:
+            yield (
+                f"Triton kernel {name} multiplies tiles of {_kib(left)} and {_kib(right)} into one "
+                f"of {_kib(result)} at {op.place}, and a cube core's largest buffer has "
+                f"{_kib(_CUBE_ROOM)}"
+            )
+
+
 def check(kernel: Op, name: str, chip: Chip, *, multibuffer: bool) -> list[Finding]:
     if chip.unified_buffer_kib is None:
         return []
     room, peak = chip.unified_buffer_kib * 1024, _peak(kernel)
     problem = f"Triton kernel {name} holds {peak}, and the unified buffer has {_kib(room)}"
-    if any(op.name == "tt.dot" for op in kernel.walk()):
+    if products := [op for op in kernel.walk() if op.name == "tt.dot"]:
         # The compiler may keep such a kernel's blocks in the cube core's buffers, or split them.
-        shared = f"{problem} in each of the two vector cores that can share them"
-        return [TIGHT_BUFFER.finding(shared)] if peak.size > 2 * room else []
+        if peak.size > 2 * room:
+            shared = f"{problem} in each of the two vector cores that can share them"
+            return [TIGHT_BUFFER.finding(shared)]
+        return [TIGHT_BUFFER.finding(each) for each in dict.fromkeys(_oversized(products, name))]
     if peak.size > room:
         raise UNIFIED_BUFFER.error(problem)
     if multibuffer and 2 * peak.size > room:
