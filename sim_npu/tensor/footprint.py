@@ -29,9 +29,18 @@ def joined(starts: np.ndarray, stops: np.ndarray, gaps: np.ndarray) -> Spans:
 def merged(*parts: Spans) -> Spans:
     """In order, with those that touch made one."""
     starts, stops = map(np.concatenate, zip(*parts, strict=True))
+    if (starts[1:] > stops[:-1]).all():
+        return starts, stops
     order = np.argsort(starts)
     starts, stops = starts[order], np.maximum.accumulate(stops[order])
     return joined(starts, stops, starts[1:] > stops[:-1])
+
+
+def as_units(starts: np.ndarray, stops: np.ndarray) -> tuple[int, np.ndarray]:
+    """The same bytes in aligned units of one size: that size, and their indices."""
+    unit = int(np.gcd.reduce(np.concatenate((starts, stops)))) or 1
+    counts = (stops - starts) // unit
+    return unit, np.arange(counts.sum()) + np.repeat(stops // unit - counts.cumsum(), counts)
 
 
 class Footprint:
@@ -51,6 +60,10 @@ class Footprint:
         return cls(extent.runs)
 
     @classmethod
+    def of(cls, starts: np.ndarray, stops: np.ndarray) -> "Footprint":
+        return cls(lambda: (starts, stops - starts), len(starts))
+
+    @classmethod
     def rows(
         cls, extent: Extent, unit: int, at: Callable[[], np.ndarray], indices: int
     ) -> "Footprint":
@@ -65,7 +78,7 @@ class Footprint:
             starts, stops = merged((starts, stops), part.spans)
             if len(starts) > most:
                 return None
-        return cls(lambda: (starts, stops - starts), len(starts))
+        return cls.of(starts, stops)
 
     @cached_property
     def spans(self) -> Spans:
@@ -73,11 +86,7 @@ class Footprint:
         return merged((np.ravel(starts), np.ravel(starts + lengths)))
 
     def units(self) -> tuple[int, np.ndarray]:
-        """The same bytes in aligned units of one size: that size, and their indices."""
-        unit = int(np.gcd.reduce(np.concatenate(self.spans))) or 1
-        starts, stops = (edges // unit for edges in self.spans)
-        counts = stops - starts
-        return unit, np.arange(counts.sum()) + np.repeat(stops - counts.cumsum(), counts)
+        return as_units(*self.spans)
 
     def meets(self, other: "Footprint") -> bool:
         (starts, stops), (firsts, ends) = self.spans, other.spans

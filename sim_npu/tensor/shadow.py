@@ -6,6 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sim_npu.tensor.footprint import as_units
+
+_FEW_SPANS = 16
+_GRAINS_AT_ONCE = 1 << 16
+"""Marking many spans together takes some hundred bytes for each grain."""
+
 
 class Mark(enum.IntEnum):
     """Bits. `IntFlag` would cost ten Python calls for each test of one."""
@@ -101,6 +107,19 @@ class Shadow:
         piece, pieces = _pieces(starts, unit)
         column = np.asarray(marks, np.uint8).reshape(-1, 1)
         self.write(piece, pieces.ravel(), np.broadcast_to(column, pieces.shape))
+
+    def write_spans(self, starts: np.ndarray, stops: np.ndarray, mark: int) -> None:
+        """`fill_range` for each, in bounded memory."""
+        if len(starts) > _FEW_SPANS:
+            grain = np.gcd.reduce(np.append(starts, stops), initial=self.grain)
+            grains = (stops - starts) // grain
+            short = np.flatnonzero(grains < _GRAINS_AT_ONCE)
+            turns = grains[short].cumsum() // _GRAINS_AT_ONCE
+            for some in filter(len, np.split(short, np.flatnonzero(np.diff(turns)) + 1)):
+                self.write(*as_units(starts[some], stops[some]), mark)
+            starts, stops = np.delete(starts, short), np.delete(stops, short)
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+            self.fill_range(start, stop, mark)
 
     def read_runs(self, starts: np.ndarray, unit: int) -> np.ndarray:
         return np.bitwise_or.reduce(self.read(*_pieces(starts, unit)), axis=-1)

@@ -80,7 +80,7 @@ class _Awaited(torch.Tensor):
             for position, tensor in enumerate(used):
                 indexed = name in _INDEXING and not (position or kwargs) and args[0] is tensor
                 for each in transfers.overlapping(tensor, transfers.Download):
-                    if not indexed or _selected(name, args).meets(Footprint.whole(each.extent)):
+                    if not indexed or _selected(name, args).meets(each.footprint):
                         with each.scheduler.lock:
                             if each in each.pinned.transfers:
                                 each.interrupt(f"{name} at {caller()}")

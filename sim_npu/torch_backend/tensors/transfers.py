@@ -3,6 +3,9 @@
 A source is compared, at the wait, with what it held when it was copied. A destination holds poison
 wherever the copy changes it. A copy is forgotten early only if a later one stands for it, or if
 its host memory is gone.
+
+A kernel's loads and stores of pinned memory are pending in the same way. But the host may refill
+what it has loaded, and what it has stored is there at once.
 """
 
 import contextlib
@@ -20,6 +23,7 @@ from sim_npu.device.streams.scheduler import Scheduler
 from sim_npu.device.tasks.ordering import NEVER, Run
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
+from sim_npu.tensor.footprint import Footprint
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import private
 from sim_npu.torch_backend.refusals import EARLY_READ, REFILLED
@@ -35,7 +39,7 @@ class Pinned:
     """One storage, for as long as it has pending copies."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage, self.address = weakref.ref(storage), storage.data_ptr()
+        self.storage = weakref.ref(storage)
         self.kept: torch.UntypedStorage | None = None
         """The storage of an upload, which may be refilled and dropped before it is compared."""
         self.transfers: list[_Transfer] = []
@@ -80,17 +84,32 @@ def pinned_of(host: torch.Tensor) -> Pinned | None:
     return pending.get(id(host.untyped_storage())) if pending and host.numel() else None
 
 
-def overlapping(host: torch.Tensor, kind: type[_T]) -> list[_T]:
+def storages() -> list[torch.UntypedStorage]:
+    """Those with pending copies. A search for plain tensors would miss any that are watched."""
+    alive = (each.storage() for each in list(backend.state(_Copies).pinned.values()))
+    return [each for each in alive if each is not None]
+
+
+def overlapping(host: torch.Tensor, kind: type[_T], rows: Footprint | None = None) -> list[_T]:
+    """Those that use any of this tensor's bytes, or of these `rows` among them."""
     if (pinned := pinned_of(host)) is None or pinned.storage() is None:
         return []
     extent = memory.extent(host)
-    return [x for x in pinned.transfers if isinstance(x, kind) and x.extent.overlaps(extent)]
+    return [
+        x
+        for x in pinned.transfers
+        if isinstance(x, kind)
+        and x.extent.overlaps(extent)
+        and (not (rows or x.rows) or x.footprint.meets(rows or Footprint.whole(extent)))
+    ]
 
 
 class _Transfer:
     """Made by the task that copies. One whose `run` has no epoch stands for a task that waits."""
 
     verb = ""
+    rows: Footprint | None = None
+    """Set if it uses only some of its extent, as a kernel may."""
 
     def __init__(self, scheduler: Scheduler, run: Run, host: torch.Tensor) -> None:
         self.scheduler, self.run, self.extent = scheduler, run, memory.extent(host)
@@ -104,6 +123,10 @@ class _Transfer:
         self.pinned.transfers.append(self)
         if run.epoch != NEVER:
             scheduler.unawaited[self.end] = run.epoch
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.rows or Footprint.whole(self.extent)
 
     def host(self) -> torch.Tensor | None:
         """Unless the storage is gone, or has been resized to less."""
@@ -128,7 +151,8 @@ class _Transfer:
                     tensor.__class__ = torch.Tensor
 
     def end(self) -> list[Finding]:
-        raise NotImplementedError
+        self.forget()
+        return []
 
 
 class _Upload(_Transfer):
@@ -171,7 +195,7 @@ class _Upload(_Transfer):
 
 
 class Download(_Transfer):
-    verb = "writes"
+    verb, target = "writes", "destination"
     _values: torch.Tensor | None = None
 
     def begin(self, host: torch.Tensor, source: torch.Tensor) -> None:
@@ -194,13 +218,20 @@ class Download(_Transfer):
 
     def end(self) -> list[Finding]:
         self.deliver()
-        self.forget()
-        return []
+        return super().end()
 
     def interrupt(self, user: object) -> None:
         self.end()
-        problem = f"{user} uses the destination of {self.run}, which nothing has waited for"
+        problem = f"{user} uses the {self.target} of {self.run}, which nothing has waited for"
         self.scheduler.sanitizer.report([EARLY_READ.finding(problem)])
+
+
+class _Load(_Transfer):
+    verb = "reads"
+
+
+class _Store(Download):
+    target = "pinned output"
 
 
 @contextlib.contextmanager
@@ -221,17 +252,17 @@ def changing(host: torch.Tensor) -> contextlib.AbstractContextManager[None]:
     return _excused(host)
 
 
-def before_reading(host: torch.Tensor, run: Run) -> None:
-    """A copy may take what an earlier one brings to the host, if it is ordered after that."""
-    for each in overlapping(host, Download):
+def before_reading(host: torch.Tensor, run: Run, rows: Footprint | None = None) -> None:
+    """A task may take what an earlier one brings to the host, if it is ordered after that."""
+    for each in overlapping(host, Download, rows):
         if each.precedes(run):
             each.deliver()
         else:
             each.interrupt(run)
 
 
-def before_writing(host: torch.Tensor, run: Run) -> None:
-    for each in overlapping(host, _Transfer):
+def before_writing(host: torch.Tensor, run: Run, rows: Footprint | None = None) -> None:
+    for each in overlapping(host, _Transfer, rows):
         if not each.precedes(run):
             check = REFILLED if isinstance(each, _Upload) and run.epoch == NEVER else RACE
             problem = f"{run} writes pinned memory that {each.run} {each.verb}"
@@ -239,11 +270,23 @@ def before_writing(host: torch.Tensor, run: Run) -> None:
             return each.scheduler.sanitizer.report([found])
 
 
-def before_kernel(address: int) -> None:
-    """A kernel may read or write anywhere in this pinned storage."""
-    for each in backend.state(_Copies).all():
-        if each.pinned.address == address:
-            each.scheduler.complete([each.end])
+def bytes_of(storage: torch.UntypedStorage, start: int, stop: int) -> torch.Tensor:
+    with private.no_dispatch_modes():
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, start, [stop - start])
+
+
+def kernel_used(
+    scheduler: Scheduler, storage: torch.UntypedStorage, rows: Footprint, *, writes: bool
+) -> None:
+    """Checks what the running kernel has loaded or stored there, which is then pending."""
+    (starts, stops), run = rows.spans, scheduler.running
+    host = bytes_of(storage, int(starts[0]), int(stops[-1]))
+    (before_writing if writes else before_reading)(host, run, rows)
+    latest = (_Store if writes else _Load)(scheduler, run, host)
+    latest.rows = rows if len(starts) > 1 else None
+    for each in overlapping(host, type(latest))[:-1]:
+        if each.precedes(run) and rows.covers(each.footprint):
+            each.forget()
 
 
 def uploaded(scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:

@@ -12,6 +12,7 @@ from sim_npu.torch_backend.triton.compiler.numbers import FLOATS
 from sim_npu.torch_backend.triton.compiler.shared import (
     ADDRESS,
     EARLIER,
+    SITES,
     STRAY,
     TAG,
     UPDATED,
@@ -39,7 +40,7 @@ class Listener:
         self._kernel, self._sites, self._regions = kernel, sites, regions
         self._state, self._debug = state, debug
         self._strays: dict[int, str] = {}
-        """By taint, what the kernel did to get it."""
+        """By the site in a taint, what the kernel did there."""
         self.findings: dict[tuple[str, str], Finding] = {}
         self.hang: Finding | None = None
 
@@ -51,17 +52,17 @@ class Listener:
                 self._print(site, first)
             case Event.OUTSIDE | Event.PADDING:
                 what = self._stray(site, first, second)
-                self._strays.setdefault(STRAY + number % STRAY, what)
+                self._strays.setdefault(number % SITES, what)
                 if event == Event.OUTSIDE:
                     check = checks.STRAY_LOAD if site.verb == "loads" else checks.STRAY_STORE
                     self.find(check, site.place, what)
             case Event.OUTSIDE_BLOCK:
                 what = f"{deed} outside its block, in {self._program}"
-                self._strays.setdefault(STRAY + number % STRAY, what)
+                self._strays.setdefault(number % SITES, what)
                 if site.verb == "inserts":
                     self.find(checks.STRAY_SLICE, site.place, what)
             case Event.STRAY_STORED:
-                what = f"{self._strays[first]}, and stores the outcome at {site.place}"
+                what = f"{self._strays[first % SITES]}, and stores the outcome at {site.place}"
                 self.find(checks.STRAY_VALUE, site.place, what)
             case Event.TAINTED_ADDRESS:
                 self._tainted(site, f"{deed} by an address", first)
@@ -104,7 +105,7 @@ class Listener:
     def _stray(self, site: Site, pointer: int, count: int) -> str:
         if pointer >> TAG:
             region, element = self._element(site, pointer)
-            where = f"the storage of {region.name} ({element}"
+            where = f"the storage of {region.name('and')} ({element}"
         else:
             where = f"every live tensor (address {pointer:#x}"
         lanes = f"{count} element{'s' * (count > 1)}"
@@ -112,7 +113,7 @@ class Listener:
 
     def _tainted(self, site: Site, deed: str, taint: int) -> None:
         if taint >= STRAY:
-            what = f"{self._strays[taint]}, and {deed} that comes from it"
+            what = f"{self._strays[taint % SITES]}, and {deed} that comes from it"
             return self.find(checks.STRAY_VALUE, site.place, what)
         origin = self.origin(taint)
         check = OVERWRITTEN if isinstance(origin, Reuse) else POISONED_INDEX
@@ -124,7 +125,7 @@ class Listener:
             other = "stores another value" if site.verb == "stores" else "stores"
         else:
             other = "uses an atomic operation" if earlier & UPDATED else "loads"
-        what = f"{site.verb} {region.name} ({element}) at {site.place} in {self._program}"
+        what = f"{site.verb} {region.name()} ({element}) at {site.place} in {self._program}"
         self.find(checks.RACE, site.place, f"{what}, where another program {other}")
 
     def _print(self, site: Site, address: int) -> None:

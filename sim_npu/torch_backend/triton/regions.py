@@ -14,7 +14,7 @@ from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import pinning
-from sim_npu.torch_backend.tensors import memory
+from sim_npu.torch_backend.tensors import memory, transfers
 from sim_npu.torch_backend.triton.compiler.shared import Entry
 
 _BY_ADDRESS = "a tensor that it reaches by address"
@@ -24,12 +24,17 @@ class Region:
     """A tensor's whole storage. It keeps the bytes alive, but not the caller's claim on them."""
 
     def __init__(self, name: str, start: int, nbytes: int, owner: Any, *, tiled: bool) -> None:
-        self.name, self.start, self.nbytes, self._owner = name, start, nbytes, owner
+        self.start, self.nbytes = start, nbytes
+        self.names = [name]
+        """Of all the arguments that lie in it."""
         self.limit = start + (nbytes and block_size(nbytes))
         """Where the allocator's padding ends."""
         self.tiled = tiled
         self.buffer = owner if isinstance(owner, BorrowedBuffer) else None
-        """`None` for host memory."""
+        self.storage = None if self.buffer else owner
+        """It has this instead if it is on the host, or empty."""
+        self.users: list[torch.Tensor | None] = []
+        """The caller's own objects for host memory."""
 
     @classmethod
     def of(cls, name: str, tensor: torch.Tensor) -> "Region":
@@ -45,9 +50,9 @@ class Region:
             return cls(_BY_ADDRESS, start, owner.nbytes, owner, tiled=_is_tiled(held))
         return cls(_BY_ADDRESS, start, owner.nbytes(), owner, tiled=False)
 
-    @property
-    def pageable(self) -> bool:
-        return isinstance(self._owner, torch.UntypedStorage) and not pinning.is_pinned(self._owner)
+    def name(self, conjunction: str = "or") -> str:
+        *others, last = dict.fromkeys(self.names)
+        return f"{', '.join(others)} {conjunction} {last}" if others else last
 
     def entry(self) -> Entry:
         """It holds for as long as the shadow is left alone."""
@@ -83,6 +88,7 @@ def _searches() -> Iterator[dict[int, Any]]:
     """Ever slower ways to find tensors, by their addresses."""
     buffers = backend.device().memory.buffers()
     yield {x.memory.ctypes.data: x for x in buffers if isinstance(x, BorrowedBuffer)}
+    yield {x.data_ptr(): x for x in transfers.storages()}
     for search in (False, True):
         yield {x.data_ptr(): x for x in pinning.storages(search=search)}
 

@@ -1,28 +1,24 @@
 """One run of a compiled kernel: the memory that it works in, and what it is found to have done."""
 
+import contextlib
 import ctypes
-import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from sim_npu.device.tasks import task
 from sim_npu.device.tasks.task import Operand
-from sim_npu.tensor.footprint import Footprint
-from sim_npu.tensor.shadow import Mark, Shadow
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.tensors import transfers
-from sim_npu.torch_backend.triton import checks
+from sim_npu.torch_backend.internals import pinning
+from sim_npu.torch_backend.tensors import awaited, transfers
+from sim_npu.torch_backend.triton import checks, uses
 from sim_npu.torch_backend.triton.compiler.machine import Program
 from sim_npu.torch_backend.triton.compiler.shared import (
     BUCKETS,
-    PAGE,
     PAGE_ROOM,
     POISON,
-    READ,
     SLACK,
-    UPDATED,
-    WRITTEN,
     Entry,
     Event,
     State,
@@ -32,10 +28,8 @@ from sim_npu.torch_backend.triton.regions import AddressSpace, Region
 
 _MOST_KEPT = 64 << 20
 """Bytes of working memory that stay for the next run."""
-_FEW_RUNS = 16
-_MOST_RUNS = 1 << 20
-"""With more, small gaps between loads count as loaded, or strides would take gigabytes to note."""
-_ROW = 4 * 8
+_BATCH = 1 << 16
+"""How many of the ledger's rows are collected at once."""
 
 
 class _Memory:
@@ -55,7 +49,7 @@ class _Memory:
 class _Workspace:
     def __init__(self) -> None:
         self.buckets, self.pages = _Memory(4 * BUCKETS), _Memory(1024 * PAGE_ROOM)
-        self.values, self.taints, self.rows = _Memory(), _Memory(), _Memory(1 << 16)
+        self.values, self.taints, self.rows = _Memory(), _Memory(), _Memory(_BATCH * 4 * 8)
 
     @property
     def nbytes(self) -> int:
@@ -71,12 +65,6 @@ class _Spare(backend.State):
         self.workspaces: list[_Workspace] = []
 
 
-def _runs(rows: np.ndarray, region: int, flags: int) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and lengths of a region's runs that have any of the `flags`."""
-    rows = rows[(rows[:, 0] == region) & (rows[:, 3] & flags != 0)]
-    return rows[:, 1], rows[:, 2] - rows[:, 1]
-
-
 class Run:
     def __init__(
         self, name: str, program: Program, regions: Sequence[Region], *, debug: bool
@@ -88,6 +76,9 @@ class Run:
         )
         self._entries = (Entry * len(regions))(*map(Region.entry, regions))
         self._space: AddressSpace | None = None
+        self._pinned: list[int] = []
+        """The numbers of those regions. The kernel may change them until `_changing` is closed."""
+        self._changing = contextlib.ExitStack()
 
     @property
     def moved(self) -> int:
@@ -107,18 +98,35 @@ class Run:
         state.page_count, state.page_room = 1, len(work.pages.array) // PAGE_ROOM
         scratch = work.values.at_least(interface.values), work.taints.at_least(interface.taints)
         try:
+            for number, region in enumerate(self._regions):
+                if region.nbytes and not region.buffer:
+                    self._reach_host(number, region)
             self._program.run(words, ctypes.addressof(state), *scratch)
         finally:
-            operands = self._settle(self._collect())
+            footprints = self._mark()
+            if self._pinned:
+                self._changing.close()
             if state.tainted:
                 work.taints.array[: interface.taints] = 0
             if work.nbytes <= _MOST_KEPT:
                 backend.state(_Spare).workspaces.append(work)
-        sanitizer = backend.device().sanitizer
+        operands, sanitizer = self._operands(footprints), backend.device().sanitizer
         sanitizer.report([*self._listener.findings.values()])
         if self._listener.hang:
             raise sanitizer.fatal(self._listener.hang)
+        if self._pinned and sanitizer.checks:
+            self._check_pinned(footprints)
         return operands
+
+    def _reach_host(self, number: int, region: Region) -> None:
+        """The device looks at each pointer that it is given, even if the kernel does not use it."""
+        if pinning.is_pinned(region.storage):
+            host = transfers.bytes_of(region.storage, 0, region.nbytes)
+            self._changing.enter_context(transfers.changing(host))
+            self._pinned.append(number)
+        else:
+            name = region.name()
+            self._listener.find(checks.PAGEABLE, name, f"uses {name}, which is on the host")
 
     def _hear(self, event: int, site: int, first: int, second: int) -> None:
         state = self._state
@@ -136,57 +144,70 @@ class Run:
         if (region := self._space.find(address)) is None:
             padded = (n for n, x in enumerate(self._regions) if x.start <= address < x.limit)
             return next(padded, 0)
-        if region.buffer is None:
-            transfers.before_kernel(region.start)
         if (number := len(self._regions)) == len(self._entries):
             self._entries = (Entry * (2 * number))(*self._entries)
+        if not region.buffer:
+            self._reach_host(number, region)
         self._regions.append(region)
         self._entries[number] = region.entry()
         self._state.regions, self._state.region_count = ctypes.addressof(self._entries), number + 1
         return number
 
-    def _collect(self) -> np.ndarray:
-        """A row for each run of bytes: its region, start, stop and flags."""
-        rows, state, gap = self._work.rows, ctypes.addressof(self._state), 0
-        while True:
-            count = self._program.collect(state, rows.address, room := len(rows.array) // _ROW, gap)
-            if count > _MOST_RUNS and not gap:
-                gap = PAGE
-            elif count > room:
-                rows.at_least(count * _ROW)
-            else:
-                return rows.array[: count * _ROW].view(np.int64).reshape(-1, 4).copy()
+    def _collect(self, first: int, stop: int) -> int:
+        """Counts the rows of these pages of the ledger, and puts a batch in the workspace."""
+        state, work = self._state, self._work
+        state.pages = work.pages.address + (first - 1) * PAGE_ROOM
+        state.page_count = 1 + stop - first
+        return self._program.collect(ctypes.addressof(state), work.rows.address, _BATCH, 0)
 
-    def _settle(self, rows: np.ndarray) -> list[Operand]:
+    def _rows(self, count: int) -> np.ndarray:
+        return np.ndarray((count, 4), np.int64, self._work.rows.array)
+
+    def _batches(self, first: int, stop: int, count: int) -> Iterator[np.ndarray]:
+        """Of pages that have just been collected. Each batch takes the place of the last."""
+        if count <= _BATCH:
+            yield self._rows(count)
+            return
+        edges = np.linspace(first, stop, count // _BATCH + 3, dtype=int).tolist()
+        for part in itertools.pairwise(edges):
+            yield from self._batches(*part, self._collect(*part))
+
+    def _mark(self) -> uses.Footprints:
+        """Marks what the kernel has stored, and empties the ledger."""
+        stop, entries = self._state.page_count, self._entries
+        if (count := self._collect(1, stop)) > uses.FEW_ROWS:
+            return uses.gathered(self._batches(1, stop, count), self._regions, entries)
+        rows = self._rows(count).copy()
+        for number, region in enumerate(self._regions):
+            if entries[number].uses & uses.STORES:
+                uses.mark(rows, number, region, entries[number])
+        return uses.shared(rows)
+
+    def _operands(self, footprints: uses.Footprints) -> list[Operand]:
         """Writes come first, or a graph's pool would take them for another's data."""
         writes, reads, origins = [], [], []
         for number, region in enumerate(self._regions):
-            uses, find = self._entries[number].uses, self._listener.find
-            if region.pageable and region.nbytes:  # The device looks at each pointer it is given.
-                find(checks.PAGEABLE, region.name, f"uses {region.name}, which is on the host")
-            if region.tiled and uses:
-                find(checks.TILED, region.name, f"uses {region.name}, which is in the NZ format")
-            if (buffer := region.buffer) is None or not uses:
+            if (buffer := region.buffer) is None or not (used := self._entries[number].uses):
                 continue
-            runs = functools.partial(_runs, rows, number)
-            if uses & (READ | UPDATED):
-                used = Footprint(functools.partial(runs, READ | UPDATED), len(rows))
-                reads.append(Operand(buffer, task.READ, used))
-            if uses & (WRITTEN | UPDATED):
-                used = Footprint(functools.partial(runs, WRITTEN | UPDATED), len(rows))
-                writes.append(Operand(buffer, task.WRITE, used))
-                if buffer.shadow.may_hold:
-                    _mark(buffer.shadow, used, Mark.WRITTEN)
-            if uses & POISON:
-                _mark(buffer.shadow, Footprint(functools.partial(runs, POISON)), Mark.POISON)
+            if region.tiled:
+                name = region.name()
+                self._listener.find(checks.TILED, name, f"uses {name}, which is in the NZ format")
+            if used & uses.LOADS:
+                reads.append(Operand(buffer, task.READ, footprints(number, uses.LOADS)))
+            if used & uses.STORES:
+                writes.append(Operand(buffer, task.WRITE, footprints(number, uses.STORES)))
+            if used & POISON:
                 origins.append((buffer.shadow, self._listener.origin(self._entries[number].taint)))
         for shadow, origin in origins:
             shadow.origin = origin
         return writes + reads
 
-
-def _mark(shadow: Shadow, where: Footprint, mark: int) -> None:
-    if len(where.spans[0]) > _FEW_RUNS:
-        return shadow.write(*where.units(), mark)
-    for start, stop in zip(*map(np.ndarray.tolist, where.spans), strict=True):
-        shadow.fill_range(start, stop, mark)
+    def _check_pinned(self, footprints: uses.Footprints) -> None:
+        scheduler = backend.stream().scheduler
+        for flags, number in itertools.product((uses.STORES, uses.LOADS), self._pinned):
+            if self._entries[number].uses & flags:
+                region, writes = self._regions[number], flags == uses.STORES
+                rows = footprints(number, flags)
+                transfers.kernel_used(scheduler, region.storage, rows, writes=writes)
+                if writes:
+                    awaited.watch(*region.users)

@@ -1,12 +1,15 @@
 """What a kernel may touch, and kernels as stream tasks."""
 
 import json
+import tracemalloc
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import sim_npu as npu
-from sim_npu.tensor.shadow import Mark
+from sim_npu.tensor.shadow import Mark, Shadow
+from sim_npu.tensor.sparse_shadow import SparseShadow
 from tests.helpers import found, line_of
 
 torch = pytest.importorskip("torch")
@@ -54,6 +57,13 @@ def test_a_pointer_may_not_stray_into_another_argument():
     with pytest.raises(npu.SanitizerError, match=r"triton\.stray-store"):
         copy[(1,)](source, target, 8, 2, (source.data_ptr() - target.data_ptr()) // 4)
     assert source.tolist() == list(range(8))
+
+
+def test_a_storage_is_named_by_all_the_arguments_that_share_it():
+    with found("triton.stray-store", match=r"storage of source and target \(element 12 of 12"):
+        copy[(1,)](*zeros(12).split(8), 8, 8)
+    with found("triton.stray-store", match=r"storage of target \(element 0 of 0"):
+        copy[(1,)](zeros(0), zeros(0), 0, 8)
 
 
 def test_nothing_crashes_with_the_sanitizer_off(device):
@@ -175,6 +185,7 @@ def test_addresses_in_a_table_may_point_into_any_live_device_or_pinned_tensor():
 def test_a_host_tensor_must_be_pinned(device):
     target = torch.zeros(8).pin_memory()
     copy[(1,)](ramp(), target, 8, 8)
+    torch.npu.synchronize()
     assert target.tolist() == list(range(8))
     device.sanitizer.mode = "raise"
     for loaded in (8, 0):
@@ -197,6 +208,51 @@ def test_only_what_is_stored_counts_as_written(size):
     copy[(1,)](ramp(), target, 8, 3, 16)
     marks = memory.buffer(target).shadow.read(4, torch.arange(0, 64, 8).numpy())
     assert marks.tolist() == [Mark.WRITTEN, Mark.POISON] * 3 + [Mark.POISON] * 2
+
+
+@triton.jit
+def put_evens(source, target, N: tl.constexpr = 1024):
+    lanes = tl.program_id(0) * N + tl.arange(0, N)
+    tl.store(target + 2 * lanes, tl.load(source + lanes))
+
+
+def test_a_store_of_too_many_runs_to_keep_has_exact_marks_and_still_races(device, monkeypatch):
+    from sim_npu.torch_backend.triton import uses
+
+    monkeypatch.setattr(uses, "_MOST_RUNS", 1 << 12)
+    device.sanitizer.mode, size = "warn", 1 << 20
+    source, target = (torch.empty(n * size, dtype=torch.int8, device="npu") for n in (1, 3))
+    source[:-5].fill_(1)
+    target[-1].fill_(1)
+    put_evens[(1,)](source, target)
+    torch.npu.synchronize()
+    tracemalloc.start()
+    try:
+        put_evens[(size // 1024,)](source, target)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 32 * size, "That is what the ledger's rows alone would take."
+    with torch.npu.stream(torch.npu.Stream()):
+        target[-1].clone()
+        assert not device.findings
+        target[2 * size - 2].clone()
+    assert [each.rule for each in device.findings] == ["stream.race"]
+    torch.npu.synchronize()
+    expected = torch.ones(3 * size, dtype=torch.bool)
+    expected[: 2 * (size - 5) : 2] = expected[-1] = False
+    assert torch.equal(marks(target), expected)
+
+
+@pytest.mark.parametrize("lengths", [[3] * 40, [70_001] * 20, [1, 70_001, 30_000] * 8])
+@pytest.mark.parametrize("kind", [Shadow, SparseShadow])
+def test_spans_are_marked_exactly_whatever_their_lengths(kind, lengths):
+    stops = np.cumsum(np.add(lengths, 5))
+    shadow, expected = kind(int(stops[-1]) + 9, Mark.POISON), np.ones(stops[-1] + 9)
+    shadow.write_spans(stops - lengths, stops, Mark.WRITTEN)
+    for stop, length in zip(stops, lengths, strict=True):
+        expected[stop - length : stop] = 0
+    assert np.array_equal(shadow.read(1, np.arange(len(expected))), expected)
 
 
 def test_a_launch_is_traced_under_its_name_and_keeps_no_memory(device, tmp_path):
