@@ -18,8 +18,8 @@ REFILLED = Check(
 EARLY_READ = Check(
     "copy.read-too-soon",
     "error",
-    "The destination of a non-blocking copy to the host is used before the copy is waited for.",
-    "Synchronize its stream, or an event recorded after the copy, first.",
+    "Host memory that a non-blocking copy or a kernel writes is used before that is waited for.",
+    "Synchronize its stream, or an event recorded after it, first.",
 )
 UNUSED_UPDATE = Check(
     "capture.unused-update",

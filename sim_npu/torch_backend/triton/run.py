@@ -158,7 +158,7 @@ class Run:
         state, work = self._state, self._work
         state.pages = work.pages.address + (first - 1) * PAGE_ROOM
         state.page_count = 1 + stop - first
-        return self._program.collect(ctypes.addressof(state), work.rows.address, _BATCH, 0)
+        return self._program.collect(ctypes.addressof(state), work.rows.address, _BATCH)
 
     def _rows(self, count: int) -> np.ndarray:
         return np.ndarray((count, 4), np.int64, self._work.rows.array)

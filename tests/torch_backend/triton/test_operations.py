@@ -211,3 +211,19 @@ def test_a_slice_may_overhang_its_block_if_those_lanes_are_discarded(size):
     x, out = normal(64), torch.zeros(64).npu()
     copy[(1,)](x.npu(), out, size)
     assert torch.equal(out.cpu(), x)
+
+
+def test_a_kernel_that_is_too_long_to_optimise_gives_the_same_numbers():
+    @triton.jit
+    def unrolled(x, out, STEPS: tl.constexpr):
+        lanes, total = tl.arange(0, 128), tl.zeros([128], tl.float32)
+        for step in tl.static_range(STEPS):
+            row = tl.load(x + step * 128 + lanes)
+            total = total * 0.5 + tl.exp(row - tl.max(row))
+            tl.store(out + step * 128 + lanes, total)
+
+    x = torch.randn(80, 128, generator=torch.Generator().manual_seed(0))
+    unrolled[(1,)](x.npu(), out := torch.empty_like(x, device="npu"), len(x))
+    steps = torch.arange(len(x), dtype=torch.float64)
+    want = (0.5 ** (steps[:, None] - steps)).tril() @ (x - x.amax(1, keepdim=True)).double().exp()
+    torch.testing.assert_close(out.cpu(), want.float())

@@ -137,6 +137,45 @@ def test_poison_in_a_branch_or_in_the_mask_of_a_store_is_an_error(how):
     assert out.item() == 1
 
 
+def test_a_load_takes_each_lane_that_a_poisoned_mask_might_let_through():
+    @triton.jit
+    def prefix(x, length, out):
+        lanes = tl.arange(0, 256)
+        tl.store(out + lanes, tl.load(x + lanes, mask=lanes < tl.load(length)))
+
+    length, out = torch.empty(1, dtype=torch.int32, device="npu"), torch.zeros(256).npu()
+    prefix[(1,)](out.clone(), length, out)
+    assert marks(out).all()
+    with pytest.raises(npu.SanitizerError, match=r"triton\.stray-load"):
+        prefix[(1,)](torch.zeros(8).npu(), length, out)
+
+
+@triton.jit
+def bound(short, table, out, HOW: tl.constexpr, GUARDED: tl.constexpr):
+    lanes = tl.arange(0, 8)
+    x = tl.load(short + lanes)
+    real = (lanes < 5) | (not GUARDED)
+    index = tl.minimum(tl.maximum(x, 0), 7)
+    if HOW == "position":
+        tl.store(out, tl.argmax(tl.where(real, x, -1), 0))
+    elif HOW == "count":
+        tl.store(out, tl.sum(tl.where(real & (x > 0), 1, 0)))
+    elif HOW == "bits":
+        tl.store(out, tl.sum((x & 15) * real))
+    elif HOW == "lookup":
+        tl.store(out + lanes, tl.load(table + index), mask=real)
+    else:
+        tl.store(out + index, 1, mask=real)
+
+
+@pytest.mark.parametrize("how", ["position", "count", "bits", "lookup", "address"])
+def test_unlike_poison_a_stray_value_is_not_forgiven_for_being_bounded(how):
+    short, table = torch.arange(5).npu(), torch.arange(8).npu()
+    bound[(1,)](short, table, table.clone(), how, GUARDED=True)
+    with found("triton.stray-value", match="loads 3 elements"):
+        bound[(1,)](short, table, table.clone(), how, GUARDED=False)
+
+
 @triton.jit
 def even_rows(cache):
     tl.store(cache + 16 * tl.program_id(0) + tl.arange(0, 8), 1.0)

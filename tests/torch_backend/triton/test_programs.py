@@ -34,6 +34,15 @@ def share(x, out, HOW: tl.constexpr):
     elif HOW == "a load beside atomics":
         tl.atomic_add(x, 1)
         tl.store(out + me, tl.load(x))
+    elif HOW == "beside a ticket":
+        ticket = tl.atomic_add(out, 1)
+        tl.store(out + 1 + ticket, me, mask=ticket < 2)
+        tl.store(x, tl.load(x) + 1)
+    elif HOW == "the last by masks":
+        tl.store(x + 1 + me, 7)
+        last, lanes = tl.atomic_add(x, 1) == 3, tl.arange(0, 4)
+        tl.store(out + lanes, tl.load(x + 1 + lanes, mask=last), mask=last)
+        tl.store(x, 0, mask=last)
     elif HOW == "the same value":
         tl.store(x, 7)
         tl.store(out + me, tl.load(x))
@@ -67,6 +76,7 @@ RACES = {
     "an earlier store": r"loads x \(element 1 of 8\).*another program stores",
     "a later store": r"stores x \(element 1 of 8\).*another program loads",
     "a sum without atomics": "loads x .*another program stores",
+    "beside a ticket": "loads x .*another program stores",
     "zeroed by the first": "updates x .*another program stores",
     "a load beside atomics": "updates x .*another program loads",
 }
@@ -106,7 +116,7 @@ def test_a_store_into_poison_is_a_change_whatever_the_garbage_was():
     "how",
     [
         *("the same value", "own elements", "neighbouring bytes", "atomics"),
-        *("a lock", "the last to finish", "a chain"),
+        *("a lock", "the last to finish", "the last by masks", "a chain"),
     ],
 )
 def test_programs_may_share_memory_in_these_ways(how):
@@ -127,6 +137,10 @@ def wait(flag, out, HOW: tl.constexpr):
         while tl.load(flag, volatile=True) == 0:
             spins += 1
         tl.store(out, spins)
+    elif HOW == "round robin":
+        at = 0
+        while tl.atomic_add(flag + at, 0) == 0:
+            at = (at + 1) % 7
     elif HOW == "no step":
         for each in range(0, 4, tl.load(flag)):
             tl.store(out, each)
@@ -137,7 +151,7 @@ def wait(flag, out, HOW: tl.constexpr):
 
 
 @pytest.mark.parametrize("mode", ["raise", "off"])
-@pytest.mark.parametrize("how", ["barrier", "counting", "no step", "no progress"])
+@pytest.mark.parametrize("how", ["barrier", "counting", "round robin", "no step", "no progress"])
 def test_a_loop_that_cannot_end_is_an_error_in_every_mode(how, mode, device):
     device.sanitizer.mode = mode
     with found("triton.hang", match=rf"wait has a loop at {__file__}:\d+ .* program \[0, 0, 0\]"):

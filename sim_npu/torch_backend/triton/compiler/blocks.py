@@ -13,9 +13,9 @@ from typing import Any
 
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend.triton.compiler.code import Array, Code, Record, Term, Variable
-from sim_npu.torch_backend.triton.compiler.flow import ATOMICS, Flow, deciders
+from sim_npu.torch_backend.triton.compiler.flow import ATOMICS, BRANCHES, Flow, deciders, waits
 from sim_npu.torch_backend.triton.compiler.ir import Block, Op, Type, Value
-from sim_npu.torch_backend.triton.compiler.shared import Event, Site, State
+from sim_npu.torch_backend.triton.compiler.shared import STRAY, UNBOUNDED, Event, Site, State
 
 Index = tuple[Term, ...]
 _HELD = {"f16": "i16", "bf16": "i16", "f32": "float", "f64": "double"}
@@ -34,6 +34,14 @@ def held(type: Type) -> str:
 def width(size: int) -> int:
     """Of the vectors for a loop of this length."""
     return 8 if size >= 16 else 1
+
+
+def bounded(taint: Term) -> Term:
+    """Of a result that is valid whatever an undefined value was, though it depends on it.
+
+    Rows that pad a batch hold poison and lead to such results, but a stray value is a mistake.
+    """
+    return taint.has(STRAY).choose(taint & ~UNBOUNDED, 0)
 
 
 @dataclasses.dataclass(eq=False)
@@ -113,7 +121,10 @@ class Builder:
         flow = Flow(ops := list(kernel.walk()))
         self._uses = collections.Counter(each for op in ops for each in op.operands)
         self.undefined = flow.reached(x for op in ops if op.name in _SOURCES for x in op.results)
-        self.steering = flow.sources(each for op in ops for each in deciders(op))
+        self.steering = flow.sources(x for op in ops if op.name in BRANCHES for x in deciders(op))
+        """What branches and loops depend on."""
+        self.awaited = flow.reached(op.results[0] for op in ops if waits(op))
+        """What depends on a look at the progress of other programs."""
 
     # Operations.
 
@@ -177,6 +188,9 @@ class Builder:
 
     def taint_of(self, lanes: Lanes) -> Lanes:
         return lanes.taint or Lanes.of(Type(lanes.type.shape, "i8"), self.code.number(0, "i8"))
+
+    def bounded(self, taint: Lanes | None) -> Lanes | None:
+        return taint and self.map(taint.type, bounded, taint)
 
     def worst(self, *taints: Lanes | None) -> Lanes | None:
         first, *rest = dict.fromkeys(filter(None, taints)) or [None]

@@ -9,7 +9,7 @@ from sim_npu.torch_backend.triton.compiler.ir import INLINED, Op, Region, Value
 from sim_npu.torch_backend.triton.compiler.shared import Event
 
 _PATIENCE = 1 << 20
-"""A loop is stuck if nothing that could end it has changed for this many rounds."""
+"""After this many rounds, a loop is stuck if all that could end it is as it has been before."""
 
 
 def _stores(b: Builder, values: Sequence[Value]) -> list[Store]:
@@ -89,7 +89,7 @@ def _for(b: Builder, op: Op, *operands: Lanes) -> list[Lanes]:
 def _while(b: Builder, op: Op, *initial: Lanes) -> list[Lanes]:
     """It keeps a digest of all that its condition depends on, to see whether it gets anywhere."""
     test, body = op.blocks
-    digest, before, idle = (b.code.variable(0) for _ in range(3))
+    digest, saved, rounds = (b.code.variable(0) for _ in range(3))
     loaded = [x for each in op.walk() if each.name in ("tt.load", *ATOMICS) for x in each.results]
     steering = Flow(op.walk()).sources(deciders(test.ops[-1]))
     for value in steering.intersection([*test.arguments, *loaded]):
@@ -100,9 +100,11 @@ def _while(b: Builder, op: Op, *initial: Lanes) -> list[Lanes]:
 
     def goes_on() -> Term:
         condition, *results[:] = b.block(test, _read(carried))
-        idle.value = digest.value.eq(before.value).choose(idle.value + 1, 0)
-        before.value, digest.value = digest.value, 0
-        b.report(idle.value.eq(_PATIENCE), Event.STUCK, b.site(op, waits, condition.type))
+        count, again = rounds.value, digest.value.eq(saved.value)
+        b.report(again & (count > _PATIENCE), Event.STUCK, b.site(op, waits, condition.type))
+        # Saved at each power of two, so that a cycle of any length comes back to it.
+        saved.value = count.has(count - 1).choose(saved.value, digest.value)
+        rounds.value, digest.value = count + 1, 0
         return _decision(b, op, "bounds a loop", condition) & b.call("i1", "going")
 
     with b.code.repeat(goes_on):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from sim_npu.torch_backend.triton.compiler.ir import INLINED, Op, Value
 
 ATOMICS = ("tt.atomic_rmw", "tt.atomic_cas")
+BRANCHES = ("scf.if", "scf.for", "scf.condition", "cf.cond_br")
 _Edge = tuple[Sequence[Value], Sequence[Value]]
 
 
@@ -25,6 +26,11 @@ def deciders(op: Op) -> list[Value]:
         case "tt.store" | "tt.atomic_rmw":
             return op.operands[2:3]
     return []
+
+
+def waits(op: Op) -> bool:
+    """Whether it is a way to see what other programs have done."""
+    return op.name in ATOMICS or op.attribute("isVolatile") == "true"
 
 
 def _edges(op: Op) -> Iterator[_Edge]:
@@ -88,7 +94,7 @@ class Flow:
 def _acts(op: Op) -> bool:
     """Whether it matters even if nothing uses its results."""
     if op.name == "tt.load":
-        return op.attribute("isVolatile") == "true"
+        return waits(op)
     if op.regions:
         return op.name not in ("tt.reduce", "tt.scan")
     return not op.results or op.name.startswith("tt.atomic") or op.attribute("pure") == "false"

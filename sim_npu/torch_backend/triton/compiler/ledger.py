@@ -21,9 +21,11 @@ from sim_npu.torch_backend.triton.compiler.shared import (
     PAGE_ROOM,
     POISON,
     READ,
+    SITES,
     SLACK,
     STRAY,
     TAG,
+    UNBOUNDED,
     UPDATED,
     WRITTEN,
     Entry,
@@ -226,10 +228,8 @@ class _Routines:
             ):
                 self._race(site, region, address + n, flags[n] & rivals << EARLIER)
             with code.when(seen.value.has(POISON)):
-                self.state.tainted, taint = (
-                    1,
-                    region.intrinsic("smin", STRAY - 1).cast("trunc", "i8"),
-                )
+                self.state.tainted = 1
+                taint = region.intrinsic("smin", STRAY - 1).cast("trunc", "i8")
                 with code.loop(0, nbytes) as n, code.when(flags[n].has(POISON)):
                     taints[(skip + n) >> shift] = taint
 
@@ -308,7 +308,8 @@ class _Routines:
                             where.value = total.value.eq(0).choose(named, where.value)
                             total.value += end - begin
                             if loads:
-                                state.tainted, taint = 1, (site % STRAY + STRAY).cast("trunc", "i8")
+                                state.tainted = 1
+                                taint = (site % SITES | STRAY | UNBOUNDED).cast("trunc", "i8")
                                 Array(taints, "i8").after(first + begin).fill(taint, end - begin)
                                 gap = Array(data, "i8").after((first + begin) << shift)
                                 gap.fill(filler.cast("trunc", "i8"), (end - begin) << shift)
@@ -328,11 +329,11 @@ class _Routines:
     def collect(self) -> None:
         """Writes the runs of bytes with equal flags, as region, start, stop and flags.
 
-        It returns how many there are, which may be more than there is `room` for. Runs that were
-        only read are made one across a `gap` of so many bytes.
+        It returns how many there are, which may be more than there is `room` for. It may be
+        called again, also for only some of the pages.
         """
         code = self.code
-        with self._define("i64", "collect", "ptr", "i64", "i64") as (rows, room, gap):
+        with self._define("i64", "collect", "ptr", "i64") as (rows, room):
             state, count = self.state, code.variable(0)
             last = [code.variable(0) for _ in range(4)]
             with code.loop(1, state.page_count) as number:
@@ -352,8 +353,7 @@ class _Routines:
                     end.value = _end_of_run(flags, begin, PAGE, code.number(0, "i8"))
                     with code.when(same.ne(0)):
                         was = [each.value for each in last]
-                        near = (base + begin - was[2]).compare("ule", same.eq(READ).choose(gap, 0))
-                        joins = was[0].eq(region) & was[3].eq(same) & near
+                        joins = was[0].eq(region) & was[2].eq(base + begin) & was[3].eq(same)
                         count.value += (~joins).wide()
                         row = region, joins.choose(was[1], base + begin), base + end.value, same
                         for column, (variable, word) in enumerate(zip(last, row, strict=True)):

@@ -24,8 +24,10 @@ from sim_npu.torch_backend.triton.compiler.lowering import Interface
 
 # These keep the interpreter's lock, and raise what a call back into Python has raised.
 _KERNEL = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)
-_COLLECT = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
+_COLLECT = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 _DIGEST = hashlib.sha256().digest_size
+_MOST_OPTIMISED = 25_000
+"""Lines of LLVM's IR. Optimising takes quadratic time, so a longer kernel does without."""
 
 
 class Program(NamedTuple):
@@ -54,14 +56,13 @@ class _Machine(backend.State):
         sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
         self._version = f"{llvmlite.__version__} {self._host}".encode() + b"".join(sources)
 
-    def _compile(self, source: str, *, thorough: bool) -> bytes:
-        """Unrolling would treble the time that a kernel takes to compile, for little gain."""
+    def _compile(self, source: str, level: int) -> bytes:
+        """Level 2 also unrolls, which would treble a kernel's time to compile for little gain."""
         target = llvm.Target.from_default_triple()
-        machine = target.create_target_machine(
-            opt=2 if thorough else 1, codemodel="large", jit=True, **self._host
-        )
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        options.loop_unrolling = options.slp_vectorization = thorough
+        # The linker may put code and its constants gigabytes apart, which needs the large model.
+        machine = target.create_target_machine(opt=level, codemodel="large", jit=True, **self._host)
+        options = llvm.create_pipeline_tuning_options(speed_level=2 if level else 0)
+        options.loop_unrolling = options.slp_vectorization = level == 2
         options.loop_vectorization = options.loop_interleaving = False
         # Left to the garbage collector, the context might go before its module.
         with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
@@ -87,7 +88,7 @@ class _Machine(backend.State):
 
     @functools.cached_property
     def _ledger(self) -> Any:
-        code = self._cached("ledger", lambda: self._compile(ledger.source(), thorough=True))
+        code = self._cached("ledger", lambda: self._compile(ledger.source(), 2))
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in ("PyObject_CallFunction", "Py_DecRef"):
             builder.import_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
@@ -96,7 +97,9 @@ class _Machine(backend.State):
     def build(self, text: str, kernel: Op) -> Program:
         def make() -> tuple[bytes, Interface]:
             source, interface = lowering.lower(kernel)
-            return self._compile(source, thorough=False), interface
+            return self._compile(
+                source, 0 if source.count("\n") > _MOST_OPTIMISED else 1
+            ), interface
 
         code, interface = self._cached(text, make)
         collect = _COLLECT(self._ledger["collect"])

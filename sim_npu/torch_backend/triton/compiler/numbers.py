@@ -7,7 +7,14 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from sim_npu.torch_backend.triton.compiler.blocks import Builder, Lanes, Rule, held, unsupported
+from sim_npu.torch_backend.triton.compiler.blocks import (
+    Builder,
+    Lanes,
+    Rule,
+    bounded,
+    held,
+    unsupported,
+)
 from sim_npu.torch_backend.triton.compiler.code import Term
 from sim_npu.torch_backend.triton.compiler.ir import Op, Type
 from sim_npu.torch_backend.triton.compiler.shared import ADDRESS
@@ -117,17 +124,14 @@ def combine(name: str, element: str, *lanes: Term) -> Term:
     return rounded(_PLAIN[name](*(widened(each, element) for each in lanes)), element)
 
 
-def _decides(op: Op) -> Callable[[Term, Term, int], Term] | None:
-    """Given an operand, the result and the operand's position: whether that one, if it is clean,
-    fixes the result or bounds it to a valid index. PyTorch's operators go by the same rules."""
+_Test = Callable[[Term, Term, int], Term]
+"""Of a clean operand. It is given that, the result and the operand's position."""
+
+
+def _fixes(op: Op) -> _Test | None:
+    """Whether the other operand makes no difference."""
     element = op.results[0].type.element
     match op.name.removeprefix("arith."):
-        case "remsi" | "remui":
-            return lambda _, result, position: (result >= 0) & position
-        case "minsi" | "maxsi" | "minui" | "maxui":
-            return lambda x, result, _: x.eq(result)
-        case "andi" if element != "i1":
-            return lambda x, *_: x >= 0
         case "andi" | "muli":
             return lambda x, *_: x.eq(0)
         case "mulf":
@@ -139,13 +143,28 @@ def _decides(op: Op) -> Callable[[Term, Term, int], Term] | None:
     return None
 
 
+def _bounds(op: Op) -> _Test | None:
+    """Whether the result is a valid index. PyTorch's operators go by the same rules."""
+    match op.name.removeprefix("arith."):
+        case "remsi" | "remui":
+            return lambda _, result, position: (result >= 0) & position
+        case "minsi" | "maxsi" | "minui" | "maxui":
+            return lambda x, result, _: x.eq(result)
+        case "andi" if op.results[0].type.element != "i1":
+            return lambda x, *_: x >= 0
+    return None
+
+
 def _with_taint(b: Builder, op: Op, result: Lanes, inputs: tuple[Lanes, ...]) -> Lanes:
-    taint = b.worst(*(each.taint for each in inputs))
-    if taint and (decides := _decides(op)):
+    taint, fixes, bounds = b.worst(*(each.taint for each in inputs)), _fixes(op), _bounds(op)
+    if taint and (fixes or bounds):
 
         def settle(worst: Term, value: Term, x: Term, y: Term, of_x: Term, of_y: Term) -> Term:
-            settled = decides(x, value, 0) & of_x.eq(0) | decides(y, value, 1) & of_y.eq(0)
-            return settled.choose(worst.like(0), worst)
+            for test, then in ((bounds, bounded(worst)), (fixes, worst.like(0))):
+                if test:
+                    holds = test(x, value, 0) & of_x.eq(0) | test(y, value, 1) & of_y.eq(0)
+                    worst = holds.choose(then, worst)
+            return worst
 
         cost = taint.cost + result.cost + 1
         taint = b.map(taint.type, settle, taint, result, *inputs, *map(b.taint_of, inputs))
@@ -190,12 +209,14 @@ def _clamp(b: Builder, op: Op, *inputs: Lanes) -> Lanes:
 
 
 def _select(b: Builder, op: Op, condition: Lanes, *arms: Lanes) -> Lanes:
-    """Either arm is a valid value, so the result is only as undefined as the one that is taken."""
-    result = b.map(op.results[0].type, Term.choose, condition, *arms)
-    if not any(each.taint for each in arms):
-        return result
-    taints = [*map(b.taint_of, arms)]
-    return result.tainted(b.map(taints[0].type, Term.choose, condition, *taints))
+    """Either arm is a valid value, so an undefined condition counts as bounded."""
+    result, taint = b.map(op.results[0].type, Term.choose, condition, *arms), None
+    if any(each.taint for each in arms):
+        taints = [*map(b.taint_of, arms)]
+        taint = b.map(taints[0].type, Term.choose, condition, *taints)
+    if chooser := b.bounded(condition.taint):
+        chooser = b.map(Type(result.type.shape, "i8"), lambda lane: lane, chooser)
+    return result.tainted(b.worst(taint, chooser))
 
 
 def _resize(name: str, b: Builder, op: Op, x: Lanes) -> Lanes:

@@ -9,7 +9,7 @@ from sim_npu.torch_backend.triton.compiler import control
 from sim_npu.torch_backend.triton.compiler.blocks import Builder, Index, Lanes, Rule, Store, width
 from sim_npu.torch_backend.triton.compiler.code import Term
 from sim_npu.torch_backend.triton.compiler.flow import Flow
-from sim_npu.torch_backend.triton.compiler.ir import Op, Type
+from sim_npu.torch_backend.triton.compiler.ir import Op, Type, Value
 from sim_npu.torch_backend.triton.compiler.numbers import rounded, widened
 
 Combine = Callable[[list[Term], list[Term]], list[Term]]
@@ -100,18 +100,23 @@ def _apply(b: Builder, op: Op, lanes: Sequence[Term]) -> list[Term]:
     return [b.get(each) for each in control.run(b, region, arguments, [])]
 
 
-def _ingredients(op: Op) -> list[list[int]]:
-    """For each result, the inputs that it is made of.
+def _taints(b: Builder, op: Op, inputs: Sequence[Lanes]) -> list[Lanes | None]:
+    """For each result, those of the inputs that it is computed from.
 
-    Those that only choose between others do not count, so the position of an extreme is clean.
+    One that only chooses between others counts as bounded, as for the position of an extreme.
     """
-    ops = [
+    block, count = op.blocks[0], len(inputs)
+    unchosen = Flow(
         Op(x.name, x.operands[1:], x.results, x.place) if x.name == "arith.select" else x
         for x in op.walk()
-    ]
-    flow, block, count = Flow(ops), op.blocks[0], len(op.results)
+    )
+
+    def used(flow: Flow, result: Value) -> list[Lanes | None]:
+        sources = flow.sources([result])
+        return [inputs[n % count].taint for n, x in enumerate(block.arguments) if x in sources]
+
     return [
-        [n % count for n, each in enumerate(block.arguments) if each in flow.sources([result])]
+        b.worst(*used(unchosen, result), b.bounded(b.worst(*used(Flow(op.walk()), result))))
         for result in block.ops[-1].operands
     ]
 
@@ -173,7 +178,7 @@ def _reduce(b: Builder, op: Op, *inputs: Lanes) -> list[Lanes]:
                 _fold(b, values, results, axis, combine)
     else:
         _fold(b, values, results, axis, combine, backwards=backwards, sums=adds and reduces)
-    taints = [b.worst(*(inputs[n].taint for n in each)) for each in _ingredients(op)]
+    taints = _taints(b, op, inputs)
     return [
         _narrow(b, result.lanes(), value.type).tainted(
             _spread(b, taint, shape, axis, backwards=backwards)

@@ -15,11 +15,12 @@ ADDRESS = (1 << TAG) - 1
 DEAD = -(1 << 63) + 1
 """Stands for the pointer of a lane that is masked."""
 
-STRAY = 128
+STRAY, UNBOUNDED, SITES = 128, 64, 64
 """A lane's taint is a byte: 0 if it is clean, and otherwise where its undefined value came from.
 
-Below this it is the number of a region that holds poison. From here on it is this much more than
-the number of a site that read outside a tensor or a block, modulo this.
+Below `STRAY` it is the number of a region that holds poison. From there on it has the number of a
+site that read outside a tensor or a block, modulo `SITES`. The flag `UNBOUNDED` stays until the
+value is brought into a valid range: it may then be the address of a load, but is still undefined.
 """
 
 PAGE = 1024
