@@ -16,6 +16,7 @@ from sim_npu.torch_backend.triton import checks, uses
 from sim_npu.torch_backend.triton.compiler.machine import Program
 from sim_npu.torch_backend.triton.compiler.shared import (
     BUCKETS,
+    PAGE,
     PAGE_ROOM,
     POISON,
     SLACK,
@@ -26,7 +27,7 @@ from sim_npu.torch_backend.triton.compiler.shared import (
 from sim_npu.torch_backend.triton.events import Listener
 from sim_npu.torch_backend.triton.regions import AddressSpace, Region
 
-_MOST_KEPT = 64 << 20
+_MOST_KEPT = 128 << 20
 """Bytes of working memory that stay for the next run."""
 _BATCH = 1 << 16
 """How many of the ledger's rows are collected at once."""
@@ -131,12 +132,17 @@ class Run:
     def _hear(self, event: int, site: int, first: int, second: int) -> None:
         state = self._state
         if event == Event.GROW:
-            state.pages = self._work.pages.at_least(2 * state.page_room * PAGE_ROOM)
-            state.page_room *= 2
+            self._grow()
         elif event == Event.FIND:
             state.found = self._find(first)
         elif event != Event.POLL:
             self._listener.hear(Event(event), site, first, second)
+
+    def _grow(self) -> None:
+        """In few steps, since room costs nothing until it is used, but each step copies."""
+        state, every = self._state, sum([each.nbytes // PAGE + 1 for each in self._regions])
+        state.page_room = min(16 * state.page_room, max(every, 2 * state.page_room))
+        state.pages = self._work.pages.at_least(state.page_room * PAGE_ROOM)
 
     def _find(self, address: int) -> int:
         """The number of the tensor that has this address, or else of one whose padding has."""
