@@ -57,6 +57,16 @@ def test_a_layer_and_its_gradient(name, captured, dtype):
         assert (mine.cpu() - exact).norm() <= (cpus - exact).norm()
 
 
+def test_an_lstm_of_packed_sequences_rounds_only_its_results():
+    torch.manual_seed(0)
+    layer, rows = nn.LSTM(8, 8, 2).bfloat16(), [torch.randn(n, 8).bfloat16() for n in (5, 2)]
+    packed = nn.utils.rnn.pack_sequence(rows)
+    exact = copy.deepcopy(layer).double()(packed.double())[0].data
+    got = layer.npu()(packed.to("npu"))[0].data.cpu()
+    assert got.dtype == torch.bfloat16
+    torch.testing.assert_close(got.double(), exact, rtol=2**-8, atol=1e-6)
+
+
 @pytest.mark.parametrize("dtype", [*HALVES, torch.uint8])
 @pytest.mark.parametrize("number", [0.1, 1e-7, 1e6, 70001, -1])
 def test_a_python_number_is_taken_as_on_the_cpu(number, dtype):

@@ -63,6 +63,15 @@ def _lstm_cell(op: Any, x: Any, h: Any, cell: Any, x_bias: Any = None, h_bias: A
     return (leave.sigmoid() * cell.tanh()).to(x.dtype), cell.to(x.dtype), x.new_empty(0)
 
 
+def _lstm(op: Any, x: torch.Tensor, *args: Any) -> Any:
+    """In half precision it rounds only its results, and not the gates of each step."""
+    lists = [each for each in args if isinstance(each, list)]  # The states and the weights.
+    if x.itemsize != 2 or any(part.dtype != x.dtype for each in lists for part in each):
+        return op.decompose(x, *args)
+    wide = [[part.float() for part in each] if isinstance(each, list) else each for each in args]
+    return tuple(each.to(x.dtype) for each in op.decompose(x.float(), *wide))
+
+
 def _gru_cell(op: Any, x: Any, h: Any, hidden: Any, x_bias: Any = None, h_bias: Any = None) -> Any:
     ins, olds = _biased(x, x_bias).chunk(3, 1), _biased(h, h_bias).chunk(3, 1)
     reset, keep = ((ins[gate] + olds[gate]).sigmoid() for gate in (0, 1))
@@ -78,6 +87,8 @@ def register() -> torch.library.Library:
         aten.repeat_interleave.self_Tensor: _repeat_interleave,
         aten.scaled_dot_product_attention.default: _attention,
         private.shallow_copy_test: _can_share_a_handle,
+        aten.lstm.input: _lstm,
+        aten.lstm.data: _lstm,
         private.lstm_cell: _lstm_cell,
         private.gru_cell: _gru_cell,
     }
