@@ -83,7 +83,7 @@ def div_rn(s: Semantic, x: Any, y: Any) -> tl.tensor:
 def fdiv(s: Semantic, x: Any, y: Any, ieee_rounding: bool = False) -> tl.tensor:
     """Unlike `/`, it promotes nothing."""
     x, y = s.broadcast_impl_value(floating(s, x), floating(s, y))
-    require_alike("tl.fdiv", x, y)
+    require_alike(x, y, "tl.fdiv")
     return tl.tensor(s.builder.create_fdiv(x.handle, y.handle), x.type)
 
 

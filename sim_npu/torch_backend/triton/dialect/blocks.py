@@ -90,7 +90,7 @@ def cat(
     s: Semantic, input: tl.tensor, other: tl.tensor, can_reorder: bool = False, dim: int = 0
 ) -> tl.tensor:
     """It keeps the order even where it need not."""
-    require_alike("tl.cat", input, other)
+    require_alike(input, other, "tl.cat")
     shape, axis = plain(input.shape), _axis(input, dim)
     order = [*range(axis), len(shape), *range(axis, len(shape))]
     shape[axis] *= 2

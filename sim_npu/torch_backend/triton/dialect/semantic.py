@@ -17,10 +17,9 @@ def plain(value: Any) -> Any:
     return [*map(plain, value)] if isinstance(value, list | tuple | tl.tuple) else value
 
 
-def require_alike(name: str, *operands: tl.tensor) -> None:
-    if any(each.type != operands[0].type for each in operands):
-        types = " and ".join(str(each.type) for each in operands)
-        raise TypeError(f"{name} needs operands of one type, got {types}.")
+def require_alike(x: tl.tensor, y: tl.tensor, name: str) -> None:
+    if x.type != y.type:
+        raise TypeError(f"{name} needs operands of one type, got {x.type} and {y.type}.")
 
 
 def require_mask(mask: tl.tensor | None) -> None:
@@ -130,7 +129,7 @@ class Semantic(TritonSemantic):
 
     def where(self, condition: tl.tensor, x: Any, y: Any) -> tl.tensor:
         x, y = self.binary_op_type_checking_impl(x, y, True, True)
-        require_alike("tl.where", x, y)
+        require_alike(x, y, "tl.where")
         return super().where(self._restored(condition), x, y)
 
     # Blocks
@@ -145,7 +144,7 @@ class Semantic(TritonSemantic):
 
     def join(self, x: tl.tensor, y: tl.tensor) -> tl.tensor:
         x, y = self.broadcast_impl_value(x, y)
-        require_alike("tl.join", x, y)
+        require_alike(x, y, "tl.join")
         return super().join(x, y)
 
     def gather(self, x: tl.tensor, index: tl.tensor, axis: int) -> tl.tensor:
