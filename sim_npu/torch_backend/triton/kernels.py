@@ -40,12 +40,12 @@ class Kernel(CompiledKernel):
         self.check(backend.first())
 
     def check(self, device: Device) -> list[Finding]:
-        """Raises if this device's compiler refuses the kernel. Returns the warnings."""
-        chip, warnings = self._checked
+        """Raises if this device's compiler refuses the kernel. Returns its findings."""
+        chip, findings = self._checked
         if chip is not device.chip:
-            warnings = self._translation.check(device.chip, self.metadata.multibuffer is not False)
-            self._checked = device.chip, warnings
-        return warnings
+            findings = self._translation.check(device.chip, self.metadata.multibuffer is not False)
+            self._checked = device.chip, findings
+        return findings
 
     def _init_handles(self) -> None:
         """There is nothing to load."""
@@ -74,8 +74,8 @@ class Kernel(CompiledKernel):
         """Triton calls this, and so do clients that find its dispatch too slow."""
         device, grid = backend.device(), self._grid(x, y, z)
         arguments = self._arguments(values)
-        if warnings := self.check(device):
-            device.sanitizer.report(warnings)
+        if findings := self.check(device):
+            device.sanitizer.report(findings)
         program, debug = self._translation.program, bool(self.metadata.debug)
         task = KernelTask(self.name, program, grid, arguments, debug=debug)
         queue = _stream(device, stream if self.metadata.stream is None else self.metadata.stream)

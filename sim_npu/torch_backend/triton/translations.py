@@ -24,18 +24,18 @@ class Translation:
         self.text = dialect.emit(source)
         self.hash = hashlib.sha256(self.text.encode()).hexdigest()
         self._tree = reading.read(self.text, dialect.is_library)
-        self._warnings: dict[tuple[Chip, bool], list[Finding]] = {}
+        self._findings: dict[tuple[Chip, bool], list[Finding]] = {}
         self._program: machine.Program | None = None
 
     def check(self, chip: Chip, multibuffer: bool) -> list[Finding]:
         """Raises where the device's compiler refuses the kernel, and returns what it may refuse."""
-        if (key := (chip, multibuffer)) not in self._warnings:
+        if (key := (chip, multibuffer)) not in self._findings:
             try:
                 found = limits.check(self._tree, self.name, chip, multibuffer=multibuffer)
             except LaunchError as x:
                 raise MLIRCompilationError(x.message, x.status, x.phase, x.rule) from None
-            self._warnings[key] = found
-        return self._warnings[key]
+            self._findings[key] = found
+        return self._findings[key]
 
     @property
     def program(self) -> machine.Program:

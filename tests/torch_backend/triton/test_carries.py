@@ -1,11 +1,11 @@
 """Loops that copy one variable to another that began as the same value."""
 
-import inspect
 import re
 
 import pytest
 
 import sim_npu as npu
+from tests.helpers import line_of
 
 torch = pytest.importorskip("torch")
 triton = pytest.importorskip("triton")
@@ -173,5 +173,5 @@ def test_the_error_gives_the_loops_line_and_the_fix(device):
     device.sanitizer.mode = "raise"
     with pytest.raises(npu.SanitizerError, match="a first value of its own") as error:
         run(delay)
-    line = inspect.getsourcelines(delay.fn)[1] + 4
-    assert f"delay loses what the loop at {__file__}:{line} assigns to `a`" in str(error.value)
+    place = line_of(delay.fn, "for t in")
+    assert f"delay loses what the loop at {place} assigns to `a`" in str(error.value)

@@ -1,11 +1,10 @@
 """The dtypes and block sizes that Triton-Ascend's compiler refuses."""
 
-import inspect
-
 import pytest
 
 import sim_npu as npu
 from sim_npu.device.chips import find_chip
+from tests.helpers import line_of
 
 torch = pytest.importorskip("torch")
 triton = pytest.importorskip("triton")
@@ -32,11 +31,6 @@ def verdict(kernel, **options):
         return " ".join(finding.rule for finding in check(kernel, **options))
     except npu.LaunchError as error:
         return error.rule
-
-
-def line_of(kernel, text):
-    lines, first = inspect.getsourcelines(kernel.fn)
-    return f"{__file__}:{first + next(n for n, line in enumerate(lines) if text in line)}"
 
 
 @triton.jit
@@ -179,9 +173,9 @@ def test_a_refusal_gives_each_block_with_its_line():
     with pytest.raises(npu.LaunchError) as error:
         check(add, N=100 * KIB)
     assert error.value.message.startswith(
-        f"Triton kernel add holds at least 200 KiB at once at {line_of(add, 'first + second')} "
-        f"(100 KiB for f32[25600] from {line_of(add, 'first =')}; "
-        f"100 KiB for f32[25600] from {line_of(add, 'second =')}), "
+        f"Triton kernel add holds at least 200 KiB at once at {line_of(add.fn, 'first + second')} "
+        f"(100 KiB for f32[25600] from {line_of(add.fn, 'first =')}; "
+        f"100 KiB for f32[25600] from {line_of(add.fn, 'second =')}), "
         "and the unified buffer has 192 KiB."
     )
 
@@ -245,7 +239,7 @@ def test_tiles_that_no_buffer_of_a_cube_core_holds_draw_a_warning(rows, inner, r
 
 def test_the_warning_gives_a_products_tiles_and_its_line():
     (finding,) = check(bare_product, M=512, K=1024)
-    place = line_of(bare_product, "tl.dot")
+    place = line_of(bare_product.fn, "tl.dot")
     assert f"tiles of 2048 KiB and 2048 KiB into one of 1024 KiB at {place}" in finding.message
 
 
@@ -265,7 +259,7 @@ def test_a_missing_dtype_is_refused_at_its_line(dtype, rule):
     with pytest.raises(npu.LaunchError) as error:
         check(through, DTYPE=dtype)
     assert error.value.rule == f"triton.{rule}"
-    assert f"has a {rule} value at {line_of(through, 'to(DTYPE)')}." in error.value.message
+    assert f"has a {rule} value at {line_of(through.fn, 'to(DTYPE)')}." in error.value.message
 
 
 @pytest.mark.parametrize("dtype", [tl.bfloat16, tl.uint16, tl.uint32, tl.uint64], ids=str)

@@ -21,17 +21,16 @@ from sim_npu.torch_backend.triton.compiler.shared import (
     PAGE_ROOM,
     POISON,
     READ,
-    SITES,
     SLACK,
     STRAY,
     TAG,
-    UNBOUNDED,
     UPDATED,
     WRITTEN,
     Entry,
     Event,
     Page,
     State,
+    stray_taint,
 )
 
 _OWN = READ | WRITTEN | UPDATED
@@ -72,9 +71,8 @@ def _end_of_run(items: Array, first: Term, stop: Term | int, step: Term) -> Term
 
     with code.repeat(unbroken):
         at.value += count
-    return (at.value + breaks.value.intrinsic("cttz", code.number(0, "i1")).wide()).intrinsic(
-        "smin", stop
-    )
+    unbroken_lanes = breaks.value.intrinsic("cttz", code.number(0, "i1")).wide()
+    return (at.value + unbroken_lanes).intrinsic("smin", stop)
 
 
 class _Routines:
@@ -309,7 +307,7 @@ class _Routines:
                             total.value += end - begin
                             if loads:
                                 state.tainted = 1
-                                taint = (site % SITES | STRAY | UNBOUNDED).cast("trunc", "i8")
+                                taint = stray_taint(site).cast("trunc", "i8")
                                 Array(taints, "i8").after(first + begin).fill(taint, end - begin)
                                 gap = Array(data, "i8").after((first + begin) << shift)
                                 gap.fill(filler.cast("trunc", "i8"), (end - begin) << shift)

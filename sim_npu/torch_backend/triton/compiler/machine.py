@@ -97,9 +97,8 @@ class _Machine(backend.State):
     def build(self, text: str, kernel: Op) -> Program:
         def make() -> tuple[bytes, Interface]:
             source, interface = lowering.lower(kernel)
-            return self._compile(
-                source, 0 if source.count("\n") > _MOST_OPTIMISED else 1
-            ), interface
+            level = 0 if source.count("\n") > _MOST_OPTIMISED else 1
+            return self._compile(source, level), interface
 
         code, interface = self._cached(text, make)
         collect = _COLLECT(self._ledger["collect"])

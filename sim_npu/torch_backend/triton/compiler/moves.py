@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from sim_npu.torch_backend.triton.compiler.blocks import Builder, Index, Lanes, Rule, Store
 from sim_npu.torch_backend.triton.compiler.code import Term
 from sim_npu.torch_backend.triton.compiler.ir import Op, Type
-from sim_npu.torch_backend.triton.compiler.shared import SITES, STRAY, UNBOUNDED, Event
+from sim_npu.torch_backend.triton.compiler.shared import Event, stray_taint
 
 _DEAR_TO_BROADCAST = 8
 
@@ -79,7 +79,7 @@ def _outside(b: Builder, op: Op, outside: Lanes) -> Lanes:
         found.value |= b.get(outside, index)
     b.state.tainted |= found.value.wide()
     b.report(found.value, Event.OUTSIDE_BLOCK, site)
-    taint = b.code.number(STRAY + UNBOUNDED + site % SITES, "i8")
+    taint = b.code.number(stray_taint(site), "i8")
     return b.map(Type(_shape(op), "i8"), lambda lane: lane.choose(taint, 0), outside)
 
 

@@ -214,7 +214,7 @@ def _select(b: Builder, op: Op, condition: Lanes, *arms: Lanes) -> Lanes:
     if any(each.taint for each in arms):
         taints = [*map(b.taint_of, arms)]
         taint = b.map(taints[0].type, Term.choose, condition, *taints)
-    if chooser := b.bounded(condition.taint):
+    if chooser := b.bounded(condition.taint):  # A scalar may choose between blocks.
         chooser = b.map(Type(result.type.shape, "i8"), lambda lane: lane, chooser)
     return result.tainted(b.worst(taint, chooser))
 

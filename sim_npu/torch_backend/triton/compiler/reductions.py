@@ -105,7 +105,7 @@ def _taints(b: Builder, op: Op, inputs: Sequence[Lanes]) -> list[Lanes | None]:
 
     One that only chooses between others counts as bounded, as for the position of an extreme.
     """
-    block, count = op.blocks[0], len(inputs)
+    block, count, whole = op.blocks[0], len(inputs), Flow(op.walk())
     unchosen = Flow(
         Op(x.name, x.operands[1:], x.results, x.place) if x.name == "arith.select" else x
         for x in op.walk()
@@ -116,17 +116,15 @@ def _taints(b: Builder, op: Op, inputs: Sequence[Lanes]) -> list[Lanes | None]:
         return [inputs[n % count].taint for n, x in enumerate(block.arguments) if x in sources]
 
     return [
-        b.worst(*used(unchosen, result), b.bounded(b.worst(*used(Flow(op.walk()), result))))
+        b.worst(*used(unchosen, result), b.bounded(b.worst(*used(whole, result))))
         for result in block.ops[-1].operands
     ]
 
 
 def _formula(op: Op) -> str:
     """What its region gives, such as `addf(a,b)`. A comparison ends with its predicate's number."""
-    (*steps, last), texts = (
-        op.blocks[0].ops,
-        dict(zip(op.blocks[0].arguments, "abcd", strict=False)),
-    )
+    *steps, last = op.blocks[0].ops
+    texts = dict(zip(op.blocks[0].arguments, "abcd", strict=False))
     for step in steps[:_LONGEST_FORMULA]:
         name = step.name.removeprefix("arith.") + step.attribute("predicate")
         operands = ",".join(texts.get(each, "?") for each in step.operands)

@@ -2,7 +2,7 @@
 
 import ctypes
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sim_npu.torch_backend.triton.compiler.ir import Type
 
@@ -22,6 +22,12 @@ Below `STRAY` it is the number of a region that holds poison. From there on it h
 site that read outside a tensor or a block, modulo `SITES`. The flag `UNBOUNDED` stays until the
 value is brought into a valid range: it may then be the address of a load, but is still undefined.
 """
+
+
+def stray_taint(site: Any) -> Any:
+    """Of what a site has read. Its number is an integer, or a term if only the run can tell."""
+    return site % SITES | STRAY | UNBOUNDED
+
 
 PAGE = 1024
 """Bytes. The ledger keeps a byte of flags for each byte of every page that a launch touches."""
