@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
@@ -11,12 +10,13 @@ from .attention.checks import expect
 from .attention.decode import Indices
 from .attention.pages import Layout, page_size
 from .core.bits import Bits, Operand, narrow, widen
+from .core.programs import jit
 from .norm import scaled_norm
 from .quant import round_to_int8
 from .rope import rotate_pairs
 
 
-@partial(jax.jit, static_argnames="layout")
+@partial(jit, static_argnames="layout")
 def write_cache(cache: Operand, slots: Indices, rows: Operand, *, layout: Layout = "nd") -> Any:
     """Returns `cache` with `rows[t]` in slot `slots[t]`, that is, page * S + row.
 
@@ -45,7 +45,7 @@ def write_cache(cache: Operand, slots: Indices, rows: Operand, *, layout: Layout
     return jnp.asarray(cache).at[where].set(values.astype(cache.dtype), mode="drop")
 
 
-@jax.jit
+@jit
 def kv_rms_norm_rope(
     kv: Bits,
     cos: Bits,

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from .activation import clamped_glu
 from .core.bits import Bits, from_bits, narrow, rounded, widen
 from .core.products import factor, in_bfloat16, matmul
+from .core.programs import jit
 from .quant import per_row_int8, round_to_int8
 
 _BLOCK_VALUES = 3 << 16
@@ -29,7 +30,7 @@ class Antiquant(NamedTuple):
     run: ArrayLike
 
 
-@partial(jax.jit, static_argnames=("transposed", "dtype"))
+@partial(jit, static_argnames=("transposed", "dtype"))
 def expert_product(
     x: Bits, matrix: Bits, antiquant: Antiquant | None, *, transposed: bool, dtype: DTypeLike
 ) -> Bits:
@@ -88,7 +89,7 @@ def _of_row(table: Bits | None, group: Bits, default: int) -> ArrayLike:
     return from_bits(Bits(jnp.take(table.array, group.array, axis=0, mode="clip"), table.dtype))
 
 
-@partial(jax.jit, static_argnames="dtype")
+@partial(jit, static_argnames="dtype")
 def rescale(
     sums: Bits,
     group: Bits,
@@ -113,7 +114,7 @@ def rescale(
     return (narrow(round_to_int8(y) if dtype == jnp.int8 else y, dtype),)
 
 
-@jax.jit
+@jit
 def swiglu_quant(
     sums: Bits, group: Bits, row_scale: Bits, scale: Bits, limit: ArrayLike
 ) -> tuple[jax.Array, jax.Array]:

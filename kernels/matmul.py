@@ -8,13 +8,14 @@ from jax import lax
 
 from .core.bits import Bits, narrow, rearrange, rounded, widen
 from .core.products import MANY_ROWS, factor, in_bfloat16, matmul
+from .core.programs import jit
 
 # 8 MiB as float32. Each step wakes threads and repacks x, so smaller blocks are slower.
 _BLOCK_VALUES = 1 << 21
 _FEWEST_COLUMNS = 32  # A multiple of the NZ strip, so that every block begins one.
 
 
-@partial(jax.jit, static_argnames=("columns", "transposed"))
+@partial(jit, static_argnames=("columns", "transposed"))
 def linear(x: Bits, weight: Bits, bias: Bits | None, *, columns: int, transposed: bool) -> Bits:
     """`out[m, b] = x[m, b] @ weight[b] + bias[b]`, summed in float32.
 

@@ -8,6 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from .core.bits import Bits, narrow, widen
+from .core.programs import jit
 from .core.softmax import LOWEST
 from .quant import per_row_int8, round_to_int8
 
@@ -47,7 +48,7 @@ def gate_softmax(x: jax.Array, finished: jax.Array | None, k: int) -> tuple[jax.
     return y, experts, experts
 
 
-@partial(jax.jit, static_argnames="dynamic")
+@partial(jit, static_argnames="dynamic")
 def quantise_routed(
     x: Bits, expert: Bits, scale: Bits | None, offset: Bits | None, *, dynamic: bool
 ) -> tuple[jax.Array, ...]:
@@ -60,7 +61,7 @@ def quantise_routed(
     return (round_to_int8(y if offset is None else y + widen(offset)),)
 
 
-@jax.jit
+@jit
 def combine(terms: Bits, weights: Bits, biases: Bits | None, *skips: Bits) -> tuple[Bits]:
     """The sum of the `skips` [N, D], and of `terms` plus `biases` [N, K, D] by `weights` [N, K]."""
     values = widen(terms) if biases is None else widen(terms) + widen(biases)

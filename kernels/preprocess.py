@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .core.bits import Bits, Operand, narrow, rearrange, rounded, widen
+from .core.programs import jit
 from .matmul import int8_product, linear
 from .norm import unit_norm
 from .quant import quantise
@@ -31,7 +32,7 @@ class Projection(NamedTuple):
     """int32 `[M]`, added before `descale` is applied."""
 
 
-@jax.jit
+@jit
 def mla_preprocess(
     x: Operand,
     cos: Operand,

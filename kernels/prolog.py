@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .core.bits import Bits, Operand, from_bits, narrow, rounded, widen
+from .core.programs import jit
 from .norm import scaled_norm
 from .quant import per_row_int8, round_to_int8
 from .rope import rotate_pairs
@@ -32,7 +33,7 @@ def _in_tiles(latent: jax.Array, alpha: ArrayLike) -> tuple[jax.Array, jax.Array
     return codes.reshape(latent.shape), edge[..., 0] / 127
 
 
-@partial(jax.jit, static_argnames="cache_mode")
+@partial(jit, static_argnames="cache_mode")
 def mla_prolog(
     x: Bits,
     x_scale: Bits | None,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from .core.bits import Bits, Operand, narrow, rounded, widen
+from .core.programs import jit
 
 
 def rotate_pairs(x: jax.Array, cos: Operand, sin: Operand) -> jax.Array:
@@ -15,7 +16,7 @@ def rotate_pairs(x: jax.Array, cos: Operand, sin: Operand) -> jax.Array:
     return rotary_mul(halves, widen(cos), widen(sin), "half")
 
 
-@functools.partial(jax.jit, static_argnames="blocks")
+@functools.partial(jit, static_argnames="blocks")
 def rope(q: Bits, k: Bits, cos: Bits, sin: Bits, *, blocks: int) -> tuple[Bits, Bits]:
     """Rotates `q` and `k` [N, heads * D] by each row's `cos` and `sin` [N, D].
 
@@ -56,7 +57,7 @@ def rotate_in_steps(
     return [step(x * cos) + step(_turned(x, "half") * sin) for x in (query, key)]
 
 
-@functools.partial(jax.jit, static_argnames="style")
+@functools.partial(jit, static_argnames="style")
 def rotate_leading(q: Bits, k: Bits, cos: Bits, sin: Bits, *, style: str) -> list[Bits]:
     """Rotates the first R channels of `q` and `k` [N, heads, D] by `cos` and `sin` [N, R]."""
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ..core.bits import Bits, Operand, from_bits, in_place, narrow, rearrange, widen
-from ..core.programs import make_room
+from ..core.programs import jit, make_room
 from ..core.shares import in_shares, spans
 from ..core.threads import in_threads
 from . import backends, gradients
@@ -119,7 +119,7 @@ def mla_decode(
     return (out, lse) if return_lse else out
 
 
-@jax.jit
+@jit
 def _merged(parts: list[Any], like: Operand) -> tuple[Any, jax.Array]:
     """Joins float32 results over runs of keys, and rounds once."""
     outs, lses = jnp.stack([widen(out) for out, _ in parts]), jnp.stack([lse for _, lse in parts])

@@ -7,13 +7,14 @@ from jax.typing import ArrayLike
 
 from ..core.bits import Bits, rearrange, widen
 from ..core.products import matmul
+from ..core.programs import jit
 from ..core.softmax import OnlineSoftmax
 from .pages import take_pages
 
 _TILE = 256
 
 
-@jax.jit
+@jit
 def grouped_decode(
     q: Bits,
     keys: Bits,

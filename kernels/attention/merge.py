@@ -5,10 +5,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..core.bits import Bits, Operand, narrow, widen
+from ..core.programs import jit
 from .checks import expect
 
 
-@jax.jit
+@jit
 def merge_attention(outs: Operand, lses: Operand) -> tuple[jax.Array | Bits, jax.Array]:
     """Attention over all keys, from attention over each of P disjoint shares of them.
 
@@ -39,7 +40,7 @@ def merge_attention(outs: Operand, lses: Operand) -> tuple[jax.Array | Bits, jax
     return (narrow(out, outs.dtype) if isinstance(outs, Bits) else out.astype(outs.dtype)), lse
 
 
-@jax.jit
+@jit
 def weighted_sum(parts: jax.Array, weights: jax.Array) -> jax.Array:
     """Adds up `parts` [P, ..., D] times `weights` [P, ...]. A zero weight keeps a NaN."""
     return (weights[..., None] * parts).sum(axis=0)

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ..core.bits import Bits, Operand, in_place, narrow, rearrange, rounded, widen
 from ..core.products import factor, in_bfloat16, matmul
+from ..core.programs import jit
 from .checks import expect
 from .decode import Indices, mla_decode
 
@@ -93,7 +94,7 @@ def index_scores(
     return scores if key_scale is None else scores * widen(key_scale)
 
 
-@jax.jit
+@jit
 def peak_scores(
     q: Bits, q_rope: Bits, kv: Bits, kv_rope: Bits, counts: jax.Array, scale: ArrayLike
 ) -> jax.Array:
@@ -107,7 +108,7 @@ def peak_scores(
     return lax.map(token, (q, q_rope, kv, kv_rope, counts))
 
 
-@partial(jax.jit, static_argnames="dtype")
+@partial(jit, static_argnames="dtype")
 def dequantise_tiles(codes: Bits, scales: Bits, *, dtype: DTypeLike) -> tuple[Bits]:
     """int8 `codes` [N, C] times a scale [N, tiles] for each run of them."""
     tiles = widen(codes).reshape(*scales.shape, -1) * widen(scales)[..., None]

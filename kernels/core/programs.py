@@ -1,10 +1,54 @@
-"""Bounding the programs that a kernel keeps, one for each size of pool that it has met."""
+"""How kernels are compiled, and how many of their programs are kept."""
 
 import collections
-from typing import Any
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import jax
+from jaxlib.version import __version_info__ as _jaxlib
+
+from .threads import is_eager
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if _jaxlib <= (0, 10, 2) else {}
+"""XLA's older code generator, which later releases lack, takes 40% less time. Its code is as fast,
+except in attention's loops: prefill would take twice as long."""
 
 _MOST_SIZES = 24
 _sizes: dict[Any, set[tuple[int, ...]]] = collections.defaultdict(set)
+
+
+class jit(Generic[_P, _R]):
+    """`jax.jit`, with options for XLA's CPU back end that yield to the user's `XLA_FLAGS`.
+
+    JAX takes options only for a whole program, so inside another `jit` they are left out.
+    """
+
+    def __init__(
+        self, function: Callable[_P, _R], xla: Mapping[str, Any] = QUICK_TO_COMPILE, **options: Any
+    ) -> None:
+        flags = os.environ.get("XLA_FLAGS", "")
+        ours = {name: value for name, value in xla.items() if name not in flags}
+        self._plain: Any = jax.jit(function, **options)
+        self._tuned: Any = jax.jit(function, compiler_options=ours, **options)
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return self._chosen()(*args, **kwargs)
+
+    def lower(self, *args: _P.args, **kwargs: _P.kwargs) -> jax.stages.Lowered:
+        return self._chosen().lower(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        self._plain.clear_cache()
+        self._tuned.clear_cache()
+
+    def _chosen(self) -> Any:
+        return self._tuned if is_eager() and jax.default_backend() == "cpu" else self._plain
 
 
 def make_room(jitted: Any, shape: tuple[int, ...]) -> None:

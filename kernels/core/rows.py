@@ -6,8 +6,10 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+from .programs import jit
 
-@partial(jax.jit, donate_argnums=0)
+
+@partial(jit, donate_argnums=0)
 def put_rows(pool: jax.Array, at: jax.Array, rows: jax.Array) -> jax.Array:
     """Returns `pool`, viewed as rows like `rows` [n, width], with those `at` [n] replaced.
 
@@ -42,7 +44,7 @@ def _window(shape: tuple[int, ...], width: int) -> list[int] | None:
     return window
 
 
-@partial(jax.jit, static_argnames="width")
+@partial(jit, static_argnames="width")
 def take_rows(pool: jax.Array, at: jax.Array, width: int) -> jax.Array:
     """Returns the rows `at` of `pool`, viewed as rows of `width` elements."""
     return pool.reshape(-1, width)[at]

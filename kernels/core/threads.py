@@ -25,6 +25,17 @@ def is_eager() -> bool:
     return bool(get_opaque_trace_state() == _EAGER)
 
 
+@functools.cache
+def dispatch_inline() -> None:
+    """Has CPU programs run in the thread that calls them, which saves most of a small call's time.
+
+    JAX reads this as it starts, so it changes nothing for a program that has used JAX already.
+    It is set only once, so a later `jax.config.update` wins, as does the variable of that name.
+    """
+    name = "jax_cpu_enable_async_dispatch"
+    jax.config.update(name, os.environ.get(name.upper(), "").lower() in ("1", "true"))
+
+
 def default_device() -> Any:
     return jax.config.jax_default_device  # type: ignore[attr-defined]
 

@@ -1,0 +1,47 @@
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from sim_npu.kernels.core.programs import jit
+
+UNKNOWN = {"xla_cpu_no_such_option": True}
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="The options are a CPU's.")
+
+
+@on_cpu
+def test_options_reach_xla_only_for_a_whole_program():
+    square = jit(lambda x: x * x, UNKNOWN)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_option"):
+        square(3.0)
+    assert (jax.jit(square)(3.0), jax.grad(square)(3.0)) == (9, 6)
+    np.testing.assert_array_equal(jax.vmap(square)(np.arange(3)), [0, 1, 4])
+
+
+def test_the_users_flags_win(monkeypatch):
+    jax.devices()  # XLA reads the variable as it starts.
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_no_such_option=false")
+    square = jit(lambda x: x * x, UNKNOWN)
+    monkeypatch.undo()
+    assert square(3.0) == 9
+
+
+def test_dispatch_is_made_inline_only_on_request_and_unless_the_user_objects():
+    program = """if True:
+        import os, jax
+        from sim_npu.kernels.core.threads import dispatch_inline
+
+        name = "jax_cpu_enable_async_dispatch"
+        assert jax.config.read(name)
+        dispatch_inline()
+        assert not jax.config.read(name) and not jax._src.xla_bridge._backends
+        jax.config.update(name, True)
+        dispatch_inline()
+        assert jax.config.read(name)
+        os.environ[name.upper()] = "True"
+        dispatch_inline.__wrapped__()
+        assert jax.config.read(name)
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
