@@ -4,15 +4,12 @@ import collections
 import functools
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 from jaxlib.version import __version_info__ as _jaxlib
 
 from .threads import is_eager
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if _jaxlib <= (0, 10, 2) else {}
 """XLA's older code generator, which later releases lack, takes 40% less time. Its code is as fast,
@@ -22,14 +19,17 @@ _MOST_SIZES = 24
 _sizes: dict[Any, set[tuple[int, ...]]] = collections.defaultdict(set)
 
 
-class jit(Generic[_P, _R]):
+class jit:
     """`jax.jit`, with options for XLA's CPU back end that yield to the user's `XLA_FLAGS`.
 
     JAX takes options only for a whole program, so inside another `jit` they are left out.
     """
 
     def __init__(
-        self, function: Callable[_P, _R], xla: Mapping[str, Any] = QUICK_TO_COMPILE, **options: Any
+        self,
+        function: Callable[..., Any],
+        xla: Mapping[str, Any] = QUICK_TO_COMPILE,
+        **options: Any,
     ) -> None:
         flags = os.environ.get("XLA_FLAGS", "")
         ours = {name: value for name, value in xla.items() if name not in flags}
@@ -37,10 +37,10 @@ class jit(Generic[_P, _R]):
         self._tuned: Any = jax.jit(function, compiler_options=ours, **options)
         functools.update_wrapper(self, function)
 
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._chosen()(*args, **kwargs)
 
-    def lower(self, *args: _P.args, **kwargs: _P.kwargs) -> jax.stages.Lowered:
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         return self._chosen().lower(*args, **kwargs)
 
     def clear_cache(self) -> None:
