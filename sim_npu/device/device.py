@@ -26,6 +26,7 @@ from sim_npu.device.tasks.copy import Copy
 from sim_npu.device.timing.trace import MAX_EVENTS, Trace
 from sim_npu.errors import Finding
 from sim_npu.kernels.attention import backends
+from sim_npu.kernels.core.threads import dispatch_inline
 from sim_npu.tensor import Tensor, TensorDesc, host_tensor
 from sim_npu.tensor.buffer import POISON, aligned_copy
 from sim_npu.tensor.tensor import as_array
@@ -35,6 +36,7 @@ class _Platform:
     """Gives the JAX device. Finding it starts JAX, so the usual ones wait for their first use."""
 
     def __init__(self, wanted: Any) -> None:
+        dispatch_inline()
         self._wanted = wanted
         self._found = None if wanted in (None, "cpu") else self._find()
 

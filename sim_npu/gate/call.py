@@ -40,6 +40,8 @@ class Call:
         self.findings: list[Finding] = []
         """What reading host data turned up; reported when the launch runs."""
         self.host_data: dict[str, np.ndarray] = {}
+        self.planned: tuple[Any, ...] = ()
+        """The plan of the last call with the same host data, if there was one."""
         self.rows_read: list[tuple[Buffer, Footprint]] = []
         """For the race detector: of these inputs, the launch that is running reads only part."""
         self.may_hold_poison = True
@@ -68,7 +70,7 @@ class Call:
     def anew(self, pack: VariantPack) -> "Call":
         """A call of the same descriptors on `pack`, whose host data is yet to be read."""
         tensors = dict(zip(self.signature.slots, pack.inputs + pack.outputs, strict=True))
-        return self._but(tensors=tensors, findings=[], host_data={}, rows_read=[])
+        return self._but(tensors=tensors, findings=[], host_data={}, planned=(), rows_read=[])
 
     def replacing(self, tensors: Mapping[str, Tensor]) -> "Call":
         """The same call, with these tensors and their descriptors in some of its slots."""

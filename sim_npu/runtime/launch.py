@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 
 from sim_npu.device.sanitizer.operands import DROPPED
 from sim_npu.device.tasks.ordering import Clock
-from sim_npu.device.tasks.task import MOVE, READ, WRITE, Demand, Operand, Task
+from sim_npu.device.tasks.task import MOVE, OVERWRITE, READ, WRITE, Demand, Operand, Task
 from sim_npu.errors import Finding, Hazard
 from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends
@@ -34,8 +34,8 @@ class Launch(Task):
     """A plan, as a task for a stream.
 
     `given` is the caller's own pack, if it keeps one, which a replay compares with. `changes` are
-    the hazards of the execute that made this launch. The outputs in `blank` are new and, in the
-    hope that the launch fills them, may not have been poisoned.
+    the hazards of the execute that made this launch. The outputs in `blank` are new, and each run
+    poisons what it does not fill of them.
     """
 
     _undefined = False
@@ -60,7 +60,7 @@ class Launch(Task):
         self._uses = uses = hazards.uses_of(plan.operator, call, plan.details)
         tensors, labels = call.tensors, call.signature.labels
         writes = {
-            x: Operand(x, WRITE, None, labels[name])
+            x: Operand(x, OVERWRITE if name in blank else WRITE, None, labels[name])
             for name in uses.writes
             if (x := tensors[name].buffer)
         }
@@ -76,6 +76,11 @@ class Launch(Task):
                     reads += [Operand(buffer, READ, None, labels[name])]
         self.operands = self._whole = [*reads, *writes.values()]
         self._results: Mapping[str, Write] = {}
+
+    @functools.cached_property
+    def _is_native(self) -> bool:
+        """The scheduler itself knows when PyTorch's tensors are dropped."""
+        return not all(each.root.lease for each in self._whole)
 
     @property
     def reads(self) -> list[Buffer]:
@@ -148,7 +153,7 @@ class Launch(Task):
         for name in self._blank:
             write = writes[name] if name in writes else None  # noqa: SIM401
             filled = type(write) is np.ndarray and write.nbytes >= call.descs[name].nbytes
-            if not filled and not call.buffer(name).shadow.allocated_at:
+            if not filled:
                 self._poison(name)
         for name in writes:
             buffer: Any = call.tensors[name].buffer
@@ -159,19 +164,21 @@ class Launch(Task):
                 if taints:
                     _mark(buffer, write, taints[name])
 
-    def stale(self) -> Iterator[Finding]:
+    def stale(self) -> Iterable[Finding]:
+        if not (self._given or self.call.host_data or self._is_native):
+            return ()
         call, given = self.call, self._given and self._given()
         found = list(hazards.stale_host_data(call, given or self.plan.pack))
         replaced = list(hazards.other_buffers(call, self.plan.pack, given)) if given else []
         for slot, handle in itertools.zip_longest(call.signature.inputs, self._handles):
             buffer, tensor = call.tensors[slot.name].buffer, handle() if handle else None
             held = tensor is not None and tensor.buffer is buffer
-            native = buffer and not buffer.root.lease  # The scheduler knows of PyTorch's.
+            native = buffer and not buffer.root.lease
             if buffer and native and not held and buffer.root.is_dropped() and buffer in self.reads:
                 problem = f"{call.label(slot.name)}: its tensor was replaced after the capture"
                 found.append(DROPPED.found(call, problem))
                 replaced = []
-        return (hazard.finding for hazard in found + replaced)
+        return [hazard.finding for hazard in found + replaced]
 
     def _poison_outputs(self) -> None:
         """In-place outputs are spared: which of their rows the device would ruin is unknown."""

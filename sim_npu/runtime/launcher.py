@@ -3,13 +3,17 @@
 import functools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from sim_npu import _shortcuts
 from sim_npu.device import Chip, Device
 from sim_npu.device.eager import require_eager
 from sim_npu.errors import LaunchError, Phase
 from sim_npu.gate import Call, Signature, Stage, by_shapes
 from sim_npu.gate.gate import check_count, check_descs, enforce
+from sim_npu.ops.define.alike import MOST_COMPARED
 from sim_npu.ops.define.protocol import Operator
 from sim_npu.runtime.arguments import check_memory, expect, tensors_of
 from sim_npu.runtime.context import default_context
@@ -36,6 +40,23 @@ def _infer(
     operator: Operator, signature: Signature, chip: Chip, inputs: tuple[TensorDesc, ...]
 ) -> tuple[TensorDesc, ...]:
     return tuple(operator.infer(Call(signature, chip, inputs)))
+
+
+class _LastPlan(NamedTuple):
+    given: object
+    host_data: dict[str, np.ndarray]
+    planned: tuple[Any, ...]
+
+
+def _host_bytes(call: Call) -> list[tuple[str, bytes]] | None:
+    """All that a plan depends on beside descriptors, unless that is too much to compare."""
+    found = []
+    for name, tensor in call.tensors.items():
+        if (host := tensor.host) is not None:
+            if host.nbytes > MOST_COMPARED:
+                return None
+            found += [(name, host.tobytes())]
+    return found if _shortcuts.remembered else None
 
 
 class Launcher:
@@ -114,16 +135,19 @@ class Launcher:
         return remembered(key, Call, self.signature, self.device.chip, descs, self._owner)
 
     def read_host(self, call: Call, phase: Phase = "setup") -> Call:
-        if Plan not in call.known:
+        """Every layer of a model makes the same call, so the last that passed is remembered."""
+        given = self._owner and _host_bytes(call)
+        if given is not None and (last := call.known.get(Plan)) and last.given == given:
+            call.host_data, call.planned = last.host_data.copy(), last.planned
+        else:
             enforce(self.signature.late_rules, call, phase, Stage.HOST)
         return call
 
     def plan_call(self, call: Call, pack: VariantPack) -> Plan:
-        planned = call.known[Plan] if Plan in call.known else self._planned(call)
-        return Plan(self.device, self.operator, call, pack, *planned)
+        return Plan(self.device, self.operator, call, pack, *(call.planned or self._planned(call)))
 
     def _planned(self, call: Call) -> tuple[Any, ...]:
-        """The rest of a `Plan`, which is kept unless host data has a part in it."""
+        """The rest of a `Plan`."""
         operator, details, failure = self.operator, None, None
         try:
             enforce(self.signature.late_rules, call, "execute", Stage.PLAN)
@@ -135,9 +159,8 @@ class Launcher:
         workspace = align_up(operator.scratch_bytes(call), _WORKSPACE_ALIGNMENT)
         written = operator.written(call) or _inferred(operator, call)
         planned = details, tuple(written), workspace, failure
-        on_host = call.host_data or any(slot.host for slot in self.signature.inputs)
-        if self._owner and not (failure or on_host or call.findings) and operator.reuses_plan:
-            call.known[Plan] = planned
+        if self._owner and not (failure or call.findings):
+            call.known[Plan] = _LastPlan(_host_bytes(call), call.host_data.copy(), planned)
         return planned
 
 

@@ -11,7 +11,7 @@ from sim_npu.kernels import Bits
 from sim_npu.kernels.core.bits import ALIGNMENT
 from sim_npu.tensor.buffer import POISON, Buffer, aligned_copy, bits_dtype, reinterpret
 from sim_npu.tensor.extent import Extent
-from sim_npu.tensor.lazy import LazyMemory
+from sim_npu.tensor.lazy import SMALLEST, LazyMemory
 from sim_npu.tensor.shadow import Mark, ShadowWindow
 from sim_npu.tensor.sparse_shadow import SparseShadow
 
@@ -28,6 +28,7 @@ class BorrowedBuffer(Buffer):
     """
 
     lands_late = False
+    _memory: np.ndarray | None = None
     parent: "BorrowedBuffer | None"
 
     def __init__(
@@ -36,7 +37,6 @@ class BorrowedBuffer(Buffer):
         """Most buffers are dropped before anything has asked `find` for their bytes."""
         Buffer.__init__(self, nbytes, jax_device, fill=0, origin=origin)
         self._find = find
-        self._memory: np.ndarray | None = None
 
     @classmethod
     def of(cls, array: np.ndarray, jax_device: Any = None) -> "BorrowedBuffer":
@@ -120,6 +120,18 @@ class BorrowedBuffer(Buffer):
 
     def _reset(self, start: int, stop: int, *, poison: bool) -> None:
         self.memory[start:stop] = POISON if poison else 0
+
+
+class PooledBuffer(BorrowedBuffer):
+    """It lies in a graph's pool, where its lease says. Until it is written it counts as poison."""
+
+    def __init__(self, nbytes: int, jax_device: Any, origin: str) -> None:
+        Buffer.__init__(self, nbytes, jax_device, origin=origin)
+        if nbytes >= SMALLEST:
+            self.shadow = SparseShadow(nbytes, Mark.POISON, origin)
+
+    def _find(self) -> np.ndarray:
+        return self.lease.bytes[: self.nbytes]
 
 
 class LazyBuffer(BorrowedBuffer):

@@ -8,7 +8,7 @@ import numpy as np
 
 from sim_npu.tensor.footprint import as_units
 
-_FEW_SPANS = 16
+_FEW_SPANS, _FEW_GRAINS = 16, 4096
 _GRAINS_AT_ONCE = 1 << 16
 """Marking many spans together takes some hundred bytes for each grain."""
 
@@ -85,6 +85,8 @@ class Shadow:
             unit = math.gcd(self.grain, start, stop)
             self._units(unit)[start // unit : stop // unit] = mark
             self.may_hold |= int(mark)
+            if not mark and len(self._marks) <= _FEW_GRAINS and not self._marks.any():
+                self.fill(mark)  # As when a weight is loaded in parts.
 
     def write(self, unit: int, at: np.ndarray, marks: int | np.ndarray) -> None:
         """With the buffer cut into units of `unit` bytes, marks those `at` these indices."""

@@ -18,7 +18,9 @@ class SpacedBuffer(BorrowedBuffer):
     def __init__(self, span: BorrowedBuffer, blocks: int, size: int, pitch: int) -> None:
         super().__init__(blocks * size, lambda: span.memory, span.jax_device)
         self.parent, self.offset = span.root, span.offset
-        self._blocks = np.lib.stride_tricks.as_strided(span.memory, (blocks, size), (pitch, 1))
+        self.span, self.step = span, 0 if pitch % size else pitch // size
+        """The pitch in blocks, if that is a whole number."""
+        self._blocks = np.ndarray((blocks, size), np.uint8, span.memory, strides=(pitch, 1))
         self.extent, self.shadow = span.extent, _SpacedShadow(span, size, pitch)
 
     def peek(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:

@@ -4,6 +4,8 @@ import numpy as np
 
 from sim_npu.tensor.shadow import Shadow, Tables
 
+_FEW_RUNS = 32
+
 
 def _runs(firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`counts[i]` integers from each `firsts[i]` on, end to end, and where each run begins."""
@@ -57,9 +59,15 @@ class SparseShadow(Shadow):
         return self.read_runs(unit * at.astype(np.int64), unit)
 
     def write_runs(self, starts: np.ndarray, unit: int, marks: int | np.ndarray) -> None:
-        marks = np.broadcast_to(np.asarray(marks, np.uint8).ravel(), len(starts))
+        marks = np.asarray(marks, np.uint8).ravel()
+        if len(marks) == 1 and len(starts) <= _FEW_RUNS:
+            mark = marks.item()
+            starts = starts[[not self._remark(start, unit, mark) for start in starts.tolist()]]
+        if not len(starts):
+            return
+        marks = np.broadcast_to(marks, len(starts))
         added = int(np.bitwise_or.reduce(marks))
-        if not len(starts) or not (added or self.may_hold):
+        if not (added or self.may_hold):
             return
         self._filled_with = -1
         self.may_hold |= added
@@ -74,6 +82,16 @@ class SparseShadow(Shadow):
             grains, begins = self._grains(pages[partly], lows[partly], highs[partly])
             counts = np.diff(begins, append=len(grains))
             self._detail.reshape(-1)[grains] = np.repeat(marks[partly], counts)
+
+    def _remark(self, start: int, unit: int, mark: int) -> bool:
+        """Marks a run of whole grains in a page that has them already, as a decode step does."""
+        page, low = divmod(start, self._page)
+        row, grain = self._rows[page], self.grain
+        if not row or low + unit > self._page or low % grain or unit % grain:
+            return False
+        self._detail[row, low // grain : (low + unit) // grain] = mark
+        self.may_hold |= mark
+        return True
 
     def read_runs(self, starts: np.ndarray, unit: int) -> np.ndarray:
         if self._filled_with >= 0 or not starts.size:

@@ -20,7 +20,8 @@ _GENERATED = ("<eval_with_key>", ".py:codegen(")
 
 
 class _Thread(threading.local):
-    behalf = ""
+    place = ""
+    """Where the work that it is running was launched."""
 
 
 _thread = _Thread()
@@ -73,13 +74,13 @@ def caller() -> str:
 
 
 @contextlib.contextmanager
-def on_behalf_of(launched_at: str) -> Iterator[None]:
-    """For work that runs after the line that launched it has returned."""
-    before, _thread.behalf = _thread.behalf, launched_at
+def on_behalf_of(launched_at: str) -> Iterator[_Thread]:
+    """For work that runs after the line that launched it has returned. `place` may be changed."""
+    before, _thread.place = _thread.place, launched_at
     try:
-        yield
+        yield _thread
     finally:
-        _thread.behalf = before
+        _thread.place = before
 
 
 def culprit() -> str:
@@ -90,4 +91,4 @@ def culprit() -> str:
     if is_inside("sim_npu.cli"):
         return ""
     main = threading.main_thread().ident or 0
-    return _thread.behalf or caller() or _outside(threads().get(main))
+    return _thread.place or caller() or _outside(threads().get(main))

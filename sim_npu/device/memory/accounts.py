@@ -11,10 +11,12 @@ from sim_npu._forks import freed_in_child
 from sim_npu._units import format_bytes
 from sim_npu.device.memory.allocator import Cache, block_size, segment_size
 from sim_npu.device.memory.lease import Lease
+from sim_npu.device.memory.pools import Contents, PoolLease
 from sim_npu.device.refusals import CAPACITY, EMPTY, FREE_FOREIGN, FREE_NULL
 from sim_npu.device.streams.scheduler import Scheduler
 from sim_npu.device.streams.stream import Stream
 from sim_npu.device.tasks.copy import Copy
+from sim_npu.device.tasks.ordering import moments
 from sim_npu.errors import Check, LaunchError
 from sim_npu.tensor import Buffer, align_up
 from sim_npu.tensor.buffer import POISON
@@ -50,9 +52,11 @@ class Memory:
         self.retries = self.refusals = 0
         """How often the cache was released to make room, and how often that did not help."""
         self._cache, self._lent = Cache(), 0
-        # These are a `WeakSet` and `finalize` at a third of their cost, which every tensor pays.
-        self._leased: dict[weakref.ref[Buffer], None] = {}
-        self._claims: dict[weakref.ref[Any], Lease] = {}
+        # This is `finalize` at a third of its cost, which every tensor pays.
+        self._claims: dict[weakref.ref[Any], Buffer] = {}
+        self._unclaimed: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        """Dropped tensors that a weak reference or deferred work has kept."""
+        self._pooled: weakref.WeakSet[Contents] = weakref.WeakSet()
         self._jax_device, self._scheduler = jax_device, scheduler
         self._releases: dict[int, weakref.finalize] = {}
         # Reentrant: the collector may release while we allocate.
@@ -98,28 +102,35 @@ class Memory:
 
     def lend(self, buffer: Buffer, stream: Stream, holder: object) -> None:
         """Gives `buffer` a block of the stream's, or of its graph's, while `holder` is alive."""
-        size, recording = block_size(buffer.nbytes), stream.recording
+        size, recording, cache = block_size(buffer.nbytes), stream.recording, self._cache
         with self._lock:
-            self.check_room(buffer.nbytes)
-            arena = self._cache.arena((recording or stream).pool, stream.queue, size)
+            if self.in_use + self.outside + size > self.capacity:
+                self.check_room(buffer.nbytes)
+            arena = cache.arena((recording or stream).pool, stream.queue, size)
             if (block := arena.take(size)) is None:
                 self._make_room(segment_size(size), buffer.nbytes)
-                block = self._cache.grow(arena, size)
+                block = cache.grow(arena, size)
                 self.peak_reserved = max(self.peak_reserved, self.reserved)
-            buffer.lease = Lease(arena, block, buffer.uses, self._scheduler.timeline)
-            self._lent += block[2] - block[1]
-            self._count("allocate", block[2] - block[1])
-            self._leased[weakref.ref(buffer, self._leased.pop)] = None
-        self._claims[claim := weakref.ref(holder, self._take_back)] = buffer.lease
+            if recording:
+                buffer.lease = PoolLease(arena, block, buffer, self._scheduler.timeline, recording)
+                self._pooled.add(block[0].contents)
+            else:
+                buffer.lease = Lease(arena, block, buffer.uses, self._scheduler.timeline)
+            self._lent += (size := block[2] - block[1])
+            self._count("allocate", size)
+        self._claims[claim := weakref.ref(holder, self._take_back)] = buffer
         buffer.owner = self
         if not (recording or stream.open_group):  # Otherwise it is the recording's to keep.
             buffer.holder = claim
 
     def _take_back(self, holder: weakref.ref[Any]) -> None:
-        lease, scheduler = self._claims.pop(holder), self._scheduler
+        buffer, scheduler = self._claims.pop(holder), self._scheduler
+        lease = buffer.lease
         _, start, stop = block = lease.block
         forked = scheduler.capturing and [x for x in [*scheduler.capturing] if len(x.queues) > 1]
-        if lease.opener and scheduler.busy and not lease.arena.in_graph:
+        if (lease.opener or lease.weakly_held) and not lease.in_pool:
+            self._unclaimed.add(buffer)
+        if lease.opener and scheduler.busy and not lease.in_pool:
             block[0].overdue.append(lease)
             scheduler.when_idle.add(block[0].overdue.clear)
         ghosts = lease.end(scheduler.submissions)
@@ -171,10 +182,17 @@ class Memory:
         self._releases[buffer.address]()
 
     def buffers(self) -> list[Buffer]:
-        """Every allocation that is alive."""
+        """Every allocation that is alive, but for those of graph pools."""
         with self._lock:
             own = [held[0] for each in self._releases.copy().values() if (held := each.peek())]
-            return [*own, *(buffer for each in self._leased.copy() if (buffer := each()))]
+            lent = (each for each in self._claims.copy().values() if not each.lease.in_pool)
+            return [*own, *lent, *self._unclaimed.copy()]
+
+    def pooled_at(self, address: int, moment: int = 0) -> Buffer | None:
+        """The buffer that an address in a graph pool stands for, at that moment or now."""
+        with self._lock:
+            found = (each.occupant(address, moment or next(moments)) for each in self._pooled)
+            return next(filter(None, found), None)
 
     def is_awaited(self, buffer: Buffer) -> bool:
         """Whether work that is still queued uses it."""

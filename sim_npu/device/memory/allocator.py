@@ -1,7 +1,7 @@
 """PyTorch's caching allocator, as addresses alone: which tensor would lie where, and after which.
 
-The bytes of every tensor are its own here. The model gives the device's memory figures, and tells
-the sanitizer which tensors would share memory.
+The model gives the device's memory figures, and tells the sanitizer which tensors would share
+memory. Only in a graph pool do they really share it.
 """
 
 import bisect
@@ -38,10 +38,10 @@ class Segment:
         """Where each free range stops, by its start."""
         self.starts: dict[int, int] = {}
         """The reverse."""
-        self.writers: Any = None
-        """The sanitizer's notes, in a graph pool."""
+        self.contents: Any = None
+        """Its bytes and who wrote them, in a graph pool."""
         self.ghosts: dict[int, Any] = {}
-        """Its notes on ranges that dropped tensors had, by their start."""
+        """The sanitizer's notes on ranges that dropped tensors had, by their start."""
         self.overdue: list[Any] = []
         """The leases that have ended since work began to be held back."""
 

@@ -1,17 +1,12 @@
-"""What the sanitizer knows of a block of the caching allocator: who had it, and who wrote it."""
+"""What the sanitizer knows of a block of the caching allocator, and of those who had it before."""
 
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
-
-from sim_npu.device.memory.allocator import GRAIN, Arena, Block
-from sim_npu.device.sanitizer.operands import Reuse
+from sim_npu.device.memory.allocator import Arena, Block
 from sim_npu.device.sanitizer.races import Uses, pending
 from sim_npu.device.tasks.ordering import Clock, Run, Strand, Timeline
 from sim_npu.errors import Check, Finding
 from sim_npu.tensor import Buffer
-from sim_npu.tensor.extent import Extent
 
 REUSED = Check(
     "memory.reused-too-soon",
@@ -34,37 +29,28 @@ def _reused(writer: Run, use: str) -> Finding:
     )
 
 
-class _Writers:
-    """Which run last wrote each grain of a segment."""
-
-    def __init__(self, size: int) -> None:
-        self.turns, self.turn = np.zeros(size // GRAIN, np.int64), 0
-        self.runs: dict[int, tuple[int, object]] = {}
-        """By the start of the block that it wrote."""
-
-
 class Lease:
     """An allocation's time in a block."""
 
     dropped_at: int | None = None
     """How many times work had been queued when the tensor was dropped."""
     weakly_held = False
-    written = 0
-    """In a graph pool, the turn of its last write."""
+    in_pool = False
+    """Whether it is a `PoolLease`."""
+    suspect = False
+    """Whether a use of it can be wrong, even by work that is ordered after all other."""
+    ghosts: list[Ghost] | None = None
+    """Outside a graph they are looked for only once a write could race with them."""
     recorded: frozenset[Strand] = frozenset()
     """The streams given to `record_stream`."""
     heirs: tuple[Uses, ...] = ()
     """Of the tensors that got its memory while work that may use it was being held back."""
-    opener: tuple[str, str] | None = None
-    """The title and place of the first task that was captured or held back with it. If there is
-    one, some of its uses may come after the tensor is dropped."""
+    opener = 0
+    """The moment of the first task that was captured or held back with it. If there is one, some
+    of its uses may come after the tensor is dropped."""
 
     def __init__(self, arena: Arena, block: Block, uses: Uses, timeline: Timeline) -> None:
         self.arena, self.block, self._uses, self._timeline = arena, block, uses, timeline
-        self.suspect = arena.in_graph
-        """Whether a use of it can be wrong, even by work that is ordered after all other."""
-        self.ghosts = self._inherit() if arena.in_graph else None
-        """Outside a graph they are looked for only once a write could race with them."""
         for earlier in block[0].overdue:
             if earlier.block[1] < block[2] and block[1] < earlier.block[2]:
                 earlier.heirs += (uses,)
@@ -92,18 +78,14 @@ class Lease:
         awaited = {each: each.clock.copy() for each in others} if others else {}
         return [(self.block[1], self.block[2], self._uses, awaited)]
 
-    def _grains(self, buffer: Buffer) -> slice:
-        first = self.block[1] + buffer.offset
-        return slice(first // GRAIN, -(-(first + buffer.extent.nbytes) // GRAIN))
+    def earlier_uses(self) -> list[Uses]:
+        """Those of the tensors that had its memory."""
+        self.ghosts = self._inherit() if self.ghosts is None else self.ghosts
+        return [ghost[2] for ghost in self.ghosts]
 
-    def write(self, run: Run, buffer: Buffer) -> Iterator[Finding]:
-        segment, start, _ = self.block
-        if self.arena.in_graph:
-            writers = segment.writers = segment.writers or _Writers(segment.size)
-            self.written = writers.turn = writers.turn + 1
-            writers.turns[self._grains(buffer)] = self.written
-            writers.runs[start] = self.written, run
-        elif any(wrote and buffer.root.extent in log for (_, wrote, _), log in self._uses.items()):
+    def check_write(self, run: Run, buffer: Buffer) -> Iterator[Finding]:
+        logs = () if self.in_pool else self._uses.items()
+        if any(wrote and buffer.root.extent in log for (_, wrote, _), log in logs):
             return  # That write has been checked, and this one races with it or follows it.
         if (clock := run.strand.clock) != self._timeline.finished:
             self.ghosts = self._inherit() if self.ghosts is None else self.ghosts
@@ -121,25 +103,7 @@ class Lease:
                 yield _reused(use.run, f"{run} {verb}")
                 return
 
-    def spoil(self, buffer: Buffer) -> None:
-        """Poisons what other work has overwritten since the tensor's last write.
-
-        A kernel may read that, as padding.
-        """
-        (segment, first, _), grains = self.block, self._grains(buffer)
-        turns = segment.writers.turns[grains]
-        if (latest := turns.max()) <= self.written:
-            return
-        root: Any = buffer.root
-        lost = np.diff(turns > self.written, prepend=False, append=False)
-        edges = (np.flatnonzero(lost) + grains.start) * GRAIN - first
-        for start, stop in edges.reshape(-1, 2).tolist():
-            root.part(Extent(start, min(stop, root.nbytes) - start)).poison()
-        runs = (run for turn, run in segment.writers.runs.values() if turn == latest)
-        place, other = root.shadow.allocated_at or "a graph's capture", next(runs, "a replay")
-        root.shadow.origin = Reuse(f"{place}, whose memory {other} has since reused")
-
     def is_gone(self, queued_at: int) -> bool:
         """A graph pool keeps the memory of dropped tensors: weak references are made for that."""
         dropped = self.dropped_at is not None and self.dropped_at < queued_at
-        return dropped and (self.arena.abandoned or not self.arena.in_graph)
+        return dropped and (self.arena.abandoned or not self.in_pool)

@@ -95,13 +95,8 @@ def find_stale(run: Run, operands: Iterable[Operand], *, replayed: bool) -> Iter
             continue
         if lease.heirs and each.role != REACH:
             yield from lease.use_late(run, verb)
-        # A write hides what came before, so the whole tensor is looked at first. But each replay
-        # begins its own tensors anew, and what it leaves unwritten is only padding.
-        keeps = each.role != WRITE or not (replayed or each.buffer is each.root)
-        if lease.written and keeps and not (replayed and lease.opener == (run.title, run.place)):
-            lease.spoil(each.root if writes else each.buffer)
         if writes:
-            yield from lease.write(run, each.buffer)
+            yield from lease.check_write(run, each.buffer)
 
 
 def find_poisoned_indices(run: Run, operands: Iterable[Operand]) -> Iterator[Finding]:

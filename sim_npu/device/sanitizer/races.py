@@ -134,6 +134,19 @@ def pending(uses: Uses, timeline: Timeline, *known: Clock, writes: bool = False)
                 yield Use(run, extent, wrote, used if isinstance(used, Footprint) else None)
 
 
+def any_pending(
+    many: Iterable[Uses], timeline: Timeline, clock: Clock, *, writes: bool = False
+) -> bool:
+    """Whether `pending` may give anything for any of these."""
+    unknown = {lane for lane, count in timeline.finished.items() if clock.get(lane, 0) < count}
+    for uses in many if unknown else ():
+        for (lane, wrote, _), log in uses.items():
+            matters = lane in unknown and (wrote or not writes)
+            if matters and not timeline.precedes(_last(log).epoch, clock):
+                return True
+    return False
+
+
 def find_races(run: Run, operands: Iterable[Operand], timeline: Timeline) -> list[Finding]:
     """The first clash with an earlier use that the run does not know of, an error if any is."""
     found = []

@@ -1,12 +1,15 @@
 """Recordings: tasks captured from a stream, with their buffers and host data frozen."""
 
+import functools
 import gc
 import weakref
 from collections.abc import Callable
 
+from sim_npu import _shortcuts
 from sim_npu.device.refusals import TOO_MANY, UNJOINED
 from sim_npu.device.streams.queues import Capture, Group, Pool, Queue, Step, Wait, captured_stream
 from sim_npu.device.streams.scheduler import Scheduler
+from sim_npu.device.streams.stretches import in_stretches
 from sim_npu.device.tasks.ordering import Strand
 from sim_npu.device.tasks.task import Task
 from sim_npu.verdict.callers import caller
@@ -120,4 +123,10 @@ class Recording(Capture):
         if stream.recording:
             stream.recording.add(stream, self.steps)
         else:
-            stream.scheduler.submit(stream.queue, self.steps, replayed=True)
+            with stream.scheduler.lock:
+                steps = self._stretches if _shortcuts.flat_replays else self.steps
+                stream.scheduler.submit(stream.queue, steps, replayed=True)
+
+    @functools.cached_property
+    def _stretches(self) -> list[Step]:
+        return in_stretches(self.steps)

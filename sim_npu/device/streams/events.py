@@ -16,7 +16,7 @@ class _Signal:
 
 
 class _Record(Task):
-    kind, title = "event", "record"
+    kind, title, stands_alone = "event", "record", True
 
     def __init__(self, event: "Event", stream: Feed) -> None:
         self.signal, self.stream = event._signal, stream

@@ -23,6 +23,8 @@ CAPTURED_READ = Check(
 class Group(Task):
     """Captured tasks that can be replaced. A replay looks inside only when it gets there."""
 
+    stands_alone = True
+
     def __init__(self) -> None:
         self.tasks: list[Task] = []
         self.last_run: Run | None = None
@@ -31,7 +33,7 @@ class Group(Task):
 class Wait(Task):
     """Holds its stream back until `source` has a clock, and then knows what that knows."""
 
-    kind, title = "event", "wait"
+    kind, title, stands_alone = "event", "wait", True
 
     def __init__(self, source: Any, *, uses_up: bool = False) -> None:
         self._source, self._uses_up = source, uses_up

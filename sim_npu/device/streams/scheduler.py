@@ -12,7 +12,17 @@ from sim_npu.device.sanitizer import operands as checks
 from sim_npu.device.sanitizer.races import find_races, note_uses, pending
 from sim_npu.device.sanitizer.reports import Sanitizer
 from sim_npu.device.streams.queues import Capture, Entry, Group, Queue, Step, captured_stream
-from sim_npu.device.tasks.ordering import NEVER, Clock, Epoch, Run, Strand, Timeline, advance
+from sim_npu.device.streams.stretches import Stretch
+from sim_npu.device.tasks.ordering import (
+    NEVER,
+    Clock,
+    Epoch,
+    Run,
+    Strand,
+    Timeline,
+    advance,
+    moments,
+)
 from sim_npu.device.tasks.task import REACH, READS, WRITE, Operand, Task
 from sim_npu.device.timing.stopwatch import Stopwatch
 from sim_npu.errors import Check, Finding
@@ -84,52 +94,73 @@ class Scheduler:
         if captured:
             task.refuse_capture()
         if captured or queue.entries:
-            for lease in filter(None, (each.root.lease for each in task.operands)):
-                lease.opener = lease.opener or (task.title, task.place)
+            task.moment = next(moments)
+            for each in task.operands:
+                if (lease := each.root.lease) and not lease.opener:
+                    lease.opener = task.moment
 
-    def _perform(self, task: Task, run: Run, replayed: bool = False) -> None:
+    def _perform(self, task: Task, run: Run, replayed: bool, cleared: bool = False) -> None:
+        """If it is `cleared`, its stretch has found its operands alive and free of races."""
+        sanitizer = self.sanitizer
         if task.kind != "event":
-            self.sanitizer.count_launch()
-        if replayed:
-            self.sanitizer.report(task.stale())
-        racing = self.sanitizer.checks and run.strand.clock != self.timeline.finished
-        marked = self._check(run, task.operands, replayed, racing)
+            sanitizer.count_launch()
+        if replayed and (stale := task.stale()):
+            sanitizer.report(stale)
+        racing = sanitizer.checks and run.strand.clock != self.timeline.finished
+        marked = self._check(task, run, task.operands, replayed, racing, cleared)
         spoiled = marked and checks.spoiled_input(task.operands)
         try:
             task.prepare()
         finally:
-            parts, self._parts = self._parts, []
+            if parts := self._parts:
+                self._parts = []
         operands = parts or task.operands
-        if racing:
-            self.sanitizer.report(find_races(run, operands, self.timeline))
+        if racing and not cleared:
+            sanitizer.report(find_races(run, operands, self.timeline))
         if learned := task.run(run.strand.clock):
-            if self._check(run, learned, replayed, racing):
+            if self._check(None, run, learned, replayed, racing, False):
                 marked, spoiled = True, spoiled or checks.spoiled_input(learned)
             if racing:
-                self.sanitizer.report(find_races(run, learned, self.timeline))
+                sanitizer.report(find_races(run, learned, self.timeline))
             operands = [*operands, *learned]
         if marked:
             task.pass_poison(operands)
-        if self.sanitizer.checks and run.epoch != NEVER:
+        if sanitizer.checks and run.epoch is not NEVER:
             note_uses(operands, run, self.timeline)
         if spoiled:
-            self.sanitizer.report(checks.find_absorbed(run, operands, spoiled))
+            sanitizer.report(checks.find_absorbed(run, operands, spoiled))
 
-    def _check(self, run: Run, operands: Sequence[Operand], replayed: bool, suspect: bool) -> bool:
+    def _check(
+        self,
+        task: Task | None,
+        run: Run,
+        operands: Sequence[Operand],
+        replayed: bool,
+        suspect: bool,
+        cleared: bool,
+    ) -> bool:
         """Checks lifetimes and indices, and returns whether any operand may have marks.
 
-        Memory is `suspect` whenever the run is not ordered after all that has run.
+        There is no `task` once it has run. Memory is `suspect` whenever the run is not ordered
+        after all that has run.
         """
-        marked = False
+        marked = pooled = False
         for each in operands:
             root = each.root
-            suspect = suspect or (root.lease.suspect if root.lease else bool(root.freed_at))
-            marked = marked or root.shadow.may_hold > 0
-            if root.lands_late and each.role & WRITE:
+            if lease := root.lease:
+                if lease.suspect:
+                    suspect, pooled = True, pooled or lease.in_pool
+            elif root.freed_at:
+                suspect = True
+            elif root.lands_late and each.role & WRITE:
                 self._in_flight.add(root)
-        if suspect and self.sanitizer.checks:
+            if root.shadow.may_hold:
+                marked = True
+        if suspect and not cleared and self.sanitizer.checks:
             self.sanitizer.report(checks.find_stale(run, operands, replayed=replayed))
-            marked = any(each.root.shadow.may_hold for each in operands)
+        for each in operands if pooled else ():
+            if (lease := each.root.lease) and lease.in_pool:
+                marked = lease.meet(each, task, run, replayed, not self.busy) or marked
         if marked:
             self.sanitizer.report(checks.find_poisoned_indices(run, operands))
         return marked
@@ -184,15 +215,13 @@ class Scheduler:
         try:
             while queue := self._next_queue():
                 entry = queue.entries.popleft()
-                if isinstance(group := entry.task, Group):
+                if not isinstance(group := entry.task, Group):
+                    self._run_each(queue, [entry.task], entry, failures)
+                elif isinstance(group, Stretch) and self._is_clear(group, queue, entry):
+                    self._run_each(queue, group.tasks, entry, failures, cleared=True)
+                else:
                     inside = (entry._replace(task=x, group=group) for x in reversed(group.tasks))
                     queue.entries.extendleft(inside)
-                    continue
-                try:
-                    with on_behalf_of(entry.task.place):
-                        self._run(queue, *entry)
-                except Exception as failure:
-                    failures.append(failure)
         finally:
             self.draining = False
             self._progress.notify_all()
@@ -203,6 +232,33 @@ class Scheduler:
                 raise failures[0]
             finally:
                 failures.clear()  # Or the traceback and this frame would keep each other alive.
+
+    def _is_clear(self, stretch: Stretch, queue: Queue, entry: Entry) -> bool:
+        if (strand := entry.branch or queue).host is not entry.after:
+            self.timeline.learn(strand, entry.after)
+        return stretch.is_clear(strand.clock, self.timeline, entry.queued_at)
+
+    def _run_each(
+        self,
+        queue: Queue,
+        tasks: list[Task],
+        entry: Entry,
+        failures: list[Exception],
+        *,
+        cleared: bool = False,
+    ) -> None:
+        """Those that an interrupt keeps from running go back into the queue."""
+        left, how = iter(tasks), (*entry[1:], cleared)
+        try:
+            with on_behalf_of(entry.task.place) as behalf:
+                for task in left:
+                    behalf.place = task.place
+                    try:
+                        self._run(queue, task, *how)
+                    except Exception as failure:
+                        failures.append(failure)
+        finally:
+            queue.entries.extendleft(entry._replace(task=task) for task in reversed([*left]))
 
     def _next_queue(self) -> Queue | None:
         self.busy = {queue for queue in self.busy if queue.entries}
@@ -218,6 +274,7 @@ class Scheduler:
         queued_at: int,
         replayed: bool = False,
         group: Group | None = None,
+        cleared: bool = False,
     ) -> None:
         strand, epoch = branch or queue, NEVER
         if strand.host is not after:
@@ -234,9 +291,9 @@ class Scheduler:
         if self.observers.all:
             what = task.kind, task.title, queue.id, task, run
             with self.observers.watching(*what, replay=replayed):
-                self._perform(task, run, replayed)
+                self._perform(task, run, replayed, cleared)
         else:
-            self._perform(task, run, replayed)
+            self._perform(task, run, replayed, cleared)
         if task.kind == "event":
             self.timeline.era += 1
             advance(queue.device_clock, strand.clock)
@@ -323,7 +380,7 @@ class Scheduler:
                 host.clock = timeline.host if behind else timeline.finished
                 title, now = f"A blocking copy from {copy.title}", self.submissions + 1
                 self.running = Run(title, copy.place, NEVER, host, host, None, now)
-                self._perform(copy, self.running)
+                self._perform(copy, self.running, False)
                 if self._stopwatch and (stopwatch := self._stopwatch()):
                     stopwatch.blocked(timeline.host, nbytes)
 

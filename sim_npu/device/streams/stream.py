@@ -174,6 +174,8 @@ class Stream(Feed):
             )
         with self.scheduler.lock:
             self.scheduler.sanitizer.report(self._overtaken(old))
+            for replaced, task in zip(old.tasks, new.tasks, strict=True):
+                task.moment = replaced.moment
             old.tasks = new.tasks
 
     def _overtaken(self, group: Group) -> Iterator[Finding]:

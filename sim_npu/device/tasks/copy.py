@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from sim_npu.device.tasks.ordering import Clock
-from sim_npu.device.tasks.task import MOVE, WRITE, Demand, Operand, Task
+from sim_npu.device.tasks.task import MOVE, OVERWRITE, Demand, Operand, Task
 from sim_npu.tensor import Buffer
 from sim_npu.verdict.callers import caller
 
@@ -23,7 +23,8 @@ class Copy(Task):
         self.title = f"{'device' if source else 'host'} to {'device' if target else 'host'}"
         self.place, self._function, self._nbytes = caller(), function, nbytes
         self.operands = [Operand(source, MOVE)] if source else []
-        self.operands += [Operand(target, WRITE)] if target else []
+        self.operands += [Operand(target, OVERWRITE)] if target else []
+        self.stands_alone = not (source and target)
 
     def run(self, clock: Clock) -> None:
         assert self._function, "A subclass that gives none has its own `run`."

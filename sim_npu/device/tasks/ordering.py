@@ -20,6 +20,8 @@ _FEW_LANES = 8
 """So many are kept even when they have ended, since streams will continue them."""
 _lanes = itertools.count()
 """Shared, since PyTorch's tensors bring their uses along to a device that replaces theirs."""
+moments = itertools.count(1)
+"""Puts in order what the host does for later: capturing a task, and taking or dropping a tensor."""
 
 
 def advance(clock: Clock, to: Clock) -> None:

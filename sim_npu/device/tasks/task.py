@@ -27,6 +27,8 @@ MOVE = 8
 """It is read, but each element is either left out or passed on as it is."""
 REACH = 16
 """Any of it may be read or written, and `run` will say which."""
+OVERWRITE = WRITE | 32
+"""Every byte of it is written, and none is read."""
 READS = READ | INDEX | MOVE
 
 
@@ -83,6 +85,10 @@ class Task:
     """For a copy to the host, a weak reference to the memory that it fills."""
     backends: Collection[str] = ()
     """The paged kernels that its last run used."""
+    moment = 0
+    """When it was captured or held back, if it was."""
+    stands_alone = False
+    """Whether it concerns the host or another stream, and so can be no part of a `Stretch`."""
 
     @property
     def name(self) -> str:

@@ -20,14 +20,14 @@ from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.shares import in_shares
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.protocol import Cost, sequences
-from sim_npu.ops.define.rows import map_rows
+from sim_npu.ops.define.rows import as_operand, in_tiles
 from sim_npu.tensor.buffer import bucket
 
 _MAX_GROUPS = 256
 """Groups per kernel call. Larger batches loop here, which bounds shapes and temporary memory."""
 _TABLE_WIDTH = 1024
 """The narrowest padded table: 131072 tokens in 128-token pages, at 4 KiB a sequence."""
-_BIAS_WIDTH = 256
+_BIAS_WIDTH, _FEWEST_QUERIES = 256, 4
 _SHARED_ROWS = 128
 """Queries of a sequence share loaded keys up to this many rows; beyond it, arithmetic dominates."""
 _SMALL_POOL = 64
@@ -152,20 +152,28 @@ def attend_grouped(
     stop: np.ndarray,
     scale: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`kernels.grouped_decode`, for any number of queries. Each has its own row of `tables`."""
-    pages = -(-int(stop.max()) // keys.shape[1])
-    table = np.zeros((len(q), bucket(pages, _TABLE_WIDTH)), np.int32)
-    table[:, :pages] = tables[:, :pages]
+    """`kernels.grouped_decode`, for any number of queries. Each has its own row of `tables`.
 
+    The results may be read-only.
+    """
+    pages = -(-int(stop.max()) // keys.shape[1])
+    width = bucket(pages, _TABLE_WIDTH)
     make_room(grouped_decode, keys.shape)
 
-    def kernel(q: Bits, *indices: Bits) -> Any:
-        table, start, stop = (each.array.view(np.int32) for each in indices)
-        attend = partial(grouped_decode, q, keys, values, table, start, scale=np.float32(scale))
-        return in_shares(attend, stop, rows=_SHARED_ROWS)
+    def kernel(tiles: list[np.ndarray]) -> Any:
+        query, spans, used = tiles
+        table = np.zeros((len(used), width), np.int32)
+        table[:, :pages], (start, stop) = used, spans.T.copy()
+        attend = partial(grouped_decode, Bits(query, q.dtype), keys, values, table, start)
+        return in_shares(partial(attend, scale=np.float32(scale)), stop, rows=_SHARED_ROWS)
 
-    out, lse = map_rows(kernel, [q, table, start, stop], fewest=4)
-    return out, lse
+    rows = [as_operand(q).array, np.array([start, stop], np.int32).T, tables[:, :pages]]
+    if len(q) <= _FEWEST_QUERIES or (stop[1:] >= stop[:-1]).all():
+        out, lse = in_tiles(kernel, rows, _FEWEST_QUERIES)
+        return out, lse
+    order = np.argsort(stop, kind="stable")  # So that equal queries are neighbours.
+    out, lse = in_tiles(kernel, [each[order] for each in rows], _FEWEST_QUERIES)
+    return out[back := np.argsort(order)], lse[back]
 
 
 def _group(counts: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:

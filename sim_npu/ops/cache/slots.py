@@ -9,6 +9,7 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
+from sim_npu.ops.define.alike import by_values
 from sim_npu.ops.define.poison import check_indices, more, uninitialised
 from sim_npu.ops.define.protocol import Rows, Taint
 from sim_npu.tensor import nz_strip
@@ -40,6 +41,25 @@ WRONG_LAYOUT = Check(
     "A page that was written as NZ is read as ND, or the reverse.",
     "Write and read the cache in the same mode.",
 )
+
+
+def _runs(slots: np.ndarray, block_size: int, strips: int) -> np.ndarray:
+    block, row = np.divmod(slots.astype(np.int64)[:, None], block_size)
+    return (block * strips + np.arange(strips)) * block_size + row
+
+
+@by_values
+def _placed(slots: np.ndarray, capacity: int, *layout: int) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that are written, and their runs."""
+    tokens = np.flatnonzero((slots >= 0) & (slots < capacity))[::-1]
+    tokens = tokens[np.unique(slots[tokens], return_index=True)[1]]
+    return tokens, _runs(slots[tokens], *layout)
+
+
+@by_values
+def _are_sound(slots: np.ndarray, capacity: int) -> bool:
+    """Whether each is -1, or inside the cache and no other token's."""
+    return len(_placed(slots, capacity, 1, 1)[0]) == np.count_nonzero(slots != -1)
 
 
 @dataclass(frozen=True)
@@ -76,11 +96,14 @@ class Cache:
             return Mark.WRITTEN  # The two layouts are the same bytes.
         return Mark.NZ if self.nz else Mark.ND
 
+    @property
+    def _geometry(self) -> tuple[int, int, int]:
+        """Its slots, its block size and the runs of a token."""
+        return self.blocks * self.block_size, self.block_size, self.width // self._run
+
     def _runs(self, slots: np.ndarray) -> np.ndarray:
         """`[len(slots), runs a token]`: the indices of those runs in the buffer."""
-        block, row = np.divmod(slots.astype(np.int64)[:, None], self.block_size)
-        strips = self.width // self._run
-        return (block * strips + np.arange(strips)) * self.block_size + row
+        return _runs(slots, *self._geometry[1:])
 
     def slots(self, pages: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """The slots of these positions in a sequence whose blocks are `pages`."""
@@ -89,9 +112,7 @@ class Cache:
 
     def write(self, slots: np.ndarray, rows: np.ndarray, taint: Taint | None = None) -> Rows:
         """Puts `rows[t]` in `slots[t]`, unless that is outside the cache. The last writer wins."""
-        tokens = np.flatnonzero((slots >= 0) & (slots < self.capacity))[::-1]
-        tokens = tokens[np.unique(slots[tokens], return_index=True)[1]]
-        runs = self._runs(slots[tokens])
+        tokens, runs = _placed(slots, *self._geometry)
         if taint is not None:
             taint = Taint(np.repeat(taint.rows[tokens], runs.shape[1]), taint.origin)
         data = rows[tokens].reshape(runs.size, self._run)
@@ -217,6 +238,8 @@ def check_slots(
     A stray slot spoils nothing of the launch's own: that token is just not written.
     """
     yield from check_indices(call, slot)
+    if skipped is None and _are_sound(slots, capacity):
+        return
     positions = np.arange(len(slots)) if positions is None else positions
     tokens = np.flatnonzero(~(slots == -1 if skipped is None else skipped))
     inside = (slots[tokens] >= 0) & (slots[tokens] < capacity)

@@ -1,7 +1,9 @@
 """Block tables: which of a paged cache's blocks hold each sequence."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +11,10 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
 from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
+from sim_npu.ops.define.alike import by_values
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more
 from sim_npu.ops.define.values import Shapes, read
-from sim_npu.tensor import Tensor
+from sim_npu.tensor import Tensor, TensorDesc
 from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.buffer import bucket
 from sim_npu.tensor.spaced import SpacedBuffer
@@ -30,6 +33,20 @@ TABLE_WIDTH = Check(
 )
 
 
+@by_values
+def _is_inside(entries: np.ndarray, pages: tuple[int, ...], blocks: int) -> bool:
+    used = entries[np.arange(entries.shape[1]) < np.array(pages)[:, None]]
+    return bool(((used >= 0) & (used < blocks)).all())
+
+
+def _is_sound(call: Call, slot: str, table: np.ndarray, pages: np.ndarray, blocks: int) -> bool:
+    counts = tuple(pages.tolist())
+    if not 0 < (most := max(counts, default=0)) <= table.shape[1]:
+        return False
+    is_written = not call.buffer(slot).shadow.may_hold
+    return is_written and _is_inside(table[:, :most], counts, blocks)
+
+
 def check_table(
     call: Call,
     slot: str,
@@ -45,6 +62,8 @@ def check_table(
     They begin at the table's column `first`, or 0. Earlier entries are not in use.
     """
     pages, width = -(-lengths // block_size), table.shape[1]
+    if first is None and len(pages) == len(table) and _is_sound(call, slot, table, pages, blocks):
+        return
     if first is not None:
         pages = np.where(pages > 0, first + pages, 0)
     if (long := (pages > width).nonzero()[0]).size:
@@ -95,13 +114,18 @@ class BlockTable:
 
 
 def compacted(call: Call, caches: Sequence[str], slot: str, pages: np.ndarray) -> Call:
-    """For kernels, which need adjacent blocks: the call on copies of the blocks that are in use.
+    """For kernels, which need adjacent blocks. It is `call` if no cache is spaced.
 
-    Each row of the table `slot` uses its first `pages` entries. It is `call` if none are spaced.
+    Where each gap is a whole number of blocks, those count as blocks too. Otherwise the blocks in
+    use are copied: the first `pages` entries of each row of the table `slot`.
     """
     caches = [name for name in caches if name in call]
-    if not any(isinstance(call.buffer(name), SpacedBuffer) for name in caches):
+    buffers = [call.buffer(name) for name in caches]
+    steps = {each.step if isinstance(each, SpacedBuffer) else 1 for each in buffers}
+    if steps == {1}:
         return call
+    if len(steps) == 1 and (step := steps.pop()):
+        return _with_gaps(call, caches, slot, step)
     table = call.array(slot).copy()
     used = np.arange(table.shape[1]) < np.pad(pages, (0, len(table)))[: len(table), None]
     blocks, table[used] = np.unique(table[used], return_inverse=True)
@@ -114,9 +138,23 @@ def compacted(call: Call, caches: Sequence[str], slot: str, pages: np.ndarray) -
             pool.reshape(len(pool), -1)[: len(blocks)] = rows
             pools[key] = pool
         arrays[name] = pools[key]
-    memory = {id(x): BorrowedBuffer.of(x) for x in arrays.values()}
+    memory = {id(x): BorrowedBuffer.of(x, buffers[0].jax_device) for x in arrays.values()}
     descs = {name: replace(call[name], shape=x.shape) for name, x in arrays.items()}
     return call.replacing({n: Tensor(descs[n], memory[id(x)]) for n, x in arrays.items()})
+
+
+def _with_gaps(call: Call, caches: Sequence[str], slot: str, step: int) -> Call:
+    table = call.array(slot) * step
+    tensors = {slot: Tensor(call[slot], BorrowedBuffer.of(table))}
+    for name in caches:
+        buffer: Any = call.buffer(name)
+        tensors[name] = Tensor(_stretched(call[name], step), buffer.span)
+    return call.replacing(tensors)
+
+
+@functools.lru_cache(64)
+def _stretched(desc: TensorDesc, step: int) -> TensorDesc:
+    return replace(desc, shape=((desc.shape[0] - 1) * step + 1, *desc.shape[1:]))
 
 
 def ranks_within(counts: np.ndarray) -> np.ndarray:

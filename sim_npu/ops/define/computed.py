@@ -13,6 +13,7 @@ import numpy as np
 from sim_npu.gate import Call, by_shapes
 from sim_npu.gate.axes import Sizes, pattern
 from sim_npu.kernels.core.bits import Bits, from_bits, narrow, widen
+from sim_npu.kernels.core.programs import jit
 from sim_npu.ops.define.declared import Declared
 from sim_npu.ops.define.groups import Groups
 from sim_npu.ops.define.protocol import Arrays, Taint, Write
@@ -203,7 +204,7 @@ def _opened(array: jax.Array, dtype: np.dtype, raw: bool) -> Any:
     return (from_bits if dtype.kind in "iu" else widen)(Bits(array, dtype))
 
 
-@functools.partial(jax.jit, static_argnums=range(4))
+@functools.partial(jit, static_argnums=range(4))
 def _run(
     kernel: Any,
     static: tuple[tuple[str, Any], ...],

@@ -10,6 +10,7 @@ import numpy as np
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.kernels.core.bits import Operand, aligned_empty
+from sim_npu.ops.define.alike import equal_runs, repeated
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Rows, Taint, Write
 from sim_npu.tensor.buffer import aligned_copy, bucket
@@ -29,7 +30,7 @@ def map_rows(
     Axis 0 of `rows` and of every result counts the same rows. The kernel gets them as `Bits`
     (`None` stays `None`), padded with zeros to 16, 64, 256 or 1024 rows; more go in several
     steps, as do very wide rows. Where padding is dear, because rows are wide or `fewest` says so,
-    the series starts lower.
+    the series starts lower. A run of equal rows is computed once.
     """
     operands = [None if array is None else as_operand(array) for array in rows]
     dtypes: list[Any] = []
@@ -51,9 +52,12 @@ def in_tiles(
     kernel: Callable[[list[Any]], Sequence[Any]], rows: Sequence[Any], fewest: int = _FEWEST_ROWS
 ) -> list[np.ndarray]:
     """What `map_rows` does, on plain arrays. Its results may be read-only."""
-    shapes = tuple([array.shape for array in rows if array is not None])
-    steps, count, results = _steps(shapes, fewest), shapes[0][0], list[np.ndarray]()
-    for start, stop, size, zeros in steps:
+    given = [array for array in rows if array is not None]
+    if len(given[0]) > fewest and (runs := equal_runs(given)):
+        firsts = [x if x is None else x[runs[0]] for x in rows]
+        return [repeated(part, runs[1]) for part in in_tiles(kernel, firsts, fewest)]
+    count, results = len(given[0]), list[np.ndarray]()
+    for start, stop, size, zeros in _steps(tuple([array.shape for array in given]), fewest):
         tiles = [x if x is None else zeros((size, *x.shape[1:]), x.dtype) for x in rows]
         for tile, array in zip(tiles, rows, strict=True):
             if tile is not None:

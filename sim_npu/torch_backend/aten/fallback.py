@@ -1,263 +1,13 @@
 """Every PyTorch operator on `npu`: its CPU kernel, run as a task on the current stream."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-
-from sim_npu.device import Device, Stream
-from sim_npu.device.tasks.ordering import Clock
-from sim_npu.device.tasks.task import READ, WRITE, Demand, Operand, Task
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.aten import products
-from sim_npu.torch_backend.aten.operators import Arguments, Operator, Tensors, described, replaced
-from sim_npu.torch_backend.internals import private
-from sim_npu.torch_backend.runtime import generators
+from sim_npu.torch_backend.aten.launches import Deferred, Immediate
+from sim_npu.torch_backend.aten.operators import Arguments, Operator, Tensors, described
+from sim_npu.torch_backend.aten.rehearsals import allocated
 from sim_npu.torch_backend.tensors import memory
-from sim_npu.verdict.callers import caller
-
-_CPU, _META = torch.device("cpu"), torch.device("meta")
-
-
-def _moved(operator: Operator, given: Arguments, twins: dict[int, Any], device: Any) -> Arguments:
-    """The arguments with `twins` for their `npu` tensors. Host values are taken as they are now."""
-
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        return twins[id(tensor)] if id(tensor) in twins else tensor.clone()
-
-    moved = {**given}
-    for name in operator.roles:
-        if name in given:
-            key = id(value := given[name])
-            moved[name] = twins[key] if key in twins else replaced(value, move)
-    for name in operator.devices:
-        if given.get(name) is not None:
-            moved[name] = device
-    return moved
-
-
-def _call(operator: Operator, arguments: Arguments, positional: int, *, real: bool) -> Any:
-    args, kwargs = [*arguments.values()], {}
-    if args[positional:]:
-        args, kwargs = args[:positional], dict([*arguments.items()][positional:])
-    with private.kernels_only():
-        if real and operator.is_product:
-            return products.multiply(operator.op, args, kwargs)
-        return operator.kernel(*args, **kwargs)
-
-
-def _unbacked(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
-
-
-class _Launch(Task):
-    """A call on aliases of its tensors, which keep their bytes alive but claim no memory."""
-
-    _picked: Operand | None = None
-
-    def __init__(self, operator: Operator, given: Arguments, tensors: Tensors, count: int) -> None:
-        """The first `count` arguments were positional."""
-        self.operator, self._count = operator, count
-        self.title, self.place = operator.name, caller()
-        self.operands: list[Operand] = []
-        self.aliases: dict[int, torch.Tensor] = {}
-        """By the `id` of the caller's tensors."""
-        self.outputs: list[torch.Tensor] = []
-        self._results: list[Operand] = []
-        roles = operator.roles_in(given)
-        for name, tensor in tensors:
-            alias, buffer = memory.view(tensor, written=roles[name] & WRITE)
-            if (key := id(tensor)) not in self.aliases:  # An empty `out` must be free to grow.
-                self.aliases[key] = alias if buffer else _unbacked(tensor, _CPU)
-            if roles[name] & WRITE:
-                self.outputs += [self.aliases[key]]
-            if buffer:
-                self.operands += [Operand(buffer, roles[name], None, name)]
-                if operator.pick and name == operator.names[0]:
-                    self._picked = self.operands[-1]
-        self.arguments = _moved(operator, given, self.aliases, _CPU)
-        if operator.is_random:
-            self._draw = generators.draw(operator.name, given.get("generator"))
-
-    def prepare(self) -> None:
-        if self._picked and self.operator.pick:
-            self._picked.rows = self.operator.pick.footprint(self.arguments)
-        for each in self.operands if self.outputs else ():
-            if each.role == READ and each.root.shadow.may_hold:
-                return self.operator.follow.remember(self.arguments, self.outputs)
-
-    def compute(self) -> Any:
-        operator = self.operator
-        try:
-            if not operator.is_random:
-                return _call(operator, self.arguments, self._count, real=True)
-            # From a generator of its own, since another thread may be using the CPU's.
-            given = self.arguments | {"generator": self._draw()}
-            kernel = operator.op if "generator" in operator.names else generators.dropout
-            with private.kernels_only():
-                return kernel(**given)
-        except RuntimeError as error:
-            if refused := private.HOST_IS_FULL.search(str(error)):  # The device may be too.
-                backend.device().memory.check_room(int(refused[1]))
-            raise
-
-    def pass_poison(self, operands: Sequence[Operand]) -> None:
-        self.operator.follow(self.arguments, self.outputs)
-
-    def demand(self) -> Demand:
-        sizes = sorted(each.buffer.nbytes for each in (*self.operands, *self._results))
-        if self.operator.is_product:
-            inputs = [x for name, x in self.arguments.items() if name not in self.operator.outs]
-            left, right = memory.tensors_in(inputs)[-2:]
-            flops = 2 * left.numel() * right.shape[-1]
-            return Demand(flops, sum(sizes), kind="matmul", parts=left.shape[-1])
-        return Demand(bytes=2 * sum(sizes[:-1]) if self.operator.pick else sum(sizes))
-
-
-class _Immediate(_Launch):
-    """Its results are the CPU kernel's own, whose memory the device takes over."""
-
-    _result: Any
-
-    def start(self, device: Device, stream: Stream, tensors: Tensors) -> Any:
-        self._device, self._stream, self._tensors = device, stream, tensors
-        stream.submit(self)
-        result, self._result = self._result, None
-        return result
-
-    def run(self, clock: Clock) -> Sequence[Operand]:
-        self._own: dict[int, torch.Tensor] = {}
-        try:
-            result = self.compute()
-        except RuntimeError as error:
-            if private.CANNOT_GROW not in str(error) or not self.operator.outs:
-                raise
-            result = self._compute_anew()
-        if self.outputs:
-            self._hand_back()
-        is_one = type(result) is torch.Tensor
-        self._result = self._adopt(result) if is_one else replaced(result, self._adopt)
-        return self._results
-
-    def _compute_anew(self) -> Any:
-        """For an `out` that has elements, but too few."""
-        for name, out in self._tensors:
-            if name in self.operator.outs:
-                empty = torch.empty(0, dtype=out.dtype, device=_CPU)
-                self.arguments[name] = self.aliases[id(out)] = empty
-        return self.compute()
-
-    def _hand_back(self) -> None:
-        """Notes which aliases stand for the caller's written tensors, and resizes those."""
-        roles, self.outputs = self.operator.roles_in(self.arguments), []
-        for name, tensor in self._tensors:
-            if roles[name] & WRITE:
-                self._own[id(alias := self.aliases[id(tensor)])] = tensor
-                if alias.shape != tensor.shape or (alias.numel() and not hasattr(alias, "root")):
-                    _receive(tensor, alias)
-                    alias, buffer = memory.view(tensor)
-                    self._results += [Operand(buffer, WRITE)] if buffer else []
-                self.outputs += [alias]
-
-    def _adopt(self, value: torch.Tensor) -> torch.Tensor:
-        if self._own and id(value) in self._own:
-            return self._own[id(value)]
-        if value.layout != torch.strided or value.is_quantized:
-            raise UnsupportedError(
-                f"{self.operator.op}: the npu has only dense, unquantised tensors."
-            )
-        tensor, alias, buffer = memory.adopt(value, self._device, self._stream)
-        self.outputs += [alias]
-        if buffer:
-            self._results += [Operand(buffer, WRITE)]
-        return tensor
-
-
-def _receive(out: torch.Tensor, result: torch.Tensor) -> None:
-    """Gives an `out=` of another size the result, in the storage that it has."""
-    if hasattr(result, "root"):  # It had room, and so has been written.
-        memory.lay_out(out, result.shape, result.stride())
-    elif out.untyped_storage().nbytes() or out.storage_offset() or result.storage_offset():
-        before = memory.allocation(out)
-        memory.lay_out(out, result.shape, result.stride(), keep=False)
-        if (new := memory.allocation(out).buffer) and (old := before.buffer) and new is not old:
-            new.write(old.memory)
-            new.shadow.copy_from(old.shadow, old.nbytes)
-        memory.alias(out).copy_(result)
-    else:
-        memory.exchange(out.untyped_storage(), memory.adopt_storage(result.untyped_storage()))
-        memory.lay_out(out, result.shape, result.stride())
-
-
-class _Deferred(_Launch):
-    """Its results are allocated at once, and it fills them later and perhaps many times."""
-
-    def start(self, stream: Stream, result: Any, refusal: Exception | None) -> None:
-        self._refusal, self._dtype = refusal, torch.get_default_dtype()
-        self._targets: list[torch.Tensor | None] = []
-        for each in private.tree_leaves(result):
-            fresh = each is not None and id(each) not in self.aliases
-            alias, buffer = memory.view(each) if fresh else (None, None)
-            self._targets.append(alias)
-            self.outputs += [alias] * fresh
-            self.operands += [Operand(buffer, WRITE)] if buffer else []
-        stream.submit(self)
-
-    def refuse_capture(self) -> None:
-        if self._refusal:
-            raise self._refusal
-
-    def run(self, clock: Clock) -> None:
-        # It may write to any tensor, whatever mode that was made in.
-        with torch.inference_mode(), _default_dtype(self._dtype):
-            values = private.tree_leaves(self.compute())
-            for target, value in zip(self._targets, values, strict=True):
-                # Only statistics that nothing reads have another shape than on `meta`.
-                if target is not None and value is not None and target.numel() == value.numel():
-                    target.copy_(value.reshape(target.shape))
-
-
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    if dtype != before:
-        torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        if dtype != before:
-            torch.set_default_dtype(before)
-
-
-def _allocated(operator: Operator, given: Arguments, tensors: Tensors, count: int) -> list[Any]:
-    """Rehearses the call on `meta`, and lists its result unless that depends on the data."""
-    if operator.name == "aten::_embedding_bag":  # Its CPU kernel gives other shapes.
-        return []
-    twins = {id(tensor): _unbacked(tensor, _META) for _, tensor in tensors}
-    arguments = _moved(operator, given, twins, _META)
-    try:
-        result = _call(operator, arguments, count, real=False)
-    except RuntimeError as error:
-        if isinstance(error, NotImplementedError) or "meta" in str(error).lower():
-            return []
-        raise
-    if any(isinstance(x, bool | int | float) for x in private.tree_leaves(result)):
-        return []
-    if operator.has_statistics and not operator.outs:  # The CPU's have its parameters' dtype.
-        dtype = memory.tensors_in([*arguments.values()])[-1].dtype
-        result = result[0], *(each.to(dtype) for each in result[1:3]), *result[3:]
-    roles = operator.roles_in(given)
-    own = {id(twins[id(tensor)]): tensor for name, tensor in tensors if roles[name] & WRITE}
-    for tensor in own.values():
-        if (twin := twins[id(tensor)]).shape != tensor.shape:
-            memory.lay_out(tensor, twin.shape, twin.stride())
-
-    def real(x: torch.Tensor) -> torch.Tensor:
-        return own[id(x)] if id(x) in own else memory.empty(x.shape, x.dtype, strides=x.stride())
-
-    return [replaced(result, real)]
 
 
 def _launch(operator: Operator, given: Arguments, tensors: Tensors, count: int) -> Any:
@@ -268,14 +18,14 @@ def _launch(operator: Operator, given: Arguments, tensors: Tensors, count: int) 
     support.check(given, inputs)
     is_nested = stream.scheduler.draining and stream.scheduler.is_mine()  # As in a finalizer.
     if stream.recording or stream.open_group or stream.queue.entries or is_nested:
-        for result in _allocated(operator, given, tensors, count):
+        for result in allocated(operator, given, tensors, count, (device, stream)):
             refusal = support.capture_refusal(given, inputs) if stream.recording else None
-            _Deferred(operator, given, tensors, count).start(stream, result, refusal)
+            Deferred(operator, given, tensors, count).start(stream, result, refusal)
             return result
         stream.synchronize()
         if stream.defers:
             raise UnsupportedError(f"{operator.op} cannot be recorded in a task update.")
-    result = _Immediate(operator, given, tensors, count).start(device, stream, tensors)
+    result = Immediate(operator, given, tensors, count).start(device, stream, tensors)
     if support.may_wait and support.waits(given):
         stream.synchronize()
     return result
@@ -290,7 +40,7 @@ def run(op: Any, *args: Any, **kwargs: Any) -> Any:
             return _launch(*call)
     index = backend.active.thread.index
     for _, tensor in tensors:
-        if tensor.device.index != index:
+        if tensor.get_device() != index:
             with memory.device_of(operator.name, [tensor for _, tensor in tensors]):
                 return _launch(*call)
     return _launch(*call)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sim_npu.device.tasks.task import INDEX, MOVE, READ, WRITE
+from sim_npu.device.tasks.task import INDEX, MOVE, OVERWRITE, READ, WRITE
 from sim_npu.torch_backend.aten import products
 from sim_npu.torch_backend.aten.support import Support, is_masked_fill
 from sim_npu.torch_backend.internals import private
@@ -41,7 +41,7 @@ class Operator:
             reading = MOVE if moves and name not in poison.STEERING else READ
             if name not in written:
                 return INDEX if name in indices else reading
-            return WRITE | reading * (updates and name not in self.outs)
+            return WRITE | reading if updates and name not in self.outs else OVERWRITE
 
         self.roles = {x.name: role(x.name) for x in arguments if "Tensor" in str(x.type)}
         """Of the arguments that may hold tensors."""
@@ -50,6 +50,7 @@ class Operator:
             statistics = self.roles.keys() & {"running_mean", "running_var"}
             self.training_roles = self.roles | dict.fromkeys(statistics, READ | WRITE)
             self.roles = self.roles | dict.fromkeys(statistics, READ)
+        self.writes = any(role & WRITE for role in self.training_roles.values())
         self.devices = [each.name for each in arguments if "Device" in str(each.type)]
         self._no_numbers = {x.name for x in arguments if isinstance(x.type, torch.TensorType)}
         if private.takes_numbers(self.name.removeprefix("aten::")):

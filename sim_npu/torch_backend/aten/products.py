@@ -2,20 +2,56 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from sim_npu.kernels.core.products import has_bfloat16
+from sim_npu.ops.define.alike import equal_runs
 
 NAMES = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm", "aten::_int_mm")
 
+_HALVES = (torch.float16, torch.bfloat16)
+_FEW_ROWS = 4
+"""Up to here PyTorch's own dot products of a half type are quicker than widening the weight."""
+_ALIKE_ROWS = 8
+"""From here on a row's sums are taken in the same order, however many rows there are."""
+_WIDENED = 1 << 21
+"""A larger weight is widened in blocks of this many elements, which stay in the cache."""
+
 
 def multiply(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """A half type that the CPU lacks goes by way of float32, which is tens of times faster."""
-    options, dtype = dict(kwargs), args[0].dtype
-    out = options.pop("out", None)
-    slow = dtype == torch.float16 or (dtype == torch.bfloat16 and not has_bfloat16())
-    operands = args if out is None else [*args, out]
-    if not slow or args[-2].shape[-2:-1] <= (1,) or any(x.dtype != dtype for x in operands):
+    *bias, left, right = args
+    if left.dtype not in _HALVES or left.dim() != right.dim():
         return op(*args, **kwargs)
+    is_plain = left.dim() == 2 and "out" not in kwargs and all(x.dim() < 2 for x in bias)
+    if is_plain and len(left) > 2 * _ALIKE_ROWS and (runs := _equal_rows(left)):
+        firsts, counts = runs
+        some = left[torch.from_numpy(np.resize(firsts, max(len(firsts), _ALIKE_ROWS)))]
+        result = _in_half(op, [*bias, some, right], kwargs, is_plain)
+        return result.index_select(0, torch.from_numpy(np.arange(len(firsts)).repeat(counts)))
+    return _in_half(op, args, kwargs, is_plain)
+
+
+def _equal_rows(left: torch.Tensor) -> tuple[np.ndarray, np.ndarray] | None:
+    return None if left.is_neg() else equal_runs([left.view(torch.int16).numpy()])
+
+
+def _in_half(op: Any, args: list[Any], kwargs: dict[str, Any], is_plain: bool) -> Any:
+    """A half type that the CPU lacks goes by way of float32, which is tens of times faster."""
+    *bias, left, right = args
+    if (dtype := left.dtype) == torch.bfloat16 and has_bfloat16():
+        return op(*args, **kwargs)
+    options = dict(kwargs)
+    out = options.pop("out", None)
+    few = _FEW_ROWS if right.stride()[-2:-1] == (1,) else 1
+    operands = args if out is None else [*args, out]
+    if left.shape[-2:-1] <= (few,) or any(x.dtype != dtype for x in operands):
+        return op(*args, **kwargs)
+    columns = right.shape[-1]
+    if is_plain and right.numel() > _WIDENED and all(x.shape == (columns,) for x in bias):
+        step, wide = max(_WIDENED // len(right), len(left)), left.float()
+        blocks = zip(*(x.split(step, -1) for x in (*bias, right)), strict=True)
+        parts = (op(*(x.float() for x in own), wide, y.float(), **options) for *own, y in blocks)
+        return torch.cat([part.to(dtype) for part in parts], 1)
     result = op.overloadpacket(*(x.float() for x in args), **options)
     return result.to(dtype) if out is None else out.resize_(result.shape).copy_(result)

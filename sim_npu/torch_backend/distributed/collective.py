@@ -73,6 +73,8 @@ def _flights(scheduler: Scheduler, link: Link | None = None, lane: Any = None) -
 
 
 class _Task(Task):
+    stands_alone = True
+
     def __init__(self, link: Link | None, lane: Lane, intent: Intent, move: Move) -> None:
         self.title, self.place = intent.call, intent.place
         self.scheduler = backend.stream().scheduler

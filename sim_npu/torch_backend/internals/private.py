@@ -61,6 +61,7 @@ gru_cell = torch.ops.aten._thnn_fused_gru_cell.default
 without_autocast = partial(torch._C._ExcludeDispatchKeyGuard, _keys("AutocastPrivateUse1"))
 _ABOVE_KERNELS = ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView", "AutocastCPU")
 kernels_only = partial(torch._C._ExcludeDispatchKeyGuard, _keys(*_ABOVE_KERNELS))
+inference = partial(torch._C._InferenceMode, True)
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 kernels_for = torch._C._dispatch_get_registrations_for_dispatch_key

@@ -34,8 +34,9 @@ class _Copy(Copy):
     """Whether the host is done with its own side when the call returns."""
 
     def __init__(self, source: torch.Tensor, target: torch.Tensor, stream: Stream) -> None:
-        self.out_of, self.source = (source.detach(), None) if source.is_cpu else memory.view(source)
-        self.into, self.target = (target.detach(), None) if target.is_cpu else memory.view(target)
+        view = memory.shared_view
+        self.out_of, self.source = (source.detach(), None) if source.is_cpu else view(source)
+        self.into, self.target = (target.detach(), None) if target.is_cpu else view(target)
         super().__init__(target.nbytes, self.source, self.target)
         self._scheduler = stream.scheduler
         self._users = () if self.target else (target, private.base_of(target))
@@ -51,7 +52,7 @@ class _Copy(Copy):
     def run(self, clock: Clock) -> None:
         pends = not self.is_awaited and self._scheduler.sanitizer.checks
         try:
-            with torch.inference_mode():
+            with private.inference():
                 if self.target:
                     self._write(self.target, pends)
                 else:

@@ -5,6 +5,7 @@ carries its `Allocation`, through which torch's CPU kernels and ours reach the s
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -13,12 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from sim_npu import _shortcuts
 from sim_npu._forks import use_device
 from sim_npu.device import Device, Stream
 from sim_npu.device.sanitizer import operands
 from sim_npu.errors import LaunchError, NpuError
 from sim_npu.tensor import Format, lazy
-from sim_npu.tensor.borrowed import BorrowedBuffer, LazyBuffer
+from sim_npu.tensor.borrowed import BorrowedBuffer, LazyBuffer, PooledBuffer
 from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.spaced import SpacedBuffer
 from sim_npu.torch_backend import backend
@@ -36,17 +38,24 @@ class OutOfMemoryError(LaunchError, torch.OutOfMemoryError):
     """A full device, for code that catches either."""
 
 
+View = tuple[torch.Tensor, BorrowedBuffer | None]
+"""A tensor's `alias` and its `buffer`."""
+
+
 @dataclass(eq=False)
 class Allocation:
     """It lasts as long as its storage, and is the caller's claim on the device's memory."""
 
-    host: torch.UntypedStorage
+    host: Any
+    """The storage of its bytes on the host."""
     buffer: BorrowedBuffer | None
     """`None` if there are no bytes."""
     format: Format = Format.ND
     """The tag that `npu_format_cast` sets. Views share it, as they do on the device."""
     base_format: Format | None = None
     """What a cast has named its plain layout."""
+    last: tuple[object, View] | None = None
+    """The layout under which it was last viewed, and that view."""
 
 
 def on_npu(value: object) -> bool:
@@ -85,6 +94,15 @@ def _claimed(
     return storage
 
 
+def _pooled(nbytes: int, device: Device, stream: Stream) -> torch.UntypedStorage:
+    buffer = PooledBuffer(nbytes, device.jax_device, caller())
+    device.memory.lend(buffer, stream, held := Allocation(None, buffer))
+    held.host = host = torch.from_numpy(buffer.memory).untyped_storage()
+    storage = private.storage_at(host.data_ptr(), _named(device.memory.index), nbytes)
+    storage.allocation, host.is_taken = held, True
+    return storage
+
+
 def new_storage(
     nbytes: int, which: Any = None, *, poison: bool = True, on: tuple[Device, Stream] | None = None
 ) -> torch.UntypedStorage:
@@ -97,6 +115,8 @@ def new_storage(
         backend.checked(which)
         on = (device := backend.device(which)), device.current_stream
     device, stream = on
+    if stream.recording and nbytes and _shortcuts.shared_pools:
+        return _pooled(nbytes, device, stream)
     buffer: BorrowedBuffer | None = None
     poison = poison or bool(stream.recording or stream.open_group or stream.queue.entries)
     if nbytes >= lazy.SMALLEST and lazy.is_worthwhile(nbytes):
@@ -157,7 +177,9 @@ def adopt(
     if whole is None or 0 in layout[1]:
         return tensor, result, None
     extent = _extent(*layout, result.itemsize)
-    return tensor, result, whole if extent == whole.extent else whole.part(extent)
+    part = whole if extent == whole.extent else whole.part(extent)
+    storage.allocation.last = (*layout, result.dtype, False, False), (result, part)
+    return tensor, result, part
 
 
 def adopt_storage(host: torch.UntypedStorage) -> torch.UntypedStorage:
@@ -228,8 +250,9 @@ def allocation(tensor: torch.Tensor) -> Allocation:
 
 def _found_by_address(storage: torch.UntypedStorage) -> Allocation:
     """PyTorch's C++ makes storages from bare addresses, as when it reads a pickle."""
-    for each in backend.device(storage.device).memory.buffers():
-        if isinstance(each, BorrowedBuffer) and each.memory.ctypes.data == storage.data_ptr():
+    accounts, address = backend.device(storage.device).memory, storage.data_ptr()
+    for each in (accounts.pooled_at(address), *accounts.buffers()):
+        if isinstance(each, BorrowedBuffer) and each.memory.ctypes.data == address:
             storage.allocation = Allocation(torch.from_numpy(each.memory).untyped_storage(), each)
             return storage.allocation
     if storage.nbytes():
@@ -238,8 +261,17 @@ def _found_by_address(storage: torch.UntypedStorage) -> Allocation:
     return storage.allocation
 
 
-def view(tensor: torch.Tensor, *, written: int = 0) -> tuple[torch.Tensor, BorrowedBuffer | None]:
-    """Its `alias` and its `buffer`. One that is `written` cannot be made to outgrow its storage."""
+def shared_view(tensor: torch.Tensor) -> View:
+    """A `view` that other work may have too, so that its layout must be left as it is."""
+    held, place = allocation(tensor), (tensor.storage_offset(), tensor.shape, tensor.stride())
+    layout = *place, tensor.dtype, tensor.is_neg(), tensor.is_conj()
+    if (last := held.last) is None or last[0] != layout or not _shortcuts.remembered:
+        last = held.last = layout, view(tensor)
+    return last[1]
+
+
+def view(tensor: torch.Tensor, *, written: int = 0) -> View:
+    """One that is `written` cannot be made to outgrow its storage."""
     held, layout = allocation(tensor), (tensor.storage_offset(), tensor.shape, tensor.stride())
     whole, filled = held.buffer, 0 not in layout[1]
     if filled and whole is None:
@@ -289,7 +321,10 @@ def is_spaced(tensor: torch.Tensor) -> bool:
     """Whether it is strided only in that there are gaps between the blocks along its first axis."""
     if not on_npu(tensor) or tensor.ndim < 3 or tensor.is_contiguous():
         return False
-    return tensor[0].is_contiguous() and tensor.stride(0) > tensor[0].numel()
+    shape, strides = tensor.shape, tensor.stride()
+    block = _layout(shape[1:], None, tensor.dtype)[0]
+    dense = all(n == 1 or x == y for n, x, y in zip(shape[1:], strides[1:], block, strict=True))
+    return dense and strides[0] > math.prod(shape[1:])
 
 
 def spaced_buffer(tensor: torch.Tensor) -> SpacedBuffer:

@@ -72,11 +72,14 @@ def _is_tiled(held: object) -> bool:
 class AddressSpace:
     """Where an address that one run has made from an integer may point: into any live tensor."""
 
-    def __init__(self) -> None:
-        self._index = backend.state(_Indexes).by_device[backend.current()]
+    def __init__(self, moment: int) -> None:
+        """That of its task, which tells apart the tensors that share a graph's pool."""
+        self._index, self._moment = backend.state(_Indexes).by_device[backend.current()], moment
         self._searches = _searches()
 
     def find(self, address: int) -> Region | None:
+        if (pooled := backend.device().memory.pooled_at(address, self._moment)) is not None:
+            return Region.at(pooled.memory.ctypes.data, pooled)
         while (region := self._index.find(address)) is None:
             if (owners := next(self._searches, None)) is None:
                 return None

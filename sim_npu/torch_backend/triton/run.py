@@ -68,7 +68,7 @@ class _Spare(backend.State):
 
 class Run:
     def __init__(
-        self, name: str, program: Program, regions: Sequence[Region], *, debug: bool
+        self, name: str, program: Program, regions: Sequence[Region], moment: int, *, debug: bool
     ) -> None:
         """The first of the `regions` is the empty one."""
         self._program, self._regions, self._state = program, list(regions), State()
@@ -76,6 +76,7 @@ class Run:
             name, program.interface.sites, self._regions, self._state, debug=debug
         )
         self._entries = (Entry * len(regions))(*map(Region.entry, regions))
+        self._moment = moment
         self._space: AddressSpace | None = None
         self._pinned: list[int] = []
         """The numbers of those regions. The kernel may change them until `_changing` is closed."""
@@ -146,7 +147,7 @@ class Run:
 
     def _find(self, address: int) -> int:
         """The number of the tensor that has this address, or else of one whose padding has."""
-        self._space = self._space or AddressSpace()
+        self._space = self._space or AddressSpace(self._moment)
         if (region := self._space.find(address)) is None:
             padded = (n for n, x in enumerate(self._regions) if x.start <= address < x.limit)
             return next(padded, 0)

@@ -33,7 +33,7 @@ class KernelTask(Task):
         self.title, self.place = name, caller()
         self._program, self._debug, self._moved = program, debug, 0
         self._regions = [Region("", 0, 0, None, tiled=False)]
-        numbers: dict[int | str, int] = {}
+        numbers: dict[object, int] = {}
         words = [struct.pack("3q", *grid)]
         for type, (label, value) in zip(program.interface.parameters, arguments, strict=True):
             if isinstance(value, torch.Tensor | TensorWrapper):
@@ -45,13 +45,13 @@ class KernelTask(Task):
         self._words = b"".join(words)
         self.operands = [Operand(x.buffer, REACH) for x in self._regions if x.buffer]
 
-    def _number(self, label: str, value: Any, numbers: dict[int | str, int]) -> int:
+    def _number(self, label: str, value: Any, numbers: dict[object, int]) -> int:
         """Of an argument's region. Those of one storage share it, so that their races are seen."""
         tensor = value.base if isinstance(value, TensorWrapper) else value
         if not (tensor.is_cpu or memory.on_npu(tensor)):
             raise memory.mixed_devices(f"Triton kernel {self.title}", f" ({label})", tensor.device)
         region = Region.of(label, tensor)
-        number = numbers.setdefault(region.start or label, len(self._regions))
+        number = numbers.setdefault(region.buffer or region.start or label, len(self._regions))
         if number == len(self._regions):
             self._regions.append(region)
         else:
@@ -64,7 +64,7 @@ class KernelTask(Task):
         return Demand(bytes=self._moved)
 
     def run(self, clock: Clock) -> list[Operand]:
-        run = Run(self.title, self._program, self._regions, debug=self._debug)
+        run = Run(self.title, self._program, self._regions, self.moment, debug=self._debug)
         operands, self._moved = run.execute(self._words), run.moved
         return operands
 

@@ -1,0 +1,60 @@
+"""Work that repeats: the same indices in every layer, and the same row throughout a dummy run."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from sim_npu import _shortcuts
+
+MOST_COMPARED = 1 << 18
+"""Bytes of indices. More cost as much to compare as to check."""
+_KEPT = 8
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def by_values(function: _F) -> _F:
+    """Remembers the last few results of `function(array, *hashables)`, which must not change."""
+
+    @functools.lru_cache(_KEPT)
+    def on_bytes(data: bytes, dtype: np.dtype, shape: tuple[int, ...], *rest: Any) -> Any:
+        return function(np.ndarray(shape, dtype, data), *rest)
+
+    @functools.wraps(function)
+    def remembering(array: np.ndarray, *rest: Any) -> Any:
+        if array.nbytes > MOST_COMPARED or not _shortcuts.remembered:
+            return function(array, *rest)
+        return on_bytes(array.tobytes(), array.dtype, array.shape, *rest)
+
+    return cast(_F, remembering)
+
+
+def equal_runs(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
+    """Where each run of rows starts that are equal bit for bit in every array, and its length.
+
+    There is none unless that halves the rows. Real data is told from two rows in the middle.
+    """
+    count = len(arrays[0])
+    if count < 4 or not _shortcuts.equal_rows:
+        return None
+    if any(x[count // 2].tobytes() != x[count // 2 + 1].tobytes() for x in arrays):
+        return None
+    begins = np.zeros(count, bool)
+    begins[0] = True
+    for array in arrays:
+        flat = np.ascontiguousarray(array).reshape(count, -1).view(np.uint8)
+        words = flat if flat.shape[1] % 8 else flat.view(np.uint64)
+        if (differs := words[1:] != words[:-1]).any():
+            begins[1:] |= differs.any(axis=1)
+    firsts = np.flatnonzero(begins)
+    if len(firsts) == 1:
+        return firsts, np.array([count])
+    return (firsts, np.diff(firsts, append=count)) if 2 * len(firsts) <= count else None
+
+
+def repeated(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Each row so many times. It may be a read-only view."""
+    if len(counts) == 1:
+        return np.broadcast_to(rows, (counts[0], *rows.shape[1:]))
+    return rows.repeat(counts, axis=0)
