@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ..core.bits import Bits, Operand, from_bits, in_place, narrow, rearrange, widen
-from ..core.programs import jit, make_room
+from ..core.programs import WIDE_VECTORS, jit, make_room
 from ..core.shares import in_shares, spans
 from ..core.threads import in_threads
 from . import backends, gradients
@@ -128,7 +128,7 @@ def _merged(parts: list[Any], like: Operand) -> tuple[Any, jax.Array]:
     return out if isinstance(like, Bits) else from_bits(out), lse
 
 
-@partial(jax.jit, static_argnames=("backend", "platform"))
+@partial(jit, xla=WIDE_VECTORS, static_argnames=("backend", "platform"))
 def _decode(given: Paged, backend: str, platform: str) -> tuple[Any, jax.Array]:
     check_decode(given)
     q, q_rope, scale, bias = given.queries

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from ..core.bits import Bits, Operand, as_bits, from_bits, narrow, rearrange, widen
 from ..core.products import factor, in_bfloat16, matmul
+from ..core.programs import WIDE_VECTORS, jit
 from ..core.softmax import OnlineSoftmax
 from . import gradients
 from .checks import expect
@@ -77,7 +78,7 @@ def mla_prefill(
     return (out, lse) if return_lse else out
 
 
-@partial(jax.jit, static_argnames="causal")
+@partial(jit, xla=WIDE_VECTORS, static_argnames="causal")
 def _prefill(p: Dense, *, causal: bool) -> tuple[jax.Array | Bits, jax.Array]:
     _check(p)
     tokens, rows = p.queries[0].shape[0], p.values.shape[0]

@@ -15,6 +15,9 @@ QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if _jaxlib <= (0, 10, 
 """XLA's older code generator, which later releases lack, takes 40% less time. Its code is as fast,
 except in attention's loops: prefill would take twice as long."""
 
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+"""Left alone, XLA uses only half of each AVX-512 register."""
+
 _MOST_SIZES = 24
 _sizes: dict[Any, set[tuple[int, ...]]] = collections.defaultdict(set)
 
