@@ -11,14 +11,15 @@ from jax.typing import ArrayLike, DTypeLike
 from .activation import clamped_glu
 from .core.bits import Bits, from_bits, narrow, rounded, widen
 from .core.products import factor, in_bfloat16, matmul
-from .core.programs import jit
+from .core.programs import QUICK_TO_COMPILE, WIDE_VECTORS, jit
 from .quant import per_row_int8, round_to_int8
 
 _BLOCK_VALUES = 3 << 16
 """768 KiB as float32, which stays in a core's cache. A half or four times that is slower, but
 blocks that are not widened to float32 are best at four times."""
-_RUN = 16
-"""How many of the matrix's rows one pass over a single row of sums takes in."""
+_STREAMS = 8
+"""For a single row, the matrix is read at this many places at once, each from start to end. The
+CPU then fetches ahead at nearly the full speed of memory."""
 
 
 class Antiquant(NamedTuple):
@@ -30,7 +31,7 @@ class Antiquant(NamedTuple):
     run: ArrayLike
 
 
-@partial(jit, static_argnames=("transposed", "dtype"))
+@partial(jit, xla=QUICK_TO_COMPILE | WIDE_VECTORS, static_argnames=("transposed", "dtype"))
 def expert_product(
     x: Bits, matrix: Bits, antiquant: Antiquant | None, *, transposed: bool, dtype: DTypeLike
 ) -> Bits:
@@ -40,7 +41,7 @@ def expert_product(
     cache-sized run of its rows at a time.
     """
     exact, single, (height, width) = x.dtype == jnp.int8, x.shape[0] == 1, matrix.shape
-    if single and not (exact or transposed or antiquant or height % _RUN):
+    if single and not (exact or transposed or antiquant or height % _STREAMS):
         return narrow(_one_row(x, matrix), dtype)
     half = not (single or antiquant) and in_bfloat16(x, matrix)
     size = min(max(_BLOCK_VALUES * (4 if half else 1) // width // 32, 1) * 32, height)
@@ -77,10 +78,10 @@ def expert_product(
 
 def _one_row(x: Bits, matrix: Bits) -> jax.Array:
     """Widens and multiplies in one pass, twice as fast as a matrix product or a reduction."""
-    weights = lax.optimization_barrier(widen(x)).reshape(-1, _RUN, 1)
-    runs = matrix.array.reshape(len(weights), _RUN, -1)
-    terms = (weights[:, i] * widen(Bits(runs[:, i], matrix.dtype)) for i in range(_RUN))
-    return matmul(jnp.ones((1, len(runs)), jnp.float32), lax.optimization_barrier(sum(terms)))
+    weights = lax.optimization_barrier(widen(x)).reshape(_STREAMS, -1, 1)
+    parts = matrix.array.reshape(_STREAMS, -1, matrix.shape[1])
+    terms = sum(weights[i] * widen(Bits(parts[i], matrix.dtype)) for i in range(_STREAMS))
+    return matmul(jnp.ones((1, parts.shape[1]), jnp.float32), lax.optimization_barrier(terms))
 
 
 def _of_row(table: Bits | None, group: Bits, default: int) -> ArrayLike:

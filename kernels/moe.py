@@ -65,5 +65,8 @@ def quantise_routed(
 def combine(terms: Bits, weights: Bits, biases: Bits | None, *skips: Bits) -> tuple[Bits]:
     """The sum of the `skips` [N, D], and of `terms` plus `biases` [N, K, D] by `weights` [N, K]."""
     values = widen(terms) if biases is None else widen(terms) + widen(biases)
-    total = (values * widen(weights)[..., None]).sum(axis=1)
-    return (narrow(sum(map(widen, skips), start=total), terms.dtype),)
+    weighted = values * widen(weights)[..., None]
+    # Added one by one, the terms are widened as they are read. A reduction would first store them
+    # all, and take four times as long.
+    choices = jnp.unstack(weighted, axis=1)
+    return (narrow(sum([*choices, *map(widen, skips)]), terms.dtype),)

@@ -1,6 +1,7 @@
 """Multiplying each row by its own expert's matrix, at a cost that follows the rows."""
 
 import itertools
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -52,7 +53,7 @@ def multiply(
     compiles nothing.
     """
     kernel = partial(kernels.expert_product, transposed=transposed, dtype=np.dtype(dtype))
-    heights = _HEIGHTS[: np.searchsorted(_HEIGHTS, len(x)) + 1]
+    heights = _HEIGHTS[: bisect_left(_HEIGHTS, len(x)) + 1]
     bits, first = as_operand(x).array, int(owner[0])
     matrix, tables = weights(first), antiquant and antiquant(first)
     out = aligned_empty((len(owner), matrix.shape[0 if transposed else 1]), dtype)
@@ -64,7 +65,7 @@ def multiply(
         return to_numpy(kernel(Bits(padded, x.dtype), weights(expert), own))[: len(rows)]
 
     def run(rows: slice) -> None:
-        height = heights[np.searchsorted(heights, rows.stop - rows.start)]
+        height = heights[bisect_left(heights, rows.stop - rows.start)]
         out[rows] = product(int(owner[rows.start]), bits[rows], height)
 
     shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves((matrix, tables)))
