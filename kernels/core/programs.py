@@ -1,6 +1,7 @@
 """How kernels are compiled, and how many of their programs are kept."""
 
 import collections
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -60,4 +61,11 @@ def make_room(jitted: Any, shape: tuple[int, ...]) -> None:
         if len(known) >= _MOST_SIZES:
             known.clear()
             jitted.clear_cache()
+            _give_back()
         known.add(shape)
+
+
+def _give_back() -> None:
+    """Returns freed memory to the system. Unasked, glibc keeps all that lies below a live block."""
+    if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
+        trim(0)

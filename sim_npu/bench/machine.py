@@ -78,20 +78,21 @@ def ceilings(jax_device: Any, rounds: int) -> Ceilings:
     return Ceilings(2 * side**3 / seconds["matmul"], 2 * data.nbytes / seconds["copy"])
 
 
+def memory(field: str) -> int:
+    """The bytes in a field of this process's status, such as "VmRSS". Only Linux has them."""
+    match = re.search(rf"{field}:\s*(\d+) kB", _read("/proc/self/status"))
+    return int(match[1]) << 10 if match else 0
+
+
 def extra_memory(launch: Callable[[], Any]) -> list[Figure]:
     """How far resident memory rises in a launch, beyond its first output. Only Linux can tell."""
-
-    def status(field: str) -> int:
-        match = re.search(rf"{field}:\s*(\d+) kB", _read("/proc/self/status"))
-        return int(match[1]) << 10 if match else 0
-
     try:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     except OSError:
         launch()
         return []
-    before, output = status("VmRSS"), launch()[0]
-    extra = max(status("VmHWM") - before - output.data_size, 0)
+    before, output = memory("VmRSS"), launch()[0]
+    extra = max(memory("VmHWM") - before - output.data_size, 0)
     return [Figure("extra MiB", extra / 2**20, "<=", 512)]
 
 
