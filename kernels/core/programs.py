@@ -67,5 +67,5 @@ def make_room(jitted: Any, shape: tuple[int, ...]) -> None:
 
 def _give_back() -> None:
     """Returns freed memory to the system. Unasked, glibc keeps all that lies below a live block."""
-    if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
