@@ -1,6 +1,7 @@
 """How kernels are compiled, and how many of their programs are kept."""
 
 import collections
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -14,6 +15,9 @@ from .threads import is_eager
 QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if _jaxlib <= (0, 10, 2) else {}
 """XLA's older code generator, which later releases lack, takes 40% less time. Its code is as fast,
 except in attention's loops: prefill would take twice as long."""
+
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+"""Left alone, XLA uses only half of each AVX-512 register."""
 
 _MOST_SIZES = 24
 _sizes: dict[Any, set[tuple[int, ...]]] = collections.defaultdict(set)
@@ -57,4 +61,11 @@ def make_room(jitted: Any, shape: tuple[int, ...]) -> None:
         if len(known) >= _MOST_SIZES:
             known.clear()
             jitted.clear_cache()
+            _give_back()
         known.add(shape)
+
+
+def _give_back() -> None:
+    """Returns freed memory to the system. Unasked, glibc keeps all that lies below a live block."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
