@@ -13,7 +13,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 if __name__ == "__main__":
     question = " ".join(sys.argv[1:]) or "What is the capital of France?"
-    llm = LLM(MODEL, max_num_batched_tokens=128, max_num_seqs=2)  # Small batches start sooner.
+    llm = LLM(MODEL)
     greedy = SamplingParams(temperature=0, max_tokens=24)
     (result,) = llm.chat([{"role": "user", "content": question}], greedy)
     print(result.outputs[0].text)

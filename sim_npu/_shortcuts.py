@@ -5,6 +5,6 @@ shared_pools = True
 flat_replays = True
 """A stretch of a replay is checked for lifetimes and races once, and not at each task."""
 remembered = True
-"""Rehearsals, views and plans are kept for the next call like the last."""
+"""Rehearsals, views, plans and searches by address are kept for the next call like the last."""
 equal_rows = True
 """A run of equal rows is computed once."""

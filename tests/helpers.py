@@ -6,9 +6,11 @@ import inspect
 import pytest
 
 import sim_npu as npu
-from sim_npu import testing
+from sim_npu import _shortcuts, testing
 
 SCALE = 192**-0.5
+
+SHORTCUTS = [name for name, on in vars(_shortcuts).items() if on is True]
 
 
 def mla(heads=16, **params):

@@ -42,16 +42,16 @@ class jit:
         functools.update_wrapper(self, function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._chosen()(*args, **kwargs)
+        return self.chosen()(*args, **kwargs)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        return self._chosen().lower(*args, **kwargs)
+        return self.chosen().lower(*args, **kwargs)
 
     def clear_cache(self) -> None:
         self._plain.clear_cache()
         self._tuned.clear_cache()
 
-    def _chosen(self) -> Any:
+    def chosen(self) -> Any:
         return self._tuned if is_eager() and jax.default_backend() == "cpu" else self._plain
 
 

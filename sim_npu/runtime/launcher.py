@@ -51,8 +51,8 @@ class _LastPlan(NamedTuple):
 def _host_bytes(call: Call) -> list[tuple[str, bytes]] | None:
     """All that a plan depends on beside descriptors, unless that is too much to compare."""
     found = []
-    for name, tensor in call.tensors.items():
-        if (host := tensor.host) is not None:
+    for name in call.tensors:
+        if (host := call.tensors[name].host) is not None:
             if host.nbytes > MOST_COMPARED:
                 return None
             found += [(name, host.tobytes())]
@@ -136,9 +136,9 @@ class Launcher:
 
     def read_host(self, call: Call, phase: Phase = "setup") -> Call:
         """Every layer of a model makes the same call, so the last that passed is remembered."""
-        given = self._owner and _host_bytes(call)
-        if given is not None and (last := call.known.get(Plan)) and last.given == given:
-            call.host_data, call.planned = last.host_data.copy(), last.planned
+        last = call.known[Plan] if Plan in call.known else None  # noqa: SIM401
+        if last and last.given == _host_bytes(call):
+            call.host_data, call.planned = {**last.host_data}, last.planned
         else:
             enforce(self.signature.late_rules, call, phase, Stage.HOST)
         return call
@@ -159,8 +159,9 @@ class Launcher:
         workspace = align_up(operator.scratch_bytes(call), _WORKSPACE_ALIGNMENT)
         written = operator.written(call) or _inferred(operator, call)
         planned = details, tuple(written), workspace, failure
-        if self._owner and not (failure or call.findings):
-            call.known[Plan] = _LastPlan(_host_bytes(call), call.host_data.copy(), planned)
+        given = _host_bytes(call)
+        if self._owner and given is not None and not (failure or call.findings):
+            call.known[Plan] = _LastPlan(given, {**call.host_data}, planned)
         return planned
 
 

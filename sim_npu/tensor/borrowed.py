@@ -12,7 +12,7 @@ from sim_npu.kernels.core.bits import ALIGNMENT
 from sim_npu.tensor.buffer import POISON, Buffer, aligned_copy, bits_dtype, reinterpret
 from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.lazy import SMALLEST, LazyMemory
-from sim_npu.tensor.shadow import Mark, ShadowWindow
+from sim_npu.tensor.shadow import Mark, Shadow, ShadowWindow
 from sim_npu.tensor.sparse_shadow import SparseShadow
 
 
@@ -55,15 +55,7 @@ class BorrowedBuffer(Buffer):
 
     def part(self, extent: Extent) -> "BorrowedBuffer":
         """A buffer for some of these bytes, with any gaps between them."""
-        offset, nbytes, _ = extent
-        if extent == self.extent:
-            return self
-        part = BorrowedBuffer(
-            nbytes, lambda: self.memory[offset : offset + nbytes], self.jax_device
-        )
-        part.parent, part.offset, part.extent = self, offset, extent
-        part.shadow = ShadowWindow(self.shadow, offset, nbytes)
-        return part
+        return self if extent == self.extent else Part(self, extent)
 
     def peek(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         try:
@@ -120,6 +112,23 @@ class BorrowedBuffer(Buffer):
 
     def _reset(self, start: int, stop: int, *, poison: bool) -> None:
         self.memory[start:stop] = POISON if poison else 0
+
+
+class Part(BorrowedBuffer):
+    """Some of an allocation's bytes. Its marks and uses are kept with the whole."""
+
+    parent: BorrowedBuffer
+
+    def __init__(self, whole: BorrowedBuffer, extent: Extent) -> None:
+        self.parent, self.extent, self.jax_device = whole, extent, whole.jax_device
+        self.offset, self.nbytes, _ = extent
+
+    def _find(self) -> np.ndarray:
+        return self.parent.memory[self.offset : self.offset + self.extent.nbytes]
+
+    @property
+    def shadow(self) -> Shadow:  # type: ignore[override]
+        return ShadowWindow(self.parent.shadow, self.offset, self.nbytes)
 
 
 class PooledBuffer(BorrowedBuffer):

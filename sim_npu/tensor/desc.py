@@ -61,7 +61,7 @@ class _Desc:
             format = Format.UNDEFINED if dtype is DType.UNDEFINED else Format.ND
         self.__dict__.update(dtype=dtype, shape=_integers("shape", shape), format=Format.of(format))
 
-    @property
+    @cached_property
     def rank(self) -> int:
         return len(self.shape)
 
@@ -94,7 +94,10 @@ class TensorDesc(_Desc):
     The format defaults to `nd`, except that `TensorDesc()` is ATB's blank, undefined in both.
     """
 
-    @property
+    def __hash__(self) -> int:
+        return hash(self.shape)
+
+    @cached_property
     def numel(self) -> int:
         """The element count; 0 for rank 0, a dim below 1, or overflow."""
         return _product(self.shape, 1)

@@ -39,6 +39,10 @@ class Extent(NamedTuple):
             return False
         if not (self.axes or other.axes):
             return True
+        return self._interleaves(other)
+
+    @functools.lru_cache(1024)  # noqa: B019, as an extent is a plain value.
+    def _interleaves(self, other: "Extent") -> bool:
         try:
             return np.shares_memory(self._phantom(), other._phantom(), _EFFORT)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:

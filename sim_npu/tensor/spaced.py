@@ -4,24 +4,27 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.tensor.borrowed import BorrowedBuffer
+from sim_npu.tensor.borrowed import BorrowedBuffer, Part
 from sim_npu.tensor.buffer import reinterpret
 from sim_npu.tensor.shadow import ShadowWindow
 
 
-class SpacedBuffer(BorrowedBuffer):
+class SpacedBuffer(Part):
     """`blocks` runs of `size` bytes in `span`, `pitch` apart, which are addressed as if adjacent.
 
     Rows are read and written where they lie, and must not cross blocks. Reading it whole copies it.
     """
 
     def __init__(self, span: BorrowedBuffer, blocks: int, size: int, pitch: int) -> None:
-        super().__init__(blocks * size, lambda: span.memory, span.jax_device)
-        self.parent, self.offset = span.root, span.offset
+        super().__init__(span.root, span.extent)
+        self.nbytes, self._shadow = blocks * size, _SpacedShadow(span, size, pitch)
         self.span, self.step = span, 0 if pitch % size else pitch // size
         """The pitch in blocks, if that is a whole number."""
         self._blocks = np.ndarray((blocks, size), np.uint8, span.memory, strides=(pitch, 1))
-        self.extent, self.shadow = span.extent, _SpacedShadow(span, size, pitch)
+
+    @property
+    def shadow(self) -> ShadowWindow:  # type: ignore[override]
+        return self._shadow
 
     def peek(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         return reinterpret(self._blocks, dtype, shape)

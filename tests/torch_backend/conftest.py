@@ -1,6 +1,8 @@
 import pytest
 
 import sim_npu as npu
+from sim_npu import _shortcuts
+from tests.helpers import SHORTCUTS
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -17,3 +19,10 @@ def device():
     device = npu.torch_backend.install(npu.Device(sanitize="strict"))
     torch.npu.config.allow_internal_format = True
     return device
+
+
+@pytest.fixture(params=[None, *SHORTCUTS], ids=lambda name: f"without {name}" if name else "")
+def shortcut(request, monkeypatch):
+    """Runs a test with every shortcut, and then without each."""
+    if request.param:
+        monkeypatch.setattr(_shortcuts, request.param, False)

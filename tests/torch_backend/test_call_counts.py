@@ -53,7 +53,7 @@ def fused_attention():
     )
 
 
-MOST = {norm: 250, swiglu: 160, cache_write: 550, paged_attention: 670, fused_attention: 920}
+MOST = {norm: 250, swiglu: 160, cache_write: 480, paged_attention: 510, fused_attention: 570}
 
 
 @pytest.mark.parametrize("inference", [True, False], ids=["inference", "autograd"])

@@ -65,7 +65,7 @@ def marks(x):
 
 @pytest.mark.parametrize("captured", [False, True])
 @pytest.mark.parametrize("name", CASES)
-def test_poison_is_where_nan_is(device, name, captured):
+def test_poison_is_where_nan_is(device, name, captured, shortcut):
     x = torch.empty(6, 5, 8, device="npu")
     x[1], x[:, 1, ::2], x[4:, :, 7] = 1, 2, 3
     if captured:
@@ -159,7 +159,7 @@ CLEAN = {
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
 @pytest.mark.parametrize("name", BY_ROW)
-def test_padding_poisons_its_own_row_and_no_other(device, name, dtype):
+def test_padding_poisons_its_own_row_and_no_other(device, name, dtype, shortcut):
     device.sanitizer.mode = "raise"
     found = marks(BY_ROW[name](padded(dtype)))
     assert found[2].all() and not found[:2].any()

@@ -57,14 +57,16 @@ class Use(NamedTuple):
 def note_uses(operands: Iterable[Operand], run: Run, timeline: Timeline) -> None:
     lane, downloads = run.epoch[0], run.host_result is not None
     for each in operands:
-        if each.role == REACH:
+        if (role := each.role) == REACH:
             continue
-        uses, extent = each.root.uses, each.buffer.extent
-        kind = lane, each.role & WRITE, downloads
-        each.root.last_run = run
+        root, extent = each.root, each.buffer.extent
+        uses, kind, root.last_run = root.uses, (lane, role & WRITE, downloads), run
         # One copy does not stand for another, since its destination may be dropped sooner.
         used = each.footprint if downloads else each.rows or extent
-        if uses and (each.rows or (kind not in uses and len(uses) > _SHORT_LOG)):
+        if not uses:
+            uses[kind] = {used: (run, extent)}
+            continue
+        if each.rows or (kind not in uses and len(uses) > _SHORT_LOG):
             _forget_logs(uses, timeline)
         if kind not in uses:
             uses[kind] = {used: (run, extent)}

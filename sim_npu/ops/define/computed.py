@@ -98,7 +98,7 @@ class Whole(Declared):
             for at, (name, dtype) in enumerate(zip(self.outputs, dtypes, strict=True))
             if name not in self.unwritten(call)
         ]
-        run = functools.partial(_run, type(self).kernel, static, inputs, dtypes, traced)
+        run = functools.partial(_run.chosen(), type(self).kernel, static, inputs, dtypes, traced)
         return _Program(run, shared, rows, grid, outputs)
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:

@@ -16,6 +16,8 @@ from sim_npu.ops.define.protocol import Rows, Taint, Write
 from sim_npu.tensor.buffer import aligned_copy, bucket
 
 _FEWEST_ROWS, _MOST_ROWS = 16, 1024
+_ALIKE_VALUES = 4096
+"""XLA sums a tile of fewer values in another order."""
 _WIDE, _MOST_VALUES = 1 << 15, 1 << 22
 
 
@@ -52,12 +54,12 @@ def in_tiles(
     kernel: Callable[[list[Any]], Sequence[Any]], rows: Sequence[Any], fewest: int = _FEWEST_ROWS
 ) -> list[np.ndarray]:
     """What `map_rows` does, on plain arrays. Its results may be read-only."""
-    given = [array for array in rows if array is not None]
-    if len(given[0]) > fewest and (runs := equal_runs(given)):
+    shapes = tuple([array.shape for array in rows if array is not None])
+    (alike, steps), count, results = _steps(shapes, fewest), shapes[0][0], list[np.ndarray]()
+    if count > alike and (runs := equal_runs([x for x in rows if x is not None])):
         firsts = [x if x is None else x[runs[0]] for x in rows]
-        return [repeated(part, runs[1]) for part in in_tiles(kernel, firsts, fewest)]
-    count, results = len(given[0]), list[np.ndarray]()
-    for start, stop, size, zeros in _steps(tuple([array.shape for array in given]), fewest):
+        return [repeated(part, runs[1]) for part in in_tiles(kernel, firsts, alike)]
+    for start, stop, size, zeros in steps:
         tiles = [x if x is None else zeros((size, *x.shape[1:]), x.dtype) for x in rows]
         for tile, array in zip(tiles, rows, strict=True):
             if tile is not None:
@@ -72,16 +74,25 @@ def in_tiles(
 
 
 @functools.lru_cache(maxsize=1024)
-def _steps(shapes: tuple[tuple[int, ...], ...], fewest: int) -> list[tuple[int, int, int, Any]]:
-    """Each step's rows, how many they are padded to, and what allocates those."""
+def _steps(
+    shapes: tuple[tuple[int, ...], ...], fewest: int
+) -> tuple[int, list[tuple[int, int, int, Any]]]:
+    """The fewest rows whose results are as in any larger tile, and the steps.
+
+    Each step has its rows, how many they are padded to, and what allocates those.
+    """
     count, width = shapes[0][0], max(math.prod(shape[1:]) for shape in shapes)
-    step, fewest = min(_MOST_ROWS, max(_MOST_VALUES // width, 1)), 1 if width > _WIDE else fewest
+    step = min(_MOST_ROWS, max(_MOST_VALUES // width, 1))
+    if width > _WIDE:
+        fewest = 1
+    elif fewest == _FEWEST_ROWS and 4 * width >= _ALIKE_VALUES:
+        fewest = 4
     steps = []
     for start in range(0, count, step):
         stop = min(start + step, count)
         size = min(bucket(stop - start, fewest), step)
         steps.append((start, stop, size, _aligned_zeros if size * width > _WIDE else np.zeros))
-    return steps
+    return bucket(-(-_ALIKE_VALUES // width), fewest), steps
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

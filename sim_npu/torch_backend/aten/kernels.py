@@ -79,11 +79,21 @@ def _empty_like(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     return result
 
 
+def _copied(tensor: torch.Tensor, dtype: torch.dtype, strides: Any = None) -> torch.Tensor:
+    """PyTorch's own recipe would come back twice through the dispatcher, and poison it first."""
+    where = tensor.get_device()
+    return _copy(
+        tensor, memory.empty(tensor.shape, dtype, strides=strides, device=where, poison=False)
+    )
+
+
 def _to(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     if options.get("memory_format") in support.CHANNELS_LAST:
         support.refuse_format("to", options["memory_format"])
     if options.get("dtype") is torch.float64 and "device" not in options:
         options["dtype"] = support.instead_of_double(tensor)
+    if options.keys() == {"dtype"} and tensor.is_contiguous():
+        return _copied(tensor, options["dtype"], tensor.stride())
     return private.to_copy.redispatch(private.CPU_KERNEL, tensor, **options)
 
 
@@ -129,9 +139,12 @@ def _clone(tensor: torch.Tensor, *, memory_format: Any = None) -> torch.Tensor:
         memory_format = None  # PyTorch's own recipes ask for the order that a tensor has.
     elif memory_format in support.CHANNELS_LAST:
         support.refuse_format("contiguous or clone", memory_format)
-    copy = torch.empty_like(tensor, memory_format=memory_format).copy_(tensor)
-    if tensor.dtype != torch.int8 or tensor.ndim not in (2, 3):
-        memory.allocation(copy).format = Format.ND
+    if memory_format is torch.contiguous_format:
+        copy = _copied(tensor, tensor.dtype)
+    else:
+        copy = torch.empty_like(tensor, memory_format=memory_format).copy_(tensor)
+    stays = tensor.dtype == torch.int8 and tensor.ndim in (2, 3)
+    memory.allocation(copy).format = memory.allocation(tensor).format if stays else Format.ND
     return copy
 
 

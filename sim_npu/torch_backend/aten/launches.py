@@ -1,6 +1,7 @@
 """A call of one of PyTorch's operators as a task, which runs its CPU kernel on the same bytes."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,25 +13,24 @@ from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.aten import products
 from sim_npu.torch_backend.aten.operators import Arguments, Operator, Tensors, replaced
-from sim_npu.torch_backend.internals import private
+from sim_npu.torch_backend.internals import private, threads
 from sim_npu.torch_backend.runtime import generators
 from sim_npu.torch_backend.tensors import memory
-from sim_npu.verdict.callers import caller
 
 _CPU = torch.device("cpu")
 
 
+def _twin(twins: dict[int, Any], tensor: torch.Tensor) -> torch.Tensor:
+    return twins[id(tensor)] if id(tensor) in twins else tensor.clone()
+
+
 def moved(operator: Operator, given: Arguments, twins: dict[int, Any], device: Any) -> Arguments:
     """The arguments with `twins` for their `npu` tensors. Host values are taken as they are now."""
-
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        return twins[id(tensor)] if id(tensor) in twins else tensor.clone()
-
     changed = {**given}
     for name in operator.roles:
         if name in given:
             key = id(value := given[name])
-            changed[name] = twins[key] if key in twins else replaced(value, move)
+            changed[name] = twins[key] if key in twins else replaced(value, partial(_twin, twins))
     for name in operator.devices:
         if given.get(name) is not None:
             changed[name] = device
@@ -40,7 +40,7 @@ def moved(operator: Operator, given: Arguments, twins: dict[int, Any], device: A
 def in_order(arguments: Arguments, positional: int) -> tuple[list[Any], Arguments]:
     """As they were passed: so many by position, and the rest by name."""
     args = [*arguments.values()]
-    if len(args) == positional:
+    if not args[positional:]:
         return args, {}
     return args[:positional], dict([*arguments.items()][positional:])
 
@@ -53,31 +53,41 @@ class _Launch(Task):
     """A call on aliases of its tensors, which keep their bytes alive but claim no memory."""
 
     _picked: Operand | None = None
+    _is_modest = False
+    _results: tuple[Operand, ...] = ()
 
-    def __init__(self, operator: Operator, given: Arguments, tensors: Tensors, count: int) -> None:
+    def __init__(
+        self, operator: Operator, given: Arguments, tensors: Tensors, count: int, place: str
+    ) -> None:
         """The first `count` arguments were positional."""
-        self.operator, self._count = operator, count
-        self.title, self.place = operator.name, caller()
-        self.operands: list[Operand] = []
-        self.aliases: dict[int, torch.Tensor] = {}
+        self.operator, self._count, self.title, self.place = operator, count, operator.name, place
+        operands: list[Operand] = []
+        aliases: dict[int, torch.Tensor] = {}
         """By the `id` of the caller's tensors."""
+        self.operands, self.aliases = operands, aliases
         self.outputs: list[torch.Tensor] = []
-        self._results: list[Operand] = []
-        roles = operator.roles_in(given)
+        self._roles = roles = operator.roles_in(given)
         for name, tensor in tensors:
-            if operator.writes:
-                alias, buffer = memory.view(tensor, written=roles[name] & WRITE)
-            else:
+            role = roles[name]
+            if operator.only_looks:
                 alias, buffer = memory.shared_view(tensor)
-            if (key := id(tensor)) not in self.aliases:  # An empty `out` must be free to grow.
-                self.aliases[key] = alias if buffer else unbacked(tensor, _CPU)
-            if roles[name] & WRITE:
-                self.outputs += [self.aliases[key]]
+            else:
+                alias, buffer = memory.view(tensor, written=role & WRITE)
             if buffer:
-                self.operands += [Operand(buffer, roles[name], None, name)]
-                if operator.pick and name == operator.names[0]:
-                    self._picked = self.operands[-1]
-        self.arguments = moved(operator, given, self.aliases, _CPU)
+                operands += [Operand(buffer, role, None, name)]
+                if buffer.nbytes >= threads.MODEST.start:
+                    self._is_modest = operator.is_exact
+            else:  # An empty `out` must be free to grow.
+                alias = unbacked(tensor, _CPU)
+            if (key := id(tensor)) not in aliases:
+                aliases[key] = alias
+            if role & WRITE:
+                self.outputs += [aliases[key]]
+        if self._is_modest:
+            self._is_modest = sum(each.buffer.nbytes for each in operands) in threads.MODEST
+        if operator.pick:
+            self._picked = next((x for x in operands if x.label == operator.names[0]), None)
+        self.arguments = moved(operator, given, aliases, _CPU)
         if operator.is_random:
             self._draw = generators.draw(operator.name, given.get("generator"))
 
@@ -97,6 +107,8 @@ class _Launch(Task):
                 args, kwargs = in_order(self.arguments, self._count)
                 if operator.is_product:
                     return products.multiply(operator.op, args, kwargs)
+                if self._is_modest:
+                    return threads.alone(operator.kernel, *args, **kwargs)
                 return operator.kernel(*args, **kwargs)
         except RuntimeError as error:
             if refused := private.HOST_IS_FULL.search(str(error)):  # The device may be too.
@@ -125,6 +137,7 @@ class Immediate(_Launch):
     """Its results are the CPU kernel's own, whose memory the device takes over."""
 
     _result: Any
+    _own: dict[int, torch.Tensor] | None = None
 
     def start(self, device: Device, stream: Stream, tensors: Tensors) -> Any:
         self._device, self._stream, self._tensors = device, stream, tensors
@@ -133,7 +146,6 @@ class Immediate(_Launch):
         return result
 
     def run(self, clock: Clock) -> Sequence[Operand]:
-        self._own: dict[int, torch.Tensor] = {}
         try:
             result = self.compute()
         except RuntimeError as error:
@@ -156,14 +168,14 @@ class Immediate(_Launch):
 
     def _hand_back(self) -> None:
         """Notes which aliases stand for the caller's written tensors, and resizes those."""
-        roles, self.outputs = self.operator.roles_in(self.arguments), []
+        roles, self.outputs, self._own = self._roles, [], {}
         for name, tensor in self._tensors:
             if roles[name] & WRITE:
                 self._own[id(alias := self.aliases[id(tensor)])] = tensor
                 if alias.shape != tensor.shape or (alias.numel() and not hasattr(alias, "root")):
                     _receive(tensor, alias)
                     alias, buffer = memory.view(tensor)
-                    self._results += [Operand(buffer, WRITE)] if buffer else []
+                    self._results += (Operand(buffer, WRITE),) if buffer else ()
                 self.outputs += [alias]
 
     def _adopt(self, value: torch.Tensor) -> torch.Tensor:
@@ -176,7 +188,7 @@ class Immediate(_Launch):
         tensor, alias, buffer = memory.adopt(value, self._device, self._stream)
         self.outputs += [alias]
         if buffer:
-            self._results += [Operand(buffer, WRITE)]
+            self._results += (Operand(buffer, WRITE),)
         return tensor
 
 

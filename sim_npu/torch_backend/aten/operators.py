@@ -20,6 +20,8 @@ Tensors = list[tuple[str, torch.Tensor]]
 SEQUENCES = (list, tuple)
 _NUMBERS = (bool, int, float, complex)
 _NORMS = re.compile(r"(native_)?(batch|group|layer)_norm(_legit|_with_update)?")
+_LOOKING = frozenset((torch.Tag.pointwise, torch.Tag.reduction))
+_ROUNDS_ONCE = ("add", "sub", "mul", "div", "neg")
 _EXACT = {float: torch.float64, complex: torch.complex128}
 
 
@@ -59,6 +61,11 @@ class Operator:
         self.is_random = "generator" in self.names or plain == "native_dropout"
         self.has_statistics = bool(_NORMS.fullmatch(plain))
         self.is_product = self.name in products.NAMES
+        self.is_exact = plain in _ROUNDS_ONCE or (moves and not (self.pick and self.pick.writes))
+        """Whether its result is the same however many threads make it."""
+        is_known = self.is_exact or self.is_product or bool(_LOOKING.intersection(op.tags))
+        self.only_looks = not self.writes and (is_known or plain == "scaled_dot_product_attention")
+        """Whether its kernel leaves its tensors as they are. Some reshape their inputs."""
         self.follow, self.support = poison.Rule(op), Support(plain, self.names)
 
     def roles_in(self, given: Arguments) -> dict[str, int]:
@@ -69,10 +76,13 @@ class Operator:
     def tensors(self, given: Arguments) -> Tensors:
         """It refuses those on the host that cannot go by value, and wraps numbers in `given`."""
         found = []
-        for name, role in self.roles.items():
+        for name in self.roles:
             if name not in given:
                 continue
-            if type(value := given[name]) in _NUMBERS:
+            if type(value := given[name]) is torch.Tensor and not (value.is_cpu or value.is_meta):
+                found += [(name, value)]
+                continue
+            if type(value) in _NUMBERS:
                 given[name] = _wrapped(value, given) if name in self._no_numbers else value
                 continue
             for tensor in value if type(value) in SEQUENCES else (value,):
@@ -80,7 +90,7 @@ class Operator:
                     continue
                 if not (tensor.is_cpu or tensor.is_meta):
                     found += [(name, tensor)]
-                elif role & WRITE or (tensor.dim() and name != self._host_indices):
+                elif self.roles[name] & WRITE or (tensor.dim() and name != self._host_indices):
                     raise memory.mixed_devices(self.name, f", argument {name}")
         return found
 

@@ -1,5 +1,6 @@
 """PyTorch's matrix products, by the quickest route that this CPU has."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 
 from sim_npu.kernels.core.products import has_bfloat16
 from sim_npu.ops.define.alike import equal_runs
+from sim_npu.torch_backend.internals import threads
 
 NAMES = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm", "aten::_int_mm")
 
@@ -20,20 +22,28 @@ _WIDENED = 1 << 21
 
 
 def multiply(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    *bias, left, right = args
-    if left.dtype not in _HALVES or left.dim() != right.dim():
+    left, right = args[-2:]
+    if left.dtype not in _HALVES:
         return op(*args, **kwargs)
-    is_plain = left.dim() == 2 and "out" not in kwargs and all(x.dim() < 2 for x in bias)
-    if is_plain and len(left) > 2 * _ALIKE_ROWS and (runs := _equal_rows(left)):
-        firsts, counts = runs
-        some = left[torch.from_numpy(np.resize(firsts, max(len(firsts), _ALIKE_ROWS)))]
-        result = _in_half(op, [*bias, some, right], kwargs, is_plain)
-        return result.index_select(0, torch.from_numpy(np.arange(len(firsts)).repeat(counts)))
+    is_plain = left.ndim == right.ndim == 2 and "out" not in kwargs
+    is_plain = is_plain and (len(args) == 2 or args[0].ndim < 2)  # One bias serves every row.
+    if is_plain and left.shape[0] > 2 * _ALIKE_ROWS and (runs := _equal_rows(left)):
+        product = functools.partial(_once_each, op, args, kwargs, *runs)
+        return threads.alone(product) if right.nbytes in threads.MODEST else product()
     return _in_half(op, args, kwargs, is_plain)
 
 
 def _equal_rows(left: torch.Tensor) -> tuple[np.ndarray, np.ndarray] | None:
     return None if left.is_neg() else equal_runs([left.view(torch.int16).numpy()])
+
+
+def _once_each(
+    op: Any, args: list[Any], kwargs: dict[str, Any], firsts: np.ndarray, counts: np.ndarray
+) -> torch.Tensor:
+    *bias, left, right = args
+    some = left.index_select(0, torch.from_numpy(np.resize(firsts, max(len(firsts), _ALIKE_ROWS))))
+    result = _in_half(op, [*bias, some, right], kwargs, is_plain=True)
+    return result.index_select(0, torch.from_numpy(np.arange(len(firsts)).repeat(counts)))
 
 
 def _in_half(op: Any, args: list[Any], kwargs: dict[str, Any], is_plain: bool) -> Any:
@@ -47,8 +57,7 @@ def _in_half(op: Any, args: list[Any], kwargs: dict[str, Any], is_plain: bool) -
     operands = args if out is None else [*args, out]
     if left.shape[-2:-1] <= (few,) or any(x.dtype != dtype for x in operands):
         return op(*args, **kwargs)
-    columns = right.shape[-1]
-    if is_plain and right.numel() > _WIDENED and all(x.shape == (columns,) for x in bias):
+    if is_plain and right.numel() > _WIDENED and all(x.shape == right.shape[1:] for x in bias):
         step, wide = max(_WIDENED // len(right), len(left)), left.float()
         blocks = zip(*(x.split(step, -1) for x in (*bias, right)), strict=True)
         parts = (op(*(x.float() for x in own), wide, y.float(), **options) for *own, y in blocks)

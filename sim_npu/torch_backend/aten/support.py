@@ -80,7 +80,8 @@ class Support:
     def __init__(self, name: str, arguments: Sequence[str]) -> None:
         self.name = name
         self._routes = {route for route, names in _TABLE["routes"].items() if _among(name, names)}
-        self.may_wait = bool(self._routes) or "indices" in arguments or name == "scatter_reduce"
+        waits = self._routes & {"host", "synchronising"}
+        self.may_wait = bool(waits) or "indices" in arguments or name == "scatter_reduce"
 
     def waits(self, given: dict[str, Any]) -> tuple[Refusal, str] | None:
         """Why the call makes the host wait for the stream, if it does, and a capture's refusal."""
@@ -109,7 +110,7 @@ class Support:
         for _, tensor in inputs[:1] if name in ("gather", "index_select") else inputs:
             if not _is_listed(name, tensor.dtype):
                 self._check_unlisted(tensor, inputs)
-        if self._routes and self._on_host(given):
+        if self._routes and self.may_wait and self._on_host(given):
             problem = f"{name} at {caller()} falls back to the host"
             backend.device().sanitizer.report([refusals.HOST_ROUTE.finding(problem)])
 

@@ -135,12 +135,11 @@ _INPUTS = [
 
 def _params(version: _Version, a: SimpleNamespace) -> FusedInferAttentionScore:
     has_sink, values = not _absent("learnable_sink", vars(a)), vars(a)
-    settings = [
-        (name, x.dtype if isinstance(x, torch.Tensor) else x)
-        for name, x in values.items()
-        if x is not None and name not in _NO_SETTINGS
-    ]
-    key = version.name, has_sink, repr(settings)
+    settings = {
+        name: x.dtype if isinstance(x := values[name], torch.Tensor) else x
+        for name in sorted(a.given - _NO_SETTINGS)
+    }
+    key = version.name, has_sink, len(values), repr(settings)
     return mode().remembered(key, _checked_params, version, a, has_sink)
 
 

@@ -97,7 +97,7 @@ class Overload:
             if isinstance(each.type, torch.TensorType) and each.name not in nullable
         ]
         kinds = [(each.name, str(each.type)) for each in schema.arguments]
-        self.operands = [(name, "List" in kind) for name, kind in kinds if "Tensor" in kind]
+        self.operands = {name: "List" in kind for name, kind in kinds if "Tensor" in kind}
         library.define(text)
         packet = getattr(getattr(torch.ops, namespace), schema.name)
         self.op = getattr(packet, schema.overload_name or "default")
@@ -120,12 +120,12 @@ class Overload:
                 raise REQUIRED.error(f"{self.name} {name}: expected a tensor, got None")
         a = SimpleNamespace(**self.defaults | given, given=frozenset(given))
         here = None, backend.active.thread.index  # The host has no index.
-        for name, listed in self.operands:
-            value = a.__dict__[name]
-            for tensor in (value or ()) if listed else (value,):
-                if tensor is not None and tensor.device.index not in here:
-                    with memory.device_of(self.name, *given.values()):
-                        return self.function(a)
+        for name in given:
+            if name in self.operands and (value := given[name]) is not None:
+                for tensor in value if self.operands[name] else (value,):
+                    if tensor is not None and tensor.device.index not in here:
+                        with memory.device_of(self.name, *given.values()):
+                            return self.function(a)
         return self.function(a)
 
     @private.untraced

@@ -11,7 +11,7 @@ from sim_npu.device.tasks.ordering import NEVER, Clock, Run, Strand
 from sim_npu.tensor import lazy
 from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.internals import private
+from sim_npu.torch_backend.internals import private, threads
 from sim_npu.torch_backend.tensors import awaited, memory, poison, transfers
 
 
@@ -64,7 +64,9 @@ class _Copy(Copy):
     def _write(self, target: BorrowedBuffer, pends: bool) -> None:
         if not self.source:
             transfers.before_reading(self.out_of, self._scheduler.running)
-        if clears(self.out_of, self.into):
+        if target.nbytes in threads.MODEST:
+            threads.alone(self.into.copy_, self.out_of)
+        elif target.nbytes >= lazy.SMALLEST and clears(self.out_of, self.into):
             target.zero()
         else:
             self.into.copy_(self.out_of)

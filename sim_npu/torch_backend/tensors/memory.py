@@ -5,7 +5,6 @@ carries its `Allocation`, through which torch's CPU kernels and ours reach the s
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -28,6 +27,7 @@ from sim_npu.torch_backend.internals import private
 from sim_npu.verdict.callers import caller
 
 _CPU = torch.device("cpu")
+_MOST_CACHES = 1024
 point = private.on_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
 """`set_(storage, offset, size, stride)`, without autograd or the dispatcher noticing."""
 _named = functools.cache(functools.partial(torch.device, "npu"))
@@ -42,7 +42,7 @@ View = tuple[torch.Tensor, BorrowedBuffer | None]
 """A tensor's `alias` and its `buffer`."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Allocation:
     """It lasts as long as its storage, and is the caller's claim on the device's memory."""
 
@@ -56,6 +56,8 @@ class Allocation:
     """What a cast has named its plain layout."""
     last: tuple[object, View] | None = None
     """The layout under which it was last viewed, and that view."""
+    spaced: dict[object, SpacedBuffer] | None = None
+    """The caches that lie in it, by their layouts."""
 
 
 def on_npu(value: object) -> bool:
@@ -166,19 +168,18 @@ def adopt(
     result: torch.Tensor, device: Device, stream: Stream
 ) -> tuple[torch.Tensor, torch.Tensor, BorrowedBuffer | None]:
     """Makes the memory of a CPU kernel's result the device's. Returns that tensor, and its view."""
-    host = result.untyped_storage()
-    is_lazy = result.is_neg() or (result.dtype.is_complex and result.is_conj())
-    if is_lazy or "is_taken" in host.__dict__:
+    host, dtype = result.untyped_storage(), result.dtype
+    if result.is_neg() or (dtype.is_complex and result.is_conj()) or "is_taken" in host.__dict__:
         return adopt(result.clone(), device, stream)
     result.root = whole = _borrowed(host, device)
     storage = _claimed(host, whole, device, stream)
     layout = result.storage_offset(), result.shape, result.stride()
-    tensor = point(private.empty_tensor(result.dtype, storage.device), storage, *layout)
+    tensor = point(private.empty_tensor(dtype, storage.device), storage, *layout)
     if whole is None or 0 in layout[1]:
         return tensor, result, None
     extent = _extent(*layout, result.itemsize)
     part = whole if extent == whole.extent else whole.part(extent)
-    storage.allocation.last = (*layout, result.dtype, False, False), (result, part)
+    storage.allocation.last = (*layout, dtype), (result, part)
     return tensor, result, part
 
 
@@ -263,8 +264,10 @@ def _found_by_address(storage: torch.UntypedStorage) -> Allocation:
 
 def shared_view(tensor: torch.Tensor) -> View:
     """A `view` that other work may have too, so that its layout must be left as it is."""
-    held, place = allocation(tensor), (tensor.storage_offset(), tensor.shape, tensor.stride())
-    layout = *place, tensor.dtype, tensor.is_neg(), tensor.is_conj()
+    held = allocation(tensor)
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    if tensor.is_neg() or (layout[3].is_complex and tensor.is_conj()):
+        return view(tensor)
     if (last := held.last) is None or last[0] != layout or not _shortcuts.remembered:
         last = held.last = layout, view(tensor)
     return last[1]
@@ -321,16 +324,29 @@ def is_spaced(tensor: torch.Tensor) -> bool:
     """Whether it is strided only in that there are gaps between the blocks along its first axis."""
     if not on_npu(tensor) or tensor.ndim < 3 or tensor.is_contiguous():
         return False
-    shape, strides = tensor.shape, tensor.stride()
-    block = _layout(shape[1:], None, tensor.dtype)[0]
-    dense = all(n == 1 or x == y for n, x, y in zip(shape[1:], strides[1:], block, strict=True))
-    return dense and strides[0] > math.prod(shape[1:])
+    return _has_spaced_blocks(tensor.shape, tensor.stride())
+
+
+@functools.lru_cache(256)
+def _has_spaced_blocks(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    size = 1
+    for length, stride in zip(shape[:0:-1], strides[:0:-1], strict=True):
+        if length > 1 and stride != size:
+            return False
+        size *= length
+    return strides[0] > size
 
 
 def spaced_buffer(tensor: torch.Tensor) -> SpacedBuffer:
-    span, blocks = buffer(tensor), len(tensor)
-    assert span is not None, "A tensor without elements is contiguous."
-    return SpacedBuffer(span, blocks, tensor.nbytes // blocks, tensor.stride(0) * tensor.itemsize)
+    held, blocks = allocation(tensor), tensor.shape[0]
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.itemsize
+    if held.spaced is None or len(held.spaced) >= _MOST_CACHES or not _shortcuts.remembered:
+        held.spaced = {}
+    if layout not in held.spaced:
+        span, pitch = buffer(tensor), tensor.stride(0) * tensor.itemsize
+        assert span is not None, "A tensor without elements is contiguous."
+        held.spaced[layout] = SpacedBuffer(span, blocks, tensor.nbytes // blocks, pitch)
+    return held.spaced[layout]
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:

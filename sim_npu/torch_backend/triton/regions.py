@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sim_npu import _shortcuts
 from sim_npu.device.memory.allocator import block_size
 from sim_npu.tensor import Format
 from sim_npu.tensor.borrowed import BorrowedBuffer
@@ -74,7 +75,8 @@ class AddressSpace:
 
     def __init__(self, moment: int) -> None:
         """That of its task, which tells apart the tensors that share a graph's pool."""
-        self._index, self._moment = backend.state(_Indexes).by_device[backend.current()], moment
+        known = backend.state(_Indexes).by_device[backend.current()]
+        self._index, self._moment = known if _shortcuts.remembered else _Index(), moment
         self._searches = _searches()
 
     def find(self, address: int) -> Region | None:

@@ -13,7 +13,7 @@ from tests.torch_backend.ordering.programs import generate
 torch = pytest.importorskip("torch")
 
 
-def test_the_first_programs():
+def test_the_first_programs(shortcut):
     compare(range(200))
 
 

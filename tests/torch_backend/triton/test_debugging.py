@@ -61,7 +61,7 @@ def test_what_the_lowering_lacks_is_refused_with_its_line():
         assembly[(1,)](torch.ones(1).npu())
 
 
-def test_an_endless_kernel_lets_threads_run_and_can_be_interrupted():
+def test_an_endless_kernel_lets_threads_run_and_can_be_interrupted(request):
     @triton.jit
     def spin(x, rounds):
         for each in range(rounds):
@@ -75,6 +75,8 @@ def test_an_endless_kernel_lets_threads_run_and_can_be_interrupted():
             time.sleep(0.001)
         signal.raise_signal(signal.SIGINT)
 
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         spin[(1,)](x, 1 << 62)
