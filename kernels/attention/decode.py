@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from ..core.bits import Bits, Operand, from_bits, in_place, narrow, rearrange, widen
 from ..core.programs import WIDE_VECTORS, jit, make_room
-from ..core.shares import in_shares, spans
+from ..core.shares import in_shares, joined_on_device, spans
 from ..core.threads import in_threads
 from . import backends, gradients
 from .checks import check_decode
@@ -114,8 +114,10 @@ def mla_decode(
     rows = math.prod(q.shape[1:-1])
     if backend == "loop" and simple and (edges := spans(lengths, rows)):
         out, lse = _merged(in_threads(span, edges), given.like)
+    elif backend == "loop":
+        out, lse = in_shares(kernel, lengths, rows, joined_on_device)
     else:
-        out, lse = in_shares(kernel, lengths, rows) if backend == "loop" else kernel(lengths)
+        out, lse = kernel(lengths)
     return (out, lse) if return_lse else out
 
 

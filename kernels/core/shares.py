@@ -11,8 +11,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from .bits import aligned_empty
+from .programs import jit
 from .threads import in_threads, is_eager, thread_count
 
 # Work is counted in query-key pairs. Reading a key costs about as much as 16 queries, and starting
@@ -39,7 +41,38 @@ def spans(lengths: Any, rows: int) -> list[tuple[int, int]]:
     return list(pairwise([*edges, longest]))
 
 
-def in_shares(kernel: Callable[[Any], Any], lengths: Any, rows: int) -> Any:
+def joined_on_host(owner: np.ndarray, parts: list[Any]) -> Any:
+    """Takes each sequence's results from the part that is its `owner`. It compiles nothing."""
+
+    def join(*each: jax.Array) -> np.ndarray:
+        whole, arrays = aligned_empty(each[0].shape, each[0].dtype), [*map(np.asarray, each)]
+        for b, share in enumerate(owner.tolist()):
+            whole[b] = arrays[share][b]
+        return whole
+
+    return jax.tree.map(join, *parts)
+
+
+def joined_on_device(owner: np.ndarray, parts: list[Any]) -> Any:
+    """The same as JAX arrays, in a half to a third of the time that moving those back takes."""
+    # With as many parts as threads, one program serves any number of shares.
+    return _select(owner, parts + parts[-1:] * (thread_count() - len(parts)))
+
+
+@jit
+def _select(owner: jax.Array, parts: list[Any]) -> Any:
+    def select(*each: jax.Array) -> jax.Array:
+        return lax.select_n(lax.broadcast_in_dim(owner, each[0].shape, [0]), *each)
+
+    return jax.tree.map(select, *parts)
+
+
+def in_shares(
+    kernel: Callable[[Any], Any],
+    lengths: Any,
+    rows: int,
+    join: Callable[[np.ndarray, list[Any]], Any] = joined_on_host,
+) -> Any:
     """Returns `kernel(lengths)`, bit for bit, from concurrent calls where that is faster.
 
     Each call sees the others' sequences as empty, so all use the program compiled for the whole
@@ -53,14 +86,7 @@ def in_shares(kernel: Callable[[Any], Any], lengths: Any, rows: int) -> Any:
         lambda share: jax.block_until_ready(kernel((given.T * (owner == share)).T)),
         range(owner.max() + 1),
     )
-
-    def join(*each: jax.Array) -> jax.Array:  # In NumPy, which compiles nothing.
-        whole, arrays = aligned_empty(each[0].shape, each[0].dtype), [*map(np.asarray, each)]
-        for b, share in enumerate(owner.tolist()):
-            whole[b] = arrays[share][b]
-        return jax.device_put(whole, each[0].sharding if each[0].committed else None)
-
-    return jax.tree.map(join, *parts)
+    return join(owner, parts)
 
 
 def _deal(keys: np.ndarray, rows: int) -> np.ndarray | None:

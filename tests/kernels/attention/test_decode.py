@@ -155,17 +155,18 @@ def test_stray_pages_and_overlong_sequences_give_nan():
 
 
 @pytest.mark.parametrize("backend", ["loop"], indirect=True)
-def test_a_batch_run_in_shares_is_the_same_and_compiles_nothing(monkeypatch, caplog):
+def test_a_batch_run_in_shares_is_the_same_and_compiles_only_its_join(monkeypatch, compilations):
     problem = Problem([700, 0, 300, 900])
     whole = decode(*problem.arguments)
-    monkeypatch.setattr(shares, "_LEAST_WORK", 1)
     monkeypatch.setattr(threads, "cores", lambda: 3)
-    assert set(shares._deal(np.array(problem.lengths), HEADS)) == {0, 1, 2}
-    with jax.log_compiles():
-        halved = decode(*problem.arguments)
-    assert "Compiling" not in caplog.text
-    for a, b in zip(halved, whole, strict=True):
-        np.testing.assert_array_equal(a, b, strict=True)
+    shares._select.clear_cache()
+    with compilations() as seen:
+        for least_work, count in ((1, 3), (1000 * (HEADS + 16), 2)):
+            monkeypatch.setattr(shares, "_LEAST_WORK", least_work)
+            assert len(set(shares._deal(np.array(problem.lengths), HEADS))) == count
+            for a, b in zip(decode(*problem.arguments), whole, strict=True):
+                np.testing.assert_array_equal(a, b, strict=True)
+    assert [each["fun_name"] for each in seen] == ["jit(_select)"]
     problem.check(jax.jit(lambda: decode(*problem.arguments))())
 
 
