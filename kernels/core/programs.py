@@ -13,8 +13,8 @@ from jaxlib.version import __version_info__ as _jaxlib
 from .threads import is_eager
 
 QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if _jaxlib <= (0, 10, 2) else {}
-"""XLA's older code generator, which later releases lack, takes 40% less time. Its code is as fast,
-except in attention's loops: prefill would take twice as long."""
+"""XLA's older code generator, which later releases lack, compiles in 40% less time. Its code is as
+fast, except in attention's loops: prefill would take twice as long."""
 
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 """Left alone, XLA uses only half of each AVX-512 register."""

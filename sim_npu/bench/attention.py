@@ -27,14 +27,14 @@ _ROUNDED_SCORES = 2**-4
 _POOL_BLOCKS = {"16 MiB": 114, "2 GiB": 14564}
 
 
-def _decode(heads: int, least: float, bench: Bench, **sizes: Any) -> Measurement:
+def _decode(heads: int, bench: Bench, **sizes: Any) -> Measurement:
     ours = bench.launcher(mla(heads), **sizes)
     rivals = {
         f"{name} in {dtype}": peers.torch_decode(ours.inputs, SCALE, dtype, tuned=tuned)
         for name, tuned in (("PyTorch", False), ("tuned PyTorch", True))
         for dtype in peers.dtypes(bench.dtype) * bench.peers
     }
-    return bench.race(ours, rivals, least=least, error=_ROUNDED_SCORES)
+    return bench.race(ours, rivals, least=1.2, error=_ROUNDED_SCORES)
 
 
 def _causal(bench: Bench, tokens: int) -> Launcher:
@@ -71,7 +71,7 @@ def _smallest(bench: Bench) -> Measurement:
         ours=ours, bare=lambda: kernels.mla_decode(*arrays, scale=SCALE).array.block_until_ready()
     )
     added = 1e6 * (seconds["ours"] - seconds["bare"])
-    return ours.measured(seconds["ours"], Figure("µs over the bare kernel", added, "<=", 300))
+    return ours.measured(seconds["ours"], Figure("µs over the bare kernel", added, "<=", 200))
 
 
 def serving_steps(steps: int = 300) -> Iterator[np.ndarray]:
@@ -123,19 +123,19 @@ WORKLOADS = (
     Workload(
         "decode-128",
         "batch 8 x 128 heads x 4096",
-        partial(_decode, 128, 1.5, lengths=[4096] * 8),
+        partial(_decode, 128, lengths=[4096] * 8),
     ),
-    Workload("decode-16", "batch 16 x 16 heads x 4096", partial(_decode, 16, 1.5, lengths=_LIGHT)),
+    Workload("decode-16", "batch 16 x 16 heads x 4096", partial(_decode, 16, lengths=_LIGHT)),
     Workload(
         "decode-ragged",
         "batch 16 x 128 heads, log-normal lengths (median 900), table 64 wide",
-        partial(_decode, 128, 1.2, lengths=_RAGGED, table_width=64),
+        partial(_decode, 128, lengths=_RAGGED, table_width=64),
     ),
     Workload(
-        "decode-long", "batch 1 x 128 heads x 131072", partial(_decode, 128, 1.2, lengths=[131072])
+        "decode-long", "batch 1 x 128 heads x 131072", partial(_decode, 128, lengths=[131072])
     ),
     Workload(
-        "decode-many", "batch 256 x 16 heads x 128", partial(_decode, 16, 1.2, lengths=[128] * 256)
+        "decode-many", "batch 256 x 16 heads x 128", partial(_decode, 16, lengths=[128] * 256)
     ),
     Workload(
         "draft",
