@@ -127,12 +127,13 @@ def memory_hazards(call: Call, uses: Uses, inferred: Sequence[TensorDesc]) -> It
             check = OVERRUN if given.nbytes < desc.nbytes else OUTPUT_SHAPE
             problem = f"the kernel writes {list(desc.shape)} into {list(given.shape)}"
             yield check.found(call, f"{call.label(slot.name)}: {problem}")
+        root = buffer.parent or buffer
         for name in buffers:
             if name == slot.name:
                 break
-            other = buffers[name]
-            shared = (other.parent or other) is (buffer.parent or buffer)
-            if shared and name not in (slot.in_place, *slot.may_alias) and buffer.overlaps(other):
+            if (other := buffers[name]) is not root and other.parent is not root:
+                continue
+            if name not in (slot.in_place, *slot.may_alias) and buffer.overlaps(other):
                 yield OVERLAP.found(call, f"{call.label(slot.name)}: overlaps {call.label(name)}")
 
 

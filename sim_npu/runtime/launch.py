@@ -109,7 +109,7 @@ class Launch(Task):
                 call.may_hold_poison = True
         found = diagnose(self.plan, self._changes, uses=self._uses, sound=sound)
         if call.rows_read:
-            self._narrow(READ, call.rows_read)
+            self._narrow([(READ, *each) for each in call.rows_read])
             call.rows_read = []
         self._clean = not (found or self.call.findings)
         self._undefined = bool(found) and found[-1].spoils is None
@@ -119,11 +119,13 @@ class Launch(Task):
         compute = functools.partial(self.operator.compute, call, self.plan.details, spoiled)
         with backends.using(self.device.backend) as self.backends:
             self._results = _on(self.device.jax_device, compute)
+        written = []
         for source in self._uses.in_place:
             name = self._uses.in_place[source]
             if isinstance(write := self._results.get(name), Rows):
-                buffer = call.buffer(name)
-                self._narrow(WRITE, [(buffer, _footprint(buffer, write))])
+                written += [(WRITE, buffer := call.buffer(name), _footprint(buffer, write))]
+        if written:
+            self._narrow(written)
         if call.may_hold_poison:  # What the operator follows is passed on, or is padding.
             followed = [call.tensors[name].buffer for name in call.followed if name in call]
             self.operands = [
@@ -133,14 +135,14 @@ class Launch(Task):
                 for x in self.operands
             ]
 
-    def _narrow(self, role: int, rows: list[tuple[Buffer, Footprint]]) -> None:
-        whole = [(role, buffer.parent or buffer, buffer.extent) for buffer, _ in rows]
+    def _narrow(self, rows: list[tuple[int, Buffer, Footprint]]) -> None:
+        whole = [(role, buffer.parent or buffer, buffer.extent) for role, buffer, _ in rows]
         others = [
             x
             for x in self.operands
             if (x.role & WRITE or READ, x.root, x.buffer.extent) not in whole
         ]
-        self.operands = others + [Operand(buffer, role, some) for buffer, some in rows]
+        self.operands = others + [Operand(buffer, role, some) for role, buffer, some in rows]
 
     def pass_poison(self, operands: object) -> None:
         """`run` has, since it must read the inputs' marks before it writes in place."""
@@ -213,10 +215,10 @@ def _footprint(buffer: Buffer, write: Rows) -> Footprint:
 def _write_rows(
     buffer: Buffer, shape: tuple[int, ...], write: Rows, taints: Sequence[Taint]
 ) -> None:
-    marks = np.asarray(write.cache_mark or Mark.WRITTEN, np.uint8)
+    marks: Any = np.uint8(write.cache_mark or Mark.WRITTEN)
     pool = write.cache_mark is not None
-    for each in filter(None, [write.taint, *[_among(write, shape, each) for each in taints]]):
-        if each.rows.any():
+    for each in (write.taint, *[_among(write, shape, each) for each in taints]):
+        if each and each.rows.any():
             marks, buffer.shadow.origin = marks | each.rows * np.uint8(Mark.POISON), each.origin
     buffer.write_rows(write.at, write.data, marks, pool=pool, shape=shape)
     for watcher in cache_watchers if pool else ():

@@ -1,6 +1,7 @@
 """Data types and formats, in the numbering that ACL, ATB and Mki share."""
 
 import enum
+import functools
 import numbers
 from typing import Any, Self
 
@@ -84,7 +85,7 @@ class DType(_Code):
             known = ", ".join(sorted(_BY_NAME))
             raise ValueError(f"Unknown dtype {value!r}. Use one of: {known}.") from None
 
-    @property
+    @functools.cached_property
     def numpy(self) -> np.dtype:
         """The NumPy dtype; raises `ValueError` where there is none."""
         if self not in _NUMPY:

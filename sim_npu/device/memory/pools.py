@@ -54,11 +54,10 @@ class Contents:
         return self._turn
 
     def written_since(self, turn: int, start: int, stop: int) -> list[_Loss]:
-        edges, at, found = self._edges, bisect.bisect_right(self._edges, start) - 1, []
-        while at < len(edges) and edges[at] < stop:
+        edges, found = self._edges, []
+        for at in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
             if (write := self._writes[at])[0] > turn:
                 found.append(_Loss(max(edges[at], start), min(edges[at + 1], stop), *write))
-            at += 1
         return found
 
     def occupant(self, address: int, moment: int) -> Buffer | None:
@@ -93,6 +92,7 @@ class PoolLease(Lease):
         self._contents: Contents = block[0].contents or Contents(block[0].size)
         block[0].contents = self._contents
         self._contents.tenants.add(buffer)
+        self._whole = self._range(buffer)
 
     @property
     def bytes(self) -> np.ndarray:
@@ -114,10 +114,11 @@ class PoolLease(Lease):
         The device is `idle` if no replay is under way.
         """
         buffer, root, role, lost = operand.buffer, operand.root, operand.role, None
+        used = self._whole if buffer is root else self._range(buffer)
         if not role & WRITE:
-            lost = self._contents.written_since(self.written, *self._range(buffer))
+            lost = self._contents.written_since(self.written, *used)
         elif task and not (role == OVERWRITE and buffer is root):  # A write hides what came before.
-            lost = self._contents.written_since(self.written, *self._range(root))
+            lost = self._contents.written_since(self.written, *self._whole)
         if lost:
             # Each replay begins its own tensors anew, and what it leaves unwritten is only padding.
             opens = replayed and task is not None and task.moment == self.opener
@@ -127,7 +128,7 @@ class PoolLease(Lease):
                 for start, stop, *_ in (each for each in lost if each.is_scratch):
                     self._contents.bytes[start:stop] = POISON  # Nothing will read it again.
         if role & WRITE:
-            self.written = self._contents.write(*self._range(buffer), run, self._is_scratch)
+            self.written = self._contents.write(*used, run, self._is_scratch)
         return bool(lost)
 
     def _range(self, buffer: Buffer) -> tuple[int, int]:

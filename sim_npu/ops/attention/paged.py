@@ -151,10 +151,11 @@ def attend_grouped(
     start: np.ndarray,
     stop: np.ndarray,
     scale: float,
+    dtype: np.dtype,
 ) -> tuple[np.ndarray, np.ndarray]:
     """`kernels.grouped_decode`, for any number of queries. Each has its own row of `tables`.
 
-    The results may be read-only.
+    The output is rounded to `dtype`. The results may be read-only.
     """
     pages = -(-int(stop.max()) // keys.shape[1])
     width = bucket(pages, _TABLE_WIDTH)
@@ -164,15 +165,17 @@ def attend_grouped(
         query, spans, used = tiles
         table = np.zeros((len(used), width), np.int32)
         table[:, :pages], (start, stop) = used, spans.T.copy()
-        attend = partial(grouped_decode, Bits(query, q.dtype), keys, values, table, start)
-        return in_shares(partial(attend, scale=np.float32(scale)), stop, rows=_SHARED_ROWS)
+        share = partial(grouped_decode, Bits(query, q.dtype), keys, values, table, start)
+        out, lse = in_shares(partial(share, scale=np.float32(scale)), stop, rows=_SHARED_ROWS)
+        return np.asarray(out).astype(dtype, copy=False), lse
 
+    attend = partial(in_tiles, kernel, fewest=_FEWEST_QUERIES, loops=True)
     rows = [as_operand(q).array, np.array([start, stop], np.int32).T, tables[:, :pages]]
     if len(q) <= _FEWEST_QUERIES or (stop[1:] >= stop[:-1]).all():
-        out, lse = in_tiles(kernel, rows, _FEWEST_QUERIES)
+        out, lse = attend(rows)
         return out, lse
     order = np.argsort(stop, kind="stable")  # So that equal queries are neighbours.
-    out, lse = in_tiles(kernel, [each[order] for each in rows], _FEWEST_QUERIES)
+    out, lse = attend([each[order] for each in rows])
     return out[back := np.argsort(order)], lse[back]
 
 

@@ -191,9 +191,8 @@ class PagedAttention(Declared):
             keys, values = (call.bits(s, (*pages, heads * call.dim(s, 3))) for s in self._caches)
             rows = call.array("query")[: live.size]
             out, _ = attend_grouped(
-                rows, keys, values, table[live], 0 * live, visible, self.qk_scale
+                rows, keys, values, table[live], 0 * live, visible, self.qk_scale, rows.dtype
             )
-            out = out.astype(rows.dtype)
         return {"attnOut": written_rows(out, call.dim("query", 0), counts, counts > 0, spoiled)}
 
     def work_kind(self, call: Call, cost: Cost) -> str:

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -62,8 +61,7 @@ def _are_sound(slots: np.ndarray, capacity: int) -> bool:
     return len(_placed(slots, capacity, 1, 1)[0]) == np.count_nonzero(slots != -1)
 
 
-@dataclass(frozen=True)
-class Cache:
+class Cache(NamedTuple):
     """The cache in input `slot`. Token slot `s` is `divmod(s, block_size)`: a block and a row."""
 
     slot: str
@@ -140,12 +138,11 @@ class Cache:
         self, call: Call, table: np.ndarray, lengths: np.ndarray, starts: np.ndarray | None = None
     ) -> None:
         """Tells the race detector which tokens are read, so that a stream may write the others."""
-        size, stops = self.block_size, lengths.tolist()
-        firsts = [0] * len(stops) if starts is None else starts.tolist()
-        pages = table[:, : max(-(-max(stops, default=0) // size), 0)].copy()
+        stops, firsts = lengths.copy(), None if starts is None else starts.copy()
+        pages = table[:, : -(-stops.max(initial=0) // self.block_size)].copy()
 
         def runs() -> np.ndarray:
-            spans = zip(pages, firsts, stops, strict=False)
+            spans = zip(pages, 0 * stops if firsts is None else firsts, stops, strict=False)
             slots = [self.slots(row, np.arange(first, stop)) for row, first, stop in spans]
             return self._runs(np.concatenate([np.zeros(0, np.int64), *slots]))
 
@@ -170,7 +167,7 @@ class Cache:
         self.note_reads(call, table, lengths, starts)
         call.followed.add(self.slot)
         shadow, size = call.buffer(self.slot).shadow, self.block_size
-        if not shadow.may_hold:  # It was simply uploaded.
+        if shadow.may_hold in (0, self._mark):  # It was uploaded, or only ever written like this.
             return
         foreign = (Mark.ND | Mark.NZ) & ~self._mark if self._mark else Mark.WRITTEN
         suspect = int(foreign | (Mark.POISON if attended else 0)) & shadow.may_hold

@@ -36,19 +36,19 @@ def equal_runs(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray] | 
     There is none unless that halves the rows. Real data is told from two rows in the middle.
     """
     count = len(arrays[0])
-    if count < 4 or not _shortcuts.equal_rows:
+    if count < 2 or not _shortcuts.equal_rows:
         return None
-    if any(x[count // 2].tobytes() != x[count // 2 + 1].tobytes() for x in arrays):
-        return None
+    for array in arrays:
+        if array[count // 2 - 1].tobytes() != array[count // 2].tobytes():
+            return None
     begins = np.zeros(count, bool)
-    begins[0] = True
     for array in arrays:
         flat = np.ascontiguousarray(array).reshape(count, -1).view(np.uint8)
         words = flat if flat.shape[1] % 8 else flat.view(np.uint64)
-        if (differs := words[1:] != words[:-1]).any():
+        if np.count_nonzero(differs := words[1:] != words[:-1]):
             begins[1:] |= differs.any(axis=1)
-    firsts = np.flatnonzero(begins)
-    if len(firsts) == 1:
+    begins[0] = True
+    if len(firsts := begins.nonzero()[0]) == 1:
         return firsts, np.array([count])
     return (firsts, np.diff(firsts, append=count)) if 2 * len(firsts) <= count else None
 

@@ -51,11 +51,19 @@ def map_rows(
 
 
 def in_tiles(
-    kernel: Callable[[list[Any]], Sequence[Any]], rows: Sequence[Any], fewest: int = _FEWEST_ROWS
+    kernel: Callable[[list[Any]], Sequence[Any]],
+    rows: Sequence[Any],
+    fewest: int = _FEWEST_ROWS,
+    *,
+    loops: bool = False,
 ) -> list[np.ndarray]:
-    """What `map_rows` does, on plain arrays. Its results may be read-only."""
+    """What `map_rows` does, on plain arrays. Its results may be read-only.
+
+    A kernel that `loops` over its rows sums each in one order, whatever the tile.
+    """
     shapes = tuple([array.shape for array in rows if array is not None])
     (alike, steps), count, results = _steps(shapes, fewest), shapes[0][0], list[np.ndarray]()
+    alike = fewest if loops else alike
     if count > alike and (runs := equal_runs([x for x in rows if x is not None])):
         firsts = [x if x is None else x[runs[0]] for x in rows]
         return [repeated(part, runs[1]) for part in in_tiles(kernel, firsts, alike)]

@@ -27,7 +27,7 @@ def multiply(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
     is_plain = left.ndim == right.ndim == 2 and "out" not in kwargs
     is_plain = is_plain and (len(args) == 2 or args[0].ndim < 2)  # One bias serves every row.
-    if is_plain and left.shape[0] > 2 * _ALIKE_ROWS and (runs := _equal_rows(left)):
+    if is_plain and left.shape[0] > 1 and (runs := _equal_rows(left)):
         product = functools.partial(_once_each, op, args, kwargs, *runs)
         return threads.alone(product) if right.nbytes in threads.MODEST else product()
     return _in_half(op, args, kwargs, is_plain)
@@ -41,6 +41,8 @@ def _once_each(
     op: Any, args: list[Any], kwargs: dict[str, Any], firsts: np.ndarray, counts: np.ndarray
 ) -> torch.Tensor:
     *bias, left, right = args
+    if left.shape[0] <= 2 * _ALIKE_ROWS:
+        return _in_half(op, args, kwargs, is_plain=True)
     some = left.index_select(0, torch.from_numpy(np.resize(firsts, max(len(firsts), _ALIKE_ROWS))))
     result = _in_half(op, [*bias, some, right], kwargs, is_plain=True)
     return result.index_select(0, torch.from_numpy(np.arange(len(firsts)).repeat(counts)))

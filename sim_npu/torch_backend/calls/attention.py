@@ -168,7 +168,10 @@ def _checked_params(
 def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
     """In slot order. Strides exist only on this side, so their rule is here."""
     given = version.pick(a, _INPUTS)
-    paged = not _absent("block_table", given)
+    for name in _INPUTS[3:]:
+        if given.setdefault(name, None) is not None and _absent(name, given):
+            given[name] = None
+    paged = given["block_table"] is not None
     for name in ("key", "value", "key_rope"):
         tensor = given[name]
         if not (tensor is None or tensor.is_contiguous() or (paged and memory.is_spaced(tensor))):
@@ -180,19 +183,18 @@ def _inputs(version: _Version, a: SimpleNamespace) -> list[Any]:
         values = given[name]
         if isinstance(values, torch.Tensor):  # As the real call does, from the device too.
             values = values.flatten().tolist()
-        if values and mode().has_data and abs(most := max(values, key=abs)) > bridge.MOST_INT32:
-            problem = f"expected lengths that fit int32, got {most}"
+        if values and mode().has_data and max(max(values), -min(values)) > bridge.MOST_INT32:
+            problem = f"expected lengths that fit int32, got {max(values, key=abs)}"
             raise LENGTH_SIZE.error(f"{version.name} {version.renamed.get(name, name)}: {problem}")
         given[name] = values or None
-    *inputs, sink = [None if _absent(name, given) else given[name] for name in _INPUTS]
+    *inputs, sink = map(given.get, _INPUTS)
     return inputs if sink is None else [*inputs, sink]
 
 
 def _absent(name: str, given: Mapping[str, Any]) -> bool:
     """An optional tensor without elements counts as left out."""
     value = given.get(name)
-    optional = name not in _INPUTS[:3]
-    return value is None or (optional and isinstance(value, torch.Tensor) and not value.numel())
+    return value is None or (isinstance(value, torch.Tensor) and not value.numel())
 
 
 def _with_lse(out: torch.Tensor, *lse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -23,6 +23,7 @@ from sim_npu.torch_backend.calls.refusals import HUGE_LENGTH
 from sim_npu.torch_backend.tensors import memory
 
 MOST_INT32 = 2**31 - 1
+_ABSENT = Tensor()
 _BUFFER = operator.attrgetter("buffer")
 _O = TypeVar("_O", bound=Operator)
 
@@ -82,16 +83,14 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return fresh_like(tensor).copy_(tensor) if memory.on_npu(tensor) else tensor
 
 
-def _on_host(call: str, slot: Slot, values: Any) -> np.ndarray | None:
-    if values is None:
-        return None
+def _on_host(call: str, slot: Slot, values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         return values.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
-    if max(map(abs, values), default=0) > MOST_INT32:
+    if values and max(max(values), -min(values)) > MOST_INT32:
         argument = re.sub("([A-Z])", r"_\1", slot.name).lower()
         got = next(value for value in values if abs(value) > MOST_INT32)
         raise HUGE_LENGTH.error(f"{call} {argument}: expected int32 lengths, got {got}")
-    return np.array([*map(int, values)], np.int32)
+    return np.fromiter(values, np.int32, len(values))
 
 
 class _Form:
@@ -179,7 +178,11 @@ class _Form:
         for at, _ in self.fresh:
             values[at] = memory.allocation(values[at])
         return [
-            Tensor(desc, reach(x)) if reach else Tensor(desc, None, _on_host(self._name, slot, x))
+            _ABSENT
+            if x is None
+            else Tensor(desc, reach(x))
+            if reach
+            else Tensor(desc, None, _on_host(self._name, slot, x))
             for (slot, desc, reach), x in zip(self._operands, values, strict=True)
         ]
 

@@ -8,7 +8,7 @@ import torch
 
 from sim_npu.torch_backend.internals import private
 
-MODEST = range(16 << 10, 8 << 20)
+MODEST = range(16 << 10, 16 << 20)
 """Bytes that PyTorch may share out, but that one thread moves before our Python has the next."""
 _set_count = getattr(ctypes.PyDLL(private.LIBRARY_PATH), "omp_set_num_threads", lambda _: None)
 """Unlike `torch.set_num_threads`, it holds for this thread only, and empties no cache."""

@@ -27,9 +27,10 @@ def compute(p: FusedParams, call: Call, plan: Plan, spoiled: Collection[int]) ->
     if spoiled:
         undefined = np.isin(plan.owner, list(spoiled))
         plan = replace(plan, start=plan.start * ~undefined, stop=plan.stop * ~undefined)
+    adjacent = call
     if "blockTable" in call:
-        call = compacted(call, KEYS, "blockTable", -(-plan.reach[1] // p.block_size))
-    out, lse = _route(p, call)(p, call, plan)
+        adjacent = compacted(call, KEYS, "blockTable", -(-plan.reach[1] // p.block_size))
+    out, lse = _route(p, call)(p, adjacent, plan)
     empty = lse == -np.inf
     if p.has_sink:
         with np.errstate(invalid="ignore"):  # An uninitialised query gives NaN.
@@ -41,7 +42,7 @@ def compute(p: FusedParams, call: Call, plan: Plan, spoiled: Collection[int]) ->
         out = out.copy()
         out[undefined] = lse[undefined] = np.nan
     poison = None
-    for slot in ("query", "queryRope"):
+    for slot in ("query", "queryRope") if call.may_hold_poison else ():
         if found := poisoned_rows(p, call, slot):
             rows = found.rows & ~empty  # A row that sees no key is 0, whatever its query holds.
             poison = poison.join(rows) if poison else Taint(rows, found.origin)
@@ -118,18 +119,20 @@ def _bias(hidden: np.ndarray) -> Bias:
 def _grouped(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
     """Short requests read the pages where they lie, and prompts go to the dense kernel."""
     short = (plan.rows <= _DECODED_ROWS)[plan.owner]
-    if not short.any():
+    if not (count := np.count_nonzero(short)):
         return _dense(p, call, plan)
+    rows = slice(None) if count == len(short) else short
     decoded = attend_grouped(
-        _tokens(p, call, "query")[short],
+        _tokens(p, call, "query")[rows],
         call.bits("key"),
         call.bits("value"),
-        call.array("blockTable")[plan.owner[short]],
-        plan.start[short],
-        plan.stop[short],
+        call.array("blockTable")[plan.owner[rows]],
+        plan.start[rows],
+        plan.stop[rows],
         p.scale,
+        np.dtype(np.float32) if p.has_sink else call["attentionOut"].dtype.numpy,
     )
-    if short.all():
+    if count == len(short):
         return decoded
     out, lse = _dense(p, call, replace(plan, start=plan.start * ~short, stop=plan.stop * ~short))
     out[short], lse[short] = decoded
