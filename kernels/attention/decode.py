@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ..core.bits import Bits, Operand, from_bits, in_place, narrow, rearrange, widen
-from ..core.programs import WIDE_VECTORS, jit, make_room
+from ..core.programs import IN_TURN, WIDE_VECTORS, jit, make_room
 from ..core.shares import in_shares, joined_on_device, spans
 from ..core.threads import in_threads
 from . import backends, gradients
@@ -102,10 +101,12 @@ def mla_decode(
     backend = backends.choose(backend, [q, q_rope, kv, kv_rope], plain and not np.ndim(scale))
     queries, platform = Queries(q, q_rope, scale, bias), backends.platform()
     given = Paged(queries, pools, block_table, lengths, *extras, layout, value_width)
-    make_room(_decode, kv.shape)
+    program = _decode_one if q.shape[:1] == (1,) else _decode_many
+    make_room(program, kv.shape)
 
     def kernel(seen: Indices, **changes: Any) -> Any:
-        return _decode(replace(given, lengths=seen, **changes), backend, platform)
+        own = given if seen is lengths else replace(given, lengths=seen, **changes)
+        return program(own, backend, platform)
 
     def span(edge: tuple[int, int]) -> Any:
         first = np.full(q.shape[:-2], edge[0], np.int32)
@@ -130,7 +131,6 @@ def _merged(parts: list[Any], like: Operand) -> tuple[Any, jax.Array]:
     return out if isinstance(like, Bits) else from_bits(out), lse
 
 
-@partial(jit, xla=WIDE_VECTORS, static_argnames=("backend", "platform"))
 def _decode(given: Paged, backend: str, platform: str) -> tuple[Any, jax.Array]:
     check_decode(given)
     q, q_rope, scale, bias = given.queries
@@ -158,3 +158,9 @@ def _decode(given: Paged, backend: str, platform: str) -> tuple[Any, jax.Array]:
 
     out, lse = gradients.with_gradient(forward, gradients.of_paged)(problem)
     return rearrange(out, lambda array: array.reshape(*q.shape[:-1], -1)), lse.reshape(q.shape[:-1])
+
+
+_decode_many, _decode_one = (
+    jit(_decode, xla, static_argnames=("backend", "platform"))
+    for xla in (WIDE_VECTORS, WIDE_VECTORS | IN_TURN)
+)

@@ -19,6 +19,10 @@ fast, except in attention's loops: prefill would take twice as long."""
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 """Left alone, XLA uses only half of each AVX-512 register."""
 
+IN_TURN = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+"""Keeps a program's steps in the calling thread. That halves the time of a short sequence, but
+costs a batch of long ones a quarter."""
+
 _MOST_SIZES = 24
 _sizes: dict[Any, set[tuple[int, ...]]] = collections.defaultdict(set)
 

@@ -1,6 +1,6 @@
 """Checks on what a caller hands to an operation: Python types, slots by name, and memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from sim_npu.errors import LaunchError
@@ -26,7 +26,7 @@ def check_workspace(signature: Signature, workspace: Tensor | None, needed: int)
 
 def check_memory(signature: Signature, setup: VariantPack, pack: VariantPack) -> None:
     for side in ("inputs", "outputs"):
-        slots, before, now = (getattr(each, side) for each in (signature, setup, pack))
+        slots, before, now = getattr(signature, side), getattr(setup, side), getattr(pack, side)
         if len(now) != len(before):
             problem = f"expected {len(before)} {side} as at setup, got {len(now)}"
             raise OTHER_COUNT.error(f"{signature.name}: {problem}")
@@ -74,7 +74,9 @@ def tensors_of(signature: Signature, pack: VariantPack) -> list[Tensor]:
     return tensors
 
 
-def expect(signature: Signature, kind: type, values: Iterable[Any], fix: str) -> None:
+def expect(signature: Signature, kind: type, values: Sequence[Any], fix: str) -> None:
+    if {*map(type, values)} == {kind}:
+        return
     for index, value in enumerate(values):
         if not isinstance(value, kind):
             got = f"{type(value).__name__} at position {index}"

@@ -142,9 +142,9 @@ def _by_slot(call: Call, pack: VariantPack) -> dict[str, Tensor]:
 
 
 def differing_descs(call: Call, pack: VariantPack) -> Iterator[str]:
-    for name, tensor in _by_slot(call, pack).items():
-        if tensor.desc is not call[name] and tensor.desc != call[name]:
-            yield f"{call.label(name)}: was set up as ({call[name]}) and is now ({tensor.desc})"
+    for (name, desc), tensor in zip(call.descs.items(), pack.inputs + pack.outputs, strict=False):
+        if tensor.desc is not desc and tensor.desc != desc:
+            yield f"{call.label(name)}: was set up as ({desc}) and is now ({tensor.desc})"
 
 
 def stale_host_data(call: Call, pack: VariantPack) -> Iterator[Hazard]:

@@ -24,6 +24,8 @@ POISON = 0xFF
 """The byte that fills fresh memory: NaN in every float type, -1 in every signed integer."""
 
 _SMALLEST_POOL = 256 << 10  # Copying less than this costs no more than dispatching a program.
+_MOST_ON_HOST = 4 << 20
+"""A result of up to this size is often read only by the host, and so is uploaded on demand."""
 _addresses = itertools.count(0x1200_0000_0000, 1 << 40)
 
 
@@ -77,7 +79,11 @@ class Buffer:
     freed_at: str | None = None
     holder: Callable[[], object] | None = None
     """A weak reference to what the caller got when allocating this, if it is the caller's."""
-    _array: jax.Array | None = None
+    _device: jax.Array | None = None
+    _host: np.ndarray | None = None
+    """What the host has written, if it is small or no kernel has needed it yet."""
+    _bits: tuple[object, Bits] | None = None
+    """The last view that a kernel took of the whole."""
 
     def __init__(
         self, nbytes: int, jax_device: Any = None, *, fill: int = POISON, origin: str = ""
@@ -87,6 +93,17 @@ class Buffer:
         self.extent = adjacent(0, nbytes)
         self.uses: dict[Any, Any] = {}
         """The race detector's notes, on the `root`."""
+
+    @property
+    def _array(self) -> jax.Array | None:
+        if self._device is None and self._host is not None:
+            self._device = jax.device_put(self._host, self.jax_device)
+            self._host = self._host if self.nbytes < _SMALLEST_POOL else None
+        return self._device
+
+    @_array.setter
+    def _array(self, array: jax.Array | None) -> None:
+        self._device, self._host, self._bits = array, None, None
 
     @functools.cached_property
     def address(self) -> int:
@@ -108,21 +125,27 @@ class Buffer:
 
     def peek(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         """The contents as a read-only array. It may be a view: drop it before the next write."""
-        if self._array is None:
+        if self._host is not None:
+            return reinterpret(self._host, dtype, shape)
+        if self._device is None:
             filled = aligned_empty((math.prod(shape) * dtype.itemsize,), np.uint8)
             filled.fill(self._fill)
             return filled.view(dtype).reshape(shape)
-        return reinterpret(np.asarray(self._array), dtype, shape)
+        return reinterpret(np.asarray(self._device), dtype, shape)
 
     def bits(self, dtype: np.dtype, shape: tuple[int, ...]) -> Bits:
         """The contents as a kernel argument, with no copy unless the view has changed."""
+        if self._bits and self._bits[0] == (dtype, shape):
+            return self._bits[1]
         held, wanted = self._array, bits_dtype(dtype)
         if held is None or held.shape != shape or held.dtype != wanted:
             data = self.peek(wanted, shape)
             held = jax.device_put(data if held is None else aligned_copy(data), self.jax_device)
             if held.nbytes == self.nbytes:
                 self._array = held
-        return Bits(held, dtype)
+        bits = Bits(held, dtype)
+        self._bits = ((dtype, shape), bits) if held is self._device else None
+        return bits
 
     def write(self, data: np.ndarray | Bits) -> None:
         """Overwrites the leading bytes. The buffer takes `data` over: do not change it later."""
@@ -140,7 +163,11 @@ class Buffer:
             whole[: part.size] = part
             data = whole
         bits = np.ascontiguousarray(data).view(bits_dtype(data.dtype))
-        self._array = jax.device_put(bits, self.jax_device)
+        if self.nbytes > _MOST_ON_HOST:
+            self._array = jax.device_put(bits, self.jax_device)
+        else:
+            self._array, self._host = None, bits
+            bits.flags.writeable = False
 
     def write_rows(
         self,
@@ -200,5 +227,5 @@ class Buffer:
 
     def wait(self) -> None:
         """Blocks until the last write has landed."""
-        if self._array is not None:
-            self._array.block_until_ready()
+        if self._device is not None:
+            self._device.block_until_ready()

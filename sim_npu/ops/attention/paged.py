@@ -19,6 +19,7 @@ from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.shares import in_shares
 from sim_npu.ops.cache.tables import ranks_within
+from sim_npu.ops.define.alike import by_values
 from sim_npu.ops.define.protocol import Cost, sequences
 from sim_npu.ops.define.rows import as_operand, in_tiles
 from sim_npu.tensor.buffer import bucket
@@ -75,7 +76,7 @@ def attend_paged(
     per_token: those of its options that have a row for each query.
     Returns the output `[tokens, H, C]` and the float32 log-sum-exp `[tokens, H]`.
     """
-    tokens, heads = len(visible), q.shape[1]
+    tokens, (given, heads, _) = len(visible), q.shape
     size = min(bucket(max(counts.tolist()), step=2), max(1, _SHARED_ROWS // heads))
     owner, place = _group(counts, size)
     block_size = kv.shape[1 if options.get("layout", "nd") == "nd" else 2]
@@ -89,7 +90,7 @@ def attend_paged(
         owners = owner[first : first + _MAX_GROUPS]
         batch, where = bucket(len(owners)), place[rows] - first * size
         lead = (batch,) if size == 1 else (batch, size)
-        exact = size == 1 and batch == tokens == q.shape[0] == (q_rope or q).shape[0]
+        exact = size == 1 and batch == tokens == given == (q_rope or q).shape[0]
 
         def spread(array: Any) -> Any:
             padded = aligned_empty((batch * size, *array.shape[1:]), array.dtype)
@@ -179,6 +180,7 @@ def attend_grouped(
     return out[back := np.argsort(order)], lse[back]
 
 
+@by_values
 def _group(counts: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Cuts sequences into groups of `size` queries: each group's sequence, each query's place."""
     if size == 1:

@@ -138,11 +138,12 @@ class Cache(NamedTuple):
         self, call: Call, table: np.ndarray, lengths: np.ndarray, starts: np.ndarray | None = None
     ) -> None:
         """Tells the race detector which tokens are read, so that a stream may write the others."""
-        stops, firsts = lengths.copy(), None if starts is None else starts.copy()
-        pages = table[:, : -(-stops.max(initial=0) // self.block_size)].copy()
+        size, stops = self.block_size, lengths.tolist()
+        firsts = [0] * len(stops) if starts is None else starts.tolist()
+        pages = table[:, : max(-(-max(stops, default=0) // size), 0)].copy()
 
         def runs() -> np.ndarray:
-            spans = zip(pages, 0 * stops if firsts is None else firsts, stops, strict=False)
+            spans = zip(pages, firsts, stops, strict=False)
             slots = [self.slots(row, np.arange(first, stop)) for row, first, stop in spans]
             return self._runs(np.concatenate([np.zeros(0, np.int64), *slots]))
 

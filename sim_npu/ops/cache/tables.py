@@ -34,17 +34,15 @@ TABLE_WIDTH = Check(
 
 
 @by_values
-def _is_inside(entries: np.ndarray, pages: tuple[int, ...], blocks: int) -> bool:
-    used = entries[np.arange(entries.shape[1]) < np.array(pages)[:, None]]
+def _is_inside(entries: np.ndarray, lengths: tuple[int, ...], blocks: int, size: int) -> bool:
+    used = entries[np.arange(entries.shape[1]) * size < np.array(lengths)[:, None]]
     return bool(((used >= 0) & (used < blocks)).all())
 
 
-def _is_sound(call: Call, slot: str, table: np.ndarray, pages: np.ndarray, blocks: int) -> bool:
-    counts = tuple(pages.tolist())
-    if not 0 < (most := max(counts, default=0)) <= table.shape[1]:
-        return False
-    is_written = not call.buffer(slot).shadow.may_hold
-    return is_written and _is_inside(table[:, :most], counts, blocks)
+def _is_sound(table: np.ndarray, lengths: tuple[int, ...], blocks: int, size: int) -> bool:
+    most = -(-max(lengths, default=0) // size)
+    fits = len(lengths) == len(table) and 0 < most <= table.shape[1]
+    return fits and _is_inside(table[:, :most], lengths, blocks, size)
 
 
 def check_table(
@@ -61,9 +59,10 @@ def check_table(
 
     They begin at the table's column `first`, or 0. Earlier entries are not in use.
     """
-    pages, width = -(-lengths // block_size), table.shape[1]
-    if first is None and len(pages) == len(table) and _is_sound(call, slot, table, pages, blocks):
+    is_plain = first is None and not call.buffer(slot).shadow.may_hold
+    if is_plain and _is_sound(table, tuple(lengths.tolist()), blocks, block_size):
         return
+    pages, width = -(-lengths // block_size), table.shape[1]
     if first is not None:
         pages = np.where(pages > 0, first + pages, 0)
     if (long := (pages > width).nonzero()[0]).size:

@@ -62,11 +62,11 @@ def in_tiles(
     A kernel that `loops` over its rows sums each in one order, whatever the tile.
     """
     shapes = tuple([array.shape for array in rows if array is not None])
-    (alike, steps), count, results = _steps(shapes, fewest), shapes[0][0], list[np.ndarray]()
-    alike = fewest if loops else alike
+    (alike, steps), count = _steps(shapes, fewest, loops), shapes[0][0]
     if count > alike and (runs := equal_runs([x for x in rows if x is not None])):
         firsts = [x if x is None else x[runs[0]] for x in rows]
         return [repeated(part, runs[1]) for part in in_tiles(kernel, firsts, alike)]
+    results: list[np.ndarray] = []
     for start, stop, size, zeros in steps:
         tiles = [x if x is None else zeros((size, *x.shape[1:]), x.dtype) for x in rows]
         for tile, array in zip(tiles, rows, strict=True):
@@ -83,9 +83,9 @@ def in_tiles(
 
 @functools.lru_cache(maxsize=1024)
 def _steps(
-    shapes: tuple[tuple[int, ...], ...], fewest: int
+    shapes: tuple[tuple[int, ...], ...], fewest: int, loops: bool
 ) -> tuple[int, list[tuple[int, int, int, Any]]]:
-    """The fewest rows whose results are as in any larger tile, and the steps.
+    """The tile that equal rows shrink to, and the steps.
 
     Each step has its rows, how many they are padded to, and what allocates those.
     """
@@ -100,7 +100,10 @@ def _steps(
         stop = min(start + step, count)
         size = min(bucket(stop - start, fewest), step)
         steps.append((start, stop, size, _aligned_zeros if size * width > _WIDE else np.zeros))
-    return bucket(-(-_ALIKE_VALUES // width), fewest), steps
+    if loops:
+        return fewest, steps
+    is_small = count * width <= _WIDE  # Computing it costs no more than comparing.
+    return count if is_small else bucket(-(-_ALIKE_VALUES // width), fewest), steps
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

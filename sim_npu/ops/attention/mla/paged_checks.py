@@ -99,7 +99,7 @@ def sanitize(p: MlaParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     if plan.mode.spec:
         yield from _query_counts(call, plan)
     yield from check_tokens(call, "query", plan.queries)
-    if not plan.per_token and (most := plan.queries.max()) > _MOST_TABLE_QUERIES:
+    if not plan.per_token and (most := max(plan.queries.tolist())) > _MOST_TABLE_QUERIES:
         raise UnsupportedError(
             f"{call.signature.name} {call.label('qSeqlen')}: sequence {plan.queries.argmax()} has "
             f"{most} queries. How the device splits more than {_MOST_TABLE_QUERIES} between its "
