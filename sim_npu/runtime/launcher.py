@@ -160,7 +160,8 @@ class Launcher:
         written = operator.written(call) or _inferred(operator, call)
         planned = details, tuple(written), workspace, failure
         given = _host_bytes(call)
-        if self._owner and given is not None and not (failure or call.findings):
+        settled = given is not None and (given or operator.reuses_plan)
+        if self._owner and settled and not (failure or call.findings):
             call.known[Plan] = _LastPlan(given, {**call.host_data}, planned)
         return planned
 
