@@ -68,5 +68,5 @@ def combine(terms: Bits, weights: Bits, biases: Bits | None, *skips: Bits) -> tu
     weighted = values * widen(weights)[..., None]
     # Added one by one, the terms are widened as they are read. A reduction would first store them
     # all, and take four times as long.
-    choices = jnp.unstack(weighted, axis=1)
-    return (narrow(sum([*choices, *map(widen, skips)]), terms.dtype),)
+    first, *others = jnp.unstack(weighted, axis=1)
+    return (narrow(sum([*others, *map(widen, skips)], first), terms.dtype),)

@@ -229,3 +229,34 @@ def test_the_next_layer_is_checked_anew_when_its_indices_differ(device, shortcut
         op(*testing.to_device(params, inputs | {"blockTable": stray}, device))
     with pytest.raises(npu.LaunchError, match="a column for each page"):
         op(*testing.to_device(params, inputs | {lengths: inputs[lengths] + 9999}, device))
+
+
+@pytest.mark.parametrize("gap", [0, 64], ids=["whole blocks", "odd gaps"])
+def test_steps_on_interleaved_caches_agree_with_float64(shortcut, gap):
+    """Keys and values take turns in one pool. Most requests are padding, as in a dummy run."""
+    import torch_npu
+
+    torch.manual_seed(0)
+    pool = torch.zeros(6, 2 * 128 * 64 + gap).half().npu()
+    keys, values = (x.view(6, 128, 1, 64) for x in pool[:, : 2 * 128 * 64].chunk(2, 1))
+    table, history = torch.tensor([[3], [1], *[[5]] * 22]).int(), []
+    for step in range(4):
+        q, k, v = (torch.randn(3, n, 64).half()[torch.arange(24).clamp(max=2)] for n in (2, 1, 1))
+        slots = torch.where(torch.arange(24) < 3, 128 * table[:, 0] + step, -1).int()
+        history.append((k, v))
+        options = {"block_table": table.npu(), "block_size": 128, "input_layout": "TND"}
+        options |= {"actual_seq_lengths": [*range(1, 25)], "actual_seq_lengths_kv": [step + 1] * 24}
+        torch_npu.npu_scatter_pa_kv_cache(k.npu(), v.npu(), keys, values, slots.npu())
+        got, _ = torch_npu.npu_fused_infer_attention_score(
+            q.npu(),
+            keys.flatten(2),
+            values.flatten(2),
+            num_heads=2,
+            num_key_value_heads=1,
+            **options,
+        )
+        k, v = (torch.cat(each, 1).double() for each in zip(*history, strict=True))
+        want = (q.double() @ k.mT).softmax(-1) @ v
+        torch.testing.assert_close(got.cpu().double(), want, atol=2**-9, rtol=2**-10)
+    with found("cache.repeated-slot", "warning"):
+        torch_npu.npu_scatter_pa_kv_cache(*[q[:, :1].npu()] * 2, keys, values, 0 * slots.npu())

@@ -52,6 +52,7 @@ def unbacked(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 class _Launch(Task):
     """A call on aliases of its tensors, which keep their bytes alive but claim no memory."""
 
+    operands: list[Operand]
     _picked: Operand | None = None
     _is_modest = False
     _results: tuple[Operand, ...] = ()

@@ -18,8 +18,8 @@ _META = torch.device("meta")
 
 class _Rehearsal(NamedTuple):
     result: Any
-    written: dict[int, tuple[int, torch.Tensor]]
-    """By its `id`, each twin that was written, with its place among the call's tensors."""
+    written: list[tuple[int, torch.Tensor]]
+    """Each twin that was written, after its place among the call's tensors."""
 
 
 def allocated(
@@ -34,9 +34,10 @@ def allocated(
         rehearsal = remembered(key, _rehearse, *call)
     if rehearsal is None:
         return []
-    own = {}
-    for key, (at, twin) in rehearsal.written.items():
-        if (tensor := own.setdefault(key, tensors[at][1])).shape != twin.shape:
+    own: dict[int, torch.Tensor] = {}
+    for at, twin in rehearsal.written:
+        tensor = own[id(twin)] = tensors[at][1]
+        if tensor.shape != twin.shape:
             memory.lay_out(tensor, twin.shape, twin.stride())
 
     def real(x: torch.Tensor) -> torch.Tensor:
@@ -78,5 +79,5 @@ def _rehearse(
         dtype = memory.tensors_in([*arguments.values()])[-1].dtype
         result = result[0], *(each.to(dtype) for each in result[1:3]), *result[3:]
     roles = operator.roles_in(given)
-    written = ((at, twins[id(x)]) for at, (name, x) in enumerate(tensors) if roles[name] & WRITE)
-    return _Rehearsal(result, {id(twin): (at, twin) for at, twin in written})
+    written = [(at, twins[id(x)]) for at, (name, x) in enumerate(tensors) if roles[name] & WRITE]
+    return _Rehearsal(result, written)

@@ -80,7 +80,8 @@ class AddressSpace:
         self._searches = _searches()
 
     def find(self, address: int) -> Region | None:
-        if (pooled := backend.device().memory.pooled_at(address, self._moment)) is not None:
+        pooled = backend.device().memory.pooled_at(address, self._moment)
+        if isinstance(pooled, BorrowedBuffer):
             return Region.at(pooled.memory.ctypes.data, pooled)
         while (region := self._index.find(address)) is None:
             if (owners := next(self._searches, None)) is None:
