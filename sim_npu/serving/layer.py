@@ -20,13 +20,14 @@ from sim_npu.ops.define.params import Choice, Float, Int, param
 from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.define.registry import register
 from sim_npu.ops.define.samples import SCORE_SPREAD, lengths_array, normal, paged_cache
+from sim_npu.ops.matmul.linear import Linear
 from sim_npu.ops.norm.layer_norm import AclLayerNorm
 from sim_npu.ops.widths import FIXED_EPSILON, LATENT, PLAIN, ROPE
 from sim_npu.tensor import DType
 
 INDEX_WIDTH = 128
 _BLOCK_SIZE, _MAX_SAMPLE_WEIGHTS = 128, 1 << 29
-_LINEAR, _PAGES = ops.Linear(has_bias=False), ("blockTables", "contextLens")
+_LINEAR, _PAGES = Linear(has_bias=False), ("blockTables", "contextLens")
 
 
 class Half(Choice):

@@ -102,15 +102,16 @@ def test_a_kernel_finds_by_address_the_tensor_that_lay_there_at_its_launch():
     triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
 
     @triton.jit
-    def fetch(address, target):
-        tl.store(target, tl.load(address.to(tl.pointer_type(tl.float32))))
+    def put(address, value):
+        tl.store(address.to(tl.pointer_type(tl.float32)), value)
 
-    x, out = torch.ones(4).npu(), torch.zeros(3).npu()
+    out = torch.zeros(3).npu()
     with torch.npu.graph(graph := torch.npu.NPUGraph()):
         for number in range(3):
-            y = x * (number + 2)
-            fetch[(1,)](y.data_ptr(), out[number:])
+            y = torch.empty(1, device="npu")
+            put[(1,)](y.data_ptr(), number + 2.0)
+            out[number:].copy_(y)
             del y
     for _ in range(2):
         graph.replay()
-        assert out.tolist() == [2, 3, 4]
+        assert out.tolist() == [2, 3, 4] and not marks(out).any()

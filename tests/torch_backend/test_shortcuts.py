@@ -4,6 +4,7 @@ import collections
 import cProfile
 import pstats
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -208,10 +209,10 @@ def test_equal_rows_are_summed_in_the_order_of_any_others(width):
     import torch_npu
 
     torch.manual_seed(0)
-    x, gain = torch.randn(300, width).npu(), torch.randn(width).npu()
+    x, gain = torch.randn(1000, width).npu(), torch.randn(width).npu()
     want = torch_npu.npu_rms_norm(x, gain)[0].cpu()
     for row in range(12):
-        assert (torch_npu.npu_rms_norm(x[row].repeat(300, 1), gain)[0].cpu() == want[row]).all()
+        assert (torch_npu.npu_rms_norm(x[row].repeat(1000, 1), gain)[0].cpu() == want[row]).all()
 
 
 def test_the_next_layer_is_checked_anew_when_its_indices_differ(device, shortcut):
@@ -239,6 +240,7 @@ def test_steps_on_interleaved_caches_agree_with_float64(shortcut, gap):
     torch.manual_seed(0)
     pool = torch.zeros(6, 2 * 128 * 64 + gap).half().npu()
     keys, values = (x.view(6, 128, 1, 64) for x in pool[:, : 2 * 128 * 64].chunk(2, 1))
+    scatter = partial(torch_npu.npu_scatter_pa_kv_cache, cache_mode="Norm")
     table, history = torch.tensor([[3], [1], *[[5]] * 22]).int(), []
     for step in range(4):
         q, k, v = (torch.randn(3, n, 64).half()[torch.arange(24).clamp(max=2)] for n in (2, 1, 1))
@@ -246,7 +248,7 @@ def test_steps_on_interleaved_caches_agree_with_float64(shortcut, gap):
         history.append((k, v))
         options = {"block_table": table.npu(), "block_size": 128, "input_layout": "TND"}
         options |= {"actual_seq_lengths": [*range(1, 25)], "actual_seq_lengths_kv": [step + 1] * 24}
-        torch_npu.npu_scatter_pa_kv_cache(k.npu(), v.npu(), keys, values, slots.npu())
+        scatter(k.npu(), v.npu(), keys, values, slots.npu())
         got, _ = torch_npu.npu_fused_infer_attention_score(
             q.npu(),
             keys.flatten(2),
@@ -259,4 +261,4 @@ def test_steps_on_interleaved_caches_agree_with_float64(shortcut, gap):
         want = (q.double() @ k.mT).softmax(-1) @ v
         torch.testing.assert_close(got.cpu().double(), want, atol=2**-9, rtol=2**-10)
     with found("cache.repeated-slot", "warning"):
-        torch_npu.npu_scatter_pa_kv_cache(*[q[:, :1].npu()] * 2, keys, values, 0 * slots.npu())
+        scatter(*[q[:, :1].npu()] * 2, keys, values, 0 * slots.npu())
