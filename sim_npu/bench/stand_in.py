@@ -116,7 +116,7 @@ def _model(bench: Bench) -> Measurement:
         sanitizer.mode = before
         return tokens
 
-    others = {"cpu": (partial(generate, host), 2.0)}
+    others = {"cpu": (partial(generate, host), 2.5)}
     others["no sanitizer"] = partial(generate, model, "off"), 1.2
     work = 2 * 27 * host.num_parameters(), 2 * 8 * host.num_parameters()
     return bench.race(partial(generate, model), within=others, work=work)

@@ -13,8 +13,8 @@ from sim_npu.device.eager import require_eager
 from sim_npu.errors import LaunchError, Phase
 from sim_npu.gate import Call, Signature, Stage, by_shapes
 from sim_npu.gate.gate import check_count, check_descs, enforce
-from sim_npu.ops.define.alike import MOST_COMPARED
 from sim_npu.ops.define.protocol import Operator
+from sim_npu.ops.define.remembering import MOST_COMPARED
 from sim_npu.runtime.arguments import check_memory, expect, tensors_of
 from sim_npu.runtime.context import default_context
 from sim_npu.runtime.launch import Launch

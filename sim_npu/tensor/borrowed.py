@@ -142,6 +142,9 @@ class PooledBuffer(BorrowedBuffer):
     def _find(self) -> np.ndarray:
         return self.lease.bytes[: self.nbytes]
 
+    def _reset(self, start: int, stop: int, *, poison: bool) -> None:
+        self.lease.clear(start, stop, poison=poison)
+
 
 class LazyBuffer(BorrowedBuffer):
     """A large allocation. It and its shadow take host memory only where they are written."""

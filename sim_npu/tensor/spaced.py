@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sim_npu.kernels.core.bits import ALIGNMENT
 from sim_npu.tensor.borrowed import BorrowedBuffer, Part
 from sim_npu.tensor.buffer import reinterpret
 from sim_npu.tensor.shadow import ShadowWindow
@@ -18,8 +19,9 @@ class SpacedBuffer(Part):
     def __init__(self, span: BorrowedBuffer, blocks: int, size: int, pitch: int) -> None:
         super().__init__(span.root, span.extent)
         self.nbytes, self._shadow = blocks * size, _SpacedShadow(span, size, pitch)
-        self.span, self.step = span, 0 if pitch % size else pitch // size
-        """The pitch in blocks, if that is a whole number."""
+        is_regular = not (pitch % size or span.memory.ctypes.data % ALIGNMENT)
+        self.span, self.step = span, pitch // size if is_regular else 0
+        """The pitch in blocks, if that is a whole number and a kernel can read `span` in place."""
         self._blocks = np.ndarray((blocks, size), np.uint8, span.memory, strides=(pitch, 1))
 
     @property

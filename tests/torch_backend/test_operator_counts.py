@@ -13,7 +13,7 @@ CASES = {
     "write in place": (65, lambda x, y, host: x.mul_(1)),
     "fill": (75, lambda x, y, host: x.zero_()),
     "empty": (65, lambda x, y, host: torch.empty(4, device="npu")),
-    "cast": (110, lambda x, y, host: x.half()),
+    "cast": (120, lambda x, y, host: x.half()),
     "copy within": (80, lambda x, y, host: x.copy_(y)),
     "upload": (100, lambda x, y, host: x.copy_(host)),
     "download": (100, lambda x, y, host: host.copy_(x)),

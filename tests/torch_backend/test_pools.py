@@ -115,3 +115,55 @@ def test_a_kernel_finds_by_address_the_tensor_that_lay_there_at_its_launch():
     for _ in range(2):
         graph.replay()
         assert out.tolist() == [2, 3, 4] and not marks(out).any()
+
+
+def overwritten(values):
+    """A weakly held result of ones, whose bytes a later graph has filled with these values."""
+    import torch_npu
+
+    x, first, second = torch.ones(4).npu(), torch.npu.NPUGraph(), torch.npu.NPUGraph()
+    with torch.npu.graph(first):
+        old = torch_npu._C._weak_ref_tensor(x * 1)
+    with torch.npu.graph(second, first.pool()):
+        new = x * values
+    first.input = x
+    first.replay()
+    second.replay()
+    return old, new, first, second
+
+
+@pytest.mark.parametrize("hide", [lambda x: x.clamp(min=0), lambda x: x * 0])
+def test_a_finding_does_not_depend_on_the_other_graphs_values(hide):
+    old, new, *_graphs = overwritten(-3)
+    with found("memory.overwritten-by-graph"):
+        hide(old).tolist()
+    assert new.tolist() == [-3] * 4
+
+
+def test_one_task_reads_both_the_overwritten_tensor_and_the_new_one():
+    old, new, *_graphs = overwritten(7)
+    assert torch.where(new > 0, new, old).tolist() == [7] * 4
+
+
+def test_a_graphs_own_output_does_not_pass_for_its_uninitialised_temporary():
+    x, total, graph = torch.ones(8).npu(), torch.zeros(()).npu(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        total.copy_(torch.empty_like(x).add_(x).sum())
+        result = x * 5
+    for _ in range(3):
+        graph.replay()
+        assert total.cpu().isnan() and result.tolist() == [5] * 8
+
+
+def test_an_address_stands_for_each_tensor_there_that_is_in_reach():
+    triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
+
+    @triton.jit
+    def double(address):
+        first = address.to(tl.pointer_type(tl.float32))
+        tl.store(first, 2 * tl.load(first))
+
+    old, _new, first, _second = overwritten(7)
+    first.replay()
+    double[(1,)](old.data_ptr())
+    assert old.tolist() == [2, 1, 1, 1]

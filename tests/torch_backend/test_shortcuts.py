@@ -11,7 +11,7 @@ import pytest
 
 import sim_npu as npu
 from sim_npu import _shortcuts, ops, testing
-from sim_npu.ops.define import alike
+from sim_npu.ops.define import repeats
 from tests.helpers import SHORTCUTS, found, line_of
 from tests.torch_backend.test_poison import marks
 
@@ -50,6 +50,9 @@ class Program:
                 lambda: x.float().neg().bfloat16(),
                 lambda: torch.cat([x[:, 8:], y[:, :8]], 1),
                 lambda: x.mul_(-1),
+                lambda: x.clamp(min=0) * y,
+                lambda: torch.empty_like(x).add_(y),
+                lambda: x[:8].copy_(y[8:16]).repeat(3, 1),
                 lambda: self.padded(x),
                 lambda: self.calls.npu_rms_norm(x, self.gain)[0],
                 lambda: self.calls.npu_swiglu(torch.cat([x, y], 1)),
@@ -74,8 +77,7 @@ class Program:
 
     def look(self):
         x = self.rng.choice(self.values)
-        bits, poison = x.cpu().view(torch.int16), marks(x)
-        self.seen.append((bits.masked_fill(poison, 0).tolist(), poison.tolist()))
+        self.seen.append((x.cpu().view(torch.int16).tolist(), marks(x).tolist()))
 
     def compute(self):
         self.values.append(self.operation(*self.rng.sample(self.values, 2)))
@@ -168,10 +170,10 @@ def test_runs_are_found_bit_for_bit(seed):
     counts = np.insert(rng.integers(1, 4, 4), 2, 40)
     kinds = np.array([[0.0, 1], [-0.0, 1], [np.nan, 1], [np.nan, 2], [0, 1]], np.float32)
     wide, narrow = kinds.repeat(counts, 0), np.zeros((counts.sum(), 3), np.uint8)
-    firsts, lengths = alike.equal_runs([narrow, wide])
+    firsts, lengths = repeats.equal_runs([narrow, wide])
     assert lengths.tolist() == counts.tolist()
-    assert alike.repeated(wide[firsts], lengths).tobytes() == wide.tobytes()
-    assert alike.equal_runs([wide, np.arange(len(wide))]) is None
+    assert repeats.repeated(wide[firsts], lengths).tobytes() == wide.tobytes()
+    assert repeats.equal_runs([wide, np.arange(len(wide))]) is None
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

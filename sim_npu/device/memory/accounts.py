@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 from sim_npu._forks import freed_in_child
 from sim_npu._units import format_bytes
 from sim_npu.device.memory.allocator import Cache, block_size, segment_size
+from sim_npu.device.memory.contents import Contents
 from sim_npu.device.memory.lease import Lease
-from sim_npu.device.memory.pools import Contents, PoolLease
+from sim_npu.device.memory.pools import PoolLease, occupant
 from sim_npu.device.refusals import CAPACITY, EMPTY, FREE_FOREIGN, FREE_NULL
 from sim_npu.device.streams.scheduler import Scheduler
 from sim_npu.device.streams.stream import Stream
 from sim_npu.device.tasks.copy import Copy
-from sim_npu.device.tasks.ordering import moments
 from sim_npu.errors import Check, LaunchError
 from sim_npu.tensor import Buffer, align_up
 from sim_npu.tensor.buffer import POISON
@@ -112,7 +112,7 @@ class Memory:
                 block = cache.grow(arena, size)
                 self.peak_reserved = max(self.peak_reserved, self.reserved)
             if recording:
-                buffer.lease = PoolLease(arena, block, buffer, self._scheduler.timeline, recording)
+                buffer.lease = PoolLease(arena, block, buffer, self._scheduler.timeline)
                 self._pooled.add(block[0].contents)
             else:
                 buffer.lease = Lease(arena, block, buffer.uses, self._scheduler.timeline)
@@ -189,9 +189,9 @@ class Memory:
             return [*own, *lent, *self._unclaimed.copy()]
 
     def pooled_at(self, address: int, moment: int = 0) -> Buffer | None:
-        """The buffer that an address in a graph pool stands for, at that moment or now."""
+        """The buffer that an address in a graph pool stands for, to a task of that moment."""
         with self._lock:
-            found = (each.occupant(address, moment or next(moments)) for each in self._pooled)
+            found = (occupant(each, address, moment) for each in self._pooled)
             return next(filter(None, found), None)
 
     def is_awaited(self, buffer: Buffer) -> bool:

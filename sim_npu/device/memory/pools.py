@@ -1,75 +1,27 @@
-"""The memory of graph pools, where tensors that were alive at different times share bytes.
+"""The tensors of a graph pool, which share bytes if they were alive at different times.
 
-A write there takes the bytes from whichever tensor had them. That tensor learns of it when it is
-next used, and what it has lost is then poison.
+A write there takes the bytes from whichever tensor had them. When that tensor is next used, what it
+has lost is marked as poison. While a task uses it, those bytes are poison too, and then the other
+tensor gets them back. So every task sees what it would see if each tensor had memory of its own.
 """
 
-import bisect
-import weakref
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from sim_npu.device.memory.allocator import GRAIN, Arena, Block
+from sim_npu.device.memory.contents import Contents, Written
 from sim_npu.device.memory.lease import Ghost, Lease
 from sim_npu.device.sanitizer.operands import Reuse
-from sim_npu.device.streams.queues import Capture
 from sim_npu.device.tasks.ordering import Run, Timeline, moments
 from sim_npu.device.tasks.task import OVERWRITE, REACH, READS, WRITE, Operand, Task
 from sim_npu.tensor import Buffer
-from sim_npu.tensor.buffer import POISON
-from sim_npu.tensor.lazy import LazyMemory
+from sim_npu.tensor.borrowed import BorrowedBuffer, PooledBuffer
+from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.shadow import Mark
 
-
-class _Loss(NamedTuple):
-    start: int
-    stop: int
-    turn: int
-    run: Run | None
-    is_scratch: bool
-    """Whether what lies there now is a graph's temporary."""
-
-
-class Contents:
-    """A segment's bytes, which begin as poison, and the last write to each range of them."""
-
-    def __init__(self, size: int) -> None:
-        pages = LazyMemory(size)
-        pages.reset(0, size, poison=True)
-        self.bytes, self._turn = pages.array, 0
-        self.tenants: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        self._edges = [0]
-        self._writes: list[tuple[int, Run | None, bool]] = [(0, None, True)]
-        """From each edge to the next."""
-
-    def write(self, start: int, stop: int, run: Run, is_scratch: bool) -> int:
-        """Returns its turn."""
-        edges, writes = self._edges, self._writes
-        first, last = bisect.bisect_left(edges, start), bisect.bisect_right(edges, stop)
-        self._turn += 1
-        edges[first:last] = start, stop
-        writes[first:last] = (self._turn, run, is_scratch), writes[last - 1]
-        return self._turn
-
-    def written_since(self, turn: int, start: int, stop: int) -> list[_Loss]:
-        edges, found = self._edges, []
-        for at in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
-            if (write := self._writes[at])[0] > turn:
-                found.append(_Loss(max(edges[at], start), min(edges[at + 1], stop), *write))
-        return found
-
-    def occupant(self, address: int, moment: int) -> Buffer | None:
-        """The tensor that lay there at that moment, or else the likeliest of those dropped."""
-
-        def claim(buffer: Buffer) -> tuple[bool, bool, int]:
-            return buffer.lease.was_held_at(moment), buffer.lease.weakly_held, buffer.lease.written
-
-        if not 0 <= (at := address - self.bytes.ctypes.data) < len(self.bytes):
-            return None
-        there = (each for each in self.tenants if 0 <= at - each.lease.block[1] < each.nbytes)
-        return max(there, key=claim, default=None)
+Range = tuple[int, int]
+"""Of a segment's bytes."""
 
 
 class PoolLease(Lease):
@@ -77,83 +29,137 @@ class PoolLease(Lease):
     written = 0
     """The turn of its last write."""
     _ended: int | None = None
-    _is_scratch = False
-    """Whether it was dropped during its own capture, so that only that graph can read it."""
 
-    def __init__(
-        self, arena: Arena, block: Block, buffer: Buffer, timeline: Timeline, capture: Capture
-    ) -> None:
+    def __init__(self, arena: Arena, block: Block, buffer: Buffer, timeline: Timeline) -> None:
         super().__init__(arena, block, buffer.uses, timeline)
-        self.ghosts, self._capture, self._began = (
-            self._inherit(),
-            weakref.ref(capture),
-            next(moments),
-        )
-        self._contents: Contents = block[0].contents or Contents(block[0].size)
-        block[0].contents = self._contents
-        self._contents.tenants.add(buffer)
+        self.ghosts, self._began = self._inherit(), next(moments)
+        self.contents: Contents = block[0].contents or Contents(block[0].size)
+        block[0].contents = self.contents
+        self.contents.tenants.add(buffer)
         self._whole = self._range(buffer)
 
     @property
     def bytes(self) -> np.ndarray:
-        return self._contents.bytes[self.block[1] : self.block[2]]
+        return self.contents.bytes[self.block[1] : self.block[2]]
+
+    def clear(self, start: int, stop: int, *, poison: bool) -> None:
+        self.contents.clear(self.block[1] + start, self.block[1] + stop, poison=poison)
 
     def end(self, now: int) -> list[Ghost]:
-        capture, self._ended = self._capture(), next(moments)
-        self._is_scratch = bool(capture and capture.queues) and not self.weakly_held
+        self._ended = next(moments)
         return super().end(now)
 
     def was_held_at(self, moment: int) -> bool:
         return self._began < moment and (self._ended is None or moment < self._ended)
 
-    def meet(
-        self, operand: Operand, task: Task | None, run: Run, replayed: bool, idle: bool
+    @property
+    def is_reachable(self) -> bool:
+        """Whether the program can still name it."""
+        return self._ended is None or self.weakly_held
+
+    def before(
+        self, operand: Operand, task: Task, run: Run, replayed: bool, undo: list[Callable[[], None]]
     ) -> bool:
-        """Before a task uses it, or without the `task` after. Returns whether it has lost bytes.
-
-        The device is `idle` if no replay is under way.
-        """
-        buffer, root, role, lost = operand.buffer, operand.root, operand.role, None
+        """Readies it for a task, after which comes `undo`. Returns whether it has lost bytes."""
+        buffer, root, role, news = operand.buffer, operand.root, operand.role, None
         used = self._whole if buffer is root else self._range(buffer)
-        if not role & WRITE:
-            lost = self._contents.written_since(self.written, *used)
-        elif task and not (role == OVERWRITE and buffer is root):  # A write hides what came before.
-            lost = self._contents.written_since(self.written, *self._whole)
-        if lost:
+        if role != OVERWRITE or buffer is not root:
+            looked_at = self._whole if role & WRITE else used  # A write hides what came before.
+            news = self.contents.news(*looked_at, self._began, self.written)
+        if news:
             # Each replay begins its own tensors anew, and what it leaves unwritten is only padding.
-            opens = replayed and task is not None and task.moment == self.opener
+            opens = replayed and task.moment == self.opener
             keeps = role & (READS | REACH) or not (replayed or buffer is root)
-            self._poison(root, lost, is_reuse=bool(self.written and keeps and not opens))
-            if task and (idle or (opens and self.was_held_at(self.opener))):
-                for start, stop, *_ in (each for each in lost if each.is_scratch):
-                    self._contents.bytes[start:stop] = POISON  # Nothing will read it again.
+            self._mark(root, news, is_reuse=bool(self.written and keeps and not opens))
+            for start, stop in self._hidden(operand, used, news, task):
+                undo += [] if role & WRITE else [self.contents.keep(start, stop)]
+                self.contents.clear(start, stop, poison=True)
         if role & WRITE:
-            self.written = self._contents.write(*used, run, self._is_scratch)
-        return bool(lost)
+            self.written = self.contents.note_write(*used, run, (self._began,))
+        return bool(news)
 
-    def _range(self, buffer: Buffer) -> tuple[int, int]:
+    def after(self, operand: Operand, task: Task, run: Run, replayed: bool) -> bool:
+        """For a use that only running the task has told of."""
+        buffer, root, used = operand.buffer, operand.root, self._range(operand.buffer)
+        if not operand.role & WRITE:
+            news = self.contents.news(*used, self._began, self.written)
+            opens = replayed and task.moment == self.opener
+            self._mark(root, news, is_reuse=bool(self.written and not opens))
+            return bool(news)
+        owners = [self._began]
+        if not self.was_held_at(task.moment) and all(x.root is not root for x in task.operands):
+            there = self.contents.tenants_at(self.block[1] + buffer.offset)
+            owners += [x.lease._began for x in there if x.lease.is_reachable]  # Any may be meant.
+        self.written = self.contents.note_write(*used, run, owners)
+        return False
+
+    def _range(self, buffer: Buffer) -> Range:
         offset, nbytes, _ = buffer.extent
         start = self.block[1] + offset
         return start // GRAIN * GRAIN, -(-(start + nbytes) // GRAIN) * GRAIN
 
-    def _poison(self, root: Buffer, lost: list[_Loss], *, is_reuse: bool) -> None:
-        """It only marks the bytes, since they may be another tensor's."""
+    def _mark(self, root: Buffer, news: list[Written], *, is_reuse: bool) -> None:
         shadow, first = root.shadow, self.block[1]
-        if is_reuse:
+        recent = [each for each in news if each.turn > self.written]
+        lost = [each for each in recent if self._began not in each.owners]
+        if lost and is_reuse:
             other = max(lost, key=lambda each: each.turn).run
             place = shadow.allocated_at or "a graph's capture"
             shadow.origin = Reuse(f"{place}, whose memory {other} has since reused")
-        elif not shadow.may_hold & Mark.POISON:
+        elif lost and not shadow.may_hold & Mark.POISON:
             shadow.origin = shadow.allocated_at
+        for start, stop in _joined(each for each in recent if self._began in each.owners):
+            shadow.fill_range(start - first, min(stop - first, root.nbytes), Mark.WRITTEN)
         for start, stop in _joined(lost):
-            shadow.fill_range(start - first, min(stop - first, root.nbytes), Mark.POISON)
+            start, stop = start - first, min(stop - first, root.nbytes)
+            shadow.fill_range(start, stop, Mark.POISON)
+            if isinstance(root, BorrowedBuffer) and not isinstance(root, PooledBuffer):
+                root.part(Extent(start, stop - start)).poison()  # It has memory of its own.
+
+    def _hidden(
+        self, operand: Operand, used: Range, news: list[Written], task: Task
+    ) -> Iterator[Range]:
+        """What the task must not see of others' data: all but that of its other operands."""
+        shown = [(0, used[0]), (used[1], len(self.contents.bytes))]
+        for each in task.operands:
+            lease = each.root.lease
+            shares = isinstance(lease, PoolLease) and lease.contents is self.contents
+            if shares and each.root is not operand.root and each.role != OVERWRITE:
+                shown += lease._own(each.buffer)
+        for start, stop in _joined(each for each in news if self._began not in each.owners):
+            yield from _without(start, stop, shown)
+
+    def _own(self, buffer: Buffer) -> Iterator[Range]:
+        """The ranges of a buffer that hold no other tensor's data."""
+        news = self.contents.news(*(used := self._range(buffer)), self._began, self.written)
+        return _without(*used, [x[:2] for x in news if self._began not in x.owners])
 
 
-def _joined(losses: Iterable[_Loss]) -> list[list[int]]:
-    ranges: list[list[int]] = []
-    for start, stop, *_ in losses:
-        if ranges and ranges[-1][1] == start:
-            ranges[-1][1] = stop
-        else:
-            ranges.append([start, stop])
+def _joined(parts: Iterable[Written]) -> list[Range]:
+    ranges: list[Range] = []
+    for start, stop, *_ in parts:
+        follows = ranges and ranges[-1][1] == start
+        ranges.append((ranges.pop()[0] if follows else start, stop))
     return ranges
+
+
+def _without(start: int, stop: int, gaps: Iterable[Range]) -> Iterator[Range]:
+    for first, last in sorted([*gaps, (stop, stop)]):
+        if start < min(first, stop):
+            yield start, min(first, stop)
+        start = max(start, last)
+
+
+def occupant(contents: Contents, address: int, moment: int) -> Buffer | None:
+    """The tensor that an address stands for, to a task that was captured at that moment, if any.
+
+    It is the one that lay there then. Failing that it is the last written of those still in reach.
+    """
+
+    def claim(buffer: Buffer) -> tuple[bool, bool, int]:
+        lease = buffer.lease
+        return lease.was_held_at(moment), lease.is_reachable, lease.written
+
+    offset = address - contents.bytes.ctypes.data
+    there = contents.tenants_at(offset) if 0 <= offset < len(contents.bytes) else ()
+    return max(there, key=claim, default=None)

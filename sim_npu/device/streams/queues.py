@@ -20,13 +20,18 @@ CAPTURED_READ = Check(
 )
 
 
-class Group(Task):
-    """Captured tasks that can be replaced. A replay looks inside only when it gets there."""
+class Bundle(Task):
+    """Captured tasks that wait in a queue as one. A replay looks inside only when it gets there."""
 
     stands_alone = True
+    tasks: list[Task]
+
+
+class Group(Bundle):
+    """Its tasks can be replaced."""
 
     def __init__(self) -> None:
-        self.tasks: list[Task] = []
+        self.tasks = []
         self.last_run: Run | None = None
 
 
@@ -73,7 +78,7 @@ class Pool:
 
 def _user(tasks: Iterable[Task], root: Buffer, roles: int) -> Task | None:
     for outer in tasks:
-        for task in outer.tasks if isinstance(outer, Group) else (outer,):
+        for task in outer.tasks if isinstance(outer, Bundle) else (outer,):
             if any(each.root is root and each.role & roles for each in task.operands):
                 return task
     return None

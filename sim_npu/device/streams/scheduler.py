@@ -11,7 +11,15 @@ from sim_npu.device.chips import Chip
 from sim_npu.device.sanitizer import operands as checks
 from sim_npu.device.sanitizer.races import find_races, note_uses, pending
 from sim_npu.device.sanitizer.reports import Sanitizer
-from sim_npu.device.streams.queues import Capture, Entry, Group, Queue, Step, captured_stream
+from sim_npu.device.streams.queues import (
+    Bundle,
+    Capture,
+    Entry,
+    Group,
+    Queue,
+    Step,
+    captured_stream,
+)
 from sim_npu.device.streams.stretches import Stretch
 from sim_npu.device.tasks.ordering import (
     NEVER,
@@ -58,6 +66,8 @@ class Scheduler:
         self._stopwatch: weakref.ref[Stopwatch] | None = None
         self._parts: list[Operand] = []
         """What the parts of the running task have used, if it has any."""
+        self._undo: list[Callable[[], None]] = []
+        """Puts back the bytes of a pool that were hidden from the running task."""
         self._ids = itertools.count()
         self.busy: set[Queue] = set()
         """The streams that have tasks yet to run."""
@@ -107,24 +117,28 @@ class Scheduler:
         if replayed and (stale := task.stale()):
             sanitizer.report(stale)
         racing = sanitizer.checks and run.strand.clock != self.timeline.finished
-        marked = self._check(task, run, task.operands, replayed, racing, cleared)
-        spoiled = marked and checks.spoiled_input(task.operands)
         try:
-            task.prepare()
+            marked = self._check(task, run, task.operands, replayed, racing, cleared)
+            spoiled = marked and checks.spoiled_input(task.operands)
+            try:
+                task.prepare()
+            finally:
+                if parts := self._parts:
+                    self._parts = []
+            operands = parts or task.operands
+            if racing and not cleared:
+                sanitizer.report(find_races(run, operands, self.timeline))
+            if learned := task.run(run.strand.clock):
+                if self._check(task, run, learned, replayed, racing, False):
+                    marked, spoiled = True, spoiled or checks.spoiled_input(learned)
+                if racing:
+                    sanitizer.report(find_races(run, learned, self.timeline))
+                operands = [*operands, *learned]
+            if marked:
+                task.pass_poison(operands)
         finally:
-            if parts := self._parts:
-                self._parts = []
-        operands = parts or task.operands
-        if racing and not cleared:
-            sanitizer.report(find_races(run, operands, self.timeline))
-        if learned := task.run(run.strand.clock):
-            if self._check(None, run, learned, replayed, racing, False):
-                marked, spoiled = True, spoiled or checks.spoiled_input(learned)
-            if racing:
-                sanitizer.report(find_races(run, learned, self.timeline))
-            operands = [*operands, *learned]
-        if marked:
-            task.pass_poison(operands)
+            while self._undo:
+                self._undo.pop()()
         if sanitizer.checks and run.epoch is not NEVER:
             note_uses(operands, run, self.timeline)
         if spoiled:
@@ -132,7 +146,7 @@ class Scheduler:
 
     def _check(
         self,
-        task: Task | None,
+        task: Task,
         run: Run,
         operands: Sequence[Operand],
         replayed: bool,
@@ -141,8 +155,7 @@ class Scheduler:
     ) -> bool:
         """Checks lifetimes and indices, and returns whether any operand may have marks.
 
-        There is no `task` once it has run. Memory is `suspect` whenever the run is not ordered
-        after all that has run.
+        Memory is `suspect` whenever the run is not ordered after all that has run.
         """
         marked = pooled = False
         for each in operands:
@@ -159,8 +172,12 @@ class Scheduler:
         if suspect and not cleared and self.sanitizer.checks:
             self.sanitizer.report(checks.find_stale(run, operands, replayed=replayed))
         for each in operands if pooled else ():
-            if (lease := each.root.lease) and lease.in_pool:
-                marked = lease.meet(each, task, run, replayed, not self.busy) or marked
+            if not ((lease := each.root.lease) and lease.in_pool):
+                continue
+            if operands is task.operands:
+                marked |= lease.before(each, task, run, replayed, self._undo)
+            else:
+                marked |= lease.after(each, task, run, replayed)
         if marked:
             self.sanitizer.report(checks.find_poisoned_indices(run, operands))
         return marked
@@ -215,12 +232,13 @@ class Scheduler:
         try:
             while queue := self._next_queue():
                 entry = queue.entries.popleft()
-                if not isinstance(group := entry.task, Group):
+                if not isinstance(bundle := entry.task, Bundle):
                     self._run_each(queue, [entry.task], entry, failures)
-                elif isinstance(group, Stretch) and self._is_clear(group, queue, entry):
-                    self._run_each(queue, group.tasks, entry, failures, cleared=True)
+                elif isinstance(bundle, Stretch) and self._is_clear(bundle, queue, entry):
+                    self._run_each(queue, bundle.tasks, entry, failures, cleared=True)
                 else:
-                    inside = (entry._replace(task=x, group=group) for x in reversed(group.tasks))
+                    group = bundle if isinstance(bundle, Group) else None
+                    inside = (entry._replace(task=x, group=group) for x in reversed(bundle.tasks))
                     queue.entries.extendleft(inside)
         finally:
             self.draining = False

@@ -4,16 +4,15 @@ import itertools
 from collections.abc import Iterable
 
 from sim_npu.device.sanitizer.races import Uses, any_pending
-from sim_npu.device.streams.queues import Group, Step
+from sim_npu.device.streams.queues import Bundle, Step
 from sim_npu.device.tasks.ordering import Clock, Timeline
 from sim_npu.device.tasks.task import REACH, WRITE, Task
 
 
-class Stretch(Group):
+class Stretch(Bundle):
     """No event lies between them, so what other streams may be doing is the same for each."""
 
     def __init__(self, tasks: list[Task]) -> None:
-        super().__init__()
         self.tasks = tasks
         operands = [each for task in tasks for each in task.operands]
         self._roots = {each.root for each in operands}

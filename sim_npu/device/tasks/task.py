@@ -28,7 +28,7 @@ MOVE = 8
 REACH = 16
 """Any of it may be read or written, and `run` will say which."""
 OVERWRITE = WRITE | 32
-"""Every byte of it is written, and none is read."""
+"""Every element of it is written, and none is read."""
 READS = READ | INDEX | MOVE
 
 

@@ -19,8 +19,8 @@ from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.shares import in_shares
 from sim_npu.ops.cache.tables import ranks_within
-from sim_npu.ops.define.alike import by_values
 from sim_npu.ops.define.protocol import Cost, sequences
+from sim_npu.ops.define.remembering import by_values
 from sim_npu.ops.define.rows import as_operand, in_tiles
 from sim_npu.tensor.buffer import bucket
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
-from sim_npu.ops.define.alike import by_values
 from sim_npu.ops.define.poison import check_indices, more, uninitialised
 from sim_npu.ops.define.protocol import Rows, Taint
+from sim_npu.ops.define.remembering import by_values
 from sim_npu.tensor import nz_strip
 from sim_npu.tensor.footprint import Footprint
 from sim_npu.tensor.shadow import Mark, Shadow

@@ -11,8 +11,8 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
 from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
-from sim_npu.ops.define.alike import by_values
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more
+from sim_npu.ops.define.remembering import by_values
 from sim_npu.ops.define.values import Shapes, read
 from sim_npu.tensor import Tensor, TensorDesc
 from sim_npu.tensor.borrowed import BorrowedBuffer

@@ -10,9 +10,9 @@ import numpy as np
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.kernels.core.bits import Operand, aligned_empty
-from sim_npu.ops.define.alike import equal_runs, repeated
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Rows, Taint, Write
+from sim_npu.ops.define.repeats import equal_runs, repeated
 from sim_npu.tensor.buffer import aligned_copy, bucket
 
 _FEWEST_ROWS, _MOST_ROWS = 16, 1024
@@ -25,14 +25,14 @@ def map_rows(
     kernel: Callable[..., Sequence[Operand]],
     rows: Sequence[np.ndarray | None],
     *shared: Any,
-    fewest: int = _FEWEST_ROWS,
+    fewest: int | None = None,
 ) -> list[np.ndarray]:
     """`kernel(*rows, *shared)` as new NumPy arrays, for a jitted kernel that returns a tuple.
 
     Axis 0 of `rows` and of every result counts the same rows. The kernel gets them as `Bits`
     (`None` stays `None`), padded with zeros to 16, 64, 256 or 1024 rows; more go in several
     steps, as do very wide rows. Where padding is dear, because rows are wide or `fewest` says so,
-    the series starts lower. A run of equal rows is computed once.
+    the series starts lower, as at 4. A run of equal rows is computed once.
     """
     operands = [None if array is None else as_operand(array) for array in rows]
     dtypes: list[Any] = []
@@ -53,7 +53,7 @@ def map_rows(
 def in_tiles(
     kernel: Callable[[list[Any]], Sequence[Any]],
     rows: Sequence[Any],
-    fewest: int = _FEWEST_ROWS,
+    fewest: int | None = None,
     *,
     loops: bool = False,
 ) -> list[np.ndarray]:
@@ -83,7 +83,7 @@ def in_tiles(
 
 @functools.lru_cache(maxsize=1024)
 def _steps(
-    shapes: tuple[tuple[int, ...], ...], fewest: int, loops: bool
+    shapes: tuple[tuple[int, ...], ...], fewest: int | None, loops: bool
 ) -> tuple[int, list[tuple[int, int, int, Any]]]:
     """The tile that equal rows shrink to, and the steps.
 
@@ -91,10 +91,8 @@ def _steps(
     """
     count, width = shapes[0][0], max(math.prod(shape[1:]) for shape in shapes)
     step = min(_MOST_ROWS, max(_MOST_VALUES // width, 1))
-    if width > _WIDE:
-        fewest = 1
-    elif fewest == _FEWEST_ROWS and 4 * width >= _ALIKE_VALUES:
-        fewest = 4
+    usual = 4 if 4 * width >= _ALIKE_VALUES else _FEWEST_ROWS
+    fewest = 1 if width > _WIDE else fewest or usual
     steps = []
     for start in range(0, count, step):
         stop = min(start + step, count)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from sim_npu.kernels.core.products import has_bfloat16
-from sim_npu.ops.define.alike import equal_runs
+from sim_npu.ops.define.repeats import equal_runs
 from sim_npu.torch_backend.internals import threads
 
 NAMES = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm", "aten::_int_mm")
@@ -25,12 +25,18 @@ def multiply(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     left, right = args[-2:]
     if left.dtype not in _HALVES:
         return op(*args, **kwargs)
-    is_plain = left.ndim == right.ndim == 2 and "out" not in kwargs
-    is_plain = is_plain and (len(args) == 2 or args[0].ndim < 2)  # One bias serves every row.
-    if is_plain and left.shape[0] > 1 and (runs := _equal_rows(left)):
+    is_plain = "out" not in kwargs and _is_plain(args)
+    if is_plain and left.shape[0] > 1 and (runs := _equal_rows(left)):  # As in a dummy run.
         product = functools.partial(_once_each, op, args, kwargs, *runs)
         return threads.alone(product) if right.nbytes in threads.MODEST else product()
     return _in_half(op, args, kwargs, is_plain)
+
+
+def _is_plain(args: list[Any]) -> bool:
+    """Whether two matrices fit each other, and any bias is one row. PyTorch refuses misfits."""
+    *bias, left, right = args
+    fits = left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0]
+    return fits and (not bias or bias[0].shape == right.shape[1:])
 
 
 def _equal_rows(left: torch.Tensor) -> tuple[np.ndarray, np.ndarray] | None:
@@ -41,9 +47,8 @@ def _once_each(
     op: Any, args: list[Any], kwargs: dict[str, Any], firsts: np.ndarray, counts: np.ndarray
 ) -> torch.Tensor:
     *bias, left, right = args
-    if left.shape[0] <= 2 * _ALIKE_ROWS:
-        return _in_half(op, args, kwargs, is_plain=True)
-    some = left.index_select(0, torch.from_numpy(np.resize(firsts, max(len(firsts), _ALIKE_ROWS))))
+    rows = max(len(firsts), min(left.shape[0], _ALIKE_ROWS))
+    some = left.index_select(0, torch.from_numpy(np.resize(firsts, rows)))
     result = _in_half(op, [*bias, some, right], kwargs, is_plain=True)
     return result.index_select(0, torch.from_numpy(np.arange(len(firsts)).repeat(counts)))
 
@@ -59,7 +64,7 @@ def _in_half(op: Any, args: list[Any], kwargs: dict[str, Any], is_plain: bool) -
     operands = args if out is None else [*args, out]
     if left.shape[-2:-1] <= (few,) or any(x.dtype != dtype for x in operands):
         return op(*args, **kwargs)
-    if is_plain and right.numel() > _WIDENED and all(x.shape == right.shape[1:] for x in bias):
+    if is_plain and right.numel() > _WIDENED:
         step, wide = max(_WIDENED // len(right), len(left)), left.float()
         blocks = zip(*(x.split(step, -1) for x in (*bias, right)), strict=True)
         parts = (op(*(x.float() for x in own), wide, y.float(), **options) for *own, y in blocks)

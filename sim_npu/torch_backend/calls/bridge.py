@@ -177,14 +177,15 @@ class _Form:
             values[at] = copies[id(value)]
         for at, _ in self.fresh:
             values[at] = memory.allocation(values[at])
-        return [
-            _ABSENT
-            if x is None
-            else Tensor(desc, reach(x))
-            if reach
-            else Tensor(desc, None, _on_host(self._name, slot, x))
-            for (slot, desc, reach), x in zip(self._operands, values, strict=True)
-        ]
+        tensors = []
+        for (slot, desc, reach), x in zip(self._operands, values, strict=True):
+            if x is None:
+                tensors += [_ABSENT]
+            elif reach:
+                tensors += [Tensor(desc, reach(x))]
+            else:
+                tensors += [Tensor(desc, None, _on_host(self._name, slot, x))]
+        return tensors
 
 
 def _is_zero(size: Any) -> bool:

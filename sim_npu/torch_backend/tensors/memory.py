@@ -112,6 +112,7 @@ def new_storage(
 
     A launch with several results looks its device and stream up once, and gives them as `on`.
     """
+    is_traced = on is None  # A launch names itself as the origin of what it poisons.
     if on is None:
         use_device()
         backend.checked(which)
@@ -128,9 +129,8 @@ def new_storage(
     else:
         flat = torch.empty(nbytes, dtype=torch.uint8, device=_CPU)
         if nbytes:
-            buffer = BorrowedBuffer(
-                nbytes, flat.numpy, device.jax_device, caller() if poison else ""
-            )
+            origin = caller() if poison or is_traced else ""
+            buffer = BorrowedBuffer(nbytes, flat.numpy, device.jax_device, origin)
     if buffer and poison:
         buffer.poison()
     return _claimed(flat.untyped_storage(), buffer, device, stream)
