@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import functools
+import itertools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,7 +24,8 @@ IN_TURN = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 """Keeps a program's steps in the calling thread. That halves the time of a short sequence, but
 costs a batch of long ones a quarter."""
 
-_MOST_SIZES = 24
+_MOST_SIZES, _DROPS_PER_SWEEP = 24, 4
+_drops = itertools.count(1)
 _sizes: dict[Any, set[tuple[int, ...]]] = collections.defaultdict(set)
 
 
@@ -65,6 +67,10 @@ def make_room(jitted: Any, shape: tuple[int, ...]) -> None:
         if len(known) >= _MOST_SIZES:
             known.clear()
             jitted.clear_cache()
+            # JAX also remembers each shape in caches of its own, at about 0.2 MiB for each size.
+            # Only dropping every program empties those, so that is done seldom.
+            if next(_drops) % _DROPS_PER_SWEEP == 0 and is_eager():
+                jax.clear_caches()
             _give_back()
         known.add(shape)
 

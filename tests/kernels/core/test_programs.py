@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -5,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from sim_npu.kernels.core import programs
 from sim_npu.kernels.core.programs import jit
 
 UNKNOWN = {"xla_cpu_no_such_option": True}
@@ -45,3 +47,12 @@ def test_dispatch_is_made_inline_only_on_request_and_unless_the_user_objects():
         assert jax.config.read(name)
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_what_jax_remembers_of_shapes_is_dropped_after_about_a_hundred_sizes(monkeypatch):
+    swept, double = [], jit(lambda x: 2 * x)
+    monkeypatch.setattr(programs, "_drops", itertools.count(1))
+    monkeypatch.setattr(jax, "clear_caches", lambda: swept.append(size))
+    for size in range(200):
+        programs.make_room(double, (size,))
+    assert swept == [96, 192]
