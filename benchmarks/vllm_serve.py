@@ -16,13 +16,17 @@ from vllm import LLM, SamplingParams
 MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", list(range(3, 23))
 
 
+def judged(value, most):
+    return f"{value:.2f}" + f" (MISSED: over {most})" * (value > most)
+
+
 def start():
     imported = time.process_time()
     engine = LLM(MODEL, max_num_batched_tokens=2048, max_num_seqs=256).llm_engine
     started, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(
-        f"The start took {started:.0f} s of CPU, {started / imported:.1f} times the "
-        f"{imported:.1f} s of importing vLLM, and {peak / 2**20:.2f} GiB."
+        f"The start took {started:.0f} s of CPU, {judged(started / imported, 7)} times the "
+        f"{imported:.1f} s of importing vLLM, and {judged(peak / 2**20, 2.5)} GiB."
     )
     return engine
 
@@ -52,8 +56,8 @@ def steps(engine):
     contenders = {"ours": step, "cpu": transformers_step(), "off": lambda: step("off")}
     ours, cpu, off = interleave(contenders, rounds=15).values()
     print(
-        f"A replayed decode step took {1e3 * ours:.0f} ms: {ours / cpu:.1f} times transformers on "
-        f"the CPU, and {ours / off:.2f} times the step without the sanitizer."
+        f"A replayed decode step took {1e3 * ours:.0f} ms: {judged(ours / cpu, 4)} times "
+        f"transformers on the CPU, and {ours / off:.2f} times the step without the sanitizer."
     )
 
 
