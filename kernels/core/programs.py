@@ -50,8 +50,11 @@ class jit:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.chosen()(*args, **kwargs)
 
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        return self.chosen().lower(*args, **kwargs)
+    def __getattr__(self, name: str) -> Any:
+        """Such as `lower` and `eval_shape`."""
+        if name in ("_plain", "_tuned"):  # As while it is being copied.
+            raise AttributeError(name)
+        return getattr(self.chosen(), name)
 
     def clear_cache(self) -> None:
         self._plain.clear_cache()
