@@ -80,16 +80,18 @@ class Lease:
 
     def earlier_uses(self) -> list[Uses]:
         """Those of the tensors that had its memory."""
+        return [ghost[2] for ghost in self._earlier()]
+
+    def _earlier(self) -> list[Ghost]:
         self.ghosts = self._inherit() if self.ghosts is None else self.ghosts
-        return [ghost[2] for ghost in self.ghosts]
+        return self.ghosts
 
     def check_write(self, run: Run, buffer: Buffer) -> Iterator[Finding]:
         logs = () if self.in_pool else self._uses.items()
         if any(wrote and buffer.root.extent in log for (_, wrote, _), log in logs):
             return  # That write has been checked, and this one races with it or follows it.
         if (clock := run.strand.clock) != self._timeline.finished:
-            self.ghosts = self._inherit() if self.ghosts is None else self.ghosts
-            others = (ghost[2:] for ghost in self.ghosts if ghost[2] is not self._uses)
+            others = (ghost[2:] for ghost in self._earlier() if ghost[2] is not self._uses)
             for uses, awaited in others:
                 for use in pending(uses, self._timeline, clock, *awaited.values()):
                     if use.run.queue not in awaited:  # Or it was held back, and awaited too.

@@ -97,7 +97,7 @@ class Cache(NamedTuple):
     @property
     def _geometry(self) -> tuple[int, int, int]:
         """Its slots, its block size and the runs of a token."""
-        return self.blocks * self.block_size, self.block_size, self.width // self._run
+        return self.capacity, self.block_size, self.width // self._run
 
     def _runs(self, slots: np.ndarray) -> np.ndarray:
         """`[len(slots), runs a token]`: the indices of those runs in the buffer."""

@@ -110,7 +110,7 @@ class Support:
         for _, tensor in inputs[:1] if name in ("gather", "index_select") else inputs:
             if not _is_listed(name, tensor.dtype):
                 self._check_unlisted(tensor, inputs)
-        if self._routes and self.may_wait and self._on_host(given):
+        if self.may_wait and self._on_host(given):
             problem = f"{name} at {caller()} falls back to the host"
             backend.device().sanitizer.report([refusals.HOST_ROUTE.finding(problem)])
 

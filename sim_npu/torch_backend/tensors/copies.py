@@ -66,7 +66,7 @@ class _Copy(Copy):
             transfers.before_reading(self.out_of, self._scheduler.running)
         if target.nbytes in threads.MODEST:
             threads.alone(self.into.copy_, self.out_of)
-        elif target.nbytes >= lazy.SMALLEST and clears(self.out_of, self.into):
+        elif clears(self.out_of, self.into):
             target.zero()
         else:
             self.into.copy_(self.out_of)
