@@ -15,7 +15,7 @@ from sim_npu.errors import Finding, UnsupportedError
 from sim_npu.verdict import reporter
 from sim_npu.verdict.callers import is_library
 
-_WATCHED = ("torch_npu", "acl", "fla_npu", "npugraph_ex", "torchair")
+_WATCHED = ("torch_npu", "acl", "fla_npu", "cann_ops_transformer", "npugraph_ex", "torchair")
 
 
 class UnknownCall(UnsupportedError, AttributeError):

@@ -38,14 +38,12 @@ def _import_package(folder: str) -> ModuleType:
 
 def _publish(package: ModuleType) -> None:
     """Puts the calls that have been defined on `torch_npu`."""
-    for space, name in overloads.DEFINED:
-        op = getattr(getattr(torch.ops, space), name)
-        if space == "atb":
-            setattr(package.atb, name, op)
-        # ATB's calls that write in place sit on the package itself too.
-        in_place = space == "atb" and name[0] == "_" and "latent" not in name
-        if (space == "npu" or in_place) and name not in _WRAPPED:
-            setattr(package, name, op)
+    atb = overloads.calls_in("atb")
+    vars(package.atb).update(atb)
+    # ATB's calls that write in place sit on the package itself too.
+    in_place = {name: op for name, op in atb.items() if name[0] == "_" and "latent" not in name}
+    own = overloads.calls_in("npu") | in_place
+    vars(package).update({name: op for name, op in own.items() if name not in _WRAPPED})
 
 
 @functools.cache
@@ -77,7 +75,7 @@ def register(folder: str) -> list[torch.library.Library]:
     hccl.register()
     extension.install()
     triton.install()
-    for space in ("npu", "atb", "_C_ascend"):
+    for space in overloads.NAMESPACES:
         absent.guard_namespace(getattr(torch.ops, space))
     sys.meta_path.append(absent.ModuleWatch())
     tracebacks.leave_ours_out()

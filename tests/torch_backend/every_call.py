@@ -15,6 +15,7 @@ from tests.torch_backend.samples import DECLARED, TABLE, declared_call, mode, ov
 
 torch = pytest.importorskip("torch")
 
+NAMESPACES = ("npu", "atb", "_C_ascend", "cann_ops_transformer")
 COMMUNICATING = ["_mm_", "_distribute_"]
 """The families that need a group of two ranks."""
 NOT_MODELLED = ["_C_ascend::bgmv_expand", "_C_ascend::sgmv_expand", "npu::npu_grouped_matmul.List"]
@@ -24,7 +25,7 @@ FAMILIES = {}
 
 def registered():
     names = torch._C._dispatch_get_all_op_names()
-    return sorted(name for name in names if name.startswith(("npu::", "atb::", "_C_ascend::")))
+    return sorted(name for name in names if name.partition("::")[0] in NAMESPACES)
 
 
 def family_of(name):

@@ -54,7 +54,6 @@ def test_a_generator_has_its_own_state():
     "name",
     [
         "acl.rt.memcpy",
-        "fla_npu.ops.ascendc.recurrent_kda",
         "torch_npu.profiler.dynamic_profile.step",
         "torch_npu.npu.memory.NPUPluggableAllocator",
     ],

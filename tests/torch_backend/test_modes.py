@@ -203,9 +203,9 @@ def test_the_extension_imports_and_names_what_it_lacks(monkeypatch, capsys):
         importlib.import_module("vllm_ascend.vllm_ascend_C").init_module()
     torch.ops._C_ascend.device_print_tensor(torch.tensor([41]).npu() + 1)
     assert "42" in capsys.readouterr().out
-    assert not hasattr(torch.ops._C_ascend, "npu_hc_post")
-    with pytest.raises(npu.UnsupportedError, match=r"_C_ascend\.npu_hc_post"):
-        torch.ops._C_ascend.npu_hc_post()
+    assert not hasattr(torch.ops._C_ascend, "mega_post_sfa_gate")
+    with pytest.raises(npu.UnsupportedError, match=r"_C_ascend\.mega_post_sfa_gate"):
+        torch.ops._C_ascend.mega_post_sfa_gate()
 
 
 @pytest.mark.parametrize("name", [None, "npugraph_ex"])

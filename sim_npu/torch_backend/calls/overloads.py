@@ -25,6 +25,8 @@ Implementation = Callable[[SimpleNamespace], Any]
 
 OWN = "sim_npu"
 """The namespace of the calls that only compiled graphs and backward passes make."""
+NAMESPACES = ("npu", "atb", "_C_ascend", "cann_ops_transformer")
+"""Those of `torch.ops` in which the device's packages have their calls."""
 DEFINED: dict[tuple[str, str], str] = {}
 """What each call does, by its namespace and name."""
 
@@ -60,6 +62,12 @@ def define(
         return function
 
     return decorate
+
+
+def calls_in(namespace: str) -> dict[str, Any]:
+    """Those that have been defined so far, by name."""
+    calls = getattr(torch.ops, namespace)
+    return {name: getattr(calls, name) for space, name in DEFINED if space == namespace}
 
 
 def _updatable(wanted: Implementation, function: Implementation, a: SimpleNamespace) -> Any:
