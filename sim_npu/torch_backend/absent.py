@@ -15,7 +15,9 @@ from sim_npu.errors import Finding, UnsupportedError
 from sim_npu.verdict import reporter
 from sim_npu.verdict.callers import is_library
 
-_WATCHED = ("torch_npu", "acl", "fla_npu", "cann_ops_transformer", "npugraph_ex", "torchair")
+PACKAGES = ("torch_npu", "acl", "fla_npu", "cann_ops_transformer", "npugraph_ex")
+"""Those that have a stand-in."""
+_WATCHED = (*PACKAGES, "torchair", "cann_ops_nn")
 
 
 class UnknownCall(UnsupportedError, AttributeError):
