@@ -16,6 +16,10 @@ def rounded(values: np.ndarray, dtype: np.dtype | type) -> Floats:
         return wide(np.asarray(values).astype(dtype))
 
 
+def sigmoid(x: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -x))
+
+
 def softmax(scores: Floats) -> tuple[Floats, Floats]:
     """Each row's probabilities and log-sum-exp; NaN if the row's largest score is infinite."""
     peak = scores.max(axis=-1, keepdims=True)
