@@ -1,9 +1,12 @@
 """Arithmetic that several references need."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Ints = Sequence[int] | np.ndarray
 
 
 def wide(array: np.ndarray) -> Floats:

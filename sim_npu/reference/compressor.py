@@ -5,16 +5,12 @@ Request b owns rows `offsets[b]` to `offsets[b + 1] - 1`, and its first row is a
 the entries that it finishes, packed in request order. No argument is changed.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from sim_npu.reference._numbers import Floats, softmax, wide
+from sim_npu.reference._numbers import Floats, Ints, softmax, wide
 from sim_npu.reference._paging import paged_rows
 from sim_npu.reference.norm import layer_norm, rms_norm
 from sim_npu.reference.rope import rotary_mul
-
-Ints = Sequence[int] | np.ndarray
 
 
 def finished_entries(starts: Ints, counts: Ints, ratio: int) -> list[tuple[int, int]]:

@@ -4,14 +4,12 @@ Tokens are packed: request b owns rows `offsets[b]` to `offsets[b + 1] - 1`. Out
 request writes come out zero. No argument is changed, and no result is rounded.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 
 import numpy as np
 
-from sim_npu.reference._numbers import Floats, sigmoid, wide
-
-Ints = Sequence[int] | np.ndarray
+from sim_npu.reference._numbers import Floats, Ints, sigmoid, wide
 
 
 def convolve(z: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, silu: bool) -> Floats:

@@ -1,18 +1,17 @@
 """Causal attention over the blocks of keys that each query has chosen, one query at a time."""
 
-from collections.abc import Sequence
 from itertools import pairwise, product
 
 import numpy as np
 
-from sim_npu.reference._numbers import Floats, softmax, wide
+from sim_npu.reference._numbers import Floats, Ints, softmax, wide
 from sim_npu.reference._paging import paged_rows
 
 
 def block_sparse_attention(
     q: np.ndarray,
-    offsets: Sequence[int] | np.ndarray,
-    lengths: Sequence[int] | np.ndarray,
+    offsets: Ints,
+    lengths: Ints,
     key_cache: np.ndarray,
     value_cache: np.ndarray,
     table: np.ndarray,

@@ -1,18 +1,17 @@
 """DeepSeek-V4's attention, in which one row is both key and value, one query at a time."""
 
-from collections.abc import Sequence
 from itertools import pairwise, takewhile
 
 import numpy as np
 
-from sim_npu.reference._numbers import Floats, softmax, wide
+from sim_npu.reference._numbers import Floats, Ints, softmax, wide
 from sim_npu.reference._paging import paged_rows
 
 
 def shared_key_attention(
     q: np.ndarray,
-    offsets: Sequence[int] | np.ndarray,
-    lengths: Sequence[int] | np.ndarray,
+    offsets: Ints,
+    lengths: Ints,
     window_cache: np.ndarray,
     window_table: np.ndarray,
     sinks: np.ndarray,
