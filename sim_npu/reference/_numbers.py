@@ -1,9 +1,12 @@
 """Arithmetic that several references need."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Ints = Sequence[int] | np.ndarray
 
 
 def wide(array: np.ndarray) -> Floats:
@@ -14,6 +17,10 @@ def rounded(values: np.ndarray, dtype: np.dtype | type) -> Floats:
     """As `dtype` holds them, which may be as infinities."""
     with np.errstate(over="ignore"):
         return wide(np.asarray(values).astype(dtype))
+
+
+def sigmoid(x: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -x))
 
 
 def softmax(scores: Floats) -> tuple[Floats, Floats]:
