@@ -1,4 +1,4 @@
-"""sim-npu's stand-in for `fla_npu`, which clients import without calling it."""
+"""sim-npu's stand-in for `fla_npu`, the package of linear attention."""
 
 import torch_npu
 

@@ -1,0 +1,1 @@
+"""Linear attention: the gated delta rule, and the short convolution that comes before it."""

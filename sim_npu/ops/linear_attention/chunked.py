@@ -1,0 +1,128 @@
+"""The delta rule over whole prompts, each from a state of its own to a new one."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sim_npu.errors import Hazard
+from sim_npu.gate import Call, Sizes
+from sim_npu.kernels.core.bits import Bits, aligned_empty, narrow
+from sim_npu.kernels.core.programs import jit
+from sim_npu.kernels.core.threads import in_threads
+from sim_npu.kernels.linear_attention.chunked import delta_rule
+from sim_npu.ops.define import Tolerance, Work
+from sim_npu.ops.define.poison import more, taint, uninitialised
+from sim_npu.ops.define.protocol import Arrays, Taint, Writes
+from sim_npu.ops.define.rows import as_operand, leading, padded, to_numpy, written
+from sim_npu.ops.linear_attention.pools import UNWRITTEN_STATE
+from sim_npu.ops.linear_attention.requests import tiles
+from sim_npu.ops.linear_attention.rule import DeltaRule, Preparation
+from sim_npu.reference import linear_attention as reference
+from sim_npu.tensor import DType, TensorDesc
+
+_HEADS_AT_ONCE = 8
+
+
+class Chunked(DeltaRule):
+    """Its outputs are `out` and, if it has that, `finalState`. The input `state` is not changed."""
+
+    checks: ClassVar = (UNWRITTEN_STATE,)  # type: ignore[misc]
+    work = Work(cube="batch * tokens * heads * (6 * depth * width + 128 * (depth + width))")
+
+    def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
+        if found := taint(call, "state"):
+            wrong = np.flatnonzero(found.rows & (self.requests(call).lengths > 0))
+            if wrong.size:
+                problem = (
+                    f"{call.label('state')}: request {wrong[0]} starts from "
+                    f"{uninitialised(found.origin)}{more(wrong.size, 'request')}"
+                )
+                yield UNWRITTEN_STATE.found(call, problem, ())
+
+    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
+        offsets = self.requests(call).offsets.tolist()
+        count, shape = plan["batch"] * plan["tokens"], (plan["heads"], plan["width"], plan["depth"])
+        states = np.zeros((len(offsets) - 1, *shape), np.float32)
+        if "state" in call:
+            states[...] = self.oriented(call.array("state"))
+
+        # A product would carry a NaN back to earlier tokens, so poison starts a run of its own.
+        asks, writes, origin = self.poison(call, count)
+        lost, edges = np.zeros(len(states), bool), []
+        if found := taint(call, "state"):
+            lost, origin = found
+        for b, (start, stop) in enumerate(pairwise(offsets)):
+            sound = start if lost[b] else start + int(np.append(writes[start:stop], True).argmax())
+            asks[sound:stop], lost[b] = True, lost[b] or sound < stop
+            edges.append([*tiles(start, sound), *tiles(sound, stop)])
+
+        out = self._advance(call, edges, states, offsets[-1])
+        is_whole = len(out) == count and not asks.any()
+        results = {"out": out if is_whole else leading(out, Taint(asks, origin))}
+        if "finalState" in self.outputs:
+            final = self.oriented(states).astype(call["finalState"].dtype.numpy, order="C")
+            results["finalState"] = written(final, Taint(lost, origin) if lost.any() else None)
+        return results
+
+    def _advance(
+        self, call: Call, runs: list[list[tuple[slice, int]]], states: np.ndarray, count: int
+    ) -> np.ndarray:
+        """Takes each of `states` through its request's `runs`, and returns `count` output rows."""
+        tokens, weights, steps = self.tokens(call), self.weights(call), self.preparation
+        heads, key_heads = states.shape[1], self.axes(call)["key_heads"]
+        out = aligned_empty((count, *states.shape[1:3]), call["out"].dtype.numpy)
+        groups = key_heads // math.gcd(key_heads, max(_HEADS_AT_ONCE * key_heads // heads, 1))
+
+        def advance(item: tuple[int, int]) -> None:
+            b, group = item
+
+            def own(x: np.ndarray, axis: int = 1) -> np.ndarray:
+                return np.split(x, groups, axis)[group]
+
+            state = own(states[b], 0)
+            gates = [None if x is None else as_operand(own(x, 0)) for x in weights]
+            for rows, size in runs[b]:
+                tile = [None if x is None else padded(own(x[rows]), size) for x in tokens]
+                used = rows.stop - rows.start
+                result, state = _tile(steps, tile, gates, state, used, self.scale)
+                own(out[rows])[...] = to_numpy(result)[:used]
+            own(states[b], 0)[...] = state
+
+        in_threads(advance, [*np.ndindex(len(runs), groups)])
+        return out
+
+    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        initial = self.oriented(inputs["state"]).astype(float) if "state" in inputs else None
+        offsets = self.exact_offsets(inputs)
+        out, final = reference.delta_rule(
+            *self.exact_tokens(inputs), offsets, initial, scale=self.scale
+        )
+        return [out.reshape(self.output_shape(inputs)), self.oriented(final)][: len(self.outputs)]
+
+    def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
+        """A key that is rounded the other way changes the state by about as much as itself."""
+        least = Tolerance.of_rounding(
+            descs["query"].dtype if self.preparation.rounds else DType.FLOAT
+        )
+        return max(super().tolerance(descs, output), least)
+
+
+@jit
+def _tile(
+    steps: Preparation,
+    tokens: list[Any],
+    weights: list[Bits | None],
+    state: jax.Array,
+    used: int,
+    scale: float,
+) -> tuple[Bits, jax.Array]:
+    """Rows beyond those `used` are zeros, which write nothing but would still decay."""
+    q, k, v, g, beta = steps.apply(tokens, weights)
+    g = jnp.where(jnp.arange(len(g))[:, None, None] < used, g, 0)
+    out, state = delta_rule(q, k, v, g, beta, state, scale=scale)
+    return narrow(out, tokens[0].dtype), state

@@ -1,0 +1,142 @@
+"""A pool of recurrent states, which is read and written slot by slot where it lies."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from sim_npu.errors import Check, Hazard
+from sim_npu.gate import Call
+from sim_npu.ops.define.poison import more, uninitialised
+from sim_npu.ops.define.protocol import Cost, Rows, Taint
+from sim_npu.tensor.footprint import Footprint
+from sim_npu.tensor.shadow import Mark
+
+UNWRITTEN_STATE = Check(
+    "state.unwritten",
+    "error",
+    "A recurrent state or a convolution's history is read before it is written, or was computed "
+    "from uninitialised memory.",
+    "Start a new request from zeros, and go on only from what its own earlier steps wrote.",
+)
+STRAY_SLOT = Check(
+    "state.slot-range",
+    "error",
+    "A request that has tokens has a slot outside the pool of states.",
+    "Give every request a slot of the pool, and padding requests no tokens.",
+)
+SHARED_SLOT = Check(
+    "state.shared-slot",
+    "error",
+    "Two requests of one launch use the same slot of a pool of states, and race for it.",
+    "Give each request slots of its own, and padding requests no tokens.",
+)
+
+
+class Pool(NamedTuple):
+    """Input `name` is `[slots, parts, ...]`. A part is one head's matrix, or one row of history.
+
+    Methods take parts as flat indices `[requests or tokens, some]`, which `parts` gives.
+    """
+
+    call: Call
+    name: str
+    null: int | None = None
+    """A slot on which an engine runs padding. Requests may share it, and leave garbage in it."""
+
+    @property
+    def capacity(self) -> int:
+        return self.call.dim(self.name, 0)
+
+    @property
+    def depth(self) -> int:
+        """The parts in a slot."""
+        return self.call.dim(self.name, 1)
+
+    @property
+    def _part_bytes(self) -> int:
+        return self.call[self.name].nbytes // (self.capacity * self.depth)
+
+    def holds(self, slots: np.ndarray) -> np.ndarray:
+        return (slots >= 0) & (slots < self.capacity)
+
+    def parts(self, slots: np.ndarray, within: np.ndarray | None = None) -> np.ndarray:
+        """All the parts of these slots, or those `within` each."""
+        within = np.arange(self.depth) if within is None else within
+        return slots.astype(np.int64)[:, None] * self.depth + within
+
+    def read(self, parts: np.ndarray) -> np.ndarray:
+        desc = self.call[self.name]
+        buffer, shape = self.call.buffer(self.name), desc.shape[2:]
+        rows = buffer.read_rows(parts.ravel(), math.prod(shape), desc.dtype.numpy)
+        return rows.reshape(*parts.shape, *shape)
+
+    def write(self, parts: np.ndarray, data: np.ndarray, poison: Taint | None) -> Rows:
+        """`data` and `poison` have a row for each row of `parts`."""
+        poison = poison and Taint(poison.rows.repeat(parts.shape[1]), poison.origin)
+        rows = data.reshape(parts.size, math.prod(self.call[self.name].shape[2:]))
+        return Rows(parts.ravel(), rows, poison, cache_mark=Mark.ND)
+
+    def _marks(self, parts: np.ndarray) -> np.ndarray:
+        self.call.followed.add(self.name)
+        shadow = self.call.buffer(self.name).shadow
+        if not (shadow.may_hold & Mark.POISON and parts.size):
+            return np.zeros(parts.shape, np.uint8)
+        return shadow.read(self._part_bytes, parts)
+
+    def taint(self, parts: np.ndarray) -> Taint | None:
+        """Which of these parts hold poison."""
+        poisoned = self._marks(parts) & Mark.POISON != 0
+        return (
+            Taint(poisoned, self.call.buffer(self.name).shadow.origin) if poisoned.any() else None
+        )
+
+    def check_slots(self, source: str, owners: np.ndarray, slots: np.ndarray) -> Iterator[Hazard]:
+        """Request `owners[i]` uses `slots[i]`, as input `source` says unless that is absent."""
+        call = self.call
+        label = call.label(source if source in call else self.name)
+        if (stray := np.flatnonzero(~self.holds(slots))).size:
+            problem = (
+                f"request {owners[stray[0]]} has slot {slots[stray[0]]}, but the pool has slots 0 "
+                f"to {self.capacity - 1}{more(len(set(owners[stray])), 'request')}"
+            )
+            yield STRAY_SLOT.found(call, f"{label}: {problem}")
+        order = np.lexsort((owners, slots))
+        owners, slots = owners[order], slots[order]
+        shared = (np.diff(slots) == 0) & (np.diff(owners) != 0) & (slots[1:] != self.null)
+        if shared.any():
+            at = shared.argmax()
+            problem = f"requests {owners[at]} and {owners[at + 1]} both have slot {slots[at]}"
+            yield SHARED_SLOT.found(call, f"{label}: {problem}{more(shared.sum(), 'request')}")
+
+    def check_reads(self, owners: np.ndarray, parts: np.ndarray, noun: str) -> Iterator[Hazard]:
+        """Request `owners[i]` starts from `parts[i]`, each of which is a `noun`.
+
+        The race detector is told too, so that another stream may use the other slots.
+        """
+        call, buffer = self.call, self.call.buffer(self.name)
+        touched = Footprint.rows(buffer.extent, self._part_bytes, lambda: parts, parts.size)
+        call.rows_read.append((buffer, touched))
+        marks = self._marks(parts)
+        computed = marks & (Mark.ND | Mark.NZ) != 0  # A write leaves its layout, beside any poison.
+        wrong = (marks & Mark.POISON != 0) & ~(computed & (parts // self.depth == self.null))
+        if wrong.any():
+            b, at = np.argwhere(wrong)[0]
+            (slot, part), shadow = divmod(parts[b, at], self.depth), buffer.shadow
+            history = (
+                f"was computed from {uninitialised(shadow.origin)}"
+                if computed[b, at]
+                else f"is {uninitialised(shadow.allocated_at or shadow.origin)}"
+            )
+            problem = (
+                f"{call.label(self.name)}: request {owners[b]} starts from slot {slot}, whose "
+                f"{noun} {part} {history}{more(wrong.any(axis=1).sum(), 'request')}"
+            )
+            yield UNWRITTEN_STATE.found(call, problem, ())
+
+    def cost(self, whole: Cost, uses: int) -> Cost:
+        """`whole` counts the pool as an input and an output, but only so many slots are moved."""
+        nbytes = self.call[self.name].nbytes
+        moved = min(uses, 2 * self.capacity) * nbytes // self.capacity
+        return whole._replace(bytes=whole.bytes - 2 * nbytes + moved)
