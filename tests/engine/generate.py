@@ -8,7 +8,22 @@ import json
 import sys
 from pathlib import Path
 
+from PIL import Image
 from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+
+
+def prompt(request):
+    images = {"image": Image.open(request["image"])} if "image" in request else None
+    return {"prompt_token_ids": request["prompt"], "multi_modal_data": images}
+
+
+def adapter(request):
+    return LoRARequest(*request["adapter"]) if "adapter" in request else None
+
+
+def plain(steps):
+    return [{token: each.logprob for token, each in step.items()} for step in steps]
 
 
 def describe(result):
@@ -17,9 +32,8 @@ def describe(result):
         "prompt": result.prompt_token_ids,
         "tokens": list(output.token_ids),
         "cached": result.num_cached_tokens,
-        "logprobs": [
-            {token: each.logprob for token, each in step.items()} for step in output.logprobs or ()
-        ],
+        "logprobs": plain(output.logprobs or ()),
+        "prompt_logprobs": plain((result.prompt_logprobs or ())[1:]),
     }
 
 
@@ -30,7 +44,12 @@ if __name__ == "__main__":
     for method in job["in_workers"]:
         llm.collective_rpc(method)
     for requests in job["rounds"]:
-        prompts = [{"prompt_token_ids": request["prompt"]} for request in requests]
         sampling = [SamplingParams(**request["sampling"]) for request in requests]
-        results += map(describe, llm.generate(prompts, sampling, use_tqdm=False))
-    Path(sys.argv[2]).write_text(json.dumps(results))
+        adapters = [*map(adapter, requests)]
+        answers = llm.generate(
+            [*map(prompt, requests)], sampling, use_tqdm=False, lora_request=adapters
+        )
+        results += map(describe, answers)
+    metrics = [] if job["engine"].get("disable_log_stats", True) else llm.get_metrics()
+    counters = {x.name.removeprefix("vllm:"): x.value for x in metrics if hasattr(x, "value")}
+    Path(sys.argv[2]).write_text(json.dumps([results, counters]))

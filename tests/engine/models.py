@@ -54,15 +54,44 @@ def qwen3_moe():
     return transformers.Qwen3MoeConfig(**_SMALL | _GROUPED | experts, norm_topk_prob=True)
 
 
-def save(config, folder):
+def glm5():
+    shape = {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 128}
+    experts = {"first_k_dense_replace": 1, "n_routed_experts": 8, "num_experts_per_tok": 2}
+    experts |= {"moe_intermediate_size": 128, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    return transformers.GlmMoeDsaConfig(**_SMALL | shape | experts, indexer_rope_interleave=True)
+
+
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 256}
+_HYBRID |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_PARTLY_ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+
+
+def qwen3_5(**changes):
+    rope = _PARTLY_ROTARY | {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    return transformers.Qwen3_5TextConfig(**_SMALL | _HYBRID | changes, rope_parameters=rope)
+
+
+def qwen3_next():
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    experts |= {"shared_expert_intermediate_size": 128}
+    return transformers.Qwen3NextConfig(
+        **_SMALL | _HYBRID | experts, rope_parameters=_PARTLY_ROTARY
+    )
+
+
+def save(config, folder, kind=transformers.AutoModelForCausalLM):
     """Saves bfloat16 weights, and returns the same model in float32.
 
     Queries are large, so that attention is peaked and a wrong or missing key changes the tokens.
+    A recurrent state decays slowly, so that a lost one does too.
     """
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = kind.from_config(config)
     for name, weight in model.named_parameters():
-        if weight.ndim == 1:
+        if name.endswith("A_log"):
+            torch.nn.init.uniform_(weight, -4, -1)
+        elif weight.ndim == 1:
             torch.nn.init.uniform_(weight, *(2, 4) if "q_norm" in name else (0.5, 1.5))
         else:
             gain = 3 if "q_b_proj" in name else 1
@@ -73,7 +102,7 @@ def save(config, folder):
         if "e_score_correction_bias" in name:
             torch.nn.init.normal_(bias, std=0.1)
     model.to(torch.bfloat16).save_pretrained(folder)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return kind.from_pretrained(folder, dtype=torch.float32)
 
 
 def logprobs(model, result):

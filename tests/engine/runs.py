@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
+import pytest
 
 from tests.engine import models
 
@@ -22,6 +23,7 @@ _LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_
 SMALL = {"max_num_batched_tokens": 128, "max_num_seqs": 4}
 """vLLM's warm-up runs its largest batch and captures each size, which by default takes minutes."""
 IS_OLDER = version("vllm").startswith("0.27")
+needs_newer = pytest.mark.skipif(IS_OLDER, reason="the older plug-in makes other calls for this")
 
 
 class Run(NamedTuple):
@@ -30,6 +32,8 @@ class Run(NamedTuple):
     peak_bytes: int
     """The most that all of its processes held at once, with shared pages counted once."""
     results: list
+    counters: dict
+    """vLLM's own, if the engine keeps statistics."""
 
 
 def environment(folder, **changes):
@@ -60,7 +64,7 @@ def generate(folder, rounds, *, flags=(), env=None, in_workers=(), **engine):
     job, results, log = (folder / name for name in ("job.json", "results.json", "output.txt"))
     engine = {"model": str(folder), "skip_tokenizer_init": True, **engine}
     job.write_text(json.dumps({"engine": engine, "in_workers": in_workers, "rounds": rounds}))
-    results.write_text("[]")
+    results.write_text("[[], {}]")
     command = [SIM_NPU, "exec", *flags, Path(__file__).with_name("generate.py"), job, results]
     with log.open("w") as output:
         env = environment(folder, **env or {})
@@ -71,7 +75,7 @@ def generate(folder, rounds, *, flags=(), env=None, in_workers=(), **engine):
         if time.monotonic() > deadline:
             process.terminate()
         time.sleep(0.25)
-    return Run(process.returncode, log.read_text(), peak, json.loads(results.read_text()))
+    return Run(process.returncode, log.read_text(), peak, *json.loads(results.read_text()))
 
 
 PROMPTS = [request(5, text=1), request(200)]
@@ -87,6 +91,14 @@ def assert_greedy(model, results):
     assert results
     for result in results:
         assert len(result["tokens"]) == 8 and models.regret(model, result).max() < 0.1
+
+
+def assert_logprobs(model, results):
+    """Those of the generated tokens, which show a small error that leaves the tokens alone."""
+    for result in results:
+        steps = zip(result["tokens"], result["logprobs"], strict=True)
+        want = models.logprobs(model, result)[np.arange(8), result["tokens"]]
+        np.testing.assert_allclose([step[str(token)] for token, step in steps], want, atol=0.15)
 
 
 def assert_findings(output, *allowed):

@@ -1,6 +1,5 @@
 """Unmodified vLLM-Ascend on a dense DeepSeek-V3, eagerly, with its default cache and processes."""
 
-import numpy as np
 import pytest
 
 from tests.engine import models, runs
@@ -21,12 +20,9 @@ def served(tmp_path_factory):
 
 def test_tokens_agree_with_transformers(served):
     model, run = served
-    assert [len(result["tokens"]) for result in run.results] == [8, 8, 8]
-    for result in run.results:
-        assert models.regret(model, result).max() < 0.1
-        steps = list(zip(result["tokens"], result["logprobs"], strict=True))
-        want = models.logprobs(model, result)[np.arange(8), result["tokens"]]
-        np.testing.assert_allclose([step[str(token)] for token, step in steps], want, atol=0.15)
+    assert len(run.results) == 3
+    runs.assert_greedy(model, run.results)
+    runs.assert_logprobs(model, run.results)
 
 
 def test_the_shared_prefix_comes_from_the_cache(served):

@@ -17,6 +17,12 @@ def test_greedy_tokens_with_a_cold_and_a_warm_compile_cache(tmp_path, config):
         assert_greedy(model, run.results)
 
 
+def test_glm5(tmp_path):
+    model = models.save(models.glm5(), tmp_path)
+    assert_findings((run := served(tmp_path)).output)
+    assert_greedy(model, run.results)
+
+
 def test_sampling_from_qwen3_moe(tmp_path):
     model = models.save(models.qwen3_moe(), tmp_path)
     drawn = {"temperature": 1, "seed": 1, "logprobs": 3}
