@@ -18,15 +18,17 @@ from jax import lax
 
 from ..attention.checks import expect
 from ..core.bits import Operand, widen
-from ..core.programs import jit
+from ..core.programs import IN_TURN, WIDE_VECTORS, jit
 from .step import check_tokens
 
+XLA_OPTIONS = IN_TURN | WIDE_VECTORS
 CHUNK = 32
+"""On a CPU, 16 and 64 tokens are slower."""
 _HALVES = [1 << level for level in range(CHUNK.bit_length() - 1)]
 _product = partial(jnp.einsum, precision="highest")
 
 
-@jit
+@partial(jit, xla=XLA_OPTIONS)
 def delta_rule(
     q: Operand,
     k: Operand,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ from sim_npu.gate import Call, Sizes
 from sim_npu.kernels.core.bits import Bits, aligned_empty, narrow
 from sim_npu.kernels.core.programs import jit
 from sim_npu.kernels.core.threads import in_threads
-from sim_npu.kernels.linear_attention.chunked import delta_rule
+from sim_npu.kernels.linear_attention.chunked import XLA_OPTIONS, delta_rule
 from sim_npu.ops.define import Tolerance, Work
 from sim_npu.ops.define.poison import more, taint, uninitialised
 from sim_npu.ops.define.protocol import Arrays, Taint, Writes
@@ -26,6 +27,7 @@ from sim_npu.reference import linear_attention as reference
 from sim_npu.tensor import DType, TensorDesc
 
 _HEADS_AT_ONCE = 8
+"""Heads are independent, so groups of them go to different threads."""
 
 
 class Chunked(DeltaRule):
@@ -112,7 +114,7 @@ class Chunked(DeltaRule):
         return max(super().tolerance(descs, output), least)
 
 
-@jit
+@partial(jit, xla=XLA_OPTIONS)
 def _tile(
     steps: Preparation,
     tokens: list[Any],
