@@ -14,7 +14,7 @@ import numpy as np
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.define import T
-from sim_npu.ops.define.poison import taint, uninitialised
+from sim_npu.ops.define.poison import POISONED_INDEX, taint, uninitialised
 
 WORDS = 1024
 METADATA = T(f"{WORDS}", "int32", fix="Pass all that the `_metadata` call gave.")
@@ -22,7 +22,7 @@ METADATA = T(f"{WORDS}", "int32", fix="Pass all that the `_metadata` call gave."
 UNFILLED = Check(
     "metadata.unfilled",
     "error",
-    "The metadata is uninitialised, was never filled, or is that of another operator.",
+    "The metadata was never filled, or is that of another operator.",
     "Fill it with the result of this operator's own `_metadata` call.",
 )
 STALE = Check(
@@ -51,7 +51,7 @@ _SIGN = b"made by "
 class Record:
     """One kind of metadata. Its maker returns `words(fields)`, and its user yields from `check`.
 
-    Both pass the fields in the same order, and there may be 31 of them.
+    Both pass the fields, 31 at most, in the same order. The user may leave out the last ones.
     """
 
     maker: str
@@ -61,7 +61,7 @@ class Record:
 
     @property
     def checks(self) -> tuple[Check, ...]:
-        return (UNFILLED, STALE, *[UNBALANCED] * bool(self.weights))
+        return (POISONED_INDEX, UNFILLED, STALE, *[UNBALANCED] * bool(self.weights))
 
     def words(self, fields: Fields) -> np.ndarray:
         entries = np.zeros(WORDS * 4 // _ENTRY.itemsize, _ENTRY)
@@ -71,17 +71,16 @@ class Record:
     def check(self, call: Call, slot: str, fields: Fields) -> Iterator[Hazard]:
         """Compares the record in `slot` with the fields as they are now."""
         label, words, due = call.label(slot), call.array(slot), self.words(fields)
+        expected = f"{label}: expected the result of {self.maker}, but it"
         if poison := taint(call, slot, rows=1):
-            yield UNFILLED.found(call, f"{label}: is {uninitialised(poison.origin)}")
+            yield POISONED_INDEX.found(call, f"{expected} is {uninitialised(poison.origin)}")
             return
         if words.tobytes() == due.tobytes():
             return
         (mark, *made), (own, *now) = words.ravel().view(_ENTRY), due.view(_ENTRY)
         if mark != own:
             got = f"was {_text(mark)}" if mark["text"].startswith(_SIGN) else "was never filled"
-            yield UNFILLED.found(
-                call, f"{label}: expected the result of {self.maker}, but it {got}"
-            )
+            yield UNFILLED.found(call, f"{expected} {got}")
             return
         changed = [each for each in zip(fields, made, now, strict=False) if each[1] != each[2]]
         for name, old, new in sorted(changed, key=lambda each: each[0] in self.weights)[:1]:
