@@ -42,10 +42,10 @@ class T:
     """For samples: a normal spread (a number or formula), a range, or `None` to leave it out."""
     raw: bool = False
     """The kernel gets it as `Bits`, not widened to float32. This suits large weights and caches."""
-    dtype_rule: str = "dtype"
+    dtype_rule: str | None = "dtype"
     shape_rule: str | None = "shapes"
     """The rules that check it. Inputs that name the same rule are checked together. With `None`,
-    the pattern only binds axes, and the operator's own rules do the checking."""
+    any checking is left to the operator, and the pattern only binds axes."""
     fix: str = ""
     """What to do when its shape rule refuses."""
     in_place: str | None = None
