@@ -24,13 +24,6 @@ from sim_npu.torch_backend.tensors import memory
 
 MODULE = "vllm_ascend.vllm_ascend_C"
 _ALLOCATOR = ("init_module", "python_create_and_map", "python_unmap_and_release")
-_ADAPTERS = (
-    "bgmv_expand(Tensor x, Tensor weight, Tensor indices, Tensor y, int slice_offset, "
-    "int slice_size) -> Tensor",
-    "sgmv_expand(Tensor x, Tensor weight, Tensor lora_indices, Tensor seq_len, Tensor y, "
-    "int slice_offset, int slice_size) -> Tensor",
-)
-"""LoRA's. They cannot be called, but must exist: the plug-in gives them shape functions."""
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -67,10 +60,10 @@ def _mla_preprocess(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
     return a.q_out0, a.kv_cache_out0, a.q_out1, a.kv_cache_out1, a.inner_out
 
 
-@define("_C_ascend", "get_physical_device_id(int device_id) -> int")
+@define("_C_ascend", "get_physical_device_id(int user_device_id) -> int")
 def _physical_id(a: SimpleNamespace) -> int:
     """The machine's number for a visible device."""
-    return backend.physical_ids()[backend.checked(a.device_id)]
+    return backend.physical_ids()[backend.checked(a.user_device_id)]
 
 
 @define("_C_ascend", "get_npu_view_from_cpu_tensor(Tensor cpu_tensor) -> Tensor?")
@@ -102,6 +95,3 @@ def _print_tensor(a: SimpleNamespace) -> None:
 
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
-    for schema in _ADAPTERS:
-        refuse = absent.function(f"torch.ops._C_ascend.{schema.partition('(')[0]}")
-        define("_C_ascend", schema, does="Raises `UnsupportedError`.")(refuse)

@@ -49,6 +49,10 @@ def _all_nd(call: str, a: SimpleNamespace) -> None:
     require_format(call, Format.ND, vars(a))
 
 
+def _bare_addresses(call: str, a: SimpleNamespace) -> None:
+    check_strides(call, vars(a))
+
+
 def _nz_weights(call: str, a: SimpleNamespace) -> None:
     names = "weight_dq", "weight_uq_qr", "weight_dkv_kr"
     require_format(call, Format.FRACTAL_NZ, {name: vars(a)[name] for name in names})
@@ -61,7 +65,11 @@ CHECKS: dict[str, Callable[[str, SimpleNamespace], None]] = {
     "npu_interleave_rope": _all_nd,
     "npu_mla_prolog_v2": _nz_weights,
     "npu_mla_prolog_v3": _nz_weights,
-    "batch_matmul_transpose": lambda call, a: check_strides(call, vars(a)),
+    "batch_matmul_transpose": _bare_addresses,
+    "bgmv_shrink": _bare_addresses,
+    "bgmv_expand": _bare_addresses,
+    "sgmv_shrink": _bare_addresses,
+    "sgmv_expand": _bare_addresses,
 }
 """For calls that are bound from an operator's declaration: what comes before the launch."""
 

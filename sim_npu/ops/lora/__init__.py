@@ -1,0 +1,1 @@
+"""Low-rank adapters (LoRA): products in which each row chooses its own matrix."""

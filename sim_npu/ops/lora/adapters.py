@@ -1,0 +1,169 @@
+"""What vLLM-Ascend's LoRA kernels share: how rows choose adapters, and what goes unchecked.
+
+The kernels take bare addresses. So their wrappers refuse little, and the rest are findings.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import ClassVar
+
+import numpy as np
+
+from sim_npu.errors import Check, Hazard
+from sim_npu.gate import Call, Signature, Sizes
+from sim_npu.gate.axes import pattern
+from sim_npu.kernels import Bits
+from sim_npu.ops.define import Arrays, Declared, Groups, Require, T, Tensors
+from sim_npu.ops.define.groups import BAD_GROUPS
+from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more, taint
+from sim_npu.ops.define.protocol import Cost, Taint
+from sim_npu.ops.define.rows import map_rows
+from sim_npu.ops.define.slots import Choice
+from sim_npu.ops.define.values import OUT_OF_RANGE
+from sim_npu.ops.matmul.products import matrices
+
+WEIGHT_SHAPE = Check(
+    "lora.weight-shape",
+    "error",
+    "The adapters' matrices have another shape than the rows and the result call for.",
+    "The kernel never looks at that shape. Stack one [out, in] matrix for each adapter.",
+)
+UNALIGNED = Check(
+    "lora.alignment",
+    "error",
+    "The width that is shrunk, or the slice that is expanded into, is no multiple of 16.",
+    "The kernel moves 16 values at a time. Pad the layer.",
+)
+UNPAIRED_RUNS = Check(
+    "lora.unpaired-runs",
+    "error",
+    "The runs of rows have more or fewer adapter indices than counts.",
+    "Cut both lists to the number of runs.",
+)
+WEIGHT_RANK = Require("weight-rank", "weight.rank in (3, 4)", "Stack the adapters' matrices.")
+
+_COUNTS = Groups(totals=False, rows="min(rows, y_rows)")
+
+
+def stack(rows: str, columns: str, dtype: Choice | tuple[Choice, ...]) -> T:
+    """The adapters' matrices, of which the device checks only the rank."""
+    axes = f"adapters {rows} {columns} | adapters 1 {rows} {columns}"
+    return T(axes, dtype, fill=f"{columns}**-0.5", dtype_rule=None, shape_rule=None)
+
+
+class Adapters(Declared):
+    """Multiplies each row of `x` by its adapter's matrix, and changes that row of `y` in place."""
+
+    by_runs: ClassVar[bool] = False
+    """Whether an index serves a run of `seqLen` consecutive rows, and not one row."""
+    wide: ClassVar[str]
+    """The axis of a matrix that is not the rank."""
+
+    prefix = "lora"
+
+    @property
+    def checks(self) -> tuple[Check, ...]:  # type: ignore[override]
+        of_runs = (UNPAIRED_RUNS, BAD_GROUPS) if self.by_runs else ()
+        return WEIGHT_SHAPE, UNALIGNED, POISONED_INDEX, OUT_OF_RANGE, *of_runs
+
+    @property
+    def y_rows(self) -> str:
+        """The first axis of `y`. Where rows come in runs, nothing compares it with that of `x`."""
+        return "y_rows" if self.by_runs else "rows"
+
+    @property
+    def choices(self) -> Tensors:
+        """The inputs that give rows their adapters."""
+        if self.by_runs:
+            runs = T("runs", "int64", dtype_rule=None, shape_rule=None)
+            return {"indices": runs, "seqLen": runs}
+        fix = "Give each row an index, which is -1 for no adapter."
+        return {"indices": T("rows", "int64", dtype_rule=None, shape_rule="indices", fix=fix)}
+
+    @property
+    def outputs(self) -> Tensors:
+        return {"yOut": T(self.inputs["y"].axes, in_place="y")}
+
+    def signature(self) -> Signature:
+        return dataclasses.replace(super().signature(), checked=False)
+
+    def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
+        wanted, got = pattern(self.inputs["weight"].axes), call["weight"].shape
+        if not wanted.bind(got, dict(plan)):
+            problem = f"expected {wanted.spell(plan)}, got {list(got)}"
+            yield WEIGHT_SHAPE.found(call, f"{call.label('weight')}: {problem}")
+        if plan[self.wide] % 16:
+            problem = f"expected {self.wide} to be a multiple of 16, got {plan[self.wide]}"
+            yield UNALIGNED.found(call, f"{call.label('weight')}: {problem}")
+        indices, label = call.array("indices").ravel(), call.label("indices")
+        used = np.ones(len(indices), bool)
+        if self.by_runs:
+            if len(indices) != (runs := call["seqLen"].numel):
+                problem = f"expected one for each of {runs} counts, got {len(indices)}"
+                yield UNPAIRED_RUNS.found(call, f"{label}: {problem}")
+            yield from _COUNTS.sanitize(call, "seqLen", plan)
+            used = call.array("seqLen").ravel() > 0
+        yield from check_indices(call, "indices", used)
+        if (stray := np.flatnonzero(used & (indices >= got[0]))).size:
+            problem = f"position {stray[0]} is {indices[stray[0]]}, but the last adapter is"
+            problem += f" {got[0] - 1}{more(stray.size, 'position')}"
+            yield OUT_OF_RANGE.found(call, f"{label}: {problem}")
+
+    def adapted(self, call: Call) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that have an adapter, sorted by it, and the adapter of each."""
+        indices = call.array("indices").ravel()
+        if self.by_runs:
+            indices = indices.repeat(call.array("seqLen").ravel())
+        rows = np.argsort(indices, kind="stable")[np.count_nonzero(indices < 0) :]
+        return rows, indices[rows]
+
+    def cost(self, call: Call, plan: Sizes) -> Cost:
+        """As if every row had an adapter, and no two the same while there are others."""
+        adapters = call.dim("weight", 0)
+        idle = call["weight"].nbytes // adapters * max(adapters - plan["rows"], 0)
+        total = super().cost(call, plan)
+        return Cost(total.flops, total.bytes - idle - self.untouched(call))
+
+    def untouched(self, call: Call) -> int:
+        """How many bytes of `y` are not read, plus how many are not written."""
+        raise NotImplementedError
+
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        """Some rows have no adapter, but the first has."""
+        size.y_rows, size.runs = size.rows, min(size.rows, 2 * size.adapters)
+        arrays = dict(super().draw(rng, dtype, size))
+        arrays["indices"] = rng.integers(-1, size.adapters, arrays["indices"].shape)
+        arrays["indices"][0] = size.adapters - 1
+        if self.by_runs:
+            shares = np.full(size.runs, 1 / size.runs)
+            arrays["seqLen"] = 1 + rng.multinomial(size.rows - size.runs, shares)
+        return arrays
+
+
+def by_adapter(
+    call: Call,
+    adapters: np.ndarray,
+    kernel: Callable[..., Sequence[Bits]],
+    rows: Sequence[np.ndarray],
+    *shared: float,
+) -> np.ndarray:
+    """`kernel(*rows, matrix, *shared)` for each run of equal `adapters`, with its own matrix."""
+    shape = call["weight"].shape
+    matrix = matrices(call, "weight", shape[0], *shape[-2:])
+    chosen, starts = np.unique(adapters, return_index=True)
+    parts = zip(chosen.tolist(), *(np.split(each, starts[1:]) for each in rows), strict=True)
+    return np.concatenate([map_rows(kernel, own, matrix(at), *shared)[0] for at, *own in parts])
+
+
+def product_taint(call: Call, rows: np.ndarray, adapters: np.ndarray) -> Taint | None:
+    """Which of these rows are uninitialised in `x`, or have a matrix that is."""
+    return joined(picked(taint(call, "x"), rows), picked(taint(call, "weight"), adapters))
+
+
+def picked(poison: Taint | None, at: np.ndarray) -> Taint | None:
+    return Taint(poison.rows[at], poison.origin) if poison and poison.rows[at].any() else None
+
+
+def joined(first: Taint | None, second: Taint | None) -> Taint | None:
+    return first.join(second.rows) if first and second else first or second
