@@ -210,9 +210,9 @@ class Overload:
 
 
 def _others(results: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The results that are none of these tensors."""
+    """The results that are none of these tensors, each once."""
     known = set(map(id, tensors))
-    return [result for result in memory.tensors_in(results) if id(result) not in known]
+    return [*{id(x): x for x in memory.tensors_in(results) if id(x) not in known}.values()]
 
 
 def _among(tensors: list[torch.Tensor], writes: list[torch.Tensor]) -> dict[int, torch.Tensor]:
