@@ -322,7 +322,7 @@ def is_nz(tensor: torch.Tensor) -> bool:
 
 def is_spaced(tensor: torch.Tensor) -> bool:
     """Whether it is strided only in that there are gaps between the blocks along its first axis."""
-    if not on_npu(tensor) or tensor.ndim < 3 or tensor.is_contiguous():
+    if not on_npu(tensor) or tensor.is_contiguous():
         return False
     return _has_spaced_blocks(tensor.shape, tensor.stride())
 
