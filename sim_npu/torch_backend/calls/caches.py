@@ -14,19 +14,9 @@ from sim_npu.ops.cache.prolog_v3 import ARGUMENTS as PROLOG
 from sim_npu.tensor import Format
 from sim_npu.torch_backend.calls.bridge import copy_of, format_of, launch, made, unsupported
 from sim_npu.torch_backend.calls.overloads import Implementation, define
-from sim_npu.torch_backend.calls.refusals import LIST_LENGTHS, STRIDED_INPUT
-from sim_npu.torch_backend.calls.wrapping import require_format
+from sim_npu.torch_backend.calls.refusals import LIST_LENGTHS
+from sim_npu.torch_backend.calls.wrapping import require_contiguous, require_format
 from sim_npu.torch_backend.tensors.memory import is_spaced
-
-
-def _require_contiguous(call: str, a: SimpleNamespace, *names: str) -> None:
-    for name in names:
-        if not (tensor := getattr(a, name)).is_contiguous():
-            raise STRIDED_INPUT.error(
-                f"{call} {name}: expected a contiguous tensor, got shape {list(tensor.shape)} with "
-                f"strides {list(tensor.stride())}",
-                f"Pass {name}.contiguous(), or allocate a cache on its own.",
-            )
 
 
 def _no_rows(*tensors: torch.Tensor) -> bool:
@@ -77,7 +67,7 @@ def _writes(name: str, arguments: str, written: tuple[str, str]) -> Any:
 )
 def _gather(a: SimpleNamespace) -> None:
     """Gathers sequences from paged caches."""
-    _require_contiguous("npu_gather_pa_kv_cache", a, "seq_lens")
+    require_contiguous("npu_gather_pa_kv_cache", a, "seq_lens")
     if _no_rows(a.block_tables) or _no_rows(a.key, a.value):
         return
     mode = "pa_nz" if format_of(a.key_cache) is Format.FRACTAL_NZ else "norm"
@@ -100,7 +90,7 @@ def _scatter(a: SimpleNamespace) -> None:
     if a.cache_mode not in (None, "Norm", "PA_NZ"):
         raise UnsupportedError(f"{call}: only cache_mode 'Norm' and 'PA_NZ', got {a.cache_mode!r}.")
     caches = (name for name in ("key_cache", "value_cache") if not is_spaced(vars(a)[name]))
-    _require_contiguous(call, a, "key", "value", *caches, "slot_mapping")
+    require_contiguous(call, a, "key", "value", *caches, "slot_mapping")
     if not _no_rows(a.key, a.value, a.slot_mapping):
         inputs = [a.key, a.key_cache, a.slot_mapping, a.value, a.value_cache]
         params = made(ops.ScatterPaKvCache, cache_mode=a.cache_mode or "norm")

@@ -19,6 +19,12 @@ STRIDED_OUTPUT = _atb(
     "Allocate it on its own, not as a slice of a wider tensor.",
 )
 STRIDED_INPUT = _aclnn("wrapper.contiguous-input", "a contiguous tensor", "Call .contiguous().")
+EMPTY_INPUT = _aclnn("wrapper.empty-input", "a tensor with elements", "Skip the call for no rows.")
+SHARED_STORAGE = _aclnn(
+    "wrapper.shared-storage",
+    "a written tensor that shares no storage with an input",
+    "Allocate it on its own.",
+)
 BASE_FORMAT = _aclnn(
     "wrapper.base-format",
     "a tensor in a base format such as ND",

@@ -15,12 +15,14 @@ from sim_npu.torch_backend.calls.bridge import fresh_like, is_nz, workspace_byte
 from sim_npu.torch_backend.calls.modes import in_earnest, mode
 from sim_npu.torch_backend.calls.refusals import (
     BASE_FORMAT,
+    EMPTY_INPUT,
     ENUM,
     HOST_LENGTHS,
     IGNORED_STRIDES,
     LOST_OUTPUT,
     NZ_FORMAT,
     SMALL_WORKSPACE,
+    STRIDED_INPUT,
     STRIDED_OUTPUT,
 )
 from sim_npu.torch_backend.tensors import memory
@@ -44,6 +46,25 @@ def require_format(call: str, format: Format, arguments: Mapping[str, Any]) -> N
         if memory.on_npu(value) and is_nz(value) != nz:
             rule, got = (NZ_FORMAT, "ND") if nz else (BASE_FORMAT, "NZ")
             raise rule.error(f"{call} {name}: expected {rule.text}, got {got}")
+
+
+@in_earnest
+def require_contiguous(call: str, a: SimpleNamespace, *names: str) -> None:
+    """Refuses any of these arguments that is given and is strided."""
+    for name in names:
+        if (tensor := getattr(a, name)) is not None and not tensor.is_contiguous():
+            raise STRIDED_INPUT.error(
+                f"{call} {name}: expected a contiguous tensor, got shape {list(tensor.shape)} with "
+                f"strides {list(tensor.stride())}",
+                f"Pass {name}.contiguous(), or allocate a cache on its own.",
+            )
+
+
+@in_earnest
+def require_elements(call: str, a: SimpleNamespace, name: str) -> None:
+    """For a call that refuses a batch of no rows, where most launch nothing."""
+    if not (tensor := getattr(a, name)).numel():
+        raise EMPTY_INPUT.error(f"{call} {name}: expected elements, got shape {list(tensor.shape)}")
 
 
 def choice(call: str, a: SimpleNamespace, name: str, /, **values: int) -> int:
