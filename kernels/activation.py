@@ -15,10 +15,28 @@ def fast_gelu(x: jax.Array) -> jax.Array:
     return x * jax.nn.sigmoid(1.702 * x)
 
 
+def _clipped_glu(
+    gate: jax.Array, value: jax.Array, limit: ArrayLike, alpha: ArrayLike, bias: ArrayLike
+) -> jax.Array:
+    gate = jnp.minimum(gate, limit)
+    return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(value, -limit, limit) + bias)
+
+
 def clamped_glu(
     gate: jax.Array, value: jax.Array, limit: ArrayLike, alpha: ArrayLike = 1, bias: ArrayLike = 0
 ) -> jax.Array:
     """Caps the gate from above and the value on both sides, unless `limit` is 0."""
-    limit = jnp.where(limit, limit, jnp.inf)
-    gate = jnp.minimum(gate, limit)
-    return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(value, -limit, limit) + bias)
+    return _clipped_glu(gate, value, jnp.where(limit, limit, jnp.inf), alpha, bias)
+
+
+def clipped_swiglu(
+    x: jax.Array,
+    group: jax.Array | None,
+    limit: ArrayLike,
+    alpha: ArrayLike,
+    bias: ArrayLike,
+    interleaved: bool,
+) -> jax.Array:
+    """Gate and value are the halves of axis 1, or its even and odd places. Groups are all alike."""
+    gate, value = (x[:, ::2], x[:, 1::2]) if interleaved else jnp.split(x, 2, axis=1)
+    return _clipped_glu(gate, value, limit, alpha, bias)

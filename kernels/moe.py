@@ -7,10 +7,38 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from .core.bits import Bits, narrow, widen
+from .core.bits import Bits, Operand, from_bits, narrow, widen
 from .core.programs import jit
 from .core.softmax import LOWEST
 from .quant import per_row_int8, round_to_int8
+
+
+def _scores(x: jax.Array, norm_type: int) -> jax.Array:
+    if norm_type == 2:  # As the device writes it, which gives 0 below -17 and infinity above 88.
+        return jnp.sqrt(jnp.log(1 + jnp.exp(x)))
+    return jax.nn.sigmoid(x) if norm_type else jax.nn.softmax(x)
+
+
+def _best(
+    p: jax.Array,
+    bias: ArrayLike | None,
+    k: int,
+    k_group: int,
+    group_count: int,
+    group_select_mode: int,
+) -> jax.Array:
+    rank = jnp.nan_to_num(p if bias is None else p + bias, nan=LOWEST)
+    if k_group < group_count:
+        groups = rank.reshape(len(p), group_count, -1)
+        best = lax.top_k(lax.top_k(groups, 1 + group_select_mode)[0].sum(-1), k_group)[1]
+        kept = (best[..., None] == jnp.arange(group_count)).any(axis=1)
+        rank = jnp.where(kept[..., None], groups, -jnp.inf).reshape(p.shape)
+    return lax.top_k(rank, k)[1]
+
+
+def _weights(p: jax.Array, experts: jax.Array, normalise: int, eps: ArrayLike) -> jax.Array:
+    y = jnp.take_along_axis(p, experts, axis=1)
+    return y / (y.sum(axis=1, keepdims=True) + eps) if normalise else y
 
 
 def gate(
@@ -26,18 +54,35 @@ def gate(
     eps: ArrayLike,
 ) -> tuple[jax.Array, ...]:
     """The weights and ids of each token's `k` experts, and every expert's probability."""
-    p = jax.nn.sigmoid(x) if norm_type else jax.nn.softmax(x)
-    rank = jnp.nan_to_num(p if bias is None else p + bias, nan=LOWEST)
-    if k_group < group_count:
-        groups = rank.reshape(len(x), group_count, -1)
-        best = lax.top_k(lax.top_k(groups, 1 + group_select_mode)[0].sum(-1), k_group)[1]
-        kept = (best[..., None] == jnp.arange(group_count)).any(axis=1)
-        rank = jnp.where(kept[..., None], groups, -jnp.inf).reshape(x.shape)
-    experts = lax.top_k(rank, k)[1]
-    y = jnp.take_along_axis(p, experts, axis=1)
-    if norm_type or renorm:
-        y /= y.sum(axis=1, keepdims=True) + eps
-    return y * routed_scaling_factor, experts, p
+    p = _scores(x, norm_type)
+    experts = _best(p, bias, k, k_group, group_count, group_select_mode)
+    return _weights(p, experts, norm_type or renorm, eps) * routed_scaling_factor, experts, p
+
+
+@partial(jit, static_argnames=("choice", "norm_type", "normalise"))
+def gate_with_given(
+    x: Bits,
+    given: Bits,
+    is_image: Bits,
+    bias: Bits | None,
+    image_bias: Bits | None,
+    factor: ArrayLike,
+    eps: ArrayLike,
+    *,
+    choice: tuple[int, int, int, int],
+    norm_type: int,
+    normalise: bool,
+) -> tuple[Operand, ...]:
+    """As `gate`, but a token keeps its experts in `given` [N, k] unless those are -1.
+
+    A token that `is_image` [N] is ranked with `image_bias`. `choice` is k and the three numbers
+    that describe the groups.
+    """
+    p, offset = _scores(widen(x), norm_type), 0.0 if bias is None else widen(bias)
+    if image_bias is not None:
+        offset = jnp.where(is_image.array[:, None], widen(image_bias), offset)
+    experts = jnp.where(from_bits(given) < 0, _best(p, offset, *choice), from_bits(given))
+    return narrow(_weights(p, experts, normalise, eps) * factor, x.dtype), experts, p
 
 
 def gate_softmax(x: jax.Array, finished: jax.Array | None, k: int) -> tuple[jax.Array, ...]:

@@ -1,11 +1,13 @@
 """Norms. Axis 0 counts rows, and arithmetic is float32."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from .core.bits import Operand, rounded, widen
-from .quant import static_quant
+from .quant import dynamic_quant, static_quant
 
 
 def unit_norm(x: jax.Array, epsilon: ArrayLike) -> jax.Array:
@@ -82,6 +84,43 @@ def add_rms_norm_quant(
     first = static_quant(y, scales1, zero_points1, div_mode)
     second = first if scales2 is None else static_quant(y, scales2, zero_points2, div_mode)
     return first, second, x1 + x2
+
+
+def rms_norm_cast(
+    x: jax.Array, gamma: jax.Array, epsilon: ArrayLike, dtype: DTypeLike
+) -> list[jax.Array]:
+    """The norm rounded to `dtype`, twice over. float16 is rounded before `gamma` too."""
+    unit = unit_norm(x, epsilon)
+    return [rounded((rounded(unit, dtype) if dtype == jnp.float16 else unit) * gamma, dtype)] * 2
+
+
+def rms_norm_dynamic_quant(
+    x: jax.Array,
+    gamma: jax.Array,
+    smooth: jax.Array | None,
+    beta: jax.Array | None,
+    epsilon: ArrayLike,
+) -> tuple[jax.Array, jax.Array]:
+    """The unrounded norm, plus `beta` and times `smooth`, in int8 with a scale for each row."""
+    y = unit_norm(x, epsilon) * gamma
+    return dynamic_quant(y if beta is None else y + beta, smooth)
+
+
+def add_rms_norm_dynamic_quant(
+    x1: jax.Array,
+    x2: jax.Array,
+    gamma: jax.Array,
+    smooth1: jax.Array | None,
+    smooth2: jax.Array | None,
+    beta: jax.Array | None,
+    epsilon: ArrayLike,
+    output_mask: tuple[int, int],
+) -> tuple[jax.Array, ...]:
+    """The sum's norm in int8 for each `smooth` that the mask picks, the sum, and the scales."""
+    x, picked = x1 + x2, itertools.compress((smooth1, smooth2), output_mask)
+    pairs = (rms_norm_dynamic_quant(x, gamma, smooth, beta, epsilon) for smooth in picked)
+    codes, scales = zip(*pairs, strict=True)
+    return *codes, x, *scales
 
 
 def layer_norm(x: jax.Array, gamma: jax.Array, beta: jax.Array, epsilon: ArrayLike) -> jax.Array:

@@ -49,6 +49,13 @@ def rotary_mul(x: jax.Array, cos: jax.Array, sin: jax.Array, rotary_mode: str) -
     return x * cos + _turned(x, rotary_mode) * sin
 
 
+@functools.partial(jit, static_argnames="inverse")
+def rotate_neighbours(x: Bits, cos: Bits, sin: Bits, *, inverse: bool) -> tuple[Bits]:
+    """Rotates `x` [N, heads, R] by `cos` and `sin` [N, 1, R], or back by them."""
+    sines = -widen(sin) if inverse else widen(sin)
+    return (narrow(rotary_mul(widen(x), widen(cos), sines, "interleave"), x.dtype),)
+
+
 def rotate_in_steps(
     query: jax.Array, key: jax.Array, cos: jax.Array, sin: jax.Array, dtype: DTypeLike
 ) -> list[jax.Array]:

@@ -18,3 +18,22 @@ def clamped_glu(
     if limit:
         a, b = a.clip(None, limit), b.clip(-limit, limit)
     return a * (1 + np.tanh(alpha * a / 2)) / 2 * (b + bias)
+
+
+def clipped_swiglu(
+    x: np.ndarray,
+    groups: np.ndarray | None,
+    dim: int,
+    alpha: float,
+    limit: float,
+    bias: float,
+    interleaved: bool,
+) -> np.ndarray:
+    """`groups` counts rows, and those beyond its total are zero."""
+    places = np.arange(x.shape[dim])
+    is_value = places % 2 == 1 if interleaved else places >= len(places) / 2
+    a, b = x.compress(~is_value, dim), x.compress(is_value, dim)
+    y = clamped_glu(a.clip(None, limit), b.clip(-limit, limit), 0, alpha, bias)
+    if groups is not None:
+        y[np.arange(y[..., 0].size).reshape(y.shape[:-1]) >= groups.sum()] = 0
+    return y

@@ -98,15 +98,30 @@ def write_rows(
 def scatter_nd_update(var: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
     """A copy of `var` in which the slice that each row of `indices` [..., a] names is replaced.
 
-    A row of -1 names none.
+    A row that starts with -1 is padding, and names none.
     """
     result = var.copy()
     for row in np.ndindex(indices.shape[:-1]):
-        if set(indices[row].tolist()) == {-1}:
+        if indices[row][0] == -1:
             continue
         extents = zip(indices[row].tolist(), var.shape, strict=False)
         result[tuple(_within("an index", index, size) for index, size in extents)] = updates[row]
     return result
+
+
+def scatter_rows(var: np.ndarray, indices: np.ndarray, update: np.ndarray) -> np.ndarray:
+    """As `scatter_nd_update`, but a row of `indices` [n, m] is read as the digits of one number.
+
+    A negative number names no slice, and `update` is read as flat memory.
+    """
+    result = var.reshape(-1, var[(0,) * indices.shape[1]].size).copy()
+    for at, row in enumerate(indices.tolist()):
+        number, width = 0, result.shape[1]
+        for digit, base in zip(row, var.shape, strict=False):
+            number = number * base + digit
+        if number >= 0:
+            result[number] = update.flat[at * width : (at + 1) * width]
+    return result.reshape(var.shape)
 
 
 def _compress(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from sim_npu.reference._numbers import rounded
 from sim_npu.reference.activation import clamped_glu
 from sim_npu.reference.matmul import weight_quant_matmul
 from sim_npu.reference.quant import dynamic_quant, group_rows, unpack_scale
@@ -38,6 +39,45 @@ def gate(
     y = np.array([row[experts] for row, experts in zip(p, chosen, strict=True)])
     total = y.sum(axis=1, keepdims=True) + eps if norm_type or renorm else 1
     return [routed_scaling_factor * y / total, np.array(chosen), p * out_flag]
+
+
+def gate_by_hash(
+    x: np.ndarray,
+    bias: np.ndarray | None,
+    ids: np.ndarray | None,
+    table: np.ndarray | None,
+    image_bias: np.ndarray | None,
+    replicas: np.ndarray | None,
+    k: int,
+    k_group: int,
+    group_count: int,
+    group_select_mode: int,
+    renorm: int,
+    norm_type: int,
+    out_flag: bool,
+    routed_scaling_factor: float,
+    eps: float,
+    image_sentinel_lo: int,
+    image_sentinel_count: int,
+) -> list[np.ndarray]:
+    """The device rounds `1 + exp(x)` to float32, which no tolerance covers for a very low x."""
+    if norm_type == 2:
+        s = np.sqrt(np.log(rounded(1 + np.exp(x), np.float32)))
+        ranks = s if bias is None else s + bias
+        chosen = np.array([_best(rank, k, range(len(rank))) for rank in ranks.tolist()])
+    else:
+        _, chosen, s = gate(x, bias, k, k_group, group_count, group_select_mode, 0, norm_type, True)
+    for t, token in enumerate([] if ids is None else ids.tolist()):
+        token = 0 if token == -1 else token
+        if image_bias is not None and token - image_sentinel_lo in range(image_sentinel_count):
+            chosen[t] = _best(s[t] + image_bias, k, range(x.shape[1]))
+        elif table is not None and k_group == group_count:
+            chosen[t] = table.flat[token * k : token * k + k]
+    y = np.array([row[experts] for row, experts in zip(s, chosen, strict=True)])
+    total = y.sum(axis=1, keepdims=True) + eps if norm_type or renorm else 1
+    if replicas is not None:
+        chosen = np.array([replicas[t % len(replicas), row] for t, row in enumerate(chosen)])
+    return [routed_scaling_factor * y / total, chosen, s * out_flag]
 
 
 def gate_softmax(x: np.ndarray, finished: np.ndarray | None, k: int) -> list[np.ndarray]:

@@ -93,3 +93,11 @@ def mrope(
             turned = (x[..., a] + 1j * x[..., b]) * turn
             x[..., a], x[..., b] = turned.real, turned.imag
     return [x.reshape(len(x), -1) for x in results]
+
+
+def partial_rotary(
+    x: np.ndarray, cos: np.ndarray, sin: np.ndarray, partial_slice: Sequence[int], negate_sin: bool
+) -> np.ndarray:
+    before, part, after = np.split(x, partial_slice, axis=-1)
+    part = rotary_mul(part, cos, sin * (-1) ** negate_sin, "interleave")
+    return np.concatenate([before, part, after], axis=-1)

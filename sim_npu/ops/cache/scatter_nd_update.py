@@ -1,8 +1,9 @@
 """ScatterNdUpdate: ACL's indexed assignment, with which some back ends fill their caches."""
 
+import math
 from collections.abc import Collection, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from sim_npu.reference import cache as reference
 INDEX_RANGE = Check(
     "scatter-nd.index-range",
     "error",
-    "An index lies beyond its axis, or is negative in a row that is not -1 throughout.",
+    "An index lies beyond its axis, or is negative in a row that is not padding.",
     "Negative indices do not wrap. For padding, fill the whole row with -1.",
 )
 REPEATED_INDEX = Check(
@@ -27,6 +28,12 @@ REPEATED_INDEX = Check(
     "Two updates go to one place. Which wins is a race on the device; here the last does.",
     "Unless they are padding, give each update a place of its own.",
 )
+UPDATE_SHAPE = Check(
+    "scatter-nd.update-shape",
+    "error",
+    "The updates are read as flat memory, and are too few or have rows of another width.",
+    "Pass one slice of var for each row of the indices.",
+)
 
 
 @register
@@ -34,12 +41,14 @@ class ScatterNdUpdate(Declared):
     """Replaces slices of `var`, in place and bit for bit; behind `npu_scatter_nd_update_`.
 
     Each row of `indices` has `a` entries. They address the first `a` axes of `var`, and the slice
-    there becomes the matching slice of `updates`. A row of -1 is skipped, as vLLM-Ascend expects
-    for padding. The time does not depend on the size of `var`.
+    there becomes the matching slice of `updates`. Padding is skipped, as vLLM-Ascend expects: a row
+    of -1, or `[-1, block size - 1]`, which is what the slot -1 divides into. The time does not
+    depend on the size of `var`, which may have gaps along its first axis.
     """
 
-    modes, oracle = {"update": {}}, reference.scatter_nd_update
-    checks = (INDEX_RANGE, REPEATED_INDEX, POISONED_INDEX)
+    modes, spaced = {"update": {}}, ("var",)
+    oracle: ClassVar[Any] = reference.scatter_nd_update
+    checks: ClassVar[tuple[Check, ...]] = (INDEX_RANGE, REPEATED_INDEX, POISONED_INDEX)
     prefix, format_rule, output_rule = "scatter-nd", None, "output"
     sizes = {"tokens": 9, "blocks": 3, "block_size": 16, "width": 64}
     inputs = {
@@ -63,29 +72,38 @@ class ScatterNdUpdate(Declared):
     def unread(self, call: Call, plan: Any) -> Collection[str]:
         return ("var",)
 
+    def _is_padding(self, indices: np.ndarray, extents: tuple[int, ...]) -> np.ndarray:
+        last = [-1, *(extent - 1 for extent in extents[1:])]
+        return (indices == -1).all(axis=1) | (indices == last).all(axis=1)
+
+    def _clashes(self, call: Call, pairs: np.ndarray) -> np.ndarray:
+        """Those of these pairs of rows with one place whose order may matter."""
+        return pairs
+
     def sanitize(self, call: Call, plan: Any) -> Iterator[Hazard]:
         yield from check_indices(call, "indices")
         indices, places = _places(call)
-        label = call.label("indices")
-        if (stray := np.flatnonzero((places < 0) & (indices != -1).any(axis=1))).size:
+        label, shape = call.label("indices"), call["var"].shape
+        outside = np.flatnonzero(places < 0)
+        if (stray := outside[~self._is_padding(indices[outside], shape[: indices.shape[1]])]).size:
             problem = (
                 f"row {stray[0]} is {indices[stray[0]].tolist()}, but var is "
-                f"{list(call['var'].shape)}{more(stray.size, 'row')}"
+                f"{list(shape)}{more(stray.size, 'row')}"
             )
             yield INDEX_RANGE.found(call, f"{label}: {problem}", ())
-        order = np.argsort(places, kind="stable")[np.count_nonzero(places < 0) :]
-        if (repeats := np.flatnonzero(np.diff(places[order]) == 0)).size:
-            first, second = order[repeats[0] : repeats[0] + 2]
+        order = np.argsort(places, kind="stable")[outside.size :]
+        repeats = np.flatnonzero(np.diff(places[order]) == 0)
+        if repeats.size and len(pairs := self._clashes(call, order[repeats[:, None] + [0, 1]])):
+            first, second = pairs[0]
             problem = f"rows {first} and {second} are both {indices[first].tolist()}"
-            yield REPEATED_INDEX.found(call, f"{label}: {problem}{more(repeats.size, 'row')}")
+            yield REPEATED_INDEX.found(call, f"{label}: {problem}{more(len(pairs), 'row')}")
 
     def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> Writes:
-        var, (_, places) = call["var"], _places(call)
-        updates = call.array("updates").reshape(len(places), -1)
+        var, (_, places), updates = call["var"], _places(call), _updates(call)
         width = updates.shape[1]
         # With one slice a block there is no layout to remember: the caller may be writing either.
         slices = Cache("varOut", var.numel // width, 1, width, var.dtype.numpy, nz=False)
-        return {"varOut": slices.write(places, updates, taint(call, "updates", rows=len(places)))}
+        return {"varOut": slices.write(places, updates, taint(call, "updates", rows=len(updates)))}
 
     def cost(self, call: Call, plan: Any) -> Cost:
         return Cost(0, 2 * call["updates"].nbytes + call["indices"].nbytes)
@@ -102,6 +120,53 @@ class ScatterNdUpdate(Declared):
             "indices": np.stack(np.divmod(slots, size.block_size), axis=1).astype(np.int32),
             "updates": draw(rng, (size.tokens, size.width), dtype),
         }
+
+
+@register
+class ScatterNdUpdateSk(ScatterNdUpdate):
+    """vLLM-Ascend's ScatterNdUpdate, behind `npu_scatter_nd_update_sk`.
+
+    It folds each row of `indices` into one number, and skips the row if that is negative. It reads
+    `updates` as flat memory, so their axes of 1 do not matter. Equal updates may share a place.
+    """
+
+    prefix, checks = "scatter-nd-sk", (*ScatterNdUpdate.checks, UPDATE_SHAPE)
+    oracle = reference.scatter_rows
+    inputs = ScatterNdUpdate.inputs | {
+        "var": T("*indexed *slice", (*FLOATS, "bool", "int8", "uint8", "int64"), shape_rule=None),
+        "updates": T(),
+    }
+    rules = [
+        Require(
+            "indices",
+            "indices.rank == 2 and indices.shape[-1] <= var.rank",
+            "For a list of rows, pass indices.view(-1, 1).",
+        )
+    ]
+
+    def _is_padding(self, indices: np.ndarray, extents: tuple[int, ...]) -> np.ndarray:
+        steps = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
+        return indices.astype(float) @ steps < 0
+
+    def _clashes(self, call: Call, pairs: np.ndarray) -> np.ndarray:
+        rows = _updates(call).view(np.uint8)
+        return pairs[(rows[pairs[:, 0]] != rows[pairs[:, 1]]).any(axis=1)]
+
+    def sanitize(self, call: Call, plan: Any) -> Iterator[Hazard]:
+        given, count, width = call["updates"], call.dim("indices", 0), math.prod(plan["slice"])
+        rows, spare = divmod(given.numel, width)
+        if spare or rows < count or (rows > count and width != given.numel // given.shape[0]):
+            problem = f"expected {[count, *plan['slice']]}, got {list(given.shape)}"
+            yield UPDATE_SHAPE.found(call, f"{call.label('updates')}: {problem}")
+        else:
+            yield from super().sanitize(call, plan)
+
+
+def _updates(call: Call) -> np.ndarray:
+    """As rows that each fill one slice of var."""
+    return call.array("updates").reshape(
+        -1, math.prod(call["var"].shape[call.dim("indices", -1) :])
+    )
 
 
 def _places(call: Call) -> tuple[np.ndarray, np.ndarray]:

@@ -6,21 +6,25 @@ import numpy as np
 
 from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import moe as kernels
-from sim_npu.ops.define import FLOATS, Require, Rowwise, T, TorchCall, Work, Writes, register
+from sim_npu.ops.define import FLOATS, Declared, Require, Rowwise, T, TorchCall, Work, register
 from sim_npu.ops.define.params import Bool, Float, Int, param
+from sim_npu.ops.define.protocol import Writes
 from sim_npu.reference import moe as reference
 
 _GROUPS = "Correct the number of groups."
+CHOICE_RULES = (
+    Require("select-mode", "group_select_mode in (0, 1)", "Pass 1 for DeepSeek-V3."),
+    Require("renorm", "renorm in (0, 1)", "Pass 1 to normalise softmax weights."),
+    Require("kept-groups", "1 <= k_group <= group_count", _GROUPS),
+    Require("groups", "experts % group_count == 0", _GROUPS),
+    Require("group-size", "experts / group_count > group_select_mode", _GROUPS),
+    Require("k", "1 <= k <= k_group * experts / group_count", "Keep more groups."),
+    Require("experts", "(experts / group_count + 31) / 32 * 32 * group_count <= 2048", _GROUPS),
+)
 
 
-@register
-class MoeGatingTopK(Rowwise):
-    """Picks each token's `k` best experts from its best groups, best first.
-
-    Experts are ranked by their probability plus `bias`, and weighted by the probability alone.
-    Ties go to the lower index. `out` holds every probability, and is unwritten without `outFlag`.
-    NaN logits, which padded rows often have, give valid ids and NaN weights, and no finding.
-    """
+class Gating(Declared):
+    """What the operators that rank experts, alone or in groups, have in common."""
 
     k: int = param(1, Int(), "Experts a token.")
     k_group: int = param(1, Int(), "How many groups stay.")
@@ -32,6 +36,23 @@ class MoeGatingTopK(Rowwise):
     routed_scaling_factor: float = param(1.0, Float(), "Multiplies the weights.")
     eps: float = param(1e-20, Float(), "Added to the sum that normalises.")
 
+    outputs = {
+        "y": T("tokens k"),
+        "expertIdx": T("tokens k", "int32", made_from=()),
+        "out": T("tokens experts", "float"),
+    }
+    work = Work(vector="(6 + k) * tokens * experts")
+
+
+@register
+class MoeGatingTopK(Gating, Rowwise):
+    """Picks each token's `k` best experts from its best groups, best first.
+
+    Experts are ranked by their probability plus `bias`, and weighted by the probability alone.
+    Ties go to the lower index. `out` holds every probability, and is unwritten without `outFlag`.
+    NaN logits, which padded rows often have, give valid ids and NaN weights, and no finding.
+    """
+
     prefix, rows = "moe-gating", "tokens"
     modes = {
         "deepseek": {"k": 6, "k_group": 2, "group_count": 4, "group_select_mode": 1}
@@ -40,24 +61,12 @@ class MoeGatingTopK(Rowwise):
         "renormalised": {"k": 4, "renorm": 1},
     }
     inputs = {"x": T("tokens experts", FLOATS), "bias": T("experts", optional=True, fill=0.1)}
-    outputs = {
-        "y": T("tokens k"),
-        "expertIdx": T("tokens k", "int32", made_from=()),
-        "out": T("tokens experts", "float"),
-    }
     rules = [
-        Require("select-mode", "group_select_mode in (0, 1)", "Pass 1 for DeepSeek-V3."),
         Require("norm-type", "norm_type in (0, 1)", "Pass 0 for softmax, or 1 for sigmoid."),
-        Require("renorm", "renorm in (0, 1)", "Pass 1 to normalise softmax weights."),
-        Require("kept-groups", "1 <= k_group <= group_count", _GROUPS),
-        Require("groups", "experts % group_count == 0", _GROUPS),
-        Require("group-size", "experts / group_count > group_select_mode", _GROUPS),
-        Require("k", "1 <= k <= k_group * experts / group_count", "Keep more groups."),
-        Require("experts", "(experts / group_count + 31) / 32 * 32 * group_count <= 2048", _GROUPS),
+        *CHOICE_RULES,
     ]
     kernel, oracle = kernels.gate, reference.gate
     sizes = {"tokens": 9, "experts": 32}
-    work = Work(vector="(6 + k) * tokens * experts")
     torch = TorchCall(
         "npu::npu_moe_gating_top_k(Tensor x, int k, *, Tensor? bias=None, Tensor? input_ids=None, "
         "Tensor? tid2eid=None, int k_group=1, int group_count=1, int group_select_mode=0, "

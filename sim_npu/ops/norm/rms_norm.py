@@ -13,6 +13,9 @@ from sim_npu.ops.define.samples import GAINS
 from sim_npu.ops.define.torch_call import TORCH_INT8, dropping
 from sim_npu.ops.define.values import Divisor
 from sim_npu.reference import norm as reference
+from sim_npu.tensor import TensorDesc
+
+_EPSILON = Require("epsilon", "epsilon >= 0", "Pass a small positive number.")
 
 
 def _gamma(x: str, **changes: Any) -> T:
@@ -88,6 +91,32 @@ class GemmaRmsNorm(AclRmsNorm):
 
 
 @register
+class RmsNormCast(Rowwise):
+    """vLLM-Ascend's norm over the last axis, which gives the rounded result again in float32.
+
+    In float16 it also rounds before it multiplies by gamma.
+    """
+
+    epsilon: float = param(1e-6, Float(), "Added to the mean square.")
+
+    inputs = {"x": T("... width", fill=3), "gamma": T("width", fill=GAINS)}
+    outputs = {"y": T("... width", roundings=2), "yFp32": T("... width", "float")}
+    rules = [
+        _EPSILON,
+        Require("width", "width <= 16320", "Use npu_rms_norm, and widen its result."),
+    ]
+    kernel, oracle = kernels.rms_norm_cast, reference.rms_norm_cast
+    sizes, work = AclRmsNorm.sizes, Work(vector="4 * rows * width")
+    torch = TorchCall(
+        "_C_ascend::npu_rms_norm_cast(Tensor x, Tensor gamma, float epsilon=1e-6) "
+        "-> (Tensor y, Tensor y_fp32)"
+    )
+
+    def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
+        return super().tolerance(descs, "y")
+
+
+@register
 class AddRmsNormBias(AddRmsNorm):
     """vLLM-Ascend's AddRmsNorm, which adds `beta` too.
 
@@ -100,7 +129,7 @@ class AddRmsNormBias(AddRmsNorm):
         "y": T("... *width", roundings=2),
         "rstd": T("... *ones", "float", made_from=("x1", "x2"), tolerance=Tolerance(2**-11)),
     }
-    rules = [Require("epsilon", "epsilon >= 0", "Pass a small positive number.")]
+    rules = [_EPSILON]
     kernel: ClassVar[Any] = kernels.add_rms_norm_bias
     oracle: ClassVar[Any] = reference.add_rms_norm_bias
     torch = TorchCall(

@@ -14,7 +14,13 @@ from sim_npu.tensor import Format
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls.modes import in_earnest
 from sim_npu.torch_backend.calls.refusals import SECOND_RANGE, SECOND_TABLE
-from sim_npu.torch_backend.calls.wrapping import check_strides, require_format, warn
+from sim_npu.torch_backend.calls.wrapping import (
+    check_strides,
+    require_contiguous,
+    require_elements,
+    require_format,
+    warn,
+)
 from sim_npu.torch_backend.tensors import memory
 
 
@@ -53,6 +59,14 @@ def _bare_addresses(call: str, a: SimpleNamespace) -> None:
     check_strides(call, vars(a))
 
 
+def _has_rows(call: str, a: SimpleNamespace) -> None:
+    require_elements(call, a, "x")
+
+
+def _contiguous_replicas(call: str, a: SimpleNamespace) -> None:
+    require_contiguous(call, a, "expert_replica_routing_table")
+
+
 def _nz_weights(call: str, a: SimpleNamespace) -> None:
     names = "weight_dq", "weight_uq_qr", "weight_dkv_kr"
     require_format(call, Format.FRACTAL_NZ, {name: vars(a)[name] for name in names})
@@ -60,6 +74,11 @@ def _nz_weights(call: str, a: SimpleNamespace) -> None:
 
 CHECKS: dict[str, Callable[[str, SimpleNamespace], None]] = {
     "npu_moe_init_routing_v2": _check_range,
+    "moe_gating_top_k_hash": _contiguous_replicas,
+    "npu_hc_pre_v2": _has_rows,
+    "npu_hc_post": _has_rows,
+    "npu_rms_norm_cast": _has_rows,
+    "npu_rms_norm_dynamic_quant": _has_rows,
     "npu_kv_rmsnorm_rope_cache": _all_nd,
     "npu_dynamic_quant": _all_nd,
     "npu_interleave_rope": _all_nd,

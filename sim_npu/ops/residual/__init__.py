@@ -1,0 +1,1 @@
+"""Residual connections that a model learns to mix."""
