@@ -14,8 +14,7 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Signature, Sizes
 from sim_npu.gate.axes import pattern
 from sim_npu.kernels import Bits
-from sim_npu.ops.define import Arrays, Declared, Groups, Require, T, Tensors
-from sim_npu.ops.define.groups import BAD_GROUPS
+from sim_npu.ops.define import Arrays, Declared, Require, T, Tensors
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more, taint
 from sim_npu.ops.define.protocol import Cost, Taint
 from sim_npu.ops.define.rows import map_rows
@@ -35,15 +34,13 @@ UNALIGNED = Check(
     "The width that is shrunk, or the slice that is expanded into, is no multiple of 16.",
     "The kernel moves 16 values at a time. Pad the layer.",
 )
-UNPAIRED_RUNS = Check(
-    "lora.unpaired-runs",
+BAD_RUNS = Check(
+    "lora.runs",
     "error",
-    "The runs of rows have more or fewer adapter indices than counts.",
-    "Cut both lists to the number of runs.",
+    "Runs of rows lack an index or a count, have a negative count, or reach past the result.",
+    "Give each run one index and one count of rows, and give y as many rows as x.",
 )
 WEIGHT_RANK = Require("weight-rank", "weight.rank in (3, 4)", "Stack the adapters' matrices.")
-
-_COUNTS = Groups(totals=False, rows="min(rows, y_rows)")
 
 
 def stack(rows: str, columns: str, dtype: Choice | tuple[Choice, ...]) -> T:
@@ -64,8 +61,7 @@ class Adapters(Declared):
 
     @property
     def checks(self) -> tuple[Check, ...]:  # type: ignore[override]
-        of_runs = (UNPAIRED_RUNS, BAD_GROUPS) if self.by_runs else ()
-        return WEIGHT_SHAPE, UNALIGNED, POISONED_INDEX, OUT_OF_RANGE, *of_runs
+        return WEIGHT_SHAPE, UNALIGNED, POISONED_INDEX, OUT_OF_RANGE, *[BAD_RUNS] * self.by_runs
 
     @property
     def y_rows(self) -> str:
@@ -97,24 +93,22 @@ class Adapters(Declared):
             problem = f"expected {self.wide} to be a multiple of 16, got {plan[self.wide]}"
             yield UNALIGNED.found(call, f"{call.label('weight')}: {problem}")
         indices, label = call.array("indices").ravel(), call.label("indices")
-        used = np.ones(len(indices), bool)
         if self.by_runs:
-            if len(indices) != (runs := call["seqLen"].numel):
-                problem = f"expected one for each of {runs} counts, got {len(indices)}"
-                yield UNPAIRED_RUNS.found(call, f"{label}: {problem}")
-            yield from _COUNTS.sanitize(call, "seqLen", plan)
-            used = call.array("seqLen").ravel() > 0
+            yield from _check_runs(call)
+        used = self._counts(call) > 0
         yield from check_indices(call, "indices", used)
         if (stray := np.flatnonzero(used & (indices >= got[0]))).size:
             problem = f"position {stray[0]} is {indices[stray[0]]}, but the last adapter is"
             problem += f" {got[0] - 1}{more(stray.size, 'position')}"
             yield OUT_OF_RANGE.found(call, f"{label}: {problem}")
 
+    def _counts(self, call: Call) -> np.ndarray:
+        """How many rows each index serves."""
+        return np.diff(_edges(call)) if self.by_runs else np.ones(call.dim("x", 0), int)
+
     def adapted(self, call: Call) -> tuple[np.ndarray, np.ndarray]:
         """The rows that have an adapter, sorted by it, and the adapter of each."""
-        indices = call.array("indices").ravel()
-        if self.by_runs:
-            indices = indices.repeat(call.array("seqLen").ravel())
+        indices = call.array("indices").ravel().repeat(self._counts(call))
         rows = np.argsort(indices, kind="stable")[np.count_nonzero(indices < 0) :]
         return rows, indices[rows]
 
@@ -139,6 +133,33 @@ class Adapters(Declared):
             shares = np.full(size.runs, 1 / size.runs)
             arrays["seqLen"] = 1 + rng.multinomial(size.rows - size.runs, shares)
         return arrays
+
+
+def _edges(call: Call) -> np.ndarray:
+    """The row at which each run starts, and that at which the last stops.
+
+    Runs end with the rows of `x`. A replayed graph relies on that, since its lists keep the
+    length that they had in the capture, and so end in entries of earlier steps.
+    """
+    rows = call.dim("x", 0)
+    return np.append(0, call.array("seqLen").clip(0, rows).cumsum().clip(max=rows))
+
+
+def _check_runs(call: Call) -> Iterator[Hazard]:
+    indices, counts = call.array("indices").ravel(), call.array("seqLen").ravel()
+    if len(indices) != len(counts):
+        problem = f"expected one for each of {len(counts)} counts, got {len(indices)}"
+        yield BAD_RUNS.found(call, f"{call.label('indices')}: {problem}")
+    edges = _edges(call)
+    reached = edges[:-1] < call.dim("x", 0)
+    yield from check_indices(call, "seqLen", reached)
+    if (negative := np.flatnonzero(reached & (counts < 0))).size:
+        problem = f"position {negative[0]} is {counts[negative[0]]}"
+        yield BAD_RUNS.found(call, f"{call.label('seqLen')}: {problem}")
+    needed = edges[1:].max(where=(indices >= 0) & (np.diff(edges) > 0), initial=0)
+    if needed > call.dim("y", 0):
+        problem = f"expected at least {needed} rows, got {call.dim('y', 0)}"
+        yield BAD_RUNS.found(call, f"{call.label('y')}: {problem}")
 
 
 def by_adapter(

@@ -123,7 +123,7 @@ class BgmvExpand(Adapters):
 class SgmvExpand(BgmvExpand):
     """BgmvExpand for runs of rows: run i has `seqLen[i]` rows, and uses adapter `indices[i]`.
 
-    Rows after the last run are left as they are.
+    Rows after the last run are left as they are, and runs after the last row are ignored.
     """
 
     by_runs = True

@@ -65,7 +65,7 @@ class BgmvShrink(Adapters):
 class SgmvShrink(BgmvShrink):
     """BgmvShrink for runs of rows: run i has `seqLen[i]` rows, and uses adapter `indices[i]`.
 
-    Rows after the last run are left as they are.
+    Rows after the last run are left as they are, and runs after the last row are ignored.
     """
 
     by_runs = True
