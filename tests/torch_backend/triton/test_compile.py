@@ -47,6 +47,18 @@ class Norm(torch.autograd.Function):
 TUNED = triton.autotune([triton.Config({"BLOCK": n}) for n in (65_536, 12)], key=[])(gated)
 GUESSED = triton.heuristics({"BLOCK": lambda arguments: 12})(gated)
 
+STACKED = triton.heuristics({"BLOCK": lambda arguments: 12 if arguments["bias"] is None else 1})(
+    triton.heuristics({"stride": lambda arguments: arguments["width"]})(
+        triton.jit(gated.fn, do_not_specialize=["width", "stride"])
+    )
+)
+
+
+def stacked(x, gate):
+    """Two heuristics over a kernel whose sizes are not specialised, as in that gated norm."""
+    STACKED[(x.shape[0],)](x, gate, None, out := torch.empty_like(x), 10)
+    return out
+
 
 @torch.library.triton_op("sim_npu_tests::gated", mutates_args=())
 def operator(x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
@@ -58,6 +70,7 @@ WAYS = {
     "function": lambda x, gate: Norm.apply(x, gate),
     "autotuned": lambda x, gate: launched(TUNED, x, gate),
     "heuristics": lambda x, gate: launched(GUESSED, x, gate),
+    "stacked": stacked,
     "operator": operator,
 }
 

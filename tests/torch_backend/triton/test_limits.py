@@ -169,6 +169,21 @@ def test_double_buffering_leaves_half(lanes, rule):
     assert verdict(accumulate, N=lanes, STEPS=4) == rule
 
 
+@triton.jit
+def gated_norm(x, out, N: tl.constexpr):
+    lanes = tl.arange(0, N)
+    values, gate = tl.load(x + lanes).to(tl.float32), tl.load(x + N + lanes).to(tl.float32)
+    normed = values * tl.rsqrt(tl.sum(values * values))
+    tl.store(out + lanes, normed * (gate * tl.sigmoid(gate)))
+
+
+def test_without_a_loop_only_what_is_loaded_is_doubled():
+    assert verdict(gated_norm, pointer="*bf16", N=64 * KIB) == ""
+    assert verdict(gated_norm, pointer="*bf16", N=64 * KIB + 4) == REFUSED
+    assert verdict(add, N=48 * KIB) == ""
+    assert verdict(add, N=48 * KIB + 1) == TIGHT
+
+
 def test_a_refusal_gives_each_block_with_its_line():
     with pytest.raises(npu.LaunchError) as error:
         check(add, N=100 * KIB)

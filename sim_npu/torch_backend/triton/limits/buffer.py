@@ -78,6 +78,18 @@ def _peak(kernel: Op) -> _Moment:
     return max(reversed([_Moment(0, [], ""), *moments]), key=lambda each: each.size)
 
 
+def _doubled(kernel: Op, peak: _Moment) -> int:
+    """How much of the peak may get a second buffer. Without a loop, only what is loaded may.
+
+    vLLM-Ascend's gated norm shows this: it has no loop, and its results fill over half the room.
+    """
+    ops = list(kernel.walk())
+    if any(op.name in ("scf.for", "scf.while") for op in ops):
+        return peak.size
+    loaded = {op.results[0] for op in ops if op.name == "tt.load"}
+    return sum(each.size for each in peak.blocks if each.buffer in loaded)
+
+
 def _oversized(products: Iterable[Op], name: str) -> Iterator[str]:
     """A batch of products may be done one at a time."""
     for op in products:
@@ -104,6 +116,6 @@ def check(kernel: Op, name: str, chip: Chip, *, multibuffer: bool) -> list[Findi
         return [TIGHT_BUFFER.finding(each) for each in dict.fromkeys(_oversized(products, name))]
     if peak.size > room:
         raise UNIFIED_BUFFER.error(problem)
-    if multibuffer and 2 * peak.size > room:
-        return [TIGHT_BUFFER.finding(f"{problem}, of which double buffering leaves half")]
+    if multibuffer and peak.size + (more := _doubled(kernel, peak)) > room:
+        return [TIGHT_BUFFER.finding(f"{problem}, where double buffering takes {_kib(more)} more")]
     return []
