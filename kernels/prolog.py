@@ -37,8 +37,8 @@ def _in_tiles(latent: jax.Array, alpha: ArrayLike) -> tuple[jax.Array, jax.Array
 def mla_prolog(
     x: Bits,
     x_scale: Bits | None,
-    cos: Bits,
-    sin: Bits,
+    cos: Bits | None,
+    sin: Bits | None,
     weights: Mapping[str, Bits],
     epsilons: tuple[ArrayLike, ArrayLike],
     gains: tuple[ArrayLike, ArrayLike],
@@ -49,14 +49,15 @@ def mla_prolog(
 
     `weights` are the operator's inputs by slot name. `epsilons` and `gains` are those of the
     query's norm and the latent's. The cache is 0 not quantised, or int8 with 1 one scale, 2 a scale
-    for each channel, or 3 a scale for each tile of each row.
+    for each channel, or 3 a scale for each tile of each row. Without `cos` and `sin`, the R RoPE
+    channels pass through as they are.
 
     Returns the query [N, H, C], its RoPE part [N, H, R], the latent [N, C], the key's RoPE part
     [N, R], the query's scale [N, H, 1], the compressed query [N, Q], its scale [N, 1] and the
     tiles' scales. A scale that the mode lacks is a placeholder. In mode 1 the query is int8, and
     its RoPE part is divided by the scales that attention multiplies the whole score by.
     """
-    w, half = weights, cos.dtype
+    w, half = weights, weights["weightUk"].dtype
     heads, nope, width = w["weightUk"].shape
     tokens, step = (widen(x), None) if x_scale is None else (from_bits(x), widen(x_scale))
     query_scale = inner_scale = tile_scales = jnp.zeros((len(tokens), 1))
@@ -71,11 +72,13 @@ def mla_prolog(
     up = _product(inner, inner_scale, w, "UqQr").reshape(len(tokens), heads, -1)
     plain = rounded(up[..., :nope], half)
     query = jnp.einsum("nhk,hkc->nhc", plain, widen(w["weightUk"]), precision="highest")
-    query_rope = rotate_pairs(up[..., nope:], widen(cos)[:, None], widen(sin)[:, None])
 
     kv = _product(tokens, step, w, "DkvKr")
     latent = scaled_norm(kv[:, :width], w["rmsnormGammaCkv"], epsilons[1])[0] * gains[1]
-    key_rope = rotate_pairs(kv[:, width:], cos, sin)
+    query_rope, key_rope = up[..., nope:], kv[:, width:]
+    if cos is not None and sin is not None:
+        query_rope = rotate_pairs(query_rope, widen(cos)[:, None], widen(sin)[:, None])
+        key_rope = rotate_pairs(key_rope, cos, sin)
     if cache_mode == 1:
         cache_scale = widen(w["quantScaleCkv"]).ravel()[0]
         query, query_scale = per_row_int8(rounded(query, half))

@@ -62,8 +62,14 @@ def mla_prolog(inputs: Mapping[str, np.ndarray], p: Any) -> dict[str, np.ndarray
     """The outputs by slot name. `p` has the parameters."""
     *lead, hidden = inputs["tokenX"].shape
     x = inputs["tokenX"].reshape(-1, hidden).astype(float) * inputs.get("dequantScaleX", 1.0)
-    cos, sin = (inputs[name].reshape(len(x), 1, -1) for name in ("ropeCos", "ropeSin"))
-    half = partial(rounded, dtype=cos.dtype)
+    dtype, nope = inputs["weightUk"].dtype, inputs["weightUk"].shape[1]
+    half = partial(rounded, dtype=dtype)
+
+    def rotated(values: np.ndarray) -> np.ndarray:
+        if "ropeCos" not in inputs:
+            return values
+        cos, sin = (inputs[name].reshape(len(x), 1, -1) for name in ("ropeCos", "ropeSin"))
+        return interleave_rope(values, cos, sin)
 
     def weight(name: str) -> np.ndarray:
         return inputs[f"weight{name}"].astype(float) * inputs.get(f"dequantScaleW{name}", 1.0)
@@ -75,11 +81,11 @@ def mla_prolog(inputs: Mapping[str, np.ndarray], p: Any) -> dict[str, np.ndarray
     norm = norm * p.qc_qr_scale * inputs.get("smoothScalesCq", 1)
     norm, step = dynamic_quant(norm) if p.weight_quant_mode else (half(norm), np.ones(len(x)))
     heads = (norm * step[:, None] @ weight("UqQr")).reshape(len(x), len(inputs["weightUk"]), -1)
-    query = transpose_batch_matmul(half(heads[..., :-64]), inputs["weightUk"], (1, 0, 2), 1)
-    query_rope, scale = interleave_rope(heads[..., -64:], cos, sin), np.zeros(1)
-    kv = {"kv": (x @ weight("DkvKr"))[:, None], "gamma": inputs["rmsnormGammaCkv"]}
-    key, latent = kv_rms_norm_rope(kv | {"cos": cos, "sin": sin}, p.rmsnorm_epsilon_ckv)
-    latent = latent * p.kc_scale
+    query = transpose_batch_matmul(half(heads[..., :nope]), inputs["weightUk"], (1, 0, 2), 1)
+    query_rope, scale = rotated(heads[..., nope:]), np.zeros(1)
+    latent, key = np.split((x @ weight("DkvKr"))[:, None], [512], axis=-1)
+    latent = rms_norm(latent, inputs["rmsnormGammaCkv"], p.rmsnorm_epsilon_ckv)[0] * p.kc_scale
+    key = rotated(key)
     if p.kv_cache_quant_mode == 1:
         factor = float(inputs["quantScaleCkv"].flat[0])
         latent, (query, scale) = steps(latent * factor), dynamic_quant(half(query))
@@ -89,7 +95,7 @@ def mla_prolog(inputs: Mapping[str, np.ndarray], p: Any) -> dict[str, np.ndarray
     elif p.kv_cache_quant_mode == 3:
         edges = np.abs(latent).reshape(len(x), 1, 4, -1).max(-1) * inputs.get("kNopeClipAlpha", 1)
         codes = np.rint(127 * latent / edges.repeat(128, -1)).clip(-127, 127).astype(np.int8)
-        parts = codes, key.astype(cos.dtype), (edges / 127).astype(np.float32)
+        parts = codes, key.astype(dtype), (edges / 127).astype(np.float32)
         latent = np.concatenate([part.view(np.int8) for part in parts], axis=-1)
 
     def stored(name: str, rows: np.ndarray) -> np.ndarray:

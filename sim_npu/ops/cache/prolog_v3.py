@@ -4,22 +4,24 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from types import SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 
 from sim_npu.errors import Hazard
-from sim_npu.gate import Call, Sizes
+from sim_npu.gate import Call, Rule, Sizes, Stage
 from sim_npu.kernels import prolog as kernels
-from sim_npu.ops.cache import cache_modes
+from sim_npu.ops.cache import cache_modes, prolog_calls
 from sim_npu.ops.cache.slots import Cache, check_slots
 from sim_npu.ops.cache.tables import ranks_within
-from sim_npu.ops.define import ANY, Declared, Require, Rules, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define import ANY, Declared, Require, Rules, T, Tensors, Work, register
 from sim_npu.ops.define.groups import BAD_GROUPS
 from sim_npu.ops.define.params import Bool, Float, Int, Text, param
 from sim_npu.ops.define.poison import check_indices
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Write, Writes
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS
+from sim_npu.ops.define.unmodelled import only
 from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import prolog as reference
 
@@ -34,22 +36,6 @@ _KV = ("weightDkvKr", "dequantScaleWDkvKr")
 _LATENT = (*_KV, "rmsnormGammaCkv", "quantScaleCkv", "kNopeClipAlpha")
 _WEIGHTS = (*_QUERY, *_LATENT, "quantScaleCkr")
 BY_ROW = Tolerance(2**-7, "rms")  # An activation one int8 step off moves a whole row.
-_SCALES = (
-    "dequant_scale_x dequant_scale_w_dq dequant_scale_w_uq_qr dequant_scale_w_dkv_kr "
-    "quant_scale_ckv quant_scale_ckr smooth_scales_cq actual_seq_len k_nope_clip_alpha"
-)
-_DTYPES = ("token_x", "weight_dq", "weight_uq_qr", "weight_dkv_kr", "kv_cache")
-ARGUMENTS = (
-    "Tensor token_x, Tensor weight_dq, Tensor weight_uq_qr, Tensor weight_uk, "
-    "Tensor weight_dkv_kr, Tensor rmsnorm_gamma_cq, Tensor rmsnorm_gamma_ckv, Tensor rope_sin, "
-    "Tensor rope_cos, Tensor{} kv_cache, Tensor{} kr_cache, *, Tensor? cache_index=None, "
-    + "".join(f"Tensor? {name}=None, " for name in _SCALES.split())
-    + "float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, str cache_mode='PA_BSND', "
-    "bool query_norm_flag=False, int weight_quant_mode=0, int kv_cache_quant_mode=0, "
-    "int query_quant_mode=0, int ckvkr_repo_mode=0, int quant_scale_repo_mode=0, "
-    "int tile_size=128, float qc_qr_scale=1.0, float kc_scale=1.0"
-    + "".join(f", int? {name}_dtype=None" for name in _DTYPES)
-)
 
 
 @register
@@ -63,6 +49,9 @@ class MlaPrologV3(Declared):
 
     An int8 query has a scale for each token and head. Its RoPE part is divided by that scale and
     multiplied by quantScaleCkv; a query of zeros has scale 0, and is not divided.
+
+    A model without RoPE channels has no tables and no queryRope, and its heads are 256 wide. It
+    is known to be taken only in the modes (2, 3, 0), where a row of the cache has 528 bytes.
     """
 
     rmsnorm_epsilon_cq: float = param(1e-5, Float(), "Added to the query's mean square.")
@@ -77,7 +66,11 @@ class MlaPrologV3(Declared):
     tile_size: int = param(128, Int(), "Must be 128.")
     qc_qr_scale: float = param(1.0, Float(), "Multiplies the normalised query.")
     kc_scale: float = param(1.0, Float(), "Multiplies the normalised latent.")
+    rope_dim: int = param(64, Int(), "The RoPE channels: 64, or 0 for a model without any.")
 
+    head_rule: ClassVar = Require(
+        "head-count", "heads in (1, 2, 4, 8, 16, 32, 64, 128)", "Pad the heads."
+    )
     prefix, spaced, checks = "prolog-v3", CACHES, (*cache_modes.CHECKS, BAD_GROUPS)
     modes = {
         "plain": {"query_norm_flag": True, "qc_qr_scale": 2.0, "kc_scale": 0.5},
@@ -86,11 +79,7 @@ class MlaPrologV3(Declared):
     }
     sizes = {"tokens": 3, "heads": 2, "hidden": 1024, "rank": 1536, "nope": 128, "page_size": 32}
     work = Work(kind="matmul")
-    torch = TorchCall(
-        f"npu::npu_mla_prolog_v3({ARGUMENTS.format('(a!)', '(b!)')}) "
-        "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-        returns=("query", "queryRope", "dequantScaleQNope", "queryNorm", "dequantScaleQNorm"),
-    )
+    torch = prolog_calls.V3
 
     @property
     def _by_page(self) -> bool:
@@ -102,16 +91,19 @@ class MlaPrologV3(Declared):
         outer, inner = ("int8" if int8 else "bf16" for int8 in (weights == 2, weights > 0))
         rows = "pages page_size" if self.cache_mode.startswith("PA") else "..."
         rope = T(f"{rows} 1 64", "int8" if cache == 2 else "bf16")
+        up, down = f"heads*(nope+{self.rope_dim})", 512 + self.rope_dim
+        tables = dict.fromkeys(("ropeSin", "ropeCos"), T("... 64", "bf16", fill=(-1, 1)))
+        row = 528 + 2 * self.rope_dim if cache == 3 else 512
         inputs = {
             "tokenX": T("... hidden", outer),
             "weightDq": T("hidden rank", outer, fill="hidden**-0.5"),
-            "weightUqQr": T("rank heads*(nope+64)", inner, fill="rank**-0.5", shape_rule="heads"),
+            "weightUqQr": T(f"rank {up}", inner, fill="rank**-0.5", shape_rule="heads"),
             "weightUk": T("heads nope 512", "bf16", fill="nope**-0.5"),
-            "weightDkvKr": T("hidden 576", outer, fill="hidden**-0.5"),
+            "weightDkvKr": T(f"hidden {down}", outer, fill="hidden**-0.5"),
             "rmsnormGammaCq": T("rank", "bf16", fill=GAINS),
             "rmsnormGammaCkv": T("512", "bf16", fill=GAINS),
-            **dict.fromkeys(("ropeSin", "ropeCos"), T("... 64", "bf16", fill=(-1, 1))),
-            "kvCache": T(f"{rows} 1 {656 if cache == 3 else 512}", "int8" if cache else "bf16"),
+            **(tables if self.rope_dim else {}),
+            "kvCache": T(f"{rows} 1 {row}", "int8" if cache else "bf16"),
             "krCache": T(dtype=ANY, optional=True, fill=None) if cache == 3 else rope,
         }
         if self.cache_mode.startswith("PA"):
@@ -122,9 +114,9 @@ class MlaPrologV3(Declared):
         for needed, name, scale in (
             (weights == 2, "dequantScaleX", T("rows 1", "float", fill=(0.01, 0.02))),
             (weights == 2, "dequantScaleWDq", small("1 rank")),
-            (weights > 0, "dequantScaleWUqQr", small("1 heads*(nope+64)", shape_rule="heads")),
-            (weights == 2, "dequantScaleWDkvKr", small("1 576")),
-            (cache in (1, 2), "quantScaleCkv", large("1" if cache == 1 else "1 512")),
+            (weights > 0, "dequantScaleWUqQr", small(f"1 {up}", shape_rule="heads")),
+            (weights == 2, "dequantScaleWDkvKr", small(f"1 {down}")),
+            (cache in (1, 2), "quantScaleCkv", large("1 | 1 1" if cache == 1 else "1 512")),
             (cache == 2, "quantScaleCkr", large("1 64")),
             (weights > 0, "smoothScalesCq", T("1 rank", "float", optional=True, fill=GAINS)),
             (cache == 3, "kNopeClipAlpha", T("1", "float", optional=True, fill=(0.8, 0.9))),
@@ -140,7 +132,7 @@ class MlaPrologV3(Declared):
         caches = CACHES[: 1 if self.kv_cache_quant_mode == 3 else 2]
         outputs = {
             "query": rows("... heads 512", self.query_quant_mode),
-            "queryRope": rows("... heads 64", False),
+            **({"queryRope": rows("... heads 64", False)} if self.rope_dim else {}),
             **{f"{name}Out": T(self.inputs[name].axes, in_place=name) for name in caches},
         }
         if self.query_quant_mode:
@@ -156,8 +148,10 @@ class MlaPrologV3(Declared):
         modes = "(weight_quant_mode, kv_cache_quant_mode, query_quant_mode)"
         tiled = "ckvkr_repo_mode == quant_scale_repo_mode == (kv_cache_quant_mode == 3)"
         other = "For other sizes, build the projections from single operators."
-        rules = [
+        widths = "nope in (128, 192)" if self.rope_dim else "nope == 256"
+        rules: list[Require | Rule] = [
             Require("modes", f"{modes} in {_MODES}", "Choose one of those."),
+            Require("rope", "rope_dim in (0, 64)", other),
             Require("cache-mode", f"cache_mode in {_CACHE_MODES}", "Choose one of those."),
             Require("tiles", f"{tiled} and tile_size == 128", "Set both with cache mode 3."),
             Require(
@@ -165,10 +159,15 @@ class MlaPrologV3(Declared):
             ),
             Require("token-rank", "tokenX.rank in (2, 3)", "View it as [tokens, hidden]."),
             Require("hidden", "hidden in (*range(1024, 8193, 1024), 7680)", other),
-            Require("query-rank", "rank in (1536, 2048) and nope in (128, 192)", other),
-            Require("head-count", "heads in (1, 2, 4, 8, 16, 32, 64, 128)", "Pad the heads."),
+            Require("query-rank", f"rank in (1536, 2048) and {widths}", other),
+            self.head_rule,
             Require("page-size", "page_size % nz_strip(kvCache.dtype) == 0", "Use pages of 128."),
         ]
+        if not self.rope_dim:
+            known = (self.weight_quant_mode, self.kv_cache_quant_mode) == (2, 3)
+            text = "in the modes (2, 3, 0) if there are no RoPE channels"
+            name = f"{self.prefix}.modelled-rope"
+            rules.append(only(name, text, lambda _: not known and "others", Stage.CREATE))
         if self._by_page:
             whole = "(dim(tokenX, 0), (dim(tokenX, 1) + page_size - 1) / page_size)"
             pages = f"actualSeqLen if tokenX.rank == 2 else cacheIndex.shape == {whole}"
@@ -192,11 +191,11 @@ class MlaPrologV3(Declared):
         if "cacheIndex" not in call:
             return np.arange(plan["rows"])
         if not self._by_page:
-            return call.array("cacheIndex").ravel()
+            return call.array("cacheIndex").ravel().astype(np.int64, copy=False)
         lengths, size = self._lengths(call), plan["page_size"]
         pages, (page, row) = -(-lengths // size), np.divmod(ranks_within(lengths), size)
         ids = call.array("cacheIndex").ravel()[(pages.cumsum() - pages).repeat(lengths) + page]
-        return ids.clip(-1, 2**40) * size + row
+        return ids.astype(np.int64).clip(-1, 2**40) * size + row
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         if self._by_page:
@@ -250,9 +249,10 @@ class MlaPrologV3(Declared):
         return Cost(2 * plan["rows"] * weights, moved + plan["rows"] * row)
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
-        """The half type is always bf16."""
+        """The half type is always bf16, and `nope` is 256 if there are no RoPE channels."""
         used = -(-size.tokens // size.page_size)
         vars(size).update({"...": size.tokens}, rows=size.tokens, pages=used + 1, entries=used)
+        size.nope = size.nope if self.rope_dim else 256
         arrays = dict(super().draw(rng, dtype, size))
         if self._by_page:
             arrays["cacheIndex"] = rng.permutation(size.pages)[:used]

@@ -60,7 +60,7 @@ class _Binding:
         if any("List[Tensor]" in str(each.type) for each in schema.arguments):
             raise ValueError(f"{operator.__name__}: give each input a Tensor, not a Tensor[].")
         self.returns_list = [isinstance(each.type, torch.ListType) for each in schema.returns]
-        self.check = irregular.CHECKS.get(self.name)
+        self.check, self.finish = irregular.CHECKS.get(self.name), irregular.RESULTS.get(self.name)
         self.launch: Any = bridge.zeros if self.name in irregular.ZEROING else bridge.launch
         backward = self.backward if call.gradient else None
         options: dict[str, Any] = {"hides_writes": True, "backward": backward}
@@ -108,6 +108,8 @@ class _Binding:
         if returned:
             like = results[0].new_empty
             results = [like(0, dtype=torch.float32) if x is None else results[x] for x in returned]
+        if self.finish:
+            results = self.finish(results)
         if (count := len(self.returns_list)) == 1:
             return results if self.returns_list[0] else results[0]
         return (*results, *[None] * count)[:count] or None

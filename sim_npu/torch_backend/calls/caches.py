@@ -10,7 +10,7 @@ import torch
 
 from sim_npu import ops
 from sim_npu.errors import UnsupportedError
-from sim_npu.ops.cache.prolog_v3 import ARGUMENTS as PROLOG
+from sim_npu.ops.cache.prolog_calls import ARGUMENTS as PROLOG
 from sim_npu.tensor import Format
 from sim_npu.torch_backend.calls.bridge import copy_of, format_of, launch, made, unsupported
 from sim_npu.torch_backend.calls.overloads import Implementation, define

@@ -65,6 +65,7 @@ CHECKS: dict[str, Callable[[str, SimpleNamespace], None]] = {
     "npu_interleave_rope": _all_nd,
     "npu_mla_prolog_v2": _nz_weights,
     "npu_mla_prolog_v3": _nz_weights,
+    "mla_prolog": _nz_weights,
     "batch_matmul_transpose": _bare_addresses,
     "bgmv_shrink": _bare_addresses,
     "bgmv_expand": _bare_addresses,
@@ -78,3 +79,16 @@ ZEROING = (
     *("npu_moe_token_permute", "npu_moe_token_unpermute"),
 )
 """Those of them for which `bridge.zeros` takes the place of `bridge.launch`."""
+
+
+def _with_rope(results: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A query's RoPE part keeps its dtype and axes when it has no channels. Clients join them."""
+    query, rope, *others = results
+    return [query, rope if rope.ndim > 1 else query.new_empty(*query.shape[:-1], 0), *others]
+
+
+RESULTS: dict[str, Callable[[list[torch.Tensor]], list[torch.Tensor]]] = {
+    "npu_mla_prolog_v3": _with_rope,
+    "mla_prolog": _with_rope,
+}
+"""And what becomes of their results."""
