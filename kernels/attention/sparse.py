@@ -11,10 +11,13 @@ from jax.typing import ArrayLike, DTypeLike
 from ..core.bits import Bits, Operand, in_place, narrow, rearrange, rounded, widen
 from ..core.products import factor, in_bfloat16, matmul
 from ..core.programs import jit
+from ..quant import per_row_int8
 from .checks import expect
 from .decode import Indices, mla_decode
 
 _PAGE = 128
+TILE = 128
+"""The channels of an int8 row that share a scale."""
 
 
 def mla_sparse(
@@ -113,3 +116,10 @@ def dequantise_tiles(codes: Bits, scales: Bits, *, dtype: DTypeLike) -> tuple[Bi
     """int8 `codes` [N, C] times a scale [N, tiles] for each run of them."""
     tiles = widen(codes).reshape(*scales.shape, -1) * widen(scales)[..., None]
     return (narrow(tiles.reshape(codes.shape), dtype),)
+
+
+def quantise_tiles(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The reverse: `x` [N, C] as int8 codes, and a scale for each `TILE` of them or fewer."""
+    whole = jnp.pad(x, ((0, 0), (0, -x.shape[1] % TILE)))
+    codes, scales = per_row_int8(whole.reshape(len(x), -1, TILE))
+    return codes.reshape(whole.shape)[:, : x.shape[1]], scales[..., 0]

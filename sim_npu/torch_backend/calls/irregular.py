@@ -13,6 +13,7 @@ import torch
 from sim_npu.tensor import Format
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls.modes import in_earnest
+from sim_npu.torch_backend.calls.pooling import check_pooling
 from sim_npu.torch_backend.calls.refusals import SECOND_RANGE, SECOND_TABLE
 from sim_npu.torch_backend.calls.wrapping import (
     check_strides,
@@ -80,6 +81,8 @@ CHECKS: dict[str, Callable[[str, SimpleNamespace], None]] = {
     "npu_rms_norm_cast": _has_rows,
     "npu_rms_norm_dynamic_quant": _has_rows,
     "npu_kv_rmsnorm_rope_cache": _all_nd,
+    "compressor": check_pooling,
+    "key_pool": check_pooling,
     "npu_dynamic_quant": _all_nd,
     "npu_interleave_rope": _all_nd,
     "npu_mla_prolog_v2": _nz_weights,
@@ -106,8 +109,15 @@ def _with_rope(results: list[torch.Tensor]) -> list[torch.Tensor]:
     return [query, rope if rope.ndim > 1 else query.new_empty(*query.shape[:-1], 0), *others]
 
 
+def _bfloat16_scores(results: list[torch.Tensor]) -> list[torch.Tensor]:
+    """They have that dtype even if there are none."""
+    indices, scores = results
+    return [indices, scores if scores.ndim > 1 else scores.new_empty(0, dtype=torch.bfloat16)]
+
+
 RESULTS: dict[str, Callable[[list[torch.Tensor]], list[torch.Tensor]]] = {
     "npu_mla_prolog_v3": _with_rope,
     "mla_prolog": _with_rope,
+    "npu_quant_lightning_indexer_v2": _bfloat16_scores,
 }
 """And what becomes of their results."""

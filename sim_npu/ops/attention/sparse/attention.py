@@ -1,6 +1,5 @@
 """Latent attention over the positions that a list selects, by the kernel of dense MLA."""
 
-import math
 from collections.abc import Collection, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +12,8 @@ from sim_npu.kernels import Bits, mla_decode
 from sim_npu.kernels.attention.sparse import peak_scores
 from sim_npu.kernels.core.threads import in_threads
 from sim_npu.ops.attention.sequences import query_spread
-from sim_npu.ops.attention.sparse.requests import CHECKS, Requests, Sparse
+from sim_npu.ops.attention.sparse.layouts import CHECKS, Windowed, query_rows, sample_lengths
+from sim_npu.ops.attention.sparse.requests import Requests
 from sim_npu.ops.attention.sparse.selection import AFTER_END, UNREAD, Selection
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define import Require, Rules, T, Tensors, Work
@@ -21,7 +21,7 @@ from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, taint, uninitialised
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Writes
 from sim_npu.ops.define.rows import as_operand, padded, row_taint, to_numpy
-from sim_npu.ops.define.samples import draw, lengths_array
+from sim_npu.ops.define.samples import draw
 from sim_npu.reference.attention import sparse as reference
 from sim_npu.tensor.buffer import bucket
 
@@ -31,7 +31,7 @@ IGNORED_VALUE = Check(
     "The value differs from the key, but the key's latents serve as values.",
     "Pass the key as the value.",
 )
-LATENT, ROPE, ROW_BYTES = 512, 64, 656
+LATENT, ROPE = 512, 64
 KEYS_AS_VALUES = 4
 """Up to this size of entry the device never reads the value."""
 _PAGE, _CHECKED_ROWS = 128, 256
@@ -39,7 +39,7 @@ _NOTHING = -2e38
 """The largest score of a row that sees keys and selects none."""
 
 
-class SelectedAttention(Sparse):
+class SelectedAttention(Windowed):
     """It reads a half-precision cache, unless a subclass gathers from another."""
 
     scale_value: float = param(1.0, Float(), "Multiplies the scores.")
@@ -50,6 +50,7 @@ class SelectedAttention(Sparse):
     fork: bool = param(False, Bool(), "Whether this is vLLM-Ascend's version.")
 
     prefix, spaced = "sparse-attention", ("key", "value", "keyRope")
+    head_counts = "heads <= 64 or heads == 128"
     work = Work(kind="sparse_attention")
     checks = (*CHECKS, AFTER_END, UNREAD, IGNORED_VALUE)
     sizes = {"lengths": (300, 40), "q_lengths": 2, "top_k": 128, "block_size": 128}
@@ -75,7 +76,7 @@ class SelectedAttention(Sparse):
                 "fork or not return_softmax_lse or layout_key != 'PA_BSND'",
                 "Only vLLM-Ascend's version gives them for a paged cache.",
             ),
-            Require("heads", "heads <= 64 or heads == 128", "Pad or split the heads."),
+            Require("heads", self.head_counts, "Pad or split the heads."),
             Require("head-count", "head_num in (0, heads)", "Correct headNum."),
             Require("entry-pages", "block_size % sparse_block_size == 0", sizes),
         ]
@@ -86,21 +87,33 @@ class SelectedAttention(Sparse):
 
     def _gather(self, requests: Requests, slots: np.ndarray) -> list[np.ndarray]:
         """The latents and rotary keys in these rows, and the values if they are other tensors."""
-        return [requests.read(x, slots) for x in ("key", "keyRope", *["value"] * self._reads_value)]
+        key, *value = (requests.read(x, slots) for x in ("key", *["value"] * self._reads_value))
+        has_rope = "keyRope" in requests.call
+        return [key, requests.read("keyRope", slots) if has_rope else no_rope(key), *value]
 
     def _query(self, call: Call) -> list[np.ndarray]:
-        return [call.array("query"), call.array("queryRope")]
+        query = call.array("query")
+        return [query, call.array("queryRope") if "queryRope" in call else no_rope(query)]
+
+    def _empty_sum(self, entries: int, visible: int) -> int:
+        """The sum of weights of a row that sees keys and selects none."""
+        return 1
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         yield from super().sanitize(call, plan)
-        requests, poison = self.requests(call, plan), taint(call, "sparseIndices", rows=_rows(call))
+        requests, poison = (
+            self.requests(call, plan),
+            taint(call, "sparseIndices", rows=query_rows(call)),
+        )
         used = requests.rows[requests.visible > 0]
-        if padding := taint(call, "query", rows=_rows(call)):  # The indexer gives it valid keys.
+        if padding := taint(
+            call, "query", rows=query_rows(call)
+        ):  # The indexer gives it valid keys.
             used = used[~padding.rows[used]]
         if poison and (wrong := used[poison.rows[used]]).size:
             problem = f"row {wrong[0]} is {uninitialised(poison.origin)}"
             yield POISONED_INDEX.found(call, f"{call.label('sparseIndices')}: {problem}")
-        key, value = call.buffer("key"), call.buffer("value")
+        key, value = call.buffer("key"), call.buffer("value" if "value" in call else "key")
         ignored = not self._reads_value and (key.root, key.offset) != (value.root, value.offset)
         call.followed.add("value")  # Unless it is read, its poison does not matter.
         suspects = requests.suspect("key", "keyRope", *["value"] * self._reads_value)
@@ -140,7 +153,8 @@ class SelectedAttention(Sparse):
         def attend(at: int) -> None:
             _, positions = Selection(requests, slice(at, at + 1), block).positions()
             if not len(positions):
-                peaks[at], sums[at] = (_NOTHING, 1) if requests.visible[at] else (0, 0)
+                if seen := requests.visible[at]:
+                    peaks[at], sums[at] = _NOTHING, self._empty_sum(plan["count"], seen)
                 return
             size, count = bucket(len(positions), _PAGE), np.array([len(positions)], np.int32)
             slots = np.resize(requests.slots(requests.owner[at], positions), size)
@@ -166,30 +180,29 @@ class SelectedAttention(Sparse):
 
     def cost(self, call: Call, plan: Sizes) -> Cost:
         """For full lists."""
-        keys = _rows(call) * min(plan["count"] * self.sparse_block_size, self._reach(call, plan))
-        moved = keys * (ROW_BYTES if "keyRope" not in call else 2 * (LATENT + ROPE))
+        keys = query_rows(call) * min(
+            plan["count"] * self.sparse_block_size, self._reach(call, plan)
+        )
+        width = call.dim("query", -1) + ROPE * ("queryRope" in call)
+        row = call.dim("key", -1) + ROPE * ("keyRope" in call)
+        moved = keys * row * call["key"].dtype.numpy.itemsize
         moved += sum(call[slot].nbytes for slot in ("query", "sparseIndices", "attentionOut"))
-        return Cost(2 * keys * plan["heads"] * (2 * LATENT + ROPE), moved)
+        return Cost(2 * keys * plan["heads"] * (width + LATENT), moved)
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         lengths, lead = self._layout_sample(rng, size)
-        keys = lengths_array(size.lengths, "lengths")
-        queries = lengths_array(size.q_lengths, "q_lengths", len(keys))
+        queries, keys = sample_lengths(size)
         lists = draw(rng, (*lead["query"], 1, size.top_k), np.int32, (-1, -1))
         owners = np.arange(len(keys)).repeat(queries)
         for row, (b, i) in enumerate(zip(owners, ranks_within(queries), strict=True)):
-            seen = max(keys[b] - (queries[b] - 1 - i) * (self.sparse_mode == 3), 0)
+            seen = max(keys[b] - (queries[b] - 1 - i) * self._causal, 0)
             entries = rng.permutation(-(-seen // self.sparse_block_size))[: size.top_k]
             own = lists[row] if self.layout_query == "TND" else lists[b, i]
             own[0, : len(entries)] = entries
         spread = query_spread(self.scale_value, LATENT + ROPE)
         query = draw(rng, (*lead["query"], self.head_num or 16, LATENT + ROPE), dtype, spread)
-        arrays = {
-            **lengths,
-            "sparseIndices": lists,
-            **self._operands(rng, query, (*lead["key"], 1)),
-        }
-        return {name: arrays[name] for name in self.inputs}
+        operands = self._operands(rng, query, (*lead["key"], 1))
+        return self._drawn({**lengths, "sparseIndices": lists, **operands})
 
     def _operands(
         self, rng: np.random.Generator, query: np.ndarray, rows: tuple[int, ...]
@@ -201,15 +214,16 @@ class SelectedAttention(Sparse):
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         options = self.scale_value, self.sparse_block_size
-        results = reference.attention(inputs, *options, causal=self.sparse_mode == 3)
+        results = reference.attention(inputs, *options, causal=self._causal)
         return results[: len(self.outputs)]
 
     def tolerance(self, descs: Any, output: str) -> Tolerance:
         return super().tolerance(descs, output) if output == "attentionOut" else Tolerance(2**-14)
 
 
-def _rows(call: Call) -> int:
-    return math.prod(call["query"].shape[:-2])
+def no_rope(rows: np.ndarray) -> np.ndarray:
+    """Rotary parts for rows that have none. Zeros add nothing to a score, and need no new program."""
+    return np.zeros((*rows.shape[:-1], ROPE), rows.dtype)
 
 
 def _viewed(x: Bits, *shape: int) -> Bits:

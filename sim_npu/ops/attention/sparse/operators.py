@@ -1,21 +1,24 @@
 """Sparse attention over a half-precision cache, and over an int8 one."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from sim_npu.gate import Call
-from sim_npu.kernels.attention.sparse import dequantise_tiles
-from sim_npu.ops.attention.sparse.attention import LATENT, ROPE, ROW_BYTES, SelectedAttention
-from sim_npu.ops.attention.sparse.requests import KEY_LENGTHS, PAGED, WINDOW, Requests
+from sim_npu.kernels.attention.sparse import TILE, dequantise_tiles
+from sim_npu.ops.attention.sparse.attention import LATENT, ROPE, SelectedAttention, no_rope
+from sim_npu.ops.attention.sparse.layouts import KEY_LENGTHS, WINDOW
+from sim_npu.ops.attention.sparse.requests import PAGED, Requests
 from sim_npu.ops.define import Require, Rules, T, Tensors, TorchCall, register
-from sim_npu.ops.define.params import Int, param
+from sim_npu.ops.define.params import Bool, Int, param
 from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.define.rows import map_rows
 from sim_npu.ops.define.samples import draw
 from sim_npu.ops.define.torch_call import is_fork
+from sim_npu.ops.define.unmodelled import only
+from sim_npu.reference.attention import sparse as reference
 
-TILE = 128
 _MODE = PAGED | {"head_num": 16, "scale_value": 192**-0.5}
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor sparse_indices, float scale_value"
 _LENGTHS = (
@@ -23,6 +26,12 @@ _LENGTHS = (
     "Tensor? actual_seq_lengths_kv=None"
 )
 _LAYOUTS = f"int sparse_block_size=1, str layout_query='BSND', str layout_kv='BSND', {WINDOW}"
+_ROWS = "int quant_scale_repo_mode=1, int tile_size=128, int rope_head_dim=64"
+_FORKED_INT8 = (
+    f"{_OPERANDS}, *, int key_quant_mode=1, int value_quant_mode=1, "
+    f"Tensor? key_dequant_scale=None, Tensor? value_dequant_scale=None, {_LENGTHS}, {_LAYOUTS}, "
+    f"int attention_mode=2, {_ROWS}, bool return_softmax_lse=False"
+)
 _torch_call = partial(
     TorchCall,
     names={"layout_kv": "layout_key", "actual_seq_lengths_kv": KEY_LENGTHS},
@@ -38,7 +47,8 @@ class SparseFlashAttention(SelectedAttention):
     A list ends at its first -1, and no more entries are read than the query can see. A position
     that it cannot see is dropped, and a repeated one counts twice. A row without a position gives
     0. `value` is read only if an entry selects more than 4 positions. Lengths are as for
-    LightningIndexer. The log-sum-exp is `softmaxMax + log(softmaxSum)`.
+    LightningIndexer. The log-sum-exp is `softmaxMax + log(softmaxSum)`. With `fork`, both rotary
+    inputs may be left out.
     """
 
     modes = {
@@ -48,25 +58,49 @@ class SparseFlashAttention(SelectedAttention):
     }
     torch = _torch_call(
         *(
-            f"{space}::npu_sparse_flash_attention({_OPERANDS}, *, {_LENGTHS}, "
+            f"{space}::npu_sparse_flash_attention({operands}, *, {_LENGTHS}, "
             f"Tensor? query_rope=None, Tensor? key_rope=None, {_LAYOUTS}, "
             f"int attention_mode={mode}, bool return_softmax_lse=False{tail}) "
             "-> (Tensor, Tensor, Tensor)"
-            for space, mode, tail in (("npu", 0, ", Tensor? sinks=None"), ("_C_ascend", 2, ""))
+            for space, operands, mode, tail in (
+                (
+                    "npu",
+                    _OPERANDS.replace("Tensor value", "Tensor? value"),
+                    0,
+                    ", Tensor? sinks=None",
+                ),
+                ("_C_ascend", _OPERANDS, 2, ""),
+            )
         ),
     )
 
     @property
     def inputs(self) -> Tensors:
-        latents = T(f"{self._keys} 1 {LATENT}")
+        latents = f"{self._keys} 1 {LATENT}"
         return {
             "query": T(f"{self._rows} heads {LATENT}", fix="Pass the rotary parts apart."),
-            **dict.fromkeys(("key", "value"), latents),
+            "key": T(latents),
+            "value": T(latents, optional=True),
             "sparseIndices": T(f"{self._rows} 1 count", "int32"),
-            "queryRope": T(f"{self._rows} heads {ROPE}"),
-            "keyRope": T(f"{self._keys} 1 {ROPE}"),
-            **self._lengths,
+            "queryRope": T(f"{self._rows} heads {ROPE}", optional=True),
+            "keyRope": T(f"{self._keys} 1 {ROPE}", optional=True),
+            **self._lengths(),
         }
+
+    @property
+    def rules(self) -> Rules:
+        both = "(queryRope is None) == (keyRope is None)"
+        forked = "Only vLLM-Ascend's version does without them. Pass zeros."
+        return [
+            *super().rules,
+            Require("rotary-pair", both, "Pass both, or neither."),
+            Require("rotary-inputs", "fork or queryRope is not None", forked),
+            only(
+                f"{self.prefix}.modelled-value",
+                "with a value where entries are large enough to read it",
+                lambda call: self._reads_value and "value" not in call and "none",
+            ),
+        ]
 
 
 @register
@@ -84,34 +118,31 @@ class KvQuantSparseFlashAttention(SelectedAttention):
     tile_size: int = param(TILE, Int(), "Must be 128.")
     rope_head_dim: int = param(ROPE, Int(), "Must be 64.")
 
+    rope_widths = "rope_head_dim == 64"
     modes = {"paged": _MODE | {"sparse_block_size": 2}}
     torch = _torch_call(
         f"npu::npu_kv_quant_sparse_flash_attention({_OPERANDS}, int key_quant_mode, "
         "int value_quant_mode, *, Tensor? key_dequant_scale=None, "
         f"Tensor? value_dequant_scale=None, {_LENGTHS}, {_LAYOUTS}, int attention_mode=0, "
-        "int quant_scale_repo_mode=1, int tile_size=128, int rope_head_dim=64, "
-        "int? key_dtype=None, int? value_dtype=None, Tensor? sinks=None) -> Tensor",
-        f"_C_ascend::npu_kv_quant_sparse_flash_attention({_OPERANDS}, *, int key_quant_mode=1, "
-        "int value_quant_mode=1, Tensor? key_dequant_scale=None, "
-        f"Tensor? value_dequant_scale=None, {_LENGTHS}, {_LAYOUTS}, int attention_mode=2, "
-        "int quant_scale_repo_mode=1, int tile_size=128, int rope_head_dim=64, "
-        "bool return_softmax_lse=False) -> (Tensor, Tensor, Tensor)",
+        f"{_ROWS}, int? key_dtype=None, int? value_dtype=None) -> Tensor",
+        f"_C_ascend::npu_kv_quant_sparse_flash_attention({_FORKED_INT8}) "
+        "-> (Tensor, Tensor, Tensor)",
     )
 
     @property
     def inputs(self) -> Tensors:
-        row = f"{self._keys} 1 {ROW_BYTES}"
+        row = f"{self._keys} 1 {LATENT + 2 * self.rope_head_dim + 4 * LATENT // TILE}"
         return {
-            "query": T(f"{self._rows} heads {LATENT + ROPE}"),
+            "query": T(f"{self._rows} heads {LATENT + self.rope_head_dim}"),
             "key": T(row, "int8"),
             "value": T(f"{row} | {self._keys} 1 {LATENT}", "int8"),
             "sparseIndices": T(f"{self._rows} 1 count", "int32"),
-            **self._lengths,
+            **self._lengths(),
         }
 
     @property
     def rules(self) -> Rules:
-        rows = "(quant_scale_repo_mode, tile_size, rope_head_dim) == (1, 128, 64)"
+        rows = f"(quant_scale_repo_mode, tile_size) == (1, 128) and {self.rope_widths}"
         return [
             *super().rules,
             Require("quant-modes", "key_quant_mode == value_quant_mode == 2", "Pass 2 for both."),
@@ -124,21 +155,55 @@ class KvQuantSparseFlashAttention(SelectedAttention):
         return False
 
     def _gather(self, requests: Requests, slots: np.ndarray) -> list[np.ndarray]:
-        half = requests.call["query"].dtype.numpy
-        codes, rope, scales = np.hsplit(requests.read("key", slots), [LATENT, LATENT + 2 * ROPE])
-        kernel = partial(dequantise_tiles, dtype=half)
-        return [*map_rows(kernel, [codes, scales.view(np.float32)]), rope.view(half)]
+        half, cuts = requests.call["query"].dtype.numpy, [LATENT, LATENT + 2 * self.rope_head_dim]
+        codes, rope, scales = np.hsplit(requests.read("key", slots), cuts)
+        (key,) = map_rows(partial(dequantise_tiles, dtype=half), [codes, scales.view(np.float32)])
+        return [key, rope.view(half) if self.rope_head_dim else no_rope(key)]
 
     def _query(self, call: Call) -> list[np.ndarray]:
-        return np.split(call.array("query"), [LATENT], axis=-1)
+        query, rope = np.split(call.array("query"), [LATENT], axis=-1)
+        return [query, rope if self.rope_head_dim else no_rope(query)]
 
     def _operands(
         self, rng: np.random.Generator, query: np.ndarray, rows: tuple[int, ...]
     ) -> Arrays:
         parts = (
             draw(rng, (*rows, LATENT), np.int8),
-            draw(rng, (*rows, ROPE), query.dtype),
+            draw(rng, (*rows, ROPE), query.dtype)[..., : self.rope_head_dim],
             draw(rng, (*rows, LATENT // TILE), np.float32, (0.01, 0.02)),
         )
         key = np.concatenate([part.view(np.int8) for part in parts], axis=-1)
+        query = query[..., : LATENT + self.rope_head_dim].copy()
         return {"query": query, "key": key, "value": key}
+
+
+@register
+class KvQuantSparseFlashAttentionVllm(KvQuantSparseFlashAttention):
+    """vLLM-Ascend's later version of KvQuantSparseFlashAttention, which takes up to 128 heads.
+
+    With a `ropeHeadDim` of 0 the query is 512 wide and a row has 528 bytes. `TND` rows that no
+    request owns are 0. A row that sees keys and selects none has the sum of as many weights of 1
+    as it could have selected.
+    """
+
+    rope_head_dim: int = param(ROPE, Int(), "64 or 0.")
+    fork: bool = param(True, Bool(), "Whether this is vLLM-Ascend's version.")
+
+    head_counts, rope_widths = "heads <= 128", "rope_head_dim in (0, 64)"
+    modes = {"paged": _MODE, "plain": _MODE | {"rope_head_dim": 0, "return_softmax_lse": True}}
+    torch = _torch_call(
+        f"_C_ascend::npu_kv_quant_sparse_flash_attention_vllm({_FORKED_INT8}) "
+        "-> (Tensor attention_out, Tensor softmax_max, Tensor softmax_sum)"
+    )
+
+    @property
+    def _fills_spare_rows(self) -> bool:
+        return True
+
+    def _empty_sum(self, entries: int, visible: int) -> int:
+        return min(entries * self.sparse_block_size, visible)
+
+    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        options = self.scale_value, self.sparse_block_size
+        results = reference.attention(inputs, *options, causal=self._causal, counts_unselected=True)
+        return results[: len(self.outputs)]
