@@ -13,8 +13,15 @@ import torch
 from sim_npu.tensor import Format
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls.modes import in_earnest
+from sim_npu.torch_backend.calls.pooling import check_pooling
 from sim_npu.torch_backend.calls.refusals import SECOND_RANGE, SECOND_TABLE
-from sim_npu.torch_backend.calls.wrapping import check_strides, require_format, warn
+from sim_npu.torch_backend.calls.wrapping import (
+    check_strides,
+    require_contiguous,
+    require_elements,
+    require_format,
+    warn,
+)
 from sim_npu.torch_backend.tensors import memory
 
 
@@ -49,6 +56,18 @@ def _all_nd(call: str, a: SimpleNamespace) -> None:
     require_format(call, Format.ND, vars(a))
 
 
+def _bare_addresses(call: str, a: SimpleNamespace) -> None:
+    check_strides(call, vars(a))
+
+
+def _has_rows(call: str, a: SimpleNamespace) -> None:
+    require_elements(call, a, "x")
+
+
+def _contiguous_replicas(call: str, a: SimpleNamespace) -> None:
+    require_contiguous(call, a, "expert_replica_routing_table")
+
+
 def _nz_weights(call: str, a: SimpleNamespace) -> None:
     names = "weight_dq", "weight_uq_qr", "weight_dkv_kr"
     require_format(call, Format.FRACTAL_NZ, {name: vars(a)[name] for name in names})
@@ -56,12 +75,24 @@ def _nz_weights(call: str, a: SimpleNamespace) -> None:
 
 CHECKS: dict[str, Callable[[str, SimpleNamespace], None]] = {
     "npu_moe_init_routing_v2": _check_range,
+    "moe_gating_top_k_hash": _contiguous_replicas,
+    "npu_hc_pre_v2": _has_rows,
+    "npu_hc_post": _has_rows,
+    "npu_rms_norm_cast": _has_rows,
+    "npu_rms_norm_dynamic_quant": _has_rows,
     "npu_kv_rmsnorm_rope_cache": _all_nd,
+    "compressor": check_pooling,
+    "key_pool": check_pooling,
     "npu_dynamic_quant": _all_nd,
     "npu_interleave_rope": _all_nd,
     "npu_mla_prolog_v2": _nz_weights,
     "npu_mla_prolog_v3": _nz_weights,
-    "batch_matmul_transpose": lambda call, a: check_strides(call, vars(a)),
+    "mla_prolog": _nz_weights,
+    "batch_matmul_transpose": _bare_addresses,
+    "bgmv_shrink": _bare_addresses,
+    "bgmv_expand": _bare_addresses,
+    "sgmv_shrink": _bare_addresses,
+    "sgmv_expand": _bare_addresses,
 }
 """For calls that are bound from an operator's declaration: what comes before the launch."""
 
@@ -70,3 +101,23 @@ ZEROING = (
     *("npu_moe_token_permute", "npu_moe_token_unpermute"),
 )
 """Those of them for which `bridge.zeros` takes the place of `bridge.launch`."""
+
+
+def _with_rope(results: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A query's RoPE part keeps its dtype and axes when it has no channels. Clients join them."""
+    query, rope, *others = results
+    return [query, rope if rope.ndim > 1 else query.new_empty(*query.shape[:-1], 0), *others]
+
+
+def _bfloat16_scores(results: list[torch.Tensor]) -> list[torch.Tensor]:
+    """They have that dtype even if there are none."""
+    indices, scores = results
+    return [indices, scores if scores.ndim > 1 else scores.new_empty(0, dtype=torch.bfloat16)]
+
+
+RESULTS: dict[str, Callable[[list[torch.Tensor]], list[torch.Tensor]]] = {
+    "npu_mla_prolog_v3": _with_rope,
+    "mla_prolog": _with_rope,
+    "npu_quant_lightning_indexer_v2": _bfloat16_scores,
+}
+"""And what becomes of their results."""
