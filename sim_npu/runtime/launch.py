@@ -208,8 +208,7 @@ def _on(jax_device: Any, compute: Callable[[], Writes]) -> Writes:
 
 
 def _footprint(buffer: Buffer, write: Rows) -> Footprint:
-    at = write.at.copy()
-    return Footprint.rows(buffer.extent, write.data.nbytes // (len(at) or 1), lambda: at, len(at))
+    return buffer.footprint(write.data.nbytes // (len(write.at) or 1), write.at.copy())
 
 
 def _write_rows(

@@ -80,7 +80,7 @@ class BorrowedBuffer(Buffer):
             self.shadow.fill_range(0, array.nbytes, Mark.WRITTEN)
 
     def _row_view(self, row_bytes: int, at: np.ndarray) -> tuple[np.ndarray, Any]:
-        """The memory as rows, and the index of those `at`."""
+        """The memory as rows, or as equal pieces of rows, and the index of those `at`."""
         return self.memory[: self.nbytes // row_bytes * row_bytes].reshape(-1, row_bytes), at
 
     def write_rows(
@@ -95,12 +95,12 @@ class BorrowedBuffer(Buffer):
         if len(at):
             data = _flat_bytes(rows).reshape(len(at), -1)
             view, index = self._row_view(data.shape[1], at)
-            view[index] = data
+            view[index] = data.reshape(-1, view.shape[-1])
             self.shadow.write(data.shape[1], at, marks)
 
     def read_rows(self, at: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
         view, index = self._row_view(width * dtype.itemsize, at)
-        return view[index].view(dtype)
+        return view[index].view(dtype).reshape(len(at), width)
 
     def poison(self) -> None:
         self.root._reset(self.offset, self.offset + self.nbytes, poison=True)

@@ -15,6 +15,7 @@ from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.rows import put_rows, take_rows
 from sim_npu.tensor.extent import adjacent
+from sim_npu.tensor.footprint import Footprint
 from sim_npu.tensor.shadow import Mark, Shadow
 
 USE_AFTER_FREE = Check(
@@ -118,6 +119,10 @@ class Buffer:
 
     def overlaps(self, other: "Buffer") -> bool:
         return self.root is other.root and self.extent.overlaps(other.extent)
+
+    def footprint(self, unit: int, at: np.ndarray) -> Footprint:
+        """With the buffer cut into rows of `unit` bytes, those `at`, which must not change."""
+        return Footprint.rows(self.extent, unit, lambda: at, at.size)
 
     def is_dropped(self) -> bool:
         """Whether the caller has let go, so that only a recording can be keeping this alive."""

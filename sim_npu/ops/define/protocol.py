@@ -139,6 +139,8 @@ class Operator:
     """For each list of inputs, the parameter that counts it. List `x` has slots `x0`, `x1`, ..."""
     spaced: ClassVar[tuple[str, ...]] = ()
     """The caches whose blocks may lie apart in a torch tensor, and are still used in place."""
+    strided: ClassVar[tuple[str, ...]] = ()
+    """Those of them that may have gaps along any axis but the last, as only rows are touched."""
     cases_zero_nonfinite: ClassVar[bool] = False
     """Whether ATB's runner counts NaN and the infinities as 0 when it compares."""
 

@@ -101,6 +101,7 @@ class _Form:
 
     def __init__(self, op: Launcher, inputs: Sequence[Any], aclnn: bool) -> None:
         self._aclnn, self._name, self._spaced = aclnn, op.operator.name, op.operator.spaced
+        self._any_strides = op.operator.strided
         self.strided: list[int] = []
         """The operands that are copied in and, if they are outputs, back."""
         self.fresh: list[tuple[int, TensorDesc]] = []
@@ -140,6 +141,8 @@ class _Form:
         if (slot.in_place or slot.name) in self._spaced and memory.is_spaced(tensor):
             return memory.spaced_buffer
         if not tensor.is_contiguous():
+            if (slot.in_place or slot.name) in self._any_strides and tensor.stride(-1) == 1:
+                return memory.strided_buffer
             self.strided.append(len(self._operands))
         return memory.buffer
 

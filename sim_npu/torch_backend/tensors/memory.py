@@ -22,6 +22,7 @@ from sim_npu.tensor import Format, lazy
 from sim_npu.tensor.borrowed import BorrowedBuffer, LazyBuffer, PooledBuffer
 from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.spaced import SpacedBuffer
+from sim_npu.tensor.strided import StridedBuffer
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import private
 from sim_npu.verdict.callers import caller
@@ -347,6 +348,14 @@ def spaced_buffer(tensor: torch.Tensor) -> SpacedBuffer:
         assert span is not None, "A tensor without elements is contiguous."
         held.spaced[layout] = SpacedBuffer(span, blocks, tensor.nbytes // blocks, pitch)
     return held.spaced[layout]
+
+
+def strided_buffer(tensor: torch.Tensor) -> StridedBuffer:
+    """For a tensor whose last axis is dense."""
+    (*outer, run), item, span = tensor.shape, tensor.itemsize, buffer(tensor)
+    assert span is not None, "A tensor without elements is contiguous."
+    strides = (stride * item for stride in tensor.stride()[:-1])
+    return StridedBuffer(span, (*outer, run * item), (*strides, 1))
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
