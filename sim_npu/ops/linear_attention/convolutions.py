@@ -16,6 +16,7 @@ from sim_npu.ops.linear_attention.history import (
     RULES,
     Convolution,
     Served,
+    defined,
     draw_requests,
     flat_arguments,
 )
@@ -136,7 +137,8 @@ class CausalConv1dUpdate(Convolution):
     def first_rows(self, call: Call, served: Served) -> np.ndarray:
         if "numAcceptedTokens" not in call:
             return np.zeros(len(served.requests), int)
-        return call.array("numAcceptedTokens")[served.requests] - 1
+        counts = call.array("numAcceptedTokens")[served.requests]
+        return counts.clip(1, self._spare_rows(call) + 1) - 1
 
     def kept_rows(self, call: Call, served: Served) -> np.ndarray:
         usual, drafts = super().kept_rows(call, served), served.lengths - 1
@@ -144,7 +146,8 @@ class CausalConv1dUpdate(Convolution):
         return usual + drafts * fit
 
     def check_history(self, call: Call, served: Served) -> Iterator[Hazard]:
-        return check_counts(call, "numAcceptedTokens", served.requests, self._spare_rows(call) + 1)
+        most = self._spare_rows(call) + 1
+        return defined(check_counts(call, "numAcceptedTokens", served.requests, most))
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         """Without drafts there are no counts."""

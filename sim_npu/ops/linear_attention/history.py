@@ -61,7 +61,8 @@ class Convolution(Declared):
     activation: str = param("", Text(), "`silu` or `swish` for SiLU, or empty for none.")
     null_block_id: int = param(0, Int(64), "A slot that marks padding, unless it is negative.")
 
-    prefix, spaced = "causal-conv1d", ("convStates",)
+    prefix = "causal-conv1d"
+    spaced = strided = ("convStates",)
     checks: ClassVar = (BAD_LENGTHS, STRAY_SLOT, SHARED_SLOT, UNWRITTEN_STATE, POISONED_INDEX)  # type: ignore[misc]
     work = Work(vector="(2 * taps + 3) * prod(batch) * tokens * width")
 
@@ -94,7 +95,8 @@ class Convolution(Declared):
             return Requests.at(call.array("queryStartLoc"))
         return Requests.even(call.dim("x", 0), math.prod(call["x"].shape[1:-1]))
 
-    def _served(self, call: Call, requests: Requests) -> Served:
+    def _wanted(self, call: Call, requests: Requests) -> Served:
+        """Those that are not padding."""
         lengths = requests.lengths
         slots, wanted = np.arange(len(lengths)), lengths > 0
         if "cacheIndices" in call:
@@ -103,6 +105,13 @@ class Convolution(Declared):
                 wanted &= slots != slot
         at = np.flatnonzero(wanted)
         return Served(at, requests.offsets[at], lengths[at], slots[at])
+
+    def _served(self, call: Call, wanted: Served) -> Served:
+        """The device skips a slot outside the pool too."""
+        if "convStates" not in call:
+            return wanted
+        inside = Pool(call, "convStates").holds(wanted.slots)
+        return Served(*(each[inside] for each in wanted))
 
     def _history(self, call: Call, served: Served) -> tuple[np.ndarray, np.ndarray]:
         """Which of the served requests have a history, and its parts in the pool."""
@@ -117,15 +126,17 @@ class Convolution(Declared):
             yield from requests.check(call, "queryStartLoc", plan["tokens"])
         yield from check_entries(call, "cacheIndices", np.flatnonzero(requests.lengths))
         if "convStates" in call:
-            served, pool = self._served(call, requests), Pool(call, "convStates")
-            yield from pool.check_slots("cacheIndices", served.requests, served.slots)
+            wanted, pool = self._wanted(call, requests), Pool(call, "convStates")
+            yield from defined(pool.check_range("cacheIndices", wanted.requests, wanted.slots))
+            served = self._served(call, wanted)
+            yield from pool.check_owners("cacheIndices", served.requests, served.slots)
             yield from self.check_history(call, served)
             at, parts = self._history(call, served)
             yield from pool.check_reads(served.requests[at], parts, "row")
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        served, before = self._served(call, self._requests(call)), plan["taps"] - 1
-        x = call.array("x").reshape(-1, plan["width"])
+        served = self._served(call, self._wanted(call, self._requests(call)))
+        x, before = call.array("x").reshape(-1, plan["width"]), plan["taps"] - 1
         owner, place = runs(served.lengths)
         tokens = served.starts[owner] + place
         stops = np.cumsum(served.lengths + before)
@@ -174,6 +185,11 @@ class Convolution(Declared):
         if "convStates" not in call:
             return whole
         return Pool(call, "convStates").cost(whole, 2 * plan["requests"])
+
+
+def defined(hazards: Iterator[Hazard]) -> Iterator[Hazard]:
+    """For mistakes after which we know what the device does, so that they spoil nothing."""
+    return (hazard._replace(spoils=()) for hazard in hazards)
 
 
 @functools.partial(jit, static_argnums=4)

@@ -10,7 +10,6 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.define.poison import more, uninitialised
 from sim_npu.ops.define.protocol import Cost, Rows, Taint
-from sim_npu.tensor.footprint import Footprint
 from sim_npu.tensor.shadow import Mark
 
 UNWRITTEN_STATE = Check(
@@ -92,23 +91,28 @@ class Pool(NamedTuple):
             Taint(poisoned, self.call.buffer(self.name).shadow.origin) if poisoned.any() else None
         )
 
-    def check_slots(self, source: str, owners: np.ndarray, slots: np.ndarray) -> Iterator[Hazard]:
+    def _label(self, source: str) -> str:
+        return self.call.label(source if source in self.call else self.name)
+
+    def check_range(self, source: str, owners: np.ndarray, slots: np.ndarray) -> Iterator[Hazard]:
         """Request `owners[i]` uses `slots[i]`, as input `source` says unless that is absent."""
-        call = self.call
-        label = call.label(source if source in call else self.name)
         if (stray := np.flatnonzero(~self.holds(slots))).size:
             problem = (
                 f"request {owners[stray[0]]} has slot {slots[stray[0]]}, but the pool has slots 0 "
                 f"to {self.capacity - 1}{more(len(set(owners[stray])), 'request')}"
             )
-            yield STRAY_SLOT.found(call, f"{label}: {problem}")
+            yield STRAY_SLOT.found(self.call, f"{self._label(source)}: {problem}")
+
+    def check_owners(self, source: str, owners: np.ndarray, slots: np.ndarray) -> Iterator[Hazard]:
+        """With the same arguments, finds a slot that has two."""
         order = np.lexsort((owners, slots))
         owners, slots = owners[order], slots[order]
         shared = (np.diff(slots) == 0) & (np.diff(owners) != 0) & (slots[1:] != self.null)
         if shared.any():
             at = shared.argmax()
             problem = f"requests {owners[at]} and {owners[at + 1]} both have slot {slots[at]}"
-            yield SHARED_SLOT.found(call, f"{label}: {problem}{more(shared.sum(), 'request')}")
+            problem += more(int(shared.sum()), "request")
+            yield SHARED_SLOT.found(self.call, f"{self._label(source)}: {problem}")
 
     def check_reads(self, owners: np.ndarray, parts: np.ndarray, noun: str) -> Iterator[Hazard]:
         """Request `owners[i]` starts from `parts[i]`, each of which is a `noun`.
@@ -116,8 +120,7 @@ class Pool(NamedTuple):
         The race detector is told too, so that another stream may use the other slots.
         """
         call, buffer = self.call, self.call.buffer(self.name)
-        touched = Footprint.rows(buffer.extent, self._part_bytes, lambda: parts, parts.size)
-        call.rows_read.append((buffer, touched))
+        call.rows_read.append((buffer, buffer.footprint(self._part_bytes, parts)))
         marks = self._marks(parts)
         computed = marks & (Mark.ND | Mark.NZ) != 0  # A write leaves its layout, beside any poison.
         wrong = (marks & Mark.POISON != 0) & ~(computed & (parts // self.depth == self.null))
@@ -131,7 +134,7 @@ class Pool(NamedTuple):
             )
             problem = (
                 f"{call.label(self.name)}: request {owners[b]} starts from slot {slot}, whose "
-                f"{noun} {part} {history}{more(wrong.any(axis=1).sum(), 'request')}"
+                f"{noun} {part} {history}{more(int(wrong.any(axis=1).sum()), 'request')}"
             )
             yield UNWRITTEN_STATE.found(call, problem, ())
 

@@ -67,7 +67,7 @@ class _Served(NamedTuple):
 class Recurrent(DeltaRule):
     """Its outputs are `out` and `stateOut`, which is the pool `state` itself."""
 
-    spaced = ("state",)
+    spaced = strided = ("state",)
     checks: ClassVar = (  # type: ignore[misc]
         *(BAD_LENGTHS, LONG_REQUEST, BAD_COUNT, STRAY_SLOT, SHARED_SLOT, UNWRITTEN_STATE),
         *(MISSING_SLOT, POISONED_INDEX),
@@ -114,7 +114,8 @@ class Recurrent(DeltaRule):
         yield from check_entries(call, SLOTS, np.concatenate(self._entries(call, served)))
         loads, stores = self._slots(call, served)
         owners = np.concatenate([served.requests, served.requests[served.owner]])
-        yield from pool.check_slots(SLOTS, owners, np.concatenate([loads, stores]))
+        for check in (pool.check_range, pool.check_owners):
+            yield from check(SLOTS, owners, np.concatenate([loads, stores]))
         yield from pool.check_reads(served.requests, pool.parts(loads), "head")
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:

@@ -51,12 +51,11 @@ class Requests(NamedTuple):
         """They come from input `slot`. If it `skips`, the first request may start after token 0."""
         yield from check_indices(call, slot)
         starts, stops = self.offsets[:-1], self.offsets[1:]
-        wrong = (starts < 0) | (stops < starts) | (stops > tokens)
-        if wrong.any():
-            b = wrong.argmax()
+        if (wrong := np.flatnonzero((starts < 0) | (stops < starts) | (stops > tokens))).size:
+            b = wrong[0]
             problem = (
                 f"request {b} runs from token {starts[b]} to {stops[b]}, but the batch runs from 0 "
-                f"to {tokens}{more(wrong.sum(), 'request')}"
+                f"to {tokens}{more(wrong.size, 'request')}"
             )
             yield BAD_LENGTHS.found(call, f"{call.label(slot)}: {problem}")
         elif self.offsets[0] and not skips:

@@ -12,6 +12,7 @@ import torch
 
 from sim_npu.tensor import Format
 from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.calls import linear_attention
 from sim_npu.torch_backend.calls.modes import in_earnest
 from sim_npu.torch_backend.calls.pooling import check_pooling
 from sim_npu.torch_backend.calls.refusals import SECOND_RANGE, SECOND_TABLE
@@ -93,6 +94,7 @@ CHECKS: dict[str, Callable[[str, SimpleNamespace], None]] = {
     "bgmv_expand": _bare_addresses,
     "sgmv_shrink": _bare_addresses,
     "sgmv_expand": _bare_addresses,
+    **linear_attention.CHECKS,
 }
 """For calls that are bound from an operator's declaration: what comes before the launch."""
 
