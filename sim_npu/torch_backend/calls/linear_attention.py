@@ -7,23 +7,14 @@ from typing import Any
 
 import torch
 
-from sim_npu.errors import AclStatus, Refusal
 from sim_npu.ops.linear_attention.decode import ARGUMENTS
 from sim_npu.ops.linear_attention.rule import RAW
 from sim_npu.torch_backend.calls.bridge import copy_of, unsupported
 from sim_npu.torch_backend.calls.modes import in_earnest
 from sim_npu.torch_backend.calls.overloads import define
-from sim_npu.torch_backend.calls.refusals import SHARED_STORAGE
+from sim_npu.torch_backend.calls.refusals import POOL_LAYOUT, SHARED_STORAGE
 from sim_npu.torch_backend.calls.wrapping import on_host, require_elements
 from sim_npu.torch_backend.tensors import memory
-
-POOL_LAYOUT = Refusal(
-    "state.pool-layout",
-    "a pool that does not overlap itself, and whose last axis, or for Kimi last two, are dense",
-    "Allocate it in the order of its axes. Slots may lie apart.",
-    AclStatus.ACLNN_ERR_PARAM_INVALID,
-    "setup",
-)
 
 
 @in_earnest

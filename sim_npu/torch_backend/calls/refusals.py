@@ -25,6 +25,11 @@ SHARED_STORAGE = _aclnn(
     "a written tensor that shares no storage with an input",
     "Allocate it on its own.",
 )
+POOL_LAYOUT = _aclnn(
+    "state.pool-layout",
+    "a pool that does not overlap itself, and whose last axis, or for Kimi last two, are dense",
+    "Allocate it in the order of its axes. Slots may lie apart.",
+)
 BASE_FORMAT = _aclnn(
     "wrapper.base-format",
     "a tensor in a base format such as ND",
