@@ -121,7 +121,7 @@ def _inverse(lower: jax.Array) -> jax.Array:
     Its power series would take as many products, but cancels badly when keys are alike.
     """
     dot = partial(_product, "...ij,...jk->...ik")
-    inverse = np.eye(CHUNK) - jnp.where(_joined(1), lower, 0)
+    inverse = jnp.eye(CHUNK) - jnp.where(_joined(1), lower, 0)
     for half in _HALVES[1:]:
         inverse -= dot(dot(inverse, jnp.where(_joined(half), lower, 0)), inverse)
     return inverse

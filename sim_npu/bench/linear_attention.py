@@ -60,10 +60,17 @@ def _race(bench: Bench) -> Measurement:
 
 def _growth(bench: Bench) -> Measurement:
     short, long = _launcher(bench, _SHORT), _launcher(bench, _LONG)
-    seconds = bench.time(short=short, long=long)
-    most = _SLACK * _LONG / _SHORT
+    seconds, most = bench.time(short=short, long=long), _SLACK * _LONG / _SHORT
     figures = [Figure(f"time / at {_SHORT}", seconds["long"] / seconds["short"], "<=", most)]
-    return long.measured(seconds["long"], *figures, *machine.extra_memory(long))
+    for few, many in zip(machine.extra_memory(short), machine.extra_memory(long), strict=True):
+        growth = _peak(long, many) / _peak(short, few)
+        figures += [Figure(f"peak memory / at {_SHORT}", growth, "<=", most), many]
+    return long.measured(seconds["long"], *figures)
+
+
+def _peak(launcher: Launcher, extra: Figure) -> float:
+    """The MiB that a launch takes, with its output, which is as large as its values."""
+    return extra.value + launcher.inputs["value"].nbytes / 2**20
 
 
 WORKLOADS = (

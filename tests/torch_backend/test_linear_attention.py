@@ -134,7 +134,7 @@ def test_a_prompt_needs_no_pool_and_its_heads_lead(fla):
 
 def test_the_results_of_the_chunked_calls(fla):
     params = ops.ChunkGatedDeltaRuleFwd(output_final_state=True)
-    arrays, t = upload(params)
+    arrays, t = upload(params, lengths=[20, 3])
     tokens = list(t.values())[:5]
     options = {"cu_seqlens": tuple(t["cuSeqlens"].tolist()), "chunk_indices": t["chunkIndices"]}
     results = fla.chunk_gated_delta_rule_fwd(

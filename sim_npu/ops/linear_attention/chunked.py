@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sim_npu.errors import Hazard
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
 from sim_npu.kernels.core.bits import Bits, aligned_empty, narrow
 from sim_npu.kernels.core.programs import jit
@@ -18,7 +18,7 @@ from sim_npu.kernels.core.threads import in_threads
 from sim_npu.kernels.linear_attention.chunked import XLA_OPTIONS, delta_rule
 from sim_npu.ops.define import Tolerance, Work
 from sim_npu.ops.define.poison import more, taint, uninitialised
-from sim_npu.ops.define.protocol import Arrays, Taint, Writes
+from sim_npu.ops.define.protocol import Arrays, Taint, Write, Writes
 from sim_npu.ops.define.rows import as_operand, leading, padded, to_numpy, written
 from sim_npu.ops.linear_attention.pools import UNWRITTEN_STATE
 from sim_npu.ops.linear_attention.requests import tiles
@@ -33,7 +33,7 @@ _HEADS_AT_ONCE = 8
 class Chunked(DeltaRule):
     """Its outputs are `out` and, if it has that, `finalState`. The input `state` is not changed."""
 
-    checks: ClassVar = (UNWRITTEN_STATE,)  # type: ignore[misc]
+    checks: ClassVar[tuple[Check, ...]] = (UNWRITTEN_STATE,)
     work = Work(cube="batch * tokens * heads * (6 * depth * width + 128 * (depth + width))")
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
@@ -65,7 +65,7 @@ class Chunked(DeltaRule):
 
         out = self._advance(call, edges, states, offsets[-1])
         is_whole = len(out) == count and not asks.any()
-        results = {"out": out if is_whole else leading(out, Taint(asks, origin))}
+        results: dict[str, Write] = {"out": out if is_whole else leading(out, Taint(asks, origin))}
         if "finalState" in self.outputs:
             final = self.oriented(states).astype(call["finalState"].dtype.numpy, order="C")
             results["finalState"] = written(final, Taint(lost, origin) if lost.any() else None)

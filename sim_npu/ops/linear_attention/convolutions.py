@@ -11,6 +11,7 @@ from sim_npu.gate import Call
 from sim_npu.ops.define import Int, Require, Rules, T, Tensors, TorchCall, param, register
 from sim_npu.ops.define.protocol import EXACT, Arrays, Rows, Taint
 from sim_npu.ops.linear_attention.history import (
+    EACH_REQUEST,
     INPUTS,
     INTEGERS,
     RULES,
@@ -23,7 +24,6 @@ from sim_npu.ops.linear_attention.history import (
 from sim_npu.ops.linear_attention.requests import BAD_COUNT, check_counts, check_entries
 from sim_npu.reference import linear_attention as reference
 
-_EACH_REQUEST = INPUTS["cacheIndices"]
 _NEW_STATES = T("slots kept width", in_place="convStates", tolerance=EXACT)
 
 
@@ -45,7 +45,7 @@ class CausalConv1dFn(Convolution):
     sizes = {"lengths": (37, 1, 2, 20), "width": 128, "taps": 4}
     inputs = INPUTS | {
         "convStates": replace(INPUTS["convStates"], optional=True),
-        "hasInitialState": replace(_EACH_REQUEST, dtype=("bool", *INTEGERS)),
+        "hasInitialState": replace(EACH_REQUEST, dtype=("bool", *INTEGERS)),
     }
     torch = TorchCall(
         "fla_npu::causal_conv1d_fn(Tensor x, Tensor weight, Tensor? bias, Tensor(a!)? conv_states, "
@@ -117,7 +117,7 @@ class CausalConv1dUpdate(Convolution):
     modes = {"silu": {"activation": "silu"}}
     sizes = {"lengths": (3, 1, 2, 3), "width": 128, "taps": 4, "drafts": 2}
     checks = (*Convolution.checks, BAD_COUNT)
-    inputs = INPUTS | {"numAcceptedTokens": _EACH_REQUEST}
+    inputs = INPUTS | {"numAcceptedTokens": EACH_REQUEST}
     outputs = {"y": T("*batch tokens width", may_alias=("x",)), "convStatesOut": _NEW_STATES}
     rules = [
         *RULES,

@@ -30,17 +30,15 @@ from sim_npu.ops.linear_attention.recurrent import (
     Recurrent,
 )
 from sim_npu.ops.linear_attention.requests import Requests
-from sim_npu.ops.linear_attention.rule import (
+from sim_npu.ops.linear_attention.rule import HEADS, Preparation, plain_tokens
+from sim_npu.ops.linear_attention.switches import (
     BOUND,
     GATE,
-    HEADS,
     RAW,
     SWITCHES,
     Kimi,
-    Preparation,
     Switched,
     gate_weights,
-    plain_tokens,
 )
 from sim_npu.tensor import DType
 

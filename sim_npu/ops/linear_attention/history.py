@@ -3,18 +3,19 @@
 import functools
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from types import SimpleNamespace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 
-from sim_npu.errors import Hazard
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
 from sim_npu.kernels.core.bits import Bits, narrow, widen
 from sim_npu.kernels.core.programs import jit
 from sim_npu.kernels.linear_attention.convolution import causal_conv1d
-from sim_npu.ops.define import Declared, Int, Require, Shapes, T, Text, Work, param, samples
+from sim_npu.ops.define import Declared, Int, Require, Rules, Shapes, T, Text, Work, param, samples
 from sim_npu.ops.define.poison import POISONED_INDEX, taint
 from sim_npu.ops.define.protocol import Arrays, Cost, Rows, Taint, Writes
 from sim_npu.ops.define.rows import as_operand, padded, to_numpy
@@ -23,16 +24,18 @@ from sim_npu.ops.linear_attention.pools import SHARED_SLOT, STRAY_SLOT, UNWRITTE
 from sim_npu.ops.linear_attention.requests import BAD_LENGTHS, Requests, check_entries, runs, tiles
 
 INTEGERS = ("int32", "int64")
-VECTOR = {"optional": True, "shape_rule": "requests", "fix": "Give each request one entry."}
+EACH_REQUEST = T(
+    "requests", INTEGERS, optional=True, shape_rule="requests", fix="Give each request one entry."
+)
 INPUTS = {
     "x": T("*batch tokens width", fix="Channels come last, in the weight and the pool too."),
     "weight": T("taps width"),
     "bias": T("width", optional=True),
     "convStates": T("slots kept width"),
-    "queryStartLoc": T("requests+1", INTEGERS, **VECTOR),  # type: ignore[arg-type]
-    "cacheIndices": T("requests", INTEGERS, **VECTOR),  # type: ignore[arg-type]
+    "queryStartLoc": replace(EACH_REQUEST, axes="requests+1"),
+    "cacheIndices": EACH_REQUEST,
 }
-RULES = [
+RULES: Rules = [
     Require("activation", "activation in ('', 'silu', 'swish')", "Leave it out for none."),
     Require("rank", "x.rank <= 3", "Pass [tokens, channels] or [batch, tokens, channels]."),
     Require("alignment", "width % 16 == 0", "Pad the channels."),
@@ -63,7 +66,13 @@ class Convolution(Declared):
 
     prefix = "causal-conv1d"
     spaced = strided = ("convStates",)
-    checks: ClassVar = (BAD_LENGTHS, STRAY_SLOT, SHARED_SLOT, UNWRITTEN_STATE, POISONED_INDEX)  # type: ignore[misc]
+    checks: ClassVar[tuple[Check, ...]] = (
+        BAD_LENGTHS,
+        STRAY_SLOT,
+        SHARED_SLOT,
+        UNWRITTEN_STATE,
+        POISONED_INDEX,
+    )
     work = Work(vector="(2 * taps + 3) * prod(batch) * tokens * width")
 
     @property
@@ -214,7 +223,7 @@ def draw_requests(
     }
 
 
-def flat_arguments(inputs: Arrays) -> list[np.ndarray | None]:
+def flat_arguments(inputs: Arrays) -> tuple[Any, Any, Any, Any, Any, Any]:
     """What the references take first: x as `[tokens, width]`, the weights, pool, offsets, slots."""
     x, weight = (inputs[name].astype(float) for name in ("x", "weight"))
     offsets = inputs.get("queryStartLoc", np.arange(len(x) + 1) * math.prod(x.shape[1:-1]))
@@ -222,4 +231,4 @@ def flat_arguments(inputs: Arrays) -> list[np.ndarray | None]:
     unused = np.zeros((len(offsets) + (0 if slots is None else slots.max()), *weight.shape))
     bias, pool = inputs.get("bias"), inputs.get("convStates", unused)
     bias = None if bias is None else bias.astype(float)
-    return [x.reshape(-1, x.shape[-1]), weight, bias, pool.astype(float), offsets, slots]
+    return x.reshape(-1, x.shape[-1]), weight, bias, pool.astype(float), offsets, slots

@@ -42,7 +42,7 @@ class Pool(NamedTuple):
     call: Call
     name: str
     null: int | None = None
-    """A slot on which an engine runs padding. Requests may share it, and leave garbage in it."""
+    """A slot on which an engine runs padding. Requests may share it."""
 
     @property
     def capacity(self) -> int:
@@ -71,25 +71,28 @@ class Pool(NamedTuple):
         rows = buffer.read_rows(parts.ravel(), math.prod(shape), desc.dtype.numpy)
         return rows.reshape(*parts.shape, *shape)
 
-    def write(self, parts: np.ndarray, data: np.ndarray, poison: Taint | None) -> Rows:
-        """`data` and `poison` have a row for each row of `parts`."""
-        poison = poison and Taint(poison.rows.repeat(parts.shape[1]), poison.origin)
-        rows = data.reshape(parts.size, math.prod(self.call[self.name].shape[2:]))
-        return Rows(parts.ravel(), rows, poison, cache_mark=Mark.ND)
+    def write(self, parts: np.ndarray, data: np.ndarray, poison: Taint) -> Rows:
+        """`data` and `poison` have a row for each row of `parts`.
 
-    def _marks(self, parts: np.ndarray) -> np.ndarray:
-        self.call.followed.add(self.name)
-        shadow = self.call.buffer(self.name).shadow
-        if not (shadow.may_hold & Mark.POISON and parts.size):
-            return np.zeros(parts.shape, np.uint8)
-        return shadow.read(self._part_bytes, parts)
+        Poison is not stored in the null slot. An engine starts by running unwritten tokens there,
+        and the padding of every layer, attention's too, goes on reading that page.
+        """
+        lost = poison.rows
+        if (dropped := lost & (parts[:, 0] // self.depth == self.null)).any():
+            parts, data, lost = parts[~dropped], data[~dropped], lost[~dropped]
+        rows = data.reshape(parts.size, math.prod(self.call[self.name].shape[2:]))
+        return Rows(
+            parts.ravel(), rows, Taint(lost.repeat(parts.shape[1]), poison.origin), Mark.WRITTEN
+        )
 
     def taint(self, parts: np.ndarray) -> Taint | None:
         """Which of these parts hold poison."""
-        poisoned = self._marks(parts) & Mark.POISON != 0
-        return (
-            Taint(poisoned, self.call.buffer(self.name).shadow.origin) if poisoned.any() else None
-        )
+        self.call.followed.add(self.name)
+        shadow = self.call.buffer(self.name).shadow
+        if not (shadow.may_hold & Mark.POISON and parts.size):
+            return None
+        poisoned = shadow.read(self._part_bytes, parts) & Mark.POISON != 0
+        return Taint(poisoned, shadow.origin) if poisoned.any() else None
 
     def _label(self, source: str) -> str:
         return self.call.label(source if source in self.call else self.name)
@@ -121,20 +124,13 @@ class Pool(NamedTuple):
         """
         call, buffer = self.call, self.call.buffer(self.name)
         call.rows_read.append((buffer, buffer.footprint(self._part_bytes, parts)))
-        marks = self._marks(parts)
-        computed = marks & (Mark.ND | Mark.NZ) != 0  # A write leaves its layout, beside any poison.
-        wrong = (marks & Mark.POISON != 0) & ~(computed & (parts // self.depth == self.null))
-        if wrong.any():
-            b, at = np.argwhere(wrong)[0]
-            (slot, part), shadow = divmod(parts[b, at], self.depth), buffer.shadow
-            history = (
-                f"was computed from {uninitialised(shadow.origin)}"
-                if computed[b, at]
-                else f"is {uninitialised(shadow.allocated_at or shadow.origin)}"
-            )
+        if found := self.taint(parts):
+            rows, at = np.nonzero(found.rows)
+            slot, part = divmod(parts[rows[0], at[0]], self.depth)
             problem = (
-                f"{call.label(self.name)}: request {owners[b]} starts from slot {slot}, whose "
-                f"{noun} {part} {history}{more(int(wrong.any(axis=1).sum()), 'request')}"
+                f"{call.label(self.name)}: request {owners[rows[0]]} starts from slot {slot}, "
+                f"whose {noun} {part} is or was computed from {uninitialised(found.origin)}"
+                f"{more(len(set(rows)), 'request')}"
             )
             yield UNWRITTEN_STATE.found(call, problem, ())
 

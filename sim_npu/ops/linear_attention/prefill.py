@@ -27,17 +27,15 @@ from sim_npu.ops.define.poison import POISONED_INDEX
 from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.linear_attention.chunked import Chunked
 from sim_npu.ops.linear_attention.requests import BAD_LENGTHS, Requests, runs
-from sim_npu.ops.linear_attention.rule import (
+from sim_npu.ops.linear_attention.rule import HEADS, Preparation, plain_tokens
+from sim_npu.ops.linear_attention.switches import (
     BOUND,
     GATE,
-    HEADS,
     RAW,
     SWITCHES,
     Kimi,
-    Preparation,
     Switched,
     gate_weights,
-    plain_tokens,
 )
 
 _SIZES = {"lengths": (70, 1, 45), "key_heads": 1, "heads": 2, "depth": 128, "width": 128}

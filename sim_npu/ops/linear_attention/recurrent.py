@@ -68,7 +68,7 @@ class Recurrent(DeltaRule):
     """Its outputs are `out` and `stateOut`, which is the pool `state` itself."""
 
     spaced = strided = ("state",)
-    checks: ClassVar = (  # type: ignore[misc]
+    checks: ClassVar[tuple[Check, ...]] = (
         *(BAD_LENGTHS, LONG_REQUEST, BAD_COUNT, STRAY_SLOT, SHARED_SLOT, UNWRITTEN_STATE),
         *(MISSING_SLOT, POISONED_INDEX),
     )
@@ -119,7 +119,7 @@ class Recurrent(DeltaRule):
         yield from pool.check_reads(served.requests, pool.parts(loads), "head")
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        served, pool = _Served.of(self.requests(call)), Pool(call, "state")
+        served, pool = _Served.of(self.requests(call)), Pool(call, "state", _NULL_SLOT)
         loads, stores = self._slots(call, served)
         kept = len(stores) - 1 - np.unique(stores[::-1], return_index=True)[1]  # The last one wins.
         out, stored = self._advance(call, served, pool.read(pool.parts(loads)), kept)
@@ -127,7 +127,7 @@ class Recurrent(DeltaRule):
         asks, writes, origin = self.poison(call, plan["batch"] * plan["tokens"])
         writes = writes[served.rows]
         if found := pool.taint(pool.parts(loads)):
-            writes, origin = writes | found.rows.any(axis=1)[served.owner], found.origin
+            writes, origin = writes | found.rows[served.owner].any(axis=1), found.origin
         order = np.arange(len(writes))
         lost = np.maximum.accumulate(np.where(writes, order, -1)) >= order - served.place
         return {

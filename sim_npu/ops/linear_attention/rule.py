@@ -1,4 +1,4 @@
-"""What every operator of the gated delta rule shares: its tokens, and the switches on those."""
+"""What every operator of the gated delta rule shares: its requests and their tokens."""
 
 import functools
 import math
@@ -13,9 +13,9 @@ import numpy as np
 
 from sim_npu.gate import Call, Sizes
 from sim_npu.gate.axes import pattern
-from sim_npu.kernels.core.bits import Bits, rounded, widen
+from sim_npu.kernels.core.bits import rounded, widen
 from sim_npu.kernels.linear_attention.gates import log_decay, unit_rows
-from sim_npu.ops.define import Bool, Declared, Float, Require, Shapes, T, param, samples
+from sim_npu.ops.define import Declared, Float, Require, Shapes, T, param, samples
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.define.values import read
@@ -27,17 +27,6 @@ TOKENS = ("query", "key", "value", "g", "gk", "beta")
 """The inputs that have a row for each token."""
 WEIGHTS = ("aLog", "dtBias")
 HEADS = Require("heads", "heads % key_heads == 0", "Each key head serves as many value heads.")
-GATE = Require(
-    "gate", "not use_gate_in_kernel or None not in (g, aLog)", "Pass the raw gates and A_log."
-)
-BOUND = Require("lower-bound", "not safe_gate or -5 <= lower_bound < 0", "Try -5.")
-RAW = dict.fromkeys(
-    ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True
-)
-"""The parameters by which a layer leaves all preparation to the kernel."""
-SWITCHES = ", ".join(f"bool {name}" for name in (*RAW, "allow_neg_eigval"))
-SWITCHES += ", Tensor? A_log, Tensor? dt_bias"
-"""As a schema has them, with the weights."""
 _static = functools.partial(field, metadata={"static": True})
 
 
@@ -55,7 +44,7 @@ class Preparation:
     most_beta: float | None = None
     """What multiplies the sigmoid of beta."""
 
-    def apply(self, tokens: list[Any], weights: list[Bits | None]) -> tuple[jax.Array, ...]:
+    def apply(self, tokens: list[Any], weights: list[Any]) -> tuple[jax.Array, ...]:
         """From `TOKENS` and `WEIGHTS`, to float32 q, k, v, g `[T, H, 1 or K]` and beta."""
         q, k, v, g, gk, beta, a_log, dt_bias = (x and widen(x) for x in (*tokens, *weights))
         if self.epsilon is not None:
@@ -189,7 +178,7 @@ class DeltaRule(Declared):
         sizes = self._bound({name: array.shape for name, array in inputs.items()})
         return pattern(self.outputs["out"].axes).shape(sizes)
 
-    def exact_tokens(self, inputs: Arrays) -> list[np.ndarray]:
+    def exact_tokens(self, inputs: Arrays) -> tuple[Any, Any, Any, Any, Any]:
         """The q, k, v, g and beta that the references take, in float64."""
         steps = self.preparation
         given = {name: self.by_token(name, inputs[name]) for name in TOKENS if name in inputs}
@@ -200,51 +189,11 @@ class DeltaRule(Declared):
             if steps.rounds:
                 q, k = (x.astype(inputs["query"].dtype).astype(float) for x in (q, k))
         if steps.gates:
-            a_log, dt_bias = (inputs[x].astype(float) if x in inputs else None for x in WEIGHTS)
-            g = reference.log_decay(g, a_log, dt_bias, steps.lower_bound)
+            dt_bias = inputs["dtBias"].astype(float) if "dtBias" in inputs else None
+            g = reference.log_decay(g, inputs["aLog"].astype(float), dt_bias, steps.lower_bound)
         if steps.most_beta is not None:
             beta = reference.write_strength(beta, steps.most_beta > 1)
-        return [q, k, v, g[..., None] + given["gk"] if "gk" in given else g, beta]
-
-
-class Switched(DeltaRule):
-    """With the switches of `fla_npu`, by which a layer hands over its raw projections."""
-
-    use_qk_l2norm_in_kernel: bool = param(False, Bool(), "Scales queries and keys to unit length.")
-    use_gate_in_kernel: bool = param(False, Bool(), "Makes g `-exp(aLog) * softplus(g + dtBias)`.")
-    use_beta_sigmoid_in_kernel: bool = param(False, Bool(), "Makes beta its own sigmoid.")
-    allow_neg_eigval: bool = param(False, Bool(), "Doubles that sigmoid.")
-
-    def switched(self, epsilon: float = 1e-6, *, rounds: bool = False) -> Preparation:
-        return Preparation(
-            epsilon if self.use_qk_l2norm_in_kernel else None,
-            rounds and self.use_qk_l2norm_in_kernel,
-            self.use_gate_in_kernel,
-            self.bound,
-            1.0 + self.allow_neg_eigval if self.use_beta_sigmoid_in_kernel else None,
-        )
-
-    @property
-    def bound(self) -> float | None:
-        return None
-
-
-class Kimi(Switched):
-    """Kimi's delta attention, in which each key channel has a decay of its own."""
-
-    safe_gate: bool = param(
-        False, Bool(), "Makes the gate `lower_bound * sigmoid(exp(aLog) * (g + dtBias))` instead."
-    )
-    lower_bound: float = param(-5.0, Float(), "The strongest decay of a safe gate.")
-
-    @property
-    def bound(self) -> float | None:
-        return self.lower_bound if self.safe_gate else None
-
-
-def gate_weights(gates: str) -> dict[str, T]:
-    """`WEIGHTS`, for tokens that have so many gates."""
-    return {"aLog": T("heads", "float", optional=True), "dtBias": T(gates, "float", optional=True)}
+        return q, k, v, g[..., None] + given["gk"] if "gk" in given else g, beta
 
 
 def plain_tokens(g: Any = "float", beta: Any = "bfloat16") -> dict[str, T]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sim_npu.ops.linear_attention.decode import ARGUMENTS
-from sim_npu.ops.linear_attention.rule import RAW
+from sim_npu.ops.linear_attention.switches import RAW
 from sim_npu.torch_backend.calls.bridge import copy_of, unsupported
 from sim_npu.torch_backend.calls.modes import in_earnest
 from sim_npu.torch_backend.calls.overloads import define

@@ -43,21 +43,16 @@ def test_one_key_over_and_over_without_decay_is_stable(strength):
 
 
 @pytest.mark.parametrize("channels", [False, True])
-def test_steps_go_on_from_where_chunks_end(channels):
+def test_steps_give_the_recurrence_too(channels):
     *tokens, state = problem(channels=channels)
-
-    @jax.jit
-    def in_two_parts(tokens, state):
-        def step(state, token):
-            return kernels.delta_rule_step(*token, state)[::-1]
-
-        _, state = kernels.delta_rule(*(x[:40] for x in tokens), state)
-        state, out = jax.lax.scan(step, state[None], [x[40:, None] for x in tokens])
-        return out[:, 0], state[0]
-
+    last, out = jax.lax.scan(
+        lambda state, token: kernels.delta_rule_step(*token, state)[::-1],
+        state[None],
+        [x[:, None] for x in tokens],
+    )
     *exact, first = (x.astype(float) for x in (*tokens, state))
-    out, (last,) = reference.delta_rule(*exact, [0, TOKENS], first[None], scale=DEPTH**-0.5)
-    testing.assert_close(in_two_parts(tokens, state), (out[40:], last))
+    want = reference.delta_rule(*exact, [0, TOKENS], first[None], scale=DEPTH**-0.5)
+    testing.assert_close((out[:, 0], last), want)
 
 
 def test_a_batch_has_the_gradient_of_the_recurrence():
@@ -77,12 +72,10 @@ def test_a_batch_has_the_gradient_of_the_recurrence():
     assert slope == pytest.approx((exact(1e-6) - exact(-1e-6)) / 2e-6, rel=1e-4)
 
 
-def test_memory_is_linear_in_the_tokens():
-    def scratch(tokens):
-        shapes = [jax.ShapeDtypeStruct((tokens, *x.shape[1:]), x.dtype) for x in problem()[:5]]
-        return kernels.delta_rule.lower(*shapes).compile().memory_analysis().temp_size_in_bytes
-
-    assert 0 < scratch(1 << 15) <= 8 * scratch(1 << 12)
+def test_a_long_sequence_takes_little_more_memory_than_its_inputs():
+    shapes = [jax.ShapeDtypeStruct((1 << 15, *x.shape[1:]), x.dtype) for x in problem()[:5]]
+    memory = kernels.delta_rule.lower(*shapes).compile().memory_analysis()
+    assert 0 < memory.temp_size_in_bytes < 2 * memory.argument_size_in_bytes
 
 
 def test_a_convolution_goes_on_from_its_history():

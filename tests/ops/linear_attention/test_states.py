@@ -171,7 +171,7 @@ def test_kimi_leaves_a_zero_key_zero_and_normalises_a_tiny_one():
             [3, 4, 5],
         ),
         (ACL_RECURRENT, {"actualSeqLengths": [0, 0, 0]}, [0, 1, 2, 3, 4, 5]),
-        (ACL_CHUNKED, {"actualSeqLengths": [70, 0, 44]}, [114, 115]),
+        (ACL_CHUNKED, {"actualSeqLengths": [60, 0, 54]}, [114, 115]),
     ],
     ids=name,
 )
@@ -252,14 +252,14 @@ def test_over_8_tokens_are_an_error_unless_the_newer_kernel_may_take_them():
 
 
 def test_a_state_that_was_never_written():
-    with found("state.unwritten", match="request 1 starts from slot 3, whose row 2 is uninit"):
+    with found("state.unwritten", match="request 1 starts from slot 3, whose row 2 is or was"):
         Launch(FN, cacheIndices=[1, 3, 2, 4]).without("convStates", 3, 2, 7)()
     for params in (CHUNKED, typical(ops.ChunkKdaFwd), ACL_CHUNKED):
         with found("state.unwritten", match="request 2 starts from uninitialised"):
             Launch(params).without("state", 2, 1, 0, 0)()
     for params in (OLDER, KDA, ACL_RECURRENT):
         launch = Launch(params, ssmStateIndices=[1, 2, 3, 0, 4, 5], numAcceptedTokens=None)
-        with found("state.unwritten", match="request 1 starts from slot 0, whose head 1 is uninit"):
+        with found("state.unwritten", match="request 1 starts from slot 0, whose head 1 is or was"):
             launch.without("state", 0, 1)()
 
 
@@ -295,12 +295,11 @@ def test_unwritten_tokens_may_run_on_slot_0_again_and_again_but_on_no_other():
     launch = Launch(RECURRENT, ssmStateIndices=[0, 0], **options).without("value")
     for _ in range(3):
         assert poison(launch()[0]).all()
-    launch.tensors["value"] = launch.device.tensor(launch.arrays["value"])
-    assert poison(launch()[0]).all(), "What is computed from that state is not valid."
+    assert not poison(launch.tensors["state"]).any(), "Attention's padding reads that page too."
 
     launch = Launch(RECURRENT, ssmStateIndices=[0, 1], **options).without("value")
     launch()
-    with found("state.unwritten", match="slot 1, whose head 0 was computed from uninit"):
+    with found("state.unwritten", match="slot 1, whose head 0 is or was computed from uninit"):
         launch()
 
 
