@@ -34,6 +34,7 @@ class Chunked(DeltaRule):
     """Its outputs are `out` and, if it has that, `finalState`. The input `state` is not changed."""
 
     checks: ClassVar[tuple[Check, ...]] = (UNWRITTEN_STATE,)
+    sizes = {"lengths": (70, 1, 45), "key_heads": 1, "heads": 2, "depth": 128, "width": 128}
     work = Work(cube="batch * tokens * heads * (6 * depth * width + 128 * (depth + width))")
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:

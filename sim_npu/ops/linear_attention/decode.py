@@ -1,4 +1,4 @@
-"""The device's operators that take a few tokens of each request through the delta rule."""
+"""The operators of `fla_npu` that take a few tokens of each request through the delta rule."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -49,48 +49,11 @@ UNTRIED_LENGTH = Check(
     "kernels stops in silence there, and the newer one's limit is not known.",
     LONG_REQUEST.fix,
 )
-_SIZES = {"lengths": (3, 1, 2), "key_heads": 1, "heads": 2, "depth": 128, "width": 128}
 _STATES = ("float", "bfloat16")
-_POOL = "slots heads width depth"
-_OUTPUTS = {"out": T("tokens heads width"), "stateOut": T(_POOL, in_place="state")}
-_CHANNEL_GATES = T("tokens heads depth", "float", optional=True)
-_MOST_HEADS = Require("head-count", "heads <= 256", "Split the heads between calls.")
-ARGUMENTS = (
-    "Tensor query, Tensor key, Tensor value, Tensor{} state, *, Tensor? beta=None, "
-    "float? scale=None, Tensor? actual_seq_lengths=None, Tensor? ssm_state_indices=None, "
-    "Tensor? num_accepted_tokens=None, Tensor? g=None, Tensor? gk=None"
-)
-
-
-@register
-class AclRecurrentGatedDeltaRule(Recurrent):
-    """ACL's gated delta rule for decoding; see `RecurrentGatedDeltaRule`.
-
-    `actualSeqLengths` has only each request's length, and there is a slot for each token.
-    """
-
-    prefix, sizes, lengths_slot = "acl-recurrent-delta-rule", _SIZES, "actualSeqLengths"
-    inputs = plain_tokens() | {
-        "gk": _CHANNEL_GATES,
-        "state": T(_POOL),
-        "actualSeqLengths": T("requests", "int32"),
-        SLOTS: T("tokens", "int32"),
-        COUNTS: T("requests", "int32", optional=True),
-    }
-    outputs = _OUTPUTS
-    rules = [
-        HEADS,
-        _MOST_HEADS,
-        Require("head-size", "depth <= 512 and width <= 512", "Use smaller heads."),
-    ]
-    torch = TorchCall(f"npu::npu_recurrent_gated_delta_rule({ARGUMENTS.format('(a!)')}) -> Tensor")
-
-    def split(self, values: np.ndarray) -> Requests:
-        return Requests.after(np.append(0, values))
-
-    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
-        arrays, lengths = self.draw_pooled(rng, dtype, size, by_request=False)
-        return self.in_order(arrays | {"actualSeqLengths": lengths})
+POOL = "slots heads width depth"
+OUTPUTS = {"out": T("tokens heads width"), "stateOut": T(POOL, in_place="state")}
+CHANNEL_GATES = T("tokens heads depth", "float", optional=True)
+MOST_HEADS = Require("head-count", "heads <= 256", "Split the heads between calls.")
 
 
 @register
@@ -106,19 +69,19 @@ class RecurrentGatedDeltaRule(Recurrent, Switched):
     The device has two kernels behind this name, and a call must suit one of them.
     """
 
-    prefix, sizes = "recurrent-delta-rule", _SIZES
+    prefix = "recurrent-delta-rule"
     lengths_slot, skips = "actualSeqLengths", True
     modes = {"raw": RAW, "prepared": {}}
     checks = (*Recurrent.checks, UNTRIED_LENGTH)
     inputs = plain_tokens(_STATES, ("bfloat16", "float")) | {
-        "gk": _CHANNEL_GATES,
-        "state": T(_POOL, _STATES),
+        "gk": CHANNEL_GATES,
+        "state": T(POOL, _STATES),
         "actualSeqLengths": T("requests+1", "int32"),
         SLOTS: T("tokens | requests *", "int32"),
         COUNTS: T("requests", "int32", optional=True),
         **gate_weights("heads"),
     }
-    outputs = _OUTPUTS
+    outputs = OUTPUTS
     torch = TorchCall(
         "fla_npu::recurrent_gated_delta_rule(Tensor query, Tensor key, Tensor value, "
         "Tensor(a!) state, Tensor beta, float? scale, Tensor actual_seq_lengths, "
@@ -193,11 +156,11 @@ class RecurrentKda(Recurrent, Kimi):
     layout: str = param("BSND", Text(), "`BSND`, or `TND` without a batch axis.")
     state_v_first: bool = param(False, Bool(), "Whether a state is `[width, depth]`.")
 
-    prefix, sizes = "recurrent-kda", _SIZES
+    prefix = "recurrent-kda"
     modes = {"safe": RAW | {"safe_gate": True, "state_v_first": True}, "plain": {"layout": "TND"}}
     rules = [
         Require("layout", "layout in ('BSND', 'TND')", "Pass one of those."),
-        *(GATE, BOUND, HEADS, _MOST_HEADS),
+        *(GATE, BOUND, HEADS, MOST_HEADS),
         Require("head-size", "depth == 128 and width in (128, 256)", "Pad the heads."),
     ]
     torch = TorchCall(

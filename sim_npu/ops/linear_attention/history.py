@@ -166,10 +166,8 @@ class Convolution(Declared):
                 poisoned[history], origin = found
             kept = self.kept_rows(call, served)
             keeper, row = runs(kept)
-            left, parts = (
-                (stops - kept)[keeper] + row,
-                pool.parts(served.slots[keeper], row[:, None]),
-            )
+            left = (stops - kept)[keeper] + row
+            parts = pool.parts(served.slots[keeper], row[:, None])
             writes["convStatesOut"] = pool.write(parts, z[left], Taint(poisoned[left], origin))
 
         poison = Taint(poisoned[windows[:, None] + np.arange(plan["taps"])].any(axis=1), origin)
@@ -184,9 +182,8 @@ class Convolution(Declared):
         weight, bias = (call.bits(name) if name in call else None for name in ("weight", "bias"))
         for rows, size in tiles(0, len(y)):
             tile, history = padded(z[before:][rows], size), as_operand(z[rows.start :][:before])
-            y[rows] = to_numpy(_convolve(tile, weight, bias, history, bool(self.activation)))[
-                : len(y[rows])
-            ]
+            result = _convolve(tile, weight, bias, history, bool(self.activation))
+            y[rows] = to_numpy(result)[: rows.stop - rows.start]
         return y
 
     def cost(self, call: Call, plan: Sizes) -> Cost:

@@ -1,13 +1,11 @@
-"""The device's operators that take prompts through the delta rule."""
+"""The operators of `fla_npu` that take prompts through the delta rule."""
 
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from sim_npu.errors import Hazard
-from sim_npu.gate import Call, Rule, Sizes, Stage, aclnn, require
+from sim_npu.gate import Call, Rule, Stage, aclnn, require
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.define import (
     Bool,
@@ -23,11 +21,10 @@ from sim_npu.ops.define import (
     register,
     samples,
 )
-from sim_npu.ops.define.poison import POISONED_INDEX
 from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.linear_attention.chunked import Chunked
-from sim_npu.ops.linear_attention.requests import BAD_LENGTHS, Requests, runs
-from sim_npu.ops.linear_attention.rule import HEADS, Preparation, plain_tokens
+from sim_npu.ops.linear_attention.requests import runs
+from sim_npu.ops.linear_attention.rule import HEADS, Preparation
 from sim_npu.ops.linear_attention.switches import (
     BOUND,
     GATE,
@@ -38,7 +35,6 @@ from sim_npu.ops.linear_attention.switches import (
     gate_weights,
 )
 
-_SIZES = {"lengths": (70, 1, 45), "key_heads": 1, "heads": 2, "depth": 128, "width": 128}
 _NAMES = {"q": "query", "k": "key", "v": "value", "initial_state": "state"}
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, float? scale, int chunk_size, "
@@ -64,8 +60,6 @@ class _Listed(Chunked, Switched):
     chunk_size: int = param(64, Int(64), "The tokens in a chunk of `chunkIndices`.")
     output_final_state: bool = param(False, Bool(), "Whether there is a `finalState`.")
     state_v_first: bool = param(False, Bool(), "Whether a state is `[width, depth]`.")
-
-    sizes = _SIZES
 
     @property
     def is_transposed(self) -> bool:
@@ -233,44 +227,3 @@ class ChunkKdaFwd(_Listed, Kimi):
         )
         head_size = Require("head-size", "depth == width and depth in (64, 128)", "Pad the heads.")
         return [GATE, BOUND, head_size, *[fused] * self._is_fused, *super().rules]
-
-
-@register
-class ChunkGatedDeltaRule(Chunked):
-    """ACL's gated delta rule over prompts; see `ChunkGatedDeltaRuleFwd` for the rule.
-
-    `actualSeqLengths` has each request's length, on the device. Without `g` nothing decays.
-    """
-
-    prefix, sizes, lengths_slot = "acl-chunk-delta-rule", _SIZES, "actualSeqLengths"
-    checks = (*Chunked.checks, BAD_LENGTHS, POISONED_INDEX)
-    inputs = plain_tokens() | {
-        "actualSeqLengths": T("requests", "int32"),
-        "state": T("requests heads width depth"),
-    }
-    outputs = {"out": T("tokens heads width"), "finalState": T("requests heads width depth")}
-    rules = [
-        HEADS,
-        Require("head-count", "heads <= 64", "Split the heads between calls."),
-        Require("head-size", "depth <= 128 and width <= 128", "Use smaller heads."),
-    ]
-    torch = TorchCall(
-        "npu::npu_chunk_gated_delta_rule(Tensor query, Tensor key, Tensor value, *, "
-        "Tensor? beta=None, Tensor? initial_state=None, Tensor? actual_seq_lengths=None, "
-        "float? scale=None, Tensor? g=None) -> (Tensor, Tensor)",
-        names=_NAMES,
-    )
-
-    def split(self, values: np.ndarray) -> Requests:
-        return Requests.after(np.append(0, values))
-
-    def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
-        yield from self.requests(call).check(call, "actualSeqLengths", plan["tokens"])
-        yield from super().sanitize(call, plan)
-
-    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
-        lengths = samples.lengths_array(size.lengths, "lengths")
-        arrays = self.draw_tokens(
-            rng, dtype, size, tokens=int(lengths.sum()), requests=len(lengths)
-        )
-        return self.in_order(arrays | {"actualSeqLengths": lengths})

@@ -72,6 +72,7 @@ class Recurrent(DeltaRule):
         *(BAD_LENGTHS, LONG_REQUEST, BAD_COUNT, STRAY_SLOT, SHARED_SLOT, UNWRITTEN_STATE),
         *(MISSING_SLOT, POISONED_INDEX),
     )
+    sizes = {"lengths": (3, 1, 2), "key_heads": 1, "heads": 2, "depth": 128, "width": 128}
     work = Work(vector="7 * batch * tokens * heads * depth * width")
     skips: ClassVar[bool] = False
     """Whether the first request may start after token 0."""

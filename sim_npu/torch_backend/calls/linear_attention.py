@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sim_npu.ops.linear_attention.decode import ARGUMENTS
+from sim_npu.ops.linear_attention.acl import ARGUMENTS
 from sim_npu.ops.linear_attention.switches import RAW
 from sim_npu.torch_backend.calls.bridge import copy_of, unsupported
 from sim_npu.torch_backend.calls.modes import in_earnest
@@ -85,7 +85,8 @@ def zero_states(
 
 
 @define(
-    "npu", f"npu_recurrent_gated_delta_rule_functional({ARGUMENTS.format('')}) -> (Tensor, Tensor)"
+    "npu",
+    f"npu_recurrent_gated_delta_rule_functional({ARGUMENTS.format('')}) -> (Tensor, Tensor)",
 )
 def _on_a_copy(a: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor]:
     """`npu_recurrent_gated_delta_rule` on a copy of the pool, which it returns too."""

@@ -137,7 +137,7 @@ def recurrent_kimi(layout="TND", heads=4, **sizes):
     ("state", BF16, F32, "acl-chunk-delta-rule.dtype"),
 )
 def acl_chunked(**sizes):
-    return ops.ChunkGatedDeltaRule(), pooled(**sizes) | {"actualSeqLengths": i32(9)}
+    return ops.AclChunkGatedDeltaRule(), pooled(**sizes) | {"actualSeqLengths": i32(9)}
 
 
 @limits(

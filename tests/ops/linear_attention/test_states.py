@@ -16,7 +16,7 @@ def typical(kind, **changes):
 FN, UPDATE = typical(ops.CausalConv1dFn), typical(ops.CausalConv1dUpdate)
 CHUNKED, RECURRENT = typical(ops.ChunkGatedDeltaRuleFwd), typical(ops.RecurrentGatedDeltaRule)
 OLDER, KDA = ops.RecurrentGatedDeltaRule(), typical(ops.RecurrentKda)
-ACL_CHUNKED, ACL_RECURRENT = ops.ChunkGatedDeltaRule(), ops.AclRecurrentGatedDeltaRule()
+ACL_CHUNKED, ACL_RECURRENT = ops.AclChunkGatedDeltaRule(), ops.AclRecurrentGatedDeltaRule()
 
 
 def name(value):
