@@ -1,6 +1,7 @@
 """Linear attention. Clients read these signatures to choose their path, so each name counts."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -227,6 +228,11 @@ def recurrent_kda(
         *(use_beta_sigmoid_in_kernel, allow_neg_eigval, A_log, dt_bias, safe_gate, lower_bound),
     )
     return out, pool if output_final_state else None
+
+
+def _get_direct_op(name: str) -> Callable[..., Any]:
+    """The function that does a call's work, which clients inspect. Here it is the call itself."""
+    return getattr(sys.modules[__name__], name)
 
 
 npu_causal_conv1d_fn = causal_conv1d_fn
