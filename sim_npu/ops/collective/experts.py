@@ -14,7 +14,7 @@ from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import moe as kernels
 from sim_npu.ops.collective.chips import on_chips
 from sim_npu.ops.define import Declared, Require, Rules, Shapes, T, Tensors, Work, register
-from sim_npu.ops.define.params import Int, param
+from sim_npu.ops.define.params import Int, Text, param
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Taint, Writes
 from sim_npu.ops.define.rows import leading, map_rows, written
@@ -35,6 +35,7 @@ CHANGED_ROUTING = Check(
 )
 _ASSIST = 128
 _BUFFER = "Raise HCCL_BUFFSIZE, or the group's hccl_buffer_size."
+_SIZE, _FEWER, _DEFAULT = "Use a group of such a size.", "Choose fewer experts.", "Leave it out."
 _WORLD = "ep_world_size*tokens"
 
 
@@ -43,6 +44,7 @@ class _Distributed(Declared):
     ep_rank_id: int = param(0, Int(), "This rank. Experts are shared out in order of rank.")
     moe_expert_num: int = param(8, Int(), "The experts on all ranks.")
     buffer_bytes: int = param(200 << 20, Int(64), "The size of the group's buffer.")
+    comm_alg: str = param("", Text(), "How tokens travel, which changes only the limits.")
 
     prefix = "moe-distribute"
     sizes = {"tokens": 5, "choices": 3, "width": 1024}
@@ -56,37 +58,47 @@ class _Distributed(Declared):
 
     @property
     def rules(self) -> Rules:
-        size, up = "Use a group of such a size.", "({} + 511) / 512 * 512".format
-        a2 = "2 * (held * 2 * width + 2**21)"
-        a3 = f"2 * tokens * (moe_expert_num * ({up('2 * width + 64')})"
-        a3 += f" + (choices + 1) * ({up('2 * width')}))"
         return [
-            Require("world-size", "2 <= ep_world_size <= 768", size),
+            Require("world-size", "2 <= ep_world_size <= 768", _SIZE),
             Require("rank", "0 <= ep_rank_id < ep_world_size", "Pass the rank within the group."),
             Require(
                 "experts",
-                "0 < moe_expert_num <= 1024 and moe_expert_num % ep_world_size == 0",
+                f"0 < moe_expert_num <= {512 if self._layered else 1024} "
+                "and moe_expert_num % ep_world_size == 0",
                 "Give every rank as many experts.",
             ),
-            Require("choices", "choices <= min(16, moe_expert_num)", "Choose fewer experts."),
-            *on_chips(
-                self,
-                "A2",
-                Require(
-                    "a2-world-size", "ep_world_size in (*range(9), 16, 32, 64, 128, 256)", size
-                ),
-                Require("a2-tokens", "tokens <= 256", "Split the batch."),
-                Require("a2-width", "width % 32 == 0 and width <= 7168", "Pad the hidden size."),
-                Require("a2-buffer", f"buffer_bytes >= {a2}", _BUFFER),
-            ),
-            *on_chips(
-                self,
-                "A3",
-                Require("a3-tokens", "tokens <= 512", "Split the batch."),
-                Require("a3-width", "1024 <= width <= 8192", "Use all-to-all for this size."),
-                Require("a3-buffer", f"buffer_bytes >= {a3}", _BUFFER),
-            ),
+            Require("choices", "choices <= min(16, moe_expert_num)", _FEWER),
+            *on_chips(self, "A2", *self._on_a2()),
+            *on_chips(self, "A3", *self._on_a3()),
         ]
+
+    @property
+    def _layered(self) -> bool:
+        """Whether tokens go first between servers. How large a buffer that takes is not known."""
+        return self.comm_alg == "hierarchy"
+
+    def _on_a2(self) -> Iterator[Require]:
+        tokens, width = (512, 10240) if self._layered else (256, 7168)
+        yield Require("a2-algorithm", "comm_alg in ('', 'fullmesh', 'hierarchy')", _DEFAULT)
+        yield Require("a2-world-size", "ep_world_size in (*range(9), 16, 32, 64, 128, 256)", _SIZE)
+        yield Require("a2-tokens", f"tokens <= {tokens}", "Split the batch.")
+        yield Require("a2-width", f"width % 32 == 0 and width <= {width}", "Pad the hidden size.")
+        if not self._layered:
+            yield Require("a2-buffer", "buffer_bytes >= 2 * (held * 2 * width + 2**21)", _BUFFER)
+
+    def _on_a3(self) -> Iterator[Require]:
+        known = "", "fullmesh_v1", "fullmesh_v2", "hierarchy"
+        tokens = 256 if self.comm_alg in known[2:] else 512
+        yield Require("a3-algorithm", f"comm_alg in {known}", _DEFAULT)
+        yield Require("a3-tokens", f"tokens <= {tokens}", "Split the batch.")
+        if self.comm_alg == "fullmesh_v2":
+            yield Require("a3-choices", "choices <= 12", _FEWER)
+        yield Require("a3-width", "1024 <= width <= 8192", "Use all-to-all for this size.")
+        if not self._layered:
+            up = "({} + 511) / 512 * 512".format
+            least = f"2 * tokens * (moe_expert_num * ({up('2 * width + 64')})"
+            least += f" + (choices + 1) * ({up('2 * width')}))"
+            yield Require("a3-buffer", f"buffer_bytes >= {least}", _BUFFER)
 
     def known_axes(self, shapes: Shapes) -> Sizes:
         own = self.moe_expert_num // self.ep_world_size

@@ -1,5 +1,6 @@
 """The calls that compute and communicate. They run on the current stream."""
 
+import re
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,8 +20,30 @@ from sim_npu.torch_backend.distributed.hccl import communicator
 from sim_npu.torch_backend.distributed.moves import Reduction
 
 _SUM = Reduction("SUM")
-_QUANTISING = ["antiquant_scale", "antiquant_offset", "dequant_scale", "pertoken_scale"]
-_QUANTISING += ["comm_quant_scale_1", "comm_quant_scale_2"]
+_QUANTISING = (
+    "Tensor? antiquant_scale=None, Tensor? antiquant_offset=None, Tensor? dequant_scale=None, "
+    "Tensor? pertoken_scale=None, Tensor? comm_quant_scale_1=None, "
+    "Tensor? comm_quant_scale_2=None, int antiquant_group_size=0, int comm_turn=0, "
+    "int[]? group_sizes=None, int? y_dtype=None, int? x1_dtype=None, int? x2_dtype=None, "
+    "int? dequant_scale_dtype=None, int? pertoken_scale_dtype=None, int comm_quant_mode=0"
+)
+_RARE = (
+    "Tensor? elastic_info=None, Tensor? performance_info=None, int zero_expert_num=0, "
+    "int copy_expert_num=0, int const_expert_num=0"
+)
+_RARE_DISPATCH = f"{_RARE}, int? y_dtype=None, int? x_dtype=None, int? scales_dtype=None"
+_RARE_COMBINE = (
+    f"{_RARE}, Tensor? ori_x=None, Tensor? const_expert_alpha_1=None, "
+    "Tensor? const_expert_alpha_2=None, Tensor? const_expert_v=None"
+)
+"""Each of these lists keywords that are modelled only at their defaults."""
+
+
+def _only_defaults(call: str, a: SimpleNamespace, keywords: str) -> None:
+    defaults = {
+        name: 0 if text == "0" else None for name, text in re.findall(r"(\w+)=(\w+)", keywords)
+    }
+    bridge.unsupported(call, a, **{name: defaults[name] for name in defaults if name in a.given})
 
 
 def _group(call: str, name: str, size: int | None = None, rank: int | None = None) -> Communicator:
@@ -49,13 +72,12 @@ def _own_sums(call: str, comm: Communicator, whole: torch.Tensor) -> torch.Tenso
 @define(
     "npu",
     "npu_mm_all_reduce_base(Tensor x1, Tensor x2, str hcom, *, str reduce_op='sum', "
-    f"Tensor? bias=None, Tensor? x3=None, {''.join(f'Tensor? {x}=None, ' for x in _QUANTISING)}"
-    "int antiquant_group_size=0, int comm_turn=0, str? comm_mode=None) -> Tensor",
+    f"Tensor? bias=None, Tensor? x3=None, {_QUANTISING}, str? comm_mode=None) -> Tensor",
 )
 def _mm_all_reduce(a: SimpleNamespace) -> torch.Tensor:
     """MatmulAllReduce: a product, summed over a group."""
     call = "npu_mm_all_reduce_base"
-    bridge.unsupported(call, a, **dict.fromkeys(_QUANTISING), antiquant_group_size=0, comm_turn=0)
+    _only_defaults(call, a, _QUANTISING)
     comm = _group(call, a.hcom)
     params = made(MatmulAllReduce, world_size=comm.size, reduce_op=a.reduce_op)
     (y,) = bridge.launch(params, [_left(call, a.x1), a.x2, a.bias, a.x3], aclnn=True)
@@ -91,9 +113,9 @@ def _mm_reduce_scatter(a: SimpleNamespace) -> torch.Tensor:
 class _Exchange:
     """What dispatch and combine share: the group, and gathering every rank's tokens."""
 
-    def __init__(self, call: str, a: SimpleNamespace) -> None:
-        plain = {"tp_rank_id": 0, "expert_shard_type": 0, "shared_expert_rank_num": 0}
-        bridge.unsupported(call, a, elastic_info=None, **plain)
+    def __init__(self, call: str, a: SimpleNamespace, rare: str) -> None:
+        bridge.unsupported(call, a, tp_rank_id=0, expert_shard_type=0, shared_expert_rank_num=0)
+        _only_defaults(call, a, rare)
         if a.tp_world_size > 1:
             raise UnsupportedError(f"{call}: the stand-in does not model tp_world_size above 1.")
         self.call, self.tokens = call, a.expert_ids.shape[0] if a.expert_ids.ndim else 1
@@ -107,6 +129,7 @@ class _Exchange:
         self.terms["tokens, or pass global_bs"] = self.most
         self.params = {name: vars(a)[name] for name in ("ep_world_size", "ep_rank_id")}
         self.params |= {"moe_expert_num": a.moe_expert_num, "buffer_bytes": comm.buffer_bytes}
+        self.params["comm_alg"] = a.comm_alg or ""
         self.mask = a.x_active_mask
         if self.mask is None:
             self.mask = a.expert_ids.new_ones(self.tokens, dtype=torch.bool)
@@ -129,7 +152,7 @@ class _Exchange:
 
 def _dispatch(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
     """MoeDistributeDispatch: sends each token to its experts' ranks."""
-    exchange = _Exchange("npu_moe_distribute_dispatch", a)
+    exchange = _Exchange("npu_moe_distribute_dispatch", a, _RARE_DISPATCH)
     params = made(
         MoeDistributeDispatch,
         **exchange.params,
@@ -142,7 +165,7 @@ def _dispatch(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
 
 def _combine(a: SimpleNamespace) -> torch.Tensor:
     """MoeDistributeCombine: brings the experts' results back and sums them."""
-    exchange = _Exchange(call := "npu_moe_distribute_combine", a)
+    exchange = _Exchange(call := "npu_moe_distribute_combine", a, _RARE_COMBINE)
     bridge.unsupported(call, a, comm_quant_mode=0)
     assist = a.expand_idx if a.assist_info_for_combine is None else a.assist_info_for_combine
     inputs = [a.expand_x, assist, a.expert_scales, a.expert_ids, exchange.mask]
@@ -157,17 +180,18 @@ def _combine(a: SimpleNamespace) -> torch.Tensor:
 
 _GROUP = "str group_ep, int ep_world_size, int ep_rank_id, int moe_expert_num, *"
 _COMMON = (
-    "Tensor? x_active_mask=None, Tensor? elastic_info=None, str group_tp='', int tp_world_size=0, "
+    "Tensor? x_active_mask=None, str group_tp='', int tp_world_size=0, "
     "int tp_rank_id=0, int expert_shard_type=0, int shared_expert_num=1, "
     "int shared_expert_rank_num=0, int global_bs=0"
 )
-_VERSIONS = (("_v2", "assist_info_for_combine", ", str comm_alg=''"), ("", "expand_idx", ""))
+_VERSIONS = (("_v2", "assist_info_for_combine", ", str comm_alg='', {}"), ("", "expand_idx", ""))
 define(
     "npu",
     *(
         f"npu_moe_distribute_dispatch{version}(Tensor x, Tensor expert_ids, {_GROUP}, "
         "Tensor? scales=None, Tensor? expert_scales=None, int quant_mode=0, "
-        f"int expert_token_nums_type=1, {_COMMON}{tail}) -> ({', '.join(['Tensor'] * 7)})"
+        f"int expert_token_nums_type=1, {_COMMON}{tail.format(_RARE_DISPATCH)}) "
+        f"-> ({', '.join(['Tensor'] * 7)})"
         for version, _, tail in _VERSIONS
     ),
 )(_dispatch)
@@ -177,7 +201,7 @@ define(
         f"npu_moe_distribute_combine{version}(Tensor expand_x, Tensor expert_ids, Tensor {assist}, "
         f"Tensor ep_send_counts, Tensor expert_scales, {_GROUP}, Tensor? tp_send_counts=None, "
         "Tensor? expand_scales=None, Tensor? shared_expert_x=None, int comm_quant_mode=0, "
-        f"{_COMMON}{tail}) -> Tensor"
+        f"{_COMMON}{tail.format(_RARE_COMBINE)}) -> Tensor"
         for version, assist, tail in _VERSIONS
     ),
 )(_combine)
