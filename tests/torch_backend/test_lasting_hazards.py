@@ -42,7 +42,8 @@ def test_a_race_with_one_of_many_slices(row, fixed):
 
 @both_ways
 def test_a_race_with_the_first_of_many_streams(fixed):
-    x, sides = torch.ones(2).npu(), [torch.npu.Stream() for _ in range(300)]
+    first = torch.npu.Stream(priority=-1)  # The pool of the others never comes round to it.
+    x, sides = torch.ones(2).npu(), [first, *(torch.npu.Stream() for _ in range(299))]
     results = []
     for side in sides:
         with side:

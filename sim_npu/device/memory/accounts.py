@@ -45,6 +45,8 @@ class Memory:
         self, capacity: int, jax_device: Callable[[], Any], scheduler: Scheduler, index: int = 0
     ) -> None:
         self.capacity, self.index = capacity, index
+        self.allowed = capacity
+        """The most that may be reserved, which a program can lower."""
         self.in_use = 0
         self.outside = 0
         """What the device's libraries hold, which no allocator counts."""
@@ -73,7 +75,7 @@ class Memory:
     def set_aside(self, nbytes: int) -> Callable[[], None]:
         """Takes memory for a library, and returns what gives it back."""
         with self._lock:
-            self._make_room(nbytes, nbytes)
+            self._make_room(nbytes, nbytes, limited=False)
             self.outside += nbytes
         return partial(self._give_back, nbytes)
 
@@ -151,21 +153,22 @@ class Memory:
         if self.in_use + self.outside + nbytes > self.capacity:
             self._make_room(nbytes, nbytes)
 
-    def _make_room(self, needed: int, asked: int) -> None:
-        needed += self.outside
-        if self.reserved + needed > self.capacity:
+    def _make_room(self, needed: int, asked: int, *, limited: bool = True) -> None:
+        room = min(self.capacity - self.outside, self.allowed if limited else self.capacity)
+        if self.reserved + needed > room:
             self.retries += 1
             self.empty_cache()
-        if self.reserved + needed > self.capacity:
+        if self.reserved + needed > room:
             expandable = "expandable_segments:True" in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
-            if expandable and self.in_use + needed <= self.capacity:  # Gaps are given back too.
+            if expandable and self.in_use + needed <= room:  # Gaps are given back too.
                 return
             self.refusals += 1
+            limit = f" of the {format_bytes(self.allowed)} allowed" * (self.allowed < self.capacity)
             message = (
                 "Out of device memory. "
                 f"NPU out of memory. Tried to allocate {format_bytes(asked)} with "
                 f"{format_bytes(self.in_use)} of {format_bytes(self.capacity)} in use and "
-                f"{format_bytes(self.reserved)} reserved. {CAPACITY.fix}"
+                f"{format_bytes(self.reserved)} reserved{limit}. {CAPACITY.fix}"
             )
             raise self.exhausted(message, CAPACITY.status, CAPACITY.phase, CAPACITY.name)
 

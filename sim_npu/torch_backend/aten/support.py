@@ -166,6 +166,7 @@ def instead_of_double(tensor: torch.Tensor) -> torch.dtype:
     is_exempt = _is_only_looked_at() or _is_autograds()
     if tensor.dtype == torch.float64 or is_exempt:
         return torch.float64
-    problem = f"A cast at {caller()} asks for float64 (double), and the device gives float32"
-    backend.device().sanitizer.report([refusals.NO_DOUBLE.finding(problem)])
+    if not is_inside(torch.amp.GradScaler.__module__):  # It goes back to float32 at once.
+        problem = f"A cast at {caller()} asks for float64 (double), and the device gives float32"
+        backend.device().sanitizer.report([refusals.NO_DOUBLE.finding(problem)])
     return torch.float32

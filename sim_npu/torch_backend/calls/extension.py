@@ -4,6 +4,7 @@ Its operators are there from the start. Most are bound from their declarations.
 """
 
 import importlib.abc
+import os
 import sys
 from functools import partial
 from importlib.machinery import ModuleSpec
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from sim_npu.device.tasks.task import Work
+from sim_npu.errors import UnsupportedError
 from sim_npu.gate.signature import fold
 from sim_npu.ops.cache.preprocess.fork import MlaPreprocessFork
 from sim_npu.torch_backend import absent, backend
@@ -72,6 +74,11 @@ def _mapped_view(a: SimpleNamespace) -> None:
 
     As on a device that does not register pinned memory, which is the default.
     """
+    if (setting := "pinned_mem_register:True") in os.environ.get("PYTORCH_NPU_ALLOC_CONF", ""):
+        raise UnsupportedError(
+            "get_npu_view_from_cpu_tensor: a device view of host memory is not modelled. "
+            f"Remove {setting} from PYTORCH_NPU_ALLOC_CONF."
+        )
 
 
 @define("_C_ascend", "device_print(str msg) -> ()")

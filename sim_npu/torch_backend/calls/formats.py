@@ -71,10 +71,12 @@ def _cast(a: SimpleNamespace) -> torch.Tensor:
 
 @define(
     "npu",
-    "npu_format_cast_(Tensor(a!) input, int acl_format, int? customize_dtype=None) -> Tensor(a!)",
+    "npu_format_cast_.acl_format(Tensor(a!) input, int acl_format, int? customize_dtype=None, "
+    "int? input_dtype=None) -> Tensor(a!)",
 )
 def _cast_in_place(a: SimpleNamespace) -> torch.Tensor:
     """Tags a tensor as ND or FRACTAL_NZ. A view of a larger one gets memory of its own."""
+    unsupported("npu_format_cast_", a, input_dtype=None)
     x, format = a.input, _wanted("npu_format_cast_", a)
     nz = format is _NZ
     if is_nz(x, assumed=nz) != nz and x.nbytes < x.untyped_storage().nbytes():
@@ -129,8 +131,7 @@ def npu_format_cast(
 
 @define(
     "npu",
-    "npu_format_cast_.Tensor(Tensor(a!) input, Tensor src, int? customize_dtype=None) "
-    "-> Tensor(a!)",
+    "npu_format_cast_(Tensor(a!) input, Tensor src, int? customize_dtype=None) -> Tensor(a!)",
 )
 def _cast_from(a: SimpleNamespace) -> torch.Tensor:
     """Tags a tensor as ND or FRACTAL_NZ, or copies `src` into it, in the format that it has."""

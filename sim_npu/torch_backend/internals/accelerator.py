@@ -21,11 +21,6 @@ def _exchange_device(index: int) -> int:
     return before
 
 
-def _reset_totals(device: Any) -> None:
-    memory = backend.device(device).memory
-    memory.retries = memory.refusals = 0
-
-
 _BENEATH: dict[str, Any] = {
     "getDeviceIndex": "current_device",
     "setDeviceIndex": "set_device",
@@ -40,7 +35,7 @@ _BENEATH: dict[str, Any] = {
     "getDeviceStats": "memory_stats",
     "getMemoryInfo": "mem_get_info",
     "resetPeakStats": "reset_peak_memory_stats",
-    "resetAccumulatedStats": _reset_totals,
+    "resetAccumulatedStats": "reset_accumulated_memory_stats",
 }
 """What takes the place of each private function. A name is that of a function of `torch.npu`."""
 

@@ -1,5 +1,6 @@
 """`torch.npu`: which devices there are, and the names of its modules."""
 
+import os
 import uuid
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
@@ -23,23 +24,32 @@ from torch_npu.npu.graphs import (
 from torch_npu.npu.memory import (
     empty_cache,
     max_memory_allocated,
+    max_memory_cached,
     max_memory_reserved,
     mem_get_info,
     memory_allocated,
+    memory_cached,
     memory_reserved,
     memory_stats,
+    memory_summary,
+    reset_accumulated_memory_stats,
     reset_max_memory_allocated,
+    reset_max_memory_cached,
     reset_peak_memory_stats,
+    set_per_process_memory_fraction,
 )
+from torch_npu.npu.precision import conv, matmul
 from torch_npu.npu.random import (
     default_generators,
     get_rng_state,
+    get_rng_state_all,
     initial_seed,
     manual_seed,
     manual_seed_all,
     seed,
     seed_all,
     set_rng_state,
+    set_rng_state_all,
 )
 from torch_npu.npu.streams import (
     Event,
@@ -58,7 +68,6 @@ _SOC_VERSIONS = {
     "Ascend310P1": 200,
     "Ascend310P3": 202,
 }
-"""Only the ranges of A2 and A3 are known to us; the order within each is inferred."""
 
 
 class _Config:
@@ -141,6 +150,12 @@ def get_device_name(device: Any = None) -> str:
     return backend.device(device).chip.name
 
 
+def get_device_capability(device: Any = None) -> tuple[int, int] | None:
+    """An NPU has none. For code that was written for CUDA, the environment may give one."""
+    major, _, minor = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY", "").partition(".")
+    return (int(major), int(minor)) if major.isdigit() and minor.isdigit() else None
+
+
 def get_soc_version() -> int:
     return _SOC_VERSIONS.get(get_device_name(), -1)
 
@@ -165,3 +180,19 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
+
+
+def is_autocast_enabled() -> bool:
+    return torch.is_autocast_enabled("npu")
+
+
+def set_autocast_enabled(enable: bool) -> None:
+    torch.set_autocast_enabled("npu", enable)
+
+
+def get_autocast_dtype() -> torch.dtype:
+    return torch.get_autocast_dtype("npu")
+
+
+def set_autocast_dtype(dtype: torch.dtype) -> None:
+    torch.set_autocast_dtype("npu", dtype)

@@ -4,6 +4,7 @@ from gc import collect
 from typing import Any
 
 import torch_npu
+from sim_npu._units import format_bytes
 from sim_npu.torch_backend import absent, backend
 
 
@@ -48,9 +49,34 @@ def memory_stats(device: Any = None) -> dict[str, int]:
     } | {"num_alloc_retries": memory.retries, "num_ooms": memory.refusals}
 
 
+def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    """`memory_stats` for a reader. Having only totals, it is always abbreviated."""
+    lines = [
+        f"{name}: {format_bytes(value) if '_bytes' in name else value}"
+        for name, value in memory_stats(device).items()
+    ]
+    return "\n".join([f"Memory of npu:{backend.index_of(device)}", *lines, ""])
+
+
+def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None:
+    """The allocator is out of memory once it would reserve more than this part of the total."""
+    if not isinstance(fraction, float):
+        raise TypeError(f"The fraction must be a float, got {fraction!r}.")
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"The fraction must lie between 0 and 1, got {fraction}.")
+    memory = backend.device(device).memory
+    memory.allowed = int(fraction * memory.capacity)
+
+
+def reset_accumulated_memory_stats(device: Any = None) -> None:
+    memory = backend.device(device).memory
+    memory.retries = memory.refusals = 0
+
+
 def reset_peak_memory_stats(device: Any = None) -> None:
     backend.device(device).memory.reset_peak()
 
 
-reset_max_memory_allocated = reset_peak_memory_stats
+memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
+reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
 NPUPluggableAllocator = absent.class_("torch.npu.memory.NPUPluggableAllocator")

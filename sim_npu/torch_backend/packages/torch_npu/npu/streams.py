@@ -1,5 +1,6 @@
 """`torch.npu`'s streams and events, over the device's own."""
 
+import collections
 import contextlib
 import weakref
 from collections.abc import Iterator
@@ -10,6 +11,23 @@ from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import backward, private
 from sim_npu.torch_backend.refusals import SECOND_WAIT
 
+_POOL_SIZE = 32
+
+
+class _Pools(backend.State):
+    """Each device hands out the same few streams of each priority in turn."""
+
+    def __init__(self) -> None:
+        self._streams: dict[tuple[int, bool], collections.deque[runtime.Stream]] = {}
+
+    def take(self, device: Any, priority: int) -> runtime.Stream:
+        key = backend.index_of(device), priority < 0
+        pool = self._streams.setdefault(key, collections.deque(maxlen=_POOL_SIZE))
+        pool.append(
+            taken := pool[0] if len(pool) == _POOL_SIZE else backend.device(device).stream()
+        )
+        return taken
+
 
 class _Wrappers(backend.State):
     def __init__(self) -> None:
@@ -19,8 +37,8 @@ class _Wrappers(backend.State):
 class Stream(private.Stream):
     priority = 0
 
-    def __new__(cls, device: Any = None, *_: Any, **__: Any) -> Self:
-        return cls._wrap(backend.device(device).stream(), device)
+    def __new__(cls, device: Any = None, priority: int = 0, **_: Any) -> Self:
+        return cls._wrap(backend.state(_Pools).take(device, priority), device)
 
     def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
         self.priority = priority
