@@ -10,7 +10,7 @@ from .core.programs import jit
 @jit
 def shrink(x: Operand, matrix: Operand, scale: ArrayLike) -> tuple[Bits]:
     """`scale` times the product of `x` [M, K] and `matrix` [R, K], as float32 [M, R]."""
-    return (narrow(scale * matmul(widen(x), widen(matrix), transposed=True), "float32"),)
+    return (narrow(matmul(widen(x), widen(matrix), transposed=True) * scale, "float32"),)
 
 
 @jit

@@ -30,12 +30,12 @@ class _Precision:
 
 class _Matmul(_Precision):
     name, default = "torch.npu.matmul", False
-    __getattr__ = staticmethod(absent.guard(name))
+    __getattr__: Any = staticmethod(absent.guard(name))
 
 
 class _Conv(_Precision):
     name, default = "torch.npu.conv", True
-    __getattr__ = staticmethod(absent.guard(name))
+    __getattr__: Any = staticmethod(absent.guard(name))
 
 
 matmul, conv = _Matmul(), _Conv()
