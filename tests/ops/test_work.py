@@ -16,8 +16,9 @@ MODES = {
 
 CURVES = {
     "matmul": "Linear QuantMatmul WeightQuantBatchMatmul TransposeBatchMatMul BatchMatmulTranspose "
-    "MatmulAddFp32 MlaPreprocess MlaPreprocessFork MlaPrologV2 MlaPrologV3",
-    "grouped_matmul": "GroupedMatmul GroupedMatmulSwigluQuant",
+    "MatmulAddFp32 MlaPreprocess MlaPreprocessFork MlaPrologV2 MlaPrologV3 MlaProlog",
+    "grouped_matmul": "GroupedMatmul GroupedMatmulSwigluQuant BgmvShrink BgmvExpand SgmvShrink "
+    "SgmvExpand",
     "mla_decode": "MultiLatentAttention PagedAttention-mla FusedInferAttentionScore-decode "
     "FusedInferAttentionScore-spec",
     "attention_decode": "PagedAttention-gqa FusedInferAttentionScore-gqa",
@@ -79,6 +80,9 @@ def arithmetic(name, params, inputs, outputs):
     if params.name.startswith(("MlaPreprocess", "MlaProlog")):
         weights = ("wdqkv", "wuq", "wuk", "weightDq", "weightUqQr", "weightUk", "weightDkvKr")
         exact = 2 * len(first) * sum(size.get(slot, 0) for slot in weights)
+        return exact, exact
+    if "gmv" in name:
+        exact = 2 * len(first) * inputs["weight"][0].size
         return exact, exact
     if "matmul" in params.name.lower() or params.name == "Linear":
         inner = len(first) if params.name == "MatmulAddFp32" else first.shape[-1]

@@ -18,7 +18,7 @@ torch = pytest.importorskip("torch")
 NAMESPACES = ("npu", "atb", "_C_ascend", "cann_ops_transformer")
 COMMUNICATING = ["_mm_", "_distribute_"]
 """The families that need a group of two ranks."""
-NOT_MODELLED = ["_C_ascend::bgmv_expand", "_C_ascend::sgmv_expand", "npu::npu_grouped_matmul.List"]
+NOT_MODELLED = ["npu::npu_grouped_matmul.List"]
 """Whatever their arguments, these raise `UnsupportedError`."""
 FAMILIES = {}
 
@@ -201,14 +201,7 @@ def _format(name):
 
 @_family("device_print|get_physical_device_id|get_npu_view")
 def _utilities(name):
-    ids = {"device_id": 0, "user_device_id": 0}
-    return ids | {"msg": "here", "tensor": _zeros(2), "cpu_tensor": torch.ones(2)}
-
-
-@_family("gmv_expand")
-def _adapters(name):
-    tensors = ("x", "weight", "indices", "lora_indices", "seq_len", "y")
-    return dict.fromkeys(tensors, _zeros(2, 2)) | {"slice_offset": 0, "slice_size": 2}
+    return {"user_device_id": 0, "msg": "here", "tensor": _zeros(2), "cpu_tensor": torch.ones(2)}
 
 
 def _group():
