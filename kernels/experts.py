@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from . import int4
 from .activation import clamped_glu
-from .core.bits import Bits, from_bits, narrow, rounded, widen
+from .core.bits import Bits, as_bits, from_bits, narrow, rounded, widen
 from .core.products import factor, in_bfloat16, matmul
 from .core.programs import QUICK_TO_COMPILE, WIDE_VECTORS, jit
 from .quant import per_row_int8, round_to_int8
@@ -23,7 +24,10 @@ CPU then fetches ahead at nearly the full speed of memory."""
 
 
 class Antiquant(NamedTuple):
-    """Makes an int8 weight `(weight + offset) * scale`. Each step rounds to the rows' dtype."""
+    """Makes an integer weight `(weight + offset) * scale`.
+
+    Each step rounds to the rows' dtype, but an int4 weight is rounded to bfloat16 only once.
+    """
 
     scale: Bits
     """[runs, N]: a row for each run of `run` rows of the weight."""
@@ -38,9 +42,10 @@ def expert_product(
     """`x` [M, K] times `matrix`, which is [K, N] or, if `transposed`, [N, K].
 
     Sums are float32, or int32 for int8 rows, and are rounded to `dtype`. The matrix is read a
-    cache-sized run of its rows at a time.
+    cache-sized run of its rows at a time. An int32 matrix is int4, packed along its last axis.
     """
-    exact, single, (height, width) = x.dtype == jnp.int8, x.shape[0] == 1, matrix.shape
+    exact, single, packed = x.dtype == jnp.int8, x.shape[0] == 1, matrix.dtype == jnp.int32
+    height, width = matrix.shape[0], matrix.shape[1] * (int4.PER_WORD if packed else 1)
     if single and not (exact or transposed or antiquant or height % _STREAMS):
         return narrow(_one_row(x, matrix), dtype)
     half = not (single or antiquant) and in_bfloat16(x, matrix)
@@ -49,18 +54,23 @@ def expert_product(
     product = partial(jnp.einsum, precision="highest", preferred_element_type=kind)
 
     def block(first: ArrayLike, count: int) -> jax.Array:
-        part = lax.dynamic_slice_in_dim(matrix.array, first, count)
-        values = factor(Bits(part, matrix.dtype), plain)
+        part = Bits(lax.dynamic_slice_in_dim(matrix.array, first, count), matrix.dtype)
+        values = factor(int4.unpack(from_bits(part)).astype(jnp.int8) if packed else part, plain)
         if antiquant is None:
             return values
-        stored = first + jnp.arange(count)[:, None], jnp.arange(width)[None]
-        k, n = stored[::-1] if transposed else stored
 
         def of(table: Bits) -> jax.Array:
-            return widen(Bits(table.array[k // antiquant.run, n], table.dtype))
+            if transposed:
+                own = lax.dynamic_slice_in_dim(table.array, first, count, axis=1)
+                rows = jnp.take(own, jnp.arange(width) // antiquant.run, axis=0, mode="clip").T
+            else:
+                runs = (first + jnp.arange(count)) // antiquant.run
+                rows = jnp.take(table.array, runs, axis=0, mode="clip")
+            return widen(Bits(rows, table.dtype))
 
         if antiquant.offset is not None:
-            values = rounded(values + of(antiquant.offset), x.dtype)
+            values += of(antiquant.offset)
+            values = values if packed and x.dtype == jnp.bfloat16 else rounded(values, x.dtype)
         return rounded(values * of(antiquant.scale), x.dtype)
 
     def add(sums: jax.Array, first: ArrayLike, count: int) -> jax.Array:
@@ -74,6 +84,27 @@ def expert_product(
     sums = jnp.zeros((x.shape[0], height if transposed else width), kind)
     sums = lax.fori_loop(0, steps, lambda i, sums: add(sums, i * size, size), sums)
     return narrow(add(sums, steps * size, rest) if rest else sums, dtype)
+
+
+@partial(jit, xla=QUICK_TO_COMPILE | WIDE_VECTORS)
+def w4a8_product(x: Bits, words: Bits, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    """`(x - 8) @ w * scale + bias` in float32, for int8 `x` [M, K] and int4 `words` [K, N / 8].
+
+    `scale` [G, N] has a row for each equal run of K. The two base-16 digits of `x` are multiplied
+    separately, and their scaled products are rounded to float16 and summed over the runs in it.
+    """
+    rows, run = from_bits(x), x.shape[1] // len(scale)
+    digits = jnp.concatenate([rows >> 4, (rows & 15) - 8])
+
+    def add(at: jax.Array, sums: jax.Array) -> jax.Array:
+        own = as_bits(lax.dynamic_slice_in_dim(digits, at * run, run, axis=1))
+        matrix = Bits(lax.dynamic_slice_in_dim(words.array, at * run, run), words.dtype)
+        product = widen(expert_product(own, matrix, None, transposed=False, dtype=jnp.float32))
+        return rounded(sums + rounded(product * scale[at], jnp.float16), jnp.float16)
+
+    sums = lax.fori_loop(0, len(scale), add, jnp.zeros((len(digits), len(bias)), jnp.float32))
+    high, low = jnp.split(sums, 2)
+    return 16 * high + low + bias
 
 
 def _one_row(x: Bits, matrix: Bits) -> jax.Array:
@@ -117,7 +148,7 @@ def rescale(
 
 @jit
 def swiglu_quant(
-    sums: Bits, group: Bits, row_scale: Bits, scale: Bits, limit: ArrayLike
+    sums: Bits, group: Bits, row_scale: Bits, scale: Bits | None, limit: ArrayLike
 ) -> tuple[jax.Array, jax.Array]:
     """SwiGLU of the scaled halves of `sums`, as int8 [M, N / 2] and each row's scale [M, 1]."""
     (y,) = rescale(sums, group, row_scale, scale, None, None, dtype=jnp.float32)

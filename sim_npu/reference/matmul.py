@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from sim_npu.reference import int4
 from sim_npu.reference._layout import from_nz
 from sim_npu.reference.quant import pack_scale, unpack_scale
 
@@ -82,8 +83,15 @@ def weight_quant_matmul(
     bias: np.ndarray | None,
     dtype: np.dtype,
     antiquant_group_size: int = 0,
+    transpose_weight: bool = False,
 ) -> np.ndarray:
+    """An int32 weight is int4."""
+    packed = weight.dtype == np.int32
+    weight = int4.unpack(weight) if packed else weight
+    weight = weight.T if transpose_weight else weight
     run = np.arange(len(weight)) // (antiquant_group_size or len(weight))
     shifted = weight + (0.0 if offset is None else np.atleast_2d(offset)[run])
-    values = shifted.astype(dtype).astype(float) * np.atleast_2d(scale)[run]
+    if dtype == np.float16 or not packed:
+        shifted = shifted.astype(dtype).astype(float)
+    values = shifted * np.atleast_2d(scale)[run]
     return x @ values.astype(dtype).astype(float) + (0 if bias is None else bias)

@@ -158,18 +158,22 @@ def finalize(
     return out
 
 
-def grouped_matmul(inputs: Inputs, *, totals: bool) -> np.ndarray:
-    """For inputs under the operator's slot names, with the weights stacked as [experts, k, n]."""
+def grouped_matmul(inputs: Inputs, *, totals: bool, transposed: bool = False) -> np.ndarray:
+    """For inputs under the operator's slot names, with the weights stacked. int32 ones are int4."""
     x, weights = inputs["x"], inputs["weight"]
-    out = np.zeros((len(x), weights.shape[2]))
+    per_element = 8 if weights.dtype == np.int32 else 1
+    columns = weights.shape[1] if transposed else weights.shape[2] * per_element
+    out = np.zeros((len(x), columns))
     for e, own in enumerate(group_rows(inputs.get("groupList"), len(x), totals=totals)):
         rows = x[own].astype(float)
         bias = inputs["bias"][e].astype(float) if "bias" in inputs else 0
         if "antiquantScale" in inputs:
             scale, offset = (inputs[f"antiquant{s}"][e].astype(float) for s in ("Scale", "Offset"))
-            y = weight_quant_matmul(rows, weights[e], scale, offset, None, x.dtype) + bias
+            run = x.shape[1] * columns // scale.size
+            y = weight_quant_matmul(rows, weights[e], scale, offset, None, x.dtype, run, transposed)
+            y += bias
         else:
-            y = rows @ weights[e].astype(float) + bias
+            y = rows @ (weights[e].T if transposed else weights[e]).astype(float) + bias
         if "scale" in inputs and inputs["scale"].dtype == np.int64:
             scale, offset = unpack_scale(inputs["scale"][e])
             y = np.rint(y * scale + offset).clip(-128, 127)

@@ -1,4 +1,4 @@
-"""Products with int8 weights."""
+"""Products with int8 or int4 weights."""
 
 import itertools
 import math
@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.gate import Call, Sizes
+from sim_npu.gate import Call, Signature, Sizes
 from sim_npu.kernels.experts import Antiquant
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, Work, register
-from sim_npu.ops.define.params import Dtype, Int, param
+from sim_npu.ops.define.params import Bool, Dtype, Int, param
 from sim_npu.ops.define.protocol import Arrays, Writes
 from sim_npu.ops.define.rows import as_operand, row_taint, written
 from sim_npu.ops.define.samples import GAINS
@@ -19,6 +19,14 @@ from sim_npu.ops.define.slots import HALVES
 from sim_npu.ops.define.torch_call import numbered_dtype
 from sim_npu.ops.define.values import Shapes
 from sim_npu.ops.matmul import products
+from sim_npu.ops.quant.int4 import (
+    ANY_WORD,
+    PACKED_DOC,
+    WHOLE_WORDS,
+    matrix_axes,
+    unpacked_axes,
+    without_int4,
+)
 from sim_npu.ops.quant.packed import Scales, pack, unpack
 from sim_npu.reference import matmul as reference
 from sim_npu.tensor import DType
@@ -92,6 +100,9 @@ class QuantMatmul(Declared):
             Require("extents", "max(k, n) <= 65535", "Split the product."),
         ]
 
+    def signature(self) -> Signature:
+        return without_int4(super().signature(), self.prefix, "x1", "x2")
+
     def known_axes(self, shapes: Shapes) -> Sizes:
         left, right = (shapes[name][-3::-1] for name in ("x1", "x2"))
         pairs = list(itertools.zip_longest(left, right, fillvalue=1))[::-1]
@@ -137,19 +148,35 @@ class QuantMatmul(Declared):
         return [reference.quant_matmul(inputs, self.output_dtype.numpy, packs=packs)]
 
 
+def _as_stored(call: str, a: SimpleNamespace) -> dict[str, object]:
+    transposed = products.is_transposed(a.weight)
+    return {
+        "weight": a.weight.mT if transposed else a.weight,
+        "transpose_weight": transposed,
+        "int4": str(a.weight.dtype) == "torch.int32",
+    }
+
+
 @register
 class WeightQuantBatchMatmul(Declared):
-    """Gives `x @ ((weight + antiquantOffset) * antiquantScale) + bias` for an int8 weight.
+    """Gives `x @ ((weight + antiquantOffset) * antiquantScale) + bias` for an integer weight.
 
-    Both steps on the weight round to x's dtype.
+    Both steps on the weight round to x's dtype, but an int4 weight is rounded to bf16 only once.
     """
 
     antiquant_group_size: int = param(
         0, Int(), "If not 0, how many rows of the weight share scales."
     )
     inner_precise: int = param(0, Int(), "0 or 1, which compute the same here.")
+    int4: bool = param(False, Bool(), PACKED_DOC)
+    transpose_weight: bool = param(False, Bool(), "Whether the weight is stored as [n, k].")
 
-    prefix, modes = "weight-quant", {"channels": {}, "groups": {"antiquant_group_size": 32}}
+    prefix = "weight-quant"
+    modes = {
+        "channels": {},
+        "groups": {"antiquant_group_size": 32},
+        "int4": {"int4": True, "antiquant_group_size": 32, "transpose_weight": True},
+    }
     outputs, oracle = {"y": T("rows n")}, reference.weight_quant_matmul
     sizes = {"rows": 5, "k": 80, "n": 48}
     work = Work(kind="matmul", cube="2 * rows * k * n")
@@ -157,17 +184,19 @@ class WeightQuantBatchMatmul(Declared):
         "npu::npu_weight_quant_batchmatmul(Tensor x, Tensor weight, Tensor antiquant_scale, "
         "Tensor? antiquant_offset=None, Tensor? quant_scale=None, Tensor? quant_offset=None, "
         "Tensor? bias=None, int antiquant_group_size=0, int inner_precise=0, "
-        "int? weight_dtype=None) -> Tensor"
+        "int? weight_dtype=None) -> Tensor",
+        adapt=_as_stored,
     )
 
     @property
     def inputs(self) -> Tensors:
         size = self.antiquant_group_size
         axes = f"(k+{size - 1})/{size} n" if size > 0 else "n | 1 n | 1 | 1 1"
+        matrix = matrix_axes(int4=self.int4, transposed=self.transpose_weight)
         return {
             "x": T("rows k"),
-            "weight": T("k n", "int8"),
-            "antiquantScale": T(axes, fill=(0.001, 0.002)),
+            "weight": T(matrix, "int32", fill=ANY_WORD) if self.int4 else T(matrix, "int8"),
+            "antiquantScale": T(axes, fill=(0.02, 0.04) if self.int4 else (0.001, 0.002)),
             "antiquantOffset": T(axes, optional=True, fill=5),
             "bias": T("n | 1 n", ("float", "float16"), optional=True),
         }
@@ -188,8 +217,14 @@ class WeightQuantBatchMatmul(Declared):
                 "not bias or (bias.dtype == FLOAT16) == (x.dtype == FLOAT16)",
                 "Cast it: bf16 takes a float32 bias.",
             ),
+            WHOLE_WORDS,
             Require("extents", "max(k, n) <= 65535", "Split the product."),
         ]
+
+    def known_axes(self, shapes: Shapes) -> Sizes:
+        return (
+            unpacked_axes(shapes["weight"], transposed=self.transpose_weight) if self.int4 else {}
+        )
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         def table(slot: str) -> Any:
@@ -198,11 +233,18 @@ class WeightQuantBatchMatmul(Declared):
             values = call.array(slot).reshape(-1, call.dim(slot, -1))
             return as_operand(np.broadcast_to(values, (len(values), plan["n"])))
 
-        x, matrix = call.array("x"), call.bits("weight", (plan["k"], plan["n"]))
+        x, matrix = call.array("x"), call.bits("weight")
         run = self.antiquant_group_size or plan["k"]
         tables = Antiquant(table("antiquantScale"), table("antiquantOffset"), run)
         owner, sums = np.zeros(len(x), np.int32), np.float32 if "bias" in call else x.dtype
-        y = products.multiply(x, owner, lambda _: matrix, sums, antiquant=lambda _: tables)
+        y = products.multiply(
+            x,
+            owner,
+            lambda _: matrix,
+            sums,
+            transposed=self.transpose_weight,
+            antiquant=lambda _: tables,
+        )
         if "bias" in call:
             y = products.rescale(y, owner, x.dtype, bias=call.array("bias"))
         return {"y": written(y, row_taint(call, x.shape[:1], x=x.shape[:1]))}

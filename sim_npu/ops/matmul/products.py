@@ -13,8 +13,9 @@ from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.kernels import experts as kernels
 from sim_npu.kernels.attention import backends
-from sim_npu.kernels.core.bits import aligned_empty
+from sim_npu.kernels.core.bits import Operand, aligned_empty
 from sim_npu.kernels.core.threads import in_threads
+from sim_npu.kernels.int4 import PER_WORD
 from sim_npu.kernels.matmul import linear
 from sim_npu.ops.define.rows import as_operand, map_rows, to_numpy
 
@@ -27,6 +28,13 @@ _compiled: set[Any] = set()
 
 Weights = Callable[[int], Bits]
 """Gives an expert's matrix."""
+
+
+def is_transposed(weight: Any) -> bool:
+    """Whether a torch tensor is the view of one whose last two axes are swapped."""
+    if weight.ndim < 2 or weight.shape[-2:] == (1, 1):
+        return False
+    return bool(weight.stride()[-2:] == (1, weight.shape[-2]))
 
 
 def matrices(call: Call, slot: str, *shape: int) -> Weights:
@@ -49,27 +57,49 @@ def multiply(
 ) -> np.ndarray:
     """The first `len(owner)` rows of `x`, each times the matrix of expert `owner[row]`.
 
+    An int32 matrix is int4, packed along its last axis.
+    """
+    matrix = weights(int(owner[0]))
+    stored = matrix.shape[0], matrix.shape[1] * (PER_WORD if matrix.dtype == np.int32 else 1)
+    columns = stored[0 if transposed else 1]
+
+    def operands(expert: int) -> tuple[Any, ...]:
+        return weights(expert), antiquant and antiquant(expert)
+
+    options = {"transposed": transposed, "dtype": np.dtype(dtype)}
+    return by_expert(kernels.expert_product, x, owner, operands, columns, dtype, **options)
+
+
+def by_expert(
+    kernel: Callable[..., Operand],
+    x: np.ndarray,
+    owner: np.ndarray,
+    operands: Callable[[int], tuple[Any, ...]],
+    columns: int,
+    dtype: Any,
+    /,
+    **options: Any,
+) -> np.ndarray:
+    """`kernel(rows, *operands(expert), **options)`, for each run of rows that has one owner.
+
     Every height that these many rows could need is compiled at once, so that a new routing
     compiles nothing.
     """
-    kernel = partial(kernels.expert_product, transposed=transposed, dtype=np.dtype(dtype))
     heights = _HEIGHTS[: bisect_left(_HEIGHTS, len(x)) + 1]
     bits, first = as_operand(x).array, int(owner[0])
-    matrix, tables = weights(first), antiquant and antiquant(first)
-    out = aligned_empty((len(owner), matrix.shape[0 if transposed else 1]), dtype)
+    out = aligned_empty((len(owner), columns), dtype)
 
     def product(expert: int, rows: np.ndarray, height: int) -> np.ndarray:
         padded = aligned_empty((height, x.shape[1]), bits.dtype)
         padded[: len(rows)], padded[len(rows) :] = rows, 0
-        own = antiquant and antiquant(expert)
-        return to_numpy(kernel(Bits(padded, x.dtype), weights(expert), own))[: len(rows)]
+        return to_numpy(kernel(Bits(padded, x.dtype), *operands(expert), **options))[: len(rows)]
 
     def run(rows: slice) -> None:
         height = heights[bisect_left(heights, rows.stop - rows.start)]
         out[rows] = product(int(owner[rows.start]), bits[rows], height)
 
-    shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves((matrix, tables)))
-    form = jax.tree.structure((matrix, tables)), shapes, x.dtype, out.dtype, transposed
+    leaves, structure = jax.tree.flatten(operands(first))
+    form = kernel, structure, tuple(map(np.shape, leaves)), x.dtype, *options.values()
     for height in heights:
         if (form, height) not in _compiled:
             product(first, bits[:0], height)

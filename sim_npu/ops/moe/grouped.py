@@ -4,85 +4,48 @@ import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
-from sim_npu.gate import Call, Sizes
+from sim_npu.gate import Call, Signature, Sizes
 from sim_npu.kernels import Bits
 from sim_npu.kernels import experts as kernels
-from sim_npu.ops.define import Declared, Groups, Require, Rules, Shapes, T, Tensors, Work, register
+from sim_npu.ops.define import Groups, Require, Rules, Shapes, T, Tensors, register
 from sim_npu.ops.define.params import Bool, Dtype, Float, Int, param
-from sim_npu.ops.define.protocol import Arrays, Cost, Writes
+from sim_npu.ops.define.protocol import Arrays, Writes
 from sim_npu.ops.define.rows import as_operand, leading, map_rows, row_taint
 from sim_npu.ops.define.samples import GAINS, draw
 from sim_npu.ops.define.slots import FLOATS, HALVES
 from sim_npu.ops.define.unmodelled import later
 from sim_npu.ops.matmul import products
+from sim_npu.ops.moe.expert_weights import EQUAL_RUNS, GROUP_RULES, LIST_TYPE, ExpertWeights
+from sim_npu.ops.quant.int4 import (
+    ANY_WORD,
+    PACKED_DOC,
+    WHOLE_WORDS,
+    matrix_axes,
+    unpacked_axes,
+    without_int4,
+)
 from sim_npu.ops.quant.packed import Scales, pack, unpack
 from sim_npu.reference import moe as reference
 from sim_npu.tensor import DType
 
-MAX_LISTED = 128
-
-
-class _Grouped(Declared):
-    weight_count: int = param(0, Int(), "If not 0, each expert's matrix is an input of its own.")
-
-    work = Work(kind="grouped_matmul")
-
-    @property
-    def _weights(self) -> list[str]:
-        return [f"weight{at}" for at in range(min(self.weight_count, MAX_LISTED))] or ["weight"]
-
-    def _weight_inputs(self, axes: Sequence[str], dtype: Any, **options: Any) -> Tensors:
-        stacked = " | ".join("experts " * (not self.weight_count) + each for each in axes)
-        first, *others = self._weights
-        weight = T(stacked, dtype, fill="k**-0.5", shape_rule="weight", **options)
-        return {first: weight, **dict.fromkeys(others, replace(weight, dtype=first))}
-
-    @property
-    def rules(self) -> Rules:
-        fix = "Stack the weights into one tensor."
-        return [Require("weight-count", f"0 <= weight_count <= {MAX_LISTED}", fix)]
-
-    def known_axes(self, shapes: Shapes) -> Sizes:
-        return {"experts": self.weight_count} if self.weight_count else {}
-
-    def _owners(self, call: Call) -> np.ndarray:
-        groups = self.inputs["groupList"].values
-        if "groupList" not in call or not isinstance(groups, Groups):
-            return np.zeros(call.dim("x", 0), np.int32)
-        return groups.owners(call, "groupList")
-
-    def _matrices(self, call: Call) -> products.Weights:
-        if self.weight_count:
-            return lambda e: call.bits(f"weight{e}")
-        return products.matrices(call, "weight", *call["weight"].shape)
-
-    def _oracle_inputs(self, inputs: Arrays) -> dict[str, Any]:
-        listed = [inputs[name] for name in self._weights]
-        return {**inputs, "weight": np.stack(listed) if self.weight_count else listed[0]}
-
-    def cost(self, call: Call, plan: Sizes) -> Cost:
-        """Which experts have rows is not known on the host, so it counts as many as could."""
-        weights = sum(call[name].nbytes for name in self._weights)
-        idle = weights * max(plan["experts"] - plan["rows"], 0) // plan["experts"]
-        return Cost(2 * plan["rows"] * plan["k"] * plan["n"], super().cost(call, plan).bytes - idle)
-
 
 @register
-class GroupedMatmul(_Grouped):
+class GroupedMatmul(ExpertWeights):
     """Multiplies each expert's rows of x by its weight. Rows beyond the list's total are unwritten.
 
     Floats give `x @ w + bias`, and int8 gives `(x @ w + bias) * scale * perTokenScale`, exactly if
-    the output is int32. An int8 weight beside half-precision x stands for
-    `(w + antiquantOffset) * antiquantScale`. Without a group list there is one expert.
+    the output is int32. An int8 or int4 weight beside half-precision x stands for
+    `(w + antiquantOffset) * antiquantScale`, rounded as in WeightQuantBatchMatmul. With int4, those
+    two may have a row for each equal run of k. Without a group list there is one expert.
     """
 
     group_list_type: int = param(0, Int(), "0 for running totals, 1 for counts.")
     output_dtype: DType = param(DType.UNDEFINED, Dtype(), "By default, that of x.")
     transpose_weight: bool = param(False, Bool(), "Whether each matrix is stored as [n, k].")
+    int4: bool = param(False, Bool(), PACKED_DOC)
 
     modes = {
         "float": {},
@@ -90,23 +53,28 @@ class GroupedMatmul(_Grouped):
         "int8": {"output_dtype": "bf16", "group_list_type": 1},
         "int8-exact": {"output_dtype": "int32"},
         "int8-packed": {"output_dtype": "int8"},
+        "int4": {"int4": True},
     }
-    sizes = {"rows": 21, "experts": 3, "k": 64, "n": 48, "weights": "float"}
+    sizes = {"rows": 21, "experts": 3, "k": 64, "n": 48, "weights": "float", "runs": 2}
 
     @property
     def inputs(self) -> Tensors:
-        def table(*dtypes: Any, **options: Any) -> T:
-            return T("experts n", dtypes, optional=True, **options)
-
-        matrix = "n k" if self.transpose_weight else "k n"
+        table = functools.partial(T, "experts n", optional=True)
+        matrix = [matrix_axes(int4=self.int4, transposed=self.transpose_weight)]
+        if self.int4:
+            x, weights = T("rows k"), self._weight_inputs(matrix, "int32", ANY_WORD)
+            steps = T("experts runs n | experts n", optional=True, fill=(0.02, 0.04))
+        else:
+            x, weights = T("rows k", (*FLOATS, "int8")), self._weight_inputs(matrix, ("x", "int8"))
+            steps = table(fill=(0.001, 0.002))
         groups = Groups(totals=not self.group_list_type)
         return {
-            "x": T("rows k", (*FLOATS, "int8")),
-            **self._weight_inputs([matrix], ("x", "int8")),
-            "bias": table("float", "float16", "int32"),
-            "scale": table("bf16", "float", "int64", values=Scales()),
-            "antiquantScale": table("x", fill=(0.001, 0.002)),
-            "antiquantOffset": table("x", fill=5),
+            "x": x,
+            **weights,
+            "bias": table(("float", "float16", "int32")),
+            "scale": table(("bf16", "float", "int64"), values=Scales()),
+            "antiquantScale": steps,
+            "antiquantOffset": replace(steps, fill=5),
             "perTokenScale": T("rows", "float", optional=True, fill=GAINS),
             "groupList": T("groups", "int64", optional=True, values=groups),
         }
@@ -120,11 +88,11 @@ class GroupedMatmul(_Grouped):
     def rules(self) -> Rules:
         weight, out = self._weights[0], "(x.dtype if output_dtype == UNDEFINED else output_dtype)"
         scales = "((BF16, BF16), (FLOAT16, FLOAT), (INT8, INT64), (INT32, None))"
-        antiquant = f"x.dtype != {weight}.dtype"
+        antiquant, inner = f"x.dtype != {weight}.dtype", "k" if self.transpose_weight else "n"
         return [
             *super().rules,
             *later(self.prefix, self, group_list_type=(2,)),
-            Require("list-type", "group_list_type in (0, 1)", "Pass 1 for counts."),
+            LIST_TYPE,
             Require(
                 "bias-dtype",
                 "not bias or bias.dtype == {FLOAT16: FLOAT16, INT8: INT32, BF16: FLOAT, "
@@ -151,16 +119,24 @@ class GroupedMatmul(_Grouped):
                 "antiquant",
                 f"(antiquantScale and antiquantOffset and x.dtype != FLOAT) if {antiquant} "
                 "else not (antiquantScale or antiquantOffset)",
-                "Pass both for an int8 weight beside half-precision x, and neither otherwise.",
+                "Pass both for an integer weight beside half-precision x, and neither otherwise.",
             ),
-            Require("experts", "experts <= 1024", "Split the experts between calls."),
             Require(
-                "group-count",
-                "experts in (1, dim(groupList, 0))",
-                "Give the group list an entry for each expert.",
+                "antiquant-offset",
+                "not antiquantOffset or antiquantOffset.shape == antiquantScale.shape",
+                "Give each scale an offset.",
             ),
-            Require("extents", f"max(k, dim({weight}, -1)) <= 65535", "Split the product."),
+            *([WHOLE_WORDS, EQUAL_RUNS] if self.int4 else []),
+            *GROUP_RULES,
+            Require("extents", f"max(k, {inner}) <= 65535", "Split the product."),
         ]
+
+    def signature(self) -> Signature:
+        return without_int4(super().signature(), self.prefix, "x")
+
+    def known_axes(self, shapes: Shapes) -> Sizes:
+        columns = unpacked_axes(shapes[self._weights[0]], transposed=self.transpose_weight)
+        return super().known_axes(shapes) | (columns if self.int4 else {})
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         if not len(owner := self._owners(call)):
@@ -173,8 +149,8 @@ class GroupedMatmul(_Grouped):
 
         def antiquant(expert: int) -> kernels.Antiquant:
             tables = (call.array(f"antiquant{x}") for x in ("Scale", "Offset"))
-            scale, offset = (x[min(expert, len(x) - 1), None] for x in tables)
-            return kernels.Antiquant(as_operand(scale), as_operand(offset), plan["k"])
+            scale, offset = (np.atleast_2d(x[min(expert, len(x) - 1)]) for x in tables)
+            return kernels.Antiquant(as_operand(scale), as_operand(offset), plan["k"] // len(scale))
 
         y = products.multiply(
             x,
@@ -194,7 +170,9 @@ class GroupedMatmul(_Grouped):
         arrays, out = dict(super().draw(rng, dtype, size)), self.output_dtype
         exact = out is not DType.UNDEFINED
         wanted = {"x", *self._weights, "bias", "groupList"}
-        if exact or size.weights == "int8":
+        if self.int4:
+            wanted |= {"antiquantScale", "antiquantOffset"}
+        elif exact or size.weights == "int8":
             names = ["x"] * exact + self._weights
             arrays |= {name: draw(rng, arrays[name].shape, np.int8) for name in names}
             wanted |= set() if exact else {"antiquantScale", "antiquantOffset"}
@@ -208,14 +186,12 @@ class GroupedMatmul(_Grouped):
         return {name: array for name, array in arrays.items() if name in wanted}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        given = self._oracle_inputs(inputs)
-        if self.transpose_weight:
-            given["weight"] = given["weight"].swapaxes(1, 2)
-        return [reference.grouped_matmul(given, totals=not self.group_list_type)]
+        given, totals = {**inputs, "weight": self._stacked(inputs)}, not self.group_list_type
+        return [reference.grouped_matmul(given, totals=totals, transposed=self.transpose_weight)]
 
 
 @register
-class GroupedMatmulSwigluQuant(_Grouped):
+class GroupedMatmulSwigluQuant(ExpertWeights):
     """An int8 GroupedMatmul, SwiGLU of the result's halves, and DynamicQuant of that.
 
     `groupList` holds running totals, and rows beyond the last are unwritten. A weight is given by
@@ -253,6 +229,9 @@ class GroupedMatmulSwigluQuant(_Grouped):
             ),
         ]
 
+    def signature(self) -> Signature:
+        return without_int4(super().signature(), self.prefix, "x", self._weights[0])
+
     def plan(self, call: Call) -> Sizes:
         sizes = super().plan(call)
         return sizes | {"n": 2 * sizes["half"]}
@@ -279,4 +258,5 @@ class GroupedMatmulSwigluQuant(_Grouped):
         return {name: leading(y, poison) for name, y in zip(self.outputs, results, strict=True)}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return reference.grouped_swiglu_quant(self._oracle_inputs(inputs), self.swiglu_limit)
+        given = {**inputs, "weight": self._stacked(inputs)}
+        return reference.grouped_swiglu_quant(given, self.swiglu_limit)

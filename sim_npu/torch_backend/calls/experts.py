@@ -7,14 +7,17 @@ import torch
 
 from sim_npu.errors import UnsupportedError
 from sim_npu.ops.define.torch_call import numbered_dtype
-from sim_npu.ops.moe.grouped import MAX_LISTED, GroupedMatmul, GroupedMatmulSwigluQuant
+from sim_npu.ops.matmul.products import is_transposed
+from sim_npu.ops.moe.expert_weights import MAX_LISTED
+from sim_npu.ops.moe.grouped import GroupedMatmul, GroupedMatmulSwigluQuant
+from sim_npu.ops.moe.w4a8 import GroupedMatmulSwigluQuantV2, GroupedMatmulW4A8
 from sim_npu.tensor import DType
 from sim_npu.torch_backend.calls import bridge
 from sim_npu.torch_backend.calls.bridge import made
 from sim_npu.torch_backend.calls.overloads import define
 from sim_npu.torch_backend.calls.refusals import GROUP_TYPE, GROUPED_LISTS, UNTAGGED_WEIGHT
 
-_CALL = "npu_grouped_matmul"
+_CALL, _FUSED = "npu_grouped_matmul", "grouped_matmul_swiglu_quant_v2"
 _TABLES = ("bias", "scale", "antiquant_scale", "antiquant_offset")
 _ARGUMENTS = (
     "(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, "
@@ -57,21 +60,38 @@ def _check_lists(a: SimpleNamespace) -> None:
         )
 
 
+def _is_stacked(weights: list[torch.Tensor]) -> bool:
+    return len(weights) == 1 and weights[0].ndim == 3
+
+
+def _table(call: str, name: str, tensors: list[torch.Tensor] | None, stacked: bool) -> Any:
+    """One tensor for all experts, from a list that has that or one for each."""
+    if not tensors or stacked:
+        return tensors[0] if tensors else None
+    first = tensors[0]
+    for each in tensors:
+        if (each.dtype, each.shape) != (first.dtype, first.shape):
+            problem = f"expected {first.dtype} {list(first.shape)} for every expert"
+            got = f"got {each.dtype} {list(each.shape)}"
+            raise GROUPED_LISTS.error(f"{call} {name}: {problem}, {got}", "Make them alike.")
+    return torch.stack(tensors)
+
+
+def _options(a: SimpleNamespace, weights: list[torch.Tensor]) -> dict[str, Any]:
+    dtype = numbered_dtype(_CALL, a, "output_dtype")
+    return {
+        "weight_count": 0 if _is_stacked(weights) else len(weights),
+        "group_list_type": a.group_list_type or 0,
+        "output_dtype": DType.UNDEFINED if dtype is None else dtype,
+    }
+
+
 def _product(a: SimpleNamespace, at: int, own: slice, groups: torch.Tensor | None) -> torch.Tensor:
     """`a.x[at]` times the weights `own`, with the matching entries of the other lists."""
     weights = a.weight[own]
-    stacked = len(weights) == 1 and weights[0].ndim == 3
-    transposed = all(w.ndim > 1 and w.mT.is_contiguous() and not w.is_contiguous() for w in weights)
-    dtype = numbered_dtype(_CALL, a, "output_dtype")
-    params = made(
-        GroupedMatmul,
-        weight_count=0 if stacked else len(weights),
-        group_list_type=a.group_list_type or 0,
-        output_dtype=DType.UNDEFINED if dtype is None else dtype,
-        transpose_weight=transposed,
-    )
-    lists = ((vars(a)[name] or [])[own] for name in _TABLES)
-    tables = [(each[0] if stacked else torch.stack(each)) if each else None for each in lists]
+    transposed, int4 = all(map(is_transposed, weights)), weights[0].dtype == torch.int32
+    params = made(GroupedMatmul, **_options(a, weights), transpose_weight=transposed, int4=int4)
+    tables = [_table(_CALL, n, (vars(a)[n] or [])[own], _is_stacked(weights)) for n in _TABLES]
     x, per_token = a.x[at], a.per_token_scale[at] if a.per_token_scale else None
     rows = x.flatten(0, -2) if a.group_type == -1 and 2 < x.ndim <= 6 else x
     inputs = [rows, *(w.mT if transposed else w for w in weights), *tables, per_token, groups]
@@ -79,14 +99,77 @@ def _product(a: SimpleNamespace, at: int, own: slice, groups: torch.Tensor | Non
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
-@define("npu", _CALL + _ARGUMENTS.format("Tensor"), f"{_CALL}.List{_ARGUMENTS.format('int[]')}")
+def _w4a8(a: SimpleNamespace) -> torch.Tensor:
+    lacking = {
+        "without a group list for one x": len(a.x) > 1 or a.group_type != 0,
+        "without a bias or a per_token_scale": not (a.bias and a.per_token_scale),
+        "with antiquant tables": a.antiquant_scale or a.antiquant_offset,
+        "as transposed views": any(map(is_transposed, a.weight)),
+    }
+    for how in filter(lacking.get, lacking):
+        raise UnsupportedError(f"{_CALL}: int4 weights beside int8 x are not modelled {how}.")
+    tables = (_table(_CALL, n, vars(a)[n], _is_stacked(a.weight)) for n in ("scale", "bias"))
+    x = a.x[0].contiguous()  # Of a strided x, the device overwrites only its own copy.
+    inputs = [x, *a.weight, *tables, a.per_token_scale[0], a.group_list]
+    return bridge.launch(made(GroupedMatmulW4A8, **_options(a, a.weight)), inputs, aclnn=True)[0]
+
+
+@define(
+    "npu",
+    _CALL + _ARGUMENTS.format("Tensor"),
+    f"{_CALL}.List{_ARGUMENTS.format('int[]')}",
+    hides_writes=True,
+)
 def _grouped_matmul(a: SimpleNamespace) -> list[torch.Tensor]:
-    """GroupedMatmul: each group of rows times its expert's weight."""
+    """GroupedMatmul or GroupedMatmulW4A8: each group of rows times its expert's weight."""
     _check_lists(a)
+    if (a.x[0].dtype, a.weight[0].dtype) == (torch.int8, torch.int32):
+        return [_w4a8(a)]
     if len(a.x) == 1 and a.group_type == 0:
         return [_product(a, 0, slice(None), a.group_list)]
     results = [_product(a, at, slice(at, at + 1), None) for at in range(len(a.x))]
     return results if a.group_type == -1 else [torch.cat(results)]
+
+
+@define(
+    "_C_ascend",
+    f"{_FUSED}(Tensor x, Tensor[] weight, Tensor[] weight_scale, Tensor x_scale, "
+    "Tensor group_list, Tensor? smooth_scale=None, Tensor[]? weight_assist_matrix=None, "
+    "Tensor? bias=None, int? dequant_mode=0, int? dequant_dtype=0, int? quant_mode=0, "
+    "int? quant_dtype=0, bool transpose_weight=False, int group_list_type=0, "
+    "int[2] tuning_config=[], float swiglu_limit=0.0) -> (Tensor output, Tensor output_scale)",
+)
+def _swiglu_quant_v2(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
+    """GroupedMatmulSwigluQuantV2: the experts' W4A8 product, SwiGLU and quantisation in one."""
+    given = {name: vars(a)[name] or None for name in ("dequant_dtype", "quant_dtype")}
+    given["bias"] = a.bias
+    bridge.unsupported(_FUSED, SimpleNamespace(**given), **dict.fromkeys(given))
+    lists = {name: vars(a)[name] or [] for name in ("weight_scale", "weight_assist_matrix")}
+    scales, biases = map(len, lists.values())
+    if not 0 < len(a.weight) == scales == (biases or scales):
+        counts = f"{len(a.weight)} weights, {scales} scales and {biases} assist matrices"
+        raise GROUPED_LISTS.error(f"{_FUSED}: got {counts}", "Give each weight one of each.")
+    for weight in a.weight:
+        nz, packed = bridge.is_nz(weight, assumed=True), weight.dtype == torch.int32
+        if not (nz and packed and weight.ndim < 4 and a.x.dtype != torch.int32):
+            raise UnsupportedError(
+                f"{_FUSED}: only int8 x and int4 weights [k, n / 8] that are tagged as NZ are "
+                f"modelled, got {a.x.dtype} x and {weight.dtype} {list(weight.shape)} in "
+                f"{'NZ' if nz else 'ND'}."
+            )
+    stacked = _is_stacked(a.weight)
+    params = made(
+        GroupedMatmulSwigluQuantV2,
+        weight_count=0 if stacked else len(a.weight),
+        group_list_type=a.group_list_type,
+        dequant_mode=a.dequant_mode or 0,
+        quant_mode=a.quant_mode or 0,
+        transpose_weight=a.transpose_weight or any(map(is_transposed, a.weight)),
+        swiglu_limit=a.swiglu_limit,
+    )
+    tables = (_table(_FUSED, name, each, stacked) for name, each in lists.items())
+    inputs = [a.x, *a.weight, *tables, a.x_scale, a.group_list, a.smooth_scale]
+    return tuple(bridge.launch(params, inputs, aclnn=True))
 
 
 def _swiglu_quant(a: SimpleNamespace) -> tuple[Any, ...]:
@@ -100,7 +183,11 @@ def _swiglu_quant(a: SimpleNamespace) -> tuple[Any, ...]:
         counts = f"{len(weights)} weights and {len(a.weight_scale)} scales"
         raise GROUPED_LISTS.error(f"grouped_matmul_swiglu_quant: got {counts}", "Pair them up.")
     for weight in weights:
-        if weight.ndim < 4 and not bridge.is_nz(weight, assumed=True):
+        if (
+            weight.ndim < 4
+            and weight.dtype != torch.int32
+            and not bridge.is_nz(weight, assumed=True)
+        ):
             problem = f"expected NZ, got {list(weight.shape)} in ND"
             raise UNTAGGED_WEIGHT.error(f"grouped_matmul_swiglu_quant weight: {problem}")
     limit = vars(a).get("swiglu_limit", 0.0)

@@ -1,4 +1,4 @@
-"""The format tag. Shape and logical values stay as they are."""
+"""The format tag, under which shape and logical values stay as they are, and packing as int4."""
 
 import enum
 from types import SimpleNamespace
@@ -8,11 +8,20 @@ import torch
 
 from sim_npu import tensor
 from sim_npu.errors import UnsupportedError
+from sim_npu.ops.quant.int4 import ConvertWeightToInt4Pack
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.calls.bridge import is_nz, tag, unsupported
+from sim_npu.torch_backend.calls.bridge import (
+    check,
+    format_of,
+    is_nz,
+    launch,
+    made,
+    tag,
+    unsupported,
+)
 from sim_npu.torch_backend.calls.modes import in_earnest, mode
 from sim_npu.torch_backend.calls.overloads import OWN, define
-from sim_npu.torch_backend.calls.refusals import NO_FORMAT, STAYS_ND
+from sim_npu.torch_backend.calls.refusals import NO_FORMAT, STAYS_ND, STRIDED_INPUT
 from sim_npu.torch_backend.calls.wrapping import warn
 from sim_npu.torch_backend.internals import private
 from sim_npu.torch_backend.tensors import memory
@@ -136,3 +145,26 @@ def _cast_from(a: SimpleNamespace) -> torch.Tensor:
     """Tags a tensor as ND or FRACTAL_NZ, or copies `src` into it, in the format that it has."""
     unsupported("npu_format_cast_", a, customize_dtype=None)
     return a.input.copy_(a.src)
+
+
+@in_earnest
+def _wait_for_stream() -> None:
+    backend.stream().synchronize()
+
+
+@define("npu", "npu_convert_weight_to_int4pack(Tensor weight, int inner_k_tiles=0) -> Tensor")
+def _pack_as_int4(a: SimpleNamespace) -> torch.Tensor:
+    """ConvertWeightToInt4Pack, which keeps the format tag.
+
+    The real call does the work on the host, so it waits for the stream and cannot be captured.
+    """
+    params, weight = made(ConvertWeightToInt4Pack), a.weight
+    check(params, [weight])  # A launch would take a weight without rows.
+    if not weight.is_contiguous():
+        raise STRIDED_INPUT.error(
+            "npu_convert_weight_to_int4pack weight: expected a contiguous tensor, got shape "
+            f"{list(weight.shape)} with strides {list(weight.stride())}"
+        )
+    _wait_for_stream()
+    (words,) = launch(params, [weight], aclnn=True)
+    return tag(words, format_of(weight))
