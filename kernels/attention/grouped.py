@@ -1,11 +1,13 @@
 """Decode over paged keys and values, whose heads each serve a group of query heads."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from ..core.bits import Bits, rearrange, widen
+from ..core.bits import Bits, rearrange, rounded, widen
 from ..core.products import matmul
 from ..core.programs import jit
 from ..core.softmax import OnlineSoftmax
@@ -23,18 +25,28 @@ def grouped_decode(
     start: jax.Array,
     stop: jax.Array,
     scale: ArrayLike,
+    steps: tuple[Bits, Bits] | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Attends query `b` to the keys `start[b] <= j < stop[b]` of the pages `table[b]`.
 
-    q: [B, H, D]. keys: [P, S, Hk * D]. values: [P, S, Hk * Dv]. Time follows the keys in use.
+    q: [B, H, D]. keys: [P, S, Hk * D], [P, Hk, S, D] or NZ [P, Hk, D / c, S, c]. values: the same,
+    with Dv. steps: for int8 pools, [Hk, 1, D] and [Hk, 1, Dv], which multiply their codes; those
+    products are rounded to q's dtype. Time follows the keys in use.
     Returns float32 [B, H, Dv] and the log-sum-exp [B, H]: 0 and -inf where there is no key.
     """
-    (batch, heads, width), page = q.shape, keys.shape[1]
-    key_heads, pages = keys.shape[2] // width, -(-_TILE // page)
-    group, value_width, size = heads // key_heads, values.shape[2] // key_heads, pages * page
+    (batch, heads, width), page = q.shape, keys.shape[-2]
+    key_row, value_row = (math.prod(pool.shape[1:]) // page for pool in (keys, values))
+    key_heads, pages = key_row // width, -(-_TILE // page)
+    group, value_width, size = heads // key_heads, value_row // key_heads, pages * page
 
     def by_head(tile: jax.Array) -> jax.Array:
-        return tile.reshape(size, key_heads, -1).swapaxes(0, 1)
+        if tile.ndim == 3:
+            return tile.reshape(size, key_heads, -1).swapaxes(0, 1)
+        return jnp.moveaxis(tile, (1, 0, -2), (0, 1, 2)).reshape(key_heads, size, -1)
+
+    def read(pool: Bits, own: Bits | None, ids: jax.Array) -> jax.Array:
+        tile = widen(rearrange(take_pages(pool, ids), by_head))
+        return tile if own is None else rounded(tile * widen(own), q.dtype)
 
     def sequence(b: jax.Array, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         # Keys are the tall left side of the first product. The barriers keep XLA from folding the
@@ -47,16 +59,18 @@ def grouped_decode(
             ids = jnp.take(table[b], first + jnp.arange(pages), mode="clip")
             j = first * page + jnp.arange(size)
             used = (j >= start[b]) & (j < stop[b])
-            k, v = (widen(rearrange(take_pages(pool, ids), by_head)) for pool in (keys, values))
+            k, v = (
+                read(*pair, ids) for pair in zip((keys, values), steps or (None, None), strict=True)
+            )
             # Unused values are cleared because a weight of zero would keep a NaN.
             k, v = lax.optimization_barrier((k, jnp.where(used[:, None], v, 0)))
             scores = lax.optimization_barrier(matmul(k, columns)).swapaxes(1, 2)
             scores = lax.optimization_barrier(jnp.where(used, scale * scores, -jnp.inf))
             return jax.vmap(OnlineSoftmax.add)(softmax, scores, v)
 
-        steps = jnp.where(start[b] < stop[b], -((start[b] // page * page - stop[b]) // size), 0)
+        tiles = jnp.where(start[b] < stop[b], -((start[b] // page * page - stop[b]) // size), 0)
         empty = jax.vmap(lambda: OnlineSoftmax.empty(group, value_width), axis_size=key_heads)()
-        found = jax.vmap(OnlineSoftmax.result)(lax.fori_loop(0, steps, step, empty))
+        found = jax.vmap(OnlineSoftmax.result)(lax.fori_loop(0, tiles, step, empty))
         return tuple(
             x.at[b].set(y.reshape(x.shape[1:])) for x, y in zip(results, found, strict=True)
         )

@@ -82,6 +82,19 @@ def reshape_and_cache(
     return outputs
 
 
+def scatter_pa_kv_cache(
+    rows: np.ndarray, cache: np.ndarray, slots: np.ndarray, *, nz: bool, heads_first: bool
+) -> np.ndarray:
+    """One side of `reshape_and_cache`, for two more forms of cache.
+
+    One with `heads_first` is [pages, H, S, D], and an NZ one may be [pages, H, D / c, S, c].
+    """
+    pages = cache.swapaxes(1, 2) if heads_first else cache
+    merged = pages.reshape(len(pages), -1, *pages.shape[-2:])
+    (updated,) = reshape_and_cache(rows, None, merged, None, slots, nz=nz)
+    return updated.swapaxes(1, 2) if heads_first else updated.reshape(cache.shape)
+
+
 def write_rows(
     cache: np.ndarray, slots: np.ndarray, rows: np.ndarray, nz_block: int, dtype: type | None = None
 ) -> np.ndarray:

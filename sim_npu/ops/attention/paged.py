@@ -153,12 +153,13 @@ def attend_grouped(
     stop: np.ndarray,
     scale: float,
     dtype: np.dtype,
+    steps: tuple[Bits, Bits] | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """`kernels.grouped_decode`, for any number of queries. Each has its own row of `tables`.
 
     The output is rounded to `dtype`. The results may be read-only.
     """
-    pages = -(-int(stop.max()) // keys.shape[1])
+    pages = -(-int(stop.max()) // keys.shape[-2])
     width = bucket(pages, _TABLE_WIDTH)
     make_room(grouped_decode, keys.shape)
 
@@ -167,7 +168,8 @@ def attend_grouped(
         table = np.zeros((len(used), width), np.int32)
         table[:, :pages], (start, stop) = used, spans.T.copy()
         share = partial(grouped_decode, Bits(query, q.dtype), keys, values, table, start)
-        out, lse = in_shares(partial(share, scale=np.float32(scale)), stop, rows=_SHARED_ROWS)
+        share = partial(share, scale=np.float32(scale), steps=steps)
+        out, lse = in_shares(share, stop, rows=_SHARED_ROWS)
         return np.asarray(out).astype(dtype, copy=False), lse
 
     attend = partial(in_tiles, kernel, fewest=_FEWEST_QUERIES, loops=True)

@@ -1,4 +1,4 @@
-"""GatherPaKvCache and ScatterPaKvCache: ACL's way out of and into a pair of paged caches."""
+"""GatherPaKvCache, and what it shares with ScatterPaKvCache: ACL's pair of paged caches."""
 
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -8,22 +8,18 @@ from typing import Any
 import numpy as np
 
 from sim_npu.errors import Hazard
-from sim_npu.gate import Call, Rule, aclnn, ranks, shaped
+from sim_npu.gate import Call, Rule, aclnn, ranks
 from sim_npu.ops.cache.paged_cache_load import PagedCacheLoad, gather
 from sim_npu.ops.cache.paged_cache_load.gather import SIDES
-from sim_npu.ops.cache.reshape_and_cache import ReshapeAndCache
-from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, Cache, check_slots
+from sim_npu.ops.cache.rules import CACHES
 from sim_npu.ops.define import Bool, Choice, Declared, Int, Require, Rules, param, register
-from sim_npu.ops.define.poison import POISONED_INDEX, taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Cost, Tolerance, Writes
 from sim_npu.ops.define.slots import FLOATS, T, Tensors
-from sim_npu.ops.define.unmodelled import only
 from sim_npu.reference import cache as oracle
 from sim_npu.tensor import DType, TensorDesc, cache_to_nz, nz_strip
 
-_CACHES = ("keyCache", "valueCache")
-_INDICES = (DType.INT32, DType.INT64)
-_DATA = (*FLOATS, "int8", "uint8", "int16", "int32")
+INDICES = (DType.INT32, DType.INT64)
+DATA = (*FLOATS, "int8", "uint8", "int16", "int32")
 
 
 class CacheMode(Choice):
@@ -31,7 +27,7 @@ class CacheMode(Choice):
     PA_NZ = 1
 
 
-class _PagedCaches(Declared):
+class PagedCaches(Declared):
     cache_mode: int | str = param(
         CacheMode.NORM,
         Int(choices=CacheMode),
@@ -44,22 +40,22 @@ class _PagedCaches(Declared):
     def nz(self) -> bool:
         return self.cache_mode == CacheMode.PA_NZ
 
+    def _axes(self, side: str) -> str:
+        nd = f"blocks block_size kv_heads {side}_width"
+        return f"blocks {side}_strips block_size {side}_strip" if self.nz else nd
+
     def _cache(self, side: str, dtype: Any) -> T:
         fix = "Allocate the two caches block for block, in the layout that the cache mode names."
-        nd, nz = (
-            f"blocks block_size kv_heads {side}_width",
-            f"blocks {side}_strips block_size {side}_strip",
-        )
-        return T(nz if self.nz else nd, dtype, shape_rule="caches", fix=fix)
+        return T(self._axes(side), dtype, shape_rule="caches", fix=fix)
 
     def _cache_rules(self) -> Iterator[Require | Rule | str]:
         yield Require("cache-mode", "cache_mode in (0, 1)", 'Use "norm" or "pa_nz".')
         if self.nz:
             yield aclnn.each(
                 f"{self.prefix}.strip",
-                _CACHES,
+                CACHES,
                 "an NZ cache [blocks, strips, block size, 16], or [..., 32] for int8",
-                lambda _, desc: desc.shape[3] != nz_strip(desc.dtype) and f"{list(desc.shape)}",
+                lambda _, desc: desc.shape[-1] != nz_strip(desc.dtype) and f"{list(desc.shape)}",
                 'For caches [blocks, block size, heads, width], pass cache_mode="Norm".',
             )
         yield "caches"
@@ -72,7 +68,7 @@ class _PagedCaches(Declared):
 
 
 @register
-class GatherPaKvCache(_PagedCaches):
+class GatherPaKvCache(PagedCaches):
     """Copies sequences out of two paged caches into `key` and `value`, in place and bit for bit.
 
     This is ACL's counterpart of PagedCacheLoad, behind `npu_gather_pa_kv_cache`. It also takes
@@ -85,7 +81,7 @@ class GatherPaKvCache(_PagedCaches):
     )
 
     prefix = "gather-cache"
-    spaced = _CACHES
+    spaced = CACHES
     modes = {
         "nd": {},
         "nz-totals": {"cache_mode": "pa_nz", "is_seq_lens_cumsum": True},
@@ -102,10 +98,8 @@ class GatherPaKvCache(_PagedCaches):
         fix = "Plain lengths have one entry a sequence; running totals also have a leading 0."
         whole = "Allocate it for whole tokens of its cache."
         return {
-            **{f"{side}Cache": self._cache(side, _DATA) for side in SIDES},
-            "blockTables": index(
-                "batch table_width", dtype=_INDICES, shape_rule="lengths", fix=fix
-            ),
+            **{f"{side}Cache": self._cache(side, DATA) for side in SIDES},
+            "blockTables": index("batch table_width", dtype=INDICES, shape_rule="lengths", fix=fix),
             "seqLens": index("batch" + "+1" * self.is_seq_lens_cumsum, shape_rule="lengths"),
             **{s: T(f"tokens {rows[s]}", f"{s}Cache", shape_rule="rows", fix=whole) for s in SIDES},
             "seqOffset": index("batch", optional=True, shape_rule="offsets", fix="Give one each."),
@@ -117,7 +111,7 @@ class GatherPaKvCache(_PagedCaches):
 
     @property
     def rules(self) -> Rules:
-        wanted: dict[str, Any] = dict.fromkeys(_CACHES, 4) | {"blockTables": 2, "seqLens": 1}
+        wanted: dict[str, Any] = dict.fromkeys(CACHES, 4) | {"blockTables": 2, "seqLens": 1}
         wanted |= dict.fromkeys(SIDES, 2 if self.nz else 3)
         fix = "NZ rows have no heads axis, and ND rows have one."
         rank = ranks("gather-cache.ranks", fix, status=aclnn.INVALID, **wanted)
@@ -146,90 +140,3 @@ class GatherPaKvCache(_PagedCaches):
             *inputs.values(), nz=self.nz, cumulative=self.is_seq_lens_cumsum
         )
         return [output.astype(np.float64) for output in outputs]
-
-
-@register
-class ScatterPaKvCache(_PagedCaches):
-    """Copies tokens into two paged caches, in place and bit for bit.
-
-    This is ACL's counterpart of ReshapeAndCache, behind `npu_scatter_pa_kv_cache`. Token `t` goes
-    to slot `slotMapping[t]`, which is `block * block size + row`; a slot of -1 is skipped. Keys of
-    rank 4 and head compression are not modelled.
-    """
-
-    prefix = "scatter-cache"
-    spaced = _CACHES
-    modes = {"nd": {}, "nz": {"cache_mode": "pa_nz"}}
-    checks, sizes = (SLOT_RANGE, REPEATED_SLOT, POISONED_INDEX), ReshapeAndCache.sizes
-
-    @property
-    def inputs(self) -> Tensors:
-        fix = "Give a value and a slot for every key; a slot of -1 skips it."
-        token = functools.partial(T, shape_rule="tokens", fix=fix)
-        return {
-            "key": token("tokens heads *", _DATA),
-            "keyCache": self._cache("key", "key"),
-            "slotMapping": token("tokens", _INDICES, dtype_rule="index-dtype"),
-            "value": token("tokens heads *", _DATA),
-            "valueCache": self._cache("value", "value"),
-        }
-
-    @property
-    def outputs(self) -> Tensors:
-        return {f"{cache}Out": T(self.inputs[cache].axes, in_place=cache) for cache in _CACHES}
-
-    @property
-    def rules(self) -> Rules:
-        wanted: dict[str, Any] = dict.fromkeys(SIDES, (3, 4)) | dict.fromkeys(_CACHES, 4)
-        alike = Require("nd-dtype", "valueCache.dtype == keyCache.dtype", "Cast one of them.")
-        return [
-            "dtype",
-            *([] if self.nz else [alike]),
-            "index-dtype",
-            ranks("scatter-cache.ranks", "Keep the heads axis.", status=aclnn.INVALID, **wanted),
-            only(
-                "scatter-cache.key-rank",
-                "for keys [tokens, heads, width]",
-                lambda call: call["key"].rank == 4 and "rank 4",
-            ),
-            "tokens",
-            *self._cache_rules(),
-            *map(self._row_rule, SIDES),
-        ]
-
-    def _row_rule(self, side: str) -> Rule:
-        def expected(call: Call) -> list[int | None]:
-            _, heads, width = call[side].shape
-            if not self.nz:
-                return [None, None, heads, width]
-            strips, spare = divmod(heads * width, call.dim(f"{side}Cache", 3))
-            return [None, 0 if spare else strips, None, None]
-
-        text = f"room for exactly the heads and width of {side}"
-        fix = "Allocate it so, in the layout that the cache mode names."
-        cache = f"{side}Cache"
-        return shaped("scatter-cache.rows", cache, text, expected, fix, status=aclnn.INVALID)
-
-    def unread(self, call: Call, plan: Any) -> Collection[str]:
-        return _CACHES
-
-    def sanitize(self, call: Call, plan: Any) -> Iterable[Hazard]:
-        capacity = Cache.of(call, "keyCacheOut", nz=self.nz).capacity
-        return check_slots(call, "slotMapping", call.array("slotMapping"), capacity)
-
-    def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> Writes:
-        slots = call.array("slotMapping")
-        caches = {side: Cache.of(call, f"{side}CacheOut", nz=self.nz) for side in SIDES}
-        return {
-            cache.slot: cache.write(slots, call.array(side), taint(call, side))
-            for side, cache in caches.items()
-        }
-
-    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
-        layout = "k_cache_v_cache_nz" if self.nz else "k_cache_v_cache"
-        drawn = ReshapeAndCache(kv_cache_cfg=layout).draw(rng, dtype, size)
-        return {slot: drawn[slot.replace("slotMapping", "slots")] for slot in self.inputs}
-
-    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        given = [inputs[slot] for slot in (*SIDES, *_CACHES, "slotMapping")]
-        return [x.astype(np.float64) for x in oracle.reshape_and_cache(*given, nz=self.nz)]

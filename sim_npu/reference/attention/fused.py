@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sim_npu.reference._layout import from_nz
-from sim_npu.reference._numbers import int8_weights
+from sim_npu.reference._numbers import int8_weights, rounded
 from sim_npu.reference.attention.flash import in_sight
 
 _INT8_TILE = 512
@@ -80,6 +80,9 @@ def fused_attention(p: Any, inputs: Mapping[str, np.ndarray]) -> tuple[np.ndarra
             return _request(inputs[name], axes, kv_heads, b, kv_spans[b]).astype(np.float64)
         return _unpage(inputs[name], kv_heads, table[b], kv_spans[b].stop).astype(np.float64)
 
+    def dequantised(codes: np.ndarray, name: str) -> np.ndarray:
+        return rounded(codes * inputs[name].astype(float).reshape(kv_heads, 1, -1), query.dtype)
+
     for b, (own, seen) in enumerate(zip(q_spans, kv_spans, strict=True)):
         lq, lkv = own.stop - own.start, seen.stop - seen.start
         if not lq or not lkv:
@@ -93,6 +96,8 @@ def fused_attention(p: Any, inputs: Mapping[str, np.ndarray]) -> tuple[np.ndarra
         if int8:
             q = q * queries("dequantScaleQuery", b)
             k, v = k * inputs["dequantScaleKey"], v * inputs["dequantScaleValue"]
+        elif value.dtype == np.int8:
+            k, v = dequantised(k, "dequantScaleKey"), dequantised(v, "dequantScaleValue")
         live, needed = visible.any(axis=1), visible.any(axis=0, keepdims=True).T
         for h in range(heads):
             g = h // (heads // kv_heads)

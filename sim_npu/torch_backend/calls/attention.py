@@ -48,7 +48,7 @@ class _Version(NamedTuple):
     keywords: Mapping[str, tuple[str, Any]]
     """Each one's type and default, in the schema's order."""
     renamed: Mapping[str, str]
-    """This version's keyword for each of `_PARAMS` and `_INPUTS` that it spells otherwise."""
+    """This version's keyword for each parameter, input and offset that it spells otherwise."""
     infer_keywords: str
 
     def schema(self, name: str, tensors: str, returns: str, only: str = "", tail: str = "") -> str:
@@ -87,7 +87,14 @@ _V1 = _Version(
         "key_antiquant_mode value_antiquant_mode"
     )
     | _keywords("bool", "softmax_lse_flag", False),
-    {},
+    {
+        "dequant_scale_key": "key_antiquant_scale",
+        "dequant_scale_value": "value_antiquant_scale",
+        "dequant_offset_key": "key_antiquant_offset",
+        "dequant_offset_value": "value_antiquant_offset",
+        "key_quant_mode": "key_antiquant_mode",
+        "value_quant_mode": "value_antiquant_mode",
+    },
     "input_layout quant_scale2 block_table num_heads num_key_value_heads softmax_lse_flag "
     "query_rope",
 )
@@ -131,6 +138,7 @@ _INPUTS = [
     *("query", "key", "value", "query_rope", "key_rope", "atten_mask", *_LENGTHS, "block_table"),
     *("dequant_scale_query", "dequant_scale_key", "dequant_scale_value", "learnable_sink"),
 ]
+_OFFSETS = ["dequant_offset_key", "dequant_offset_value"]
 
 
 def _params(version: _Version, a: SimpleNamespace) -> FusedInferAttentionScore:
@@ -146,19 +154,19 @@ def _params(version: _Version, a: SimpleNamespace) -> FusedInferAttentionScore:
 def _checked_params(
     version: _Version, a: SimpleNamespace, has_sink: bool
 ) -> FusedInferAttentionScore:
-    """Of tensors, it looks only at dtypes."""
+    """Of tensors, only dtypes decide whether it passes."""
     if a.input_layout not in Layout.__members__:
         problem = f"expected one of {', '.join(Layout.__members__)}, got {a.input_layout!r}"
         raise LAYOUT.error(f"{version.name} input_layout: {problem}")
     if a.query.is_floating_point() and a.query.itemsize == 1:
         raise UnsupportedError(f"{version.name}: the stand-in does not model {a.query.dtype}.")
-    scaled = any(x is not None for name, x in vars(a).items() if "quant_scale" in name)
-    if scaled and a.query.is_floating_point() and a.value.dtype == torch.int8:
-        raise UnsupportedError(f"{version.name}: a half query over int8 keys is not modelled.")
-    for name in ("dequant_offset_key", "dequant_offset_value"):
-        if a.query.dtype == torch.int8 and vars(a).get(name) is not None:
-            problem = "expected no offset with int8, got one"
-            raise INT8_OFFSETS.error(f"{version.name} {name}: {problem}")
+    given = [name for name, x in version.pick(a, _INPUTS + _OFFSETS).items() if x is not None]
+    if version is _V1 and a.query.dtype == torch.int8 and "dequant_scale_key" in given:
+        raise UnsupportedError(f"{version.name}: an int8 query is modelled only in version 2.")
+    nz = a.value.dtype == torch.int8 and a.value.ndim == 5
+    for name in filter(given.__contains__, _OFFSETS if nz or a.query.dtype == torch.int8 else ()):
+        problem = "expected no offset with an int8 query or NZ cache, got one"
+        raise INT8_OFFSETS.error(f"{version.name} {version.renamed.get(name, name)}: {problem}")
     modelled = {version.renamed.get(name, name) for name in _PARAMS + _INPUTS}
     others = (name for name in version.keywords if name in vars(a) and name not in modelled)
     bridge.unsupported(version.name, a, **{name: version.keywords[name][1] for name in others})

@@ -87,13 +87,31 @@ def _scatter(a: SimpleNamespace) -> None:
     """Writes keys and values to their slots."""
     call = "npu_scatter_pa_kv_cache"
     unsupported(call, a, compress_lens=None, compress_seq_offsets=None, seq_lens=None)
+    _write_slots(call, a)
+
+
+@define(
+    "_C_ascend",
+    "npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
+    "Tensor(b!) value_cache, Tensor slot_mapping, *, str cache_mode='Norm', "
+    "str scatter_mode='None') -> ()",
+)
+def _forked_scatter(a: SimpleNamespace) -> None:
+    """vLLM-Ascend's version of ScatterPaKvCache, whose caches may have their heads first."""
+    call, mode = "npu_scatter_pa_kv_cache", a.scatter_mode
+    if mode not in ("None", "NHSD"):
+        raise UnsupportedError(f"{call}: only scatter_mode 'None' and 'NHSD', got {mode!r}.")
+    _write_slots(call, a, scatter_mode=mode)
+
+
+def _write_slots(call: str, a: SimpleNamespace, **options: str) -> None:
     if a.cache_mode not in (None, "Norm", "PA_NZ"):
         raise UnsupportedError(f"{call}: only cache_mode 'Norm' and 'PA_NZ', got {a.cache_mode!r}.")
     caches = (name for name in ("key_cache", "value_cache") if not is_spaced(vars(a)[name]))
     require_contiguous(call, a, "key", "value", *caches, "slot_mapping")
     if not _no_rows(a.key, a.value, a.slot_mapping):
         inputs = [a.key, a.key_cache, a.slot_mapping, a.value, a.value_cache]
-        params = made(ops.ScatterPaKvCache, cache_mode=a.cache_mode or "norm")
+        params = made(ops.ScatterPaKvCache, cache_mode=a.cache_mode or "norm", **options)
         launch(params, inputs, [a.key_cache, a.value_cache], aclnn=True)
 
 

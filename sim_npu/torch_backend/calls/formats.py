@@ -11,7 +11,6 @@ from sim_npu.errors import UnsupportedError
 from sim_npu.ops.quant.int4 import ConvertWeightToInt4Pack
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls.bridge import (
-    check,
     format_of,
     is_nz,
     launch,
@@ -21,8 +20,8 @@ from sim_npu.torch_backend.calls.bridge import (
 )
 from sim_npu.torch_backend.calls.modes import in_earnest, mode
 from sim_npu.torch_backend.calls.overloads import OWN, define
-from sim_npu.torch_backend.calls.refusals import NO_FORMAT, STAYS_ND, STRIDED_INPUT
-from sim_npu.torch_backend.calls.wrapping import warn
+from sim_npu.torch_backend.calls.refusals import NO_FORMAT, STAYS_ND
+from sim_npu.torch_backend.calls.wrapping import require_contiguous, require_elements, warn
 from sim_npu.torch_backend.internals import private
 from sim_npu.torch_backend.tensors import memory
 from sim_npu.verdict.callers import caller
@@ -158,13 +157,9 @@ def _pack_as_int4(a: SimpleNamespace) -> torch.Tensor:
 
     The real call does the work on the host, so it waits for the stream and cannot be captured.
     """
-    params, weight = made(ConvertWeightToInt4Pack), a.weight
-    check(params, [weight])  # A launch would take a weight without rows.
-    if not weight.is_contiguous():
-        raise STRIDED_INPUT.error(
-            "npu_convert_weight_to_int4pack weight: expected a contiguous tensor, got shape "
-            f"{list(weight.shape)} with strides {list(weight.stride())}"
-        )
+    call = "npu_convert_weight_to_int4pack"
+    require_elements(call, a, "weight")
+    require_contiguous(call, a, "weight")
     _wait_for_stream()
-    (words,) = launch(params, [weight], aclnn=True)
-    return tag(words, format_of(weight))
+    (words,) = launch(made(ConvertWeightToInt4Pack), [a.weight], aclnn=True)
+    return tag(words, format_of(a.weight))

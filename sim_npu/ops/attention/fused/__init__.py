@@ -38,6 +38,9 @@ class FusedInferAttentionScore(FusedParams):
     rounded to 127ths of the largest in each 512 keys. Masks over several queries, mode 4, empty
     rows and that tile size are inferred from reading. Sparse mode 9 and the NSD layout are not
     modelled.
+
+    A half-precision query may attend an int8 NZ cache. Each code is then multiplied by its
+    channel's key or value scale, and rounded to the query's dtype; that rounding is inferred.
     """
 
     modes = {
@@ -46,6 +49,7 @@ class FusedInferAttentionScore(FusedParams):
         "spec": _PAGED | {"input_layout": "TND_NTD", "sparse_mode": CAUSAL},
         "prefill": _COMMON | {"input_layout": "TND", "softmax_lse_flag": True},
         "gqa": _GROUPED | {"sparse_mode": CAUSAL},
+        "gqa-int8-cache": _GROUPED | {"input_layout": "BNSD", "inner_precise": 1},
         "gqa-window-sink": _GROUPED
         | {"sparse_mode": BAND, "pre_tokens": 30, "next_tokens": 0, "has_sink": True},
     }

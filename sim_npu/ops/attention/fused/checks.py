@@ -9,11 +9,12 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.attention.fused.layouts import to_tokens
 from sim_npu.ops.attention.fused.lengths import Plan
-from sim_npu.ops.attention.fused.params import KEYS, MASK_SIZE, SCALES, FusedParams, is_int8
+from sim_npu.ops.attention.fused.params import KEYS, MASK_SIZE, SCALES, FusedParams
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, check_table
 from sim_npu.ops.define.poison import POISONED_INDEX, POISONED_KEY, more, taint, uninitialised
 from sim_npu.ops.define.protocol import Taint
+from sim_npu.tensor import DType
 
 MASK_CONTENT = Check(
     "fused-attention.mask-content",
@@ -63,7 +64,7 @@ def sanitize(p: FusedParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     if p.compressed:
         yield from check_triangle(call)
     for slot in SCALES:
-        if slot in call and not is_int8(call):
+        if slot in call and call["key"].dtype is not DType.INT8:
             yield IGNORED_SCALE.found(call, f"{call.label(slot)}: the key is {call['key'].dtype}")
     call.followed.update(KEYS)
     slots = [s for s in KEYS if s in call and not (s == "value" and values_are_keys(call))]

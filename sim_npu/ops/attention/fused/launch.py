@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,17 @@ from sim_npu.ops.attention.dense import DenseBias, attend_dense
 from sim_npu.ops.attention.fused.checks import poisoned_rows, values_are_keys
 from sim_npu.ops.attention.fused.layouts import from_tokens, to_tokens
 from sim_npu.ops.attention.fused.lengths import Plan
-from sim_npu.ops.attention.fused.params import KEYS, LATENT, ROPE, SCALES, FusedParams, is_int8
+from sim_npu.ops.attention.fused.params import (
+    CACHE_SCALES,
+    HEAD_WIDTH,
+    KEYS,
+    LATENT,
+    ROPE,
+    SCALES,
+    FusedParams,
+    has_int8_cache,
+    is_int8,
+)
 from sim_npu.ops.attention.paged import Bias, attend_grouped, attend_paged
 from sim_npu.ops.cache.tables import compacted, ranks_within
 from sim_npu.ops.define.protocol import Cost, Taint, Write
@@ -66,7 +77,7 @@ def _route(p: FusedParams, call: Call) -> Any:
     if "queryRope" in call:
         return _paged if p.latent(call) else _dense
     own_mask = "attenMask" in call and not p.compressed
-    return _grouped if call["key"].rank == 3 and not own_mask else _dense
+    return _dense if own_mask else _grouped
 
 
 def _tokens(p: FusedParams, call: Call, slot: str) -> Any:
@@ -122,6 +133,9 @@ def _grouped(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.nda
     if not (count := np.count_nonzero(short)):
         return _dense(p, call, plan)
     rows = slice(None) if count == len(short) else short
+    steps: Any = None
+    if has_int8_cache(call):
+        steps = tuple(call.bits(slot, (p.kv_heads, 1, HEAD_WIDTH)) for slot in CACHE_SCALES)
     decoded = attend_grouped(
         _tokens(p, call, "query")[rows],
         call.bits("key"),
@@ -131,6 +145,7 @@ def _grouped(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.nda
         plan.stop[rows],
         p.scale,
         np.dtype(np.float32) if p.has_sink else call["attentionOut"].dtype.numpy,
+        steps,
     )
     if count == len(short):
         return decoded
@@ -147,6 +162,8 @@ def _dense(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarr
         pages = table[np.arange(table.shape[1]) < counts[:, None]]
         first_key = (counts.cumsum() - counts) * p.block_size
         key, value, key_rope = (_gather(p, call, slot, pages) for slot in KEYS)
+        if has_int8_cache(call):
+            key, value = map(partial(_dequantised, call), (key, value), CACHE_SCALES)
     else:
         key, value, key_rope = (_tokens(p, call, slot) for slot in KEYS)
     first, bias = first_key[plan.owner], None
@@ -165,6 +182,11 @@ def _gather(p: FusedParams, call: Call, slot: str, pages: np.ndarray) -> Any:
     desc = call[slot]
     rows = call.buffer(slot).read_rows(pages, desc.numel // desc.shape[0], desc.dtype.numpy)
     return to_tokens(rows.reshape(len(pages), *desc.shape[1:]), p.axes(call, slot), p.kv_heads)
+
+
+def _dequantised(call: Call, codes: np.ndarray, slot: str) -> np.ndarray:
+    steps = call.array(slot, codes.shape[1:])
+    return (codes * steps.astype(np.float32)).astype(steps.dtype)
 
 
 def cost(p: FusedParams, call: Call, plan: Plan) -> Cost:

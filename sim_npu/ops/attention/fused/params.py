@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from sim_npu.gate import Call, Rule, Stage, aclnn, by_shapes, require
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention.fused.layouts import CACHE_AXES, Extents, Layout
-from sim_npu.ops.define import Bool, Float, Int, Operator, param
+from sim_npu.ops.define import HALVES, Bool, Float, Int, Operator, param
 from sim_npu.ops.define.conditions import Require, at_creation
 from sim_npu.tensor import DType, TensorDesc
 
@@ -20,6 +20,7 @@ INT8_MODES = (3, 0, 0)
 Q_LENGTHS, KV_LENGTHS = "actualSeqLengths", "actualSeqLengthsKv"
 KEYS = ("key", "value", "keyRope")
 SCALES = ("dequantScaleQuery", "dequantScaleKey", "dequantScaleValue")
+CACHE_SCALES = SCALES[1:]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +40,11 @@ class FusedParams(Operator):
     next_tokens: int = param(UNLIMITED, Int(64), "How far ahead a window reaches.")
     block_size: int = param(0, Int(64), "Tokens in a page, if there is a block table.")
     query_quant_mode: int = param(0, Int(64), "3 with int8: a scale for each token and head.")
-    key_quant_mode: int = param(0, Int(64), "0 with int8: one scale.")
-    value_quant_mode: int = param(0, Int(64), "0 with int8: one scale.")
-    inner_precise: int = param(0, Int(64), "0 to 3, which all compute the same here.")
+    key_quant_mode: int = param(0, Int(64), "0 with int8: one scale, or one for each channel.")
+    value_quant_mode: int = param(0, Int(64), "The same, for the values.")
+    inner_precise: int = param(
+        0, Int(64), "0 to 3, which compute the same here. An int8 cache needs 1."
+    )
     softmax_lse_flag: bool = param(False, Bool(), "Whether to return the log-sum-exp too.")
     has_sink: bool = param(False, Bool(), "Whether the input learnableSink exists.")
 
@@ -121,6 +124,12 @@ class FusedParams(Operator):
 
 def is_int8(call: Call) -> bool:
     return call["query"].dtype is DType.INT8
+
+
+def has_int8_cache(call: Call) -> bool:
+    """Whether a half-precision query attends int8 keys and values, which have scales."""
+    scaled = any(slot in call for slot in CACHE_SCALES)
+    return scaled and call["query"].dtype in HALVES and call["value"].dtype is DType.INT8
 
 
 def rule(

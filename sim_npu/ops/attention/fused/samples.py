@@ -7,6 +7,7 @@ import numpy as np
 from sim_npu.ops.attention.fused.checks import triangle
 from sim_npu.ops.attention.fused.layouts import from_tokens
 from sim_npu.ops.attention.fused.params import (
+    CACHE_SCALES,
     HEAD_WIDTH,
     INT8_MODES,
     KV_LENGTHS,
@@ -27,7 +28,7 @@ from sim_npu.ops.define.samples import (
 from sim_npu.tensor import DType, cache_to_nz
 
 _INT8_RMS = 73.6
-_CACHES = ("nd", "merged", "nz")
+_CACHES = ("nd", "merged", "nz", "int8")
 
 
 def sample(
@@ -42,15 +43,18 @@ def sample(
     masked: bool = False,
     rope: bool | None = None,
 ) -> dict[str, np.ndarray]:
-    """Sizes: `lengths`, `q_lengths`, `width`, `cache` (nd, merged or nz), `masked`, `rope`.
+    """Sizes: `lengths`, `q_lengths`, `width`, `cache` (nd, merged, nz or int8), `masked`, `rope`.
 
     Keys are paged if there is a block size, and int8 if the query's quant mode is 3. There are
-    no rotary parts with several key heads in a cache, or with a sink.
+    no rotary parts with several key heads in a cache, or with a sink. Without them, innerPrecise 1
+    in a B layout makes the cache int8.
     """
     layout, paged, int8 = p.layout, p.block_size > 0, p.query_quant_mode == INT8_MODES[0]
     if rope is None:
-        rope = not (p.has_sink or (paged and p.kv_heads > 1 and width is None))
+        rope = not (p.has_sink or cache == "int8" or (paged and p.kv_heads > 1 and width is None))
     width = width or (LATENT if paged and rope else HEAD_WIDTH)
+    if cache is None and paged and p.inner_precise == 1 and not (rope or layout.packed):
+        cache = "int8"
     cache = cache or ("nz" if int8 else "nd" if rope else "merged")
     if cache not in _CACHES or not 0 < width <= LATENT:
         got = f"{cache!r} and {width}"
@@ -92,6 +96,9 @@ def sample(
             own = [x.reshape(batch, p.num_heads, -1) for n, x in inputs.items() if "query" in n]
             held = [pool for name, pool in pools.items() if name != "value"]
             emphasise_edges(own, held, inputs["blockTable"], keys, p.scale)
+        if cache == "int8":
+            for name, slot in zip(("key", "value"), CACHE_SCALES, strict=True):
+                pools[name], inputs[slot] = _quantised(rng, pools[name])
         inputs |= {name: _shaped(pool, cache) for name, pool in pools.items()}
     else:
         inputs |= {name: draw(keys, p.kv_heads, name, 1) for name in parts}
@@ -111,10 +118,17 @@ def sample(
     return {name: inputs[name] for name in p.signature().slots if name in inputs}
 
 
+def _quantised(rng: np.random.Generator, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The codes of `[P, S, heads, width]`, with -128 in unused rows, and each channel's scale."""
+    steps = rng.uniform(0.02, 0.06, pool.shape[2:]).astype(pool.dtype)
+    codes = np.rint(pool.astype(np.float32) / steps.astype(np.float32)).clip(-127, 127)
+    return np.nan_to_num(codes, nan=-128).astype(np.int8), steps[:, None]
+
+
 def _shaped(pool: np.ndarray, cache: str) -> np.ndarray:
     """`[P, S, heads, width]` in one of the three paged forms."""
     merged = pool.reshape(*pool.shape[:2], -1)
-    if cache == "nz":
+    if cache in ("nz", "int8"):
         strips = cache_to_nz(merged[:, :, None])
         return strips.reshape(len(pool), pool.shape[2], -1, *strips.shape[2:])
     return merged if cache == "merged" else pool.swapaxes(1, 2).copy()

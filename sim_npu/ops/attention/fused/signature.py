@@ -5,9 +5,10 @@ from functools import partial
 
 from sim_npu.gate import Call, Rule, Signature, Slot, aclnn
 from sim_npu.gate.signature import Problem
-from sim_npu.ops.attention.fused import lengths
+from sim_npu.ops.attention.fused import int8_cache, lengths
 from sim_npu.ops.attention.fused.layouts import CACHE_AXES
 from sim_npu.ops.attention.fused.params import (
+    CACHE_SCALES,
     INT8_MODES,
     KEYS,
     KV_LENGTHS,
@@ -17,14 +18,13 @@ from sim_npu.ops.attention.fused.params import (
     ROPE,
     SCALES,
     FusedParams,
+    has_int8_cache,
     is_int8,
     rule,
 )
 from sim_npu.ops.attention.fused.widths import grouped_rules, width_rules
-from sim_npu.ops.define import HALVES
 from sim_npu.tensor import DType, TensorDesc, nz_strip
 
-_OPERANDS = ("query", "key", "value", "queryRope", "keyRope")
 _MAX_BLOCK_SIZE = 1024
 _each = partial(aclnn.each, status=aclnn.TILING)
 
@@ -45,7 +45,10 @@ def signature(p: FusedParams) -> Signature:
         Slot(KV_LENGTHS, counts + " unless paged" * layout.packed, None, host=True, optional=True),
         Slot("blockTable", "[B, pages]", None, optional=True),
         Slot(SCALES[0], "like query, without D", None, optional=True),
-        *(Slot(name, "[1]", None, optional=True) for name in SCALES[1:]),
+        *(
+            Slot(name, "[1] or, beside a half query, [N, 1, D]", None, optional=True)
+            for name in CACHE_SCALES
+        ),
         *[Slot("learnableSink", "[N]", None)] * p.has_sink,
     )
     outputs = (
@@ -54,8 +57,10 @@ def signature(p: FusedParams) -> Signature:
     )
     rules = (
         *rank_rules(p),
+        int8_cache.modelled(p),
         *_dtype_rules(),
         *_shape_rules(p),
+        *int8_cache.rules(p),
         *width_rules(p),
         *_int8_rules(p),
         *_paging_rules(p),
@@ -85,8 +90,8 @@ def rank_rules(p: FusedParams) -> Iterator[Rule]:
 def _dtype_rules() -> Iterator[Rule]:
     def unlike_query(call: Call, desc: TensorDesc) -> Problem:
         dtype = call["query"].dtype
-        wrong = desc.dtype != dtype or dtype not in (*HALVES, DType.INT8)
-        return wrong and f"{desc.dtype} for a {dtype} query"
+        wanted = DType.INT8 if has_int8_cache(call) else dtype
+        return desc.dtype != wanted and f"{desc.dtype} for a {dtype} query"
 
     def bad_rope(call: Call, desc: TensorDesc) -> Problem:
         wanted = DType.BF16 if is_int8(call) else call["query"].dtype
@@ -95,10 +100,12 @@ def _dtype_rules() -> Iterator[Rule]:
     def none_of(*dtypes: str) -> Callable[[Call, TensorDesc], Problem]:
         return lambda _, desc: not desc.has_dtype(*dtypes) and f"{desc.dtype}"
 
-    text = "one dtype for query, key and value: float16, bf16 or int8"
-    yield _each("fused-attention.dtypes", _OPERANDS[:3], text, unlike_query, "Cast it.")
+    text, got = "a float16, bf16 or int8 query", none_of("float16", "bf16", "int8")
+    yield _each("fused-attention.dtypes", ["query"], text, got, "Cast it.")
+    text = "keys and values of the query's dtype or, with their scales, both int8"
+    yield _each("fused-attention.dtypes", KEYS[:2], text, unlike_query, "Cast it.")
     text = "RoPE in the query's dtype, or in bf16 beside int8"
-    yield _each("fused-attention.rope-dtype", _OPERANDS[3:], text, bad_rope, "Cast it.")
+    yield _each("fused-attention.rope-dtype", ["queryRope", "keyRope"], text, bad_rope, "Cast it.")
     text, got = "a bool, int8 or uint8 mask", none_of("bool", "int8", "uint8")
     fix = "This mask is not added to the scores: pass True where a key is hidden."
     yield _each("fused-attention.mask-dtype", ["attenMask"], text, got, fix)
