@@ -31,6 +31,16 @@ from sim_npu.ops.quant.packed import Scales, pack, unpack
 from sim_npu.reference import moe as reference
 from sim_npu.tensor import DType
 
+_INT4_RULES = (
+    WHOLE_WORDS,
+    EQUAL_RUNS,
+    Require(
+        "antiquant-offset",
+        "not (antiquantScale and antiquantOffset) or antiquantOffset.shape == antiquantScale.shape",
+        "Give each scale an offset.",
+    ),
+)
+
 
 @register
 class GroupedMatmul(ExpertWeights):
@@ -121,12 +131,7 @@ class GroupedMatmul(ExpertWeights):
                 "else not (antiquantScale or antiquantOffset)",
                 "Pass both for an integer weight beside half-precision x, and neither otherwise.",
             ),
-            Require(
-                "antiquant-offset",
-                "not antiquantOffset or antiquantOffset.shape == antiquantScale.shape",
-                "Give each scale an offset.",
-            ),
-            *([WHOLE_WORDS, EQUAL_RUNS] if self.int4 else []),
+            *(_INT4_RULES if self.int4 else ()),
             *GROUP_RULES,
             Require("extents", f"max(k, {inner}) <= 65535", "Split the product."),
         ]
