@@ -144,6 +144,14 @@ def test_a_replay_follows_new_rows_and_routing():
         assert_product(arrays, y)
 
 
+def test_a_device_may_have_no_rows():
+    x, weight, scale, bias, rows, counts = upload(FUSED)[1].values()
+    x, rows, counts = x[:0], rows[:0], 0 * counts
+    y, steps = fused(x, [tagged(weight)], [scale], rows, counts, None, [bias])
+    assert (y.shape, steps.shape) == ((0, 32), (0,))
+    assert w4a8(x, weight, scale[:, None], bias, rows, counts).shape == (0, 64)
+
+
 def test_a_bias_that_was_not_summed_is_refused():
     x, weight, scale, bias, *others = upload(W4A8)[1].values()
     with refused("PARAM_INVALID", "infer_shape", "grouped-matmul-w4a8.bias", r"got \[3, 64, 1\]"):

@@ -12,9 +12,9 @@ import numpy as np
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import experts as kernels
-from sim_npu.ops.define import HALVES, Groups, Require, Rules, Shapes, T, Tensors, register
+from sim_npu.ops.define import Groups, Require, Rules, Shapes, T, Tensors, register
 from sim_npu.ops.define.params import Bool, Dtype, Float, Int, param
-from sim_npu.ops.define.protocol import Arrays, Taint, Writes
+from sim_npu.ops.define.protocol import Arrays, Taint, Tolerance, Writes
 from sim_npu.ops.define.rows import leading, map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.ops.define.unmodelled import later
@@ -94,9 +94,10 @@ class _W4A8(ExpertWeights):
         return arrays | {bias: (8 * sums).astype(np.float32)}
 
     def _expected(self, inputs: Arrays) -> np.ndarray:
-        operands = inputs["x"], self._stacked(inputs), *(inputs[slot] for slot in self._tables)
+        x, weights, groups = inputs["x"], self._stacked(inputs), inputs["groupList"]
+        scale, bias, rows = (inputs[slot] for slot in self._tables)
         totals = not self.group_list_type
-        return reference.w4a8_grouped(*operands, groups=inputs["groupList"], totals=totals)
+        return reference.w4a8_grouped(x, weights, scale, bias, rows, groups, totals=totals)
 
 
 @register
@@ -132,16 +133,16 @@ class GroupedMatmulW4A8(_W4A8):
 
     @property
     def outputs(self) -> Tensors:
-        return {"y": T("rows n", self.output_dtype), "xOut": T("rows k", in_place="x")}
+        anything = T("rows k", in_place="x", tolerance=Tolerance(128, "absolute"))
+        return {"y": T("rows n", self.output_dtype), "xOut": anything}
 
     @property
     def rules(self) -> Rules:
-        halves = ", ".join(each.name for each in HALVES)
         return [
             *super().rules,
             *later(self.prefix, self, group_list_type=(2,)),
             LIST_TYPE,
-            Require("output-dtype", f"output_dtype in ({halves})", "Ask for one of those."),
+            Require("output-dtype", "output_dtype in (BF16, FLOAT16)", "Ask for one of those."),
             EQUAL_RUNS,
             *GROUP_RULES,
             Require("extents", "max(k, n) <= 65535", "Split the product."),

@@ -163,8 +163,8 @@ def _checked_params(
     given = [name for name, x in version.pick(a, _INPUTS + _OFFSETS).items() if x is not None]
     if version is _V1 and a.query.dtype == torch.int8 and "dequant_scale_key" in given:
         raise UnsupportedError(f"{version.name}: an int8 query is modelled only in version 2.")
-    nz = a.value.dtype == torch.int8 and a.value.ndim == 5
-    for name in filter(given.__contains__, _OFFSETS if nz or a.query.dtype == torch.int8 else ()):
+    symmetric = a.query.dtype == torch.int8 or (a.value.dtype, a.value.ndim) == (torch.int8, 5)
+    if symmetric and (name := next(filter(given.__contains__, _OFFSETS), "")):
         problem = "expected no offset with an int8 query or NZ cache, got one"
         raise INT8_OFFSETS.error(f"{version.name} {version.renamed.get(name, name)}: {problem}")
     modelled = {version.renamed.get(name, name) for name in _PARAMS + _INPUTS}

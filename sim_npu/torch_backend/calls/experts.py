@@ -106,7 +106,7 @@ def _w4a8(a: SimpleNamespace) -> torch.Tensor:
         "with antiquant tables": a.antiquant_scale or a.antiquant_offset,
         "as transposed views": any(map(is_transposed, a.weight)),
     }
-    for how in filter(lacking.get, lacking):
+    if how := next(filter(lacking.get, lacking), ""):
         raise UnsupportedError(f"{_CALL}: int4 weights beside int8 x are not modelled {how}.")
     tables = (_table(_CALL, n, vars(a)[n], _is_stacked(a.weight)) for n in ("scale", "bias"))
     x = a.x[0].contiguous()  # Of a strided x, the device overwrites only its own copy.
@@ -183,11 +183,8 @@ def _swiglu_quant(a: SimpleNamespace) -> tuple[Any, ...]:
         counts = f"{len(weights)} weights and {len(a.weight_scale)} scales"
         raise GROUPED_LISTS.error(f"grouped_matmul_swiglu_quant: got {counts}", "Pair them up.")
     for weight in weights:
-        if (
-            weight.ndim < 4
-            and weight.dtype != torch.int32
-            and not bridge.is_nz(weight, assumed=True)
-        ):
+        left_to_gate = weight.ndim >= 4 or weight.dtype == torch.int32
+        if not (left_to_gate or bridge.is_nz(weight, assumed=True)):
             problem = f"expected NZ, got {list(weight.shape)} in ND"
             raise UNTAGGED_WEIGHT.error(f"grouped_matmul_swiglu_quant weight: {problem}")
     limit = vars(a).get("swiglu_limit", 0.0)

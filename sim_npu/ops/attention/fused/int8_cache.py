@@ -1,6 +1,5 @@
 """The rules for a half-precision query over an int8 cache, which has a scale for each channel."""
 
-import math
 from collections.abc import Callable, Iterator
 
 from sim_npu.gate import Call, Rule
@@ -23,7 +22,10 @@ PAGE_SIZES, MOST_ROWS = (128, 512), 16
 def _scale_shapes(p: FusedParams) -> list[tuple[int, ...]]:
     """That of BNSD, and that of a token in the query's own layout."""
     heads = p.kv_heads
-    own = {"BSH": [(heads * HEAD_WIDTH,)], "BSND": [(heads, HEAD_WIDTH)]}
+    own: dict[str, list[tuple[int, ...]]] = {
+        "BSH": [(heads * HEAD_WIDTH,)],
+        "BSND": [(heads, HEAD_WIDTH)],
+    }
     return [(heads, 1, HEAD_WIDTH), *own.get(p.layout.axes, [])]
 
 
@@ -35,7 +37,7 @@ def modelled(p: FusedParams) -> Rule:
         if not scales or call["query"].dtype not in HALVES:
             return None
         modes = p.query_quant_mode, p.key_quant_mode, p.value_quant_mode
-        coarse = [list(x.shape) for x in scales if math.prod(x.shape) in (1, p.kv_heads)]
+        coarse = [list(x.shape) for x in scales if x.numel in (1, p.kv_heads)]
         if value.dtype is not DType.INT8:
             return value.dtype is DType.INT32 and "int4 values"
         return (
