@@ -1,14 +1,21 @@
-"""Changes to a saved DeepSeek that `transformers` cannot make: int8 weights, and a draft layer."""
+"""Changes to a saved model that `transformers` cannot make: quantising, and a draft layer."""
 
+import copy
 import json
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.engine.models import VOCABULARY
 
 _STATIC = ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "o_proj")
 _DYNAMIC = ("gate_proj", "up_proj", "down_proj")
+
+
+def _save(weights, kinds, folder):
+    save_file(weights, folder / "model.safetensors")
+    (folder / "quant_model_description.json").write_text(json.dumps(kinds))
 
 
 def _input_peaks(model):
@@ -49,8 +56,58 @@ def quantise(model, folder):
         for part, value in parts.items():
             weights[f"{name}.{part}"] = value
             kinds[f"{name}.{part}"] = "W8A8" if name in peaks else "W8A8_DYNAMIC"
-    save_file(weights, folder / "model.safetensors")
-    (folder / "quant_model_description.json").write_text(json.dumps(kinds))
+    _save(weights, kinds, folder)
+
+
+def quantise_to_int4(folder):
+    """W4A8 in the feed-forward layers, as ModelSlim saves it. Shared experts are W8A8, as usual.
+
+    Returns the model in float32, with the weights that the codes stand for.
+    """
+    weights = load_file(folder / "model.safetensors")
+    kinds, meant = dict.fromkeys(weights, "FLOAT"), {n: x.float() for n, x in weights.items()}
+    for name in [name.removesuffix(".weight") for name in weights]:
+        if not name.endswith(_DYNAMIC):
+            continue
+        weight = meant[f"{name}.weight"]
+        kind, most = ("W8A8_DYNAMIC", 127) if "shared_experts" in name else ("W4A8_DYNAMIC", 7)
+        scale = (weight.abs().amax(1, keepdim=True) / (most + 0.5)).bfloat16().float()
+        levels = (weight / scale).round().clamp(-most - 1, most).to(torch.int8)
+        weight.copy_(levels * scale)
+        parts = {"weight": levels, "weight_scale": scale, "weight_offset": 0 * scale}
+        if kind == "W4A8_DYNAMIC":
+            shards = 16 if name.endswith("down_proj") else 1  # Each device sums its own.
+            parts["weight"] = levels[1::2] << 4 | levels[::2] & 15
+            parts["scale_bias"] = 8 * weight.unflatten(1, (shards, -1)).sum(2)
+        for part, value in parts.items():
+            weights[f"{name}.{part}"], kinds[f"{name}.{part}"] = value, kind
+    save_file(meant, folder / "model.safetensors")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
+    model = copy.deepcopy(model)  # It may have mapped the file, which is now replaced.
+    _save(weights, kinds, folder)
+    return model
+
+
+def quantise_cache(model, folder):
+    """Calibrated scales for an int8 cache, as ModelSlim saves them.
+
+    Returns each layer's pair for keys and values, as `[heads, 1, width]`.
+    """
+    weights = load_file(folder / "model.safetensors")
+    kinds, steps = dict.fromkeys(weights, "FLOAT") | {"kv_cache_type": "C8"}, []
+    with torch.no_grad():
+        cache = model(torch.randint(VOCABULARY, (4, 512))).past_key_values
+    for at, layer in enumerate(cache.layers):
+        peaks = (x.abs().amax((0, 2))[:, None] for x in (layer.keys, layer.values))
+        steps.append([(peak / 127).bfloat16() for peak in peaks])
+        for side, step in zip("kv", steps[-1], strict=True):
+            for part, value in {"scale": step, "offset": 0 * step}.items():
+                name = f"model.layers.{at}.self_attn.{side}_proj.kv_cache_{part}"
+                weights[name], kinds[name] = value.flatten(), "C8"
+    _save(weights, kinds, folder)
+    return steps
 
 
 def add_draft_layer(folder):

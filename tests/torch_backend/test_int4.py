@@ -110,11 +110,16 @@ def test_int8_rows_are_overwritten_unless_they_are_strided(form):
     assert unwritten(x).all() and unwritten(w4a8(x, *others)).all()
 
 
-def test_the_overwriting_survives_compiling():
+def test_a_compiler_keeps_the_overwriting_although_the_product_is_unused():
+    def twice(spare, x, *others):
+        w4a8(spare, *others)
+        return w4a8(x, *others)
+
     arrays, t = upload(W4A8)
     torch.compiler.reset()
-    assert_product(arrays, torch.compile(w4a8, backend="aot_eager", fullgraph=True)(*t.values()))
-    assert unwritten(t["x"]).all()
+    compiled, spare = torch.compile(twice, backend="aot_eager", fullgraph=True), t["x"].clone()
+    assert_product(arrays, compiled(spare, *t.values()))
+    assert unwritten(spare).all()
 
 
 def test_the_fused_product_takes_lists_and_leaves_x_alone():
