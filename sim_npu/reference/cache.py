@@ -82,6 +82,19 @@ def reshape_and_cache(
     return outputs
 
 
+def scatter_pa_kv_cache(
+    rows: np.ndarray, cache: np.ndarray, slots: np.ndarray, *, nz: bool, heads_first: bool
+) -> np.ndarray:
+    """One side of `reshape_and_cache`, for two more forms of cache.
+
+    One with `heads_first` is [pages, H, S, D], and an NZ one may be [pages, H, D / c, S, c].
+    """
+    pages = cache.swapaxes(1, 2) if heads_first else cache
+    merged = pages.reshape(len(pages), -1, *pages.shape[-2:])
+    (updated,) = reshape_and_cache(rows, None, merged, None, slots, nz=nz)
+    return updated.swapaxes(1, 2) if heads_first else updated.reshape(cache.shape)
+
+
 def write_rows(
     cache: np.ndarray, slots: np.ndarray, rows: np.ndarray, nz_block: int, dtype: type | None = None
 ) -> np.ndarray:
@@ -98,15 +111,30 @@ def write_rows(
 def scatter_nd_update(var: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
     """A copy of `var` in which the slice that each row of `indices` [..., a] names is replaced.
 
-    A row of -1 names none.
+    A row that starts with -1 is padding, and names none.
     """
     result = var.copy()
     for row in np.ndindex(indices.shape[:-1]):
-        if set(indices[row].tolist()) == {-1}:
+        if indices[row][0] == -1:
             continue
         extents = zip(indices[row].tolist(), var.shape, strict=False)
         result[tuple(_within("an index", index, size) for index, size in extents)] = updates[row]
     return result
+
+
+def scatter_rows(var: np.ndarray, indices: np.ndarray, update: np.ndarray) -> np.ndarray:
+    """As `scatter_nd_update`, but a row of `indices` [n, m] is read as the digits of one number.
+
+    A negative number names no slice, and `update` is read as flat memory.
+    """
+    result = var.reshape(-1, var[(0,) * indices.shape[1]].size).copy()
+    for at, row in enumerate(indices.tolist()):
+        number, width = 0, result.shape[1]
+        for digit, base in zip(row, var.shape, strict=False):
+            number = number * base + digit
+        if number >= 0:
+            result[number] = update.flat[at * width : (at + 1) * width]
+    return result.reshape(var.shape)
 
 
 def _compress(
