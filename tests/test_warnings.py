@@ -31,6 +31,7 @@ DEVICE_RESULT = {
     "preprocess.surplus": "the surplus is not read",
     "preprocess.transposed-wuk": "the weight is read untransposed",
     "preprocess.zero-factor": "the product is 0",
+    "quant.int4-range": "the low four bits are kept",
     "replay.other-buffer": "the captured buffer is used",
     "ring.mask-misread": "one 512 x 512 matrix is read",
     "ring.mask-pattern": "tiles are skipped as for the causal mask",

@@ -17,8 +17,8 @@ MODES = {
 CURVES = {
     "matmul": "Linear QuantMatmul WeightQuantBatchMatmul TransposeBatchMatMul BatchMatmulTranspose "
     "MatmulAddFp32 MlaPreprocess MlaPreprocessFork MlaPrologV2 MlaPrologV3 MlaProlog",
-    "grouped_matmul": "GroupedMatmul GroupedMatmulSwigluQuant BgmvShrink BgmvExpand SgmvShrink "
-    "SgmvExpand",
+    "grouped_matmul": "GroupedMatmul GroupedMatmulSwigluQuant GroupedMatmulW4A8 "
+    "GroupedMatmulSwigluQuantV2 BgmvShrink BgmvExpand SgmvShrink SgmvExpand",
     "mla_decode": "MultiLatentAttention PagedAttention-mla FusedInferAttentionScore-decode "
     "FusedInferAttentionScore-spec",
     "attention_decode": "PagedAttention-gqa FusedInferAttentionScore-gqa",

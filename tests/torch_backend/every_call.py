@@ -177,6 +177,18 @@ def _rotary(name):
     return _slots(ops.RotaryEmbedding()) | options
 
 
+@_family("grouped_matmul_swiglu_quant_v2")
+def _swiglu_quant_v2(name):
+    t = _slots(ops.GroupedMatmulSwigluQuantV2())
+    t["weight"] = torch.ops.npu.npu_format_cast(t["weight"], 29)
+    return t | {slot: [t[slot]] for slot in ("weight", "weightScale", "weightAssistMatrix")}
+
+
+@_family("int4pack")
+def _pack(name):
+    return _slots(ops.ConvertWeightToInt4Pack())
+
+
 @_family("grouped_matmul_swiglu_quant")
 def _swiglu_quant(name):
     t = _slots(ops.GroupedMatmulSwigluQuant())
