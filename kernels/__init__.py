@@ -8,11 +8,17 @@ from .attention.prefill import mla_prefill
 from .attention.sparse import mla_sparse
 from .cache import write_cache
 from .core.bits import Bits
+from .linear_attention.chunked import delta_rule
+from .linear_attention.convolution import causal_conv1d
+from .linear_attention.step import delta_rule_step
 
 __all__ = [
     "Bits",
     "DenseBias",
     "Int8",
+    "causal_conv1d",
+    "delta_rule",
+    "delta_rule_step",
     "merge_attention",
     "mla_decode",
     "mla_prefill",

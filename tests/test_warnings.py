@@ -60,6 +60,7 @@ CORRECT_PROGRAMS = {
     "copy.source-partly-written": "vLLM's drafts write entries that the host does not look at",
     "flash-attention.hidden-row": "padding is masked wholly; its row becomes poison",
     "groups.uncovered-rows": "experts' rows are padded; the rest stay as they were",
+    "linear-attention.untried-length": "the newer kernel may take such lengths",
     "moe.unwritten-row": "padding is routed to no expert; its row becomes poison",
     "preprocess.zero-token": "padding is zeros; its row becomes poison",
     "quant.unpacked-scale": "the operator's own upstream tests pass such scales",

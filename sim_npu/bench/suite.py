@@ -4,11 +4,21 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sim_npu.bench import attention, cache, collectives, layer, models, peers, sparse, stand_in
+from sim_npu.bench import (
+    attention,
+    cache,
+    collectives,
+    layer,
+    linear_attention,
+    models,
+    peers,
+    sparse,
+    stand_in,
+)
 from sim_npu.bench.harness import Bench, Workload
 from sim_npu.bench.report import Ceilings
 
-_FAMILIES = attention, cache, layer, stand_in, models, sparse, collectives
+_FAMILIES = attention, cache, layer, stand_in, models, sparse, linear_attention, collectives
 WORKLOADS = [workload for family in _FAMILIES for workload in family.WORKLOADS]
 
 

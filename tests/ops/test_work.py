@@ -88,6 +88,9 @@ def arithmetic(name, params, inputs, outputs):
         inner = len(first) if params.name == "MatmulAddFp32" else first.shape[-1]
         exact = 2 * inner * result.size * (2 if "Swiglu" in name else 1)
         return exact, exact
+    if params.name.endswith(("DeltaRule", "DeltaRuleFwd", "Kda", "KdaFwd")):
+        state = result.size * first.shape[-1]  # A token reads its state twice and writes it once.
+        return 6 * state, 8 * state
     if curve_of(name) == "indexer":
         return 2 * first.size * KEYS, 2.1 * first.size * KEYS
     if curve_of(name):  # A causal mask may save half.

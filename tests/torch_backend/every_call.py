@@ -15,7 +15,7 @@ from tests.torch_backend.samples import DECLARED, TABLE, declared_call, mode, ov
 
 torch = pytest.importorskip("torch")
 
-NAMESPACES = ("npu", "atb", "_C_ascend", "cann_ops_transformer")
+NAMESPACES = ("npu", "atb", "_C_ascend", "cann_ops_transformer", "fla_npu")
 COMMUNICATING = ["_mm_", "_distribute_"]
 """The families that need a group of two ranks."""
 NOT_MODELLED = ["npu::npu_grouped_matmul.List"]
@@ -111,6 +111,11 @@ def _forked_preprocess(name):
 @_family("mla_prolog_v3_functional")
 def _prolog(name):
     return declared_call("npu::npu_mla_prolog_v3")[3]
+
+
+@_family("recurrent_gated_delta_rule_functional")
+def _recurrent(name):
+    return declared_call("npu::npu_recurrent_gated_delta_rule")[3]
 
 
 @_family("reshape_and_cache|scatter_pa_kv_cache")
