@@ -5,13 +5,14 @@ import pytest
 
 import sim_npu as npu
 from sim_npu import ops, testing
+from sim_npu.ops.attention.sparse.layouts import Sparse
 from sim_npu.ops.define.registry import find
 from tests.helpers import check
 from tests.torch_backend.conversions import upload
 
 torch = pytest.importorskip("torch")
 Indexer, Attention, Prolog = map(find, ("LightningIndexer", "SparseFlashAttention", "MlaPrologV3"))
-NAMES = [operator.__name__ for operator in ops.operators()]
+NAMES = [x.__name__ for x in ops.operators() if issubclass(x, Sparse) and "key" in x().inputs]
 PAGED = {"layout_query": "TND", "layout_key": "PA_BSND"}
 STEPS = {
     "below and above the top-k": {"lengths": (1, 127, 128, 129, 700), "q_lengths": 1},
@@ -21,7 +22,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("name", [x for x in NAMES if "Sparse" in x or "Indexer" in x])
+@pytest.mark.parametrize("name", NAMES)
 def test_steps_match_the_reference(name, step):
     params = find(name)(**find(name).modes["paged"])
     inputs = testing.make_inputs(params, dtype="bfloat16", **STEPS[step])

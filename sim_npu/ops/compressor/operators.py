@@ -79,9 +79,13 @@ class Compressor(Pooling):
         angles = T("*entries rope_head_dim", "float", shape_rule="rotary-tables", fix=fix)
         return {
             **self._operands,
-            "normWeight": T("width/coff", "float"), "ropeSin": angles, "ropeCos": angles,
+            "normWeight": T("width/coff", "float"),
+            "ropeSin": angles,
+            "ropeCos": angles,
             TABLE: T(_TABLE.axes, "int32", optional=True),
-            "cuSeqlens": _TOTALS, "seqused": _EACH, "startPos": _EACH,
+            "cuSeqlens": _TOTALS,
+            "seqused": _EACH,
+            "startPos": _EACH,
         }
 
     @property
@@ -164,8 +168,11 @@ class KeyPool(Pooling):
         norm, reserved = T("width", "float", optional=True), T(dtype=ANY, optional=True)
         return {
             **self._operands,
-            TABLE: _TABLE, "startPos": T("batch", "int32"),
-            "normWeight": norm, "normBias": norm, "cuSeqlens": _TOTALS,
+            TABLE: _TABLE,
+            "startPos": T("batch", "int32"),
+            "normWeight": norm,
+            "normBias": norm,
+            "cuSeqlens": _TOTALS,
             **dict.fromkeys(("cos", "sin", "seqused"), reserved),
         }
 

@@ -178,7 +178,9 @@ class Pooling(Declared):
         lead = (step.counts.sum(),) if size.packed else (len(table), step.counts.max())
         wkv, wgate = (draw(rng, (width, size.hidden), dtype, x / size.hidden**0.5) for x in (1, 2))
         return {
-            "x": draw(rng, (*lead, size.hidden), dtype), "wkv": wkv, "wgate": wgate,
+            "x": draw(rng, (*lead, size.hidden), dtype),
+            "wkv": wkv,
+            "wgate": wgate,
             STATE: np.pad(np.nan_to_num(cache[:, :, 0]), ((1, 0), (0, 0), (0, 0))),
             "ape": draw(rng, (self.cmp_ratio, width), np.float32),
             TABLE: table + 1,

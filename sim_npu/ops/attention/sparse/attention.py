@@ -222,7 +222,7 @@ class SelectedAttention(Windowed):
 
 
 def no_rope(rows: np.ndarray) -> np.ndarray:
-    """Rotary parts for rows that have none. Zeros add nothing to a score, and need no new program."""
+    """Rotary parts for rows that have none. Zeros add nothing to any score."""
     return np.zeros((*rows.shape[:-1], ROPE), rows.dtype)
 
 

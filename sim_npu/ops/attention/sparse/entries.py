@@ -39,8 +39,12 @@ class ByEntry(Masked):
         totals = T("batch+1", "int32", optional=True, fix="Begin the totals with a 0.")
         each = T("batch", "int32", optional=True)
         return {
-            "cuSeqlensQ": totals, "sequsedK": each, RESIDUAL: each,
-            GLOBAL: each, "cuSeqlensK": totals, "sequsedQ": each,
+            "sequsedK": each,
+            "cuSeqlensQ": totals,
+            RESIDUAL: each,
+            GLOBAL: each,
+            "cuSeqlensK": totals,
+            "sequsedQ": each,
         }
 
     @property
@@ -102,7 +106,8 @@ class ByEntry(Masked):
         }
 
     def _sample_counts(self, rng: np.random.Generator, size: SimpleNamespace) -> Arrays:
-        counts, arrays = sample_lengths(size), {}
+        counts = sample_lengths(size)
+        arrays = {"sequsedK": counts[1]}
         for (totals, used), layout, each in zip(_SIDES, self._layouts, counts, strict=True):
             arrays |= {totals: np.pad(each.cumsum(), (1, 0))} if layout == "TND" else {used: each}
         if self.cmp_ratio > 1 and self._causal:

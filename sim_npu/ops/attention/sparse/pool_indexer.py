@@ -61,8 +61,11 @@ class PoolKeyIndexer(Indexer, Masked):
         "str layout_q='BSND', str layout_k='BSND', int topk=2048, int pool_size=16, "
         "int mask_mode=3, int quant_mode=-1, bool return_value=False) -> (Tensor, Tensor)",
         names={
-            "pool_key": "key", "actual_seq_q": Q_LENGTHS, "actual_seq_k": KEY_LENGTHS,
-            "q_descale": "queryDequantScale", "k_descale": "keyDequantScale",
+            "pool_key": "key",
+            "actual_seq_q": Q_LENGTHS,
+            "actual_seq_k": KEY_LENGTHS,
+            "q_descale": "queryDequantScale",
+            "k_descale": "keyDequantScale",
         },
         returns=("sparseIndices", "sparseValues"),
     )
