@@ -149,7 +149,7 @@ def listed(t, rows=8):
 
 
 def test_the_list_of_entries_fills_lasting_tensors_at_each_replay():
-    arrays, t = upload(LISTING)
+    arrays, t = upload(LISTING, q_lengths=(13, 2))
     outputs = [torch.empty_like(each) for each in listed(t)]
     with torch.npu.graph(graph := torch.npu.NPUGraph()):
         results = torch.ops._C_ascend.compressor_metadata_out(*t.values(), 2, 2, 4, 2, *outputs)
@@ -173,7 +173,7 @@ def test_the_list_of_entries_fills_lasting_tensors_at_each_replay():
 def test_an_entry_that_is_lost_draws_a_warning(device, rows, change, words):
     device.sanitizer.mode = "raise"
     params = ops.CompressorMetadata(kv_block_size=2, num_compressed_tokens=rows)
-    arrays = testing.make_inputs(params)
+    arrays = testing.make_inputs(params, q_lengths=(13, 2))
     arrays |= change(arrays)
     agree(params, arrays, *listed({name: to_torch(x).npu() for name, x in arrays.items()}, rows))
     (finding,) = device.findings
@@ -181,7 +181,7 @@ def test_an_entry_that_is_lost_draws_a_warning(device, rows, change, words):
 
 
 def test_only_the_lengths_of_requests_that_count_are_looked_at():
-    t = upload(LISTING)[1]
+    t = upload(LISTING, q_lengths=(13, 2))[1]
     longer = {n: torch.cat([t[n], torch.empty_like(t[n])]) for n in ("cuSeqlens", "startPos")}
     assert torch.equal(listed(t | longer)[2], listed(t)[2])
     with found("compressor.length", match="position 2 is 3, expected 13 or more"):

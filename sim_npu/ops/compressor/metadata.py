@@ -49,7 +49,7 @@ class _Listing(Declared):
 
     prefix, checks = "compressor-metadata", (BAD_LENGTH, POISONED_INDEX, LOST_ENTRY)
     modes = {"pairs": {"kv_block_size": 32}, "slots": {"slot_mapping_format": 1}}
-    sizes = {"lengths": (262, 40), "q_lengths": (13, 2), "width": 64}
+    sizes = {"lengths": (262, 40), "q_lengths": 13, "width": 64}
 
     @property
     def inputs(self) -> Tensors:

@@ -54,7 +54,7 @@ class Pooling(Declared):
         *(UNWRITTEN_STATE, NULL_PAGE, REPEATED_SLOT),
     )
     work = Work(cube="4 * prod(lead) * hidden * width", kind="matmul")
-    sizes = {"lengths": (262, 40), "q_lengths": (13, 2), "hidden": 1024, "head_dim": 128}
+    sizes = {"lengths": (262, 40), "q_lengths": 13, "hidden": 1024, "head_dim": 128}
     sizes |= {"block_size": 8, "packed": True}
     state_weights: ClassVar[tuple[str, ...]]
     """The inputs beside `x` that every token's state is made from."""
@@ -161,7 +161,8 @@ class Pooling(Declared):
             rows = owner * plan["entries"][1] + ranks_within(np.bincount(owner))
         entries = self._entries(call, windows, rows)
         for each, first in ((cache.taint(call, slots), 0), (poison, len(slots))):
-            if each and (hit := np.isin(index, first + np.flatnonzero(each.rows)).any(1)).any():
+            if each:
+                hit = np.isin(index, first + np.flatnonzero(each.rows)).sum(axis=1) > 0
                 joined = entries.taint.join(hit) if entries.taint else Taint(hit, each.origin)
                 entries = entries._replace(taint=joined)
         return {"cmpKv": entries}

@@ -92,7 +92,7 @@ def entry_indexer(
         j = np.arange(keys)
         lasts = ((j // turn * world + rank) * turn + j % turn + 1) * ratio - 1
         for position, index in enumerate(indices, tokens - len(indices)):
-            queries.append((index, b, np.sum(lasts <= position) if causal else keys))
+            queries.append((index, b, int(np.sum(lasts <= position)) if causal else keys))
     return _ranked(older, queries, count, padded)
 
 
@@ -101,7 +101,7 @@ def pool_indexer(inputs: Inputs, topk: int, size: int, *, causal: bool) -> list[
     for b, indices, pools in _requests(inputs):
         tokens, lasts = pools * size + inputs["poolTailK"][b], np.arange(1, pools + 1) * size - 1
         for position, index in enumerate(indices, tokens - len(indices)):
-            queries.append((index, b, np.sum(lasts <= position) if causal else pools))
+            queries.append((index, b, int(np.sum(lasts <= position)) if causal else pools))
             leftovers[index] = range(pools * size, tokens)
     chosen, values = (x[..., 0, :] for x in _ranked(inputs, queries, topk // size, padded))
     out = np.full((*chosen.shape[:-1], topk + size - 1), -1.0 if padded else 0.0)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sim_npu.errors import Hazard
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
 from sim_npu.kernels.attention.sparse import index_scores
 from sim_npu.kernels.core.threads import in_threads
@@ -47,7 +47,7 @@ class Indexer(Sparse):
     """Its outputs are `sparseIndices` and, if it has them, `sparseValues`."""
 
     prefix, spaced = "indexer", ("key", "keyDequantScale")
-    checks = CHECKS
+    checks: ClassVar[tuple[Check, ...]] = CHECKS
     work = Work(kind="indexer")
     sizes = {"lengths": (300, 40), "q_lengths": 2, "heads": 8, "block_size": 128}
 
