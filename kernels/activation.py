@@ -40,3 +40,10 @@ def clipped_swiglu(
     """Gate and value are the halves of axis 1, or its even and odd places. Groups are all alike."""
     gate, value = (x[:, ::2], x[:, 1::2]) if interleaved else jnp.split(x, 2, axis=1)
     return _clipped_glu(gate, value, limit, alpha, bias)
+
+
+def situ_glu(x: jax.Array, beta: ArrayLike, linear_beta: ArrayLike) -> jax.Array:
+    """SwiGLU of the halves of axis 1, each limited by a tanh. A `linear_beta` of 0 is no limit."""
+    gate, value = jnp.split(x, 2, axis=1)
+    value = jnp.where(linear_beta, linear_beta * jnp.tanh(value / linear_beta), value)
+    return beta * jnp.tanh(gate / beta) * jax.nn.sigmoid(gate) * value

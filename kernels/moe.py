@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from .activation import situ_glu
 from .core.bits import Bits, Operand, from_bits, narrow, widen
 from .core.programs import jit
 from .core.softmax import LOWEST
@@ -104,6 +105,17 @@ def quantise_routed(
     if dynamic:
         return per_row_int8(y)
     return (round_to_int8(y if offset is None else y + widen(offset)),)
+
+
+def dequant_situ_quant(
+    x: jax.Array,
+    weight_scale: jax.Array,
+    token_scale: jax.Array,
+    beta: ArrayLike,
+    linear_beta: ArrayLike,
+) -> tuple[jax.Array, jax.Array]:
+    """An expert's int32 sums [N, 2 * C], activated, as int8 [N, C] with a scale for each row."""
+    return per_row_int8(situ_glu(x * weight_scale * token_scale.reshape(-1, 1), beta, linear_beta))
 
 
 @jit

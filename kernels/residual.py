@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -16,20 +17,18 @@ _HF32_BITS = 0xFFFFE000
 
 
 def _total(x: jax.Array, axis: int) -> jax.Array:
-    """Sums a short axis term by term, in an order that no batch size changes."""
+    """Sums a short axis term by term, so that the terms need not be stored."""
     return functools.reduce(jnp.add, jnp.unstack(x, axis=axis))
 
 
 def _sinkhorn(logits: jax.Array, iterations: int, eps: ArrayLike) -> jax.Array:
-    """Brings `[N, n, n]` close to matrices whose rows and columns all sum to 1."""
+    """Brings a square matrix close to one whose rows and columns all sum to 1."""
 
-    def balanced(x: jax.Array, axis: int, eps: ArrayLike = eps) -> jax.Array:
-        return x / jnp.expand_dims(_total(x, axis) + eps, axis)
+    def balanced(x: jax.Array, axis: int) -> jax.Array:
+        return x / (x.sum(axis=axis, keepdims=True) + eps)
 
-    first = balanced(jnp.exp(logits - logits.max(axis=2, keepdims=True)), 2, 0.0) + eps
-    return lax.fori_loop(
-        1, iterations, lambda _, x: balanced(balanced(x, 2), 1), balanced(first, 1)
-    )
+    first = balanced(jax.nn.softmax(logits) + eps, 0)
+    return lax.fori_loop(1, iterations, lambda _, x: balanced(balanced(x, 1), 0), first)
 
 
 def hc_pre(
@@ -43,22 +42,21 @@ def hc_pre(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Mixes streams `x` [N, n, D] into a layer's input [N, D], by `weight` [n * (n + 2), n * D].
 
-    It also gives `post` [N, n] and `comb` [N, n, n] for `hc_post`. The long sums are taken one
-    token at a time, so that a token's bits do not depend on the batch or on its place there.
+    It also gives `post` [N, n] and `comb` [N, n, n] for `hc_post`. Tokens go one at a time, since
+    XLA's code for a whole batch rounds differently for each size of batch.
     """
-    tokens, n, _ = x.shape
+    n = x.shape[1]
     rows = widen(Bits(weight.array & jnp.uint32(_HF32_BITS), weight.dtype))
-    dot = functools.partial(jnp.dot, precision="highest")
-    products, energy = lax.map(lambda f: (dot(rows, f), dot(f, f)), x.reshape(tokens, -1))
-    logits = products / jnp.sqrt(energy[:, None] / rows.shape[1] + norm_eps)
-    pre, post, comb = (
-        part * gain + bias
-        for part, gain, bias in zip(
-            jnp.split(logits, [n, 2 * n], axis=1), scale, jnp.split(base, [n, 2 * n]), strict=True
-        )
-    )
-    y = _total((jax.nn.sigmoid(pre) + hc_eps)[..., None] * x, 1)
-    return y, 2 * jax.nn.sigmoid(post), _sinkhorn(comb.reshape(-1, n, n), hc_sinkhorn_iters, hc_eps)
+    gains = scale[np.repeat(range(3), [n, n, n * n])]
+
+    def token(streams: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        dot, flat = functools.partial(jnp.dot, precision="highest"), streams.ravel()
+        logits = dot(rows, flat) / jnp.sqrt(dot(flat, flat) / flat.size + norm_eps) * gains + base
+        pre, post, comb = jnp.split(logits, [n, 2 * n])
+        y = _total((jax.nn.sigmoid(pre) + hc_eps)[:, None] * streams, 0)
+        return y, 2 * jax.nn.sigmoid(post), _sinkhorn(comb.reshape(n, n), hc_sinkhorn_iters, hc_eps)
+
+    return lax.map(token, x)
 
 
 def hc_post(x: jax.Array, residual: jax.Array, post: jax.Array, comb: jax.Array) -> jax.Array:

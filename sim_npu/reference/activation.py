@@ -37,3 +37,9 @@ def clipped_swiglu(
     if groups is not None:
         y[np.arange(y[..., 0].size).reshape(y.shape[:-1]) >= groups.sum()] = 0
     return y
+
+
+def situ_glu(x: np.ndarray, beta: float, linear_beta: float) -> np.ndarray:
+    a, b = np.split(x, 2, axis=-1)
+    b = linear_beta * np.tanh(b / linear_beta) if linear_beta else b
+    return beta * np.tanh(a / beta) * (1 + np.tanh(a / 2)) / 2 * b

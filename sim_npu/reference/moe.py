@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from sim_npu.reference._numbers import rounded
-from sim_npu.reference.activation import clamped_glu
+from sim_npu.reference.activation import clamped_glu, situ_glu
 from sim_npu.reference.matmul import weight_quant_matmul
 from sim_npu.reference.quant import dynamic_quant, group_rows, unpack_scale
 
@@ -86,6 +86,16 @@ def gate_softmax(x: np.ndarray, finished: np.ndarray | None, k: int) -> list[np.
         experts[finished.ravel()] = x.shape[-1]
     rows = np.array([[j * len(y) + t for j in range(k)] for t in range(len(y))])
     return [each.reshape(*x.shape[:-1], k) for each in (y, experts, rows)]
+
+
+def dequant_situ_quant(
+    x: np.ndarray,
+    weight_scale: np.ndarray,
+    token_scale: np.ndarray,
+    beta: float,
+    linear_beta: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    return dynamic_quant(situ_glu(x * np.outer(token_scale, weight_scale), beta, linear_beta))
 
 
 def route(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sim_npu.gate import Call, Sizes
+from sim_npu.kernels import moe as moe_kernels
 from sim_npu.kernels import quant as kernels
 from sim_npu.ops.define import Require, Rowwise, Rules, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.groups import Groups
@@ -15,7 +16,9 @@ from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.define.samples import GAINS, draw
 from sim_npu.ops.define.slots import HALVES
 from sim_npu.ops.define.torch_call import TORCH_INT8, dropping, is_fork
+from sim_npu.ops.define.unmodelled import only
 from sim_npu.ops.define.values import Divisor, Shapes
+from sim_npu.reference import moe as moe_reference
 from sim_npu.reference import quant as reference
 
 _DEFAULTS = dropping(dst_type=TORCH_INT8, round_mode=0, activate_dim=-1)
@@ -24,6 +27,7 @@ _ARGUMENTS = (
     "Tensor? activation_scale=None, Tensor? bias=None, Tensor? quant_scale=None, "
     "Tensor? quant_offset=None, Tensor? group_index=None"
 )
+_SITU_SCALES = "weightScale", "activationScale"
 _PER_GROUP = "groups {0} | {0}"
 
 
@@ -109,3 +113,47 @@ class DequantSwigluQuant(Rowwise):
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         arrays = super().draw(rng, dtype, size)
         return {**arrays, "x": draw(rng, arrays["x"].shape, np.int32, (-2000, 2000))}
+
+
+@register
+class DequantSituQuant(Rowwise):
+    """Scales int32 sums, applies Kimi's SiTU to their halves and quantises each row to int8.
+
+    With `limit(v, c) = c * tanh(v / c)`, that is `limit(a, beta) * sigmoid(a)` times
+    `limit(b, linearBeta)`. Only the form that vLLM-Ascend's shared experts use is modelled.
+    """
+
+    beta: float = param(4.0, Float(), "The largest gate.")
+    linear_beta: float = param(25.0, Float(), "The largest value, or 0 to leave `b` as it is.")
+
+    modes = {"limited": {"beta": 2.0, "linear_beta": 3.0}, "linear": {"linear_beta": 0.0}}
+    inputs = {
+        "x": T("rows 2*half", ("int32", *HALVES), fill=(-2000, 2000)),
+        "weightScale": T("2*half | 1 2*half", "float", optional=True, fill=(0.001, 0.002)),
+        "activationScale": T("rows | rows 1", "float", optional=True, fill=GAINS),
+    }
+    rows, outputs = "rows", {"y": T("rows half", "int8"), "scale": T("rows", "float")}
+    kernel, oracle = moe_kernels.dequant_situ_quant, moe_reference.dequant_situ_quant
+    sizes, work = {"rows": 9, "half": 64}, Work(vector="16 * rows * half")
+    torch = TorchCall(
+        "_C_ascend::dequant_situ_quant(Tensor x, *, Tensor? weight_scale=None, "
+        "Tensor? activation_scale=None, Tensor? bias=None, Tensor? quant_scale=None, "
+        "Tensor? quant_offset=None, Tensor? group_index=None, float beta=4.0, "
+        "float linear_beta=25.0, bool activate_left=True, str quant_mode='dynamic') "
+        "-> (Tensor y, Tensor scale)"
+    )
+
+    @property
+    def rules(self) -> Rules:
+        def other_form(call: Call) -> str | None:
+            if not (self.beta > 0 and self.linear_beta >= 0):
+                return f"beta={self.beta} and linear_beta={self.linear_beta}"
+            if not (call["x"].has_dtype("int32") and call["x"].rank == 2):
+                return f"x as {call['x'].dtype} {list(call['x'].shape)}"
+            return next((f"no {name}" for name in _SITU_SCALES if name not in call), None)
+
+        text = "for an int32 matrix with both scales, a positive beta and no negative linear_beta"
+        return [only(f"{self.prefix}.modelled-form", text, other_form), "dtype", "shapes"]
+
+    def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
+        return super().draw(rng, np.dtype(np.int32), size)

@@ -1,8 +1,9 @@
 """Rotary embeddings that are given each token's cosines and sines."""
 
+import math
 from collections.abc import Mapping
 
-from sim_npu.gate import Sizes
+from sim_npu.gate import Call, Sizes, aclnn, require
 from sim_npu.kernels import rope as kernels
 from sim_npu.ops.define import Require, Rowwise, Rules, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.params import Text, param
@@ -17,7 +18,8 @@ _UNIT = (-1.0, 1.0)
 class RotaryMul(Rowwise):
     """Gives `x * cos + rot(x) * sin`, where `rot` turns each pair of channels (a, b) into (-b, a).
 
-    The tables are as wide as x, and are broadcast over its other axes.
+    The tables are as wide as x. Any one of its other axes may count the tokens, and they are
+    broadcast over the batch and the heads.
     """
 
     rotary_mode: str = param(
@@ -31,20 +33,6 @@ class RotaryMul(Rowwise):
     }
     outputs = {"y": T("... tokens heads width")}
     rows = "... tokens heads"
-    rules = [
-        Require(
-            "mode",
-            "rotary_mode in ('half', 'interleave')",
-            "The rotary_mode of npu_rotary_mul should be half or interleave.",
-        ),
-        Require("rank", "x.rank in (3, 4)", "View x as [batch, tokens, heads, width]."),
-        Require("width", "width % 2 == 0 and width < 896", "Rotate only the rotary channels."),
-        Require(
-            "tables",
-            "cos.shape == sin.shape and dim(cos, -1) == width and broadcasts(cos.shape, x.shape)",
-            "Give both tables the rank and the full width of x, as in [1, tokens, 1, width].",
-        ),
-    ]
     kernel, oracle = kernels.rotary_mul, reference.rotary_mul
     sizes = {"tokens": 5, "heads": 3, "width": 64}
     work = Work(vector="3 * rows * tokens * heads * width")
@@ -54,6 +42,53 @@ class RotaryMul(Rowwise):
         names={"input": "x", "r1": "cos", "r2": "sin"},
         gradient=True,
     )
+
+    @property
+    def rules(self) -> Rules:
+        def shapes(call: Call) -> str:
+            return f"x {list(call['x'].shape)} with tables {list(call['cos'].shape)}"
+
+        def is_small(others: list[int]) -> bool:
+            return (math.prod(others) if self.rotary_mode == "interleave" else max(others)) < 1000
+
+        return [
+            Require(
+                "mode",
+                "rotary_mode in ('half', 'interleave')",
+                "The rotary_mode of npu_rotary_mul should be half or interleave.",
+            ),
+            Require("rank", "x.rank in (3, 4)", "View x as [batch, tokens, heads, width]."),
+            Require("width", "width % 2 == 0 and width < 896", "Rotate only the rotary channels."),
+            Require(
+                "tables",
+                "cos.shape == sin.shape and dim(cos, -1) == width "
+                "and broadcasts(cos.shape, x.shape)",
+                "Give both tables the rank and the full width of x, as in [1, tokens, 1, width].",
+            ),
+            require(
+                "rotary-mul.broadcast",
+                "tables with a row for each token, and with interleave none for batches or heads",
+                lambda call: not self._batches_and_heads(call) and shapes(call),
+                "Count all tokens along one axis, and give the tables that axis alone.",
+                status=aclnn.INVALID,
+            ),
+            require(
+                "rotary-mul.batch-and-heads",
+                "a batch and heads that are each below 1000, or with interleave their product",
+                lambda call: not any(map(is_small, self._batches_and_heads(call))) and shapes(call),
+                "Fold the batch into the tokens.",
+                status=aclnn.INVALID,
+            ),
+        ]
+
+    def _batches_and_heads(self, call: Call) -> list[list[int]]:
+        """For each axis that can be the tokens', the other extents. No layout is ever stated."""
+        x, table = call["x"].shape[:-1], call["cos"].shape[:-1]
+        return [
+            [*x[:axis], *x[axis + 1 :]]
+            for axis, tokens in enumerate(x)
+            if table[axis] == tokens and (self.rotary_mode == "half" or math.prod(table) == tokens)
+        ]
 
 
 @register
