@@ -111,6 +111,12 @@ def test_a_request_that_finishes_no_entry_reads_nothing(step):
     assert spoiled_rows(result) == [1, 2, 3, 4]
 
 
+def test_a_step_of_only_padding_writes_nothing(step):
+    before = step["stateCache"].clone()
+    result = compress(step, cuSeqlens=ints(0, 0, 0, 0), startPos=ints(-1, -1, -1))
+    assert unwritten(result).all() and torch.equal(step["stateCache"], before)
+
+
 def test_an_uninitialised_token_spoils_its_own_entries_and_is_found_when_it_is_read(step):
     x = changed(step["x"], 2, torch.empty_like(step["x"][2]))  # At position 16.
     assert spoiled_rows(compress(step, x=x)) == [1, 3, 4]

@@ -134,8 +134,9 @@ class Pooling(Declared):
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         step, cache = self._step(call, plan), Cache.of(call, STATE, nz=False)
         rows = self._spans(plan).firsts(call)[step.tokens.owner] + ranks_within(step.counts)
+        call.followed.update(self.inputs)  # Their poison goes only into the rows that use them.
         if not len(rows):
-            return {}
+            return {"stateCacheOut": cache.write(rows, np.zeros((0, cache.width), cache.dtype))}
         x = call.array("x").reshape(-1, plan["hidden"])[rows]
         states, lead = self._states(call, x, step.tokens.number), plan["lead"]
         poison = row_taint(call, lead, x=lead, **dict.fromkeys(self.state_weights, ()))
@@ -148,7 +149,6 @@ class Pooling(Declared):
         self, call: Call, plan: Sizes, step: Step, states: np.ndarray, poison: Taint | None
     ) -> Writes:
         """The entries, from the new tokens' states and those of the cache before this call."""
-        call.followed.update(self.inputs)  # Their poison goes only into the rows that use them.
         if not len(owner := step.entries.owner):
             return {}
         cache, index = Cache.of(call, STATE, nz=False), step.windows()
