@@ -1,4 +1,4 @@
-"""The format tag. Shape and logical values stay as they are."""
+"""The format tag, under which shape and logical values stay as they are, and packing as int4."""
 
 import enum
 from types import SimpleNamespace
@@ -8,12 +8,20 @@ import torch
 
 from sim_npu import tensor
 from sim_npu.errors import UnsupportedError
+from sim_npu.ops.quant.int4 import ConvertWeightToInt4Pack
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.calls.bridge import is_nz, tag, unsupported
+from sim_npu.torch_backend.calls.bridge import (
+    format_of,
+    is_nz,
+    launch,
+    made,
+    tag,
+    unsupported,
+)
 from sim_npu.torch_backend.calls.modes import in_earnest, mode
 from sim_npu.torch_backend.calls.overloads import OWN, define
 from sim_npu.torch_backend.calls.refusals import NO_FORMAT, STAYS_ND
-from sim_npu.torch_backend.calls.wrapping import warn
+from sim_npu.torch_backend.calls.wrapping import require_contiguous, require_elements, warn
 from sim_npu.torch_backend.internals import private
 from sim_npu.torch_backend.tensors import memory
 from sim_npu.verdict.callers import caller
@@ -71,10 +79,12 @@ def _cast(a: SimpleNamespace) -> torch.Tensor:
 
 @define(
     "npu",
-    "npu_format_cast_(Tensor(a!) input, int acl_format, int? customize_dtype=None) -> Tensor(a!)",
+    "npu_format_cast_.acl_format(Tensor(a!) input, int acl_format, int? customize_dtype=None, "
+    "int? input_dtype=None) -> Tensor(a!)",
 )
 def _cast_in_place(a: SimpleNamespace) -> torch.Tensor:
     """Tags a tensor as ND or FRACTAL_NZ. A view of a larger one gets memory of its own."""
+    unsupported("npu_format_cast_", a, input_dtype=None)
     x, format = a.input, _wanted("npu_format_cast_", a)
     nz = format is _NZ
     if is_nz(x, assumed=nz) != nz and x.nbytes < x.untyped_storage().nbytes():
@@ -129,10 +139,28 @@ def npu_format_cast(
 
 @define(
     "npu",
-    "npu_format_cast_.Tensor(Tensor(a!) input, Tensor src, int? customize_dtype=None) "
-    "-> Tensor(a!)",
+    "npu_format_cast_(Tensor(a!) input, Tensor src, int? customize_dtype=None) -> Tensor(a!)",
 )
 def _cast_from(a: SimpleNamespace) -> torch.Tensor:
     """Tags a tensor as ND or FRACTAL_NZ, or copies `src` into it, in the format that it has."""
     unsupported("npu_format_cast_", a, customize_dtype=None)
     return a.input.copy_(a.src)
+
+
+@in_earnest
+def _wait_for_stream() -> None:
+    backend.stream().synchronize()
+
+
+@define("npu", "npu_convert_weight_to_int4pack(Tensor weight, int inner_k_tiles=0) -> Tensor")
+def _pack_as_int4(a: SimpleNamespace) -> torch.Tensor:
+    """ConvertWeightToInt4Pack, which keeps the format tag.
+
+    The real call does the work on the host, so it waits for the stream and cannot be captured.
+    """
+    call = "npu_convert_weight_to_int4pack"
+    require_elements(call, a, "weight")
+    require_contiguous(call, a, "weight")
+    _wait_for_stream()
+    (words,) = launch(made(ConvertWeightToInt4Pack), [a.weight], aclnn=True)
+    return tag(words, format_of(a.weight))
