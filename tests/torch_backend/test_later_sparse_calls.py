@@ -78,6 +78,41 @@ def test_a_value_that_is_not_read_may_be_left_out():
         attend(call, t, **rotary, sparse_block_size=8)
 
 
+def test_padding_may_attend_to_what_padding_wrote():
+    """While vLLM captures the pieces of a graph, attention runs on their unwritten results."""
+    t = upload(ops.SparseFlashAttention(**PAGED), **STEP)[1]
+    t["key"] = t["value"] = torch.empty_like(t["key"])
+    call = torch.ops._C_ascend.npu_sparse_flash_attention
+    assert unwritten(attend(call, t | {"query": torch.empty_like(t["query"])})[0]).all()
+    t["query"][0] = torch.empty_like(t["query"][0])
+    with found("cache.unwritten-slot", match="sequence 1"):
+        attend(call, t)
+
+
+def test_a_pool_that_is_only_lent_may_be_uninitialised():
+    t = upload(ops.PoolKeyIndexer(topk=8, pool_size=4), lengths=(1, 5), q_lengths=1)[1]
+
+    def spoiled_rows(request, query):
+        key = t["key"].clone()
+        key[int(t["blockTable"][request, 0])] = torch.empty_like(key[0])
+        chosen, _ = torch.ops.cann_ops_transformer.pool_key_indexer(
+            *(query, key, t["weights"], t["poolTailK"]),
+            actual_seq_q=t["actualSeqLengthsQuery"],
+            actual_seq_k=t["actualSeqLengthsKey"],
+            block_table=t["blockTable"],
+            layout_q="TND",
+            layout_k="PA_BBND",
+            topk=8,
+            pool_size=4,
+        )
+        return unwritten(chosen).any(axis=1).tolist()
+
+    assert spoiled_rows(0, t["query"]) == [True, False]
+    assert spoiled_rows(1, torch.empty_like(t["query"])) == [True, True]
+    with found("cache.unwritten-slot", match="sequence 1"):
+        spoiled_rows(1, t["query"])
+
+
 def attend_int8(t, **options):
     call = torch.ops._C_ascend.npu_kv_quant_sparse_flash_attention_vllm
     return attend(call, t, key_quant_mode=2, value_quant_mode=2, return_softmax_lse=True, **options)

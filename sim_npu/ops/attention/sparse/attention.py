@@ -12,8 +12,8 @@ from sim_npu.kernels import Bits, mla_decode
 from sim_npu.kernels.attention.sparse import peak_scores
 from sim_npu.kernels.core.threads import in_threads
 from sim_npu.ops.attention.sequences import query_spread
-from sim_npu.ops.attention.sparse.layouts import CHECKS, Windowed, query_rows, sample_lengths
-from sim_npu.ops.attention.sparse.requests import Requests
+from sim_npu.ops.attention.sparse.layouts import CHECKS, Windowed, sample_lengths
+from sim_npu.ops.attention.sparse.requests import Requests, query_rows
 from sim_npu.ops.attention.sparse.selection import AFTER_END, UNREAD, Selection
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define import Require, Rules, T, Tensors, Work
@@ -105,11 +105,7 @@ class SelectedAttention(Windowed):
             self.requests(call, plan),
             taint(call, "sparseIndices", rows=query_rows(call)),
         )
-        used = requests.rows[requests.visible > 0]
-        if padding := taint(
-            call, "query", rows=query_rows(call)
-        ):  # The indexer gives it valid keys.
-            used = used[~padding.rows[used]]
+        used = requests.rows[(requests.visible > 0) & requests.initialised]
         if poison and (wrong := used[poison.rows[used]]).size:
             problem = f"row {wrong[0]} is {uninitialised(poison.origin)}"
             yield POISONED_INDEX.found(call, f"{call.label('sparseIndices')}: {problem}")
@@ -124,9 +120,9 @@ class SelectedAttention(Windowed):
             found = list(selection.check())
             if suspects or ignored:
                 query, positions = selection.positions()
-                owners = requests.owner[own][query]
+                owners, real = requests.owner[own][query], requests.initialised[own][query]
                 for slot in suspects:
-                    found += requests.check_written(slot, owners, positions)
+                    found += requests.check_written(slot, owners[real], positions[real])
                 if ignored:
                     found += self._check_value(requests, requests.slots(owners, positions))
             yield from (hazard for hazard in found if hazard.finding.rule not in told)

@@ -10,7 +10,7 @@ import numpy as np
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
 from sim_npu.ops.attention.sparse.lengths import MAX, Spans
-from sim_npu.ops.attention.sparse.requests import Requests
+from sim_npu.ops.attention.sparse.requests import Requests, query_rows
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors
@@ -211,10 +211,6 @@ class Masked(Sparse):
             Require("mask-mode", "mask_mode in (0, 3)", "Pass 3 for causal attention."),
             PAGE_SIZES,
         ]
-
-
-def query_rows(call: Call) -> int:
-    return math.prod(call["query"].shape[:-2])
 
 
 def sample_lengths(size: SimpleNamespace) -> tuple[np.ndarray, np.ndarray]:

@@ -16,13 +16,14 @@ from sim_npu.ops.attention.sparse.layouts import (
 )
 from sim_npu.ops.attention.sparse.lengths import check_between
 from sim_npu.ops.attention.sparse.ranking import HEADS, WIDTH, Indexer, Ranking
-from sim_npu.ops.attention.sparse.requests import Requests
+from sim_npu.ops.attention.sparse.requests import Requests, query_rows
 from sim_npu.ops.define import Require, Rules, T, Tensors, TorchCall, register
 from sim_npu.ops.define.params import Bool, Int, param
-from sim_npu.ops.define.protocol import Arrays, Writes
+from sim_npu.ops.define.protocol import Arrays, Taint, Writes
 from sim_npu.ops.define.samples import draw
 from sim_npu.ops.define.unmodelled import only
 from sim_npu.reference.attention import sparse as reference
+from sim_npu.tensor.shadow import Mark
 
 NO_POOL = Check(
     "indexer.no-pool",
@@ -41,6 +42,9 @@ class PoolKeyIndexer(Indexer, Masked):
     The key lengths count pools, and `poolTailK` the tokens left over. A query sees a pool once all
     its tokens have come. A row has the tokens of the best `topk / poolSize` pools, and then -1.
     Its last `poolSize - 1` columns have the request's leftover tokens, and then -1.
+
+    Callers lend a request without a pool any one, and drop its rows. So if a request's only pool is
+    uninitialised, its rows are too, and that is no finding.
     """
 
     topk: int = param(2048, Int(), "How many tokens each query keeps, beside those left over.")
@@ -104,6 +108,18 @@ class PoolKeyIndexer(Indexer, Masked):
     def _check_lengths(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         yield from super()._check_lengths(call, plan)
         yield from check_between(call, BAD_LENGTH, _TAIL, 0, self.pool_size - 1)
+
+    def _needs_keys(self, requests: Requests) -> np.ndarray:
+        return super()._needs_keys(requests) & (requests.keys[requests.owner] > 1)
+
+    def _poison(self, requests: Requests) -> Taint | None:
+        call, poison = requests.call, super()._poison(requests)
+        lone = (requests.keys[requests.owner] == 1) & (requests.visible > 0)
+        for slot in requests.suspect(*self.spaced):
+            rows, owners = np.zeros(query_rows(call), bool), requests.owner[lone]
+            rows[requests.rows[lone]] = requests.marks(slot, owners, 0 * owners) & Mark.POISON
+            poison = poison.join(rows) if poison else Taint(rows, call.buffer(slot).shadow.origin)
+        return poison
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         yield from super().sanitize(call, plan)

@@ -10,11 +10,11 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
 from sim_npu.kernels.attention.sparse import index_scores
 from sim_npu.kernels.core.threads import in_threads
-from sim_npu.ops.attention.sparse.layouts import CHECKS, Sparse, query_rows
-from sim_npu.ops.attention.sparse.requests import Requests
+from sim_npu.ops.attention.sparse.layouts import CHECKS, Sparse
+from sim_npu.ops.attention.sparse.requests import Requests, query_rows
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define import Require, T, Tensors, Work
-from sim_npu.ops.define.protocol import Arrays, Cost, Writes
+from sim_npu.ops.define.protocol import Arrays, Cost, Taint, Writes
 from sim_npu.ops.define.rows import padded, row_taint
 from sim_npu.ops.define.samples import draw
 from sim_npu.tensor.buffer import bucket
@@ -68,12 +68,20 @@ class Indexer(Sparse):
             "keyDequantScale": T(key, "float16"),
         }
 
+    def _needs_keys(self, requests: Requests) -> np.ndarray:
+        """The queries for which an uninitialised key is an error."""
+        return requests.initialised
+
+    def _poison(self, requests: Requests) -> Taint | None:
+        grid = requests.call["query"].shape[:-2]
+        return row_taint(requests.call, grid, query=grid, weights=grid, queryDequantScale=grid)
+
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         yield from super().sanitize(call, plan)
         requests = self.requests(call, plan)
         for slot in requests.suspect(*self.spaced):
             keys = np.zeros_like(requests.keys)
-            np.maximum.at(keys, requests.owner, requests.visible)
+            np.maximum.at(keys, requests.owner, requests.visible * self._needs_keys(requests))
             yield from requests.check_written(
                 slot, np.arange(len(keys)).repeat(keys), ranks_within(keys)
             )
@@ -119,8 +127,7 @@ class Indexer(Sparse):
         return Ranking(chosen, values)
 
     def _results(self, requests: Requests, ranking: Ranking) -> Writes:
-        call, grid = requests.call, requests.call["query"].shape[:-2]
-        poison = row_taint(call, grid, query=grid, weights=grid, queryDequantScale=grid)
+        call, poison = requests.call, self._poison(requests)
         writes = {"sparseIndices": self._written(requests, ranking.chosen, -1, poison)}
         if ranking.scores is not None:
             with np.errstate(over="ignore"):

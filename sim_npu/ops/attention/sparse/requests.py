@@ -1,5 +1,6 @@
 """The requests of one launch of an indexer or of sparse attention, and where their keys lie."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,10 +12,14 @@ from sim_npu.errors import Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.cache.slots import STALE, UNWRITTEN_SLOT, WRONG_LAYOUT
 from sim_npu.ops.cache.tables import ranks_within
-from sim_npu.ops.define.poison import POISONED_KEY, more, uninitialised
+from sim_npu.ops.define.poison import POISONED_KEY, more, taint, uninitialised
 from sim_npu.tensor.shadow import Mark
 
 PAGED = {"layout_query": "TND", "layout_key": "PA_BSND"}
+
+
+def query_rows(call: Call) -> int:
+    return math.prod(call["query"].shape[:-2])
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,12 @@ class Requests:
         later = self.queries[self.owner] - 1 - ranks_within(self.queries)
         return self.keys_among(self.ends[self.owner] - later).clip(0, self.keys[self.owner])
 
+    @cached_property
+    def initialised(self) -> np.ndarray:
+        """Which queries are. The others are padding: whatever they read, their rows are poison."""
+        padding = taint(self.call, "query", rows=query_rows(self.call))
+        return ~padding.rows[self.rows] if padding else np.ones(len(self.rows), bool)
+
     def pooled(self, size: int, leftover: str) -> "Requests":
         """The same, if a key stands for `size` tokens, and input `leftover` counts later ones."""
         if self.ends is None:
@@ -69,9 +80,12 @@ class Requests:
             slots, self.width(slot), self.call[slot].dtype.numpy
         )
 
+    def marks(self, slot: str, b: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        row_bytes = self.width(slot) * self.call[slot].dtype.numpy.itemsize
+        return self.call.buffer(slot).shadow.read(row_bytes, self.slots(b, positions))
+
     def check_written(self, slot: str, b: np.ndarray, positions: np.ndarray) -> Iterator[Hazard]:
-        shadow, size = self.call.buffer(slot).shadow, self.call[slot].dtype.numpy.itemsize
-        marks = shadow.read(self.width(slot) * size, self.slots(b, positions))
+        shadow, marks = self.call.buffer(slot).shadow, self.marks(slot, b, positions)
         paged = "blockTable" in self.call
         for mark, check, what in (
             (Mark.NZ, WRONG_LAYOUT, "was written as NZ and is read as ND"),
