@@ -54,7 +54,7 @@ class Pooling(Declared):
         *(UNWRITTEN_STATE, NULL_PAGE, REPEATED_SLOT),
     )
     work = Work(cube="4 * prod(lead) * hidden * width", kind="matmul")
-    sizes = {"lengths": (262, 40), "q_lengths": (13, 2), "hidden": 1024, "head_dim": 128}
+    sizes = {"lengths": (262, 40), "q_lengths": 13, "hidden": 1024, "head_dim": 128}
     sizes |= {"block_size": 8, "packed": True}
     state_weights: ClassVar[tuple[str, ...]]
     """The inputs beside `x` that every token's state is made from."""
@@ -134,8 +134,9 @@ class Pooling(Declared):
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         step, cache = self._step(call, plan), Cache.of(call, STATE, nz=False)
         rows = self._spans(plan).firsts(call)[step.tokens.owner] + ranks_within(step.counts)
+        call.followed.update(self.inputs)  # Their poison goes only into the rows that use them.
         if not len(rows):
-            return {}
+            return {"stateCacheOut": cache.write(rows, np.zeros((0, cache.width), cache.dtype))}
         x = call.array("x").reshape(-1, plan["hidden"])[rows]
         states, lead = self._states(call, x, step.tokens.number), plan["lead"]
         poison = row_taint(call, lead, x=lead, **dict.fromkeys(self.state_weights, ()))
@@ -148,7 +149,6 @@ class Pooling(Declared):
         self, call: Call, plan: Sizes, step: Step, states: np.ndarray, poison: Taint | None
     ) -> Writes:
         """The entries, from the new tokens' states and those of the cache before this call."""
-        call.followed.update(self.inputs)  # Their poison goes only into the rows that use them.
         if not len(owner := step.entries.owner):
             return {}
         cache, index = Cache.of(call, STATE, nz=False), step.windows()
@@ -161,7 +161,8 @@ class Pooling(Declared):
             rows = owner * plan["entries"][1] + ranks_within(np.bincount(owner))
         entries = self._entries(call, windows, rows)
         for each, first in ((cache.taint(call, slots), 0), (poison, len(slots))):
-            if each and (hit := np.isin(index, first + np.flatnonzero(each.rows)).any(1)).any():
+            if each:
+                hit = np.isin(index, first + np.flatnonzero(each.rows)).sum(axis=1) > 0
                 joined = entries.taint.join(hit) if entries.taint else Taint(hit, each.origin)
                 entries = entries._replace(taint=joined)
         return {"cmpKv": entries}
@@ -178,7 +179,9 @@ class Pooling(Declared):
         lead = (step.counts.sum(),) if size.packed else (len(table), step.counts.max())
         wkv, wgate = (draw(rng, (width, size.hidden), dtype, x / size.hidden**0.5) for x in (1, 2))
         return {
-            "x": draw(rng, (*lead, size.hidden), dtype), "wkv": wkv, "wgate": wgate,
+            "x": draw(rng, (*lead, size.hidden), dtype),
+            "wkv": wkv,
+            "wgate": wgate,
             STATE: np.pad(np.nan_to_num(cache[:, :, 0]), ((1, 0), (0, 0), (0, 0))),
             "ape": draw(rng, (self.cmp_ratio, width), np.float32),
             TABLE: table + 1,
