@@ -7,6 +7,8 @@ DEVICE_RESULT = {
     "attention.mask-convention": "the mask is read in the dtype's own convention",
     "cache-load.output-rank": "the output is filled as flat memory",
     "capture.unused-update": "the captured values are replayed",
+    "compressor.lost-entry": "the entry's row is a spare one, or is left out",
+    "compressor.null-page": "page 0 is read like any other",
     "fa-update.exp-range": "the sum overflows or vanishes, as no maximum is subtracted",
     "format.not-allowed": "the tensor stays ND",
     "fused-attention.ignored-scale": "the scale is not applied",

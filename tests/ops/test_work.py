@@ -16,7 +16,8 @@ MODES = {
 
 CURVES = {
     "matmul": "Linear QuantMatmul WeightQuantBatchMatmul TransposeBatchMatMul BatchMatmulTranspose "
-    "MatmulAddFp32 MlaPreprocess MlaPreprocessFork MlaPrologV2 MlaPrologV3 MlaProlog",
+    "MatmulAddFp32 MlaPreprocess MlaPreprocessFork MlaPrologV2 MlaPrologV3 MlaProlog "
+    "Compressor KeyPool",
     "grouped_matmul": "GroupedMatmul GroupedMatmulSwigluQuant GroupedMatmulW4A8 "
     "GroupedMatmulSwigluQuantV2 BgmvShrink BgmvExpand SgmvShrink SgmvExpand",
     "mla_decode": "MultiLatentAttention PagedAttention-mla FusedInferAttentionScore-decode "
@@ -24,14 +25,16 @@ CURVES = {
     "attention_decode": "PagedAttention-gqa FusedInferAttentionScore-gqa",
     "attention_prefill": "RingMLA SelfAttention FlashAttentionScore MultiLatentAttention-prefill "
     "FusedInferAttentionScore-prefill",
-    "sparse_attention": "SparseFlashAttention KvQuantSparseFlashAttention",
-    "indexer": "LightningIndexer QuantLightningIndexer",
+    "sparse_attention": "SparseFlashAttention KvQuantSparseFlashAttention "
+    "KvQuantSparseFlashAttentionVllm",
+    "indexer": "LightningIndexer QuantLightningIndexer QuantLightningIndexerV2 PoolKeyIndexer",
 }
 """By operator, or by the start of a mode's name. The rest have no curve."""
 MOVES = (
     *("PagedCacheLoad", "ReshapeAndCache", "GatherPaKvCache", "ScatterPaKvCache", "Transdata"),
     *("ScatterNdUpdate", "ConcatD", "Concat", "Split", "Transpose", "TransQuantParam"),
     *("MoeInitRouting", "MoeTokenPermute", "MoeDistributeDispatch"),
+    *("CompressorMetadata", "CompressorMetadataOut", "QuantLightningIndexerV2Metadata"),
 )
 """These may do next to no arithmetic."""
 KEYS = 32
@@ -65,7 +68,7 @@ def sizes_of(name):
     """For attention, sequences that all have `KEYS` keys."""
     if name.startswith("FlashAttentionScore"):
         return {"batch": 1, "rows": KEYS, "keys": KEYS}
-    if "Sparse" in name or "Indexer" in name:
+    if curve_of(name) in ("sparse_attention", "indexer"):
         return {"lengths": [KEYS] * 2, "block_size": KEYS} | (
             {"top_k": KEYS} if "Sparse" in name else {}
         )
@@ -83,6 +86,9 @@ def arithmetic(name, params, inputs, outputs):
         return exact, exact
     if "gmv" in name:
         exact = 2 * len(first) * inputs["weight"][0].size
+        return exact, exact
+    if params.name in ("Compressor", "KeyPool"):
+        exact = 2 * len(first) * (size["wkv"] + size["wgate"])
         return exact, exact
     if "matmul" in params.name.lower() or params.name == "Linear":
         inner = len(first) if params.name == "MatmulAddFp32" else first.shape[-1]
