@@ -16,7 +16,7 @@ def fast_gelu(x: jax.Array) -> jax.Array:
 
 
 def _clipped_glu(
-    gate: jax.Array, value: jax.Array, limit: ArrayLike, alpha: ArrayLike, bias: ArrayLike
+    gate: jax.Array, value: jax.Array, limit: jax.Array, alpha: ArrayLike, bias: ArrayLike
 ) -> jax.Array:
     gate = jnp.minimum(gate, limit)
     return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(value, -limit, limit) + bias)
@@ -32,7 +32,7 @@ def clamped_glu(
 def clipped_swiglu(
     x: jax.Array,
     group: jax.Array | None,
-    limit: ArrayLike,
+    limit: jax.Array,
     alpha: ArrayLike,
     bias: ArrayLike,
     interleaved: bool,

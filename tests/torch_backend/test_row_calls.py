@@ -80,6 +80,7 @@ def test_unwritten_rows_are_rotated_quantised_and_scattered_to_no_slot():
     rows, table = torch.empty_like(ones(3, 1, 1, 128)), ones(3, 1, 1, 64).float()
     rows[1] = 1
     C.inplace_partial_rotary_mul(rows, 0 * table, table, "interleave", [64, 128])
+    assert unwritten(rows)[[0, 2]].all()
     codes, scales = C.npu_rms_norm_dynamic_quant(rows, ones(128))
     assert marked(rows) == marked(codes) == marked(scales) == [0, 2]
     cache = torch.zeros(2, 4, 1, 128, dtype=torch.int8, device="npu")

@@ -93,7 +93,8 @@ class ScatterNdUpdate(Declared):
             yield INDEX_RANGE.found(call, f"{label}: {problem}", ())
         order = np.argsort(places, kind="stable")[outside.size :]
         repeats = np.flatnonzero(np.diff(places[order]) == 0)
-        if repeats.size and len(pairs := self._clashes(call, order[repeats[:, None] + [0, 1]])):
+        pairs = np.stack([order[repeats], order[repeats + 1]], axis=1)
+        if repeats.size and len(pairs := self._clashes(call, pairs)):
             first, second = pairs[0]
             problem = f"rows {first} and {second} are both {indices[first].tolist()}"
             yield REPEATED_INDEX.found(call, f"{label}: {problem}{more(len(pairs), 'row')}")

@@ -88,9 +88,9 @@ class AttnRes(Declared):
         tokens, hidden, dtype = plan["tokens"], plan["hidden"], call["prefixSum"].dtype.numpy
         firsts = np.arange(tokens) * plan["capacity"]
         bank = Cache(_BANK, tokens * plan["capacity"], 1, hidden, dtype, nz=False)
-        used = (firsts[:, None] + np.arange(self._blocks)).ravel()
+        used = firsts[:, None] + np.arange(self._blocks)
         rows = [call.array(name) if name in call else None for name in ("prefixSum", "addend")]
-        rows += [bank.read(call, used).reshape(tokens, -1, hidden) if used.size else None]
+        rows += [bank.read(call, used.ravel()).reshape(tokens, -1, hidden) if used.size else None]
         weights = [call.bits(name) if name in call else None for name in (*_SCORING, _GAIN)]
         results = map_rows(
             kernels.attend_to_blocks, rows, *weights, self.norm_eps, self.output_norm_eps
@@ -109,10 +109,9 @@ class AttnRes(Declared):
         grid = call["prefixSum"].shape[:1]
         of_mixture = of_raw = row_taint(call, grid, prefixSum=grid, addend=grid)
         if used.size:
-            read = bank.taint(call, used)
-            of_bank = read and Taint(read.rows.reshape(*grid, -1).any(axis=1), read.origin)
+            of_bank = (bank.taint(call, block) for block in used.T)
             of_weights = row_taint(call, grid, **dict.fromkeys(_SCORING, ()))
-            of_mixture = _joined(of_raw, of_bank, of_weights)
+            of_mixture = _joined(of_raw, *of_bank, of_weights)
         return [_joined(of_mixture, row_taint(call, grid, **{_GAIN: ()})), of_raw, of_mixture]
 
     def cost(self, call: Call, plan: Sizes) -> Cost:
