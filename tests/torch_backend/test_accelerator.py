@@ -62,3 +62,9 @@ def test_a_name_that_is_only_imported_refuses_to_run(name):
     module, _, leaf = name.rpartition(".")
     with pytest.raises(npu.UnsupportedError, match=leaf):
         getattr(importlib.import_module(module), leaf)()
+
+
+def test_a_function_with_dynamic_shapes_may_ask_for_the_stream_between_graphs():
+    """Without `fullgraph`, the compiler also takes up the frames that its own code calls."""
+    compiled = torch.compile(lambda x: x + 1, backend="aot_eager", dynamic=True)
+    assert compiled(torch.ones(2, 4).npu()).sum() == 16

@@ -157,4 +157,4 @@ def accelerator_function(name: str) -> Callable[..., Any]:
 
 def replace_accelerator_function(name: str, function: Callable[..., Any]) -> None:
     # `torch.compile` fails if it meets one function under two names.
-    setattr(torch._C, f"_accelerator_{name}", lambda *args: function(*args))
+    setattr(torch._C, f"_accelerator_{name}", untraced(lambda *args: function(*args)))
