@@ -32,7 +32,15 @@ CURVES = {
 """By operator, or by the start of a mode's name. The rest have no curve."""
 MOVES = (
     *("PagedCacheLoad", "ReshapeAndCache", "GatherPaKvCache", "ScatterPaKvCache", "Transdata"),
-    *("ScatterNdUpdate", "ConcatD", "Concat", "Split", "Transpose", "TransQuantParam"),
+    *(
+        "ScatterNdUpdate",
+        "ScatterNdUpdateSk",
+        "ConcatD",
+        "Concat",
+        "Split",
+        "Transpose",
+        "TransQuantParam",
+    ),
     *("MoeInitRouting", "MoeTokenPermute", "MoeDistributeDispatch"),
     *("CompressorMetadata", "CompressorMetadataOut", "QuantLightningIndexerV2Metadata"),
 )

@@ -131,7 +131,19 @@ def _gather(name):
 
 @_family("scatter_nd_update")
 def _scatter_nd(name):
-    return _slots(ops.ScatterNdUpdate(), "input")
+    t = _slots(ops.ScatterNdUpdate(), "input")
+    return t | {"update": t["updates"]}
+
+
+@_family("add_rms_norm_dynamic_quant")
+def _norm_quant(name):
+    return _slots(ops.AddRmsNormDynamicQuant())
+
+
+@_family("attn_res_fwd")
+def _attention_residual(name):
+    options = ops.AttnRes.modes["boundary"]
+    return _slots(ops.AttnRes(**options)) | options | {"norm_eps": 1e-5}
 
 
 def _heads(params):
