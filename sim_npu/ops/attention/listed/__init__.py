@@ -1,0 +1,1 @@
+"""What operators share that attend to listed rows of paged caches, with lengths on the device."""

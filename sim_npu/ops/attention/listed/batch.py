@@ -1,0 +1,92 @@
+"""Which request each row of the query belongs to, by the lengths as they are when a launch runs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from sim_npu.errors import Check, Hazard
+from sim_npu.gate import Call
+from sim_npu.ops.cache.tables import ranks_within
+from sim_npu.ops.define.poison import check_indices
+from sim_npu.ops.define.protocol import Arrays, Rows, Taint, Write
+from sim_npu.ops.define.rows import written
+
+OFFSETS, Q_LENGTHS, KEY_LENGTHS = "cuSeqlensQ", "sequsedQ", "sequsedKv"
+
+BAD_LENGTH = Check(
+    "attention.device-length",
+    "error",
+    "A length is negative or beyond its axis, or running totals fall or do not start at 0.",
+    "Give cu_seqlens_q running totals with a leading 0, and seqused each request's own count.",
+)
+
+
+def lengths_of(call: Call) -> Arrays:
+    return {slot: call.array(slot) for slot in (KEY_LENGTHS, OFFSETS, Q_LENGTHS) if slot in call}
+
+
+def check_lengths(call: Call, rows: int) -> Iterator[Hazard]:
+    """`rows` is the extent of the query's axis of tokens."""
+    for slot, given in lengths_of(call).items():
+        yield from check_indices(call, slot)
+        values = given.astype(np.int64)
+        least, most = np.zeros_like(values), np.full_like(values, rows)
+        if slot == OFFSETS:
+            least[1:], most[0] = values[:-1], 0
+        wrong = (values < least) | (values > most) & (slot != KEY_LENGTHS)
+        for at in np.flatnonzero(wrong)[:1]:
+            bound = f"at least {least[at]}" if values[at] < least[at] else f"at most {most[at]}"
+            problem = f"expected {bound} at position {at}, got {values[at]}"
+            yield BAD_LENGTH.found(call, f"{call.label(slot)}: {problem}")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Fields have an element for each request, and properties one for each token that they own."""
+
+    starts: np.ndarray
+    """Its first row of the query, counted through all axes before the heads."""
+    queries: np.ndarray
+    keys: np.ndarray
+
+    @classmethod
+    def of(cls, call: Call, rows: int) -> "Batch":
+        """From lengths that `check_lengths` has passed. Without offsets, each has `rows` rows."""
+        keys = call.array(KEY_LENGTHS).astype(np.int64)
+        if OFFSETS in call:
+            offsets = call.array(OFFSETS).astype(np.int64)
+            return cls(offsets[:-1], offsets[1:] - offsets[:-1], keys)
+        queries = call.array(Q_LENGTHS) if Q_LENGTHS in call else np.full(len(keys), rows)
+        return cls(np.arange(len(keys)) * rows, queries.astype(np.int64), keys)
+
+    @cached_property
+    def owner(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.queries)), self.queries)
+
+    @cached_property
+    def rank(self) -> np.ndarray:
+        return ranks_within(self.queries)
+
+    @cached_property
+    def row(self) -> np.ndarray:
+        return self.starts[self.owner] + self.rank
+
+    @cached_property
+    def position(self) -> np.ndarray:
+        """The queries are a request's last tokens. Those of padding, without keys, are negative."""
+        return (self.keys - self.queries)[self.owner] + self.rank
+
+    def groups(self, size: int) -> list[np.ndarray]:
+        """All tokens, as `[groups, size]` neighbours in a request and as `[the rest, 1]`."""
+        grouped = self.rank < (self.queries // size * size)[self.owner]
+        return [np.flatnonzero(grouped).reshape(-1, size), np.flatnonzero(~grouped)[:, None]]
+
+    def write(self, results: np.ndarray, rows: int, poison: Taint | None) -> Write:
+        """An output of so many rows, from a result for each token. The rest stay unwritten."""
+        if len(results) == rows:
+            return written(results, poison)
+        poison = poison and Taint(poison.rows[self.row], poison.origin)
+        return Rows(self.row, results.reshape(len(results), math.prod(results.shape[1:])), poison)

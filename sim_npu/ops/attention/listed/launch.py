@@ -1,0 +1,73 @@
+"""Runs the kernel on a few groups of tokens at a time, so that any batch compiles few programs."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sim_npu.kernels import Bits
+from sim_npu.kernels.attention.listed import Listed, attend_listed
+from sim_npu.kernels.core.bits import aligned_empty
+from sim_npu.kernels.core.programs import make_room
+from sim_npu.kernels.core.threads import in_threads, thread_count
+from sim_npu.ops.define.rows import as_operand, to_numpy
+from sim_npu.tensor.buffer import bucket
+
+LONG = (512, 128)
+"""The tiles for a list of any length."""
+_QUERIES, _MOST_GROUPS = 512, 32
+"""What one call of the kernel takes: heads of all its tokens together, and groups."""
+
+Lists = Callable[[np.ndarray], Sequence[Listed]]
+"""What these `[groups, tokens]` read."""
+
+
+def columns(counts: np.ndarray, tiles: tuple[int, ...]) -> np.ndarray:
+    """`[len(counts), whole tiles]`: 0 up to each count less one, which is then repeated."""
+    return np.minimum(np.arange(bucket(counts.max(), tiles[0])), (counts - 1).clip(0)[:, None])
+
+
+def attend(
+    q: np.ndarray,
+    rows: np.ndarray,
+    groups: Sequence[np.ndarray],
+    lists: Lists,
+    sinks: np.ndarray,
+    scale: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The output and log-sum-exp of each token, whose query is its one of the `rows` of `q`.
+
+    `q` is `[all rows, heads, width]`. Between them, the arrays of `groups` name every token.
+    """
+    bits, heads = as_operand(q).array, q.shape[1]
+    out = aligned_empty((len(rows), *q.shape[1:]), q.dtype)
+    lse = np.empty((len(rows), heads), np.float32)
+
+    def room(tokens: np.ndarray) -> int:
+        return min(-(-_QUERIES // (tokens.shape[1] * heads)), _MOST_GROUPS)
+
+    def run(tokens: np.ndarray) -> None:
+        count, size = len(tokens), room(tokens)
+        own = aligned_empty((size, tokens.shape[1], *q.shape[1:]), bits.dtype)
+        bits.take(rows[tokens], 0, own[:count], "clip")
+        parts = [_padded(part, size) for part in lists(tokens)]
+        make_room(attend_listed, parts[0].keys.shape)
+        results = attend_listed(Bits(own, q.dtype), parts, sinks, np.float32(scale), count)
+        out[tokens], lse[tokens] = (to_numpy(each)[:count] for each in results)
+
+    calls = []
+    for tokens in filter(len, groups):
+        step = min(room(tokens), -(-len(tokens) // thread_count()))
+        calls += [tokens[first : first + step] for first in range(0, len(tokens), step)]
+    in_threads(run, calls)
+    return out, lse
+
+
+def _padded(part: Listed, size: int) -> Listed:
+    def pad(indices: np.ndarray) -> np.ndarray:
+        whole = np.zeros((size, indices.shape[1]), np.int32)
+        whole[: len(indices)] = indices
+        return whole
+
+    return Listed(
+        part.keys, part.values, pad(part.rows), pad(part.first), pad(part.stop), part.tiles
+    )
