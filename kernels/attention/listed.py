@@ -15,6 +15,9 @@ from ..core.products import factor, in_bfloat16, matmul
 from ..core.programs import IN_TURN, WIDE_VECTORS, jit
 from ..core.softmax import LOWEST, OnlineSoftmax
 
+_UNDIVIDED = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+"""Callers keep every core busy, so dealing a step's small loops to other threads only costs."""
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -24,11 +27,10 @@ class Listed:
     Attributes:
         keys: [..., D], whose rows are counted through all leading axes.
         values: a pool like `keys`, or None if those are the values too.
-        rows: int32 [N, K]. A group's tokens share its list. The rows that fill its last tile get a
-            weight of zero, so they must be finite.
+        rows: int32 [N, K]. A group's tokens share its list, whose unseen end may hold anything.
         first, stop: int32 [N, G]. A token sees the entries `first <= j < stop` of the list.
-        tiles: how many entries a step takes. Each size divides the one before, and the first
-            divides K. A size is used as long as it wastes less than one tile of the last.
+        tiles: how many entries a step takes, from most to fewest. A size is used as long as it
+            wastes less than one tile of the last.
     """
 
     keys: Bits
@@ -39,7 +41,7 @@ class Listed:
     tiles: tuple[int, ...] = field(metadata={"static": True})
 
 
-@partial(jit, xla=WIDE_VECTORS | IN_TURN)
+@partial(jit, xla=WIDE_VECTORS | IN_TURN | _UNDIVIDED)
 def attend_listed(
     q: Bits, parts: Sequence[Listed], sinks: Any, scale: ArrayLike, groups: ArrayLike
 ) -> tuple[Bits, jax.Array]:
@@ -57,7 +59,9 @@ def attend_listed(
 
     def step(part: Listed, n: Any, query: jax.Array, tile: int, _: Any, carry: Any) -> Any:
         at, softmax = carry
-        rows, j = lax.dynamic_slice(part.rows, (n, at), (1, tile))[0], at + jnp.arange(tile)
+        j = at + jnp.arange(tile)
+        # The last row in use fills the tile, since a weight of zero would keep another's NaN.
+        rows = part.rows.at[n, jnp.minimum(j, part.stop[n].max() - 1)].get(mode="clip")
         keys = factor(_take(part.keys, rows), half)
         values = keys if part.values is None else factor(_take(part.values, rows), half)
         scores = lax.optimization_barrier(matmul(query, keys, transposed=True))

@@ -14,16 +14,11 @@ from sim_npu.tensor.buffer import bucket
 
 LONG = (512, 128)
 """The tiles for a list of any length."""
-_QUERIES, _MOST_GROUPS = 512, 32
+_QUERIES, _MOST_GROUPS = 1024, 32
 """What one call of the kernel takes: heads of all its tokens together, and groups."""
 
 Lists = Callable[[np.ndarray], Sequence[Listed]]
 """What these `[groups, tokens]` read."""
-
-
-def columns(counts: np.ndarray, tiles: tuple[int, ...]) -> np.ndarray:
-    """`[len(counts), whole tiles]`: 0 up to each count less one, which is then repeated."""
-    return np.minimum(np.arange(bucket(counts.max(), tiles[0])), (counts - 1).clip(0)[:, None])
 
 
 def attend(
@@ -63,11 +58,11 @@ def attend(
 
 
 def _padded(part: Listed, size: int) -> Listed:
-    def pad(indices: np.ndarray) -> np.ndarray:
-        whole = np.zeros((size, indices.shape[1]), np.int32)
-        whole[: len(indices)] = indices
+    def pad(indices: np.ndarray, width: int) -> np.ndarray:
+        whole = np.zeros((size, width), np.int32)
+        whole[: len(indices), : indices.shape[1]] = indices
         return whole
 
-    return Listed(
-        part.keys, part.values, pad(part.rows), pad(part.first), pad(part.stop), part.tiles
-    )
+    rows = pad(part.rows, bucket(part.rows.shape[1], part.tiles[0]))
+    first, stop = (pad(each, each.shape[1]) for each in (part.first, part.stop))
+    return Listed(part.keys, part.values, rows, first, stop, part.tiles)

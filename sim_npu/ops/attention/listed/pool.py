@@ -21,6 +21,16 @@ CHECKS = (POISONED_INDEX, TABLE_WIDTH, BLOCK_ID, UNWRITTEN_SLOT, WRONG_LAYOUT)
 _FEWEST_COPIED = 1024
 
 
+def outside(indices: np.ndarray, count: int) -> np.ndarray:
+    """Where they are not among 0 to `count - 1`."""
+    return np.flatnonzero((indices < 0) | (indices >= count))
+
+
+def _slots(blocks: np.ndarray, positions: np.ndarray, size: int) -> np.ndarray:
+    """NumPy divides by a constant several times sooner than it takes a remainder."""
+    return (blocks - positions // size) * size + positions
+
+
 class Pool:
     """The input `slot`, `[pages, page size, heads, width]`, and the input that is its `table`."""
 
@@ -32,11 +42,13 @@ class Pool:
     def _pages(self) -> np.ndarray:
         return self.call.array(self.table)
 
+    def _blocks(self, owners: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        columns = positions // self.cache.block_size
+        return self._pages.take(owners * self._pages.shape[1] + columns, mode="clip")
+
     def slots(self, owners: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Where these positions of these requests lie. The two broadcast."""
-        size, column = self.cache.block_size, positions // self.cache.block_size
-        pages = self._pages.take(owners * self._pages.shape[1] + column, mode="clip")
-        return (pages - column) * size + positions
+        return _slots(self._blocks(owners, positions), positions, self.cache.block_size)
 
     def check(self, owners: np.ndarray, positions: np.ndarray) -> Iterator[Hazard]:
         """Finds what is wrong with reading these positions, which are not negative."""
@@ -53,15 +65,12 @@ class Pool:
             used = np.zeros(self._pages.shape, bool)
             used[owners, positions // size] = True
             yield from (x._replace(spoils=None) for x in check_indices(call, self.table, used))
-        slots = self.slots(owners, positions)
-        for at in self.strays(slots)[:1]:
-            problem = f"{name(at)} is in block {slots[at] // size}, but {call.label(self.slot)}"
+        blocks = self._blocks(owners, positions)
+        for at in outside(blocks, self.cache.blocks)[:1]:
+            problem = f"{name(at)} is in block {blocks[at]}, but {call.label(self.slot)}"
             problem += f" has blocks 0 to {self.cache.blocks - 1}"
             yield BLOCK_ID.found(call, f"{label}: {problem}")
-        yield from self.check_contents(slots, name)
-
-    def strays(self, slots: np.ndarray) -> np.ndarray:
-        return np.flatnonzero((slots < 0) | (slots >= self.cache.capacity))
+        yield from self.check_contents(_slots(blocks, positions, size), name)
 
     def check_contents(self, slots: np.ndarray, name: Callable[[int], str]) -> Iterator[Hazard]:
         """For slots inside the cache. It also tells the race detector that no others are read."""
@@ -99,7 +108,9 @@ class Pool:
         """What a kernel reads, and where in it these slots lie. It may be a copy of just those."""
         if self.step and not copy:
             size = self.cache.block_size
-            return self._whole, slots + slots // size * (size * (self.step - 1))
+            return self._whole, slots if self.step == 1 else _slots(
+                slots // size * self.step, slots, size
+            )
         distinct, places = np.unique(slots.clip(0, self.cache.capacity - 1), return_inverse=True)
         rows = self.cache.read(self.call, distinct).reshape(-1, *self.call[self.slot].shape[2:])
         return padded(rows, bucket(len(rows), _FEWEST_COPIED)), places.reshape(slots.shape)

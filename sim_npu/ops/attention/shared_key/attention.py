@@ -48,7 +48,7 @@ EMPTY = Refusal(
     "shared-key.empty", "tensors that have elements", "Leave it out, or skip the call.", INVALID
 )
 _SLOTS, _ENTRIES = "oriSparseIndices", "cmpSparseIndices"
-_GROUP_HEADS, _GROUP_TOKENS = 128, 16
+_GROUP_HEADS, _GROUP_TOKENS = 256, 16
 """Neighbouring tokens share their runs of keys, up to so many heads in all and so many tokens."""
 _MODE = {"layout_q": "TND", "ori_win_left": 127, "softmax_scale": WIDTH**-0.5}
 

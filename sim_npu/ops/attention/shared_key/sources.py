@@ -8,8 +8,8 @@ import numpy as np
 from sim_npu.errors import Check, Hazard
 from sim_npu.kernels.attention.listed import Listed
 from sim_npu.ops.attention.listed.batch import Batch
-from sim_npu.ops.attention.listed.launch import LONG, columns
-from sim_npu.ops.attention.listed.pool import Pool
+from sim_npu.ops.attention.listed.launch import LONG
+from sim_npu.ops.attention.listed.pool import Pool, outside
 from sim_npu.ops.cache.slots import SLOT_RANGE
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import POISONED_INDEX, more, taint, uninitialised
@@ -48,7 +48,7 @@ class Runs:
         span = self.longest and align_up(self.longest + tokens.shape[1] - 1, 16)
         tiles, low = (span,) if span and span < LONG[0] else LONG, self.first[tokens[:, :1]]
         first, stop = self.first[tokens] - low, self.stop[tokens] - low
-        slots = self.pool.slots(self.batch.owner[tokens[:, :1]], low + columns(stop[:, -1], tiles))
+        slots = self.pool.slots(self.batch.owner[tokens[:, :1]], low + np.arange(stop.max()))
         keys, rows = self.pool.operand(slots)
         return Listed(keys, None, rows, first, stop, tiles)
 
@@ -64,7 +64,7 @@ class _List:
         self.lists = lists.reshape(-1, lists.shape[-1])[batch.row]
 
     def _leading(self, counts: np.ndarray) -> np.ndarray:
-        return np.arange(self.lists.shape[1]) < counts[:, None]
+        return np.arange(self.lists.shape[1], dtype=np.int32) < counts.astype(np.int32)[:, None]
 
     def _check_written(self, read: np.ndarray) -> Iterator[Hazard]:
         """A padded token's list may be poison like its query, as the indexer makes it valid."""
@@ -87,7 +87,7 @@ class _List:
     def listed(self, tokens: np.ndarray) -> Listed:
         """For groups of one token."""
         stop = self.counts[tokens]
-        values = self.lists.take(tokens * self.lists.shape[1] + columns(stop[:, 0], LONG))
+        values = self.lists[tokens[:, 0]]
         keys, rows = self.pool.operand(self._slots(tokens, values))
         return Listed(keys, None, rows, 0 * stop, stop, LONG)
 
@@ -104,12 +104,12 @@ class Slots(_List):
     def check(self) -> Iterator[Hazard]:
         call, used = self.pool.call, self._leading(self.counts)
         yield from self._check_written(self._leading(np.minimum(self.counts + 1, self.most)))
-        slots = self.lists[used].astype(np.int64)
+        slots = self.lists[used]
 
         def name(at: int) -> str:
             return self._name(*np.argwhere(used)[at])
 
-        for at in self.pool.strays(slots)[:1]:
+        for at in outside(slots, self.pool.cache.capacity)[:1]:
             problem = f"{name(at)} is slot {slots[at]}, but the cache has slots 0 to "
             problem += f"{self.pool.cache.capacity - 1}"
             yield SLOT_RANGE.found(call, f"{call.label(self.slot)}: {problem}")
@@ -121,12 +121,13 @@ class Entries(_List):
 
     def __init__(self, pool: Pool, batch: Batch, slot: str, finished: np.ndarray) -> None:
         super().__init__(pool, batch, slot)
-        self.finished, self.counts = finished, np.minimum(finished, self.lists.shape[1])
+        self.counts = np.minimum(finished, self.lists.shape[1])
+        self.finished = finished.astype(np.uint32)  # Against which -1 is too large.
 
     def check(self) -> Iterator[Hazard]:
         call, used = self.pool.call, self._leading(self.counts)
         yield from self._check_written(used)
-        if (wrong := used & ((self.lists < 0) | (self.lists >= self.finished[:, None]))).any():
+        if (wrong := used & (self.lists.view(np.uint32) >= self.finished[:, None])).any():
             token, at = np.argwhere(wrong)[0]
             problem = (
                 f"expected one of the row's {self.finished[token]} finished entries at "
@@ -134,8 +135,7 @@ class Entries(_List):
                 f"{more(wrong.any(axis=1).sum(), 'row')}"
             )
             yield UNFETCHED.found(call, f"{call.label(self.slot)}: {problem}")
-        entries = self.lists[used].astype(np.int64)
-        yield from self.pool.check(self.batch.owner.repeat(self.counts), entries)
+        yield from self.pool.check(self.batch.owner.repeat(self.counts), self.lists[used])
 
     def _slots(self, tokens: np.ndarray, values: np.ndarray) -> np.ndarray:
         return self.pool.slots(self.batch.owner[tokens], values)
