@@ -17,15 +17,15 @@ LONG = (512, 128)
 _QUERIES, _MOST_GROUPS = 1024, 32
 """What one call of the kernel takes: heads of all its tokens together, and groups."""
 
-Lists = Callable[[np.ndarray], Sequence[Listed]]
-"""What these `[groups, tokens]` read."""
+Lister = Callable[[np.ndarray], Listed]
+"""What these `[groups, tokens]` read of one pool."""
 
 
 def attend(
     q: np.ndarray,
     rows: np.ndarray,
     groups: Sequence[np.ndarray],
-    lists: Lists,
+    listers: Sequence[Lister],
     sinks: np.ndarray,
     scale: float,
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -44,7 +44,7 @@ def attend(
         count, size = len(tokens), room(tokens)
         own = aligned_empty((size, tokens.shape[1], *q.shape[1:]), bits.dtype)
         bits.take(rows[tokens], 0, own[:count], "clip")
-        parts = [_padded(part, size) for part in lists(tokens)]
+        parts = [_padded(lister(tokens), size) for lister in listers]
         make_room(attend_listed, parts[0].keys.shape)
         results = attend_listed(Bits(own, q.dtype), parts, sinks, np.float32(scale), count)
         out[tokens], lse[tokens] = (to_numpy(each)[:count] for each in results)

@@ -1,15 +1,13 @@
 """Attention over a window of tokens, compressed entries and a sink, under one softmax."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
-from sim_npu.errors import Check, Hazard, Refusal
+from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
-from sim_npu.gate.aclnn import INVALID
 from sim_npu.ops.attention.listed import pool
 from sim_npu.ops.attention.listed.batch import (
     BAD_LENGTH,
@@ -44,20 +42,10 @@ IGNORED_SLOTS = Check(
     "A list of slots comes together with a list of entries, so the window is used in its place.",
     "The device reads the slots only in a call without cmp_sparse_indices.",
 )
-EMPTY = Refusal(
-    "shared-key.empty", "tensors that have elements", "Leave it out, or skip the call.", INVALID
-)
 _SLOTS, _ENTRIES = "oriSparseIndices", "cmpSparseIndices"
 _GROUP_HEADS, _GROUP_TOKENS = 256, 16
 """Neighbouring tokens share their runs of keys, up to so many heads in all and so many tokens."""
 _MODE = {"layout_q": "TND", "ori_win_left": 127, "softmax_scale": WIDTH**-0.5}
-
-
-def _adapt(call: str, a: SimpleNamespace) -> Mapping[str, object]:
-    for name, value in vars(a).items():
-        if name not in IGNORED and 0 in getattr(value, "shape", ()):
-            raise EMPTY.error(f"{call} {name}: expected elements, got {list(value.shape)}")
-    return IGNORED
 
 
 @register
@@ -91,7 +79,7 @@ class SparseAttnSharedkv(SharedKey):
         "Tensor? sinks=None, Tensor? metadata=None, float softmax_scale=0, int cmp_ratio=0, "
         f"{OPTIONS}, bool return_softmax_lse=False) -> (Tensor out, Tensor softmax_lse)",
         returns=("out", "softmaxLse"),
-        adapt=_adapt,
+        adapt=lambda *_: IGNORED,
     )
 
     @property
@@ -178,11 +166,8 @@ class SparseAttnSharedkv(SharedKey):
         sources, q = self._sources(call, batch), call.array("q").reshape(-1, heads, WIDTH)
         shares = all(isinstance(source, Runs) for source in sources)
         groups = batch.groups(min(-(-_GROUP_HEADS // heads), _GROUP_TOKENS) if shares else 1)
-
-        def lists(tokens: np.ndarray) -> list[Any]:
-            return [source.listed(tokens) for source in sources]
-
-        out, lse = attend(q, batch.row, groups, lists, call.array("sinks"), self.softmax_scale)
+        listers = [source.listed for source in sources]
+        out, lse = attend(q, batch.row, groups, listers, call.array("sinks"), self.softmax_scale)
         out[batch.position < 0], lse[batch.position < 0] = 0, 0
         poison = row_taint(call, (len(q),), q=(len(q),))
         results = zip(self.outputs, (out, lse), strict=False)
