@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from sim_npu.ops.attention.shared_key.schedule import IGNORED
 from sim_npu.tensor import Format
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls.modes import in_earnest
@@ -64,6 +65,12 @@ def _has_rows(call: str, a: SimpleNamespace) -> None:
     require_elements(call, a, "x")
 
 
+def _none_empty(call: str, a: SimpleNamespace) -> None:
+    for name, value in vars(a).items():
+        if memory.on_npu(value) and name not in IGNORED:
+            require_elements(call, a, name)
+
+
 def _contiguous_replicas(call: str, a: SimpleNamespace) -> None:
     require_contiguous(call, a, "expert_replica_routing_table")
 
@@ -80,6 +87,7 @@ CHECKS: dict[str, Callable[[str, SimpleNamespace], None]] = {
     "npu_hc_post": _has_rows,
     "npu_rms_norm_cast": _has_rows,
     "npu_rms_norm_dynamic_quant": _has_rows,
+    "npu_sparse_attn_sharedkv": _none_empty,
     "npu_kv_rmsnorm_rope_cache": _all_nd,
     "compressor": check_pooling,
     "key_pool": check_pooling,
