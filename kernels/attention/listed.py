@@ -88,4 +88,4 @@ def attend_listed(
 def _take(pool: Bits, rows: jax.Array) -> Bits:
     """The pool is indexed as it is, because XLA may copy one that is reshaped."""
     at = jnp.unravel_index(rows, pool.shape[:-1])
-    return rearrange(pool, lambda array: array.at[at].get(mode="clip"))
+    return Bits(pool.array.at[at].get(mode="clip"), pool.dtype)

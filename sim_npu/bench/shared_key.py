@@ -71,7 +71,7 @@ def _torch(inputs: Arrays, ratio: int, dtype: str) -> Callable[[], Any]:
     return run
 
 
-def _attention(bench: Bench, ratio: int, batch: int, tokens: int, context: int) -> Measurement:
+def _attention(bench: Bench, *, ratio: int, lengths: list[int], tokens: int) -> Measurement:
     params = SparseAttnSharedkv(
         layout_q="TND",
         ori_win_left=_WINDOW - 1,
@@ -79,31 +79,21 @@ def _attention(bench: Bench, ratio: int, batch: int, tokens: int, context: int) 
         softmax_scale=_SCALE,
         head_num=_HEADS,
     )
-    ours = bench.launcher(params, lengths=[context] * batch, q_lengths=tokens, block_size=_PAGE)
+    ours = bench.launcher(params, lengths=lengths, q_lengths=tokens, block_size=_PAGE)
     loops = {f"PyTorch {x}": _torch(ours.inputs, ratio, x) for x in peers.dtypes(bench.dtype)}
     return bench.race(ours, loops, error=0.03)
 
 
-def _workload(name: str, text: str, **sizes: int) -> Workload:
-    return Workload(f"shared-key-{name}", text, partial(_attention, **sizes), needs_torch=True)
-
-
-WORKLOADS = (
-    _workload("decode", "32 x 64 heads x 640 of 8192", ratio=4, batch=32, tokens=1, context=8192),
-    _workload(
-        "prefill",
-        "64 heads x 1024 tokens x 640 of 8192",
-        ratio=4,
-        batch=1,
-        tokens=1024,
-        context=8192,
-    ),
-    _workload(
-        "prefill-128",
-        "64 heads x 1024 tokens x 384 of 32768",
-        ratio=128,
-        batch=1,
-        tokens=1024,
-        context=32768,
-    ),
-)
+WORKLOADS = [
+    Workload(
+        f"shared-key-{name}",
+        f"{batch} x {tokens} tokens x {_HEADS} heads, at {context} with a ratio of {ratio}",
+        partial(_attention, ratio=ratio, lengths=[context] * batch, tokens=tokens),
+        needs_torch=True,
+    )
+    for name, ratio, batch, tokens, context in (
+        ("decode", 4, 32, 1, 8192),
+        ("prefill", 4, 1, 1024, 8192),
+        ("prefill-128", 128, 1, 1024, 32768),
+    )
+]

@@ -1,6 +1,7 @@
 """Block-sparse attention, and the call that makes its metadata."""
 
-from cann_ops_transformer import ops
+import torch
 
-generic_block_sparse_attention = ops.generic_block_sparse_attention
-generic_block_sparse_attention_metadata = ops.generic_block_sparse_attention_metadata
+_calls = torch.ops.cann_ops_transformer
+generic_block_sparse_attention = _calls.generic_block_sparse_attention
+generic_block_sparse_attention_metadata = _calls.generic_block_sparse_attention_metadata
