@@ -96,7 +96,8 @@ def _use(code: CodeType, offset: int) -> Literal["counts on it", "asks", ""]:
     elif here.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
         return "asks"
     later = [step.opname for step in expression if step.offset > here.offset]
-    if next(step.opname for step in steps if step.offset > here.offset) == "POP_TOP":
+    after = next(step for step in steps if step.offset > here.offset)
+    if after.opname == "POP_TOP" or (after.opname.startswith("STORE") and after.argval == "_"):
         return "asks"  # It does nothing with what it reads.
     calls = sum(name.startswith("CALL") for name in later) > (here.opname == "PRECALL")
     return "counts on it" if calls or "AttributeError" not in code.co_names else "asks"

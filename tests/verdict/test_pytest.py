@@ -119,6 +119,8 @@ def test_passes_probing():
     assert not hasattr(torch_npu, "npu_probed") and getattr(torch.npu, "asked", len)([]) == 0
     with contextlib.suppress(Exception):
         torch.ops._C_ascend.tried
+    with contextlib.suppress(Exception):
+        _ = torch.ops._C_ascend.tried
     with contextlib.suppress(ImportError):
         from torch_npu import imported
     with contextlib.suppress(ImportError):
