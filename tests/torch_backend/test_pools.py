@@ -167,3 +167,16 @@ def test_an_address_stands_for_each_tensor_there_that_is_in_reach():
     first.replay()
     double[(1,)](old.data_ptr())
     assert old.tolist() == [2, 1, 1, 1]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_padding_that_another_graph_wrote_may_meet_padding_that_nothing_wrote(order):
+    y, first, second = over_a_temporary(lambda x: x + 1)
+    second.replay()
+    first.replay()
+    rows, other = y.view(4, 128), torch.empty(4, 128, device="npu")
+    rows[:3], other[:3] = 1, 1
+    _, _, total = torch.ops.npu.npu_add_rms_norm(*[rows, other][::order], torch.ones(128).npu())
+    assert (total[:3].cpu() == 2).all()
+    with found("memory.overwritten-by-graph"):
+        total.cpu()

@@ -5,7 +5,7 @@ from typing import Any
 
 from sim_npu.device.refusals import MIXED_DEVICES
 from sim_npu.device.tasks.ordering import Run
-from sim_npu.device.tasks.task import INDEX, REACH, READ, WRITE, Operand, Task
+from sim_npu.device.tasks.task import INDEX, REACH, READ, READS, WRITE, Operand, Task
 from sim_npu.errors import Check, Finding, LaunchError
 from sim_npu.tensor.buffer import USE_AFTER_FREE
 
@@ -117,6 +117,14 @@ def spoiled_input(operands: Iterable[Operand]) -> str:
 
 
 def find_absorbed(run: Run, operands: Sequence[Operand], origin: str) -> Iterator[Finding]:
-    """After the run. If no result holds the poison, the host could not be told."""
-    if not any(each.role & WRITE and _is_spoiled(each) for each in operands):
+    """After the run. If no result holds the poison, the host could not be told.
+
+    A result has one origin, so one that took another input's poison too is given this one.
+    """
+    met = {x.root.shadow.origin for x in operands if x.role & READS and x.holds_poison()}
+    results = [each for each in operands if each.role & WRITE]
+    for each in results:
+        if each.root.shadow.origin in met and each.holds_poison():
+            each.root.shadow.origin = origin
+    if not any(map(_is_spoiled, results)):
         yield OVERWRITTEN.finding(f"{run} computes with values from a tensor allocated at {origin}")
