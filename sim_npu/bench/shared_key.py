@@ -92,7 +92,7 @@ WORKLOADS = [
         needs_torch=True,
     )
     for name, ratio, batch, tokens, context in (
-        ("decode", 4, 32, 1, 8192),
+        ("decode", 4, 64, 1, 8192),
         ("prefill", 4, 1, 1024, 8192),
         ("prefill-128", 128, 1, 1024, 32768),
     )

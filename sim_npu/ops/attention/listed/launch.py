@@ -29,7 +29,7 @@ def attend(
     sinks: np.ndarray,
     scale: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The output and log-sum-exp of each token, whose query is its one of the `rows` of `q`.
+    """The output and log-sum-exp of each token, whose query is its one of the rising `rows` of `q`.
 
     `q` is `[all rows, heads, width]`. Between them, the arrays of `groups` name every token.
     """
@@ -42,8 +42,7 @@ def attend(
 
     def run(tokens: np.ndarray) -> None:
         count, size = len(tokens), room(tokens)
-        own = aligned_empty((size, tokens.shape[1], *q.shape[1:]), bits.dtype)
-        bits.take(rows[tokens], 0, own[:count], "clip")
+        own = _queries(bits, rows[tokens], size)
         parts = [_padded(lister(tokens), size) for lister in listers]
         make_room(attend_listed, parts[0].keys.shape)
         results = attend_listed(Bits(own, q.dtype), parts, sinks, np.float32(scale), count)
@@ -55,6 +54,16 @@ def attend(
         calls += [tokens[first : first + step] for first in range(0, len(tokens), step)]
     in_threads(run, calls)
     return out, lse
+
+
+def _queries(q: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
+    """These rising `[groups, tokens]` of `q`, among `size` groups. Neighbours are not copied."""
+    shape, first = (size, rows.shape[1], *q.shape[1:]), rows[0, 0]
+    if len(rows) == size and rows[-1, -1] + 1 == first + rows.size:
+        return q[first : first + rows.size].reshape(shape)
+    own = aligned_empty(shape, q.dtype)
+    q.take(rows, 0, own[: len(rows)], "clip")
+    return own
 
 
 def _padded(part: Listed, size: int) -> Listed:
