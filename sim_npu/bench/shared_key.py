@@ -1,7 +1,7 @@
 """DeepSeek-V4's attention, at the sizes of V4-Flash: 64 heads, a window of 128 and 512 entries."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,59 +13,67 @@ from sim_npu.ops.define.protocol import Arrays
 
 _HEADS, _WINDOW, _PAGE = 64, 128, 128
 _SCALE = 512**-0.5
-_TOKENS = {4: 8, 128: 16}
-"""By ratio, how many tokens PyTorch takes at a time. These were the fastest of 2 to 64."""
+_SELECTING, _SHARING = 8, 16
+"""How many tokens PyTorch takes at a time. None of 2 to 64 was clearly faster."""
+
+Step = tuple[slice, Any, Any, Any]
+"""Some tokens, the slots of their windows and of their entries, and any mask."""
 
 
-def _torch(inputs: Arrays, ratio: int, dtype: str) -> Callable[[], Any]:
-    """Gathers into a buffer that it keeps, then two products and a softmax.
+def _slots(table: Any, owners: Any, positions: Any) -> Any:
+    return table[owners, positions // _PAGE] * _PAGE + positions % _PAGE
 
-    Every window is full, as is every list. With lists, each token has keys of its own, and the
-    products are batched. Without, neighbours share theirs under a mask.
-    """
+
+def _selected(torch: Any, t: dict[str, Any], owner: Any, p: Any) -> Iterator[Step]:
+    """Each token has keys of its own, so the products are batched."""
+    window = _slots(t["oriBlockTable"], owner[:, None], p[:, None] - torch.arange(_WINDOW))
+    entries = _slots(t["cmpBlockTable"], owner[:, None], t["cmpSparseIndices"][:, 0])
+    for first in range(0, len(p), _SELECTING):
+        own = slice(first, first + _SELECTING)
+        yield own, window[own], entries[own], None
+
+
+def _compressed(torch: Any, t: dict[str, Any], owner: Any, p: Any) -> Iterator[Step]:
+    """Neighbours in one request share their keys, under a mask."""
+    for first in range(0, len(p), _SHARING):
+        last, b = p[own := slice(first, first + _SHARING), None], owner[first]
+        tokens = torch.arange(last[0, 0] + 1 - _WINDOW, last[-1, 0] + 1)
+        entries = torch.arange((finished := (last + 1) // 128)[-1, 0])
+        hidden = torch.cat([(tokens > last) | (tokens <= last - _WINDOW), entries >= finished], -1)
+        rows = _slots(t["oriBlockTable"], b, tokens), _slots(t["cmpBlockTable"], b, entries)
+        yield own, *rows, hidden
+
+
+def _torch(inputs: Arrays, dtype: str) -> Callable[[], Any]:
+    """For full windows and lists: a gather into a buffer that it keeps, products and a softmax."""
     torch = importlib.import_module("torch")
     t = {name: peers.to_torch(array) for name, array in inputs.items()}
-    q, wide, step = t["q"], getattr(torch, dtype), _TOKENS[ratio]
-    near, far = (t[name].flatten(0, 2) for name in ("oriKv", "cmpKv"))
-    sinks, counts = t["sinks"].to(wide)[:, None], t["cuSeqlensQ"].diff()
-    kept = q.new_empty(step * 1024, 512)
+    q, wide, steps = (
+        t["q"],
+        getattr(torch, dtype),
+        _selected if "cmpSparseIndices" in t else _compressed,
+    )
+    sinks, kept = t["sinks"].to(wide)[:, None], q.new_empty(2, _SELECTING * 512, 512)
 
-    def slots(table: str, owners: Any, positions: Any) -> Any:
-        return t[table][owners, positions // _PAGE] * _PAGE + positions % _PAGE
-
-    def gather(at: int, pool: Any, rows: Any) -> Any:
-        keys = torch.index_select(pool, 0, rows.flatten(), out=kept[at : at + rows.numel()])
-        return keys.view(*rows.shape, -1).to(wide)
-
-    def attend(own: Any, keys: list[Any], hidden: Any = None) -> Any:
-        scores = torch.cat([*(own @ k.mT for k in keys), sinks.expand(len(own), -1, 1)], -1)
-        if hidden is not None:
-            scores[..., :-1].masked_fill_(hidden[:, None], -torch.inf)
-        first, second, _ = scores.softmax(-1).split([*(k.shape[-2] for k in keys), 1], -1)
-        return (first.contiguous() @ keys[0]).add_(second.contiguous() @ keys[1])
+    def gather(part: int, cache: str, rows: Any) -> Any:
+        into = kept[part, : rows.numel()]
+        torch.index_select(t[cache].flatten(0, 2), 0, rows.flatten(), out=into)
+        return into.view(*rows.shape, -1).to(wide)
 
     @torch.inference_mode()
     def run() -> Any:
-        out, owner = torch.empty_like(q), torch.repeat_interleave(counts)
+        out, owner = torch.empty_like(q), torch.repeat_interleave(t["cuSeqlensQ"].diff())
         p = (t["sequsedKv"] - t["cuSeqlensQ"][1:])[owner] + torch.arange(len(q))
-        if ratio == 4:
-            window = slots("oriBlockTable", owner[:, None], p[:, None] - torch.arange(_WINDOW))
-            entries = slots("cmpBlockTable", owner[:, None], t["cmpSparseIndices"][:, 0])
-        for first in range(0, len(q), step):
-            own, hidden = slice(first, first + step), None
-            if ratio == 4:
-                rows = window[own], entries[own]
-            else:
-                last = p[own, None]
-                i, j = torch.arange(last[0, 0] + 1 - _WINDOW, last[-1, 0] + 1), (last + 1) // ratio
-                k = torch.arange(j[-1, 0])
-                hidden = torch.cat([(i > last) | (i <= last - _WINDOW), k >= j], -1)
-                rows = (
-                    slots("oriBlockTable", owner[first], i),
-                    slots("cmpBlockTable", owner[first], k),
-                )
-            keys = [gather(0, near, rows[0]), gather(rows[0].numel(), far, rows[1])]
-            out[own] = attend(_SCALE * q[own].to(wide), keys, hidden)
+        for own, window, entries, hidden in steps(torch, t, owner, p):
+            near, far = gather(0, "oriKv", window), gather(1, "cmpKv", entries)
+            query = _SCALE * q[own].to(wide)
+            scores = torch.cat(
+                [query @ near.mT, query @ far.mT, sinks.expand(len(query), -1, 1)], -1
+            )
+            if hidden is not None:
+                scores[..., :-1].masked_fill_(hidden[:, None], -torch.inf)
+            first, second, _ = scores.softmax(-1).split([near.shape[-2], far.shape[-2], 1], -1)
+            out[own] = (first.contiguous() @ near).add_(second.contiguous() @ far)
         return out
 
     return run
@@ -80,7 +88,7 @@ def _attention(bench: Bench, *, ratio: int, lengths: list[int], tokens: int) -> 
         head_num=_HEADS,
     )
     ours = bench.launcher(params, lengths=lengths, q_lengths=tokens, block_size=_PAGE)
-    loops = {f"PyTorch {x}": _torch(ours.inputs, ratio, x) for x in peers.dtypes(bench.dtype)}
+    loops = {f"PyTorch {x}": _torch(ours.inputs, x) for x in peers.dtypes(bench.dtype)}
     return bench.race(ours, loops, error=0.03)
 
 
