@@ -111,6 +111,12 @@ def test_a_request_that_finishes_no_entry_reads_nothing(step):
     assert spoiled_rows(result) == [1, 2, 3, 4]
 
 
+def test_a_step_of_only_padding_writes_nothing(step):
+    before = step["stateCache"].clone()
+    result = compress(step, cuSeqlens=ints(0, 0, 0, 0), startPos=ints(-1, -1, -1))
+    assert unwritten(result).all() and torch.equal(step["stateCache"], before)
+
+
 def test_an_uninitialised_token_spoils_its_own_entries_and_is_found_when_it_is_read(step):
     x = changed(step["x"], 2, torch.empty_like(step["x"][2]))  # At position 16.
     assert spoiled_rows(compress(step, x=x)) == [1, 3, 4]
@@ -149,7 +155,7 @@ def listed(t, rows=8):
 
 
 def test_the_list_of_entries_fills_lasting_tensors_at_each_replay():
-    arrays, t = upload(LISTING)
+    arrays, t = upload(LISTING, q_lengths=(13, 2))
     outputs = [torch.empty_like(each) for each in listed(t)]
     with torch.npu.graph(graph := torch.npu.NPUGraph()):
         results = torch.ops._C_ascend.compressor_metadata_out(*t.values(), 2, 2, 4, 2, *outputs)
@@ -173,7 +179,7 @@ def test_the_list_of_entries_fills_lasting_tensors_at_each_replay():
 def test_an_entry_that_is_lost_draws_a_warning(device, rows, change, words):
     device.sanitizer.mode = "raise"
     params = ops.CompressorMetadata(kv_block_size=2, num_compressed_tokens=rows)
-    arrays = testing.make_inputs(params)
+    arrays = testing.make_inputs(params, q_lengths=(13, 2))
     arrays |= change(arrays)
     agree(params, arrays, *listed({name: to_torch(x).npu() for name, x in arrays.items()}, rows))
     (finding,) = device.findings
@@ -181,7 +187,7 @@ def test_an_entry_that_is_lost_draws_a_warning(device, rows, change, words):
 
 
 def test_only_the_lengths_of_requests_that_count_are_looked_at():
-    t = upload(LISTING)[1]
+    t = upload(LISTING, q_lengths=(13, 2))[1]
     longer = {n: torch.cat([t[n], torch.empty_like(t[n])]) for n in ("cuSeqlens", "startPos")}
     assert torch.equal(listed(t | longer)[2], listed(t)[2])
     with found("compressor.length", match="position 2 is 3, expected 13 or more"):
