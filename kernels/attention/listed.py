@@ -30,7 +30,8 @@ class Listed:
         rows: int32 [N, K]. A group's tokens share its list, whose unseen end may hold anything.
         first, stop: int32 [N, G]. A token sees the entries `first <= j < stop` of the list.
         tiles: how many entries a step takes, from most to fewest. A size is used as long as it
-            wastes less than one tile of the last.
+            wastes less than one tile of the last. With none, one step takes all K, and every
+            group must see some.
     """
 
     keys: Bits
@@ -72,8 +73,11 @@ def attend_listed(
     def group(n: Any, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         query, softmax = factor(rearrange(q, lambda x: x[n].reshape(-1, width)), half), start
         for part in parts:
-            at, end = jnp.int32(0), part.stop[n].max() + part.tiles[-1] - 1
+            at = jnp.int32(0)
+            if not part.tiles:
+                _, softmax = step(part, n, query, part.rows.shape[1], 0, (at, softmax))
             for tile in part.tiles:
+                end = part.stop[n].max() + part.tiles[-1] - 1
                 each = partial(step, part, n, query, tile)
                 at, softmax = lax.fori_loop(0, (end - at) // tile, each, (at, softmax))
         out, lse = softmax.result()

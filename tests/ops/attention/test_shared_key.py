@@ -69,6 +69,10 @@ def test_random_steps_of_prefill_decode_drafts_and_padding(params, seed):
     check(params, sample(params, lengths=lengths, q_lengths=queries, seed=seed))
 
 
+def test_a_long_prefill_whose_lists_are_nearly_or_wholly_full():
+    check(SELECTED, sample(SELECTED, lengths=[1700, 2300], q_lengths=[2, 260]))
+
+
 def test_a_window_may_reach_ahead_and_queries_may_outnumber_the_keys():
     params = dataclasses.replace(COMPRESSED, ori_win_left=5, ori_win_right=3)
     (out,) = check(params, sample(params, lengths=[14, 140], q_lengths=20))

@@ -1,6 +1,7 @@
 """Runs the kernel on a few groups of tokens at a time, so that any batch compiles few programs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from sim_npu.tensor.buffer import bucket
 
 LONG = (512, 128)
 """The tiles for a list of any length."""
-_QUERIES, _MOST_GROUPS = 1024, 32
+_QUERIES, _MOST_GROUPS = 512, 32
 """What one call of the kernel takes: heads of all its tokens together, and groups."""
+_LISTED_AT_ONCE = 256
 
 Lister = Callable[[np.ndarray], Listed]
 """What these `[groups, tokens]` read of one pool."""
@@ -37,22 +39,26 @@ def attend(
     out = aligned_empty((len(rows), *q.shape[1:]), q.dtype)
     lse = np.empty((len(rows), heads), np.float32)
 
-    def room(tokens: np.ndarray) -> int:
-        return min(-(-_QUERIES // (tokens.shape[1] * heads)), _MOST_GROUPS)
-
     def run(tokens: np.ndarray) -> None:
-        count, size = len(tokens), room(tokens)
-        own = _queries(bits, rows[tokens], size)
-        parts = [_padded(lister(tokens), size) for lister in listers]
+        size = min(-(-_QUERIES // (tokens.shape[1] * heads)), _MOST_GROUPS)
+        step = min(size, -(-len(tokens) // thread_count()))
+        parts = [_padded(lister(tokens), len(tokens) + size) for lister in listers]
+        if all(_is_one_step(part, len(tokens)) for part in parts):
+            parts = [replace(part, tiles=()) for part in parts]
         make_room(attend_listed, parts[0].keys.shape)
-        results = attend_listed(Bits(own, q.dtype), parts, sinks, np.float32(scale), count)
-        out[tokens], lse[tokens] = (to_numpy(each)[:count] for each in results)
 
-    calls = []
-    for tokens in filter(len, groups):
-        step = min(room(tokens), -(-len(tokens) // thread_count()))
-        calls += [tokens[first : first + step] for first in range(0, len(tokens), step)]
-    in_threads(run, calls)
+        def call(first: int) -> None:
+            some = tokens[first : first + step]
+            own = Bits(_queries(bits, rows[some], size), q.dtype)
+            lists = [_among(part, slice(first, first + size)) for part in parts]
+            results = attend_listed(own, lists, sinks, np.float32(scale), len(some))
+            out[some], lse[some] = (to_numpy(each)[: len(some)] for each in results)
+
+        in_threads(call, range(0, len(tokens), step))
+
+    for tokens in groups:
+        for first in range(0, len(tokens), _LISTED_AT_ONCE):
+            run(tokens[first : first + _LISTED_AT_ONCE])
     return out, lse
 
 
@@ -75,3 +81,15 @@ def _padded(part: Listed, size: int) -> Listed:
     rows = pad(part.rows, bucket(part.rows.shape[1], part.tiles[0]))
     first, stop = (pad(each, each.shape[1]) for each in (part.first, part.stop))
     return Listed(part.keys, part.values, rows, first, stop, part.tiles)
+
+
+def _is_one_step(part: Listed, groups: int) -> bool:
+    """Whether the kernel's loops would take each list in one tile. It is faster without them."""
+    width, shortest = part.rows.shape[1], part.stop[:groups, -1].min()
+    return bool(width == part.tiles[0] and shortest > width - part.tiles[-1])
+
+
+def _among(part: Listed, own: slice) -> Listed:
+    return Listed(
+        part.keys, part.values, part.rows[own], part.first[own], part.stop[own], part.tiles
+    )
