@@ -1,4 +1,4 @@
-"""Changes to a saved model that `transformers` cannot make: quantising, and a draft layer."""
+"""Checkpoints that `transformers` cannot save: quantised, with a draft layer, or as published."""
 
 import copy
 import json
@@ -108,6 +108,33 @@ def quantise_cache(model, folder):
                 weights[name], kinds[name] = value.flatten(), "C8"
     _save(weights, kinds, folder)
     return steps
+
+
+def published(weights, names, experts):
+    """From the weights of `transformers`, which stacks the experts, to those of a checkpoint.
+
+    `names` are replaced in order. `experts` names the gate, up and down projections.
+    """
+    parts = {}
+    for name, weight in weights.items():
+        stem, stacked, kind = name.partition(".experts.")
+        if not stacked:
+            parts[name] = weight
+            continue
+        own = {"gate_up_proj": experts[:2], "down_proj": experts[2:]}[kind]
+        keys = [f"{stem}{stacked}{at}.{each}.weight" for at in range(len(weight)) for each in own]
+        parts |= zip(keys, weight.flatten(0, 1).chunk(len(keys)), strict=True)
+    for old, new in names.items():
+        parts = {name.replace(old, new): weight for name, weight in parts.items()}
+    return {name: weight.clone() for name, weight in parts.items()}
+
+
+def split(weights, joined, parts):
+    """Cuts each weight that has `joined` in its name into those that have `parts` instead."""
+    for name in [name for name in weights if joined in name]:
+        for part, weight in zip(parts, weights.pop(name).chunk(len(parts)), strict=True):
+            weights[name.replace(joined, part)] = weight.clone()
+    return weights
 
 
 def add_draft_layer(folder):

@@ -112,6 +112,14 @@ def logprobs(model, result):
     return logits[0, len(result["prompt"]) - 1 :].log_softmax(-1).numpy()
 
 
+def scores(model, result, **options):
+    """The log-probability of each token but the first."""
+    tokens = torch.tensor(result["prompt"] + result["tokens"])
+    with torch.no_grad():
+        logits = model(tokens[None, :-1], **options).logits[0].float()
+    return logits.log_softmax(-1).gather(1, tokens[1:, None])[:, 0].numpy()
+
+
 def regret(model, result):
     """How far below the reference's best token each of vLLM's tokens is.
 

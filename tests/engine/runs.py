@@ -101,6 +101,22 @@ def assert_logprobs(model, results):
         np.testing.assert_allclose([step[str(token)] for token, step in steps], want, atol=0.15)
 
 
+def reported(result):
+    """The log-probability of each token but the first, from a request with `prompt_logprobs`."""
+    steps, tokens = result["prompt_logprobs"] + result["logprobs"], result["prompt"][1:]
+    pairs = zip(steps, tokens + result["tokens"], strict=True)
+    return np.array([step[str(token)] for step, token in pairs])
+
+
+def errors(model, result):
+    return np.abs(reported(result) - models.scores(model, result))
+
+
+def assert_rounding(errors, slack=1):
+    """Rounding alone gives a median of 0.005 to 0.009, and sends a few tokens to another expert."""
+    assert np.median(errors) < 0.015 * slack and np.mean(errors > 0.06) < 0.1 * slack
+
+
 def assert_findings(output, *allowed):
     """The run has checked launches, and has found nothing but these rules."""
     # Not always at the start of a line: a child can exit in the middle of one.

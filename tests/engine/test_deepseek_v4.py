@@ -11,7 +11,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.engine import models, runs
+from tests.engine import checkpoints, models, runs
+from tests.engine.runs import assert_rounding, errors
 
 pytestmark = runs.needs_newer
 
@@ -68,47 +69,17 @@ def drawn(name, shape):
     return values if name.endswith(("weight", "proj")) else values.float()
 
 
-def published(name, weight):
-    """The checkpoint's tensors for one of `transformers`, which stacks the experts."""
-    stem, stacked, kind = name.partition(".experts.")
-    parts = {name: weight}
-    if stacked:
-        names = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}[kind]
-        parts = {
-            f"{stem}{stacked}{expert}.{own}.weight": part
-            for expert, whole in enumerate(weight)
-            for own, part in zip(names, whole.chunk(len(names)), strict=True)
-        }
-    for key, part in parts.items():
-        for old, new in PUBLISHED.items():
-            key = key.replace(old, new)
-        yield key, part.clone()
-
-
 def save(folder):
     torch.manual_seed(3)
     config = transformers.DeepseekV4Config(**CONFIG, use_cache=False)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     weights = {name: drawn(name, x.shape) for name, x in model.state_dict().items()}
     model.load_state_dict(weights)
-    parts = (part for each in weights.items() for part in published(*each))
-    save_file(dict(parts), folder / "model.safetensors")
+    parts = checkpoints.published(weights, PUBLISHED, ("w1", "w3", "w2"))
+    save_file(parts, folder / "model.safetensors")
     described = CONFIG | {"model_type": "deepseek_v4", "dtype": "bfloat16"}
     (folder / "config.json").write_text(json.dumps(described))
     return model
-
-
-def errors(model, result):
-    """Of the log-probability of each token but the first."""
-    tokens = result["prompt"][1:] + result["tokens"]
-    steps = zip(tokens, result["prompt_logprobs"] + result["logprobs"], strict=True)
-    want = models.logprobs(model, {"prompt": result["prompt"][:1], "tokens": tokens})
-    return np.abs([step[str(token)] for token, step in steps] - want[range(len(tokens)), tokens])
-
-
-def assert_rounding(errors, slack=1):
-    """Rounding alone gives a median of 0.005 to 0.009, and sends a few tokens to another expert."""
-    assert np.median(errors) < 0.015 * slack and np.mean(errors > 0.06) < 0.1 * slack
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])

@@ -9,8 +9,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.engine import models, runs
-from tests.engine.test_deepseek_v4 import assert_rounding, errors
+from tests.engine import checkpoints, models, runs
+from tests.engine.runs import assert_rounding, errors
 
 pytestmark = runs.needs_newer
 
@@ -43,23 +43,6 @@ def drawn(name, shape):
     return torch.normal(mean, spread, shape).bfloat16().float()
 
 
-def published(name, weight):
-    """The checkpoint's tensors for one of `transformers`, which joins several."""
-    for old, new in PUBLISHED.items():
-        name = name.replace(old, new)
-    stem, stacked, kind = name.partition(".experts.")
-    if stacked:
-        names = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}[kind]
-        for expert, whole in enumerate(weight):
-            for own, part in zip(names, whole.chunk(len(names)), strict=True):
-                yield f"model.{stem}{stacked}{expert}.{own}.weight", part.clone()
-    elif "conv1d" in name:
-        for own, part in zip("qkv", weight.chunk(3), strict=True):
-            yield "model." + name.replace("conv1d", f"{own}_conv1d"), part.clone()
-    else:
-        yield f"model.{name}", weight
-
-
 def save(folder):
     """Returns the same model in float32. `transformers` has a head only for the one with images."""
     torch.manual_seed(0)
@@ -68,8 +51,10 @@ def save(folder):
     weights = {name: drawn(name, x.shape) for name, x in body.state_dict().items()}
     body.load_state_dict(weights)
     head = drawn("head", (config.vocab_size, config.hidden_size))
-    parts = dict(part for each in weights.items() for part in published(*each))
-    save_file(parts | {"lm_head.weight": head}, folder / "model.safetensors")
+    weights = {f"model.{name}": x for name, x in weights.items()} | {"lm_head.weight": head}
+    parts = checkpoints.published(weights, PUBLISHED, ("gate_proj", "up_proj", "down_proj"))
+    parts = checkpoints.split(parts, "conv1d", ("q_conv1d", "k_conv1d", "v_conv1d"))
+    save_file(parts, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config.to_dict() | PLUGIN))
     return lambda ids: SimpleNamespace(logits=body(ids, use_cache=False)[0] @ head.T)
 

@@ -6,8 +6,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.engine import models, runs
-from tests.engine.test_deepseek_v4 import assert_rounding, errors
+from tests.engine import checkpoints, models, runs
+from tests.engine.runs import assert_rounding, errors
 
 pytestmark = runs.needs_newer
 
@@ -37,30 +37,14 @@ def drawn(name, shape):
     return torch.normal(0.0, gain / shape[-1] ** 0.5, shape)
 
 
-def published(name, weight):
-    """`transformers` stacks the experts, and joins each gate to its up-projection."""
-    for old, new in PUBLISHED.items():
-        name = name.replace(old, new)
-    stem, stacked, kind = name.partition(".experts.")
-    if stacked:
-        parts = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}[kind]
-        names = [f"{stem}{stacked}{n}.{part}.weight" for n in range(len(weight)) for part in parts]
-        weight = weight.flatten(0, 1)
-    elif "gate_up_proj" in name:
-        names = [name.replace("gate_up", part) for part in ("gate", "up")]
-    else:
-        names = [name]
-    return zip(names, map(torch.clone, weight.chunk(len(names))), strict=True)
-
-
 def save(folder):
     torch.manual_seed(0)
     config = transformers.MiniMaxM3VLTextConfig(**CONFIG, rope_parameters=ROPE, use_cache=False)
     model = transformers.MiniMaxM3VLForCausalLM(config).eval()
     weights = {name: drawn(name, x.shape).bfloat16() for name, x in model.state_dict().items()}
     model.load_state_dict(weights)
-    parts = (part for each in weights.items() for part in published(*each))
-    save_file(dict(parts), folder / "model.safetensors")
+    parts = checkpoints.published(weights, PUBLISHED, ("w1", "w3", "w2"))
+    save_file(checkpoints.split(parts, "gate_up", ("gate", "up")), folder / "model.safetensors")
     config.save_pretrained(folder)
     return model
 

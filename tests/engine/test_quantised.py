@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from tests.engine import checkpoints, models, runs
+from tests.engine.models import scores
 
 pytestmark = runs.needs_newer
 
@@ -20,20 +21,6 @@ REQUESTS = [
 """The second decodes across the edge of a page, and the last is a prompt of several chunks."""
 
 
-def scores(model, result, **options):
-    """The log-probability of each token but the first."""
-    tokens = torch.tensor(result["prompt"] + result["tokens"])
-    with torch.no_grad():
-        logits = model(tokens[None, :-1], **options).logits[0].float()
-    return logits.log_softmax(-1).gather(1, tokens[1:, None])[:, 0].numpy()
-
-
-def reported(result):
-    steps, tokens = result["prompt_logprobs"] + result["logprobs"], result["prompt"][1:]
-    pairs = zip(steps, tokens + result["tokens"], strict=True)
-    return np.array([step[str(token)] for step, token in pairs])
-
-
 def assert_explained(model, rounding, results):
     """Prompts and generated tokens take different calls, so they are judged apart.
 
@@ -41,7 +28,8 @@ def assert_explained(model, rounding, results):
     """
     exact = np.concatenate([scores(model, result) for result in results])
     got, explained = (
-        np.abs(np.concatenate([*map(score, results)]) - exact) for score in (reported, rounding)
+        np.abs(np.concatenate([*map(score, results)]) - exact)
+        for score in (runs.reported, rounding)
     )
     generated = np.concatenate(
         [np.arange(1 - len(x["prompt"]), len(x["tokens"])) >= 0 for x in results]
@@ -117,3 +105,13 @@ def test_qwen3_with_an_int8_cache(tmp_path):
         return scores(half, result, past_key_values=Int8Cache(steps))
 
     assert_explained(model, rounding, run.results)
+
+
+def test_sparse_deepseek_with_an_int8_cache(tmp_path):
+    """The plug-in packs the rows itself, with scales for each token."""
+    model = models.save(models.deepseek_sparse(), tmp_path)
+    trace = tmp_path / "trace.json"
+    run = runs.served(tmp_path, kv_cache_dtype="int8", flags=[f"--trace={trace}"])
+    runs.assert_findings(run.output)
+    runs.assert_logprobs(model, run.results)
+    assert all(x in trace.read_text() for x in ("KvQuantSparseFlashAttention", "DynamicBlockQuant"))
