@@ -44,6 +44,7 @@ DEVICE_RESULT = {
     "rms-norm.ignored-bias": "no bias is added",
     "sparse-attention.ignored-value": "the key's latents serve as values",
     "sparse-attention.unread-index": "the index is not read",
+    "shared-key.ignored-slots": "the window is used",
     "tensor.output-shape": "only the leading elements are written",
     "tensor.status-without-host": "it counts as all ones",
     "transdata.output-extents": "the same bytes are written",
@@ -52,6 +53,7 @@ DEVICE_RESULT = {
     # These give the right result, slowly.
     "aten.ai-cpu": "it runs on the AI CPU",
     "aten.host-fallback": "it runs on the host",
+    "metadata.unbalanced": "the cores' shares are uneven",
     "wrapper.device-lengths": "the host waits for the lengths",
 }
 """We give what the device gives, so a test of the numbers ends alike on both."""

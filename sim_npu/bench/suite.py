@@ -12,13 +12,17 @@ from sim_npu.bench import (
     linear_attention,
     models,
     peers,
+    shared_key,
     sparse,
     stand_in,
 )
 from sim_npu.bench.harness import Bench, Workload
 from sim_npu.bench.report import Ceilings
 
-_FAMILIES = attention, cache, layer, stand_in, models, sparse, linear_attention, collectives
+_FAMILIES = (
+    *(attention, cache, layer, stand_in, models),
+    *(sparse, shared_key, linear_attention, collectives),
+)
 WORKLOADS = [workload for family in _FAMILIES for workload in family.WORKLOADS]
 
 

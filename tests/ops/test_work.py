@@ -26,7 +26,7 @@ CURVES = {
     "attention_prefill": "RingMLA SelfAttention FlashAttentionScore MultiLatentAttention-prefill "
     "FusedInferAttentionScore-prefill",
     "sparse_attention": "SparseFlashAttention KvQuantSparseFlashAttention "
-    "KvQuantSparseFlashAttentionVllm",
+    "KvQuantSparseFlashAttentionVllm SparseAttnSharedkv GenericBlockSparseAttention",
     "indexer": "LightningIndexer QuantLightningIndexer QuantLightningIndexerV2 PoolKeyIndexer",
 }
 """By operator, or by the start of a mode's name. The rest have no curve."""
@@ -105,6 +105,11 @@ def arithmetic(name, params, inputs, outputs):
     if params.name.endswith(("DeltaRule", "DeltaRuleFwd", "Kda", "KdaFwd")):
         state = result.size * first.shape[-1]  # A token reads its state twice and writes it once.
         return 6 * state, 8 * state
+    if params.name == "SparseAttnSharedkv":
+        exact = 4 * first.size * (KEYS + (KEYS // params.cmp_ratio if params.cmp_ratio else 0))
+        return exact, exact
+    if params.name in ("SparseAttnSharedkvMetadata", "GenericBlockSparseAttentionMetadata"):
+        return 0, 0
     if curve_of(name) == "indexer":
         return 2 * first.size * KEYS, 2.1 * first.size * KEYS
     if curve_of(name):  # A causal mask may save half.
