@@ -143,6 +143,8 @@ def test_a_refused_launch_gives_its_status(cli):
         ("--param=head_nun=1", "Did you mean head_num?"),
         ("--param={headNum:1}", "not valid JSON"),
         ("--size=depth=1", "takes no size 'depth'"),
+        ("--op=HcPre --batch=3", "`rows`, `hidden`. Give one as --size=NAME=VALUE. --batch,"),
+        ("--op=ChunkKdaFwd --heads=4", "use --size if"),
         ("--size=blocks=many", "whole number"),
         ("--tensor_parallel=3", "does not divide 128"),
         ("--chip=x", "Ascend910B2"),

@@ -33,6 +33,10 @@ _HEADS = {"head_num": "kv_head_num", "num_heads": "num_key_value_heads"}
 _LAYER_SIZES: tuple[str, ...] = ("hidden_size", "q_lora_rank", "qk_nope_head_dim", "v_head_dim")
 _LAYER_SIZES += ("index_topk", "index_heads")
 _SIZE_NAMES = {"q_len": "q_lengths", "blocks": "blocks", "table_width": "table_width"}
+_SIZE_FLAGS = (
+    "Give one as --size=NAME=VALUE. --batch, --context_len and --lengths set only `lengths`, "
+    "and --q_len only `q_lengths`."
+)
 
 
 @contextlib.contextmanager
@@ -110,7 +114,10 @@ def _head_names(operator: type[Operator], flag: str) -> tuple[str, str]:
     for field in fields(operator):
         if field.name in _HEADS:
             return field.name, _HEADS[field.name]
-    raise app.UsageError(f"{operator.__name__} has no heads for --{flag} to set. Drop it.")
+    raise app.UsageError(
+        f"{operator.__name__} has no parameter for --{flag} to set. Drop it, or use --size if "
+        f"`sim-npu explain {operator.__name__}` lists heads among the sizes."
+    )
 
 
 def _load_model(path: str) -> ModelConfig:
@@ -180,6 +187,10 @@ def build_inputs(config: RunConfig, params: Operator) -> dict[str, np.ndarray]:
         inputs = generate(**sizes)
     except (TypeError, OverflowError) as error:
         raise app.UsageError(f"A size is not a whole number in range ({error}).") from error
+    except ValueError as error:
+        if "takes no size" not in str(error):
+            raise
+        raise app.UsageError(f"{error} {_SIZE_FLAGS}") from None
     host_memory.require(sum(array.nbytes for array in inputs.values()))
     return inputs
 
