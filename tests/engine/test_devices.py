@@ -25,6 +25,12 @@ def test_tensor_parallel(tmp_path, experts, mode):
     check(tmp_path, models.deepseek_moe(), tensor_parallel_size=2, **engine)
 
 
+@runs.needs_newer
+def test_decode_context_parallel(tmp_path):
+    engine = {"decode_context_parallel_size": 2, "enable_expert_parallel": True}
+    check(tmp_path, models.deepseek_moe(), tensor_parallel_size=2, **engine)
+
+
 def test_pipeline_parallel(tmp_path):
     """The older plug-in's asynchronous scheduler loses a token here, as docs/vllm.md says."""
     engine = {"async_scheduling": False} if runs.IS_OLDER else {}

@@ -53,3 +53,24 @@ def test_qwen3_next(tmp_path, mode):
 def test_qwen3_5_on_two_devices(tmp_path):
     model = models.save(models.qwen3_5(), tmp_path)
     check(model, runs.served(tmp_path, REQUESTS, flags=["--devices=2"], tensor_parallel_size=2))
+
+
+def test_qwen3_5_takes_over_cached_and_freed_states(tmp_path):
+    """There are few blocks, so the last round's states lie where others' states and keys were."""
+    model = models.save(models.qwen3_5(), tmp_path)
+    first, single = runs.request(300), runs.request(1, text=1)
+    again = runs.request(20, text=2, prefix=first["prompt"][:280])
+    others = [runs.request(length, text=length + 1) for length in (1, 2, 270)]
+    engine = {"enable_prefix_caching": True, "num_gpu_blocks_override": 10, "max_model_len": 512}
+    engine |= {"max_num_batched_tokens": 256}
+    rounds = [[first, single], [again, *REQUESTS[:2]], others]
+    run = runs.generate(tmp_path, rounds, **runs.SMALL | engine)
+    assert run.status == 0, run.output
+    check(model, run)
+    assert run.results[2]["cached"] == 256
+
+
+def test_qwen3_5_in_float16_is_refused_by_name(tmp_path):
+    models.save(models.qwen3_5(), tmp_path)
+    run = runs.generate(tmp_path, [REQUESTS], dtype="float16", enforce_eager=True, **runs.SMALL)
+    assert run.status and "chunk_gated_delta_rule_fwd_h_vllm" in run.output
