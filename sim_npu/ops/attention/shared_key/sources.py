@@ -85,9 +85,10 @@ class _List:
         return values
 
     def listed(self, tokens: np.ndarray) -> Listed:
-        """For groups of one token."""
+        """For groups of one token. Memory gives rows sooner in their own order."""
         stop = self.counts[tokens]
-        values = self.lists[tokens[:, 0]]
+        values = np.where(self._leading(stop[:, 0]), self.lists[tokens[:, 0]], 2**31 - 1)
+        values.sort()
         keys, rows = self.pool.operand(self._slots(tokens, values))
         return Listed(keys, None, rows, 0 * stop, stop, LONG)
 
