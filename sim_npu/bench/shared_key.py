@@ -44,15 +44,43 @@ def _compressed(torch: Any, t: dict[str, Any], owner: Any, p: Any) -> Iterator[S
         yield own, *rows, hidden
 
 
-def _torch(inputs: Arrays, dtype: str) -> Callable[[], Any]:
-    """For full windows and lists: a gather into a buffer that it keeps, products and a softmax."""
+def _tokens(torch: Any, t: dict[str, Any]) -> tuple[Any, Any]:
+    """Each token's request, and its position there."""
+    owner = torch.repeat_interleave(t["cuSeqlensQ"].diff())
+    return owner, (t["sequsedKv"] - t["cuSeqlensQ"][1:])[owner] + torch.arange(len(owner))
+
+
+def _plain(inputs: Arrays, dtype: str) -> Callable[[], Any]:
+    """For full windows and lists: a loop over tokens that gathers, multiplies and normalises."""
+    torch = importlib.import_module("torch")
+    t, wide = {name: peers.to_torch(x) for name, x in inputs.items()}, getattr(torch, dtype)
+    sinks, lists = t["sinks"].to(wide)[:, None], t.get("cmpSparseIndices")
+
+    def rows(cache: str, owner: int, positions: Any) -> Any:
+        slots = _slots(t[f"{cache}BlockTable"], owner, positions)
+        return t[f"{cache}Kv"].flatten(0, 2).index_select(0, slots)
+
+    def attend(at: int, owner: int, p: int) -> Any:
+        entries = torch.arange((p + 1) // 128) if lists is None else lists[at, 0]
+        window = p - torch.arange(_WINDOW)
+        keys = torch.cat([rows("ori", owner, window), rows("cmp", owner, entries)]).to(wide)
+        scores = torch.cat([_SCALE * (t["q"][at].to(wide) @ keys.T), sinks], -1)
+        return scores.softmax(-1)[:, :-1] @ keys
+
+    @torch.inference_mode()
+    def run() -> Any:
+        owners, positions = (each.tolist() for each in _tokens(torch, t))
+        return torch.stack([*map(attend, range(len(owners)), owners, positions)])
+
+    return run
+
+
+def _tuned(inputs: Arrays, dtype: str) -> Callable[[], Any]:
+    """The same for several tokens at a time, which it gathers into a buffer that it keeps."""
     torch = importlib.import_module("torch")
     t = {name: peers.to_torch(array) for name, array in inputs.items()}
-    q, wide, steps = (
-        t["q"],
-        getattr(torch, dtype),
-        _selected if "cmpSparseIndices" in t else _compressed,
-    )
+    q, wide = t["q"], getattr(torch, dtype)
+    steps = _selected if "cmpSparseIndices" in t else _compressed
     sinks, kept = t["sinks"].to(wide)[:, None], q.new_empty(2, _SELECTING * 512, 512)
 
     def gather(part: int, cache: str, rows: Any) -> Any:
@@ -62,9 +90,8 @@ def _torch(inputs: Arrays, dtype: str) -> Callable[[], Any]:
 
     @torch.inference_mode()
     def run() -> Any:
-        out, owner = torch.empty_like(q), torch.repeat_interleave(t["cuSeqlensQ"].diff())
-        p = (t["sequsedKv"] - t["cuSeqlensQ"][1:])[owner] + torch.arange(len(q))
-        for own, window, entries, hidden in steps(torch, t, owner, p):
+        out = torch.empty_like(q)
+        for own, window, entries, hidden in steps(torch, t, *_tokens(torch, t)):
             near, far = gather(0, "oriKv", window), gather(1, "cmpKv", entries)
             query = _SCALE * q[own].to(wide)
             scores = torch.cat(
@@ -88,7 +115,11 @@ def _attention(bench: Bench, *, ratio: int, lengths: list[int], tokens: int) -> 
         head_num=_HEADS,
     )
     ours = bench.launcher(params, lengths=lengths, q_lengths=tokens, block_size=_PAGE)
-    loops = {f"PyTorch {x}": _torch(ours.inputs, x) for x in peers.dtypes(bench.dtype)}
+    loops = {
+        f"{name} {dtype}": make(ours.inputs, dtype)
+        for name, make in {"PyTorch": _plain, "tuned PyTorch": _tuned}.items()
+        for dtype in peers.dtypes(bench.dtype)
+    }
     return bench.race(ours, loops, error=0.03)
 
 
@@ -100,7 +131,8 @@ WORKLOADS = [
         needs_torch=True,
     )
     for name, ratio, batch, tokens, context in (
-        ("decode", 4, 64, 1, 8192),
+        ("decode", 4, 32, 1, 8192),
+        ("decode-8", 4, 8, 1, 8192),
         ("prefill", 4, 1, 1024, 8192),
         ("prefill-128", 128, 1, 1024, 32768),
     )

@@ -24,7 +24,7 @@ class Limits(list):
         def decorate(launch):
             for name, taken, refused, rule, *others in rows:
                 sizes = dict(*others)
-                label = "-".join(map(str, [launch.__name__, name, refused, *sizes.values()]))
+                label = "-".join(map(_text, [launch.__name__, name, refused, *sizes.values()]))
                 pair = sizes | {name: taken}, sizes | {name: refused}
                 self.append(pytest.param(launch, *pair, rule, id=label.replace(" ", "")))
             return launch
@@ -40,6 +40,11 @@ class Limits(list):
             assert caught.value.rule == rule
 
         return test
+
+
+def _text(value):
+    """The same in every process. A maker of tensors, such as `f16`, goes by its dtype."""
+    return str(value.args[0] if isinstance(value, partial) else value)
 
 
 def described(dtype, *shape, format="nd"):
