@@ -116,7 +116,7 @@ def _attention(bench: Bench, *, ratio: int, lengths: list[int], tokens: int) -> 
     )
     ours = bench.launcher(params, lengths=lengths, q_lengths=tokens, block_size=_PAGE)
     loops = {
-        f"{name} {dtype}": make(ours.inputs, dtype)
+        f"{name} in {dtype}": make(ours.inputs, dtype)
         for name, make in {"PyTorch": _plain, "tuned PyTorch": _tuned}.items()
         for dtype in peers.dtypes(bench.dtype)
     }
