@@ -42,7 +42,7 @@ class Pool(NamedTuple):
     call: Call
     name: str
     null: int | None = None
-    """A slot on which an engine runs padding. Requests may share it."""
+    """A slot on which an engine runs padding. Requests may share it, whatever it holds."""
 
     @property
     def capacity(self) -> int:
@@ -59,6 +59,9 @@ class Pool(NamedTuple):
 
     def holds(self, slots: np.ndarray) -> np.ndarray:
         return (slots >= 0) & (slots < self.capacity)
+
+    def _is_null(self, parts: np.ndarray) -> np.ndarray:
+        return parts[:, 0] // self.depth == self.null
 
     def parts(self, slots: np.ndarray, within: np.ndarray | None = None) -> np.ndarray:
         """All the parts of these slots, or those `within` each."""
@@ -78,7 +81,7 @@ class Pool(NamedTuple):
         and the padding of every layer, attention's too, goes on reading that page.
         """
         lost = poison.rows
-        if (dropped := lost & (parts[:, 0] // self.depth == self.null)).any():
+        if (dropped := lost & self._is_null(parts)).any():
             parts, data, lost = parts[~dropped], data[~dropped], lost[~dropped]
         rows = data.reshape(parts.size, math.prod(self.call[self.name].shape[2:]))
         return Rows(
@@ -124,6 +127,8 @@ class Pool(NamedTuple):
         """
         call, buffer = self.call, self.call.buffer(self.name)
         call.rows_read.append((buffer, buffer.footprint(self._part_bytes, parts)))
+        real = ~self._is_null(parts)
+        owners, parts = owners[real], parts[real]
         if found := self.taint(parts):
             rows, at = np.nonzero(found.rows)
             slot, part = divmod(parts[rows[0], at[0]], self.depth)

@@ -41,8 +41,6 @@ MISSING_SLOT = Check(
     "A request has more tokens than slots, so the device takes the others from whatever follows.",
     "Give every token a slot to leave its state in.",
 )
-_NULL_SLOT = 0
-"""vLLM's null block, on which it runs unwritten tokens as it starts."""
 SLOTS, COUNTS = "ssmStateIndices", "numAcceptedTokens"
 
 
@@ -102,7 +100,7 @@ class Recurrent(DeltaRule):
             yield from requests.check(
                 call, source, plan["batch"] * plan["tokens"], skips=self.skips
             )
-        served, pool = _Served.of(requests), Pool(call, "state", _NULL_SLOT)
+        served, pool = _Served.of(requests), _pool(call)
         label = call.label(source if source in call else "query")
         yield from _check_longest(call, self.long_request(call), label, served, MOST_TOKENS)
         most = served.lengths
@@ -120,7 +118,7 @@ class Recurrent(DeltaRule):
         yield from pool.check_reads(served.requests, pool.parts(loads), "head")
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        served, pool = _Served.of(self.requests(call)), Pool(call, "state", _NULL_SLOT)
+        served, pool = _Served.of(self.requests(call)), _pool(call)
         loads, stores = self._slots(call, served)
         kept = len(stores) - 1 - np.unique(stores[::-1], return_index=True)[1]  # The last one wins.
         out, stored = self._advance(call, served, pool.read(pool.parts(loads)), kept)
@@ -160,7 +158,7 @@ class Recurrent(DeltaRule):
 
     def cost(self, call: Call, plan: Sizes) -> Cost:
         uses = plan["requests"] + plan["batch"] * plan["tokens"]
-        return Pool(call, "state").cost(super().cost(call, plan), uses)
+        return _pool(call).cost(super().cost(call, plan), uses)
 
     def draw_pooled(
         self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace, *, by_request: bool
@@ -186,6 +184,11 @@ class Recurrent(DeltaRule):
             scale=self.scale,
         )
         return out.reshape(self.output_shape(inputs)), self.oriented(pool)
+
+
+def _pool(call: Call) -> Pool:
+    """Slot 0 is vLLM's null block. But where no slots are given, it is the first request's own."""
+    return Pool(call, "state", null=0 if SLOTS in call else None)
 
 
 def _check_longest(

@@ -258,9 +258,9 @@ def test_a_state_that_was_never_written():
         with found("state.unwritten", match="request 2 starts from uninitialised"):
             Launch(params).without("state", 2, 1, 0, 0)()
     for params in (OLDER, KDA, ACL_RECURRENT):
-        launch = Launch(params, ssmStateIndices=[1, 2, 3, 0, 4, 5], numAcceptedTokens=None)
-        with found("state.unwritten", match="request 1 starts from slot 0, whose head 1 is or was"):
-            launch.without("state", 0, 1)()
+        launch = Launch(params, ssmStateIndices=[0, 2, 3, 1, 4, 5], numAcceptedTokens=None)
+        with found("state.unwritten", match="request 1 starts from slot 1, whose head 1 is or was"):
+            launch.without("state", slice(2), 1)()
 
 
 @pytest.mark.parametrize("accepted", [1, 2, 3])
@@ -300,6 +300,18 @@ def test_unwritten_tokens_may_run_on_slot_0_again_and_again_but_on_no_other():
     launch = Launch(RECURRENT, ssmStateIndices=[0, 1], **options).without("value")
     launch()
     with found("state.unwritten", match="slot 1, whose head 0 is or was computed from uninit"):
+        launch()
+
+
+def test_padding_may_start_from_a_slot_0_that_was_never_written():
+    launch = Launch(OLDER, ssmStateIndices=[1, 2, 3, 0, 4, 5]).without("state", 0)
+    assert [*map(rows, launch.unwritten())] == [[3], [0]]
+
+
+def test_without_slots_the_first_request_has_slot_0_like_any_other():
+    launch = Launch(KDA, ssmStateIndices=None, numAcceptedTokens=None).without("value", 0, 0)
+    launch()
+    with found("state.unwritten", match="request 0 starts from slot 0"):
         launch()
 
 
