@@ -7,6 +7,7 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
+from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import check_indices, more
 from sim_npu.tensor.buffer import bucket
 
@@ -65,8 +66,7 @@ class Requests(NamedTuple):
 
 def runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For runs of these lengths, end to end: each element's run, and its place in that."""
-    owner = np.repeat(np.arange(len(lengths)), lengths)
-    return owner, np.arange(len(owner)) - (np.cumsum(lengths) - lengths)[owner]
+    return np.arange(len(lengths)).repeat(lengths), ranks_within(lengths)
 
 
 def check_entries(call: Call, slot: str, used: np.ndarray) -> Iterator[Hazard]:
