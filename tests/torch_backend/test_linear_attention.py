@@ -230,6 +230,22 @@ def test_what_only_pytorch_shows_is_refused(fla):
         recurrent(fla, t | {name: t[name][:0] for name in ("query", "key", "value", "g", "beta")})
 
 
+def test_an_empty_input_is_not_taken_for_an_absent_one(fla):
+    for params, call, slot in (
+        (UPDATE, update, "cacheIndices"),
+        (RECURRENT, recurrent, "numAcceptedTokens"),
+        (KIMI, kimi, "ssmStateIndices"),
+    ):
+        _, t = upload(params)
+        with refused("PARAM_INVALID", "setup", "wrapper.empty-input", match="pass None"):
+            call(fla, t | {slot: t[slot][:0]})
+    tokens = [t[name] for name in ("query", "key", "value", "g", "beta")]
+    with refused("PARAM_INVALID", "setup", "wrapper.empty-input", match="initial_state"):
+        fla.chunk_kda_fwd(*tokens, None, initial_state=t["state"][:0])
+    nobody = {"cuSeqlens": ints(0), "ssmStateIndices": ints(), "numAcceptedTokens": ints()}
+    assert unwritten(kimi(fla, t | nobody)[0]).all()
+
+
 def test_what_is_not_modelled_is_refused_by_name(fla):
     _, t = upload(KIMI)
     with pytest.raises(npu.UnsupportedError, match="inplace_final_state"):

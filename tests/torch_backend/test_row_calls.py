@@ -187,6 +187,8 @@ def test_the_layouts_that_an_attention_residual_refuses():
     for prefix, bank in ((wide[:, 0, :32], ones(3, 2, 32)), (x, wide[..., :32])):
         with refused("PARAM_INVALID", "setup", "wrapper.contiguous-input"):
             residual(prefix, None, bank, 0)
+    with refused("PARAM_INVALID", "setup", "wrapper.empty-input", "addend"):
+        residual(x, x[:0], ones(3, 2, 32), 0)
     residual(x, pool[:3], pool[3:].view(3, 2, 32), 1)
     with refused("PARAM_INVALID", "setup", "wrapper.shared-storage", "addend"):
         residual(x, pool[:3], pool[3:].view(3, 2, 32), 1, block_write_idx=1)

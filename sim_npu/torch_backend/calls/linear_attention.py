@@ -1,7 +1,6 @@
 """What the calls of linear attention do beside their launch, which only PyTorch's side can see."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,9 +11,26 @@ from sim_npu.ops.linear_attention.switches import RAW
 from sim_npu.torch_backend.calls.bridge import copy_of, unsupported
 from sim_npu.torch_backend.calls.modes import in_earnest
 from sim_npu.torch_backend.calls.overloads import define
-from sim_npu.torch_backend.calls.refusals import POOL_LAYOUT, SHARED_STORAGE
+from sim_npu.torch_backend.calls.refusals import EMPTY_INPUT, POOL_LAYOUT, SHARED_STORAGE
 from sim_npu.torch_backend.calls.wrapping import on_host, require_elements
 from sim_npu.torch_backend.tensors import memory
+
+
+@in_earnest
+def _check_filled(call: str, a: SimpleNamespace, lengths: str = "") -> None:
+    """The gate takes an empty tensor for an absent one, but to the device it has a wrong shape.
+
+    Argument `lengths` has one entry more than there are requests. A batch may have none of those,
+    or no tokens, and its inputs are then rightly empty.
+    """
+    given = {name: x for name, x in vars(a).items() if memory.on_npu(x)}
+    tokens = next(iter(given.values()), None)
+    if tokens is None or not tokens.numel() or (lengths in given and given[lengths].numel() == 1):
+        return
+    for name, x in given.items():
+        if not x.numel():
+            problem = f"{call} {name}: expected elements, got shape {list(x.shape)}"
+            raise EMPTY_INPUT.error(problem, "To leave an input out, pass None.")
 
 
 @in_earnest
@@ -35,12 +51,14 @@ def _check_pool(call: str, a: SimpleNamespace, name: str, dense: int = 1) -> Non
 
 def _check_convolution(call: str, a: SimpleNamespace) -> None:
     require_elements(call, a, "x")
+    _check_filled(call, a, "query_start_loc")
     _check_pool(call, a, "conv_states" if "conv_states" in vars(a) else "conv_state")
 
 
 @in_earnest
 def _check_recurrent(call: str, a: SimpleNamespace) -> None:
     """Only the newer of its two kernels refuses an empty batch, or an input inside the pool."""
+    _check_filled(call, a, "actual_seq_lengths")
     _check_pool(call, a, "state")
     if not (any(map(vars(a).get, RAW)) or a.ssm_state_indices.ndim == 2):
         return
@@ -52,12 +70,25 @@ def _check_recurrent(call: str, a: SimpleNamespace) -> None:
             raise SHARED_STORAGE.error(f"{call} state: expected bytes of its own, got {name}'s")
 
 
+def _check_acl_recurrent(call: str, a: SimpleNamespace) -> None:
+    _check_filled(call, a)
+    _check_pool(call, a, "state")
+
+
+def _check_kimi(call: str, a: SimpleNamespace) -> None:
+    _check_filled(call, a, "cu_seqlens")
+    _check_pool(call, a, "initial_state", dense=2)
+
+
 CHECKS: dict[str, Callable[[str, SimpleNamespace], None]] = {
     "causal_conv1d_fn": _check_convolution,
     "causal_conv1d_update": _check_convolution,
     "recurrent_gated_delta_rule": _check_recurrent,
-    "npu_recurrent_gated_delta_rule": partial(_check_pool, name="state"),
-    "recurrent_kda": partial(_check_pool, name="initial_state", dense=2),
+    "npu_recurrent_gated_delta_rule": _check_acl_recurrent,
+    "recurrent_kda": _check_kimi,
+    "chunk_gated_delta_rule_fwd": _check_filled,
+    "npu_chunk_gated_delta_rule": _check_filled,
+    "chunk_kda_fwd": _check_filled,
 }
 """What comes before each launch."""
 

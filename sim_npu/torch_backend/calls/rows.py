@@ -70,6 +70,9 @@ def _check_bank(call: str, a: SimpleNamespace) -> None:
     others = [name for name in _RESIDUAL_INPUTS if name != "block_residual"]
     require_contiguous(call, a, *others)
     _require_dense_rows(call, a, "block_residual")
+    for name in others:  # The gate would take an empty one for an absent one.
+        if a.prefix_sum.numel() and vars(a)[name] is not None:
+            require_elements(call, a, name)
     if a.block_write_idx >= 0 and memory.on_npu(bank := a.block_residual) and bank.numel():
         for name in others:
             if memory.on_npu(x := vars(a)[name]) and memory.allocation(x) is memory.allocation(
