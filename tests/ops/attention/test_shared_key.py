@@ -160,6 +160,7 @@ def test_a_padded_token_spoils_only_its_own_row():
         ("oriBlockTable", (0, 1), PAGES, "paged.block-id", "sequence 0, position 171 is in"),
         ("cmpBlockTable", (1, 0), -1, "paged.block-id", "sequence 1, .* block -1"),
         ("cmpSparseIndices", (3, 0, 9), -1, "shared-key.unfetched-entry", "element 9 of row 3"),
+        ("cmpSparseIndices", ..., -1, "shared-key.unfetched-entry", "and 3 more rows"),
         ("cmpSparseIndices", (2, 0, 0), 9, "shared-key.unfetched-entry", "9 finished .* got 9"),
     ],
 )

@@ -133,7 +133,7 @@ class Entries(_List):
             problem = (
                 f"expected one of the row's {self.finished[token]} finished entries at "
                 f"{self._name(token, at)}, got {self.lists[token, at]}"
-                f"{more(wrong.any(axis=1).sum(), 'row')}"
+                f"{more(int(wrong.any(axis=1).sum()), 'row')}"
             )
             yield UNFETCHED.found(call, f"{call.label(self.slot)}: {problem}")
         yield from self.pool.check(self.batch.owner.repeat(self.counts), self.lists[used])
