@@ -38,7 +38,8 @@ UNBALANCED = Check(
     "The result is right, but may come slowly. Give both calls the same values.",
 )
 
-Fields = Mapping[str, int | str | np.ndarray | None]
+_Value = int | str | np.ndarray | None
+Fields = Mapping[str, _Value]
 """What a record is made from, by the names that messages use. Arrays hold lengths."""
 
 _ENTRY = np.dtype([("digest", "V8"), ("text", "S120")])
@@ -68,8 +69,13 @@ class Record:
         entries[: 1 + len(fields)] = [*map(_entry, (_SIGN.decode() + self.maker, *fields.values()))]
         return entries.view(np.int32)
 
-    def check(self, call: Call, slot: str, fields: Fields) -> Iterator[Hazard]:
-        """Compares the record in `slot` with the fields as they are now."""
+    def check(
+        self, call: Call, slot: str, fields: Fields, implied: Fields | None = None
+    ) -> Iterator[Hazard]:
+        """Compares the record in `slot` with the fields as they are now.
+
+        `implied` has the lengths that either call may leave out, because they fill their axis.
+        """
         label, words, due = call.label(slot), call.array(slot), self.words(fields)
         expected = f"{label}: expected the result of {self.maker}, but it"
         if poison := taint(call, slot, rows=1):
@@ -82,14 +88,18 @@ class Record:
             got = f"was {_text(mark)}" if mark["text"].startswith(_SIGN) else "was never filled"
             yield UNFILLED.found(call, f"{expected} {got}")
             return
-        changed = [each for each in zip(fields, made, now, strict=False) if each[1] != each[2]]
+        changed = [
+            (name, old, new)
+            for name, old, new in zip(fields, made, now, strict=False)
+            if old != new and not _is_spelled_out(old, new, (implied or {}).get(name))
+        ]
         for name, old, new in sorted(changed, key=lambda each: each[0] in self.weights)[:1]:
             now_has = "differs further on" if old["text"] == new["text"] else f"is {_text(new)}"
             problem = f"{label}: was made for {name} = {_text(old)}, but this call's {now_has}"
             yield (UNBALANCED if name in self.weights else STALE).found(call, problem)
 
 
-def _entry(value: int | str | np.ndarray | None) -> tuple[bytes, bytes]:
+def _entry(value: _Value) -> tuple[bytes, bytes]:
     if isinstance(value, np.ndarray):
         whole, shown = value.astype(np.int64).tobytes(), value.ravel()[:_SHOWN].tolist()
         text = f"{shown}" if value.size <= _SHOWN else f"{shown} and {value.size - _SHOWN} more"
@@ -97,6 +107,11 @@ def _entry(value: int | str | np.ndarray | None) -> tuple[bytes, bytes]:
         text = f"{value}"
         whole = text.encode()
     return hashlib.blake2b(whole, digest_size=8).digest(), text.encode()
+
+
+def _is_spelled_out(old: np.void, new: np.void, implied: _Value) -> bool:
+    """Whether one call gave what the other only implied."""
+    return {old.item(), new.item()} == {_entry(None), _entry(implied)}
 
 
 def _text(entry: np.void) -> str:

@@ -206,6 +206,19 @@ def test_stale_metadata(changes, severity, text):
         check(SELECTED, planned(sample(SELECTED), **changes))
 
 
+def test_query_lengths_that_fill_their_axis_may_be_given_to_one_call_alone():
+    full, short = sample(WINDOW), sample(WINDOW, q_lengths=[1, 2])
+    maker = Metadata(num_heads_q=16, ori_win_left=127, has_cmp_kv=False)
+    (bare,) = testing.launch(maker, {"sequsedKv": full["sequsedKv"]})
+    check(WINDOW, full | {"metadata": bare})
+    with found("metadata.stale", match="seqused_q = None"):
+        check(WINDOW, short | {"metadata": bare})
+    del full["sequsedQ"]
+    check(WINDOW, full)
+    with found("metadata.stale", match=r"seqused_q = \[1, 2]"):
+        check(WINDOW, full | {"metadata": short["metadata"]})
+
+
 def test_metadata_tells_long_batches_apart_by_their_last_request():
     inputs = sample(SELECTED, lengths=[0] * 1100 + [9, 9], q_lengths=[0] * 1100 + [1, 2])
     check(SELECTED, planned(inputs, batch_size=7))

@@ -155,7 +155,8 @@ class SparseAttnSharedkv(SharedKey):
         fields = dict(self.fields(lengths_of(call), plan["batch"], plan["heads"], top_k))
         if _lists_slots(call):  # The lists are the work, so engines plan with their lengths.
             del fields["seqused_kv"]
-        yield from RECORD.check(call, "metadata", fields)
+        implied = {"seqused_q": np.full(plan["batch"], plan["tokens"])}
+        yield from RECORD.check(call, "metadata", fields, implied)
         if _SLOTS in call and _ENTRIES in call:
             yield IGNORED_SLOTS.found(call, f"{call.label(_SLOTS)}: is not read")
         for source in self._sources(call, Batch.of(call, plan["tokens"])):

@@ -110,7 +110,9 @@ class QuantLightningIndexerV2(Indexer, ByEntry):
     def _check_lengths(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         yield from self._check_counts(call, plan)
         lengths = {slot: call.array(slot) for slot in self._counts if slot in call}
-        yield from RECORD.check(call, "metadata", self._fields(plan["heads"], lengths))
+        queries, keys = (np.full(spans.batch, spans.rows) for spans in self._spans(plan))
+        implied = {"query lengths": queries, "key lengths": keys}
+        yield from RECORD.check(call, "metadata", self._fields(plan["heads"], lengths), implied)
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         requests = self.requests(call, plan)

@@ -89,6 +89,15 @@ def test_stale_metadata_is_found(mode, lengths, options, words):
         testing.launch(params, inputs)
 
 
+def test_lengths_that_fill_their_axes_may_be_given_to_the_metadata_alone():
+    params = Entries(**Entries.modes["batched"])
+    full, short = (testing.make_inputs(params, lengths=(300, n)) for n in (300, 40))
+    del full["sequsedQ"], full["sequsedK"]
+    check(params, full)
+    with found("metadata.stale", match="key lengths"):
+        check(params, full | {"metadata": short["metadata"]})
+
+
 def test_hints_do_not_make_metadata_stale():
     inputs = testing.make_inputs(params := Entries(topk=128))
     check(params, with_metadata(params, inputs, batch_size=9, max_seqlen_q=5, max_seqlen_k=-1))
