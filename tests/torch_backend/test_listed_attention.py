@@ -1,6 +1,7 @@
 """Shared-key and block-sparse attention as engines call them: on views of pools, and in graphs."""
 
 import importlib
+import tracemalloc
 
 import pytest
 
@@ -56,6 +57,20 @@ def test_caches_with_gaps_between_their_pages(gap):
     out, lse = attend(t | {"metadata": planned(t)})
     agree(SHARED, arrays, out)
     assert not unwritten(out).any() and (lse.shape, lse.dtype) == ((0,), torch.float32)
+
+
+def test_a_pool_that_starts_at_an_odd_address_is_not_copied_whole():
+    arrays, t = upload(SHARED)
+    page, pages = t["oriKv"][0], 512
+    pool = page.new_empty(8 + pages * page.numel())[8:].view(pages, *page.shape)
+    pool[: len(t["oriKv"])] = t["oriKv"]
+    tracemalloc.start()
+    try:
+        out = attend(t | {"oriKv": pool})[0].cpu()
+        assert tracemalloc.get_traced_memory()[1] < pool.nbytes / 2
+    finally:
+        tracemalloc.stop()
+    agree(SHARED, arrays, out)
 
 
 def test_a_replay_reads_lengths_afresh_and_finds_metadata_that_was_not_refilled():

@@ -8,10 +8,12 @@ import numpy as np
 from sim_npu.errors import Hazard
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits
+from sim_npu.kernels.core.bits import ALIGNMENT
 from sim_npu.ops.cache.slots import STALE, UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, uninitialised
 from sim_npu.ops.define.rows import padded
+from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.buffer import bucket
 from sim_npu.tensor.footprint import Footprint
 from sim_npu.tensor.shadow import Mark
@@ -95,7 +97,11 @@ class Pool:
     def step(self) -> int:
         """The distance between pages, in pages, or 0 if a kernel cannot read them in place."""
         buffer = self.call.buffer(self.slot)
-        return buffer.step if isinstance(buffer, SpacedBuffer) else 1
+        if isinstance(buffer, SpacedBuffer):
+            return buffer.step
+        return (
+            0 if isinstance(buffer, BorrowedBuffer) and buffer.memory.ctypes.data % ALIGNMENT else 1
+        )
 
     @cached_property
     def _whole(self) -> Bits:
