@@ -44,8 +44,9 @@ def test_clipped_swiglu_by_hand():
 def test_clipped_swiglu_along_another_axis():
     inputs = {"x": draw(np.random.default_rng(0), (3, 4, 6), np.float32, 5)}
     check(ops.ClippedSwiGlu(dim=1, interleaved=False), inputs)
+    check(ops.ClippedSwiGlu(dim=1), inputs)
     with pytest.raises(npu.UnsupportedError, match=r"last axis.*dim=1"):
-        check(ops.ClippedSwiGlu(dim=1), inputs)
+        check(ops.ClippedSwiGlu(dim=1), inputs | {"groupIndex": np.array([3])})
 
 
 @pytest.mark.parametrize(("dtype", "twice"), [("float16", True), ("bfloat16", False)])

@@ -61,8 +61,7 @@ class ClippedSwiGlu(SwiGlu):
     @property
     def rules(self) -> Rules:
         def inner_axis(call: Call) -> str | None:
-            is_plain = not (self.interleaved or "groupIndex" in call)
-            return f"dim={self.dim}" if self.axes(call)["rest"] and not is_plain else None
+            return f"dim={self.dim}" if self.axes(call)["rest"] and "groupIndex" in call else None
 
-        text = "along the last axis, if it is interleaved or has groups"
+        text = "along the last axis, if it has groups"
         return [only(f"{self.prefix}.modelled-axis", text, inner_axis)]
