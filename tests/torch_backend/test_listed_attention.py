@@ -65,11 +65,10 @@ def test_a_pool_that_starts_at_an_odd_address_is_not_copied_whole():
     pool = page.new_empty(8 + pages * page.numel())[8:].view(pages, *page.shape)
     pool[: len(t["oriKv"])] = t["oriKv"]
     tracemalloc.start()
-    try:
-        out = attend(t | {"oriKv": pool})[0].cpu()
-        assert tracemalloc.get_traced_memory()[1] < pool.nbytes / 2
-    finally:
-        tracemalloc.stop()
+    out, _ = attend(t | {"oriKv": pool})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < pool.nbytes / 2
     agree(SHARED, arrays, out)
 
 

@@ -99,9 +99,8 @@ class Pool:
         buffer = self.call.buffer(self.slot)
         if isinstance(buffer, SpacedBuffer):
             return buffer.step
-        return (
-            0 if isinstance(buffer, BorrowedBuffer) and buffer.memory.ctypes.data % ALIGNMENT else 1
-        )
+        misaligned = isinstance(buffer, BorrowedBuffer) and buffer.memory.ctypes.data % ALIGNMENT
+        return 0 if misaligned else 1
 
     @cached_property
     def _whole(self) -> Bits:
