@@ -64,6 +64,14 @@ def test_what_the_forked_scatter_leaves_unchecked(indices, rows, rule):
         C.npu_scatter_nd_update_sk(ones(3, 4, 8), ints(indices), ones(*rows))
 
 
+def test_a_stray_coordinate_lands_where_the_forked_scatter_folds_it(device):
+    device.sanitizer.mode = "warn"
+    pool = 0 * ones(4, 4, 8)
+    C.npu_scatter_nd_update_sk(pool[:3], ints([[2, -1], [0, 5], [2, 4]]), ones(3, 8))
+    assert pool[..., 0].nonzero().tolist() == [[1, 1], [1, 3]]
+    assert [finding.rule for finding in device.findings] == ["scatter-nd.index-range"]
+
+
 def test_the_forked_scatter_takes_equal_repeats_and_any_negative_row():
     var, indices, rows = 0 * ones(3, 4, 1, 8), ints([[2, 1], [-7, 2], [2, 1]]), ones(4, 1, 1, 8)
     C.npu_scatter_nd_update_sk(var, indices, rows)

@@ -76,6 +76,10 @@ class ScatterNdUpdate(Declared):
         last = [-1, *(extent - 1 for extent in extents[1:])]
         return (indices == -1).all(axis=1) | (indices == last).all(axis=1)
 
+    def _targets(self, call: Call) -> np.ndarray:
+        """The slice that each row is written to, unless that is outside var."""
+        return _places(call)[1]
+
     def _clashes(self, call: Call, pairs: np.ndarray) -> np.ndarray:
         """Those of these pairs of rows with one place whose order may matter."""
         return pairs
@@ -100,7 +104,7 @@ class ScatterNdUpdate(Declared):
             yield REPEATED_INDEX.found(call, f"{label}: {problem}{more(len(pairs), 'row')}")
 
     def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> Writes:
-        var, (_, places), updates = call["var"], _places(call), _updates(call)
+        var, places, updates = call["var"], self._targets(call), _updates(call)
         width = updates.shape[1]
         # With one slice a block there is no layout to remember: the caller may be writing either.
         slices = Cache("varOut", var.numel // width, 1, width, var.dtype.numpy, nz=False)
@@ -146,8 +150,10 @@ class ScatterNdUpdateSk(ScatterNdUpdate):
     ]
 
     def _is_padding(self, indices: np.ndarray, extents: tuple[int, ...]) -> np.ndarray:
-        steps = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
-        return indices.astype(float) @ steps < 0
+        return _folded(indices, extents) < 0
+
+    def _targets(self, call: Call) -> np.ndarray:
+        return _folded(call.array("indices"), call["var"].shape[: call.dim("indices", 1)])
 
     def _clashes(self, call: Call, pairs: np.ndarray) -> np.ndarray:
         rows = _updates(call).view(np.uint8)
@@ -161,6 +167,12 @@ class ScatterNdUpdateSk(ScatterNdUpdate):
             yield UPDATE_SHAPE.found(call, f"{call.label('updates')}: {problem}")
         else:
             yield from super().sanitize(call, plan)
+
+
+def _folded(indices: np.ndarray, extents: tuple[int, ...]) -> np.ndarray:
+    """Each row as one number, which stops just outside the slices so that it cannot overflow."""
+    steps = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
+    return (indices.astype(float) @ steps).clip(-1, math.prod(extents)).astype(np.int64)
 
 
 def _updates(call: Call) -> np.ndarray:
