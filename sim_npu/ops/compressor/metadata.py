@@ -8,15 +8,8 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
-from sim_npu.ops.attention.sparse.lengths import MAX, Spans, check_between
-from sim_npu.ops.compressor.steps import (
-    BAD_LENGTH,
-    Runs,
-    Step,
-    most_entries,
-    running_totals,
-    sample_step,
-)
+from sim_npu.ops.attention.lengths import MAX, Spans, check_between, running_totals
+from sim_npu.ops.compressor.steps import BAD_LENGTH, Runs, Step, most_entries, sample_step
 from sim_npu.ops.define import FLOATS, Declared, Require, Rules, T, Tensors, TorchCall, register
 from sim_npu.ops.define.params import Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, taint

@@ -9,17 +9,10 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
-from sim_npu.ops.attention.sparse.lengths import Spans, check_between
+from sim_npu.ops.attention.lengths import Spans, check_between, running_totals
 from sim_npu.ops.cache.slots import REPEATED_SLOT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table, ranks_within
-from sim_npu.ops.compressor.steps import (
-    BAD_LENGTH,
-    Runs,
-    Step,
-    most_entries,
-    running_totals,
-    sample_step,
-)
+from sim_npu.ops.compressor.steps import BAD_LENGTH, Runs, Step, most_entries, sample_step
 from sim_npu.ops.define import Declared, Require, Rules, Shapes, T, Tensors, Work
 from sim_npu.ops.define.params import Float, Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, more, uninitialised

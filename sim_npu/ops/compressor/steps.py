@@ -88,10 +88,6 @@ def sample_step(size: SimpleNamespace, ratio: int) -> Step:
     return Step(ends - counts, counts, ratio)
 
 
-def running_totals(counts: np.ndarray) -> np.ndarray:
-    return np.pad(counts.cumsum(dtype=np.int32), (1, 0))
-
-
 def most_entries(tokens: int, requests: int, ratio: int) -> int:
     """How many entries so many packed tokens may finish, as the host reckons it."""
     return min(tokens, tokens // ratio + requests)

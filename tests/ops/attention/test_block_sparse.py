@@ -51,7 +51,7 @@ def test_layers_that_choose_other_blocks_share_their_metadata():
         ("sparseBlockCount", (0, 1), -1, "block-sparse.choice", "got -1"),
         ("sparseBlockCount", (1, 3), 2, "block-sparse.choice", r"a block at \[1, 3, 1], got -1"),
         ("blockTable", (0, 5), 8, "paged.block-id", "sequence 0, position 640"),
-        ("cuSeqlensQ", 2, 2**32 + 4, "attention.device-length", "at most 4"),
+        ("cuSeqlensQ", 2, 2**32 + 4, "attention.device-length", "expected 2 to 4"),
         ("cuSeqlensQ", 1, 1, "metadata.stale", r"cu_seqlens_q = \[0, 2, 4]"),
         ("sequsedKv", 1, 39, "metadata.stale", r"seqused_kv = \[700, 40]"),
     ],

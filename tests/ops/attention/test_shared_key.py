@@ -151,10 +151,10 @@ def test_a_padded_token_spoils_only_its_own_row():
 @pytest.mark.parametrize(
     ("slot", "at", "value", "rule", "text"),
     [
-        ("cuSeqlensQ", 0, 1, "attention.device-length", "at most 0 at position 0, got 1"),
-        ("cuSeqlensQ", 2, 1, "attention.device-length", "at least 2 at position 2, got 1"),
-        ("cuSeqlensQ", 2, 5, "attention.device-length", "at most 4 at position 2, got 5"),
-        ("sequsedKv", 1, -1, "attention.device-length", "at least 0 at position 1, got -1"),
+        ("cuSeqlensQ", 0, 1, "attention.device-length", "position 0 is 1, expected 0"),
+        ("cuSeqlensQ", 2, 1, "attention.device-length", "position 2 is 1, expected 2 to 4"),
+        ("cuSeqlensQ", 2, 5, "attention.device-length", "position 2 is 5, expected 2 to 4"),
+        ("sequsedKv", 1, -1, "attention.device-length", "position 1 is -1, expected 0 or more"),
         ("sequsedKv", 0, 385, "paged.table-width", "position 384 is read, but 3 blocks"),
         ("sequsedKv", 0, 2**31 - 1, "paged.table-width", "position 2147483646 is read"),
         ("oriBlockTable", (0, 1), PAGES, "paged.block-id", "sequence 0, position 171 is in"),

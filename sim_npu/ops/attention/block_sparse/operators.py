@@ -8,6 +8,7 @@ import numpy as np
 from sim_npu.errors import Hazard
 from sim_npu.gate import Call, Rule, Sizes
 from sim_npu.ops.attention.block_sparse.chosen import BAD_CHOICE, BLOCK, BLOCKS, COUNTS, Chosen
+from sim_npu.ops.attention.lengths import running_totals
 from sim_npu.ops.attention.listed import pool
 from sim_npu.ops.attention.listed.batch import (
     BAD_LENGTH,
@@ -84,7 +85,7 @@ class _BlockSparse(Declared):
         """Each token has its own block, and others that are earlier, in rising order."""
         keys = samples.lengths_array(size.lengths, "lengths")
         queries = samples.lengths_array(size.q_lengths, "q_lengths", len(keys))
-        offsets = np.append(0, queries.cumsum())
+        offsets = running_totals(queries).astype(np.int64)
         own = Batch(offsets[:-1], queries, keys).position // BLOCK
         blocks = samples.draw(rng, (heads, len(own), size.top_k), np.int32, (-1, -1))
         for head, row in np.argwhere(np.broadcast_to(own >= 0, blocks.shape[:2])):

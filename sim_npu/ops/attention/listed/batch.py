@@ -9,8 +9,8 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
+from sim_npu.ops.attention.lengths import Spans, check_between
 from sim_npu.ops.cache.tables import ranks_within
-from sim_npu.ops.define.poison import check_indices
 from sim_npu.ops.define.protocol import Arrays, Rows, Taint, Write
 from sim_npu.ops.define.rows import written
 
@@ -28,19 +28,14 @@ def lengths_of(call: Call) -> Arrays:
     return {slot: call.array(slot) for slot in (KEY_LENGTHS, OFFSETS, Q_LENGTHS) if slot in call}
 
 
+def _spans(call: Call, rows: int) -> Spans:
+    return Spans(call.dim(KEY_LENGTHS, 0), rows, OFFSETS, Q_LENGTHS, from_zero=True)
+
+
 def check_lengths(call: Call, rows: int) -> Iterator[Hazard]:
     """`rows` is the extent of the query's axis of tokens."""
-    for slot, given in lengths_of(call).items():
-        yield from check_indices(call, slot)
-        values = given.astype(np.int64)
-        least, most = np.zeros_like(values), np.full_like(values, rows)
-        if slot == OFFSETS:
-            least[1:], most[0] = values[:-1], 0
-        wrong = (values < least) | (values > most) & (slot != KEY_LENGTHS)
-        for at in np.flatnonzero(wrong)[:1]:
-            bound = f"at least {least[at]}" if values[at] < least[at] else f"at most {most[at]}"
-            problem = f"expected {bound} at position {at}, got {values[at]}"
-            yield BAD_LENGTH.found(call, f"{call.label(slot)}: {problem}")
+    yield from check_between(call, BAD_LENGTH, KEY_LENGTHS, 0)
+    yield from _spans(call, rows).check(call, BAD_LENGTH)
 
 
 @dataclass(frozen=True)
@@ -55,12 +50,8 @@ class Batch:
     @classmethod
     def of(cls, call: Call, rows: int) -> "Batch":
         """From lengths that `check_lengths` has passed. Without offsets, each has `rows` rows."""
-        keys = call.array(KEY_LENGTHS).astype(np.int64)
-        if OFFSETS in call:
-            offsets = call.array(OFFSETS).astype(np.int64)
-            return cls(offsets[:-1], offsets[1:] - offsets[:-1], keys)
-        queries = call.array(Q_LENGTHS) if Q_LENGTHS in call else np.full(len(keys), rows)
-        return cls(np.arange(len(keys)) * rows, queries.astype(np.int64), keys)
+        spans, keys = _spans(call, rows), call.array(KEY_LENGTHS).astype(np.int64)
+        return cls(spans.firsts(call), spans.used(call), keys)
 
     @cached_property
     def owner(self) -> np.ndarray:

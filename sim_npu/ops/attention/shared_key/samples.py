@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from sim_npu.ops.attention.lengths import running_totals
 from sim_npu.ops.attention.listed.batch import KEY_LENGTHS, OFFSETS, Q_LENGTHS, Batch
 from sim_npu.ops.attention.sequences import query_spread
 from sim_npu.ops.attention.shared_key.schedule import RECORD, WIDTH, SharedKey
@@ -89,7 +90,7 @@ def reference(op: SharedKey, inputs: Arrays, scale: float) -> list[np.ndarray]:
     owned = np.ones(q.shape[:-2], bool)
     if offsets is None:
         counts = inputs.get(Q_LENGTHS, np.full(len(q), q.shape[1]))
-        owned, offsets = np.arange(q.shape[1]) < counts[:, None], np.append(0, counts.cumsum())
+        owned, offsets = np.arange(q.shape[1]) < counts[:, None], running_totals(counts)
     packed = shared_key_attention(
         q[owned],
         offsets,

@@ -7,6 +7,7 @@ import numpy as np
 
 from sim_npu.errors import Hazard
 from sim_npu.gate import Call, Sizes
+from sim_npu.ops.attention.lengths import running_totals
 from sim_npu.ops.attention.listed.batch import KEY_LENGTHS, OFFSETS, Q_LENGTHS, lengths_of
 from sim_npu.ops.attention.metadata import METADATA, Fields, Record
 from sim_npu.ops.define import Declared, Require, Rules, T, TorchCall, register
@@ -77,7 +78,7 @@ class SharedKey(Declared):
         keys = lengths_array(size.lengths, "lengths")
         queries = lengths_array(size.q_lengths, "q_lengths", len(keys))
         if self.layout_q == "TND":
-            return {KEY_LENGTHS: keys, OFFSETS: np.append(0, queries.cumsum()).astype(np.int32)}
+            return {KEY_LENGTHS: keys, OFFSETS: running_totals(queries)}
         return {KEY_LENGTHS: keys, Q_LENGTHS: queries}
 
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from sim_npu.errors import Hazard
 from sim_npu.gate import Call, Sizes
+from sim_npu.ops.attention.lengths import MAX, Spans, check_between, running_totals
 from sim_npu.ops.attention.metadata import Fields, Record
 from sim_npu.ops.attention.sparse.layouts import BAD_LENGTH, Masked, sample_lengths
-from sim_npu.ops.attention.sparse.lengths import MAX, Spans, check_between
 from sim_npu.ops.define import Require, Rules, T, Tensors
 from sim_npu.ops.define.params import Bool, Int, param
 from sim_npu.ops.define.protocol import Arrays
@@ -109,7 +109,7 @@ class ByEntry(Masked):
         counts = sample_lengths(size)
         arrays = {"sequsedK": counts[1]}
         for (totals, used), layout, each in zip(_SIDES, self._layouts, counts, strict=True):
-            arrays |= {totals: np.pad(each.cumsum(), (1, 0))} if layout == "TND" else {used: each}
+            arrays |= {totals: running_totals(each)} if layout == "TND" else {used: each}
         if self.cmp_ratio > 1 and self._causal:
             arrays[RESIDUAL] = draw(rng, counts[1].shape, np.int32, (0, self.cmp_ratio - 1))
         if self.enable_dcp:  # The next token would be this rank's.

@@ -9,7 +9,7 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
-from sim_npu.ops.attention.sparse.lengths import MAX, Spans
+from sim_npu.ops.attention.lengths import MAX, Spans
 from sim_npu.ops.attention.sparse.requests import Requests, query_rows
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table

@@ -7,6 +7,7 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes, Stage
+from sim_npu.ops.attention.lengths import check_between
 from sim_npu.ops.attention.sparse.layouts import (
     BAD_LENGTH,
     CHECKS,
@@ -14,7 +15,6 @@ from sim_npu.ops.attention.sparse.layouts import (
     Q_LENGTHS,
     Masked,
 )
-from sim_npu.ops.attention.sparse.lengths import check_between
 from sim_npu.ops.attention.sparse.ranking import HEADS, WIDTH, Indexer, Ranking
 from sim_npu.ops.attention.sparse.requests import Requests, query_rows
 from sim_npu.ops.define import Require, Rules, T, Tensors, TorchCall, register

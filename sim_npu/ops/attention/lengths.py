@@ -54,6 +54,11 @@ class Spans:
         yield from check_between(call, check, self.counts, 0, self._room(call), active)
 
 
+def running_totals(counts: np.ndarray) -> np.ndarray:
+    """With a leading 0."""
+    return np.pad(counts.cumsum(dtype=np.int32), (1, 0))
+
+
 def check_between(
     call: Call,
     check: Check,
