@@ -22,7 +22,7 @@ POISONED_KEY = Check(
 
 def more(count: int, noun: str = "sequence") -> str:
     """The tail of a message that names only the first of `count` offenders."""
-    return f" (and {count - 1} more {noun}{'s' * (count > 2)})" if count > 1 else ""
+    return f" (and {count - 1} more {noun}{'s' if count > 2 else ''})" if count > 1 else ""
 
 
 def taint(call: Call, *slots: str, rows: int | None = None) -> Taint | None:
@@ -41,6 +41,12 @@ def taint(call: Call, *slots: str, rows: int | None = None) -> Taint | None:
             origin = buffer.shadow.origin
             found = Taint(poisoned, origin) if found is None else found.join(poisoned)
     return found
+
+
+def joined(*taints: Taint | None) -> Taint | None:
+    """The rows that hold poison in any of these."""
+    found = [each for each in taints if each and each.rows.any()]
+    return found[0].join(np.any([each.rows for each in found], axis=0)) if found else None
 
 
 def passed_on(call: Call, inputs: Sequence[str], writes: Writes) -> dict[str, list[Taint]]:

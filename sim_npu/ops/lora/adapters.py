@@ -15,7 +15,7 @@ from sim_npu.gate import Call, Signature, Sizes
 from sim_npu.gate.axes import pattern
 from sim_npu.kernels import Bits
 from sim_npu.ops.define import Arrays, Declared, Require, T, Tensors
-from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more, taint
+from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, joined, more, taint
 from sim_npu.ops.define.protocol import Cost, Taint
 from sim_npu.ops.define.rows import map_rows
 from sim_npu.ops.define.slots import Choice
@@ -184,7 +184,3 @@ def product_taint(call: Call, rows: np.ndarray, adapters: np.ndarray) -> Taint |
 
 def picked(poison: Taint | None, at: np.ndarray) -> Taint | None:
     return Taint(poison.rows[at], poison.origin) if poison and poison.rows[at].any() else None
-
-
-def joined(first: Taint | None, second: Taint | None) -> Taint | None:
-    return first.join(second.rows) if first and second else first or second

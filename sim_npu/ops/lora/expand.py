@@ -21,13 +21,12 @@ from sim_npu.ops.define import (
     register,
 )
 from sim_npu.ops.define.params import Int, param
-from sim_npu.ops.define.poison import taint
+from sim_npu.ops.define.poison import joined, taint
 from sim_npu.ops.define.protocol import Rows
 from sim_npu.ops.lora.adapters import (
     WEIGHT_RANK,
     Adapters,
     by_adapter,
-    joined,
     picked,
     product_taint,
     stack,

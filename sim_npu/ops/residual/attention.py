@@ -9,6 +9,7 @@ from sim_npu.kernels import residual as kernels
 from sim_npu.ops.cache.slots import Cache
 from sim_npu.ops.define import Declared, Require, Shapes, T, Tensors, Work, register
 from sim_npu.ops.define.params import Bool, Float, Int, param
+from sim_npu.ops.define.poison import joined
 from sim_npu.ops.define.protocol import Arrays, Cost, Rows, Taint, Write, Writes
 from sim_npu.ops.define.rows import map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS
@@ -111,8 +112,8 @@ class AttnRes(Declared):
         if used.size:
             of_bank = (bank.taint(call, block) for block in used.T)
             of_weights = row_taint(call, grid, **dict.fromkeys(_SCORING, ()))
-            of_mixture = _joined(of_raw, *of_bank, of_weights)
-        return [_joined(of_mixture, row_taint(call, grid, **{_GAIN: ()})), of_raw, of_mixture]
+            of_mixture = joined(of_raw, *of_bank, of_weights)
+        return [joined(of_mixture, row_taint(call, grid, **{_GAIN: ()})), of_raw, of_mixture]
 
     def cost(self, call: Call, plan: Sizes) -> Cost:
         rows = 1 + ("addend" in call) + self._blocks + len(self.outputs)
@@ -134,8 +135,3 @@ class AttnRes(Declared):
             self.mix,
         )
         return results + [mixture] * self.return_materialized + [bank] * (self.block_write_idx >= 0)
-
-
-def _joined(*taints: Taint | None) -> Taint | None:
-    found = [each for each in taints if each and each.rows.any()]
-    return found[0].join(np.any([each.rows for each in found], axis=0)) if found else None
