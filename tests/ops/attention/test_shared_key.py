@@ -151,15 +151,16 @@ def test_a_padded_token_spoils_only_its_own_row():
 @pytest.mark.parametrize(
     ("slot", "at", "value", "rule", "text"),
     [
-        ("cuSeqlensQ", 0, 1, "attention.device-length", "at most 0 at position 0, got 1"),
-        ("cuSeqlensQ", 2, 1, "attention.device-length", "at least 2 at position 2, got 1"),
-        ("cuSeqlensQ", 2, 5, "attention.device-length", "at most 4 at position 2, got 5"),
-        ("sequsedKv", 1, -1, "attention.device-length", "at least 0 at position 1, got -1"),
+        ("cuSeqlensQ", 0, 1, "attention.device-length", "position 0 is 1, expected 0"),
+        ("cuSeqlensQ", 2, 1, "attention.device-length", "position 2 is 1, expected 2 to 4"),
+        ("cuSeqlensQ", 2, 5, "attention.device-length", "position 2 is 5, expected 2 to 4"),
+        ("sequsedKv", 1, -1, "attention.device-length", "position 1 is -1, expected 0 or more"),
         ("sequsedKv", 0, 385, "paged.table-width", "position 384 is read, but 3 blocks"),
         ("sequsedKv", 0, 2**31 - 1, "paged.table-width", "position 2147483646 is read"),
         ("oriBlockTable", (0, 1), PAGES, "paged.block-id", "sequence 0, position 171 is in"),
         ("cmpBlockTable", (1, 0), -1, "paged.block-id", "sequence 1, .* block -1"),
         ("cmpSparseIndices", (3, 0, 9), -1, "shared-key.unfetched-entry", "element 9 of row 3"),
+        ("cmpSparseIndices", ..., -1, "shared-key.unfetched-entry", "and 3 more rows"),
         ("cmpSparseIndices", (2, 0, 0), 9, "shared-key.unfetched-entry", "9 finished .* got 9"),
     ],
 )
@@ -203,6 +204,19 @@ def test_whatever_is_read_must_have_been_written():
 def test_stale_metadata(changes, severity, text):
     with found("metadata.stale" if severity == "error" else "metadata.unbalanced", severity, text):
         check(SELECTED, planned(sample(SELECTED), **changes))
+
+
+def test_query_lengths_that_fill_their_axis_may_be_given_to_one_call_alone():
+    full, short = sample(WINDOW), sample(WINDOW, q_lengths=[1, 2])
+    maker = Metadata(num_heads_q=16, ori_win_left=127, has_cmp_kv=False)
+    (bare,) = testing.launch(maker, {"sequsedKv": full["sequsedKv"]})
+    check(WINDOW, full | {"metadata": bare})
+    with found("metadata.stale", match="seqused_q = None"):
+        check(WINDOW, short | {"metadata": bare})
+    del full["sequsedQ"]
+    check(WINDOW, full)
+    with found("metadata.stale", match=r"seqused_q = \[1, 2]"):
+        check(WINDOW, full | {"metadata": short["metadata"]})
 
 
 def test_metadata_tells_long_batches_apart_by_their_last_request():

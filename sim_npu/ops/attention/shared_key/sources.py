@@ -85,9 +85,10 @@ class _List:
         return values
 
     def listed(self, tokens: np.ndarray) -> Listed:
-        """For groups of one token."""
+        """For groups of one token. Memory gives rows sooner in their own order."""
         stop = self.counts[tokens]
-        values = self.lists[tokens[:, 0]]
+        values = np.where(self._leading(stop[:, 0]), self.lists[tokens[:, 0]], 2**31 - 1)
+        values.sort()
         keys, rows = self.pool.operand(self._slots(tokens, values))
         return Listed(keys, None, rows, 0 * stop, stop, LONG)
 
@@ -132,7 +133,7 @@ class Entries(_List):
             problem = (
                 f"expected one of the row's {self.finished[token]} finished entries at "
                 f"{self._name(token, at)}, got {self.lists[token, at]}"
-                f"{more(wrong.any(axis=1).sum(), 'row')}"
+                f"{more(int(wrong.any(axis=1).sum()), 'row')}"
             )
             yield UNFETCHED.found(call, f"{call.label(self.slot)}: {problem}")
         yield from self.pool.check(self.batch.owner.repeat(self.counts), self.lists[used])
