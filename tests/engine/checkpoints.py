@@ -34,12 +34,12 @@ def _input_peaks(model):
     return peaks
 
 
-def quantise(model, folder):
+def quantise(model, folder, dynamic=_DYNAMIC):
     """W8A8 as ModelSlim saves it: calibrated activations in attention, dynamic ones elsewhere."""
     weights, peaks = load_file(folder / "model.safetensors"), _input_peaks(model)
     kinds = dict.fromkeys(weights, "FLOAT")
     for name in [name.removesuffix(".weight") for name in weights]:
-        if not name.endswith(_STATIC + _DYNAMIC):
+        if not name.endswith(_STATIC + dynamic):
             continue
         weight = weights[f"{name}.weight"].float()
         scale = (weight.abs().amax(1, keepdim=True) / 127).bfloat16()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.engine import checkpoints, models, runs
 from tests.engine.runs import assert_rounding, errors
@@ -32,6 +32,8 @@ CONFIG |= {"rope_theta": 10000, "compress_rope_theta": 160000, "tie_word_embeddi
 CONFIG |= {"architectures": ["DeepseekV4ForCausalLM"], "bos_token_id": 0, "eos_token_id": 1}
 SELECTIVE = 2052
 """The first position for which the indexer leaves an entry out."""
+ENGINE = {"max_num_batched_tokens": 190, "num_gpu_blocks_override": 512, "max_model_len": 3072}
+REQUESTS = [runs.request(n, text=n, prompt_logprobs=0, max_tokens=16) for n in (3, 120, 290)]
 
 PUBLISHED = {
     "compressor.indexer.scorer.": "indexer.",
@@ -69,15 +71,15 @@ def drawn(name, shape):
     return values if name.endswith(("weight", "proj")) else values.float()
 
 
-def save(folder):
+def save(folder, **changes):
     torch.manual_seed(3)
-    config = transformers.DeepseekV4Config(**CONFIG, use_cache=False)
+    config = transformers.DeepseekV4Config(**CONFIG | changes, use_cache=False)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     weights = {name: drawn(name, x.shape) for name, x in model.state_dict().items()}
     model.load_state_dict(weights)
     parts = checkpoints.published(weights, PUBLISHED, ("w1", "w3", "w2"))
     save_file(parts, folder / "model.safetensors")
-    described = CONFIG | {"model_type": "deepseek_v4", "dtype": "bfloat16"}
+    described = CONFIG | changes | {"model_type": "deepseek_v4", "dtype": "bfloat16"}
     (folder / "config.json").write_text(json.dumps(described))
     return model
 
@@ -88,8 +90,7 @@ def test_every_log_probability(tmp_path, mode):
     model = save(tmp_path)
     lengths = 3, 125, 2900 if mode == "eager" else 290
     requests = [runs.request(length, text=length, prompt_logprobs=0) for length in lengths]
-    engine = {"max_num_batched_tokens": 190, "num_gpu_blocks_override": 512, "max_model_len": 3072}
-    run = runs.served(tmp_path, requests, enforce_eager=mode == "eager", **engine)
+    run = runs.served(tmp_path, requests, enforce_eager=mode == "eager", **ENGINE)
     runs.assert_findings(run.output)
     found = [errors(model, result) for result in run.results]
     assert_rounding(np.concatenate([each[-8:] for each in found]), slack=2)  # There are few.
@@ -98,3 +99,45 @@ def test_every_log_probability(tmp_path, mode):
         assert_rounding(span)
     if mode == "eager":
         assert_rounding(selective, slack=2)  # Only the plug-in quantises the indexer.
+
+
+def test_quantised_on_two_devices(tmp_path):
+    """W8A8, as for an A2: experts, queries and keys in int8, with a scale for each row."""
+    model = save(tmp_path, num_attention_heads=8)
+    checkpoints.quantise(model, tmp_path, dynamic=("wq_a", "wq_b", "attn.wkv", "w1", "w2", "w3"))
+    engine = {"tensor_parallel_size": 2, "enable_expert_parallel": True, "quantization": "ascend"}
+    run = runs.served(tmp_path, REQUESTS, flags=["--devices=2"], **ENGINE | engine)
+    runs.assert_findings(run.output)
+    for result in run.results[1:]:
+        assert_rounding(errors(model, result), slack=2)
+
+
+def add_draft_layer(model, folder):
+    """It guesses from the last token's embedding, made so large that it is right at times."""
+    weights, config = load_file(folder / "model.safetensors"), folder / "config.json"
+    for embedding in (weights["embed.weight"], model.model.embed_tokens.weight.data):
+        embedding *= 8
+    added = {key: x for key, x in weights.items() if key.startswith(("hc_head", "norm", "head"))}
+    for part in ("layers.0.attn", "layers.0.hc_", "layers.2.ffn"):  # No compressor, and no hash.
+        added |= {key.split(".", 2)[2]: x for key, x in weights.items() if key.startswith(part)}
+    same = torch.eye(CONFIG["hidden_size"]).bfloat16()
+    added |= {"e_proj.weight": 8 * same, "h_proj.weight": same / 8}
+    added |= dict.fromkeys(("enorm.weight", "hnorm.weight"), same.diag())
+    added["emb.tok_emb.weight"] = weights["embed.weight"]
+    weights |= {f"mtp.0.{key}": x.clone() for key, x in added.items()}
+    save_file(weights, folder / "model.safetensors")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_nextn_predict_layers": 1}))
+
+
+def test_drafts(tmp_path):
+    """A refused draft must leave no trace in the compressor's state, or among the entries."""
+    model = save(tmp_path)
+    add_draft_layer(model, tmp_path)
+    drafts = {"method": "mtp", "num_speculative_tokens": 2}
+    run = runs.served(
+        tmp_path, REQUESTS, speculative_config=drafts, disable_log_stats=False, **ENGINE
+    )
+    runs.assert_findings(run.output, "copy.source-partly-written")
+    assert_rounding(np.concatenate([errors(model, x)[-16:] for x in run.results]), slack=2)
+    accepted, drafted = (run.counters[f"spec_decode_num_{x}_tokens"] for x in ("accepted", "draft"))
+    assert 0 < accepted < drafted
