@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from tests.engine.models import VOCABULARY
@@ -168,3 +168,19 @@ def save(folder, *, int8_experts=False):
     save_file(saved, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(CONFIG))
     return model
+
+
+def add_indexer(folder):
+    """Makes it a Kimi-K3.1, whose indexer leaves nothing out of a prompt of 2048 tokens."""
+    heads, weights = 32, load_file(folder / "model.safetensors")
+    shapes = {"wq_b.weight": (heads * WIDTH, LATENT), "weights_proj.weight": (heads, HIDDEN)}
+    shapes |= {"wk.weight": (WIDTH, HIDDEN), "k_norm.weight": (WIDTH,), "k_norm.bias": (WIDTH,)}
+    for name, shape in shapes.items():
+        weight = torch.randn(shape) / shape[-1] ** 0.5
+        weights[f"model.layers.{FULL_LAYER}.self_attn.indexer.{name}"] = weight.bfloat16()
+    save_file({f"language_model.{k}": x for k, x in weights.items()}, folder / "model.safetensors")
+    sparse = {"dsa_layers": [FULL_LAYER + 1], "index_topk": 2048, "index_k_norm_type": "layernorm"}
+    sparse |= {"index_num_heads": heads, "index_head_dim": WIDTH}
+    config = {"architectures": ["KimiK31ForConditionalGeneration"], "model_type": "kimi_k31"}
+    config |= {"dtype": "bfloat16", "text_config": CONFIG | {"dsa_config": sparse}}
+    (folder / "config.json").write_text(json.dumps(config))

@@ -34,3 +34,15 @@ def test_log_probabilities_agree(tmp_path, quantization):
     runs.assert_findings(run.output)
     found = errors(model, run.results)
     assert len(found) == 24 and np.quantile(found, 0.8) < 0.08
+
+
+def test_k3_1_with_an_int8_cache(tmp_path):
+    model = kimi.save(tmp_path)
+    kimi.add_indexer(tmp_path)
+    requests = [runs.request(length, text=length, logprobs=5) for length in (1, 5, 200)]
+    engine = {"language_model_only": True, "kv_cache_dtype": "int8"}
+    loader = {"enable_weights_track": False}
+    run = runs.served(tmp_path, requests, model_loader_extra_config=loader, **engine)
+    runs.assert_findings(run.output)
+    found = errors(model, run.results)
+    assert len(found) == 24 and np.quantile(found, 0.8) < 0.08
