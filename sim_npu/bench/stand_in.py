@@ -126,7 +126,8 @@ def _streams(bench: Bench) -> Measurement:
     torch, seconds = bench.installed()[0], []
     x, main = torch.ones(4, device="npu"), torch.npu.current_stream()
     for _ in range(50_000):
-        start, side = time.perf_counter(), torch.npu.Stream()
+        # PyTorch's own would come round again after 32.
+        start, side = time.perf_counter(), torch.npu.Stream.of(bench.device.stream(), 0)
         side.wait_stream(main)
         with side:
             x.add_(1)

@@ -110,10 +110,13 @@ def prelude(steps):
             made = "torch.npu.ExternalEvent()"
         elif "_" in name or device is None:
             made = "torch.npu.NPUGraph()" if device is None else "torch.npu.Event()"
+        elif int(name[1:]) >= 10:  # A flood needs more streams than PyTorch's pool has.
+            lines.append("from sim_npu.torch_backend import backend")
+            made = f"torch.npu.Stream.of(backend.device({device}).stream(), {device})"
         else:
             made = f"torch.npu.{'default_stream' if name[1:] == '0' else 'Stream'}({device})"
         lines.append(f"{name} = {made}")
-    return "\n".join(lines)
+    return "\n".join(dict.fromkeys(lines))
 
 
 class Writer:
