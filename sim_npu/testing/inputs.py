@@ -9,6 +9,7 @@ from sim_npu.device import Device
 from sim_npu.device.limits import LIFTABLE
 from sim_npu.gate import Signature
 from sim_npu.ops import Operator
+from sim_npu.ops.define.samples import UnknownSize
 from sim_npu.runtime import Operation
 from sim_npu.tensor import DType, Format, Tensor, host_tensor
 
@@ -42,7 +43,7 @@ def make_inputs(
             raise
         size = str(error).split()[-1]
         message = f"{params.name} takes no size {size} in this mode. {params.sample_help()}"
-        raise ValueError(message) from None
+        raise UnknownSize(message) from None
 
 
 def by_slot(signature: Signature, inputs: Inputs) -> dict[str, Any]:

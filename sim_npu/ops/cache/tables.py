@@ -147,13 +147,19 @@ def _with_gaps(call: Call, caches: Sequence[str], slot: str, step: int) -> Call:
     tensors = {slot: Tensor(call[slot], BorrowedBuffer.of(table))}
     for name in caches:
         buffer: Any = call.buffer(name)
-        tensors[name] = Tensor(_stretched(call[name], step), buffer.span)
+        tensors[name] = Tensor(stretched(call[name], step), buffer.span)
     return call.replacing(tensors)
 
 
 @functools.lru_cache(64)
-def _stretched(desc: TensorDesc, step: int) -> TensorDesc:
+def stretched(desc: TensorDesc, step: int) -> TensorDesc:
+    """Of a cache whose blocks lie `step` apart, with the gaps counted as blocks."""
     return replace(desc, shape=((desc.shape[0] - 1) * step + 1, *desc.shape[1:]))
+
+
+def runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs of these lengths, end to end: each element's run, and its place in that."""
+    return np.arange(len(lengths)).repeat(lengths), ranks_within(lengths)
 
 
 def ranks_within(counts: np.ndarray) -> np.ndarray:

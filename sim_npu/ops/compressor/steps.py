@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sim_npu.errors import Check
-from sim_npu.ops.cache.tables import ranks_within
+from sim_npu.ops.cache.tables import runs
 from sim_npu.ops.define.samples import lengths_array
 
 BAD_LENGTH = Check(
@@ -27,8 +27,8 @@ class Runs(NamedTuple):
 
     @classmethod
     def between(cls, starts: np.ndarray, stops: np.ndarray) -> "Runs":
-        owner = np.arange(len(starts)).repeat(stops - starts)
-        return cls(owner, starts[owner] + ranks_within(stops - starts))
+        owner, place = runs(stops - starts)
+        return cls(owner, starts[owner] + place)
 
 
 @dataclass(frozen=True)

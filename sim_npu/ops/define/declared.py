@@ -258,7 +258,8 @@ class Declared(Operator):
 
     def sample(self, rng: np.random.Generator, dtype: np.dtype, **sizes: Any) -> Arrays:
         if unknown := sizes.keys() - self.sizes.keys():
-            raise ValueError(f"{self.name} takes no size {min(unknown)!r}. {self.sample_help()}")
+            problem = f"{self.name} takes no size {min(unknown)!r}."
+            raise samples.UnknownSize(f"{problem} {self.sample_help()}")
         return self.draw(rng, dtype, SimpleNamespace(**{**self.sizes, **sizes}))
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:

@@ -15,6 +15,10 @@ GAINS = (0.5, 1.5)
 MAX_SAMPLE_TOKENS, MAX_SAMPLE_VALUES = 1 << 23, 1 << 28
 
 
+class UnknownSize(ValueError):
+    """A sample is asked for with a size that its operator does not have."""
+
+
 def normal(
     rng: np.random.Generator, shape: tuple[int, ...], dtype: Any, spread: float = 1.0
 ) -> np.ndarray:

@@ -15,13 +15,14 @@ from sim_npu.gate import Call, Sizes
 from sim_npu.kernels.core.bits import Bits, narrow, widen
 from sim_npu.kernels.core.programs import jit
 from sim_npu.kernels.linear_attention.convolution import causal_conv1d
+from sim_npu.ops.cache.tables import runs
 from sim_npu.ops.define import Declared, Int, Require, Rules, Shapes, T, Text, Work, param, samples
 from sim_npu.ops.define.poison import POISONED_INDEX, taint
 from sim_npu.ops.define.protocol import Arrays, Cost, Rows, Taint, Writes
 from sim_npu.ops.define.rows import as_operand, padded, to_numpy
 from sim_npu.ops.define.unmodelled import only
 from sim_npu.ops.linear_attention.pools import SHARED_SLOT, STRAY_SLOT, UNWRITTEN_STATE, Pool
-from sim_npu.ops.linear_attention.requests import BAD_LENGTHS, Requests, check_entries, runs, tiles
+from sim_npu.ops.linear_attention.requests import BAD_LENGTHS, Requests, check_entries, tiles
 
 INTEGERS = ("int32", "int64")
 EACH_REQUEST = T(

@@ -7,6 +7,7 @@ import numpy as np
 
 from sim_npu.gate import Call, Rule, Stage, aclnn, require
 from sim_npu.gate.signature import Problem
+from sim_npu.ops.cache.tables import runs
 from sim_npu.ops.define import (
     Bool,
     Float,
@@ -23,7 +24,6 @@ from sim_npu.ops.define import (
 )
 from sim_npu.ops.define.protocol import Arrays
 from sim_npu.ops.linear_attention.chunked import Chunked
-from sim_npu.ops.linear_attention.requests import runs
 from sim_npu.ops.linear_attention.rule import HEADS, Preparation
 from sim_npu.ops.linear_attention.switches import (
     BOUND,

@@ -12,6 +12,7 @@ from sim_npu.gate import Call, Sizes
 from sim_npu.kernels.core.bits import Bits, narrow
 from sim_npu.kernels.core.programs import jit
 from sim_npu.kernels.linear_attention.step import delta_rule_step
+from sim_npu.ops.cache.tables import runs
 from sim_npu.ops.define import Work, samples
 from sim_npu.ops.define.poison import POISONED_INDEX, more
 from sim_npu.ops.define.protocol import Arrays, Cost, Rows, Taint, Writes
@@ -23,7 +24,6 @@ from sim_npu.ops.linear_attention.requests import (
     Requests,
     check_counts,
     check_entries,
-    runs,
 )
 from sim_npu.ops.linear_attention.rule import DeltaRule, Preparation
 from sim_npu.reference import linear_attention as reference

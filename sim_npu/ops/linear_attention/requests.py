@@ -7,7 +7,6 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
-from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import check_indices, more
 from sim_npu.tensor.buffer import bucket
 
@@ -62,11 +61,6 @@ class Requests(NamedTuple):
         elif self.offsets[0] and not skips:
             problem = f"expected the first offset to be 0, got {self.offsets[0]}"
             yield BAD_LENGTHS.found(call, f"{call.label(slot)}: {problem}")
-
-
-def runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For runs of these lengths, end to end: each element's run, and its place in that."""
-    return np.arange(len(lengths)).repeat(lengths), ranks_within(lengths)
 
 
 def check_entries(call: Call, slot: str, used: np.ndarray) -> Iterator[Hazard]:

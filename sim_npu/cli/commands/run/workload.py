@@ -22,6 +22,7 @@ from sim_npu.gate import Signature
 from sim_npu.gate.signature import fold
 from sim_npu.ops import Operator
 from sim_npu.ops.define import registry
+from sim_npu.ops.define.samples import UnknownSize
 from sim_npu.ops.widths import LATENT, ROPE
 from sim_npu.serving import DeepseekAttention
 from sim_npu.testing.inputs import by_slot, signature_of
@@ -187,9 +188,7 @@ def build_inputs(config: RunConfig, params: Operator) -> dict[str, np.ndarray]:
         inputs = generate(**sizes)
     except (TypeError, OverflowError) as error:
         raise app.UsageError(f"A size is not a whole number in range ({error}).") from error
-    except ValueError as error:
-        if "takes no size" not in str(error):
-            raise
+    except UnknownSize as error:
         raise app.UsageError(f"{error} {_SIZE_FLAGS}") from None
     host_memory.require(sum(array.nbytes for array in inputs.values()))
     return inputs

@@ -10,7 +10,7 @@ from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.kernels.core.bits import ALIGNMENT
 from sim_npu.ops.cache.slots import STALE, UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
-from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH
+from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, stretched
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, uninitialised
 from sim_npu.ops.define.rows import padded
 from sim_npu.tensor.borrowed import BorrowedBuffer
@@ -105,9 +105,9 @@ class Pool:
     @cached_property
     def _whole(self) -> Bits:
         """Any gaps count as pages."""
-        buffer, (pages, *page) = self.call.buffer(self.slot), self.call[self.slot].shape
+        buffer = self.call.buffer(self.slot)
         span = buffer.span if isinstance(buffer, SpacedBuffer) else buffer
-        return span.bits(self.cache.dtype, ((pages - 1) * self.step + 1, *page))
+        return span.bits(self.cache.dtype, stretched(self.call[self.slot], self.step).shape)
 
     def operand(self, slots: np.ndarray, *, copy: bool = False) -> tuple[Bits, np.ndarray]:
         """What a kernel reads, and where in it these slots lie. It may be a copy of just those."""
