@@ -69,10 +69,11 @@ def attend(p: Paged, backend: str, platform: str) -> tuple[Bits, jax.Array]:
         return looped.attend(p)
     if backend == "xla":
         return parallel.attend(p, platform)
-    from . import mosaic
+    from . import interpreted, mosaic
 
+    kernel = mosaic.attend if backend == "pallas" else interpreted.attend
     sound = jax.vmap(p.sound)(jnp.arange(len(p.table)))
-    out, lse = mosaic.attend(
+    out, lse = kernel(
         from_bits(p.queries.q),
         from_bits(p.queries.q_rope),
         from_bits(p.pools[0])[:, :, 0],
@@ -80,6 +81,5 @@ def attend(p: Paged, backend: str, platform: str) -> tuple[Bits, jax.Array]:
         p.table.astype(jnp.int32),
         p.lengths.clip(0) * sound[:, None],
         p.queries.scale[0, 0],
-        interpret=mosaic.interpreter(detect_races=True) if backend == "pallas-interpret" else None,
     )
     return p.finished(out, lse)

@@ -26,7 +26,7 @@ from .merge import merge_attention
 _ROWS = 64  # The height of a wgmma.
 # Queries and each tile of keys take 72 KiB, so two tiles in flight fill 216 of the 227 there are.
 _KEYS, _STAGES = 64, 2
-_WARPGROUPS = 2
+WARPGROUPS = 2
 _BLOCKS_WANTED = 132  # An H100's SMs. Shared memory leaves room for one block on each.
 _MOST_SPLITS = 64
 _LOG2_E = math.log2(math.e)
@@ -38,13 +38,13 @@ def takes(dtypes: set[Any], latent: int, rope: int, page: int) -> bool:
     return half and latent in (128, 256, 512) and rope == 64 and page % _KEYS == 0
 
 
-def interpreter(**options: Any) -> Any:
-    """Settings with which the kernel runs on a CPU, such as `detect_races=True`."""
+def interpreter() -> Any:
+    """Settings with which the kernel runs on a CPU, and its races are detected."""
     if hasattr(plgpu, "InterpretGPUParams"):
-        return plgpu.InterpretGPUParams(**options)
+        return plgpu.InterpretGPUParams(detect_races=True)
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # Before jax 0.11.
 
-    return InterpretGPUParams(**options)
+    return InterpretGPUParams(detect_races=True)
 
 
 @dataclass(frozen=True)
@@ -139,14 +139,14 @@ def _kernel(
         def _() -> None:
             key = (first + step) * _KEYS
             where = table_ref[b, lax.div(key, page)], pl.ds(lax.rem(key, page), _KEYS)
-            for half in range(_WARPGROUPS):
+            for half in range(WARPGROUPS):
                 source = kv_ref.at[*where, pl.ds(half * width, width)]
                 plgpu.copy_gmem_to_smem(source, latents.at[stage, half], keys_loaded.at[stage])
             plgpu.copy_gmem_to_smem(kv_rope_ref.at[where], ropes.at[stage], keys_loaded.at[stage])
 
     @pl.when(group == 0)
     def _() -> None:
-        for half in range(_WARPGROUPS):
+        for half in range(WARPGROUPS):
             source = q_ref.at[b, rows, pl.ds(half * width, width)]
             plgpu.copy_gmem_to_smem(source, q.at[half], queries_loaded)
         plgpu.copy_gmem_to_smem(q_rope_ref.at[b, rows], q_rope, queries_loaded)
@@ -168,7 +168,7 @@ def _kernel(
             values[...] = jnp.where(used, hardware.hint(values[...]), 0)
             meet()
 
-        pairs = [(q.at[half], latents.at[stage, half]) for half in range(_WARPGROUPS)]
+        pairs = [(q.at[half], latents.at[stage, half]) for half in range(WARPGROUPS)]
         scores = scale * hardware.scores([*pairs, (q_rope, ropes.at[stage])])
         seen = key + hardware.iota((_ROWS, _KEYS), 1) < _across(visible, _KEYS)
         scores = jnp.where(seen, scores, -jnp.inf)
@@ -208,7 +208,7 @@ def attend(
     length reaches must be in the pool, since the copies are not checked.
     """
     (batch, count, latent), rope, dtype = q.shape, q_rope.shape[-1], q.dtype
-    blocks, width = -(-count // _ROWS), latent // _WARPGROUPS
+    blocks, width = -(-count // _ROWS), latent // WARPGROUPS
     wanted = _BLOCKS_WANTED if interpret is None else 2 * batch * blocks  # It runs them in turn.
     splits = min(max(wanted // (batch * blocks), 1), _MOST_SPLITS)
     visible = jnp.repeat(lengths, count // lengths.shape[1], axis=1)
@@ -216,7 +216,7 @@ def attend(
         jnp.pad(x, [(0, 0), (0, blocks * _ROWS - count), (0, 0)][: x.ndim])
         for x in (q, q_rope, visible)
     )
-    hardware, copies = _Hardware(real=interpret is None), _WARPGROUPS + 1
+    hardware, copies = _Hardware(real=interpret is None), WARPGROUPS + 1
     outs, lses = plgpu.kernel(
         partial(_kernel, hardware),
         out_type=(
@@ -224,18 +224,18 @@ def attend(
             jax.ShapeDtypeStruct((splits, *visible.shape), jnp.float32),
         ),
         scratch_types=(
-            hardware.buffer((_WARPGROUPS, _ROWS, width), dtype),
+            hardware.buffer((WARPGROUPS, _ROWS, width), dtype),
             hardware.buffer((_ROWS, rope), dtype),
-            hardware.buffer((_STAGES, _WARPGROUPS, _KEYS, width), dtype),
+            hardware.buffer((_STAGES, WARPGROUPS, _KEYS, width), dtype),
             hardware.buffer((_STAGES, _KEYS, rope), dtype),
             plgpu.Barrier(num_arrivals=copies),
             plgpu.Barrier(num_arrivals=copies, num_barriers=_STAGES),
-            plgpu.Barrier(num_arrivals=_WARPGROUPS),
+            plgpu.Barrier(num_arrivals=WARPGROUPS),
         ),
         # Blocks of the same keys are neighbours, so that the second finds them in L2.
         grid=(batch, splits, blocks),
         grid_names=("batch", "split", "rows"),
-        num_threads=_WARPGROUPS,
+        num_threads=WARPGROUPS,
         thread_name="warpgroup",
         # The default differs between versions, and Warpgroup finds no layouts for this kernel.
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),

@@ -1,6 +1,7 @@
 """The accelerator kernels, as far as a CPU can check them: interpreted, and lowered."""
 
 import json
+import os
 import subprocess
 import sys
 from functools import partial
@@ -25,7 +26,7 @@ def ran(trace, path):
 @pytest.mark.parametrize(
     ("dtype", "lengths", "tokens"), [("bfloat16", [300], 1), ("float16", [66], 2)]
 )
-def test_the_interpreted_kernel_matches_the_oracle_with_no_race(capfd, dtype, lengths, tokens):
+def test_the_interpreted_kernel_matches_the_oracle_with_no_race(dtype, lengths, tokens):
     """300 keys are five tiles in two shares, so stages are reused and the last tile holds NaN."""
     params = mla(8, calc_type="spec_and_ring", mask_type="spec")
     inputs = testing.make_inputs(params, dtype=dtype, lengths=lengths, q_lengths=tokens)
@@ -38,7 +39,33 @@ def test_the_interpreted_kernel_matches_the_oracle_with_no_race(capfd, dtype, le
     want, want_lse = testing.reference(params, inputs)
     testing.assert_close((out[0], lse[0]), (want, want_lse[..., 0]))
     assert names == {"pallas-interpret"}
-    assert "RACE DETECTED" not in "".join(capfd.readouterr())
+
+
+def interpret_in_a_process(**variables):
+    program = """
+import numpy as np
+from sim_npu import kernels
+q, kv = np.ones((1, 8, 256), np.float16), np.ones((4, 64, 1, 256), np.float16)
+given = q, q[..., :64], kv, kv[..., :64], np.int32([[0, 1, 2, 3]]), np.int32([250])
+print(kernels.mla_decode(*given, scale=0.1, backend="pallas-interpret").min())
+"""
+    command, env = [sys.executable, "-c", program], os.environ | variables
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+
+
+def test_the_interpreter_does_not_run_out_of_threads_on_one_core():
+    done = interpret_in_a_process(PJRT_NPROC="1")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "1.0\n", "")
+
+
+def test_a_race_in_the_interpreted_kernel_is_an_error(tmp_path):
+    """Both warpgroups are made to write the first 128 columns of the output."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "from jax.experimental import pallas as pl\n"
+        "pl.ds = lambda start, size: pl.dslice(0 if size == 128 else start, size)\n"
+    )
+    done = interpret_in_a_process(PYTHONPATH=str(tmp_path))
+    assert done.returncode == 1 and "found a race in the kernel" in done.stderr
 
 
 @pytest.mark.parametrize(
