@@ -43,7 +43,7 @@ class Slot:
     in_place: str | None = None
     """For an output: the input whose buffer the caller is expected to pass here too."""
     may_alias: tuple[str, ...] = ()
-    """For an output: the inputs that it may share a buffer with, though it need not."""
+    """For an output: the inputs that it may lie exactly on, though it need not."""
     rows_from: tuple[str, ...] = ()
     """For an output: inputs whose rows become its rows, one for one, so that poison follows."""
 
@@ -123,6 +123,8 @@ class Signature:
     mutated: tuple[str, ...] = ()
     """Inputs that are written although no output stands for them."""
     dialect: Dialect = ATB
+    in_steps: bool = False
+    """Whether it is a series of launches, each of which is checked for its own overlaps."""
 
     @cached_property
     def slots(self) -> dict[str, Slot]:

@@ -180,4 +180,4 @@ def _signature(graph: Graph) -> Signature:
         for name in graph.outputs
     )
     mutated = tuple({name: 0 for node in graph.nodes for name in node.outputs if name in names})
-    return Signature(graph.name, inputs, outputs, table=({},), mutated=mutated)
+    return Signature(graph.name, inputs, outputs, table=({},), mutated=mutated, in_steps=True)

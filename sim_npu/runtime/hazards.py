@@ -133,8 +133,14 @@ def memory_hazards(call: Call, uses: Uses, inferred: Sequence[TensorDesc]) -> It
                 break
             if (other := buffers[name]) is not root and other.parent is not root:
                 continue
-            if name not in (slot.in_place, *slot.may_alias) and buffer.overlaps(other):
-                yield OVERLAP.found(call, f"{call.label(slot.name)}: overlaps {call.label(name)}")
+            may_share = name in (slot.in_place, *slot.may_alias)
+            ours, its = buffer.extent, other.extent
+            if may_share and ours.offset == its.offset and ours.axes == its.axes:
+                continue
+            if buffer.overlaps(other) and not (may_share and call.signature.in_steps):
+                problem = f"overlaps {call.label(name)}"
+                problem += ", and does not lie exactly on it" * may_share
+                yield OVERLAP.found(call, f"{call.label(slot.name)}: {problem}")
 
 
 def _by_slot(call: Call, pack: VariantPack) -> dict[str, Tensor]:

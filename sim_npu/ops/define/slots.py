@@ -51,7 +51,7 @@ class T:
     in_place: str | None = None
     """For an output: the input that it overwrites."""
     may_alias: tuple[str, ...] = ()
-    """For an output: the inputs that it may share a buffer with."""
+    """For an output: the inputs that it may lie exactly on."""
     made_from: tuple[str, ...] | None = None
     """For an output: the only inputs that it depends on, if not all."""
     rows_from: tuple[str, ...] = ()
