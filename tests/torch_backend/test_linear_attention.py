@@ -123,6 +123,19 @@ def test_an_update_overwrites_x_unless_it_has_an_out(fla):
     assert torch.equal(x, out)
 
 
+@pytest.mark.parametrize("shift", [-1, 0, 1])
+def test_an_out_may_lie_on_x_but_not_a_row_off(fla, shift):
+    arrays, t = upload(UPDATE)
+    rows = len(t["x"])
+    whole = t["x"].new_zeros(rows + 2, t["x"].shape[1])
+    x, out = whole[1:-1].copy_(t["x"]), whole[1 + shift :][:rows]
+    if shift:
+        with found("memory.overlap", match=r"overlaps input 0 \(x\), and does not lie exactly"):
+            update(fla, t | {"x": x}, out=out)
+    else:
+        agree(UPDATE, arrays, update(fla, t | {"x": x}, out=out), t["convStates"])
+
+
 def test_a_prompt_needs_no_pool_and_its_heads_lead(fla):
     params = ops.CausalConv1dFn(activation="silu", head_num=4)
     arrays, t = upload(params)
@@ -163,6 +176,14 @@ def test_kimis_pool_is_its_final_state_and_starts_as_zeros(fla):
     absent = dict.fromkeys(("state", "ssmStateIndices", "numAcceptedTokens"))
     arrays |= absent | {"state": 0 * arrays["state"][:3]}
     agree(KIMI, arrays, *kimi(fla, t | absent, output_final_state=True))
+
+
+@pytest.mark.parametrize("name", ["key", "value"])
+def test_a_missing_input_of_kimis_is_named_with_or_without_a_pool(fla, name):
+    _, t = upload(KIMI)
+    for pool in (t["state"], None):
+        with pytest.raises(npu.LaunchError, match=f"{name[0]}: expected a tensor, got None"):
+            kimi(fla, t | {name: None, "state": pool})
 
 
 def test_the_functional_twin_leaves_its_pool_alone():

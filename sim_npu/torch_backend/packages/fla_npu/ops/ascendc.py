@@ -221,7 +221,9 @@ def recurrent_kda(
 ) -> tuple[Tensor, Tensor | None]:
     """The output and, if asked for, the pool, which has been advanced. See `RecurrentKda`."""
     left_out("recurrent_kda", inplace_final_state=None if inplace_final_state else False)
-    pool = zero_states(k, v, cu_seqlens, state_v_first) if initial_state is None else initial_state
+    pool = initial_state
+    if pool is None and k is not None and v is not None:  # The call names one that is missing.
+        pool = zero_states(k, v, cu_seqlens, state_v_first)
     out = _calls.recurrent_kda(
         *(q, k, v, g, beta, pool, cu_seqlens, ssm_state_indices, num_accepted_tokens, layout),
         *(scale, state_v_first, use_qk_l2norm_in_kernel, use_gate_in_kernel),
