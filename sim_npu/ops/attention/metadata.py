@@ -22,7 +22,7 @@ METADATA = T(f"{WORDS}", "int32", fix="Pass all that the `_metadata` call gave."
 UNFILLED = Check(
     "metadata.unfilled",
     "error",
-    "The metadata was never filled, or is that of another operator.",
+    "The metadata was never filled, was copied only in part, or is that of another operator.",
     "Fill it with the result of this operator's own `_metadata` call.",
 )
 STALE = Check(
@@ -52,7 +52,7 @@ _SIGN = b"made by "
 class Record:
     """One kind of metadata. Its maker returns `words(fields)`, and its user yields from `check`.
 
-    Both pass the fields, 31 at most, in the same order. The user may leave out the last ones.
+    Both pass the fields, 30 at most, in the same order. The user may leave out the last ones.
     """
 
     maker: str
@@ -67,6 +67,7 @@ class Record:
     def words(self, fields: Fields) -> np.ndarray:
         entries = np.zeros(WORDS * 4 // _ENTRY.itemsize, _ENTRY)
         entries[: 1 + len(fields)] = [*map(_entry, (_SIGN.decode() + self.maker, *fields.values()))]
+        entries[-1] = _seal(entries)
         return entries.view(np.int32)
 
     def check(
@@ -83,10 +84,14 @@ class Record:
             return
         if words.tobytes() == due.tobytes():
             return
-        (mark, *made), (own, *now) = words.ravel().view(_ENTRY), due.view(_ENTRY)
+        entries = words.ravel().view(_ENTRY)
+        (mark, *made), (own, *now) = entries, due.view(_ENTRY)
         if mark != own:
             got = f"was {_text(mark)}" if mark["text"].startswith(_SIGN) else "was never filled"
             yield UNFILLED.found(call, f"{expected} {got}")
+            return
+        if entries[-1] != _seal(entries):
+            yield UNFILLED.found(call, f"{expected} holds only a part of one")
             return
         changed = [
             (name, old, new)
@@ -107,6 +112,12 @@ def _entry(value: _Value) -> tuple[bytes, bytes]:
         text = f"{value}"
         whole = text.encode()
     return hashlib.blake2b(whole, digest_size=8).digest(), text.encode()
+
+
+def _seal(entries: np.ndarray) -> np.void:
+    """The last entry, which is a digest of the others. A copy that stops short breaks it."""
+    digest = hashlib.shake_128(entries[:-1].tobytes()).digest(_ENTRY.itemsize)
+    return np.frombuffer(digest, _ENTRY)[0]
 
 
 def _is_spelled_out(old: np.void, new: np.void, implied: _Value) -> bool:

@@ -234,6 +234,15 @@ def test_metadata_that_was_never_filled_or_is_another_operators():
         check(SELECTED, inputs | {"metadata": testing.launch(other, testing.make_inputs(other))[0]})
 
 
+@pytest.mark.parametrize("copied", [512, 1023])
+def test_metadata_that_was_copied_only_in_part(copied):
+    """The rest of the engine's buffer is new, or is left from the step before."""
+    inputs, earlier = sample(SELECTED), sample(SELECTED, lengths=[299, 39])["metadata"]
+    for rest in (0, earlier[copied:]):
+        with found("metadata.unfilled", match="holds only a part of one"):
+            check(SELECTED, changed(inputs, "metadata", slice(copied, None), rest))
+
+
 def test_caches_that_are_not_paged_are_not_modelled():
     with pytest.raises(npu.UnsupportedError, match="layout_kv"):
         testing.make_inputs(Attention(layout_q="TND", layout_kv="TND"))
