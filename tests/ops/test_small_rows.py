@@ -65,6 +65,12 @@ def test_a_norm_is_quantised_before_it_is_rounded():
         assert np.mean(y != codes) < 0.002
 
 
+def test_a_quantised_norm_without_an_axis_of_rows_is_not_modelled():
+    inputs = testing.make_inputs(params := ops.RmsNormDynamicQuant())
+    with pytest.raises(npu.UnsupportedError, match="got a rank of 1"):
+        testing.launch(params, inputs | {"x": inputs["x"][0]})
+
+
 def test_situ_without_a_scale_is_not_modelled():
     inputs = testing.make_inputs(params := ops.DequantSituQuant())
     with pytest.raises(npu.UnsupportedError, match="got no activationScale"):

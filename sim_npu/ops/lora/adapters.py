@@ -72,7 +72,7 @@ class Adapters(Declared):
     def choices(self) -> Tensors:
         """The inputs that give rows their adapters."""
         if self.by_runs:
-            runs = T("runs", "int64", dtype_rule=None, shape_rule=None)
+            runs = T("runs", "int64", optional=True, dtype_rule=None, shape_rule=None)
             return {"indices": runs, "seqLen": runs}
         fix = "Give each row an index, which is -1 for no adapter."
         return {"indices": T("rows", "int64", dtype_rule=None, shape_rule="indices", fix=fix)}
@@ -92,7 +92,7 @@ class Adapters(Declared):
         if plan[self.wide] % 16:
             problem = f"expected {self.wide} to be a multiple of 16, got {plan[self.wide]}"
             yield UNALIGNED.found(call, f"{call.label('weight')}: {problem}")
-        indices, label = call.array("indices").ravel(), call.label("indices")
+        indices, label = _listed(call, "indices"), call.label("indices")
         if self.by_runs:
             yield from _check_runs(call)
         used = self._counts(call) > 0
@@ -108,7 +108,7 @@ class Adapters(Declared):
 
     def adapted(self, call: Call) -> tuple[np.ndarray, np.ndarray]:
         """The rows that have an adapter, sorted by it, and the adapter of each."""
-        indices = call.array("indices").ravel().repeat(self._counts(call))
+        indices = _listed(call, "indices").repeat(self._counts(call))
         rows = np.argsort(indices, kind="stable")[np.count_nonzero(indices < 0) :]
         return rows, indices[rows]
 
@@ -135,6 +135,11 @@ class Adapters(Declared):
         return arrays
 
 
+def _listed(call: Call, slot: str) -> np.ndarray:
+    """There may be no runs, and an empty tensor has no buffer."""
+    return call.array(slot).ravel() if slot in call else np.zeros(0, np.int64)
+
+
 def _edges(call: Call) -> np.ndarray:
     """The row at which each run starts, and that at which the last stops.
 
@@ -142,11 +147,11 @@ def _edges(call: Call) -> np.ndarray:
     length that they had in the capture, and so end in entries of earlier steps.
     """
     rows = call.dim("x", 0)
-    return np.append(0, call.array("seqLen").clip(0, rows).cumsum().clip(max=rows))
+    return np.append(0, _listed(call, "seqLen").clip(0, rows).cumsum().clip(max=rows))
 
 
 def _check_runs(call: Call) -> Iterator[Hazard]:
-    indices, counts = call.array("indices").ravel(), call.array("seqLen").ravel()
+    indices, counts = _listed(call, "indices"), _listed(call, "seqLen")
     if len(indices) != len(counts):
         problem = f"expected one for each of {len(counts)} counts, got {len(indices)}"
         yield BAD_RUNS.found(call, f"{call.label('indices')}: {problem}")

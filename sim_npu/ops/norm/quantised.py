@@ -4,11 +4,11 @@ from sim_npu.kernels import norm as kernels
 from sim_npu.ops.define import Require, Rowwise, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.params import Float, Ints, param
 from sim_npu.ops.define.samples import GAINS
+from sim_npu.ops.define.unmodelled import only
 from sim_npu.reference import norm as reference
 
 _ROWS = T("... width", fill=3)
 _GAMMA, _BETA = T("width", fill=GAINS), T("width", optional=True, fill=0.2)
-_RANK = "View it as [rows, width]."
 
 
 @register
@@ -29,7 +29,11 @@ class RmsNormDynamicQuant(Rowwise):
     outputs = {"y": T("... width", "int8"), "scale": T("...", "float")}
     rules = [
         Require("epsilon", "epsilon > 0", "Pass a small positive number."),
-        Require("rank", "x.rank >= 2", _RANK),
+        only(
+            "rms-norm-dynamic-quant.modelled-rank",
+            "for x with an axis of rows",
+            lambda call: len(call["x"].shape) == 1 and "a rank of 1",
+        ),
     ]
     kernel, oracle = kernels.rms_norm_dynamic_quant, reference.rms_norm_dynamic_quant
     sizes = {"rows": 5, "width": 512}
@@ -57,7 +61,7 @@ class AddRmsNormDynamicQuant(Rowwise):
             "output_mask in ((1, 0), (0, 1), (1, 1))",
             "Pass two flags, and set at least one.",
         ),
-        Require("rank", "2 <= x1.rank <= 8", _RANK),
+        Require("rank", "2 <= x1.rank <= 8", "View it as [rows, width]."),
         Require(
             "smooth-scales",
             "(output_mask[0] or not smoothScale1) and (output_mask[1] or not smoothScale2)",

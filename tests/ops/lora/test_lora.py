@@ -73,6 +73,14 @@ def test_rows_after_the_last_run_are_left_as_they_are(params):
 
 
 @by_runs
+def test_without_runs_no_row_changes(params):
+    inputs = with_runs(params, np.int64([]), np.int64([]))
+    np.testing.assert_array_equal(check(params, inputs)[0], inputs["y"])
+    with found("lora.runs", match="one for each of 0 counts, got 1"):
+        testing.launch(params, with_runs(params, [0], np.int64([])))
+
+
+@by_runs
 def test_runs_after_the_last_row_are_padding(params):
     inputs = with_runs(params, [2, 1, 99, 0], [4, 2**62, 2**62, -5])
     (want,) = check(params, with_runs(params, [2, 1], [4, 5]))
