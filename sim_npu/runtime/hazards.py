@@ -40,7 +40,7 @@ OUTPUT_SHAPE = Check(
 OVERLAP = Check(
     "memory.overlap",
     "error",
-    "An output shares memory with another output, or with an input that it may not.",
+    "An output shares memory with another operand, unless it lies exactly on one that it may.",
     "The kernel would overwrite what it has yet to read. Give the output a buffer of its own.",
 )
 FAILED_SETUP = Check(

@@ -112,6 +112,11 @@ class Adapters(Declared):
         rows = np.argsort(indices, kind="stable")[np.count_nonzero(indices < 0) :]
         return rows, indices[rows]
 
+    def chosen(self, inputs: Arrays) -> tuple[np.ndarray, np.ndarray | None]:
+        """The indices and any counts, for the reference."""
+        none = np.zeros(0, np.int64)
+        return inputs.get("indices", none), inputs.get("seqLen", none if self.by_runs else None)
+
     def cost(self, call: Call, plan: Sizes) -> Cost:
         """As if every row had an adapter, and no two the same while there are others."""
         adapters = call.dim("weight", 0)

@@ -114,15 +114,16 @@ class BgmvExpand(Adapters):
         return super().draw(rng, dtype, size)
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        x, weight, indices, y = (inputs[name] for name in ("x", "weight", "indices", "y"))
-        return [reference.expand(x, weight, indices, inputs.get("seqLen"), y, self.slice_offset)]
+        x, weight, y = (inputs[name] for name in ("x", "weight", "y"))
+        return [reference.expand(x, weight, *self.chosen(inputs), y, self.slice_offset)]
 
 
 @register
 class SgmvExpand(BgmvExpand):
     """BgmvExpand for runs of rows: run i has `seqLen[i]` rows, and uses adapter `indices[i]`.
 
-    Rows after the last run are left as they are, and runs after the last row are ignored.
+    Rows after the last run are left as they are, and runs after the last row are ignored. The two
+    lists may be empty, or left out, for no runs.
     """
 
     by_runs = True

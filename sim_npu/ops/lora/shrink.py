@@ -57,15 +57,16 @@ class BgmvShrink(Adapters):
         return {"yOut": Rows(rows, y, product_taint(call, rows, adapters))}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        x, weight, indices, y = (inputs[name] for name in ("x", "weight", "indices", "y"))
-        return [reference.shrink(x, weight, indices, inputs.get("seqLen"), y, self.scale)]
+        x, weight, y = (inputs[name] for name in ("x", "weight", "y"))
+        return [reference.shrink(x, weight, *self.chosen(inputs), y, self.scale)]
 
 
 @register
 class SgmvShrink(BgmvShrink):
     """BgmvShrink for runs of rows: run i has `seqLen[i]` rows, and uses adapter `indices[i]`.
 
-    Rows after the last run are left as they are, and runs after the last row are ignored.
+    Rows after the last run are left as they are, and runs after the last row are ignored. The two
+    lists may be empty, or left out, for no runs.
     """
 
     by_runs = True

@@ -75,7 +75,8 @@ def test_rows_after_the_last_run_are_left_as_they_are(params):
 @by_runs
 def test_without_runs_no_row_changes(params):
     inputs = with_runs(params, np.int64([]), np.int64([]))
-    np.testing.assert_array_equal(check(params, inputs)[0], inputs["y"])
+    for given in (inputs, {name: inputs[name] for name in ("x", "weight", "y")}):
+        np.testing.assert_array_equal(check(params, given)[0], inputs["y"])
     with found("lora.runs", match="one for each of 0 counts, got 1"):
         testing.launch(params, with_runs(params, [0], np.int64([])))
 
