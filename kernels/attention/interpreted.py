@@ -6,16 +6,15 @@ or two cores none may be left for the warpgroup that they all wait for. Their nu
 JAX starts, which is why it takes a new process to have more.
 """
 
-import atexit
 import contextlib
 import functools
 import io
 import os
-import pickle
 import signal
 import subprocess
 import sys
 import threading
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import jax
@@ -48,12 +47,11 @@ def _fill(_: Any, outputs: Any, *inputs: Any) -> None:
 
 
 class _Worker:
-    """The process, which starts on first use, keeps its programs, and ends with its input."""
+    """The process, which starts on first use, keeps its programs, and ends when this one has."""
 
     def __init__(self) -> None:
         self._turn = threading.Lock()
         self._process: Any = None
-        atexit.register(self._stop)
 
     def ask(self, *arrays: Any) -> Any:
         request = [np.asarray(array) for array in arrays]
@@ -61,48 +59,46 @@ class _Worker:
             if self._process is None or self._process.poll() is not None:
                 self._start()
             try:
-                pickle.dump(request, self._process.stdin)
-                self._process.stdin.flush()
-                results, said = pickle.load(self._process.stdout)
-            except BaseException as error:  # The next request must not get this one's answer.
-                self._stop()
-                error.add_note("The process of Pallas's interpreter did not answer.")
+                self._pipe.send(request)
+                results, said = self._pipe.recv()
+            except (EOFError, ConnectionError):
+                status = self._process.wait()
+                raise RuntimeError(f"Pallas's interpreter ended with status {status}.") from None
+            except BaseException:  # The next request must not get this one's answer.
+                self._process.kill()
+                self._process.wait()
                 raise
         if "RACE DETECTED" in said:
             raise RuntimeError(f"Pallas's interpreter found a race in the kernel.\n{said}")
         return results
 
     def _start(self) -> None:
-        self._stop()
         settings = {
             "PJRT_NPROC": str(_THREADS),
             "JAX_PLATFORMS": "cpu",
-            "PYTHONPATH": os.pathsep.join(sys.path),
+            "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
         }
-        command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
-        self._process = subprocess.Popen(
-            command, env=os.environ | settings, stdin=pipe, stdout=pipe
-        )
-
-    def _stop(self) -> None:
-        if self._process is not None:
-            with contextlib.suppress(BrokenPipeError), self._process as process:
-                process.kill()
-            self._process = None
+        self._pipe, its_end = Pipe()
+        with its_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(its_end.fileno())],
+                env=os.environ | settings,
+                pass_fds=[its_end.fileno()],
+            )
 
 
 _worker = _Worker()
 
 
-def _serve() -> None:
+def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # The caller reports a Ctrl-C.
     kernel = jax.jit(functools.partial(mosaic.attend, interpret=mosaic.interpreter()))
-    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        with contextlib.redirect_stdout(io.StringIO()) as said:  # The interpreter prints its races.
-            results = jax.device_get(kernel(*pickle.load(sys.stdin.buffer)))
-        pickle.dump((results, said.getvalue()), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            with contextlib.redirect_stdout(io.StringIO()) as said:  # Races are only printed.
+                results = jax.device_get(kernel(*pipe.recv()))
+            pipe.send((results, said.getvalue()))
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(Connection(int(sys.argv[1])))

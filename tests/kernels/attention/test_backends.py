@@ -68,6 +68,14 @@ def test_a_race_in_the_interpreted_kernel_is_an_error(tmp_path):
     assert done.returncode == 1 and "found a race in the kernel" in done.stderr
 
 
+def test_an_interpreter_that_dies_is_an_error_and_not_a_hang(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif '-m' in sys.orig_argv: os._exit(7)\n"
+    )
+    done = interpret_in_a_process(PYTHONPATH=str(tmp_path))
+    assert done.returncode == 1 and "interpreter ended with status 7" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("backend", "platform", "dtype", "heads"),
     [
