@@ -9,6 +9,9 @@ VLLM_ASCEND ?= $(VLLM)rc1
 VLLM_VENV ?= .venv-vllm-$(VLLM)
 VLLM_READY := $(VLLM_VENV)/.vllm-$(VLLM)-ascend-$(VLLM_ASCEND)
 
+# A worker that crashes or hangs ends the run, as its replacement would only meet the same test.
+PARALLEL := -n 2 --dist loadfile --max-worker-restart=0
+
 # The suites that start processes, run whole programs or draw many random cases.
 SLOW := tests/test_docs.py tests/test_examples.py tests/test_pytest_plugin.py tests/bench \
 	tests/verdict tests/cli/test_script.py tests/parallel tests/testing/test_cases.py tests/ops/test_fuzz.py \
@@ -23,10 +26,10 @@ run: $(VENV)/.installed
 	$(BIN)/sim-npu run $(ARGS)
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2 --dist loadfile $(SLOW:%=--ignore=%) $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(SLOW:%=--ignore=%) $(ARGS)
 
 test-slow: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2 --dist loadfile $(SLOW) $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(SLOW) $(ARGS)
 
 # A few tests on the lowest versions that setup.cfg declares. PyTorch is too large to fetch twice.
 test-lowest: $(VENV)-lowest/.installed
@@ -35,7 +38,7 @@ test-lowest: $(VENV)-lowest/.installed
 
 # What rests most on JAX once more, under its newest version, which needs a later Python.
 test-next: $(VENV)-next/.installed
-	$(VENV)-next/bin/pytest -n 2 --dist loadfile tests/kernels tests/device \
+	$(VENV)-next/bin/pytest $(PARALLEL) tests/kernels tests/device \
 		tests/test_forks.py $(ARGS)
 
 vllm-env: $(VLLM_READY)
