@@ -12,6 +12,7 @@ from sim_npu.device.tasks.task import Operand
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import pinning
 from sim_npu.torch_backend.tensors import awaited, transfers
+from sim_npu.torch_backend.tensors.addresses import AddressSpace
 from sim_npu.torch_backend.triton import checks, uses
 from sim_npu.torch_backend.triton.compiler.machine import Program
 from sim_npu.torch_backend.triton.compiler.shared import (
@@ -25,7 +26,7 @@ from sim_npu.torch_backend.triton.compiler.shared import (
     State,
 )
 from sim_npu.torch_backend.triton.events import Listener
-from sim_npu.torch_backend.triton.regions import AddressSpace, Region
+from sim_npu.torch_backend.triton.regions import Region
 
 _MOST_KEPT = 128 << 20
 """Bytes of working memory that stay for the next run."""
@@ -148,9 +149,10 @@ class Run:
     def _find(self, address: int) -> int:
         """The number of the tensor that has this address, or else of one whose padding has."""
         self._space = self._space or AddressSpace(self._moment)
-        if (region := self._space.find(address)) is None:
+        if (place := self._space.find(address)) is None:
             padded = (n for n, x in enumerate(self._regions) if x.start <= address < x.limit)
             return next(padded, 0)
+        region = Region.at(place)
         if (number := len(self._regions)) == len(self._entries):
             self._entries = (Entry * (2 * number))(*self._entries)
         if not region.buffer:
