@@ -47,6 +47,7 @@ DEVICE_RESULT = {
     "shared-key.ignored-slots": "the window is used",
     "tensor.output-shape": "only the leading elements are written",
     "tensor.status-without-host": "it counts as all ones",
+    "transfer.failed": "the caller is given the failure, and the destination becomes poison",
     "transdata.output-extents": "the same bytes are written",
     "wrapper.ignored-result": "the earlier result is not merged",
     "wrapper.lost-output": "the output is left as it was",

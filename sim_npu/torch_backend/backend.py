@@ -12,7 +12,7 @@ import torch
 from sim_npu._config import VISIBLE, check_count, visible_ids
 from sim_npu._forks import use_device
 from sim_npu.device import Device, Stream
-from sim_npu.torch_backend.refusals import NO_DEVICE
+from sim_npu.torch_backend.refusals import NO_DEVICE, UNCHOSEN
 from sim_npu.verdict import reporter
 
 
@@ -31,6 +31,8 @@ _S = TypeVar("_S", bound=State)
 
 class _Thread(threading.local):
     index = 0
+    has_chosen = False
+    """Whether it has set a device. A new thread has not, whatever its parent did."""
 
 
 class Backend:
@@ -39,6 +41,8 @@ class Backend:
     def __init__(self, first: Device | None = None, before: "Backend | None" = None) -> None:
         self.devices: dict[int, Device] = {0: first} if first else {}
         self.thread = _Thread()
+        self.chosen: set[int] = set()
+        """The devices that threads have set."""
         self.visible: dict[int, int] = {}
         """The physical id for each index. Fixed once a device has been used."""
         self.options = SimpleNamespace(allow_internal_format=False)
@@ -103,7 +107,20 @@ def index_of(which: Any) -> int:
         which = which.index
     elif which is not None and not isinstance(which, int):
         which = int(number) if (number := str(which).partition(":")[2]) else None
-    return active.thread.index if which is None or which < 0 else which
+    if which is not None and which >= 0:
+        return which
+    if not active.thread.has_chosen and active.chosen and 0 not in active.chosen:
+        _check_unchosen()
+    return active.thread.index
+
+
+def _check_unchosen() -> None:
+    """The main thread may count on the default, and so may any once that device is in use."""
+    thread = threading.current_thread()
+    if not (thread is threading.main_thread() or active.thread.index or first().memory.in_use):
+        working = ", ".join(f"npu:{index}" for index in sorted(active.chosen))
+        problem = f"Thread {thread.name} has set no device, and so uses npu:0, not {working}"
+        first().sanitizer.report([UNCHOSEN.finding(problem)])
 
 
 def checked(which: Any) -> int:
@@ -121,18 +138,22 @@ def checked(which: Any) -> int:
 
 def select(which: Any) -> None:
     use_device()
-    active.thread.index = checked(which)
+    active.thread.index = index = checked(which)
+    active.thread.has_chosen = True
+    active.chosen.add(index)
 
 
 @contextlib.contextmanager
 def using(which: Any) -> Iterator[None]:
     thread = active.thread
-    before = thread.index
-    select(which)
+    before = thread.index, thread.has_chosen
+    use_device()
+    thread.index = checked(which)
+    thread.has_chosen |= which is not None
     try:
         yield
     finally:
-        thread.index = before
+        thread.index, thread.has_chosen = before
 
 
 def device(which: Any = None) -> Device:

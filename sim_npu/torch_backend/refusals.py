@@ -9,6 +9,12 @@ NO_DEVICE = Refusal(
     "ASCEND_RT_VISIBLE_DEVICES must list ids in rising order.",
     AclStatus.ACL_ERROR_RT_INVALID_DEVICEID,
 )
+UNCHOSEN = Check(
+    "device.not-set",
+    "error",
+    "A thread that has set no device uses the current one, in a process that works on another.",
+    "Each thread starts on npu:0. Call torch.npu.set_device in it, or name the device.",
+)
 REFILLED = Check(
     "copy.source-refilled",
     "error",

@@ -19,6 +19,7 @@ from sim_npu.torch_backend.distributed import hccl
 from sim_npu.torch_backend.internals import accelerator, guard, private, storage
 from sim_npu.torch_backend.runtime.generators import Generator
 from sim_npu.torch_backend.tensors import memory, sharing
+from sim_npu.torch_backend.transfer import loading
 from sim_npu.verdict import tracebacks
 
 _WRAPPED = ("npu_format_cast", "get_npu_format")
@@ -75,6 +76,7 @@ def register(folder: str) -> list[torch.library.Library]:
     hccl.register()
     extension.install()
     triton.install()
+    loading.install()
     for space in overloads.NAMESPACES:
         absent.guard_namespace(getattr(torch.ops, space))
     sys.meta_path.append(absent.ModuleWatch())

@@ -11,6 +11,7 @@ Examples:
   sim-npu exec --allow='stream.race@*/scheduler.py' serve.py
   sim-npu exec --memory=8GiB vllm serve ./model
   sim-npu exec --devices=4 torchrun --nproc-per-node=4 train.py
+  sim-npu exec --loopback --devices=2 examples/prefill_decode.sh ./model
 """
 
 import contextlib
@@ -45,6 +46,8 @@ def define_flags(values: flags.FlagValues) -> None:
     device_flags.define_flags(values)
     tracing.define_flags(values)
     flags.DEFINE_integer("devices", None, DEVICES_HELP, flag_values=values)
+    text = "Give the program a network that has only loopback, and kill what it leaves there."
+    flags.DEFINE_bool("loopback", False, text, flag_values=values)
     text = f"RULE[@GLOB]. {_allowances.ALLOW_HELP}"
     flags.DEFINE_multi_string("allow", [], text, flag_values=values)
 
@@ -76,12 +79,13 @@ def main(arguments: Arguments) -> Result:
 
     if values.debug:
         os.environ[tracebacks.KEEP] = "1"
+    stdout = _STANDARD_ERROR if values.json else None
     with (
         signals.Forwarder() as forwarder,
         Run(config.device, config.allow) as run,
         run.traced(config.trace) if config.trace else contextlib.nullcontext() as trace,
+        config.program.start(values.plugin, stdout=stdout, loopback=values.loopback) as child,
     ):
-        child = config.program.start(values.plugin, stdout=_STANDARD_ERROR if values.json else None)
         run.ledger.first = None if config.program.kind == "command" else child.pid
         status = forwarder.wait(child)
         patience = _BRIEFLY if status or forwarder.received else _PATIENTLY
@@ -109,7 +113,12 @@ def main(arguments: Arguments) -> Result:
         if absent:
             console.line(f"{ledger.ABSENT} {', '.join(absent)}")
         if not finished:
-            console.line("Some processes are still running. The rest of their work is not judged.")
+            state = (
+                "were left running, and have been killed"
+                if values.loopback
+                else "are still running"
+            )
+            console.line(f"Some processes {state}. The rest of their work is not judged.")
         count = sum(each.kind == "findings" for each in entries)
         console.line(
             ledger.last_line(coverage, findings=count, failing=failing, allowed=len(allowed))

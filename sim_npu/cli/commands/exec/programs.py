@@ -8,12 +8,14 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
 from absl import app
 
+from sim_npu import _loopback
 from sim_npu.torch_backend.processes.startup import HEAD
 
 
@@ -40,13 +42,17 @@ class Program:
         Path(name).open("rb").close()
         return cls("script", tuple(operands))
 
-    def start(self, plugins: Sequence[str], *, stdout: int | None) -> subprocess.Popen[bytes]:
+    def start(
+        self, plugins: Sequence[str], *, stdout: int | None, loopback: bool
+    ) -> AbstractContextManager[subprocess.Popen[bytes]]:
         """A script or a module gets the stand-in and the `plugins` before its first line."""
         argv, environment = list(self.argv), dict(os.environ)
         if self.kind != "command":
             argv = [sys.executable, "-m" if self.kind == "module" else "--", *argv]
             environment[HEAD] = json.dumps(plugins)
-        return subprocess.Popen(argv, env=environment, stdout=stdout, close_fds=False)
+        if loopback:
+            return _loopback.start(argv, env=environment, stdout=stdout)
+        return nullcontext(subprocess.Popen(argv, env=environment, stdout=stdout, close_fds=False))
 
 
 def _is_importable(package: str) -> bool:

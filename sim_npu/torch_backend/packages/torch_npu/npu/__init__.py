@@ -123,7 +123,7 @@ def device_count() -> int:
 
 
 def current_device() -> int:
-    return backend.current()
+    return backend.index_of(None)
 
 
 def set_device(device: Any) -> None:
@@ -143,7 +143,7 @@ def can_device_access_peer(device: Any, peer_device: Any) -> bool:
 
 
 def synchronize(device: Any = None) -> None:
-    backend.device(device).synchronize()
+    backend.device(backend.index_of(device)).synchronize()
 
 
 def get_device_name(device: Any = None) -> str:

@@ -88,7 +88,7 @@ class Stream(private.Stream):
 
 
 def inner(stream: Stream | None) -> runtime.Stream:
-    return backend.stream() if stream is None else stream.inner
+    return backend.stream(backend.index_of(None)) if stream is None else stream.inner
 
 
 class Event(private.Event):
@@ -140,11 +140,11 @@ class ExternalEvent(Event):
 
 
 def current_stream(device: Any = None) -> Stream:
-    return Stream.of(backend.stream(device), device)
+    return Stream.of(backend.stream(backend.index_of(device)), device)
 
 
 def default_stream(device: Any = None) -> Stream:
-    return Stream.of(backend.device(device).default_stream, device)
+    return Stream.of(backend.device(backend.index_of(device)).default_stream, device)
 
 
 def set_stream(stream: Stream) -> None:
@@ -158,7 +158,7 @@ def stream(stream: Stream | None) -> Iterator[None]:
     with backend.using(None if stream is None else stream.device_index):
         before = backend.stream()
         try:
-            with inner(stream) as entered:
+            with before if stream is None else stream.inner as entered:
                 backward.note_change(entered)
                 yield
         finally:

@@ -1,0 +1,102 @@
+"""One end of a transfer, as tasks.
+
+A transfer is on none of the program's streams, and blocks its thread. So each thread has a stream
+for them, which nothing else can wait for, and the thread waits for that when the bytes have moved.
+"""
+
+import collections
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sim_npu.device import Stream
+from sim_npu.device.tasks.ordering import Clock
+from sim_npu.device.tasks.task import MOVE, OVERWRITE, Demand, Operand, Task
+from sim_npu.tensor.extent import Extent
+from sim_npu.tensor.footprint import Footprint, merged
+from sim_npu.tensor.shadow import Mark
+from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.tensors import transfers
+from sim_npu.torch_backend.transfer.regions import Run
+
+
+class _Streams(backend.State, threading.local):
+    def __init__(self) -> None:
+        self.of = functools.cache(lambda index: backend.device(index).stream())
+
+
+def _footprint(runs: Sequence[Run], base: int) -> Footprint:
+    starts, sizes = np.array([run[:2] for run in runs], np.int64).T
+    return Footprint.of(*merged((starts - base, starts - base + sizes)))
+
+
+def _operands(runs: Sequence[Run], role: int) -> list[Operand]:
+    by_allocation: dict[Any, list[Run]] = collections.defaultdict(list)
+    for run in runs:
+        if run.place:
+            by_allocation[run.place].append(run)
+    return [Operand(at.owner, role, _footprint(x, at.start)) for at, x in by_allocation.items()]
+
+
+class _Transfer(Task):
+    """It moves nothing itself. Whole blocks are sent, so a source may have unwritten rows."""
+
+    kind, stands_alone = "copy", True
+
+    def __init__(self, title: str, place: str, runs: Sequence[Run], writes: bool) -> None:
+        self.title, self.place, self._runs, self._writes = title, place, runs, writes
+        self.operands = _operands(runs, OVERWRITE if writes else MOVE)
+
+    def run(self, clock: Clock) -> None:
+        """The host's memory matters only where a non-blocking copy is pending."""
+        on_host = [run for run in self._runs if not run.place]
+        for storage in transfers.storages() if on_host else ():
+            start, size = storage.data_ptr(), storage.nbytes()
+            if inside := [x for x in on_host if 0 <= x.start - start <= size - x.nbytes]:
+                scheduler, rows = (
+                    backend.first().default_stream.scheduler,
+                    _footprint(inside, start),
+                )
+                transfers.kernel_used(scheduler, storage, rows, writes=self._writes)
+
+    def pass_poison(self, operands: Sequence[Operand]) -> None:
+        """Only its end can tell what it has written."""
+
+    def demand(self) -> Demand:
+        return Demand(bytes=sum(run.nbytes for run in self._runs))
+
+
+class End:
+    """The bytes move inside its block, which must then say what has `arrived` or is `lost`."""
+
+    def __init__(self, title: str, place: str, runs: Sequence[Run], *, writes: bool) -> None:
+        self._task, self._writes = _Transfer(title, place, runs, writes), writes
+        owners = (each.root.owner.index for each in self._task.operands)
+        self._stream: Stream = backend.state(_Streams).of(next(owners, 0))
+
+    def __enter__(self) -> "End":
+        try:
+            self._stream.submit(self._task)
+        except BaseException:
+            self._stream.synchronize()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stream.synchronize()
+
+    def arrived(self, runs: Sequence[Run]) -> None:
+        with self._stream.scheduler.lock:
+            for each in _operands(runs, OVERWRITE) if self._writes else ():
+                each.root.shadow.write_spans(*each.footprint.spans, Mark.WRITTEN)
+
+    def lost(self, runs: Sequence[Run]) -> None:
+        with self._stream.scheduler.lock:
+            for each in _operands(runs, OVERWRITE) if self._writes else ():
+                root, (starts, stops) = each.root, each.footprint.spans
+                for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+                    root.part(Extent(start, stop - start)).poison()
+                root.shadow.origin = f"{self._task.place}, where a transfer failed"
