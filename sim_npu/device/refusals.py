@@ -23,6 +23,11 @@ MIXED_DEVICES = _rt_invalid(
     "a launch's PyTorch tensors on one device",
     "Move them there with .to() or .npu().",
 )
+UNKNOWN_SEGMENT = _rt_invalid(
+    "memory.unknown-segment",
+    "the handle of a segment of a pool",
+    "Pass the four integers that the allocator's callback was given.",
+)
 
 COPY_NULL = _invalid("copy.null", "memory on both sides of a copy", "Allocate it.")
 COPY_ROOM = _rt_invalid("copy.capacity", "a copy that fits its destination", "Allocate more room.")

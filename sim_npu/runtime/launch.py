@@ -12,7 +12,7 @@ import numpy as np
 
 from sim_npu.device.sanitizer.operands import DROPPED
 from sim_npu.device.tasks.ordering import Clock
-from sim_npu.device.tasks.task import MOVE, OVERWRITE, READ, WRITE, Demand, Operand, Task
+from sim_npu.device.tasks.task import FOLLOWED, OVERWRITE, READ, WRITE, Demand, Operand, Task
 from sim_npu.errors import Finding, Hazard
 from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends
@@ -129,7 +129,7 @@ class Launch(Task):
         if call.may_hold_poison:  # What the operator follows is passed on, or is padding.
             followed = [call.tensors[name].buffer for name in call.followed if name in call]
             self.operands = [
-                Operand(x.buffer, MOVE, x.rows, x.label)
+                Operand(x.buffer, FOLLOWED, x.rows, x.label)
                 if x.role == READ and x.buffer in followed
                 else x
                 for x in self.operands

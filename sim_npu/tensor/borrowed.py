@@ -132,7 +132,7 @@ class Part(BorrowedBuffer):
 
 
 class PooledBuffer(BorrowedBuffer):
-    """It lies in a graph's pool, where its lease says. Until it is written it counts as poison."""
+    """It lies in a pool, where its lease says. Until it is written it counts as poison."""
 
     def __init__(self, nbytes: int, jax_device: Any, origin: str) -> None:
         Buffer.__init__(self, nbytes, jax_device, origin=origin)

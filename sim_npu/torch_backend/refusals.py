@@ -59,3 +59,9 @@ CAPTURED_GENERATOR = Refusal(
     "Do that before the capture. Each replay draws from the generator as it is then.",
     AclStatus.ACL_ERROR_API_NOT_SUPPORT,
 )
+NO_CALLBACKS = Refusal(
+    "memory.allocator-callbacks",
+    "callbacks for a pluggable allocator",
+    "Call vllm_ascend_C.init_module(on_malloc, on_free) before a tensor joins its pool.",
+    AclStatus.ACL_ERROR_RT_MEMORY_ALLOCATION,
+)

@@ -1,9 +1,10 @@
 """Accounting of device memory against the chip's capacity."""
 
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,7 +14,9 @@ from sim_npu.device.memory.allocator import Cache, block_size, segment_size
 from sim_npu.device.memory.contents import Contents
 from sim_npu.device.memory.lease import Lease
 from sim_npu.device.memory.pools import PoolLease, occupant
+from sim_npu.device.memory.segments import Mapped, SegmentLease, UserPool
 from sim_npu.device.refusals import CAPACITY, EMPTY, FREE_FOREIGN, FREE_NULL
+from sim_npu.device.sanitizer.sleeping import Slept
 from sim_npu.device.streams.scheduler import Scheduler
 from sim_npu.device.streams.stream import Stream
 from sim_npu.device.tasks.copy import Copy
@@ -49,7 +52,15 @@ class Memory:
         """The most that may be reserved, which a program can lower."""
         self.in_use = 0
         self.outside = 0
-        """What the device's libraries hold, which no allocator counts."""
+        """What the device's libraries hold, which no allocator counts, less the tensors that
+        sleep, which PyTorch's allocator still counts."""
+        self.on_release: list[Callable[[Buffer], None]] = []
+        """Each is called with a live allocation just before it is put to sleep."""
+        self.routes: dict[int, UserPool] = {}
+        """The pool that a thread's new tensors join, by the thread's id."""
+        self.segments: dict[int, Mapped] = {}
+        """Those of all such pools, by their addresses."""
+        self._user_pools: weakref.WeakSet[UserPool] = weakref.WeakSet()
         self.peak = self.peak_reserved = 0
         self.retries = self.refusals = 0
         """How often the cache was released to make room, and how often that did not help."""
@@ -102,23 +113,31 @@ class Memory:
         buffer.owner = self
         return buffer
 
-    def lend(self, buffer: Buffer, stream: Stream, holder: object) -> None:
-        """Gives `buffer` a block of the stream's, or of its graph's, while `holder` is alive."""
+    def lend(
+        self, buffer: Buffer, stream: Stream, holder: object, pool: UserPool | None = None
+    ) -> None:
+        """Gives `buffer` a block while `holder` is alive: the pool's, graph's or stream's."""
         size, recording, cache = block_size(buffer.nbytes), stream.recording, self._cache
+        timeline = self._scheduler.timeline
         with self._lock:
             if self.in_use + self.outside + size > self.capacity:
                 self.check_room(buffer.nbytes)
-            arena = cache.arena((recording or stream).pool, stream.queue, size)
-            if (block := arena.take(size)) is None:
-                self._make_room(segment_size(size), buffer.nbytes)
-                block = cache.grow(arena, size)
-                self.peak_reserved = max(self.peak_reserved, self.reserved)
-            if recording:
-                buffer.lease = PoolLease(arena, block, buffer, self._scheduler.timeline)
-                self._pooled.add(block[0].contents)
+            if pool:
+                segment = self._segment_for(buffer.nbytes, pool, stream)
+                buffer.lease = SegmentLease(segment, buffer, timeline)
             else:
-                buffer.lease = Lease(arena, block, buffer.uses, self._scheduler.timeline)
-            self._lent += (size := block[2] - block[1])
+                arena = cache.arena((recording or stream).pool, stream.queue, size)
+                if (block := arena.take(size)) is None:
+                    self._make_room(segment_size(size), buffer.nbytes)
+                    block = cache.grow(arena, size)
+                    self.peak_reserved = max(self.peak_reserved, self.reserved)
+                if recording:
+                    buffer.lease = PoolLease(arena, block, buffer, timeline)
+                    self._pooled.add(block[0].contents)
+                else:
+                    buffer.lease = Lease(arena, block, buffer.uses, timeline)
+                size = block[2] - block[1]
+            self._lent += size
             self._count("allocate", size)
         self._claims[claim := weakref.ref(holder, self._take_back)] = buffer
         buffer.owner = self
@@ -144,9 +163,71 @@ class Memory:
             self._lent -= stop - start
             self._count("free", start - stop)
 
-    def empty_cache(self) -> None:
+    @contextlib.contextmanager
+    def routed_to(self, pool: UserPool) -> Iterator[None]:
+        """Contexts nest, and the inner one holds."""
+        outer = self.routes.get(thread := threading.get_ident())
         with self._lock:
-            self._cache.trim()
+            self._user_pools.add(pool)
+        self.routes[thread] = pool
+        try:
+            yield
+        finally:
+            del self.routes[thread]
+            self.routes.update({thread: outer} if outer else {})
+
+    def _segment_for(self, nbytes: int, pool: UserPool, stream: Stream) -> Mapped:
+        segment = pool.take_vacant(stream.queue, nbytes) or Mapped(pool, nbytes, stream.queue)
+        self._cache.settle()
+        self._cache.reserved -= segment.counted
+        pool.give_up(segment.size - segment.counted, self._cache)
+        segment.counted = 0
+        self._reserve(segment.size, nbytes)
+        segment.counted = segment.size
+        self.segments[segment.handle.address] = pool.segments[segment.handle.address] = segment
+        return segment
+
+    def _reserve(self, needed: int, asked: int) -> None:
+        self._make_room(needed, asked)
+        self._cache.reserved += needed
+        self.peak_reserved = max(self.peak_reserved, self.reserved)
+
+    def put_to_sleep(self, segment: Mapped, slept: Slept) -> None:
+        """A dead tensor's segment may never be woken, so the allocator stops counting it."""
+        with self._lock:
+            segment.slept, segment.slept_live = slept, segment.is_live
+            segment.pool.spare.pop(segment, None)
+            if segment.slept_live:
+                self.outside -= segment.counted
+            else:
+                self._cache.reserved -= segment.counted
+
+    def wake(self, segment: Mapped) -> None:
+        with self._lock:
+            if segment.slept_live:
+                self.set_aside(segment.counted)
+            else:
+                self._reserve(segment.counted, segment.counted)
+            segment.slept = None
+            if not segment.is_live:
+                segment.pool.spare[segment] = None
+
+    def empty_cache(self) -> None:
+        """A pool's allocator is told of what is freed here, and never by the collector."""
+        with self._lock:
+            self._trim(is_full=False)
+            dead = [x for pool in self._user_pools if pool.is_dropped for x in pool.dead()]
+            for each in dead:
+                del self.segments[each.handle.address], each.pool.segments[each.handle.address]
+        for each in dead:
+            if each.pool.plugged and each.is_announced:
+                each.pool.plugged.on_free(each.handle.address)
+
+    def _trim(self, *, is_full: bool) -> None:
+        self._cache.trim()
+        for pool in self._user_pools:
+            if pool.is_dropped or (is_full and pool.use_on_oom):
+                pool.give_up(self._cache.reserved, self._cache)
 
     def check_room(self, nbytes: int) -> None:
         """Refuses what could not fit however memory were laid out."""
@@ -154,10 +235,12 @@ class Memory:
             self._make_room(nbytes, nbytes)
 
     def _make_room(self, needed: int, asked: int, *, limited: bool = True) -> None:
-        room = min(self.capacity - self.outside, self.allowed if limited else self.capacity)
+        room = self.capacity - self.outside
+        if limited and self.allowed < self.capacity:
+            room = min(room, self.allowed)
         if self.reserved + needed > room:
             self.retries += 1
-            self.empty_cache()
+            self._trim(is_full=True)
         if self.reserved + needed > room:
             expandable = "expandable_segments:True" in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
             if expandable and self.in_use + needed <= room:  # Gaps are given back too.
@@ -192,8 +275,11 @@ class Memory:
             return [*own, *lent, *self._unclaimed.copy()]
 
     def pooled_at(self, address: int, moment: int = 0) -> Buffer | None:
-        """The buffer that an address in a graph pool stands for, to a task of that moment."""
+        """The buffer that an address stands for, to a task of that moment, in a graph pool or
+        at the start of a segment."""
         with self._lock:
+            if segment := self.segments.get(address):
+                return (segment.is_live and segment.tenant()) or segment.vacancy(self)
             found = (occupant(each, address, moment) for each in self._pooled)
             return next(filter(None, found), None)
 

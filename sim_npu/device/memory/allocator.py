@@ -110,7 +110,7 @@ class Cache:
 
     def arena(self, pool: Pool, stream: Strand, size: int) -> Arena:
         if self.returned:
-            self._settle()
+            self.settle()
         if (key := (stream, size <= _MIB)) not in pool.arenas:
             arena = pool.arenas[key] = Arena(stream, small=key[1], in_graph=pool.of_graphs)
             self._pools.setdefault(pool, []).append(arena)
@@ -126,11 +126,11 @@ class Cache:
         return block
 
     def trim(self) -> None:
-        self._settle()
+        self.settle()
         for arenas in list(self._pools.values()):
             self.reserved -= sum(arena.trim() for arena in arenas if not arena.in_graph)
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         while self.returned:
             arena, block, ghosts = self.returned.popleft()
             if block:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from sim_npu.device.refusals import MIXED_DEVICES
+from sim_npu.device.sanitizer.sleeping import Slept, asleep
 from sim_npu.device.tasks.ordering import Run
 from sim_npu.device.tasks.task import INDEX, REACH, READ, READS, WRITE, Operand, Task
 from sim_npu.errors import Check, Finding, LaunchError
@@ -75,7 +76,9 @@ def find_foreign(task: Task, memory: Any) -> Iterator[Finding]:
 def find_stale(run: Run, operands: Iterable[Operand], *, replayed: bool) -> Iterator[Finding]:
     """Uses of memory that has been freed or taken back, or has been given out too soon."""
     for each in operands:
-        if freed := each.root.freed_at:
+        if isinstance(freed := each.root.freed_at, Slept):
+            yield asleep(run, each, freed)
+        elif freed:
             who = f"{run.title} {each.label}: its" if each.label else f"{run} uses a tensor whose"
             yield USE_AFTER_FREE.finding(f"{who} buffer was freed at {freed}")
         if (lease := each.root.lease) is None:

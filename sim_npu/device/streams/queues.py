@@ -93,9 +93,9 @@ class Queue(Strand):
         """Its device's memory, and what a wait for that device would add to the host's clock."""
         self.entries: collections.deque[Entry] = collections.deque()
 
-    def uses(self, root: Buffer, roles: int) -> bool:
-        """Whether a task that is still queued has this allocation in one of these roles."""
-        return _user((entry.task for entry in self.entries), root, roles) is not None
+    def user(self, root: Buffer, roles: int = READS | WRITE | REACH) -> Task | None:
+        """A task that is still queued and has this allocation in one of these roles."""
+        return _user((entry.task for entry in self.entries), root, roles)
 
 
 class Capture:

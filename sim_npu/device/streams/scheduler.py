@@ -9,6 +9,7 @@ from typing import Any
 from sim_npu._forks import freed_in_child, use_device
 from sim_npu.device.chips import Chip
 from sim_npu.device.sanitizer import operands as checks
+from sim_npu.device.sanitizer import sleeping
 from sim_npu.device.sanitizer.races import find_races, note_uses, pending
 from sim_npu.device.sanitizer.reports import Sanitizer
 from sim_npu.device.streams.queues import (
@@ -91,7 +92,7 @@ class Scheduler:
 
     def has_queued(self, root: Buffer, roles: int = READS | WRITE | REACH) -> bool:
         with self.lock:
-            return any(queue.uses(root, roles) for queue in self.busy)
+            return any(queue.user(root, roles) for queue in self.busy)
 
     # The four steps.
 
@@ -128,9 +129,12 @@ class Scheduler:
             operands = parts or task.operands
             if racing and not cleared:
                 sanitizer.report(find_races(run, operands, self.timeline))
+            if woken := marked and sleeping.discarded(operands):
+                sanitizer.report(sleeping.find_computed(run, woken))
             if learned := task.run(run.strand.clock):
                 if self._check(task, run, learned, replayed, racing, False):
                     marked, spoiled = True, spoiled or checks.spoiled_input(learned)
+                    sanitizer.report(sleeping.find_loaded(run, learned))
                 if racing:
                     sanitizer.report(find_races(run, learned, self.timeline))
                 operands = [*operands, *learned]
@@ -143,6 +147,8 @@ class Scheduler:
             note_uses(operands, run, self.timeline)
         if spoiled:
             sanitizer.report(checks.find_absorbed(run, operands, spoiled))
+        if woken:
+            sanitizer.report(sleeping.find_followed(run, woken, operands))
 
     def _check(
         self,

@@ -25,6 +25,8 @@ INDEX = 4
 """It is read, and its values steer addresses."""
 MOVE = 8
 """It is read, but each element is either left out or passed on as it is."""
+FOLLOWED = MOVE | 64
+"""An operator computes with it, but follows its poison and leaves padding out."""
 REACH = 16
 """Any of it may be read or written, and `run` will say which."""
 OVERWRITE = WRITE | 32

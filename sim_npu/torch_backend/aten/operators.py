@@ -36,7 +36,8 @@ class Operator:
         written = {each.name for each in changed}
         self.outs = {each.name for each in changed if each.is_out}
         self.pick = picks.pick_for(plain, "self" in written)
-        updates = plain not in ("fill", "zero")
+        draws = "generator" in self.names and "rrelu" not in plain
+        updates = plain not in ("fill", "zero") and not draws
         indices, moves = picks.indices_of(plain, self.names), poison.moves(plain)
 
         def role(name: str) -> int:

@@ -22,7 +22,7 @@ from sim_npu.torch_backend.calls.bridge import launch, made
 from sim_npu.torch_backend.calls.modes import in_earnest
 from sim_npu.torch_backend.calls.overloads import define
 from sim_npu.torch_backend.calls.wrapping import check_strides
-from sim_npu.torch_backend.tensors import memory
+from sim_npu.torch_backend.tensors import allocators, memory
 
 MODULE = "vllm_ascend.vllm_ascend_C"
 _ALLOCATOR = ("init_module", "python_create_and_map", "python_unmap_and_release")
@@ -37,7 +37,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = absent.guard(MODULE)
         for name in _ALLOCATOR:
-            setattr(module, name, absent.function(f"{MODULE}.{name}", "Do without sleep mode."))
+            setattr(module, name, getattr(allocators, name))
 
 
 @define(

@@ -4,7 +4,9 @@ Since they are no subclass, views, `.data`, `deepcopy` and autograd are PyTorch'
 carries its `Allocation`, through which torch's CPU kernels and ours reach the same bytes.
 """
 
+import ctypes
 import functools
+import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -16,11 +18,13 @@ import torch
 from sim_npu import _shortcuts
 from sim_npu._forks import use_device
 from sim_npu.device import Device, Stream
+from sim_npu.device.memory.segments import UserPool
 from sim_npu.device.sanitizer import operands
 from sim_npu.errors import LaunchError, NpuError
 from sim_npu.tensor import Format, lazy
 from sim_npu.tensor.borrowed import BorrowedBuffer, LazyBuffer, PooledBuffer
 from sim_npu.tensor.extent import Extent
+from sim_npu.tensor.shadow import Mark
 from sim_npu.tensor.spaced import SpacedBuffer
 from sim_npu.tensor.strided import StridedBuffer
 from sim_npu.torch_backend import backend
@@ -97,12 +101,35 @@ def _claimed(
     return storage
 
 
-def _pooled(nbytes: int, device: Device, stream: Stream) -> torch.UntypedStorage:
+def _pooled(
+    nbytes: int, device: Device, stream: Stream, pool: UserPool | None = None
+) -> torch.UntypedStorage:
+    """In a pool of the program's, or else in that of the graph which is being captured."""
     buffer = PooledBuffer(nbytes, device.jax_device, caller())
-    device.memory.lend(buffer, stream, held := Allocation(None, buffer))
+    device.memory.lend(buffer, stream, held := Allocation(None, buffer), pool)
+    if pool:
+        buffer.lease.announce()
     held.host = host = torch.from_numpy(buffer.memory).untyped_storage()
     storage = private.storage_at(host.data_ptr(), _named(device.memory.index), nbytes)
     storage.allocation, host.is_taken = held, True
+    return storage
+
+
+def _pool_in_use(nbytes: int, device: Device, stream: Stream) -> UserPool | None:
+    """The one that this thread has chosen, unless the memory is a graph's."""
+    is_ours = nbytes and not stream.recording
+    return device.memory.routes.get(threading.get_ident()) if is_ours else None
+
+
+def _moved_to_pool(
+    host: torch.UntypedStorage, device: Device, stream: Stream
+) -> torch.UntypedStorage | None:
+    """A copy of the host's bytes in the pool that is in use, if any. Shared memory stays put."""
+    if not (pool := _pool_in_use(host.nbytes(), device, stream)) or host.is_shared():
+        return None
+    storage, host.is_taken = _pooled(host.nbytes(), device, stream, pool), True
+    ctypes.memmove(storage.data_ptr(), host.data_ptr(), host.nbytes())
+    storage.allocation.buffer.shadow.fill(Mark.WRITTEN)
     return storage
 
 
@@ -121,6 +148,9 @@ def new_storage(
     device, stream = on
     if stream.recording and nbytes and _shortcuts.shared_pools:
         return _pooled(nbytes, device, stream)
+    if device.memory.routes and (pool := _pool_in_use(nbytes, device, stream)):
+        (storage := _pooled(nbytes, device, stream, pool)).allocation.buffer.poison()
+        return storage
     buffer: BorrowedBuffer | None = None
     poison = poison or bool(stream.recording or stream.open_group or stream.queue.entries)
     if nbytes >= lazy.SMALLEST and lazy.is_worthwhile(nbytes):
@@ -172,9 +202,12 @@ def adopt(
     host, dtype = result.untyped_storage(), result.dtype
     if result.is_neg() or (dtype.is_complex and result.is_conj()) or "is_taken" in host.__dict__:
         return adopt(result.clone(), device, stream)
+    layout = result.storage_offset(), result.shape, result.stride()
+    if device.memory.routes and (storage := _moved_to_pool(host, device, stream)) is not None:
+        tensor = point(private.empty_tensor(dtype, storage.device), storage, *layout)
+        return tensor, *view(tensor)
     result.root = whole = _borrowed(host, device)
     storage = _claimed(host, whole, device, stream)
-    layout = result.storage_offset(), result.shape, result.stride()
     tensor = point(private.empty_tensor(dtype, storage.device), storage, *layout)
     if whole is None or 0 in layout[1]:
         return tensor, result, None
@@ -187,6 +220,8 @@ def adopt(
 def adopt_storage(host: torch.UntypedStorage) -> torch.UntypedStorage:
     use_device()
     device = backend.device()
+    if (storage := _moved_to_pool(host, device, device.current_stream)) is not None:
+        return storage
     return _claimed(host, _borrowed(host, device), device, device.current_stream)
 
 

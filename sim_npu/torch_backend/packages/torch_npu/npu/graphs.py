@@ -22,6 +22,7 @@ from sim_npu.torch_backend.refusals import (
 from sim_npu.torch_backend.runtime.graphs import Dispatching, Updatable
 from sim_npu.verdict.callers import caller
 from torch_npu.npu import memory, streams
+from torch_npu.npu.pools import check_capture
 from torch_npu.npu.streams import Stream
 
 _ERROR_MODES = ("global", "thread_local", "relaxed")
@@ -69,6 +70,7 @@ class NPUGraph:
         if capture_error_mode not in _ERROR_MODES:
             raise ERROR_MODE.error(f"capture_begin got capture_error_mode={capture_error_mode!r}")
         _check_settings()
+        check_capture(pool)
         if backend.stream() is backend.device().default_stream:
             raise DEFAULT_STREAM.error("capture_begin: the default stream cannot be captured")
         self._recording = backend.stream().begin_capture(relaxed=capture_error_mode == "relaxed")

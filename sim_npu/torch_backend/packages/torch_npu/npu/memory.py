@@ -5,7 +5,10 @@ from typing import Any
 
 import torch_npu
 from sim_npu._units import format_bytes
-from sim_npu.torch_backend import absent, backend
+from sim_npu.torch_backend import backend
+from torch_npu.npu.pools import MemPool as MemPool
+from torch_npu.npu.pools import NPUPluggableAllocator as NPUPluggableAllocator
+from torch_npu.npu.pools import use_mem_pool as use_mem_pool
 
 
 def empty_cache() -> None:
@@ -79,4 +82,3 @@ def reset_peak_memory_stats(device: Any = None) -> None:
 
 memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
 reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
-NPUPluggableAllocator = absent.class_("torch.npu.memory.NPUPluggableAllocator")
