@@ -180,12 +180,27 @@ class Memory:
         segment = pool.take_vacant(stream.queue, nbytes) or Mapped(pool, nbytes, stream.queue)
         self._cache.settle()
         self._cache.reserved -= segment.counted
-        pool.give_up(segment.size - segment.counted, self._cache)
+        self._give_up(pool, segment.size - segment.counted)
         segment.counted = 0
         self._reserve(segment.size, nbytes)
         segment.counted = segment.size
         self.segments[segment.handle.address] = pool.segments[segment.handle.address] = segment
         return segment
+
+    def _give_up(self, pool: UserPool, nbytes: int) -> None:
+        """Stops counting up to so many bytes of its dead tensors."""
+        while nbytes > 0 and pool.spare:
+            segment, _ = pool.spare.popitem()
+            part = min(nbytes, segment.counted)
+            segment.counted, nbytes = segment.counted - part, nbytes - part
+            self._cache.reserved -= part
+            if segment.counted:
+                pool.spare[segment] = None
+            elif not pool.plugged:  # Nobody has been told of its address.
+                self._forget(segment)
+
+    def _forget(self, segment: Mapped) -> None:
+        del self.segments[segment.handle.address], segment.pool.segments[segment.handle.address]
 
     def _reserve(self, needed: int, asked: int) -> None:
         self._make_room(needed, asked)
@@ -218,7 +233,7 @@ class Memory:
             self._trim(is_full=False)
             dead = [x for pool in self._user_pools if pool.is_dropped for x in pool.dead()]
             for each in dead:
-                del self.segments[each.handle.address], each.pool.segments[each.handle.address]
+                self._forget(each)
         for each in dead:
             if each.pool.plugged and each.is_announced:
                 each.pool.plugged.on_free(each.handle.address)
@@ -227,7 +242,7 @@ class Memory:
         self._cache.trim()
         for pool in self._user_pools:
             if pool.is_dropped or (is_full and pool.use_on_oom):
-                pool.give_up(self._cache.reserved, self._cache)
+                self._give_up(pool, self._cache.reserved)
 
     def check_room(self, nbytes: int) -> None:
         """Refuses what could not fit however memory were laid out."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sim_npu.device.memory.allocator import Arena, Cache, Segment, block_size
+from sim_npu.device.memory.allocator import Arena, Block, Segment, block_size
 from sim_npu.device.memory.lease import Ghost, Lease
 from sim_npu.device.sanitizer.races import Uses
 from sim_npu.device.sanitizer.sleeping import Slept
@@ -44,6 +44,13 @@ class Plugged(NamedTuple):
     """What the program calls the tensor at an address, if that can be told."""
 
 
+class _Reserved(Arena):
+    """That of one segment, which only its pool gives out again."""
+
+    def give(self, block: Block) -> None:
+        pass
+
+
 class Mapped(Segment):
     """Its address stays its own while it sleeps, and after its tensor has died."""
 
@@ -62,8 +69,7 @@ class Mapped(Segment):
 
     def __init__(self, pool: "UserPool", nbytes: int, stream: Strand) -> None:
         super().__init__(block_size(nbytes))
-        self.pool, self.arena = pool, Arena(stream, small=False, in_graph=False)
-        self.arena.give((self, 0, self.size))
+        self.pool, self.arena = pool, _Reserved(stream, small=False, in_graph=False)
         self._pages = LazyMemory(align_up(nbytes, mmap.PAGESIZE))
         self.bytes = self._pages.array[:nbytes]
         self.handle = Handle(pool.device, nbytes, self.bytes.ctypes.data, self.serial)
@@ -96,9 +102,7 @@ class Mapped(Segment):
 
 class SegmentLease(Lease):
     def __init__(self, segment: Mapped, buffer: Buffer, timeline: Timeline) -> None:
-        block = segment.arena.take(segment.size)
-        assert block is not None, "A segment is given out only when it is free."
-        super().__init__(segment.arena, block, buffer.uses, timeline)
+        super().__init__(segment.arena, (segment, 0, segment.size), buffer.uses, timeline)
         self.segment, self.clear = segment, segment.clear
         segment.tenant, segment.is_live = weakref.ref(buffer, segment.vacate), True
         segment.uses, segment.allocated_at = buffer.uses, buffer.shadow.allocated_at
@@ -144,16 +148,6 @@ class UserPool:
                 self.spare.pop(segment, None)
                 return segment
         return None
-
-    def give_up(self, nbytes: int, cache: Cache) -> None:
-        """Stops counting up to so many bytes of dead tensors."""
-        while nbytes > 0 and self.spare:
-            segment, _ = self.spare.popitem()
-            part = min(nbytes, segment.counted)
-            segment.counted, nbytes = segment.counted - part, nbytes - part
-            cache.reserved -= part
-            if segment.counted:
-                self.spare[segment] = None
 
     def dead(self) -> list[Mapped]:
         """Those that are mapped. An allocator may yet wake the others, and so they stay."""

@@ -1,5 +1,6 @@
 """Uses of memory that sleeps, or that has been woken and has lost what it held."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -77,18 +78,27 @@ def find_followed(
 ) -> Iterator[Finding]:
     """After an operator's run, for an input whose poison it follows, and may have left out.
 
-    That is an error if it has reached a result. But what it reads by rows is a cache, in which its
-    own checks tell padding from a fault. What it passes on of that is ordinary poison.
+    That is an error if it has reached a result, unless the input is a cache. There the operator's
+    own checks tell padding from a fault, and what it passes on is ordinary poison.
     """
-    for each, slept in inputs:
-        results = [x for x in operands if x.role & WRITE and x.root is not each.root]
-        if each.role != FOLLOWED or not any(x.holds_poison() for x in results):
-            continue
-        for result in results:
-            if isinstance(result.root.shadow.origin, Discarded):
-                result.root.shadow.origin = str(slept)
-        if not each.rows:
+    for each, slept in (x for x in inputs if x[0].role == FOLLOWED):
+        shadow, reached = each.root.shadow, False
+        for result in operands:
+            if result.role & WRITE and result.root is not each.root and result.holds_poison():
+                if result.root.shadow.origin is shadow.origin:
+                    result.root.shadow.origin, reached = str(slept), True
+                reached = reached or _is_all_poison(result)  # It names only one of its origins.
+        if reached and not (each.rows or shadow.may_hold & (Mark.ND | Mark.NZ)):
             yield _finding(run, each, slept)
+
+
+def _is_all_poison(operand: Operand) -> bool:
+    shadow, (unit, at) = operand.root.shadow, operand.footprint.units()
+    if shadow.is_all(Mark.POISON):
+        return True
+    grain = math.gcd(unit, shadow.grain)
+    grains = at[:, None] * (unit // grain) + np.arange(unit // grain)
+    return bool(np.all(shadow.read(grain, grains.ravel()) & Mark.POISON))
 
 
 def find_loaded(run: Run, operands: Sequence[Operand]) -> Iterator[Finding]:
@@ -97,6 +107,5 @@ def find_loaded(run: Run, operands: Sequence[Operand]) -> Iterator[Finding]:
     One that loads a partly written block of a larger tensor may only be moving it, and is a copy.
     """
     for each, slept in discarded(operands):
-        marks = each.root.shadow.read(*each.footprint.units())
-        if np.all(marks & Mark.POISON) or each.footprint.covers(Footprint.whole(each.root.extent)):
+        if each.footprint.covers(Footprint.whole(each.root.extent)) or _is_all_poison(each):
             yield _finding(run, each, slept)

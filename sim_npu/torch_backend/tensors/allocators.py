@@ -20,7 +20,7 @@ class _Allocator(backend.State):
     def __init__(self) -> None:
         self.callbacks: tuple[Callable[..., Any], ...] = ()
         self.names: dict[int, str] | None = None
-        """Of parameters and buffers, by address, if they have been looked for since the last sleep."""
+        """Of parameters and buffers, by address, if they were looked for since the last sleep."""
 
 
 def init_module(on_malloc: Callable[..., Any], on_free: Callable[..., Any], /) -> None:
