@@ -59,13 +59,13 @@ def _held(root):
     return total
 
 
-def generate(folder, rounds, *, flags=(), env=None, in_workers=(), **engine):
+def generate(folder, rounds, *, flags=(), env=None, in_workers=(), script="generate.py", **engine):
     """Serves the rounds of requests from the model in `folder`."""
     job, results, log = (folder / name for name in ("job.json", "results.json", "output.txt"))
     engine = {"model": str(folder), "skip_tokenizer_init": True, **engine}
     job.write_text(json.dumps({"engine": engine, "in_workers": in_workers, "rounds": rounds}))
     results.write_text("[[], {}]")
-    command = [SIM_NPU, "exec", *flags, Path(__file__).with_name("generate.py"), job, results]
+    command = [SIM_NPU, "exec", *flags, Path(__file__).with_name(script), job, results]
     with log.open("w") as output:
         env = environment(folder, **env or {})
         process = psutil.Popen(command, stdout=output, stderr=output, env=env, cwd=folder)

@@ -55,7 +55,6 @@ def test_a_generator_has_its_own_state():
     [
         "acl.rt.memcpy",
         "torch_npu.profiler.dynamic_profile.step",
-        "torch_npu.npu.memory.NPUPluggableAllocator",
     ],
 )
 def test_a_name_that_is_only_imported_refuses_to_run(name):

@@ -199,8 +199,8 @@ def test_the_extension_imports_and_names_what_it_lacks(monkeypatch, capsys):
     package = ModuleType("vllm_ascend")
     package.__path__ = []
     monkeypatch.setitem(sys.modules, "vllm_ascend", package)
-    with pytest.raises(npu.UnsupportedError, match="sleep mode"):
-        importlib.import_module("vllm_ascend.vllm_ascend_C").init_module()
+    with pytest.raises(npu.UnsupportedError, match="python_share_handle"):
+        importlib.import_module("vllm_ascend.vllm_ascend_C").python_share_handle()
     torch.ops._C_ascend.device_print_tensor(torch.tensor([41]).npu() + 1)
     assert "42" in capsys.readouterr().out
     assert not hasattr(torch.ops._C_ascend, "mega_post_sfa_gate")

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from sim_npu.device.sanitizer.sleeping import Discarded
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.define.poison import check_indices, more, uninitialised
@@ -210,7 +211,8 @@ class Cache(NamedTuple):
             return STALE
         if (marks[:1] & int(self._mark)).any():
             return f"was written from {uninitialised(shadow.origin)}"
-        return f"is {uninitialised(shadow.allocated_at or shadow.origin)}"
+        own = "" if isinstance(shadow.origin, Discarded) else shadow.allocated_at
+        return f"is {uninitialised(own or shadow.origin)}"
 
 
 def check_caches(
