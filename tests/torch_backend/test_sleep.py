@@ -429,7 +429,8 @@ def test_a_woken_cache_is_written_before_it_is_read(sleeper, fixed):
             token, token, keys, values, torch.tensor(slots).int().npu()
         )
     table, lengths = torch.tensor([[1]]).int().npu(), torch.tensor([3]).int()
-    with error("cache.unwritten-slot", fixed):
+    wrong = pytest.raises(npu.SanitizerError, match=f"slot 130 .*{PLACES}.*cache.unwritten-slot")
+    with contextlib.nullcontext() if fixed else wrong:
         torch_npu._npu_paged_attention(token[:1], keys, values, 1, 1, 0.1, table, lengths, out)
         assert out.eq(1).all()
 

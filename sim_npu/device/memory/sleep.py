@@ -82,5 +82,4 @@ def map_again(memory: Memory, scheduler: Scheduler, handle: Handle, call: str) -
         if segment.is_live and (tenant := segment.tenant()):
             tenant.freed_at, tenant.lease.suspect = None, False
             tenant.poison()
-            origin = tenant.shadow.origin = Discarded(slept)
-            origin.slept = slept
+            tenant.shadow.origin = Discarded(slept)

@@ -28,18 +28,21 @@ DISCARDED = Check(
 class Slept(str):
     """The `freed_at` of a tensor that sleeps. As text, it is what follows "allocated at"."""
 
-    nbytes: int
-    name: Callable[[], str]
+    nbytes = 0
+    name: Callable[[], str] = str
     """What the program calls the tensor, if anything. It can be slow."""
 
     def tensor(self) -> str:
-        return f"{self.name() or 'a tensor'} ({self.nbytes} bytes), allocated at {self}"
+        size = f" ({self.nbytes} bytes)" if self.nbytes else ""
+        return f"{self.name() or 'a tensor'}{size}, allocated at {self}"
 
 
 class Discarded(str):
     """The origin of the poison that waking leaves. It travels with copies of that poison."""
 
-    slept: Slept
+    def __init__(self, text: str) -> None:
+        """Only the text reaches another rank."""
+        self.slept = text if isinstance(text, Slept) else Slept(text)
 
 
 def _who(run: Run, operand: Operand, verb: str) -> str:

@@ -21,7 +21,7 @@ class Intent(NamedTuple):
     receives: Mapping[str, int]
     capture: int | None = None
     """How many of the group's collectives were captured before this one, if it was."""
-    poison: tuple[str, bool] | None = None
+    poison: tuple[str, str] | None = None
     """The origin of the poison in its inputs, if there is any."""
 
     def __str__(self) -> str:

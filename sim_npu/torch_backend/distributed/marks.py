@@ -11,12 +11,14 @@ from typing import Any
 import torch
 
 from sim_npu.device.sanitizer.operands import Reuse
+from sim_npu.device.sanitizer.sleeping import Discarded
 from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend.distributed.moves import FACTOR, Move, Reduction
 from sim_npu.torch_backend.tensors import poison
 
-Origin = tuple[str, bool]
-"""Where some poison was allocated, and whether it stands for memory that has been reused."""
+Origin = tuple[str, str]
+"""Where some poison was allocated, and the name of its kind."""
+_KINDS = {kind.__name__: kind for kind in (str, Reuse, Discarded)}
 
 _ANY = Reduction("MAX")
 _LONGEST_ORIGIN = 300
@@ -70,7 +72,7 @@ class Marks:
             self._catch_up(peer, x)
         self._earlier = []
         origins = (origin for _, origin in self._read.values())
-        return next(((x[-_LONGEST_ORIGIN:], isinstance(x, Reuse)) for x in origins), None)
+        return next(((x[-_LONGEST_ORIGIN:], type(x).__name__) for x in origins), None)
 
     def carry(self, link: Any, tag: int, origins: Mapping[int, Origin]) -> None:
         """Every rank calls it, with the `origins` of those that have poison."""
@@ -83,10 +85,10 @@ class Marks:
         move._replace(sends=sends, receives=receives, op=move.op and _ANY).run(link, tag)
         for peer, flags in receives.items():
             if flags.any():
-                place, reused = origins[source := peer if peer in origins else min(origins)]
+                place, kind = origins[source := peer if peer in origins else min(origins)]
                 if place and source != move.rank and _RANK not in place:
                     place += f"{_RANK}{link.ranks[source]}"
-                self._written[peer] = flags.bool(), Reuse(place) if reused else place
+                self._written[peer] = flags.bool(), _KINDS[kind](place)
 
     def write(self) -> None:
         for peer, x in self._move.outputs.items():
