@@ -7,7 +7,9 @@ PYTHON_NEXT ?= python3.13
 VLLM ?= 0.35.0
 VLLM_ASCEND ?= $(VLLM)rc1
 VLLM_VENV ?= .venv-vllm-$(VLLM)
-VLLM_READY := $(VLLM_VENV)/.vllm-$(VLLM)-ascend-$(VLLM_ASCEND)
+MOONCAKE ?= 0.3.13.post1
+VLLM_BUILT := $(VLLM_VENV)/.vllm-$(VLLM)-ascend-$(VLLM_ASCEND)
+VLLM_READY := $(VLLM_BUILT)-mooncake-$(MOONCAKE)
 
 # A worker that crashes or hangs ends the run, as its replacement would only meet the same test.
 PARALLEL := -n 2 --dist loadfile --max-worker-restart=0
@@ -20,7 +22,7 @@ SLOW := tests/test_docs.py tests/test_examples.py tests/test_pytest_plugin.py te
 		distributed test_compile.py test_mutations.py test_opcheck.py test_opinfo.py \
 		test_processes.py ordering/test_many_programs.py)
 
-.PHONY: run test test-slow test-lowest test-next test-vllm vllm vllm-env lint docs bench clean
+.PHONY: run test test-slow test-lowest test-next test-transfer test-vllm vllm vllm-env lint docs bench clean
 
 run: $(VENV)/.installed
 	$(BIN)/sim-npu run $(ARGS)
@@ -46,6 +48,10 @@ vllm-env: $(VLLM_READY)
 # vLLM-Ascend writes a folder of its own wherever it is started.
 vllm: $(VLLM_READY)
 	cd $(VLLM_VENV) && bin/sim-npu exec $(CURDIR)/examples/vllm_generate.py $(ARGS)
+
+# Mooncake listens on every interface.
+test-transfer: $(VLLM_READY)
+	$(VLLM_VENV)/bin/sim-npu exec --loopback pytest --sim-npu tests/transfer $(ARGS)
 
 test-vllm: $(VLLM_READY)
 	$(VLLM_VENV)/bin/pytest tests/engine $(ARGS)
@@ -92,7 +98,11 @@ $(VENV)-next/.installed: setup.cfg
 	$(@D)/bin/pip install --quiet --editable . 'jax==0.11.*' pytest pytest-xdist
 	touch $@
 
-$(VLLM_READY): | $(VLLM_VENV)/bin/python
+$(VLLM_READY): $(VLLM_BUILT)
+	$(@D)/bin/python scripts/mooncake_env.py $(MOONCAKE) $(VLLM_ASCEND)
+	touch $@
+
+$(VLLM_BUILT): | $(VLLM_VENV)/bin/python
 	rm -f $(@D)/.vllm-*
 	$(@D)/bin/python scripts/vllm_env.py $(VLLM) $(VLLM_ASCEND)
 	touch $@

@@ -25,6 +25,7 @@ PLUGIN_NEEDS = (
 )
 """What vLLM-Ascend imports. The rest of its list needs the hardware, or only builds it."""
 
+FROM_SOURCE = ("--no-deps", "--no-build-isolation", "--no-cache-dir")
 WITHOUT_COMPILED_PARTS = {
     "VLLM_TARGET_DEVICE": "empty",
     "COMPILE_CUSTOM_KERNELS": "0",
@@ -49,16 +50,16 @@ def check_system() -> None:
     )
 
 
-def pip(*arguments: str, **environment: str) -> None:
-    command = [sys.executable, "-m", "pip", "install", "--quiet", *arguments]
+def pip(verb: str, *arguments: str, **environment: str) -> None:
+    command = [sys.executable, "-m", "pip", verb, "--quiet", *arguments]
     if subprocess.run(command, env=os.environ | environment, check=False).returncode:
         sys.exit("pip failed, for the reason above. Run this again once that is mended.")
 
 
 def build(name: str, version: str, **environment: str) -> None:
     print(f"Building {name} {version}", flush=True)
-    options = ("--no-deps", "--no-build-isolation", "--no-cache-dir", f"--no-binary={name}")
-    pip(*options, "--force-reinstall", f"{name}=={version}", **WITHOUT_COMPILED_PARTS | environment)
+    options = (*FROM_SOURCE, f"--no-binary={name}", "--force-reinstall")
+    pip("install", *options, f"{name}=={version}", **WITHOUT_COMPILED_PARTS | environment)
 
 
 def dependencies() -> list[str]:
@@ -69,7 +70,7 @@ def dependencies() -> list[str]:
 
 
 def install_torchvision(site: Path) -> None:
-    pip("--no-deps", TORCHVISION)
+    pip("install", "--no-deps", TORCHVISION)
     probe = [sys.executable, "-c", "import torchvision"]
     if subprocess.run(probe, capture_output=True, check=False).returncode:
         shutil.copy(ROOT / "scripts/torchvision_on_cpu.py", site)
@@ -91,11 +92,11 @@ def set_defaults(site: Path) -> None:
 def main(vllm: str, vllm_ascend: str) -> None:
     check_system()
     print("Installing sim-npu, PyTorch and Triton", flush=True)
-    pip(TORCH, "pytest", *BUILD_TOOLS, "--editable", f"{ROOT}[triton]")
+    pip("install", TORCH, "pytest", *BUILD_TOOLS, "--editable", f"{ROOT}[triton]")
     build("vllm", vllm, VLLM_VERSION_OVERRIDE=vllm)
     build("vllm-ascend", vllm_ascend)
     print("Installing their dependencies", flush=True)
-    pip("--no-warn-conflicts", TORCH, *dependencies())
+    pip("install", "--no-warn-conflicts", TORCH, *dependencies())
     site = Path(sysconfig.get_path("purelib"))
     install_torchvision(site)
     set_defaults(site)

@@ -16,7 +16,8 @@ from sim_npu.verdict.callers import caller
 
 _TRANSFER_FAILED = -800
 _SETUP = (
-    "config metadata_server global_segment_size local_buffer_size protocol devices master engine"
+    *("local_hostname", "metadata_server", "global_segment_size", "local_buffer_size"),
+    *("protocol", "rdma_devices", "master_server_addr", "engine"),
 )
 _ARGUMENTS = {
     **dict.fromkeys(("put_from", "upsert_from", "get_into"), "key buffer_ptr size"),
@@ -32,13 +33,18 @@ _ARGUMENTS = {
 
 
 def _setup(who: str, real: Callable[..., int], store: Any, *args: Any, **kwargs: Any) -> int:
-    config, *_, protocol, _, _, engine = binding.arguments(_SETUP, args, kwargs)
-    if engine is None:
-        protocol = config.get("protocol") if isinstance(config, dict) else protocol
-        binding.before_listening(who, protocol)
+    """It takes arguments, or one dictionary. Unlike an engine, it refuses the name `ascend`."""
+    config = next((x for x in (*args, *kwargs.values()) if isinstance(x, dict)), None)
+    given = dict(zip(_SETUP, args, strict=False), **kwargs) if config is None else {**config}
+    if given.get("engine") is None:
+        binding.before_listening(who, given.get("protocol"))
     else:
-        backend.state(Engines).of[store] = regions_of(engine)
-    return real(*args, **kwargs)
+        backend.state(Engines).of[store] = regions_of(given["engine"])
+    if given.get("protocol") == "ascend":
+        given["protocol"] = "tcp"
+    if config is not None:
+        return real(given)
+    return real(*(given.pop(name) for name in _SETUP[: len(args)]), *args[len(_SETUP) :], **given)
 
 
 def _close(_: str, real: Callable[[], int], store: Any) -> int:
