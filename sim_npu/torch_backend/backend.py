@@ -33,6 +33,8 @@ class _Thread(threading.local):
     index = 0
     has_chosen = False
     """Whether it has set a device. A new thread has not, whatever its parent did."""
+    was_asked = False
+    """Whether C++ has just asked for its device, as it does to turn `.to("npu")` into `npu:0`."""
 
 
 class Backend:
@@ -43,6 +45,8 @@ class Backend:
         self.thread = _Thread()
         self.chosen: set[int] = set()
         """The devices that threads have set."""
+        self.is_elsewhere = False
+        """Whether there are some, and `npu:0` is not among them."""
         self.visible: dict[int, int] = {}
         """The physical id for each index. Fixed once a device has been used."""
         self.options = SimpleNamespace(allow_internal_format=False)
@@ -75,6 +79,7 @@ def choose(chosen: Device | None, sanitize: str | None, count: int | None) -> No
         active = Backend(chosen or Device(), active)
     if count is not None:
         active.physical, active.thread.index, active.visible = count, 0, {}
+        active.chosen, active.is_elsewhere = set(), False
     if chosen and reporter.current and reporter.current.strict and chosen.sanitizer.mode == "raise":
         chosen.sanitizer.mode = "strict"  # Replacing the device does not weaken the run.
     if sanitize is not None:
@@ -109,7 +114,7 @@ def index_of(which: Any) -> int:
         which = int(number) if (number := str(which).partition(":")[2]) else None
     if which is not None and which >= 0:
         return which
-    if not active.thread.has_chosen and active.chosen and 0 not in active.chosen:
+    if active.is_elsewhere and not active.thread.has_chosen:
         _check_unchosen()
     return active.thread.index
 
@@ -125,7 +130,12 @@ def _check_unchosen() -> None:
 
 def checked(which: Any) -> int:
     """The index of a device that is about to be used."""
-    if (index := active.thread.index if which is None else index_of(which)) in active.visible:
+    index = active.thread.index if which is None else index_of(which)
+    if active.is_elsewhere and (thread := active.thread).was_asked:
+        thread.was_asked = False
+        if not (index or which is None or thread.has_chosen):
+            _check_unchosen()
+    if index in active.visible:
         return index
     ids = physical_ids()
     if index >= len(ids):
@@ -138,9 +148,10 @@ def checked(which: Any) -> int:
 
 def select(which: Any) -> None:
     use_device()
-    active.thread.index = index = checked(which)
     active.thread.has_chosen = True
+    active.thread.index = index = checked(which)
     active.chosen.add(index)
+    active.is_elsewhere = 0 not in active.chosen
 
 
 @contextlib.contextmanager
@@ -148,9 +159,10 @@ def using(which: Any) -> Iterator[None]:
     thread = active.thread
     before = thread.index, thread.has_chosen
     use_device()
-    thread.index = checked(which)
-    thread.has_chosen |= which is not None
     try:
+        if which is not None:
+            which, thread.has_chosen = index_of(which), True
+        thread.index = checked(which)
         yield
     finally:
         thread.index, thread.has_chosen = before

@@ -13,7 +13,7 @@ UNCHOSEN = Check(
     "device.not-set",
     "error",
     "A thread that has set no device uses the current one, in a process that works on another.",
-    "Each thread starts on npu:0. Call torch.npu.set_device in it, or name the device.",
+    "Each thread starts on npu:0. Call torch.npu.set_device in it first.",
 )
 REFILLED = Check(
     "copy.source-refilled",

@@ -39,7 +39,8 @@ class Run(NamedTuple):
 def environment(folder, **changes):
     if "PYTHONPATH" in changes and "PYTHONPATH" in os.environ:
         changes["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
-    return os.environ | _LOCAL | {"VLLM_CACHE_ROOT": str(folder / "cache")} | changes
+    activated = {"PATH": f"{SIM_NPU.parent}:{os.environ['PATH']}"}
+    return os.environ | _LOCAL | activated | {"VLLM_CACHE_ROOT": str(folder / "cache")} | changes
 
 
 def request(length, *, text=0, prefix=(), **sampling):
@@ -135,7 +136,7 @@ def server(folder, model, *arguments, flags=()):
         port = free.getsockname()[1]
     command = [SIM_NPU, "exec", *flags, "vllm", "serve", model, *arguments]
     command += ["--host=127.0.0.1", f"--port={port}", *(f"--{k}={v}" for k, v in SMALL.items())]
-    env = environment(folder, PATH=f"{SIM_NPU.parent}:{os.environ['PATH']}")
+    env = environment(folder)
     with (log := folder / "output.txt").open("w") as output:
         process = psutil.Popen(command, stdout=output, stderr=output, env=env, cwd=folder)
 

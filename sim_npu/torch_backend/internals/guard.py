@@ -39,6 +39,11 @@ def look_up() -> tuple[int, Any]:
     return vtables.variable(_GUARDS), vtables.slots([header], *_METHODS)
 
 
+def _current_device(_: int) -> int:
+    (thread := backend.active.thread).was_asked = True
+    return thread.index << 8 | private.DEVICE_TYPE
+
+
 def register() -> None:
     """PyTorch's guard for a device in Python says that there is one, and that it is current."""
     packed = ctypes.CFUNCTYPE(ctypes.c_uint16, ctypes.c_void_p)  # A `c10::Device` is two bytes.
@@ -49,7 +54,7 @@ def register() -> None:
     vtables.override(
         guards[private.DEVICE_TYPE],
         (length, places),
-        packed(private.untraced(lambda _: backend.active.thread.index << 8 | private.DEVICE_TYPE)),
+        packed(private.untraced(_current_device)),
         count(private.untraced(lambda _: max(len(backend.physical_ids()), _LEAST_COUNT))),
         cpu_methods[places[-1]],  # It does nothing, like the device's, but without `type_`.
     )

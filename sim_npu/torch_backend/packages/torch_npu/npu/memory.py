@@ -21,7 +21,7 @@ def empty_cache() -> None:
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:
-    memory = backend.device(device).memory
+    memory = backend.device(backend.index_of(device)).memory
     return memory.capacity - memory.taken, memory.capacity
 
 
