@@ -36,10 +36,11 @@ def _look_up(version: str) -> None:
     if _release(version) < _TESTED:
         raise _unusable(version, "it is too old")
     try:
-        from sim_npu.torch_backend.internals import accelerator, pinning
+        from sim_npu.torch_backend.internals import accelerator, pinning, profiling
 
         accelerator.look_up()
         pinning.look_up()
+        profiling.is_on()  # Its import has looked up the rest.
     except (ImportError, AttributeError, OSError, ValueError) as error:
         raise _unusable(version, error) from error
 

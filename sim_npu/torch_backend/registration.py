@@ -11,7 +11,7 @@ import torch
 from sim_npu.errors import NpuError
 from sim_npu.ops import Operator
 from sim_npu.ops.define import registry
-from sim_npu.torch_backend import absent, calls, triton
+from sim_npu.torch_backend import absent, calls, profiles, triton
 from sim_npu.torch_backend.aten import autocast, composites
 from sim_npu.torch_backend.aten import kernels as aten
 from sim_npu.torch_backend.calls import binding, extension, overloads
@@ -62,7 +62,7 @@ def register(folder: str) -> list[torch.library.Library]:
     npu = package.npu
     private.set_up_backend("npu", npu, device_guard=guard.Guard())
     for module in pkgutil.iter_modules(npu.__path__):  # Or Python would load each a second time.
-        sys.modules[f"torch.npu.{module.name}"] = getattr(npu, module.name)
+        sys.modules[f"torch.npu.{module.name}"] = sys.modules[f"{npu.__name__}.{module.name}"]
     libraries = [*aten.register(), composites.register(), *autocast.register()]
 
     def offer(operator: type[Operator]) -> None:
@@ -73,6 +73,7 @@ def register(folder: str) -> list[torch.library.Library]:
     storage.register(memory.resize_storage, sharing.send)
     accelerator.register(npu, Generator)
     hccl.register()
+    profiles.register(npu)
     extension.install()
     triton.install()
     for space in overloads.NAMESPACES:

@@ -81,6 +81,8 @@ BREAKS = [
     (private, "CANNOT_GROW", "reworded", "the texts of errors"),
     (private, "PRINTING", "torch._moved", "printing and comparing"),
     (private, "COMPARING", "torch._moved", "printing and comparing"),
+    (torch.autograd.profiler, "_set_is_profiler_enabled", lambda _: None, "profilers"),
+    (torch.autograd.profiler.profile, "config", lambda _: None, "profilers"),
 ]
 
 

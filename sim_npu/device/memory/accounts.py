@@ -221,5 +221,6 @@ class Memory:
         if self.in_use > self.peak:
             self.peak = self.in_use
         if (observers := self._scheduler.observers).all:
-            with observers.watching("memory", name, bytes=abs(change), in_use=self.in_use):
+            details = {"bytes": abs(change), "in_use": self.in_use, "device": self.index}
+            with observers.watching("memory", name, None, None, None, **details):
                 pass

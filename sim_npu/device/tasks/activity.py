@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Kind = Literal["launch", "copy", "event", "sync", "memory", "finding"]
+Kind = Literal["launch", "copy", "event", "sync", "memory", "finding", "mark"]
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Activity:
     end: int = 0
     error: BaseException | None = None
     order: Any = None
-    """What it came after: a task's `Run`, or for the host the `Timeline`."""
+    """What it came after: a task's `Run`, for the host the `Timeline`, or a mark's `Queue`."""
 
 
 class Observer:

@@ -49,6 +49,10 @@ class Stopwatch:
             del self._ends[next(iter(self._ends))]
         return start, seconds, idle
 
+    def marked(self, clock: Clock) -> float:
+        """When a stream with this clock would reach a mark that the host gave it now."""
+        return max(self._host, self._reached(clock))
+
     def blocked(self, waited_for: Clock, copied: int = 0) -> tuple[float, float]:
         """The host waits, then copies so many bytes. Returns the start and length of the wait."""
         start, end = self._host, max(self._host, self._reached(waited_for))

@@ -20,17 +20,27 @@ from sim_npu.verdict.journal import Process
 
 Event = dict[str, Any]
 
+NOTICE = (
+    "Simulated by sim-npu: nothing here was measured on an NPU. Times on the tracks named "
+    "'estimated' are estimates from a model, and all others are the simulating machine's."
+)
+_LABEL = "estimates and simulation only: not measured on an NPU"
 MAX_EVENTS = 100_000
 _RESERVE = 1000
 """Further room for findings and failures, which a long run must not crowd out."""
 _LONGEST_TEXT = 2000
 _PROCESS = 1
-_ESTIMATE, _REPLAY = "estimate", " (replay)"
+_ESTIMATE, _MARK, _REPLAY = "estimate", "mark", " (replay)"
 
 
 def _text(value: object) -> str:
     """Bounded and valid Unicode: a file's name may hold bytes that JSON readers refuse."""
     return str(value)[:_LONGEST_TEXT].encode("utf-8", "backslashreplace").decode()
+
+
+def _on(device: int) -> str:
+    """What ends the name of a later device's track."""
+    return f", npu:{device}" if device else ""
 
 
 class Trace(Observer):
@@ -40,7 +50,7 @@ class Trace(Observer):
     collector can report a release from anywhere, so one more could deadlock.
     """
 
-    def __init__(self, chip: Chip, in_use: int, max_events: int = MAX_EVENTS) -> None:
+    def __init__(self, chip: Chip, in_use: int | None, max_events: int = MAX_EVENTS) -> None:
         if not isinstance(max_events, int) or max_events < 0:
             raise ValueError(f"Expected max_events to be an integer from 0, got {max_events!r}.")
         self._chip, self._max_events = chip, max_events
@@ -53,20 +63,30 @@ class Trace(Observer):
         self._processes = {_PROCESS: f"simulated {chip.name}"}
         self._tracks = {(_PROCESS, "host"): 1}
         self._hosts = {threading.get_ident(): "host"}
-        self._running: dict[int, list[int]] = {}
+        self._running: dict[int, list[str]] = {}
         """For each thread, the streams whose tasks it is inside."""
         self._stopwatch, self._peak = Stopwatch(chip), 0
         self._device_us = self._idle_us = self._stalled_us = 0.0
         self._last_failure = (0, "")
-        self._memory(self._origin, in_use)
+        self._ranges: set[int] = set()
+        """Those that have begun in this trace, and not ended."""
+        if in_use is not None:
+            self._memory(self._origin, in_use)
 
     def before(self, activity: Activity) -> None:
         if activity.stream is not None:
-            self._running.setdefault(threading.get_ident(), []).append(activity.stream)
+            streams = self._running.setdefault(threading.get_ident(), [])
+            if activity.order is None and streams:  # A part of the running task.
+                streams.append(streams[-1])
+            else:
+                device = activity.order.queue.memory.index if activity.order else 0
+                streams.append(f"stream {activity.stream}{_on(device)}")
 
     def after(self, activity: Activity) -> None:
         if activity.kind == "memory":
-            self._memory(activity.end, activity.details["in_use"])
+            self._memory(activity.end, activity.details["in_use"], activity.details["device"])
+        elif activity.kind == _MARK:
+            self._mark(activity)
         elif activity.kind == "finding":
             self._instant("finding", activity.name, activity.end, activity.details)
         else:
@@ -113,7 +133,8 @@ class Trace(Observer):
         """Adds the activity once more, on tracks whose time is the device's."""
         if activity.task:
             start, seconds, idle = self._stopwatch.ran(demand, activity.order)
-            track = f"estimated stream {activity.order.strand.id}"
+            device = activity.order.queue.memory.index
+            track = f"estimated stream {activity.order.strand.id}{_on(device)}"
         else:
             start, seconds = self._stopwatch.blocked(activity.order.host, args.get("bytes", 0))
             idle, track = 0.0, "estimated host"
@@ -123,8 +144,32 @@ class Trace(Observer):
             event = {"name": name, "cat": _ESTIMATE, "dur": 1e6 * seconds, "args": shown}
             self._record(_PROCESS, track, event | {"ts": self._origin + round(1e9 * start)})
 
-    def _memory(self, when: int, in_use: int) -> None:
-        self._add("memory", "device memory", when, {"bytes": in_use}, ph="C")
+    def _mark(self, activity: Activity) -> None:
+        """Ranges may overlap and cross threads, so they are Chrome's asynchronous events."""
+        details, name = activity.details, _text(activity.name)
+        args, number = {"domain": _text(details["domain"])}, details.get("begins")
+        if number:
+            self._ranges.add(number)
+        elif number := details.get("ends"):
+            if number not in self._ranges:
+                return
+            self._ranges.remove(number)
+        phase = "b" if "begins" in details else "e" if number else "n"
+        self._add(_MARK, name, activity.end, args, ph=phase, id2={"local": f"{number}"})
+        if queue := activity.order:
+            when = self._origin + round(1e9 * self._stopwatch.marked(queue.clock))
+            twin = {"local": f"{number} estimated"}
+            self._add(_MARK, f"{name} (estimated)", when, args, ph=phase, id2=twin)
+
+    def include(self, process: str, track: str, event: Event) -> None:
+        """Adds an event of another recorder, whose time is `perf_counter_ns`."""
+        numbers = {name: number for number, name in self._processes.items()}
+        number = numbers.get(process, max(self._processes) + 1)
+        self._processes[number] = process
+        self._record(number, track, event)
+
+    def _memory(self, when: int, in_use: int, device: int = 0) -> None:
+        self._add("memory", f"device memory{_on(device)}", when, {"bytes": in_use}, ph="C")
 
     def _instant(self, kind: str, name: str, when: int, details: dict[str, Any]) -> None:
         args = {key: _text(value) for key, value in details.items()}
@@ -172,7 +217,7 @@ class Trace(Observer):
         """The running task's stream, or the host. Threads' waits overlap, so each has a track."""
         thread = threading.get_ident()
         if streams := self._running.get(thread):
-            return f"stream {streams[-1]}"
+            return streams[-1]
         return self._hosts.setdefault(thread, f"host, thread {len(self._hosts) + 1}")
 
     def summary(self) -> Summary:
@@ -196,16 +241,21 @@ class Trace(Observer):
             host_stalled_seconds=self._stalled_us / 1e6,
         )
 
-    def save(self, path: str | Path) -> None:
+    def save(self, path: str | Path, metadata: dict[str, Any] | None = None) -> None:
         """Writes the trace so far, atomically, as JSON that ui.perfetto.dev opens."""
         events = sorted(self._events.copy(), key=lambda event: (event["ts"], -event.get("dur", 0)))
         titles = [("process_name", pid, 1, name) for pid, name in self._processes.items()]
         titles += [("thread_name", pid, n, name) for (pid, name), n in self._tracks.copy().items()]
-        metadata = [
+        heads = [
             {"name": kind, "ph": "M", "pid": pid, "tid": track, "args": {"name": _text(name)}}
             for kind, pid, track, name in titles
         ]
-        document = {"traceEvents": metadata + events, "otherData": self.summary().to_json()}
+        heads += [
+            {"name": "process_labels", "ph": "M", "pid": pid, "tid": 1, "args": {"labels": _LABEL}}
+            for pid in self._processes
+        ]
+        document = {"notice": NOTICE, "metadata": metadata or {}, "traceEvents": heads + events}
+        document["otherData"] = self.summary().to_json()
         with write_atomically(path) as file:
             file.write(json.dumps(document, allow_nan=False, separators=(",", ":")).encode())
 

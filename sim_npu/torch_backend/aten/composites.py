@@ -8,7 +8,7 @@ import torch
 
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.aten import fallback, refusals, support
-from sim_npu.torch_backend.internals import private
+from sim_npu.torch_backend.internals import private, profiling
 from sim_npu.torch_backend.tensors import memory
 from sim_npu.verdict.callers import caller
 
@@ -95,5 +95,5 @@ def register() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     for op, recipe in recipes.items():
         for key in ("PrivateUse1", "AutogradPrivateUse1"):
-            library.impl(op, partial(private.untraced(recipe), op), key)
+            library.impl(op, profiling.kernel(partial(private.untraced(recipe), op)), key)
     return library

@@ -11,7 +11,7 @@ from sim_npu.device.tasks.task import Work
 from sim_npu.tensor import Format, lazy
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.aten import fallback, support
-from sim_npu.torch_backend.internals import pinning, private
+from sim_npu.torch_backend.internals import pinning, private, profiling
 from sim_npu.torch_backend.tensors import copies, memory
 
 aten = torch.ops.aten
@@ -201,9 +201,9 @@ def register() -> list[torch.library.Library]:
     kernels = {op: partial(fallback.run, op) for op in (*_outranked(), *_WHOLE)} | kernels
     for op, kernel in kernels.items():
         private.untraced(getattr(kernel, "func", kernel))
-        own.impl(op, kernel, "PrivateUse1")
+        own.impl(op, profiling.kernel(kernel), "PrivateUse1")
     pinning.register(own)
-    rest.fallback(private.untraced(fallback.run), "PrivateUse1")
+    rest.fallback(profiling.kernel(private.untraced(fallback.run)), "PrivateUse1")
     for key in ("Conjugate", "Negative"):  # Resolving such a view is itself a copy, without end.
         own.impl(private.copy_from, torch.library.fallthrough_kernel, key)
     return [own, rest]

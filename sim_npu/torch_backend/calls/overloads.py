@@ -17,7 +17,7 @@ from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls import autograd, bridge
 from sim_npu.torch_backend.calls.modes import mode, rehearsal, watching
 from sim_npu.torch_backend.calls.refusals import REQUIRED
-from sim_npu.torch_backend.internals import private
+from sim_npu.torch_backend.internals import private, profiling
 from sim_npu.torch_backend.runtime import graphs
 from sim_npu.torch_backend.tensors import memory
 
@@ -109,8 +109,8 @@ class Overload:
         library.define(text)
         packet = getattr(getattr(torch.ops, namespace), schema.name)
         self.op = getattr(packet, schema.overload_name or "default")
-        library.impl(self.op, self._run, "CompositeExplicitAutograd")
-        library.impl(self.op, self._track, "Autograd", with_keyset=True)
+        library.impl(self.op, profiling.kernel(self._run), "CompositeExplicitAutograd")
+        library.impl(self.op, profiling.kernel(self._track), "Autograd", with_keyset=True)
         torch.library.register_fake(self.op, self._rehearse, lib=library)
         if hides_writes or schema.is_mutable:
             kind = private.FunctionalTensorMode

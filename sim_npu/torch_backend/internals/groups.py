@@ -13,6 +13,14 @@ _OLDER_NAMES = {
     "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
 }
 """PyTorch's group still has these, and clients call them."""
+OPERATORS = {
+    **{name: name for name in ("send", "barrier")},
+    **{name: f"{name}_" for name in ("allreduce", "allreduce_coalesced", "reduce", "broadcast")},
+    **{name: f"{name}_" for name in ("reduce_scatter", "allgather", "gather", "scatter")},
+    **{name: f"{name}_" for name in ("alltoall", "recv")},
+    **{name: f"{older}_" for newer, older in _OLDER_NAMES.items() for name in (newer, older)},
+}
+"""For each method, the operator that a group in C++ would call, and a profile would list."""
 
 
 class Group(dist.ProcessGroup):

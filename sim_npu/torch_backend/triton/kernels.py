@@ -14,7 +14,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from sim_npu.device import Device, Stream
 from sim_npu.errors import Finding, UnsupportedError
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.internals import private
+from sim_npu.torch_backend.internals import private, profiling
 from sim_npu.torch_backend.triton.refusals import GRID
 from sim_npu.torch_backend.triton.task import KernelTask
 from sim_npu.torch_backend.triton.translations import translate
@@ -109,6 +109,9 @@ class Kernel(CompiledKernel):
             counts = " or ".join(map(str, sorted(self._layouts)))
             raise TypeError(f"Triton kernel {self.name} takes {counts} values, got {len(values)}.")
         return [(name, values[index]) for name, index in layout]
+
+
+profiling.method(Kernel, "run", operator.attrgetter("name"))
 
 
 @functools.cache

@@ -38,6 +38,7 @@ from torch_npu.npu.memory import (
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
 )
+from torch_npu.npu.mstx import mstx
 from torch_npu.npu.precision import conv, matmul
 from torch_npu.npu.random import (
     default_generators,
