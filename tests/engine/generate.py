@@ -1,7 +1,7 @@
 """A user's script, which imports only vLLM: `generate.py JOB.json RESULTS.json`.
 
 The job holds the arguments of `LLM`, methods to call in its workers, and rounds of requests that
-are served one after another.
+are served one after another. It also says which rounds are profiled.
 """
 
 import json
@@ -43,13 +43,17 @@ if __name__ == "__main__":
     results = []
     for method in job["in_workers"]:
         llm.collective_rpc(method)
-    for requests in job["rounds"]:
+    for number, requests in enumerate(job["rounds"]):
+        if number in job["profiled"]:
+            llm.start_profile()
         sampling = [SamplingParams(**request["sampling"]) for request in requests]
         adapters = [*map(adapter, requests)]
         answers = llm.generate(
             [*map(prompt, requests)], sampling, use_tqdm=False, lora_request=adapters
         )
         results += map(describe, answers)
+        if number in job["profiled"]:
+            llm.stop_profile()
     metrics = [] if job["engine"].get("disable_log_stats", True) else llm.get_metrics()
     counters = {x.name.removeprefix("vllm:"): x.value for x in metrics if hasattr(x, "value")}
     Path(sys.argv[2]).write_text(json.dumps([results, counters]))

@@ -59,11 +59,12 @@ def _held(root):
     return total
 
 
-def generate(folder, rounds, *, flags=(), env=None, in_workers=(), **engine):
+def generate(folder, rounds, *, flags=(), env=None, in_workers=(), profiled=(), **engine):
     """Serves the rounds of requests from the model in `folder`."""
     job, results, log = (folder / name for name in ("job.json", "results.json", "output.txt"))
     engine = {"model": str(folder), "skip_tokenizer_init": True, **engine}
-    job.write_text(json.dumps({"engine": engine, "in_workers": in_workers, "rounds": rounds}))
+    calls = {"in_workers": in_workers, "rounds": rounds, "profiled": profiled}
+    job.write_text(json.dumps({"engine": engine, **calls}))
     results.write_text("[[], {}]")
     command = [SIM_NPU, "exec", *flags, Path(__file__).with_name("generate.py"), job, results]
     with log.open("w") as output:

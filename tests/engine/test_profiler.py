@@ -8,7 +8,7 @@ import pytest
 from tests.engine import models, runs
 
 
-def launches(path):
+def counted(path):
     events = json.loads(path.read_text())["traceEvents"]
     kinds = collections.defaultdict(collections.Counter)
     for event in events:
@@ -34,7 +34,7 @@ def test_a_profile_has_the_launches_of_its_requests(tmp_path, mode):
     runs.assert_findings(run.output)
     runs.assert_greedy(model, run.results)
     (path,) = tmp_path.glob("profiles/*rank0*_ascend_pt/ASCEND_PROFILER_OUTPUT/trace_view.json")
-    kinds = launches(path)
+    kinds = counted(path)
     attention = "FusedInferAttentionScore" + " (replay)" * (mode == "graph")
     decoding = 7 * config.num_hidden_layers
     assert decoding <= kinds["launch"][attention] < 2 * decoding, kinds["launch"]

@@ -158,6 +158,16 @@ def test_a_failing_block_is_saved_and_the_profiler_stops(P, x, tmp_path):
     assert not torch.autograd._profiler_enabled()
 
 
+def test_a_handler_may_stop_the_profiler(P):
+    profile = P.profile(
+        schedule=lambda _: P.ProfilerAction.RECORD_AND_SAVE, on_trace_ready=P.profile.stop
+    )
+    profile.start()
+    assert torch.autograd._profiler_enabled()
+    profile.step()
+    assert not torch.autograd._profiler_enabled()
+
+
 def test_profiling_hides_no_race(P, x):
     with P.profile():
         x.neg_()

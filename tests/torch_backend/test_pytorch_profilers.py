@@ -73,6 +73,12 @@ def test_attention_is_one_operator():
     assert counts(lambda: attend(x, x, x)) == {"aten::scaled_dot_product_attention": 1}
 
 
+def test_autocast_does_not_count_an_operator_again():
+    x = ones(4, 4)
+    with torch.autocast("npu"):
+        assert counts(lambda: torch.mm(x, x)) == {"aten::mm": 1}
+
+
 def test_a_backward_pass_has_its_nodes_and_their_operators():
     x, w = ones(4, 4), ones(4, 4).requires_grad_()
     listed = counts(lambda: torch.mm(x, w).backward(x))
@@ -116,13 +122,12 @@ def test_a_triton_kernel_has_its_name():
     assert x.item() == 4
 
 
+@pytest.mark.filterwarnings("ignore:barrier")
 def test_collectives_have_the_names_of_their_operators():
     dist, x, y = torch.distributed, ones(4), ones(4)
     dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        listed = counts(
-            lambda: (dist.all_reduce(x), dist.all_gather_single(y, x), dist.barrier())
-        )
+        listed = counts(lambda: (dist.all_reduce(x), dist.all_gather_single(y, x), dist.barrier()))
     finally:
         dist.destroy_process_group()
     assert listed == {"c10d::allreduce_": 1, "c10d::_allgather_base_": 1, "c10d::barrier": 1}
@@ -149,7 +154,7 @@ def test_stacks_have_the_programs_frames_and_not_the_kernels(tmp_path):
     profile.export_chrome_trace(str(path := tmp_path / "stacks.json"))
     names = [each["name"] for each in json.loads(path.read_text())["traceEvents"]]
     assert sum(name.endswith(": own_step") for name in names) == 2
-    assert not [name for name in names if "scheduler.py" in name]
+    assert not [name for name in names if "launches.py" in name]
 
 
 def test_a_profiler_that_has_stopped_costs_nothing():

@@ -16,6 +16,7 @@ OWN_STATE = {
     "backend.py: active": "It is the owner.",
     "calls/binding.py: _bindings": "PyTorch keeps a call's kernel for the life of the process.",
     "calls/overloads.py: DEFINED": "PyTorch keeps a call's schema for the life of the process.",
+    "internals/profiling.py: _switches": "They reach the kernels, which PyTorch keeps for good.",
     "internals/vtables.py: _in_use": "C++ points at these for the life of the process.",
     "processes/children.py: forwarding": "It follows the process from one device to the next.",
 }

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from sim_npu.torch_backend.aten.refusals import UNSAFE_AUTOCAST
-from sim_npu.torch_backend.internals import private
+from sim_npu.torch_backend.internals import private, profiling
 from sim_npu.torch_backend.tensors import memory
 from sim_npu.verdict.callers import caller
 
@@ -77,8 +77,8 @@ def register() -> list[torch.library.Library]:
     rest.fallback(torch.library.fallthrough_kernel, _KEY)
     for names, policy in _POLICIES.items():
         for op in _overloads(names):
-            aten.impl(op, _kernel(op, policy), _KEY)
+            aten.impl(op, profiling.kernel(_kernel(op, policy)), _KEY)
     aten.impl("binary_cross_entropy", _refuse_cross_entropy, _KEY)
     attention = torch.ops.npu.npu_fusion_attention.default
-    own.impl(attention, _kernel(attention, _POLICIES[_LOW], kept=("sink",)), _KEY)
+    own.impl(attention, profiling.kernel(_kernel(attention, _POLICIES[_LOW], kept=("sink",))), _KEY)
     return [aten, own, rest]

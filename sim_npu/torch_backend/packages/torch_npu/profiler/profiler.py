@@ -70,7 +70,7 @@ class profile:
         *,
         activities: Iterable[ProfilerActivity] | None = None,
         schedule: Callable[[int], ProfilerAction] | None = None,
-        on_trace_ready: Callable[[Self], object] | None = None,
+        on_trace_ready: Callable[["profile"], object] | None = None,
         record_shapes: bool = False,
         profile_memory: bool = False,
         with_stack: bool = False,
@@ -117,8 +117,7 @@ class profile:
             )
         self._enter(self._action(self.step_num))
         self._is_running, profilers.started_at = True, caller()
-        atexit.register(self._stop_at_exit)
-        self._process = os.getpid()
+        atexit.register(self._stop_at_exit, os.getpid())
 
     def step(self) -> None:
         if self._is_running:
@@ -128,7 +127,8 @@ class profile:
             self.step_num += 1
             if saves:
                 self._hand_over()
-            self._enter(action)
+            if self._is_running:  # The handler may have stopped it.
+                self._enter(action)
 
     def stop(self) -> None:
         if self._is_running:
@@ -140,8 +140,9 @@ class profile:
             if was_recording:
                 self._hand_over()
 
-    def _stop_at_exit(self) -> None:
-        if os.getpid() == self._process and self._thread in (None, threading.get_ident()):
+    def _stop_at_exit(self, process: int) -> None:
+        """A forked child leaves the recording to its parent."""
+        if os.getpid() == process and self._thread in (None, threading.get_ident()):
             self.stop()
 
     def _action(self, step: int) -> ProfilerAction:
