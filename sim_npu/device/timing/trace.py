@@ -68,6 +68,7 @@ class Trace(Observer):
         self._stopwatch, self._peak = Stopwatch(chip), 0
         self._device_us = self._idle_us = self._stalled_us = 0.0
         self._last_failure = (0, "")
+        self._metadata: dict[str, Any] = {}
         self._ranges: set[int] = set()
         """Those that have begun in this trace, and not ended."""
         if in_use is not None:
@@ -161,7 +162,7 @@ class Trace(Observer):
             twin = {"local": f"{number} estimated"}
             self._add(_MARK, f"{name} (estimated)", when, args, ph=phase, id2=twin)
 
-    def include(self, process: str, track: str, event: Event) -> None:
+    def _include(self, process: str, track: str, event: Event) -> None:
         """Adds an event of another recorder, whose time is `perf_counter_ns`."""
         numbers = {name: number for number, name in self._processes.items()}
         number = numbers.get(process, max(self._processes) + 1)
@@ -241,7 +242,7 @@ class Trace(Observer):
             host_stalled_seconds=self._stalled_us / 1e6,
         )
 
-    def save(self, path: str | Path, metadata: dict[str, Any] | None = None) -> None:
+    def save(self, path: str | Path) -> None:
         """Writes the trace so far, atomically, as JSON that ui.perfetto.dev opens."""
         events = sorted(self._events.copy(), key=lambda event: (event["ts"], -event.get("dur", 0)))
         titles = [("process_name", pid, 1, name) for pid, name in self._processes.items()]
@@ -254,7 +255,7 @@ class Trace(Observer):
             {"name": "process_labels", "ph": "M", "pid": pid, "tid": 1, "args": {"labels": _LABEL}}
             for pid in self._processes
         ]
-        document = {"notice": NOTICE, "metadata": metadata or {}, "traceEvents": heads + events}
+        document = {"notice": NOTICE, "metadata": self._metadata, "traceEvents": heads + events}
         document["otherData"] = self.summary().to_json()
         with write_atomically(path) as file:
             file.write(json.dumps(document, allow_nan=False, separators=(",", ":")).encode())

@@ -44,7 +44,7 @@ def _new(parent: Path, worker: str) -> Path:
 def write(parent: Path, worker: str, trace: Trace, metadata: dict[str, Any]) -> Path:
     folder = _new(parent, worker)
     (folder / _RECORDED).parent.mkdir()
-    trace.save(folder / _RECORDED, metadata)
+    trace.save(folder / _RECORDED)
     info: dict[str, Any] = {"notice": NOTICE}
     name = "profiler_info"
     if dist.is_initialized():

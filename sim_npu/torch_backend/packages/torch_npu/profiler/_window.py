@@ -21,9 +21,9 @@ _OPERATORS, _PYTHON = ("cpu_op", "user_annotation"), "python_function"
 class Window(Trace):
     """A trace of only the activities that are `wanted`."""
 
-    def __init__(self, wanted: Callable[[Activity], bool]) -> None:
-        self._wanted = wanted
+    def __init__(self, wanted: Callable[[Activity], bool], metadata: dict[str, Any]) -> None:
         super().__init__(backend.first().chip, None)
+        self._wanted, self._metadata = wanted, metadata
         for index, device in sorted(backend.active.devices.items()):
             held = {"in_use": device.memory.in_use, "device": index}
             self.after(Activity("memory", "", details=held, end=time.perf_counter_ns()))
@@ -54,4 +54,4 @@ class Window(Trace):
         origin = document.get("baseTimeNanoseconds", 0) - time.time_ns() + time.perf_counter_ns()
         for event in sorted(filter(is_kept, document["traceEvents"]), key=lambda x: x["ts"]):
             when = origin + round(1e3 * event["ts"])
-            self.include(_HOST, f"thread {event['tid']}", event | {"ts": when})
+            self._include(_HOST, f"thread {event['tid']}", event | {"ts": when})

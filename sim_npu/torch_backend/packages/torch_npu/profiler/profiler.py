@@ -161,7 +161,7 @@ class profile:
     def _enter(self, action: ProfilerAction) -> None:
         """Begins a step."""
         if action in (_RECORD, _SAVE) and not self._open:
-            window = Window(self._wants)
+            window = Window(self._wants, self._metadata)
             if ProfilerActivity.CPU in self.activities:
                 if profiling.is_on():
                     raise NpuError(
@@ -211,7 +211,7 @@ class profile:
         call = "export_chrome_trace"
         path, window = _path(call, "output_path", output_path), self._recorded(call)
         path.parent.mkdir(parents=True, exist_ok=True)
-        window.save(path, self._metadata)
+        window.save(path)
 
     def add_metadata(self, key: str, value: str) -> None:
         check.text("add_metadata", key=key)
