@@ -12,9 +12,8 @@ import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 _NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000
 _GET_FLAGS, _SET_FLAGS, _UP = 0x8913, 0x8914, 1
@@ -43,7 +42,9 @@ def other_interfaces() -> list[str]:
 
 
 @contextlib.contextmanager
-def start(argv: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+def start(
+    argv: Sequence[str], env: Mapping[str, str] | None = None, stdout: int | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
     """`Popen`, in a new network. All that runs there is killed when the block or we have ended."""
     if sys.platform != "linux":
         raise Unavailable("Only Linux can give a program a network of its own.")
@@ -52,7 +53,7 @@ def start(argv: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[byte
         with theirs:
             theirs.set_inheritable(True)
             script = [sys.executable, "-I", "-S", __file__, str(theirs.fileno())]
-            child = subprocess.Popen([*script, *argv], **options | {"close_fds": False})
+            child = subprocess.Popen([*script, *argv], env=env, stdout=stdout, close_fds=False)
         if (answer := answers.readline()) != _READY:
             child.wait()
             raise Unavailable(f"Cannot make a network for the program: {answer.strip()} {_ADVICE}")

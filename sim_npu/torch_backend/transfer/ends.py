@@ -15,6 +15,7 @@ import numpy as np
 from sim_npu.device import Stream
 from sim_npu.device.tasks.ordering import Clock
 from sim_npu.device.tasks.task import MOVE, OVERWRITE, Demand, Operand, Task
+from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.extent import Extent
 from sim_npu.tensor.footprint import Footprint, merged
 from sim_npu.tensor.shadow import Mark
@@ -97,6 +98,8 @@ class End:
         with self._stream.scheduler.lock:
             for each in _operands(runs, OVERWRITE) if self._writes else ():
                 root, (starts, stops) = each.root, each.footprint.spans
+                assert isinstance(root, BorrowedBuffer)
                 for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
                     root.part(Extent(start, stop - start)).poison()
-                root.shadow.origin = f"{self._task.place}, where a transfer failed"
+                made = root.shadow.allocated_at or "an unknown line"
+                root.shadow.origin = f"{made} and spoiled by the transfer at {self._task.place}"

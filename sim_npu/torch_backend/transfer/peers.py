@@ -12,7 +12,8 @@ import socketserver
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any
+from io import BufferedIOBase
+from typing import Any
 
 from sim_npu.errors import Finding, SanitizerError
 from sim_npu.torch_backend import backend
@@ -28,18 +29,18 @@ def _address(port: object) -> str:
     return f"\0sim-npu-transfer-{port}"
 
 
-def _send(line: IO[bytes], message: object) -> None:
+def _send(line: BufferedIOBase, message: object) -> None:
     line.write(json.dumps(message).encode() + b"\n")
     line.flush()
 
 
-def _receive(line: IO[bytes]) -> Any:
+def _receive(line: BufferedIOBase) -> Any:
     if not (text := line.readline()).endswith(b"\n"):
         raise ConnectionResetError("the peer has gone")
     return json.loads(text)
 
 
-def _answer(regions: Regions, line: IO[bytes]) -> None:
+def _answer(regions: Regions, line: BufferedIOBase) -> None:
     title, place, starts, sizes, writes = _receive(line)
     runs = regions.locate(starts, sizes)
     if not all(run.registered for run in runs):  # Mooncake refuses it, or has the memory itself.

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
-from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.tensors.addresses import AddressSpace, Place
 from sim_npu.torch_backend.transfer import checks
@@ -140,6 +139,5 @@ def regions_of(engine: Any) -> Regions:
 
 
 def _before_sleep(buffer: Buffer) -> None:
-    assert isinstance(buffer, BorrowedBuffer)
     regions = (each for each in backend.state(Engines).regions() if each.buffer is buffer)
     backend.first().sanitizer.report([region.released("put to sleep") for region in regions])
