@@ -8,6 +8,7 @@
 set -euo pipefail
 model=${1:?Give a model: a folder, or the name of one that has been downloaded.}
 shift
+connector=${CONNECTOR:-MooncakeConnectorV1}
 logs=${LOGS:-$(mktemp -d)}
 examples=$(python -c 'import sys; print(sys.prefix)')/share/vllm-ascend
 export HF_HUB_OFFLINE=1 VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
@@ -25,7 +26,7 @@ serve() { # name, role, device, port
   ASCEND_RT_VISIBLE_DEVICES=$3 vllm serve "$model" --host=127.0.0.1 --port="$4" \
     --enforce-eager --max-model-len=512 --max-num-batched-tokens=128 --max-num-seqs=4 \
     --kv-transfer-config='{
-      "kv_connector": "'"${CONNECTOR:-MooncakeConnectorV1}"'",
+      "kv_connector": "'"$connector"'",
       "kv_role": "'"$2"'",
       "kv_port": '"$(($4 + 20000))"',
       "kv_connector_extra_config": {"prefill": '"$sizes"', "decode": '"$sizes"'}
@@ -63,7 +64,8 @@ serve decode kv_consumer 1 8200
 while_serving reach http://127.0.0.1:8100/health
 while_serving reach http://127.0.0.1:8200/health
 
-python "$examples/disaggregated_prefill_v1/load_balance_proxy_server_example.py" \
+[[ $connector == *Layerwise* ]] && proxy=proxy_layerwise || proxy=proxy
+python "$examples/disaggregated_prefill_v1/load_balance_${proxy}_server_example.py" \
   --host=127.0.0.1 --port=8000 --prefiller-hosts=127.0.0.1 --prefiller-ports=8100 \
   --decoder-hosts=127.0.0.1 --decoder-ports=8200 >"$logs/proxy.log" 2>&1 &
 names[$!]=proxy
