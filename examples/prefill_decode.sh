@@ -4,11 +4,12 @@
 #   sim-npu exec --loopback --devices=2 examples/prefill_decode.sh MODEL [COMMAND...]
 #
 # COMMAND runs once all three answer, and by default asks one question. If a server ends, so does
-# everything else, with an error. CONNECTOR names another connector, and LOGS a folder for the logs.
+# everything else, with an error. LAYERWISE=true pushes each layer's cache as soon as it is ready,
+# and LOGS names a folder for the logs.
 set -euo pipefail
 model=${1:?Give a model: a folder, or the name of one that has been downloaded.}
 shift
-connector=${CONNECTOR:-MooncakeConnectorV1}
+layerwise=${LAYERWISE:-false}
 logs=${LOGS:-$(mktemp -d)}
 examples=$(python -c 'import sys; print(sys.prefix)')/share/vllm-ascend
 export HF_HUB_OFFLINE=1 VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
@@ -26,10 +27,12 @@ serve() { # name, role, device, port
   ASCEND_RT_VISIBLE_DEVICES=$3 vllm serve "$model" --host=127.0.0.1 --port="$4" \
     --enforce-eager --max-model-len=512 --max-num-batched-tokens=128 --max-num-seqs=4 \
     --kv-transfer-config='{
-      "kv_connector": "'"$connector"'",
+      "kv_connector": "MooncakeConnectorV2",
       "kv_role": "'"$2"'",
       "kv_port": '"$(($4 + 20000))"',
-      "kv_connector_extra_config": {"prefill": '"$sizes"', "decode": '"$sizes"'}
+      "kv_connector_extra_config": {
+        "prefill": '"$sizes"', "decode": '"$sizes"', "use_layerwise": '"$layerwise"'
+      }
     }' >"$logs/$1.log" 2>&1 &
   names[$!]=$1
 }
@@ -64,7 +67,7 @@ serve decode kv_consumer 1 8200
 while_serving reach http://127.0.0.1:8100/health
 while_serving reach http://127.0.0.1:8200/health
 
-[[ $connector == *Layerwise* ]] && proxy=proxy_layerwise || proxy=proxy
+[[ $layerwise == true ]] && proxy=proxy_layerwise || proxy=proxy
 python "$examples/disaggregated_prefill_v1/load_balance_${proxy}_server_example.py" \
   --host=127.0.0.1 --port=8000 --prefiller-hosts=127.0.0.1 --prefiller-ports=8100 \
   --decoder-hosts=127.0.0.1 --decoder-ports=8200 >"$logs/proxy.log" 2>&1 &

@@ -49,7 +49,8 @@ def test_the_decoder_uses_the_prefillers_cache_and_is_told_of_a_failure_or_a_dea
 
 @runs.needs_newer
 def test_in_graph_mode_a_failed_transfer_is_computed_again(tmp_path):
-    model = models.save(models.qwen3(), tmp_path)
+    """A hybrid model's states travel too."""
+    model = models.save(models.qwen3_5(), tmp_path)
     requests = [with_decoy(128), with_decoy(200), with_decoy(150)]
     run = split(tmp_path, requests, "MooncakeConnectorV2", "recompute", fail="3")
     assert_from_the_prefiller(model, requests[:2], run.results[:2])

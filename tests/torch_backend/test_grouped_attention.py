@@ -47,6 +47,19 @@ def test_the_other_masks(mode, queries, rank):
     check(params, inputs)
 
 
+def test_heads_of_256_may_lie_in_a_cache_with_its_heads_first():
+    def launch(width):
+        params = fused(block_size=128, sparse_mode=3)
+        inputs = testing.make_inputs(params, lengths=[200, 3], width=width, rope=False)
+        for name in ("key", "value"):
+            inputs[name] = inputs[name].reshape(-1, 128, 2, width).transpose(0, 2, 1, 3).copy()
+        check(params, inputs)
+
+    launch(256)
+    with refused("TILING_ERROR", "infer_shape", "fused-attention.widths"):
+        launch(80)
+
+
 def test_the_limits_of_packed_gqa():
     def launch(params, **sizes):
         check(params, testing.make_inputs(params, rope=False, **sizes))

@@ -15,7 +15,7 @@ _PAIRS = ((64, 64), (128, 128), (192, 128), (192, 192))
 """The key and value widths that every packed layout takes."""
 _ROUTE = (
     "equal and at most 256 in sparse mode 0, 3 or 4 with innerPrecise 0, for keys that are unpaged "
-    "or in a cache [P, S, N * D] with S up to 512"
+    "or in a cache [P, S, N * D] or [P, N, S, 256] with S up to 512"
 )
 _LIMITS = (
     "without RoPE, at most 256 heads outside TND; in TND, no mask of mode 0 for grouped heads, a "
@@ -24,13 +24,17 @@ _LIMITS = (
 
 
 def _on_route(p: FusedParams, call: Call) -> bool:
-    """Whether the device's kernel for any head size serves the call."""
+    """Whether the device's kernel for any head size serves the call.
+
+    vLLM-Ascend's recipes for Qwen3.5 show that it takes a cache of rank 4, if only at their width.
+    """
     (width, value_width), key = p.widths(call), call["key"]
+    ranks = (3, 4) if width == 256 else (3,)
     return (
         (p.layout, p.inner_precise, "queryRope" in call) == (Layout.TND, 0, False)
         and width == value_width <= 256
         and p.sparse_mode in (0, CAUSAL, BAND)
-        and ("blockTable" not in call or (key.rank == 3 and key.shape[1] <= 512))
+        and ("blockTable" not in call or (key.rank in ranks and key.shape[-2] <= 512))
     )
 
 
