@@ -94,6 +94,7 @@ def _leave_a_sweeper(line: socket.socket) -> None:
         return
     try:
         os.setsid()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `pkill -f` takes it for the program.
         if not os.fork():
             with contextlib.suppress(OSError):
                 line.recv(1)
