@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from . import int4
-from .activation import clamped_glu
+from . import activation, int4
 from .core.bits import Bits, as_bits, from_bits, narrow, rounded, widen
 from .core.products import factor, in_bfloat16, matmul
 from .core.programs import QUICK_TO_COMPILE, WIDE_VECTORS, jit
@@ -153,4 +152,10 @@ def swiglu_quant(
     """SwiGLU of the scaled halves of `sums`, as int8 [M, N / 2] and each row's scale [M, 1]."""
     (y,) = rescale(sums, group, row_scale, scale, None, None, dtype=jnp.float32)
     gate, value = jnp.split(widen(y), 2, axis=1)
-    return per_row_int8(clamped_glu(gate, value, limit))
+    return per_row_int8(activation.clamped_glu(gate, value, limit))
+
+
+@jit
+def swiglu(sums: Bits) -> tuple[Bits]:
+    """SwiGLU of the halves of `sums` [M, N], as [M, N / 2] in the same dtype."""
+    return (narrow(activation.swiglu(widen(sums)), sums.dtype),)

@@ -9,6 +9,7 @@ DEVICE_RESULT = {
     "capture.unused-update": "the captured values are replayed",
     "compressor.lost-entry": "the entry's row is a spare one, or is left out",
     "compressor.null-page": "page 0 is read like any other",
+    "dispatch-ffn-combine.dropped-rows": "the rows add nothing to their tokens",
     "fa-update.exp-range": "the sum overflows or vanishes, as no maximum is subtracted",
     "format.not-allowed": "the tensor stays ND",
     "fused-attention.ignored-scale": "the scale is not applied",

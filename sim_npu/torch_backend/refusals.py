@@ -59,3 +59,19 @@ CAPTURED_GENERATOR = Refusal(
     "Do that before the capture. Each replay draws from the generator as it is then.",
     AclStatus.ACL_ERROR_API_NOT_SUPPORT,
 )
+UNPAIRED_SCOPE = Refusal(
+    "super-kernel.scope",
+    "an end for each scope's beginning, with its name and in its capture",
+    "Give super_kernel_scope_begin and super_kernel_scope_end one name, in the same capture.",
+)
+UNFINISHED_GRAPH = Refusal(
+    "super-kernel.graph",
+    "a graph whose capture has ended",
+    "Optimise it after the block of torch.npu.graph(g).",
+)
+DETERMINISTIC_LEVEL = Refusal(
+    "device.deterministic-level",
+    "a deterministic level from 0 to 3",
+    "Pass 0 to turn it off, or 3 for results that do not depend on the batch.",
+    AclStatus.ACL_ERROR_INVALID_PARAM,
+)

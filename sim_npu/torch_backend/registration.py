@@ -57,7 +57,8 @@ def register(folder: str) -> list[torch.library.Library]:
         )
     for module in pkgutil.iter_modules(calls.__path__):
         importlib.import_module(f"{calls.__name__}.{module.name}")
-    importlib.import_module("sim_npu.torch_backend.distributed.calls")
+    for name in ("calls", "fused_experts"):
+        importlib.import_module(f"sim_npu.torch_backend.distributed.{name}")
     package = _import_package(folder)
     npu = package.npu
     private.set_up_backend("npu", npu, device_guard=guard.Guard())

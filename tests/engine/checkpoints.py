@@ -59,8 +59,8 @@ def quantise(model, folder, dynamic=_DYNAMIC):
     _save(weights, kinds, folder)
 
 
-def quantise_to_int4(folder):
-    """W4A8 in the feed-forward layers, as ModelSlim saves it. Shared experts are W8A8, as usual.
+def quantise_feed_forward(folder, bits):
+    """W4A8 or W8A8 in those layers, as ModelSlim saves it. Shared experts are W8A8, as usual.
 
     Returns the model in float32, with the weights that the codes stand for.
     """
@@ -70,7 +70,8 @@ def quantise_to_int4(folder):
         if not name.endswith(_DYNAMIC):
             continue
         weight = meant[f"{name}.weight"]
-        kind, most = ("W8A8_DYNAMIC", 127) if "shared_experts" in name else ("W4A8_DYNAMIC", 7)
+        is_int8 = bits == 8 or "shared_experts" in name
+        kind, most = ("W8A8_DYNAMIC", 127) if is_int8 else ("W4A8_DYNAMIC", 7)
         scale = (weight.abs().amax(1, keepdim=True) / (most + 0.5)).bfloat16().float()
         levels = (weight / scale).round().clamp(-most - 1, most).to(torch.int8)
         weight.copy_(levels * scale)

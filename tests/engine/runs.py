@@ -1,9 +1,11 @@
 """Running vLLM as its users do: `sim-npu exec` on a script, with the engine in child processes."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import re
+import shutil
 import socket
 import sys
 import time
@@ -40,6 +42,14 @@ def environment(folder, **changes):
     if "PYTHONPATH" in changes and "PYTHONPATH" in os.environ:
         changes["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
     return os.environ | _LOCAL | {"VLLM_CACHE_ROOT": str(folder / "cache")} | changes
+
+
+def for_an_a3(folder):
+    """Building the plug-in for an A3 changes one generated file, so a copy saves a second build."""
+    installed = Path(importlib.util.find_spec("vllm_ascend").origin).parent
+    plugin = shutil.copytree(installed, folder / "built" / installed.name)
+    (plugin / "_build_info.py").write_text("__device_type__ = 'A3'\n")
+    return {"PYTHONPATH": str(plugin.parent)}
 
 
 def request(length, *, text=0, prefix=(), **sampling):

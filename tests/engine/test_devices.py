@@ -1,9 +1,5 @@
 """A DeepSeek with experts on two devices, against `transformers`."""
 
-import importlib.util
-import shutil
-from pathlib import Path
-
 import pytest
 
 from tests.engine import models, runs
@@ -51,16 +47,12 @@ def test_data_parallel(tmp_path):
 
 
 def test_an_a3_dispatches_and_combines(tmp_path):
-    """Building the plug-in for an A3 changes one generated file, so a copy saves a second build."""
-    installed = Path(importlib.util.find_spec("vllm_ascend").origin).parent
-    plugin = shutil.copytree(installed, tmp_path / "built" / installed.name)
-    (plugin / "_build_info.py").write_text("__device_type__ = 'A3'\n")
     trace = tmp_path / "trace.json"
     check(
         tmp_path,
         models.deepseek_wide(),
         flags=[*TWO, "--chip=Ascend910_9391", f"--trace={trace}"],
-        env={"PYTHONPATH": str(plugin.parent)},
+        env=runs.for_an_a3(tmp_path),
         tensor_parallel_size=2,
         enable_expert_parallel=True,
     )

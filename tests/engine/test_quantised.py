@@ -84,7 +84,7 @@ def in_bfloat16(model):
 def test_w4a8_deepseek(tmp_path):
     """The dense layer is W4A8 too, which puts the product into the compiled graph."""
     models.save(models.deepseek_moe(), tmp_path)
-    half = in_bfloat16(model := checkpoints.quantise_to_int4(tmp_path))
+    half = in_bfloat16(model := checkpoints.quantise_feed_forward(tmp_path, 4))
     run = runs.served(tmp_path, REQUESTS, quantization="ascend")
     runs.assert_findings(run.output)
 

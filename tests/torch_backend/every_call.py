@@ -16,7 +16,7 @@ from tests.torch_backend.samples import DECLARED, TABLE, declared_call, mode, ov
 torch = pytest.importorskip("torch")
 
 NAMESPACES = ("npu", "atb", "_C_ascend", "cann_ops_transformer", "fla_npu")
-COMMUNICATING = ["_mm_", "_distribute_"]
+COMMUNICATING = ["_mm_", "_distribute_", "_ffn_combine"]
 """The families that need a group of two ranks."""
 NOT_MODELLED = ["npu::npu_grouped_matmul.List"]
 """Whatever their arguments, these raise `UnsupportedError`."""
@@ -255,3 +255,12 @@ def _distributed(name):
     rows, _, assist, _, counts, *_ = overload(name.replace("combine", "dispatch"))(**t)
     t |= dict.fromkeys(("assist_info_for_combine", "expand_idx"), assist)
     return t | {"expand_x": rows, "ep_send_counts": counts, "expert_scales": weights.npu()}
+
+
+@_family("_ffn_combine")
+def _fused_experts(name):
+    t = _slots(ops.DispatchFfnCombine(world_size=2))
+    t |= {slot: [torch.ops.npu.npu_format_cast(t[slot], 29)] for slot in ("weight1", "weight2")}
+    t |= {slot: [] for slot in ("scale1", "scale2", "bias1", "bias2")}
+    t |= {"out": torch.zeros_like(t["x"]), "expert_token_nums": _zeros(3, dtype=torch.int32)}
+    return t | {"group": _group(), "max_output_size": 64}

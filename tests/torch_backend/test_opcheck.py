@@ -96,13 +96,13 @@ def products(rank, size):
 
 
 def exchanges(rank, size):
-    return {name: opcheck(*sample(name)) for name in members("_distribute_")}
+    return {name: opcheck(*sample(name)) for each in COMMUNICATING[1:] for name in members(each)}
 
 
 def test_opcheck_of_the_calls_that_communicate(tmp_path):
     """Dispatch and combine need a group to themselves."""
     module = "tests.torch_backend.test_opcheck"
-    outcomes = ranks.run(module, ["products", "exchanges"], 2, str(tmp_path))
+    outcomes = ranks.run(module, ["products", "exchanges"], 2, str(tmp_path), "Ascend910_9391")
     for first, second in zip(*outcomes.values(), strict=True):
         assert isinstance(first, dict) and isinstance(second, dict), (first, second)
         assert first | second == {name: {} for each in COMMUNICATING for name in members(each)}

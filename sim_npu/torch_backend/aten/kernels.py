@@ -57,6 +57,13 @@ def _resize(tensor: torch.Tensor, size: Sequence[int], *, memory_format: Any = N
     return tensor
 
 
+def _empty_into(size: Sequence[int], *, out: torch.Tensor, memory_format: Any = None) -> Any:
+    """In deterministic mode PyTorch's own recipe would fill it, and so hide its poison."""
+    if memory_format is not None:
+        raise RuntimeError("empty: 'memory_format' is incompatible with 'out'.")
+    return _resize(out, size)
+
+
 def _item(tensor: torch.Tensor) -> Any:
     return tensor.cpu().item()
 
@@ -182,6 +189,7 @@ def register() -> list[torch.library.Library]:
     own, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     kernels: dict[Any, Any] = {
         aten.empty.memory_format: _empty,
+        aten.empty.out: _empty_into,
         aten.empty_strided.default: _empty_strided,
         private.efficient_zeros: _zeros,
         aten.empty_like.default: _empty_like,

@@ -114,7 +114,14 @@ class _Launch(Task):
         except RuntimeError as error:
             if refused := private.HOST_IS_FULL.search(str(error)):  # The device may be too.
                 backend.device().memory.check_room(int(refused[1]))
-            raise
+            if private.NOT_DETERMINISTIC not in str(error):
+                raise
+        mode = torch.get_deterministic_debug_mode()  # That is a limit of the CPU's kernel alone.
+        torch.set_deterministic_debug_mode("default")
+        try:
+            return self.compute()
+        finally:
+            torch.set_deterministic_debug_mode(mode)
 
     def _drawn(self) -> Any:
         """From a generator of its own, since another thread may be using the CPU's."""

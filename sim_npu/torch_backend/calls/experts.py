@@ -60,11 +60,11 @@ def _check_lists(a: SimpleNamespace) -> None:
         )
 
 
-def _is_stacked(weights: list[torch.Tensor]) -> bool:
+def is_stacked(weights: list[torch.Tensor]) -> bool:
     return len(weights) == 1 and weights[0].ndim == 3
 
 
-def _table(call: str, name: str, tensors: list[torch.Tensor] | None, stacked: bool) -> Any:
+def table(call: str, name: str, tensors: list[torch.Tensor] | None, stacked: bool) -> Any:
     """One tensor for all experts, from a list that has that or one for each."""
     if not tensors or stacked:
         return tensors[0] if tensors else None
@@ -80,7 +80,7 @@ def _table(call: str, name: str, tensors: list[torch.Tensor] | None, stacked: bo
 def _options(a: SimpleNamespace, weights: list[torch.Tensor]) -> dict[str, Any]:
     dtype = numbered_dtype(_CALL, a, "output_dtype")
     return {
-        "weight_count": 0 if _is_stacked(weights) else len(weights),
+        "weight_count": 0 if is_stacked(weights) else len(weights),
         "group_list_type": a.group_list_type or 0,
         "output_dtype": DType.UNDEFINED if dtype is None else dtype,
     }
@@ -91,7 +91,7 @@ def _product(a: SimpleNamespace, at: int, own: slice, groups: torch.Tensor | Non
     weights = a.weight[own]
     transposed, int4 = all(map(is_transposed, weights)), weights[0].dtype == torch.int32
     params = made(GroupedMatmul, **_options(a, weights), transpose_weight=transposed, int4=int4)
-    tables = [_table(_CALL, n, (vars(a)[n] or [])[own], _is_stacked(weights)) for n in _TABLES]
+    tables = [table(_CALL, n, (vars(a)[n] or [])[own], is_stacked(weights)) for n in _TABLES]
     x, per_token = a.x[at], a.per_token_scale[at] if a.per_token_scale else None
     rows = x.flatten(0, -2) if a.group_type == -1 and 2 < x.ndim <= 6 else x
     inputs = [rows, *(w.mT if transposed else w for w in weights), *tables, per_token, groups]
@@ -108,7 +108,7 @@ def _w4a8(a: SimpleNamespace) -> torch.Tensor:
     }
     if how := next(filter(lacking.get, lacking), ""):
         raise UnsupportedError(f"{_CALL}: int4 weights beside int8 x are not modelled {how}.")
-    tables = (_table(_CALL, n, vars(a)[n], _is_stacked(a.weight)) for n in ("scale", "bias"))
+    tables = (table(_CALL, n, vars(a)[n], is_stacked(a.weight)) for n in ("scale", "bias"))
     x = a.x[0].contiguous()  # Of a strided x, the device overwrites only its own copy.
     inputs = [x, *a.weight, *tables, a.per_token_scale[0], a.group_list]
     return bridge.launch(made(GroupedMatmulW4A8, **_options(a, a.weight)), inputs, aclnn=True)[0]
@@ -157,7 +157,7 @@ def _swiglu_quant_v2(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
                 f"modelled, got {a.x.dtype} x and {weight.dtype} {list(weight.shape)} in "
                 f"{'NZ' if nz else 'ND'}."
             )
-    stacked = _is_stacked(a.weight)
+    stacked = is_stacked(a.weight)
     params = made(
         GroupedMatmulSwigluQuantV2,
         weight_count=0 if stacked else len(a.weight),
@@ -167,7 +167,7 @@ def _swiglu_quant_v2(a: SimpleNamespace) -> tuple[torch.Tensor, ...]:
         transpose_weight=a.transpose_weight or any(map(is_transposed, a.weight)),
         swiglu_limit=a.swiglu_limit,
     )
-    tables = (_table(_FUSED, name, each, stacked) for name, each in lists.items())
+    tables = (table(_FUSED, name, each, stacked) for name, each in lists.items())
     inputs = [a.x, *a.weight, *tables, a.x_scale, a.group_list, a.smooth_scale]
     return tuple(bridge.launch(params, inputs, aclnn=True))
 

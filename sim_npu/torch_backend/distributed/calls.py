@@ -46,7 +46,9 @@ def _only_defaults(call: str, a: SimpleNamespace, keywords: str) -> None:
     bridge.unsupported(call, a, **{name: defaults[name] for name in defaults if name in a.given})
 
 
-def _group(call: str, name: str, size: int | None = None, rank: int | None = None) -> Communicator:
+def group_named(
+    call: str, name: str, size: int | None = None, rank: int | None = None
+) -> Communicator:
     comm = communicator(name)
     if size not in (None, comm.size) or rank not in (None, comm.rank):
         got = f"a size of {size}" + ("" if rank is None else f" and the rank {rank}")
@@ -78,7 +80,7 @@ def _mm_all_reduce(a: SimpleNamespace) -> torch.Tensor:
     """MatmulAllReduce: a product, summed over a group."""
     call = "npu_mm_all_reduce_base"
     _only_defaults(call, a, _QUANTISING)
-    comm = _group(call, a.hcom)
+    comm = group_named(call, a.hcom)
     params = made(MatmulAllReduce, world_size=comm.size, reduce_op=a.reduce_op)
     (y,) = bridge.launch(params, [_left(call, a.x1), a.x2, a.bias, a.x3], aclnn=True)
     if mode().has_data:
@@ -98,7 +100,7 @@ def _mm_reduce_scatter(a: SimpleNamespace) -> torch.Tensor:
     bridge.unsupported(
         call, a, comm_turn=0, **({} if int8 else {"x1_scale": None, "x2_scale": None})
     )
-    comm = _group(call, a.hcom, a.world_size)
+    comm = group_named(call, a.hcom, a.world_size)
     is_readable = mode().has_data and not torch.npu.is_current_stream_capturing()
     if a.bias is not None and is_readable and a.bias.any():
         raise checks.FUSED_OPERAND.error(f"{call}: the bias is not zero")
@@ -119,7 +121,7 @@ class _Exchange:
         if a.tp_world_size > 1:
             raise UnsupportedError(f"{call}: the stand-in does not model tp_world_size above 1.")
         self.call, self.tokens = call, a.expert_ids.shape[0] if a.expert_ids.ndim else 1
-        self.comm = comm = _group(call, a.group_ep, a.ep_world_size, a.ep_rank_id)
+        self.comm = comm = group_named(call, a.group_ep, a.ep_world_size, a.ep_rank_id)
         self.most: int
         self.most, spare = divmod(a.global_bs, comm.size) if a.global_bs else (self.tokens, 0)
         if spare or self.most < self.tokens:

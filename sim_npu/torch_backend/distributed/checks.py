@@ -65,3 +65,19 @@ FUSED_OPERAND = Refusal(
     "a left operand that is no transposed view, and no bias in a reduce-scatter",
     "Call contiguous() on it, or add the bias afterwards.",
 )
+ONLY_A3 = Refusal(
+    "dispatch-ffn-combine.chip",
+    "an Atlas A3, the only series that vLLM-Ascend builds the operator for",
+    "Set enable_fused_mc2 to 0, or simulate an A3 with --chip=Ascend910_9391.",
+)
+FUSED_LISTS = Refusal(
+    "dispatch-ffn-combine.lists",
+    "weights, their scales if they are quantised, and their biases if they are int4",
+    "Put one tensor for all experts in each list, or one for each expert.",
+)
+DROPPED_ROWS = Check(
+    "dispatch-ffn-combine.dropped-rows",
+    "warning",
+    "A rank is sent more rows than max_output_size, and the rest add nothing to their tokens.",
+    "Raise max_output_size to the choices of all ranks' tokens, or use smaller batches.",
+)

@@ -72,6 +72,12 @@ def _flights(scheduler: Scheduler, link: Link | None = None, lane: Any = None) -
     return [x for x in flights if link in (None, x.link) and lane in (None, x.job.lane)]
 
 
+def complete_earlier(scheduler: Scheduler, clock: Clock) -> None:
+    """Another rank's host can now wait for the copies that came before, and tell ours."""
+    before = [item for item in scheduler.unawaited.items() if not isinstance(item[0], _Flight)]
+    scheduler.complete(x for x, epoch in before if scheduler.timeline.precedes(epoch, clock))
+
+
 class _Task(Task):
     stands_alone = True
 
@@ -103,10 +109,8 @@ class _Task(Task):
         if self.intent.call == "send":
             move = move.map(torch.clone)
         self.flight = _Flight(self, link, link.start(self._lane, self.intent, move, marks))
-        # Another rank's host can now wait for the copies that came before, and tell ours.
-        before = [item for item in scheduler.unawaited.items() if not isinstance(item[0], _Flight)]
         scheduler.unawaited[self.flight] = scheduler.running.epoch
-        scheduler.complete(x for x, epoch in before if scheduler.timeline.precedes(epoch, clock))
+        complete_earlier(scheduler, clock)
 
     def pass_poison(self, operands: Sequence[Operand]) -> None:
         """Its `Marks` do, since the poison may be another rank's."""

@@ -16,7 +16,7 @@ from sim_npu.torch_backend.distributed.link import Lane, Link
 from sim_npu.torch_backend.distributed.moves import Move, Parts, Reduction
 from sim_npu.verdict.callers import caller
 
-_LONGEST_PLACE = 200
+LONGEST_PLACE = 200
 
 
 def _counts(parts: Parts) -> dict[str, int]:
@@ -70,7 +70,7 @@ class Communicator:
             replayed = next(self._captures) if current.recording and not (lane or fused) else None
             terms = {"dtype": f"{tensors[0].dtype}".removeprefix("torch."), **terms}
             out, back = ({} if "count" in terms else _counts(x) for x in (sends, receives))
-            intent = Intent(call, caller()[-_LONGEST_PLACE:], terms, out, back, replayed)
+            intent = Intent(call, caller()[-LONGEST_PLACE:], terms, out, back, replayed)
             move = Move(self.rank, self.size, sends, receives, op)
             return Collective(self.link, lane, stream, intent, move)
 

@@ -28,6 +28,11 @@ def _flags(like: torch.Tensor, mask: poison.Mask = None) -> torch.Tensor:
     return flags if mask is None else flags.copy_(mask)
 
 
+def seen_from_afar(place: str, rank: int) -> str:
+    """The origin of a rank's poison, as the other ranks name it."""
+    return f"{place}{_RANK}{rank}" if place and _RANK not in place else place
+
+
 class Marks:
     """Those of one run. `earlier` are of the runs before it on its stream that have not ended."""
 
@@ -84,8 +89,8 @@ class Marks:
         for peer, flags in receives.items():
             if flags.any():
                 place, reused = origins[source := peer if peer in origins else min(origins)]
-                if place and source != move.rank and _RANK not in place:
-                    place += f"{_RANK}{link.ranks[source]}"
+                if source != move.rank:
+                    place = seen_from_afar(place, link.ranks[source])
                 self._written[peer] = flags.bool(), Reuse(place) if reused else place
 
     def write(self) -> None:

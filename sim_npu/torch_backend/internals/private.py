@@ -87,6 +87,7 @@ _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameActi
 # What is told from the text of an error, or from the frames on the stack.
 HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 CANNOT_GROW = "not resizable"
+NOT_DETERMINISTIC = "does not have a deterministic implementation"
 PRINTING = "torch._tensor_str"
 """It computes in float64, but torch_npu prints a copy on the host."""
 COMPARING = "torch.testing._comparison"

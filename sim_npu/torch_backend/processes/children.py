@@ -29,6 +29,9 @@ from sim_npu.verdict.journal import Journal
 from sim_npu.verdict.ledger import Ledger
 
 _EVENTS = "events.jsonl"
+_TOOLKIT, _NO_TOOLKIT = "ASCEND_HOME_PATH", "ascend-home"
+"""Clients need that variable, and run the scripts that they find there. So it names an empty
+folder, even where the toolkit is installed."""
 
 
 class Run:
@@ -37,7 +40,7 @@ class Run:
     def __init__(self, config: DeviceConfig, allow: Sequence[Allowance] = ()) -> None:
         self._config, self._pid = config, os.getpid()
         self._script = npu_smi.script(config.profile(), config.devices)
-        names = ("PATH", "PYTHONPATH", reporter.VARIABLE)
+        names = ("PATH", "PYTHONPATH", reporter.VARIABLE, _TOOLKIT)
         self._before = before = {name: os.environ.get(name) for name in names}
         outer = before[reporter.VARIABLE]
         # A run inside another leaves its counts there.
@@ -55,12 +58,14 @@ class Run:
             others = (entry for entry in entries if entry != outer)
             os.environ[name] = os.pathsep.join([str(self.folder), *others])
         os.environ[reporter.VARIABLE] = str(self.folder)
+        os.environ[_TOOLKIT] = str(self.folder / _NO_TOOLKIT)
 
     def _furnish(self) -> None:
         shutil.copyfile(startup.__file__, self.folder / "sitecustomize.py")
         (self.folder / startup.OPTIONS).write_bytes(pickle.dumps(self._config))
         (self.folder / "npu-smi").write_text(self._script)
         (self.folder / "npu-smi").chmod(0o700)
+        (self.folder / _NO_TOOLKIT).mkdir(exist_ok=True)
 
     def repair(self) -> None:
         """After records were lost. Raises `OSError` if the cause remains."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch_npu
 
+from npugraph_ex._acl_concrete_graph import static_kernel as _static_kernel
 from npugraph_ex.configs.compiler_config import CompilerConfig
 from npugraph_ex.npu_fx_compiler import _NpuFxCompiler
 from sim_npu.torch_backend import absent
@@ -20,6 +21,11 @@ def register_replacement(search_fn: Any, replace_fn: Any, *_: Any, **__: Any) ->
 
 def get_npu_backend(*, compiler_config: Any = None, **_: Any) -> Callable[..., Any]:
     return _NpuFxCompiler(compiler_config)
+
+
+def _finalize() -> None:
+    """What the compiler does at exit."""
+    _static_kernel.uninstall_static_kernel()
 
 
 _by_name = get_npu_backend()

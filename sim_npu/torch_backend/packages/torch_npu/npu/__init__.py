@@ -38,7 +38,7 @@ from torch_npu.npu.memory import (
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
 )
-from torch_npu.npu.precision import conv, matmul
+from torch_npu.npu.precision import conv, matmul, set_deterministic_level
 from torch_npu.npu.random import (
     default_generators,
     get_rng_state,
@@ -60,6 +60,7 @@ from torch_npu.npu.streams import (
     set_stream,
     stream,
 )
+from torch_npu.npu.super_kernels import super_kernel_scope_begin, super_kernel_scope_end
 
 _SOC_VERSIONS = {
     **{f"Ascend910B{name}": 220 + i for i, name in enumerate(("1", "2", "2C", "3", "4", "4-1"))},

@@ -17,11 +17,12 @@ from sim_npu.torch_backend.refusals import (
     CAPTURE_SETTING,
     DEFAULT_STREAM,
     ERROR_MODE,
+    UNFINISHED_GRAPH,
     UNUSED_UPDATE,
 )
 from sim_npu.torch_backend.runtime.graphs import Dispatching, Updatable
 from sim_npu.verdict.callers import caller
-from torch_npu.npu import memory, streams
+from torch_npu.npu import memory, streams, super_kernels
 from torch_npu.npu.streams import Stream
 
 _ERROR_MODES = ("global", "thread_local", "relaxed")
@@ -96,6 +97,13 @@ class NPUGraph:
 
     def replay(self) -> None:
         self._captured().replay()
+
+    def super_kernel_optimize(self) -> None:
+        """Fusing changes no result, so the graph stays as it is."""
+        if (recording := self._recording) is None or recording.queues:
+            got = "no capture" if recording is None else "a capture that has not ended"
+            raise UNFINISHED_GRAPH.error(f"super_kernel_optimize: the graph holds {got}")
+        super_kernels.check_closed(recording)
 
     def pool(self) -> Any:
         self._captured()

@@ -1,12 +1,16 @@
-"""Whether float32 products may be taken in HF32, the cube unit's format with fewer digits.
+"""The digits of float32 products, and the order of sums.
 
-They keep all their digits here, so a program may read each switch and may turn it off.
+Products keep all their digits here, and are never taken in HF32, the cube unit's shorter format. So
+a program may read each of those switches, and may turn it off.
 """
 
 from typing import Any
 
+import torch
+
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import absent, backend
+from sim_npu.torch_backend.refusals import DETERMINISTIC_LEVEL
 
 
 class _Switches(backend.State):
@@ -39,3 +43,10 @@ class _Conv(_Precision):
 
 
 matmul, conv = _Matmul(), _Conv()
+
+
+def set_deterministic_level(level: int) -> None:
+    """From 1 it turns PyTorch's deterministic mode on. The order of sums here is not a device's."""
+    if not isinstance(level, int) or not 0 <= level <= 3:
+        raise DETERMINISTIC_LEVEL.error(f"set_deterministic_level: expected 0 to 3, got {level!r}")
+    torch.use_deterministic_algorithms(level >= 1)

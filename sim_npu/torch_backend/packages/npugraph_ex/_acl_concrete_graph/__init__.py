@@ -1,0 +1,1 @@
+"""What the compiler does with a graph whose shapes are known."""

@@ -1,0 +1,74 @@
+"""The switches that the tutorials' command lines set, against `transformers`."""
+
+import numpy as np
+import pytest
+
+from tests.engine import checkpoints, models, runs
+from tests.engine.test_quantised import REQUESTS, Int8Rows, assert_explained, in_bfloat16
+
+pytestmark = runs.needs_newer
+
+EXPERTS = {"tensor_parallel_size": 2, "enable_expert_parallel": True, "max_num_seqs": 2}
+FUSED, STATIC = {"enable_fused_mc2": 1}, {"enable_static_kernel": True}
+OPTIMISED = "Super kernel optimization is enabled"
+
+
+def fused(folder, requests, config=None, **engine):
+    """A run on two A3s, whose experts must all go through the fused operator."""
+    flags = ["--devices=2", "--chip=Ascend910_9391", f"--trace={folder / 'trace.json'}"]
+    engine |= {"additional_config": FUSED | (config or {}), "env": runs.for_an_a3(folder)}
+    run = runs.served(folder, requests, flags=flags, **EXPERTS | engine)
+    runs.assert_findings(run.output)
+    trace = (folder / "trace.json").read_text()
+    assert "DispatchFfnCombine" in trace and "MoeDistribute" not in trace
+    return run
+
+
+def test_fused_experts_with_static_and_super_kernels(tmp_path):
+    model = models.save(models.qwen3_moe(), tmp_path)
+    run = fused(tmp_path, REQUESTS, {"ascend_compilation_config": STATIC})
+    assert OPTIMISED in run.output
+    runs.assert_rounding(np.concatenate([runs.errors(model, each) for each in run.results]))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_fused_experts(tmp_path, bits):
+    models.save(models.qwen3_moe(), tmp_path)
+    half = in_bfloat16(model := checkpoints.quantise_feed_forward(tmp_path, bits))
+    run = fused(tmp_path, REQUESTS, quantization="ascend")
+
+    def rounding(result):
+        with Int8Rows(half):
+            return models.scores(half, result)
+
+    assert_explained(model, rounding, run.results)
+
+
+def test_an_a2_refuses_fused_experts(tmp_path):
+    models.save(models.qwen3_moe(), tmp_path)
+    engine = runs.SMALL | EXPERTS | {"additional_config": FUSED, "enforce_eager": True}
+    run = runs.generate(tmp_path, [runs.PROMPTS], flags=["--devices=2"], **engine)
+    assert run.status and not run.results
+    assert "expected an Atlas A3, got Ascend910B2" in run.output, run.output
+
+
+def test_static_kernels_without_the_graph_compiler(tmp_path):
+    model = models.save(models.qwen3(), tmp_path)
+    config = {"ascend_compilation_config": STATIC | {"enable_npugraph_ex": False}}
+    run = runs.served(tmp_path, additional_config=config)
+    runs.assert_findings(run.output)
+    runs.assert_logprobs(model, run.results)
+    assert OPTIMISED in run.output and "skipped operator collection" not in run.output
+
+
+def test_batch_invariance(tmp_path):
+    """A prompt scores the same alone and in a batch. That says nothing of a device's sums."""
+    model = models.save(models.qwen3(), tmp_path)
+    short, long = (runs.request(length, text=length) for length in (5, 40))
+    engine = runs.SMALL | {"max_num_seqs": 2, "enable_prefix_caching": False}
+    env = {"VLLM_BATCH_INVARIANT": "1"}
+    run = runs.generate(tmp_path, [[short], [long, short]], env=env, **engine)
+    assert run.status == 0 and "Enabling batch-invariant mode" in run.output, run.output
+    runs.assert_findings(run.output)
+    runs.assert_logprobs(model, run.results)
+    assert run.results[0] == run.results[2]
