@@ -259,6 +259,7 @@ def _distributed(name):
 
 @_family("_ffn_combine")
 def _fused_experts(name):
+    torch.npu.config.allow_internal_format = True  # A rank has no fixture to do that.
     t = _slots(ops.DispatchFfnCombine(world_size=2))
     t |= {slot: [torch.ops.npu.npu_format_cast(t[slot], 29)] for slot in ("weight1", "weight2")}
     t |= {slot: [] for slot in ("scale1", "scale2", "bias1", "bias2")}
