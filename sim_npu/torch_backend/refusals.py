@@ -71,3 +71,19 @@ NO_CALLBACKS = Refusal(
     "Call vllm_ascend_C.init_module(on_malloc, on_free) before a tensor joins its pool.",
     AclStatus.ACL_ERROR_RT_MEMORY_ALLOCATION,
 )
+UNPAIRED_SCOPE = Refusal(
+    "super-kernel.scope",
+    "an end for each scope's beginning, with its name and in its capture",
+    "Give super_kernel_scope_begin and super_kernel_scope_end one name, in the same capture.",
+)
+UNFINISHED_GRAPH = Refusal(
+    "super-kernel.graph",
+    "a graph whose capture has ended",
+    "Optimise it after the block of torch.npu.graph(g).",
+)
+DETERMINISTIC_LEVEL = Refusal(
+    "device.deterministic-level",
+    "a deterministic level from 0 to 3",
+    "Pass 0 to turn it off, or 3 for results that do not depend on the batch.",
+    AclStatus.ACL_ERROR_INVALID_PARAM,
+)
