@@ -76,6 +76,8 @@ class Buffer:
     """Whether a write may still be under way when its task has ended."""
     lease: Any = None
     """Its place in the caching allocator, if it came from there."""
+    shared: Any = None
+    """What keeps it equal to other processes' memory, if they share it."""
     last_run: object = None
     freed_at: str | None = None
     holder: Callable[[], object] | None = None

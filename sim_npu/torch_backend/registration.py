@@ -15,10 +15,11 @@ from sim_npu.torch_backend import absent, calls, triton
 from sim_npu.torch_backend.aten import autocast, composites
 from sim_npu.torch_backend.aten import kernels as aten
 from sim_npu.torch_backend.calls import binding, extension, overloads
-from sim_npu.torch_backend.distributed import hccl
+from sim_npu.torch_backend.distributed import hccl, library
 from sim_npu.torch_backend.internals import accelerator, guard, private, storage
 from sim_npu.torch_backend.runtime.generators import Generator
-from sim_npu.torch_backend.tensors import memory, sharing
+from sim_npu.torch_backend.tensors import memory
+from sim_npu.torch_backend.tensors.sharing import handles
 from sim_npu.verdict import tracebacks
 
 _WRAPPED = ("npu_format_cast", "get_npu_format")
@@ -31,6 +32,7 @@ def _import_package(folder: str) -> ModuleType:
     try:
         importlib.import_module("torch_npu.atb")  # The package may be in the middle of its import.
         importlib.import_module("torch_npu.npu")
+        importlib.import_module("torch_npu.multiprocessing")
     finally:
         sys.path.remove(folder)
     return sys.modules["torch_npu"]
@@ -70,9 +72,11 @@ def register(folder: str) -> list[torch.library.Library]:
             _publish(package)
 
     registry.watch(offer)
-    storage.register(memory.resize_storage, sharing.send)
+    storage.register(memory.resize_storage)
+    storage.register_sharing(handles, package.multiprocessing.reductions.reduce_npu_tensor)
     accelerator.register(npu, Generator)
     hccl.register()
+    library.register()
     extension.install()
     triton.install()
     for space in overloads.NAMESPACES:

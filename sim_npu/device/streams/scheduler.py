@@ -117,6 +117,9 @@ class Scheduler:
         if replayed and (stale := task.stale()):
             sanitizer.report(stale)
         racing = sanitizer.checks and run.strand.clock != self.timeline.finished
+        for each in task.operands:
+            if each.root.shared:
+                each.root.shared.fetch(each.buffer)
         try:
             marked = self._check(task, run, task.operands, replayed, racing, cleared)
             spoiled = marked and checks.spoiled_input(task.operands)
@@ -141,6 +144,9 @@ class Scheduler:
                 self._undo.pop()()
         if sanitizer.checks and run.epoch is not NEVER:
             note_uses(operands, run, self.timeline)
+        for each in operands:
+            if each.root.shared:
+                sanitizer.report(each.root.shared.used(each, run, self))
         if spoiled:
             sanitizer.report(checks.find_absorbed(run, operands, spoiled))
 

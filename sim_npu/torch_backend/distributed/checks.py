@@ -15,7 +15,18 @@ ROOT = Refusal("hccl.root", "a root that the group has", "Name one of its ranks.
 NZ_OFFSET = Refusal("hccl.nz-offset", "an NZ tensor that starts its storage", "Clone it first.")
 CONFIG = Refusal("hccl.config", "a str group_name and an int hccl_buffer_size", "Convert it.")
 NO_GROUP = Refusal("hccl.group", "the name of a live group", "Ask get_hccl_comm_name for it.")
+ARGUMENT = Refusal(
+    "hccl.argument",
+    "in a call of libhccl.so, a rank below the size, and a live communicator, stream and root info",
+    "Pass what HcclGetRootInfo, HcclCommInitRootInfo and the stream's npu_stream gave.",
+)
 
+ADDRESS = Check(
+    "hccl.address",
+    "error",
+    "A call of libhccl.so is given a range that is not in one live tensor of its device.",
+    "Pass the data_ptr() and numel() of a contiguous tensor, with its own dtype.",
+)
 MISMATCH = Check(
     "hccl.mismatch",
     "error",

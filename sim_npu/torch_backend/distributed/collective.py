@@ -63,6 +63,9 @@ class _Flight:
             for each in self.task.operands:
                 if each.role & WRITE:
                     each.buffer.poison()
+        for each in self.task.operands:
+            if each.root.shared and each.role & WRITE:  # Its bytes came after its task had run.
+                each.root.shared.publish(each)
         self.link.raise_for(self.job)
 
 

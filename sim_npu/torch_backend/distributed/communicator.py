@@ -26,6 +26,9 @@ def _counts(parts: Parts) -> dict[str, int]:
 class Communicator:
     """A group's streams, buffer and link, and the three kinds of collective that all calls are."""
 
+    has_streams = True
+    """Otherwise each call runs on the current stream, as fused ones always do."""
+
     def __init__(self, rank: int, size: int, link: Link | None, buffer_bytes: int) -> None:
         self.rank, self.size, self.link, self.buffer_bytes = rank, size, link, buffer_bytes
         self._streams: dict[tuple[Lane, Device], Stream] = {}
@@ -64,7 +67,7 @@ class Communicator:
                 problem = f"{call} at {caller()} runs on a group that has both uses"
                 backend.device().sanitizer.report([checks.SHARED_GROUP.finding(problem)])
             stream = current = backend.stream()
-            if not fused:
+            if self.has_streams and not fused:
                 key = lane, backend.device()
                 stream = self._streams[key] = self._streams.get(key) or backend.device().stream()
             replayed = next(self._captures) if current.recording and not (lane or fused) else None
@@ -89,6 +92,11 @@ class Communicator:
     def all_reduce(self, call: str, op: Reduction, tensor: torch.Tensor) -> Collective:
         terms = {"count": tensor.numel(), "op": op.name, "format": format_of(tensor).name}
         return self._start(call, terms, {}, {self.rank: tensor}, op)
+
+    def broadcast(self, call: str, tensor: torch.Tensor, root: int) -> Collective:
+        sends = self.to_all(tensor) if root == self.rank else {}
+        terms = {"count": tensor.numel(), "root": root, "format": format_of(tensor).name}
+        return self.exchange(call, sends, {} if sends else {root: tensor}, **terms)
 
     def parts(self, tensor: torch.Tensor) -> dict[int, torch.Tensor]:
         """A contiguous tensor in equal parts, one for each rank."""

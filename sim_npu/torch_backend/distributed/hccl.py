@@ -13,7 +13,6 @@ import torch.distributed as dist
 
 from sim_npu._config import hccl_buffer_bytes
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.calls.bridge import format_of
 from sim_npu.torch_backend.calls.wrapping import check_strides
 from sim_npu.torch_backend.distributed import checks, collective, operands
 from sim_npu.torch_backend.distributed.communicator import Communicator
@@ -134,10 +133,7 @@ class ProcessGroupHCCL(Group):
     def broadcast(self, tensors: Tensors, options: Any) -> dist.Work:
         (tensor,), root = tensors, self._root("broadcast", options)
         operands.check("broadcast", tensors)
-        sends = self.comm.to_all(tensor) if root == self.rank() else {}
-        receives = {} if sends else {root: tensor}
-        terms = {"count": tensor.numel(), "root": root, "format": format_of(tensor).name}
-        return self.comm.exchange("broadcast", sends, receives, **terms)
+        return self.comm.broadcast("broadcast", tensor, root)
 
     def allgather(self, lists: Lists, inputs: Tensors, *_: Any) -> dist.Work:
         (outputs,), (source,) = lists, inputs

@@ -32,6 +32,7 @@ from sim_npu.torch_backend.distributed.agreement import Agreement, Intent
 from sim_npu.torch_backend.distributed.checks import ABSENT
 from sim_npu.torch_backend.distributed.marks import Marks
 from sim_npu.torch_backend.distributed.moves import Move, Parts
+from sim_npu.torch_backend.internals import groups
 
 _DEFAULT_SECONDS = 600
 _PATIENCE = 0.5
@@ -67,9 +68,14 @@ def time_limit(timeout: datetime.timedelta | None) -> float:
 
 
 class Link:
-    """`ranks` are the group's in the world, and `key` names it alike on every one."""
+    """`ranks` are the group's in the world, and `key` names it alike on every one.
 
-    def __init__(self, store: Any, rank: int, ranks: list[int], key: str, limit: float) -> None:
+    It listens on the `host` address, or else where Gloo's own settings say.
+    """
+
+    def __init__(
+        self, store: Any, rank: int, ranks: list[int], key: str, limit: float, host: str = ""
+    ) -> None:
         self.rank, self.ranks, self._key, self._limit = rank, ranks, key, limit
         self.name = f"group {ranks}"
         self._store = store
@@ -77,7 +83,7 @@ class Link:
             self._store = self._store.underlying_store
         self._waits, self._agreement = backend.state(waits.Waits), Agreement(self.name, ranks, rank)
         self._meet(store, "here")
-        self.gloo = dist.ProcessGroupGloo(store, rank, len(ranks), _FOREVER)
+        self.gloo = groups.gloo(store, rank, len(ranks), _FOREVER, host)
         # A rank that left at once would break the connections that another is still making.
         with contextlib.suppress(dist.DistError):  # The store goes with the rank that serves it.
             self._meet(store, "connected")

@@ -16,6 +16,7 @@ _SCATTERED = (*_INTEGERS, torch.float16, torch.bfloat16, torch.float32)
 _REDUCED = (*_SCATTERED, torch.bool, torch.uint8)
 _MOVED = (*_REDUCED, torch.float64, torch.uint16, torch.uint32, torch.uint64)
 _DTYPES = {"all_reduce": _REDUCED, "reduce": _REDUCED, "reduce_scatter": _SCATTERED}
+_DTYPES |= {"HcclAllReduce": _SCATTERED}  # It is torch_npu that casts the others.
 
 
 def check(call: str, dense: Sequence[torch.Tensor], copied: Iterable[torch.Tensor] = ()) -> None:

@@ -1,5 +1,6 @@
 """What `torch.distributed` asks of a process group written in Python, beside its collectives."""
 
+import datetime
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,14 @@ _OLDER_NAMES = {
     "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
 }
 """PyTorch's group still has these, and clients call them."""
+
+
+def gloo(store: Any, rank: int, size: int, timeout: datetime.timedelta, host: str) -> Any:
+    if not host:
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+    options = dist.ProcessGroupGloo._Options()
+    options._timeout, options._devices = timeout, [dist.ProcessGroupGloo.create_device(host)]
+    return dist.ProcessGroupGloo(store, rank, size, options)
 
 
 class Group(dist.ProcessGroup):

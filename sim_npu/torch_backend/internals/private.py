@@ -37,7 +37,6 @@ new_storage = torch._C.StorageBase.__new__
 storage_at = torch._C._construct_storage_from_data_pointer
 storage_address = generator_address = attrgetter("_cdata")
 _create_tensor, _wrapper = torch._C._acc.create_empty_tensor, torch.Tensor._make_wrapper_subclass
-new_shared_storage = torch.UntypedStorage._new_shared
 swap_memory = torch._C.StorageBase._swap_data_ptr_
 negative_view = torch.Tensor._neg_view
 

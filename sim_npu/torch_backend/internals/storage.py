@@ -1,16 +1,19 @@
 """What is replaced for `torch.UntypedStorage`, which has no dispatcher behind it."""
 
+import functools
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
+from types import ModuleType
 from typing import Any
 
 import torch
+from torch.multiprocessing import reductions
 
 from sim_npu.torch_backend.internals import private
 
 
-def register(resize: Callable[..., Any], send: Callable[..., Any]) -> None:
-    """`resize` resizes a storage of the device's, and `send` pickles any for another process."""
+def register(resize: Callable[..., Any]) -> None:
+    """`resize` resizes a storage of the device's."""
     plain_clone, plain_resize = torch.UntypedStorage.clone, torch.UntypedStorage.resize_
 
     def create(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
@@ -35,4 +38,21 @@ def register(resize: Callable[..., Any], send: Callable[..., Any]) -> None:
 
     torch.UntypedStorage.__new__ = staticmethod(create)
     torch.UntypedStorage.clone, torch.UntypedStorage.resize_ = clone, resize_
-    ForkingPickler.register(torch.UntypedStorage, send)
+
+
+def register_sharing(handles: ModuleType, reduce_npu_tensor: Callable[..., Any]) -> None:
+    """Has storages and tensors of the device's go to other processes as `handles`."""
+    plain = reductions.reduce_tensor
+
+    @functools.wraps(plain)
+    def reduce_tensor(tensor: torch.Tensor) -> Any:
+        ours = tensor.device.type == "npu" and tensor.layout == torch.strided
+        refused = tensor.requires_grad and not tensor.is_leaf
+        return (reduce_npu_tensor if ours and not (refused or tensor.is_nested) else plain)(tensor)
+
+    reductions.reduce_tensor = reduce_tensor
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        ForkingPickler.register(kind, reduce_tensor)
+    ForkingPickler.register(torch.UntypedStorage, handles.reduce_storage)
+    torch.UntypedStorage._share_npu_ = lambda storage: tuple(handles.share(storage))
+    torch.UntypedStorage._new_shared_npu = staticmethod(handles.attach)

@@ -41,6 +41,8 @@ class AddressSpace:
             if (owners := next(self._searches, None)) is None:
                 return None
             self._index.add(owners)
+        if shared := getattr(place.owner, "shared", None):
+            shared.fetch(place.owner)
         return place
 
     def _search(self, pinned: bool) -> Iterator[dict[int, Owner]]:

@@ -245,12 +245,12 @@ def record_stream(tensor: torch.Tensor, stream: Stream) -> None:
 def allocation(tensor: torch.Tensor) -> Allocation:
     storage = tensor.untyped_storage()
     try:
-        return storage.allocation or _found_by_address(storage)
+        return storage.allocation or found_by_address(storage)
     except AttributeError:
-        return _found_by_address(storage)
+        return found_by_address(storage)
 
 
-def _found_by_address(storage: torch.UntypedStorage) -> Allocation:
+def found_by_address(storage: torch.UntypedStorage) -> Allocation:
     """PyTorch's C++ makes storages from bare addresses, as when it reads a pickle."""
     accounts, address = backend.device(storage.device).memory, storage.data_ptr()
     for each in (accounts.pooled_at(address), *accounts.buffers()):

@@ -23,6 +23,7 @@ from torch_npu.npu.graphs import (
 )
 from torch_npu.npu.memory import (
     empty_cache,
+    ipc_collect,
     max_memory_allocated,
     max_memory_cached,
     max_memory_reserved,

@@ -17,6 +17,10 @@ def empty_cache() -> None:
         backend.device(index).memory.empty_cache()
 
 
+def ipc_collect() -> None:
+    """Memory that was shared is freed as soon as its last user drops it, so none is left."""
+
+
 def mem_get_info(device: Any = None) -> tuple[int, int]:
     memory = backend.device(device).memory
     return memory.capacity - memory.taken, memory.capacity

@@ -37,7 +37,10 @@ class _Wrappers(backend.State):
 class Stream(private.Stream):
     priority = 0
 
-    def __new__(cls, device: Any = None, priority: int = 0, **_: Any) -> Self:
+    def __new__(cls, device: Any = None, priority: int = 0, **known: Any) -> Self:
+        if "stream_id" in known:
+            current = backend.stream(device := known.get("device_index")).current
+            return cls._wrap(current.by_id[known["stream_id"]], device)
         return cls._wrap(backend.state(_Pools).take(device, priority), device)
 
     def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
