@@ -17,8 +17,8 @@ from vllm_ascend.distributed.weight_transfer import register_engine
 from vllm_ascend.distributed.weight_transfer.hccl_engine import HCCLTrainerInitInfo
 from vllm_ascend.distributed.weight_transfer.npu_ipc_engine import NPUIPCTrainerInitInfo
 
-BUFFER_BYTES = 5 << 19
-"""The models take several such buffers, so that each is refilled."""
+BUFFER_BYTES = 4 << 20
+"""The models do not fit, so that the buffer is refilled."""
 
 
 def settings(backend, ranks, packed):

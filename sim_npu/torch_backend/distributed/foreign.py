@@ -30,7 +30,7 @@ class _Function:
             raise TypeError(f"{self.__name__} takes {len(self._types)} arguments, got {len(args)}.")
         received: list[Any] = []
         callee = ctypes.CFUNCTYPE(None, *self._types)(lambda *values: received.extend(values))
-        entry = ctypes.cast(callee, ctypes.CFUNCTYPE(None))  # type: ignore[type-var]
+        entry = ctypes.cast(callee, ctypes.CFUNCTYPE(None))
         entry.argtypes = self.argtypes  # type: ignore[assignment]
         entry(*args)
         result = self._body(*received) or 0
@@ -43,9 +43,8 @@ def stand_in(file: str, functions: Mapping[str, Prototype]) -> None:
 
     class Library(ctypes.CDLL):
         def __getitem__(self, name: str) -> Any:
-            if name in functions:
-                return _Function(name, functions[name])
-            return functools.partial(absent.function(name))
+            known = functions.get(name)
+            return _Function(name, known) if known else absent.function(name)
 
     @functools.wraps(load)
     def open_(self: ctypes.CDLL, name: Any, *args: Any, **kwargs: Any) -> None:
@@ -53,8 +52,8 @@ def stand_in(file: str, functions: Mapping[str, Prototype]) -> None:
             isinstance(name, str | bytes | os.PathLike)
             and os.path.basename(os.fsdecode(name)) == file
         ):
-            self.__class__, self._name, self._handle = Library, name, 0
+            self.__class__, self._name, self._handle = Library, os.fsdecode(name), 0
         else:
             load(self, name, *args, **kwargs)
 
-    ctypes.CDLL.__init__ = open_  # type: ignore[method-assign, assignment]
+    ctypes.CDLL.__init__ = open_  # type: ignore[method-assign]

@@ -35,8 +35,10 @@ _CANN_VERSION = "9.2.1"
 _HOST, _MAGIC = "127.0.0.1", b"sim-npu"
 _ROOT_INFO = struct.Struct(f"{len(_MAGIC)}s H 32s 4066x")
 """A port, and the name of the group. It has 4108 bytes, as HCCL's does."""
-_DTYPES = (torch.int8, torch.int16, torch.int32, torch.float16, torch.float32, torch.int64)
-_DTYPES += (torch.uint64, torch.uint8, torch.uint16, torch.uint32, torch.float64, torch.bfloat16)
+_DTYPES = (
+    *(torch.int8, torch.int16, torch.int32, torch.float16, torch.float32, torch.int64),
+    *(torch.uint64, torch.uint8, torch.uint16, torch.uint32, torch.float64, torch.bfloat16),
+)
 _OPS = dist.ReduceOp.SUM, dist.ReduceOp.PRODUCT, dist.ReduceOp.MAX, dist.ReduceOp.MIN
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from sim_npu import device as runtime
-from sim_npu.torch_backend import backend
+from sim_npu.torch_backend import absent, backend
 from sim_npu.torch_backend.internals import backward, private
 from sim_npu.torch_backend.refusals import SECOND_WAIT
 
@@ -95,6 +95,8 @@ def inner(stream: Stream | None) -> runtime.Stream:
 
 
 class Event(private.Event):
+    ipc_handle = absent.function("torch.npu.Event.ipc_handle", "Synchronize the stream instead.")
+
     def __new__(cls, *_: Any, **__: Any) -> Self:
         return super().__new__(cls, "npu")
 
