@@ -1,5 +1,6 @@
 """What `torch.distributed` asks of a process group written in Python, beside its collectives."""
 
+import datetime
 from typing import Any, Self
 
 import torch
@@ -21,6 +22,14 @@ OPERATORS = {
     **{name: f"{older}_" for newer, older in _OLDER_NAMES.items() for name in (newer, older)},
 }
 """For each method, the operator that a group in C++ would call, and a profile would list."""
+
+
+def gloo(store: Any, rank: int, size: int, timeout: datetime.timedelta, host: str) -> Any:
+    if not host:
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+    options = dist.ProcessGroupGloo._Options()
+    options._timeout, options._devices = timeout, [dist.ProcessGroupGloo.create_device(host)]
+    return dist.ProcessGroupGloo(store, rank, size, options)
 
 
 class Group(dist.ProcessGroup):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from sim_npu import device as runtime
-from sim_npu.torch_backend import backend
+from sim_npu.torch_backend import absent, backend
 from sim_npu.torch_backend.internals import backward, private
 from sim_npu.torch_backend.refusals import SECOND_WAIT
 
@@ -37,7 +37,10 @@ class _Wrappers(backend.State):
 class Stream(private.Stream):
     priority = 0
 
-    def __new__(cls, device: Any = None, priority: int = 0, **_: Any) -> Self:
+    def __new__(cls, device: Any = None, priority: int = 0, **known: Any) -> Self:
+        if "stream_id" in known:
+            current = backend.stream(device := known.get("device_index")).current
+            return cls._wrap(current.by_id[known["stream_id"]], device)
         return cls._wrap(backend.state(_Pools).take(device, priority), device)
 
     def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
@@ -92,6 +95,8 @@ def inner(stream: Stream | None) -> runtime.Stream:
 
 
 class Event(private.Event):
+    ipc_handle = absent.function("torch.npu.Event.ipc_handle", "Synchronize the stream instead.")
+
     def __new__(cls, *_: Any, **__: Any) -> Self:
         return super().__new__(cls, "npu")
 
