@@ -11,7 +11,7 @@ import psutil
 from tests.engine import models, runs
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "prefill_decode.sh"
-ISOLATED = ["--loopback"]
+ISOLATED = ["--loopback", "--devices=2"]
 
 
 def with_decoy(length, **more):
@@ -49,13 +49,22 @@ def test_the_decoder_uses_the_prefillers_cache_and_is_told_of_a_failure_or_a_dea
 
 @runs.needs_newer
 def test_in_graph_mode_a_failed_transfer_is_computed_again(tmp_path):
-    """A hybrid model's states travel too."""
-    model = models.save(models.qwen3_5(), tmp_path)
+    model = models.save(models.qwen3(), tmp_path)
     requests = [with_decoy(128), with_decoy(200), with_decoy(150)]
     run = split(tmp_path, requests, "MooncakeConnectorV2", "recompute", fail="3")
     assert_from_the_prefiller(model, requests[:2], run.results[:2])
     runs.assert_greedy(model, run.results[2:])
     runs.assert_findings(run.output, "transfer.failed")
+
+
+@runs.needs_newer
+def test_a_hybrid_models_states_travel_too_between_two_ranks_and_two(tmp_path):
+    model, requests = models.save(models.qwen3_5(), tmp_path), [with_decoy(40), with_decoy(300)]
+    run = split(
+        tmp_path, requests, "MooncakeConnectorV2", tensor_parallel_size=2, enforce_eager=True
+    )
+    assert_from_the_prefiller(model, requests, run.results)
+    runs.assert_findings(run.output)
 
 
 @runs.needs_newer
@@ -101,7 +110,7 @@ def test_the_manuals_servers_answer_through_the_proxy_and_end_when_one_is_killed
         done
         exec sleep 120
     """
-    command = [runs.SIM_NPU, "exec", *ISOLATED, "--devices=2", EXAMPLE, name, "bash", "-c", script]
+    command = [runs.SIM_NPU, "exec", *ISOLATED, EXAMPLE, name, "bash", "-c", script]
     env = runs.environment(tmp_path, LOGS=str(tmp_path))
     done = subprocess.run(
         command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=900

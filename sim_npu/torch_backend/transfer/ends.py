@@ -7,7 +7,7 @@ for them, which nothing else can wait for, and the thread waits for that when th
 import collections
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,10 @@ def _operands(runs: Sequence[Run], role: int) -> list[Operand]:
         if run.place:
             by_allocation[run.place].append(run)
     return [Operand(at.owner, role, _footprint(x, at.start)) for at, x in by_allocation.items()]
+
+
+def _mark_written(written: Operand) -> None:
+    written.root.shadow.write_spans(*written.footprint.spans, Mark.WRITTEN)
 
 
 class _Transfer(Task):
@@ -90,16 +94,22 @@ class End:
         self._stream.synchronize()
 
     def arrived(self, runs: Sequence[Run]) -> None:
-        with self._stream.scheduler.lock:
-            for each in _operands(runs, OVERWRITE) if self._writes else ():
-                each.root.shadow.write_spans(*each.footprint.spans, Mark.WRITTEN)
+        self._settle(runs, _mark_written)
 
     def lost(self, runs: Sequence[Run]) -> None:
+        self._settle(runs, self._spoil)
+
+    def _settle(self, runs: Sequence[Run], mark: Callable[[Operand], None]) -> None:
         with self._stream.scheduler.lock:
             for each in _operands(runs, OVERWRITE) if self._writes else ():
-                root, (starts, stops) = each.root, each.footprint.spans
-                assert isinstance(root, BorrowedBuffer)
-                for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-                    root.part(Extent(start, stop - start)).poison()
-                made = root.shadow.allocated_at or "an unknown line"
-                root.shadow.origin = f"{made} and spoiled by the transfer at {self._task.place}"
+                mark(each)
+                if each.root.shared:
+                    each.root.shared.publish(each)
+
+    def _spoil(self, written: Operand) -> None:
+        root, (starts, stops) = written.root, written.footprint.spans
+        assert isinstance(root, BorrowedBuffer)
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+            root.part(Extent(start, stop - start)).poison()
+        made = root.shadow.allocated_at or "an unknown line"
+        root.shadow.origin = f"{made} and spoiled by the transfer at {self._task.place}"
