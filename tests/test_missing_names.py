@@ -13,7 +13,7 @@ SCRIPT = Path(__file__).parents[1] / "scripts" / "missing_names.py"
 CLIENT = """\
 import os, torch, torch_npu as device
 from importlib import import_module
-from acl.rt import memcpy
+from torch_npu.profiler.dynamic_profile import step
 from . import own
 import client.own, no_such_package.deep
 from vllm_ascend.vllm_ascend_C import no_allocator
@@ -39,7 +39,7 @@ def test_names_are_followed_through_imports_aliases_and_probes(tmp_path):
     (folder / "c.py").write_text("def (")
     done = run(folder, "--json")
     assert {row["name"]: (row["state"], row["first_use"]) for row in json.loads(done.stdout)} == {
-        "acl.rt.memcpy": ("refuses", "a.py:3"),
+        "torch_npu.profiler.dynamic_profile.step": ("refuses", "a.py:3"),
         "no_such_package": ("not installed", "a.py:5"),
         "vllm_ascend.vllm_ascend_C.no_allocator": ("absent", "a.py:6"),
         "torch_npu.npu_nothing": ("absent", "a.py:8"),

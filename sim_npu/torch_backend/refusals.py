@@ -21,6 +21,81 @@ EARLY_READ = Check(
     "Host memory that a non-blocking copy or a kernel writes is used before that is waited for.",
     "Synchronize its stream, or an event recorded after it, first.",
 )
+HOST_RELEASED = Check(
+    "copy.host-released",
+    "error",
+    "Host memory is freed or unregistered while a copy by address may still use it.",
+    "An address keeps nothing alive. Keep the memory until the host has waited for the copy, or "
+    "for as long as its graph is replayed.",
+)
+BAD_ADDRESS = Check(
+    "copy.bad-address",
+    "error",
+    "A copy by address names bytes outside one live allocation, or that the process cannot reach.",
+    "Take each address from data_ptr() of a tensor that is kept, and count offsets and sizes in "
+    "bytes.",
+)
+WRONG_DIRECTION = Check(
+    "copy.wrong-direction",
+    "error",
+    "The direction of a copy by address contradicts its addresses.",
+    "swap_blocks_batch takes 0 to the device, 1 to the host and 2 within the device. "
+    "acl.rt.memcpy takes 1, 2 and 3 for those.",
+)
+OVERLAP = Check(
+    "copy.overlap",
+    "error",
+    "A copy by address writes bytes that it, or another of its batch, also reads or writes.",
+    "Nothing orders the copies of one batch. Split it, or go through a temporary.",
+)
+REFUSED_COPY = Check(
+    "copy.refused",
+    "error",
+    "A copy by address, or the pinning of host memory, is refused.",
+    "It fails the run even if the caller goes on, since callers then do without the copy.",
+)
+COPY_DIRECTION = Refusal(
+    "copy.direction",
+    "a known direction",
+    WRONG_DIRECTION.fix,
+    AclStatus.ACL_ERROR_INVALID_PARAM,
+)
+COPY_SIZE = Refusal(
+    "copy.size",
+    "a size that is not negative, and that the destination has room for",
+    "Count both in bytes.",
+    AclStatus.ACL_ERROR_INVALID_PARAM,
+)
+COPY_LISTS = Refusal(
+    "copy.lists",
+    "sources, destinations and sizes as int64 tensors on the CPU, of one length",
+    "Make each with torch.tensor(values, dtype=torch.int64, device='cpu').",
+    AclStatus.ACL_ERROR_INVALID_PARAM,
+)
+COPY_STREAM = Refusal(
+    "copy.stream",
+    "the handle of a live stream",
+    "Pass stream.npu_stream, and keep the stream.",
+    AclStatus.ACL_ERROR_RT_PARAM_INVALID,
+)
+CAPTURED_PAGEABLE = Refusal(
+    "capture.pageable-copy",
+    "pinned or registered host memory in a captured copy by address",
+    "Allocate it with pin_memory=True, or pass it to register_pinned_host_mmap.",
+    AclStatus.ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
+)
+REGISTRATION = Refusal(
+    "copy.register",
+    "a contiguous CPU tensor with elements, on a 4096-byte boundary and not yet registered",
+    "Register torch.frombuffer(mmap.mmap(-1, nbytes), dtype=torch.uint8), once.",
+    AclStatus.ACL_ERROR_INVALID_PARAM,
+)
+UNREGISTRATION = Refusal(
+    "copy.unregister",
+    "the address and the size of a registration",
+    "Pass the tensor that was registered, once.",
+    AclStatus.ACL_ERROR_INVALID_PARAM,
+)
 UNUSED_UPDATE = Check(
     "capture.unused-update",
     "warning",

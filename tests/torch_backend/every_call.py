@@ -3,6 +3,7 @@
 A hand-written call belongs to a family, which gives arguments by name for all of its overloads.
 """
 
+import mmap
 import re
 
 import pytest
@@ -231,6 +232,13 @@ def _format(name):
 @_family("device_print|get_physical_device_id|get_npu_view")
 def _utilities(name):
     return {"user_device_id": 0, "msg": "here", "tensor": _zeros(2), "cpu_tensor": torch.ones(2)}
+
+
+@_family("swap_blocks_batch|supports_eccpu_offload|register_pinned_host_mmap")
+def _offload(name):
+    if "mmap" not in name:
+        return dict.fromkeys("xyz", torch.zeros(1, dtype=torch.int64)) | {"direction": 1}
+    return {"x": torch.frombuffer(mmap.mmap(-1, 4096), dtype=torch.uint8)}
 
 
 def _group():

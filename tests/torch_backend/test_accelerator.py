@@ -53,7 +53,6 @@ def test_a_generator_has_its_own_state():
 @pytest.mark.parametrize(
     "name",
     [
-        "acl.rt.memcpy",
         "torch_npu.profiler.dynamic_profile.step",
         "torch_npu.npu.memory.NPUPluggableAllocator",
     ],

@@ -67,7 +67,12 @@ def is_pinned(storage: torch.UntypedStorage) -> bool:
     return allocator != _allocator_field()[1] and allocator == _pinned_allocator()
 
 
-def _every_object() -> list[Any]:
+def owns_memory(storage: torch.UntypedStorage) -> bool:
+    """Whether PyTorch allocated its bytes, and so frees them with it."""
+    return _allocator(storage) != 0
+
+
+def every_object() -> list[Any]:
     """Servers freeze what they have at start-up, which hides it."""
     if not gc.get_freeze_count():
         return gc.get_objects()
@@ -82,7 +87,7 @@ def _every_object() -> list[Any]:
 def storages(*, search: bool) -> list[torch.UntypedStorage]:
     """The pinned storages that searches have found. A search is slow: it visits every object."""
     found = backend.state(_Found).storages
-    for each in _every_object() if search else ():
+    for each in every_object() if search else ():
         if type(each) in (torch.Tensor, torch.nn.Parameter):
             with contextlib.suppress(RuntimeError):  # It has no storage.
                 if is_pinned(storage := each.untyped_storage()):

@@ -32,7 +32,7 @@ def watch(*tensors: Any) -> None:
     for tensor in tensors:
         if type(tensor) is torch.Tensor and (pinned := transfers.pinned_of(tensor)):
             pinned.watched[id(tensor)] = tensor
-            tensor.__class__ = _Awaited
+            tensor.__class__ = Awaited
 
 
 def _may_alias(name: str) -> bool:
@@ -57,7 +57,7 @@ def _selected(name: str, args: Sequence[Any]) -> Footprint:
     return Footprint(lambda: (places.numpy() * host.itemsize, host.itemsize))
 
 
-class _Awaited(torch.Tensor):
+class Awaited(torch.Tensor):
     """The class of a destination while its copy is pending."""
 
     @classmethod

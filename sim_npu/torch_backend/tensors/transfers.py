@@ -32,7 +32,7 @@ from sim_npu.torch_backend.tensors import memory
 _SWEEP_BYTES, _LEAST_BYTES = 1 << 20, 16 << 10
 """Dropped host memory is looked for after so many bytes, of which each copy counts some."""
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_T = TypeVar("_T", bound="_Transfer")
+_T = TypeVar("_T", bound="Transfer")
 
 
 class Pinned:
@@ -42,7 +42,7 @@ class Pinned:
         self.storage = weakref.ref(storage)
         self.kept: torch.UntypedStorage | None = None
         """The storage of an upload, which may be refilled and dropped before it is compared."""
-        self.transfers: list[_Transfer] = []
+        self.transfers: list[Transfer] = []
         self.watched = weakref.WeakValueDictionary[int, torch.Tensor]()
         """The caller's tensors whose class has been changed."""
 
@@ -63,7 +63,7 @@ class _Copies(backend.State):
         self.pinned: dict[int, Pinned] = {}
         self.room = _SWEEP_BYTES
 
-    def all(self) -> list["_Transfer"]:
+    def all(self) -> list["Transfer"]:
         return [each for pinned in list(self.pinned.values()) for each in pinned.transfers]
 
     def spend(self, nbytes: int) -> None:
@@ -71,7 +71,7 @@ class _Copies(backend.State):
         if self.room < 0:
             for pinned in list(self.pinned.values()):
                 pinned.sweep()
-            live = sum(max(each.extent.nbytes, _LEAST_BYTES) for each in self.all())
+            live = sum(max(each.nbytes, _LEAST_BYTES) for each in self.all())
             self.room = max(live, _SWEEP_BYTES)
 
     def retire(self) -> None:
@@ -104,18 +104,21 @@ def overlapping(host: torch.Tensor, kind: type[_T], rows: Footprint | None = Non
     ]
 
 
-class _Transfer:
+class Transfer:
     """Made by the task that copies. One whose `run` has no epoch stands for a task that waits."""
 
     verb = ""
-    rows: Footprint | None = None
-    """Set if it uses only some of its extent, as a kernel may."""
 
-    def __init__(self, scheduler: Scheduler, run: Run, host: torch.Tensor) -> None:
+    def __init__(
+        self, scheduler: Scheduler, run: Run, host: torch.Tensor, rows: Footprint | None = None
+    ) -> None:
+        self.rows = rows
+        """Set if it uses only some of its extent, as a kernel may."""
         self.scheduler, self.run, self.extent = scheduler, run, memory.extent(host)
         self._layout, self._dtype = (host.storage_offset(), host.shape, host.stride()), host.dtype
         self._copies, storage = backend.state(_Copies), host.untyped_storage()
-        self._copies.spend(self.extent.nbytes)
+        self.nbytes = int((rows.spans[1] - rows.spans[0]).sum()) if rows else self.extent.nbytes
+        self._copies.spend(self.nbytes)
         self._key, known = id(storage), self._copies.pinned
         if self._key in known and known[self._key].storage() is None:  # The id has been reused.
             known[self._key].sweep()
@@ -155,9 +158,28 @@ class _Transfer:
         return []
 
 
-class _Upload(_Transfer):
+class Upload(Transfer):
     verb, refilled = "reads", False
+    digest: int | None = None
 
+    def read(self) -> int | None:
+        """A digest of the source, if that is still there."""
+        raise NotImplementedError
+
+    def compare(self) -> None:
+        self.refilled = self.refilled or self.read() not in (None, self.digest)
+
+    def end(self) -> list[Finding]:
+        self.compare()
+        self.forget()
+        problem = (
+            f"The source of a non-blocking copy, {self.run}, was changed before the host waited "
+            "for it. The device may copy the later values"
+        )
+        return [REFILLED.finding(problem).placed(self.run.place)] if self.refilled else []
+
+
+class _TensorUpload(Upload):
     def __init__(self, scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
         super().__init__(scheduler, scheduler.running, host)
         self.pinned.kept = host.untyped_storage()
@@ -175,26 +197,14 @@ class _Upload(_Transfer):
     def state(self) -> object:
         return self.extent, self.digest, self.refilled
 
-    def compare(self) -> None:
-        self.refilled = self.refilled or self.read() not in (None, self.digest)
-
     def is_replaced_unread(self, target: Buffer) -> bool:
         return target.root.last_run is self.run and all(
             root() is target.root and 0 <= at.offset - target.offset <= target.nbytes - at.nbytes
             for root, at in self.targets
         )
 
-    def end(self) -> list[Finding]:
-        self.compare()
-        self.forget()
-        problem = (
-            f"The source of a non-blocking copy, {self.run}, was changed before the host waited "
-            "for it. The device may copy the later values"
-        )
-        return [REFILLED.finding(problem).placed(self.run.place)] if self.refilled else []
 
-
-class Download(_Transfer):
+class Download(Transfer):
     verb, target = "writes", "destination"
     _values: torch.Tensor | None = None
 
@@ -213,7 +223,7 @@ class Download(_Transfer):
         values, self._values = self._values, None
         with torch.inference_mode(), private.no_dispatch_modes():
             if values is not None and (host := self.host()) is not None:
-                with _excused(host):
+                with excused(host):
                     host.copy_(values)
 
     def end(self) -> list[Finding]:
@@ -226,7 +236,7 @@ class Download(_Transfer):
         self.scheduler.sanitizer.report([EARLY_READ.finding(problem)])
 
 
-class _Load(_Transfer):
+class _Load(Transfer):
     verb = "reads"
 
 
@@ -235,9 +245,9 @@ class _Store(Download):
 
 
 @contextlib.contextmanager
-def _excused(host: torch.Tensor) -> Iterator[None]:
+def excused(host: torch.Tensor, rows: Footprint | None = None) -> Iterator[None]:
     """What the block writes there does not count as the host's refilling a source."""
-    uploads = overlapping(host, _Upload)
+    uploads = overlapping(host, Upload, rows)
     for each in uploads:
         each.compare()
     yield
@@ -245,11 +255,13 @@ def _excused(host: torch.Tensor) -> Iterator[None]:
         each.digest = each.read()
 
 
-def changing(host: torch.Tensor) -> contextlib.AbstractContextManager[None]:
+def changing(
+    host: torch.Tensor, rows: Footprint | None = None
+) -> contextlib.AbstractContextManager[None]:
     """For a block in which the device writes to this memory, after the earlier copies."""
-    for each in overlapping(host, Download):
+    for each in overlapping(host, Download, rows):
         each.deliver()
-    return _excused(host)
+    return excused(host, rows)
 
 
 def before_reading(host: torch.Tensor, run: Run, rows: Footprint | None = None) -> None:
@@ -262,9 +274,9 @@ def before_reading(host: torch.Tensor, run: Run, rows: Footprint | None = None) 
 
 
 def before_writing(host: torch.Tensor, run: Run, rows: Footprint | None = None) -> None:
-    for each in overlapping(host, _Transfer, rows):
+    for each in overlapping(host, Transfer, rows):
         if not each.precedes(run):
-            check = REFILLED if isinstance(each, _Upload) and run.epoch == NEVER else RACE
+            check = REFILLED if isinstance(each, Upload) and run.epoch == NEVER else RACE
             problem = f"{run} writes pinned memory that {each.run} {each.verb}"
             found = check.finding(f"{problem}, with nothing to order them")
             return each.scheduler.sanitizer.report([found])
@@ -282,8 +294,7 @@ def kernel_used(
     (starts, stops), run = rows.spans, scheduler.running
     host = bytes_of(storage, int(starts[0]), int(stops[-1]))
     (before_writing if writes else before_reading)(host, run, rows)
-    latest = (_Store if writes else _Load)(scheduler, run, host)
-    latest.rows = rows if len(starts) > 1 else None
+    latest = (_Store if writes else _Load)(scheduler, run, host, rows if len(starts) > 1 else None)
     for each in overlapping(host, type(latest))[:-1]:
         if each.precedes(run) and rows.covers(each.footprint):
             each.forget()
@@ -291,8 +302,8 @@ def kernel_used(
 
 def uploaded(scheduler: Scheduler, host: torch.Tensor, target: Buffer) -> None:
     """What an earlier copy delivered does not matter if this one replaces it unread."""
-    upload = _Upload(scheduler, host, target)
-    for each in overlapping(host, _Upload)[:-1]:
+    upload = _TensorUpload(scheduler, host, target)
+    for each in overlapping(host, _TensorUpload)[:-1]:
         if each.is_replaced_unread(target):
             each.forget()
         elif each.precedes(upload.run) and each.state == upload.state:

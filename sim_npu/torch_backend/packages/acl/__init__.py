@@ -1,4 +1,4 @@
-"""sim-npu's stand-in for CANN's `acl`, which clients import without calling it."""
+"""sim-npu's stand-in for CANN's `acl`."""
 
 import torch_npu
 
