@@ -335,6 +335,29 @@ def test_a_batch_races_only_with_the_blocks_that_it_names(cache, host):
     cache[1] = 0
 
 
+def test_cache_writes_and_attention_race_only_with_the_blocks_that_they_use():
+    import torch_npu
+
+    keys, values = (torch.zeros(4, 128, 1, 128, dtype=torch.float16).npu() for _ in range(2))
+    token, host = torch.ones(1, 1, 128).half().npu(), torch.zeros(4, 128, 1, 128).half()
+    slots, lengths = torch.tensor([[128], [0]], dtype=torch.int32).npu(), torch.tensor([1]).int()
+    tables, out = torch.tensor([[[1, 2]], [[2, 1]]], dtype=torch.int32).npu(), token.clone()
+
+    def attend(table):
+        torch_npu._npu_paged_attention(token, keys, values, 1, 1, 1.0, table, lengths, out)
+
+    torch.npu.synchronize()
+    with torch.npu.stream(torch.npu.Stream()):
+        swap(keys, [0, 3], host, [0, 1], TO_HOST)
+        swap(host, [2], keys, [2], TO_DEVICE)
+    torch_npu.npu_scatter_pa_kv_cache(token, token, keys, values, slots[0], cache_mode="Norm")
+    attend(tables[0])
+    with finds("stream.race", "ScatterPaKvCache"):
+        torch_npu.npu_scatter_pa_kv_cache(token, token, keys, values, slots[1], cache_mode="Norm")
+    with finds("stream.race", "PagedAttention"):
+        attend(tables[1])
+
+
 def test_a_load_must_be_waited_for(cache, host):
     with torch.npu.stream(side := torch.npu.Stream()):
         swap(host, [0, 1], cache, [1, 5], TO_DEVICE)
@@ -452,6 +475,42 @@ def test_a_replay_copies_again_between_the_same_addresses(cache):
     del host
     with finds("copy.host-released"):
         graph.replay()
+
+
+def test_a_replay_keeps_the_lists_that_were_captured(cache):
+    lists, graph = (
+        torch.tensor([[cache[1].data_ptr()], [cache.data_ptr()], [4]]),
+        torch.npu.NPUGraph(),
+    )
+    with torch.npu.graph(graph):
+        torch.ops._C_ascend.swap_blocks_batch(*lists, WITHIN)
+    graph.replay()
+    assert cache[0, 0] == 64
+    lists[0] += BLOCK
+    with finds("launch.stale-host-data", "swap_blocks_batch x"):
+        graph.replay()
+
+
+def test_copies_that_repeat_without_a_wait_do_not_pile_up(device, cache, host):
+    for _ in range(20):
+        swap(host, [0], cache, [1], TO_DEVICE)
+        swap(cache, [2], host, [3], TO_HOST)
+    assert len(device.current_stream.scheduler.unawaited) == 2
+    host[0] = 5
+    swap(host, [0], cache, [1], TO_DEVICE)
+    with finds("copy.source-refilled"):
+        torch.npu.synchronize()
+
+
+def test_a_batch_is_one_timed_copy_in_a_trace(device, cache, host):
+    start, end = (torch.npu.Event(enable_timing=True) for _ in range(2))
+    with device.trace() as trace:
+        start.record()
+        swap(cache, [0, 2, 4], host, [0, 1, 2], TO_HOST)
+        end.record()
+        end.synchronize()
+    (copy,) = (each for each in trace.events if each["name"] == "device to host")
+    assert copy["args"]["bytes"] == 3 * BLOCK and start.elapsed_time(end) > 0
 
 
 def test_a_capture_refuses_pageable_memory_and_memcpy(device, rt, cache):

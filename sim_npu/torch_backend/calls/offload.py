@@ -1,10 +1,13 @@
 """The calls of `torch.ops._C_ascend` that move cache blocks to host memory and back."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
+from sim_npu.errors import Finding
+from sim_npu.runtime.hazards import STALE_HOST
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls.modes import in_earnest
 from sim_npu.torch_backend.calls.overloads import define
@@ -42,6 +45,16 @@ def _listed(a: SimpleNamespace) -> np.ndarray:
     return rows
 
 
+def _changes(lists: list[torch.Tensor], rows: np.ndarray, place: str) -> list[Finding]:
+    problem = "swap_blocks_batch {} at {}: has changed since the capture".format
+    pairs = zip("xyz", lists, rows.T, strict=True)
+    return [
+        STALE_HOST.finding(problem(x, place))
+        for x, now, old in pairs
+        if now.tolist() != old.tolist()
+    ]
+
+
 @define(
     "_C_ascend",
     "swap_blocks_batch(Tensor x, Tensor y, Tensor z, int direction, bool prefer_small_async=False) "
@@ -55,7 +68,9 @@ def _swap_blocks_batch(a: SimpleNamespace) -> None:
             raise COPY_DIRECTION.error(
                 f"swap_blocks_batch direction at {caller()}: expected 0, 1 or 2, got {a.direction}"
             )
-        copies.copy("swap_blocks_batch", _listed(a), _DIRECTIONS[a.direction], backend.stream())
+        rows, lists = _listed(a), [each.detach() for each in (a.x, a.y, a.z)]
+        changes = partial(_changes, lists, rows, caller())
+        copies.copy("swap_blocks_batch", rows, _DIRECTIONS[a.direction], backend.stream(), changes)
 
 
 @define("_C_ascend", "supports_eccpu_offload() -> bool")

@@ -4,7 +4,7 @@ import bisect
 import collections
 import weakref
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -14,7 +14,7 @@ from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import pinning
 from sim_npu.torch_backend.tensors import transfers
 
-Owner = BorrowedBuffer | torch.UntypedStorage
+Owner: TypeAlias = BorrowedBuffer | torch.UntypedStorage
 """An allocation of the device's, or pinned memory of the host's."""
 
 

@@ -1,7 +1,7 @@
 """A batch of copies by address, as one task. It moves raw bytes, and their marks with them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from sim_npu.device.sanitizer.operands import OVERWRITTEN, Reuse
 from sim_npu.device.streams.queues import Queue
 from sim_npu.device.tasks.copy import Copy
 from sim_npu.device.tasks.ordering import NEVER, Clock, Run, Strand
-from sim_npu.errors import LaunchError, SanitizerError
+from sim_npu.errors import Finding, LaunchError, SanitizerError
 from sim_npu.tensor.footprint import merged
 from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend import backend
@@ -71,6 +71,8 @@ def _deliver(targets: np.ndarray, kept: np.ndarray, sizes: np.ndarray, runs: Run
 
 
 class _Batch(Copy):
+    changes: Callable[[], Iterable[Finding]] | None = None
+
     def __init__(self, source: Side, target: Side, direction: Direction, stream: Stream) -> None:
         self._sizes, self._scheduler = source.stops - source.starts, stream.scheduler
         super().__init__(int(self._sizes.sum()), None, None)
@@ -91,6 +93,9 @@ class _Batch(Copy):
                     f"{host.side.call} at {self.place}: expected a pinned {host.side.label} during "
                     f"a capture, got pageable memory at {int(host.side.starts[at[0]]):#x}"
                 )
+
+    def stale(self) -> Iterable[Finding]:
+        return self.changes() if self.changes else ()
 
     def held_back(self, queue: Strand) -> None:
         if isinstance(target := self._target, OnHost) and self._scheduler.sanitizer.checks:
@@ -167,10 +172,17 @@ class _Batch(Copy):
         return partial(_deliver, self._target.side.starts[at], kept, sizes, runs)
 
 
-def copy(call: str, copies: np.ndarray, direction: Direction, stream: Stream | None) -> None:
+def copy(
+    call: str,
+    copies: np.ndarray,
+    direction: Direction,
+    stream: Stream | None,
+    changes: Callable[[], Iterable[Finding]] | None = None,
+) -> None:
     """`copies` is a source, a destination and a size, or has a row of those for each copy.
 
-    Without a `stream` the host copies at once, and waits for no stream first.
+    Without a `stream` the host copies at once, and waits for no stream first. Each replay asks for
+    the `changes` to the caller's lists.
     """
     rows, numbers = copies.reshape(-1, 3), np.flatnonzero(copies[..., 2])
     if len(np.unique(rows[numbers, 1])) < len(numbers):  # A copy may be listed twice.
@@ -188,6 +200,7 @@ def copy(call: str, copies: np.ndarray, direction: Direction, stream: Stream | N
     with current.scheduler.lock:
         backend.state(Holders).sweep()
         task = _Batch(source, target, direction, current)
+        task.changes = changes
         if stream:
             stream.submit(task)
         else:

@@ -2,8 +2,9 @@
 
 import contextlib
 import gc
+import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from sim_npu.torch_backend.internals import pinning, private
 from sim_npu.torch_backend.tensors import awaited
 from sim_npu.torch_backend.tensors.raw.marks import HostMarks
 
-_TENSORS = {torch.Tensor, torch.nn.Parameter, awaited.Awaited}
+_TENSORS = {*map(id, (torch.Tensor, torch.nn.Parameter, awaited.Awaited))}
 Found = list[tuple[torch.UntypedStorage, torch.Tensor]]
 
 
@@ -39,11 +40,21 @@ class Holder:
         self.tensors.update({id(tensor): tensor for storage, tensor in found if storage is own})
 
 
+def _only_tensors(objects: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """It runs no Python, so that no other thread can find a tuple that it is building in use."""
+    objects, again = itertools.tee(objects)
+    return itertools.compress(objects, map(_TENSORS.__contains__, map(id, map(type, again))))
+
+
+def _objects(*generations: int | None) -> Iterator[Any]:
+    return itertools.chain.from_iterable(map(gc.get_objects, generations))
+
+
 def _tensors(objects: Iterable[Any]) -> Found:
     """Those that the device's memory is made of are left out."""
     found = []
     with private.no_subclass_functions(), private.no_function_modes():
-        for each in [x for x in objects if type(x) in _TENSORS]:
+        for each in list(_only_tensors(objects)):
             with contextlib.suppress(RuntimeError):  # It has no storage.
                 if each.is_cpu and "is_taken" not in vars(storage := each.untyped_storage()):
                     found += [(storage, each)] * bool(storage.data_ptr())
@@ -51,7 +62,7 @@ def _tensors(objects: Iterable[Any]) -> Found:
 
 
 def _young() -> Found:
-    return _tensors(gc.get_objects(0) + gc.get_objects(1))
+    return _tensors(_objects(0, 1))
 
 
 def _spans(found: Found) -> np.ndarray:
@@ -107,7 +118,7 @@ class Holders(backend.State):
         if len(left) and not was_there and self._searched == _promotions():
             self._choose(left, _young())
         elif len(left):
-            self._searched, found = _promotions(), _tensors(gc.get_objects())
+            self._searched, found = _promotions(), _tensors(_objects(None))
             left, self._old = self._choose(left, found), _spans(found)
             if len(left) and (gc.get_freeze_count() > self._frozen or _among(self._hidden, left)):
                 found = _tensors(pinning.every_object())

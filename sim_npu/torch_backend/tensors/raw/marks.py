@@ -78,7 +78,8 @@ class HostMarks(backend.State):
             return
         share = int((runs[:, 2] - runs[:, 1]).sum()) // _PIECES
         step = min(max(1 << share.bit_length(), _SMALLEST), _LARGEST)
-        which, lows, highs = cut(*(runs[:, 1:3] + starts[runs[:, :1]]).T, step)
+        spans = runs[:, 1:3] + starts[runs[:, :1]]
+        which, lows, highs = cut(spans[:, 0], spans[:, 1], step)
         stamped = unsent[which]
         access.poison(lows[stamped], np.minimum(highs, lows + _SMALLEST)[stamped])
         self._add(np.column_stack((which, lows, highs, runs[which, 3:]))[np.argsort(lows)])

@@ -2,7 +2,9 @@
 
 import zlib
 from collections.abc import Callable
+from typing import Self
 
+import numpy as np
 import torch
 
 from sim_npu.device.streams.scheduler import Scheduler
@@ -32,6 +34,17 @@ class _ByAddress(transfers.Transfer):
             self._lost |= not access.reachable(*self._spans, writes=self.verb == "writes").all()
         return not self._lost
 
+    def _repeated(self) -> list[Self]:
+        """The earlier copies of just these bytes that this one follows, as in a loop of replays."""
+        return [
+            each
+            for each in self.pinned.transfers[:-1]
+            if isinstance(each, type(self))
+            and each.extent == self.extent
+            and each.precedes(self.run)
+            and np.array_equal(each._spans, self._spans)
+        ]
+
     def end(self) -> list[Finding]:
         found = super().end()
         problem = f"Host memory that {self.run} {self.verb} was freed before the host waited for it"
@@ -41,6 +54,9 @@ class _ByAddress(transfers.Transfer):
 class Source(_ByAddress, transfers.Upload):
     def begin(self) -> None:
         self.digest = self._digest()
+        for each in self._repeated():
+            if each.digest == self.digest and not each.refilled:
+                each.forget()
 
     def _digest(self) -> int:
         return zlib.crc32(access.digests(*self._spans).tobytes())
@@ -56,6 +72,8 @@ class Destination(_ByAddress, transfers.Download):
         """It holds poison until `fill` is called."""
         access.poison(*self._spans)
         self._fill = fill
+        for each in self._repeated():
+            each.forget()
 
     def deliver(self) -> None:
         fill, self._fill = self._fill, None

@@ -190,7 +190,7 @@ class OnHost:
                 ~access.reachable(side.starts, side.stops, writes=side.writes)
             ):
                 verb = "write" if side.writes else "read"
-                raise side.wrong(check, at, f"is not memory that this process can {verb}")
+                raise side.wrong(check, int(at), f"is not memory that this process can {verb}")
 
     def check_still_there(self) -> None:
         for holder, at in self.parts:
