@@ -4,7 +4,7 @@ import contextlib
 import gc
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -40,21 +40,23 @@ class Holder:
         self.tensors.update({id(tensor): tensor for storage, tensor in found if storage is own})
 
 
-def _only_tensors(objects: Iterable[Any]) -> Iterator[torch.Tensor]:
-    """It runs no Python, so that no other thread can find a tuple that it is building in use."""
-    objects, again = itertools.tee(objects)
-    return itertools.compress(objects, map(_TENSORS.__contains__, map(id, map(type, again))))
+def _only_tensors(lists: Iterable[list[Any]]) -> list[torch.Tensor]:
+    """It takes the objects, sifts them and lets them go within one call that runs no Python.
+
+    Otherwise another thread could run meanwhile, and fail on finding that a tuple that it is still
+    building has another owner.
+    """
+    objects: list[Any] = []
+    take = filter(None, map(objects.extend, lists))
+    sift = itertools.compress(objects, map(_TENSORS.__contains__, map(id, map(type, objects))))
+    return list(itertools.chain(take, sift, filter(None, map(list.clear, [objects]))))
 
 
-def _objects(*generations: int | None) -> Iterator[Any]:
-    return itertools.chain.from_iterable(map(gc.get_objects, generations))
-
-
-def _tensors(objects: Iterable[Any]) -> Found:
+def _tensors(lists: Iterable[list[Any]]) -> Found:
     """Those that the device's memory is made of are left out."""
     found = []
     with private.no_subclass_functions(), private.no_function_modes():
-        for each in list(_only_tensors(objects)):
+        for each in _only_tensors(lists):
             with contextlib.suppress(RuntimeError):  # It has no storage.
                 if each.is_cpu and "is_taken" not in vars(storage := each.untyped_storage()):
                     found += [(storage, each)] * bool(storage.data_ptr())
@@ -62,7 +64,7 @@ def _tensors(objects: Iterable[Any]) -> Found:
 
 
 def _young() -> Found:
-    return _tensors(_objects(0, 1))
+    return _tensors(map(gc.get_objects, (0, 1)))
 
 
 def _spans(found: Found) -> np.ndarray:
@@ -118,10 +120,10 @@ class Holders(backend.State):
         if len(left) and not was_there and self._searched == _promotions():
             self._choose(left, _young())
         elif len(left):
-            self._searched, found = _promotions(), _tensors(_objects(None))
+            self._searched, found = _promotions(), _tensors(map(gc.get_objects, [None]))
             left, self._old = self._choose(left, found), _spans(found)
             if len(left) and (gc.get_freeze_count() > self._frozen or _among(self._hidden, left)):
-                found = _tensors(pinning.every_object())
+                found = _tensors([pinning.every_object()])
                 self._searched, self._frozen = _promotions(), gc.get_freeze_count()
                 self._hidden = _spans(found)
                 self._choose(left, found)
