@@ -19,6 +19,8 @@ torch = pytest.importorskip("torch")
 NAMESPACES = ("npu", "atb", "_C_ascend", "cann_ops_transformer", "fla_npu")
 COMMUNICATING = ["_mm_", "_distribute_"]
 """The families that need a group of two ranks."""
+PINNING = "register_pinned_host_mmap"
+"""The family that can be neither called twice nor given a copy of its argument."""
 NOT_MODELLED = ["npu::npu_grouped_matmul.List"]
 """Whatever their arguments, these raise `UnsupportedError`."""
 FAMILIES = {}
@@ -234,10 +236,13 @@ def _utilities(name):
     return {"user_device_id": 0, "msg": "here", "tensor": _zeros(2), "cpu_tensor": torch.ones(2)}
 
 
-@_family("swap_blocks_batch|supports_eccpu_offload|register_pinned_host_mmap")
+@_family("swap_blocks_batch|supports_eccpu_offload")
 def _offload(name):
-    if "mmap" not in name:
-        return dict.fromkeys("xyz", torch.zeros(1, dtype=torch.int64)) | {"direction": 1}
+    return dict.fromkeys("xyz", torch.zeros(1, dtype=torch.int64)) | {"direction": 1}
+
+
+@_family(PINNING)
+def _pinning(name):
     return {"x": torch.frombuffer(mmap.mmap(-1, 4096), dtype=torch.uint8)}
 
 

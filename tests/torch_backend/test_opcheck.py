@@ -11,6 +11,7 @@ from tests.torch_backend.every_call import (
     COMMUNICATING,
     FAMILIES,
     NOT_MODELLED,
+    PINNING,
     family_of,
     members,
     registered,
@@ -22,7 +23,7 @@ torch = pytest.importorskip("torch")
 generate_tests = pytest.importorskip("torch.testing._internal.optests.generate_tests")
 tree = torch.utils._pytree
 
-LOCAL = [family for family in (*DECLARED, *FAMILIES) if family not in COMMUNICATING]
+LOCAL = [family for family in (*DECLARED, *FAMILIES) if family not in (*COMMUNICATING, PINNING)]
 GRADIENTS = [name for name, (kind, _) in DECLARED.items() if kind.torch.gradient]
 GRADIENTS += ["npu::npu_fusion_attention", "npu::npu_format_cast"]
 
@@ -89,6 +90,15 @@ def test_opcheck_with_gradients(name):
 def test_opcheck_of_a_cast_that_may_have_nothing_to_do(before, after):
     x = torch.ops.npu.npu_format_cast(torch.ones(16, 32).half().npu(), before)
     assert not opcheck(torch.ops.npu.npu_format_cast.default, {"input": x, "acl_format": after})
+
+
+def test_a_rehearsal_pins_nothing():
+    register, unregister = members(PINNING)
+    op, arguments = sample(register)
+    with torch._subclasses.FakeTensorMode() as mode:
+        op(mode.from_tensor(arguments["x"]))
+    op(**arguments)
+    overload(unregister)(**arguments)
 
 
 def products(rank, size):

@@ -417,6 +417,18 @@ def test_host_memory_must_outlive_the_copy(cache, direction, unmaps):
         torch.npu.synchronize()
 
 
+def test_borrowed_memory_is_filled_without_its_tensor_unless_it_is_used_again(cache):
+    array = np.zeros((1, BLOCK // 4), np.float32)
+    swap(cache, [1], torch.from_numpy(array), [0], TO_HOST)
+    torch.npu.synchronize()
+    assert array[0, 0] == 64
+    swap(cache, [2], torch.from_numpy(array), [0], TO_HOST)
+    array[0, 0] = 1
+    with finds("copy.host-released"):
+        torch.npu.synchronize()
+    assert array[0, 0] == 1
+
+
 def test_memory_must_stay_registered_until_the_wait(cache):
     calls, host = torch.ops._C_ascend, mapped(8 * BLOCK).view(8, -1)
     for expected in (contextlib.nullcontext(), finds("copy.host-released")):

@@ -65,6 +65,11 @@ def poison(starts: np.ndarray, stops: np.ndarray) -> None:
         ctypes.memset(start, POISON, size)
 
 
+def is_poison(starts: np.ndarray, stops: np.ndarray) -> bool:
+    spans = zip(starts.tolist(), stops.tolist(), strict=True)
+    return all(np.min(_EVERYTHING[start:stop]) == POISON for start, stop in spans)
+
+
 def digests(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     spans = zip(starts.tolist(), stops.tolist(), strict=True)
     return np.array([zlib.crc32(_EVERYTHING[start:stop]) for start, stop in spans], np.int64)

@@ -77,8 +77,12 @@ class Destination(_ByAddress, transfers.Download):
 
     def deliver(self) -> None:
         fill, self._fill = self._fill, None
-        if self.is_there() and fill:
-            if (host := self.host()) is None:
-                return fill()
+        if not (self.is_there() and fill):
+            return
+        if (host := self.host()) is not None:
             with transfers.excused(host, self.rows):
                 fill()
+        elif access.is_poison(*self._spans):
+            fill()
+        else:  # What the tensor had borrowed has gone with it, and has been used again.
+            self._lost = True
