@@ -47,7 +47,7 @@ def _only_tensors(lists: Iterable[list[Any]]) -> list[torch.Tensor]:
     building has another owner.
     """
     objects: list[Any] = []
-    take = filter(None, map(objects.extend, lists))
+    take: Iterable[Any] = filter(None, map(objects.extend, lists))
     sift = itertools.compress(objects, map(_TENSORS.__contains__, map(id, map(type, objects))))
     return list(itertools.chain(take, sift, filter(None, map(list.clear, [objects]))))
 
