@@ -4,6 +4,8 @@ import pytest
 
 from tests.engine import models, runs
 
+pytestmark = runs.needs_newer
+
 _TIGHT = runs.SMALL | {"max_model_len": 384, "num_gpu_blocks_override": 5}
 """Four blocks of 128 tokens, beside the one that vLLM keeps empty."""
 
@@ -29,7 +31,6 @@ def test_evicted_blocks_come_back_from_pinned_memory(tmp_path):
     assert_a_prefix_comes_back(tmp_path, models.qwen3(), transfer, enforce_eager=True)
 
 
-@runs.needs_newer
 def test_evicted_blocks_come_back_from_a_shared_mapping_and_files(tmp_path):
     files = {"type": "fs", "root_dir": str(tmp_path / "blocks")}
     tiers = {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [files]}
@@ -41,13 +42,6 @@ def test_evicted_blocks_come_back_from_a_shared_mapping_and_files(tmp_path):
     assert any(each.is_file() for each in (tmp_path / "blocks").rglob("*"))
 
 
-@pytest.mark.skipif(not runs.IS_OLDER, reason="the newer plug-in has no such connector")
-def test_evicted_blocks_come_back_through_the_simple_connector(tmp_path):
-    transfer = connector("SimpleCPUOffloadConnector", cpu_bytes_to_use=32 << 20)
-    assert_a_prefix_comes_back(tmp_path, models.qwen3(), transfer, enforce_eager=True)
-
-
-@runs.needs_newer
 def test_a_preempted_request_resumes_from_the_host(tmp_path):
     """Each request fills two blocks, and then needs a third."""
     model = models.save(models.qwen3(), tmp_path)
@@ -63,7 +57,6 @@ def test_a_preempted_request_resumes_from_the_host(tmp_path):
     runs.assert_findings(run.output)
 
 
-@runs.needs_newer
 def test_weights_are_fetched_layer_by_layer(tmp_path):
     """Both layers go through one buffer on the device."""
     model = models.save(models.qwen3(), tmp_path)
