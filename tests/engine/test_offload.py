@@ -1,7 +1,5 @@
 """Unmodified vLLM-Ascend, with cache blocks or weights kept in host memory."""
 
-import pytest
-
 from tests.engine import models, runs
 
 pytestmark = runs.needs_newer
