@@ -3,6 +3,7 @@
 A hand-written call belongs to a family, which gives arguments by name for all of its overloads.
 """
 
+import mmap
 import re
 
 import pytest
@@ -18,6 +19,8 @@ torch = pytest.importorskip("torch")
 NAMESPACES = ("npu", "atb", "_C_ascend", "cann_ops_transformer", "fla_npu")
 COMMUNICATING = ["_mm_", "_distribute_", "_ffn_combine"]
 """The families that need a group of two ranks."""
+PINNING = "register_pinned_host_mmap"
+"""The family that can be neither called twice nor given a copy of its argument."""
 NOT_MODELLED = ["npu::npu_grouped_matmul.List"]
 """Whatever their arguments, these raise `UnsupportedError`."""
 FAMILIES = {}
@@ -231,6 +234,16 @@ def _format(name):
 @_family("device_print|get_physical_device_id|get_npu_view")
 def _utilities(name):
     return {"user_device_id": 0, "msg": "here", "tensor": _zeros(2), "cpu_tensor": torch.ones(2)}
+
+
+@_family("swap_blocks_batch|supports_eccpu_offload")
+def _offload(name):
+    return dict.fromkeys("xyz", torch.zeros(1, dtype=torch.int64)) | {"direction": 1}
+
+
+@_family(PINNING)
+def _pinning(name):
+    return {"x": torch.frombuffer(mmap.mmap(-1, 4096), dtype=torch.uint8)}
 
 
 def _group():

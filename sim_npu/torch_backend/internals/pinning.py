@@ -67,6 +67,11 @@ def is_pinned(storage: torch.UntypedStorage) -> bool:
     return allocator != _allocator_field()[1] and allocator == _pinned_allocator()
 
 
+def owns_memory(storage: torch.UntypedStorage) -> bool:
+    """Whether PyTorch allocated its bytes, and so frees them with it."""
+    return _allocator(storage) != 0
+
+
 def every_object() -> list[Any]:
     """Servers freeze what they have at start-up, which hides it."""
     if not gc.get_freeze_count():
