@@ -4,24 +4,11 @@ from sim_npu.device.memory.accounts import Memory
 from sim_npu.device.memory.segments import Handle, Mapped
 from sim_npu.device.refusals import UNKNOWN_SEGMENT
 from sim_npu.device.sanitizer.races import pending
-from sim_npu.device.sanitizer.sleeping import Discarded, Slept
+from sim_npu.device.sanitizer.sleeping import MAPPED_TWICE, RELEASED_IN_USE, Discarded, Slept
 from sim_npu.device.streams.scheduler import Scheduler
-from sim_npu.errors import Check, Finding
+from sim_npu.errors import Finding
 from sim_npu.tensor.shadow import Mark
 from sim_npu.verdict.callers import caller
-
-RELEASED_IN_USE = Check(
-    "memory.released-in-use",
-    "error",
-    "Memory is put to sleep while work that uses it is queued, or has not been waited for.",
-    "Synchronize the device first: unmapping waits for no stream.",
-)
-MAPPED_TWICE = Check(
-    "memory.mapped-twice",
-    "error",
-    "Memory is woken that is not asleep.",
-    "Map a segment once for each time that it was released.",
-)
 
 
 def _segment(memory: Memory, handle: Handle, call: str) -> Mapped:

@@ -23,6 +23,18 @@ DISCARDED = Check(
     "A launch computes with memory that was woken and has not been rewritten.",
     "Sleep discards what it does not back up. Reload the weights, or write the tensor, first.",
 )
+RELEASED_IN_USE = Check(
+    "memory.released-in-use",
+    "error",
+    "Memory is put to sleep while work that uses it is queued, or has not been waited for.",
+    "Synchronize the device first: unmapping waits for no stream.",
+)
+MAPPED_TWICE = Check(
+    "memory.mapped-twice",
+    "error",
+    "Memory is woken that is not asleep.",
+    "Map a segment once for each time that it was released.",
+)
 
 
 class Slept(str):
