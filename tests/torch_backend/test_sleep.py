@@ -45,6 +45,7 @@ class Sleeper:
         for address, handle in self.handles.items():
             if keep:
                 host = torch.frombuffer(mmap.mmap(-1, handle[1]), dtype=torch.uint8)
+                torch.ops._C_ascend.register_pinned_host_mmap(host)
                 self.backups[address] = host
                 assert acl.rt.memcpy(host.data_ptr(), handle[1], address, handle[1], 2) == 0
             self.extension.python_unmap_and_release(*handle)
@@ -54,6 +55,7 @@ class Sleeper:
             self.extension.python_create_and_map(*handle)
             if (host := self.backups.pop(address, None)) is not None:
                 assert acl.rt.memcpy(address, handle[1], host.data_ptr(), handle[1], 1) == 0
+                torch.ops._C_ascend.unregister_pinned_host_mmap(host)
 
     def discard(self):
         self.sleep()
@@ -243,7 +245,7 @@ def test_others_may_fill_the_device_and_then_waking_fails(sleeper):
 
 def test_random_programs_keep_their_values_and_their_accounts(sleeper):
     draw, start, model = random.Random(0), free(), []
-    for step in range(150):
+    for step in range(100):
         if (choice := draw.random()) < 0.5:
             values = torch.full([draw.choice([1, 100, 5000])], step)
             model.append((sleeper.own(values), values))

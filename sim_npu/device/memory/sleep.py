@@ -66,7 +66,7 @@ def map_again(memory: Memory, scheduler: Scheduler, handle: Handle, call: str) -
             return scheduler.sanitizer.report([MAPPED_TWICE.finding(problem)])
         memory.wake(segment)
         segment.history = f"{slept}, and woken at {caller()}"
-        if segment.is_live and (tenant := segment.tenant()):
-            tenant.freed_at, tenant.lease.suspect = None, False
+        if tenant := segment.tenant():
+            tenant.freed_at, tenant.lease.suspect = None, not segment.is_live
             tenant.poison()
             tenant.shadow.origin = Discarded(slept)
