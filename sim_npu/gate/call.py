@@ -48,6 +48,8 @@ class Call:
         """False while a launch runs none of whose inputs can be uninitialised."""
         self.followed: set[str] = set()
         """The inputs whose poison the operator has itself looked for, in the running launch."""
+        self.dummy = ""
+        """If that has attended a woken block 0, the origin of the NaN in its results."""
 
     def __getitem__(self, slot: str) -> TensorDesc:
         return self.descs[slot]

@@ -101,7 +101,7 @@ class Launch(Task):
         self._results, self.operands, call.rows_read = {}, self._whole, []
         # Between replays, sizes and addresses stay as they are.
         sound, self._clean, self._undefined = self._clean, False, True
-        call.may_hold_poison, call.followed = False, set()
+        call.may_hold_poison, call.followed, call.dummy = False, set(), ""
         for each in self._whole:
             if each.root.freed_at:  # The scheduler has reported it.
                 return
@@ -165,6 +165,10 @@ class Launch(Task):
                 buffer.write(write)
                 if taints:
                     _mark(buffer, write, taints[name])
+                if call.dummy:
+                    values = call.array(name)
+                    rows = (values != values).any(axis=-1).ravel()
+                    _mark(buffer, write, [Taint(rows, call.dummy)] if rows.any() else ())
 
     def stale(self) -> Iterable[Finding]:
         if not (self._given or self.call.host_data or self._is_native):

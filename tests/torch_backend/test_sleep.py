@@ -437,6 +437,20 @@ def test_a_woken_cache_is_written_before_it_is_read(sleeper, fixed):
         assert out.eq(1).all()
 
 
+@both_ways
+def test_padding_attends_a_woken_block_0_and_the_host_leaves_its_result_alone(sleeper, fixed):
+    keys, values = (sleeper.own(torch.zeros(2, 128, 1, 128).half()) for _ in range(2))
+    sleeper.discard()
+    token, out = (torch.ones(2, 1, 128).half().npu() for _ in range(2))
+    torch_npu._npu_reshape_and_cache(
+        token, token, keys, values, torch.tensor([128, -1]).int().npu()
+    )
+    table, lengths = torch.tensor([[1], [0]]).int().npu(), torch.tensor([1, 1]).int()
+    torch_npu._npu_paged_attention(token, keys, values, 1, 1, 0.1, table, lengths, out)
+    with error("memory.discarded", fixed):
+        assert (2 * out)[: 1 if fixed else 2].cpu().eq(2).all()
+
+
 def test_a_backup_keeps_what_was_never_written_and_does_not_blame_the_sleep(sleeper):
     with torch.npu.use_mem_pool(sleeper.pool):
         index = torch.empty(2, dtype=torch.int64, device="npu")

@@ -57,6 +57,10 @@ class Discarded(str):
         self.slept = text if isinstance(text, Slept) else Slept(text)
 
 
+class Dummy(str):
+    """The origin of what attention has made of a woken block 0. It is wrong only if it is used."""
+
+
 def _who(run: Run, operand: Operand, verb: str) -> str:
     return f"{run} {verb}{operand.label and f', as its {operand.label},'}"
 

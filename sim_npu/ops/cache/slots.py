@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from sim_npu.device.sanitizer.sleeping import Discarded
+from sim_npu.device.sanitizer.sleeping import Discarded, Dummy
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.define.poison import check_indices, more, uninitialised
@@ -188,6 +188,7 @@ class Cache(NamedTuple):
         misread = (marks & int(foreign)) != 0
         explained = np.isin(owner, owner[misread])  # The wrong layout accounts for any poison.
         poisoned = ((marks & suspect) != 0) & ~explained
+        poisoned &= ~dummies(call, shadow, marks, slots // size, owner)
         for check, wrong, what in (
             (
                 WRONG_LAYOUT,
@@ -213,6 +214,22 @@ class Cache(NamedTuple):
             return f"was written from {uninitialised(shadow.origin)}"
         own = "" if isinstance(shadow.origin, Discarded) else shadow.allocated_at
         return f"is {uninitialised(own or shadow.origin)}"
+
+
+def dummies(
+    call: Call, shadow: Shadow, marks: np.ndarray, blocks: np.ndarray, owners: np.ndarray | int = 0
+) -> np.ndarray:
+    """Which slots are read by sequences that attend only what waking has left in block 0.
+
+    Servers point warm-up runs and padding there. Their results become poison, and are not errors.
+    """
+    if not isinstance(shadow.origin, Discarded):
+        return np.zeros(marks.shape, bool)
+    owners = np.broadcast_to(owners, marks.shape)
+    found = ~np.isin(owners, owners[(blocks != 0) | (marks != Mark.POISON)])
+    if found.any():
+        call.dummy = Dummy(shadow.origin)
+    return found
 
 
 def check_caches(

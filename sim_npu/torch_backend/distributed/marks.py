@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from sim_npu.device.sanitizer.operands import Reuse
-from sim_npu.device.sanitizer.sleeping import Discarded
+from sim_npu.device.sanitizer.sleeping import Discarded, Dummy
 from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend.distributed.moves import FACTOR, Move, Reduction
 from sim_npu.torch_backend.tensors import poison
 
 Origin = tuple[str, str]
 """Where some poison was allocated, and the name of its kind."""
-_KINDS = {kind.__name__: kind for kind in (str, Reuse, Discarded)}
+_KINDS = {kind.__name__: kind for kind in (str, Reuse, Discarded, Dummy)}
 
 _ANY = Reduction("MAX")
 _LONGEST_ORIGIN = 300

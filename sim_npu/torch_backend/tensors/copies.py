@@ -6,6 +6,7 @@ import torch
 
 from sim_npu.device import Stream
 from sim_npu.device.sanitizer.operands import OVERWRITTEN, Reuse
+from sim_npu.device.sanitizer.sleeping import DISCARDED, Dummy
 from sim_npu.device.tasks.copy import Copy
 from sim_npu.device.tasks.ordering import NEVER, Clock, Run, Strand
 from sim_npu.tensor import lazy
@@ -76,9 +77,10 @@ class _Copy(Copy):
     def _download(self, run: Run, pends: bool) -> None:
         transfers.before_writing(self.into, run)
         origin = self.out_of.root.shadow.origin
-        if isinstance(origin, Reuse) and self.operands[0].holds_poison():
+        if isinstance(origin, Reuse | Dummy) and self.operands[0].holds_poison():
             problem = f"{run} gives the host values that come from a tensor allocated at {origin}"
-            self._scheduler.sanitizer.report([OVERWRITTEN.finding(problem)])
+            check = OVERWRITTEN if isinstance(origin, Reuse) else DISCARDED
+            self._scheduler.sanitizer.report([check.finding(problem)])
         if pends:
             transfers.download(self._scheduler, self.into, self.out_of)
             awaited.watch(*self._users)

@@ -9,7 +9,7 @@ from sim_npu.errors import Hazard
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.kernels.core.bits import ALIGNMENT
-from sim_npu.ops.cache.slots import STALE, UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
+from sim_npu.ops.cache.slots import STALE, UNWRITTEN_SLOT, WRONG_LAYOUT, Cache, dummies
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, stretched
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, uninitialised
 from sim_npu.ops.define.rows import padded
@@ -84,6 +84,7 @@ class Pool:
             return
         distinct, firsts = np.unique(slots, return_index=True)
         marks = cache.marks(call, distinct)
+        marks = marks * ~dummies(call, shadow, marks, distinct // cache.block_size)
         for mark, check, what in (
             (Mark.NZ, WRONG_LAYOUT, "was written as NZ and is read as ND"),
             (Mark.STALE, UNWRITTEN_SLOT, STALE),

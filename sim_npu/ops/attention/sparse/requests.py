@@ -10,7 +10,7 @@ import numpy as np
 
 from sim_npu.errors import Hazard
 from sim_npu.gate import Call
-from sim_npu.ops.cache.slots import STALE, UNWRITTEN_SLOT, WRONG_LAYOUT
+from sim_npu.ops.cache.slots import STALE, UNWRITTEN_SLOT, WRONG_LAYOUT, dummies
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import POISONED_KEY, more, taint, uninitialised
 from sim_npu.tensor.shadow import Mark
@@ -86,7 +86,9 @@ class Requests:
 
     def check_written(self, slot: str, b: np.ndarray, positions: np.ndarray) -> Iterator[Hazard]:
         shadow, marks = self.call.buffer(slot).shadow, self.marks(slot, b, positions)
-        paged = "blockTable" in self.call
+        if paged := "blockTable" in self.call:
+            blocks = self.slots(b, positions) // self.call.dim("key", 1)
+            marks = marks * ~dummies(self.call, shadow, marks, blocks, b)
         for mark, check, what in (
             (Mark.NZ, WRONG_LAYOUT, "was written as NZ and is read as ND"),
             (
