@@ -21,7 +21,7 @@ class Measured:
         """Bytes of the device's, and of the host's."""
         torch.npu.empty_cache()
         free, total = torch.npu.mem_get_info()
-        return total - free, psutil.Process().memory_full_info().pss
+        return total - free, psutil.Process().memory_full_info().uss
 
 
 if __name__ == "__main__":

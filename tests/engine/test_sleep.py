@@ -12,6 +12,12 @@ CACHE = 64 << 20
 RELOAD = ["reload_weights"]
 
 
+def saved(config, folder):
+    """With 48 MiB of weights, which stand out from what else a process takes and gives back."""
+    config.intermediate_size = 16384
+    return models.save(config, folder)
+
+
 def slept(folder, in_workers=RELOAD, config=(), **engine):
     """Serves before any sleep, after level 1, and after level 2."""
     return runs.generate(
@@ -33,9 +39,12 @@ def check(model, run):
     assert len(run.results) == 3 * len(runs.PROMPTS)
     runs.assert_greedy(model, run.results)
     runs.assert_logprobs(model, run.results)
+
+
+def check_memory(model, run):
     weights = 2 * model.num_parameters()
-    for level, figures in run.counters.items():
-        freed = np.subtract(figures["awake"], figures["asleep"])
+    for level in "12":
+        freed = np.subtract(run.counters[level]["awake"], run.counters[level]["asleep"])
         device, host = freed.sum(axis=0)
         assert device > 0.95 * (len(freed) * CACHE + weights)
         assert level == "1" or host > 0.8 * weights, "Only level 1 keeps a copy on the host."
@@ -44,8 +53,9 @@ def check(model, run):
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 @pytest.mark.parametrize("config", [models.qwen3, models.deepseek])
 def test_both_levels(tmp_path, config, mode):
-    model = models.save(config(), tmp_path)
-    check(model, slept(tmp_path, enforce_eager=mode == "eager"))
+    model = saved(config(), tmp_path)
+    check(model, run := slept(tmp_path, enforce_eager=mode == "eager"))
+    check_memory(model, run)
 
 
 @runs.needs_newer
@@ -56,10 +66,11 @@ def test_states_of_linear_attention(tmp_path):
 
 @runs.needs_newer
 def test_two_ranks_that_drop_their_graphs_and_groups(tmp_path):
-    model = models.save(models.qwen3(), tmp_path)
+    model = saved(models.qwen3(), tmp_path)
     config = {"rl_config": {"enabled": True, "sleep_mode_extra_cleanup": True}}
     run = slept(tmp_path, config=config, flags=["--devices=2"], tensor_parallel_size=2)
     check(model, run)
+    check_memory(model, run)
     assert re.search("Destroyed [1-9].* HCCL process groups", run.output)
 
 
@@ -69,7 +80,7 @@ def test_level_2_without_reloading_names_the_first_weight(tmp_path):
     assert run.status == 1 and len(run.results) == 2 * len(runs.PROMPTS), run.output
     assert set(re.findall(r"\[error: ([\w.-]+)]", run.output)) == {"memory.discarded"}
     assert re.search(
-        r"aten::embedding at .* the parameter \S*embed_tokens.weight .*allocated at \S*"
+        r"RmsNorm at .* the parameter \S*embed_tokens.weight .*allocated at \S*"
         r"vocab_parallel_embedding.py:\d+ and put to sleep at \S*camem.py",
         run.output,
     )

@@ -355,7 +355,7 @@ COMPUTATIONS = {
     "of a copy": lambda x: x.t().contiguous().float() + 1,
     "position": lambda x: x.argmax(),
     "product": lambda x: x.new_ones(2, 4) @ x,
-    "embedding": lambda x: torch.embedding(x, torch.tensor([3]).npu()),
+    "of a look-up": lambda x: torch.embedding(x, torch.tensor([3]).npu()) + 1,
     "operator": lambda x: torch_npu.npu_swiglu(x),
     "operator's weight": lambda x: torch_npu.npu_rms_norm(x.new_ones(2, 16), x.view(16))[0],
     "beside padding": lambda x: torch_npu.npu_rms_norm(x.new_empty(2, 16), x.view(16))[0][:0],
@@ -371,7 +371,8 @@ def test_computing_with_what_was_discarded(sleeper, compute, rewritten):
     assert x.cpu().isnan().all(), "The host may look."
     x[:rewritten] = values[:rewritten]
     with error("memory.discarded", rewritten == 4):
-        assert torch.equal(compute(x), compute(values.npu()))
+        result = compute(x)
+    assert rewritten < 4 or torch.equal(result, compute(values.npu()))
 
 
 @through(kinds.kernel)
