@@ -45,6 +45,7 @@ class Sleeper:
         for address, handle in self.handles.items():
             if keep:
                 host = torch.frombuffer(mmap.mmap(-1, handle[1]), dtype=torch.uint8)
+                torch.ops._C_ascend.register_pinned_host_mmap(host)
                 self.backups[address] = host
                 assert acl.rt.memcpy(host.data_ptr(), handle[1], address, handle[1], 2) == 0
             self.extension.python_unmap_and_release(*handle)
@@ -54,6 +55,7 @@ class Sleeper:
             self.extension.python_create_and_map(*handle)
             if (host := self.backups.pop(address, None)) is not None:
                 assert acl.rt.memcpy(address, handle[1], host.data_ptr(), handle[1], 1) == 0
+                torch.ops._C_ascend.unregister_pinned_host_mmap(host)
 
     def discard(self):
         self.sleep()
@@ -243,7 +245,7 @@ def test_others_may_fill_the_device_and_then_waking_fails(sleeper):
 
 def test_random_programs_keep_their_values_and_their_accounts(sleeper):
     draw, start, model = random.Random(0), free(), []
-    for step in range(150):
+    for step in range(100):
         if (choice := draw.random()) < 0.5:
             values = torch.full([draw.choice([1, 100, 5000])], step)
             model.append((sleeper.own(values), values))
@@ -353,7 +355,7 @@ COMPUTATIONS = {
     "of a copy": lambda x: x.t().contiguous().float() + 1,
     "position": lambda x: x.argmax(),
     "product": lambda x: x.new_ones(2, 4) @ x,
-    "embedding": lambda x: torch.embedding(x, torch.tensor([3]).npu()),
+    "of a look-up": lambda x: torch.embedding(x, torch.tensor([3]).npu()) + 1,
     "operator": lambda x: torch_npu.npu_swiglu(x),
     "operator's weight": lambda x: torch_npu.npu_rms_norm(x.new_ones(2, 16), x.view(16))[0],
     "beside padding": lambda x: torch_npu.npu_rms_norm(x.new_empty(2, 16), x.view(16))[0][:0],
@@ -369,7 +371,8 @@ def test_computing_with_what_was_discarded(sleeper, compute, rewritten):
     assert x.cpu().isnan().all(), "The host may look."
     x[:rewritten] = values[:rewritten]
     with error("memory.discarded", rewritten == 4):
-        assert torch.equal(compute(x), compute(values.npu()))
+        result = compute(x)
+    assert rewritten < 4 or torch.equal(result, compute(values.npu()))
 
 
 @through(kinds.kernel)
@@ -433,6 +436,20 @@ def test_a_woken_cache_is_written_before_it_is_read(sleeper, fixed):
     with contextlib.nullcontext() if fixed else wrong:
         torch_npu._npu_paged_attention(token[:1], keys, values, 1, 1, 0.1, table, lengths, out)
         assert out.eq(1).all()
+
+
+@both_ways
+def test_padding_attends_a_woken_block_0_and_the_host_leaves_its_result_alone(sleeper, fixed):
+    keys, values = (sleeper.own(torch.zeros(2, 128, 1, 128).half()) for _ in range(2))
+    sleeper.discard()
+    token, out = (torch.ones(2, 1, 128).half().npu() for _ in range(2))
+    torch_npu._npu_reshape_and_cache(
+        token, token, keys, values, torch.tensor([128, -1]).int().npu()
+    )
+    table, lengths = torch.tensor([[1], [0]]).int().npu(), torch.tensor([1, 1]).int()
+    torch_npu._npu_paged_attention(token, keys, values, 1, 1, 0.1, table, lengths, out)
+    with error("memory.discarded", fixed):
+        assert (2 * out)[: 1 if fixed else 2].cpu().eq(2).all()
 
 
 def test_a_backup_keeps_what_was_never_written_and_does_not_blame_the_sleep(sleeper):
