@@ -155,7 +155,15 @@ def swiglu_quant(
     return per_row_int8(activation.clamped_glu(gate, value, limit))
 
 
-@jit
-def swiglu(sums: Bits) -> tuple[Bits]:
-    """SwiGLU of the halves of `sums` [M, N], as [M, N / 2] in the same dtype."""
-    return (narrow(activation.swiglu(widen(sums)), sums.dtype),)
+@partial(jit, static_argnames="situ")
+def gated(
+    sums: Bits, group: Bits, row_scale: Bits | None, scale: Bits | None, *terms: float, situ: bool
+) -> tuple[Bits] | tuple[jax.Array, jax.Array]:
+    """As `swiglu_quant`, by `situ_glu` or `clamped_glu` with these terms.
+
+    Rows that have no scale are not quantised, and keep their dtype.
+    """
+    y = widen(rescale(sums, group, row_scale, scale, None, None, dtype=jnp.float32)[0])
+    gate, value = jnp.split(y, 2, axis=1)
+    y = activation.situ_glu(y, *terms) if situ else activation.clamped_glu(gate, value, *terms)
+    return (narrow(y, sums.dtype),) if row_scale is None else per_row_int8(y)

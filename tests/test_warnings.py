@@ -12,6 +12,7 @@ DEVICE_RESULT = {
     "dispatch-ffn-combine.dropped-rows": "the rows add nothing to their tokens",
     "fa-update.exp-range": "the sum overflows or vanishes, as no maximum is subtracted",
     "format.not-allowed": "the tensor stays ND",
+    "mega-moe.dropped-rows": "some rows add nothing to their tokens",
     "fused-attention.ignored-scale": "the scale is not applied",
     "graph.input-chunk": "part 0 is read",
     "graph.reshape-size": "the same bytes are read under the new shape",

@@ -80,7 +80,7 @@ def dispatch_ffn_combine(
 def mega_moe(
     ranks: Sequence[Rank], capacity: int, activation: Activation, shared: Rank | None = None
 ) -> list[list[np.ndarray]]:
-    """Each rank's result and counts. Every token also goes through `shared`, which is one expert."""
+    """Each rank's result and counts. Every token also goes through the one expert in `shared`."""
     ranks = [
         {**rank, "activeMask": rank.get("activeMask", np.ones(len(rank["x"]))) != 0}
         for rank in ranks

@@ -49,9 +49,9 @@ def qwen3():
     return transformers.Qwen3Config(**_SMALL | _GROUPED)
 
 
-def qwen3_moe():
+def qwen3_moe(**changes):
     experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
-    return transformers.Qwen3MoeConfig(**_SMALL | _GROUPED | experts, norm_topk_prob=True)
+    return transformers.Qwen3MoeConfig(**_SMALL | _GROUPED | experts | changes, norm_topk_prob=True)
 
 
 def glm5():

@@ -1,5 +1,7 @@
 """The switches that the tutorials' command lines set, against `transformers`."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -10,32 +12,46 @@ pytestmark = runs.needs_newer
 
 EXPERTS = {"tensor_parallel_size": 2, "enable_expert_parallel": True, "max_num_seqs": 2}
 FUSED, STATIC = {"enable_fused_mc2": 1}, {"enable_static_kernel": True}
+MEGA = {"hidden_size": 1024, "moe_intermediate_size": 512}
+"""The smallest experts that an A3 takes at levels 2 and 3."""
 OPTIMISED = "Super kernel optimization is enabled"
 
 
-def fused(folder, requests, config=None, **engine):
-    """A run on two A3s, whose experts must all go through the fused operator."""
+def fused(folder, level, config=None, **engine):
+    """A run on two A3s, whose experts must all go through that level's operator."""
     flags = ["--devices=2", "--chip=Ascend910_9391", f"--trace={folder / 'trace.json'}"]
-    engine |= {"additional_config": FUSED | (config or {}), "env": runs.for_an_a3(folder)}
-    run = runs.served(folder, requests, flags=flags, **EXPERTS | engine)
+    config = {"enable_fused_mc2": level} | (config or {})
+    engine |= {"additional_config": config, "env": runs.for_an_a3(folder)}
+    run = runs.served(folder, REQUESTS, flags=flags, **EXPERTS | engine)
     runs.assert_findings(run.output)
-    trace = (folder / "trace.json").read_text()
-    assert "DispatchFfnCombine" in trace and "MoeDistribute" not in trace
+    used = re.findall(
+        "DispatchFfnCombine|MegaMoe|MoeDistribute", (folder / "trace.json").read_text()
+    )
+    assert set(used) == {"DispatchFfnCombine" if level == 1 else "MegaMoe"}
     return run
 
 
-def test_fused_experts_with_static_and_super_kernels(tmp_path):
-    model = models.save(models.qwen3_moe(), tmp_path)
-    run = fused(tmp_path, REQUESTS, {"ascend_compilation_config": STATIC})
+def experts_for(level):
+    return models.qwen3_moe(**MEGA if level > 1 else {})
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_fused_experts_with_static_and_super_kernels(tmp_path, level):
+    model = models.save(experts_for(level), tmp_path)
+    run = fused(tmp_path, level, {"ascend_compilation_config": STATIC})
     assert OPTIMISED in run.output
     runs.assert_rounding(np.concatenate([runs.errors(model, each) for each in run.results]))
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_quantised_fused_experts(tmp_path, bits):
-    models.save(models.qwen3_moe(), tmp_path)
+@pytest.mark.parametrize(("level", "bits"), [(1, 8), (1, 4), (2, 8), (3, 4)])
+def test_quantised_fused_experts(tmp_path, level, bits):
+    """Level 3 takes in the shared expert too, if every rank has all of it."""
+    shares = level == 3
+    config = models.deepseek_moe(**MEGA, q_lora_rank=1536) if shares else experts_for(level)
+    models.save(config, tmp_path)
     half = in_bfloat16(model := checkpoints.quantise_feed_forward(tmp_path, bits))
-    run = fused(tmp_path, REQUESTS, quantization="ascend")
+    run = fused(tmp_path, level, {"enable_shared_expert_dp": shares}, quantization="ascend")
+    assert ("Fused the shared expert into the MegaMoe operator" in run.output) == shares
 
     def rounding(result):
         with Int8Rows(half):

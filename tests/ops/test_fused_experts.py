@@ -64,3 +64,25 @@ def test_an_id_that_no_rank_has(bits, token, expert, is_known):
     else:
         with pytest.raises(npu.SanitizerError, match=f"{PREFIX}.unknown-expert"):
             testing.launch(params, inputs)
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_mega_moe_with_random_activations(bits):
+    rng = np.random.default_rng(bits)
+    for seed in range(4):
+        names = "swiglu_limit", "alpha", "bias", "beta", "linear_beta"
+        terms = dict(
+            zip(names, rng.uniform(0.3, 2, 5) * [seed % 2, 1, 1, 1, seed % 2], strict=True)
+        )
+        params = ops.MegaMoe(weight_bits=bits, situ=seed > 1, **terms)
+        inputs = testing.make_inputs(params, seed=seed)
+        check(params, inputs | {"activeMask": (rng.random(7) < 0.7).astype(np.int8)})
+
+
+def test_mega_moe_takes_a_stray_id_only_for_a_masked_token():
+    inputs = testing.make_inputs(params := ops.MegaMoe())
+    inputs["expertIdx"][-1, 1] = 3
+    check(params, inputs)
+    inputs["activeMask"][-1] = 1
+    with pytest.raises(npu.SanitizerError, match=r"mega-moe\.unknown-expert"):
+        testing.launch(params, inputs)

@@ -19,7 +19,8 @@ CURVES = {
     "MatmulAddFp32 MlaPreprocess MlaPreprocessFork MlaPrologV2 MlaPrologV3 MlaProlog "
     "Compressor KeyPool",
     "grouped_matmul": "GroupedMatmul GroupedMatmulSwigluQuant GroupedMatmulW4A8 "
-    "GroupedMatmulSwigluQuantV2 BgmvShrink BgmvExpand SgmvShrink SgmvExpand DispatchFfnCombine",
+    "GroupedMatmulSwigluQuantV2 BgmvShrink BgmvExpand SgmvShrink SgmvExpand DispatchFfnCombine "
+    "MegaMoe",
     "mla_decode": "MultiLatentAttention PagedAttention-mla FusedInferAttentionScore-decode "
     "FusedInferAttentionScore-spec",
     "attention_decode": "PagedAttention-gqa FusedInferAttentionScore-gqa",
@@ -95,7 +96,7 @@ def arithmetic(name, params, inputs, outputs):
     if "gmv" in name:
         exact = 2 * len(first) * inputs["weight"][0].size
         return exact, exact
-    if params.name == "DispatchFfnCombine":  # The sample's experts are 32 wide.
+    if params.name in ("DispatchFfnCombine", "MegaMoe"):  # The sample's experts are 32 wide.
         exact = 6 * size["probs"] * first.shape[1] * 32
         return exact, exact
     if params.name in ("Compressor", "KeyPool"):

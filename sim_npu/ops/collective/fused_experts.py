@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import experts as kernels
 from sim_npu.kernels import moe
 from sim_npu.ops.define import Declared, Require, Rules, Shapes, T, Tensors, Work, register
-from sim_npu.ops.define.params import Float, Int, param
+from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, joined, taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Cost, Rows, Taint, Tolerance, Writes
 from sim_npu.ops.define.rows import as_operand, map_rows, written
@@ -35,6 +35,12 @@ UNKNOWN_EXPERT = Check(
     "error",
     "A token that is sent has the id of an expert that no rank has.",
     "Keep ids below the number of experts on all ranks. Only quantised weights heed the mask.",
+)
+UNKNOWN_MEGA_EXPERT = Check(
+    "mega-moe.unknown-expert",
+    "error",
+    "A token that is not masked has the id of an expert that no rank has.",
+    "Keep ids below the number of experts on all ranks, or mask the token.",
 )
 _LAYERS = (1, 2)
 
@@ -55,38 +61,40 @@ def _records(count: int, width: int, dtype: np.dtype) -> np.ndarray:
     return np.zeros(count, np.dtype(fields, align=True))
 
 
-@register
-class DispatchFfnCombine(Declared):
-    """Gives each token the sum over its experts of `probs * (swiglu(x @ weight1) @ weight2)`.
-
-    The ranks hold equal runs of experts, in order. `expertTokenNums` counts the rows that each of
-    this rank's experts is sent. Rows past `max_output_size`, by expert, rank and token, count as 0.
-
-    With int8 or int4 weights, each row is quantised before each product, and a scale is the float32
-    in the low half of an int64. Int4 is multiplied as in GroupedMatmulW4A8. A masked token gives
-    NaN, and its ids are overwritten with the number of experts, which is an id that goes nowhere.
-    Float weights ignore the mask and the limit.
-    """
+class FusedExperts(Declared):
+    """What the operators below share. They differ in their activations and their masks."""
 
     weight_bits: int = param(16, Int(), "16 for weights like x, 8 for int8, 4 for int4 in int32.")
     weight_count: int = param(0, Int(), "If not 0, each expert's matrices are inputs of their own.")
     max_output_size: int = param(65536, Int(), "The most rows that a rank computes.")
     swiglu_limit: float = param(0.0, Float(), "If positive, it clamps both halves.")
     world_size: int = param(1, Int(), "The size of the group. Only PyTorch's call has other ranks.")
-    buffer_bytes: int = param(200 << 20, Int(64), "The size of the group's buffer.")
 
-    modes = {
-        "float": {"swiglu_limit": 0.5},
-        "w8a8": {"weight_bits": 8, "swiglu_limit": 0.5},
-        "w4a8": {"weight_bits": 4, "weight_count": 3, "max_output_size": 9},
-    }
+    mask_dtype: ClassVar[str]
+    unknown_expert: ClassVar[Check]
     sizes = {"tokens": 7, "choices": 2, "experts": 3, "width": 64, "inner": 32}
-    checks = (POISONED_INDEX, UNKNOWN_EXPERT, UNPACKED)
     work = Work(cube="6 * tokens * choices * width * inner", kind="grouped_matmul")
 
     @property
     def _is_quantised(self) -> bool:
         return self.weight_bits != 16
+
+    @property
+    def checks(self) -> tuple[Check, ...]:  # type: ignore[override]
+        return POISONED_INDEX, self.unknown_expert, UNPACKED
+
+    @property
+    def _heeds_mask(self) -> bool:
+        return True
+
+    @property
+    def _overwrites_ids(self) -> bool:
+        return False
+
+    @property
+    def _activation(self) -> tuple[bool, tuple[float, ...]]:
+        """Whether it is SiTU, and the terms of `kernels.gated`."""
+        raise NotImplementedError
 
     def _weights(self, layer: int) -> list[str]:
         listed = range(min(self.weight_count, MAX_EXPERTS))
@@ -113,7 +121,7 @@ class DispatchFfnCombine(Declared):
             "x": T("tokens width"),
             "expertIdx": T("tokens choices", "int32"),
             "probs": T("tokens choices", "float", fill=GAINS),
-            "activeMask": T("tokens", "bool", optional=True),
+            "activeMask": T("tokens", self.mask_dtype, optional=True),
             **self._layer(1, "width", "2*inner"),
             **self._layer(2, "inner", "width"),
         }
@@ -124,7 +132,7 @@ class DispatchFfnCombine(Declared):
         return {
             "out": T("tokens width", tolerance=Tolerance(2**-6, "rms")),
             "expertTokenNums": T("experts", "int32"),
-            **(ids if self._is_quantised else {}),
+            **(ids if self._overwrites_ids else {}),
         }
 
     @property
@@ -136,11 +144,6 @@ class DispatchFfnCombine(Declared):
             Require("capacity", "max_output_size > 0", "Pass the most rows that a rank may get."),
             Require("world-size", "world_size > 0", "Pass the size of the group."),
             *([words] if self.weight_bits == 4 else []),
-            Require(
-                "buffer",
-                "buffer_bytes >= 3 * tokens * choices * width + 10 * 2**20",
-                "Raise HCCL_BUFFSIZE or the group's hccl_buffer_size, or use smaller batches.",
-            ),
         ]
 
     def known_axes(self, shapes: Shapes) -> Sizes:
@@ -148,33 +151,33 @@ class DispatchFfnCombine(Declared):
         return {"experts": self.weight_count or stack[-1], "inner": inner}
 
     def unread(self, call: Call, plan: Sizes) -> Collection[str]:
-        return () if self._is_quantised else ("activeMask",)
+        return () if self._heeds_mask else ("activeMask",)
 
     def _active(self, call: Call) -> np.ndarray:
-        if self._is_quantised and "activeMask" in call:
-            return call.array("activeMask")
+        if self._heeds_mask and "activeMask" in call:
+            return call.array("activeMask") != 0
         return np.ones(call.dim("x", 0), bool)
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         """An error spoils only its tokens, since the other ranks wait for this one."""
         yield from super().sanitize(call, plan)
         ids, total = call.array("expertIdx"), self.world_size * plan["experts"]
-        for hazard in check_indices(call, "activeMask") if self._is_quantised else ():
+        for hazard in check_indices(call, "activeMask") if self._heeds_mask else ():
             yield hazard._replace(spoils=set(range(len(ids))))
         used = np.broadcast_to(self._active(call)[:, None], ids.shape)
         yield from check_indices(call, "expertIdx", used)
-        stray = used & ((ids < 0) | (ids >= total + self._is_quantised))
+        stray = used & ((ids < 0) | (ids >= total + self._overwrites_ids))
         if len(tokens := np.flatnonzero(stray.any(axis=1))):
             problem = f"expected 0 to {total - 1}, got {ids[tokens[0]].tolist()}"
             where = f"{call.label('expertIdx')}, token {tokens[0]}"
-            yield UNKNOWN_EXPERT.found(call, f"{where}: {problem}", tokens)
+            yield self.unknown_expert.found(call, f"{where}: {problem}", tokens)
 
     def swap(self, call: Call, step: str, parcels: Parcels) -> Parcels | None:
         """What the ranks send this one in the `dispatch` or the `combine`, if they agree."""
         if self.world_size > 1:
             raise UnsupportedError(
                 f"{self.name}: other ranks are reached only through PyTorch. Pass world_size=1, "
-                "or call torch.ops._C_ascend.dispatch_ffn_combine."
+                "or make PyTorch's call."
             )
         return parcels
 
@@ -192,7 +195,7 @@ class DispatchFfnCombine(Declared):
         out[~defined] = np.nan
         counts = np.bincount(arrived.records["expert"], minlength=plan["experts"])
         writes = {"out": written(out, poison), "expertTokenNums": counts.astype(np.int32)}
-        if len(masked := np.flatnonzero(~active)):
+        if self._overwrites_ids and len(masked := np.flatnonzero(~active)):
             writes["expertIdxOut"] = Rows(masked, np.full_like(ids[masked], total))
         return writes
 
@@ -233,10 +236,13 @@ class DispatchFfnCombine(Declared):
     def _feed_forward(self, call: Call, plan: Sizes, records: np.ndarray) -> np.ndarray:
         x, steps, owner = (np.ascontiguousarray(records[n]) for n in ("row", "scale", "expert"))
         sums, scale = self._product(call, plan, 1, x, owner)
+        situ, terms = self._activation
+        kernel = partial(kernels.gated, situ=situ)
         if not self._is_quantised:
-            return self._product(call, plan, 2, map_rows(kernels.swiglu, [sums])[0], owner)[0]
-        shared = None if scale is None else as_operand(scale), max(self.swiglu_limit, 0.0)
-        x, steps = map_rows(kernels.swiglu_quant, [sums, owner, steps], *shared)
+            (x,) = map_rows(kernel, [sums, owner, None], None, *terms)
+            return self._product(call, plan, 2, x, owner)[0]
+        table = None if scale is None else as_operand(scale)
+        x, steps = map_rows(kernel, [sums, owner, steps], table, *terms)
         sums, scale = self._product(call, plan, 2, x, owner)
         dtype = call["x"].dtype.numpy
         return products.rescale(sums, owner, dtype, row_scale=steps.ravel(), scale=scale)
@@ -290,7 +296,8 @@ class DispatchFfnCombine(Declared):
         size.experts = self.weight_count or size.experts
         arrays, total = dict(super().draw(rng, dtype, size)), self.world_size * size.experts
         arrays["expertIdx"] = rng.integers(total, size=arrays["expertIdx"].shape, dtype=np.int32)
-        arrays["activeMask"] = np.arange(size.tokens) < max(size.tokens - 1, 1)
+        active = np.arange(size.tokens) < max(size.tokens - 1, 1)
+        arrays["activeMask"] = active.astype(self.mask_dtype)
         for layer in _LAYERS if self._is_quantised else ():
             weights, (scale, *bias) = self._stacked(arrays, layer), self._tables(layer)
             weights = unpack_int4(weights) if bias else weights
@@ -304,7 +311,85 @@ class DispatchFfnCombine(Declared):
         listed = [inputs[slot] for slot in self._weights(layer)]
         return np.stack(listed) if self.weight_count else listed[0]
 
+    def _rank(self, inputs: Arrays) -> reference.Rank:
+        return {**inputs, **{f"weight{layer}": self._stacked(inputs, layer) for layer in _LAYERS}}
+
+
+@register
+class DispatchFfnCombine(FusedExperts):
+    """Gives each token the sum over its experts of `probs * (swiglu(x @ weight1) @ weight2)`.
+
+    The ranks hold equal runs of experts, in order. `expertTokenNums` counts the rows that each of
+    this rank's experts is sent. Rows past `max_output_size`, by expert, rank and token, count as 0.
+
+    With int8 or int4 weights, each row is quantised before each product, and a scale is the float32
+    in the low half of an int64. Int4 is multiplied as in GroupedMatmulW4A8. A masked token gives
+    NaN, and its ids are overwritten with the number of experts, which is an id that goes nowhere.
+    Float weights ignore the mask and the limit.
+    """
+
+    buffer_bytes: int = param(200 << 20, Int(64), "The size of the group's buffer.")
+
+    mask_dtype, unknown_expert = "bool", UNKNOWN_EXPERT
+    modes = {
+        "float": {"swiglu_limit": 0.5},
+        "w8a8": {"weight_bits": 8, "swiglu_limit": 0.5},
+        "w4a8": {"weight_bits": 4, "weight_count": 3, "max_output_size": 9},
+    }
+
+    @property
+    def _heeds_mask(self) -> bool:
+        return self._is_quantised
+
+    _overwrites_ids = _heeds_mask
+
+    @property
+    def _activation(self) -> tuple[bool, tuple[float, ...]]:
+        return False, (max(self.swiglu_limit, 0.0) * self._is_quantised,)
+
+    @property
+    def rules(self) -> Rules:
+        return [
+            *super().rules,
+            Require(
+                "buffer",
+                "buffer_bytes >= 3 * tokens * choices * width + 10 * 2**20",
+                "Raise HCCL_BUFFSIZE or the group's hccl_buffer_size, or use smaller batches.",
+            ),
+        ]
+
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        rank = {**inputs, **{f"weight{layer}": self._stacked(inputs, layer) for layer in _LAYERS}}
-        (results,) = reference.dispatch_ffn_combine([rank], self.max_output_size, self.swiglu_limit)
-        return results[: len(self.outputs)]
+        terms = self.max_output_size, self.swiglu_limit
+        return reference.dispatch_ffn_combine([self._rank(inputs)], *terms)[0][: len(self.outputs)]
+
+
+@register
+class MegaMoe(FusedExperts):
+    """DispatchFfnCombine with a choice of activations, which always heeds its mask and its limit.
+
+    The halves `a` and `b` give `a * sigmoid(alpha * a) * (b + bias)`, or with `situ` what they give
+    in DequantSituQuant. The ids are left as they are. PyTorch's call, `mega_moe`, checks the sizes
+    against its buffer and the chip, and adds a shared expert by a second launch.
+    """
+
+    alpha: float = param(1.0, Float(), "The slope of the gate's sigmoid.")
+    bias: float = param(0.0, Float(), "What is added to `b`, after the limit.")
+    situ: bool = param(False, Bool(), "Whether to apply SiTU, which ignores those and the limit.")
+    beta: float = param(1.0, Float(), "SiTU's largest gate.")
+    linear_beta: float = param(0.0, Float(), "SiTU's largest value, or 0 to leave `b` as it is.")
+
+    mask_dtype, unknown_expert = "int8", UNKNOWN_MEGA_EXPERT
+    modes = {
+        "float": {"swiglu_limit": 0.5, "alpha": 1.702, "bias": 1.0},
+        "w8a8": {"weight_bits": 8, "situ": True, "beta": 0.5, "linear_beta": 0.8},
+    }
+
+    @property
+    def _activation(self) -> tuple[bool, tuple[float, ...]]:
+        glu = max(self.swiglu_limit, 0.0), self.alpha, self.bias
+        return self.situ, (self.beta, self.linear_beta) if self.situ else glu
+
+    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        glu = reference.swiglu(max(self.swiglu_limit, 0), self.alpha, self.bias)
+        activation = reference.situ(self.beta, self.linear_beta) if self.situ else glu
+        return reference.mega_moe([self._rank(inputs)], self.max_output_size, activation)[0]

@@ -81,3 +81,25 @@ DROPPED_ROWS = Check(
     "A rank is sent more rows than max_output_size, and the rest add nothing to their tokens.",
     "Raise max_output_size to the choices of all ranks' tokens, or use smaller batches.",
 )
+MEGA_LIMITS = Refusal(
+    "mega-moe.limits",
+    "sizes that an Atlas A3 takes, and experts that divide evenly among the ranks",
+    "Change that size, or set enable_fused_mc2 to 0 or 1.",
+)
+MEGA_BUFFER = Refusal(
+    "mega-moe.buffer",
+    "a buffer that has not been destroyed, and was made for the call's sizes",
+    "Make the buffer for this layer and for the largest batch, with the same sizes on every rank.",
+)
+MEGA_WEIGHTS = Refusal(
+    "mega-moe.weights",
+    "a matrix for each expert, with a scale if it is quantised, and a bias if it is int4",
+    "Give each list one tensor for each expert, and pack int4 two to an int8.",
+)
+MEGA_DROPPED_ROWS = Check(
+    "mega-moe.dropped-rows",
+    "warning",
+    "A rank is sent more rows than max_recv_token_num, so some add nothing to their tokens. The "
+    "device may drop other rows than those dropped here.",
+    "Pass 0, which is room for every row. In vLLM-Ascend, leave mega_moe_max_tokens unset.",
+)

@@ -1,15 +1,17 @@
 """vLLM-Ascend's `dispatch_ffn_combine`, a layer of experts that communicates as it runs."""
 
+from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import Any, ClassVar
 
 import torch
 
 from sim_npu.device.tasks import work
 from sim_npu.device.tasks.task import Work
-from sim_npu.errors import UnsupportedError
+from sim_npu.errors import Check, UnsupportedError
 from sim_npu.gate import Call
 from sim_npu.ops.collective.chips import is_a3
-from sim_npu.ops.collective.fused_experts import DispatchFfnCombine, Parcels
+from sim_npu.ops.collective.fused_experts import DispatchFfnCombine, FusedExperts, Parcels
 from sim_npu.ops.define.params import Text, param
 from sim_npu.tensor import Format
 from sim_npu.torch_backend import backend
@@ -21,7 +23,7 @@ from sim_npu.torch_backend.calls.wrapping import require_format
 from sim_npu.torch_backend.distributed import checks, ragged
 from sim_npu.torch_backend.distributed.agreement import Intent
 from sim_npu.torch_backend.distributed.calls import group_named
-from sim_npu.torch_backend.distributed.communicator import LONGEST_PLACE, Communicator
+from sim_npu.torch_backend.distributed.communicator import LONGEST_PLACE
 from sim_npu.torch_backend.distributed.hccl import communicator
 
 _CALL = "dispatch_ffn_combine"
@@ -29,12 +31,17 @@ _LISTS = {16: ("weight",), 8: ("weight", "scale"), 4: ("weight", "scale", "bias"
 """Those that are read, by the bits of a weight."""
 
 
-class _OnGroup(DispatchFfnCombine):
+class OnGroup(FusedExperts):
+    """Comes before an operator among a class's bases, and lets it reach the other ranks."""
+
     group: str = param("", Text(), "The name of the group.")
+
+    called: ClassVar[str]
+    dropped_rows: ClassVar[Check]
 
     @property
     def name(self) -> str:
-        return DispatchFfnCombine.__name__
+        return type(self).__bases__[-1].__name__
 
     def swap(self, call: Call, step: str, parcels: Parcels) -> Parcels | None:
         scheduler, axes = backend.stream().scheduler, self.axes(call)
@@ -43,12 +50,35 @@ class _OnGroup(DispatchFfnCombine):
             terms = {"dtype": f"{call['x'].dtype}", "weight_bits": self.weight_bits}
             terms |= {name: axes[name] for name in ("width", "choices", "experts")}
             place = scheduler.running.place[-LONGEST_PLACE:]
-            intent = Intent(f"{_CALL}'s {step}", place, terms, {}, {})
+            intent = Intent(f"{self.called}'s {step}", place, terms, {}, {})
             arrived = ragged.swap(scheduler, link, intent, parcels)
         if step == "dispatch" and arrived and (rows := len(arrived.records)) > self.max_output_size:
-            problem = f"{_CALL}: expected at most {self.max_output_size} rows, got {rows}"
-            scheduler.sanitizer.report([checks.DROPPED_ROWS.finding(problem)])
+            problem = f"{self.called}: expected at most {self.max_output_size} rows, got {rows}"
+            scheduler.sanitizer.report([self.dropped_rows.finding(problem)])
         return arrived
+
+    def launch(self, inputs: list[Any], outputs: Sequence[Any] = ()) -> list[torch.Tensor]:
+        x, ids, *_ = inputs
+        bridge.check(self, inputs)
+        self._travel("dispatch", x, ids, 1 if self._is_quantised else 2)
+        results = bridge.launch(self, inputs, outputs, aclnn=True)
+        self._travel("combine", x, ids, 2)
+        return results
+
+    @in_earnest
+    def _travel(self, step: str, x: torch.Tensor, ids: torch.Tensor, itemsize: int) -> None:
+        """The time that rows spend between ranks. The estimate overlaps none with arithmetic."""
+        (comm := communicator(self.group)).prepare()
+        if comm.link:
+            tokens, choices = ids.shape
+            demand = work.token_exchange(
+                f"moe_{step}", tokens, choices, x.shape[1], itemsize, comm.size
+            )
+            backend.stream().submit(Work(f"{self.called}'s {step}", lambda: None, demand=demand))
+
+
+class _Dispatch(OnGroup, DispatchFfnCombine):
+    called, dropped_rows = _CALL, checks.DROPPED_ROWS
 
 
 def _operands(a: SimpleNamespace, bits: int) -> list[torch.Tensor]:
@@ -73,18 +103,6 @@ def _operands(a: SimpleNamespace, bits: int) -> list[torch.Tensor]:
     return operands
 
 
-@in_earnest
-def _travel(step: str, comm: Communicator, a: SimpleNamespace, itemsize: int) -> None:
-    """The time that rows spend between ranks. The estimate overlaps none of it with arithmetic."""
-    comm.prepare()
-    if comm.link:
-        tokens, choices = a.expert_idx.shape
-        demand = work.token_exchange(
-            f"moe_{step}", tokens, choices, a.x.shape[1], itemsize, comm.size
-        )
-        backend.stream().submit(Work(f"{_CALL}'s {step}", lambda: None, demand=demand))
-
-
 @define(
     "_C_ascend",
     f"{_CALL}(Tensor x, Tensor[] weight1, Tensor[] weight2, Tensor expert_idx, Tensor[] scale1, "
@@ -100,7 +118,7 @@ def _dispatch_ffn_combine(a: SimpleNamespace) -> None:
     bits = {torch.int8: 8, torch.int32: 4}.get(a.weight1[0].dtype, 16) if a.weight1 else 16
     inputs = [a.x, a.expert_idx, a.probs, a.x_active_mask, *_operands(a, bits)]
     params = bridge.made(
-        _OnGroup,
+        _Dispatch,
         weight_bits=bits,
         weight_count=0 if is_stacked(a.weight1) else len(a.weight1),
         max_output_size=a.max_output_size,
@@ -111,8 +129,5 @@ def _dispatch_ffn_combine(a: SimpleNamespace) -> None:
     )
     counts = a.expert_token_nums
     flat = counts[0] if counts.ndim == 2 and len(counts) == 1 else counts
-    bridge.check(params, inputs)
-    _travel("dispatch", comm, a, 2 if bits == 16 else 1)
-    bridge.launch(params, inputs, [a.out, flat, None][: len(params.outputs)], aclnn=True)
+    params.launch(inputs, [a.out, flat, None][: len(params.outputs)])
     note_written(counts)
-    _travel("combine", comm, a, 2)

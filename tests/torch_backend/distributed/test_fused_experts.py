@@ -1,4 +1,4 @@
-"""`dispatch_ffn_combine` on three ranks, whose batches differ. A case returns only a failure."""
+"""Fused layers of experts on three ranks, whose batches differ. A case returns only a failure."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from sim_npu.reference.fused_experts import dispatch_ffn_combine as reference
 from sim_npu.testing.comparison import compare
 from tests.torch_backend.conversions import to_torch
 from tests.torch_backend.distributed import ranks
+from tests.torch_backend.distributed.mega_moe_cases import CASES as MEGA
 from tests.torch_backend.distributed.test_collectives import comm_name, holes_are, same
 
 torch = pytest.importorskip("torch")
@@ -185,7 +186,8 @@ def a_rank_that_leaves(rank, size):
 CASES = (each_kind_of_weight, a_rank_that_gets_nothing_and_one_that_sends_nothing, refusals)
 CASES += (a_replay_meets_an_eager_call, a_compiled_call_overwrites_the_ids_too, a_small_buffer)
 CASES += (rows_past_the_capacity, poison_goes_with_its_rows, ranks_that_disagree)
-CASES += (the_estimate_counts_arithmetic_and_travel, a_rank_that_leaves)
+CASES += (the_estimate_counts_arithmetic_and_travel, *MEGA, a_rank_that_leaves)
+globals().update({case.__name__: case for case in MEGA})
 NAMES = [case.__name__ for case in CASES]
 
 
