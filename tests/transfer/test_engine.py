@@ -242,3 +242,16 @@ def test_a_call_that_is_not_checked_is_refused_on_device_memory(near, far):
     managed = near.engine.allocate_managed_buffer(64)
     near.engine.write_bytes_to_buffer(managed, b"host", 4)
     assert near.engine.read_bytes_from_buffer(managed, 4) == b"host"
+
+
+def test_addresses_may_be_numpys_and_pytorchs_integers(near, far):
+    engine, ours, theirs = near.engine, np.array([near.base]), np.array([far.base], np.uint64)
+    assert engine.batch_transfer_sync_read(far.name, ours, theirs, [np.int32(BLOCK_BYTES)]) == 0
+    second = torch.tensor(near.base + BLOCK_BYTES)
+    assert engine.transfer_sync_read(far.name, second, np.array(far.base), BLOCK_BYTES) == 0
+    assert [is_poison(block) for block in near.cache[:3]] == [False, False, True]
+    for form in (ours, [*ours]):
+        with pytest.raises(npu.UnsupportedError, match="batch_transfer_async_read"):
+            engine.batch_transfer_async_read(far.name, form, theirs, [64])
+    with pytest.raises(TypeError, match="batch_transfer_sync_read is called without lengths"):
+        engine.batch_transfer_sync_read(far.name, ours, theirs)

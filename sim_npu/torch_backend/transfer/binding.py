@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from sim_npu import _loopback
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import backend
@@ -36,15 +38,21 @@ def wrap(owner: type, name: str, layer: Callable[..., Any]) -> None:
     setattr(owner, name, method)
 
 
-def arguments(names: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The leading arguments, which have these names. One that is not given is `None`."""
+def arguments(who: str, names: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The leading arguments, which have these names."""
     given = dict(zip(names.split(), args, strict=False)) | kwargs
-    return [given.get(name) for name in names.split()]
+    if missing := [name for name in names.split() if name not in given]:
+        raise TypeError(f"Mooncake's {who} is called without {' and '.join(missing)}.")
+    return [given[name] for name in names.split()]
+
+
+def _is_many(value: Any) -> bool:
+    return hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
 
 
 def integers(value: Any) -> list[int]:
     """From one, or from a list or an array of them."""
-    return [*map(int, value)] if hasattr(value, "__len__") else [int(value)]
+    return [*map(int, value)] if _is_many(value) else [int(value)]
 
 
 def before_listening(who: str, protocol: object) -> None:
@@ -66,7 +74,7 @@ def before_listening(who: str, protocol: object) -> None:
 def registering(names: str) -> Callable[..., int]:
     def layer(who: str, real: Callable[..., int], engine: Any, *args: Any, **kwargs: Any) -> int:
         known = regions.regions_of(engine)
-        new = regions.regions_at(*map(integers, arguments(names, args, kwargs)))
+        new = regions.regions_at(*map(integers, arguments(who, names, args, kwargs)))
         beyond = [found for each in new for found in regions.outruns(who, *each[:3])]
         backend.first().sanitizer.report(
             [*known.check_alive(), *beyond, *known.check_new(who, new)]
@@ -87,7 +95,9 @@ def unregister(_: str, real: Callable[..., int], engine: Any, *args: Any, **kwar
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, np.ndarray | np.integer) and value.dtype in (np.int64, np.uint64):
+        yield from value.flatten().tolist()
+    elif isinstance(value, list | tuple | range):
         for each in value:
             yield from _leaves(each)
     else:

@@ -12,8 +12,8 @@ from sim_npu.torch_backend.transfer.regions import Engines, regions_of
 from sim_npu.verdict.callers import caller
 
 _FAILURE = -1
-_ONE = "target_hostname buffer peer_buffer_address length opcode"
-_BATCH = "target_hostname buffers peer_buffer_addresses lengths opcode"
+_ONE = "target_hostname buffer peer_buffer_address length"
+_BATCH = "target_hostname buffers peer_buffer_addresses lengths"
 
 
 def _initialize(who: str, real: Callable[..., int], engine: Any, *args: Any) -> int:
@@ -33,15 +33,16 @@ def _transfer(
     pull: object, who: str, real: Callable[..., int], engine: Any, *args: Any, **kwargs: Any
 ) -> int:
     """`pull` is the opcode for reading."""
-    peer, *columns, opcode = binding.arguments(_BATCH if "batch" in who else _ONE, args, kwargs)
-    local, remote, sizes = map(binding.integers, columns)
+    names = (_BATCH if "batch" in who else _ONE) + " opcode" * who.endswith("sync")
+    peer, *given = binding.arguments(who, names, args, kwargs)
+    local, remote, sizes = map(binding.integers, given[:3])
     if not len(local) == len(remote) == len(sizes):
         moves.report_failure(who, f"it has {len(local)}, {len(remote)} and {len(sizes)} entries")
         return _FAILURE
     regions, place = regions_of(engine), caller()
     if not moves.admit(who, regions, runs := regions.locate(local, sizes)):
         return _FAILURE
-    pulls, status = "_read" in who or ("_write" not in who and opcode == pull), _FAILURE
+    pulls, status = "_read" in who or given[3:] == [pull], _FAILURE
     reason = moves.planted_failure()
     with End(who, place, runs, writes=pulls) as end:
         try:

@@ -62,7 +62,7 @@ def _leading(runs: Sequence[Run], nbytes: int) -> Iterator[Run]:
 
 def _transfer(who: str, real: Callable[..., Any], store: Any, *args: Any, **kwargs: Any) -> Any:
     """Each key has a status, which for a get is the number of bytes."""
-    _, *columns = binding.arguments(_ARGUMENTS[who], args, kwargs)
+    _, *columns = binding.arguments(who, _ARGUMENTS[who], args, kwargs)
     is_batch, regions = who.startswith("batch"), regions_of(store)
     starts, sizes = ([*map(binding.integers, x if is_batch else [x])] for x in columns)
     if [*map(len, starts)] != [*map(len, sizes)]:
