@@ -99,11 +99,37 @@ def test_device_memory_starts_on_a_boundary_unless_the_link_is_roce(
         assert engine.register_memory(memory.data_ptr() + offset, 1024) == 0
 
 
-def test_host_memory_need_not_be_aligned_or_registered(near, far, device):
+@twins
+def test_host_memory_must_be_registered_but_need_not_be_aligned(near, far, fixed):
     engine, host = near.engine, torch.zeros(2, BLOCK_BYTES // 4, dtype=torch.int32)
-    assert engine.register_memory(host.data_ptr() + 4, 64) == 0
-    assert engine.transfer_sync_read(far.name, host[1].data_ptr(), far.base, BLOCK_BYTES) == 0
-    assert torch.equal(host[1], far.cache[0].cpu()) and not device.findings
+    assert engine.register_memory(host.data_ptr() + 4, host.nbytes - 4 if fixed else 64) == 0
+    with reported("transfer.unregistered", unless=fixed):
+        assert engine.transfer_sync_read(far.name, host[1].data_ptr(), far.base, BLOCK_BYTES) == 0
+        assert torch.equal(host[1], far.cache[0].cpu())
+
+
+def test_host_memory_need_not_be_registered_over_tcp(far, device):
+    engine, host = mooncake.TransferEngine(), torch.zeros(BLOCK_BYTES // 4, dtype=torch.int32)
+    assert engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") == 0
+    assert engine.transfer_sync_read(far.name, host.data_ptr(), far.base, BLOCK_BYTES) == 0
+    assert torch.equal(host, far.cache[0].cpu()) and not device.findings
+
+
+def test_a_managed_buffer_counts_as_registered_until_it_is_freed(near, far):
+    engine, managed = near.engine, near.engine.allocate_managed_buffer(8)
+    assert engine.transfer_sync_read(far.name, managed, far.base + 4, 8) == 0
+    assert np.frombuffer(engine.read_bytes_from_buffer(managed, 8), np.int32).tolist() == [1, 2]
+    engine.free_managed_buffer(managed, 8)
+    with reported("transfer.unregistered"):
+        engine.transfer_sync_read(far.name, managed, far.base, 8)
+
+
+def test_no_mode_lets_a_transfer_use_the_address_of_a_dead_tensor(near, far, device):
+    address = aligned().data_ptr()
+    with reported("transfer.unregistered", "no live tensor"):
+        near.engine.transfer_sync_write(far.name, address, far.base, 64)
+    device.sanitizer.mode = "off"
+    assert near.engine.transfer_sync_write(far.name, address, far.base, 64) == -1
 
 
 @twins
@@ -198,6 +224,7 @@ def test_the_host_must_wait_for_a_stream_at_either_end(near, far, verb, end, wri
 @twins
 def test_a_copy_to_the_host_must_be_waited_for_before_that_is_sent(near, far, fixed):
     host = torch.zeros(BLOCK_BYTES // 4, dtype=torch.int32).pin_memory()
+    far.engine.register_memory(host.data_ptr(), host.nbytes)
     host.copy_(far.cache[3], non_blocking=True)
     if fixed:
         torch.npu.synchronize()

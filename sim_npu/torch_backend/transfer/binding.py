@@ -55,7 +55,7 @@ def integers(value: Any) -> list[int]:
     return [*map(int, value)] if _is_many(value) else [int(value)]
 
 
-def before_listening(who: str, protocol: object) -> None:
+def before_listening(who: str, engine: Any, protocol: object) -> None:
     moves.chosen_to_fail()  # Here, where clients let an error through.
     sanitizer = backend.first().sanitizer
     if protocol != "rpc_only" and (others := _loopback.other_interfaces()):
@@ -64,7 +64,8 @@ def before_listening(who: str, protocol: object) -> None:
         if not (reporter.current and reporter.current.allows(found)):
             raise sanitizer.fatal(found)
         sanitizer.report([found])
-    if protocol == "ascend" and not backend.active.thread.has_chosen:
+    over_ascend = regions.regions_of(engine).over_ascend = protocol == "ascend"
+    if over_ascend and not backend.active.thread.has_chosen:
         problem = f"{who} is called in a thread that has not set a device"
         sanitizer.report([checks.NO_DEVICE_SET.finding(problem)])
     for name, value in _SETTINGS.items():

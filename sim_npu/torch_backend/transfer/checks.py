@@ -45,8 +45,8 @@ RELEASED = Check(
 UNREGISTERED = Check(
     "transfer.unregistered",
     "error",
-    "A transfer uses local device memory that does not lie within one registered region.",
-    "Register it with that engine first.",
+    "A transfer uses local memory that does not lie within one registered region.",
+    "Check the address, and register its memory with that engine first.",
 )
 FAILED = Check(
     "transfer.failed",

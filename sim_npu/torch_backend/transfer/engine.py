@@ -8,7 +8,7 @@ from typing import Any
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.transfer import binding, moves, peers
 from sim_npu.torch_backend.transfer.ends import End
-from sim_npu.torch_backend.transfer.regions import Engines, regions_of
+from sim_npu.torch_backend.transfer.regions import Engines, Region, regions_of
 from sim_npu.verdict.callers import caller
 
 _FAILURE = -1
@@ -17,7 +17,7 @@ _BATCH = "target_hostname buffers peer_buffer_addresses lengths"
 
 
 def _initialize(who: str, real: Callable[..., int], engine: Any, *args: Any) -> int:
-    binding.before_listening(who, args[2] if len(args) > 2 else None)
+    binding.before_listening(who, engine, args[2] if len(args) > 2 else None)
     if (status := real(*args)) == 0:
         peers.serve(engine)
     return status
@@ -27,6 +27,17 @@ def _share(_: str, real: Callable[[], Any], engine: Any) -> Any:
     """What a store is given, to use this engine's regions."""
     backend.state(Engines).of[inner := real()] = regions_of(engine)
     return inner
+
+
+def _allocate(_: str, real: Callable[[int], int], engine: Any, nbytes: int) -> int:
+    if start := real(nbytes):
+        regions_of(engine).managed[start] = Region(start, int(nbytes), None, caller())
+    return start
+
+
+def _free(_: str, real: Callable[[int, int], int], engine: Any, start: int, nbytes: int) -> int:
+    regions_of(engine).managed.pop(int(start), None)
+    return real(start, nbytes)
 
 
 def _transfer(
@@ -70,6 +81,8 @@ def cover(module: ModuleType) -> None:
         "initialize": _initialize,
         "initialize_ext": _initialize,
         "get_engine": _share,
+        "allocate_managed_buffer": _allocate,
+        "free_managed_buffer": _free,
         "register_memory": binding.registering("buffer_addr capacity"),
         "batch_register_memory": binding.registering("buffer_addresses capacities"),
         "unregister_memory": binding.unregister,

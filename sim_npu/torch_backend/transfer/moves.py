@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Sequence
 
+from sim_npu.errors import Finding
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.transfer import checks
 from sim_npu.torch_backend.transfer.regions import Regions, Run, outruns
@@ -30,13 +31,16 @@ def planted_failure() -> str:
 
 
 def admit(who: str, regions: Regions, runs: Sequence[Run], *, register: bool = True) -> bool:
-    """Checks the local side. Unless the bytes exist, no mode of the sanitizer lets them move."""
-    strays = [run for run in runs if run.place and not run.registered]
-    beyond = [found for run in strays for found in outruns(who, *run[:3])][:1]
-    problems = [f"{who} uses {run}, which no one region has" for run in strays[:1] if register]
-    unregistered = [*map(checks.UNREGISTERED.finding, problems)]
-    backend.first().sanitizer.report([*regions.check_alive(), *(beyond or unregistered)])
-    return not beyond
+    """Checks the local side. Bytes that may not exist move in no mode of the sanitizer."""
+    strays = [x for x in runs if not x.registered and (x.place or regions.over_ascend)]
+    unsafe = [found for run in strays for found in outruns(who, *run[:3])]
+    unregistered: list[Finding] = []
+    for run in strays if register else ():
+        where = "no one region" if run.place else "no region, and no live tensor of a device,"
+        found = checks.UNREGISTERED.finding(f"{who} uses {run}, which {where} has")
+        (unregistered if run.place else unsafe).append(found)
+    backend.first().sanitizer.report([*regions.check_alive(), *(unsafe or unregistered)[:1]])
+    return not unsafe
 
 
 def report_failure(who: str, reason: str) -> None:

@@ -43,7 +43,7 @@ def _receive(line: BufferedIOBase) -> Any:
 def _answer(regions: Regions, line: BufferedIOBase) -> None:
     title, place, starts, sizes, writes = _receive(line)
     runs = regions.locate(starts, sizes)
-    if not all(run.registered for run in runs):  # Mooncake refuses it, or has the memory itself.
+    if not all(run.registered for run in runs):  # Mooncake refuses it.
         runs = []
     try:
         with on_behalf_of(place):

@@ -69,6 +69,10 @@ class Regions:
 
     def __init__(self) -> None:
         self._by_start: dict[int, Region] = {}
+        self.managed: dict[int, Region] = {}
+        """Host memory that Mooncake has handed out, from a region of its own."""
+        self.over_ascend = False
+        """Whether even the host's memory must be registered."""
 
     def __iter__(self) -> Iterator[Region]:
         return iter([*self._by_start.values()])
@@ -106,7 +110,7 @@ class Regions:
     def locate_each(
         self, starts: Sequence[Sequence[int]], sizes: Sequence[Sequence[int]]
     ) -> list[list[Run]]:
-        known, elsewhere = sorted(self, key=_start), DeviceMemory()
+        known, elsewhere = sorted((*self, *self.managed.values()), key=_start), DeviceMemory()
 
         def run(start: int, nbytes: int) -> Run:
             count = bisect.bisect_right(known, start, key=_start)

@@ -37,7 +37,7 @@ def _setup(who: str, real: Callable[..., int], store: Any, *args: Any, **kwargs:
     config = next((x for x in (*args, *kwargs.values()) if isinstance(x, dict)), None)
     given = dict(zip(_SETUP, args, strict=False), **kwargs) if config is None else {**config}
     if given.get("engine") is None:
-        binding.before_listening(who, given.get("protocol"))
+        binding.before_listening(who, store, given.get("protocol"))
     else:
         backend.state(Engines).of[store] = regions_of(given["engine"])
     if given.get("protocol") == "ascend":
