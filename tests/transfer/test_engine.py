@@ -282,3 +282,10 @@ def test_addresses_may_be_numpys_and_pytorchs_integers(near, far):
             engine.batch_transfer_async_read(far.name, form, theirs, [64])
     with pytest.raises(TypeError, match="batch_transfer_sync_read is called without lengths"):
         engine.batch_transfer_sync_read(far.name, ours, theirs)
+
+
+def test_transfers_do_not_each_add_a_stream_to_the_trace(near, far, device, tmp_path):
+    with device.trace(path := tmp_path / "trace.json"):
+        assert not any(in_a_thread(near.move, "read", far, [0], [0]) for _ in range(10))
+    events = json.loads(path.read_text())["traceEvents"]
+    assert len({x["tid"] for x in events if x["name"].endswith("transfer_sync_read")}) == 2

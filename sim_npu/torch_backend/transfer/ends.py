@@ -1,12 +1,10 @@
 """One end of a transfer, as tasks.
 
-A transfer is on none of the program's streams, and blocks its thread. So each thread has a stream
-for them, which nothing else can wait for, and the thread waits for that when the bytes have moved.
+A transfer is on none of the program's streams, and blocks its thread. So it borrows a stream that
+nothing else can wait for, and its thread waits for that when the bytes have moved.
 """
 
 import collections
-import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,9 +22,18 @@ from sim_npu.torch_backend.tensors import transfers
 from sim_npu.torch_backend.transfer.regions import Run
 
 
-class _Streams(backend.State, threading.local):
+class _Streams(backend.State):
     def __init__(self) -> None:
-        self.of = functools.cache(lambda index: backend.device(index).stream())
+        self._idle: dict[int, list[Stream]] = collections.defaultdict(list)
+
+    def take(self, index: int) -> Stream:
+        try:
+            return self._idle[index].pop()
+        except IndexError:
+            return backend.device(index).stream()
+
+    def give_back(self, stream: Stream) -> None:
+        self._idle[stream.queue.memory.index].append(stream)
 
 
 def _footprint(runs: Sequence[Run], base: int) -> Footprint:
@@ -80,18 +87,20 @@ class End:
     def __init__(self, title: str, place: str, runs: Sequence[Run], *, writes: bool) -> None:
         self._task, self._writes = _Transfer(title, place, runs, writes), writes
         owners = (each.root.owner.index for each in self._task.operands)
-        self._stream: Stream = backend.state(_Streams).of(next(owners, 0))
+        self._streams = backend.state(_Streams)
+        self._stream = self._streams.take(next(owners, 0))
 
     def __enter__(self) -> "End":
         try:
             self._stream.submit(self._task)
         except BaseException:
-            self._stream.synchronize()
+            self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stream.synchronize()
+        self._streams.give_back(self._stream)
 
     def arrived(self, runs: Sequence[Run]) -> None:
         self._settle(runs, _mark_written)
