@@ -9,6 +9,7 @@ import torch
 from mooncake import engine as mooncake
 
 import sim_npu as npu
+from sim_npu.torch_backend.transfer import peers
 from tests.transfer.nodes import (
     ALIGNMENT,
     BLOCK_BYTES,
@@ -289,3 +290,16 @@ def test_transfers_do_not_each_add_a_stream_to_the_trace(near, far, device, tmp_
         assert not any(in_a_thread(near.move, "read", far, [0], [0]) for _ in range(10))
     events = json.loads(path.read_text())["traceEvents"]
     assert len({x["tid"] for x in events if x["name"].endswith("transfer_sync_read")}) == 2
+
+
+@twins
+def test_synchronising_the_device_does_not_wait_for_a_peers_push(far, fixed):
+    torch.npu.synchronize()
+    with peers.far_end(far.name, "push", "", [far.base], [BLOCK_BYTES], writes=True) as tell:
+        if fixed:
+            tell(True)
+        torch.npu.synchronize()
+        with reported("stream.race", "A peer's push", unless=fixed):
+            far.cache[0].clone()
+        if not fixed:
+            tell(True)

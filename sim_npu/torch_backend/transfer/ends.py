@@ -30,7 +30,9 @@ class _Streams(backend.State):
         try:
             return self._idle[index].pop()
         except IndexError:
-            return backend.device(index).stream()
+            stream = backend.device(index).stream()
+            stream.queue.device_clock = {}  # Or synchronising the device would count as a wait.
+            return stream
 
     def give_back(self, stream: Stream) -> None:
         self._idle[stream.queue.memory.index].append(stream)
