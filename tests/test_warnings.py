@@ -36,6 +36,7 @@ DEVICE_RESULT = {
     "preprocess.surplus": "the surplus is not read",
     "preprocess.transposed-wuk": "the weight is read untransposed",
     "preprocess.zero-factor": "the product is 0",
+    "profiler.ignored": "a default takes the value's place, or the call does nothing",
     "quant.int4-range": "the low four bits are kept",
     "replay.other-buffer": "the captured buffer is used",
     "ring.mask-misread": "one 512 x 512 matrix is read",

@@ -15,6 +15,12 @@ UNCHOSEN = Check(
     "A thread that has set no device uses the current one, in a process that works on another.",
     "Each thread starts on npu:0. Call torch.npu.set_device in it first.",
 )
+PROFILER_IGNORED = Check(
+    "profiler.ignored",
+    "warning",
+    "The profiler or mstx is given a bad value, or is called out of turn.",
+    "The value or the call is ignored, so the profile may lack what you wanted.",
+)
 REFILLED = Check(
     "copy.source-refilled",
     "error",

@@ -232,7 +232,9 @@ MISTAKES = {
     "with_stack: expected True or False": lambda P: P.profile(with_stack="no"),
     "on_trace_ready: expected a function": lambda P: P.profile(on_trace_ready="folder"),
     "experimental_config: expected an": lambda P: P.profile(experimental_config={}),
-    "schedule: expected a ProfilerAction": lambda P: P.profile(schedule=lambda _: 2).start(),
+    "schedule: expected a ProfilerAction": lambda P: (
+        P.profile(schedule=lambda _: 2).__enter__().stop()
+    ),
     "profiler_level: expected one of": lambda P: P._ExperimentalConfig(profiler_level=1),
     "aic_metrics: expected one of": lambda P: P._ExperimentalConfig(aic_metrics="all"),
     "l2_cache: expected True or False": lambda P: P._ExperimentalConfig(l2_cache="on"),
@@ -255,24 +257,62 @@ MISTAKES = {
 }
 
 
+@pytest.fixture
+def warned(device):
+    """Gives the one warning since the last call, in the default mode."""
+    device.sanitizer.mode = "raise"
+
+    def take():
+        (found,) = device.findings
+        device.sanitizer.clear()
+        assert (found.rule, found.severity) == ("profiler.ignored", "warning")
+        return str(found)
+
+    return take
+
+
 @pytest.mark.parametrize("words", MISTAKES)
-def test_a_bad_value_is_named_with_its_line(P, words):
-    with pytest.raises(ValueError, match=rf"{words}.*, at .*test_profiler\.py:\d+\.$"):
-        MISTAKES[words](P)
+def test_a_bad_value_draws_a_warning_with_its_line(P, warned, words):
+    MISTAKES[words](P)
+    assert re.search(rf"test_profiler\.py:\d+: .*{words}", warned())
 
 
-def test_calls_out_of_turn_are_refused_and_leave_it_usable(P, x, recorded, tmp_path):
-    with pytest.raises(npu.NpuError, match="no recording has ended"):
-        P.profile().export_chrome_trace(tmp_path / "early.json")
+def test_defaults_take_the_place_of_bad_values(P, x, warned, tmp_path):
+    def program():
+        mstx = torch.npu.mstx
+        mstx.range_end(mstx.range_start(None))
+        mstx.mstx_range("")(x.neg)()
+        mstx.mark("kept")
+
+    with P.profile(
+        activities=["GPU"],
+        schedule=P.schedule(wait=-1, active=0, warmup=1),
+        on_trace_ready=P.tensorboard_trace_handler(tmp_path, "../w", analyse_flag="no"),
+        experimental_config=P._ExperimentalConfig(mstx=True, mstx_domain_include="mine"),
+        with_stack="no",
+    ) as profile:
+        profile.step(), program(), profile.add_metadata("steps", 3)
+    events = load(*tmp_path.glob(f"{socket.gethostname()}_*/{VIEW}"))
+    assert names(events, "launch") == names(events, "cpu_op") == ["aten::neg"]
+    assert names(events, "mark") == ["kept"] and not names(events, "python_function")
+    with P.profile(on_trace_ready=P.tensorboard_trace_handler(f"{__file__}/below")) as profile:
+        pass
+    profile.export_chrome_trace(tmp_path)
+    assert len([*tmp_path.iterdir()]) == 1
+
+
+def test_calls_out_of_turn_are_ignored_and_leave_it_usable(P, x, recorded, warned, tmp_path):
+    P.profile().export_chrome_trace(early := tmp_path / "early.json")
+    assert "no recording has ended" in warned() and not early.exists()
     with P.profile() as profile:
-        with pytest.raises(npu.NpuError, match=r"started at .*test_profiler.* still running"):
-            P.profile().start()
+        with P.profile():
+            assert re.search(r"started at .*test_profiler.* still running", warned())
         with ThreadPoolExecutor() as pool, pytest.raises(npu.UnsupportedError, match="thread"):
             pool.submit(profile.stop).result()
     with torch.profiler.profile():
-        with pytest.raises(npu.NpuError, match="PyTorch's own profiler is running"):
-            P.profile().start()
-        assert names(recorded(x.neg, activities=[P.ProfilerActivity.NPU]), "launch")
+        events = recorded(x.neg)
+        assert "PyTorch's own profiler is running" in warned()
+        assert names(events, "launch") and not names(events, "cpu_op")
     assert names(recorded(x.neg), "cpu_op") == ["aten::neg"]
 
 

@@ -19,10 +19,13 @@ class _Ranges(backend.State):
         self.open: dict[int, tuple[str, Stream | None, str]] = {}
 
 
-def _check(call: str, message: str, stream: Stream | None, domain: str) -> None:
-    check.text(call, message=message, domain=domain)
+def _is_valid(call: str, message: str, stream: Stream | None, domain: str) -> bool:
     holds = stream is None or isinstance(stream, Stream)
-    check.expect(holds, call, "stream", "a torch.npu.Stream or None", stream)
+    return (
+        check.text(call, "message", message)
+        and check.text(call, "domain", domain)
+        and check.expect(holds, call, "stream", "a torch.npu.Stream or None", stream)
+    )
 
 
 def _tell(message: str, stream: Stream | None, domain: str, **details: Any) -> None:
@@ -43,13 +46,14 @@ class mstx:
     @staticmethod
     @private.between_graphs
     def mark(message: str, stream: Stream | None = None, domain: str = "default") -> None:
-        _check("mstx.mark", message, stream, domain)
-        _tell(message, stream, domain)
+        if _is_valid("mstx.mark", message, stream, domain):
+            _tell(message, stream, domain)
 
     @staticmethod
     @private.between_graphs
     def range_start(message: str, stream: Stream | None = None, domain: str = "default") -> int:
-        _check("mstx.range_start", message, stream, domain)
+        if not _is_valid("mstx.range_start", message, stream, domain):
+            return 0
         ranges = backend.state(_Ranges)
         ranges.open[number := next(ranges.numbers)] = message, stream, domain
         _tell(message, stream, domain, begins=number)
@@ -60,17 +64,18 @@ class mstx:
     def range_end(range_id: int, domain: str = "default") -> None:
         call, ranges = "mstx.range_end", backend.state(_Ranges).open
         holds = isinstance(range_id, int) and range_id in ranges
-        check.expect(holds, call, "range_id", "an open range's, from range_start", range_id)
-        own = ranges[range_id][-1]
-        check.expect(domain == own, call, "domain", f"the range's own, {own!r}", domain)
-        _tell(*ranges.pop(range_id), ends=range_id)
+        if check.expect(holds, call, "range_id", "an open range's, from range_start", range_id):
+            own = ranges[range_id][-1]
+            if check.expect(domain == own, call, "domain", f"the range's own, {own!r}", domain):
+                _tell(*ranges.pop(range_id), ends=range_id)
 
     @staticmethod
     def mstx_range(
         msg: str, stream: Stream | None = None, domain: str = "default"
     ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         """A decorator that makes each call a range."""
-        _check("mstx.mstx_range", msg, stream, domain)
+        if not _is_valid("mstx.mstx_range", msg, stream, domain):
+            return lambda function: function
 
         def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(function)

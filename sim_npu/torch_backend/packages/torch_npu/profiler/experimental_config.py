@@ -54,9 +54,8 @@ def supported_export_type() -> set[ExportType]:
 
 
 def _check_export(call: str, export_type: str | Sequence[str] | None) -> None:
-    name = "export_type"
-    given = [export_type] if isinstance(export_type, str) else check.listed(call, name, export_type)
-    if {check.member(call, name, each, ExportType) for each in given} == {ExportType.Db}:
+    name, given = "export_type", [export_type] if isinstance(export_type, str) else export_type
+    if check.members(call, name, given, ExportType) == {ExportType.Db}:
         raise UnsupportedError(
             f"{call} {name}: the profiler's database is not modelled. Ask for ExportType.Text too."
         )
@@ -83,18 +82,19 @@ class _ExperimentalConfig:
 
     def __post_init__(self) -> None:
         call, limit = "_ExperimentalConfig", self.gc_detect_threshold
-        flags = (name for name, kind in type(self).__annotations__.items() if kind is bool)
-        check.flags(call, **{name: getattr(self, name) for name in flags})
-        check.member(call, "profiler_level", self.profiler_level, ProfilerLevel)
+        for name in (
+            name for name, kind in _ExperimentalConfig.__annotations__.items() if kind is bool
+        ):
+            setattr(self, name, check.flag(call, name, getattr(self, name)))
+        check.members(call, "profiler_level", [self.profiler_level], ProfilerLevel)
         if self.aic_metrics is not None:
-            check.member(call, "aic_metrics", self.aic_metrics, AiCMetrics)
+            check.members(call, "aic_metrics", [self.aic_metrics], AiCMetrics)
         holds = limit is None or (isinstance(limit, int | float) and limit >= 0)
         check.expect(holds, call, "gc_detect_threshold", "None, or a number from 0", limit)
-        for each in check.listed(call, "host_sys", self.host_sys):
-            check.member(call, "host_sys", each, HostSystem)
+        check.members(call, "host_sys", self.host_sys, HostSystem)
         for name in ("mstx_domain_include", "mstx_domain_exclude"):
-            for each in check.listed(call, name, getattr(self, name)):
-                check.text(call, **{name: each})
+            given = check.listed(call, name, getattr(self, name))
+            setattr(self, name, [each for each in given if check.text(call, name, each)])
         _check_export(call, self.export_type)
 
     def _takes_marks(self, domain: str) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch.profiler import ProfilerAction
 
 from sim_npu.device.tasks.activity import Activity
-from sim_npu.errors import NpuError, UnsupportedError
+from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import absent, backend
 from sim_npu.torch_backend.internals import profiling
 from sim_npu.verdict.callers import caller
@@ -50,7 +50,7 @@ def schedule(
     steps = {"wait": wait, "active": active, "warmup": warmup, "repeat": repeat}
     steps |= {"skip_first": skip_first, "skip_first_wait": skip_first_wait}
     for name, value in steps.items():
-        check.count("schedule", name, value, least=int(name == "active"))
+        steps[name] = check.count("schedule", name, value, least=int(name == "active"))
     return torch.profiler.schedule(**steps)
 
 
@@ -82,17 +82,18 @@ class profile:
         call, config = "profile", experimental_config
         host = {"record_shapes": record_shapes, "with_stack": with_stack}
         host |= {"with_flops": with_flops, "with_modules": with_modules}
-        check.flags(call, **host, profile_memory=profile_memory, use_cuda=use_cuda)
-        for name, value in {"schedule": schedule, "on_trace_ready": on_trace_ready}.items():
-            check.expect(value is None or callable(value), call, name, "a function", value)
-        holds = config is None or isinstance(config, _ExperimentalConfig)
-        check.expect(holds, call, "experimental_config", "an _ExperimentalConfig", config)
-        self.activities = {*map(_activity, check.listed(call, "activities", activities))}
-        self.activities = self.activities or supported_activities()
-        self.schedule, self.on_trace_ready = schedule, on_trace_ready
+        self._host = {name: check.flag(call, name, value) for name, value in host.items()}
+        self._memory = check.flag(call, "profile_memory", profile_memory)
+        check.flag(call, "use_cuda", use_cuda)
+        is_config = isinstance(config, _ExperimentalConfig | None)
+        check.expect(is_config, call, "experimental_config", "an _ExperimentalConfig", config)
+        self._config = config if is_config and config else _ExperimentalConfig()
+        given = map(_activity, check.listed(call, "activities", activities))
+        chosen = check.members(call, "activities", given, ProfilerActivity)
+        self.activities = chosen or supported_activities()
+        self.schedule = _function("schedule", schedule)
+        self.on_trace_ready = _function("on_trace_ready", on_trace_ready)
         self.step_num, self.current_action = 0, _NONE
-        self._config, self._memory = config or _ExperimentalConfig(), profile_memory
-        self._host = {name: bool(value) for name, value in host.items()}
         self._metadata: dict[str, Any] = {}
         self._is_running = False
         self._recording, self._step = contextlib.ExitStack(), contextlib.ExitStack()
@@ -111,10 +112,8 @@ class profile:
     def start(self) -> None:
         profilers = backend.state(_Profilers)
         if profilers.started_at is not None:
-            raise NpuError(
-                f"profile.start at {caller()}: the profiler that was started at "
-                f"{profilers.started_at} is still running. Stop that first."
-            )
+            other = f"the profiler that was started at {profilers.started_at}"
+            return check.warn(f"profile.start: {other} is still running")
         self._enter(self._action(self.step_num))
         self._is_running, profilers.started_at = True, caller()
         atexit.register(self._stop_at_exit, os.getpid())
@@ -148,8 +147,8 @@ class profile:
     def _action(self, step: int) -> ProfilerAction:
         action = self.schedule(step) if self.schedule else _RECORD
         wanted = f"a ProfilerAction for step {step}"
-        check.expect(action in _ACTIONS, "profile", "schedule", wanted, action)
-        return action
+        is_valid = check.expect(action in _ACTIONS, "profile", "schedule", wanted, action)
+        return action if is_valid else _NONE
 
     def _wants(self, activity: Activity) -> bool:
         if activity.kind == "mark":
@@ -162,12 +161,9 @@ class profile:
         """Begins a step."""
         if action in (_RECORD, _SAVE) and not self._open:
             window = Window(self._wants, self._metadata)
-            if ProfilerActivity.CPU in self.activities:
-                if profiling.is_on():
-                    raise NpuError(
-                        f"profile at {caller()}: PyTorch's own profiler is running, and only one "
-                        "can record the host. Stop it, or leave out ProfilerActivity.CPU."
-                    )
+            if ProfilerActivity.CPU in self.activities and profiling.is_on():
+                check.warn("profile cannot record the host, as PyTorch's own profiler is running")
+            elif ProfilerActivity.CPU in self.activities:
                 self._recording.enter_context(window.with_host(**self._host))
                 self._thread = threading.get_ident()
             self._recording.enter_context(backend.first().observe(window))
@@ -198,33 +194,37 @@ class profile:
         if self.on_trace_ready:
             self.on_trace_ready(self)
 
-    def _recorded(self, call: str) -> Window:
+    def _recorded(self, call: str) -> Window | None:
         if self._last is None:
-            raise NpuError(
-                f"{call} at {caller()}: no recording has ended yet. Call it after stop() or from "
-                "on_trace_ready, and see that the schedule reaches an active step."
+            check.warn(
+                f"{call}: no recording has ended yet. Call it after stop() or from "
+                "on_trace_ready, and see that the schedule reaches an active step"
             )
         return self._last
 
     def export_chrome_trace(self, output_path: str | Path) -> None:
         """Writes the latest recording."""
         call = "export_chrome_trace"
-        path, window = _path(call, "output_path", output_path), self._recorded(call)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        window.save(path)
+        if (path := _path(call, "output_path", output_path)) and (window := self._recorded(call)):
+            holds = _folders.can_be_made(path.parent) and not path.is_dir()
+            if check.expect(holds, call, "output_path", "a file that can be written", str(path)):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                window.save(path)
 
     def add_metadata(self, key: str, value: str) -> None:
-        check.text("add_metadata", key=key)
-        check.expect(isinstance(value, str), "add_metadata", "value", "a string", value)
-        self._metadata[key] = value
+        call, holds = "add_metadata", isinstance(value, str)
+        if check.text(call, "key", key) and check.expect(holds, call, "value", "a string", value):
+            self._metadata[key] = value
 
     def add_metadata_json(self, key: str, value: str) -> None:
-        check.text("add_metadata_json", key=key)
+        call = "add_metadata_json"
         try:
             json.dumps(parsed := json.loads(value), allow_nan=False)
         except (TypeError, ValueError):
-            check.expect(False, "add_metadata_json", "value", "a string of JSON", value)
-        self._metadata[key] = parsed
+            check.expect(False, call, "value", "a string of JSON", value)
+        else:
+            if check.text(call, "key", key):
+                self._metadata[key] = parsed
 
     export_stacks = absent.function(
         "torch_npu.profiler.profile.export_stacks", "With with_stack, the trace has the stacks."
@@ -235,17 +235,23 @@ class profile:
     )
 
 
-def _activity(value: Any) -> ProfilerActivity:
+def _activity(value: Any) -> Any:
     """Programs that were written for CUDA pass PyTorch's own."""
     own = torch.profiler.ProfilerActivity
-    if isinstance(value, own):
-        value = {own.CPU: "CPU", own.PrivateUse1: "NPU"}.get(value, value)
-    return check.member("profile", "activities", value, ProfilerActivity)
+    names = {own.CPU: "CPU", own.PrivateUse1: "NPU"}
+    return names.get(value, value) if isinstance(value, own) else value
 
 
-def _path(call: str, name: str, value: Any) -> Path:
-    check.expect(value and isinstance(value, str | os.PathLike), call, name, "a path", value)
-    return Path(value).expanduser().absolute()
+def _function(name: str, value: Any) -> Any:
+    holds = value is None or callable(value)
+    return value if check.expect(holds, "profile", name, "a function", value) else None
+
+
+def _path(call: str, name: str, value: Any) -> Path | None:
+    holds = check.expect(
+        value and isinstance(value, str | os.PathLike), call, name, "a path", value
+    )
+    return Path(value).expanduser().absolute() if holds else None
 
 
 def tensorboard_trace_handler(
@@ -256,23 +262,29 @@ def tensorboard_trace_handler(
 ) -> Callable[[profile], None]:
     """Analysis is only a copy here, so it is done at once even with `async_mode`."""
     call, work = "tensorboard_trace_handler", os.environ.get("ASCEND_WORK_PATH")
-    check.flags(call, analyse_flag=analyse_flag, async_mode=async_mode)
+    analyse_flag = check.flag(call, "analyse_flag", analyse_flag, default=True)
+    check.flag(call, "async_mode", async_mode)
     parent = _path(call, "dir_name", dir_name or (Path(work, "profiling_data") if work else "."))
     wanted = "a folder that can be written to or made"
-    check.expect(_folders.can_be_made(parent), call, "dir_name", wanted, str(parent))
+    if parent and not check.expect(
+        _folders.can_be_made(parent), call, "dir_name", wanted, str(parent)
+    ):
+        parent = None
     if worker_name is not None:
         holds = isinstance(worker_name, str) and not {"/", "\0"} & set(worker_name)
         holds = holds and len(os.fsencode(worker_name)) <= _folders.LONGEST_WORKER
         wanted = f"a name of at most {_folders.LONGEST_WORKER} bytes, without a slash"
-        check.expect(holds, call, "worker_name", wanted, worker_name)
+        if not check.expect(holds, call, "worker_name", wanted, worker_name):
+            worker_name = None
 
     def handler(profiler: profile) -> None:
         holds = isinstance(profiler, profile)
         check.expect(holds, call, "profiler", "a torch_npu.profiler.profile", profiler)
-        worker = worker_name or f"{socket.gethostname()}_{os.getpid()}"
-        folder = _folders.write(parent, worker, profiler._recorded(call), profiler._metadata)
-        if analyse_flag:
-            _folders.analyse(folder)
+        if holds and parent and (window := profiler._recorded(call)):
+            worker = worker_name or f"{socket.gethostname()}_{os.getpid()}"
+            folder = _folders.write(parent, worker, window, profiler._metadata)
+            if analyse_flag:
+                _folders.analyse(folder)
 
     return handler
 
@@ -282,7 +294,8 @@ def analyse(
 ) -> None:
     """Writes the output of one recording's folder, or of each that is in this one."""
     call = "analyse"
-    path = _path(call, "profiler_path", profiler_path)
+    if not (path := _path(call, "profiler_path", profiler_path)):
+        return
     check.count(call, "max_process_number", max_process_number, least=1)
     _check_export(call, export_type)
     is_one = path.is_dir() and (path.name.endswith(_folders.SUFFIX) or _folders.is_ours(path))
