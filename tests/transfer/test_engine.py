@@ -303,3 +303,17 @@ def test_synchronising_the_device_does_not_wait_for_a_peers_push(far, fixed):
             far.cache[0].clone()
         if not fixed:
             tell(True)
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_peer_that_goes_fails_a_transfer_only_until_the_bytes_have_moved(
+    near, far, device, monkeypatch, moved
+):
+    def send(line, message, real=peers._send):
+        if message is True or not moved:
+            raise BrokenPipeError
+        real(line, message)
+
+    monkeypatch.setattr(peers, "_send", send)
+    assert near.move("read", far, [0], [0]) == (0 if moved else -1)
+    assert ("does not answer" in warned(device)) == is_poison(near.cache[0]) == (not moved)

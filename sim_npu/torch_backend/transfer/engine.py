@@ -58,9 +58,8 @@ def _transfer(
     with End(who, place, runs, writes=pulls) as end:
         try:
             with peers.far_end(peer, who, place, remote, sizes, writes=not pulls) as tell:
-                result = _FAILURE if reason else real(*args, **kwargs)
-                tell(result >= 0)
-                status = result
+                status = _FAILURE if reason else real(*args, **kwargs)
+                tell(status >= 0)
         except OSError as error:
             reason = reason or f"{peer} does not answer ({error})"
         (end.arrived if status >= 0 else end.lost)(runs)
