@@ -1,6 +1,7 @@
 """Transfers between two engines, and each mistake beside its fixed twin."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -317,3 +318,20 @@ def test_a_peer_that_goes_fails_a_transfer_only_until_the_bytes_have_moved(
     monkeypatch.setattr(peers, "_send", send)
     assert near.move("read", far, [0], [0]) == (0 if moved else -1)
     assert ("does not answer" in warned(device)) == is_poison(near.cache[0]) == (not moved)
+
+
+def test_a_block_may_be_used_once_its_notification_has_come(near, far, monkeypatch):
+    def slowly(line, message, real=peers._send):
+        time.sleep(0.3 * (message is True))
+        real(line, message)
+
+    monkeypatch.setattr(peers, "_send", slowly)
+    torch.npu.synchronize()
+    push = mooncake.TransferOpcode.Write, mooncake.TransferNotify("block", "0")
+    with ThreadPoolExecutor(1) as pool:
+        where = near.name, far.base, near.base, BLOCK_BYTES
+        sent, deadline = pool.submit(far.engine.transfer_sync, *where, *push), time.time() + 20
+        while not near.engine.get_notifies():
+            assert time.time() < deadline
+        assert not is_poison(near.cache[0]) and near.cache[0, 5].item() == 5
+    assert sent.result() == 0

@@ -69,6 +69,14 @@ def _transfer(
     return status
 
 
+def _get_notifies(_: str, real: Callable[[], list[Any]], engine: Any) -> list[Any]:
+    """Mooncake's word that a transfer is over overtakes ours."""
+    if notes := real():
+        for thread in regions_of(engine).answering.copy():
+            thread.join(peers.PATIENCE)
+    return notes
+
+
 def _disconnect_all_peers(_: Any) -> int:
     """Newer versions have it. Over TCP a connection holds nothing of a device's."""
     return 0
@@ -80,6 +88,7 @@ def cover(module: ModuleType) -> None:
         "initialize": _initialize,
         "initialize_ext": _initialize,
         "get_engine": _share,
+        "get_notifies": _get_notifies,
         "allocate_managed_buffer": _allocate,
         "free_managed_buffer": _free,
         "register_memory": binding.registering("buffer_addr capacity"),

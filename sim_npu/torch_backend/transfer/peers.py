@@ -66,8 +66,12 @@ class _Server(socketserver.ThreadingUnixStreamServer):
     regions: Regions
 
     def finish_request(self, request: Any, _: object) -> None:
-        with contextlib.suppress(OSError), request.makefile("rwb") as line:
-            _answer(self.regions, line)
+        self.regions.answering.add(thread := threading.current_thread())
+        try:
+            with contextlib.suppress(OSError), request.makefile("rwb") as line:
+                _answer(self.regions, line)
+        finally:
+            self.regions.answering.remove(thread)
 
 
 def serve(engine: Any) -> None:

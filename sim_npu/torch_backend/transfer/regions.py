@@ -3,6 +3,7 @@
 import bisect
 import operator
 import os
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -71,6 +72,8 @@ class Regions:
         self._by_start: dict[int, Region] = {}
         self.managed: dict[int, Region] = {}
         """Host memory that Mooncake has handed out, from a region of its own."""
+        self.answering: set[threading.Thread] = set()
+        """Each is the far end of a peer's transfer."""
         self.over_ascend = False
         """Whether even the host's memory must be registered."""
 
