@@ -1,5 +1,6 @@
 """Transfers between two engines, and each mistake beside its fixed twin."""
 
+import functools
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -191,20 +192,37 @@ def test_a_region_must_not_be_freed_while_it_is_registered(near, far, user, fixe
             far.move("write", near, [0], [0])
 
 
-@twins
-def test_a_region_must_not_sleep_while_it_is_registered(near, fixed):
+def sleeper():
+    """Memory, and what puts it to sleep and wakes it."""
     from vllm_ascend import vllm_ascend_C as extension
 
-    engine, handles = near.engine, []
+    handles = []
     extension.init_module(handles.append, print)
     allocator = torch.npu.memory.NPUPluggableAllocator(None, "my_malloc", "my_free")
     with torch.npu.use_mem_pool(torch.npu.MemPool(allocator._allocator)):
         memory = aligned()
+    calls = extension.python_unmap_and_release, extension.python_create_and_map
+    return memory, *(functools.partial(call, *handles[0]) for call in calls)
+
+
+@twins
+def test_a_region_must_not_sleep_while_it_is_registered(near, fixed):
+    engine, (memory, sleep, _) = near.engine, sleeper()
     engine.register_memory(memory.data_ptr(), memory.nbytes)
     if fixed:
         engine.unregister_memory(memory.data_ptr())
     with reported("transfer.released", "put to sleep", unless=fixed):
-        extension.python_unmap_and_release(*handles[0])
+        sleep()
+
+
+@twins
+def test_a_region_must_have_woken_before_it_is_registered(near, fixed):
+    memory, sleep, wake = sleeper()
+    sleep()
+    if fixed:
+        wake()
+    with reported("transfer.released", "put to sleep at", unless=fixed):
+        assert near.engine.register_memory(memory.data_ptr(), memory.nbytes) == 0
 
 
 @twins

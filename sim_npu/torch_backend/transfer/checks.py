@@ -39,8 +39,8 @@ OUTRUN = Check(
 RELEASED = Check(
     "transfer.released",
     "error",
-    "Memory is freed or put to sleep while it is registered with Mooncake.",
-    "Keep the tensor, and unregister it before it is freed or sleeps.",
+    "Memory is freed or asleep while it is registered with Mooncake.",
+    "Unregister it before it is freed or sleeps, and register it again only after it has woken.",
 )
 UNREGISTERED = Check(
     "transfer.unregistered",

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from sim_npu.device.sanitizer.sleeping import Slept
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
 from sim_npu.torch_backend import backend
@@ -81,7 +82,10 @@ class Regions:
         return iter([*self._by_start.values()])
 
     def check_new(self, who: str, regions: Sequence[Region]) -> Iterator[Finding]:
-        for start, _, place, _ in regions:
+        for region in regions:
+            start, place = region.start, region.place
+            if place and isinstance(region.buffer.freed_at, Slept):
+                yield checks.RELEASED.finding(f"{who} is given {region.buffer.freed_at.tensor()}")
             over_hccs = place and os.environ.get("HCCL_INTRA_ROCE_ENABLE") != "1"
             if over_hccs and (past := start % checks.ALIGNMENT):
                 problem = f"{who} is given {start:#x}, which is {past} bytes past a 2 MiB boundary"
