@@ -19,8 +19,8 @@ class _Ranges(backend.State):
         self.open: dict[int, tuple[str, Stream | None, str]] = {}
 
 
-def _is_valid(call: str, message: str, stream: Stream | None, domain: str) -> bool:
-    holds = stream is None or isinstance(stream, Stream)
+def _is_valid(name: str, message: str, stream: Stream | None, domain: str) -> bool:
+    call, holds = f"mstx.{name}", stream is None or isinstance(stream, Stream)
     return (
         check.text(call, "message", message)
         and check.text(call, "domain", domain)
@@ -46,13 +46,13 @@ class mstx:
     @staticmethod
     @private.between_graphs
     def mark(message: str, stream: Stream | None = None, domain: str = "default") -> None:
-        if _is_valid("mstx.mark", message, stream, domain):
+        if _is_valid("mark", message, stream, domain):
             _tell(message, stream, domain)
 
     @staticmethod
     @private.between_graphs
     def range_start(message: str, stream: Stream | None = None, domain: str = "default") -> int:
-        if not _is_valid("mstx.range_start", message, stream, domain):
+        if not _is_valid("range_start", message, stream, domain):
             return 0
         ranges = backend.state(_Ranges)
         ranges.open[number := next(ranges.numbers)] = message, stream, domain
@@ -74,7 +74,7 @@ class mstx:
         msg: str, stream: Stream | None = None, domain: str = "default"
     ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         """A decorator that makes each call a range."""
-        if not _is_valid("mstx.mstx_range", msg, stream, domain):
+        if not _is_valid("mstx_range", msg, stream, domain):
             return lambda function: function
 
         def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
