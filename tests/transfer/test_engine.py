@@ -1,6 +1,8 @@
 """Transfers between two engines, and each mistake beside its fixed twin."""
 
+import functools
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from mooncake import engine as mooncake
 
 import sim_npu as npu
+from sim_npu.torch_backend.transfer import peers
 from tests.transfer.nodes import (
     ALIGNMENT,
     BLOCK_BYTES,
@@ -99,11 +102,37 @@ def test_device_memory_starts_on_a_boundary_unless_the_link_is_roce(
         assert engine.register_memory(memory.data_ptr() + offset, 1024) == 0
 
 
-def test_host_memory_need_not_be_aligned_or_registered(near, far, device):
+@twins
+def test_host_memory_must_be_registered_but_need_not_be_aligned(near, far, fixed):
     engine, host = near.engine, torch.zeros(2, BLOCK_BYTES // 4, dtype=torch.int32)
-    assert engine.register_memory(host.data_ptr() + 4, 64) == 0
-    assert engine.transfer_sync_read(far.name, host[1].data_ptr(), far.base, BLOCK_BYTES) == 0
-    assert torch.equal(host[1], far.cache[0].cpu()) and not device.findings
+    assert engine.register_memory(host.data_ptr() + 4, host.nbytes - 4 if fixed else 64) == 0
+    with reported("transfer.unregistered", unless=fixed):
+        assert engine.transfer_sync_read(far.name, host[1].data_ptr(), far.base, BLOCK_BYTES) == 0
+        assert torch.equal(host[1], far.cache[0].cpu())
+
+
+def test_host_memory_need_not_be_registered_over_tcp(far, device):
+    engine, host = mooncake.TransferEngine(), torch.zeros(BLOCK_BYTES // 4, dtype=torch.int32)
+    assert engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") == 0
+    assert engine.transfer_sync_read(far.name, host.data_ptr(), far.base, BLOCK_BYTES) == 0
+    assert torch.equal(host, far.cache[0].cpu()) and not device.findings
+
+
+def test_a_managed_buffer_counts_as_registered_until_it_is_freed(near, far):
+    engine, managed = near.engine, near.engine.allocate_managed_buffer(8)
+    assert engine.transfer_sync_read(far.name, managed, far.base + 4, 8) == 0
+    assert np.frombuffer(engine.read_bytes_from_buffer(managed, 8), np.int32).tolist() == [1, 2]
+    engine.free_managed_buffer(managed, 8)
+    with reported("transfer.unregistered"):
+        engine.transfer_sync_read(far.name, managed, far.base, 8)
+
+
+def test_no_mode_lets_a_transfer_use_the_address_of_a_dead_tensor(near, far, device):
+    address = aligned().data_ptr()
+    with reported("transfer.unregistered", "no live tensor"):
+        near.engine.transfer_sync_write(far.name, address, far.base, 64)
+    device.sanitizer.mode = "off"
+    assert near.engine.transfer_sync_write(far.name, address, far.base, 64) == -1
 
 
 @twins
@@ -163,20 +192,37 @@ def test_a_region_must_not_be_freed_while_it_is_registered(near, far, user, fixe
             far.move("write", near, [0], [0])
 
 
-@twins
-def test_a_region_must_not_sleep_while_it_is_registered(near, fixed):
+def sleeper():
+    """Memory, and what puts it to sleep and wakes it."""
     from vllm_ascend import vllm_ascend_C as extension
 
-    engine, handles = near.engine, []
+    handles = []
     extension.init_module(handles.append, print)
     allocator = torch.npu.memory.NPUPluggableAllocator(None, "my_malloc", "my_free")
     with torch.npu.use_mem_pool(torch.npu.MemPool(allocator._allocator)):
         memory = aligned()
+    calls = extension.python_unmap_and_release, extension.python_create_and_map
+    return memory, *(functools.partial(call, *handles[0]) for call in calls)
+
+
+@twins
+def test_a_region_must_not_sleep_while_it_is_registered(near, fixed):
+    engine, (memory, sleep, _) = near.engine, sleeper()
     engine.register_memory(memory.data_ptr(), memory.nbytes)
     if fixed:
         engine.unregister_memory(memory.data_ptr())
     with reported("transfer.released", "put to sleep", unless=fixed):
-        extension.python_unmap_and_release(*handles[0])
+        sleep()
+
+
+@twins
+def test_a_region_must_have_woken_before_it_is_registered(near, fixed):
+    memory, sleep, wake = sleeper()
+    sleep()
+    if fixed:
+        wake()
+    with reported("transfer.released", "put to sleep at", unless=fixed):
+        assert near.engine.register_memory(memory.data_ptr(), memory.nbytes) == 0
 
 
 @twins
@@ -198,6 +244,7 @@ def test_the_host_must_wait_for_a_stream_at_either_end(near, far, verb, end, wri
 @twins
 def test_a_copy_to_the_host_must_be_waited_for_before_that_is_sent(near, far, fixed):
     host = torch.zeros(BLOCK_BYTES // 4, dtype=torch.int32).pin_memory()
+    far.engine.register_memory(host.data_ptr(), host.nbytes)
     host.copy_(far.cache[3], non_blocking=True)
     if fixed:
         torch.npu.synchronize()
@@ -242,3 +289,67 @@ def test_a_call_that_is_not_checked_is_refused_on_device_memory(near, far):
     managed = near.engine.allocate_managed_buffer(64)
     near.engine.write_bytes_to_buffer(managed, b"host", 4)
     assert near.engine.read_bytes_from_buffer(managed, 4) == b"host"
+
+
+def test_addresses_may_be_numpys_and_pytorchs_integers(near, far):
+    engine, ours, theirs = near.engine, np.array([near.base]), np.array([far.base], np.uint64)
+    assert engine.batch_transfer_sync_read(far.name, ours, theirs, [np.int32(BLOCK_BYTES)]) == 0
+    second = torch.tensor(near.base + BLOCK_BYTES)
+    assert engine.transfer_sync_read(far.name, second, np.array(far.base), BLOCK_BYTES) == 0
+    assert [is_poison(block) for block in near.cache[:3]] == [False, False, True]
+    for form in (ours, [*ours]):
+        with pytest.raises(npu.UnsupportedError, match="batch_transfer_async_read"):
+            engine.batch_transfer_async_read(far.name, form, theirs, [64])
+    with pytest.raises(TypeError, match="batch_transfer_sync_read is called without lengths"):
+        engine.batch_transfer_sync_read(far.name, ours, theirs)
+
+
+def test_transfers_do_not_each_add_a_stream_to_the_trace(near, far, device, tmp_path):
+    with device.trace(path := tmp_path / "trace.json"):
+        assert not any(in_a_thread(near.move, "read", far, [0], [0]) for _ in range(10))
+    events = json.loads(path.read_text())["traceEvents"]
+    assert len({x["tid"] for x in events if x["name"].endswith("transfer_sync_read")}) == 2
+
+
+@twins
+def test_synchronising_the_device_does_not_wait_for_a_peers_push(far, fixed):
+    torch.npu.synchronize()
+    with peers.far_end(far.name, "push", "", [far.base], [BLOCK_BYTES], writes=True) as tell:
+        if fixed:
+            tell(True)
+        torch.npu.synchronize()
+        with reported("stream.race", "A peer's push", unless=fixed):
+            far.cache[0].clone()
+        if not fixed:
+            tell(True)
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_peer_that_goes_fails_a_transfer_only_until_the_bytes_have_moved(
+    near, far, device, monkeypatch, moved
+):
+    def send(line, message, real=peers._send):
+        if message is True or not moved:
+            raise BrokenPipeError
+        real(line, message)
+
+    monkeypatch.setattr(peers, "_send", send)
+    assert near.move("read", far, [0], [0]) == (0 if moved else -1)
+    assert ("does not answer" in warned(device)) == is_poison(near.cache[0]) == (not moved)
+
+
+def test_a_block_may_be_used_once_its_notification_has_come(near, far, monkeypatch):
+    def slowly(line, message, real=peers._send):
+        time.sleep(0.3 * (message is True))
+        real(line, message)
+
+    monkeypatch.setattr(peers, "_send", slowly)
+    torch.npu.synchronize()
+    push = mooncake.TransferOpcode.Write, mooncake.TransferNotify("block", "0")
+    with ThreadPoolExecutor(1) as pool:
+        where = near.name, far.base, near.base, BLOCK_BYTES
+        sent, deadline = pool.submit(far.engine.transfer_sync, *where, *push), time.time() + 20
+        while not near.engine.get_notifies():
+            assert time.time() < deadline
+        assert not is_poison(near.cache[0]) and near.cache[0, 5].item() == 5
+    assert sent.result() == 0

@@ -39,14 +39,14 @@ OUTRUN = Check(
 RELEASED = Check(
     "transfer.released",
     "error",
-    "Memory is freed or put to sleep while it is registered with Mooncake.",
-    "Keep the tensor, and unregister it before it is freed or sleeps.",
+    "Memory is freed or asleep while it is registered with Mooncake.",
+    "Unregister it before it is freed or sleeps, and register it again only after it has woken.",
 )
 UNREGISTERED = Check(
     "transfer.unregistered",
     "error",
-    "A transfer uses local device memory that does not lie within one registered region.",
-    "Register it with that engine first.",
+    "A transfer uses local memory that does not lie within one registered region.",
+    "Check the address, and register its memory with that engine first.",
 )
 FAILED = Check(
     "transfer.failed",

@@ -8,16 +8,16 @@ from typing import Any
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.transfer import binding, moves, peers
 from sim_npu.torch_backend.transfer.ends import End
-from sim_npu.torch_backend.transfer.regions import Engines, regions_of
+from sim_npu.torch_backend.transfer.regions import Engines, Region, regions_of
 from sim_npu.verdict.callers import caller
 
 _FAILURE = -1
-_ONE = "target_hostname buffer peer_buffer_address length opcode"
-_BATCH = "target_hostname buffers peer_buffer_addresses lengths opcode"
+_ONE = "target_hostname buffer peer_buffer_address length"
+_BATCH = "target_hostname buffers peer_buffer_addresses lengths"
 
 
 def _initialize(who: str, real: Callable[..., int], engine: Any, *args: Any) -> int:
-    binding.before_listening(who, args[2] if len(args) > 2 else None)
+    binding.before_listening(who, engine, args[2] if len(args) > 2 else None)
     if (status := real(*args)) == 0:
         peers.serve(engine)
     return status
@@ -29,26 +29,37 @@ def _share(_: str, real: Callable[[], Any], engine: Any) -> Any:
     return inner
 
 
+def _allocate(_: str, real: Callable[[int], int], engine: Any, nbytes: int) -> int:
+    if start := real(nbytes):
+        regions_of(engine).managed[start] = Region(start, int(nbytes), None, caller())
+    return start
+
+
+def _free(_: str, real: Callable[[int, int], int], engine: Any, start: int, nbytes: int) -> int:
+    regions_of(engine).managed.pop(int(start), None)
+    return real(start, nbytes)
+
+
 def _transfer(
     pull: object, who: str, real: Callable[..., int], engine: Any, *args: Any, **kwargs: Any
 ) -> int:
     """`pull` is the opcode for reading."""
-    peer, *columns, opcode = binding.arguments(_BATCH if "batch" in who else _ONE, args, kwargs)
-    local, remote, sizes = map(binding.integers, columns)
+    names = (_BATCH if "batch" in who else _ONE) + " opcode" * who.endswith("sync")
+    peer, *given = binding.arguments(who, names, args, kwargs)
+    local, remote, sizes = map(binding.integers, given[:3])
     if not len(local) == len(remote) == len(sizes):
         moves.report_failure(who, f"it has {len(local)}, {len(remote)} and {len(sizes)} entries")
         return _FAILURE
     regions, place = regions_of(engine), caller()
     if not moves.admit(who, regions, runs := regions.locate(local, sizes)):
         return _FAILURE
-    pulls, status = "_read" in who or ("_write" not in who and opcode == pull), _FAILURE
+    pulls, status = "_read" in who or given[3:] == [pull], _FAILURE
     reason = moves.planted_failure()
     with End(who, place, runs, writes=pulls) as end:
         try:
             with peers.far_end(peer, who, place, remote, sizes, writes=not pulls) as tell:
-                result = _FAILURE if reason else real(*args, **kwargs)
-                tell(result >= 0)
-                status = result
+                status = _FAILURE if reason else real(*args, **kwargs)
+                tell(status >= 0)
         except OSError as error:
             reason = reason or f"{peer} does not answer ({error})"
         (end.arrived if status >= 0 else end.lost)(runs)
@@ -56,6 +67,14 @@ def _transfer(
         cause = f"Mooncake gives {status}, as when {peer} has gone or has not registered the range"
         moves.report_failure(who, reason or cause)
     return status
+
+
+def _get_notifies(_: str, real: Callable[[], list[Any]], engine: Any) -> list[Any]:
+    """Mooncake's word that a transfer is over overtakes ours."""
+    if notes := real():
+        for thread in regions_of(engine).answering.copy():
+            thread.join(peers.PATIENCE)
+    return notes
 
 
 def _disconnect_all_peers(_: Any) -> int:
@@ -69,6 +88,9 @@ def cover(module: ModuleType) -> None:
         "initialize": _initialize,
         "initialize_ext": _initialize,
         "get_engine": _share,
+        "get_notifies": _get_notifies,
+        "allocate_managed_buffer": _allocate,
+        "free_managed_buffer": _free,
         "register_memory": binding.registering("buffer_addr capacity"),
         "batch_register_memory": binding.registering("buffer_addresses capacities"),
         "unregister_memory": binding.unregister,

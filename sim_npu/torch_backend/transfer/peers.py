@@ -43,7 +43,7 @@ def _receive(line: BufferedIOBase) -> Any:
 def _answer(regions: Regions, line: BufferedIOBase) -> None:
     title, place, starts, sizes, writes = _receive(line)
     runs = regions.locate(starts, sizes)
-    if not all(run.registered for run in runs):  # Mooncake refuses it, or has the memory itself.
+    if not all(run.registered for run in runs):  # Mooncake refuses it.
         runs = []
     try:
         with on_behalf_of(place):
@@ -66,8 +66,12 @@ class _Server(socketserver.ThreadingUnixStreamServer):
     regions: Regions
 
     def finish_request(self, request: Any, _: object) -> None:
-        with contextlib.suppress(OSError), request.makefile("rwb") as line:
-            _answer(self.regions, line)
+        self.regions.answering.add(thread := threading.current_thread())
+        try:
+            with contextlib.suppress(OSError), request.makefile("rwb") as line:
+                _answer(self.regions, line)
+        finally:
+            self.regions.answering.remove(thread)
 
 
 def serve(engine: Any) -> None:

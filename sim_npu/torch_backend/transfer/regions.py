@@ -3,10 +3,12 @@
 import bisect
 import operator
 import os
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from sim_npu.device.sanitizer.sleeping import Slept
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
 from sim_npu.torch_backend import backend
@@ -69,12 +71,21 @@ class Regions:
 
     def __init__(self) -> None:
         self._by_start: dict[int, Region] = {}
+        self.managed: dict[int, Region] = {}
+        """Host memory that Mooncake has handed out, from a region of its own."""
+        self.answering: set[threading.Thread] = set()
+        """Each is the far end of a peer's transfer."""
+        self.over_ascend = False
+        """Whether even the host's memory must be registered."""
 
     def __iter__(self) -> Iterator[Region]:
         return iter([*self._by_start.values()])
 
     def check_new(self, who: str, regions: Sequence[Region]) -> Iterator[Finding]:
-        for start, _, place, _ in regions:
+        for region in regions:
+            start, place = region.start, region.place
+            if place and isinstance(region.buffer.freed_at, Slept):
+                yield checks.RELEASED.finding(f"{who} is given {region.buffer.freed_at.tensor()}")
             over_hccs = place and os.environ.get("HCCL_INTRA_ROCE_ENABLE") != "1"
             if over_hccs and (past := start % checks.ALIGNMENT):
                 problem = f"{who} is given {start:#x}, which is {past} bytes past a 2 MiB boundary"
@@ -106,7 +117,7 @@ class Regions:
     def locate_each(
         self, starts: Sequence[Sequence[int]], sizes: Sequence[Sequence[int]]
     ) -> list[list[Run]]:
-        known, elsewhere = sorted(self, key=_start), DeviceMemory()
+        known, elsewhere = sorted((*self, *self.managed.values()), key=_start), DeviceMemory()
 
         def run(start: int, nbytes: int) -> Run:
             count = bisect.bisect_right(known, start, key=_start)

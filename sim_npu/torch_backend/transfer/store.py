@@ -37,7 +37,7 @@ def _setup(who: str, real: Callable[..., int], store: Any, *args: Any, **kwargs:
     config = next((x for x in (*args, *kwargs.values()) if isinstance(x, dict)), None)
     given = dict(zip(_SETUP, args, strict=False), **kwargs) if config is None else {**config}
     if given.get("engine") is None:
-        binding.before_listening(who, given.get("protocol"))
+        binding.before_listening(who, store, given.get("protocol"))
     else:
         backend.state(Engines).of[store] = regions_of(given["engine"])
     if given.get("protocol") == "ascend":
@@ -62,7 +62,7 @@ def _leading(runs: Sequence[Run], nbytes: int) -> Iterator[Run]:
 
 def _transfer(who: str, real: Callable[..., Any], store: Any, *args: Any, **kwargs: Any) -> Any:
     """Each key has a status, which for a get is the number of bytes."""
-    _, *columns = binding.arguments(_ARGUMENTS[who], args, kwargs)
+    _, *columns = binding.arguments(who, _ARGUMENTS[who], args, kwargs)
     is_batch, regions = who.startswith("batch"), regions_of(store)
     starts, sizes = ([*map(binding.integers, x if is_batch else [x])] for x in columns)
     if [*map(len, starts)] != [*map(len, sizes)]:
