@@ -26,7 +26,7 @@ def split(folder, requests, connector, policy="fail", *, fail="", **engine):
     engine |= runs.SMALL | {"kv_transfer_config": transfer, "enable_prefix_caching": False}
     env = {"SIM_NPU_FAIL_TRANSFER": fail}
     run = runs.generate(folder, requests, flags=ISOLATED, env=env, script="split.py", **engine)
-    assert run.status == 0 and "left running" not in run.output, run.output
+    assert run.status == 0 and "still running" not in run.output, run.output
     return run
 
 

@@ -113,12 +113,7 @@ def main(arguments: Arguments) -> Result:
         if absent:
             console.line(f"{ledger.ABSENT} {', '.join(absent)}")
         if not finished:
-            state = (
-                "were left running, and have been killed"
-                if values.loopback
-                else "are still running"
-            )
-            console.line(f"Some processes {state}. The rest of their work is not judged.")
+            console.line("Some processes are still running. The rest of their work is not judged.")
         count = sum(each.kind == "findings" for each in entries)
         console.line(
             ledger.last_line(coverage, findings=count, failing=failing, allowed=len(allowed))
