@@ -1,3 +1,7 @@
+import importlib
+import sys
+from types import ModuleType
+
 import pytest
 
 import sim_npu as npu
@@ -26,3 +30,14 @@ def shortcut(request, monkeypatch):
     """Runs a test with every shortcut, and then without each."""
     if request.param:
         monkeypatch.setattr(_shortcuts, request.param, False)
+
+
+@pytest.fixture
+def sleeper(device, monkeypatch):
+    from tests.torch_backend.sleeping import Sleeper
+
+    package = ModuleType("vllm_ascend")
+    package.__path__ = []
+    monkeypatch.setitem(sys.modules, "vllm_ascend", package)
+    yield Sleeper(importlib.import_module("vllm_ascend.vllm_ascend_C"))
+    del sys.modules["vllm_ascend.vllm_ascend_C"]

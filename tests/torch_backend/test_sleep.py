@@ -2,12 +2,8 @@
 
 import contextlib
 import gc
-import importlib
-import mmap
 import random
-import sys
 import threading
-from types import ModuleType
 
 import pytest
 from helpers import found, line_of, refused
@@ -23,58 +19,13 @@ npu.torch_backend.install()
 import acl  # noqa: E402
 import torch_npu  # noqa: E402
 
+from tests.torch_backend.sleeping import Sleeper  # noqa: E402
+
 MIB = 1 << 20
-
-
-class Sleeper:
-    """An allocator as a server writes one."""
-
-    def __init__(self, extension):
-        self.extension, self.handles, self.backups = extension, {}, {}
-        extension.init_module(lambda x: self.handles.update({x[2]: x}), self.handles.pop)
-        self.allocator = torch.npu.memory.NPUPluggableAllocator(None, "my_malloc", "my_free")
-        self.pool = torch.npu.MemPool(self.allocator._allocator)
-
-    def own(self, tensor):
-        with torch.npu.use_mem_pool(self.pool):
-            return tensor.to("npu", copy=True)
-
-    def sleep(self, *, keep=False, wait=True):
-        if wait:
-            torch.npu.synchronize()
-        for address, handle in self.handles.items():
-            if keep:
-                host = torch.frombuffer(mmap.mmap(-1, handle[1]), dtype=torch.uint8)
-                torch.ops._C_ascend.register_pinned_host_mmap(host)
-                self.backups[address] = host
-                assert acl.rt.memcpy(host.data_ptr(), handle[1], address, handle[1], 2) == 0
-            self.extension.python_unmap_and_release(*handle)
-
-    def wake(self):
-        for address, handle in self.handles.items():
-            self.extension.python_create_and_map(*handle)
-            if (host := self.backups.pop(address, None)) is not None:
-                assert acl.rt.memcpy(address, handle[1], host.data_ptr(), handle[1], 1) == 0
-                torch.ops._C_ascend.unregister_pinned_host_mmap(host)
-
-    def discard(self):
-        self.sleep()
-        self.wake()
-
-
 PLACES = (
     f"allocated at .*{line_of(Sleeper.own, 'tensor.to')} and put to sleep at "
     f".*{line_of(Sleeper.sleep, 'python_unmap')}"
 )
-
-
-@pytest.fixture
-def sleeper(device, monkeypatch):
-    package = ModuleType("vllm_ascend")
-    package.__path__ = []
-    monkeypatch.setitem(sys.modules, "vllm_ascend", package)
-    yield Sleeper(importlib.import_module("vllm_ascend.vllm_ascend_C"))
-    del sys.modules["vllm_ascend.vllm_ascend_C"]
 
 
 def error(rule, unless=False, match=PLACES):

@@ -21,8 +21,8 @@ class Intent(NamedTuple):
     receives: Mapping[str, int]
     capture: int | None = None
     """How many of the group's collectives were captured before this one, if it was."""
-    poison: tuple[str, str] | None = None
-    """The origin of the poison in its inputs, if there is any."""
+    poison: str | None = None
+    """The packed origin of the poison in its inputs, if there is any."""
 
     def __str__(self) -> str:
         terms = dict(self.terms)

@@ -10,29 +10,17 @@ from typing import Any
 
 import torch
 
-from sim_npu.device.sanitizer.operands import Reuse
-from sim_npu.device.sanitizer.sleeping import Discarded, Dummy
+from sim_npu.device.sanitizer.origins import packed, unpacked
 from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend.distributed.moves import FACTOR, Move, Reduction
 from sim_npu.torch_backend.tensors import poison
 
-Origin = tuple[str, str]
-"""Where some poison was allocated, and the name of its kind."""
-_KINDS = {kind.__name__: kind for kind in (str, Reuse, Discarded, Dummy)}
-
 _ANY = Reduction("MAX")
-_LONGEST_ORIGIN = 300
-_RANK = " on rank "
 
 
 def _flags(like: torch.Tensor, mask: poison.Mask = None) -> torch.Tensor:
     flags = torch.zeros(like.shape, dtype=torch.int8, device="cpu")
     return flags if mask is None else flags.copy_(mask)
-
-
-def seen_from_afar(place: str, rank: int) -> str:
-    """The origin of a rank's poison, as the other ranks name it."""
-    return f"{place}{_RANK}{rank}" if place and _RANK not in place else place
 
 
 class Marks:
@@ -71,15 +59,14 @@ class Marks:
             if (mask := poison.of(views[0])) is not None:
                 self._read[peer] = mask, origin
 
-    def origin(self) -> Origin | None:
+    def origin(self) -> str | None:
         """Of the poison in this rank's inputs, if any. Ask once the earlier runs have moved."""
         for peer, x in self._move.reads.items() if self._earlier else ():
             self._catch_up(peer, x)
         self._earlier = []
-        origins = (origin for _, origin in self._read.values())
-        return next(((x[-_LONGEST_ORIGIN:], type(x).__name__) for x in origins), None)
+        return next((packed(origin) for _, origin in self._read.values()), None)
 
-    def carry(self, link: Any, tag: int, origins: Mapping[int, Origin]) -> None:
+    def carry(self, link: Any, tag: int, origins: Mapping[int, str]) -> None:
         """Every rank calls it, with the `origins` of those that have poison."""
         if not origins:
             return
@@ -90,10 +77,9 @@ class Marks:
         move._replace(sends=sends, receives=receives, op=move.op and _ANY).run(link, tag)
         for peer, flags in receives.items():
             if flags.any():
-                place, kind = origins[source := peer if peer in origins else min(origins)]
-                if source != move.rank:
-                    place = seen_from_afar(place, link.ranks[source])
-                self._written[peer] = flags.bool(), _KINDS[kind](place)
+                source = peer if peer in origins else min(origins)
+                rank = None if source == move.rank else link.ranks[source]
+                self._written[peer] = flags.bool(), unpacked(origins[source], rank)
 
     def write(self) -> None:
         for peer, x in self._move.outputs.items():

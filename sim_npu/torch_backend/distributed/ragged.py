@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from sim_npu.device.sanitizer.operands import Reuse
+from sim_npu.device.sanitizer.origins import packed, unpacked
 from sim_npu.device.streams.scheduler import Scheduler
 from sim_npu.ops.collective.fused_experts import Parcels
 from sim_npu.torch_backend.distributed.agreement import Intent
 from sim_npu.torch_backend.distributed.collective import complete_earlier
 from sim_npu.torch_backend.distributed.link import Link
-from sim_npu.torch_backend.distributed.marks import Marks, seen_from_afar
+from sim_npu.torch_backend.distributed.marks import Marks
 from sim_npu.torch_backend.distributed.moves import Move
 
 
@@ -36,20 +36,18 @@ class _Ragged:
 
         records, counts, origin = self._sent
         parts = np.split(records, counts.cumsum()[:-1])
-        text = np.array([*seen_from_afar(origin, link.ranks[link.rank]).encode()], np.uint8)
+        text = np.array([*packed(origin).encode()], np.uint8)
         notes = [text if part["is_poison"].any() else text[:0] for part in parts]
         pairs = zip(parts, notes, strict=True)
-        sizes = np.array(
-            [(len(part), len(note), isinstance(origin, Reuse)) for part, note in pairs]
-        )
+        sizes = np.array([(len(part), len(note)) for part, note in pairs])
         exchange([*sizes], [*(theirs := np.empty_like(sizes))])
-        counts, lengths, reused = theirs.T
+        counts, lengths = theirs.T
         arrived = np.empty(counts.sum(), records.dtype)
         exchange(parts, np.split(arrived, counts.cumsum()[:-1]))
         exchange(notes, told := [np.empty(length, np.uint8) for length in lengths])
-        if not lengths[link.rank]:
+        if lengths.any() and not lengths[link.rank]:
             source = lengths.argmax()
-            origin = (Reuse if reused[source] else str)(told[source].tobytes().decode())
+            origin = unpacked(told[source].tobytes().decode(), link.ranks[source])
         self.received = Parcels(arrived, counts, origin)
 
 

@@ -257,6 +257,19 @@ def test_a_received_tensor_is_sent_on_only_as_a_clone(peer):
     assert rebuilt(reduced(x.clone())).tolist() == [1, 1]
 
 
+# In a pool that sleeps.
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_weights_that_were_discarded_are_sent(peer, sleeper, fixed):
+    x = sleeper.own(torch.ones(2))
+    sleeper.sleep(keep=fixed)
+    sleeper.wake()
+    expected = raises("memory.discarded", "put to sleep at")
+    with contextlib.nullcontext() if fixed else expected:
+        assert peer("result = (rebuilt(args) + 1).tolist()", args=reduced(x)) == [2, 2]
+
+
 def files(pid):
     links = Path(f"/proc/{pid}/fd").iterdir()
     return [each.stat() for each in links if "sim-npu-ipc" in os.path.realpath(each)]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing import reductions
 
+from sim_npu.device.sanitizer.origins import packed
 from sim_npu.device.sanitizer.races import pending
 from sim_npu.device.tasks.task import WRITE, Operand
 from sim_npu.errors import UnsupportedError
@@ -81,7 +82,7 @@ def _first_mirror(root: BorrowedBuffer) -> Mirror:
     mirror, timeline = Mirror(file.add(root.nbytes), root, is_owner=True), scheduler.timeline
     with mirror.segment.notes() as notes:
         notes.update(owner=os.getpid(), place=caller(), nbytes=root.nbytes, dropped=False)
-        notes.update(serial=0, handles=[], uses={}, origin=("", False))
+        notes.update(serial=0, handles=[], uses={}, origin=packed(""))
         for use in pending(root.uses, timeline, timeline.host):
             used = use.rows or Footprint.whole(use.extent)
             mirror.note(notes, use.run, used, bool(use.wrote), scheduler)

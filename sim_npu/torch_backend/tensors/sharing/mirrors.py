@@ -14,7 +14,7 @@ from functools import partial
 
 import numpy as np
 
-from sim_npu.device.sanitizer.operands import Reuse
+from sim_npu.device.sanitizer.origins import packed, unpacked
 from sim_npu.device.streams.scheduler import Action, Scheduler
 from sim_npu.device.tasks.ordering import NEVER, Run
 from sim_npu.device.tasks.task import REACH, WRITE, Operand
@@ -77,8 +77,7 @@ class Mirror:
                     self._load(root, block, notes, Footprint.of(starts[inside], stops[inside]))
                 self._seen[block] = self.segment.store(block, version, *_contents(root, block))
             if notes and root.shadow.may_hold & Mark.POISON:
-                origin = root.shadow.origin
-                notes["origin"] = origin[-_LONGEST_TEXT:], isinstance(origin, Reuse)
+                notes["origin"] = packed(root.shadow.origin)
 
     def _load(
         self, root: BorrowedBuffer, block: int, notes: Notes, kept: Footprint | None = None
@@ -104,8 +103,7 @@ class Mirror:
         else:
             root.shadow.fill_range(start, stop, int(marks[0]))
         if (marks & Mark.POISON).any():
-            origin, is_reuse = notes["origin"]
-            root.shadow.origin = Reuse(origin) if is_reuse else origin
+            root.shadow.origin = unpacked(notes["origin"])
 
     # Order.
 
