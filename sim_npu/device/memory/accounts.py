@@ -164,16 +164,17 @@ class Memory:
             self._count("free", start - stop)
 
     @contextlib.contextmanager
-    def routed_to(self, pool: UserPool) -> Iterator[None]:
+    def routed_to(self, pool: UserPool | None) -> Iterator[None]:
         """Contexts nest, and the inner one holds."""
-        outer = self.routes.get(thread := threading.get_ident())
-        with self._lock:
-            self._user_pools.add(pool)
-        self.routes[thread] = pool
+        outer = self.routes.pop(thread := threading.get_ident(), None)
+        if pool:
+            with self._lock:
+                self._user_pools.add(pool)
+            self.routes[thread] = pool
         try:
             yield
         finally:
-            del self.routes[thread]
+            self.routes.pop(thread, None)
             self.routes.update({thread: outer} if outer else {})
 
     def _segment_for(self, nbytes: int, pool: UserPool, stream: Stream) -> Mapped:

@@ -22,10 +22,13 @@ def _segment(memory: Memory, handle: Handle, call: str) -> Mapped:
     raise UNKNOWN_SEGMENT.error(f"{call} at {caller()}: {problem}")
 
 
-def _in_use(segment: Mapped, scheduler: Scheduler, slept: Slept) -> list[Finding]:
+def _in_use(segment: Mapped, scheduler: Scheduler, slept: Slept, afar: str) -> list[Finding]:
+    """`afar` is another process's use of it, if there is one."""
     tenant, timeline = segment.tenant(), scheduler.timeline
     queued = (queue.user(tenant) for queue in scheduler.busy) if tenant else ()
-    if task := next(filter(None, queued), None):
+    if afar:
+        user = f"{afar}, and has not waited for that"
+    elif task := next(filter(None, queued), None):
         user = f"{task.name} uses it, and is still queued"
     elif use := next(pending(segment.uses, timeline, timeline.host), None):
         user = f"{use} it, and the host has not waited for that"
@@ -42,7 +45,8 @@ def unmap(memory: Memory, scheduler: Scheduler, handle: Handle, call: str) -> No
         tenant = segment.tenant() if segment.is_live else None
         slept = Slept(f"{segment.allocated_at} and put to sleep at {caller()}")
         slept.nbytes, slept.name = handle.nbytes, segment.name if tenant else str
-        found = _in_use(segment, scheduler, slept) if scheduler.sanitizer.checks else []
+        afar = tenant.shared.release(tenant) if tenant and tenant.shared else ""
+        found = _in_use(segment, scheduler, slept, afar) if scheduler.sanitizer.checks else []
         try:
             if tenant:
                 for hook in list(memory.on_release):

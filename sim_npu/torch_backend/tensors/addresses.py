@@ -35,14 +35,17 @@ class AddressSpace:
         self._searches = self._search(pinned)
 
     def find(self, address: int) -> Place | None:
+        if (place := self._place(address)) and (shared := getattr(place.owner, "shared", None)):
+            shared.fetch(place.owner)
+        return place
+
+    def _place(self, address: int) -> Place | None:
         if isinstance(pooled := self._memory.pooled_at(address, self._moment), BorrowedBuffer):
             return Place(pooled.memory.ctypes.data, pooled.nbytes, pooled)
         while (place := self._index.find(address)) is None:
             if (owners := next(self._searches, None)) is None:
                 return None
             self._index.add(owners)
-        if shared := getattr(place.owner, "shared", None):
-            shared.fetch(place.owner)
         return place
 
     def _search(self, pinned: bool) -> Iterator[dict[int, Owner]]:

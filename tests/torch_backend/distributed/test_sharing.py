@@ -14,6 +14,7 @@ import pytest
 
 import sim_npu as npu
 from sim_npu.torch_backend.tensors import memory, poison
+from sim_npu.torch_backend.tensors.addresses import AddressSpace
 from sim_npu.torch_backend.tensors.sharing.segments import BLOCK
 from tests.torch_backend.distributed import ranks
 
@@ -268,6 +269,68 @@ def test_weights_that_were_discarded_are_sent(peer, sleeper, fixed):
     expected = raises("memory.discarded", "put to sleep at")
     with contextlib.nullcontext() if fixed else expected:
         assert peer("result = (rebuilt(args) + 1).tolist()", args=reduced(x)) == [2, 2]
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_sleep_ends_the_sharing_and_a_backup_has_the_receivers_writes(peer, sleeper, fixed):
+    x = sleeper.own(torch.zeros(2))
+    peer("x = rebuilt(args).add_(3); torch.npu.synchronize()", args=(args := reduced(x)))
+    sleeper.sleep(keep=True)
+    with raises("ipc.dangling", "reads .* put to sleep"):
+        peer("x + 1")
+    with raises("memory.asleep", "reduce_tensor at .* put to sleep at"):
+        reduced(x)
+    sleeper.wake()
+    with contextlib.nullcontext() if fixed else raises("ipc.dangling", "put to sleep"):
+        code = "result = rebuilt(args).add_(1).tolist()"
+        assert peer(code, args=reduced(x) if fixed else args) == x.tolist() == [4, 4]
+
+
+def test_what_a_receiver_wrote_is_discarded_too(peer, sleeper):
+    x = sleeper.own(torch.zeros(2))
+    peer("x = rebuilt(args).add_(3); torch.npu.synchronize()", args=reduced(x))
+    sleeper.discard()
+    with raises("memory.discarded", "put to sleep at"):
+        x + 1
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_sleep_while_a_receiver_still_reads(peer, sleeper, fixed):
+    x = sleeper.own(torch.zeros(2))
+    peer("x = rebuilt(args); y = x + 1" + "; torch.npu.synchronize()" * fixed, args=reduced(x))
+    expected = raises("memory.released-in-use", "another process reads in")
+    with contextlib.nullcontext() if fixed else expected:
+        sleeper.sleep()
+
+
+def test_a_received_tensor_joins_no_pool(peer, sleeper):
+    args = peer("x = torch.ones(2, device='npu'); result = reduced(x)")
+    with torch.npu.use_mem_pool(sleeper.pool):
+        copy = (x := rebuilt(args)).clone()
+    assert [*sleeper.handles] == [copy.data_ptr()]
+    sleeper.sleep()
+    assert x.tolist() == [1, 1]
+
+
+def test_a_bare_address_in_a_pool_leads_to_what_a_receiver_wrote(peer, sleeper):
+    x = sleeper.own(torch.zeros(2, dtype=torch.uint8))
+    peer("rebuilt(args).add_(3); torch.npu.synchronize()", args=reduced(x))
+    assert AddressSpace().find(x.data_ptr()).owner.memory.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_copies_by_address_reach_the_other_process(peer, fixed):
+    import acl
+
+    x, host = torch.zeros(4, device="npu"), torch.ones(1).pin_memory()
+    peer("x = rebuilt(args); x[3] = 7; torch.npu.synchronize()", args=reduced(x))
+    assert acl.rt.memcpy(x.data_ptr(), 4, host.data_ptr(), 4, 1) == 0
+    lists = ([x[3].data_ptr()], [x[1].data_ptr()], [4])
+    torch.ops._C_ascend.swap_blocks_batch(*map(torch.tensor, lists), 2)
+    if fixed:
+        torch.npu.synchronize()
+    with contextlib.nullcontext() if fixed else raises("ipc.race", "another process writes in"):
+        assert peer("result = x.tolist()") == [1, 7, 0, 7]
 
 
 def files(pid):

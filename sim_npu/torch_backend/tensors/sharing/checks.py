@@ -10,9 +10,10 @@ HANDLE = Refusal(
 DANGLING = Check(
     "ipc.dangling",
     "error",
-    "Another process's memory is used after that process has exited, or has dropped the tensor "
-    "and a receiver of each of its handles has too.",
-    "Keep the sending process and its tensor alive until every receiver has finished.",
+    "Another process's memory is used after that process has exited, has put it to sleep, or has "
+    "dropped the tensor and a receiver of each of its handles has too.",
+    "Keep the sending process and its tensor alive until every receiver has finished, and send a "
+    "new handle after waking.",
 )
 RACE = Check(
     "ipc.race",

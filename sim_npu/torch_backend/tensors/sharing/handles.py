@@ -10,6 +10,7 @@ from torch.multiprocessing import reductions
 
 from sim_npu.device.sanitizer.origins import packed
 from sim_npu.device.sanitizer.races import pending
+from sim_npu.device.sanitizer.sleeping import ASLEEP, Slept
 from sim_npu.device.tasks.task import WRITE, Operand
 from sim_npu.errors import UnsupportedError
 from sim_npu.tensor import Format
@@ -63,6 +64,9 @@ def share(storage: torch.UntypedStorage) -> Shared:
             f"reduce_tensor at {caller()}: sending on a tensor that was received from another "
             "process is not modelled, and PyTorch refuses it for CUDA. Send a clone."
         )
+    if isinstance(slept := root.freed_at, Slept):
+        finding = ASLEEP.finding(f"reduce_tensor at {caller()} is given {slept.tensor()}")
+        raise backend.device(index).sanitizer.fatal(finding)
     (stream := backend.stream(index)).synchronize()
     with stream.scheduler.lock:
         segment = (root.shared or _first_mirror(root)).segment
@@ -109,7 +113,8 @@ def attach(*values: Any) -> torch.UntypedStorage:
         )
         storage.allocation = held
     else:
-        storage = memory.new_storage(shared.nbytes, index)
+        with backend.device(index).memory.routed_to(None):  # The memory is the sender's.
+            storage = memory.new_storage(shared.nbytes, index)
         held = state.held[name, offset, index] = storage.allocation
         Mirror(segment, held.buffer, is_owner=False).fetch(held.buffer)
     held.format, held.base_format, mirror = format, base_format, storage.allocation.buffer.shared

@@ -33,7 +33,10 @@ _MOST_SPANS, _MOST_USES, _LONGEST_TEXT = 256, 256, 400
 def loss(segment: Segment, notes: Notes) -> str:
     """What has become of the memory, if it is gone."""
     if not notes:
-        return "has been dropped by the process that shared it, and by a receiver of its handle"
+        return (
+            "has been put to sleep since it was shared, or has been dropped by the process that "
+            "shared it and by a receiver of its handle"
+        )
     if not segment.file.is_open_in(notes["owner"]):
         return f"was shared at {notes['place']} by a process that has exited"
     return ""
@@ -152,6 +155,18 @@ class Mirror:
         return []
 
     # Lifetime.
+
+    def release(self, root: BorrowedBuffer) -> str:
+        """The sender's memory goes to sleep. What wakes is other memory, which nobody else has.
+
+        Returns a use by another process that this cuts short, if there is one.
+        """
+        root.shared = None
+        with self.segment.notes() as notes:
+            rivals = self._rivals(notes, Footprint.whole(root.extent), True) if notes else ()
+            rival = next(iter(rivals), "")
+            notes.clear()
+        return rival
 
     def _drop(self) -> None:
         """PyTorch keeps a sender's memory until each of its handles has been given back.
