@@ -474,7 +474,7 @@ def test_memory_that_no_tensor_holds_is_copied(cache):
 # Graphs and traces.
 
 
-def test_a_replay_copies_again_between_the_same_addresses(cache):
+def test_a_replay_copies_again_between_the_same_addresses(cache, shortcut):
     host, graph = torch.zeros(8, BLOCK // 4).pin_memory(), torch.npu.NPUGraph()
     with torch.npu.graph(graph):
         swap(host, [0], cache, [3], TO_DEVICE)

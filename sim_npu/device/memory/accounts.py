@@ -22,6 +22,7 @@ from sim_npu.device.streams.stream import Stream
 from sim_npu.device.tasks.copy import Copy
 from sim_npu.errors import Check, LaunchError
 from sim_npu.tensor import Buffer, align_up
+from sim_npu.tensor.borrowed import PooledBuffer
 from sim_npu.tensor.buffer import POISON
 from sim_npu.verdict.callers import caller
 
@@ -284,11 +285,13 @@ class Memory:
         self._releases[buffer.address]()
 
     def buffers(self) -> list[Buffer]:
-        """Every allocation that is alive, but for those of graph pools."""
+        """Every allocation that is alive, but for those that share the bytes of a graph pool."""
         with self._lock:
             own = [held[0] for each in self._releases.copy().values() if (held := each.peek())]
             lent = (each for each in self._claims.copy().values() if not each.lease.in_pool)
-            return [*own, *lent, *self._unclaimed.copy()]
+            tenants = (x for each in self._pooled for x in each.tenants)
+            apart = (each for each in tenants if not isinstance(each, PooledBuffer))
+            return [*own, *lent, *apart, *self._unclaimed.copy()]
 
     def pooled_at(self, address: int, moment: int = 0) -> Buffer | None:
         """The buffer that an address stands for, to a task of that moment, in a graph pool or
