@@ -160,6 +160,7 @@ class Launch(Task):
         for name in writes:
             buffer: Any = call.tensors[name].buffer
             if type(write := writes[name]) is Rows:
+                write = _with_dummies(write, call.dummy) if call.dummy else write
                 _write_rows(buffer, call.descs[name].shape, write, taints[name] if taints else ())
             else:
                 buffer.write(write)
@@ -213,6 +214,13 @@ def _on(jax_device: Any, compute: Callable[[], Writes]) -> Writes:
 
 def _footprint(buffer: Buffer, write: Rows) -> Footprint:
     return buffer.footprint(write.data.nbytes // (len(write.at) or 1), write.at.copy())
+
+
+def _with_dummies(write: Rows, origin: str) -> Rows:
+    rows = (write.data != write.data).any(axis=tuple(range(1, write.data.ndim)))
+    if not rows.any():
+        return write
+    return write._replace(taint=Taint(rows | write.taint.rows if write.taint else rows, origin))
 
 
 def _write_rows(

@@ -89,6 +89,26 @@ def test_a_replay_reads_lengths_afresh_and_finds_metadata_that_was_not_refilled(
     agree(SHARED, arrays, out)
 
 
+@pytest.mark.parametrize("spare", [0, 1], ids=["all rows", "a spare row"])
+@pytest.mark.parametrize("block", [0, 1])
+def test_padding_beside_a_request_attends_a_woken_block_0(sleeper, block, spare):
+    arrays, t = upload(SHARED, lengths=[3, 3], q_lengths=[1, 1])
+    page = t["oriKv"][int(arrays["oriBlockTable"][0, 0])]
+    t["oriKv"] = sleeper.own(page.expand(3, *page.shape))
+    sleeper.discard()
+    t["oriKv"][2], t["oriBlockTable"][0], t["oriBlockTable"][1] = page, 2, block
+    t["q"] = torch.cat([t["q"], t["q"][:spare]])
+    t["cmpSparseIndices"] = torch.cat([t["cmpSparseIndices"], t["cmpSparseIndices"][:spare]])
+    if block:
+        with found("cache.unwritten-slot", match="sequence 1"):
+            attend(t)
+        return
+    out, _ = attend(t)
+    assert out[0].cpu().isfinite().all()
+    with found("memory.discarded", match="put to sleep"):
+        out[1].cpu()
+
+
 def test_another_stream_may_write_only_the_slots_that_are_not_read():
     arrays, t = upload(SHARED)
     page, side = int(arrays["oriBlockTable"][0, 1]), torch.npu.Stream()

@@ -217,7 +217,7 @@ class Cache(NamedTuple):
 
 
 def dummies(
-    call: Call, shadow: Shadow, marks: np.ndarray, blocks: np.ndarray, owners: np.ndarray | int = 0
+    call: Call, shadow: Shadow, marks: np.ndarray, blocks: np.ndarray, owners: np.ndarray
 ) -> np.ndarray:
     """Which slots are read by sequences that attend only what waking has left in block 0.
 
@@ -225,7 +225,6 @@ def dummies(
     """
     if not isinstance(shadow.origin, Discarded):
         return np.zeros(marks.shape, bool)
-    owners = np.broadcast_to(owners, marks.shape)
     found = ~np.isin(owners, owners[(blocks != 0) | (marks != Mark.POISON)])
     if found.any():
         call.dummy = Dummy(shadow.origin)

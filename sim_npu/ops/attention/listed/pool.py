@@ -72,9 +72,11 @@ class Pool:
             problem = f"{name(at)} is in block {blocks[at]}, but {call.label(self.slot)}"
             problem += f" has blocks 0 to {self.cache.blocks - 1}"
             yield BLOCK_ID.found(call, f"{label}: {problem}")
-        yield from self.check_contents(_slots(blocks, positions, size), name)
+        yield from self.check_contents(_slots(blocks, positions, size), owners, name)
 
-    def check_contents(self, slots: np.ndarray, name: Callable[[int], str]) -> Iterator[Hazard]:
+    def check_contents(
+        self, slots: np.ndarray, owners: np.ndarray, name: Callable[[int], str]
+    ) -> Iterator[Hazard]:
         """For slots inside the cache. It also tells the race detector that no others are read."""
         call, cache, buffer = self.call, self.cache, self.call.buffer(self.slot)
         unit, shadow = cache.width * cache.dtype.itemsize, buffer.shadow
@@ -82,15 +84,17 @@ class Pool:
         call.followed.add(self.slot)
         if not (shadow.may_hold & (Mark.NZ | Mark.POISON) and len(slots)):
             return
-        distinct, firsts = np.unique(slots, return_index=True)
-        marks = cache.marks(call, distinct)
-        marks = marks * ~dummies(call, shadow, marks, distinct // cache.block_size)
+        marks = cache.marks(call, distinct := np.unique(slots))
+        if not (marks & (Mark.NZ | Mark.STALE | Mark.POISON)).any():
+            return
+        marks = marks[distinct.searchsorted(slots)]
+        marks = marks * ~dummies(call, shadow, marks, slots // cache.block_size, owners)
         for mark, check, what in (
             (Mark.NZ, WRONG_LAYOUT, "was written as NZ and is read as ND"),
             (Mark.STALE, UNWRITTEN_SLOT, STALE),
             (Mark.POISON, UNWRITTEN_SLOT, f"is {uninitialised(shadow.origin)}"),
         ):
-            for at in np.sort(firsts[(marks & mark) != 0])[:1]:
+            for at in np.flatnonzero(marks & mark)[:1]:
                 where = f"{name(at)} (slot {slots[at]} in block {slots[at] // cache.block_size})"
                 yield check.found(call, f"{call.label(self.slot)}: {where} {what}")
 

@@ -114,7 +114,7 @@ class Slots(_List):
             problem = f"{name(at)} is slot {slots[at]}, but the cache has slots 0 to "
             problem += f"{self.pool.cache.capacity - 1}"
             yield SLOT_RANGE.found(call, f"{call.label(self.slot)}: {problem}")
-        yield from self.pool.check_contents(slots, name)
+        yield from self.pool.check_contents(slots, self.batch.owner.repeat(self.counts), name)
 
 
 class Entries(_List):
