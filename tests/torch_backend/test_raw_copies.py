@@ -18,6 +18,7 @@ from sim_npu.tensor.sparse_shadow import SparseShadow
 torch = pytest.importorskip("torch")
 
 from sim_npu.torch_backend.tensors import memory  # noqa: E402
+from sim_npu.torch_backend.tensors.raw.holders import Holder  # noqa: E402
 
 TO_DEVICE, TO_HOST, WITHIN = 0, 1, 2
 BLOCK = 256
@@ -225,6 +226,16 @@ def test_host_memory_must_be_mapped_writable_and_large_enough(rt, cache):
         rt.memcpy(small.data_ptr(), 2048, cache.data_ptr(), 2048, 2)
     with finds("copy.bad-address", "destination 0, .* ends 256 bytes past"):
         swap(cache, [0], small, [4], TO_HOST)
+
+
+def test_a_backup_does_not_look_at_the_earlier_ones(rt, monkeypatch):
+    x, kept, looks, storage = torch.ones(4, device="npu"), [], [], Holder.storage
+    monkeypatch.setattr(Holder, "storage", lambda self: looks.append(self) or storage(self))
+    for _ in range(30):
+        looks.clear()
+        kept.append(torch.empty(4))
+        down(rt, kept[-1], x)
+    assert {each.start for each in looks} == {kept[-1].data_ptr()}
 
 
 def test_a_tensor_is_found_although_the_program_has_frozen_it(rt, cache):

@@ -3,6 +3,7 @@
 import bisect
 import ctypes
 import functools
+import mmap
 import zlib
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from sim_npu.tensor.buffer import POISON
 
 _CHUNK = 1 << 18
+_SHORT, _POPULATE_READ, _POPULATE_WRITE = 64 << 20, 22, 23
 _MAPS = Path("/proc/self/maps")
 _EVERYTHING = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B")
 """Slicing this is the quickest way to a buffer at an address."""
@@ -21,6 +23,8 @@ def reachable(starts: np.ndarray, stops: np.ndarray, *, writes: bool = False) ->
     """Which of these spans the process may read, or write. Only Linux can tell."""
     good = (starts > 0) & (stops > starts)
     if not _MAPS.exists():
+        return good
+    if len(starts) == 1 and good[0] and _is_at_hand(int(starts[0]), int(stops[0]), writes):
         return good
     lines, rights = _MAPS.read_bytes().splitlines(), b"rw" if writes else b"r"
 
@@ -40,6 +44,22 @@ def reachable(starts: np.ndarray, stops: np.ndarray, *, writes: bool = False) ->
         good[left[judged]] = stops[left[judged]] <= end
         left = left[~judged]
     return good
+
+
+def _is_at_hand(start: int, stop: int, writes: bool) -> bool:
+    """Has the kernel bring a short span's pages in, which it does only if they may be used.
+
+    This spares listing every mapping. Older kernels always refuse.
+    """
+    first, advice = start - start % mmap.PAGESIZE, _POPULATE_WRITE if writes else _POPULATE_READ
+    return stop - start <= _SHORT and not _madvise()(first, stop - first, advice)
+
+
+@functools.cache
+def _madvise() -> Any:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return function
 
 
 @functools.cache

@@ -22,9 +22,10 @@ Found = list[tuple[torch.UntypedStorage, torch.Tensor]]
 class Holder:
     """A storage on the host. This keeps neither it nor its tensors alive."""
 
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self._storage, self.start = weakref.ref(storage), storage.data_ptr()
-        self.stop = self.start + storage.nbytes()
+    def __init__(self, storage: torch.UntypedStorage, gone: list[tuple[int, int]]) -> None:
+        """When the storage dies, its start and its end are added to what is `gone`."""
+        self.start, self.stop = span = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+        self._storage = weakref.ref(storage, lambda _: gone.append(span))
         self.owns, self.is_pinned = pinning.owns_memory(storage), pinning.is_pinned(storage)
         self.tensors = weakref.WeakValueDictionary[int, torch.Tensor]()
 
@@ -87,6 +88,9 @@ class Holders(backend.State):
 
     def __init__(self) -> None:
         self._known: list[Holder] = []
+        self._places = _spans([])
+        """Where each of those lies."""
+        self._gone: list[tuple[int, int]] = []
         self.registered: dict[int, int] = {}
         """The end of each registration, by its start."""
         self._old = self._hidden = _spans([])
@@ -96,26 +100,42 @@ class Holders(backend.State):
         """How many objects were frozen, and so hidden, when those were last searched."""
 
     def sweep(self) -> None:
-        """Forgets the storages that are gone, and the marks of what was freed with them."""
-        if gone := [each for each in self._known if each.storage() is None]:
-            self._known = [each for each in self._known if each not in gone]
-            if freed := [(each.start, each.stop) for each in gone if each.owns]:
-                backend.state(HostMarks).forget(*np.array(freed).T)
+        """Forgets the storages that are gone."""
+        while self._gone:
+            self._meeting(*self._gone.pop())
+
+    def _meeting(self, start: int, stop: int) -> list[Holder]:
+        """It forgets those that are gone or have moved, and the marks of what they have freed."""
+        found, (starts, stops) = [], self._places.T
+        for at in np.flatnonzero((starts < stop) & (start < stops))[::-1]:
+            if (holder := self._known[at]).storage() is not None:
+                found.append(holder)
+                continue
+            if holder.owns:
+                backend.state(HostMarks).forget(*self._places[at, :, None])
+            del self._known[at]
+            self._places = np.delete(self._places, at, axis=0)
+        return found[::-1]
 
     def known(self, address: int) -> Holder | None:
-        there = (each for each in self._known if each.start <= address < each.stop)
+        there = self._meeting(address, address + 1)
         return max(there, key=lambda each: (each.owns, each.stop - each.start), default=None)
 
     def add(self, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
-        holder = next((each for each in self._known if each.storage() is storage), None)
-        if holder is None:
-            self._known.append(holder := Holder(storage))
+        there = self._meeting(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+        if (holder := next((each for each in there if each.storage() is storage), None)) is None:
+            self._known.append(holder := Holder(storage, self._gone))
+            self._places = np.vstack((self._places, (holder.start, holder.stop)))
         holder.take([(storage, x) for x in (tensor, private.base_of(tensor)) if x is not None])
+
+    def glance(self, addresses: np.ndarray) -> np.ndarray:
+        """A quick `search` for new tensors. Returns the addresses that it has not found."""
+        return self._choose(addresses, _young(), only_owners=True)
 
     def search(self, addresses: np.ndarray) -> None:
         """Makes the holders of these addresses `known`, if they have any. They are in order."""
-        left = self._choose(addresses, _young(), only_owners=True)
+        left = self.glance(addresses)
         was_there = _among(self._old, left) or _among(self._hidden, left)
         if len(left) and not was_there and self._searched == _promotions():
             self._choose(left, _young())
@@ -134,13 +154,14 @@ class Holders(backend.State):
         firsts, ends = addresses.searchsorted(spans.T)
         for at in np.flatnonzero(firsts < addresses.searchsorted(spans[:, 1], "right")):
             storage, tensor = found[at]
-            if not only_owners or pinning.owns_memory(storage):
+            if storage.nbytes() and (not only_owners or pinning.owns_memory(storage)):
                 self.add(tensor)
                 left[firsts[at] : ends[at]] = False
         return addresses[left]
 
     def ending_at(self, address: int) -> Holder | None:
-        return next((each for each in self._known if each.owns and each.stop == address), None)
+        there = self._meeting(address - 1, address)
+        return next((each for each in there if each.owns and each.stop == address), None)
 
     def watch(self, holders: Iterable[Holder]) -> None:
         """Has their tensors, with any new views, report a use of what a pending copy writes."""

@@ -153,14 +153,19 @@ class OnHost:
         """Those that lie in none, as in a NumPy array."""
         holders, left = backend.state(Holders), np.argsort(side.starts)
         if len(unknown := self._place(left)):
-            devices = _Devices()
-            for at in (at for at in unknown if devices.find(int(side.starts[at]))):
-                raise side.wrong(WRONG_DIRECTION, at, "should be on the host, but is on the device")
-            holders.search(side.starts[unknown])
+            if len(addresses := holders.glance(side.starts[unknown])):
+                self._check_off_device(addresses)
+                holders.search(addresses)
             for at in self._place(unknown):
                 if holder := holders.ending_at(int(side.starts[at])):
                     self._add(holder, np.array([at]))
         self._check_mapped(BAD_ADDRESS)
+
+    def _check_off_device(self, addresses: np.ndarray) -> None:
+        for address in filter(_Devices().find, addresses.tolist()):
+            at = int((self.side.starts == address).argmax())
+            problem = "should be on the host, but is on the device"
+            raise self.side.wrong(WRONG_DIRECTION, at, problem)
 
     def _place(self, left: np.ndarray) -> np.ndarray:
         """Of these copies, in order of address, returns those that start in no known storage."""
