@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing import reductions
 
-from sim_npu.device.sanitizer.origins import packed
 from sim_npu.device.sanitizer.races import pending
 from sim_npu.device.sanitizer.sleeping import ASLEEP, Slept
 from sim_npu.device.tasks.task import WRITE, Operand
@@ -86,7 +85,7 @@ def _first_mirror(root: BorrowedBuffer) -> Mirror:
     mirror, timeline = Mirror(file.add(root.nbytes), root, is_owner=True), scheduler.timeline
     with mirror.segment.notes() as notes:
         notes.update(owner=os.getpid(), place=caller(), nbytes=root.nbytes, dropped=False)
-        notes.update(serial=0, handles=[], uses={}, origin=packed(""))
+        notes.update(serial=0, handles=[], uses={})
         for use in pending(root.uses, timeline, timeline.host):
             used = use.rows or Footprint.whole(use.extent)
             mirror.note(notes, use.run, used, bool(use.wrote), scheduler)

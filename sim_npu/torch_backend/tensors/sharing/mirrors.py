@@ -51,6 +51,8 @@ class Mirror:
         """The one that a receiver gives back when it drops the memory."""
         self._name, self._pid = secrets.token_hex(8), os.getpid()
         self._seen = np.zeros(segment.blocks, np.int32)
+        self._origin = ""
+        """That of the poison, as it was last taken from the notes or put there."""
         self._unawaited: dict[str, Action] = {}
         root.shared = self
         weakref.finalize(root, self._drop).atexit = False
@@ -63,8 +65,10 @@ class Mirror:
         with self.segment.notes() as notes:
             versions = self.segment.entries(first, len(self._seen[first : last + 1]))["version"]
             for at in np.flatnonzero(versions > self._seen[first : last + 1]).tolist():
-                self._load(buffer.root, first + at, notes)
+                self._load(buffer.root, first + at)
                 self._seen[first + at] = versions[at]
+            if (origin := notes.get("origin", self._origin)) != self._origin:
+                self._origin, buffer.root.shadow.origin = origin, unpacked(origin)
 
     def publish(self, written: Operand) -> None:
         """Lets other processes see these bytes, and their marks."""
@@ -77,14 +81,12 @@ class Mirror:
                 version = int(self.segment.entries(block, 1)["version"][0])
                 if version > self._seen[block]:  # Others have written the rest of it meanwhile.
                     inside = slice(firsts[block], lasts[block])
-                    self._load(root, block, notes, Footprint.of(starts[inside], stops[inside]))
+                    self._load(root, block, Footprint.of(starts[inside], stops[inside]))
                 self._seen[block] = self.segment.store(block, version, *_contents(root, block))
             if notes and root.shadow.may_hold & Mark.POISON:
-                notes["origin"] = packed(root.shadow.origin)
+                notes["origin"] = self._origin = packed(root.shadow.origin)
 
-    def _load(
-        self, root: BorrowedBuffer, block: int, notes: Notes, kept: Footprint | None = None
-    ) -> None:
+    def _load(self, root: BorrowedBuffer, block: int, kept: Footprint | None = None) -> None:
         start, stop = _range(root, block)
         data, marks = self.segment.load(block, stop - start)
         if kept:
@@ -105,8 +107,6 @@ class Mirror:
             root.shadow.write(unit, np.arange(start // unit, stop // unit), marks[::unit])
         else:
             root.shadow.fill_range(start, stop, int(marks[0]))
-        if (marks & Mark.POISON).any():
-            root.shadow.origin = unpacked(notes["origin"])
 
     # Order.
 
