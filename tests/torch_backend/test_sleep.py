@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import random
+import sys
 import threading
 
 import pytest
@@ -16,7 +17,6 @@ from tests.torch_backend.test_one_verdict import VALUES, both_ways, launch, thro
 torch = pytest.importorskip("torch")
 npu.torch_backend.install()
 
-import acl  # noqa: E402
 import torch_npu  # noqa: E402
 
 from tests.torch_backend.sleeping import Sleeper  # noqa: E402

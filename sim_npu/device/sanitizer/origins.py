@@ -1,4 +1,4 @@
-"""How the origin of some poison goes to another process, with the kind that its class stands for."""
+"""How the origin of some poison goes to another process, along with its kind."""
 
 from sim_npu.device.sanitizer.operands import Reuse
 from sim_npu.device.sanitizer.sleeping import Discarded, Dummy
