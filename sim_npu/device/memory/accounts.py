@@ -1,10 +1,9 @@
 """Accounting of device memory against the chip's capacity."""
 
-import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from sim_npu.device.memory.contents import Contents
 from sim_npu.device.memory.lease import Lease
 from sim_npu.device.memory.pools import PoolLease, occupant
 from sim_npu.device.memory.segments import Mapped, SegmentLease, UserPool
+from sim_npu.device.memory.user_pools import UserPools
 from sim_npu.device.refusals import CAPACITY, EMPTY, FREE_FOREIGN, FREE_NULL
 from sim_npu.device.sanitizer.sleeping import Slept
 from sim_npu.device.streams.scheduler import Scheduler
@@ -57,11 +57,6 @@ class Memory:
         sleep, which PyTorch's allocator still counts."""
         self.on_release: list[Callable[[Buffer], None]] = []
         """Each is called with a live allocation just before it is put to sleep."""
-        self.routes: dict[int, UserPool] = {}
-        """The pool that a thread's new tensors join, by the thread's id."""
-        self.segments: dict[int, Mapped] = {}
-        """Those of all such pools, by their addresses."""
-        self._user_pools: weakref.WeakSet[UserPool] = weakref.WeakSet()
         self.peak = self.peak_reserved = 0
         self.retries = self.refusals = 0
         """How often the cache was released to make room, and how often that did not help."""
@@ -75,6 +70,7 @@ class Memory:
         self._releases: dict[int, weakref.finalize] = {}
         # Reentrant: the collector may release while we allocate.
         self._lock = freed_in_child(threading.RLock())
+        self.user_pools = UserPools(self._cache, self._lock)
 
     @property
     def reserved(self) -> int:
@@ -124,7 +120,9 @@ class Memory:
             if self.in_use + self.outside + size > self.capacity:
                 self.check_room(buffer.nbytes)
             if pool:
-                segment = self._segment_for(buffer.nbytes, pool, stream)
+                segment = self.user_pools.choose(buffer.nbytes, pool, stream.queue)
+                self._reserve(segment.size, buffer.nbytes)
+                self.user_pools.add(segment)
                 buffer.lease = SegmentLease(segment, buffer, timeline)
             else:
                 arena = cache.arena((recording or stream).pool, stream.queue, size)
@@ -164,46 +162,6 @@ class Memory:
             self._lent -= stop - start
             self._count("free", start - stop)
 
-    @contextlib.contextmanager
-    def routed_to(self, pool: UserPool | None) -> Iterator[None]:
-        """Contexts nest, and the inner one holds."""
-        outer = self.routes.pop(thread := threading.get_ident(), None)
-        if pool:
-            with self._lock:
-                self._user_pools.add(pool)
-            self.routes[thread] = pool
-        try:
-            yield
-        finally:
-            self.routes.pop(thread, None)
-            self.routes.update({thread: outer} if outer else {})
-
-    def _segment_for(self, nbytes: int, pool: UserPool, stream: Stream) -> Mapped:
-        segment = pool.take_vacant(stream.queue, nbytes) or Mapped(pool, nbytes, stream.queue)
-        self._cache.settle()
-        self._cache.reserved -= segment.counted
-        self._give_up(pool, segment.size - segment.counted)
-        segment.counted = 0
-        self._reserve(segment.size, nbytes)
-        segment.counted = segment.size
-        self.segments[segment.handle.address] = pool.segments[segment.handle.address] = segment
-        return segment
-
-    def _give_up(self, pool: UserPool, nbytes: int) -> None:
-        """Stops counting up to so many bytes of its dead tensors."""
-        while nbytes > 0 and pool.spare:
-            segment, _ = pool.spare.popitem()
-            part = min(nbytes, segment.counted)
-            segment.counted, nbytes = segment.counted - part, nbytes - part
-            self._cache.reserved -= part
-            if segment.counted:
-                pool.spare[segment] = None
-            elif not pool.plugged:  # Nobody has been told of its address.
-                self._forget(segment)
-
-    def _forget(self, segment: Mapped) -> None:
-        del self.segments[segment.handle.address], segment.pool.segments[segment.handle.address]
-
     def _reserve(self, needed: int, asked: int) -> None:
         self._make_room(needed, asked)
         self._cache.reserved += needed
@@ -233,18 +191,14 @@ class Memory:
         """A pool's allocator is told of what is freed here, and never by the collector."""
         with self._lock:
             self._trim(is_full=False)
-            dead = [x for pool in self._user_pools if pool.is_dropped for x in pool.dead()]
-            for each in dead:
-                self._forget(each)
+            dead = self.user_pools.remove_dead()
         for each in dead:
             if each.pool.plugged and each.is_announced:
                 each.pool.plugged.on_free(each.handle.address)
 
     def _trim(self, *, is_full: bool) -> None:
         self._cache.trim()
-        for pool in self._user_pools:
-            if pool.is_dropped or (is_full and pool.use_on_oom):
-                self._give_up(pool, self._cache.reserved)
+        self.user_pools.trim(is_full=is_full)
 
     def check_room(self, nbytes: int) -> None:
         """Refuses what could not fit however memory were laid out."""
@@ -297,7 +251,7 @@ class Memory:
         """The buffer that an address stands for, to a task of that moment, in a graph pool or
         at the start of a segment."""
         with self._lock:
-            if segment := self.segments.get(address):
+            if segment := self.user_pools.segments.get(address):
                 return (segment.is_live and segment.tenant()) or segment.vacancy(self)
             found = (occupant(each, address, moment) for each in self._pooled)
             return next(filter(None, found), None)

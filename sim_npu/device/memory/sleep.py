@@ -12,7 +12,7 @@ from sim_npu.verdict.callers import caller
 
 
 def _segment(memory: Memory, handle: Handle, call: str) -> Mapped:
-    segment = memory.segments.get(handle.address)
+    segment = memory.user_pools.segments.get(handle.address)
     if segment is None or not segment.pool.plugged:
         problem = f"no allocator's segment starts at {handle.address:#x} on npu:{memory.index}"
     elif segment.handle != handle:

@@ -118,7 +118,7 @@ def _pooled(
 def _pool_in_use(nbytes: int, device: Device, stream: Stream) -> UserPool | None:
     """The one that this thread has chosen, unless the memory is a graph's."""
     is_ours = nbytes and not stream.recording
-    return device.memory.routes.get(threading.get_ident()) if is_ours else None
+    return device.memory.user_pools.routes.get(threading.get_ident()) if is_ours else None
 
 
 def _moved_to_pool(
@@ -148,7 +148,7 @@ def new_storage(
     device, stream = on
     if stream.recording and nbytes and _shortcuts.shared_pools:
         return _pooled(nbytes, device, stream)
-    if device.memory.routes and (pool := _pool_in_use(nbytes, device, stream)):
+    if device.memory.user_pools.routes and (pool := _pool_in_use(nbytes, device, stream)):
         (storage := _pooled(nbytes, device, stream, pool)).allocation.buffer.poison()
         return storage
     buffer: BorrowedBuffer | None = None
@@ -203,7 +203,8 @@ def adopt(
     if result.is_neg() or (dtype.is_complex and result.is_conj()) or "is_taken" in host.__dict__:
         return adopt(result.clone(), device, stream)
     layout = result.storage_offset(), result.shape, result.stride()
-    if device.memory.routes and (storage := _moved_to_pool(host, device, stream)) is not None:
+    routes = device.memory.user_pools.routes
+    if routes and (storage := _moved_to_pool(host, device, stream)) is not None:
         tensor = point(private.empty_tensor(dtype, storage.device), storage, *layout)
         return tensor, *view(tensor)
     result.root = whole = _borrowed(host, device)

@@ -112,7 +112,7 @@ def attach(*values: Any) -> torch.UntypedStorage:
         )
         storage.allocation = held
     else:
-        with backend.device(index).memory.routed_to(None):  # The memory is the sender's.
+        with backend.device(index).memory.user_pools.routed_to(None):  # It is the sender's.
             storage = memory.new_storage(shared.nbytes, index)
         held = state.held[name, offset, index] = storage.allocation
         Mirror(segment, held.buffer, is_owner=False).fetch(held.buffer)

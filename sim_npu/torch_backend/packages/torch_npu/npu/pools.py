@@ -111,7 +111,7 @@ def use_mem_pool(pool: MemPool, device: Any = None) -> Iterator[None]:
     part = UserPool(index, pool.allocator, use_on_oom=pool._use_on_oom)
     pool._users += 1
     try:
-        with memory.routed_to(pool._parts.setdefault(memory, part)):
+        with memory.user_pools.routed_to(pool._parts.setdefault(memory, part)):
             yield
     finally:
         pool._users -= 1
