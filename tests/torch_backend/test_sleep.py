@@ -17,6 +17,7 @@ from tests.torch_backend.test_one_verdict import VALUES, both_ways, launch, thro
 torch = pytest.importorskip("torch")
 npu.torch_backend.install()
 
+import acl  # noqa: E402
 import torch_npu  # noqa: E402
 
 from tests.torch_backend.sleeping import Sleeper  # noqa: E402
@@ -126,6 +127,20 @@ def test_a_released_segment_keeps_its_address_from_new_tensors(sleeper):
     address = sleeper.own(torch.ones(4)).data_ptr()
     sleeper.sleep()
     assert sleeper.own(torch.ones(4)).data_ptr() != address and len(sleeper.handles) == 2
+
+
+@pytest.mark.parametrize("plugged", [False, True])
+def test_only_an_allocators_backup_may_copy_a_dead_tensor(sleeper, plugged):
+    with torch.npu.use_mem_pool(pool := sleeper.pool if plugged else torch.npu.MemPool()):
+        address = torch.ones(4, device="npu").data_ptr()
+    torch.npu.synchronize()
+    assert [each["address"] for each in pool.snapshot()] == [address]
+    host = torch.zeros(4).pin_memory()
+    lists = torch.tensor([[address], [host.data_ptr()], [16]])
+    with error("copy.bad-address", match="no live allocation"):
+        torch.ops._C_ascend.swap_blocks_batch(*lists, 1)
+    with error("copy.bad-address", plugged, match="no live allocation"):
+        assert acl.rt.memcpy(host.data_ptr(), 16, address, 16, 2) == 0
 
 
 @both_ways

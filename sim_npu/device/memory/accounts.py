@@ -22,7 +22,7 @@ from sim_npu.device.streams.stream import Stream
 from sim_npu.device.tasks.copy import Copy
 from sim_npu.errors import Check, LaunchError
 from sim_npu.tensor import Buffer, align_up
-from sim_npu.tensor.borrowed import PooledBuffer
+from sim_npu.tensor.borrowed import BorrowedBuffer, PooledBuffer
 from sim_npu.tensor.buffer import POISON
 from sim_npu.verdict.callers import caller
 
@@ -251,10 +251,17 @@ class Memory:
         """The buffer that an address stands for, to a task of that moment, in a graph pool or
         at the start of a segment."""
         with self._lock:
-            if segment := self.user_pools.segments.get(address):
-                return (segment.is_live and segment.tenant()) or segment.vacancy(self)
+            if (segment := self.user_pools.segments.get(address)) and segment.is_live:
+                return segment.tenant()
             found = (occupant(each, address, moment) for each in self._pooled)
             return next(filter(None, found), None)
+
+    def vacancy_at(self, address: int) -> BorrowedBuffer | None:
+        """A dead tensor's segment, which its allocator still knows of and may back up."""
+        segment = self.user_pools.segments.get(address)
+        if segment and segment.pool.plugged and not segment.is_live:
+            return segment.vacancy(self)
+        return None
 
     def is_awaited(self, buffer: Buffer) -> bool:
         """Whether work that is still queued uses it."""

@@ -86,7 +86,7 @@ class Mapped(Segment):
     def drop_pages(self) -> None:
         self._pages.reset(0, len(self._pages.array), poison=False)
 
-    def vacancy(self, owner: Any) -> Buffer:
+    def vacancy(self, owner: Any) -> BorrowedBuffer:
         """Stands for a dead tensor's bytes, which can still be copied by their address."""
         buffer = BorrowedBuffer.of(self.bytes)
         buffer.owner, buffer.uses, buffer.freed_at = owner, self.uses, self.slept

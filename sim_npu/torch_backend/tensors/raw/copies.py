@@ -73,13 +73,13 @@ def _deliver(targets: np.ndarray, kept: np.ndarray, sizes: np.ndarray, runs: Run
 class _Batch(Copy):
     changes: Callable[[], Iterable[Finding]] | None = None
 
-    def __init__(self, source: Side, target: Side, direction: Direction, stream: Stream) -> None:
-        self._sizes, self._scheduler = source.stops - source.starts, stream.scheduler
+    def __init__(self, source: Side, target: Side, direction: Direction, *, blocks: bool) -> None:
+        self._sizes, self._scheduler = source.stops - source.starts, backend.stream().scheduler
         super().__init__(int(self._sizes.sum()), None, None)
         self.title = " to ".join("device" if each else "host" for each in direction)
         self.stands_alone = direction != WITHIN_DEVICE
-        self._source = OnDevice(source) if direction.from_device else OnHost(source)
-        self._target = OnDevice(target) if direction.to_device else OnHost(target)
+        self._source = OnDevice(source, blocks=blocks) if direction.from_device else OnHost(source)
+        self._target = OnDevice(target, blocks=blocks) if direction.to_device else OnHost(target)
         _check_overlaps(source, target)
         sides = self._source, self._target
         self.operands = [x for side in sides if isinstance(side, OnDevice) for x in side.operands()]
@@ -199,7 +199,7 @@ def copy(
     current = stream or backend.stream()
     with current.scheduler.lock:
         backend.state(Holders).sweep()
-        task = _Batch(source, target, direction, current)
+        task = _Batch(source, target, direction, blocks=not stream)
         task.changes = changes
         if stream:
             stream.submit(task)

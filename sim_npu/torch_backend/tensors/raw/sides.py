@@ -58,12 +58,16 @@ class Side(NamedTuple):
 
 
 class _Devices:
-    def __init__(self) -> None:
+    def __init__(self, *, vacancies: bool = True) -> None:
+        """With `vacancies`, the segments of dead tensors count too."""
         here = backend.current()
         order = sorted({here, *backend.active.devices}, key=lambda index: index != here)
         self._spaces = [AddressSpace(device=index, pinned=False) for index in order]
+        self._vacant_in = [backend.device(index).memory for index in order if vacancies]
 
     def find(self, address: int) -> BorrowedBuffer | None:
+        if vacancy := next(filter(None, (x.vacancy_at(address) for x in self._vacant_in)), None):
+            return vacancy
         place = next(filter(None, (each.find(address) for each in self._spaces)), None)
         return place.owner if place and isinstance(place.owner, BorrowedBuffer) else None
 
@@ -74,11 +78,12 @@ def _is_dropped(buffer: BorrowedBuffer) -> bool:
 
 
 class OnDevice:
-    def __init__(self, side: Side) -> None:
+    def __init__(self, side: Side, *, blocks: bool) -> None:
+        """An allocator backs its segments up with a copy that `blocks`, dead ones too."""
         self.side = side
         self._parts: list[tuple[BorrowedBuffer, int, np.ndarray]] = []
         """Each allocation, its address, and the copies that lie in it."""
-        left, devices = np.argsort(side.starts), _Devices()
+        left, devices = np.argsort(side.starts), _Devices(vacancies=blocks)
         ordered = side.starts[left]
         while len(left):
             if (root := devices.find(int(ordered[0]))) is None or _is_dropped(root):
