@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from tests.engine import models, runs
+from tests.engine import test_deepseek_v4 as v4
 
 CACHE = 64 << 20
 RELOAD = ["reload_weights"]
+CLEANUP = {"rl_config": {"enabled": True, "sleep_mode_extra_cleanup": True}}
 
 
 def saved(config, folder):
@@ -67,11 +69,23 @@ def test_states_of_linear_attention(tmp_path):
 @runs.needs_newer
 def test_two_ranks_that_drop_their_graphs_and_groups(tmp_path):
     model = saved(models.qwen3(), tmp_path)
-    config = {"rl_config": {"enabled": True, "sleep_mode_extra_cleanup": True}}
-    run = slept(tmp_path, config=config, flags=["--devices=2"], tensor_parallel_size=2)
+    run = slept(tmp_path, config=CLEANUP, flags=["--devices=2"], tensor_parallel_size=2)
     check(model, run)
     check_memory(model, run)
     assert re.search("Destroyed [1-9].* HCCL process groups", run.output)
+
+
+@runs.needs_newer
+def test_compressed_caches_under_graphs_that_are_captured_again(tmp_path):
+    """The captures' warm-up runs attend caches that have just been woken."""
+    v4.save(tmp_path)
+    run = slept(tmp_path, config=CLEANUP, max_model_len=512)
+    assert run.status == 0, run.output
+    runs.assert_findings(run.output)
+    steps = [zip(x["tokens"], x["logprobs"], strict=True) for x in run.results]
+    chosen = [[(token, step[str(token)]) for token, step in each] for each in steps]
+    before, *after = np.reshape(chosen, (3, len(runs.PROMPTS), 8, 2))
+    np.testing.assert_allclose(after, [before] * 2, atol=0.05)
 
 
 def test_level_2_without_reloading_names_the_first_weight(tmp_path):
