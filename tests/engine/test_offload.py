@@ -63,3 +63,13 @@ def test_weights_are_fetched_layer_by_layer(tmp_path):
     assert "Initialized 2 modules" in run.output
     runs.assert_logprobs(model, run.results)
     runs.assert_findings(run.output)
+
+
+def test_weights_are_copied_in_for_each_step(tmp_path):
+    """Otherwise vLLM asks for a device view of host memory, which is not modelled."""
+    model = models.save(models.qwen3(), tmp_path)
+    env = {"VLLM_WEIGHT_OFFLOADING_DISABLE_UVA": "1"}
+    run = runs.served(tmp_path, env=env, enforce_eager=True, cpu_offload_gb=1)
+    assert "Total CPU offloaded parameters" in run.output
+    runs.assert_logprobs(model, run.results)
+    runs.assert_findings(run.output)
