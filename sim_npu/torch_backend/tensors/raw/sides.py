@@ -58,12 +58,16 @@ class Side(NamedTuple):
 
 
 class _Devices:
-    def __init__(self) -> None:
+    def __init__(self, *, vacancies: bool = True) -> None:
+        """With `vacancies`, the segments of dead tensors count too."""
         here = backend.current()
         order = sorted({here, *backend.active.devices}, key=lambda index: index != here)
         self._spaces = [AddressSpace(device=index, pinned=False) for index in order]
+        self._vacant_in = [backend.device(index).memory for index in order if vacancies]
 
     def find(self, address: int) -> BorrowedBuffer | None:
+        if vacancy := next(filter(None, (x.vacancy_at(address) for x in self._vacant_in)), None):
+            return vacancy
         place = next(filter(None, (each.find(address) for each in self._spaces)), None)
         return place.owner if place and isinstance(place.owner, BorrowedBuffer) else None
 
@@ -74,11 +78,12 @@ def _is_dropped(buffer: BorrowedBuffer) -> bool:
 
 
 class OnDevice:
-    def __init__(self, side: Side) -> None:
+    def __init__(self, side: Side, *, blocks: bool) -> None:
+        """An allocator backs its segments up with a copy that `blocks`, dead ones too."""
         self.side = side
         self._parts: list[tuple[BorrowedBuffer, int, np.ndarray]] = []
         """Each allocation, its address, and the copies that lie in it."""
-        left, devices = np.argsort(side.starts), _Devices()
+        left, devices = np.argsort(side.starts), _Devices(vacancies=blocks)
         ordered = side.starts[left]
         while len(left):
             if (root := devices.find(int(ordered[0]))) is None or _is_dropped(root):
@@ -153,14 +158,19 @@ class OnHost:
         """Those that lie in none, as in a NumPy array."""
         holders, left = backend.state(Holders), np.argsort(side.starts)
         if len(unknown := self._place(left)):
-            devices = _Devices()
-            for at in (at for at in unknown if devices.find(int(side.starts[at]))):
-                raise side.wrong(WRONG_DIRECTION, at, "should be on the host, but is on the device")
-            holders.search(side.starts[unknown])
+            if len(addresses := holders.glance(side.starts[unknown])):
+                self._check_off_device(addresses)
+                holders.search(addresses)
             for at in self._place(unknown):
                 if holder := holders.ending_at(int(side.starts[at])):
                     self._add(holder, np.array([at]))
         self._check_mapped(BAD_ADDRESS)
+
+    def _check_off_device(self, addresses: np.ndarray) -> None:
+        for address in filter(_Devices().find, addresses.tolist()):
+            at = int((self.side.starts == address).argmax())
+            problem = "should be on the host, but is on the device"
+            raise self.side.wrong(WRONG_DIRECTION, at, problem)
 
     def _place(self, left: np.ndarray) -> np.ndarray:
         """Of these copies, in order of address, returns those that start in no known storage."""

@@ -14,7 +14,7 @@ from functools import partial
 
 import numpy as np
 
-from sim_npu.device.sanitizer.operands import Reuse
+from sim_npu.device.sanitizer.origins import packed, unpacked
 from sim_npu.device.streams.scheduler import Action, Scheduler
 from sim_npu.device.tasks.ordering import NEVER, Run
 from sim_npu.device.tasks.task import REACH, WRITE, Operand
@@ -33,7 +33,10 @@ _MOST_SPANS, _MOST_USES, _LONGEST_TEXT = 256, 256, 400
 def loss(segment: Segment, notes: Notes) -> str:
     """What has become of the memory, if it is gone."""
     if not notes:
-        return "has been dropped by the process that shared it, and by a receiver of its handle"
+        return (
+            "has been put to sleep since it was shared, or has been dropped by the process that "
+            "shared it and by a receiver of its handle"
+        )
     if not segment.file.is_open_in(notes["owner"]):
         return f"was shared at {notes['place']} by a process that has exited"
     return ""
@@ -48,6 +51,8 @@ class Mirror:
         """The one that a receiver gives back when it drops the memory."""
         self._name, self._pid = secrets.token_hex(8), os.getpid()
         self._seen = np.zeros(segment.blocks, np.int32)
+        self._origin = ""
+        """That of the poison, as it was last taken from the notes or put there."""
         self._unawaited: dict[str, Action] = {}
         root.shared = self
         weakref.finalize(root, self._drop).atexit = False
@@ -60,8 +65,10 @@ class Mirror:
         with self.segment.notes() as notes:
             versions = self.segment.entries(first, len(self._seen[first : last + 1]))["version"]
             for at in np.flatnonzero(versions > self._seen[first : last + 1]).tolist():
-                self._load(buffer.root, first + at, notes)
+                self._load(buffer.root, first + at)
                 self._seen[first + at] = versions[at]
+            if (origin := notes.get("origin", self._origin)) != self._origin:
+                self._origin, buffer.root.shadow.origin = origin, unpacked(origin)
 
     def publish(self, written: Operand) -> None:
         """Lets other processes see these bytes, and their marks."""
@@ -74,15 +81,12 @@ class Mirror:
                 version = int(self.segment.entries(block, 1)["version"][0])
                 if version > self._seen[block]:  # Others have written the rest of it meanwhile.
                     inside = slice(firsts[block], lasts[block])
-                    self._load(root, block, notes, Footprint.of(starts[inside], stops[inside]))
+                    self._load(root, block, Footprint.of(starts[inside], stops[inside]))
                 self._seen[block] = self.segment.store(block, version, *_contents(root, block))
             if notes and root.shadow.may_hold & Mark.POISON:
-                origin = root.shadow.origin
-                notes["origin"] = origin[-_LONGEST_TEXT:], isinstance(origin, Reuse)
+                notes["origin"] = self._origin = packed(root.shadow.origin)
 
-    def _load(
-        self, root: BorrowedBuffer, block: int, notes: Notes, kept: Footprint | None = None
-    ) -> None:
+    def _load(self, root: BorrowedBuffer, block: int, kept: Footprint | None = None) -> None:
         start, stop = _range(root, block)
         data, marks = self.segment.load(block, stop - start)
         if kept:
@@ -103,9 +107,6 @@ class Mirror:
             root.shadow.write(unit, np.arange(start // unit, stop // unit), marks[::unit])
         else:
             root.shadow.fill_range(start, stop, int(marks[0]))
-        if (marks & Mark.POISON).any():
-            origin, is_reuse = notes["origin"]
-            root.shadow.origin = Reuse(origin) if is_reuse else origin
 
     # Order.
 
@@ -154,6 +155,18 @@ class Mirror:
         return []
 
     # Lifetime.
+
+    def release(self, root: BorrowedBuffer) -> str:
+        """The sender's memory goes to sleep. What wakes is other memory, which nobody else has.
+
+        Returns a use by another process that this cuts short, if there is one.
+        """
+        root.shared = None
+        with self.segment.notes() as notes:
+            rivals = self._rivals(notes, Footprint.whole(root.extent), True) if notes else ()
+            rival = next(iter(rivals), "")
+            notes.clear()
+        return rival
 
     def _drop(self) -> None:
         """PyTorch keeps a sender's memory until each of its handles has been given back.
