@@ -16,7 +16,8 @@ PARALLEL := -n 2 --dist loadfile --max-worker-restart=0
 
 # The suites that start processes, run whole programs or draw many random cases.
 SLOW := tests/test_docs.py tests/test_examples.py tests/test_pytest_plugin.py tests/bench \
-	tests/verdict tests/cli/test_script.py tests/cli/test_loopback.py tests/parallel tests/testing/test_cases.py tests/ops/test_fuzz.py \
+	tests/verdict $(addprefix tests/cli/, test_script.py test_loopback.py test_stalls.py) \
+	tests/parallel tests/testing/test_cases.py tests/ops/test_fuzz.py \
 	tests/kernels/attention/test_backends.py tests/serving/test_continuous_batching.py \
 	$(addprefix tests/torch_backend/, \
 		distributed test_compile.py test_mutations.py test_opcheck.py test_opinfo.py \

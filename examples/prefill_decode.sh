@@ -40,12 +40,13 @@ serve() { # name, role, device, port
 # Runs a command for as long as every server lives.
 while_serving() {
   local ended=0 status=0
-  "$@" <&0 &
+  (trap - INT QUIT && "$@") <&0 & # Otherwise a job ignores Ctrl-C.
   local command=$!
   wait -n -p ended "$command" "${!names[@]}" || status=$?
   if [[ $ended != "$command" ]]; then
     tail -n 20 "$logs/${names[$ended]}.log" >&2
     echo "The ${names[$ended]} server has ended with status $status. Its log is in $logs." >&2
+    kill -HUP "$command" # A shell would ignore anything else.
     exit 1
   fi
   return "$status"

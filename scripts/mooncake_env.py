@@ -24,7 +24,8 @@ def install_examples(version: str) -> None:
         pip("download", *options, f"vllm-ascend=={version}", **WITHOUT_COMPILED_PARTS)
         with tarfile.open(*Path(folder).glob("*.tar.gz")) as release:
             wanted = [x for x in release if Path(x.name).parts[1:2] == ("examples",)]
-            release.extractall(folder, wanted, filter="data")
+            release.extraction_filter = getattr(tarfile, "data_filter", None)  # New in 3.11.4.
+            release.extractall(folder, wanted)
         shutil.copytree(next(Path(folder).glob("*/examples")), EXAMPLES, dirs_exist_ok=True)
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 _FOLDER, _SWITCH = "JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE"
+_VOUCHED = "SIM_NPU_SAFE_CACHES"
 _OFF = ("0", "f", "false", "n", "no", "off")
 _DAMAGED = re.compile(r"Error reading persistent compilation cache entry for '([\w<>.-]+)'")
 
@@ -48,15 +49,28 @@ def enable() -> None:
 
 def triton_folder() -> Path | None:
     """For Triton kernels, unless none is to be had that only this user can change."""
-    given = os.environ.get("TRITON_CACHE_DIR")
     try:
-        real, exposure = _made(Path(given, "sim-npu") if given else _home() / "triton")
+        real, exposure = _made(_for_triton())
     except (OSError, RuntimeError):
         return None
     if exposure and sys.stderr:
         advice = "Set TRITON_CACHE_DIR to a new folder that is yours alone"
         print(f"sim-npu: Triton kernels are not cached: {exposure}. {advice}.", file=sys.stderr)
     return None if exposure else real
+
+
+def vouchers() -> dict[str, str]:
+    """For the environment of a user namespace, which shows root's folders as a stranger's."""
+    with contextlib.suppress(OSError, RuntimeError):
+        given = os.environ.get(_FOLDER, "")
+        checked = map(_made, [_for_triton(), *[Path(given)] * os.path.isdir(given)])
+        return {_VOUCHED: os.pathsep.join(str(real) for real, exposure in checked if not exposure)}
+    return {}
+
+
+def _for_triton() -> Path:
+    given = os.environ.get("TRITON_CACHE_DIR")
+    return Path(given, "sim-npu") if given else _home() / "triton"
 
 
 def _home() -> Path:
@@ -70,6 +84,8 @@ def _made(folder: Path) -> tuple[Path, str | None]:
         if not part.exists():
             part.mkdir(mode=0o700, exist_ok=True)
     real = folder.resolve(strict=True)
+    if str(real) in os.environ.get(_VOUCHED, "").split(os.pathsep):
+        return real, None
     return real, next(_exposures(folder, real), None)
 
 

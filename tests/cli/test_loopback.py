@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from sim_npu import _loopback
+from sim_npu import _compile_cache, _loopback
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has such networks")
 
@@ -89,3 +89,15 @@ if __name__"""
     outcome = cli("exec", "--loopback", "echo", "ran")
     assert (outcome.status, outcome.out) == ((2, "") if others else (0, "ran\n"))
     assert ("not permitted. Allow user namespaces" in outcome.err) == bool(others)
+
+
+def test_a_cache_that_was_safe_outside_is_trusted_where_root_looks_like_a_stranger(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    vouchers = _compile_cache.vouchers()
+    monkeypatch.setattr(_compile_cache, "_exposures", lambda *_: iter(["another user owns '/'"]))
+    assert _compile_cache.triton_folder() is None and not any(_compile_cache.vouchers().values())
+    for name, value in vouchers.items():
+        monkeypatch.setenv(name, value)
+    assert _compile_cache.triton_folder() == tmp_path / "sim-npu"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 import psutil
+import pytest
 
 from tests.engine import models, runs
 
@@ -68,19 +69,20 @@ def test_a_hybrid_models_states_travel_too_between_two_ranks_and_two(tmp_path):
 
 
 @runs.needs_newer
-def test_the_pool_restores_a_prefix_that_the_device_has_lost(tmp_path):
+def test_the_pool_restores_a_prefix_that_the_device_has_lost(tmp_path, tmp_path_factory):
     model, config = models.save(models.qwen3(), tmp_path), tmp_path / "mooncake.json"
     sizes = {"global_segment_size": 64 << 20, "local_buffer_size": 16 << 20}
     master = {"metadata_server": "P2PHANDSHAKE", "master_server_address": "127.0.0.1:50051"}
     config.write_text(json.dumps({"protocol": "ascend", "device_name": "", **master, **sizes}))
     extra = {"backend": "mooncake", "lookup_rpc_port": "0"}
     pool = {"kv_connector": "AscendStoreConnector", "kv_role": "kv_both"}
+    sockets = {"VLLM_RPC_BASE_PATH": str(tmp_path_factory.mktemp("rpc"))}
     beside_a_master = 'mooncake_master & python "$@"; status=$?; kill $!; exit $status'
     run = runs.generate(
         tmp_path,
         [[runs.request(290, text=text)] for text in (0, 1, 2, 0)],
         flags=[*ISOLATED, "bash", "-c", beside_a_master, "bash"],
-        env={"MOONCAKE_CONFIG_PATH": str(config), "PYTHONHASHSEED": "0"},
+        env={"MOONCAKE_CONFIG_PATH": str(config), "PYTHONHASHSEED": "0", **sockets},
         kv_transfer_config=pool | {"kv_connector_extra_config": extra},
         num_gpu_blocks_override=5,
         max_model_len=384,
@@ -95,7 +97,8 @@ def test_the_pool_restores_a_prefix_that_the_device_has_lost(tmp_path):
 
 
 @runs.needs_newer
-def test_the_manuals_servers_answer_through_the_proxy_and_end_when_one_is_killed(tmp_path):
+@pytest.mark.parametrize("mode", ["pull", "layerwise"])
+def test_the_manuals_servers_answer_through_the_proxy_and_end_when_one_is_killed(tmp_path, mode):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
     question = {"model": name, "prompt": "The capital of France is", "temperature": 0}
@@ -111,7 +114,7 @@ def test_the_manuals_servers_answer_through_the_proxy_and_end_when_one_is_killed
         exec sleep 120
     """
     command = [runs.SIM_NPU, "exec", *ISOLATED, EXAMPLE, name, "bash", "-c", script]
-    env = runs.environment(tmp_path, LOGS=str(tmp_path))
+    env = runs.environment(tmp_path, LOGS=str(tmp_path), LAYERWISE=json.dumps(mode == "layerwise"))
     done = subprocess.run(
         command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=900
     )

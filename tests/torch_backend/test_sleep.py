@@ -291,11 +291,16 @@ def test_a_release_before_the_host_has_waited(sleeper, dropped, fixed):
         sleeper.sleep(wait=fixed)
 
 
-def test_a_release_while_work_is_queued(sleeper):
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_release_while_work_is_queued(sleeper, fixed):
     x, event, side = sleeper.own(torch.ones(4)), torch.npu.ExternalEvent(), torch.npu.Stream()
     event.wait(side)
     with torch.npu.stream(side):
         x.add_(1)
+    if fixed:
+        event.record(), side.synchronize()
+        sleeper.sleep(wait=False)
+        return
     with error("memory.released-in-use", match=f"{PLACES}.*aten::add_.*still queued"):
         sleeper.sleep(wait=False)
     with error("memory.asleep"):

@@ -11,7 +11,7 @@ from sim_npu import _loopback
 from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.tensors import memory
-from sim_npu.torch_backend.transfer import checks, moves, regions
+from sim_npu.torch_backend.transfer import checks, moves, presence, regions
 from sim_npu.verdict import reporter
 
 _SETTINGS = {
@@ -68,6 +68,8 @@ def before_listening(who: str, engine: Any, protocol: object) -> None:
     if over_ascend and not backend.active.thread.has_chosen:
         problem = f"{who} is called in a thread that has not set a device"
         sanitizer.report([checks.NO_DEVICE_SET.finding(problem)])
+    if protocol != "rpc_only":
+        presence.announce()
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
 

@@ -3,6 +3,7 @@
 from sim_npu.errors import Check
 
 ALIGNMENT, MOST_REGIONS = 2 << 20, 256
+STALL_SECONDS = 60
 
 OPEN_NETWORK = Check(
     "transfer.open-network",
@@ -47,6 +48,13 @@ UNREGISTERED = Check(
     "error",
     "A transfer uses local memory that does not lie within one registered region.",
     "Check the address, and register its memory with that engine first.",
+)
+DEAD_PEER = Check(
+    "transfer.dead-peer",
+    "error",
+    f"One of a run's Mooncake peers is killed, and the others launch nothing for {STALL_SECONDS} "
+    "seconds. The run is then stopped.",
+    "Find out what killed it. Allow this rule if the others are meant to idle meanwhile.",
 )
 FAILED = Check(
     "transfer.failed",

@@ -28,11 +28,12 @@ from sim_npu import _allowances
 from sim_npu._config import DEVICES_HELP
 from sim_npu.cli import device_flags, failures, tracing
 from sim_npu.cli.arguments import Arguments
-from sim_npu.cli.commands.exec import signals
+from sim_npu.cli.commands.exec import signals, stalls
 from sim_npu.cli.commands.exec.programs import Program
 from sim_npu.cli.device_flags import DeviceConfig
 from sim_npu.cli.output import Console, Result
 from sim_npu.torch_backend.processes.startup import ALIVE
+from sim_npu.torch_backend.transfer import presence
 from sim_npu.verdict import ledger, tracebacks
 from sim_npu.verdict.allow import Allowance
 
@@ -87,9 +88,11 @@ def main(arguments: Arguments) -> Result:
         config.program.start(values.plugin, stdout=stdout, loopback=values.loopback) as child,
     ):
         run.ledger.first = None if config.program.kind == "command" else child.pid
-        status = forwarder.wait(child)
+        with stalls.watching(run.folder, run.ledger, child):
+            status = forwarder.wait(child)
         patience = _BRIEFLY if status or forwarder.received else _PATIENTLY
         finished = _wait_for_the_rest(run.folder, patience, forwarder)
+        presence.kill_all(run.folder)
         entries, coverage, death = run.ledger.entries(), run.ledger.coverage(), run.ledger.death
     findings, failing = ledger.shown(entries), sum(bool(each.raised) for each in entries)
     allowed = [each for each in entries if each.kind == "allowed"]

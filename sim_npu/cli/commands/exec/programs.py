@@ -15,7 +15,7 @@ from typing import Literal, Self
 
 from absl import app
 
-from sim_npu import _loopback
+from sim_npu import _compile_cache, _loopback
 from sim_npu.torch_backend.processes.startup import HEAD
 
 
@@ -51,7 +51,7 @@ class Program:
             argv = [sys.executable, "-m" if self.kind == "module" else "--", *argv]
             environment[HEAD] = json.dumps(plugins)
         if loopback:
-            return _loopback.start(argv, env=environment, stdout=stdout)
+            return _loopback.start(argv, env=environment | _compile_cache.vouchers(), stdout=stdout)
         return nullcontext(subprocess.Popen(argv, env=environment, stdout=stdout, close_fds=False))
 
 
