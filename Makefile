@@ -17,11 +17,12 @@ PARALLEL := -n 2 --dist loadfile --max-worker-restart=0
 # The suites that start processes, run whole programs or draw many random cases.
 SLOW := tests/test_docs.py tests/test_examples.py tests/test_pytest_plugin.py tests/bench \
 	tests/verdict $(addprefix tests/cli/, test_script.py test_loopback.py test_stalls.py) \
-	tests/parallel tests/testing/test_cases.py tests/ops/test_fuzz.py \
+	tests/test_packaging.py tests/parallel tests/testing/test_cases.py tests/ops/test_fuzz.py \
 	tests/kernels/attention/test_backends.py tests/serving/test_continuous_batching.py \
 	$(addprefix tests/torch_backend/, \
 		distributed test_compile.py test_mutations.py test_opcheck.py test_opinfo.py \
-		test_processes.py ordering/test_many_programs.py)
+		test_processes.py ordering/test_many_programs.py test_sleep.py test_raw_copies.py \
+		test_profiler.py test_pytorch_profilers.py)
 
 .PHONY: run test test-slow test-lowest test-next test-transfer test-vllm vllm vllm-env lint docs bench clean
 
