@@ -58,6 +58,18 @@ class AddressSpace:
                 yield {x.data_ptr(): x for x in pinning.storages(search=search)}
 
 
+class AllDevices:
+    """The live tensors of every device of the process, with the current one's searched first."""
+
+    def __init__(self) -> None:
+        here = backend.current()
+        self.order = sorted({here, *backend.active.devices}, key=lambda index: index != here)
+        self._spaces = [AddressSpace(device=index, pinned=False) for index in self.order]
+
+    def find(self, address: int) -> Place | None:
+        return next(filter(None, (space.find(address) for space in self._spaces)), None)
+
+
 class _Index:
     """What searches have found, for as long as it is alive."""
 

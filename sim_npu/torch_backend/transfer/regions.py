@@ -12,7 +12,7 @@ from sim_npu.device.sanitizer.sleeping import Slept
 from sim_npu.errors import Finding
 from sim_npu.tensor import Buffer
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.tensors.addresses import AddressSpace, Place
+from sim_npu.torch_backend.tensors.addresses import AllDevices, Place
 from sim_npu.torch_backend.transfer import checks
 from sim_npu.verdict.callers import caller
 
@@ -47,15 +47,12 @@ class Run(NamedTuple):
         return f"{self.nbytes} bytes at {self.start:#x}"
 
 
-class DeviceMemory:
-    """That of all the process's devices, as it is now."""
-
-    def __init__(self) -> None:
-        self._spaces = [AddressSpace(device=x, pinned=False) for x in [*backend.active.devices]]
+class DeviceMemory(AllDevices):
+    """For a thread that is running no task, and so lacks the scheduler's lock."""
 
     def find(self, address: int) -> Place | None:
         with backend.first().default_stream.scheduler.lock:
-            return next(filter(None, (space.find(address) for space in self._spaces)), None)
+            return super().find(address)
 
 
 def outruns(who: str, start: int, nbytes: int, place: Place | None) -> Iterator[Finding]:

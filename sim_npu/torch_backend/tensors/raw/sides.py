@@ -17,7 +17,7 @@ from sim_npu.tensor.shadow import Mark
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.refusals import BAD_ADDRESS, HOST_RELEASED, WRONG_DIRECTION
 from sim_npu.torch_backend.tensors import transfers
-from sim_npu.torch_backend.tensors.addresses import AddressSpace
+from sim_npu.torch_backend.tensors.addresses import AllDevices
 from sim_npu.torch_backend.tensors.raw import access
 from sim_npu.torch_backend.tensors.raw.holders import Holder, Holders
 from sim_npu.torch_backend.tensors.raw.marks import NO_RUNS, HostMarks, Runs
@@ -60,15 +60,13 @@ class Side(NamedTuple):
 class _Devices:
     def __init__(self, *, vacancies: bool = True) -> None:
         """With `vacancies`, the segments of dead tensors count too."""
-        here = backend.current()
-        order = sorted({here, *backend.active.devices}, key=lambda index: index != here)
-        self._spaces = [AddressSpace(device=index, pinned=False) for index in order]
-        self._vacant_in = [backend.device(index).memory for index in order if vacancies]
+        self._live = AllDevices()
+        self._vacant_in = [backend.device(index).memory for index in self._live.order if vacancies]
 
     def find(self, address: int) -> BorrowedBuffer | None:
         if vacancy := next(filter(None, (x.vacancy_at(address) for x in self._vacant_in)), None):
             return vacancy
-        place = next(filter(None, (each.find(address) for each in self._spaces)), None)
+        place = self._live.find(address)
         return place.owner if place and isinstance(place.owner, BorrowedBuffer) else None
 
 
