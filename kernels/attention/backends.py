@@ -1,13 +1,15 @@
 """Which implementation of paged attention runs."""
 
 import contextvars
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ..core.bits import Bits, from_bits
-from ..core.threads import default_device
+from ..core.platforms import on_card
 from . import looped, parallel
 from .paged import Paged
 
@@ -38,17 +40,12 @@ class using:
         _setting.reset(self._token)
 
 
-def platform() -> str:
-    device = default_device()
-    return getattr(device, "platform", device) or jax.default_backend()
-
-
 def choose(backend: str | None, operands: list[Any], plain: bool) -> str:
     """The back end for `operands` (q, q_rope, kv, kv_rope). `plain` means ND, with no extras."""
     default, ran = _setting.get() or ("auto", set())
     chosen = check(backend or default)
     if chosen == "auto":
-        chosen = "loop" if platform() == "cpu" else "xla"
+        chosen = "xla" if on_card() else "loop"
     if chosen.startswith("pallas") and not (plain and _fits_pallas(*operands)):
         chosen = "xla"
     ran.add(chosen)
@@ -64,11 +61,13 @@ def _fits_pallas(q: Any, q_rope: Any, kv: Any, kv_rope: Any) -> bool:
     return mosaic.takes(dtypes, kv.shape[-1], kv_rope.shape[-1], kv.shape[1])
 
 
-def attend(p: Paged, backend: str, platform: str) -> tuple[Bits, jax.Array]:
+def attend(p: Paged, backend: str) -> tuple[Bits, jax.Array]:
     if backend == "loop":
         return looped.attend(p)
     if backend == "xla":
-        return parallel.attend(p, platform)
+        return lax.platform_dependent(
+            p, cpu=partial(parallel.attend, in_flight=4), default=parallel.attend
+        )
     from . import interpreted, mosaic
 
     kernel = mosaic.attend if backend == "pallas" else interpreted.attend

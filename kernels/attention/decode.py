@@ -99,14 +99,14 @@ def mla_decode(
     simple = bias is None and all(x is None for x in extras)
     plain = simple and layout == "nd" and values is None and value_width is None
     backend = backends.choose(backend, [q, q_rope, kv, kv_rope], plain and not np.ndim(scale))
-    queries, platform = Queries(q, q_rope, scale, bias), backends.platform()
+    queries = Queries(q, q_rope, scale, bias)
     given = Paged(queries, pools, block_table, lengths, *extras, layout, value_width)
     program = _decode_one if q.shape[:1] == (1,) else _decode_many
     make_room(program, kv.shape)
 
     def kernel(seen: Indices, **changes: Any) -> Any:
         own = given if seen is lengths else replace(given, lengths=seen, **changes)
-        return program(own, backend, platform)
+        return program(own, backend)
 
     def span(edge: tuple[int, int]) -> Any:
         first = np.full(q.shape[:-2], edge[0], np.int32)
@@ -131,7 +131,7 @@ def _merged(parts: list[Any], like: Operand) -> tuple[Any, jax.Array]:
     return out if isinstance(like, Bits) else from_bits(out), lse
 
 
-def _decode(given: Paged, backend: str, platform: str) -> tuple[Any, jax.Array]:
+def _decode(given: Paged, backend: str) -> tuple[Any, jax.Array]:
     check_decode(given)
     q, q_rope, scale, bias = given.queries
     batch, tokens = q.shape[0], math.prod(q.shape[1:-2])
@@ -153,7 +153,7 @@ def _decode(given: Paged, backend: str, platform: str) -> tuple[Any, jax.Array]:
     )
 
     def forward(problem: Paged) -> tuple[Any, jax.Array]:
-        out, lse = backends.attend(problem, backend, platform)
+        out, lse = backends.attend(problem, backend)
         return out if isinstance(problem.like, Bits) else from_bits(out), lse
 
     out, lse = gradients.with_gradient(forward, gradients.of_paged)(problem)
@@ -161,6 +161,5 @@ def _decode(given: Paged, backend: str, platform: str) -> tuple[Any, jax.Array]:
 
 
 _decode_many, _decode_one = (
-    jit(_decode, xla, static_argnames=("backend", "platform"))
-    for xla in (WIDE_VECTORS, WIDE_VECTORS | IN_TURN)
+    jit(_decode, xla, static_argnames="backend") for xla in (WIDE_VECTORS, WIDE_VECTORS | IN_TURN)
 )

@@ -17,19 +17,19 @@ from .paged import Paged, Tiles
 from .pages import as_rows, take_pages
 
 _TILE = 512
-# Tiles in flight, and so the bound on temporary memory: about 1.2 MiB each at 128 heads. A GPU
-# needs hundreds to be busy, while on a CPU more than a few only add padding to a small launch.
-_IN_FLIGHT = {"cpu": 4}
-_IN_FLIGHT_ELSEWHERE = 256
 
 
-def attend(p: Paged, platform: str) -> tuple[Bits, jax.Array]:
-    """Returns the output [B, G * H, value width] and the log-sum-exp [B, G * H]."""
+def attend(p: Paged, in_flight: int = 256) -> tuple[Bits, jax.Array]:
+    """Returns the output [B, G * H, value width] and the log-sum-exp [B, G * H].
+
+    The tiles `in_flight` bound temporary memory: about 1.2 MiB each at 128 heads. A GPU needs
+    hundreds to be busy, while on a CPU more than a few only add padding to a small launch.
+    """
     batch, rows = p.queries.scale.shape
     unit = math.lcm(p.page, 1 if p.quant is None else p.quant.tile)
     size = unit * -(-min(_TILE, p.table.shape[1] * p.page) // unit)
     tiles, most = Tiles(p, size), batch * -(-p.table.shape[1] * p.page // size)
-    in_flight = min(_IN_FLIGHT.get(platform, _IN_FLIGHT_ELSEWHERE), most)
+    in_flight = min(in_flight, most)
 
     def step(index: jax.Array, state: OnlineSoftmax) -> OnlineSoftmax:
         owner, keys, used, ids = jax.vmap(tiles.__getitem__)(

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jaxlib.version import __version_info__ as _jaxlib
 
+from .platforms import on_card
 from .threads import is_eager
 
 QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if _jaxlib <= (0, 10, 2) else {}
@@ -61,7 +62,7 @@ class jit:
         self._tuned.clear_cache()
 
     def chosen(self) -> Any:
-        return self._tuned if is_eager() and jax.default_backend() == "cpu" else self._plain
+        return self._tuned if is_eager() and not on_card() else self._plain
 
 
 def make_room(jitted: Any, shape: tuple[int, ...]) -> None:

@@ -47,4 +47,4 @@ def _window(shape: tuple[int, ...], width: int) -> list[int] | None:
 @partial(jit, static_argnames="width")
 def take_rows(pool: jax.Array, at: jax.Array, width: int) -> jax.Array:
     """Returns the rows `at` of `pool`, viewed as rows of `width` elements."""
-    return pool.reshape(-1, width)[at]
+    return jnp.take(pool.reshape(-1, width), at, axis=0, mode="clip")

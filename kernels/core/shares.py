@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from .bits import aligned_empty
+from .platforms import on_card
 from .programs import jit
 from .threads import in_threads, is_eager, thread_count
 
@@ -24,7 +25,7 @@ _READ_COST, _START_COST, _LEAST_WORK = 16, 128, 2**18
 
 def _longest(lengths: Any) -> np.ndarray:
     """Each sequence's keys, or none at all if the work cannot go to other threads."""
-    if not is_eager() or jax.default_backend() != "cpu" or not np.ndim(lengths):
+    if not is_eager() or on_card() or not np.ndim(lengths):
         return np.zeros(0, np.int64)
     keys = np.asarray(lengths, np.int64)
     return keys.max(axis=tuple(range(1, keys.ndim)), initial=0)

@@ -13,6 +13,8 @@ from typing import Any
 import jax
 from jax.extend.core import get_opaque_trace_state
 
+from .platforms import default_device
+
 _NAME = "sim-npu-kernel"
 _MOST_THREADS = 8  # Each holds an output for a whole batch, or a copy of one head's keys.
 
@@ -34,10 +36,6 @@ def dispatch_inline() -> None:
     """
     name = "jax_cpu_enable_async_dispatch"
     jax.config.update(name, os.environ.get(name.upper(), "").lower() in ("1", "true"))
-
-
-def default_device() -> Any:
-    return jax.config.jax_default_device  # type: ignore[attr-defined]
 
 
 def cores() -> int:

@@ -13,6 +13,8 @@ from sim_npu.gate.axes import dim
 from sim_npu.gate.signature import Signature
 from sim_npu.kernels import Bits
 from sim_npu.tensor import Buffer, Tensor, TensorDesc, VariantPack, host_values
+from sim_npu.tensor.buffer import Data
+from sim_npu.tensor.card import CardBuffer
 from sim_npu.tensor.footprint import Footprint
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -97,9 +99,18 @@ class Call:
         """Device contents as a read-only view, under the slot's or another shape and dtype."""
         return self.buffer(slot).peek(*self._view(slot, shape, dtype))
 
+    def data(self, slot: str, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Data:
+        """As `array`, but contents that are on a card stay there, as a JAX array."""
+        return self.buffer(slot).data(*self._view(slot, shape, dtype))
+
     def bits(self, slot: str, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Bits:
         """Device contents as a kernel argument."""
         return self.buffer(slot).bits(*self._view(slot, shape, dtype))
+
+    @property
+    def on_card(self) -> bool:
+        """Whether the operands are on an accelerator, so that the results should stay there."""
+        return any(type(each.buffer) is CardBuffer for each in self.tensors.values())
 
     def buffer(self, slot: str) -> Buffer:
         buffer = self.tensors[slot].buffer

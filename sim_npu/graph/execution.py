@@ -16,6 +16,7 @@ from sim_npu.runtime import Launch, Launcher, Plan, hazards
 from sim_npu.runtime.plan import FirstRoute
 from sim_npu.tensor import Buffer, DType, Format, Tensor, TensorDesc, VariantPack
 from sim_npu.tensor.buffer import aligned_copy
+from sim_npu.tensor.card import new_buffer
 
 INFER_FUNCTION = Refusal(
     "graph.infer-function",
@@ -258,7 +259,7 @@ class Instance(Operator):
                 held = buffers.get(name)
                 if name not in call.tensors and (held is None or held.nbytes < desc.nbytes):
                     origin = f"{self.name}'s internal tensor {name!r}"
-                    buffers[name] = Buffer(desc.nbytes, self._device.jax_device, origin=origin)
+                    buffers[name] = new_buffer(desc.nbytes, self._device.jax_device, origin=origin)
                 outputs.append(Tensor(desc, buffers[name]))
             launch = Launch(setup.on(VariantPack(inputs, outputs)))
             self._device.default_stream.scheduler.run_inside(launch)
@@ -270,7 +271,7 @@ class Instance(Operator):
     def _chunk(self, view: View, whole: Buffer | None) -> Buffer | None:
         if whole is None or not view.index or view.tensor not in self.graph.internals:
             return whole
-        part = Buffer(whole.nbytes // view.count, whole.jax_device)
+        part = new_buffer(whole.nbytes // view.count, whole.jax_device)
         data = whole.peek(np.dtype(np.uint8), (view.count, part.nbytes))
         part.write(aligned_copy(data[view.index]))
         return part

@@ -16,7 +16,7 @@ from sim_npu.device.tasks.task import FOLLOWED, OVERWRITE, READ, WRITE, Demand, 
 from sim_npu.errors import Finding, Hazard
 from sim_npu.kernels import Bits
 from sim_npu.kernels.attention import backends
-from sim_npu.kernels.core.threads import default_device
+from sim_npu.kernels.core.platforms import default_device
 from sim_npu.ops.define.poison import passed_on
 from sim_npu.ops.define.protocol import Rows, Taint, Write, Writes
 from sim_npu.runtime import hazards, programs

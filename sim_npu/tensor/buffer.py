@@ -13,7 +13,7 @@ from sim_npu.errors import Check
 from sim_npu.kernels import Bits
 from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.programs import make_room
-from sim_npu.kernels.core.rows import put_rows, take_rows
+from sim_npu.kernels.core.rows import put_rows
 from sim_npu.tensor.extent import adjacent
 from sim_npu.tensor.footprint import Footprint
 from sim_npu.tensor.shadow import Mark, Shadow
@@ -23,6 +23,9 @@ USE_AFTER_FREE = Check(
 )
 POISON = 0xFF
 """The byte that fills fresh memory: NaN in every float type, -1 in every signed integer."""
+
+Data = Any
+"""A NumPy array, or a JAX array if the values are on a card."""
 
 _SMALLEST_POOL = 256 << 10  # Copying less than this costs no more than dispatching a program.
 _MOST_ON_HOST = 4 << 20
@@ -154,7 +157,15 @@ class Buffer:
         self._bits = ((dtype, shape), bits) if held is self._device else None
         return bits
 
-    def write(self, data: np.ndarray | Bits) -> None:
+    def data(self, dtype: np.dtype, shape: tuple[int, ...]) -> Data:
+        """The contents where they lie: as `peek` gives them, unless they are on a card."""
+        return self.peek(dtype, shape)
+
+    def data_rows(self, at: np.ndarray, width: int, dtype: np.dtype) -> Data:
+        """The same for `read_rows`."""
+        return self.read_rows(at, width, dtype)
+
+    def write(self, data: Data | Bits) -> None:
         """Overwrites the leading bytes. The buffer takes `data` over: do not change it later."""
         array = data.array if isinstance(data, Bits) else data
         written = math.prod(array.shape) * array.dtype.itemsize
@@ -169,7 +180,9 @@ class Buffer:
             part = np.ascontiguousarray(data).reshape(-1).view(np.uint8)[: self.nbytes]
             whole[: part.size] = part
             data = whole
-        bits = np.ascontiguousarray(data).view(bits_dtype(data.dtype))
+        self._take(np.ascontiguousarray(data).view(bits_dtype(data.dtype)))
+
+    def _take(self, bits: np.ndarray) -> None:
         if self.nbytes > _MOST_ON_HOST:
             self._array = jax.device_put(bits, self.jax_device)
         else:
@@ -179,7 +192,7 @@ class Buffer:
     def write_rows(
         self,
         at: np.ndarray,
-        rows: np.ndarray,
+        rows: Data,
         marks: int | np.ndarray = 0,
         *,
         pool: bool = False,
@@ -205,22 +218,18 @@ class Buffer:
         else:
             whole = aligned_copy(self.peek(np.dtype(np.uint8), (self.nbytes,)))
             whole[: self.nbytes - spare].view(data.dtype).reshape(count, width)[at] = data
-            self._array = jax.device_put(whole, self.jax_device)
+            self._take(whole)
         self.shadow.write(width * data.itemsize, at, marks)
 
     def read_rows(self, at: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
         """A copy of the rows `at` these indices, with the buffer viewed as `width` columns."""
-        count, spare = divmod(self.nbytes, width * dtype.itemsize)
-        if self._array is None:
+        if self._device is None and self._host is None:
             return self.peek(dtype, (len(at), width))
-        if spare or dtype.itemsize > 4 or next(iter(self._array.devices())).platform == "cpu":
-            rows = aligned_empty((len(at), width), dtype)  # Which a kernel takes without a copy.
-            return np.take(self.peek(dtype, (count, width)), at, 0, rows, "clip")
-        padded = np.pad(at, (0, bucket(len(at), 16) - len(at))).astype(np.int32)
-        rows = take_rows(self._held(bits_dtype(dtype)), padded, width)
-        return np.asarray(rows)[: len(at)].view(dtype)
+        count = self.nbytes // (width * dtype.itemsize)
+        rows = aligned_empty((len(at), width), dtype)  # Which a kernel takes without a copy.
+        return np.take(self.peek(dtype, (count, width)), at, 0, rows, "clip")
 
-    def _held(self, bits: np.dtype, shape: tuple[int, ...] = ()) -> jax.Array:
+    def _held(self, bits: np.dtype, shape: tuple[int, ...]) -> jax.Array:
         """The whole buffer as this unsigned type, in whatever shape spares a copy."""
         if self._array is not None and self._array.dtype == bits:
             return self._array

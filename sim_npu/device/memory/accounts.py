@@ -24,6 +24,7 @@ from sim_npu.errors import Check, LaunchError
 from sim_npu.tensor import Buffer, align_up
 from sim_npu.tensor.borrowed import BorrowedBuffer, PooledBuffer
 from sim_npu.tensor.buffer import POISON
+from sim_npu.tensor.card import new_buffer
 from sim_npu.verdict.callers import caller
 
 DOUBLE_FREE = Check("memory.double-free", "error", "A buffer is freed twice.", "Free it once.")
@@ -93,7 +94,7 @@ class Memory:
 
     def allocate(self, nbytes: int, *, fill: int = POISON) -> Buffer:
         origin = caller() if fill == POISON else ""
-        return self.adopt(Buffer(nbytes, self._jax_device(), fill=fill, origin=origin))
+        return self.adopt(new_buffer(nbytes, self._jax_device(), fill=fill, origin=origin))
 
     def adopt(self, buffer: _B) -> _B:
         """Reserves for `buffer` what ACL would: its size rounded up to 32 bytes, and 32 more."""

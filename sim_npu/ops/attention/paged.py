@@ -13,9 +13,9 @@ import numpy as np
 
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits, mla_decode
-from sim_npu.kernels.attention import backends
 from sim_npu.kernels.attention.grouped import grouped_decode
 from sim_npu.kernels.core.bits import aligned_empty
+from sim_npu.kernels.core.platforms import on_card
 from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.shares import in_shares
 from sim_npu.ops.cache.tables import ranks_within
@@ -129,7 +129,7 @@ def _is_shared(pool: Bits) -> bool:
     """Most programs have one size of pool, so the first is compiled for as it is."""
     size = pool.shape[0]
     first = _first_sizes.setdefault((pool.shape[1:], pool.dtype), size)
-    return first != size < _SMALL_POOL and backends.platform() == "cpu"
+    return first != size < _SMALL_POOL and not on_card()
 
 
 def _compacted(table: np.ndarray, kv: Bits, kv_rope: Bits | None) -> tuple[np.ndarray, Bits, Any]:

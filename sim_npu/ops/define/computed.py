@@ -19,6 +19,7 @@ from sim_npu.ops.define.groups import Groups
 from sim_npu.ops.define.protocol import Arrays, Taint, Write
 from sim_npu.ops.define.rows import as_operand, in_tiles, leading, row_taint, written
 from sim_npu.ops.define.values import read
+from sim_npu.tensor.buffer import Data
 
 Shape = tuple[int, ...]
 _INT32 = np.dtype(np.int32)
@@ -41,7 +42,7 @@ class _Program(NamedTuple):
     shared: list[_Input]
     rows: list[_Input]
     grid: Shape
-    outputs: Sequence[tuple[int, str, Callable[[np.ndarray], np.ndarray]]]
+    outputs: Sequence[tuple[int, str, Callable[[Data], Data]]]
     """Those that are written: each one's position and name, and what gives it its dtype."""
 
 
@@ -94,7 +95,7 @@ class Whole(Declared):
         inputs = tuple((*held[n], t.raw) if n in held else None for n, t in self.inputs.items())
         dtypes = tuple(call[name].dtype.numpy for name in self.outputs)
         outputs = [
-            (at, name, operator.methodcaller("view" if _narrows(dtype) else "astype", dtype))
+            (at, name, _typing(dtype))
             for at, (name, dtype) in enumerate(zip(self.outputs, dtypes, strict=True))
             if name not in self.unwritten(call)
         ]
@@ -112,12 +113,13 @@ class Whole(Declared):
         ]
         whole = True
         if not program.rows:
-            results = [*map(np.asarray, program.run(shared, ()))]
+            results = program.run(shared, ())
+            results = results if call.on_card else [*map(np.asarray, results)]
         else:
             rows = [
                 self._cut(call, n, program.grid)
                 if bits is None
-                else tensors[n].buffer.peek(bits, shape)
+                else tensors[n].buffer.data(bits, shape)
                 for n, shape, _, bits in program.rows
             ]
             if not (count := min(map(len, rows))):
@@ -133,11 +135,12 @@ class Whole(Declared):
             name: write(data, self._taint(call, name, program)) for name, data in writes.items()
         }
 
-    def _cut(self, call: Call, name: str, grid: Shape) -> np.ndarray:
+    def _cut(self, call: Call, name: str, grid: Shape) -> Data:
         """The rows of an input that cannot be read where it lies."""
         if isinstance(groups := self.inputs[name].values, Groups):
             return as_operand(groups.owners(call, name)).array
-        return as_operand(_as_rows(read(call, name), grid)).array
+        values = read(call, name) if self.inputs[name].host else call.data(name)
+        return as_operand(_as_rows(values, grid)).array
 
     def _taint(self, call: Call, output: str, program: _Program) -> Taint | None:
         grid, named = program.grid, self.outputs[output].made_from
@@ -166,7 +169,7 @@ class Rowwise(Whole):
     def _apply(self, call: Call, sizes: Sizes, arrays: Sequence[Any]) -> list[Any]:
         grid = pattern(self.rows).shape(sizes)
         arrays = [
-            _as_rows(array, grid, jnp) if name in self._by_row and array is not None else array
+            _as_rows(array, grid) if name in self._by_row and array is not None else array
             for name, array in zip(self.inputs, arrays, strict=True)
         ]
         return super()._apply(call, sizes, arrays)
@@ -183,13 +186,19 @@ class Rowwise(Whole):
         return grid, rows
 
 
-def _as_rows(array: Any, grid: Shape, xp: Any = np) -> Any:
-    rest = array.shape[len(grid) :]
+def _as_rows(array: Any, grid: Shape) -> Any:
+    rest, xp = array.shape[len(grid) :], np if isinstance(array, np.ndarray) else jnp
     return xp.broadcast_to(array, grid + rest).reshape(-1, *rest)
 
 
 def _narrows(dtype: np.dtype) -> bool:
     return dtype.itemsize <= 4 and dtype.kind != "b"
+
+
+def _typing(dtype: np.dtype) -> Callable[[Data], Data]:
+    if dtype.itemsize > 4:  # JAX has no such type.
+        return functools.partial(np.asarray, dtype=dtype)
+    return operator.methodcaller("view" if _narrows(dtype) else "astype", dtype)
 
 
 def _listed(results: Any) -> list[Any]:

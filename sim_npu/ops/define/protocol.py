@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
+import jax
 import numpy as np
 
 from sim_npu.device import Device
@@ -19,6 +20,7 @@ from sim_npu.kernels import Bits
 from sim_npu.ops.define.params import json_key
 from sim_npu.ops.define.torch_call import TorchCall
 from sim_npu.tensor import DType, TensorDesc
+from sim_npu.tensor.buffer import Data
 
 PARAM_TYPE = Refusal(
     "param.type",
@@ -52,13 +54,13 @@ class Rows(NamedTuple):
     """A partial write: the output is viewed as rows like those of `data`, and rows `at` change."""
 
     at: np.ndarray
-    data: np.ndarray
+    data: Data
     taint: Taint | None = None
     cache_mark: int | None = None
     """For a write to a paged cache: the layout that the sanitizer remembers."""
 
 
-Write = np.ndarray | Bits | Rows
+Write = np.ndarray | jax.Array | Bits | Rows
 Writes = Mapping[str, Write]
 
 

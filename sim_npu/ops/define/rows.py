@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sim_npu.gate import Call
@@ -13,7 +15,7 @@ from sim_npu.kernels.core.bits import Operand, aligned_empty
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Rows, Taint, Write
 from sim_npu.ops.define.repeats import equal_runs, repeated
-from sim_npu.tensor.buffer import aligned_copy, bucket
+from sim_npu.tensor.buffer import Data, aligned_copy, bucket
 
 _FEWEST_ROWS, _MOST_ROWS = 16, 1024
 _ALIKE_VALUES = 4096
@@ -23,16 +25,17 @@ _WIDE, _MOST_VALUES = 1 << 15, 1 << 22
 
 def map_rows(
     kernel: Callable[..., Sequence[Operand]],
-    rows: Sequence[np.ndarray | None],
+    rows: Sequence[Data | None],
     *shared: Any,
     fewest: int | None = None,
-) -> list[np.ndarray]:
-    """`kernel(*rows, *shared)` as new NumPy arrays, for a jitted kernel that returns a tuple.
+) -> list[Data]:
+    """`kernel(*rows, *shared)` as new arrays, for a jitted kernel that returns a tuple.
 
     Axis 0 of `rows` and of every result counts the same rows. The kernel gets them as `Bits`
     (`None` stays `None`), padded with zeros to 16, 64, 256 or 1024 rows; more go in several
     steps, as do very wide rows. Where padding is dear, because rows are wide or `fewest` says so,
     the series starts lower, as at 4. A run of equal rows is computed once.
+    If any of `rows` is on a card, they go in one step and the results stay there.
     """
     operands = [None if array is None else as_operand(array) for array in rows]
     dtypes: list[Any] = []
@@ -45,7 +48,7 @@ def map_rows(
 
     results = in_tiles(on_bits, [x and x.array for x in operands], fewest)
     return [
-        (x if x.flags.writeable else aligned_copy(x)).view(dtype)
+        (aligned_copy(x) if type(x) is np.ndarray and not x.flags.writeable else x).view(dtype)
         for x, dtype in zip(results, dtypes, strict=True)
     ]
 
@@ -56,13 +59,17 @@ def in_tiles(
     fewest: int | None = None,
     *,
     loops: bool = False,
-) -> list[np.ndarray]:
+) -> list[Data]:
     """What `map_rows` does, on plain arrays. Its results may be read-only.
 
     A kernel that `loops` over its rows sums each in one order, whatever the tile.
     """
     shapes = tuple([array.shape for array in rows if array is not None])
     (alike, steps), count = _steps(shapes, fewest, loops), shapes[0][0]
+    for array in rows:
+        if array is not None and type(array) is not np.ndarray:
+            size = bucket(count, steps[0][2], step=2)
+            return resized(list(kernel(resized(rows, size))), count)
     if count > alike and (runs := equal_runs([x for x in rows if x is not None])):
         firsts = [x if x is None else x[runs[0]] for x in rows]
         return [repeated(part, runs[1]) for part in in_tiles(kernel, firsts, alike)]
@@ -79,6 +86,21 @@ def in_tiles(
         for result, part in zip(results, parts, strict=True):
             result[start:stop] = part
     return results
+
+
+def resized(arrays: Sequence[Data | None], count: int) -> Any:
+    """Arrays on a card, cut or padded with zeros to `count` rows, by one small program."""
+    if all(x is None or len(x) == count for x in arrays):
+        return arrays
+    return _resized(arrays, count)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _resized(arrays: Sequence[Data | None], count: int) -> Any:
+    def resize(x: jax.Array) -> jax.Array:
+        return jnp.pad(x[:count], [(0, max(count - len(x), 0))] + [(0, 0)] * (x.ndim - 1))
+
+    return jax.tree.map(resize, arrays)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -111,7 +133,7 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return array
 
 
-def as_operand(array: np.ndarray) -> Bits:
+def as_operand(array: Data) -> Bits:
     """64-bit integers become int32, clipped so that an index out of range stays out of range."""
     if array.itemsize == 8:
         array = array.clip(-(2**31), 2**31 - 1).astype(np.int32)
@@ -143,7 +165,7 @@ def row_taint(call: Call, grid: tuple[int, ...], **slots: tuple[int, ...]) -> Ta
     return found
 
 
-def written(data: np.ndarray, poison: Taint | None) -> Write:
+def written(data: Data, poison: Taint | None) -> Write:
     """A whole output, cut into as many rows as `poison` has."""
     if poison is None:
         return data
@@ -151,7 +173,7 @@ def written(data: np.ndarray, poison: Taint | None) -> Write:
     return Rows(np.arange(count), data.reshape(count, -1), poison)
 
 
-def leading(data: np.ndarray, poison: Taint | None = None) -> Rows:
+def leading(data: Data, poison: Taint | None = None) -> Rows:
     """An output's first rows; the rest stay unwritten. `poison` may have more rows than `data`."""
     poison = poison and Taint(poison.rows[: len(data)], poison.origin)
     return Rows(np.arange(len(data)), data.reshape(len(data), math.prod(data.shape[1:])), poison)

@@ -12,8 +12,8 @@ import numpy as np
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.kernels import experts as kernels
-from sim_npu.kernels.attention import backends
 from sim_npu.kernels.core.bits import Operand, aligned_empty
+from sim_npu.kernels.core.platforms import on_card
 from sim_npu.kernels.core.threads import in_threads
 from sim_npu.kernels.int4 import PER_WORD
 from sim_npu.kernels.matmul import linear
@@ -39,10 +39,7 @@ def is_transposed(weight: Any) -> bool:
 
 def matrices(call: Call, slot: str, *shape: int) -> Weights:
     """Those of a slot, stacked along its first axis. A single one serves every expert."""
-    if backends.platform() == "cpu":
-        stack = as_operand(call.array(slot).reshape(shape))
-    else:
-        stack = call.bits(slot, shape)
+    stack = call.bits(slot, shape) if on_card() else as_operand(call.array(slot).reshape(shape))
     return lambda expert: Bits(stack.array[min(expert, shape[0] - 1)], stack.dtype)
 
 

@@ -11,8 +11,9 @@ from sim_npu.files.case_table import MalformedRow, Row, refuse
 from sim_npu.files.dump import Dump, open_dump
 from sim_npu.ops.define.protocol import Arrays
 from sim_npu.runtime import Operation
-from sim_npu.tensor import MAX_RANK, Buffer, DType, Format, Tensor, TensorDesc, VariantPack
+from sim_npu.tensor import MAX_RANK, DType, Format, Tensor, TensorDesc, VariantPack
 from sim_npu.tensor.buffer import aligned_copy, reinterpret
+from sim_npu.tensor.card import new_buffer
 
 CASE_RANK = Refusal(
     "case.rank",
@@ -168,7 +169,7 @@ class CaseTensors:
     def _address(self, desc: TensorDesc, host: np.ndarray | None = None) -> Tensor:
         if desc.is_empty:
             return Tensor(desc)
-        return Tensor(desc, Buffer(desc.nbytes, self._op.device.jax_device, fill=0), host)
+        return Tensor(desc, new_buffer(desc.nbytes, self._op.device.jax_device, fill=0), host)
 
     def check_data_columns(self) -> None:
         """Raises what `fill` would for a malformed cell, without generating anything."""
@@ -187,6 +188,6 @@ class CaseTensors:
             arrays[slot] = reinterpret(data, _storage(tensor.desc), tensor.shape)
             stored = self._op.params.case_stored(self, slot, arrays[slot])
             if stored.nbytes > tensor.desc.nbytes:
-                tensor.buffer = Buffer(stored.nbytes, self._op.device.jax_device)
+                tensor.buffer = new_buffer(stored.nbytes, self._op.device.jax_device)
             tensor.overwrite(aligned_copy(stored))
         return arrays

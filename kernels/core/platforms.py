@@ -1,0 +1,17 @@
+"""Where programs run: on the host, which shares NumPy's memory, or on an accelerator's card."""
+
+from typing import Any
+
+import jax
+
+_HOST = "cpu"
+
+
+def default_device() -> Any:
+    return jax.config.jax_default_device  # type: ignore[attr-defined]
+
+
+def on_card(device: Any = None) -> bool:
+    """Whether a JAX device or platform is an accelerator. By default it is this thread's."""
+    device = device or default_device() or jax.default_backend()
+    return bool(getattr(device, "platform", device) != _HOST)
