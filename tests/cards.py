@@ -42,3 +42,6 @@ def downloads():
             yield seen
         finally:
             protocol.value = before
+
+
+on_the_host = pytest.mark.skipif(platforms.on_card(), reason="It is about the CPU's routes.")
