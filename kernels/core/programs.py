@@ -1,4 +1,4 @@
-"""How kernels are compiled, and how many of their programs are kept."""
+"""How kernels are compiled, for which platform, and how many of their programs are kept."""
 
 import collections
 import ctypes
@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from jax import lax
 from jaxlib.version import __version_info__ as _jaxlib
 
 from .platforms import on_card
@@ -29,11 +30,40 @@ _MOST_SIZES, _DROPS_PER_SWEEP = 24, 4
 _drops = itertools.count(1)
 _sizes: dict[Any, set[tuple[int, ...]]] = collections.defaultdict(set)
 
+# Whether what is being traced is for a card, or None until it is lowered. JAX's caches key on it.
+_target = jax.make_user_context(None)
+
+
+def for_card() -> bool | None:
+    """Whether the program in hand is for an accelerator. None where only lowering will tell."""
+    return on_card() if is_eager() else _target.value
+
+
+def by_platform(host: Callable[..., Any], card: Callable[..., Any], *args: Any) -> Any:
+    """`host(*args)` for a CPU and `card(*args)` for an accelerator, whose results must be alike.
+
+    In a kernel that was called eagerly, `on_card` has decided, and only that one is traced. Inside
+    a user's `jit` or `jax.export` both are, and the platform that it is lowered for keeps its own.
+    """
+    if (known := for_card()) is not None:
+        return (card if known else host)(*args)
+    return lax.platform_dependent(*args, cpu=_aimed(host, False), default=_aimed(card, True))
+
+
+def _aimed(function: Callable[..., Any], card: bool) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def aimed(*args: Any, **kwargs: Any) -> Any:
+        with _target(card):
+            return function(*args, **kwargs)
+
+    return aimed
+
 
 class jit:
     """`jax.jit`, with options for XLA's CPU back end that yield to the user's `XLA_FLAGS`.
 
     JAX takes options only for a whole program, so inside another `jit` they are left out.
+    Called eagerly, it tells `for_card` the platform, and keeps each platform's traces apart.
     """
 
     def __init__(
@@ -45,7 +75,8 @@ class jit:
         flags = os.environ.get("XLA_FLAGS", "")
         ours = {name: value for name, value in xla.items() if name not in flags}
         self._plain: Any = jax.jit(function, **options)
-        self._tuned: Any = jax.jit(function, compiler_options=ours, **options)
+        self._tuned: Any = jax.jit(_aimed(function, False), compiler_options=ours, **options)
+        self._card: Any = jax.jit(_aimed(function, True), **options)
         functools.update_wrapper(self, function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -53,16 +84,18 @@ class jit:
 
     def __getattr__(self, name: str) -> Any:
         """Such as `lower` and `eval_shape`."""
-        if name in ("_plain", "_tuned"):  # As while it is being copied.
+        if name in ("_plain", "_tuned", "_card"):  # As while it is being copied.
             raise AttributeError(name)
         return getattr(self.chosen(), name)
 
     def clear_cache(self) -> None:
-        self._plain.clear_cache()
-        self._tuned.clear_cache()
+        for each in (self._plain, self._tuned, self._card):
+            each.clear_cache()
 
     def chosen(self) -> Any:
-        return self._tuned if is_eager() and not on_card() else self._plain
+        if not is_eager():
+            return self._plain
+        return self._card if on_card() else self._tuned
 
 
 def make_room(jitted: Any, shape: tuple[int, ...]) -> None:

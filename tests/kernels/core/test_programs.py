@@ -1,19 +1,46 @@
 import itertools
+import re
 import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from sim_npu.kernels.core import programs
-from sim_npu.kernels.core.programs import jit
+from sim_npu.kernels.core.programs import by_platform, jit
+from tests.cards import as_on_a_card, on_the_host
 
 UNKNOWN = {"xla_cpu_no_such_option": True}
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="The options are a CPU's.")
 
 
-@on_cpu
+def routed(traced):
+    def route(name, function):
+        return lambda x: traced.append(name) or function(x)
+
+    inner = jax.jit(lambda x: by_platform(route("host", jnp.sin), route("card", jnp.cos), x))
+    return jit(lambda x: inner(x))
+
+
+@on_the_host
+def test_an_eager_call_traces_only_its_platforms_route_and_never_reuses_the_others():
+    kernel = routed(traced := [])
+    assert (kernel(0.0), traced) == (0, ["host"])
+    with as_on_a_card():
+        assert kernel(0.0) == 1
+    assert (kernel(0.0), traced) == (0, ["host", "card"])
+
+
+@pytest.mark.parametrize(("platform", "kept"), [("cpu", "sine"), ("cuda", "cosine")])
+def test_inside_a_users_jit_the_platform_that_is_lowered_for_decides(platform, kept):
+    kernel = routed([])
+    kernel(0.0)
+    exported = jax.export.export(jax.jit(kernel), platforms=[platform])(0.0)
+    assert re.findall(r"stablehlo\.(\w*sine)", exported.mlir_module()) == [kept]
+
+
+@on_the_host
 def test_options_reach_xla_only_for_a_whole_program():
     square = jit(lambda x: x * x, UNKNOWN)
     with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_option"):
