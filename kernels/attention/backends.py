@@ -1,19 +1,25 @@
 """Which implementation of paged attention runs."""
 
 import contextvars
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
-from ..core.bits import Bits, from_bits
-from ..core.platforms import on_card
+from ..core.bits import Bits, as_bits, from_bits
+from ..core.platforms import is_hopper, on_card
+from ..core.threads import is_eager
 from . import looped, parallel
 from .paged import Paged
 
 BACKENDS = ("auto", "loop", "xla", "pallas", "pallas-interpret")
+_PALLAS_BY_DEFAULT = jax.__version_info__ >= (0, 11)
+"""Under earlier versions the kernel compiles, but has never been checked on a GPU."""
 
 _setting: contextvars.ContextVar[tuple[str, set[str]] | None] = contextvars.ContextVar(
     "backend", default=None
@@ -24,6 +30,14 @@ def check(backend: str) -> str:
     if backend not in BACKENDS:
         raise ValueError(f"Unknown backend {backend!r}. Use one of: {', '.join(BACKENDS)}.")
     return backend
+
+
+def require_hopper(device: Any = None) -> None:
+    if not is_hopper(device):
+        raise ValueError(
+            "The pallas backend needs a GPU of the Hopper family, such as an H100. Use "
+            '"xla" on another accelerator, and "pallas-interpret" on a CPU.'
+        )
 
 
 class using:
@@ -41,44 +55,56 @@ class using:
 
 
 def choose(backend: str | None, operands: list[Any], plain: bool) -> str:
-    """The back end for `operands` (q, q_rope, kv, kv_rope). `plain` means ND, with no extras."""
+    """The back end for `operands` (q, q_rope, kv, kv_rope). `plain` means ND, with no extras.
+
+    It stays "auto" for the Hopper kernel as a default: the operands may yet lie elsewhere.
+    """
     default, ran = _setting.get() or ("auto", set())
     chosen = check(backend or default)
-    if chosen == "auto":
-        chosen = "xla" if on_card() else "loop"
-    if chosen.startswith("pallas") and not (plain and _fits_pallas(*operands)):
+    if chosen == "auto" and not on_card():
+        chosen = "loop"
+    elif chosen == "auto" and not (_PALLAS_BY_DEFAULT and is_hopper()):
         chosen = "xla"
-    ran.add(chosen)
+    elif chosen == "pallas" and is_eager():
+        require_hopper()
+    if chosen not in ("loop", "xla") and not (plain and _fits_pallas(*operands)):
+        chosen = "xla"
+    ran.add("pallas" if chosen == "auto" else chosen)
     return chosen
 
 
 def _fits_pallas(q: Any, q_rope: Any, kv: Any, kv_rope: Any) -> bool:
     from . import mosaic  # Importing Pallas takes a second.
 
-    if q_rope is None or kv_rope is None or len(kv.shape) != 4:
+    if q_rope is None or kv_rope is None or len(kv.shape) != 4 or len(q.shape) < 3:
         return False
     dtypes = {jnp.dtype(x.dtype) for x in (q, q_rope, kv, kv_rope)}
-    return mosaic.takes(dtypes, kv.shape[-1], kv_rope.shape[-1], kv.shape[1])
+    sizes = kv.shape[-1], kv_rope.shape[-1], kv.shape[1], q.shape[0], math.prod(q.shape[1:-2])
+    return mosaic.takes(dtypes, *sizes)
 
 
 def attend(p: Paged, backend: str) -> tuple[Bits, jax.Array]:
     if backend == "loop":
         return looped.attend(p)
     if backend == "xla":
-        return lax.platform_dependent(
-            p, cpu=partial(parallel.attend, in_flight=4), default=parallel.attend
-        )
+        return parallel.attend(p)
     from . import interpreted, mosaic
 
-    kernel = mosaic.attend if backend == "pallas" else interpreted.attend
+    if backend == "auto":
+        on_hopper = partial(_in_pallas, mosaic.attend)
+        return lax.platform_dependent(p, cuda=on_hopper, default=parallel.attend)
+    return _in_pallas(mosaic.attend if backend == "pallas" else interpreted.attend, p)
+
+
+def _in_pallas(kernel: Callable[..., Any], p: Paged) -> tuple[Bits, jax.Array]:
     sound = jax.vmap(p.sound)(jnp.arange(len(p.table)))
-    out, lse = kernel(
+    out, lse = sequential_vmap(kernel)(
         from_bits(p.queries.q),
         from_bits(p.queries.q_rope),
         from_bits(p.pools[0])[:, :, 0],
         from_bits(p.pools[1])[:, :, 0],
         p.table.astype(jnp.int32),
-        p.lengths.clip(0) * sound[:, None],
+        jnp.where(sound[:, None], p.lengths.clip(0), -1),
         p.queries.scale[0, 0],
     )
-    return p.finished(out, lse)
+    return as_bits(out), lse

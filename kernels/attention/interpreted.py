@@ -23,13 +23,18 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from . import mosaic
+from .mosaic.block import WARPGROUPS
+from .mosaic.hardware import interpreter
 
-_THREADS = mosaic.WARPGROUPS + 2
+_THREADS = 2 * WARPGROUPS + 2  # A pair of blocks runs at once.
 
 
 def attend(q: jax.Array, *others: jax.Array) -> tuple[jax.Array, jax.Array]:
     """As `mosaic.attend`. A race in the kernel is an error."""
-    results = tuple(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (q.shape, q.shape[:-1]))
+    results = (
+        jax.ShapeDtypeStruct(q.shape, q.dtype),
+        jax.ShapeDtypeStruct(q.shape[:2], jnp.float32),
+    )
     return jax.lax.platform_dependent(
         q,
         *others,
@@ -92,7 +97,7 @@ _worker = _Worker()
 
 def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # The caller reports a Ctrl-C.
-    kernel = jax.jit(functools.partial(mosaic.attend, interpret=mosaic.interpreter()))
+    kernel = jax.jit(functools.partial(mosaic.attend, interpret=interpreter()))
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             with contextlib.redirect_stdout(io.StringIO()) as said:  # Races are only printed.

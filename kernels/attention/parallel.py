@@ -6,25 +6,30 @@ float32; as on the NPU, probabilities are rounded to half before the second.
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ..core.bits import Bits, Operand, from_bits, widen
+from ..core.programs import by_platform
 from ..core.softmax import LOWEST, OnlineSoftmax
 from .paged import Paged, Tiles
 from .pages import as_rows, take_pages
 
 _TILE = 512
+# Tiles in flight, and so the bound on temporary memory: about 1.2 MiB each at 128 heads. On a CPU
+# more than a few only add padding to a small launch, while a GPU needs hundreds to be busy.
+_IN_FLIGHT = 4, 256
 
 
-def attend(p: Paged, in_flight: int = 256) -> tuple[Bits, jax.Array]:
-    """Returns the output [B, G * H, value width] and the log-sum-exp [B, G * H].
+def attend(p: Paged) -> tuple[Bits, jax.Array]:
+    """Returns the output [B, G * H, value width] and the log-sum-exp [B, G * H]."""
+    return by_platform(*(partial(_attend, in_flight) for in_flight in _IN_FLIGHT), p)
 
-    The tiles `in_flight` bound temporary memory: about 1.2 MiB each at 128 heads. A GPU needs
-    hundreds to be busy, while on a CPU more than a few only add padding to a small launch.
-    """
+
+def _attend(in_flight: int, p: Paged) -> tuple[Bits, jax.Array]:
     batch, rows = p.queries.scale.shape
     unit = math.lcm(p.page, 1 if p.quant is None else p.quant.tile)
     size = unit * -(-min(_TILE, p.table.shape[1] * p.page) // unit)

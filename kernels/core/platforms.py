@@ -15,3 +15,11 @@ def on_card(device: Any = None) -> bool:
     """Whether a JAX device or platform is an accelerator. By default it is this thread's."""
     device = device or default_device() or jax.default_backend()
     return bool(getattr(device, "platform", device) != _HOST)
+
+
+def is_hopper(device: Any = None) -> bool:
+    """Whether it is an H100 or a relative, the only GPUs with the instructions that those have."""
+    device = device or default_device()
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    return getattr(device, "compute_capability", None) == "9.0"

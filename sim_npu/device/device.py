@@ -83,8 +83,8 @@ class Device:
         self.sanitizer = Sanitizer(sanitize)
         self._platform = _Platform(jax_device)
         self.backend = backends.check(backend)
-        if backend == "pallas" and self.jax_device.platform != "gpu":
-            raise ValueError('The pallas backend needs a GPU. On a CPU, use "pallas-interpret".')
+        if backend == "pallas":
+            backends.require_hopper(self.jax_device)
         self._scheduler = Scheduler(self.sanitizer, self.chip)
         self._equip(0)
 
