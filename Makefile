@@ -25,7 +25,7 @@ SLOW := tests/test_docs.py tests/test_examples.py tests/test_pytest_plugin.py te
 		test_processes.py ordering/test_many_programs.py test_sleep.py test_raw_copies.py \
 		test_profiler.py test_pytorch_profilers.py)
 
-.PHONY: run test test-slow test-lowest test-next test-transfer test-vllm vllm vllm-env lint docs bench clean
+.PHONY: run test test-slow test-lowest test-next test-transfer test-vllm test-gpu vllm vllm-env lint docs bench clean
 
 run: $(VENV)/.installed
 	$(BIN)/sim-npu run $(ARGS)
@@ -45,6 +45,9 @@ test-lowest: $(VENV)-lowest/.installed
 test-next: $(VENV)-next/.installed
 	$(VENV)-next/bin/pytest $(PARALLEL) tests/kernels tests/device \
 		tests/test_forks.py $(ARGS)
+
+test-gpu:
+	@scripts/test_gpu.sh $(PYTHON) $(VENV)-gpu $(ARGS)
 
 vllm-env: $(VLLM_READY)
 
@@ -75,7 +78,7 @@ bench: $(VENV)/.installed-test
 	$(BIN)/sim-npu bench $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(VENV)-next $(VENV)-lowest .venv-vllm-* build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-next $(VENV)-lowest $(VENV)-gpu .venv-vllm-* build dist *.egg-info
 
 $(BIN)/python $(VLLM_VENV)/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

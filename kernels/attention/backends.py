@@ -18,8 +18,8 @@ from . import looped, parallel
 from .paged import Paged
 
 BACKENDS = ("auto", "loop", "xla", "pallas", "pallas-interpret")
-_PALLAS_BY_DEFAULT = jax.__version_info__ >= (0, 11)
-"""Under earlier versions the kernel compiles, but has never been checked on a GPU."""
+_RECENT_JAX = jax.__version_info__ >= (0, 11)
+"""Under earlier ones the Hopper kernel has never been checked on a GPU, and must be asked for."""
 
 _setting: contextvars.ContextVar[tuple[str, set[str]] | None] = contextvars.ContextVar(
     "backend", default=None
@@ -63,7 +63,7 @@ def choose(backend: str | None, operands: list[Any], plain: bool) -> str:
     chosen = check(backend or default)
     if chosen == "auto" and not on_card():
         chosen = "loop"
-    elif chosen == "auto" and not (_PALLAS_BY_DEFAULT and is_hopper()):
+    elif chosen == "auto" and not (_RECENT_JAX and is_hopper()):
         chosen = "xla"
     elif chosen == "pallas" and is_eager():
         require_hopper()
@@ -97,14 +97,15 @@ def attend(p: Paged, backend: str) -> tuple[Bits, jax.Array]:
 
 
 def _in_pallas(kernel: Callable[..., Any], p: Paged) -> tuple[Bits, jax.Array]:
-    sound = jax.vmap(p.sound)(jnp.arange(len(p.table)))
-    out, lse = sequential_vmap(kernel)(
+    if _RECENT_JAX:  # Earlier ones cannot take this rule round a kernel that updates in place.
+        kernel = sequential_vmap(kernel)
+    out, lse = kernel(
         from_bits(p.queries.q),
         from_bits(p.queries.q_rope),
         from_bits(p.pools[0])[:, :, 0],
         from_bits(p.pools[1])[:, :, 0],
         p.table.astype(jnp.int32),
-        jnp.where(sound[:, None], p.lengths.clip(0), -1),
+        p.lengths,
         p.queries.scale[0, 0],
     )
     return as_bits(out), lse

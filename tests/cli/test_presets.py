@@ -1,3 +1,4 @@
+import jax
 import pytest
 
 from sim_npu.cli.arguments import presets
@@ -11,3 +12,11 @@ def test_each_mode_has_a_preset_that_runs(cli, mode):
     outcome = cli("run", f"--preset=mla-{mode}", *small, "--sanitize=strict", "--json")
     assert outcome.status == 0, outcome.out
     assert outcome.json["ok"]
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="It needs a GPU.")
+@pytest.mark.parametrize("preset", presets())
+def test_every_preset_is_right_on_a_gpu(cli, preset):
+    outcome = cli("run", f"--preset={preset}", "--platform=gpu", "--sanitize=strict", "--json")
+    assert outcome.status == 0, outcome.out
+    assert outcome.json["ok"] and '"platform": "gpu"' in outcome.out

@@ -19,7 +19,6 @@ from .plan import Plan, count_parts, first_units
 
 _MOST_SEQUENCES = 8192  # Finding their first units takes quadratic time.
 _MOST_TOKENS = 16  # The mask is unrolled over them.
-EACH = 16
 
 
 def takes(dtypes: set[Any], latent: int, rope: int, page: int, batch: int, tokens: int) -> bool:
@@ -44,8 +43,8 @@ def attend(
     """Returns the output [B, G * H, C] in the dtype of `q`, and the float32 log-sum-exp [B, G * H].
 
     q, q_rope: [B, G * H, width]. kv, kv_rope: [N, S, width]. table: int32 [B, M]. lengths: int32
-    [B, G]. Every page that a length reaches must be in the pool, since the copies are not checked.
-    A token that sees no key gets 0 and -inf, and a sequence of negative lengths NaN.
+    [B, G]. A token that sees no key gets 0 and -inf. A sequence that leaves its table or the pool
+    gets NaN.
     """
     (batch, count, latent), dtype, hardware = q.shape, q.dtype, Hardware(real=interpret is None)
     blocks = pl.cdiv(count, TILE)
@@ -57,7 +56,7 @@ def attend(
     plan = Plan(
         hardware, count // lengths.shape[1], kv.shape[1], rows, paired, count_parts(most, batch)
     )
-    starts = first_units(lengths)
+    starts = first_units(lengths, table.shape[1] * plan.page)
 
     # The default semantics differ between versions. Nothing here reduces across warps.
     options = partial(
@@ -98,10 +97,8 @@ def attend(
     )(q, q_rope, *pools, table, lengths, starts, scale.reshape(1))
 
     at_once = min(max(1 << (plan.parts // batch).bit_length(), 2), 32)
-    each, result = (
-        max(EACH // at_once, 1),
-        jax.new_ref(out, memory_space=None if hardware.real else plgpu.GMEM),
-    )
+    each = max(16 // at_once, 1)
+    result = jax.new_ref(out, memory_space=None if hardware.real else plgpu.GMEM)
     lse = pl.kernel(  # In jax 0.10, plgpu.kernel cannot update an array in place.
         partial(join, plan, each, at_once),
         out_type=jax.ShapeDtypeStruct(q.shape[:2], jnp.float32),

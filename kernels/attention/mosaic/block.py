@@ -5,8 +5,8 @@ Units pass through three stages of shared memory. A block has three warpgroups:
 - The *scorer* keeps the queries in registers, which is what leaves room for a third stage. It
   turns each tile into softmax weights, and writes them over the tile's rotary keys.
 - Two *summers* hold half of the output's columns each, and add the weighted latents. They also
-  start the copies. They are handed a tile only when the next one's scores are nearly done, so that
-  their product keeps the tensor cores busy during the scorer's softmax.
+  start the copies. They are handed a tile only when the next one's scores are all under way, so
+  that their product keeps the tensor cores busy during the scorer's softmax.
 
 Blocks that read the same keys for different rows form pairs, which share each copy.
 
@@ -34,8 +34,6 @@ STAGES = 3  # Of latents, at 64 KiB each. Rotary keys have two, of 8 KiB.
 # The three warpgroups share 504 registers a thread, and 26 of each one's cannot be operands of a
 # wgmma. A summer's operands are its 128 sums; the scorer's are 32 scores and 7 chunks of queries.
 _SCORER_REGISTERS, _SUMMER_REGISTERS = 184, 160
-_HANDOVER = 8  # How many chunks of a tile's scores start before the summers get the tile before.
-AHEAD, ROPE_AHEAD = 0, 1
 TINY = 1e-30
 _LOG2_E = math.log2(math.e)
 
@@ -130,17 +128,14 @@ class Block:
         plgpu.commit_smem()
 
         def pairs(unit: jax.Array) -> Any:
-            for count, pair in enumerate(zip(queries, self.chunks(unit), strict=True), 1):
-                yield pair
-                if count == min(_HANDOVER, len(queries)) and _HANDOVER < 9:
-                    plgpu.barrier_arrive(self.scored.at[_stage(unit - 1)])
+            yield from zip(queries, self.chunks(unit), strict=True)
             plgpu.barrier_wait(self.ropes_loaded.at[unit & 1])  # They were sent for last.
             yield self.spare.at[1], self.ropes.at[unit & 1]
-            if _HANDOVER > 8:
-                plgpu.barrier_arrive(self.scored.at[_stage(unit - 1)])
+            plgpu.barrier_arrive(self.scored.at[_stage(unit - 1)])
 
         def score_tile(unit: jax.Array, carry: Any) -> Any:
             (peak, total), key = carry, (unit - origin - 1) * TILE
+            total += jnp.where(self.page(b, key)[1], jnp.nan, 0.0)
             plgpu.barrier_wait(self.latents_loaded.at[_stage(unit)])
             pl.when(key + TILE > most)(lambda: self.clear_from(most - key, _stage(unit)))
             scores = scale * hardware.scores(pairs(unit))
@@ -154,10 +149,9 @@ class Block:
 
         empty = tuple(hardware.full((TILE,), value, PER_ROW) for value in (LOWEST, 0))
         peak, total = lax.fori_loop(head + 1, end, score_tile, empty)
-        spoilt = jnp.where(self.lengths[b, 0] < 0, jnp.nan, 0.0)
-        self.norms[_stage(end - 1)] = 1 / jnp.maximum(total, TINY) + spoilt
+        self.norms[_stage(end - 1)] = 1 / jnp.maximum(total, TINY) + 0 * total  # Keeps a NaN.
         plgpu.barrier_arrive(self.scored.at[_stage(end - 1)])
-        self.lses[b + self.part, self.index] = peak * (1 / _LOG2_E) + jnp.log(total) + spoilt
+        self.lses[b + self.part, self.index] = peak * (1 / _LOG2_E) + jnp.log(total)
 
     def clear_from(self, row: jax.Array, stage: jax.Array) -> None:
         """Clears the latents past a sequence's end, where a weight of zero would keep a NaN."""
@@ -176,7 +170,7 @@ class Block:
         for token in range(1, self.lengths.shape[1]):
             later = iota(0) >= token * self.plan.heads - self.index * self.plan.rows
             visible = jnp.where(later, self.lengths[b, token], visible)
-        return jnp.where(iota(1) < visible - key, scores, -jnp.inf)
+        return jnp.where(iota(1) + key < visible, scores, -jnp.inf)
 
     def summer(self) -> None:
         self.plan.hardware.registers(_SUMMER_REGISTERS, "decrease")
@@ -240,21 +234,15 @@ class Block:
             self.copy(before, self.q_rope, self.kv_rope, slice(None), *into)
 
         start, stage = self.starts[b], _stage(unit)
-        row = self.row(b, jnp.maximum(unit - start - 1, 0))
+        key = jnp.maximum(unit - start - 1, 0) * TILE
+        row = self.page(b, key)[0] * self.plan.page + lax.rem(key, self.plan.page)
         source = jnp.where((unit == start) | (unit == self.begin), ~b, row)
 
         @pl.when(unit < self.stop)
         def _() -> None:
-            @pl.when((self.half == 1) & (source >= 0) & bool(ROPE_AHEAD))
+            @pl.when((self.half == 1) & (source >= 0))
             def _() -> None:  # Into L2, since their copy will have only half a step to arrive.
                 self.plan.hardware.prefetch(self.kv_rope.at[_tile_at(row)])
-
-            if AHEAD:
-
-                @pl.when(unit + AHEAD < jnp.minimum(self.stop, self.starts[b + 1]))
-                def _() -> None:
-                    later = self.row(b, unit + AHEAD - start - 1)
-                    self.plan.hardware.prefetch(self.kv.at[_tile_at(later), self.own_columns])
 
             into = self.latents.at[stage, self.half], self.latents_loaded.at[stage]
             self.copy(source, self.q, self.kv, self.own_columns, *into)
@@ -262,11 +250,13 @@ class Block:
         ends = unit + 1 == self.starts[b + 1]
         return jnp.where(ends, jnp.minimum(b + 1, self.batch - 1), b), source
 
-    def row(self, b: jax.Array, tile: jax.Array) -> jax.Array:
-        """Where in the pool a tile of sequence `b` starts."""
-        page, key = self.plan.page, tile * TILE
-        entry = self.table[b, jnp.minimum(lax.div(key, page), self.table.shape[1] - 1)]
-        return jnp.maximum(entry * page + lax.rem(key, page), 0)
+    def page(self, b: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The page of a key of sequence `b`, and whether it had to be moved into the pool."""
+        wanted = lax.div(key, self.plan.page)
+        column = jnp.minimum(wanted, self.table.shape[1] - 1)
+        entry = self.table[b, column]
+        page = jnp.maximum(jnp.minimum(entry, self.kv.shape[0] // self.plan.page - 1), 0)
+        return page, (column != wanted) | (page != entry)
 
     def copy(self, source: Any, q: Any, pool: Any, columns: Any, buffer: Any, done: Any) -> None:
         copy, axes = plgpu.copy_gmem_to_smem, "pair" if self.plan.paired else None

@@ -10,7 +10,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-PDL = 2
 TILE = 64
 """Query rows in a block, keys in a tile, and columns in a chunk of either: a wgmma's height."""
 MATRIX, PER_ROW = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1)
@@ -45,10 +44,9 @@ class Hardware:
 
     def follow_earlier_kernel(self) -> None:
         """Waits for its results. With this a kernel is launched while the one before still runs."""
-        if self.real and PDL:
+        if self.real:
             plgpu.griddepcontrol_wait()
-            if PDL > 1:
-                plgpu.griddepcontrol_launch_dependents()
+            plgpu.griddepcontrol_launch_dependents()
 
     def prefetch(self, ref: Any) -> None:
         if self.real:

@@ -15,7 +15,6 @@ from jax.experimental import pallas as pl
 
 from .hardware import TILE, Hardware
 
-NEAR = 0.95
 _LEAST_SHARE = 3  # Units in a part.
 
 
@@ -42,12 +41,16 @@ class Plan:
 
 def count_parts(most: int, batch: int) -> int:
     """A few SMs are left idle if that spares a batch of equal lengths needless cuts."""
-    near = range(most, int(NEAR * most), -1)
+    near = range(most, int(0.95 * most), -1)
     return next((parts for parts in near if batch % parts == 0 or parts % batch == 0), most)
 
 
-def first_units(lengths: jax.Array) -> jax.Array:
-    """Each sequence's first unit, and then the number of them all."""
-    units, b = 1 + pl.cdiv(lengths.max(axis=1).clip(0), TILE), jnp.arange(len(lengths) + 1)
+def first_units(lengths: jax.Array, capacity: int) -> jax.Array:
+    """Each sequence's first unit, and then the number of them all.
+
+    A sequence that is longer than the `capacity` of its table gets one tile beyond, to be found.
+    """
+    units = 1 + pl.cdiv(lengths.max(axis=1).clip(0, capacity + 1), TILE)
+    b = jnp.arange(len(lengths) + 1)
     # A running sum, in the form that XLA makes one kernel of.
     return jnp.where(b[:-1] < b[:, None], units, 0).sum(axis=1)

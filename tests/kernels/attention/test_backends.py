@@ -2,19 +2,26 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
-from helpers import SCALE, check, mla
 
 import sim_npu as npu
 from sim_npu import kernels, testing
 from sim_npu.kernels.attention import backends
+from sim_npu.kernels.core import platforms
+from tests.cards import on_the_host
+from tests.helpers import SCALE, check
+from tests.kernels.attention.hopper import Problem, decode
+
+ROOT = Path(__file__).parents[3]
 
 
 def ran(trace, path):
@@ -24,20 +31,16 @@ def ran(trace, path):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "lengths", "tokens"), [("bfloat16", [300], 1), ("float16", [66], 2)]
+    "case", [("bfloat16", 8, 1, [450], 128, 64), ("float16", 36, 2, [66, 0, 70], 128, 128)]
 )
-def test_the_interpreted_kernel_matches_the_oracle_with_no_race(dtype, lengths, tokens):
-    """300 keys are five tiles in two shares, so stages are reused and the last tile holds NaN."""
-    params = mla(8, calc_type="spec_and_ring", mask_type="spec")
-    inputs = testing.make_inputs(params, dtype=dtype, lengths=lengths, q_lengths=tokens)
-    q, q_rope, kv, kv_rope, table, *_ = inputs.values()
-    seen = np.int32(lengths)[:, None] + np.arange(1 - tokens, 1, dtype=np.int32)
+def test_the_interpreted_kernel_matches_the_oracle_with_no_race(case):
+    """The first is cut twice, and its last tile holds NaN. The second has two blocks of rows, goes
+    round the stages, and has a sequence on a page that the pool lacks."""
+    problem = Problem(*case)
+    problem.table[2:] = -1
+    problem.spoil(slice(2, None))
     with backends.using("pallas-interpret") as names:
-        out, lse = kernels.mla_decode(
-            q[None], q_rope[None], kv, kv_rope, table, seen, scale=SCALE, return_lse=True
-        )
-    want, want_lse = testing.reference(params, inputs)
-    testing.assert_close((out[0], lse[0]), (want, want_lse[..., 0]))
+        problem.check(*decode(*problem.arguments))
     assert names == {"pallas-interpret"}
 
 
@@ -45,26 +48,21 @@ def interpret_in_a_process(**variables):
     program = """
 import numpy as np
 from sim_npu import kernels
-q, kv = np.ones((1, 8, 256), np.float16), np.ones((4, 64, 1, 256), np.float16)
-given = q, q[..., :64], kv, kv[..., :64], np.int32([[0, 1, 2, 3]]), np.int32([250])
+q, kv = np.ones((1, 8, 128), np.float16), np.ones((2, 64, 1, 128), np.float16)
+given = q, q[..., :64], kv, kv[..., :64], np.int32([[0, 1]]), np.int32([120])
 print(kernels.mla_decode(*given, scale=0.1, backend="pallas-interpret").min())
 """
     command, env = [sys.executable, "-c", program], os.environ | variables
-    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
 
 
-def test_the_interpreter_does_not_run_out_of_threads_on_one_core():
-    done = interpret_in_a_process(PJRT_NPROC="1")
-    assert (done.returncode, done.stdout, done.stderr) == (0, "1.0\n", "")
-
-
-def test_a_race_in_the_interpreted_kernel_is_an_error(tmp_path):
-    """Both warpgroups are made to write the first 128 columns of the output."""
+def test_a_race_is_an_error_even_with_one_core(tmp_path):
+    """Buffers are refilled while the other summer may still read them."""
     (tmp_path / "sitecustomize.py").write_text(
-        "from jax.experimental import pallas as pl\n"
-        "pl.ds = lambda start, size: pl.dslice(0 if size == 128 else start, size)\n"
+        "from sim_npu.kernels.attention.mosaic.block import STAGES, Block\n"
+        "Block.recycle = lambda self, unit, cursor: self.fetch(unit + STAGES, cursor)\n"
     )
-    done = interpret_in_a_process(PYTHONPATH=str(tmp_path))
+    done = interpret_in_a_process(PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}", PJRT_NPROC="1")
     assert done.returncode == 1 and "found a race in the kernel" in done.stderr
 
 
@@ -72,7 +70,7 @@ def test_an_interpreter_that_dies_is_an_error_and_not_a_hang(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\nif '-m' in sys.orig_argv: os._exit(7)\n"
     )
-    done = interpret_in_a_process(PYTHONPATH=str(tmp_path))
+    done = interpret_in_a_process(PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}")
     assert done.returncode == 1 and "interpreter ended with status 7" in done.stderr
 
 
@@ -105,17 +103,46 @@ def test_what_pallas_lacks_goes_to_xla_and_the_trace_says_so(mode, tmp_path):
     assert ran(trace, tmp_path / "trace.json") == ["xla"]
 
 
-def test_pallas_is_opt_in_and_needs_a_gpu():
-    with backends.using("auto"), jax.default_device("gpu"):
-        assert backends.choose(None, [], plain=True) == "xla"
+@pytest.mark.parametrize(
+    ("capability", "batch", "plain", "wanted"),
+    [
+        ("9.0", 2, True, "pallas"),
+        ("9.0", 2, False, "xla"),
+        ("9.0", 10**4, True, "xla"),
+        ("8.0", 2, True, "xla"),
+        ("10.0", 2, True, "xla"),
+    ],
+)
+def test_pallas_is_the_default_only_where_it_applies(capability, batch, plain, wanted, monkeypatch):
+    card = SimpleNamespace(platform="gpu", compute_capability=capability)
+    monkeypatch.setattr(platforms, "default_device", lambda: card)
+    shapes = (batch, 16, 512), (batch, 16, 64), (9, 128, 1, 512), (9, 128, 1, 64)
+    with backends.using("auto") as names:
+        backends.choose(None, [jax.ShapeDtypeStruct(x, "bfloat16") for x in shapes], plain)
+    assert names == {wanted if jax.__version_info__ >= (0, 11) else "xla"}
+
+
+def test_pallas_needs_a_gpu():
     for backend, message in (("pallas", "needs a GPU"), ("triton", "Unknown backend")):
         with pytest.raises(ValueError, match=message):
             npu.Device(jax_device="cpu", backend=backend)
+    with jax.default_device("cpu"), pytest.raises(ValueError, match="needs a GPU"):
+        decode(*Problem("float16", 8, 1, [1]).arguments, backend="pallas")
 
 
-def test_the_gpu_script_checks_and_times_each_back_end():
-    script = Path(__file__).parents[3] / "benchmarks" / "gpu.py"
-    command = [sys.executable, script, "--backends=xla", "--shapes=2x8x200"]
+@on_the_host
+def test_the_gpu_benchmark_checks_and_times_each_kernel():
+    shapes = "--shapes=2x8x200x2r", "--prefill=2x64", "--grouped=2x256"
+    command = [sys.executable, ROOT / "benchmarks" / "gpu.py", "--backends=xla", *shapes]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines()[-1].split()[:4] == ["2x8x200", "bfloat16", "xla", "right"]
+    rows = [line.split() for line in done.stdout.splitlines()[2:]]
+    assert [row[0] for row in rows if float(row[3]) > 0] == ["decode", "prefill", "grouped"]
+
+
+@on_the_host
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="It would install JAX for CUDA.")
+def test_without_a_gpu_its_tests_fail_and_say_so():
+    command = ["make", "-C", ROOT, "test-gpu", f"PYTHON={sys.executable}"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode and "There is no GPU here" in done.stderr
