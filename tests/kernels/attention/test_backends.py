@@ -49,7 +49,7 @@ def interpret_in_a_process(**variables):
 import numpy as np
 from sim_npu import kernels
 q, kv = np.ones((1, 8, 128), np.float16), np.ones((2, 64, 1, 128), np.float16)
-given = q, q[..., :64], kv, kv[..., :64], np.int32([[0, 1]]), np.int32([120])
+given = q, q[..., :64], kv, kv[..., :64], np.int32([[0, 1, 0, 1, 0]]), np.int32([300])
 print(kernels.mla_decode(*given, scale=0.1, backend="pallas-interpret").min())
 """
     command, env = [sys.executable, "-c", program], os.environ | variables
