@@ -3,6 +3,7 @@
 Both operators see every rank's tokens, one rank after another, as their calls gather them.
 """
 
+import math
 from collections.abc import Collection, Iterator
 from functools import partial
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from sim_npu.ops.define.protocol import EXACT, Arrays, Taint, Writes
 from sim_npu.ops.define.rows import leading, map_rows, written
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.reference import collective as reference
+from sim_npu.tensor.buffer import Data
 
 BAD_ROUTING = Check(
     "moe-distribute.routing",
@@ -107,8 +109,8 @@ class _Distributed(Declared):
 
     def _active(self, call: Call) -> np.ndarray:
         shape = call["expertIds"].shape
-        mask = call.array("activeMask").reshape(shape[0], -1) if "activeMask" in call else True
-        return np.broadcast_to(mask, shape)
+        mask = call.data("activeMask").reshape(shape[0], -1) if "activeMask" in call else True
+        return np.broadcast_to(np.asarray(mask), shape)
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         yield from check_indices(call, "activeMask")
@@ -198,7 +200,7 @@ class MoeDistributeDispatch(_Distributed):
             "expertTokenNums": counts if self.expert_token_nums_type else counts.cumsum(),
             "epRecvCounts": sent.cumsum(dtype=np.int32),
         }
-        rows, poison = [call.array("x")[tokens]], taint(call, "x")
+        rows, poison = [call.data("x")[tokens]], taint(call, "x")
         if self.quant_mode and len(tokens):
             scales = call.bits("scales") if "scales" in call else None
             kernel = partial(kernels.quantise_routed, dynamic=True)
@@ -239,9 +241,8 @@ class MoeDistributeCombine(_Distributed):
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         (pairs, _), shape = self._received(call, plan), call["expertIds"].shape
-        terms, weights = np.zeros((*shape, plan["width"]), np.float32), np.zeros(shape, np.float32)
-        terms.reshape(-1, plan["width"])[pairs] = call.array("expandX")[: len(pairs)]
-        weights.flat[pairs] = call.array("expertScales").flat[pairs]
+        terms = scattered(call.data("expandX")[: len(pairs)].astype(np.float32), pairs, shape)
+        weights = scattered(call.data("expertScales").ravel()[pairs], pairs, shape)
         (sums,) = map_rows(kernels.combine, [terms, weights, None])
         if poison := taint(call, "expandX"):
             tokens = pairs[poison.rows[: len(pairs)]] // plan["choices"]
@@ -252,6 +253,16 @@ class MoeDistributeCombine(_Distributed):
         arrays = dict(super().draw(rng, dtype, size))
         routing = arrays["expertIds"], arrays["activeMask"], size.own, self.ep_rank_id
         return arrays | {"assistInfo": reference.assist(*routing, size.held).astype(np.int32)}
+
+
+def scattered(rows: Data, at: np.ndarray, grid: tuple[int, ...]) -> Data:
+    """A `grid` of rows of zeros, with `rows` at these flat positions, which must all differ."""
+    out = rows.__array_namespace__().zeros((math.prod(grid), *rows.shape[1:]), rows.dtype)
+    if isinstance(out, np.ndarray):
+        out[at] = rows
+    else:
+        out = out.at[at].set(rows)
+    return out.reshape(*grid, *rows.shape[1:])
 
 
 def _assist(pairs: np.ndarray, experts: np.ndarray, rows: int) -> np.ndarray:

@@ -17,18 +17,20 @@ from sim_npu.errors import Check, Hazard, UnsupportedError
 from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import experts as kernels
 from sim_npu.kernels import moe
+from sim_npu.ops.collective.experts import scattered
 from sim_npu.ops.define import Declared, Require, Rules, Shapes, T, Tensors, Work, register
 from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, joined, taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Cost, Rows, Taint, Tolerance, Writes
 from sim_npu.ops.define.rows import as_operand, map_rows, written
 from sim_npu.ops.define.samples import GAINS
-from sim_npu.ops.matmul import products
+from sim_npu.ops.matmul import card, products
 from sim_npu.ops.moe.expert_weights import MAX_EXPERTS
 from sim_npu.ops.quant.int4 import ANY_WORD
-from sim_npu.ops.quant.packed import UNPACKED, Scales, unpack
+from sim_npu.ops.quant.packed import UNPACKED, Scales, packed_scale
 from sim_npu.reference import fused_experts as reference
 from sim_npu.reference.int4 import unpack as unpack_int4
+from sim_npu.tensor.buffer import Data
 
 UNKNOWN_EXPERT = Check(
     "dispatch-ffn-combine.unknown-expert",
@@ -48,17 +50,26 @@ _LAYERS = (1, 2)
 class Parcels(NamedTuple):
     """Rows for other ranks, or from them."""
 
-    records: np.ndarray
-    """In order of rank. Each has a `row`, its `scale`, a local `expert`, and `is_poison`."""
+    records: Any
+    """In order of rank. Each has a `row`, its `scale`, a local `expert`, and `is_poison`.
+
+    Rows on a card go to no other rank. They stay there, and this is a dict of those columns.
+    """
     counts: np.ndarray
     """How many each rank has."""
     origin: str
     """That of the poison, if there is any."""
 
 
-def _records(count: int, width: int, dtype: np.dtype) -> np.ndarray:
-    fields = [("row", dtype, (width,)), ("scale", "f4"), ("expert", "i4"), ("is_poison", "?")]
-    return np.zeros(count, np.dtype(fields, align=True))
+def _records(rows: Data) -> Any:
+    """Those of these rows, with zeros in the other columns."""
+    others = [("scale", "f4"), ("expert", "i4"), ("is_poison", "?")]
+    if not isinstance(rows, np.ndarray):
+        return {"row": rows} | {name: np.zeros(len(rows), dtype) for name, dtype in others}
+    fields = [("row", rows.dtype, rows.shape[1:]), *others]
+    records = np.zeros(len(rows), np.dtype(fields, align=True))
+    records["row"] = rows
+    return records
 
 
 class FusedExperts(Declared):
@@ -155,7 +166,7 @@ class FusedExperts(Declared):
 
     def _active(self, call: Call) -> np.ndarray:
         if self._heeds_mask and "activeMask" in call:
-            return call.array("activeMask") != 0
+            return np.asarray(call.data("activeMask") != 0)
         return np.ones(call.dim("x", 0), bool)
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
@@ -192,7 +203,7 @@ class FusedExperts(Declared):
         if not (arrived and returned):
             return {"out": np.full(call["out"].shape, np.nan, call["out"].dtype.numpy)}
         out, poison = self._summed(call, plan, pairs, returned)
-        out[~defined] = np.nan
+        out = out.__array_namespace__().where(defined[:, None], out, out.dtype.type(np.nan))
         counts = np.bincount(arrived.records["expert"], minlength=plan["experts"])
         writes = {"out": written(out, poison), "expertTokenNums": counts.astype(np.int32)}
         if self._overwrites_ids and len(masked := np.flatnonzero(~active)):
@@ -200,12 +211,12 @@ class FusedExperts(Declared):
         return writes
 
     def _addressed(self, call: Call, plan: Sizes, pairs: np.ndarray) -> Parcels:
-        x, tokens = call.array("x"), pairs // plan["choices"]
+        x, tokens = call.data("x"), pairs // plan["choices"]
         scales = np.ones(len(x))
         if self._is_quantised:
             x, scales = map_rows(partial(moe.quantise_routed, dynamic=True), [x, None], None, None)
-        records = _records(len(pairs), plan["width"], x.dtype)
-        records["row"], records["scale"] = x[tokens], scales.ravel()[tokens]
+        records = _records(x[tokens])
+        records["scale"] = scales.ravel()[tokens]
         ranks, records["expert"] = np.divmod(call.array("expertIdx").flat[pairs], plan["experts"])
         if poison := taint(call, "x"):
             records["is_poison"] = poison.rows[tokens]
@@ -213,14 +224,14 @@ class FusedExperts(Declared):
         return Parcels(records, counts, poison.origin if poison else "")
 
     def _answered(self, call: Call, plan: Sizes, arrived: Parcels) -> Parcels:
-        dtype, weights = call["x"].dtype.numpy, self._poisoned_experts(call, plan)
-        answers = _records(len(arrived.records), plan["width"], dtype)
-        order = np.argsort(arrived.records["expert"], kind="stable")[: self.max_output_size]
-        if len(kept := arrived.records[order]):
-            answers["row"][order] = self._feed_forward(call, plan, kept)
-            answers["is_poison"][order] = kept["is_poison"]
-            if weights:
-                answers["is_poison"][order] |= weights.rows[kept["expert"]]
+        records, weights = arrived.records, self._poisoned_experts(call, plan)
+        order = np.argsort(records["expert"], kind="stable")[: self.max_output_size]
+        x, steps, owner = (records[name][order] for name in ("row", "scale", "expert"))
+        y = self._feed_forward(call, plan, x, steps, owner) if len(order) else call.data("x")[:0]
+        answers = _records(scattered(y, order, records["expert"].shape))
+        answers["is_poison"][order] = records["is_poison"][order]
+        if weights:
+            answers["is_poison"][order] |= weights.rows[owner]
         return Parcels(answers, arrived.counts, weights.origin if weights else arrived.origin)
 
     def _poisoned_experts(self, call: Call, plan: Sizes) -> Taint | None:
@@ -233,8 +244,9 @@ class FusedExperts(Declared):
                     found.append(Taint(experts == at, own.origin))
         return joined(*found)
 
-    def _feed_forward(self, call: Call, plan: Sizes, records: np.ndarray) -> np.ndarray:
-        x, steps, owner = (np.ascontiguousarray(records[n]) for n in ("row", "scale", "expert"))
+    def _feed_forward(
+        self, call: Call, plan: Sizes, x: Data, steps: Data, owner: np.ndarray
+    ) -> Data:
         sums, scale = self._product(call, plan, 1, x, owner)
         situ, terms = self._activation
         kernel = partial(kernels.gated, situ=situ)
@@ -248,8 +260,8 @@ class FusedExperts(Declared):
         return products.rescale(sums, owner, dtype, row_scale=steps.ravel(), scale=scale)
 
     def _product(
-        self, call: Call, plan: Sizes, layer: int, x: np.ndarray, owner: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+        self, call: Call, plan: Sizes, layer: int, x: Data, owner: np.ndarray
+    ) -> tuple[Data, Data | None]:
         """The sums, and the experts' scales if those have yet to be applied."""
         slots = self._weights(layer)
         weights: products.Weights = (
@@ -259,23 +271,24 @@ class FusedExperts(Declared):
         )
         if not self._is_quantised:
             return products.multiply(x, owner, weights, x.dtype), None
-        packed, *bias = (call.array(s).reshape(plan["experts"], -1) for s in self._tables(layer))
-        scale = unpack(packed)[0]
+        tables, experts = self._tables(layer), plan["experts"]
+        scale = packed_scale(call, tables[0]).reshape(experts, -1)
         if self.weight_bits == 8:
             return products.multiply(x, owner, weights, np.int32), scale
+        runs, bias = scale[:, None], call.data(tables[1]).reshape(experts, -1)
 
         def operands(expert: int) -> tuple[Any, ...]:
-            return weights(expert), scale[expert, None], bias[0][expert]
+            return weights(expert), card.pick(runs, expert), card.pick(bias, expert)
 
         result = scale.shape[1], np.float32
         return products.by_expert(kernels.w4a8_product, x, owner, operands, *result), None
 
     def _summed(
         self, call: Call, plan: Sizes, pairs: np.ndarray, returned: Parcels
-    ) -> tuple[np.ndarray, Taint | None]:
-        probs, rows = call.array("probs"), returned.records["row"]
-        terms, weights = np.zeros((*probs.shape, plan["width"]), rows.dtype), np.zeros_like(probs)
-        terms.reshape(-1, plan["width"])[pairs], weights.flat[pairs] = rows, probs.flat[pairs]
+    ) -> tuple[Data, Taint | None]:
+        probs = call.data("probs")
+        terms = scattered(returned.records["row"], pairs, probs.shape)
+        weights = scattered(probs.ravel()[pairs], pairs, probs.shape)
         tokens = pairs[returned.records["is_poison"]] // plan["choices"]
         poison = Taint(np.isin(np.arange(len(probs)), tokens), returned.origin)
         (out,) = map_rows(moe.combine, [terms, weights, None])

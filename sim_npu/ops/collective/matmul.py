@@ -13,6 +13,7 @@ from sim_npu.ops.define.samples import GAINS
 from sim_npu.ops.matmul import products
 from sim_npu.reference import collective as reference
 from sim_npu.tensor import DType
+from sim_npu.tensor.buffer import Data
 
 _GROUP = "Use a group of such a size."
 
@@ -27,13 +28,13 @@ class _Summed(Declared):
     def rules(self) -> Rules:
         return [Require("reduce-op", "reduce_op == 'sum'", "Leave it out.")]
 
-    def _sums(self, call: Call, plan: Sizes) -> np.ndarray:
-        x = call.array("x1").reshape(-1, plan["k"])
+    def _sums(self, call: Call, plan: Sizes) -> Data:
+        x = call.data("x1").reshape(-1, plan["k"])
         matrix, kind = call.bits("x2", (plan["k"], plan["n"])), x.dtype.kind == "i"
         owner = np.zeros(len(x), np.int32)
         return products.multiply(x, owner, lambda _: matrix, np.int32 if kind else np.float32)
 
-    def _write(self, call: Call, y: np.ndarray) -> Writes:
+    def _write(self, call: Call, y: Data) -> Writes:
         poison = row_taint(call, y.shape[:1], x1=y.shape[:1])
         return {"y": written(y.astype(call["y"].dtype.numpy, copy=False), poison)}
 
@@ -59,7 +60,7 @@ class MatmulAllReduce(_Summed):
         return [*super().rules, size, Require("rank", "x1.rank in (2, 3)", "Merge batch axes.")]
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        terms = (call.array(slot).reshape(-1, plan["n"]) for slot in ("bias", "x3") if slot in call)
+        terms = (call.data(slot).reshape(-1, plan["n"]) for slot in ("bias", "x3") if slot in call)
         return self._write(call, sum((x.astype(np.float32) for x in terms), self._sums(call, plan)))
 
 
@@ -104,7 +105,7 @@ class MatmulReduceScatter(_Summed):
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         y = self._sums(call, plan)
         if self.int8:
-            rows = call.array("x1Scale").ravel() if "x1Scale" in call else None
-            group, scale = np.zeros(len(y), np.int32), call.array("x2Scale")
+            rows = call.data("x1Scale").ravel() if "x1Scale" in call else None
+            group, scale = np.zeros(len(y), np.int32), call.data("x2Scale")
             y = products.rescale(y, group, self.output_dtype.numpy, row_scale=rows, scale=scale)
         return self._write(call, y)

@@ -20,7 +20,9 @@ from sim_npu.ops.define.protocol import Cost, Taint
 from sim_npu.ops.define.rows import map_rows
 from sim_npu.ops.define.slots import Choice
 from sim_npu.ops.define.values import OUT_OF_RANGE
+from sim_npu.ops.matmul import card
 from sim_npu.ops.matmul.products import matrices
+from sim_npu.tensor.buffer import Data
 
 WEIGHT_SHAPE = Check(
     "lora.weight-shape",
@@ -176,15 +178,20 @@ def by_adapter(
     call: Call,
     adapters: np.ndarray,
     kernel: Callable[..., Sequence[Bits]],
-    rows: Sequence[np.ndarray],
+    dtype: np.dtype,
+    rows: Sequence[Data],
     *shared: float,
-) -> np.ndarray:
+) -> Data:
     """`kernel(*rows, matrix, *shared)` for each run of equal `adapters`, with its own matrix."""
     shape = call["weight"].shape
     matrix = matrices(call, "weight", shape[0], *shape[-2:])
+    if not isinstance(rows[0], np.ndarray):
+        result = shape[-2], dtype
+        return card.by_owner(kernel, rows, adapters, lambda at: (matrix(at), *shared), *result)
     chosen, starts = np.unique(adapters, return_index=True)
     parts = zip(chosen.tolist(), *(np.split(each, starts[1:]) for each in rows), strict=True)
-    return np.concatenate([map_rows(kernel, own, matrix(at), *shared)[0] for at, *own in parts])
+    products = (map_rows(kernel, own, card.sliced(matrix(at)), *shared) for at, *own in parts)
+    return np.concatenate([y for (y,) in products])
 
 
 def product_taint(call: Call, rows: np.ndarray, adapters: np.ndarray) -> Taint | None:

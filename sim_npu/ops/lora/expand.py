@@ -97,8 +97,8 @@ class BgmvExpand(Adapters):
         if not len(rows):
             return {}
         start, size, width = self.slice_offset, self.slice_size, plan["width"]
-        operands = [call.array("x")[rows], call.array("y")[rows, start : start + size]]
-        y = by_adapter(call, adapters, kernels.expand, operands)
+        operands = [call.data("x")[rows], call.data("y")[rows, start : start + size]]
+        y = by_adapter(call, adapters, kernels.expand, operands[1].dtype, operands)
         # Only the slice is written, in the widest pieces that line up with it in every row.
         piece = math.gcd(start, size, width)
         pieces = ((rows[:, None] * width + np.arange(start, start + size, piece)) // piece).ravel()

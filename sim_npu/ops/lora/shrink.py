@@ -53,7 +53,8 @@ class BgmvShrink(Adapters):
         rows, adapters = self.adapted(call)
         if not len(rows):
             return {}
-        y = by_adapter(call, adapters, kernels.shrink, [call.array("x")[rows]], self.scale)
+        x = call.data("x")[rows]
+        y = by_adapter(call, adapters, kernels.shrink, np.dtype(np.float32), [x], self.scale)
         return {"yOut": Rows(rows, y, product_taint(call, rows, adapters))}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:

@@ -14,6 +14,7 @@ from sim_npu.ops.define.rows import row_taint, written
 from sim_npu.ops.matmul import products
 from sim_npu.reference import matmul as reference
 from sim_npu.tensor import TensorDesc
+from sim_npu.tensor.buffer import Data
 
 KEEP, SWAP = (0, 1, 2), (1, 0, 2)
 
@@ -83,10 +84,10 @@ class TransposeBatchMatMul(Declared):
         return super().infer(call)
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:
-        x, split = self._by_token(call.array("x1")), self.batch_split_factor
+        x, split = self._by_token(call.data("x1")), self.batch_split_factor
         y = products.per_head(x, call.bits("x2"), plan["n"])
 
-        def arrange(values: np.ndarray) -> np.ndarray:
+        def arrange(values: Data) -> Data:
             return values.reshape(len(x), split, -1).swapaxes(0, 1)
 
         grid, heads = call["x1"].shape[:2], x.shape[1]
@@ -96,7 +97,7 @@ class TransposeBatchMatMul(Declared):
             poison = Taint(arrange(runs).ravel(), poison.origin)
         return {"y": written(arrange(y), poison)}
 
-    def _by_token(self, x1: np.ndarray) -> np.ndarray:
+    def _by_token(self, x1: Data) -> Data:
         return x1.swapaxes(0, 1) if self.perm_x1 == KEEP else x1
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
@@ -132,7 +133,7 @@ class BatchMatmulTranspose(Declared):
         return {"n": 16 * b[1]} if self.format_mode == "NZ" and len(b) == 4 else {}
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Mapping[str, Write]:
-        y = products.per_head(call.array("tensorA"), call.bits("tensorB"), plan["n"])
+        y = products.per_head(call.data("tensorA"), call.bits("tensorB"), plan["n"])
         grid = y.shape[:2]
         return {"tensorC": written(y, row_taint(call, grid, tensorA=grid))}
 

@@ -27,9 +27,14 @@ from sim_npu.ops.quant.int4 import (
     unpacked_axes,
     without_int4,
 )
-from sim_npu.ops.quant.packed import Scales, pack, unpack
+from sim_npu.ops.quant.packed import Scales, packed_offset, packed_scale, shortened
 from sim_npu.reference import matmul as reference
 from sim_npu.tensor import DType
+from sim_npu.tensor.buffer import Data
+
+
+def _broadcast(values: Data, *shape: int) -> Data:
+    return values.__array_namespace__().broadcast_to(values, shape)
 
 
 @register
@@ -117,23 +122,25 @@ class QuantMatmul(Declared):
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         grid, right = (*plan["batch"], plan["rows"]), plan["right"]
 
-        def by_row(values: np.ndarray) -> np.ndarray:
-            return np.broadcast_to(values, grid).ravel()
+        def by_row(values: Data, *rest: int) -> Data:
+            return _broadcast(values, *grid, *rest).reshape(-1, *rest)
 
         def numbered(batch: tuple[int, ...]) -> np.ndarray:
             return by_row(np.arange(math.prod(batch), dtype=np.int32).reshape(*batch, 1))
 
-        x = np.broadcast_to(call.array("x1"), (*grid, plan["k"])).reshape(-1, plan["k"])
+        x = by_row(call.data("x1"), plan["k"])
         weights = products.matrices(call, "x2", math.prod(right), plan["k"], plan["n"])
         sums = products.multiply(x, numbered(right), weights, np.int32)
-        extras = {name: call.array(name) for name in ("scale", "bias", "offset") if name in call}
-        if self._packs("pertokenScale" in call):
-            given = extras["scale"]
-            extras["scale"], offset = unpack(given if given.dtype == np.int64 else pack(given))
-            if self.output_dtype is DType.INT8:
-                extras.setdefault("offset", offset)
+        extras = {name: call.data(name) for name in ("bias", "offset") if name in call}
+        if call["scale"].dtype is DType.INT64:
+            extras["scale"] = packed_scale(call, "scale")
+            if self.output_dtype is DType.INT8 and "offset" not in call:
+                extras["offset"] = packed_offset(call, "scale")
+        else:
+            scale = call.data("scale")
+            extras["scale"] = shortened(scale) if self._packs("pertokenScale" in call) else scale
         if "pertokenScale" in call:
-            extras["row_scale"] = by_row(call.array("pertokenScale"))
+            extras["row_scale"] = by_row(call.data("pertokenScale"))
         y = products.rescale(sums, numbered(plan["batch"]), self.output_dtype.numpy, **extras)
         own = {"x1": call["x1"].shape[:-1], "pertokenScale": call["pertokenScale"].shape}
         return {"y": written(y, row_taint(call, grid, **own))}
@@ -230,10 +237,10 @@ class WeightQuantBatchMatmul(Declared):
         def table(slot: str) -> Any:
             if slot not in call:
                 return None
-            values = call.array(slot).reshape(-1, call.dim(slot, -1))
-            return as_operand(np.broadcast_to(values, (len(values), plan["n"])))
+            values = call.data(slot).reshape(-1, call.dim(slot, -1))
+            return as_operand(_broadcast(values, len(values), plan["n"]))
 
-        x, matrix = call.array("x"), call.bits("weight")
+        x, matrix = call.data("x"), call.bits("weight")
         run = self.antiquant_group_size or plan["k"]
         tables = Antiquant(table("antiquantScale"), table("antiquantOffset"), run)
         owner, sums = np.zeros(len(x), np.int32), np.float32 if "bias" in call else x.dtype
@@ -246,5 +253,5 @@ class WeightQuantBatchMatmul(Declared):
             antiquant=lambda _: tables,
         )
         if "bias" in call:
-            y = products.rescale(y, owner, x.dtype, bias=call.array("bias"))
+            y = products.rescale(y, owner, x.dtype, bias=call.data("bias"))
         return {"y": written(y, row_taint(call, x.shape[:1], x=x.shape[:1]))}

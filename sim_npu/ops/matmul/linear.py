@@ -243,10 +243,13 @@ class Linear(Declared):
         weight = call.bits("weight", _stored_shape(call["weight"]))
         bias = call.bits("bias") if self.has_bias else None
         # The kernel has the rows first. Matrices that share a weight are just more rows.
-        x = call.array("x").swapaxes(-1, -2) if self.transpose_a else call.array("x")
-        x = x if self.per_head else x.reshape(size.matrices, -1, size.k).swapaxes(0, 1)
+        x = call.data("x").swapaxes(-1, -2) if self.transpose_a else call.data("x")
+        if swapped := size.matrices > 1 and not self.per_head:
+            x = x.swapaxes(0, 1)
+        elif not self.per_head:
+            x = x.reshape(-1, 1, size.k)
         y = products.per_head(x, weight, size.n, bias, self.transpose_b)
-        y = y if self.per_head else np.ascontiguousarray(y.swapaxes(0, 1))
+        y = y.swapaxes(0, 1) if swapped else y
         return {"output": written(y.reshape(call["output"].shape), self._taint(call))}
 
     def _taint(self, call: Call) -> Taint | None:

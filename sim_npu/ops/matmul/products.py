@@ -1,6 +1,5 @@
 """Multiplying each row by its own expert's matrix, at a cost that follows the rows."""
 
-import itertools
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +17,8 @@ from sim_npu.kernels.core.threads import in_threads
 from sim_npu.kernels.int4 import PER_WORD
 from sim_npu.kernels.matmul import linear
 from sim_npu.ops.define.rows import as_operand, map_rows, to_numpy
+from sim_npu.ops.matmul import card
+from sim_npu.tensor.buffer import Data
 
 _HEIGHTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 128)
 """How many rows a kernel call takes. A run of rows is padded to one of these, or cut up."""
@@ -40,18 +41,18 @@ def is_transposed(weight: Any) -> bool:
 def matrices(call: Call, slot: str, *shape: int) -> Weights:
     """Those of a slot, stacked along its first axis. A single one serves every expert."""
     stack = call.bits(slot, shape) if on_card() else as_operand(call.array(slot).reshape(shape))
-    return lambda expert: Bits(stack.array[min(expert, shape[0] - 1)], stack.dtype)
+    return lambda expert: Bits(card.pick(stack.array, expert), stack.dtype)
 
 
 def multiply(
-    x: np.ndarray,
+    x: Data,
     owner: np.ndarray,
     weights: Weights,
     dtype: Any,
     *,
     transposed: bool = False,
     antiquant: Callable[[int], kernels.Antiquant] | None = None,
-) -> np.ndarray:
+) -> Data:
     """The first `len(owner)` rows of `x`, each times the matrix of expert `owner[row]`.
 
     An int32 matrix is int4, packed along its last axis.
@@ -69,19 +70,22 @@ def multiply(
 
 def by_expert(
     kernel: Callable[..., Operand],
-    x: np.ndarray,
+    x: Data,
     owner: np.ndarray,
     operands: Callable[[int], tuple[Any, ...]],
     columns: int,
     dtype: Any,
     /,
     **options: Any,
-) -> np.ndarray:
+) -> Data:
     """`kernel(rows, *operands(expert), **options)`, for each run of rows that has one owner.
 
-    Every height that these many rows could need is compiled at once, so that a new routing
-    compiles nothing.
+    For rows on the host, every height that so many could need is compiled at once, so that a new
+    routing compiles nothing.
     """
+    if not isinstance(x, np.ndarray):
+        return card.by_owner(kernel, [x], owner, operands, columns, dtype, **options)
+    own = (lambda expert: card.sliced(operands(expert))) if on_card() else operands
     heights = _HEIGHTS[: bisect_left(_HEIGHTS, len(x)) + 1]
     bits, first = as_operand(x).array, int(owner[0])
     out = aligned_empty((len(owner), columns), dtype)
@@ -89,7 +93,7 @@ def by_expert(
     def product(expert: int, rows: np.ndarray, height: int) -> np.ndarray:
         padded = aligned_empty((height, x.shape[1]), bits.dtype)
         padded[: len(rows)], padded[len(rows) :] = rows, 0
-        return to_numpy(kernel(Bits(padded, x.dtype), *operands(expert), **options))[: len(rows)]
+        return to_numpy(kernel(Bits(padded, x.dtype), *own(expert), **options))[: len(rows)]
 
     def run(rows: slice) -> None:
         height = heights[bisect_left(heights, rows.stop - rows.start)]
@@ -101,12 +105,7 @@ def by_expert(
         if (form, height) not in _compiled:
             product(first, bits[:0], height)
             _compiled.add((form, height))
-    edges = [0, *(np.flatnonzero(np.diff(owner)) + 1).tolist(), len(owner)]
-    tiles = [
-        slice(top, min(top + heights[-1], stop))
-        for start, stop in itertools.pairwise(edges)
-        for top in range(start, stop, heights[-1])
-    ]
+    tiles = card.tiles(owner, heights[-1])
     if len(tiles) > 1 and x.shape[1] * out.shape[1] >= _THREADED:
         in_threads(run, tiles)
     else:
@@ -116,15 +115,15 @@ def by_expert(
 
 
 def rescale(
-    sums: np.ndarray,
+    sums: Data,
     group: np.ndarray,
     dtype: Any,
     *,
-    row_scale: np.ndarray | None = None,
-    scale: np.ndarray | None = None,
-    bias: np.ndarray | None = None,
-    offset: np.ndarray | None = None,
-) -> np.ndarray:
+    row_scale: Data | None = None,
+    scale: Data | None = None,
+    bias: Data | None = None,
+    offset: Data | None = None,
+) -> Data:
     """`kernels.rescale`, for tables that have a row for each group, or one for all."""
     given = scale, bias, offset
     tables = (x if x is None else as_operand(x.reshape(-1, x.shape[-1])) for x in given)
@@ -133,8 +132,8 @@ def rescale(
 
 
 def per_head(
-    x: np.ndarray, weight: Bits, columns: int, bias: Bits | None = None, transposed: bool = False
-) -> np.ndarray:
+    x: Data, weight: Bits, columns: int, bias: Bits | None = None, transposed: bool = False
+) -> Data:
     """`linear` of `x` [rows, heads, k], for any number of rows."""
     kernel = partial(linear, weight=weight, bias=bias, columns=columns, transposed=transposed)
     return map_rows(lambda rows: [kernel(rows)], [x], fewest=8)[0]

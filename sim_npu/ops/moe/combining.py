@@ -15,6 +15,7 @@ from sim_npu.ops.define.protocol import Arrays, Taint, Writes
 from sim_npu.ops.define.rows import map_rows, written
 from sim_npu.ops.define.values import OUT_OF_RANGE, Shapes, Within
 from sim_npu.reference import moe as reference
+from sim_npu.tensor.buffer import Data
 
 UNWRITTEN_ROW = Check(
     "moe.unwritten-row",
@@ -29,13 +30,13 @@ class _Combining(Declared):
 
     work = Work(vector="2 * tokens * choices * width")
 
-    def _terms(self, call: Call) -> tuple[np.ndarray, np.ndarray]:
+    def _terms(self, call: Call) -> tuple[np.ndarray, Data]:
         """`[tokens, choices]` each: the row that a term reads, or -1 for none, and its weight."""
         raise NotImplementedError
 
-    def _weights(self, call: Call, slot: str) -> np.ndarray:
+    def _weights(self, call: Call, slot: str) -> Data:
         count = call[list(self.inputs)[1]].numel
-        return call.array(slot) if slot in call else np.ones((count, 1), np.float32)
+        return call.data(slot) if slot in call else np.ones((count, 1), np.float32)
 
     def _poison(self, call: Call, at: np.ndarray) -> Taint | None:
         slot = next(iter(self.inputs))
@@ -44,16 +45,19 @@ class _Combining(Declared):
 
     def _check_rows(self, call: Call) -> Iterator[Hazard]:
         at, weights = self._terms(call)
-        counts = (weights != 0) & ~np.isnan(weights)  # A token of padding has NaN for weights.
+        counts = np.asarray((weights != 0) & (weights == weights))  # Padding has NaN for weights.
         found = self._poison(call, np.where(counts, at, -1))
         if found and (tokens := np.flatnonzero(found.rows)).size:
             problem = f"token {tokens[0]} adds {uninitialised(found.origin)}"
             yield UNWRITTEN_ROW.found(call, f"{problem}{more(tokens.size, 'token')}")
 
-    def _combine(self, call: Call, biases: np.ndarray | None = None, *skips: np.ndarray) -> Writes:
-        (at, weights), rows = self._terms(call), call.array(next(iter(self.inputs)))
-        terms = rows.reshape(-1, rows.shape[-1])[at]
-        terms[at < 0] = 0
+    def _combine(self, call: Call, biases: Data | None = None, *skips: Data) -> Writes:
+        (at, weights), rows = self._terms(call), call.data(next(iter(self.inputs)))
+        if isinstance(rows := rows.reshape(-1, rows.shape[-1]), np.ndarray):
+            terms = rows[at]
+            terms[at < 0] = 0
+        else:
+            terms = kernels.rows_at(rows, at)
         (out,) = map_rows(kernels.combine, [terms, weights, biases, *skips], fewest=1)
         return {"out": written(out, self._poison(call, at))}
 
@@ -83,14 +87,16 @@ class MoeTokenUnpermute(_Combining):
     def known_axes(self, shapes: Shapes) -> Sizes:
         return _choices(shapes.get("probs"))
 
-    def _terms(self, call: Call) -> tuple[np.ndarray, np.ndarray]:
+    def _terms(self, call: Call) -> tuple[np.ndarray, Data]:
         weights = self._weights(call, "probs")
         at = call.array("sortedIndices").reshape(weights.shape)
-        used = (weights != 0) & (at >= 0) & (at < call.dim("permutedTokens", 0))
-        return np.where(used, at, -1), np.where(used, weights, weights.dtype.type(0))
+        used = np.asarray(weights != 0) & (at >= 0) & (at < call.dim("permutedTokens", 0))
+        kept = weights.__array_namespace__().where(used, weights, weights.dtype.type(0))
+        return np.where(used, at, -1), kept
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
-        at, used = call.array("sortedIndices"), self._weights(call, "probs").ravel() != 0
+        at, weights = call.array("sortedIndices"), self._weights(call, "probs")
+        used = np.asarray(weights != 0).ravel()
         yield from check_indices(call, "sortedIndices", used)
         if (negative := np.flatnonzero(used & (at < 0))).size:
             problem = f"position {negative[0]} is {at[negative[0]]}, and its weight is not 0"
@@ -160,7 +166,7 @@ class MoeFinalizeRouting(_Combining):
         experts = rng.integers(size.experts, size=(size.tokens, size.choices), dtype=np.int32)
         return {**super().draw(rng, dtype, size), "expertIdx": experts}
 
-    def _terms(self, call: Call) -> tuple[np.ndarray, np.ndarray]:
+    def _terms(self, call: Call) -> tuple[np.ndarray, Data]:
         weights, at = self._weights(call, "scales"), call.array("expandedRowIdx")
         return at.reshape(weights.shape, order="F" if self.drop_pad_mode < 2 else "C"), weights
 
@@ -171,8 +177,8 @@ class MoeFinalizeRouting(_Combining):
         yield from self._check_rows(call)
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        biases = call.array("bias")[call.array("expertIdx")] if "bias" in call else None
-        skips = (call.array(slot) for slot in ("skip1", "skip2") if slot in call)
+        biases = call.data("bias")[call.array("expertIdx")] if "bias" in call else None
+        skips = (call.data(slot) for slot in ("skip1", "skip2") if slot in call)
         return self._combine(call, biases, *skips)
 
 

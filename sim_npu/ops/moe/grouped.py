@@ -1,10 +1,12 @@
 """Products in which a group list gives consecutive rows to each expert."""
 
 import functools
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 
 from sim_npu.gate import Call, Signature, Sizes
@@ -27,9 +29,10 @@ from sim_npu.ops.quant.int4 import (
     unpacked_axes,
     without_int4,
 )
-from sim_npu.ops.quant.packed import Scales, pack, unpack
+from sim_npu.ops.quant.packed import Scales, pack, packed_offset, packed_scale
 from sim_npu.reference import moe as reference
 from sim_npu.tensor import DType
+from sim_npu.tensor.buffer import Data
 
 _INT4_RULES = (
     WHOLE_WORDS,
@@ -40,6 +43,22 @@ _INT4_RULES = (
         "Give each scale an offset.",
     ),
 )
+
+
+def _antiquant(call: Call, plan: Sizes) -> Callable[[int], kernels.Antiquant]:
+    experts, *runs, columns = call["antiquantScale"].shape
+    shape = experts, math.prod(runs), columns
+    scale, offset = (products.matrices(call, f"antiquant{x}", *shape) for x in ("Scale", "Offset"))
+    return lambda expert: kernels.Antiquant(scale(expert), offset(expert), plan["k"] // shape[1])
+
+
+def _untiled(tiles: Data, expert: int) -> Data:
+    """A matrix in NZ layout, or this expert's among a stack of them, row by row."""
+    tiles = tiles[expert] if tiles.ndim == 5 else tiles
+    return tiles.transpose(1, 2, 0, 3).reshape(tiles.shape[1] * tiles.shape[2], -1)
+
+
+_untiled_on_card = jax.jit(_untiled)
 
 
 @register
@@ -146,24 +165,20 @@ class GroupedMatmul(ExpertWeights):
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         if not len(owner := self._owners(call)):
             return {}
-        x, dtype = call.array("x"), call["y"].dtype.numpy
-        slots = {"scale": "scale", "bias": "bias", "row_scale": "perTokenScale"}
-        extras = {key: call.array(slot) for key, slot in slots.items() if slot in call}
+        x, dtype = call.data("x"), call["y"].dtype.numpy
+        slots = {"bias": "bias", "row_scale": "perTokenScale"}
+        extras = {key: call.data(slot) for key, slot in slots.items() if slot in call}
         if call["scale"].dtype is DType.INT64:
-            extras["scale"], extras["offset"] = unpack(extras["scale"])
-
-        def antiquant(expert: int) -> kernels.Antiquant:
-            tables = (call.array(f"antiquant{x}") for x in ("Scale", "Offset"))
-            scale, offset = (np.atleast_2d(x[min(expert, len(x) - 1)]) for x in tables)
-            return kernels.Antiquant(as_operand(scale), as_operand(offset), plan["k"] // len(scale))
-
+            extras |= {"scale": packed_scale(call, "scale"), "offset": packed_offset(call, "scale")}
+        elif "scale" in call:
+            extras["scale"] = call.data("scale")
         y = products.multiply(
             x,
             owner,
             self._matrices(call),
             np.int32 if x.dtype == np.int8 else np.float32 if extras else dtype,
             transposed=self.transpose_weight,
-            antiquant=antiquant if "antiquantScale" in call else None,
+            antiquant=_antiquant(call, plan) if "antiquantScale" in call else None,
         )
         y = products.rescale(y, owner, dtype, **extras) if extras else y
         rows = x.shape[:1]
@@ -247,16 +262,18 @@ class GroupedMatmulSwigluQuant(ExpertWeights):
 
         @functools.lru_cache(maxsize=2)
         def untiled(e: int) -> Bits:
-            tiles = call.array(f"weight{e}") if self.weight_count else call.array("weight")[e]
-            return as_operand(tiles.transpose(1, 2, 0, 3).reshape(call.dim("x", 1), -1))
+            slot = f"weight{e}" if self.weight_count else "weight"
+            if call.on_card:
+                return Bits(_untiled_on_card(call.bits(slot).array, e), call[slot].dtype.numpy)
+            return as_operand(_untiled(call.array(slot), e))
 
         return untiled
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         if not len(owner := self._owners(call)):
             return {}
-        sums = products.multiply(call.array("x"), owner, self._matrices(call), np.int32)
-        rows = [sums, owner, call.array("xScale")[: len(owner)]]
+        sums = products.multiply(call.data("x"), owner, self._matrices(call), np.int32)
+        rows = [sums, owner, call.data("xScale")[: len(owner)]]
         results = map_rows(kernels.swiglu_quant, rows, call.bits("weightScale"), self.swiglu_limit)
         grid = (plan["rows"],)
         poison = row_taint(call, grid, x=grid, xScale=grid)

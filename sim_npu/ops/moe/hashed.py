@@ -149,9 +149,9 @@ class MoeGatingTopKHash(Gating):
         )
         biases = {x: call.bits(x) if x in call else None for x in ("bias", "biasVl")}
         shared = *biases.values(), self.routed_scaling_factor, self.eps
-        y, experts, scores = map_rows(kernel, [call.array("x"), given, is_image], *shared)
+        y, experts, scores = map_rows(kernel, [call.data("x"), given, is_image], *shared)
         if _REPLICAS in call:
-            experts = call.array(_REPLICAS)[np.arange(len(y))[:, None] % plan["copies"], experts]
+            experts = call.data(_REPLICAS)[np.arange(len(y))[:, None] % plan["copies"], experts]
         grid, read = is_image.shape, biases.keys() - set(self.unread(call, plan))
         of_weights = row_taint(call, grid, x=grid, **dict.fromkeys(sorted(read), ()))
         writes = {"y": written(y, of_weights), "expertIdx": experts}

@@ -20,6 +20,7 @@ from sim_npu.ops.define.torch_call import Adapter
 from sim_npu.ops.define.unmodelled import later
 from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import moe as reference
+from sim_npu.tensor.buffer import Data
 
 UNKNOWN_EXPERT = Check(
     "moe.unknown-expert",
@@ -162,12 +163,12 @@ class MoeInitRouting(Declared):
                 writes[name] = leading(data, poison)
         return writes
 
-    def _rows(self, call: Call, tokens: np.ndarray, experts: np.ndarray) -> list[np.ndarray]:
+    def _rows(self, call: Call, tokens: np.ndarray, experts: np.ndarray) -> list[Data]:
         if self.quant_mode < 0:
-            return [call.array(slot)[tokens] for slot in ("x", "scale") if slot in call]
+            return [call.data(slot)[tokens] for slot in ("x", "scale") if slot in call]
         tables = (call.bits(slot) if slot in call else None for slot in ("scale", "offset"))
         kernel = partial(kernels.quantise_routed, dynamic=bool(self.quant_mode))
-        return map_rows(kernel, [call.array("x")[tokens], experts], *tables)
+        return map_rows(kernel, [call.data("x")[tokens], experts], *tables)
 
 
 @register
@@ -205,6 +206,6 @@ class MoeTokenPermute(Declared):
         order = np.argsort(call.array("indices").ravel(), kind="stable")
         tokens = order[: plan["kept"]] // plan.get("choices", 1)
         return {
-            "permuted": leading(call.array("tokens")[tokens], _taken(call, "tokens", tokens)),
+            "permuted": leading(call.data("tokens")[tokens], _taken(call, "tokens", tokens)),
             "sortedIndices": np.argsort(order).astype(np.int32),
         }

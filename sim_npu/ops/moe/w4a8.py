@@ -18,7 +18,7 @@ from sim_npu.ops.define.protocol import Arrays, Taint, Tolerance, Writes
 from sim_npu.ops.define.rows import leading, map_rows, row_taint, written
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.ops.define.unmodelled import later
-from sim_npu.ops.matmul import products
+from sim_npu.ops.matmul import card, products
 from sim_npu.ops.moe.expert_weights import (
     EQUAL_RUNS,
     GROUP_RULES,
@@ -27,10 +27,10 @@ from sim_npu.ops.moe.expert_weights import (
     ExpertWeights,
 )
 from sim_npu.ops.quant.int4 import ANY_WORD, unpacked_axes
-from sim_npu.ops.quant.packed import UNPACKED, Scales, unpack
+from sim_npu.ops.quant.packed import UNPACKED, Scales, packed_scale
 from sim_npu.reference import int4 as reference
 from sim_npu.tensor import DType
-from sim_npu.tensor.buffer import POISON
+from sim_npu.tensor.buffer import POISON, Data
 from sim_npu.verdict.callers import caller
 
 FLAT_SCALE = Check(
@@ -66,16 +66,16 @@ class _W4A8(ExpertWeights):
     def known_axes(self, shapes: Shapes) -> Sizes:
         return super().known_axes(shapes) | unpacked_axes(shapes[self._weights[0]])
 
-    def _products(self, call: Call, owner: np.ndarray) -> np.ndarray:
+    def _products(self, call: Call, owner: np.ndarray) -> Data:
         """The float32 rows that have an expert, with the bias but without their own scales."""
-        scales, biases = map(call.array, self._tables[:2])
-        weights, columns = self._matrices(call), biases.shape[1]
+        scale, bias = self._tables[:2]
+        weights, (experts, columns) = self._matrices(call), call[bias].shape
+        scales, biases = packed_scale(call, scale).reshape(experts, -1, columns), call.data(bias)
 
         def operands(expert: int) -> tuple[object, ...]:
-            own = min(expert, len(scales) - 1)
-            return weights(expert), unpack(scales[own].reshape(-1, columns))[0], biases[own]
+            return weights(expert), card.pick(scales, expert), card.pick(biases, expert)
 
-        x = call.array("x")
+        x = call.data("x")
         return products.by_expert(kernels.w4a8_product, x, owner, operands, columns, np.float32)
 
     def _taint(self, call: Call) -> Taint | None:
@@ -160,7 +160,7 @@ class GroupedMatmulW4A8(_W4A8):
         writes = {"xOut": written(np.full(call["x"].shape, POISON, np.uint8), ruin)}
         if not len(owner := self._owners(call)):
             return writes
-        sums, scales = self._products(call, owner), call.array("perTokenScale").ravel()
+        sums, scales = self._products(call, owner), call.data("perTokenScale").ravel()
         y = products.rescale(sums, owner, self.output_dtype.numpy, row_scale=scales)
         return writes | {"y": leading(y, self._taint(call))}
 
@@ -220,7 +220,7 @@ class GroupedMatmulSwigluQuantV2(_W4A8):
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         if not len(owner := self._owners(call)):
             return {}
-        rows = [self._products(call, owner), owner, call.array("xScale")[: len(owner)]]
+        rows = [self._products(call, owner), owner, call.data("xScale")[: len(owner)]]
         results = map_rows(kernels.swiglu_quant, rows, None, self.swiglu_limit)
         poison = self._taint(call)
         return {name: leading(y, poison) for name, y in zip(self.outputs, results, strict=True)}

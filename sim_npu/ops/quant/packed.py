@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
@@ -13,6 +14,7 @@ from sim_npu.ops.define.rows import row_taint, written
 from sim_npu.ops.define.unmodelled import later
 from sim_npu.reference import quant as reference
 from sim_npu.tensor import DType
+from sim_npu.tensor.buffer import Data
 
 UNPACKED = Check(
     "quant.unpacked-scale",
@@ -20,18 +22,44 @@ UNPACKED = Check(
     "An int64 scale holds small integers, which are 0 when they are read as the bits of a float32.",
     "Make it with npu_trans_quant_param, not with .to(torch.int64).",
 )
+_SMALL = 1 << 23
+
+
+def shortened(scale: Data) -> Data:
+    """A float32 scale without the low 13 bits, which packing loses."""
+    return (scale.view(np.int32) & ~0x1FFF).view(np.float32)
+
+
+def _packed(scale: Data, offset: Data = 0.0) -> Data:
+    """Each int64 as its low and high int32, on a last axis, since a card has no 64-bit types."""
+    xp = scale.__array_namespace__()
+    shift = xp.rint(xp.nan_to_num(offset)).clip(-256, 255).astype(np.int32) & 0x1FF
+    halves = shortened(scale).view(np.int32), shift << 5 | 1 << 14
+    return xp.stack(xp.broadcast_arrays(*halves), axis=-1)
 
 
 def pack(scale: np.ndarray, offset: np.ndarray | float = 0.0) -> np.ndarray:
-    """The scale loses its low 13 bits."""
-    bits = np.ascontiguousarray(scale, np.float32).view(np.uint32).astype(np.int64)
-    shift = np.rint(np.nan_to_num(offset)).clip(-256, 255).astype(np.int64) & 0x1FF
-    return bits & ~0x1FFF | shift << 37 | 1 << 46
+    return _packed(np.ascontiguousarray(scale, np.float32), offset).view(np.int64)[..., 0]
 
 
-def unpack(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The scale and the offset, as float32."""
-    return packed.astype(np.uint32).view(np.float32), (packed << 18 >> 55).astype(np.float32)
+def _halves(call: Call, slot: str) -> Data:
+    return call.data(slot, (*call[slot].shape, 2), np.int32)
+
+
+def packed_scale(call: Call, slot: str) -> Data:
+    """The scales that a slot holds, as float32."""
+    return _halves(call, slot)[..., 0].view(np.float32)
+
+
+def packed_offset(call: Call, slot: str) -> Data:
+    """The offsets that a slot holds, as float32."""
+    return (_halves(call, slot)[..., 1] << 18 >> 23).astype(np.float32)
+
+
+@jax.jit
+def _are_small(halves: jax.Array) -> jax.Array:
+    low, high = halves[..., 0], halves[..., 1]
+    return ((high == low >> 31) & (low > -_SMALL) & (low < _SMALL)).all()
 
 
 @dataclass(frozen=True)
@@ -45,7 +73,9 @@ class Scales:
 
     def sanitize(self, call: Call, slot: str, sizes: Sizes) -> Iterator[Hazard]:
         packed = call[slot].dtype is DType.INT64
-        if packed and (largest := np.abs(call.array(slot)).max()) < 1 << 23:
+        if not packed or (call.on_card and not _are_small(_halves(call, slot))):
+            return
+        if (largest := np.abs(call.array(slot)).max()) < _SMALL:
             yield UNPACKED.found(call, f"{call.label(slot)}: its largest value is {largest}")
 
 
@@ -82,5 +112,5 @@ class TransQuantParam(Declared):
         return {"widest": max((*shape[-1:], 1)[0] for shape in shapes.values())}
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        packed = pack(*(call.array(slot) for slot in self.inputs if slot in call))
+        packed = _packed(*(call.data(slot) for slot in self.inputs if slot in call))
         return {"y": written(packed, row_taint(call, (), scale=(), offset=()))}
