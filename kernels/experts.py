@@ -10,8 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from . import activation, int4
 from .core.bits import Bits, as_bits, from_bits, narrow, rounded, widen
-from .core.products import factor, in_bfloat16, matmul
-from .core.programs import QUICK_TO_COMPILE, WIDE_VECTORS, jit
+from .core.products import CARD_BLOCK, factor, in_half, matmul, precision_for
+from .core.programs import QUICK_TO_COMPILE, WIDE_VECTORS, for_card, jit, per_platform
 from .quant import per_row_int8, round_to_int8
 
 _BLOCK_VALUES = 3 << 16
@@ -35,22 +35,26 @@ class Antiquant(NamedTuple):
 
 
 @partial(jit, xla=QUICK_TO_COMPILE | WIDE_VECTORS, static_argnames=("transposed", "dtype"))
+@per_platform
 def expert_product(
     x: Bits, matrix: Bits, antiquant: Antiquant | None, *, transposed: bool, dtype: DTypeLike
 ) -> Bits:
     """`x` [M, K] times `matrix`, which is [K, N] or, if `transposed`, [N, K].
 
-    Sums are float32, or int32 for int8 rows, and are rounded to `dtype`. The matrix is read a
-    cache-sized run of its rows at a time. An int32 matrix is int4, packed along its last axis.
+    Sums are float32, or int32 for int8 rows, and are rounded to `dtype`. A CPU reads the matrix
+    a cache-sized run of its rows at a time. An int32 matrix is int4, packed along its last axis.
     """
-    exact, single, packed = x.dtype == jnp.int8, x.shape[0] == 1, matrix.dtype == jnp.int32
+    exact, packed = x.dtype == jnp.int8, matrix.dtype == jnp.int32
+    single = x.shape[0] == 1 and not for_card()  # Only a CPU has a faster way for one row.
     height, width = matrix.shape[0], matrix.shape[1] * (int4.PER_WORD if packed else 1)
     if single and not (exact or transposed or antiquant or height % _STREAMS):
         return narrow(_one_row(x, matrix), dtype)
-    half = not (single or antiquant) and in_bfloat16(x, matrix)
-    size = min(max(_BLOCK_VALUES * (4 if half else 1) // width // 32, 1) * 32, height)
+    half = not (single or antiquant) and in_half(x, matrix)
+    most = CARD_BLOCK if for_card() else _BLOCK_VALUES * (4 if half else 1)
+    size = min(max(most // width // 32, 1) * 32, height)
     plain, kind = exact or half, jnp.int32 if exact else jnp.float32
-    product = partial(jnp.einsum, precision="highest", preferred_element_type=kind)
+    precision = precision_for(x, matrix) if half else "highest"
+    product = partial(jnp.einsum, precision=precision, preferred_element_type=kind)
 
     def block(first: ArrayLike, count: int) -> jax.Array:
         part = Bits(lax.dynamic_slice_in_dim(matrix.array, first, count), matrix.dtype)

@@ -1,4 +1,4 @@
-"""Matrix products. Of a large weight, only one cache-sized block is ever held as float32."""
+"""Matrix products. Of a large weight, only one block is ever held as float32."""
 
 from functools import partial
 
@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from .core.bits import Bits, narrow, rearrange, rounded, widen
-from .core.products import MANY_ROWS, factor, in_bfloat16, matmul
-from .core.programs import jit
+from .core.products import CARD_BLOCK, MANY_ROWS, factor, in_half, matmul
+from .core.programs import for_card, jit, per_platform
 
 # 8 MiB as float32. Each step wakes threads and repacks x, so smaller blocks are slower.
 _BLOCK_VALUES = 1 << 21
@@ -16,6 +16,7 @@ _FEWEST_COLUMNS = 32  # A multiple of the NZ strip, so that every block begins o
 
 
 @partial(jit, static_argnames=("columns", "transposed"))
+@per_platform
 def linear(x: Bits, weight: Bits, bias: Bits | None, *, columns: int, transposed: bool) -> Bits:
     """`out[m, b] = x[m, b] @ weight[b] + bias[b]`, summed in float32.
 
@@ -33,9 +34,10 @@ def linear(x: Bits, weight: Bits, bias: Bits | None, *, columns: int, transposed
     rows, batch, depth = x.shape
     stored = weight.array if weight.array.ndim > 2 else weight.array[None]
     held = stored.shape[-2] if transposed else stored[0].size // stored.shape[-2]
-    size = min(max(_BLOCK_VALUES // depth // _FEWEST_COLUMNS, 1) * _FEWEST_COLUMNS, held)
+    most = CARD_BLOCK if for_card() else _BLOCK_VALUES
+    size = min(max(most // depth // _FEWEST_COLUMNS, 1) * _FEWEST_COLUMNS, held)
     blocks = -(-held // size)
-    half = rows >= MANY_ROWS and in_bfloat16(x, weight)
+    half = (for_card() or rows >= MANY_ROWS) and in_half(x, weight)
     inputs = rearrange(x, lambda a: a.swapaxes(0, 1)) if half else widen(x).swapaxes(0, 1)
 
     def step(index: jax.Array, out: jax.Array) -> jax.Array:

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from ..core.bits import rearrange, widen
+from ..core.programs import for_card
 
 
 class DenseBias(NamedTuple):
@@ -48,18 +50,27 @@ class Dense(NamedTuple):
         return jnp.broadcast_to(self.score_fn(scores, head, query, keys[None]), scores.shape)
 
 
+def next_key(low: jax.Array, high: jax.Array, done: ArrayLike, rows: int) -> jax.Array:
+    """The first row from `done` on that lies in one of the runs `low <= j < high`, or `rows`."""
+    candidates = jnp.maximum(low, done)
+    return candidates.min(where=candidates < high, initial=rows)
+
+
 def _add_bias(
     scores: jax.Array, bias: DenseBias, row: jax.Array, first_key: jax.Array, keys: jax.Array
 ) -> jax.Array:
-    """Adds to `scores` [Q, K] for consecutive `keys`. A tile that the bias misses gathers none."""
+    """Adds to `scores` [Q, K] for consecutive `keys`."""
     height, width = bias.values.shape
     has_row = (row >= 0) & (row < height)
 
-    def add(scores: jax.Array) -> jax.Array:
+    def added() -> jax.Array:
         column = keys - first_key[:, None]
         exists = has_row[:, None] & (column >= 0) & (column < width)
         values = rearrange(bias.values, lambda x: x.at[row[:, None], column].get(mode="clip"))
-        return scores + jnp.where(exists, widen(bias.factor) * widen(values), 0)
+        return jnp.where(exists, widen(bias.factor) * widen(values), 0)
 
+    if for_card():  # A branch would wait for the host. The barrier lets all heads share one gather.
+        return scores + lax.optimization_barrier(added())
+    # A tile that the bias misses gathers none.
     overlaps = has_row & (first_key <= keys[-1]) & (first_key + width > keys[0])
-    return lax.cond(overlaps.any(), add, lambda scores: scores, scores)
+    return lax.cond(overlaps.any(), lambda scores: scores + added(), lambda scores: scores, scores)

@@ -8,6 +8,7 @@ and no matrix of all scores ever exists.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -16,11 +17,14 @@ from jax import lax
 
 from ..core.bits import rearrange, widen
 from ..core.products import matmul
+from ..core.programs import for_card, per_platform
 from .dense import Dense
 from .paged import Paged, Queries, Tiles
 from .pages import as_rows, take_pages
+from .parallel_prefill import tile_sizes
 
 _TILE = 256
+_COPIES = 4  # About how many more arrays like its scores a step holds than a forward one does.
 _Problem = TypeVar("_Problem")
 
 
@@ -104,9 +108,13 @@ def of_paged(p: Paged, lse: jax.Array, g: jax.Array, c: jax.Array) -> Paged:
     return replace(zeros, queries=totals[0], pools=totals[1], score_fn=totals[2])
 
 
+@per_platform
 def of_dense(p: Dense, lse: jax.Array, g: jax.Array, c: jax.Array) -> Dense:
-    (tokens, heads), rows = lse.shape, p.values.shape[0]
+    """A step takes one head on a CPU, and all of them on an accelerator."""
+    (tokens, heads), rows, together = lse.shape, p.values.shape[0], for_card()
     size, key_size = min(_TILE, tokens), min(_TILE, rows)
+    if together:
+        size, key_size = tile_sizes(tokens, rows, _COPIES * heads)
     tiles = -(-tokens // size)
 
     def query_tile(index: jax.Array, totals: Dense) -> Dense:
@@ -120,7 +128,7 @@ def of_dense(p: Dense, lse: jax.Array, g: jax.Array, c: jax.Array) -> Dense:
             operands = [*p.queries, *p.keys, p.values]
             count = len(p.queries)
             places = [
-                (t if n < count else j, head // (heads // x.shape[1]))
+                (t if n < count else j, ... if together else head // (heads // x.shape[1]))
                 for n, x in enumerate(operands)
             ]
             pieces = [
@@ -134,7 +142,7 @@ def of_dense(p: Dense, lse: jax.Array, g: jax.Array, c: jax.Array) -> Dense:
                 exists &= (cells[1] >= 0) & (cells[1] < bias.values.shape[1])
                 read = bias.factor, rearrange(bias.values, lambda array: array[cells])
 
-            def share(pieces: Any, scale: Any, added: Any, score_fn: Any) -> jax.Array:
+            def share(head: Any, pieces: Any, scale: Any, added: Any, score_fn: Any) -> jax.Array:
                 query = jnp.where(
                     seen.any(1)[:, None], jnp.hstack([*map(widen, pieces[:count])]), 0
                 )
@@ -149,7 +157,13 @@ def of_dense(p: Dense, lse: jax.Array, g: jax.Array, c: jax.Array) -> Dense:
                     jnp.where(seen, scores, -jnp.inf), value, *(x[t, head] for x in (lse, g, c))
                 )
 
-            parts = _gradient(share, pieces, p.scale, None if bias is None else read, p.score_fn)
+            def shares(pieces: Any, *rest: Any) -> jax.Array:
+                each = [jnp.repeat(widen(x), heads // x.shape[1], axis=1) for x in pieces]
+                over_heads = jax.vmap(lambda h, own: share(h, own, *rest), in_axes=(0, 1))
+                return over_heads(jnp.arange(heads), each).sum()
+
+            loss = shares if together else partial(share, head)
+            parts = _gradient(loss, pieces, p.scale, None if bias is None else read, p.score_fn)
             sums = [*map(_add, [*totals.queries, *totals.keys, totals.values], parts[0], places)]
             if totals.bias is not None:
                 factor = _add(totals.bias.factor, parts[2][0])
@@ -165,4 +179,4 @@ def of_dense(p: Dense, lse: jax.Array, g: jax.Array, c: jax.Array) -> Dense:
 
         return lax.fori_loop(0, -((first - high.max()) // key_size), key_tile, totals)
 
-    return lax.fori_loop(0, heads * tiles, query_tile, _zeros(p))
+    return lax.fori_loop(0, tiles if together else heads * tiles, query_tile, _zeros(p))

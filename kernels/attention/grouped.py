@@ -1,17 +1,16 @@
 """Decode over paged keys and values, whose heads each serve a group of query heads."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from ..core.bits import Bits, rearrange, rounded, widen
+from ..core.bits import Bits, rounded, widen
 from ..core.products import matmul
-from ..core.programs import jit
+from ..core.programs import by_platform, jit
 from ..core.softmax import OnlineSoftmax
-from .pages import take_pages
+from . import parallel_grouped
+from .groups import Grouped
 
 _TILE = 256
 
@@ -31,21 +30,24 @@ def grouped_decode(
 
     q: [B, H, D]. keys: [P, S, Hk * D], [P, Hk, S, D] or NZ [P, Hk, D / c, S, c]. values: the same,
     with Dv. steps: for int8 pools, [Hk, 1, D] and [Hk, 1, Dv], which multiply their codes; those
-    products are rounded to q's dtype. Time follows the keys in use.
+    products are rounded to q's dtype. Time follows the keys in use. An accelerator rounds the
+    softmax weights for half-precision values, as the device does.
     Returns float32 [B, H, Dv] and the log-sum-exp [B, H]: 0 and -inf where there is no key.
     """
-    (batch, heads, width), page = q.shape, keys.shape[-2]
-    key_row, value_row = (math.prod(pool.shape[1:]) // page for pool in (keys, values))
-    key_heads, pages = key_row // width, -(-_TILE // page)
-    group, value_width, size = heads // key_heads, value_row // key_heads, pages * page
+    given = Grouped(q, keys, values, table, start, stop, scale, steps)
+    out, lse = by_platform(_attend, parallel_grouped.attend, given)
+    return out, lse
 
-    def by_head(tile: jax.Array) -> jax.Array:
-        if tile.ndim == 3:
-            return tile.reshape(size, key_heads, -1).swapaxes(0, 1)
-        return jnp.moveaxis(tile, (1, 0, -2), (0, 1, 2)).reshape(key_heads, size, -1)
+
+def _attend(p: Grouped) -> tuple[jax.Array, jax.Array]:
+    """For a CPU: a loop over sequences, and within it over tiles."""
+    q, keys, values, table, start, stop, scale, steps = p
+    (batch, heads, width), page, key_heads = q.shape, p.page, p.key_heads
+    pages = -(-_TILE // page)
+    group, value_width, size = heads // key_heads, p.value_width, pages * page
 
     def read(pool: Bits, own: Bits | None, ids: jax.Array) -> jax.Array:
-        tile = widen(rearrange(take_pages(pool, ids), by_head))
+        tile = widen(p.by_head(pool, ids))
         return tile if own is None else rounded(tile * widen(own), q.dtype)
 
     def sequence(b: jax.Array, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -68,7 +70,7 @@ def grouped_decode(
             scores = lax.optimization_barrier(jnp.where(used, scale * scores, -jnp.inf))
             return jax.vmap(OnlineSoftmax.add)(softmax, scores, v)
 
-        tiles = jnp.where(start[b] < stop[b], -((start[b] // page * page - stop[b]) // size), 0)
+        tiles = p.tiles(start[b], stop[b], size)
         empty = jax.vmap(lambda: OnlineSoftmax.empty(group, value_width), axis_size=key_heads)()
         found = jax.vmap(OnlineSoftmax.result)(lax.fori_loop(0, tiles, step, empty))
         return tuple(

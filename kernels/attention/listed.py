@@ -11,8 +11,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from ..core.bits import Bits, narrow, rearrange
-from ..core.products import factor, in_bfloat16, matmul
-from ..core.programs import IN_TURN, WIDE_VECTORS, jit
+from ..core.products import factor, in_half, matmul
+from ..core.programs import IN_TURN, WIDE_VECTORS, jit, per_platform
 from ..core.softmax import LOWEST, OnlineSoftmax
 
 _UNDIVIDED = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
@@ -43,6 +43,7 @@ class Listed:
 
 
 @partial(jit, xla=WIDE_VECTORS | IN_TURN | _UNDIVIDED)
+@per_platform
 def attend_listed(
     q: Bits, parts: Sequence[Listed], sinks: Any, scale: ArrayLike, groups: ArrayLike
 ) -> tuple[Bits, jax.Array]:
@@ -53,7 +54,7 @@ def attend_listed(
     log-sum-exp [N, G, H]. A token with no key gets 0 and its sinks.
     """
     _, tokens, heads, width = q.shape
-    half = in_bfloat16(q, *(part.keys for part in parts))
+    half = in_half(q, *(part.keys for part in parts))
     peak = jnp.tile(jnp.maximum(sinks, LOWEST), tokens)
     empty = OnlineSoftmax.empty(tokens * heads, width)
     start = empty._replace(peak=peak, total=jnp.exp(jnp.tile(sinks, tokens) - peak))

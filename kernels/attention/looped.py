@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..core.bits import Bits, as_bits, from_bits, narrow, rearrange, widen
-from ..core.products import factor, has_bfloat16, in_bfloat16, matmul
+from ..core.products import factor, has_bfloat16, in_half, matmul
+from ..core.programs import for_card
 from ..core.softmax import OnlineSoftmax
 from .paged import Paged, Queries
 from .pages import Layout, as_rows, take_pages
@@ -52,8 +53,8 @@ def _sequence(p: Paged, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     (kv, kv_rope, values), quant, own = p.pools, p.quant, p.queries.of(b)
     pages, (low, length), shortest = p.table[b], p.span(b), p.lengths[b].min()
     # Every CPU with bfloat16 products has int8 ones too.
-    whole = in_bfloat16(own.q, kv, values) if quant is None else has_bfloat16()
-    plain = whole, in_bfloat16(own.q_rope, kv_rope)
+    whole = in_half(own.q, kv, values) if quant is None else for_card() or has_bfloat16()
+    plain = whole, in_half(own.q_rope, kv_rope)
     tall = not whole or own.q.shape[0] < _MANY_ROWS
     # With few heads or in float32, keys are the tall left side of the first product, so only the
     # queries need repacking: twice as fast at 16 heads. The barriers keep XLA from folding the

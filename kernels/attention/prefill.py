@@ -1,4 +1,4 @@
-"""Attention over dense keys: loops over heads, tiles of queries, and the keys that those see."""
+"""Attention over dense keys. A CPU loops over heads, tiles of queries, and the keys they see."""
 
 from functools import partial
 from typing import Any
@@ -9,13 +9,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from ..core.bits import Bits, Operand, as_bits, from_bits, narrow, rearrange, widen
-from ..core.products import factor, in_bfloat16, matmul
-from ..core.programs import WIDE_VECTORS, jit
+from ..core.products import factor, in_half, matmul
+from ..core.programs import WIDE_VECTORS, by_platform, jit
 from ..core.softmax import OnlineSoftmax
-from . import gradients
+from . import gradients, parallel_prefill
 from .checks import expect
 from .decode import Indices, as_pytree
-from .dense import Dense, DenseBias
+from .dense import Dense, DenseBias, next_key
 from .paged import ScoreFn
 
 # A tile of scores is then 256 KiB, which fits a core's second-level cache. On causal prompts of
@@ -45,7 +45,8 @@ def mla_prefill(
 
     The runs describe packed batches, cached prefixes and sliding windows alike. Scores, softmax and
     sums are float32. Time depends on the keys that are seen, memory is linear in length, and new
-    runs or a new scale compile nothing. The same holds for reverse-mode gradients.
+    runs or a new scale compile nothing. The same holds for reverse-mode gradients. An accelerator
+    rounds the softmax weights for half-precision values, as the device does.
 
     Args:
         q: [T, H, D].
@@ -88,17 +89,22 @@ def _prefill(p: Dense, *, causal: bool) -> tuple[jax.Array | Bits, jax.Array]:
     starts = jnp.zeros_like(ends) if p.starts is None else p.starts.astype(jnp.int32).clip(0)
     stops = ends if p.stops is None else jnp.minimum(p.stops.astype(jnp.int32), ends)
     problem = p._replace(scale=widen(p.scale), starts=starts, stops=stops)
-    return gradients.with_gradient(_attend, gradients.of_dense)(problem)
+    return gradients.with_gradient(_forward, gradients.of_dense)(problem)
 
 
-def _attend(p: Dense) -> tuple[jax.Array | Bits, jax.Array]:
+def _forward(p: Dense) -> tuple[jax.Array | Bits, jax.Array]:
+    out, lse = by_platform(_attend, parallel_prefill.attend, p)
+    return out if isinstance(p.queries[0], Bits) else from_bits(out), lse
+
+
+def _attend(p: Dense) -> tuple[Bits, jax.Array]:
     q, starts, stops = p.queries[0], p.starts, p.stops
     (tokens, heads, _), (rows, _, width) = q.shape, p.values.shape
     # The loops slice and update bits, lest XLA convert a whole bfloat16 array at every step.
     queries, keys, values = [*map(as_bits, p.queries)], [*map(as_bits, p.keys)], as_bits(p.values)
     if p.bias is not None:
         p = p._replace(bias=p.bias._replace(values=as_bits(p.bias.values)))
-    half = in_bfloat16(*queries, *keys)
+    half = in_half(*queries, *keys)
     size, key_size = min(_QUERY_TILE << half, tokens), min(_KEY_TILE, rows)
     tiles = -(-tokens // size)
 
@@ -132,11 +138,6 @@ def _attend(p: Dense) -> tuple[jax.Array | Bits, jax.Array]:
         low, high = own(starts), own(stops)
         query = rows_of(held[0], top, size)
 
-        def next_key(done: ArrayLike) -> jax.Array:
-            """The first row from `done` on that one of these queries sees, or N."""
-            candidates = jnp.maximum(low, done)
-            return candidates.min(where=candidates < high, initial=rows)
-
         def step(carry: tuple[jax.Array, OnlineSoftmax]) -> tuple[jax.Array, OnlineSoftmax]:
             position, softmax = carry
             first = jnp.minimum(position, rows - key_size)  # Rows before `position` are masked.
@@ -147,9 +148,9 @@ def _attend(p: Dense) -> tuple[jax.Array | Bits, jax.Array]:
             # Masking every tile is as fast as branching round those that need none.
             seen = (j >= jnp.maximum(low, position)[:, None]) & (j < high[:, None])
             scores = jnp.where(seen, scores, -jnp.inf)
-            return next_key(first + key_size), softmax.add(scores, value)
+            return next_key(low, high, first + key_size, rows), softmax.add(scores, value)
 
-        carry = next_key(0), OnlineSoftmax.empty(size, width)
+        carry = next_key(low, high, 0, rows), OnlineSoftmax.empty(size, width)
         out, lse = lax.while_loop(lambda carry: carry[0] < rows, step, carry)[1].result()
         bits = narrow(out, q.dtype).array[:, None]
         return (
@@ -160,7 +161,7 @@ def _attend(p: Dense) -> tuple[jax.Array | Bits, jax.Array]:
     out = jnp.zeros((tokens, heads, width), queries[0].array.dtype)
     lse = jnp.full((tokens, heads), -jnp.inf, jnp.float32)
     out, lse = lax.fori_loop(jnp.int32(0), jnp.int32(heads), one_head, (out, lse))
-    return Bits(out, q.dtype) if isinstance(q, Bits) else from_bits(Bits(out, q.dtype)), lse
+    return Bits(out, q.dtype), lse
 
 
 def _check(p: Dense) -> None:

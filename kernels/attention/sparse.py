@@ -9,8 +9,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from ..core.bits import Bits, Operand, in_place, narrow, rearrange, rounded, widen
-from ..core.products import factor, in_bfloat16, matmul
-from ..core.programs import jit
+from ..core.products import factor, in_half, matmul
+from ..core.programs import jit, per_platform
 from ..quant import per_row_int8
 from .checks import expect
 from .decode import Indices, mla_decode
@@ -41,7 +41,8 @@ def mla_sparse(
     return (out, lse) if return_lse else out
 
 
-@jax.jit
+@partial(jit, xla={})
+@per_platform
 def _sparse(
     q: Any, q_rope: Any, kv: Any, kv_rope: Any, table: Any, selected: Any, scale: Any
 ) -> tuple[Any, jax.Array]:
@@ -76,7 +77,8 @@ def _sparse(
     return rearrange(out, lambda array: array.reshape(q.shape)), lse.reshape(q.shape[:-1])
 
 
-@jax.jit
+@partial(jit, xla={})
+@per_platform
 def index_scores(
     q: Bits, weights: Bits, q_scale: Bits | None, keys: Bits, key_scale: Bits | None
 ) -> jax.Array:
@@ -84,7 +86,7 @@ def index_scores(
 
     With scales, which are shaped like `weights` and `[K, 1]`, both factors of a term are float16.
     """
-    half = in_bfloat16(q, keys)
+    half = in_half(q, keys)
     columns = lax.optimization_barrier(factor(q, half).reshape(-1, q.shape[2]).T)
     terms, factors = jnp.maximum(matmul(factor(keys, half), columns), 0), widen(weights)
     if q_scale is not None:

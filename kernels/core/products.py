@@ -1,7 +1,7 @@
-"""Matrix products summed in float32, from bfloat16 factors where the CPU multiplies those.
+"""Matrix products summed in float32, from half-precision factors where the machine takes those.
 
-A product of two bfloat16 numbers is exact in float32, so only the order of the sums differs.
-No input is rounded to take this route: float16 has more digits, and is widened.
+A product of two such numbers is exact in float32, so only the order of the sums differs. No input
+is rounded to take this route: an accelerator takes both types, and a CPU at most bfloat16.
 """
 
 import os
@@ -13,9 +13,13 @@ import jax
 import jax.numpy as jnp
 
 from .bits import Operand, from_bits, widen
+from .programs import for_card
 
 MANY_ROWS = 8
-"""With fewer, repacking a bfloat16 weight takes longer than widening it."""
+"""With fewer, a CPU takes longer to repack a bfloat16 weight than to widen it."""
+
+CARD_BLOCK = 1 << 26
+"""The values of a weight that an accelerator takes in one step: at most 256 MiB, if widened."""
 
 
 def _detect() -> bool:
@@ -31,16 +35,23 @@ _native = _detect()
 
 
 def has_bfloat16() -> bool:
+    """Whether the host's CPU multiplies bfloat16. It says nothing of an accelerator."""
     return _native
 
 
-def in_bfloat16(*operands: Operand | None) -> bool:
-    """Whether products of these are taken as they are."""
-    return _native and all(x is None or x.dtype == jnp.bfloat16 for x in operands)
+def in_half(*operands: Operand | None) -> bool:
+    """Whether products of these are taken as they are. Ask under `by_platform`."""
+    kinds = [jnp.bfloat16, jnp.float16] if for_card() else [jnp.bfloat16] * _native
+    return any(all(x is None or x.dtype == kind for x in operands) for kind in kinds)
 
 
 def factor(x: Operand, half: bool) -> jax.Array:
     return from_bits(x) if half else widen(x)
+
+
+def precision_for(a: Operand, b: Operand) -> str | None:
+    """Half-precision factors lose nothing by default, which leaves XLA its fastest products."""
+    return None if for_card() and in_half(a, b) else "highest"
 
 
 def matmul(a: jax.Array, b: jax.Array, *, transposed: bool = False) -> jax.Array:
@@ -50,4 +61,5 @@ def matmul(a: jax.Array, b: jax.Array, *, transposed: bool = False) -> jax.Array
     """
     sums = jnp.int32 if a.dtype == b.dtype == jnp.int8 else jnp.float32
     multiply = partial(jnp.einsum, "mk,nk->mn") if transposed else jnp.matmul
-    return multiply(a, b, precision="highest", preferred_element_type=sums).astype(jnp.float32)
+    product = multiply(a, b, precision=precision_for(a, b), preferred_element_type=sums)
+    return product.astype(jnp.float32)

@@ -50,6 +50,17 @@ def by_platform(host: Callable[..., Any], card: Callable[..., Any], *args: Any) 
     return lax.platform_dependent(*args, cpu=_aimed(host, False), default=_aimed(card, True))
 
 
+def per_platform(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`by_platform` for one function that asks `for_card` itself, which then always knows."""
+
+    @functools.wraps(function)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        bound = functools.partial(function, *args, **kwargs)
+        return by_platform(bound, bound)
+
+    return either
+
+
 def _aimed(function: Callable[..., Any], card: bool) -> Callable[..., Any]:
     @functools.wraps(function)
     def aimed(*args: Any, **kwargs: Any) -> Any:

@@ -28,7 +28,7 @@ class OnlineSoftmax(NamedTuple):
         """Takes in T more keys: scores [Q, T], -inf where hidden, and finite values [T, C].
 
         With `int8_tile`, which must divide T, values are weighted by probabilities rounded to
-        127ths of the largest in each run of that many keys. For bfloat16 values the probabilities
+        127ths of the largest in each run of that many keys. For half-precision values they
         are rounded to that, as the device rounds them. The denominator is never rounded.
         """
         peak = jnp.maximum(self.peak, scores.max(axis=1))
@@ -50,7 +50,7 @@ class OnlineSoftmax(NamedTuple):
 def _like(values: jax.Array, weights: jax.Array) -> jax.Array:
     """Rounds in a third of `astype`'s time, as no NaN need survive: the denominator carries it."""
     if values.dtype != jnp.bfloat16:
-        return weights
+        return weights.astype(values.dtype) if values.dtype == jnp.float16 else weights
     bits = weights.view(jnp.uint32)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(jnp.uint16).view(jnp.bfloat16)
 
