@@ -36,8 +36,10 @@ def linear(x: Bits, weight: Bits, bias: Bits | None, *, columns: int, transposed
     held = stored.shape[-2] if transposed else stored[0].size // stored.shape[-2]
     most = CARD_BLOCK if for_card() else _BLOCK_VALUES
     size = min(max(most // depth // _FEWEST_COLUMNS, 1) * _FEWEST_COLUMNS, held)
-    blocks = -(-held // size)
     half = (for_card() or rows >= MANY_ROWS) and in_half(x, weight)
+    if half and for_card() and stored.ndim == 3:  # Whole, it is read in place. A block is a copy.
+        size = held
+    blocks = -(-held // size)
     inputs = rearrange(x, lambda a: a.swapaxes(0, 1)) if half else widen(x).swapaxes(0, 1)
 
     def step(index: jax.Array, out: jax.Array) -> jax.Array:

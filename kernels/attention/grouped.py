@@ -30,8 +30,7 @@ def grouped_decode(
 
     q: [B, H, D]. keys: [P, S, Hk * D], [P, Hk, S, D] or NZ [P, Hk, D / c, S, c]. values: the same,
     with Dv. steps: for int8 pools, [Hk, 1, D] and [Hk, 1, Dv], which multiply their codes; those
-    products are rounded to q's dtype. Time follows the keys in use. An accelerator rounds the
-    softmax weights for half-precision values, as the device does.
+    products are rounded to q's dtype. Time follows the keys in use.
     Returns float32 [B, H, Dv] and the log-sum-exp [B, H]: 0 and -inf where there is no key.
     """
     given = Grouped(q, keys, values, table, start, stop, scale, steps)

@@ -1,9 +1,8 @@
 """Grouped decode for accelerators, in plain XLA: many tiles at once, whoever they belong to.
 
 All sequences' tiles are one list, so a single long sequence fills the machine as well as a ragged
-batch does. Products take half-precision operands and accumulate in float32; as on the NPU,
-probabilities are rounded to half before the second. Tiles are summed in a fixed order, so every run
-gives the same bits.
+batch does. Products take half-precision operands and accumulate in float32. Tiles are summed in a
+fixed order, so every run gives the same bits.
 """
 
 from functools import partial

@@ -1,10 +1,10 @@
 """Attention over dense keys for accelerators, in plain XLA: large tiles, of all heads at once.
 
-Products take half-precision operands and accumulate in float32; as on the NPU, probabilities are
-rounded to half before the second. No operand is ever copied whole, and nothing is scattered, so
-every run gives the same bits.
+Products take half-precision operands and accumulate in float32. No operand is ever copied whole.
+Nothing is scattered, so every run gives the same bits.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -20,9 +20,10 @@ from .dense import Dense, next_key
 # A step also has a fixed cost, chiefly the host's wait to learn whether there is another. Smaller
 # tiles pay that more often, and larger ones compute more that is masked.
 _QUERY_TILE, _KEY_TILE = 1024, 1024
-_MOST_SCORES = 1 << 26  # In one step: 256 MiB, and half as much again for their weights.
+_MOST_SCORES = 1 << 26  # In one step: 256 MiB, and as much again for their weights.
 _ALIGNMENT = 64
 Results = tuple[jax.Array, jax.Array]
+Reader = Callable[[jax.Array, int], Operand]
 
 
 def tile_sizes(tokens: int, rows: int, heads: int) -> tuple[int, int]:
@@ -43,21 +44,19 @@ def attend(p: Dense) -> tuple[Bits, jax.Array]:
     (tokens, heads, _), (rows, key_heads, width) = p.queries[0].shape, p.values.shape
     dtype, (size, key_size) = p.queries[0].dtype, tile_sizes(tokens, rows, heads)
     half, half_values = in_half(*p.queries, *p.keys), in_half(p.queries[0], p.values)
-    finite = jnp.isfinite(from_bits(p.values)).all(axis=2, keepdims=True)
+    queries, keys, values = [*map(_reader, p.queries)], [*map(_reader, p.keys)], _reader(p.values)
+    finite = jnp.isfinite(from_bits(p.values)).all(axis=2).T[..., None]
 
-    def by_head(x: Operand, first: jax.Array, count: int) -> Operand:
-        return rearrange(x, lambda a: lax.dynamic_slice_in_dim(a, first, count).swapaxes(0, 1))
-
-    def joined(parts: list[Operand], first: jax.Array, count: int) -> jax.Array:
+    def joined(parts: list[Reader], first: jax.Array, count: int) -> jax.Array:
         """Rows of the plain and rotary parts side by side, so that one product takes both."""
-        plain, *rotary = (factor(by_head(x, first, count), half) for x in parts)
+        plain, *rotary = (factor(read(first, count), half) for read in parts)
         shared = (jnp.broadcast_to(x, (len(plain), *x.shape[1:])) for x in rotary)
         return jnp.concatenate([plain, *shared], axis=2)
 
     def tile(index: jax.Array, results: Results) -> Results:
         top = jnp.minimum(index * size, tokens - size)
         low, high = (lax.dynamic_slice_in_dim(x, top, size) for x in (p.starts, p.stops))
-        query = joined(p.queries, top, size)
+        query = joined(queries, top, size)
         query = query.reshape(key_heads, -1, query.shape[2])
 
         def step(carry: tuple[jax.Array, OnlineSoftmax]) -> tuple[jax.Array, OnlineSoftmax]:
@@ -66,9 +65,9 @@ def attend(p: Dense) -> tuple[Bits, jax.Array]:
             j = first + jnp.arange(key_size, dtype=jnp.int32)
             # A weight of zero would keep a NaN in a value and pass it to queries that do not see
             # it. Moved into the key, it reaches only the scores, where the mask below removes it.
-            sound = from_bits(by_head(finite, first, key_size))
-            key = jnp.where(sound, joined(p.keys, first, key_size), jnp.nan)
-            value = jnp.where(sound, factor(by_head(p.values, first, key_size), half_values), 0)
+            sound = lax.dynamic_slice_in_dim(finite, first, key_size, axis=1)
+            key = jnp.where(sound, joined(keys, first, key_size), jnp.nan)
+            value = jnp.where(sound, factor(values(first, key_size), half_values), 0)
             # The barrier keeps these moves out of the products, which would repeat them.
             key, value = lax.optimization_barrier((key, value))
             scores = p.scale * jax.vmap(partial(matmul, transposed=True))(query, key)
@@ -85,11 +84,26 @@ def attend(p: Dense) -> tuple[Bits, jax.Array]:
         out, lse = jax.vmap(OnlineSoftmax.result)(softmax)
         bits = narrow(out, dtype).array.reshape(heads, size, width).swapaxes(0, 1)
         return (
-            lax.dynamic_update_slice_in_dim(results[0], bits, top, 0),
+            lax.dynamic_update_slice_in_dim(results[0], bits.reshape(size, -1), top, 0),
             lax.dynamic_update_slice_in_dim(results[1], lse.reshape(heads, size).T, top, 0),
         )
 
-    out = narrow(jnp.zeros((tokens, heads, width), dtype), dtype).array
+    out = narrow(jnp.zeros((tokens, heads * width), dtype), dtype).array
     blank = out, jnp.zeros((tokens, heads), jnp.float32)
     out, lse = lax.fori_loop(jnp.int32(0), jnp.int32(-(-tokens // size)), tile, blank)
-    return Bits(out, dtype), lse
+    return Bits(out.reshape(tokens, heads, width), dtype), lse
+
+
+def _reader(x: Operand) -> Reader:
+    """Reads `count` rows of `x` [N, H, D], from `first` on, as [H, count, D].
+
+    The loops hold `x`, and the output too, with heads and channels as one axis. Otherwise XLA
+    transposes all of it beforehand, into a copy.
+    """
+    flat = rearrange(x, lambda array: array.reshape(len(array), -1))
+
+    def read(first: jax.Array, count: int) -> Operand:
+        rows = rearrange(flat, lambda array: lax.dynamic_slice_in_dim(array, first, count))
+        return rearrange(rows, lambda array: array.reshape(count, *x.shape[1:]).swapaxes(0, 1))
+
+    return read

@@ -45,8 +45,7 @@ def mla_prefill(
 
     The runs describe packed batches, cached prefixes and sliding windows alike. Scores, softmax and
     sums are float32. Time depends on the keys that are seen, memory is linear in length, and new
-    runs or a new scale compile nothing. The same holds for reverse-mode gradients. An accelerator
-    rounds the softmax weights for half-precision values, as the device does.
+    runs or a new scale compile nothing. The same holds for reverse-mode gradients.
 
     Args:
         q: [T, H, D].

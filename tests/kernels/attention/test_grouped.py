@@ -7,8 +7,6 @@ from sim_npu.kernels import Bits
 from sim_npu.kernels.attention.grouped import grouped_decode
 
 SCALE, PAGE, KEY_HEADS, HEADS, WIDTH, VALUE_WIDTH = 0.5, 48, 2, 6, 32, 16
-# Rounded weights err by at most half a unit each, and values are a few times 1.
-ROUNDING = {"float32": 2e-5, "float16": 2**-10, "bfloat16": 2**-7}
 
 
 def bits(x):
@@ -49,7 +47,9 @@ class Case:
     def run(self, layout="rows"):
         pools = (stored(pool, layout) for pool in self.pools)
         steps = self.steps and tuple(map(bits, self.steps))
-        found = grouped_decode(bits(self.q), *pools, self.table, self.start, self.stop, SCALE, steps)
+        found = grouped_decode(
+            bits(self.q), *pools, self.table, self.start, self.stop, SCALE, steps
+        )
         return [np.asarray(each) for each in found]
 
     def expected(self):
@@ -66,10 +66,9 @@ class Case:
         return out, lse
 
     def check(self, layout="rows"):
-        errors = ROUNDING[self.q.dtype.name], 2e-5
-        for got, want, error in zip(self.run(layout), self.expected(), errors, strict=True):
+        for got, want in zip(self.run(layout), self.expected(), strict=True):
             assert (got.dtype, got.shape) == (np.float32, want.shape)
-            np.testing.assert_allclose(got, want, rtol=error, atol=error)
+            np.testing.assert_allclose(got, want, rtol=3e-5, atol=3e-5)
 
 
 RUNS = [(0, 700), (0, 0), (100, 101), (300, 650), (9, 3), (0, 288)]

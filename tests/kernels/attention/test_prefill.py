@@ -77,6 +77,7 @@ def test_causal_is_aligned_bottom_right(tokens, rows, dtype):
     assert_matches(kernel(*arrays, causal=True), want, dtype)
 
 
+@pytest.mark.usefixtures("either_route")
 def test_bits_without_a_rotary_part_see_every_key():
     q, _, k, _, v = operands(5, 260, dtype=BF16)
     bits = [x if x is None else Bits(x.view(np.uint16), BF16) for x in (q, None, k, None, v)]
