@@ -17,7 +17,7 @@ from ..core.softmax import LOWEST, OnlineSoftmax
 from .groups import Grouped
 
 _TILE = 256
-_STEP_BYTES, _MOST_TILES = 512 << 20, 512
+_STEP_BYTES, _MOST_TILES = 640 << 20, 512
 """A large step has a fixed cost, chiefly the host's wait to learn whether there is another, which
 this much gathered data makes small."""
 _SMALLER = 8

@@ -10,6 +10,7 @@ from sim_npu import kernels, ops, testing
 from sim_npu.kernels.core import products, shares, threads
 from sim_npu.kernels.core.programs import make_room
 from sim_npu.runtime import programs
+from tests.cards import on_the_host
 from tests.helpers import mla
 
 CASES = [
@@ -34,6 +35,7 @@ def check(params, **sizes):
     return outputs[0]
 
 
+@on_the_host
 def test_the_other_route_meets_the_references_and_leaves_float16_alone(monkeypatch, request):
     own = check(mla(), dtype="float16", lengths=[700])
     monkeypatch.setattr(products, "_native", not products.has_bfloat16())
@@ -44,6 +46,7 @@ def test_the_other_route_meets_the_references_and_leaves_float16_alone(monkeypat
     np.testing.assert_array_equal(check(mla(), dtype="float16", lengths=[700]), own)
 
 
+@on_the_host
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_long_sequence_is_split_between_cores(monkeypatch, dtype):
     monkeypatch.setattr(threads, "cores", lambda: 3)
@@ -57,6 +60,7 @@ def test_a_long_sequence_is_split_between_cores(monkeypatch, dtype):
     testing.assert_close(np.asarray(out)[::2], testing.reference(mla(), inputs)[0][::2])
 
 
+@on_the_host
 def test_small_pools_share_a_program(compilations):
     for blocks in (32, 33):
         check(mla(), lengths=[200], blocks=blocks)
