@@ -110,7 +110,7 @@ def test_steps_of_their_real_sizes():
     want = prefill.oracle(*arrays, np.zeros(1100, int), np.arange(1201, 2301))
     with as_on_a_card():
         prefill.assert_matches(prefill.kernel(*arrays, causal=True), want, BF16)
-        Case([(0, 70_000), *RUNS], BF16).check()
+        Case([(0, 90_000), *RUNS], BF16).check()
 
 
 def bits(*shape, dtype=BF16):

@@ -11,6 +11,7 @@ from ml_dtypes import bfloat16
 from sim_npu.kernels import Bits, Int8, mla_decode
 from sim_npu.kernels.attention import backends
 from sim_npu.kernels.core import shares, threads
+from tests.cards import on_the_host
 
 SCALE = 0.4  # Scores then spread over about +-6, so the softmax is peaked.
 HEADS, WIDTH, ROPE = 3, 24, 8
@@ -155,6 +156,7 @@ def test_stray_pages_and_overlong_sequences_give_nan():
 
 
 @pytest.mark.parametrize("backend", ["loop"], indirect=True)
+@on_the_host
 def test_a_batch_run_in_shares_is_the_same_and_compiles_only_its_join(monkeypatch, compilations):
     problem = Problem([700, 0, 300, 900])
     whole = decode(*problem.arguments)
