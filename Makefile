@@ -19,7 +19,8 @@ SLOW := tests/test_docs.py tests/test_examples.py tests/test_pytest_plugin.py te
 	tests/verdict $(addprefix tests/cli/, test_script.py test_loopback.py test_stalls.py) \
 	tests/test_packaging.py tests/parallel tests/testing/test_cases.py tests/ops/test_fuzz.py \
 	tests/ops/test_on_card.py \
-	tests/kernels/attention/test_backends.py tests/serving/test_continuous_batching.py \
+	$(addprefix tests/kernels/attention/, test_backends.py test_accelerator_routes.py) \
+	tests/serving/test_continuous_batching.py \
 	$(addprefix tests/torch_backend/, \
 		distributed test_compile.py test_mutations.py test_opcheck.py test_opinfo.py \
 		test_processes.py ordering/test_many_programs.py test_sleep.py test_raw_copies.py \

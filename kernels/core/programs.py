@@ -26,6 +26,9 @@ IN_TURN = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 """Keeps a program's steps in the calling thread. That halves the time of a short sequence, but
 costs a batch of long ones a quarter."""
 
+_AS_WRITTEN = {"xla_allow_excess_precision": False}
+"""On a GPU, XLA would otherwise drop a rounding to half precision that a widening follows."""
+
 _MOST_SIZES, _DROPS_PER_SWEEP = 24, 4
 _drops = itertools.count(1)
 _sizes: dict[Any, set[tuple[int, ...]]] = collections.defaultdict(set)
@@ -87,7 +90,7 @@ class jit:
         ours = {name: value for name, value in xla.items() if name not in flags}
         self._plain: Any = jax.jit(function, **options)
         self._tuned: Any = jax.jit(_aimed(function, False), compiler_options=ours, **options)
-        self._card: Any = jax.jit(_aimed(function, True), **options)
+        self._card: Any = jax.jit(_aimed(function, True), compiler_options=_AS_WRITTEN, **options)
         functools.update_wrapper(self, function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -87,5 +87,5 @@ def _int8_sums(scores: jax.Array, peak: jax.Array, values: jax.Array, tile: int)
 def _int8_levels(tiles: jax.Array, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each tile's probabilities in whole 127ths of its largest, and what one 127th is worth."""
     tile_peak = tiles.max(axis=2, keepdims=True, initial=LOWEST)
-    levels = jnp.round((127 * jnp.exp(tiles - tile_peak)).astype(jnp.float16).astype(jnp.float32))
+    levels = jnp.round(lax.reduce_precision(127 * jnp.exp(tiles - tile_peak), 5, 10))  # As float16.
     return levels, jnp.exp(tile_peak - peak) / 127

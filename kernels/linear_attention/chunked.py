@@ -18,7 +18,7 @@ from jax import lax
 
 from ..attention.checks import expect
 from ..core.bits import Operand, widen
-from ..core.programs import IN_TURN, WIDE_VECTORS, jit
+from ..core.programs import IN_TURN, WIDE_VECTORS, by_platform, jit
 from .step import check_tokens
 
 XLA_OPTIONS = IN_TURN | WIDE_VECTORS
@@ -75,7 +75,7 @@ def _chunk(state: jax.Array, tokens: tuple[jax.Array, ...]) -> tuple[jax.Array, 
     scores, overlaps = _pairs(q, k, levels), _pairs(k, k, levels)
     scores += np.eye(CHUNK) * (q * k).sum(-1, keepdims=True)
     held = _product("...tk,...vk->...tv", k * since, state)
-    writes = _product("...ts,...sv->...tv", _inverse(beta * overlaps), beta * (v - held))
+    writes = by_platform(_solve, partial(_solve, refine=True), beta * overlaps, beta * (v - held))
     out = _product("...tk,...vk->...tv", q * since, state)
     out += _product("...ts,...sv->...tv", scores, writes)
     return state * since[..., -1:, :] + _product("...tv,...tk->...vk", writes, k * until), out
@@ -113,6 +113,16 @@ def _pairs(x: jax.Array, k: jax.Array, levels: list[tuple[jax.Array, jax.Array]]
     for half, (since, until) in zip(_HALVES, levels, strict=True):
         total = jnp.where(_joined(half), dot(x * since, k * until), total)
     return total
+
+
+def _solve(lower: jax.Array, right: jax.Array, refine: bool = False) -> jax.Array:
+    """The `x` for which `x + lower @ x` is `right`.
+
+    Where keys are alike, refining it once leaves a fifth of the error. Only a CPU feels that cost.
+    """
+    times, inverse = partial(_product, "...ts,...sv->...tv"), _inverse(lower)
+    x = times(inverse, right)
+    return x + times(inverse, right - x - times(lower, x)) if refine else x
 
 
 def _inverse(lower: jax.Array) -> jax.Array:
