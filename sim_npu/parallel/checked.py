@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from sim_npu.device import Device
+from sim_npu.ops.attention.biases import Bias
 from sim_npu.ops.attention.mla import MultiLatentAttention, paged
 from sim_npu.ops.attention.mla.masks import NO_BIAS, PagedMask
-from sim_npu.ops.attention.paged import Bias
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.runtime import Launcher, diagnose
 from sim_npu.tensor import Buffer, Tensor, TensorDesc, VariantPack, host_tensor
@@ -63,6 +63,8 @@ def check(
     behind = (counts[owner] - 1 - ranks_within(counts)) * plan.causal[owner]
     biases = [NO_BIAS] * len(keys)
     if "mask" in call and plan.reads_mask:
-        mask = PagedMask(params.mask_type, call, keys, counts)
-        biases = [mask.bias(b) if keys[b] and counts[b] else NO_BIAS for b in range(len(keys))]
+        mask = PagedMask(
+            params.mask_type, call, keys, counts, np.flatnonzero(keys * counts).tolist()
+        )
+        biases = [*map(mask.bias, range(len(keys)))]
     return Checked(plan, owner, np.maximum(keys[owner] - behind, 0), biases, outputs)

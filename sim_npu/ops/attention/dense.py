@@ -1,8 +1,9 @@
 """Launching the dense kernel in bounded memory, on a few shapes that it has compiled.
 
-Each call of the kernel takes one head and a chunk of the queries, padded in NumPy. The shapes
-therefore depend on neither the number of heads nor the number of sequences, and only coarsely on
-length. Padding costs no attention work: a padded query sees no key, and nobody sees a padded key.
+On the host each call of the kernel takes one head and a chunk of the queries, padded in NumPy. The
+shapes therefore depend on neither the number of heads nor the number of sequences, and only
+coarsely on length. A card takes everything in one call, padded to powers of two.
+Padding costs no attention work: a padded query sees no key, and nobody sees a padded key.
 """
 
 from collections.abc import Iterator
@@ -16,8 +17,10 @@ from sim_npu.gate import Call
 from sim_npu.kernels import Bits, DenseBias, mla_prefill
 from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.threads import in_threads
+from sim_npu.ops.attention.arrays import padded_indices, padded_mask
+from sim_npu.ops.define.rows import resized
 from sim_npu.tensor import DType
-from sim_npu.tensor.buffer import bucket
+from sim_npu.tensor.buffer import Data, bucket
 
 _CHUNK = 2048
 """Queries per kernel call: enough that copying their keys is negligible beside attending them."""
@@ -36,27 +39,30 @@ MASK_CONVENTION = Check(
 
 
 def attend_dense(
-    q: np.ndarray,
-    q_rope: np.ndarray | None,
-    k: np.ndarray,
-    k_rope: np.ndarray | None,
-    v: np.ndarray,
+    q: Data,
+    q_rope: Data | None,
+    k: Data,
+    k_rope: Data | None,
+    v: Data,
     *,
     start: np.ndarray,
     stop: np.ndarray,
     scale: float,
     bias: DenseBias | None = None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """`kernels.mla_prefill` for NumPy arrays of any strides; `q` and `q_rope` may have more rows.
+) -> tuple[Data, Data]:
+    """`kernels.mla_prefill` for arrays of any strides; `q` and `q_rope` may have more rows.
 
     start, stop: `[tokens]`, the rows of keys that each query sees. Other rows cannot affect it, so
     sequences need no further separation.
     Returns the output `[tokens, H, Dv]` in q's dtype and the float32 log-sum-exp `[tokens, H]`.
+    They lie where `q` does.
     """
+    start, stop = np.clip(start, 0, len(k)), np.clip(stop, 0, len(k))
+    if not isinstance(q, np.ndarray):
+        return _on_card([q, q_rope], [k, k_rope, v], start, stop, scale, bias)
     tokens, heads = len(start), q.shape[1]
     out = aligned_empty((tokens, heads, v.shape[2]), q.dtype)
     lse = np.empty((tokens, heads), np.float32)
-    start, stop = np.clip(start, 0, len(k)), np.clip(stop, 0, len(k))
 
     def attend_chunk(own: slice) -> None:
         low, high = start[own], stop[own]
@@ -71,8 +77,8 @@ def attend_dense(
         kernel = partial(
             mla_prefill,
             scale=np.float32(scale),
-            start=_indices(low - seen.start, rows),
-            stop=_indices((high - seen.start) * live, rows),
+            start=padded_indices(low - seen.start, rows),
+            stop=padded_indices((high - seen.start) * live, rows),
             bias=None if bias is None else _crop(bias, own, low, high, seen.start, rows),
             return_lse=True,
         )
@@ -93,17 +99,36 @@ def attend_dense(
     return out, lse
 
 
+def _on_card(
+    queries: list[Data],
+    keys: list[Data],
+    start: np.ndarray,
+    stop: np.ndarray,
+    scale: float,
+    bias: DenseBias | None,
+) -> tuple[Data, Data]:
+    rows, key_rows = (bucket(size, _SHORT, 2) for size in (len(start), stop.max(initial=0)))
+    if bias is not None:
+        indices = (padded_indices(each, rows) for each in (bias.row, bias.first_key))
+        bias = DenseBias(padded_mask(bias.values, _MASK_WIDTH), *indices, np.float32(bias.factor))
+    results = mla_prefill(
+        *resized(queries, rows),
+        *resized(keys, key_rows),
+        scale=np.float32(scale),
+        start=padded_indices(start, rows),
+        stop=padded_indices(stop, rows),
+        bias=bias,
+        return_lse=True,
+    )
+    out, lse = resized(results, len(start))
+    return out, lse
+
+
 def _padded(rows: np.ndarray, size: int) -> Bits:
     """`[n, width]` as one head, `[size, 1, width]`. The padding is never written, so it is free."""
     padded = aligned_empty((size, 1, rows.shape[1]), f"uint{8 * rows.itemsize}")
     padded[: len(rows), 0] = rows.view(padded.dtype)
     return Bits(padded, rows.dtype)
-
-
-def _indices(values: np.ndarray, size: int) -> np.ndarray:
-    padded = np.zeros(size, np.int32)
-    padded[: len(values)] = values
-    return padded
 
 
 def _crop(
@@ -124,13 +149,13 @@ def _crop(
     values[: len(used), part.shape[1] : right - left] = 0  # Keys that are seen beyond the mask.
     return DenseBias(
         Bits(values, bias.values.dtype),
-        _indices(np.where(reads, np.searchsorted(used, row), -1), size),
-        _indices(first_key + left - origin, size),
+        padded_indices(np.where(reads, np.searchsorted(used, row), -1), size),
+        padded_indices(first_key + left - origin, size),
         np.float32(bias.factor),
     )
 
 
-def mask_bias(mask: np.ndarray, row: np.ndarray, first_key: np.ndarray) -> DenseBias:
+def mask_bias(mask: Data, row: np.ndarray, first_key: np.ndarray) -> DenseBias:
     """Each query adds its `row` of the mask to the keys from its `first_key` on."""
     factor = _BF16_FACTOR if DType.of(mask.dtype) is DType.BF16 else 1.0
     return DenseBias(mask, row, first_key, factor)
@@ -138,15 +163,16 @@ def mask_bias(mask: np.ndarray, row: np.ndarray, first_key: np.ndarray) -> Dense
 
 def check_convention(call: Call, slot: str) -> Iterator[Hazard]:
     """Finds a float16 mask of zeros and ones, or a bf16 mask that overflows when multiplied."""
-    mask = call.array(slot)
-    mask = mask.reshape(-1, mask.shape[-1])
-    bits, one = mask.view(np.uint16), np.ones((), mask.dtype).view(np.uint16)
-    largest = bits.max()  # As bits, negative values come last, in order of magnitude.
+    dtype, width = call[slot].dtype.numpy, call.dim(slot, -1)
+    bits = call.data(slot, (call[slot].numel // width, width), np.uint16)
+    one = np.ones((), dtype).view(np.uint16)
+    largest = np.uint16(bits.max())  # As bits, negative values come last, in order of magnitude.
     if call[slot].dtype is DType.BF16:
-        wrong = largest.view(mask.dtype) < -1
+        wrong = largest.view(dtype) < -1
     else:
-        wrong = largest == one and all(((row == 0) | (row == one)).all() for row in bits)
+        parts = bits if isinstance(bits, np.ndarray) else [bits]
+        wrong = largest == one and all(((part == 0) | (part == one)).all() for part in parts)
     if wrong:
-        row, column = divmod(int(bits.argmax()), mask.shape[1])
-        problem = f"this {call[slot].dtype} mask has {float(mask[row, column]):g} at position"
+        row, column = divmod(int(bits.argmax()), width)
+        problem = f"this {call[slot].dtype} mask has {float(largest.view(dtype)):g} at position"
         yield MASK_CONVENTION.found(call, f"{call.label(slot)}: {problem} [{row}, {column}]")

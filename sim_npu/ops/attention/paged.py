@@ -1,14 +1,15 @@
 """Launching the paged kernel so that a serving loop keeps meeting shapes that it has compiled.
 
-Every eager `jax.numpy` call on a new shape compiles, so all padding and slicing here is NumPy.
-Padding costs no attention work: a padded query sees no key, and the kernel's loops run only over
-the pages in use.
+Every eager `jax.numpy` call on a new shape compiles, so padding and slicing are NumPy on the host,
+and one small program on a card. Padding costs no attention work: a padded query sees no key, and
+the kernel's loops run only over the pages in use.
 """
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import numpy as np
 
 from sim_npu.gate import Call
@@ -18,31 +19,27 @@ from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.platforms import on_card
 from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.shares import in_shares
+from sim_npu.ops.attention.arrays import namespace, padded_indices, regrouped
+from sim_npu.ops.attention.biases import Biases
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.protocol import Cost, sequences
 from sim_npu.ops.define.remembering import by_values
-from sim_npu.ops.define.rows import as_operand, in_tiles
-from sim_npu.tensor.buffer import bucket
+from sim_npu.ops.define.rows import as_operand, in_tiles, resized
+from sim_npu.tensor.buffer import Data, bucket
 
 _MAX_GROUPS = 256
 """Groups per kernel call. Larger batches loop here, which bounds shapes and temporary memory."""
 _TABLE_WIDTH = 1024
 """The narrowest padded table: 131072 tokens in 128-token pages, at 4 KiB a sequence."""
-_BIAS_WIDTH, _FEWEST_QUERIES = 256, 4
+_FEWEST_QUERIES = 4
 _SHARED_ROWS = 128
 """Queries of a sequence share loaded keys up to this many rows; beyond it, arithmetic dominates."""
 _SMALL_POOL = 64
 """A pool of fewer pages is copied into one of this size, so that they all share a program."""
 _DECODE_INTENSITY = 128
 """FLOPs for each byte. Paged attention above it has so many queries that it runs as a prefill."""
+_NO_ROW = 2**31 - 1
 _first_sizes: dict[Any, int] = {}
-
-
-class Bias(NamedTuple):
-    """What is added to one sequence's scores: float32 `[queries, width]`, from key `start` on."""
-
-    start: int
-    values: np.ndarray
 
 
 def attention_kind(call: Call, cost: Cost, wide: str) -> str:
@@ -63,8 +60,9 @@ def attend_paged(
     counts: np.ndarray,
     visible: np.ndarray,
     *,
-    biases: list[Bias] | None = None,
-    per_token: Mapping[str, np.ndarray] | None = None,
+    stays: bool,
+    biases: Biases | None = None,
+    per_token: Mapping[str, Data] | None = None,
     **options: Any,
 ) -> tuple[Bits, Any]:
     """Paged attention for queries that are packed sequence by sequence.
@@ -72,7 +70,8 @@ def attend_paged(
     q, q_rope: `[tokens or more, H, width]`. table: `[B, any]`, checked wherever it is used.
     q_rope and kv_rope are `None` for a fused cache.
     counts: `[B]` queries per sequence. visible: `[tokens]` keys that each query sees.
-    biases: one per sequence. options: as `kernels.mla_decode` takes them.
+    stays: whether the operands are on a card, where the results then stay.
+    options: as `kernels.mla_decode` takes them.
     per_token: those of its options that have a row for each query.
     Returns the output `[tokens, H, C]` and the float32 log-sum-exp `[tokens, H]`.
     """
@@ -83,36 +82,44 @@ def attend_paged(
     pages = -(-max(visible.tolist()) // block_size)
     if _is_shared(kv) and "values" not in options:
         table, kv, kv_rope = _compacted(table[:, :pages], kv, kv_rope)
-    bias = None if biases is None else _pack(biases, counts)
+    by_query = {"q": q, "q_rope": q_rope, **(per_token or {})}
+    if biases is not None:
+        by_query["bias"] = biases.rows
 
     def launch(first: int, rows: slice) -> tuple[Bits, Any]:
         """Runs the groups from `first` on, which hold these token rows."""
         owners = owner[first : first + _MAX_GROUPS]
-        batch, where = bucket(len(owners)), place[rows] - first * size
+        # A card copies its queries to pad them, so there every power of two is a shape of its own.
+        batch, where = bucket(len(owners), step=2 if stays else 4), place[rows] - first * size
         lead = (batch,) if size == 1 else (batch, size)
         exact = size == 1 and batch == tokens == given == (q_rope or q).shape[0]
 
-        def spread(array: Any) -> Any:
+        def spread(array: Any, padding: int = 0) -> Any:
             padded = aligned_empty((batch * size, *array.shape[1:]), array.dtype)
-            padded.fill(0)
+            padded.fill(padding)
             padded[where] = np.asarray(array)[rows]
             return padded.reshape(*lead, *array.shape[1:])
 
+        own: dict[str, Any]
+        if exact:
+            own = dict(by_query)
+        elif stays:
+            own = regrouped(by_query, spread(np.arange(tokens, dtype=np.int32), _NO_ROW))
+        else:
+            own = jax.tree.map(spread, by_query)
+        if biases is not None:
+            own["bias_start"] = padded_indices(biases.starts[owners], batch)
         tables = np.zeros((batch, bucket(pages, _TABLE_WIDTH)), np.int32)
         tables[: len(owners), :pages] = table[owners, :pages]
-        extra: dict[str, Any] = {name: spread(x) for name, x in (per_token or {}).items()}
-        if bias is not None:
-            starts = np.zeros(batch, np.int32)
-            starts[: len(owners)] = bias[0][owners]
-            extra |= {"bias": spread(bias[1]), "bias_start": starts}
-        plain = q if exact else Bits(spread(q.array), q.dtype)
-        rope = q_rope if exact or q_rope is None else Bits(spread(q_rope.array), q_rope.dtype)
         seen = visible.astype(np.int32) if exact else spread(visible.astype(np.int32))
+        queries = own.pop("q"), own.pop("q_rope")
         out, lse = mla_decode(
-            plain, rope, kv, kv_rope, tables, seen, return_lse=True, **extra, **options
+            *queries, kv, kv_rope, tables, seen, return_lse=True, **own, **options
         )
         if exact:
             return out, lse
+        if stays:
+            return regrouped((out, lse), where.astype(np.int32), len(lead))
         bits = np.asarray(out.array).reshape(batch * size, heads, -1)[where]
         return Bits(bits, out.dtype), np.asarray(lse).reshape(batch * size, heads)[where]
 
@@ -121,8 +128,9 @@ def attend_paged(
     firsts = range(0, len(owner), _MAX_GROUPS)
     edges = [*np.searchsorted(place, np.array(firsts) * size), tokens]
     parts = [launch(first, slice(edges[i], edges[i + 1])) for i, first in enumerate(firsts)]
-    bits = np.concatenate([out.array for out, _ in parts])
-    return Bits(bits, parts[0][0].dtype), np.concatenate([lse for _, lse in parts])
+    join = namespace(parts[0][1]).concatenate
+    bits = join([out.array for out, _ in parts])
+    return Bits(bits, parts[0][0].dtype), join([lse for _, lse in parts])
 
 
 def _is_shared(pool: Bits) -> bool:
@@ -145,7 +153,7 @@ def _compacted(table: np.ndarray, kv: Bits, kv_rope: Bits | None) -> tuple[np.nd
 
 
 def attend_grouped(
-    q: np.ndarray,
+    q: Data,
     keys: Bits,
     values: Bits,
     tables: np.ndarray,
@@ -154,14 +162,25 @@ def attend_grouped(
     scale: float,
     dtype: np.dtype,
     steps: tuple[Bits, Bits] | None = None,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Data, Data]:
     """`kernels.grouped_decode`, for any number of queries. Each has its own row of `tables`.
 
-    The output is rounded to `dtype`. The results may be read-only.
+    The output is rounded to `dtype`. The results lie where `q` does, and may be read-only.
     """
     pages = -(-int(stop.max()) // keys.shape[-2])
     width = bucket(pages, _TABLE_WIDTH)
     make_room(grouped_decode, keys.shape)
+    if type(q) is not np.ndarray:
+        size = bucket(len(q), _FEWEST_QUERIES, 2)
+        table = np.zeros((size, width), np.int32)
+        table[: len(q), :pages] = tables[:, :pages]
+        query, spans = (
+            as_operand(*resized([q], size)),
+            [padded_indices(x, size) for x in (start, stop)],
+        )
+        out, lse = grouped_decode(query, keys, values, table, *spans, np.float32(scale), steps)
+        out, lse = resized([out.astype(dtype), lse], len(q))
+        return out, lse
 
     def kernel(tiles: list[np.ndarray]) -> Any:
         query, spans, used = tiles
@@ -191,12 +210,3 @@ def _group(counts: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     groups = -(-counts // size)
     first = (np.cumsum(groups) - groups) * size
     return np.arange(len(counts)).repeat(groups), first.repeat(counts) + ranks_within(counts)
-
-
-def _pack(biases: list[Bias], counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each sequence's first biased key, and one row of a common width for each query."""
-    width = bucket(max(bias.values.shape[1] for bias in biases), _BIAS_WIDTH)
-    rows = np.zeros((counts.sum(), width), np.float32)
-    for first, (_, values) in zip(np.cumsum(counts) - counts, biases, strict=True):
-        rows[first : first + len(values), : values.shape[1]] = values
-    return np.array([bias.start for bias in biases], np.int32), rows

@@ -185,15 +185,17 @@ class PagedAttention(Declared):
         if self.mla_v_head_size:
             options: dict[str, Any] = {"scale": self.qk_scale, "value_width": self.mla_v_head_size}
             query, cache = call.bits("query"), call.bits("keyCache")
-            out, _ = attend_paged(query, None, cache, None, table, counts, visible, **options)
+            out, _ = attend_paged(
+                query, None, cache, None, table, counts, visible, stays=call.on_card, **options
+            )
         else:
             pages, heads = call["keyCache"].shape[:2], call.dim("keyCache", 2)
             keys, values = (call.bits(s, (*pages, heads * call.dim(s, 3))) for s in self._caches)
-            rows = call.array("query")[: live.size]
+            rows = call.data("query")[: live.size]
             out, _ = attend_grouped(
                 rows, keys, values, table[live], 0 * live, visible, self.qk_scale, rows.dtype
             )
-        return {"attnOut": written_rows(out, call.dim("query", 0), counts, counts > 0, spoiled)}
+        return {"attnOut": written_rows(call, out, counts, counts > 0, spoiled)}
 
     def work_kind(self, call: Call, cost: Cost) -> str:
         return attention_kind(call, cost, "mla_decode" if self.mla_v_head_size else "")

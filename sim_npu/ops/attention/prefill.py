@@ -10,12 +10,16 @@ import numpy as np
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Rule, Stage, require
 from sim_npu.gate.signature import Problem
+from sim_npu.ops.attention.arrays import filled
 from sim_npu.ops.attention.dense import attend_dense, mask_bias
+from sim_npu.ops.attention.overflows import lost_rows
 from sim_npu.ops.attention.sequences import query_spread
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import more
 from sim_npu.ops.define.protocol import Cost
 from sim_npu.ops.define.samples import normal
+from sim_npu.tensor import DType
+from sim_npu.tensor.buffer import Data
 
 WIDTH, ROPE_WIDTH = 128, 64
 OPERANDS = {"query": 128, "queryRope": 64, "key": 128, "keyRope": 64, "value": 128}
@@ -24,14 +28,10 @@ TILE = 128
 FOLD = 512
 """A "free" mask is a square of this side, laid over each diagonal block of a sequence."""
 SKIP_EMPTY = "Skip the launch for an empty batch."
-_SAFE = 65000.0
-"""No rounding takes a smaller score beyond float16."""
 
 MaskKind = Literal["free", "swa", "causal"] | None
 Lengths = tuple[np.ndarray, np.ndarray]
 """Each sequence's queries, and its keys."""
-Parts = list[np.ndarray]
-"""`[rows, heads, width]` each: the plain part and the rotary one."""
 
 
 def overflow_check(name: str) -> Check:
@@ -91,54 +91,33 @@ class Prefill:
         skipped = np.maximum(i // TILE + -self.window // TILE, 0) * TILE if self.window else 0
         return first + skipped, first + self.reach(i, self.owner)
 
-    def _operands(self, call: Call) -> list[np.ndarray]:
-        return [
-            call.array(slot).reshape(-1, self.heads["query" not in slot], width)
-            for slot, width in OPERANDS.items()
-        ]
+    def _operands(self, call: Call, count: int = len(OPERANDS)) -> list[Data]:
+        """The first `count` of them, as `[rows, heads, width]`."""
+        rows = {slot: (self.heads["query" not in slot], width) for slot, width in OPERANDS.items()}
+        return [call.data(slot).reshape(-1, *rows[slot]) for slot in list(rows)[:count]]
 
-    def attend(self, call: Call, spoiled: Collection[int]) -> tuple[np.ndarray, np.ndarray]:
+    def attend(self, call: Call, spoiled: Collection[int]) -> tuple[Data, Data]:
         """The output and the log-sum-exp, as `attend_dense` gives them but for overflows."""
         sound = self.live[self.owner] & ~np.isin(self.owner, list(spoiled))
         i, first, bias = ranks_within(self.queries), self.first_key[self.owner] * sound, None
         if self.mask == "free":
-            bias = mask_bias(call.array("mask", (FOLD, FOLD)), i % FOLD, first + i // FOLD * FOLD)
+            bias = mask_bias(call.data("mask", (FOLD, FOLD)), i % FOLD, first + i // FOLD * FOLD)
         if self.mask == "swa":
-            bias = mask_bias(call.array("mask"), i, first)
+            bias = mask_bias(call.data("mask"), i, first)
         start, stop = (bound * sound for bound in self._runs)
         operands = self._operands(call)
         out, lse = attend_dense(*operands, start=start, stop=stop, scale=self.scale, bias=bias)
         lost = self._overflows(call)
-        out[lost], lse[lost] = np.nan, np.nan
-        return out, lse
+        return filled(out, lost, np.nan), filled(lse, lost, np.nan)
 
     def _overflows(self, call: Call) -> np.ndarray:
-        """`[tokens, heads]`: the rows that the device loses by keeping float16 scores in float16.
-
-        Only queries whose norm allows an overflow are multiplied out.
-        """
-        (heads, key_heads), operands = self.heads, self._operands(call)
-        lost = np.zeros((len(self.owner), heads), bool)
+        """`[tokens, heads]`: the rows that the device loses by keeping scores in float16."""
         # The causal kernel alone keeps its scores in float32.
-        if self.mask == "causal" or operands[0].dtype != np.float16 or not np.isfinite(self.scale):
-            return lost
-        start, stop = self._runs
-        limit = _SAFE / max(abs(self.scale), 1)  # The product is rounded before it is scaled.
-        if _largest(operands[:2]) * _largest(operands[2:4]) * (WIDTH + ROPE_WIDTH) < limit:
-            return lost
-        for head in range(heads):
-            queries = _head(operands[:2], head)[: len(lost)]
-            keys = _head(operands[2:4], head * key_heads // heads)
-            bounds = np.linalg.norm(queries, axis=1) * np.linalg.norm(keys, axis=1).max()
-            suspects, j = np.flatnonzero(bounds >= limit), np.arange(len(keys))
-            for top in range(0, len(suspects), TILE):
-                t = suspects[top : top + TILE]
-                seen = (start[t, None] <= j) & (j < stop[t, None])
-                with np.errstate(over="ignore", invalid="ignore"):
-                    scores = (queries[t] @ keys.T).astype(np.float16) * np.float16(self.scale)
-                    peaks = scores.max(axis=1, where=seen, initial=-np.inf)
-                lost[t, head] = ~np.isfinite(peaks) & seen.any(axis=1)
-        return lost
+        is_half = self.mask != "causal" and call["query"].dtype is DType.FLOAT16
+        if not (is_half and np.isfinite(self.scale)):
+            return np.zeros((len(self.owner), self.heads[0]), bool)
+        parts = self._operands(call, 4)
+        return lost_rows(parts[:2], parts[2:], *self._runs, self.scale)
 
     def check_scores(self, call: Call, check: Check) -> Iterator[Hazard]:
         if len(lost := np.argwhere(self._overflows(call))):
@@ -171,14 +150,3 @@ def draw_operands(
         shape = int(lengths[side].sum()), heads[side], width
         operands[slot] = normal(rng, shape, dtype, spreads[side])
     return operands
-
-
-def _largest(parts: Parts) -> float:
-    """The largest magnitude, from the bits, which is much faster."""
-    return float(max((part.view(np.uint16) & 0x7FFF).max() for part in parts).view(np.float16))
-
-
-def _head(parts: Parts, head: int) -> np.ndarray:
-    """One head's parts side by side, in float32, with 0 for what is not finite."""
-    joined = np.hstack([part[:, head] for part in parts], dtype=np.float32)
-    return np.nan_to_num(joined, posinf=0, neginf=0)

@@ -11,6 +11,7 @@ from sim_npu.gate import ATB, Call, Sizes, Stage, host_data
 from sim_npu.gate.rules import INFERRED
 from sim_npu.gate.signature import Problem
 from sim_npu.ops.attention import sequences
+from sim_npu.ops.attention.arrays import filled
 from sim_npu.ops.attention.dense import MASK_CONVENTION, attend_dense, check_convention, mask_bias
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, Work, register
@@ -152,16 +153,16 @@ class SelfAttention(Declared):
         first, bias = (np.cumsum(plan) - plan)[owner], None
         if self.mask_type:
             height, width = call["mask"].shape[-2:]
-            mask = call.array("mask").reshape(-1, width)
+            mask = call.data("mask", (call["mask"].numel // width, width))
             bias = mask_bias(
                 mask, ranks_within(plan) + owner * height * (len(mask) > height), first
             )
-        query, key, value = map(call.array, ("query", "key", "value"))
+        query, key, value = map(call.data, ("query", "key", "value"))
         stop = first + plan[owner] * ~np.isin(owner, list(spoiled))
         operands = query, None, key, None, value
         out, lse = attend_dense(*operands, start=first, stop=stop, scale=self.qk_scale, bias=bias)
-        out[lse == -np.inf] = np.nan  # A softmax over no key divides 0 by 0.
-        return {"output": sequences.written_rows(out, len(query), plan, plan > 0, spoiled)}
+        out = filled(out, lse == -np.inf, np.nan)  # A softmax over no key divides 0 by 0.
+        return {"output": sequences.written_rows(call, out, plan, plan > 0, spoiled)}
 
     def cost(self, call: Call, plan: Any) -> Cost:
         pairs = sum(length * length for length in plan.clip(0).tolist())

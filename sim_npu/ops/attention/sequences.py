@@ -8,11 +8,14 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.gate.signature import Problem
 from sim_npu.kernels import Bits
+from sim_npu.kernels.core.bits import from_bits
+from sim_npu.ops.attention.arrays import filled
 from sim_npu.ops.define import Require
 from sim_npu.ops.define.poison import more
 from sim_npu.ops.define.protocol import Rows, Write
 from sim_npu.ops.define.rows import to_numpy
 from sim_npu.ops.define.samples import SCORE_SPREAD
+from sim_npu.tensor.buffer import Data
 
 NEGATIVE_LENGTH = Check(
     "attention.negative-length", "error", "A length is negative.", "Give counts of 0 or more."
@@ -94,8 +97,8 @@ def check_tokens(call: Call, slot: str, counts: np.ndarray) -> Iterator[Hazard]:
 
 
 def written_rows(
-    result: np.ndarray | Bits,
-    tokens: int,
+    call: Call,
+    result: Data | Bits,
     counts: np.ndarray,
     written: np.ndarray,
     spoiled: Collection[int],
@@ -104,11 +107,10 @@ def written_rows(
 
     The device skips a sequence without keys and leaves its rows of the output as they were.
     """
-    if not spoiled and result.shape[0] == tokens and all(written.tolist()):
+    if not spoiled and result.shape[0] == call.dim("query", 0) and all(written.tolist()):
         return result
-    data = to_numpy(result).copy()
+    data = from_bits(result) if call.on_card else to_numpy(result).copy()
     owner = np.repeat(np.arange(len(counts)), counts)
     undefined = np.isin(owner, list(spoiled))
-    data[undefined] = np.nan
     index = np.flatnonzero(written[owner] | undefined)
-    return Rows(index, data[index])
+    return Rows(index, filled(data, undefined, np.nan)[index])

@@ -4,13 +4,16 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import ATB, Call, Sizes, Stage, aclnn, ranks
 from sim_npu.gate.rules import INFERRED
 from sim_npu.kernels.attention.merge import merge_attention, weighted_sum
-from sim_npu.kernels.core.bits import aligned_empty
+from sim_npu.kernels.core.bits import aligned_empty, from_bits
+from sim_npu.ops.attention.arrays import filled, namespace
 from sim_npu.ops.define import Declared, Require, Rules, Work, register
 from sim_npu.ops.define.params import Choice, Int, param, reserved
 from sim_npu.ops.define.poison import more, taint
@@ -20,7 +23,7 @@ from sim_npu.ops.define.samples import SCORE_SPREAD, draw
 from sim_npu.ops.define.slots import FLOATS, T, Tensors
 from sim_npu.reference.attention import general as oracle
 from sim_npu.reference.attention.ring import fa_update
-from sim_npu.tensor.buffer import bucket
+from sim_npu.tensor.buffer import Data, bucket
 
 MAX_PARTS = 16
 _WIDTHS = "width % 8 == 0 and width <= 512"
@@ -35,8 +38,13 @@ EXP_RANGE = Check(
 )
 
 
-def in_tiles(kernel: Callable[..., Any], outs: Any, factors: Any) -> list[np.ndarray]:
-    """The results of `kernel` for parts `[rows, width]`, and a float32 `[rows]` for each part."""
+def in_tiles(kernel: Callable[..., Any], outs: Any, factors: Any) -> list[Data]:
+    """The results of `kernel` for parts `[rows, width]`, and a float32 `[rows]` for each part.
+
+    Parts that are on a card go in one step, and the results stay there.
+    """
+    if isinstance(outs, jax.Array) or isinstance(outs[0], jax.Array):
+        return [*map(from_bits, kernel(as_operand(jnp.asarray(outs)), jnp.asarray(factors)))]
 
     def stacked(parts: Any, own: slice) -> np.ndarray:
         count, *rest = parts[0][own].shape
@@ -103,21 +111,22 @@ class AttentionUpdate(Declared):
         ]
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        lses = np.array([*map(call.array, self._lses)])
-        lses[lses == np.inf] = -np.inf
-        merged, total = in_tiles(merge_attention, [*map(call.array, self._outs)], lses)
-        merged[total == -np.inf] = np.nan
-        writes = {"output": written(merged, self._taint(call, lses != -np.inf))}
+        parts = [*map(call.data, self._lses)]
+        lses = namespace(parts[0]).stack(parts)
+        lses = filled(lses, lses == np.inf, -np.inf)
+        merged, total = in_tiles(merge_attention, [*map(call.data, self._outs)], lses)
+        merged = filled(merged, total == -np.inf, np.nan)
+        writes = {"output": written(merged, self._taint(call, lses))}
         if self.update_type:
             writes["lseM"] = written(total, taint(call, *self._lses))
         return writes
 
-    def _taint(self, call: Call, live: np.ndarray) -> Taint | None:
+    def _taint(self, call: Call, lses: Data) -> Taint | None:
         """What an empty part holds plays no part, so it may be uninitialised."""
         found = taint(call, *self._lses)
-        for slot, used in zip(self._outs, live, strict=True):
+        for at, slot in enumerate(self._outs):
             if part := taint(call, slot):
-                rows = part.rows & used
+                rows = part.rows & np.asarray(lses[at] != -np.inf)
                 found = found.join(rows) if found else Taint(rows, part.origin)
         return found
 
@@ -137,11 +146,24 @@ class FaUpdateType(Choice):
     DECODE_UPDATE = 0
 
 
-def _exponentials(call: Call) -> tuple[np.ndarray, np.ndarray]:
-    """`exp(lse)` and its sum over the parts. In NumPy, since XLA flushes subnormals to zero."""
+def _weights(call: Call) -> tuple[Data, Data]:
+    """`exp(lse)` over its sum over the parts, and the rows in which that sum is 0 or infinite."""
+    if not isinstance(lse := call.data("lse"), np.ndarray):
+        return _weights_on_card(lse)
     with np.errstate(all="ignore"):
-        terms = np.exp(call.array("lse"))
-        return terms, terms.cumsum(axis=0)[-1]
+        return _normalised(np.exp(lse))
+
+
+@jax.jit
+def _weights_on_card(lse: jax.Array) -> tuple[Data, Data]:
+    """XLA may flush subnormals, so a row of small terms is counted in whole units of 2**-149."""
+    units = jnp.round(jnp.exp(lse + 64) * np.float32(2.0**149 * np.exp(-64)))
+    return _normalised(jnp.where(lse.max(axis=0) < -40, units, jnp.exp(lse)))
+
+
+def _normalised(terms: Data) -> tuple[Data, Data]:
+    total = terms.cumsum(axis=0)[-1]
+    return terms / total, (total == 0) | (total == np.inf)
 
 
 @register
@@ -179,19 +201,16 @@ class FaUpdate(Declared):
     work = Work(vector="2 * sp * rows * width")
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
-        _, total = _exponentials(call)
-        if (rows := np.flatnonzero((total == 0) | (total == np.inf))).size:
+        if (rows := np.flatnonzero(np.asarray(_weights(call)[1]))).size:
             peak = call.array("lse")[:, rows[0]].max()
             fate = "overflows" if peak > 0 else "vanishes"
             problem = f"row {rows[0]} peaks at {peak:g}, so its sum {fate}{more(rows.size, 'row')}"
             yield EXP_RANGE.found(call, f"{call.label('lse')}: {problem}")
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        (parts, rows), (terms, total) = call["lse"].shape, _exponentials(call)
-        with np.errstate(all="ignore"):
-            weights = terms / total
+        (parts, rows), (weights, _) = call["lse"].shape, _weights(call)
         (out,) = in_tiles(
-            lambda x, w: [weighted_sum(to_numpy(x), w)], call.array("localOut"), weights
+            lambda x, w: [weighted_sum(x.array.view(x.dtype), w)], call.data("localOut"), weights
         )
         if found := taint(call, "lse", "localOut", rows=parts * rows):
             found = Taint(found.rows.reshape(parts, rows).max(axis=0), found.origin)

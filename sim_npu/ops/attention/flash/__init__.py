@@ -10,6 +10,8 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Stage, aclnn, require
 from sim_npu.gate.axes import Sizes, dim
 from sim_npu.gate.signature import Problem as Found
+from sim_npu.ops.attention.arrays import filled
+from sim_npu.ops.attention.flash.card import CardProblem
 from sim_npu.ops.attention.flash.tiles import LENGTHS, OPERANDS, Problem, packed_lengths
 from sim_npu.ops.attention.fused.checks import MASK_CONTENT, check_triangle, triangle
 from sim_npu.ops.attention.fused.params import MASK_SIZE, TOP_LEFT, UNLIMITED
@@ -21,7 +23,7 @@ from sim_npu.ops.define.rows import leading
 from sim_npu.ops.define.samples import SCORE_SPREAD
 from sim_npu.ops.define.slots import FLOATS
 from sim_npu.ops.define.unmodelled import later, only
-from sim_npu.ops.define.values import Shapes, read
+from sim_npu.ops.define.values import Shapes
 from sim_npu.reference.attention.flash import flash_attention
 
 HIDDEN_ROW = Check(
@@ -156,7 +158,8 @@ class FlashAttentionScore(Declared):
 
     def _problem(self, call: Call, plan: Sizes) -> Problem:
         given = (name for name in self.inputs if name in call)
-        return Problem(self, plan, {name: read(call, name) for name in given})
+        arrays = {name: (call.host if name in LENGTHS else call.data)(name) for name in given}
+        return (CardProblem if call.on_card else Problem)(self, plan, arrays)
 
     def sanitize(self, call: Call, plan: Sizes) -> Iterator[Hazard]:
         problem = self._problem(call, plan)
@@ -168,26 +171,24 @@ class FlashAttentionScore(Declared):
                 yield hazard._replace(spoils=None)
         if "attenMask" in call and self.sparse_mode >= TOP_LEFT:
             yield from check_triangle(call)
-        elif problem.may_hide_rows:
-            for tile in problem.tiles():
-                if (rows := np.flatnonzero(tile.hidden.all(axis=2).any(axis=0))).size:
-                    row = tile.queries.start + rows[0] - problem.lengths[0][: tile.request].sum()
-                    where = f"hides every key from query {row} of sequence {tile.request}"
-                    yield HIDDEN_ROW.found(call, f"{call.label('attenMask')}: {where}")
-                    return
+        elif problem.may_hide_rows and (first := problem.first_hidden_row()):
+            where = f"hides every key from query {first[1]} of sequence {first[0]}"
+            yield HIDDEN_ROW.found(call, f"{call.label('attenMask')}: {where}")
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         problem = self._problem(call, plan)
         out, *statistics = problem.attend()
-        hidden = (statistics[1] == 0) & problem.may_hide_rows
-        for each in (out, *statistics):
-            each[hidden] = np.nan
+        hidden = np.zeros(out.shape[:2], bool)
+        if problem.may_hide_rows:
+            hidden = np.asarray(statistics[1] == 0)
+        out, *statistics = (filled(each, hidden, np.nan) for each in (out, *statistics))
         out, queries = problem.laid_out(out.astype(call["query"].dtype.numpy)), problem.lengths[0]
         if not len(out):
             return {}
         if not self.softmax_layout:
-            by_head = (np.split(each, queries.cumsum()[:-1]) for each in statistics)
-            statistics = [np.concatenate([part.T.ravel() for part in each]) for each in by_head]
+            places = np.split(np.arange(hidden.size).reshape(hidden.shape), queries.cumsum()[:-1])
+            by_head = np.concatenate([part.T.ravel() for part in places])
+            statistics = [each.ravel()[by_head] for each in statistics]
         repeated = [each.repeat(8).reshape(queries.sum(), -1) for each in statistics]
         poison = taint(call, "query")
         if hidden.any():

@@ -11,9 +11,9 @@ from sim_npu.kernels.attention.tile import Operands, attend_tile, tile_gradients
 from sim_npu.ops.attention.fused.layouts import from_tokens, to_tokens
 from sim_npu.ops.attention.fused.lengths import visible
 from sim_npu.ops.attention.fused.params import FULL, TOP_LEFT
-from sim_npu.tensor.buffer import bucket
+from sim_npu.tensor.buffer import Data, bucket
 
-_QUERIES, _FEWEST_KEYS = 128, 128
+_QUERIES, FEWEST_KEYS = 128, 128
 OPERANDS = ("query", "key", "value")
 LENGTHS = ("actualSeqQlen", "actualSeqKvlen")
 
@@ -24,8 +24,29 @@ def packed_lengths(totals: list[np.ndarray]) -> list[np.ndarray]:
     return [np.diff(each[:requests].astype(np.int64), prepend=0) for each in totals]
 
 
+def tile_shape(queries: int, keys: int) -> tuple[int, int]:
+    """What a tile is padded to."""
+    return min(bucket(queries, step=16), _QUERIES), bucket(keys, FEWEST_KEYS, 2)
+
+
+class Span(NamedTuple):
+    """A request's queries from `top` to `end`, and the keys from `low` to `high` that they read."""
+
+    request: Any
+    row: Any
+    """The row of the request's first query."""
+    key: Any
+    """The row of its first key."""
+    top: Any
+    end: Any
+    low: Any
+    high: Any
+    start: Data
+    stop: Data
+    """Each query sees the keys from its `start` to its `stop`, unless the mask hides them."""
+
+
 class Tile(NamedTuple):
-    request: int
     queries: slice
     keys: slice
     hidden: np.ndarray
@@ -38,7 +59,7 @@ class Problem:
 
     p: Any
     sizes: Mapping[str, Any]
-    arrays: Mapping[str, np.ndarray]
+    arrays: Mapping[str, Data]
 
     @cached_property
     def lengths(self) -> list[np.ndarray]:
@@ -53,35 +74,55 @@ class Problem:
         own = "attenMask" in self.arrays and self.p.sparse_mode < TOP_LEFT
         return own and "sink" not in self.arrays
 
-    def laid_out(self, tokens: np.ndarray) -> np.ndarray:
+    def laid_out(self, tokens: Data) -> Data:
         return from_tokens(tokens, self.p.input_layout, self.sizes["batch"])
 
     @cached_property
-    def _operands(self) -> list[np.ndarray]:
+    def _operands(self) -> list[Data]:
         heads = self.p.head_num, self.sizes["kv_heads"], self.sizes["kv_heads"]
         pairs = zip(OPERANDS, heads, strict=True)
         return [to_tokens(self.arrays[slot], self.p.input_layout, n) for slot, n in pairs]
 
-    def tiles(self) -> Iterator[Tile]:
-        p, mask, (queries, keys) = self.p, self.arrays.get("attenMask"), self.lengths
-        plain = mask is None or (not p.sparse_mode and queries.max(initial=0) == 1)
-        mode = FULL if plain else p.sparse_mode
+    @cached_property
+    def _mode(self) -> int:
+        is_decode = not self.p.sparse_mode and self.lengths[0].max(initial=0) == 1
+        return FULL if "attenMask" not in self.arrays or is_decode else self.p.sparse_mode
+
+    @cached_property
+    def own_mask(self) -> Data | None:
+        """`[1 or requests, 1 or heads, queries, keys]`, if the mask is read."""
+        if (mask := self.arrays.get("attenMask")) is None or self._mode >= TOP_LEFT:
+            return None
+        return mask[None, None] if mask.ndim == 2 else mask
+
+    def spans(self) -> Iterator[Span]:
+        p, (queries, keys) = self.p, self.lengths
         starts = ((each.cumsum() - each).tolist() for each in (queries, keys))
         for b, (own, seen, row, key) in enumerate(zip(queries, keys, *starts, strict=True)):
             for top in range(0, own, _QUERIES):
                 i = np.arange(top, end := min(top + _QUERIES, own))
-                start, stop = visible(mode, p.pre_tockens, p.next_tockens, i, own, seen)
+                start, stop = visible(self._mode, p.pre_tockens, p.next_tockens, i, own, seen)
                 low, high = start.min(where=stop > 0, initial=stop.max()), stop.max()
-                j = np.arange(low, high)
-                hidden = ((j < start[:, None]) | (j >= stop[:, None]))[None]
-                if mask is not None and mode < TOP_LEFT:
-                    masks = mask[None] if mask.ndim == 2 else mask[b % len(mask)]
-                    hidden = hidden | (masks[:, top:end, low:high] != 0)
-                yield Tile(b, slice(row + top, row + end), slice(key + low, key + high), hidden)
+                yield Span(b, row, key, top, end, low, high, start, stop)
+
+    def _tile(self, span: Span) -> Tile:
+        b, row, key, top, end, low, high, start, stop = span
+        j = np.arange(low, high)
+        hidden = ((j < start[:, None]) | (j >= stop[:, None]))[None]
+        if (mask := self.own_mask) is not None:
+            hidden = hidden | (mask[b % len(mask), :, top:end, low:high] != 0)
+        return Tile(slice(row + top, row + end), slice(key + low, key + high), hidden)
+
+    def first_hidden_row(self) -> tuple[int, int] | None:
+        """The request and the place in it of the first query that sees no key in some head."""
+        for span in self.spans():
+            if (rows := np.flatnonzero(self._tile(span).hidden.all(axis=2).any(axis=0))).size:
+                return span.request, span.top + rows[0]
+        return None
 
     def _padded(self, tile: Tile) -> tuple[Operands, np.ndarray, np.float32]:
         (q, k, v), (heads, count, seen) = self._operands, tile.hidden.shape
-        rows, keys = min(bucket(count, step=16), _QUERIES), bucket(seen, _FEWEST_KEYS, 2)
+        rows, keys = tile_shape(count, seen)
         hidden = np.ones((heads, rows, keys), bool)
         hidden[:, :count, :seen] = tile.hidden
         padded = _pad(q[tile.queries], rows), _pad(k[tile.keys], keys), _pad(v[tile.keys], keys)
@@ -90,12 +131,12 @@ class Problem:
                 part[hidden.all(axis=axes)] = 0
         return (*padded, self.arrays.get("sink")), hidden, np.float32(self.p.scale)
 
-    def attend(self) -> list[np.ndarray]:
+    def attend(self) -> list[Data]:
         """For the rows that requests own: the output, the largest score and the sum of weights."""
         shape = self.lengths[0].sum(), self.p.head_num
         rests = (self.sizes["value_width"],), (), ()
         results = [np.empty((*shape, *rest), np.float32) for rest in rests]
-        for tile in self.tiles():
+        for tile in map(self._tile, self.spans()):
             for whole, part in zip(results, attend_tile(*self._padded(tile)), strict=True):
                 whole[tile.queries] = np.asarray(part)[: tile.hidden.shape[1]]
         return results
@@ -104,7 +145,7 @@ class Problem:
         grad = to_tokens(grad, self.p.input_layout, self.p.head_num)
         totals = [np.zeros(x.shape, np.float32) for x in self._operands]
         sinks = np.zeros(self.p.head_num, np.float32)
-        for tile in self.tiles():
+        for tile in map(self._tile, self.spans()):
             operands, hidden, scale = self._padded(tile)
             own = _pad(grad[tile.queries], hidden.shape[1])
             own[hidden.all(axis=(0, 2))] = 0

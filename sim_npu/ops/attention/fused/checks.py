@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Iterator
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
@@ -71,7 +73,15 @@ def sanitize(p: FusedParams, call: Call, plan: Plan) -> Iterator[Hazard]:
     yield from (_check_pages if "blockTable" in call else _check_rows)(p, call, plan, slots)
 
 
+@jax.jit
+def _is_triangle(mask: jax.Array) -> jax.Array:
+    j = jnp.arange(MASK_SIZE)
+    return ((mask != 0) == (j > j[:, None])).all()
+
+
 def check_triangle(call: Call) -> Iterator[Hazard]:
+    if call.on_card and _is_triangle(call.data("attenMask", (MASK_SIZE, MASK_SIZE), np.uint8)):
+        return
     mask = call.array("attenMask", (MASK_SIZE, MASK_SIZE), np.uint8)
     if np.array_equal(mask.view(np.uint64), triangle().view(np.uint64)):  # The quick way.
         return

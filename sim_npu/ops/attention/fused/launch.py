@@ -5,10 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits, Int8
+from sim_npu.kernels.core.bits import from_bits
+from sim_npu.ops.attention.arrays import filled, jit_on_card, namespace, with_rows
+from sim_npu.ops.attention.biases import Bias, Biases, narrowed, packed
 from sim_npu.ops.attention.dense import DenseBias, attend_dense
 from sim_npu.ops.attention.fused.checks import poisoned_rows, values_are_keys
 from sim_npu.ops.attention.fused.layouts import from_tokens, to_tokens
@@ -24,10 +28,11 @@ from sim_npu.ops.attention.fused.params import (
     has_int8_cache,
     is_int8,
 )
-from sim_npu.ops.attention.paged import Bias, attend_grouped, attend_paged
+from sim_npu.ops.attention.paged import attend_grouped, attend_paged
 from sim_npu.ops.cache.tables import compacted, ranks_within
 from sim_npu.ops.define.protocol import Cost, Taint, Write
 from sim_npu.ops.define.rows import as_operand, to_numpy, written
+from sim_npu.tensor.buffer import Data
 
 _INT8_TILE = 512
 _DECODED_ROWS = 8
@@ -42,23 +47,19 @@ def compute(p: FusedParams, call: Call, plan: Plan, spoiled: Collection[int]) ->
     if "blockTable" in call:
         adjacent = compacted(call, KEYS, "blockTable", -(-plan.reach[1] // p.block_size))
     out, lse = _route(p, call)(p, adjacent, plan)
-    empty = lse == -np.inf
     if p.has_sink:
-        with np.errstate(invalid="ignore"):  # An uninitialised query gives NaN.
-            total = np.logaddexp(lse, call.array("learnableSink").astype(np.float32))
-        out, lse = out * np.exp(np.where(empty, 0, lse - total))[..., None], total
+        out, total = _with_sinks(out, lse, call.data("learnableSink"))
     out = out.astype(call["attentionOut"].dtype.numpy, copy=False)
-    lse = np.where(empty, np.float32(np.inf), lse)
     if spoiled:
-        out = out.copy()
-        out[undefined] = lse[undefined] = np.nan
+        out = filled(out.copy(), undefined, np.nan)
     poison = None
     for slot in ("query", "queryRope") if call.may_hold_poison else ():
         if found := poisoned_rows(p, call, slot):
-            rows = found.rows & ~empty  # A row that sees no key is 0, whatever its query holds.
+            # A row that sees no key is 0, whatever its query holds.
+            rows = found.rows & np.asarray(lse != -np.inf)
             poison = poison.join(rows) if poison else Taint(rows, found.origin)
 
-    def write(result: np.ndarray, axes: str) -> Write:
+    def write(result: Data, axes: str) -> Write:
         data = from_tokens(result, axes, len(plan.rows))
         if poison is None or not poison.rows.any():
             return data
@@ -67,8 +68,19 @@ def compute(p: FusedParams, call: Call, plan: Plan, spoiled: Collection[int]) ->
 
     writes = {"attentionOut": write(out, p.layout.out_axes)}
     if p.softmax_lse_flag:
+        lse = namespace(lse).where(lse == -np.inf, np.float32(np.inf), total if p.has_sink else lse)
+        if spoiled:
+            lse = filled(lse, undefined, np.nan)
         writes["softmaxLse"] = write(lse[..., None], p.layout.lse_axes)
     return writes
+
+
+@jit_on_card
+def _with_sinks(out: Data, lse: Data, sinks: Data) -> tuple[Data, Data]:
+    xp = namespace(out)
+    with np.errstate(invalid="ignore"):  # An uninitialised query gives NaN.
+        total = xp.logaddexp(lse, sinks.astype(np.float32))
+    return out * xp.exp(xp.where(lse == -np.inf, 0, lse - total))[..., None], total
 
 
 def _route(p: FusedParams, call: Call) -> Any:
@@ -82,18 +94,18 @@ def _route(p: FusedParams, call: Call) -> Any:
 
 def _tokens(p: FusedParams, call: Call, slot: str) -> Any:
     """An unpaged input as `[tokens, heads, width]`, or `None` if it is absent."""
-    return to_tokens(call.array(slot), p.layout.axes, p.heads(slot)) if slot in call else None
+    return to_tokens(call.data(slot), p.layout.axes, p.heads(slot)) if slot in call else None
 
 
-def _hidden(p: FusedParams, call: Call, plan: Plan) -> np.ndarray | None:
+def _hidden(p: FusedParams, call: Call, plan: Plan) -> Data | None:
     """`[rows, keys]`: what the caller's own mask hides, if there is one."""
     if p.compressed or "attenMask" not in call:
         return None
-    mask = call.array("attenMask", p.mask_shape(call), np.uint8)
+    mask = call.data("attenMask", p.mask_shape(call), np.uint8)
     return mask[plan.owner % len(mask), ranks_within(plan.rows), : max(plan.stop.max(), 1)] != 0
 
 
-def _paged(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+def _paged(p: FusedParams, call: Call, plan: Plan) -> tuple[Data, Data]:
     """Latent attention, which reads the pages where they lie."""
     nz = call["key"].rank == 5
 
@@ -106,19 +118,28 @@ def _paged(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarr
     if not values_are_keys(call):
         options["values"] = pool("value")
     if is_int8(call):  # The descales cover the rotary term too, so they are part of the scale.
-        sq, sk, sv = map(call.array, SCALES)
+        sq, sk, sv = map(call.data, SCALES)
         ones = np.ones(p.num_heads, np.float32)
         per_token["scale"] = np.float32(options.pop("scale")) * sk * sq.reshape(-1, p.num_heads)
         options["quant"] = Int8(ones, sv * ones, _INT8_TILE)
     if (hidden := _hidden(p, call, plan)) is not None:
-        requests = zip(np.split(hidden, plan.rows.cumsum()[:-1]), plan.reach[1], strict=True)
-        options["biases"] = [_bias(rows[:, :stop]) for rows, stop in requests]
+        options["biases"] = _biases(hidden, plan)
     q, q_rope = (as_operand(_tokens(p, call, slot)) for slot in ("query", "queryRope"))
     caches = pool("key"), pool("keyRope"), call.array("blockTable")
+    stays = call.on_card
     out, lse = attend_paged(
-        q, q_rope, *caches, plan.rows, plan.stop, per_token=per_token, **options
+        q, q_rope, *caches, plan.rows, plan.stop, stays=stays, per_token=per_token, **options
     )
-    return to_numpy(out), np.asarray(lse)
+    return (from_bits(out), lse) if stays else (to_numpy(out), np.asarray(lse))
+
+
+def _biases(hidden: Data, plan: Plan) -> Biases:
+    if isinstance(hidden, np.ndarray):
+        requests = zip(np.split(hidden, plan.rows.cumsum()[:-1]), plan.reach[1], strict=True)
+        return packed([_bias(rows[:, :stop]) for rows, stop in requests], plan.rows)
+    reads = jnp.arange(hidden.shape[1]) < plan.stop[:, None]
+    rows = jnp.where(hidden & reads, np.float32(-np.inf), np.float32(0))
+    return narrowed(Biases(np.zeros(len(plan.rows), np.int32), rows), plan.rows)
 
 
 def _bias(hidden: np.ndarray) -> Bias:
@@ -127,7 +148,7 @@ def _bias(hidden: np.ndarray) -> Bias:
     return Bias(start, np.where(hidden[:, start:], np.float32(-np.inf), np.float32(0)))
 
 
-def _grouped(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+def _grouped(p: FusedParams, call: Call, plan: Plan) -> tuple[Data, Data]:
     """Short requests read the pages where they lie, and prompts go to the dense kernel."""
     short = (plan.rows <= _DECODED_ROWS)[plan.owner]
     if not (count := np.count_nonzero(short)):
@@ -150,11 +171,10 @@ def _grouped(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.nda
     if count == len(short):
         return decoded
     out, lse = _dense(p, call, replace(plan, start=plan.start * ~short, stop=plan.stop * ~short))
-    out[short], lse[short] = decoded
-    return out, lse
+    return with_rows(out, short, decoded[0]), with_rows(lse, short, decoded[1])
 
 
-def _dense(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+def _dense(p: FusedParams, call: Call, plan: Plan) -> tuple[Data, Data]:
     """Attention over expanded keys. If they are paged, only the pages in use are gathered."""
     first_key = plan.first_key
     if "blockTable" in call:
@@ -168,7 +188,7 @@ def _dense(p: FusedParams, call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarr
         key, value, key_rope = (_tokens(p, call, slot) for slot in KEYS)
     first, bias = first_key[plan.owner], None
     if (hidden := _hidden(p, call, plan)) is not None:
-        values = np.where(hidden, np.float16(-np.inf), np.float16(0))
+        values = namespace(hidden).where(hidden, np.float16(-np.inf), np.float16(0))
         bias = DenseBias(values, np.arange(len(first)), first)
     q, q_rope = (_tokens(p, call, slot) for slot in ("query", "queryRope"))
     q = q.astype(np.float32) if p.has_sink else q  # The result is to be rounded once.
@@ -180,12 +200,12 @@ def _gather(p: FusedParams, call: Call, slot: str, pages: np.ndarray) -> Any:
     if slot not in call:
         return None
     desc = call[slot]
-    rows = call.buffer(slot).read_rows(pages, desc.numel // desc.shape[0], desc.dtype.numpy)
+    rows = call.buffer(slot).data_rows(pages, desc.numel // desc.shape[0], desc.dtype.numpy)
     return to_tokens(rows.reshape(len(pages), *desc.shape[1:]), p.axes(call, slot), p.kv_heads)
 
 
-def _dequantised(call: Call, codes: np.ndarray, slot: str) -> np.ndarray:
-    steps = call.array(slot, codes.shape[1:])
+def _dequantised(call: Call, codes: Data, slot: str) -> Data:
+    steps = call.data(slot, codes.shape[1:])
     return (codes * steps.astype(np.float32)).astype(steps.dtype)
 
 

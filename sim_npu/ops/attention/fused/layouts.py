@@ -4,9 +4,8 @@ import math
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
 from sim_npu.ops.define.params import Choice
+from sim_npu.tensor.buffer import Data
 
 
 class Layout(Choice):
@@ -72,7 +71,7 @@ CACHE_AXES = {3: "BSH", 4: "BNSD", 5: "BNDSc"}
 """A paged cache goes by its rank. The last is NZ, whose width is cut into strips of c."""
 
 
-def to_tokens(array: np.ndarray, axes: str, heads: int) -> np.ndarray:
+def to_tokens(array: Data, axes: str, heads: int) -> Data:
     """`[tokens, heads, width]`, request by request. It is a view where the strides allow."""
     array = array.transpose([axes.index(axis) for axis in "BSTHNDc" if axis in axes])
     if "H" in axes:
@@ -80,7 +79,7 @@ def to_tokens(array: np.ndarray, axes: str, heads: int) -> np.ndarray:
     return array.reshape(-1, heads, math.prod(array.shape[-2 if "c" in axes else -1 :]))
 
 
-def from_tokens(array: np.ndarray, axes: str, batch: int) -> np.ndarray:
+def from_tokens(array: Data, axes: str, batch: int) -> Data:
     """The inverse of `to_tokens` for a query's or an output's axes, as a view."""
     if "T" in axes:
         return array.transpose(["TND".index(axis) for axis in axes])

@@ -8,7 +8,7 @@ import numpy as np
 
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits, Int8
-from sim_npu.ops.attention.mla.masks import NO_BIAS, PagedMask
+from sim_npu.ops.attention.mla.masks import paged_mask
 from sim_npu.ops.attention.mla.paged_signature import takes_per_token_path
 from sim_npu.ops.attention.mla.params import MaskType, MlaParams, Mode
 from sim_npu.ops.attention.paged import attend_paged
@@ -16,6 +16,7 @@ from sim_npu.ops.attention.sequences import written_rows
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.protocol import Cost, Write
 from sim_npu.tensor import mask_use_status
+from sim_npu.tensor.buffer import Data
 
 
 @dataclass(frozen=True)
@@ -84,23 +85,25 @@ def compute(p: MlaParams, call: Call, plan: Plan, spoiled: Collection[int]) -> d
         visible = np.maximum(np.repeat(keys, counts) - behind * np.repeat(plan.causal, counts), 0)
     biases = quant = None
     if "mask" in call and plan.reads_mask:
-        mask = PagedMask(p.mask_type, call, plan.keys, counts)
-        biases = [mask.bias(b) if keys[b] and counts[b] else NO_BIAS for b in range(len(keys))]
+        live = np.flatnonzero(keys * counts).tolist()
+        biases = paged_mask(p.mask_type, call, plan.keys, counts, live).biases()
     if plan.mode.int8:
-        qk, pv = (call.array(name, (p.head_num,)) for name in ("qkDescale", "pvDescale"))
+        qk, pv = (call.data(name, (p.head_num,)) for name in ("qkDescale", "pvDescale"))
         quant = Int8(qk, pv, tile=512 if plan.per_token else 128)
     q, q_rope, kv, kv_rope = map(call.bits, ("query", "queryRope", "kvCache", "kvCacheRope"))
     table, layout = call.array("blockTables"), "nz" if plan.mode.nz else "nd"
     options: dict[str, Any] = {"scale": p.qk_scale, "layout": layout, "quant": quant}
+    stays = call.on_card
     out, lse = attend_paged(
-        q, q_rope, kv, kv_rope, table, counts, visible, biases=biases, **options
+        q, q_rope, kv, kv_rope, table, counts, visible, stays=stays, biases=biases, **options
     )
-    results: dict[str, np.ndarray | Bits] = {"attenOut": out}
+    results: dict[str, Data | Bits] = {"attenOut": out}
     if plan.mode.ring:
         with np.errstate(over="ignore"):
-            results["lseOut"] = np.asarray(lse).astype(call["lseOut"].dtype.numpy)
-    tokens = call.dim("query", 0)
+            results["lseOut"] = (lse if stays else np.asarray(lse)).astype(
+                call["lseOut"].dtype.numpy
+            )
     return {
-        slot: written_rows(result, tokens, counts, plan.keys != 0, spoiled)
+        slot: written_rows(call, result, counts, plan.keys != 0, spoiled)
         for slot, result in results.items()
     }

@@ -7,10 +7,9 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard, UnsupportedError
 from sim_npu.gate import Call
-from sim_npu.ops.attention.mla.masks import HIDES, NO_BIAS, PagedMask
+from sim_npu.ops.attention.mla.masks import HIDES, PagedMask, paged_mask
 from sim_npu.ops.attention.mla.paged import Plan
 from sim_npu.ops.attention.mla.params import MaskType, MlaParams
-from sim_npu.ops.attention.paged import Bias
 from sim_npu.ops.attention.sequences import SURPLUS_ROWS, TOKEN_OVERRUN, check_each, check_tokens
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, check_caches
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table
@@ -163,27 +162,20 @@ def _sequences(call: Call, plan: Plan, table: np.ndarray, attended: np.ndarray) 
 
 
 def _masking(p: MlaParams, call: Call, plan: Plan, live: list[int]) -> Iterator[Hazard]:
-    biases = dict.fromkeys(live, NO_BIAS)
+    mask = None
     # A mask that the kernel never reads may be anything, so look at it only if that is safe.
     buffer = call.tensors["mask"].buffer if "mask" in call else None
     whole = buffer is not None and buffer.nbytes >= call["mask"].nbytes
     if whole and call["mask"].dtype == call["queryRope"].dtype:
-        mask = PagedMask(p.mask_type, call, plan.keys, plan.queries)
-        beyond = [b for b in live if mask.reach(b) > mask.size]
-        biases |= {b: mask.bias(b) for b in set(live) - set(beyond)}
-        if plan.reads_mask:
-            yield from _mask_reads(call, plan, mask, beyond, biases)
-        else:
-            yield from _ignored_mask(call, plan, mask, biases)
+        mask = paged_mask(p.mask_type, call, plan.keys, plan.queries, live)
+        yield from (_mask_reads if plan.reads_mask else _ignored_mask)(call, plan, mask, live)
     if plan.reads_mask and plan.status.size:
-        yield from _ignored_status(call, plan, biases)
+        yield from _ignored_status(call, plan, mask, live)
 
 
-def _mask_reads(
-    call: Call, plan: Plan, mask: PagedMask, beyond: list[int], biases: dict[int, Bias]
-) -> Iterator[Hazard]:
+def _mask_reads(call: Call, plan: Plan, mask: PagedMask, live: list[int]) -> Iterator[Hazard]:
     label, shape = call.label("mask"), call["mask"].shape
-    if beyond:
+    if beyond := mask.beyond:
         b = beyond[0]
         problem = (
             f"{label}: sequence {b}, with {plan.keys[b]} keys and {plan.queries[b]} queries, reads "
@@ -191,13 +183,13 @@ def _mask_reads(
         )
         yield MASK_OVERREAD.found(call, problem, beyond)
     width = shape[-1]
-    if len(shape) > 1 and width != mask.row_length and any(mask.reach(b) > width for b in biases):
+    if len(shape) > 1 and width != mask.row_length and any(mask.reach(b) > width for b in live):
         problem = f"{label}: has rows of {width}, but the kernel takes rows of {mask.row_length}"
         yield MASK_ROW_LENGTH.found(call, problem)
     blind = {
         b: np.isneginf(values).all(axis=1)
-        for b, (_, values) in biases.items()
-        if values.shape[1] == plan.keys[b]
+        for b in filter(mask.may_blind, live)
+        if (values := mask.bias(b).values).shape[1] == plan.keys[b]
     }
     if sequences := [b for b, queries in blind.items() if queries.any()]:
         b = sequences[0]
@@ -205,18 +197,16 @@ def _mask_reads(
         yield ALL_HIDDEN.found(call, problem + more(len(sequences)), sequences)
 
 
-def _ignored_mask(
-    call: Call, plan: Plan, mask: PagedMask, biases: dict[int, Bias]
-) -> Iterator[Hazard]:
+def _ignored_mask(call: Call, plan: Plan, mask: PagedMask, live: list[int]) -> Iterator[Hazard]:
     """An all-zero mask is a placeholder, and a status of 0 disowns the mask: neither is lost."""
     if call.dim("mask", -1) != mask.row_length and call["mask"].rank > 1:
         return  # What the caller meant by such a mask is not known.
     if taint(call, "mask", rows=1):
         return  # Memory that was never written is a placeholder too.
-    for b, (start, values) in biases.items():
-        if not values.size or (b < plan.status.size and plan.status[b] == 0):
+    for b in filter(mask.may_be_acausal, live):
+        if not mask.is_biased(b) or (b < plan.status.size and plan.status[b] == 0):
             continue
-        keys, count = plan.keys[b], plan.queries[b]
+        (start, values), keys, count = mask.bias(b), plan.keys[b], plan.queries[b]
         first = max(min(start, keys - count), 0)
         meant = np.zeros((count, keys - first), np.float32)
         meant[:, start - first : start - first + values.shape[1]] = values
@@ -231,15 +221,17 @@ def _ignored_mask(
             return
 
 
-def _ignored_status(call: Call, plan: Plan, biases: dict[int, Bias]) -> Iterator[Hazard]:
+def _ignored_status(
+    call: Call, plan: Plan, mask: PagedMask | None, live: list[int]
+) -> Iterator[Hazard]:
     """All ones ask for nothing; otherwise each status should agree with its sequence's mask."""
     if plan.status.all():
         return
-    for b, (_, values) in biases.items():
+    for b in live:
         if b >= plan.status.size:
             break
-        status = plan.status[b]
-        if values.size if status == 0 else not values.size and plan.queries[b] > 1:
+        status, masked = plan.status[b], mask is not None and mask.is_biased(b)
+        if masked if status == 0 else not masked and plan.queries[b] > 1:
             effect = "its mask is applied" if status == 0 else "nothing masks it"
             problem = f"sequence {b} has status {status}, but {effect}"
             yield IGNORED_STATUS.found(call, f"{call.label('maskUseStatus')}: {problem}")

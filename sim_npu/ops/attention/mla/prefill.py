@@ -69,5 +69,5 @@ def sanitize(p: MlaParams, call: Call, plan: Prefill) -> Iterator[Hazard]:
 
 
 def compute(p: MlaParams, call: Call, plan: Prefill, spoiled: Collection[int]) -> dict[str, Write]:
-    (out, _), tokens = plan.attend(call, spoiled), call.dim("query", 0)
-    return {"attenOut": sequences.written_rows(out, tokens, plan.queries, plan.keys > 0, spoiled)}
+    out, _ = plan.attend(call, spoiled)
+    return {"attenOut": sequences.written_rows(call, out, plan.queries, plan.keys > 0, spoiled)}

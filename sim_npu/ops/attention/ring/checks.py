@@ -8,6 +8,7 @@ import numpy as np
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.attention import sequences
+from sim_npu.ops.attention.arrays import jit_on_card, namespace
 from sim_npu.ops.attention.dense import MASK_CONVENTION, check_convention
 from sim_npu.ops.attention.prefill import FOLD, Prefill, overflow_check
 from sim_npu.ops.attention.ring.params import RingParams
@@ -15,6 +16,7 @@ from sim_npu.ops.attention.ring.signature import STANDARD_MASK
 from sim_npu.ops.attention.sequences import KEY_OVERRUN, SURPLUS_ROWS, TOKEN_OVERRUN
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
 from sim_npu.tensor import DType
+from sim_npu.tensor.buffer import Data
 
 _HIDES = -1000.0
 """A float16 bias at or below this is taken to hide its key; -10000 and -inf are both in use."""
@@ -118,16 +120,30 @@ def _check_mask(call: Call, plan: Prefill) -> Iterator[Hazard]:
         yield MASK_MISREAD.found(call, f"{label}: {problem}")
         return
     if desc.rank == 3:
-        slices = call.array("mask").view(np.uint16)
-        for b in np.flatnonzero(plan.live):
-            own = np.s_[: rows[b], : columns[b]]
-            if not np.array_equal(slices[b][own], slices[0][own]):
-                problem = f"slice {b} differs from slice 0, which every sequence reads"
-                yield MASK_MISREAD.found(call, f"{label}: {problem}")
-                return
+        slices = call.data("mask", dtype=np.uint16)[:, : rows.max()]
+        if (other := np.flatnonzero(np.asarray(_differ(slices, rows, columns)))).size:
+            problem = f"slice {other[0]} differs from slice 0, which every sequence reads"
+            yield MASK_MISREAD.found(call, f"{label}: {problem}")
+            return
     if (stray := _first_stray(call, plan, rows)) is not None:
         hazards = list(check_convention(call, "mask"))
         yield hazards[0] if hazards else MASK_PATTERN.found(call, f"{label}: {stray}")
+
+
+@jit_on_card
+def _differ(slices: Data, rows: Data, columns: Data) -> Data:
+    """Which slices differ from the first, within their own leading rows and columns."""
+    i, j = map(np.arange, slices.shape[1:])
+    in_row = ((slices != slices[0]) & (j < columns[:, None, None])).any(axis=2)
+    return (in_row & (i < rows[:, None])).any(axis=1)
+
+
+@jit_on_card
+def _strays(mask: Data, reach: Data) -> Data:
+    """The elements that are not as the causal triangle has them, within each row's `reach`."""
+    (i, j), values = map(np.arange, mask.shape), mask.astype(np.float32)
+    hides = values > 0 if DType.of(mask.dtype) is DType.BF16 else values <= _HIDES
+    return namespace(mask).where(j > i[:, None], ~hides, values != 0) & (j < reach[:, None])
 
 
 def _first_stray(call: Call, plan: Prefill, rows: np.ndarray) -> str | None:
@@ -136,12 +152,9 @@ def _first_stray(call: Call, plan: Prefill, rows: np.ndarray) -> str | None:
     reach = np.zeros_like(i)
     for b in np.flatnonzero(rows).tolist():
         reach[: rows[b]] = np.maximum(reach[: rows[b]], plan.reach(i[: rows[b]], b))
-    j = np.arange(reach.max())
-    mask = call.array("mask", (len(i), FOLD))[:, : len(j)].astype(np.float32)
-    hides = mask > 0 if call["mask"].dtype is DType.BF16 else mask <= _HIDES
-    wrong = np.where(j > i[:, None], ~hides, mask != 0) & (j < reach[:, None])
-    if not wrong.any():
+    mask = call.data("mask", (len(i), FOLD))[:, : reach.max()]
+    if not (wrong := _strays(mask, reach)).any():
         return None
-    row, column = np.argwhere(wrong)[0]
+    row, column = divmod(int(wrong.argmax()), mask.shape[1])
     wanted = "hides a key" if column > row else "has 0"
-    return f"has {mask[row, column]:g} at [{row}, {column}], where the triangle {wanted}"
+    return f"has {float(mask[row, column]):g} at [{row}, {column}], where the triangle {wanted}"
