@@ -109,8 +109,8 @@ def _on_card(
 ) -> tuple[Data, Data]:
     rows, key_rows = (bucket(size, _SHORT, 2) for size in (len(start), stop.max(initial=0)))
     if bias is not None:
-        indices = (padded_indices(each, rows) for each in (bias.row, bias.first_key))
-        bias = DenseBias(padded_mask(bias.values, _MASK_WIDTH), *indices, np.float32(bias.factor))
+        row, first = (padded_indices(each, rows) for each in (bias.row, bias.first_key))
+        bias = DenseBias(padded_mask(bias.values, _MASK_WIDTH), row, first, np.float32(bias.factor))
     results = mla_prefill(
         *resized(queries, rows),
         *resized(keys, key_rows),

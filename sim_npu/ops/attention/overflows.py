@@ -44,7 +44,7 @@ def lost_rows(
     return lost
 
 
-def _tiles(suspects: np.ndarray) -> list[np.ndarray]:
+def _tiles(suspects: Data) -> list[np.ndarray]:
     rows = np.flatnonzero(suspects)
     return [rows[top : top + _QUERIES] for top in range(0, len(rows), _QUERIES)]
 

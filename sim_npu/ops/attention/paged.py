@@ -112,10 +112,8 @@ def attend_paged(
         tables = np.zeros((batch, bucket(pages, _TABLE_WIDTH)), np.int32)
         tables[: len(owners), :pages] = table[owners, :pages]
         seen = visible.astype(np.int32) if exact else spread(visible.astype(np.int32))
-        queries = own.pop("q"), own.pop("q_rope")
-        out, lse = mla_decode(
-            *queries, kv, kv_rope, tables, seen, return_lse=True, **own, **options
-        )
+        own |= {"block_table": tables, "lengths": seen, **options}
+        out, lse = mla_decode(kv=kv, kv_rope=kv_rope, return_lse=True, **own)
         if exact:
             return out, lse
         if stays:
