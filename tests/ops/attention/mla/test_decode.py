@@ -4,6 +4,7 @@ from helpers import check, found, mla
 
 import sim_npu as npu
 from sim_npu import testing
+from tests.cards import on_the_host
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -36,6 +37,7 @@ def test_decode_reproduces_deepseek_attention(device, dtype):
     )
 
 
+@on_the_host
 def test_new_lengths_compile_nothing(compilations):
     check(mla(), testing.make_inputs(mla(), lengths=[1, 2, 3], blocks=30, table_width=9))
     with compilations() as seen:

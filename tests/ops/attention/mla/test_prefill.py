@@ -4,6 +4,7 @@ from helpers import check, found, mla
 
 import sim_npu as npu
 from sim_npu import testing
+from tests.cards import on_the_host
 
 MASKS = ("undefined", "mask_free", "causal_mask", "swa_norm")
 KEYS = ("key", "keyRope", "value")
@@ -149,6 +150,7 @@ def test_a_mask_in_the_other_convention(dtype, hide):
 
 
 @pytest.mark.parametrize("mask", ["causal_mask", "swa_norm"])
+@on_the_host
 def test_new_lengths_and_head_counts_compile_nothing(mask, compilations):
     check(prefill(mask), make(prefill(mask), [200]))
     with compilations() as seen:
