@@ -151,19 +151,19 @@ def _weights(call: Call) -> tuple[Data, Data]:
     if not isinstance(lse := call.data("lse"), np.ndarray):
         return _weights_on_card(lse)
     with np.errstate(all="ignore"):
-        return _normalised(np.exp(lse))
+        total = (terms := np.exp(lse)).cumsum(axis=0)[-1]
+        return terms / total, (total == 0) | (total == np.inf)
 
 
 @jax.jit
 def _weights_on_card(lse: jax.Array) -> tuple[Data, Data]:
     """XLA may flush subnormals, so a row of small terms is counted in whole units of 2**-149."""
     units = jnp.round(jnp.exp(lse + 64) * np.float32(2.0**149 * np.exp(-64)))
-    return _normalised(jnp.where(lse.max(axis=0) < -40, units, jnp.exp(lse)))
-
-
-def _normalised(terms: Data) -> tuple[Data, Data]:
-    total = terms.cumsum(axis=0)[-1]
-    return terms / total, (total == 0) | (total == np.inf)
+    terms = jnp.where(lse.max(axis=0) < -40, units, jnp.exp(lse))
+    total = terms.sum(axis=0)
+    # It may also divide by way of the reciprocal, which is subnormal for the largest sums.
+    shrink = jnp.where(total > 2.0**126, 0.25, 1)
+    return terms * shrink / (total * shrink), (total == 0) | (total == np.inf)
 
 
 @register
