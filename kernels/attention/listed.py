@@ -44,13 +44,14 @@ class Listed:
 
 @partial(jit, xla=WIDE_VECTORS | IN_TURN | _UNDIVIDED)
 def attend_listed(
-    q: Bits, parts: Sequence[Listed], sinks: Any, scale: ArrayLike, groups: ArrayLike
+    q: Bits, parts: Sequence[Listed], sinks: Any, scale: ArrayLike, groups: ArrayLike | None
 ) -> tuple[Bits, jax.Array]:
     """Attends the first `groups` of `q` [N, G, H, D] to all that `parts` list for them.
 
     `sinks` is float32 [H]: one more logit for each head, which is not scaled and whose value is 0.
     It may be -inf. Time follows the entries in use. Returns the output, like `q`, and the float32
-    log-sum-exp [N, G, H]. A token with no key gets 0 and its sinks.
+    log-sum-exp [N, G, H]. A token with no key gets 0 and its sinks. Without `groups`, all N are
+    taken side by side, which suits an accelerator.
     """
     _, tokens, heads, width = q.shape
     half = in_bfloat16(q, *(part.keys for part in parts))
@@ -70,7 +71,7 @@ def attend_listed(
         scores = jnp.where(jnp.repeat(seen, heads, axis=0), scale * scores, -jnp.inf)
         return at + tile, softmax.add(lax.optimization_barrier(scores), values)
 
-    def group(n: Any, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def group(n: Any) -> tuple[jax.Array, jax.Array]:
         query, softmax = factor(rearrange(q, lambda x: x[n].reshape(-1, width)), half), start
         for part in parts:
             at = jnp.int32(0)
@@ -81,11 +82,17 @@ def attend_listed(
                 each = partial(step, part, n, query, tile)
                 at, softmax = lax.fori_loop(0, (end - at) // tile, each, (at, softmax))
         out, lse = softmax.result()
-        out = narrow(out, q.dtype).array.reshape(q.shape[1:])
-        return results[0].at[n].set(out), results[1].at[n].set(lse.reshape(tokens, heads))
+        return narrow(out, q.dtype).array.reshape(q.shape[1:]), lse.reshape(tokens, heads)
 
-    blank = jnp.zeros_like(q.array), jnp.zeros(q.shape[:-1], jnp.float32)
-    out, lse = lax.fori_loop(0, groups, group, blank)
+    def store(n: Any, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        out, lse = group(n)
+        return results[0].at[n].set(out), results[1].at[n].set(lse)
+
+    if groups is None:
+        out, lse = jax.vmap(group)(jnp.arange(q.shape[0]))
+    else:
+        blank = jnp.zeros_like(q.array), jnp.zeros(q.shape[:-1], jnp.float32)
+        out, lse = lax.fori_loop(0, groups, store, blank)
     return Bits(out, q.dtype), lse
 
 

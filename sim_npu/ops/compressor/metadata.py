@@ -11,6 +11,7 @@ from sim_npu.gate import Call, Sizes
 from sim_npu.ops.attention.lengths import MAX, Spans, check_between, running_totals
 from sim_npu.ops.compressor.steps import BAD_LENGTH, Runs, Step, most_entries, sample_step
 from sim_npu.ops.define import FLOATS, Declared, Require, Rules, T, Tensors, TorchCall, register
+from sim_npu.ops.define.indexing import put
 from sim_npu.ops.define.params import Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Cost, Taint, Write, Writes
@@ -115,8 +116,9 @@ class _Listing(Declared):
         call.followed.update(self.inputs)  # Only the rows that are copied bring poison.
 
         def angles(slot: str, spare: int) -> Write:
-            data = np.full((count, plan["width"]), spare, call[slot].dtype.numpy)
-            data[rows] = call.buffer(slot).read_rows(firsts, plan["width"], data.dtype)
+            found = call.buffer(slot).data_rows(firsts, plan["width"], call[slot].dtype.numpy)
+            data = found.__array_namespace__().full((count, plan["width"]), spare, found.dtype)
+            data = put(data, rows, found)
             if poison := taint(call, slot):
                 poison = Taint(np.isin(range(count), rows[poison.rows[firsts]]), poison.origin)
             return written(data, poison)

@@ -10,11 +10,13 @@ from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import compressor as kernels
 from sim_npu.ops.compressor.pooling import STATE, TABLE, Pooling
 from sim_npu.ops.define import ANY, Require, Rules, T, Tensors, TorchCall, register
+from sim_npu.ops.define.indexing import take
 from sim_npu.ops.define.params import Int, param
 from sim_npu.ops.define.protocol import Arrays, Rows, Taint
 from sim_npu.ops.define.rows import map_rows, row_taint
 from sim_npu.ops.define.samples import GAINS, draw, rotations
 from sim_npu.reference import compressor as reference
+from sim_npu.tensor.buffer import Data
 
 _STYLES = {1: "half", 2: "interleave"}
 _TABLE = T("table_rows table_width", "int32")
@@ -102,16 +104,16 @@ class Compressor(Pooling):
             "rotary-tables",
         ]
 
-    def _states(self, call: Call, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    def _states(self, call: Call, x: Data, positions: np.ndarray) -> Data:
         weights = map(call.bits, self.state_weights)
         return map_rows(kernels.biased_states, [x, positions % self.cmp_ratio], *weights)[0]
 
-    def _entries(self, call: Call, windows: np.ndarray, rows: np.ndarray) -> Rows:
-        cos, sin = (call.array(x).reshape(-1, self.rope_head_dim) for x in ("ropeCos", "ropeSin"))
+    def _entries(self, call: Call, windows: Data, rows: np.ndarray) -> Rows:
+        cos, sin = (call.data(x).reshape(-1, self.rope_head_dim) for x in ("ropeCos", "ropeSin"))
         style, dtype, grid = _STYLES[self.rotary_mode], call["x"].dtype.numpy, (len(cos),)
         kernel = partial(kernels.compress, style=style, dtype=dtype)
         shared = call.bits("normWeight"), np.float32(self.norm_eps)
-        (entries,) = map_rows(kernel, [windows, cos[rows], sin[rows]], *shared)
+        (entries,) = map_rows(kernel, [windows, take(cos, rows), take(sin, rows)], *shared)
         poison = row_taint(call, grid, normWeight=(), ropeCos=grid, ropeSin=grid)
         return Rows(rows, entries, poison and Taint(poison.rows[rows], poison.origin))
 
@@ -185,11 +187,11 @@ class KeyPool(Pooling):
             *super().rules,
         ]
 
-    def _states(self, call: Call, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    def _states(self, call: Call, x: Data, positions: np.ndarray) -> Data:
         weights = (call.bits(slot) if slot in call else None for slot in self.state_weights)
         return map_rows(kernels.normed_states, [x], *weights, np.float32(self.norm_eps))[0]
 
-    def _entries(self, call: Call, windows: np.ndarray, rows: np.ndarray) -> Rows:
+    def _entries(self, call: Call, windows: Data, rows: np.ndarray) -> Rows:
         kernel = partial(kernels.pool_keys, dtype=call["x"].dtype.numpy)
         (entries,) = map_rows(kernel, [windows], call.bits("ape"))
         return Rows(rows, entries, row_taint(call, rows.shape, ape=()))

@@ -14,11 +14,13 @@ from sim_npu.ops.cache.slots import REPEATED_SLOT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table, ranks_within
 from sim_npu.ops.compressor.steps import BAD_LENGTH, Runs, Step, most_entries, sample_step
 from sim_npu.ops.define import Declared, Require, Rules, Shapes, T, Tensors, Work
+from sim_npu.ops.define.indexing import take
 from sim_npu.ops.define.params import Float, Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, more, uninitialised
 from sim_npu.ops.define.protocol import Arrays, Cost, Rows, Taint, Writes
 from sim_npu.ops.define.rows import row_taint
 from sim_npu.ops.define.samples import draw, paged_cache
+from sim_npu.tensor.buffer import Data
 
 UNWRITTEN_STATE = Check(
     "compressor.unwritten-state",
@@ -57,10 +59,10 @@ class Pooling(Declared):
         """How many runs of `cmp_ratio` tokens an entry pools."""
         return 1
 
-    def _states(self, call: Call, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    def _states(self, call: Call, x: Data, positions: np.ndarray) -> Data:
         raise NotImplementedError
 
-    def _entries(self, call: Call, windows: np.ndarray, rows: np.ndarray) -> Rows:
+    def _entries(self, call: Call, windows: Data, rows: np.ndarray) -> Rows:
         """These rows of the result, with any poison that is not in the windows."""
         raise NotImplementedError
 
@@ -130,7 +132,7 @@ class Pooling(Declared):
         call.followed.update(self.inputs)  # Their poison goes only into the rows that use them.
         if not len(rows):
             return {"stateCacheOut": cache.write(rows, np.zeros((0, cache.width), cache.dtype))}
-        x = call.array("x").reshape(-1, plan["hidden"])[rows]
+        x = take(call.data("x").reshape(-1, plan["hidden"]), rows)
         states, lead = self._states(call, x, step.tokens.number), plan["lead"]
         poison = row_taint(call, lead, x=lead, **dict.fromkeys(self.state_weights, ()))
         poison = poison and Taint(poison.rows[rows], poison.origin)
@@ -139,14 +141,15 @@ class Pooling(Declared):
         return {"stateCacheOut": stored, **self._finish(call, plan, step, states, poison)}
 
     def _finish(
-        self, call: Call, plan: Sizes, step: Step, states: np.ndarray, poison: Taint | None
+        self, call: Call, plan: Sizes, step: Step, states: Data, poison: Taint | None
     ) -> Writes:
         """The entries, from the new tokens' states and those of the cache before this call."""
         if not len(owner := step.entries.owner):
             return {}
         cache, index = Cache.of(call, STATE, nz=False), step.windows()
         slots, nothing = _slots(call, cache, step.history), np.repeat([0, -np.inf], plan["width"])
-        known = np.vstack([cache.read(call, slots), states, nothing], dtype=np.float32)
+        earlier = call.buffer(STATE).data_rows(slots, cache.width, cache.dtype)
+        known = states.__array_namespace__().vstack([earlier, states, nothing], dtype=np.float32)
         run = np.arange(index.shape[1]) // self.cmp_ratio  # Each has its own share of the channels.
         windows = known.reshape(len(known), 2, self._runs, -1)[index, :, run]
         rows = np.arange(len(owner))

@@ -1,6 +1,7 @@
 """The delta rule over whole prompts, each from a state of its own to a new one."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
@@ -12,11 +13,12 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
-from sim_npu.kernels.core.bits import Bits, aligned_empty, narrow
+from sim_npu.kernels.core.bits import Bits, aligned_empty, from_bits, narrow
 from sim_npu.kernels.core.programs import jit
 from sim_npu.kernels.core.threads import in_threads
 from sim_npu.kernels.linear_attention.chunked import XLA_OPTIONS, delta_rule
 from sim_npu.ops.define import Tolerance, Work
+from sim_npu.ops.define.indexing import in_steps, put, take
 from sim_npu.ops.define.poison import more, taint, uninitialised
 from sim_npu.ops.define.protocol import Arrays, Taint, Write, Writes
 from sim_npu.ops.define.rows import as_operand, leading, padded, to_numpy, written
@@ -25,9 +27,12 @@ from sim_npu.ops.linear_attention.requests import tiles
 from sim_npu.ops.linear_attention.rule import DeltaRule, Preparation
 from sim_npu.reference import linear_attention as reference
 from sim_npu.tensor import DType, TensorDesc
+from sim_npu.tensor.buffer import Data
 
 _HEADS_AT_ONCE = 8
 """Heads are independent, so groups of them go to different threads."""
+_CARD_TOKENS = 8192
+"""The tokens of all requests that a card takes at a time, padding included."""
 
 
 class Chunked(DeltaRule):
@@ -50,9 +55,10 @@ class Chunked(DeltaRule):
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         offsets = self.requests(call).offsets.tolist()
         count, shape = plan["batch"] * plan["tokens"], (plan["heads"], plan["width"], plan["depth"])
-        states = np.zeros((len(offsets) - 1, *shape), np.float32)
         if "state" in call:
-            states[...] = self.oriented(call.array("state"))
+            states = _converted(self.oriented(call.data("state")), np.float32)
+        else:
+            states = (jnp if call.on_card else np).zeros((len(offsets) - 1, *shape), np.float32)
 
         # A product would carry a NaN back to earlier tokens, so poison starts a run of its own.
         asks, writes, origin = self.poison(call, count)
@@ -64,18 +70,19 @@ class Chunked(DeltaRule):
             asks[sound:stop], lost[b] = True, lost[b] or sound < stop
             edges.append([*tiles(start, sound), *tiles(sound, stop)])
 
-        out = self._advance(call, edges, states, offsets[-1])
+        advance = self._advance_together if call.on_card else self._advance
+        out, states = advance(call, edges, states, offsets[-1])
         is_whole = len(out) == count and not asks.any()
         results: dict[str, Write] = {"out": out if is_whole else leading(out, Taint(asks, origin))}
         if "finalState" in self.outputs:
-            final = self.oriented(states).astype(call["finalState"].dtype.numpy, order="C")
+            final = _converted(self.oriented(states), call["finalState"].dtype.numpy)
             results["finalState"] = written(final, Taint(lost, origin) if lost.any() else None)
         return results
 
     def _advance(
-        self, call: Call, runs: list[list[tuple[slice, int]]], states: np.ndarray, count: int
-    ) -> np.ndarray:
-        """Takes each of `states` through its request's `runs`, and returns `count` output rows."""
+        self, call: Call, runs: list[list[tuple[slice, int]]], states: Data, count: int
+    ) -> tuple[Data, Data]:
+        """`count` output rows, and what each request's `runs` make of its one of `states`."""
         tokens, weights, steps = self.tokens(call), self.weights(call), self.preparation
         heads, key_heads = states.shape[1], self.axes(call)["key_heads"]
         out = aligned_empty((count, *states.shape[1:3]), call["out"].dtype.numpy)
@@ -97,7 +104,36 @@ class Chunked(DeltaRule):
             own(states[b], 0)[...] = state
 
         in_threads(advance, [*np.ndindex(len(runs), groups)])
-        return out
+        return out, states
+
+    def _advance_together(
+        self, call: Call, runs: list[list[tuple[slice, int]]], states: Data, count: int
+    ) -> tuple[Data, Data]:
+        """The same on a card, where requests take their next runs side by side, if of one size."""
+        tokens = self.tokens(call)
+        spare = max(math.prod(call["out"].shape[:-2]), len(runs))  # No token or request has it.
+        gates = [None if x is None else as_operand(x) for x in self.weights(call)]
+        out = jnp.zeros((count, *states.shape[1:3]), call["out"].dtype.numpy)
+        turns = defaultdict(list)
+        for b, own in enumerate(runs):
+            for turn, (rows, size) in enumerate(own):
+                turns[turn, size].append((b, rows.start, rows.stop))
+        for (_, size), listed in sorted(turns.items()):
+            for step in in_steps(np.array(listed), _CARD_TOKENS // size, spare):
+                requests, starts, stops = step.T
+                at = starts[:, None] + np.arange(size)
+                at[at >= stops[:, None]] = spare
+                tile = [None if x is None else as_operand(take(x, at)) for x in tokens]
+                result, last = _tiles(
+                    self.preparation,
+                    tile,
+                    gates,
+                    take(states, requests),
+                    stops - starts,
+                    self.scale,
+                )
+                out, states = put(out, at, from_bits(result)), put(states, requests, last)
+        return out, states
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         initial = self.oriented(inputs["state"]).astype(float) if "state" in inputs else None
@@ -115,6 +151,11 @@ class Chunked(DeltaRule):
         return max(super().tolerance(descs, output), least)
 
 
+def _converted(x: Data, dtype: Any) -> Data:
+    """On the host, as a contiguous copy."""
+    return x.astype(dtype, order="C") if isinstance(x, np.ndarray) else x.astype(dtype)
+
+
 @partial(jit, xla=XLA_OPTIONS)
 def _tile(
     steps: Preparation,
@@ -129,3 +170,6 @@ def _tile(
     g = jnp.where(jnp.arange(len(g))[:, None, None] < used, g, 0)
     out, state = delta_rule(q, k, v, g, beta, state, scale=scale)
     return narrow(out, tokens[0].dtype), state
+
+
+_tiles = jax.jit(jax.vmap(_tile, (None, 0, None, 0, 0, None)))

@@ -23,6 +23,7 @@ from sim_npu.ops.linear_attention.history import (
 )
 from sim_npu.ops.linear_attention.requests import BAD_COUNT, check_counts, check_entries
 from sim_npu.reference import linear_attention as reference
+from sim_npu.tensor.buffer import Data
 
 _NEW_STATES = T("slots kept width", in_place="convStates", tolerance=EXACT)
 
@@ -80,7 +81,7 @@ class CausalConv1dFn(Convolution):
     def check_history(self, call: Call, served: Served) -> Iterator[Hazard]:
         return check_entries(call, "hasInitialState", served.requests)
 
-    def output(self, call: Call, tokens: np.ndarray, y: np.ndarray, poison: Taint | None) -> Rows:
+    def output(self, call: Call, tokens: np.ndarray, y: Data, poison: Taint | None) -> Rows:
         heads, length = self.head_num or 1, call.dim("x", -2)
         batch, place = np.divmod(tokens[:, None], length)
         at = ((batch * heads + np.arange(heads)) * length + place).ravel()

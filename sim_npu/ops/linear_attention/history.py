@@ -12,17 +12,19 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
-from sim_npu.kernels.core.bits import Bits, narrow, widen
+from sim_npu.kernels.core.bits import Bits, from_bits, narrow, widen
 from sim_npu.kernels.core.programs import jit
 from sim_npu.kernels.linear_attention.convolution import causal_conv1d
 from sim_npu.ops.cache.tables import runs
 from sim_npu.ops.define import Declared, Int, Require, Rules, Shapes, T, Text, Work, param, samples
+from sim_npu.ops.define.indexing import put, take
 from sim_npu.ops.define.poison import POISONED_INDEX, taint
 from sim_npu.ops.define.protocol import Arrays, Cost, Rows, Taint, Writes
 from sim_npu.ops.define.rows import as_operand, padded, to_numpy
 from sim_npu.ops.define.unmodelled import only
 from sim_npu.ops.linear_attention.pools import SHARED_SLOT, STRAY_SLOT, UNWRITTEN_STATE, Pool
 from sim_npu.ops.linear_attention.requests import BAD_LENGTHS, Requests, check_entries, tiles
+from sim_npu.tensor.buffer import Data, bucket
 
 INTEGERS = ("int32", "int64")
 EACH_REQUEST = T(
@@ -93,7 +95,7 @@ class Convolution(Declared):
         """Looks at the input that `first_rows` reads."""
         raise NotImplementedError
 
-    def output(self, call: Call, tokens: np.ndarray, y: np.ndarray, poison: Taint | None) -> Rows:
+    def output(self, call: Call, tokens: np.ndarray, y: Data, poison: Taint | None) -> Rows:
         return Rows(tokens, y, poison)
 
     def known_axes(self, shapes: Shapes) -> Sizes:
@@ -146,15 +148,16 @@ class Convolution(Declared):
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         served = self._served(call, self._wanted(call, self._requests(call)))
-        x, before = call.array("x").reshape(-1, plan["width"]), plan["taps"] - 1
+        x, before = call.data("x").reshape(-1, plan["width"]), plan["taps"] - 1
         owner, place = runs(served.lengths)
         tokens = served.starts[owner] + place
         stops = np.cumsum(served.lengths + before)
         starts = stops - served.lengths - before
         windows = starts[owner] + place  # The row of z at which each token's window starts.
 
-        z = np.zeros((len(tokens) + before * len(stops), plan["width"]), x.dtype)
-        z[windows + before] = x[tokens]
+        xp = x.__array_namespace__()
+        z = xp.zeros((len(tokens) + before * len(stops), plan["width"]), x.dtype)
+        z = put(z, windows + before, take(x, tokens))
         poisoned, origin = np.zeros(len(z), bool), ""
         if found := taint(call, "x", rows=len(x)):
             poisoned[windows + before], origin = found.rows[tokens], found.origin
@@ -162,25 +165,31 @@ class Convolution(Declared):
         if "convStates" in call:
             pool, (at, parts) = Pool(call, "convStates"), self._history(call, served)
             history = starts[at, None] + np.arange(before)
-            z[history] = pool.read(parts)
+            z = put(z, history, pool.read(parts))
             if found := pool.taint(parts):
                 poisoned[history], origin = found
             kept = self.kept_rows(call, served)
             keeper, row = runs(kept)
             left = (stops - kept)[keeper] + row
             parts = pool.parts(served.slots[keeper], row[:, None])
-            writes["convStatesOut"] = pool.write(parts, z[left], Taint(poisoned[left], origin))
+            writes["convStatesOut"] = pool.write(
+                parts, take(z, left), Taint(poisoned[left], origin)
+            )
 
         poison = Taint(poisoned[windows[:, None] + np.arange(plan["taps"])].any(axis=1), origin)
         if found := taint(call, "weight", "bias", rows=1):
             poison = found.join(poison.rows)
-        y = self._convolved(call, z, before)[windows]
+        y = take(self._convolved(call, z, before), windows)
         return {"y": self.output(call, tokens, y, poison), **writes}
 
-    def _convolved(self, call: Call, z: np.ndarray, before: int) -> np.ndarray:
-        """The result of every window of z, those that span two requests too."""
-        y = np.empty_like(z[before:])
+    def _convolved(self, call: Call, z: Data, before: int) -> Data:
+        """The result of every window of z, those that span two requests too. A card pads it."""
         weight, bias = (call.bits(name) if name in call else None for name in ("weight", "bias"))
+        if not isinstance(z, np.ndarray):
+            tile = as_operand(take(z, before + np.arange(bucket(len(z), 64, step=2))))
+            history = as_operand(take(z, np.arange(before)))
+            return from_bits(_convolve(tile, weight, bias, history, bool(self.activation)))
+        y = np.empty_like(z[before:])
         for rows, size in tiles(0, len(y)):
             tile, history = padded(z[before:][rows], size), as_operand(z[rows.start :][:before])
             result = _convolve(tile, weight, bias, history, bool(self.activation))

@@ -10,6 +10,7 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.define.poison import more, uninitialised
 from sim_npu.ops.define.protocol import Cost, Rows, Taint
+from sim_npu.tensor.buffer import Data
 from sim_npu.tensor.shadow import Mark
 
 UNWRITTEN_STATE = Check(
@@ -68,13 +69,13 @@ class Pool(NamedTuple):
         within = np.arange(self.depth) if within is None else within
         return slots.astype(np.int64)[:, None] * self.depth + within
 
-    def read(self, parts: np.ndarray) -> np.ndarray:
+    def read(self, parts: np.ndarray) -> Data:
         desc = self.call[self.name]
         buffer, shape = self.call.buffer(self.name), desc.shape[2:]
-        rows = buffer.read_rows(parts.ravel(), math.prod(shape), desc.dtype.numpy)
+        rows = buffer.data_rows(parts.ravel(), math.prod(shape), desc.dtype.numpy)
         return rows.reshape(*parts.shape, *shape)
 
-    def write(self, parts: np.ndarray, data: np.ndarray, poison: Taint) -> Rows:
+    def write(self, parts: np.ndarray, data: Data, poison: Taint) -> Rows:
         """`data` and `poison` have a row for each row of `parts`.
 
         Poison is not stored in the null slot. An engine starts by running unwritten tokens there,

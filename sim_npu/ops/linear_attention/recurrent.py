@@ -14,6 +14,7 @@ from sim_npu.kernels.core.programs import jit
 from sim_npu.kernels.linear_attention.step import delta_rule_step
 from sim_npu.ops.cache.tables import runs
 from sim_npu.ops.define import Work, samples
+from sim_npu.ops.define.indexing import put, take
 from sim_npu.ops.define.poison import POISONED_INDEX, more
 from sim_npu.ops.define.protocol import Arrays, Cost, Rows, Taint, Writes
 from sim_npu.ops.define.rows import as_operand, map_rows
@@ -27,6 +28,7 @@ from sim_npu.ops.linear_attention.requests import (
 )
 from sim_npu.ops.linear_attention.rule import DeltaRule, Preparation
 from sim_npu.reference import linear_attention as reference
+from sim_npu.tensor.buffer import Data
 
 MOST_TOKENS = 8
 LONG_REQUEST = Check(
@@ -135,25 +137,31 @@ class Recurrent(DeltaRule):
         }
 
     def _advance(
-        self, call: Call, served: _Served, first: np.ndarray, kept: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+        self, call: Call, served: _Served, first: Data, kept: np.ndarray
+    ) -> tuple[Data, Data]:
         """Every token's output, and the states after the tokens `kept`, as the pool holds them."""
         tokens = self.tokens(call)
         weights = [None if x is None else as_operand(x) for x in self.weights(call)]
         states = self.oriented(first).astype(np.float32, copy=False)
-        out = np.empty((len(served.rows), *states.shape[1:3]), call["out"].dtype.numpy)
-        stored = np.empty((len(kept), *first.shape[1:]), first.dtype)
-        target = np.full(len(out), -1)
+        xp = first.__array_namespace__()
+        out = xp.empty((len(served.rows), *states.shape[1:3]), call["out"].dtype.numpy)
+        stored = xp.empty((len(kept), *first.shape[1:]), first.dtype)
+        target = np.full(len(out), len(kept))
         target[kept] = np.arange(len(kept))
         for place in range(served.lengths.max(initial=0)):
             now = np.flatnonzero(served.place == place)
-            rows = [None if x is None else x[served.rows[now]] for x in tokens]
-            out[now], states = map_rows(
-                _step, [states, *rows], self.preparation, weights, self.scale
-            )
-            for at in np.flatnonzero(target[now] >= 0):
-                stored[target[now[at]]] = self.oriented(states[at])
-            states = states[served.lengths[served.owner[now]] > place + 1]
+            if place:
+                states = take(
+                    states, np.flatnonzero(served.lengths[served.lengths >= place] > place)
+                )
+            rows = [take(x, served.rows[now]) for x in tokens]
+            result, states = map_rows(_step, [states, *rows], self.preparation, weights, self.scale)
+            out = put(out, now, result)
+            if xp is np:  # One by one, they are copied only once.
+                for at in np.flatnonzero(target[now] < len(kept)):
+                    stored[target[now[at]]] = self.oriented(states[at])
+            else:
+                stored = put(stored, target[now], self.oriented(states))
         return out, stored
 
     def cost(self, call: Call, plan: Sizes) -> Cost:

@@ -22,6 +22,7 @@ from sim_npu.ops.define.values import read
 from sim_npu.ops.linear_attention.requests import Requests
 from sim_npu.reference import linear_attention as reference
 from sim_npu.tensor import DType
+from sim_npu.tensor.buffer import Data
 
 TOKENS = ("query", "key", "value", "g", "gk", "beta")
 """The inputs that have a row for each token."""
@@ -79,7 +80,7 @@ class DeltaRule(Declared):
     def state_axes(self, first: str) -> str:
         return f"{first} heads {'depth width' if self.is_transposed else 'width depth'}"
 
-    def oriented(self, states: np.ndarray) -> np.ndarray:
+    def oriented(self, states: Data) -> Data:
         """From the operator's order of a state's axes to the kernels', or back."""
         return states.swapaxes(-1, -2) if self.is_transposed else states
 
@@ -109,20 +110,20 @@ class DeltaRule(Declared):
         axes = self.inputs[name].axes.split()
         return axes.index("tokens"), 1 + ("batch" in axes)
 
-    def by_token(self, name: str, array: np.ndarray) -> np.ndarray:
+    def by_token(self, name: str, array: Data) -> Data:
         """An input of `TOKENS`, or its leading axes, as `[batch * tokens, heads, ...]`."""
         at, count = self._token_axes(name)
         array = np.moveaxis(array, at, count - 1)
         return array.reshape(-1, *array.shape[count:])
 
-    def tokens(self, call: Call) -> list[np.ndarray | None]:
-        return [self.by_token(name, call.array(name)) if name in call else None for name in TOKENS]
+    def tokens(self, call: Call) -> list[Data | None]:
+        return [self.by_token(name, call.data(name)) if name in call else None for name in TOKENS]
 
-    def weights(self, call: Call) -> list[np.ndarray | None]:
+    def weights(self, call: Call) -> list[Data | None]:
         """Each as `[heads, 1 or depth]`."""
         used = self.preparation.gates
         return [
-            call.array(name).reshape(call.dim("aLog", 0), -1) if used and name in call else None
+            call.data(name).reshape(call.dim("aLog", 0), -1) if used and name in call else None
             for name in WEIGHTS
         ]
 

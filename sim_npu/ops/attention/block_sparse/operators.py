@@ -216,7 +216,7 @@ class GenericBlockSparseAttention(_BlockSparse):
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         tokens, key_heads = plan["tokens"], plan["key_heads"]
         chosen = Chosen(call, batch := Batch.of(call, tokens))
-        q, rows = call.array("q").reshape(tokens * key_heads, -1, WIDTH), chosen.row * key_heads
+        q, rows = call.data("q").reshape(tokens * key_heads, -1, WIDTH), chosen.row * key_heads
         groups, sinks = [np.arange(len(rows))[:, None]], np.full(q.shape[1], -np.inf, np.float32)
         out, _ = attend(q, rows + chosen.head, groups, [chosen.listed], sinks, self._scale)
         out, poison = out.reshape(-1, plan["heads"], WIDTH), row_taint(call, (tokens,), q=(tokens,))

@@ -13,6 +13,7 @@ from sim_npu.ops.attention.lengths import Spans, check_between
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.protocol import Arrays, Rows, Taint, Write
 from sim_npu.ops.define.rows import written
+from sim_npu.tensor.buffer import Data
 
 OFFSETS, Q_LENGTHS, KEY_LENGTHS = "cuSeqlensQ", "sequsedQ", "sequsedKv"
 
@@ -75,7 +76,7 @@ class Batch:
         grouped = self.rank < (self.queries // size * size)[self.owner]
         return [np.flatnonzero(grouped).reshape(-1, size), np.flatnonzero(~grouped)[:, None]]
 
-    def write(self, results: np.ndarray, rows: int, poison: Taint | None) -> Write:
+    def write(self, results: Data, rows: int, poison: Taint | None) -> Write:
         """An output of so many rows, from a result for each token. The rest stay unwritten."""
         if len(results) == rows:
             return written(results, poison)

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 
 from sim_npu.kernels import Bits
 from sim_npu.kernels.attention.listed import Listed, attend_listed
-from sim_npu.kernels.core.bits import aligned_empty
+from sim_npu.kernels.core.bits import aligned_empty, from_bits
 from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.threads import in_threads, thread_count
+from sim_npu.ops.define.indexing import in_steps, put, take
 from sim_npu.ops.define.rows import as_operand, to_numpy
-from sim_npu.tensor.buffer import bucket
+from sim_npu.tensor.buffer import Data, bucket
 
 LONG = (512, 128)
 """The tiles for a list of any length."""
@@ -24,17 +26,19 @@ Lister = Callable[[np.ndarray], Listed]
 
 
 def attend(
-    q: np.ndarray,
+    q: Data,
     rows: np.ndarray,
     groups: Sequence[np.ndarray],
     listers: Sequence[Lister],
-    sinks: np.ndarray,
+    sinks: Data,
     scale: float,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Data, Data]:
     """The output and log-sum-exp of each token, whose query is its one of the rising `rows` of `q`.
 
     `q` is `[all rows, heads, width]`. Between them, the arrays of `groups` name every token.
     """
+    if not isinstance(q, np.ndarray):
+        return _attend_on_card(q, rows, groups, listers, sinks, scale)
     bits, heads = as_operand(q).array, q.shape[1]
     out = aligned_empty((len(rows), *q.shape[1:]), q.dtype)
     lse = np.empty((len(rows), heads), np.float32)
@@ -59,6 +63,30 @@ def attend(
     for tokens in groups:
         for first in range(0, len(tokens), _LISTED_AT_ONCE):
             run(tokens[first : first + _LISTED_AT_ONCE])
+    return out, lse
+
+
+def _attend_on_card(
+    q: Data,
+    rows: np.ndarray,
+    groups: Sequence[np.ndarray],
+    listers: Sequence[Lister],
+    sinks: Data,
+    scale: float,
+) -> tuple[Data, Data]:
+    """All groups that are listed at once run side by side."""
+    count = len(rows)
+    out, lse = (
+        jnp.zeros((count, *q.shape[1:]), q.dtype),
+        jnp.zeros((count, q.shape[1]), jnp.float32),
+    )
+    for tokens in groups:
+        for at in in_steps(tokens, _LISTED_AT_ONCE, count):
+            parts = [_padded(lister(at[at[:, 0] < count]), len(at)) for lister in listers]
+            make_room(attend_listed, parts[0].keys.shape)
+            own = as_operand(take(q, rows.take(at, mode="clip")))
+            result, sums = attend_listed(own, parts, sinks, np.float32(scale), None)
+            out, lse = put(out, at, from_bits(result)), put(lse, at, sums)
     return out, lse
 
 

@@ -32,6 +32,7 @@ from sim_npu.ops.attention.shared_key.schedule import (
 from sim_npu.ops.attention.shared_key.sources import UNFETCHED, Entries, Runs, Slots
 from sim_npu.ops.cache.slots import SLOT_RANGE
 from sim_npu.ops.define import Require, Rules, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define.indexing import put
 from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Writes
 from sim_npu.ops.define.rows import row_taint
@@ -164,12 +165,13 @@ class SparseAttnSharedkv(SharedKey):
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         batch, heads = Batch.of(call, plan["tokens"]), plan["heads"]
-        sources, q = self._sources(call, batch), call.array("q").reshape(-1, heads, WIDTH)
+        sources, q = self._sources(call, batch), call.data("q").reshape(-1, heads, WIDTH)
         shares = all(isinstance(source, Runs) for source in sources)
         groups = batch.groups(min(-(-_GROUP_HEADS // heads), _GROUP_TOKENS) if shares else 1)
         listers = [source.listed for source in sources]
-        out, lse = attend(q, batch.row, groups, listers, call.array("sinks"), self.softmax_scale)
-        out[batch.position < 0], lse[batch.position < 0] = 0, 0
+        out, lse = attend(q, batch.row, groups, listers, call.data("sinks"), self.softmax_scale)
+        if (idle := np.flatnonzero(batch.position < 0)).size:
+            out, lse = put(out, idle, 0), put(lse, idle, 0)
         poison = row_taint(call, (len(q),), q=(len(q),))
         results = zip(self.outputs, (out, lse), strict=False)
         return {name: batch.write(data, len(q), poison) for name, data in results}

@@ -1,15 +1,18 @@
 """Latent attention over the positions that a list selects, by the kernel of dense MLA."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import jax
 import numpy as np
 
 from sim_npu.errors import Check, Hazard, UnsupportedError
 from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import Bits, mla_decode
 from sim_npu.kernels.attention.sparse import peak_scores
+from sim_npu.kernels.core.bits import as_bits
 from sim_npu.kernels.core.threads import in_threads
 from sim_npu.ops.attention.sequences import query_spread
 from sim_npu.ops.attention.sparse.layouts import CHECKS, Windowed, sample_lengths
@@ -17,13 +20,14 @@ from sim_npu.ops.attention.sparse.requests import Requests, query_rows
 from sim_npu.ops.attention.sparse.selection import AFTER_END, UNREAD, Selection
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define import Require, Rules, T, Tensors, Work
+from sim_npu.ops.define.indexing import in_steps, put, take
 from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, taint, uninitialised
 from sim_npu.ops.define.protocol import Arrays, Cost, Tolerance, Writes
-from sim_npu.ops.define.rows import as_operand, padded, row_taint, to_numpy
+from sim_npu.ops.define.rows import as_operand, padded, row_taint
 from sim_npu.ops.define.samples import draw
 from sim_npu.reference.attention import sparse as reference
-from sim_npu.tensor.buffer import bucket
+from sim_npu.tensor.buffer import Data, bucket
 
 IGNORED_VALUE = Check(
     "sparse-attention.ignored-value",
@@ -35,6 +39,8 @@ LATENT, ROPE = 512, 64
 KEYS_AS_VALUES = 4
 """Up to this size of entry the device never reads the value."""
 _PAGE, _CHECKED_ROWS = 128, 256
+_GATHERED = 1 << 18
+"""The rows of the cache that a card gathers at a time: 288 MiB."""
 _NOTHING = -2e38
 """The largest score of a row that sees keys and selects none."""
 
@@ -85,15 +91,15 @@ class SelectedAttention(Windowed):
     def _reads_value(self) -> bool:
         return self.sparse_block_size > KEYS_AS_VALUES
 
-    def _gather(self, requests: Requests, slots: np.ndarray) -> list[np.ndarray]:
+    def _gather(self, requests: Requests, slots: np.ndarray) -> list[Data]:
         """The latents and rotary keys in these rows, and the values if they are other tensors."""
         key, *value = (requests.read(x, slots) for x in ("key", *["value"] * self._reads_value))
         has_rope = "keyRope" in requests.call
         return [key, requests.read("keyRope", slots) if has_rope else no_rope(key), *value]
 
-    def _query(self, call: Call) -> list[np.ndarray]:
-        query = call.array("query")
-        return [query, call.array("queryRope") if "queryRope" in call else no_rope(query)]
+    def _query(self, call: Call) -> list[Data]:
+        query = call.data("query")
+        return [query, call.data("queryRope") if "queryRope" in call else no_rope(query)]
 
     def _empty_sum(self, entries: int, visible: int) -> int:
         """The sum of weights of a row that sees keys and selects none."""
@@ -140,39 +146,78 @@ class SelectedAttention(Windowed):
         yield IGNORED_VALUE.found(call, f"{call.label('value')}: is not the key")
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
-        requests, heads, half = self.requests(call, plan), plan["heads"], call["query"].dtype.numpy
+        requests, heads = self.requests(call, plan), plan["heads"]
         queries = [x.reshape(-1, heads, x.shape[-1]) for x in self._query(call)]
-        out = np.zeros((len(requests.rows), heads, LATENT), half)
-        peaks, sums = np.zeros((2, len(out), heads), np.float32)
-        block, scale = self.sparse_block_size, np.float32(self.scale_value)
+        xp, count = queries[0].__array_namespace__(), len(requests.rows)
+        results = [xp.zeros((count, heads, LATENT), queries[0].dtype)]
+        if self.return_softmax_lse:  # These stand for a row that selects nothing.
+            seen = requests.visible.tolist()
+            peaks = [_NOTHING if each else 0 for each in seen]
+            sums = [each and self._empty_sum(plan["count"], each) for each in seen]
+            results += [
+                xp.asarray(np.array(x, np.float32)[:, None].repeat(heads, 1)) for x in (peaks, sums)
+            ]
+        (self._together if call.on_card else self._one_by_one)(requests, queries, results)
+        grid = call["query"].shape[:-2]
+        poison = row_taint(call, grid, query=grid, queryRope=grid)
+        named = zip(self.outputs, results, strict=True)
+        return {name: self._written(requests, data, 0, poison) for name, data in named}
+
+    def _one_by_one(self, requests: Requests, queries: list[Data], results: list[Data]) -> None:
+        """Fills the rows of `results` that select something. A query's keys stay in the cache."""
 
         def attend(at: int) -> None:
-            _, positions = Selection(requests, slice(at, at + 1), block).positions()
+            _, positions = Selection(
+                requests, slice(at, at + 1), self.sparse_block_size
+            ).positions()
             if not len(positions):
-                if seen := requests.visible[at]:
-                    peaks[at], sums[at] = _NOTHING, self._empty_sum(plan["count"], seen)
                 return
             size, count = bucket(len(positions), _PAGE), np.array([len(positions)], np.int32)
             slots = np.resize(requests.slots(requests.owner[at], positions), size)
-            pools = [as_operand(rows) for rows in self._gather(requests, slots)]
             own = [padded(x[requests.rows[at], None], 1) for x in queries]
-            kv, rope, *value = (_viewed(x, -1, _PAGE, 1, x.shape[1]) for x in pools)
-            table = np.arange(size // _PAGE, dtype=np.int32)[None]
-            options: dict[str, Any] = {"values": value[0]} if value else {}
-            result, lse = mla_decode(
-                own[0], own[1], kv, rope, table, count, scale=scale, return_lse=True, **options
-            )
-            out[at] = to_numpy(result)[0]
-            if self.return_softmax_lse:
-                keys = (_viewed(x, 1, *x.shape) for x in pools[:2])
-                peaks[at] = np.asarray(peak_scores(*own, *keys, count, scale))[0]
-                sums[at] = np.exp(np.asarray(lse)[0] - peaks[at])
+            for whole, part in zip(results, self._attend(requests, own, slots, count), strict=True):
+                whole[at] = part[0]
 
-        in_threads(attend, range(len(out)))
-        grid = call["query"].shape[:-2]
-        poison = row_taint(call, grid, query=grid, queryRope=grid)
-        results = zip(self.outputs, (out, peaks, sums), strict=False)
-        return {name: self._written(requests, data, 0, poison) for name, data in results}
+        in_threads(attend, range(len(requests.rows)))
+
+    def _together(self, requests: Requests, queries: list[Data], results: list[Data]) -> None:
+        """The same on a card, which takes many queries at a time."""
+        block, count = self.sparse_block_size, len(requests.rows)
+        longest = min(
+            requests.call.dim("sparseIndices", -1) * block, requests.visible.max(initial=0)
+        )
+        for at in in_steps(np.arange(count), _GATHERED // bucket(longest, _PAGE, step=2), count):
+            own = slice(at[0], at[0] + len(at))
+            query, positions = Selection(requests, own, block).positions()
+            counts = np.bincount(query, minlength=len(at)).astype(np.int32)
+            slots = np.zeros((len(at), bucket(counts.max(), _PAGE, step=2)), np.int64)
+            owners = requests.owner[own][query]
+            slots[query, ranks_within(counts)] = requests.slots(owners, positions)
+            rows = [as_operand(take(x, requests.rows.take(at, mode="clip"))) for x in queries]
+            parts, at = (
+                self._attend(requests, rows, slots.ravel(), counts),
+                np.where(counts, at, count),
+            )
+            results[:] = [put(whole, at, x) for whole, x in zip(results, parts, strict=True)]
+
+    def _attend(
+        self, requests: Requests, queries: list[Bits], slots: np.ndarray, counts: np.ndarray
+    ) -> list[Data]:
+        """The outputs' rows. Each query sees the first `counts` of its equal share of `slots`."""
+        rows, scale = self._gather(requests, slots), np.float32(self.scale_value)
+        pools, xp = [as_operand(x) for x in rows], rows[0].__array_namespace__()
+        kv, rope, *value = (_viewed(x, -1, _PAGE, 1, x.shape[1]) for x in pools)
+        table = np.arange(len(slots) // _PAGE, dtype=np.int32).reshape(len(counts), -1)
+        options: dict[str, Any] = {"values": value[0]} if value else {}
+        result, lse = mla_decode(
+            queries[0], queries[1], kv, rope, table, counts, scale=scale, return_lse=True, **options
+        )
+        out = xp.asarray(result.array).view(result.dtype)
+        if not self.return_softmax_lse:
+            return [out]
+        keys = (_viewed(x, len(counts), -1, x.shape[1]) for x in pools[:2])
+        peaks = xp.asarray(peak_scores(*queries, *keys, counts, scale))
+        return [out, peaks, xp.exp(xp.asarray(lse) - peaks)]
 
     def cost(self, call: Call, plan: Sizes) -> Cost:
         """For full lists."""
@@ -217,9 +262,9 @@ class SelectedAttention(Windowed):
         return super().tolerance(descs, output) if output == "attentionOut" else Tolerance(2**-14)
 
 
-def no_rope(rows: np.ndarray) -> np.ndarray:
+def no_rope(rows: Data) -> Data:
     """Rotary parts for rows that have none. Zeros add nothing to any score."""
-    return np.zeros((*rows.shape[:-1], ROPE), rows.dtype)
+    return rows.__array_namespace__().zeros((*rows.shape[:-1], ROPE), rows.dtype)
 
 
 def _viewed(x: Bits, *shape: int) -> Bits:
@@ -227,9 +272,15 @@ def _viewed(x: Bits, *shape: int) -> Bits:
 
 
 def _differ(requests: Requests, slots: np.ndarray, width: int) -> bool:
-    """It compares a few rows at a time, which stay in the cache."""
+    """The host compares a few rows at a time, which stay in the cache."""
     slots = np.sort(slots)
     slots = slots[np.diff(slots, prepend=-1) > 0]  # Ten times sooner than `np.unique`.
+    if requests.call.on_card:
+        return any(
+            _bits_differ(requests.read("key", at), requests.read("value", at), width)
+            for first in slots[:1]
+            for at in in_steps(slots, _GATHERED, first)
+        )
 
     def part(first: int) -> bool:
         rows = (requests.read(x, slots[first : first + _CHECKED_ROWS]) for x in ("key", "value"))
@@ -237,3 +288,8 @@ def _differ(requests: Requests, slots: np.ndarray, width: int) -> bool:
         return not np.array_equal(key, value)
 
     return any(in_threads(part, range(0, len(slots), _CHECKED_ROWS)))
+
+
+@partial(jax.jit, static_argnums=2)
+def _bits_differ(key: jax.Array, value: jax.Array, width: int) -> jax.Array:
+    return (as_bits(key).array[:, :width] != as_bits(value).array[:, :width]).any()

@@ -14,11 +14,13 @@ from sim_npu.ops.attention.sparse.requests import Requests, query_rows
 from sim_npu.ops.cache.slots import UNWRITTEN_SLOT, WRONG_LAYOUT, Cache
 from sim_npu.ops.cache.tables import BLOCK_ID, TABLE_WIDTH, check_table
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors
+from sim_npu.ops.define.indexing import put
 from sim_npu.ops.define.params import Int, Text, param
 from sim_npu.ops.define.poison import POISONED_INDEX, POISONED_KEY
 from sim_npu.ops.define.protocol import Arrays, Rows, Taint, Write
 from sim_npu.ops.define.rows import leading
 from sim_npu.ops.define.samples import lengths_array, paged_cache
+from sim_npu.tensor.buffer import Data
 
 Q_LENGTHS, KEY_LENGTHS = "actualSeqLengthsQuery", "actualSeqLengthsKey"
 WINDOW = f"int sparse_mode=3, int pre_tokens={MAX}, int next_tokens={MAX}"
@@ -116,15 +118,16 @@ class Sparse(Declared):
         return not self._packed
 
     def _written(
-        self, requests: Requests, results: np.ndarray, fill: float, poison: Taint | None = None
+        self, requests: Requests, results: Data, fill: float, poison: Taint | None = None
     ) -> Write:
         """An output, from a row for each query that a request owns."""
         rows, width = requests.rows, math.prod(results.shape[1:])
         if not self._fills_spare_rows:
             own = poison and Taint(poison.rows[rows], poison.origin)
             return Rows(rows, results.reshape(len(rows), width), own)
-        whole = np.full((query_rows(requests.call), width), fill, results.dtype)
-        whole[rows] = results.reshape(len(rows), width)
+        xp = results.__array_namespace__()
+        whole = xp.full((query_rows(requests.call), width), fill, results.dtype)
+        whole = put(whole, rows, results.reshape(len(rows), width))
         owned = np.bincount(rows, minlength=len(whole)) > 0
         return leading(whole, poison and Taint(poison.rows & owned, poison.origin))
 

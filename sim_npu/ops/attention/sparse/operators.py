@@ -18,6 +18,7 @@ from sim_npu.ops.define.samples import draw
 from sim_npu.ops.define.torch_call import is_fork
 from sim_npu.ops.define.unmodelled import only
 from sim_npu.reference.attention import sparse as reference
+from sim_npu.tensor.buffer import Data
 
 _MODE = PAGED | {"head_num": 16, "scale_value": 192**-0.5}
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor sparse_indices, float scale_value"
@@ -154,15 +155,16 @@ class KvQuantSparseFlashAttention(SelectedAttention):
     def _reads_value(self) -> bool:
         return False
 
-    def _gather(self, requests: Requests, slots: np.ndarray) -> list[np.ndarray]:
-        half, cuts = requests.call["query"].dtype.numpy, [LATENT, LATENT + 2 * self.rope_head_dim]
-        codes, rope, scales = np.hsplit(requests.read("key", slots), cuts)
+    def _gather(self, requests: Requests, slots: np.ndarray) -> list[Data]:
+        half, end = requests.call["query"].dtype.numpy, LATENT + 2 * self.rope_head_dim
+        rows = requests.read("key", slots)
+        codes, rope, scales = rows[:, :LATENT], rows[:, LATENT:end], rows[:, end:]
         (key,) = map_rows(partial(dequantise_tiles, dtype=half), [codes, scales.view(np.float32)])
         return [key, rope.view(half) if self.rope_head_dim else no_rope(key)]
 
-    def _query(self, call: Call) -> list[np.ndarray]:
-        query, rope = np.split(call.array("query"), [LATENT], axis=-1)
-        return [query, rope if self.rope_head_dim else no_rope(query)]
+    def _query(self, call: Call) -> list[Data]:
+        query = call.data("query")
+        return [query[..., :LATENT], query[..., LATENT:] if self.rope_head_dim else no_rope(query)]
 
     def _operands(
         self, rng: np.random.Generator, query: np.ndarray, rows: tuple[int, ...]

@@ -130,11 +130,11 @@ class PoolKeyIndexer(Indexer, Masked):
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         requests, size = self.requests(call, plan), self.pool_size
         pools, scores = self._rank(requests, self.topk // size)
-        steps = np.arange(size, dtype=np.int32)
-        tokens = np.where(pools[..., None] < 0, -1, pools[..., None] * size + steps)
+        steps, xp = np.arange(size, dtype=np.int32), pools.__array_namespace__()
+        tokens = xp.where(pools[..., None] < 0, -1, pools[..., None] * size + steps)
         is_left = steps[:-1] < call.array(_TAIL)[:, None]
         left = np.where(is_left, requests.keys[:, None] * size + steps[:-1], -1).astype(np.int32)
-        chosen = np.hstack([tokens.reshape(len(pools), self.topk), left[requests.owner]])
+        chosen = xp.hstack([tokens.reshape(len(pools), self.topk), left[requests.owner]])
         scores = None if scores is None else scores / np.float32(WIDTH**0.5)
         return self._results(requests, Ranking(chosen, scores))
 

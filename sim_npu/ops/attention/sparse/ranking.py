@@ -4,33 +4,38 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
+from sim_npu.kernels.attention.ranking import best_keys
 from sim_npu.kernels.attention.sparse import index_scores
 from sim_npu.kernels.core.threads import in_threads
 from sim_npu.ops.attention.sparse.layouts import CHECKS, Sparse
 from sim_npu.ops.attention.sparse.requests import Requests, query_rows
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define import Require, T, Tensors, Work
+from sim_npu.ops.define.indexing import in_steps, put, take
 from sim_npu.ops.define.protocol import Arrays, Cost, Taint, Writes
-from sim_npu.ops.define.rows import padded, row_taint
+from sim_npu.ops.define.rows import as_operand, padded, row_taint
 from sim_npu.ops.define.samples import draw
-from sim_npu.tensor.buffer import bucket
+from sim_npu.tensor.buffer import Data, bucket
 
 WIDTH = 128
 HEADS = Require("heads", "heads <= 64", "Split the heads, and add their scores yourself.")
 _QUERIES, _FEWEST_KEYS, _MOST_KEYS = 16, 256, 4096
 """A tile. All heads' scores exist only for this much at a time: 16 MiB."""
+_CARD_SCORES = 1 << 27
+"""The same on a card, unless one query alone has more: 512 MiB."""
 
 
 class Ranking(NamedTuple):
     """A row for each query that a request owns."""
 
-    chosen: np.ndarray
+    chosen: Data
     """The best keys in falling order of score, and then -1."""
-    scores: np.ndarray | None
+    scores: Data | None
     """Theirs in float32, and then -inf, if the call gives them."""
 
 
@@ -41,6 +46,15 @@ def _best(scores: np.ndarray, count: int) -> np.ndarray:
     ranks = falling.astype(np.int64) << 32 | np.arange(len(scores))
     kept = np.partition(ranks, count - 1)[:count] if count < len(ranks) else ranks
     return np.sort(kept) & 0x7FFFFFFF
+
+
+def _by_query(call: Call) -> list[Data | None]:
+    """The first operands of `index_scores`, with a row for each query."""
+    lead = call["query"].rank - 2
+    return [
+        call.data(slot).reshape(-1, *call[slot].shape[lead:]) if slot in call else None
+        for slot in ("query", "weights", "queryDequantScale")
+    ]
 
 
 class Indexer(Sparse):
@@ -90,11 +104,8 @@ class Indexer(Sparse):
         """`[queries, the positions that the last sees]`, for some queries of one request."""
         call, rows, seen = requests.call, requests.rows[own], requests.visible[own.stop - 1]
 
-        def by_query(slot: str) -> np.ndarray:
-            return call.array(slot).reshape(-1, *call[slot].shape[call["query"].rank - 2 :])[rows]
-
-        slots, height = ("query", "weights", "queryDequantScale"), bucket(len(rows))
-        queries = [padded(by_query(slot), height) if slot in call else None for slot in slots]
+        height = bucket(len(rows))
+        queries = [None if x is None else padded(x[rows], height) for x in _by_query(call)]
         scores = np.empty((len(rows), seen), np.float32)
         for first in range(0, seen, _MOST_KEYS):
             at = requests.slots(
@@ -107,6 +118,8 @@ class Indexer(Sparse):
         return scores
 
     def _rank(self, requests: Requests, count: int) -> Ranking:
+        if requests.call.on_card:
+            return self._rank_together(requests, count)
         chosen = np.full((len(requests.rows), count), -1, np.int32)
         valued = "sparseValues" in requests.call
         values = np.full(chosen.shape, -np.inf, np.float32) if valued else None
@@ -125,6 +138,38 @@ class Indexer(Sparse):
             [slice(a, min(a + _QUERIES, b)) for s, b in spans for a in range(s, b, _QUERIES)],
         )
         return Ranking(chosen, values)
+
+    def _rank_together(self, requests: Requests, count: int) -> Ranking:
+        """On a card, a step takes many groups of queries. Each group shares its request's keys."""
+        call, total = requests.call, len(requests.rows)
+        chosen, values = (
+            jnp.full((total, count), -1, jnp.int32),
+            jnp.full((total, count), -np.inf, jnp.float32),
+        )
+        # One more query, which sees nothing, pads the groups.
+        rows, visible, owner = (
+            np.append(x, 0) for x in (requests.rows, requests.visible, requests.owner)
+        )
+        keys, heads = bucket(visible.max(), _FEWEST_KEYS, step=2), call.dim("query", -2)
+        height = bucket(
+            min(requests.queries.max(initial=0), _QUERIES, _CARD_SCORES // (4 * keys * heads))
+        )
+        firsts = np.flatnonzero(ranks_within(requests.queries) % height == 0)
+        groups = (firsts[:, None] + np.arange(height)).clip(max=total)
+        groups[owner[groups] != owner[groups[:, :1]]] = total
+        groups, queries = groups[visible[groups].any(axis=1)], _by_query(call)
+        for at in in_steps(groups, _CARD_SCORES // (keys * max(height * heads, WIDTH)), total):
+            seen = visible[at].max(axis=1, keepdims=True)
+            positions = np.arange(bucket(seen.max(), _FEWEST_KEYS, step=2))
+            slots = requests.slots(owner[at[:, :1]], positions * (positions < seen))
+            operands = [take(x, rows[at]) for x in queries] + [
+                requests.read(x, slots.ravel()).reshape(*slots.shape, -1) if x in call else None
+                for x in self.spaced
+            ]
+            bits = [None if x is None else as_operand(x) for x in operands]
+            best, scores = best_keys(bits, visible[at], count=count)
+            chosen, values = put(chosen, at, best), put(values, at, scores)
+        return Ranking(chosen, values if "sparseValues" in call else None)
 
     def _results(self, requests: Requests, ranking: Ranking) -> Writes:
         call, poison = requests.call, self._poison(requests)

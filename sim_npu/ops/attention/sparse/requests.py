@@ -13,6 +13,7 @@ from sim_npu.gate import Call
 from sim_npu.ops.cache.slots import STALE, UNWRITTEN_SLOT, WRONG_LAYOUT, dummies
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import POISONED_KEY, more, taint, uninitialised
+from sim_npu.tensor.buffer import Data
 from sim_npu.tensor.shadow import Mark
 
 PAGED = {"layout_query": "TND", "layout_key": "PA_BSND"}
@@ -75,8 +76,8 @@ class Requests:
     def width(self, slot: str) -> int:
         return self.call[slot].numel * self.call.dim("key", -1) // self.call["key"].numel
 
-    def read(self, slot: str, slots: np.ndarray) -> np.ndarray:
-        return self.call.buffer(slot).read_rows(
+    def read(self, slot: str, slots: np.ndarray) -> Data:
+        return self.call.buffer(slot).data_rows(
             slots, self.width(slot), self.call[slot].dtype.numpy
         )
 
