@@ -110,7 +110,7 @@ class Chunked(DeltaRule):
         self, call: Call, runs: list[list[tuple[slice, int]]], states: Data, count: int
     ) -> tuple[Data, Data]:
         """The same on a card, where requests take their next runs side by side, if of one size."""
-        tokens = self.tokens(call)
+        tokens, states = jax.tree.map(jnp.asarray, (self.tokens(call), states))
         spare = max(math.prod(call["out"].shape[:-2]), len(runs))  # No token or request has it.
         gates = [None if x is None else as_operand(x) for x in self.weights(call)]
         out = jnp.zeros((count, *states.shape[1:3]), call["out"].dtype.numpy)

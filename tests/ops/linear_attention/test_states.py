@@ -6,6 +6,7 @@ import pytest
 import sim_npu as npu
 from sim_npu import ops, testing
 from sim_npu.tensor.shadow import Mark
+from tests.cards import on_the_host
 from tests.helpers import check, found
 
 
@@ -100,6 +101,7 @@ def test_each_group_of_heads_has_its_own_gate_weights():
     )
 
 
+@on_the_host
 def test_new_lengths_compile_nothing(compilations):
     def serve(*batches):
         for lengths in batches:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sim_npu.errors import Check, Hazard, UnsupportedError
@@ -148,7 +149,7 @@ class SelectedAttention(Windowed):
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         requests, heads = self.requests(call, plan), plan["heads"]
         queries = [x.reshape(-1, heads, x.shape[-1]) for x in self._query(call)]
-        xp, count = queries[0].__array_namespace__(), len(requests.rows)
+        xp, count = jnp if call.on_card else np, len(requests.rows)
         results = [xp.zeros((count, heads, LATENT), queries[0].dtype)]
         if self.return_softmax_lse:  # These stand for a row that selects nothing.
             seen = requests.visible.tolist()
