@@ -7,6 +7,7 @@ from sim_npu import ops, testing
 from sim_npu.kernels.attention.ranking import best_keys
 from sim_npu.ops.attention.listed import launch
 from sim_npu.ops.attention.sparse import attention, ranking
+from sim_npu.ops.define import indexing
 from sim_npu.ops.define.rows import as_operand
 from sim_npu.ops.linear_attention import chunked
 from tests.cards import as_on_a_card
@@ -21,6 +22,19 @@ CASES = [
     (ops.SparseAttnSharedkv, "compressed", {"lengths": (300, 2, 40), "q_lengths": (27, 3, 6)}),
     (ops.ChunkGatedDeltaRuleFwd, "qwen", {"lengths": (1030, 0, 5, 70, 1, 64, 9, 3, 2, 60)}),
 ]
+
+
+@pytest.fixture(autouse=True)
+def no_row_is_written_twice(monkeypatch):
+    """A CPU scatters in order, which would hide that."""
+    put = indexing._put
+
+    def checked(whole, at, rows):
+        real = at[at < len(whole)]
+        assert len(np.unique(real)) == len(real)
+        return put(whole, at, rows)
+
+    monkeypatch.setattr(indexing, "_put", checked)
 
 
 @pytest.mark.parametrize(("kind", "mode", "sizes"), CASES, ids=[x[0].__name__ for x in CASES])
