@@ -3,13 +3,14 @@
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .attention.checks import expect
 from .attention.decode import Indices
 from .attention.pages import Layout, page_size
-from .core.bits import Bits, Operand, narrow, widen
+from .core.bits import Bits, Operand, as_bits, narrow, widen
 from .core.programs import jit
 from .norm import scaled_norm
 from .quant import round_to_int8
@@ -43,6 +44,24 @@ def write_cache(cache: Operand, slots: Indices, rows: Operand, *, layout: Layout
         bits = narrow(values, cache.dtype).array
         return Bits(cache.array.at[where].set(bits, mode="drop"), cache.dtype)
     return jnp.asarray(cache).at[where].set(values.astype(cache.dtype), mode="drop")
+
+
+@jit
+def with_means(
+    rows: jax.Array, at: jax.Array, data: jax.Array, firsts: jax.Array, counts: jax.Array, step: int
+) -> jax.Array:
+    """`rows`, in which row `at[i]` is the mean of `counts[i]` rows of `data`, `step` apart.
+
+    Each is summed in float32 from row `firsts[i]` on, in order. Other rows keep their bits.
+    """
+
+    def add(index: jax.Array, sums: jax.Array) -> jax.Array:
+        more = widen(jnp.take(data, firsts + index * step, axis=0, mode="clip"))
+        return jnp.where((index < counts)[:, None], sums + more, sums)
+
+    sums = jax.lax.fori_loop(1, counts.max(), add, widen(data[firsts]))
+    means = narrow(sums / counts[:, None], rows.dtype)
+    return as_bits(rows).array.at[at].set(means.array).view(rows.dtype)
 
 
 @jit

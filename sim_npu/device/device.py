@@ -28,7 +28,8 @@ from sim_npu.errors import Finding
 from sim_npu.kernels.attention import backends
 from sim_npu.kernels.core.threads import dispatch_inline
 from sim_npu.tensor import Tensor, TensorDesc, host_tensor
-from sim_npu.tensor.buffer import POISON, aligned_copy
+from sim_npu.tensor.buffer import POISON, Data, aligned_copy, bits_dtype, detached
+from sim_npu.tensor.card import CardBuffer, is_on_card
 from sim_npu.tensor.tensor import as_array
 
 
@@ -116,14 +117,15 @@ class Device:
         `format` labels the bytes as they are given. `host=True` keeps a host copy too.
         """
         require_eager("device.tensor")
-        array = as_array(array)
+        if not (isinstance(array, jax.Array) and is_on_card(array, self.jax_device)):
+            array = as_array(array)
         desc = TensorDesc(array.dtype, array.shape, format)
         if not array.size:
             return Tensor(desc)
         tensor = self._allocate(desc, array.nbytes, 0)
-        upload = functools.partial(tensor.overwrite, aligned_copy(array))
+        upload = functools.partial(tensor.overwrite, detached(array))
         self._scheduler.run_blocking(Copy(array.nbytes, None, tensor.buffer, upload))
-        tensor.host = array.copy() if host else None
+        tensor.host = np.array(array, order="C") if host else None
         return tensor
 
     def empty(self, desc: TensorDesc) -> Tensor:
@@ -216,10 +218,22 @@ class Device:
                 trace.save(path)
 
 
+def _contents(source: Tensor, target: object) -> Data:
+    """A copy of its bytes, which is made on the card if they stay there."""
+    buffer, desc = source.buffer, source.desc
+    if not (isinstance(buffer, CardBuffer) and isinstance(target, CardBuffer)):
+        return aligned_copy(source.peek())
+    if buffer.jax_device != target.jax_device or min(desc.shape, default=0) <= 0:
+        return aligned_copy(source.peek())
+    bits = bits_dtype(desc.dtype.numpy)
+    words = desc.dtype.numpy.itemsize // bits.itemsize
+    return detached(buffer.nearest(bits, (*desc.shape[:-1], desc.shape[-1] * words)))
+
+
 def _copy(destination: Tensor, source: Tensor) -> None:
     if source.buffer is not None and source.buffer is destination.buffer:
         return
-    data: np.ndarray = aligned_copy(source.peek())
+    data = _contents(source, destination.buffer)
     destination.overwrite(data)
     if destination.buffer and source.buffer:
         destination.buffer.shadow.copy_from(source.buffer.shadow, data.nbytes)

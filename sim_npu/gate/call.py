@@ -103,6 +103,10 @@ class Call:
         """As `array`, but contents that are on a card stay there, as a JAX array."""
         return self.buffer(slot).data(*self._view(slot, shape, dtype))
 
+    def nearest(self, slot: str, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Data:
+        """For a check: as `data`, but the host's own copy if it has one."""
+        return self.buffer(slot).nearest(*self._view(slot, shape, dtype))
+
     def bits(self, slot: str, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Bits:
         """Device contents as a kernel argument."""
         return self.buffer(slot).bits(*self._view(slot, shape, dtype))

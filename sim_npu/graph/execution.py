@@ -15,7 +15,7 @@ from sim_npu.ops.define.protocol import Arrays, Cost, Write
 from sim_npu.runtime import Launch, Launcher, Plan, hazards
 from sim_npu.runtime.plan import FirstRoute
 from sim_npu.tensor import Buffer, DType, Format, Tensor, TensorDesc, VariantPack
-from sim_npu.tensor.buffer import aligned_copy
+from sim_npu.tensor.buffer import detached
 from sim_npu.tensor.card import new_buffer
 
 INFER_FUNCTION = Refusal(
@@ -272,8 +272,8 @@ class Instance(Operator):
         if whole is None or not view.index or view.tensor not in self.graph.internals:
             return whole
         part = new_buffer(whole.nbytes // view.count, whole.jax_device)
-        data = whole.peek(np.dtype(np.uint8), (view.count, part.nbytes))
-        part.write(aligned_copy(data[view.index]))
+        data = whole.nearest(np.dtype(np.uint8), (view.count, part.nbytes))
+        part.write(detached(data[view.index]))
         return part
 
     def cost(self, call: Call, plan: _Plan) -> Cost:

@@ -217,7 +217,7 @@ def _footprint(buffer: Buffer, write: Rows) -> Footprint:
 
 
 def _with_dummies(write: Rows, origin: str) -> Rows:
-    rows = (write.data != write.data).any(axis=tuple(range(1, write.data.ndim)))
+    rows = np.asarray((write.data != write.data).any(axis=tuple(range(1, write.data.ndim))))
     if not rows.any():
         return write
     return write._replace(taint=Taint(rows | write.taint.rows if write.taint else rows, origin))

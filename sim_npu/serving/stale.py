@@ -57,7 +57,7 @@ def _written(pool: Buffer, shape: tuple[int, ...], write: Rows) -> None:
     if not len(write.at):
         return
     with _lock:
-        run, claims = write.data[0].nbytes, list(_claims.values())
+        run, claims = write.data.nbytes // len(write.at), list(_claims.values())
         fitting = [each for each in claims if each.explains(pool, shape, write.at, run)]
         owners = [each for each in fitting if pool in each.pools]
         owners = owners or [each for each in fitting if each.seeking]

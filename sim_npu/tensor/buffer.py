@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sim_npu.errors import Check
@@ -50,6 +51,19 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
     copy = aligned_empty(array.shape, array.dtype)
     np.copyto(copy, array)
     return copy
+
+
+def detached(data: Data) -> Data:
+    """The same values, safe from later writes. A JAX array from `Buffer.data` is so already."""
+    return aligned_copy(data) if isinstance(data, np.ndarray) else data
+
+
+def namespace(*arrays: Data) -> Any:
+    """NumPy, or JAX's NumPy if any of these is on a card."""
+    for array in arrays:
+        if not isinstance(array, np.ndarray):
+            return jnp
+    return np
 
 
 def reinterpret(array: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
@@ -164,6 +178,10 @@ class Buffer:
     def data_rows(self, at: np.ndarray, width: int, dtype: np.dtype) -> Data:
         """The same for `read_rows`."""
         return self.read_rows(at, width, dtype)
+
+    def nearest(self, dtype: np.dtype, shape: tuple[int, ...]) -> Data:
+        """As `data`, but the host's own copy if it has one, which spares a wait for the card."""
+        return self.peek(dtype, shape) if self._host is not None else self.data(dtype, shape)
 
     def write(self, data: Data | Bits) -> None:
         """Overwrites the leading bytes. The buffer takes `data` over: do not change it later."""

@@ -15,6 +15,8 @@ from sim_npu.kernels.core.rows import put_rows, take_rows
 from sim_npu.tensor.buffer import POISON, Buffer, Data, bits_dtype, bucket
 from sim_npu.tensor.shadow import Mark
 
+_BYTE = np.dtype(np.uint8)
+
 
 def new_buffer(nbytes: int, jax_device: Any, *, fill: int = POISON, origin: str = "") -> Buffer:
     kind = CardBuffer if on_card(jax_device) else Buffer
@@ -27,15 +29,21 @@ class CardBuffer(Buffer):
     Small data that the host wrote stays there too, so the sanitizer reads indices without a copy.
     """
 
-    def _upload(self) -> jax.Array:
-        if self._device is None and self._host is None:
-            self._device = jnp.full(self.nbytes, self._fill, jnp.uint8, device=self.jax_device)
-        elif self._device is None:
-            self._device = jax.device_put(self._host, self.jax_device)
+    def _upload(self, bits: np.dtype = _BYTE, shape: tuple[int, ...] = ()) -> jax.Array:
+        """The whole. It first reaches the card as this view, if that is all of it."""
+        if self._device is not None:
+            return self._device
+        if math.prod(shape) * bits.itemsize != self.nbytes:
+            bits, shape = _BYTE, (self.nbytes,)
+        if self._host is None:
+            fill = np.full(bits.itemsize, self._fill, _BYTE).view(bits)[0]
+            self._device = jnp.full(shape, fill, bits, device=self.jax_device)
+        else:
+            self._device = jax.device_put(self.peek(bits, shape), self.jax_device)
         return self._device
 
     def bits(self, dtype: np.dtype, shape: tuple[int, ...]) -> Bits:
-        held, wanted = self._upload(), bits_dtype(dtype)
+        held = self._upload(wanted := bits_dtype(dtype), shape)
         if held.shape != shape or held.dtype != wanted:
             held = _viewed(held, wanted, shape)
             if held.nbytes == self.nbytes:
@@ -45,19 +53,20 @@ class CardBuffer(Buffer):
     def data(self, dtype: np.dtype, shape: tuple[int, ...]) -> Data:
         if dtype.itemsize > 4:
             return self.peek(dtype, shape)
-        return _viewed(self._upload(), dtype, shape)
+        return _viewed(self._upload(bits_dtype(dtype), shape), dtype, shape)
 
     def data_rows(self, at: np.ndarray, width: int, dtype: np.dtype) -> Data:
         if dtype.itemsize > 4:
-            return super().read_rows(at, width, dtype)
+            return self.read_rows(at, width, dtype)
         held, _ = self._in_rows(bits_dtype(dtype), width)
         return take_rows(held, at.astype(np.int32), width).view(dtype)
 
     def read_rows(self, at: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
-        if self._is_known() or not len(at):
+        if self._is_known():
             return super().read_rows(at, width, dtype)
-        padded = np.pad(at, (0, bucket(len(at), 16) - len(at)))
-        return np.array(self.data_rows(padded, width, dtype))[: len(at)]
+        padded, bits = np.pad(at, (0, bucket(len(at), 16) - len(at))), bits_dtype(dtype)
+        rows = self.data_rows(padded, width * dtype.itemsize // bits.itemsize, bits)
+        return np.array(rows)[: len(at)].view(dtype)
 
     def write(self, data: Data | Bits) -> None:
         array = data.array if isinstance(data, Bits) else data
@@ -105,10 +114,15 @@ class CardBuffer(Buffer):
     ) -> tuple[jax.Array, bool]:
         """As many rows as fit, in whatever shape spares a copy, and whether they are all of it."""
         count, spare = divmod(self.nbytes, width * bits.itemsize)
-        if not spare and self._upload().dtype == bits:
-            return self._upload(), True
         shape = shape if math.prod(shape) == count * width else (count, width)
+        if not spare and (held := self._upload(bits, shape)).dtype == bits:
+            return held, True
         return self.bits(bits, shape).array, not spare
+
+
+def is_on_card(array: jax.Array, jax_device: Any) -> bool:
+    """Whether a buffer there can take this array with no help from the host."""
+    return on_card(jax_device) and array.dtype.itemsize <= 4 and array.devices() == {jax_device}
 
 
 def _as_bytes(array: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sim_npu.tensor.buffer import Data, namespace
 from sim_npu.tensor.codes import DType
 from sim_npu.tensor.desc import align_up
 
@@ -32,11 +33,15 @@ def nz_shape(shape: tuple[int, ...], dtype: Any) -> tuple[int, int, int, int]:
 def to_nz(array: Any) -> np.ndarray:
     """ND matrices `[..., M, N]` in NZ layout, padded with zeros."""
     array = np.asarray(array)
-    batch, strips, rows, strip = nz_shape(array.shape, array.dtype)
-    m, n = array.shape[-2:]
-    padded = np.zeros((batch, rows, strips * strip), array.dtype)
-    padded[:, :m, :n] = array.reshape(batch, m, n)
-    return np.ascontiguousarray(padded.reshape(batch, rows, strips, strip).swapaxes(1, 2))
+    return np.ascontiguousarray(into_strips(array, nz_shape(array.shape, array.dtype)))
+
+
+def into_strips(array: Data, shape: tuple[int, int, int, int]) -> Data:
+    """What `to_nz` does, given the `nz_shape`, for a JAX array too."""
+    (batch, strips, rows, strip), (m, n) = shape, array.shape[-2:]
+    padding = (0, 0), (0, rows - m), (0, strips * strip - n)
+    padded = namespace(array).pad(array.reshape(batch, m, n), padding)
+    return padded.reshape(batch, rows, strips, strip).swapaxes(1, 2)
 
 
 def from_nz(array: Any, rows: int | None = None, columns: int | None = None) -> np.ndarray:
@@ -52,10 +57,15 @@ def from_nz(array: Any, rows: int | None = None, columns: int | None = None) -> 
             f"An NZ array has rank 4, or 5 with tiles of {_ROWS} rows, got shape "
             f"{list(array.shape)}. Reshape it to nz_shape(shape, dtype)."
         )
+    return out_of_strips(array, rows, columns).copy()
+
+
+def out_of_strips(array: Data, rows: int | None, columns: int | None) -> Data:
+    """What `from_nz` does at rank 4, for a JAX array too. It may give a view."""
     batch, strips, height, strip = array.shape
     if not (0 <= (rows or 0) <= height and 0 <= (columns or 0) <= strips * strip):
         raise ValueError(f"Cannot crop {height} x {strips * strip} to {rows} x {columns}.")
-    return array.swapaxes(1, 2).reshape(batch, height, strips * strip)[:, :rows, :columns].copy()
+    return array.swapaxes(1, 2).reshape(batch, height, strips * strip)[:, :rows, :columns]
 
 
 def cache_to_nz(cache: Any) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Tensors and packs: a descriptor with the memory that it describes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from sim_npu.errors import Finding
-from sim_npu.tensor.buffer import Buffer, aligned_copy, reinterpret
+from sim_npu.tensor.buffer import Buffer, Data, aligned_copy, reinterpret
+from sim_npu.tensor.card import CardBuffer
 from sim_npu.tensor.desc import MkiTensorDesc, TensorDesc
 
 _BLANK = TensorDesc()
@@ -64,12 +65,19 @@ class Tensor(_Storage):
     desc: TensorDesc
     _blank = _BLANK
 
-    def peek(self) -> np.ndarray:
-        """The contents without a copy, to be read and dropped before the next launch."""
+    def _view(self) -> tuple[np.dtype, tuple[int, ...]]:
         shape = self.shape
         if min(shape, default=0) < 0 or not (self.has_data or 0 in shape):
             raise ValueError(f"This tensor ({self}) has no memory. Allocate it with device.empty.")
-        dtype = self.desc.dtype.numpy
+        return self.desc.dtype.numpy, shape
+
+    def _read(self, buffer: Buffer, read: Callable[[], Data]) -> Data:
+        memory = buffer.root.owner
+        return memory.download(buffer, self.data_size, read) if memory else read()
+
+    def peek(self) -> np.ndarray:
+        """The contents without a copy, to be read and dropped before the next launch."""
+        dtype, shape = self._view()
         if self.buffer is not None:
             return self.buffer.peek(dtype, shape)
         return np.empty(shape, dtype) if self.host is None else reinterpret(self.host, dtype, shape)
@@ -78,18 +86,19 @@ class Tensor(_Storage):
         """A copy of the device buffer, or of the host array if there is no device buffer."""
         if self.buffer is None:
             return np.array(self.peek())
-        read, memory = lambda: aligned_copy(self.peek()), self.buffer.root.owner
-        return memory.download(self.buffer, self.data_size, read) if memory else read()
+        return self._read(self.buffer, lambda: aligned_copy(self.peek()))
 
     def jax(self) -> jax.Array:
         """A copy, on the buffer's JAX device. 64-bit data is narrowed unless x64 is enabled."""
+        if isinstance(buffer := self.buffer, CardBuffer) and self._view()[0].itemsize <= 4:
+            return self._read(buffer, lambda: buffer.data(*self._view()))
         data = self.numpy()
         narrow = jax.dtypes.canonicalize_dtype(data.dtype)
         if narrow != data.dtype and narrow.kind in "iu" and (data.astype(narrow) != data).any():
             raise ValueError(f"These {data.dtype} values do not fit JAX's {narrow}. Use .numpy().")
         return jax.device_put(data, self.buffer.jax_device if self.buffer else None)
 
-    def overwrite(self, data: np.ndarray) -> None:
+    def overwrite(self, data: Data) -> None:
         """Puts `data` over the leading bytes of what `peek` reads. Users call `Device.copy`."""
         if self.buffer is not None:
             self.buffer.write(data)

@@ -24,6 +24,7 @@ from sim_npu.ops.define.samples import GAINS
 from sim_npu.ops.define.unmodelled import only
 from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import prolog as reference
+from sim_npu.tensor.buffer import namespace
 
 _MODES = ((0, 0, 0), (1, 0, 0), (2, 0, 0), (1, 2, 0), (2, 1, 1), (1, 3, 0), (2, 3, 0))
 _CACHE_MODES = ("PA_BSND", "PA_NZ", "PA_BLK_BSND", "PA_BLK_NZ", "BSND", "TND")
@@ -214,13 +215,14 @@ class MlaPrologV3(Declared):
         rows, tiled = (plan["rows"],), self.kv_cache_quant_mode == 3
         query, query_rope, latent, key, scale, norm, norm_scale, tile_scales = map_rows(
             partial(kernels.mla_prolog, cache_mode=self.kv_cache_quant_mode),
-            [call.array(name).reshape(*rows, -1) if name in call else None for name in _BY_TOKEN],
+            [call.data(name).reshape(*rows, -1) if name in call else None for name in _BY_TOKEN],
             {name: call.bits(name) for name in _WEIGHTS if name in call},
             (self.rmsnorm_epsilon_cq, self.rmsnorm_epsilon_ckv),
             (self.qc_qr_scale, self.kc_scale),
         )
         if tiled:
-            latent = np.hstack([part.view(np.int8) for part in (latent, key, tile_scales)])
+            parts = [part.view(np.int8) for part in (latent, key, tile_scales)]
+            latent = namespace(*parts).hstack(parts)
         results = {  # Each with whether it is rotated, and the weights that go into it.
             "query": (query, False, _QUERY),
             "queryRope": (query_rope, True, (*_QUERY, *["quantScaleCkv"] * self.query_quant_mode)),

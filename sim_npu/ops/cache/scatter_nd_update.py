@@ -15,6 +15,7 @@ from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more, taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Cost, Writes
 from sim_npu.ops.define.samples import draw
 from sim_npu.reference import cache as reference
+from sim_npu.tensor.buffer import Data
 
 INDEX_RANGE = Check(
     "scatter-nd.index-range",
@@ -157,7 +158,7 @@ class ScatterNdUpdateSk(ScatterNdUpdate):
 
     def _clashes(self, call: Call, pairs: np.ndarray) -> np.ndarray:
         rows = _updates(call).view(np.uint8)
-        return pairs[(rows[pairs[:, 0]] != rows[pairs[:, 1]]).any(axis=1)]
+        return pairs[np.asarray((rows[pairs[:, 0]] != rows[pairs[:, 1]]).any(axis=1))]
 
     def sanitize(self, call: Call, plan: Any) -> Iterator[Hazard]:
         given, count, width = call["updates"], call.dim("indices", 0), math.prod(plan["slice"])
@@ -175,11 +176,9 @@ def _folded(indices: np.ndarray, extents: tuple[int, ...]) -> np.ndarray:
     return (indices.astype(float) @ steps).clip(-1, math.prod(extents)).astype(np.int64)
 
 
-def _updates(call: Call) -> np.ndarray:
+def _updates(call: Call) -> Data:
     """As rows that each fill one slice of var."""
-    return call.array("updates").reshape(
-        -1, math.prod(call["var"].shape[call.dim("indices", -1) :])
-    )
+    return call.data("updates").reshape(-1, math.prod(call["var"].shape[call.dim("indices", -1) :]))
 
 
 def _places(call: Call) -> tuple[np.ndarray, np.ndarray]:

@@ -137,7 +137,7 @@ class ScatterPaKvCache(PagedCaches):
             blocks *= plan["heads"]
         writes = {}
         for side in SIDES:
-            rows = call.array(side).reshape(len(slots), -1)
+            rows = call.data(side).reshape(len(slots), -1)
             cache = Cache(f"{side}CacheOut", blocks, size, rows.shape[1], rows.dtype, self.nz)
             writes[cache.slot] = cache.write(slots, rows, taint(call, side, rows=len(slots)))
         return writes

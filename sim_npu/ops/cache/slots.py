@@ -12,7 +12,9 @@ from sim_npu.gate import Call
 from sim_npu.ops.define.poison import check_indices, more, uninitialised
 from sim_npu.ops.define.protocol import Rows, Taint
 from sim_npu.ops.define.remembering import by_values
+from sim_npu.ops.define.rows import picked
 from sim_npu.tensor import nz_strip
+from sim_npu.tensor.buffer import Data
 from sim_npu.tensor.footprint import Footprint
 from sim_npu.tensor.shadow import Mark, Shadow
 
@@ -109,17 +111,25 @@ class Cache(NamedTuple):
         index, row = np.divmod(positions, self.block_size)
         return pages[index].astype(np.int64) * self.block_size + row
 
-    def write(self, slots: np.ndarray, rows: np.ndarray, taint: Taint | None = None) -> Rows:
+    def write(self, slots: np.ndarray, rows: Data, taint: Taint | None = None) -> Rows:
         """Puts `rows[t]` in `slots[t]`, unless that is outside the cache. The last writer wins."""
         tokens, runs = _placed(slots, *self._geometry)
         if taint is not None:
             taint = Taint(np.repeat(taint.rows[tokens], runs.shape[1]), taint.origin)
-        data = rows[tokens].reshape(runs.size, self._run)
+        if isinstance(rows, np.ndarray):
+            data = rows[tokens].reshape(runs.size, self._run)
+        else:
+            data = picked(rows, tokens.astype(np.int32), self._run)
         return Rows(runs.ravel(), data, taint, cache_mark=self._mark)
 
     def read(self, call: Call, slots: np.ndarray) -> np.ndarray:
         """`[len(slots), width]`, for slots inside the cache."""
         runs = call.buffer(self.slot).read_rows(self._runs(slots).ravel(), self._run, self.dtype)
+        return runs.reshape(len(slots), self.width)
+
+    def data(self, call: Call, slots: np.ndarray) -> Data:
+        """As `read`, but rows that are on a card stay there."""
+        runs = call.buffer(self.slot).data_rows(self._runs(slots).ravel(), self._run, self.dtype)
         return runs.reshape(len(slots), self.width)
 
     def marks(self, call: Call, slots: np.ndarray) -> np.ndarray:

@@ -103,6 +103,13 @@ def _resized(arrays: Sequence[Data | None], count: int) -> Any:
     return jax.tree.map(resize, arrays)
 
 
+@functools.partial(jax.jit, static_argnums=2)
+def picked(rows: jax.Array, at: np.ndarray, width: int) -> jax.Array:
+    """`rows[at]` on a card, bit for bit, cut into rows of `width`."""
+    bits = rows.view(f"u{rows.dtype.itemsize}")
+    return bits[at].reshape(at.size * math.prod(rows.shape[1:]) // width, width).view(rows.dtype)
+
+
 @functools.lru_cache(maxsize=1024)
 def _steps(
     shapes: tuple[tuple[int, ...], ...], fewest: int | None, loops: bool
@@ -149,6 +156,11 @@ def padded(array: np.ndarray, size: int) -> Bits:
 
 def to_numpy(x: Operand) -> np.ndarray:
     return np.asarray(x.array).view(x.dtype) if isinstance(x, Bits) else np.asarray(x)
+
+
+def looked_up(call: Call, slot: str, at: np.ndarray) -> Data:
+    """The rows `at` of a table, which must have them. The rest of it is not touched."""
+    return call.buffer(slot).data_rows(at, call.dim(slot, -1), call[slot].dtype.numpy)
 
 
 def row_taint(call: Call, grid: tuple[int, ...], **slots: tuple[int, ...]) -> Taint | None:

@@ -10,6 +10,7 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.gate.axes import Sizes, formula
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more
+from sim_npu.tensor.buffer import Data
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -44,6 +45,13 @@ def read(call: Call, slot: str) -> np.ndarray:
     return call.host(slot).reshape(call[slot].shape) if on_host else call.array(slot)
 
 
+def is_nonzero(values: Data) -> Data:
+    """`values != 0`. Floats are judged by their bits, since XLA may count a denormal as 0."""
+    if values.dtype.kind in "iub":
+        return values != 0
+    return values.view(f"u{values.dtype.itemsize}") << 1 != 0  # Without the sign bit.
+
+
 @dataclass(frozen=True)
 class Within:
     """Values from `low` to `high`, both included and both formulas: `Within(0, "rows - 1")`."""
@@ -58,11 +66,13 @@ class Within:
         return [formula(str(bound))(sizes) for bound in (self.low, self.high)]
 
     def sanitize(self, call: Call, slot: str, sizes: Sizes) -> Iterator[Hazard]:
-        values, (low, high) = read(call, slot).ravel(), self.bounds(sizes, {})
-        if values.dtype.kind in "iu" and not call.signature.slots[slot].host:
+        on_host, is_index = call.signature.slots[slot].host, call[slot].dtype.numpy.kind in "iu"
+        values = read(call, slot) if on_host or is_index else call.nearest(slot)
+        if is_index and not on_host:
             yield from check_indices(call, slot)
-        stray = np.flatnonzero(((values < low) | (values > high)) & (values != self.padding))
-        if stray.size:
+        low, high = self.bounds(sizes, {})
+        if (outside := ((values < low) | (values > high)) & (values != self.padding)).any():
+            values, stray = np.asarray(values).ravel(), np.flatnonzero(outside)
             problem = f"position {stray[0]} is {values[stray[0]]}, outside {low} to {high}"
             problem += more(stray.size, "position")
             yield OUT_OF_RANGE.found(call, f"{call.label(slot)}: {problem}")
@@ -78,6 +88,7 @@ class Divisor:
         return 0.02, 0.05
 
     def sanitize(self, call: Call, slot: str, sizes: Sizes) -> Iterator[Hazard]:
-        if (zeros := np.flatnonzero(call.array(slot) == 0)).size:
+        if not (usable := is_nonzero(call.nearest(slot))).all():
+            zeros = np.flatnonzero(~usable)
             problem = f"position {zeros[0]} is 0{more(zeros.size, 'position')}"
             yield ZERO_DIVISOR.found(call, f"{call.label(slot)}: {problem}")

@@ -16,6 +16,7 @@ from sim_npu.ops.define.slots import HALVES, T, Tensors
 from sim_npu.ops.movement.moves import Move, axes_before
 from sim_npu.reference import movement as reference
 from sim_npu.tensor import MAX_RANK, TensorDesc
+from sim_npu.tensor.buffer import Data, namespace
 
 
 def _cube(
@@ -53,8 +54,8 @@ class Concat(Move):
     def known_axes(self, shapes: Shapes) -> Sizes:
         return axes_before(shapes["x"], self.concat_dim)
 
-    def move(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        return [np.concatenate(inputs, self.concat_dim)]
+    def move(self, *inputs: Data) -> Sequence[Data]:
+        return [namespace(*inputs).concatenate(inputs, self.concat_dim)]
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         extents = {"x": size.size, "y": size.size + 1}
@@ -120,9 +121,9 @@ class Split(Move):
         before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
         return [replace(x, shape=(*before, size, *after)) for size in self._sizes(length)]
 
-    def move(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+    def move(self, *inputs: Data) -> Sequence[Data]:
         (x,), axis = inputs, self.split_dim
-        return np.split(x, np.cumsum(self._sizes(x.shape[axis]))[:-1], axis)
+        return namespace(x).split(x, np.cumsum(self._sizes(x.shape[axis]))[:-1], axis)
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         extent = sum(self.split_sizes) or size.size * self.split_num
@@ -152,7 +153,7 @@ class Transpose(Move):
     def infer(self, call: Call) -> Sequence[TensorDesc]:
         return [replace(call["x"], shape=tuple(call.dim("x", axis) for axis in self.perm))]
 
-    def move(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+    def move(self, *inputs: Data) -> Sequence[Data]:
         return [x.transpose(self.perm) for x in inputs]
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:

@@ -16,7 +16,9 @@ from sim_npu.ops.define.samples import draw
 from sim_npu.ops.define.slots import HALVES, T, Tensors
 from sim_npu.ops.movement.moves import Move
 from sim_npu.reference import movement as oracle
-from sim_npu.tensor import Format, TensorDesc, align_up, from_nz, nz_shape, to_nz
+from sim_npu.tensor import Format, TensorDesc, align_up, nz_shape, to_nz
+from sim_npu.tensor.buffer import Data
+from sim_npu.tensor.nz import into_strips, out_of_strips
 
 _TILE = 16
 
@@ -121,8 +123,12 @@ class Transdata(Move):
             problem = f"the kernel writes {list(inferred.shape)} into {list(y.shape)}"
             yield OUTPUT_EXTENTS.found(call, f"{call.label('y')}: {problem}")
 
-    def move(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        return [to_nz(x) if self._to_nz else from_nz(x, *self.out_crops) for x in inputs]
+    def move(self, *inputs: Data) -> Sequence[Data]:
+        (x,) = inputs
+        if not self._to_nz:
+            return [out_of_strips(x, *self.out_crops)]
+        as_wide = "int8" if x.dtype.itemsize == 1 else "float16"
+        return [into_strips(x, nz_shape(x.shape, as_wide))]
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         if self._to_nz:

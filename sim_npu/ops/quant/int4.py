@@ -59,8 +59,9 @@ class _Nibbles:
         return LOWEST, HIGHEST
 
     def sanitize(self, call: Call, slot: str, sizes: Sizes) -> Iterator[Hazard]:
-        values = call.array(slot).ravel()
+        values = call.nearest(slot)
         if values.min() < LOWEST or values.max() > HIGHEST:
+            values = np.asarray(values).ravel()
             stray = np.flatnonzero((values < LOWEST) | (values > HIGHEST))
             problem = f"position {stray[0]} is {values[stray[0]]}, outside {LOWEST} to {HIGHEST}"
             problem += more(stray.size, "position")

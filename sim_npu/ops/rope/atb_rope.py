@@ -14,7 +14,7 @@ from sim_npu.gate.signature import Combination
 from sim_npu.kernels import rope as kernels
 from sim_npu.ops.define import Declared, Int, Require, Shapes, T, param, poison, register, reserved
 from sim_npu.ops.define.protocol import Arrays, Cost, Taint, Tolerance, Writes
-from sim_npu.ops.define.rows import map_rows, written
+from sim_npu.ops.define.rows import looked_up, map_rows, written
 from sim_npu.ops.define.samples import draw, lengths_array, rotations
 from sim_npu.reference import rope as oracle
 from sim_npu.tensor import DType, TensorDesc
@@ -154,8 +154,8 @@ class Rope(Declared):
         positions = np.arange(tokens) - np.repeat(lengths.cumsum() - lengths, lengths)
         results = map_rows(
             functools.partial(kernels.rope, blocks=self.rotary_coeff),
-            [call.array(slot, (tokens, plan[f"{slot}_width"])) for slot in ("q", "k")]
-            + [call.array(table)[positions] for table in ("cos", "sin")],
+            [call.data(slot, (tokens, plan[f"{slot}_width"])) for slot in ("q", "k")]
+            + [looked_up(call, table, positions) for table in ("cos", "sin")],
         )
         return {
             output: written(data, _taint(call, slot, positions))

@@ -10,22 +10,24 @@ from sim_npu.kernels import rope as kernels
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.params import Bool, Int, Ints, Text, param
 from sim_npu.ops.define.protocol import Writes
-from sim_npu.ops.define.rows import map_rows, row_taint, written
+from sim_npu.ops.define.rows import looked_up, map_rows, row_taint, written
 from sim_npu.ops.define.slots import FLOATS
 from sim_npu.ops.define.values import Within
 from sim_npu.reference import rope as reference
+from sim_npu.tensor.buffer import Data, namespace
 
 _POSITIONS = Within(0, "table_rows - 1")
 _SIZES = {"tokens": 5, "heads": 4, "kv_heads": 2, "table_rows": 40}
 _OPERANDS = ("query", "key")
 
 
-def _tables(rows: np.ndarray, style: str) -> list[np.ndarray]:
+def _tables(rows: Data, style: str) -> list[Data]:
     """A table's rows `[tokens, r]` as cosines and sines, each once for both channels of a pair."""
-    return [np.tile(x, 2) if style == "half" else x.repeat(2, 1) for x in np.hsplit(rows, 2)]
+    xp = namespace(rows)
+    return [xp.tile(x, 2) if style == "half" else x.repeat(2, 1) for x in xp.hsplit(rows, 2)]
 
 
-def _writes(call: Call, results: Sequence[np.ndarray]) -> Writes:
+def _writes(call: Call, results: Sequence[Data]) -> Writes:
     rows = call["query"].shape[:1]
     return {
         f"{slot}Out": written(data, row_taint(call, rows, **{slot: rows}))
@@ -61,8 +63,8 @@ class RotaryEmbedding(Declared):
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         style, blocks = ("half", 2) if self.is_neox_style else ("interleave", self.head_size)
-        tables = _tables(call.array("cosSinCache")[call.array("positions")], style)
-        rows = [call.array(slot).reshape(plan["tokens"], -1) for slot in _OPERANDS]
+        tables = _tables(looked_up(call, "cosSinCache", call.array("positions")), style)
+        rows = [call.data(slot).reshape(plan["tokens"], -1) for slot in _OPERANDS]
         return _writes(call, map_rows(partial(kernels.rope, blocks=blocks), [*rows, *tables]))
 
 
@@ -135,18 +137,19 @@ class Mrope(Declared):
             ]
         return rules
 
-    def _looked_up(self, call: Call, rotary: int) -> np.ndarray:
-        table, positions = call.array("cosSinCache"), call.array("positions")
+    def _looked_up(self, call: Call, rotary: int) -> Data:
+        positions = call.array("positions")
+        rows = looked_up(call, "cosSinCache", positions.ravel())
         if not any(self.mrope_section):
-            return table[positions]
+            return rows
         section = np.repeat(np.arange(len(positions)), self.mrope_section)
         if self.cache_mode == "interleave":
             frequency = np.arange(rotary // 2)
             section = frequency % 3 * (frequency < 3 * self.mrope_section[1])
-        return table[positions[np.tile(section, 2)].T, np.arange(rotary)]
+        return rows.reshape(*positions.shape, rotary)[np.tile(section, 2), :, np.arange(rotary)].T
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         tables = _tables(self._looked_up(call, plan["rotary"]), self.rotary_mode)
-        rows = [call.array(slot).reshape(plan["tokens"], -1, self.head_size) for slot in _OPERANDS]
+        rows = [call.data(slot).reshape(plan["tokens"], -1, self.head_size) for slot in _OPERANDS]
         kernel = partial(kernels.rotate_leading, style=self.rotary_mode)
         return _writes(call, map_rows(kernel, [*rows, *tables]))

@@ -17,6 +17,7 @@ from sim_npu.ops.define.protocol import Arrays, Cost, Rows, Taint, Writes
 from sim_npu.ops.define.rows import map_rows, row_taint
 from sim_npu.ops.define.samples import draw, rotations
 from sim_npu.reference import rope as reference
+from sim_npu.tensor.buffer import namespace
 
 SLICE_RANGE = Check(
     "partial-rotary.slice-range",
@@ -98,10 +99,10 @@ class InplacePartialRotaryMul(Declared):
         if self.rotary_mode != "interleave":
             return {}
         (start, stop), (*grid, heads, width) = self.partial_slice, call["x"].shape
-        part = call.array("x", (math.prod(grid), heads, width))[..., start:stop]
+        part = call.data("x", (math.prod(grid), heads, width))[..., start:stop]
         tables = [
-            np.broadcast_to(call.array(name), (*grid, 1, stop - start)).reshape(len(part), 1, -1)
-            for name in ("cos", "sin")
+            namespace(x).broadcast_to(x, (*grid, 1, stop - start)).reshape(len(part), 1, -1)
+            for x in map(call.data, ("cos", "sin"))
         ]
         kernel = functools.partial(kernels.rotate_neighbours, inverse=self.negate_sin)
         (rotated,) = map_rows(kernel, [part, *tables])

@@ -11,6 +11,7 @@ from sim_npu.ops.cache.preprocess.launch import Plan, caches, scale, zero_tokens
 from sim_npu.ops.cache.preprocess.params import NZ_BLOCK, PreprocessParams, QuantMode
 from sim_npu.ops.cache.slots import REPEATED_SLOT, SLOT_RANGE, check_slots
 from sim_npu.ops.define.poison import POISONED_INDEX, more
+from sim_npu.ops.define.values import is_nonzero
 from sim_npu.ops.widths import LATENT, PLAIN, ROPE
 
 _RESHAPE = "The device checks no such shape and reads flat memory; `sim-npu explain` lists them."
@@ -119,17 +120,18 @@ def _cache_shapes(p: PreprocessParams, call: Call) -> Iterator[Hazard]:
 
 def check_scales(call: Call, plan: Plan) -> Iterator[Hazard]:
     if "ctkvScale" in plan.reads and call["ctkvScale"].dtype is not call["input"].dtype:
-        declared, read = call.array("ctkvScale", (1,))[0], scale(call, plan, "ctkvScale")[0]
+        declared = call.array("ctkvScale", (1,))[0]
+        read = np.asarray(scale(call, plan, "ctkvScale")).astype(np.float32)[0]
         problem = f"the float16 {declared:g} is read as the bf16 {read:g}, and qNopeScale likewise"
         yield SCALE_BITS.found(call, f"{call.label('ctkvScale')}: {problem}")
     for slot in ("quantScale0", "quantScale1", "ctkvScale"):
-        if slot in plan.reads and scale(call, plan, slot)[0] == 0:
+        if slot in plan.reads and not is_nonzero(scale(call, plan, slot)).any():
             yield ZERO_DIVISOR.found(call, f"{call.label(slot)}: is 0")
     for slot in ("deScale0", "deScale1"):  # One zero is just a pruned channel.
-        if slot in plan.reads and not scale(call, plan, slot).any():
+        if slot in plan.reads and not is_nonzero(scale(call, plan, slot)).any():
             yield ZERO_FACTOR.found(call, f"{call.label(slot)}: is 0 in every channel")
     if "qNopeScale" in plan.reads:
-        heads = np.flatnonzero(scale(call, plan, "qNopeScale") == 0)
+        heads = np.flatnonzero(~is_nonzero(scale(call, plan, "qNopeScale")))
         if heads.size:
             problem = f"is 0 for head {heads[0]}{more(heads.size, 'head')}"
             yield ZERO_FACTOR.found(call, f"{call.label('qNopeScale')}: {problem}")

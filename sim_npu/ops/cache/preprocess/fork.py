@@ -147,7 +147,7 @@ class MlaPreprocessFork(Declared):
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         shape, half = (plan["tokens"], plan["rotary"]), call["input"].dtype.numpy
         cos, sin = (
-            call.array(slot, shape) if slot in call else np.full(shape, still, half)
+            call.data(slot, shape) if slot in call else np.full(shape, still, half)
             for slot, still in (("cos", 1), ("sin", 0))
         )
         q, q_rope, *rows, inner = launch.run(call, self._plan(call, plan), cos, sin)

@@ -1,6 +1,6 @@
 """Running MlaPreprocess: which bytes the kernel reads, and where its rows go."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,9 +20,10 @@ from sim_npu.ops.define.params import float32
 from sim_npu.ops.define.poison import taint
 from sim_npu.ops.define.protocol import Cost, Taint, Write
 from sim_npu.ops.define.rows import map_rows, written
+from sim_npu.ops.define.values import is_nonzero
 from sim_npu.ops.widths import COMPRESSED, FIXED_EPSILON, HEAD, LATENT, PLAIN, QUERY_RANK, ROPE
 from sim_npu.tensor import DType, Format, nz_shape
-from sim_npu.tensor.buffer import POISON
+from sim_npu.tensor.buffer import POISON, Data, namespace
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,13 @@ def caches(p: PreprocessParams, call: Call) -> list[Cache]:
     return found
 
 
-def scale(call: Call, plan: Plan, slot: str) -> np.ndarray:
-    """A scale's values as the kernel reads them, in float32."""
+def scale(call: Call, plan: Plan, slot: str, read: Callable[..., Data] = Call.nearest) -> Data:
+    """A scale's values, of the type that the kernel reads them as."""
     (count,) = plan.reads[slot]
     if call[slot].dtype is DType.INT64:  # The low half of each element is a float32.
-        return call.array(slot, (count, 2), np.float32)[:, 0].copy()
+        return read(call, slot, (count, 2), np.float32)[:, 0]
     dtype = np.float32 if slot.startswith("deScale") else call["input"].dtype.numpy
-    return call.array(slot, (count,), dtype).astype(np.float32)
+    return read(call, slot, (count,), dtype)
 
 
 def zero_tokens(call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
@@ -83,31 +84,32 @@ def zero_tokens(call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
     These follow from zeros in the inputs, so the projections need not run.
     """
 
-    def nonzero(slot: str) -> np.ndarray:
-        return call.array(slot, dtype=np.uint16) << 1 != 0  # Without the sign bit.
+    def nonzero(slot: str) -> Data:
+        return is_nonzero(call.nearest(slot, dtype=np.float16))
 
     first = np.zeros(call.dim("input", 0), bool)
     if not nonzero("beta0").any():
-        first = ~(nonzero("input") & nonzero("gamma0")).any(axis=1)
-    live = nonzero("gamma1") & (scale(call, plan, "deScale0")[LATENT + ROPE :] != 0)
+        first = ~np.asarray((nonzero("input") & nonzero("gamma0")).any(axis=1))
+    live = nonzero("gamma1") & is_nonzero(scale(call, plan, "deScale0")[LATENT + ROPE :])
     return first, first | (not (live.any() or nonzero("beta1").any()))
 
 
 def compute(p: PreprocessParams, call: Call, plan: Plan) -> Mapping[str, Write]:
-    q, q_rope, latent, k_rope, _ = run(call, plan, call.array("cos"), call.array("sin"))
-    slots = call.array("slotmapping")
+    q, q_rope, latent, k_rope, _ = run(call, plan, call.data("cos"), call.data("sin"))
+    slots, xp = call.array("slotmapping"), namespace(q)
     keyless, queryless = zero_tokens(call, plan) if p.per_token else (None, None)
 
-    def poisoned(rows: np.ndarray, zero: np.ndarray | None, *sources: str) -> tuple[Any, Any]:
+    def poisoned(rows: Data, zero: np.ndarray | None, *sources: str) -> tuple[Any, Any]:
         found = taint(call, "input", *sources)
         if zero is None or not zero.any():
             return rows, found
-        rows.view(np.uint8)[zero] = POISON
+        where = zero.reshape(-1, *[1] * (rows.ndim - 1))
+        rows = xp.where(where, np.uint8(POISON), rows.view(np.uint8)).view(rows.dtype)
         return rows, found.join(zero) if found else Taint(zero, f"a token of zeros in {p.name}")
 
     if p.fused:
         (cache,) = caches(p, call)
-        q, latent = np.concatenate([q, q_rope], axis=-1), np.hstack([latent, k_rope])
+        q, latent = xp.concatenate([q, q_rope], axis=-1), xp.hstack([latent, k_rope])
         return {
             "qOut0": written(*poisoned(q, queryless, "cos", "sin")),
             "kvCacheOut0": cache.write(slots, *poisoned(latent, keyless, "cos", "sin")),
@@ -121,10 +123,10 @@ def compute(p: PreprocessParams, call: Call, plan: Plan) -> Mapping[str, Write]:
     }
 
 
-def run(call: Call, plan: Plan, cos: np.ndarray, sin: np.ndarray) -> list[np.ndarray]:
+def run(call: Call, plan: Plan, cos: Data, sin: Data) -> list[Data]:
     """The kernel's results, for the launch's own tokens."""
     kernel = partial(mla_preprocess, **_constants(call, plan))
-    return map_rows(kernel, [call.array("input"), cos, sin], fewest=4)
+    return map_rows(kernel, [call.data("input"), cos, sin], fewest=4)
 
 
 def _constants(call: Call, plan: Plan) -> dict[str, Any]:
@@ -133,7 +135,9 @@ def _constants(call: Call, plan: Plan) -> dict[str, Any]:
     def read(slot: str) -> Any:
         if slot not in plan.reads:
             return None
-        return scale(call, plan, slot) if "Scale" in slot else call.bits(slot, plan.reads[slot])
+        if "Scale" in slot:
+            return scale(call, plan, slot, Call.data).astype(np.float32)
+        return call.bits(slot, plan.reads[slot])
 
     parts = ("gamma", "beta", "deScale", "quantScale", "quantOffset", "bias")
     return {

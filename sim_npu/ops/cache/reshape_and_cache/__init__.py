@@ -198,7 +198,7 @@ class ReshapeAndCache(Declared):
         cache = Cache.of(call, f"{source}CacheOut", nz=self.nz)
         if self.compresses:
             return compression.write(call, source, cache, spoiled)
-        return cache.write(call.array("slots"), call.array(source), taint(call, source))
+        return cache.write(call.array("slots"), call.data(source), taint(call, source))
 
     def cost(self, call: Call, plan: Any) -> Cost:
         sources = [call[source] for source in self.sources]

@@ -11,10 +11,12 @@ import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
+from sim_npu.kernels.cache import with_means
 from sim_npu.ops.cache.slots import Cache, check_slots
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.poison import check_indices, more, taint
 from sim_npu.ops.define.protocol import Rows, Taint
+from sim_npu.ops.define.rows import picked
 
 NEGATIVE_LENGTH = Check(
     "cache-write.negative-length",
@@ -134,15 +136,20 @@ def write(call: Call, source: str, cache: Cache, spoiled: Collection[int]) -> Ro
     entry, slots, position = entries.layout(spoiled)
     heads = entries.heads
     at = (entries.starts[entry] + position) * heads + entry % heads
-    data = call.array(source).reshape(-1, cache.width)
+    data = call.data(source).reshape(-1, cache.width)
     poison = taint(call, source, rows=len(data))
-    rows, poisoned = data[at], np.zeros(len(at), bool) if poison is None else poison.rows[at]
+    rows = data[at] if isinstance(data, np.ndarray) else picked(data, at, cache.width)
+    poisoned = np.zeros(len(at), bool) if poison is None else poison.rows[at]
     if entries.averages:
         wins = entries.wins[entry]
-        for row in np.flatnonzero((position == entries.offsets[entry]) & (wins > 0)):
-            span = at[row] + heads * np.arange(wins[row])
-            rows[row] = _mean(data[span])
-            poisoned[row] = poison is not None and poison.rows[span].any()
+        means = np.flatnonzero((position == entries.offsets[entry]) & (wins > 0))
+        spans = [at[row] + heads * np.arange(wins[row]) for row in means]
+        poisoned[means] = [poison is not None and poison.rows[span].any() for span in spans]
+        if isinstance(rows, np.ndarray):
+            for row, span in zip(means, spans, strict=True):
+                rows[row] = _mean(data[span])
+        elif means.size:
+            rows = with_means(rows, means, data, at[means], wins[means], heads)
     return cache.write(slots, rows, None if poison is None else Taint(poisoned, poison.origin))
 
 
