@@ -125,21 +125,21 @@ def is_on_card(array: jax.Array, jax_device: Any) -> bool:
     return on_card(jax_device) and array.dtype.itemsize <= 4 and array.devices() == {jax_device}
 
 
-def _as_bytes(array: jax.Array) -> jax.Array:
-    return array.reshape(-1).view(jnp.uint8)
-
-
 @partial(jax.jit, static_argnums=(1, 2))
 def _viewed(array: jax.Array, dtype: np.dtype, shape: tuple[int, ...]) -> jax.Array:
     """A copy of the leading bytes as another dtype and shape; poison where they run out."""
     size = math.prod(shape) * dtype.itemsize
     if array.dtype.itemsize != dtype.itemsize or array.nbytes != size:
-        missing = max(size - array.nbytes, 0)
-        array = jnp.pad(_as_bytes(array)[:size], (0, missing), constant_values=POISON)
+        leading, missing = array.reshape(-1).view(_BYTE)[:size], max(size - array.nbytes, 0)
+        array = jnp.pad(leading, (0, missing), constant_values=POISON)
     return jnp.copy(array.reshape(-1).view(dtype).reshape(shape))
 
 
-@jax.jit
+@partial(jax.jit, donate_argnums=0)
 def _over(whole: jax.Array, leading: jax.Array) -> jax.Array:
-    part = _as_bytes(leading)[: whole.nbytes]
-    return _as_bytes(whole).at[: part.size].set(part)
+    """`whole`, which is donated and keeps its view, with other leading bytes."""
+    is_alike = whole.dtype.itemsize == leading.dtype.itemsize
+    unit = whole.dtype if is_alike else _BYTE
+    flat, part = (array.reshape(-1).view(unit) for array in (whole, leading))
+    flat = jax.lax.dynamic_update_slice(flat, part[: flat.size], (0,))
+    return flat.view(whole.dtype).reshape(whole.shape)

@@ -64,3 +64,15 @@ def test_a_write_in_place_spares_a_buffer_that_was_copied():
     second.write_rows(np.array([0]), np.full((1, 4), 9, BYTE), pool=True)
     assert first.peek(BYTE, (8,)).tolist() == [*range(8)]
     assert second.peek(BYTE, (8,)).tolist() == [9, 9, 9, 9, 4, 5, 6, 7]
+
+
+def test_a_pool_keeps_its_memory_and_its_view_however_its_rows_are_used():
+    pool, half, at = CardBuffer(1 << 12, jax.devices()[0]), np.dtype("f2"), np.array([3, 1])
+    address = pool.bits(half, (4, 16, 1, 32)).array.unsafe_buffer_pointer()
+    pool.write(np.ones(5, half))
+    pool.write_rows(at, jnp.ones((2, 16), half), pool=True)
+    with downloads() as seen:
+        assert pool.read_rows(at, 16, half).all()
+        assert pool.read_rows(at[:0], 32, half).shape == (0, 32)
+    assert all(each.size < pool.nbytes // 2 for each in seen)
+    assert pool.bits(half, (4, 16, 1, 32)).array.unsafe_buffer_pointer() == address
