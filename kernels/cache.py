@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from .attention.checks import expect
 from .attention.decode import Indices
 from .attention.pages import Layout, page_size
-from .core.bits import Bits, Operand, as_bits, narrow, widen
+from .core.bits import Bits, Operand, narrow, widen
 from .core.programs import jit
 from .norm import scaled_norm
 from .quant import round_to_int8
@@ -50,9 +50,9 @@ def write_cache(cache: Operand, slots: Indices, rows: Operand, *, layout: Layout
 def with_means(
     rows: jax.Array, at: jax.Array, data: jax.Array, firsts: jax.Array, counts: jax.Array, step: int
 ) -> jax.Array:
-    """`rows`, in which row `at[i]` is the mean of `counts[i]` rows of `data`, `step` apart.
+    """The bits `rows`, in which row `at[i]` is the mean of `counts[i]` rows of `data`, `step` apart.
 
-    Each is summed in float32 from row `firsts[i]` on, in order. Other rows keep their bits.
+    Each is summed in float32 from row `firsts[i]` on, in order.
     """
 
     def add(index: jax.Array, sums: jax.Array) -> jax.Array:
@@ -60,8 +60,8 @@ def with_means(
         return jnp.where((index < counts)[:, None], sums + more, sums)
 
     sums = jax.lax.fori_loop(1, counts.max(), add, widen(data[firsts]))
-    means = narrow(sums / counts[:, None], rows.dtype)
-    return as_bits(rows).array.at[at].set(means.array).view(rows.dtype)
+    means = narrow(sums / counts[:, None], data.dtype)
+    return rows.at[at].set(means.array)
 
 
 @jit

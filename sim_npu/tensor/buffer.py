@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from sim_npu.errors import Check
@@ -56,14 +55,6 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
 def detached(data: Data) -> Data:
     """The same values, safe from later writes. A JAX array from `Buffer.data` is so already."""
     return aligned_copy(data) if isinstance(data, np.ndarray) else data
-
-
-def namespace(*arrays: Data) -> Any:
-    """NumPy, or JAX's NumPy if any of these is on a card."""
-    for array in arrays:
-        if not isinstance(array, np.ndarray):
-            return jnp
-    return np
 
 
 def reinterpret(array: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sim_npu.tensor.buffer import Data, namespace
+from sim_npu.tensor.buffer import Data
 from sim_npu.tensor.codes import DType
 from sim_npu.tensor.desc import align_up
 
@@ -40,7 +40,7 @@ def into_strips(array: Data, shape: tuple[int, int, int, int]) -> Data:
     """What `to_nz` does, given the `nz_shape`, for a JAX array too."""
     (batch, strips, rows, strip), (m, n) = shape, array.shape[-2:]
     padding = (0, 0), (0, rows - m), (0, strips * strip - n)
-    padded = namespace(array).pad(array.reshape(batch, m, n), padding)
+    padded = array.__array_namespace__().pad(array.reshape(batch, m, n), padding)
     return padded.reshape(batch, rows, strips, strip).swapaxes(1, 2)
 
 

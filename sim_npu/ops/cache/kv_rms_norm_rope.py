@@ -19,7 +19,7 @@ from sim_npu.ops.define.samples import GAINS, check_shapes, draw, rotations
 from sim_npu.ops.widths import LATENT, ROPE
 from sim_npu.reference import prolog as oracle
 from sim_npu.tensor import DType
-from sim_npu.tensor.buffer import Data, namespace
+from sim_npu.tensor.buffer import Data
 
 KEY, VALUE = 192, 128
 """The widths of the two caches when `v` is given."""
@@ -159,7 +159,7 @@ class KvRmsNormRopeCache(Declared):
 
         def by_token(name: str) -> Data:
             data, shape = call.data(name), (batch, 1, tokens, call.dim(name, 3))
-            return namespace(data).broadcast_to(data, shape).reshape(batch * tokens, -1)
+            return data.__array_namespace__().broadcast_to(data, shape).reshape(batch * tokens, -1)
 
         results = map_rows(
             kernels.kv_rms_norm_rope,

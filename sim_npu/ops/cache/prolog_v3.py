@@ -24,7 +24,6 @@ from sim_npu.ops.define.samples import GAINS
 from sim_npu.ops.define.unmodelled import only
 from sim_npu.ops.define.values import Shapes
 from sim_npu.reference import prolog as reference
-from sim_npu.tensor.buffer import namespace
 
 _MODES = ((0, 0, 0), (1, 0, 0), (2, 0, 0), (1, 2, 0), (2, 1, 1), (1, 3, 0), (2, 3, 0))
 _CACHE_MODES = ("PA_BSND", "PA_NZ", "PA_BLK_BSND", "PA_BLK_NZ", "BSND", "TND")
@@ -222,7 +221,7 @@ class MlaPrologV3(Declared):
         )
         if tiled:
             parts = [part.view(np.int8) for part in (latent, key, tile_scales)]
-            latent = namespace(*parts).hstack(parts)
+            latent = latent.__array_namespace__().hstack(parts)
         results = {  # Each with whether it is rotated, and the weights that go into it.
             "query": (query, False, _QUERY),
             "queryRope": (query_rope, True, (*_QUERY, *["quantScaleCkv"] * self.query_quant_mode)),

@@ -105,9 +105,9 @@ def _resized(arrays: Sequence[Data | None], count: int) -> Any:
 
 @functools.partial(jax.jit, static_argnums=2)
 def picked(rows: jax.Array, at: np.ndarray, width: int) -> jax.Array:
-    """`rows[at]` on a card, bit for bit, cut into rows of `width`."""
+    """The bits of `rows[at]` on a card, cut into rows of `width`."""
     bits = rows.view(f"u{rows.dtype.itemsize}")
-    return bits[at].reshape(at.size * math.prod(rows.shape[1:]) // width, width).view(rows.dtype)
+    return bits[at].reshape(at.size * math.prod(rows.shape[1:]) // width, width)
 
 
 @functools.lru_cache(maxsize=1024)

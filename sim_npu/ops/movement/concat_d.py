@@ -15,7 +15,7 @@ from sim_npu.ops.define.samples import check_shapes, draw
 from sim_npu.ops.movement.moves import Move, axes_before
 from sim_npu.reference import movement as oracle
 from sim_npu.tensor import MAX_RANK, DType, TensorDesc
-from sim_npu.tensor.buffer import Data, namespace
+from sim_npu.tensor.buffer import Data
 
 MAX_INPUTS = 2048
 _INTEGERS = (f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
@@ -79,7 +79,7 @@ class ConcatD(Move):
         return [replace(parts[0], shape=tuple(shape))]
 
     def move(self, *inputs: Data) -> Sequence[Data]:
-        return [namespace(*inputs).concatenate(inputs, self.concat_dim)]
+        return [inputs[0].__array_namespace__().concatenate(inputs, self.concat_dim)]
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         """`size` is the extent of every axis but the joined one, where it is the largest."""

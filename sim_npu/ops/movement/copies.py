@@ -16,7 +16,7 @@ from sim_npu.ops.define.slots import HALVES, T, Tensors
 from sim_npu.ops.movement.moves import Move, axes_before
 from sim_npu.reference import movement as reference
 from sim_npu.tensor import MAX_RANK, TensorDesc
-from sim_npu.tensor.buffer import Data, namespace
+from sim_npu.tensor.buffer import Data
 
 
 def _cube(
@@ -55,7 +55,7 @@ class Concat(Move):
         return axes_before(shapes["x"], self.concat_dim)
 
     def move(self, *inputs: Data) -> Sequence[Data]:
-        return [namespace(*inputs).concatenate(inputs, self.concat_dim)]
+        return [inputs[0].__array_namespace__().concatenate(inputs, self.concat_dim)]
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         extents = {"x": size.size, "y": size.size + 1}
@@ -123,7 +123,7 @@ class Split(Move):
 
     def move(self, *inputs: Data) -> Sequence[Data]:
         (x,), axis = inputs, self.split_dim
-        return namespace(x).split(x, np.cumsum(self._sizes(x.shape[axis]))[:-1], axis)
+        return x.__array_namespace__().split(x, np.cumsum(self._sizes(x.shape[axis]))[:-1], axis)
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         extent = sum(self.split_sizes) or size.size * self.split_num

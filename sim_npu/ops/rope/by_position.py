@@ -14,7 +14,7 @@ from sim_npu.ops.define.rows import looked_up, map_rows, row_taint, written
 from sim_npu.ops.define.slots import FLOATS
 from sim_npu.ops.define.values import Within
 from sim_npu.reference import rope as reference
-from sim_npu.tensor.buffer import Data, namespace
+from sim_npu.tensor.buffer import Data
 
 _POSITIONS = Within(0, "table_rows - 1")
 _SIZES = {"tokens": 5, "heads": 4, "kv_heads": 2, "table_rows": 40}
@@ -23,7 +23,7 @@ _OPERANDS = ("query", "key")
 
 def _tables(rows: Data, style: str) -> list[Data]:
     """A table's rows `[tokens, r]` as cosines and sines, each once for both channels of a pair."""
-    xp = namespace(rows)
+    xp = rows.__array_namespace__()
     return [xp.tile(x, 2) if style == "half" else x.repeat(2, 1) for x in xp.hsplit(rows, 2)]
 
 

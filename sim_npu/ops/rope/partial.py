@@ -17,7 +17,6 @@ from sim_npu.ops.define.protocol import Arrays, Cost, Rows, Taint, Writes
 from sim_npu.ops.define.rows import map_rows, row_taint
 from sim_npu.ops.define.samples import draw, rotations
 from sim_npu.reference import rope as reference
-from sim_npu.tensor.buffer import namespace
 
 SLICE_RANGE = Check(
     "partial-rotary.slice-range",
@@ -100,9 +99,10 @@ class InplacePartialRotaryMul(Declared):
             return {}
         (start, stop), (*grid, heads, width) = self.partial_slice, call["x"].shape
         part = call.data("x", (math.prod(grid), heads, width))[..., start:stop]
+        xp = part.__array_namespace__()
         tables = [
-            namespace(x).broadcast_to(x, (*grid, 1, stop - start)).reshape(len(part), 1, -1)
-            for x in map(call.data, ("cos", "sin"))
+            xp.broadcast_to(call.data(name), (*grid, 1, stop - start)).reshape(len(part), 1, -1)
+            for name in ("cos", "sin")
         ]
         kernel = functools.partial(kernels.rotate_neighbours, inverse=self.negate_sin)
         (rotated,) = map_rows(kernel, [part, *tables])

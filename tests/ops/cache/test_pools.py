@@ -12,6 +12,7 @@ import sim_npu as npu
 from sim_npu import testing
 from sim_npu.ops import PagedCacheLoad, ReshapeAndCache
 from sim_npu.tensor import cache_to_nz
+from tests.cards import on_the_host
 
 BLOCKS, WIDTHS = 16, (512, 64)
 """Enough blocks for the rotary cache too to be written by a donated program."""
@@ -115,6 +116,7 @@ def test_no_launch_moves_the_pool_after_its_first_write(device, nz, start):
         assert pool.addresses() == addresses
 
 
+@on_the_host
 @both_layouts
 def test_changing_token_counts_compile_few_programs(device, compilations, nz):
     pool = Pool(device)

@@ -23,7 +23,7 @@ from sim_npu.ops.define.rows import map_rows, written
 from sim_npu.ops.define.values import is_nonzero
 from sim_npu.ops.widths import COMPRESSED, FIXED_EPSILON, HEAD, LATENT, PLAIN, QUERY_RANK, ROPE
 from sim_npu.tensor import DType, Format, nz_shape
-from sim_npu.tensor.buffer import POISON, Data, namespace
+from sim_npu.tensor.buffer import POISON, Data
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def zero_tokens(call: Call, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
 
 def compute(p: PreprocessParams, call: Call, plan: Plan) -> Mapping[str, Write]:
     q, q_rope, latent, k_rope, _ = run(call, plan, call.data("cos"), call.data("sin"))
-    slots, xp = call.array("slotmapping"), namespace(q)
+    slots, xp = call.array("slotmapping"), q.__array_namespace__()
     keyless, queryless = zero_tokens(call, plan) if p.per_token else (None, None)
 
     def poisoned(rows: Data, zero: np.ndarray | None, *sources: str) -> tuple[Any, Any]:
