@@ -50,9 +50,9 @@ def write_cache(cache: Operand, slots: Indices, rows: Operand, *, layout: Layout
 def with_means(
     rows: jax.Array, at: jax.Array, data: jax.Array, firsts: jax.Array, counts: jax.Array, step: int
 ) -> jax.Array:
-    """The bits `rows`, in which row `at[i]` is the mean of `counts[i]` rows of `data`, `step` apart.
+    """Puts in row `at[i]` of the bits `rows` the mean of `counts[i]` rows of `data`.
 
-    Each is summed in float32 from row `firsts[i]` on, in order.
+    Those lie `step` apart from row `firsts[i]` on, and are summed in float32, in order.
     """
 
     def add(index: jax.Array, sums: jax.Array) -> jax.Array:
