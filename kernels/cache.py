@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
@@ -43,6 +44,24 @@ def write_cache(cache: Operand, slots: Indices, rows: Operand, *, layout: Layout
         bits = narrow(values, cache.dtype).array
         return Bits(cache.array.at[where].set(bits, mode="drop"), cache.dtype)
     return jnp.asarray(cache).at[where].set(values.astype(cache.dtype), mode="drop")
+
+
+@jit
+def with_means(
+    rows: jax.Array, at: jax.Array, data: jax.Array, firsts: jax.Array, counts: jax.Array, step: int
+) -> jax.Array:
+    """Puts in row `at[i]` of the bits `rows` the mean of `counts[i]` rows of `data`.
+
+    Those lie `step` apart from row `firsts[i]` on, and are summed in float32, in order.
+    """
+
+    def add(index: jax.Array, sums: jax.Array) -> jax.Array:
+        more = widen(jnp.take(data, firsts + index * step, axis=0, mode="clip"))
+        return jnp.where((index < counts)[:, None], sums + more, sums)
+
+    sums = jax.lax.fori_loop(1, counts.max(), add, widen(data[firsts]))
+    means = narrow(sums / counts[:, None], data.dtype)
+    return rows.at[at].set(means.array)
 
 
 @jit

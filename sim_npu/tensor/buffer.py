@@ -52,6 +52,11 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
     return copy
 
 
+def detached(data: Data) -> Data:
+    """The same values, safe from later writes. A JAX array from `Buffer.data` is so already."""
+    return aligned_copy(data) if isinstance(data, np.ndarray) else data
+
+
 def reinterpret(array: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     """The leading bytes of `array` as another dtype and shape; poison where they run out."""
     if array.shape == shape and array.dtype.itemsize == dtype.itemsize:
@@ -164,6 +169,10 @@ class Buffer:
     def data_rows(self, at: np.ndarray, width: int, dtype: np.dtype) -> Data:
         """The same for `read_rows`."""
         return self.read_rows(at, width, dtype)
+
+    def nearest(self, dtype: np.dtype, shape: tuple[int, ...]) -> Data:
+        """As `data`, but the host's own copy if it has one, which spares a wait for the card."""
+        return self.peek(dtype, shape) if self._host is not None else self.data(dtype, shape)
 
     def write(self, data: Data | Bits) -> None:
         """Overwrites the leading bytes. The buffer takes `data` over: do not change it later."""

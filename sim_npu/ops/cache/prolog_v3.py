@@ -214,13 +214,14 @@ class MlaPrologV3(Declared):
         rows, tiled = (plan["rows"],), self.kv_cache_quant_mode == 3
         query, query_rope, latent, key, scale, norm, norm_scale, tile_scales = map_rows(
             partial(kernels.mla_prolog, cache_mode=self.kv_cache_quant_mode),
-            [call.array(name).reshape(*rows, -1) if name in call else None for name in _BY_TOKEN],
+            [call.data(name).reshape(*rows, -1) if name in call else None for name in _BY_TOKEN],
             {name: call.bits(name) for name in _WEIGHTS if name in call},
             (self.rmsnorm_epsilon_cq, self.rmsnorm_epsilon_ckv),
             (self.qc_qr_scale, self.kc_scale),
         )
         if tiled:
-            latent = np.hstack([part.view(np.int8) for part in (latent, key, tile_scales)])
+            parts = [part.view(np.int8) for part in (latent, key, tile_scales)]
+            latent = latent.__array_namespace__().hstack(parts)
         results = {  # Each with whether it is rotated, and the weights that go into it.
             "query": (query, False, _QUERY),
             "queryRope": (query_rope, True, (*_QUERY, *["quantScaleCkv"] * self.query_quant_mode)),

@@ -98,9 +98,10 @@ class InplacePartialRotaryMul(Declared):
         if self.rotary_mode != "interleave":
             return {}
         (start, stop), (*grid, heads, width) = self.partial_slice, call["x"].shape
-        part = call.array("x", (math.prod(grid), heads, width))[..., start:stop]
+        part = call.data("x", (math.prod(grid), heads, width))[..., start:stop]
+        xp = part.__array_namespace__()
         tables = [
-            np.broadcast_to(call.array(name), (*grid, 1, stop - start)).reshape(len(part), 1, -1)
+            xp.broadcast_to(call.data(name), (*grid, 1, stop - start)).reshape(len(part), 1, -1)
             for name in ("cos", "sin")
         ]
         kernel = functools.partial(kernels.rotate_neighbours, inverse=self.negate_sin)
