@@ -24,6 +24,7 @@ from sim_npu.kernels.core.threads import cores
 _SIDE = 2048
 MATMUL_FLOPS = 2 * _SIDE**3
 _COPY_BYTES = 256 << 20
+_QUEUED = 20
 
 
 def describe(jax_device: Any) -> str:
@@ -60,6 +61,13 @@ def _finished(function: Any, *arguments: Any) -> Any:
     return function(*arguments).block_until_ready()
 
 
+def _queued(function: Any, *arguments: Any) -> None:
+    """One call alone would time the host's wait as much as the accelerator's work."""
+    for _ in range(_QUEUED - 1):
+        function(*arguments)
+    _finished(function, *arguments)
+
+
 def ceilings(jax_device: Any, rounds: int) -> Ceilings:
     """The best turn of any library in any dtype on a CPU, or of XLA in bfloat16 elsewhere."""
     if jax_device.platform == "cpu":
@@ -70,11 +78,13 @@ def ceilings(jax_device: Any, rounds: int) -> Ceilings:
         bandwidth = 2 * _COPY_BYTES / seconds.pop("copy")
         return Ceilings(MATMUL_FLOPS / min(seconds.values()), bandwidth)
     side = 4 * _SIDE
-    matrix = jnp.ones((side, side), jnp.bfloat16, device=jax_device)
+    matrix = jax.device_put(
+        jax.random.normal(jax.random.key(0), (side, side), "bfloat16"), jax_device
+    )
     data = jnp.ones(_COPY_BYTES, jnp.uint32, device=jax_device)
-    turns = {"matmul": partial(_finished, jnp.matmul, matrix, matrix)}
-    turns["copy"] = partial(_finished, jnp.add, data, 1)
-    seconds = interleave(turns, rounds, summary=min)
+    turns = {"matmul": partial(_queued, jnp.matmul, matrix, matrix)}
+    turns["copy"] = partial(_queued, jnp.invert, data)
+    seconds = {name: x / _QUEUED for name, x in interleave(turns, rounds, summary=min).items()}
     return Ceilings(2 * side**3 / seconds["matmul"], 2 * data.nbytes / seconds["copy"])
 
 

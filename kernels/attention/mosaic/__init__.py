@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -107,4 +108,6 @@ def attend(
         compiler_params=options(unsafe_no_auto_barriers=True),  # It reads nothing that it writes.
         interpret=interpret,
     )(result, pieces, lses, starts)
-    return jax.freeze(result)[:, :count], lse[:, :count]
+    # If the caller puts the output into a larger array, as `scan` does, XLA would have the second
+    # kernel write straight there, and so lose what the first one wrote.
+    return lax.optimization_barrier(jax.freeze(result))[:, :count], lse[:, :count]

@@ -60,6 +60,16 @@ def test_it_is_the_default_but_not_for_arrays_on_the_host():
         problem.check(*decode(*jax.device_put(problem.arguments, device)))
 
 
+def test_a_scan_over_layers_stacks_whole_outputs():
+    """The first sequence is cut and joined, and the second is not."""
+    problem = Problem("bfloat16", 16, 1, [130, 5])
+    *floats, table, seen = problem.arguments
+    layers = [np.stack([0 * x, x]) for x in floats]
+    out, lse = jax.lax.map(lambda own: decode(*own, table, seen, backend="pallas"), layers)
+    problem.check(out[1], lse[1])
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="It has no rule for `vmap` there.")
 def test_it_works_under_vmap_grad_and_x64():
     problem = Problem("float16", 16, 1, [130, 5])
     q, *others = problem.arguments
