@@ -5,8 +5,9 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$1 venv=$2
 shift 2
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 # JAX would otherwise give three quarters of the card to each process.
-export PYTHONPATH=$PWD XLA_PYTHON_CLIENT_PREALLOCATE=false
+export XLA_PYTHON_CLIENT_PREALLOCATE=false
 
 is_ready() {
   "$python" -c 'import jax, pytest, sim_npu.testing, xdist; exit(jax.default_backend() == "cpu")'

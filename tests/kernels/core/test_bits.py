@@ -4,6 +4,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from sim_npu.kernels.core.bits import Bits, in_place, widen
+from tests.cards import on_the_host
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
@@ -13,6 +14,7 @@ def test_widening_is_exact_for_every_bit_pattern(dtype):
     np.testing.assert_array_equal(widen(Bits(patterns, dtype)), wanted, strict=True)
 
 
+@on_the_host
 def test_a_bfloat16_pool_is_viewed_and_not_copied():
     host = np.ones((64, 64), bfloat16)
     assert np.shares_memory(in_place(host).array, host)
