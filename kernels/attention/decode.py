@@ -81,9 +81,9 @@ def mla_decode(
         score_fn: `(scores, head, query, key) -> scores`, applied after the bias; -inf hides a key.
             `query` is a token's length less one. Each new function compiles, so give it its
             numbers through `jax.tree_util.Partial`, which also makes them differentiable.
-        backend: "loop" suits a CPU and "xla" an accelerator; by default the platform decides.
-            "pallas" is the Hopper kernel, and "pallas-interpret" runs it on a CPU. What those two
-            lack goes to "xla".
+        backend: "loop" suits a CPU, "pallas" a Hopper GPU and "xla" any accelerator; by default
+            JAX's default device decides. "pallas-interpret" runs that kernel on a CPU. What it
+            lacks goes to "xla".
 
     Returns:
         The output, in the shape of `q` and the dtype of `q_rope` (without one, of `q`), and as

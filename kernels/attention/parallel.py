@@ -15,6 +15,7 @@ from jax import lax
 from ..core.bits import Bits, Operand, from_bits, widen
 from ..core.programs import by_platform
 from ..core.softmax import LOWEST, OnlineSoftmax
+from .owners import merged
 from .paged import Paged, Tiles
 from .pages import as_rows, take_pages
 
@@ -41,13 +42,7 @@ def _attend(in_flight: int, p: Paged) -> tuple[Bits, jax.Array]:
             index * in_flight + jnp.arange(in_flight)
         )
         part = jax.vmap(lambda *tile: _tile(p, *tile))(owner, keys, used, ids)
-        peak = state.peak.at[owner].max(part.peak)
-        decay, weight = jnp.exp(state.peak - peak), jnp.exp(part.peak - peak[owner])
-        return OnlineSoftmax(
-            peak,
-            (decay * state.total).at[owner].add(weight * part.total),
-            (decay[..., None] * state.weighted).at[owner].add(weight[..., None] * part.weighted),
-        )
+        return merged(state, part, owner)
 
     state = jax.vmap(lambda _: OnlineSoftmax.empty(rows, p.value_width))(jnp.arange(batch))
     state = lax.fori_loop(0, -(-tiles.count // in_flight), step, state)

@@ -13,8 +13,9 @@ from jax import lax
 
 from ..core.bits import narrow, rearrange, widen
 from ..core.products import factor, in_half, matmul
-from ..core.softmax import LOWEST, OnlineSoftmax
+from ..core.softmax import OnlineSoftmax
 from .groups import Grouped
+from .owners import merged
 
 _TILE = 256
 _STEP_BYTES, _MOST_TILES = 640 << 20, 512
@@ -22,7 +23,6 @@ _STEP_BYTES, _MOST_TILES = 640 << 20, 512
 this much gathered data makes small."""
 _SMALLER = 8
 """Steps this much smaller finish the list, so that a few keys do not cost a whole large one."""
-_RADIX = 8
 Carry = tuple[jax.Array, OnlineSoftmax]
 
 
@@ -40,7 +40,7 @@ def attend(p: Grouped) -> tuple[jax.Array, jax.Array]:
         b = jnp.minimum(owner, batch - 1)
         first = p.start[b] // p.page + (index - ends[b] + counts[b]) * pages
         parts = jax.vmap(partial(_tile, p, pages))(b, first)
-        return done + in_flight, _merged(state, parts, owner)
+        return done + in_flight, merged(state, parts, owner)
 
     def unfinished(leave: int, carry: Carry) -> jax.Array:
         return ends[-1] - carry[0] > leave
@@ -81,36 +81,3 @@ def _tile(p: Grouped, pages: int, b: jax.Array, first: jax.Array) -> OnlineSoftm
         return OnlineSoftmax.empty(len(query), p.value_width).add(scores, v)
 
     return OnlineSoftmax(*(x.reshape(-1, *x.shape[2:]) for x in jax.vmap(head)(query, k, v)))
-
-
-def _merged(state: OnlineSoftmax, parts: OnlineSoftmax, owner: jax.Array) -> OnlineSoftmax:
-    """Adds each of `parts` to the row of `state` that is its `owner`. Owners are in order."""
-    old = OnlineSoftmax(*(x.at[owner].get(mode="clip") for x in state))
-    alike = (owner[:, None] == owner)[..., None]
-    peak = jnp.maximum(old.peak, jnp.where(alike, parts.peak, LOWEST).max(axis=1))
-    decay, weight = jnp.exp(old.peak - peak), jnp.exp(parts.peak - peak)
-    total = decay * old.total + jnp.where(alike, weight * parts.total, 0).sum(axis=1)
-    sums = _running_sums(weight[..., None] * parts.weighted, owner)
-    new = peak, total, decay[..., None] * old.weighted + sums
-    # Only an owner's last tile, which has its whole sum, is stored.
-    rows = jnp.where(owner != jnp.append(owner[1:], -1), owner, len(state.peak))
-    return OnlineSoftmax(*(x.at[rows].set(y, mode="drop") for x, y in zip(state, new, strict=True)))
-
-
-def _running_sums(terms: jax.Array, owner: jax.Array) -> jax.Array:
-    """Each of `terms` [N, H, C] plus those before it of the same owner, in a few passes.
-
-    A scatter would add them in no fixed order, and a product with zeros and ones would pass one
-    owner's NaN to the others.
-    """
-
-    def earlier(x: jax.Array, distance: int) -> jax.Array:
-        own = (owner[distance:] == owner[:-distance])[:, None, None]
-        return jnp.pad(jnp.where(own, x[:-distance], 0), ((distance, 0), (0, 0), (0, 0)))
-
-    reach = 1
-    while reach < len(terms):
-        distances = range(reach, min(_RADIX * reach, len(terms)), reach)
-        terms = lax.optimization_barrier(sum((earlier(terms, d) for d in distances), terms))
-        reach *= _RADIX
-    return terms

@@ -19,7 +19,7 @@ from .dense import Dense, next_key
 # XLA writes each score to memory and reads it back, so time follows the scores that are computed.
 # A step also has a fixed cost, chiefly the host's wait to learn whether there is another. Smaller
 # tiles pay that more often, and larger ones compute more that is masked.
-_QUERY_TILE, _KEY_TILE = 2048, 2048
+_QUERY_TILE, _KEY_TILE = 1024, 1024
 _MOST_SCORES = 1 << 26  # In one step: 256 MiB, and as much again for their weights.
 _ALIGNMENT = 64
 Results = tuple[jax.Array, jax.Array]

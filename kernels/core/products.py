@@ -18,8 +18,8 @@ from .programs import for_card
 MANY_ROWS = 8
 """With fewer, a CPU takes longer to repack a bfloat16 weight than to widen it."""
 
-CARD_BLOCK = 1 << 26
-"""The values of a weight that an accelerator takes in one step: at most 256 MiB, if widened."""
+CARD_BLOCK = 1 << 23
+"""The values of a weight that an accelerator takes in one step: 32 MiB, if widened."""
 
 
 def _detect() -> bool:

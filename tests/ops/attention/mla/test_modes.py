@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from helpers import check, mla
 
+import sim_npu as npu
 from sim_npu import testing
 from sim_npu.tensor import cache_to_nz
 
@@ -53,8 +54,9 @@ def test_a_mask_is_a_bias_read_as_flat_memory(kind):
 def test_nz_equals_nd():
     inputs = testing.make_inputs(mla(), lengths=LENGTHS, **SIZES)
     nz = inputs | {slot: cache_to_nz(inputs[slot]) for slot in ("kvCache", "kvCacheRope")}
+    device = npu.Device(backend="loop")  # A Hopper GPU would give the two different kernels.
     np.testing.assert_array_equal(
-        testing.launch(mla(cache_mode="nzcache"), nz), testing.launch(mla(), inputs)
+        testing.launch(mla(cache_mode="nzcache"), nz, device), testing.launch(mla(), inputs, device)
     )
 
 
