@@ -4,6 +4,8 @@ import pytest
 from sim_npu.cli.arguments import presets
 from sim_npu.ops import MultiLatentAttention
 
+on_a_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="It needs a GPU.")
+
 
 @pytest.mark.parametrize("mode", MultiLatentAttention.modes)
 def test_each_mode_has_a_preset_that_runs(cli, mode):
@@ -14,9 +16,15 @@ def test_each_mode_has_a_preset_that_runs(cli, mode):
     assert outcome.json["ok"]
 
 
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="It needs a GPU.")
+@on_a_gpu
 @pytest.mark.parametrize("preset", presets())
 def test_every_preset_is_right_on_a_gpu(cli, preset):
     outcome = cli("run", f"--preset={preset}", "--platform=gpu", "--sanitize=strict", "--json")
     assert outcome.status == 0, outcome.out
     assert outcome.json["ok"] and '"platform": "gpu"' in outcome.out
+
+
+@on_a_gpu
+def test_a_mesh_of_one_gpu_is_right(cli):
+    outcome = cli("run", "--preset=mla-decode", "--mesh=batch=1", "--platform=gpu", "--json")
+    assert outcome.status == 0 and outcome.json["ok"], outcome

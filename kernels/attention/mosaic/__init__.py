@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from .block import STAGES, WARPGROUPS, Block
 from .hardware import BEFORE_0_11, TILE, Hardware
 from .join import join
-from .plan import Plan, count_parts, first_units
+from .plan import PAIR, PART, ROWS, SEQUENCE, WARPGROUP, Plan, count_parts, first_units
 
 _MOST_SEQUENCES = 8192  # Finding their first units takes quadratic time.
 _MOST_TOKENS = 16  # The mask is unrolled over them.
@@ -67,7 +67,7 @@ def attend(
         reduction_scratch_bytes=0,
     )
     pools = kv.reshape(-1, latent), kv_rope.reshape(-1, TILE)
-    summed = partial(plgpu.ClusterBarrier, collective_axes=("pair",)) if paired else plgpu.Barrier
+    summed = partial(plgpu.ClusterBarrier, collective_axes=(PAIR,)) if paired else plgpu.Barrier
     out, pieces, lses = plgpu.kernel(
         lambda *refs: Block(plan, *refs).run(),
         out_type=(
@@ -87,11 +87,11 @@ def attend(
             summed(num_arrivals=2, num_barriers=STAGES),
         ),
         grid=(plan.parts, blocks // 2 if paired else blocks),
-        grid_names=("part", "rows"),
+        grid_names=(PART, ROWS),
         cluster=(2,) if paired else (),
-        cluster_names=("pair",) if paired else (),
+        cluster_names=(PAIR,) if paired else (),
         num_threads=WARPGROUPS,
-        thread_name="warpgroup",
+        thread_name=WARPGROUP,
         kernel_name="attend",
         compiler_params=options(),
         interpret=interpret,
@@ -103,7 +103,7 @@ def attend(
     lse = pl.kernel(  # In jax 0.10, plgpu.kernel cannot update an array in place.
         partial(join, plan, each, at_once),
         out_type=jax.ShapeDtypeStruct(q.shape[:2], jnp.float32),
-        mesh=plgpu.Mesh(grid=(batch, q.shape[1] // each), grid_names=("batch", "rows")),
+        mesh=plgpu.Mesh(grid=(batch, q.shape[1] // each), grid_names=(SEQUENCE, ROWS)),
         name="join",
         compiler_params=options(unsafe_no_auto_barriers=True),  # It reads nothing that it writes.
         interpret=interpret,

@@ -27,7 +27,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...core.softmax import LOWEST
 from .hardware import MATRIX, PER_ROW, TILE
-from .plan import Plan
+from .plan import PAIR, PART, ROWS, WARPGROUP, Plan
 
 WARPGROUPS = 3
 STAGES = 3  # Of latents, at 64 KiB each. Rotary keys have two, of 8 KiB.
@@ -80,9 +80,9 @@ class Block:
 
     def run(self) -> None:
         self.plan.hardware.follow_earlier_kernel()
-        self.part, self.index = lax.axis_index("part"), lax.axis_index("rows")
+        self.part, self.index = lax.axis_index(PART), lax.axis_index(ROWS)
         if self.plan.paired:
-            self.index = 2 * self.index + lax.axis_index("pair")
+            self.index = 2 * self.index + lax.axis_index(PAIR)
         self.batch, self.width = self.q.shape[0], self.latents.shape[-1]
         share = self.plan.share(self.starts)
         self.first = self.part * share
@@ -93,7 +93,7 @@ class Block:
             self.sequences = self.owner(self.first), self.owner(self.stop - 1) + 1
             # A part that starts inside a sequence loads the queries as the unit before its first.
             self.begin = jnp.maximum(self.first - 1, self.starts[self.sequences[0]])
-            lax.cond(lax.axis_index("warpgroup") == 0, self.scorer, self.summer)
+            lax.cond(lax.axis_index(WARPGROUP) == 0, self.scorer, self.summer)
 
     def owner(self, unit: jax.Array) -> jax.Array:
         b = jnp.int32(0)
@@ -174,7 +174,7 @@ class Block:
 
     def summer(self) -> None:
         self.plan.hardware.registers(_SUMMER_REGISTERS, "decrease")
-        self.half = lax.axis_index("warpgroup") - 1
+        self.half = lax.axis_index(WARPGROUP) - 1
         self.own_rows = pl.ds(self.index * self.plan.rows, self.plan.rows)
         self.own_columns = pl.ds(self.half * self.width, self.width)
         cursor = self.sequences[0], jnp.int32(0)
@@ -259,7 +259,7 @@ class Block:
         return page, (column != wanted) | (page != entry)
 
     def copy(self, source: Any, q: Any, pool: Any, columns: Any, buffer: Any, done: Any) -> None:
-        copy, axes = plgpu.copy_gmem_to_smem, "pair" if self.plan.paired else None
+        copy, axes = plgpu.copy_gmem_to_smem, PAIR if self.plan.paired else None
         lax.cond(
             source < 0,
             lambda: copy(q.at[~source, self.own_rows, columns], buffer.at[: self.plan.rows], done),

@@ -43,7 +43,7 @@ class Hardware:
             plgpu.set_max_registers(count, action=action)
 
     def follow_earlier_kernel(self) -> None:
-        """Waits for its results. With this a kernel is launched while the one before still runs."""
+        """Waits for that kernel's results, so that this one can be launched while it still runs."""
         if self.real:
             plgpu.griddepcontrol_wait()
             plgpu.griddepcontrol_launch_dependents()

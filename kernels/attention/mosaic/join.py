@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...core.softmax import LOWEST
 from .block import TINY
-from .plan import Plan
+from .plan import ROWS, SEQUENCE, Plan
 
 
 def join(
@@ -19,8 +19,8 @@ def join(
 ) -> None:
     """A block finishes `rows` rows of a sequence, `at_once` pieces at a time."""
     plan.hardware.follow_earlier_kernel()
-    b, share, width = lax.axis_index("batch"), plan.share(starts), out.shape[-1]
-    own = [lax.axis_index("rows") * rows + row for row in range(rows)]
+    b, share, width = lax.axis_index(SEQUENCE), plan.share(starts), out.shape[-1]
+    own = [lax.axis_index(ROWS) * rows + row for row in range(rows)]
     first, last = lax.div(starts[b], share), lax.div(starts[b + 1] - 1, share)
     layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // 128)
 

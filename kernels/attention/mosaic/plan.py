@@ -15,6 +15,9 @@ from jax.experimental import pallas as pl
 
 from .hardware import TILE, Hardware
 
+# The axes of the grids. In `shard_map`, an axis of the mesh would hide one that had its name.
+PART, ROWS, PAIR, WARPGROUP = "mla.part", "mla.rows", "mla.pair", "mla.warpgroup"
+SEQUENCE = "mla.sequence"
 _LEAST_SHARE = 3  # Units in a part.
 
 

@@ -94,6 +94,17 @@ def test_it_lowers_for_the_accelerator(backend, platform, dtype, heads):
     assert ("mosaic_gpu" in exported(*arguments).mlir_module()) == (backend == "pallas")
 
 
+def test_the_kernels_axes_are_not_taken_for_those_of_a_users_mesh():
+    """It would then ask NVSHMEM for its device's index, and use that as its block's."""
+    names, whole = ("batch", "rows", "part", "pair"), jax.sharding.PartitionSpec()
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:1], [1] * 4), names)
+    kernel = partial(decode, backend="pallas")
+    sharded = jax.shard_map(kernel, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    program = jax.jit(sharded).trace(*Problem("float16", 128, 1, [1]).arguments)
+    text = program.lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text and "nvshmem_my_pe" not in text
+
+
 @pytest.mark.parametrize("mode", ["decode-int8", "spec-mask-free"])
 def test_what_pallas_lacks_goes_to_xla_and_the_trace_says_so(mode, tmp_path):
     operator, device = npu.ops.MultiLatentAttention, npu.Device(backend="pallas-interpret")

@@ -1,8 +1,10 @@
 """The Hopper kernel on a real card."""
 
 import itertools
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -58,6 +60,27 @@ def test_it_is_the_default_but_not_for_arrays_on_the_host():
     assert "mosaic_gpu" in jax.jit(decode).lower(*problem.arguments).as_text()
     for device in (jax.devices()[0], jax.devices("cpu")[0]):
         problem.check(*decode(*jax.device_put(problem.arguments, device)))
+
+
+def test_pages_beyond_four_gigabytes_are_found():
+    problem, skipped = Problem("bfloat16", 128, 1, [700, 5]), 40_000
+    q, q_rope, *pools, table, seen = problem.arguments
+    pools = (jnp.pad(pool, [(skipped, 0), (0, 0), (0, 0), (0, 0)]) for pool in pools)
+    problem.check(*decode(q, q_rope, *pools, table + skipped, seen, backend="pallas"))
+
+
+def test_a_call_waits_for_the_one_whose_output_it_takes():
+    """Its kernels are launched while the earlier ones still run."""
+    q, *others = jax.device_put(Problem("bfloat16", 64, 1, EDGES).arguments)
+
+    def chain(wait, q):
+        for _ in range(8):
+            q = wait(decode(q, *others, backend="pallas")[0])
+        return q
+
+    wanted = chain(jax.block_until_ready, q)
+    for run in (partial(chain, lambda x: x), jax.jit(partial(chain, lambda x: x))):
+        np.testing.assert_array_equal(run(q), wanted)
 
 
 def test_a_scan_over_layers_stacks_whole_outputs():
