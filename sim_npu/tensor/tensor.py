@@ -91,7 +91,8 @@ class Tensor(_Storage):
     def jax(self) -> jax.Array:
         """A copy, on the buffer's JAX device. 64-bit data is narrowed unless x64 is enabled."""
         if isinstance(buffer := self.buffer, CardBuffer) and self._view()[0].itemsize <= 4:
-            return self._read(buffer, lambda: buffer.data(*self._view()))
+            with jax.core.eval_context():  # Inside a `jit`, the buffer would be left with a tracer.
+                return self._read(buffer, lambda: buffer.data(*self._view()))
         data = self.numpy()
         narrow = jax.dtypes.canonicalize_dtype(data.dtype)
         if narrow != data.dtype and narrow.kind in "iu" and (data.astype(narrow) != data).any():

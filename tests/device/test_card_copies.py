@@ -1,5 +1,6 @@
 """Copies that begin and end on a card are made there."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -57,3 +58,12 @@ def test_jax_waits_for_a_copy_that_is_queued(card):
     target = card.zeros(npu.TensorDesc("int32", (2,)))
     card.copy(target, card.tensor(jnp.array([5, 6])), stream=card.default_stream)
     assert target.jax().tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("kind", [np.asarray, jnp.asarray])
+def test_jax_inside_a_jit_gives_a_constant_and_spares_the_tensor(card, kind):
+    tensor = card.tensor(kind(np.int32([5, 6])))
+    add = jax.jit(lambda x: x + tensor.jax())
+    assert add(1).tolist() == [6, 7]
+    card.copy(tensor, card.tensor(jnp.array([0])))
+    assert (tensor.numpy().tolist(), add(2).tolist()) == ([0, 6], [7, 8])
