@@ -50,7 +50,7 @@ def write_cache(cache: Operand, slots: Indices, rows: Operand, *, layout: Layout
 def with_means(
     rows: jax.Array, at: jax.Array, data: jax.Array, firsts: jax.Array, counts: jax.Array, step: int
 ) -> jax.Array:
-    """Puts in row `at[i]` of the bits `rows` the mean of `counts[i]` rows of `data`.
+    """Puts in row `at[i]` of `rows` the mean of `counts[i]` rows of `data`.
 
     Those lie `step` apart from row `firsts[i]` on, and are summed in float32, in order.
     """
@@ -61,7 +61,7 @@ def with_means(
 
     sums = jax.lax.fori_loop(1, counts.max(), add, widen(data[firsts]))
     means = narrow(sums / counts[:, None], data.dtype)
-    return rows.at[at].set(means.array)
+    return rows.view(means.array.dtype).at[at].set(means.array).view(rows.dtype)
 
 
 @jit

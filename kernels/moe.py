@@ -119,12 +119,6 @@ def dequant_situ_quant(
 
 
 @jit
-def rows_at(rows: jax.Array, at: jax.Array) -> jax.Array:
-    """`rows[at]`, with zeros where `at` is negative."""
-    return jnp.where(at[..., None] < 0, 0, jnp.take(rows, at, axis=0, mode="clip"))
-
-
-@jit
 def combine(terms: Bits, weights: Bits, biases: Bits | None, *skips: Bits) -> tuple[Bits]:
     """The sum of the `skips` [N, D], and of `terms` plus `biases` [N, K, D] by `weights` [N, K]."""
     values = widen(terms) if biases is None else widen(terms) + widen(biases)

@@ -9,10 +9,10 @@ import numpy as np
 from sim_npu.device.sanitizer.sleeping import Discarded, Dummy
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
+from sim_npu.ops.define.indexing import take
 from sim_npu.ops.define.poison import check_indices, more, uninitialised
 from sim_npu.ops.define.protocol import Rows, Taint
 from sim_npu.ops.define.remembering import by_values
-from sim_npu.ops.define.rows import picked
 from sim_npu.tensor import nz_strip
 from sim_npu.tensor.buffer import Data
 from sim_npu.tensor.footprint import Footprint
@@ -116,10 +116,7 @@ class Cache(NamedTuple):
         tokens, runs = _placed(slots, *self._geometry)
         if taint is not None:
             taint = Taint(np.repeat(taint.rows[tokens], runs.shape[1]), taint.origin)
-        if isinstance(rows, np.ndarray):
-            data = rows[tokens].reshape(runs.size, self._run)
-        else:
-            data = picked(rows, tokens.astype(np.int32), self._run)
+        data = take(rows, tokens).reshape(runs.size, self._run)
         return Rows(runs.ravel(), data, taint, cache_mark=self._mark)
 
     def read(self, call: Call, slots: np.ndarray) -> np.ndarray:

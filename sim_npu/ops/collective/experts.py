@@ -3,7 +3,6 @@
 Both operators see every rank's tokens, one rank after another, as their calls gather them.
 """
 
-import math
 from collections.abc import Collection, Iterator
 from functools import partial
 from types import SimpleNamespace
@@ -15,13 +14,13 @@ from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import moe as kernels
 from sim_npu.ops.collective.chips import on_chips
 from sim_npu.ops.define import Declared, Require, Rules, Shapes, T, Tensors, Work, register
+from sim_npu.ops.define.indexing import scattered
 from sim_npu.ops.define.params import Int, Text, param
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Taint, Writes
 from sim_npu.ops.define.rows import leading, map_rows, written
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.reference import collective as reference
-from sim_npu.tensor.buffer import Data
 
 BAD_ROUTING = Check(
     "moe-distribute.routing",
@@ -253,16 +252,6 @@ class MoeDistributeCombine(_Distributed):
         arrays = dict(super().draw(rng, dtype, size))
         routing = arrays["expertIds"], arrays["activeMask"], size.own, self.ep_rank_id
         return arrays | {"assistInfo": reference.assist(*routing, size.held).astype(np.int32)}
-
-
-def scattered(rows: Data, at: np.ndarray, grid: tuple[int, ...]) -> Data:
-    """A `grid` of rows of zeros, with `rows` at these flat positions, which must all differ."""
-    out = rows.__array_namespace__().zeros((math.prod(grid), *rows.shape[1:]), rows.dtype)
-    if isinstance(out, np.ndarray):
-        out[at] = rows
-    else:
-        out = out.at[at].set(rows)
-    return out.reshape(*grid, *rows.shape[1:])
 
 
 def _assist(pairs: np.ndarray, experts: np.ndarray, rows: int) -> np.ndarray:

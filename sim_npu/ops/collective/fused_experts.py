@@ -17,8 +17,8 @@ from sim_npu.errors import Check, Hazard, UnsupportedError
 from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import experts as kernels
 from sim_npu.kernels import moe
-from sim_npu.ops.collective.experts import scattered
 from sim_npu.ops.define import Declared, Require, Rules, Shapes, T, Tensors, Work, register
+from sim_npu.ops.define.indexing import scattered
 from sim_npu.ops.define.params import Bool, Float, Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, joined, taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Cost, Rows, Taint, Tolerance, Writes

@@ -3,6 +3,7 @@
 On a card each move is one small program. There, an index past the end marks padding.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,12 @@ def put(whole: Data, at: np.ndarray, rows: Any) -> Data:
     return whole
 
 
+def scattered(rows: Data, at: np.ndarray, grid: tuple[int, ...]) -> Data:
+    """A `grid` of rows of zeros, with `rows` at these distinct flat indices."""
+    zeros = rows.__array_namespace__().zeros((math.prod(grid), *rows.shape[1:]), rows.dtype)
+    return put(zeros, at, rows).reshape(*grid, *rows.shape[1:])
+
+
 def in_steps(indices: np.ndarray, most: int, padding: int) -> list[np.ndarray]:
     """At most so many rows of `indices` at a time, each step padded to a power of two."""
     size = 1 << max(most, 1).bit_length() - 1
@@ -44,7 +51,8 @@ def in_steps(indices: np.ndarray, most: int, padding: int) -> list[np.ndarray]:
 def _take(x: jax.Array, at: jax.Array) -> jax.Array:
     if not len(x):  # JAX refuses to gather from nothing.
         return jnp.zeros(at.shape + x.shape[1:], x.dtype)
-    return x.at[at].get(mode="fill", fill_value=0)
+    bits = x.view(f"u{x.dtype.itemsize}")  # As floats, a NaN might lose its payload.
+    return bits.at[at].get(mode="fill", fill_value=0).view(x.dtype)
 
 
 @partial(jax.jit, donate_argnums=0)

@@ -103,13 +103,6 @@ def _resized(arrays: Sequence[Data | None], count: int) -> Any:
     return jax.tree.map(resize, arrays)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def picked(rows: jax.Array, at: np.ndarray, width: int) -> jax.Array:
-    """The bits of `rows[at]` on a card, cut into rows of `width`."""
-    bits = rows.view(f"u{rows.dtype.itemsize}")
-    return bits[at].reshape(at.size * math.prod(rows.shape[1:]) // width, width)
-
-
 @functools.lru_cache(maxsize=1024)
 def _steps(
     shapes: tuple[tuple[int, ...], ...], fewest: int | None, loops: bool

@@ -9,6 +9,7 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
 from sim_npu.kernels import moe as kernels
 from sim_npu.ops.define import FLOATS, Declared, Require, T, Tensors, TorchCall, Work, register
+from sim_npu.ops.define.indexing import take
 from sim_npu.ops.define.params import Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more, taint, uninitialised
 from sim_npu.ops.define.protocol import Arrays, Taint, Writes
@@ -57,7 +58,7 @@ class _Combining(Declared):
             terms = rows[at]
             terms[at < 0] = 0
         else:
-            terms = kernels.rows_at(rows, at)
+            terms = take(rows, np.where(at < 0, len(rows), at))
         (out,) = map_rows(kernels.combine, [terms, weights, biases, *skips], fewest=1)
         return {"out": written(out, self._poison(call, at))}
 

@@ -14,9 +14,9 @@ from sim_npu.gate import Call
 from sim_npu.kernels.cache import with_means
 from sim_npu.ops.cache.slots import Cache, check_slots
 from sim_npu.ops.cache.tables import ranks_within
+from sim_npu.ops.define.indexing import take
 from sim_npu.ops.define.poison import check_indices, more, taint
 from sim_npu.ops.define.protocol import Rows, Taint
-from sim_npu.ops.define.rows import picked
 
 NEGATIVE_LENGTH = Check(
     "cache-write.negative-length",
@@ -138,7 +138,7 @@ def write(call: Call, source: str, cache: Cache, spoiled: Collection[int]) -> Ro
     at = (entries.starts[entry] + position) * heads + entry % heads
     data = call.data(source).reshape(-1, cache.width)
     poison = taint(call, source, rows=len(data))
-    rows = data[at] if isinstance(data, np.ndarray) else picked(data, at, cache.width)
+    rows = take(data, at)
     poisoned = np.zeros(len(at), bool) if poison is None else poison.rows[at]
     if entries.averages:
         wins = entries.wins[entry]
