@@ -28,5 +28,6 @@ if ! is_ready 2>/dev/null; then
 fi
 
 "$python" -m pytest -p sim_npu.pytest_plugin -n auto --maxprocesses=16 --dist worksteal \
-  tests/{kernels,tensor,ops,runtime,graph} tests/cli/test_presets.py "$@"
+  tests/{kernels,tensor,ops,runtime,graph} tests/device/test_card_copies.py \
+  tests/cli/test_presets.py "$@"
 "$python" benchmarks/gpu.py
