@@ -11,10 +11,6 @@ import numpy as np
 from sim_npu.tensor.buffer import Data, bucket
 
 
-def namespace(array: Data) -> Any:
-    return np if isinstance(array, np.ndarray) else jnp
-
-
 def jit_on_card(function: Callable[..., Any]) -> Callable[..., Any]:
     """Runs `function` as one program if its first argument is on a card, and otherwise as it is."""
     jitted = jax.jit(function)
@@ -39,14 +35,6 @@ def filled(array: Data, where: Data, value: float) -> Data:
 def _filled(array: jax.Array, where: jax.Array, value: float) -> jax.Array:
     where = jnp.expand_dims(where, range(where.ndim, array.ndim))
     return jnp.where(where, jnp.asarray(value, array.dtype), array)
-
-
-def with_rows(array: Data, where: np.ndarray, rows: Data) -> Data:
-    """`array[where] = rows`. NumPy's array is changed."""
-    if isinstance(array, np.ndarray):
-        array[where] = rows
-        return array
-    return array.at[np.flatnonzero(where)].set(rows)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sim_npu.ops.define.values import is_nonzero
 from sim_npu.tensor.buffer import Data, bucket
 
 NARROWEST = 256
@@ -44,11 +45,6 @@ def narrowed(biases: Biases, counts: np.ndarray) -> Biases:
     np.minimum.at(first, owner, low)
     width = bucket((high - first[owner]).max(initial=0), NARROWEST)
     return Biases(biases.starts + first, _window(biases.rows, first[owner], width))
-
-
-def is_nonzero(values: jax.Array) -> jax.Array:
-    """For float32. It goes by the bits, since XLA may take a subnormal number for zero."""
-    return values.view(jnp.uint32) << 1 != 0
 
 
 @jax.jit

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from sim_npu.kernels.core.bits import rounded
-from sim_npu.ops.attention.arrays import namespace, padded_indices
+from sim_npu.ops.attention.arrays import padded_indices
 from sim_npu.tensor.buffer import Data
 
 _SAFE = 65000.0
@@ -37,7 +37,8 @@ def lost_rows(
     elif not _largest(queries) * _largest(keys) * width < limit:
         for head in range(heads):
             q, k = _head(queries, head)[: len(lost)], _head(keys, head * keys[0].shape[1] // heads)
-            for t in _tiles(_bounds(q, k) >= limit):
+            bounds = np.linalg.norm(q, axis=1) * np.linalg.norm(k, axis=1).max()
+            for t in _tiles(bounds >= limit):
                 with np.errstate(over="ignore", invalid="ignore"):
                     scores = (q[t] @ k.T).astype(np.float16) * np.float16(scale)
                     lost[t, head] = _overflow(scores, start[t], stop[t])
@@ -56,21 +57,16 @@ def _largest(parts: Parts) -> float:
 
 def _head(parts: Parts, head: Any) -> Data:
     """One head's parts side by side, in float32, with 0 for what is not finite."""
-    xp = namespace(parts[0])
+    xp = parts[0].__array_namespace__()
     joined = xp.hstack([part[:, head] for part in parts], dtype=np.float32)
     return xp.nan_to_num(joined, posinf=0, neginf=0)
-
-
-def _bounds(q: Data, k: Data) -> Data:
-    norm = namespace(q).linalg.norm
-    return norm(q, axis=1) * norm(k, axis=1).max()
 
 
 def _overflow(scores: Data, start: Data, stop: Data) -> Data:
     j = np.arange(scores.shape[1])
     seen = (start[:, None] <= j) & (j < stop[:, None])
     peaks = scores.max(axis=1, where=seen, initial=-np.inf)
-    return ~namespace(scores).isfinite(peaks) & seen.any(axis=1)
+    return ~scores.__array_namespace__().isfinite(peaks) & seen.any(axis=1)
 
 
 def _head_pairs(queries: Parts, keys: Parts) -> tuple[jax.Array, jax.Array]:
@@ -80,8 +76,13 @@ def _head_pairs(queries: Parts, keys: Parts) -> tuple[jax.Array, jax.Array]:
 
 @jax.jit
 def _able(queries: Parts, keys: Parts, limit: float) -> jax.Array:
-    bounds = jax.vmap(lambda own, key: _bounds(_head(queries, own), _head(keys, key)), out_axes=1)
-    return bounds(*_head_pairs(queries, keys)) >= limit
+    """Flags `[rows, heads]`. Each part is reduced as it lies, so that no keys are gathered."""
+
+    def norms(parts: Parts) -> jax.Array:
+        finite = (jnp.where(jnp.isfinite(part), part, 0).astype(jnp.float32) for part in parts)
+        return jnp.sqrt(sum(jnp.square(part).sum(axis=2) for part in finite))
+
+    return norms(queries) * norms(keys).max(axis=0)[_head_pairs(queries, keys)[1]] >= limit
 
 
 @jax.jit

@@ -19,7 +19,7 @@ from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.platforms import on_card
 from sim_npu.kernels.core.programs import make_room
 from sim_npu.kernels.core.shares import in_shares
-from sim_npu.ops.attention.arrays import namespace, padded_indices, regrouped
+from sim_npu.ops.attention.arrays import padded_indices, regrouped
 from sim_npu.ops.attention.biases import Biases
 from sim_npu.ops.cache.tables import ranks_within
 from sim_npu.ops.define.protocol import Cost, sequences
@@ -126,7 +126,7 @@ def attend_paged(
     firsts = range(0, len(owner), _MAX_GROUPS)
     edges = [*np.searchsorted(place, np.array(firsts) * size), tokens]
     parts = [launch(first, slice(edges[i], edges[i + 1])) for i, first in enumerate(firsts)]
-    join = namespace(parts[0][1]).concatenate
+    join = parts[0][1].__array_namespace__().concatenate
     bits = join([out.array for out, _ in parts])
     return Bits(bits, parts[0][0].dtype), join([lse for _, lse in parts])
 
@@ -172,10 +172,8 @@ def attend_grouped(
         size = bucket(len(q), _FEWEST_QUERIES, 2)
         table = np.zeros((size, width), np.int32)
         table[: len(q), :pages] = tables[:, :pages]
-        query, spans = (
-            as_operand(*resized([q], size)),
-            [padded_indices(x, size) for x in (start, stop)],
-        )
+        query = as_operand(*resized([q], size))
+        spans = [padded_indices(x, size) for x in (start, stop)]
         out, lse = grouped_decode(query, keys, values, table, *spans, np.float32(scale), steps)
         out, lse = resized([out.astype(dtype), lse], len(q))
         return out, lse

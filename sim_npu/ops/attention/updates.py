@@ -13,7 +13,7 @@ from sim_npu.gate import ATB, Call, Sizes, Stage, aclnn, ranks
 from sim_npu.gate.rules import INFERRED
 from sim_npu.kernels.attention.merge import merge_attention, weighted_sum
 from sim_npu.kernels.core.bits import aligned_empty, from_bits
-from sim_npu.ops.attention.arrays import filled, namespace
+from sim_npu.ops.attention.arrays import filled
 from sim_npu.ops.define import Declared, Require, Rules, Work, register
 from sim_npu.ops.define.params import Choice, Int, param, reserved
 from sim_npu.ops.define.poison import more, taint
@@ -112,7 +112,7 @@ class AttentionUpdate(Declared):
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         parts = [*map(call.data, self._lses)]
-        lses = namespace(parts[0]).stack(parts)
+        lses = parts[0].__array_namespace__().stack(parts)
         lses = filled(lses, lses == np.inf, -np.inf)
         merged, total = in_tiles(merge_attention, [*map(call.data, self._outs)], lses)
         merged = filled(merged, total == -np.inf, np.nan)

@@ -151,9 +151,8 @@ class Recurrent(DeltaRule):
         for place in range(served.lengths.max(initial=0)):
             now = np.flatnonzero(served.place == place)
             if place:
-                states = take(
-                    states, np.flatnonzero(served.lengths[served.lengths >= place] > place)
-                )
+                goes_on = served.lengths[served.lengths >= place] > place
+                states = take(states, np.flatnonzero(goes_on))
             rows = [take(x, served.rows[now]) for x in tokens]
             result, states = map_rows(_step, [states, *rows], self.preparation, weights, self.scale)
             out = put(out, now, result)

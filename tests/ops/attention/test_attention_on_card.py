@@ -1,11 +1,13 @@
 """Attention's routes for an accelerator, on the batches and masks that the plain samples lack."""
 
+import jax
 import numpy as np
 import pytest
 from helpers import SCALE, mla
 
 import sim_npu as npu
 from sim_npu import ops, testing
+from sim_npu.ops.attention import overflows
 from tests.cards import as_on_a_card, downloads
 from tests.ops.test_on_card import is_verdict, leave_on_card
 
@@ -107,3 +109,19 @@ def test_subnormal_terms_are_rounded_and_not_flushed():
     inputs = testing.make_inputs(params, rows=5, width=8)
     inputs["lse"][:] = [[-50, -87, -95, -102.3, -103.5], [-51, -89, -96, -103, -110]]
     check(params, inputs)
+
+
+def test_looking_for_large_scores_does_not_copy_the_keys_for_each_head():
+    def parts(rows, heads):
+        return [jax.ShapeDtypeStruct((rows, heads, width), np.float16) for width in (128, 64)]
+
+    queries, keys = parts(16, 128), parts(32768, 1)
+    memory = overflows._able.lower(queries, keys, 1.0).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 8 * memory.argument_size_in_bytes
+
+
+def test_a_subnormal_number_in_a_mask_is_not_taken_for_zero():
+    params = ops.RingMLA(head_num=2, qk_scale=SCALE, calc_type="first_ring", mask_type="triu")
+    inputs = testing.make_inputs(params, dtype="bf16", lengths=[9])
+    inputs["mask"].view(np.uint16)[8, 2] = 1
+    assert [each.rule for each in launch(params, inputs)[1]] == ["ring.mask-pattern"]

@@ -11,7 +11,7 @@ import numpy as np
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits, Int8
 from sim_npu.kernels.core.bits import from_bits
-from sim_npu.ops.attention.arrays import filled, jit_on_card, namespace, with_rows
+from sim_npu.ops.attention.arrays import filled, jit_on_card
 from sim_npu.ops.attention.biases import Bias, Biases, narrowed, packed
 from sim_npu.ops.attention.dense import DenseBias, attend_dense
 from sim_npu.ops.attention.fused.checks import poisoned_rows, values_are_keys
@@ -30,6 +30,7 @@ from sim_npu.ops.attention.fused.params import (
 )
 from sim_npu.ops.attention.paged import attend_grouped, attend_paged
 from sim_npu.ops.cache.tables import compacted, ranks_within
+from sim_npu.ops.define.indexing import put
 from sim_npu.ops.define.protocol import Cost, Taint, Write
 from sim_npu.ops.define.rows import as_operand, to_numpy, written
 from sim_npu.tensor.buffer import Data
@@ -47,8 +48,7 @@ def compute(p: FusedParams, call: Call, plan: Plan, spoiled: Collection[int]) ->
     if "blockTable" in call:
         adjacent = compacted(call, KEYS, "blockTable", -(-plan.reach[1] // p.block_size))
     out, lse = _route(p, call)(p, adjacent, plan)
-    if p.has_sink:
-        out, total = _with_sinks(out, lse, call.data("learnableSink"))
+    out, total = _with_sinks(out, lse, call.data("learnableSink")) if p.has_sink else (out, lse)
     out = out.astype(call["attentionOut"].dtype.numpy, copy=False)
     if spoiled:
         out = filled(out.copy(), undefined, np.nan)
@@ -68,16 +68,16 @@ def compute(p: FusedParams, call: Call, plan: Plan, spoiled: Collection[int]) ->
 
     writes = {"attentionOut": write(out, p.layout.out_axes)}
     if p.softmax_lse_flag:
-        lse = namespace(lse).where(lse == -np.inf, np.float32(np.inf), total if p.has_sink else lse)
+        total = lse.__array_namespace__().where(lse == -np.inf, np.float32(np.inf), total)
         if spoiled:
-            lse = filled(lse, undefined, np.nan)
-        writes["softmaxLse"] = write(lse[..., None], p.layout.lse_axes)
+            total = filled(total, undefined, np.nan)
+        writes["softmaxLse"] = write(total[..., None], p.layout.lse_axes)
     return writes
 
 
 @jit_on_card
 def _with_sinks(out: Data, lse: Data, sinks: Data) -> tuple[Data, Data]:
-    xp = namespace(out)
+    xp = out.__array_namespace__()
     with np.errstate(invalid="ignore"):  # An uninitialised query gives NaN.
         total = xp.logaddexp(lse, sinks.astype(np.float32))
     return out * xp.exp(xp.where(lse == -np.inf, 0, lse - total))[..., None], total
@@ -171,7 +171,8 @@ def _grouped(p: FusedParams, call: Call, plan: Plan) -> tuple[Data, Data]:
     if count == len(short):
         return decoded
     out, lse = _dense(p, call, replace(plan, start=plan.start * ~short, stop=plan.stop * ~short))
-    return with_rows(out, short, decoded[0]), with_rows(lse, short, decoded[1])
+    at = np.flatnonzero(short)
+    return put(out, at, decoded[0]), put(lse, at, decoded[1])
 
 
 def _dense(p: FusedParams, call: Call, plan: Plan) -> tuple[Data, Data]:
@@ -188,7 +189,7 @@ def _dense(p: FusedParams, call: Call, plan: Plan) -> tuple[Data, Data]:
         key, value, key_rope = (_tokens(p, call, slot) for slot in KEYS)
     first, bias = first_key[plan.owner], None
     if (hidden := _hidden(p, call, plan)) is not None:
-        values = namespace(hidden).where(hidden, np.float16(-np.inf), np.float16(0))
+        values = hidden.__array_namespace__().where(hidden, np.float16(-np.inf), np.float16(0))
         bias = DenseBias(values, np.arange(len(first)), first)
     q, q_rope = (_tokens(p, call, slot) for slot in ("query", "queryRope"))
     q = q.astype(np.float32) if p.has_sink else q  # The result is to be rounded once.

@@ -76,10 +76,8 @@ def _attend_on_card(
 ) -> tuple[Data, Data]:
     """All groups that are listed at once run side by side."""
     count = len(rows)
-    out, lse = (
-        jnp.zeros((count, *q.shape[1:]), q.dtype),
-        jnp.zeros((count, q.shape[1]), jnp.float32),
-    )
+    out = jnp.zeros((count, *q.shape[1:]), q.dtype)
+    lse = jnp.zeros((count, q.shape[1]), jnp.float32)
     for tokens in groups:
         for at in in_steps(tokens, _LISTED_AT_ONCE, count):
             parts = [_padded(lister(at[at[:, 0] < count]), len(at)) for lister in listers]

@@ -10,9 +10,10 @@ import numpy as np
 from sim_npu.gate import Call
 from sim_npu.kernels import Bits
 from sim_npu.kernels.core.bits import rearrange, widen
-from sim_npu.ops.attention.biases import NARROWEST, Bias, Biases, is_nonzero, narrowed, packed
+from sim_npu.ops.attention.biases import NARROWEST, Bias, Biases, narrowed, packed
 from sim_npu.ops.attention.mla.params import BLOCK_SIZE, MaskType
 from sim_npu.ops.cache.tables import runs
+from sim_npu.ops.define.values import is_nonzero
 from sim_npu.tensor.buffer import bucket
 
 NO_BIAS = Bias(0, np.zeros((0, 0), np.float32))

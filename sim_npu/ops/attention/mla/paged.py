@@ -85,7 +85,7 @@ def compute(p: MlaParams, call: Call, plan: Plan, spoiled: Collection[int]) -> d
         visible = np.maximum(np.repeat(keys, counts) - behind * np.repeat(plan.causal, counts), 0)
     biases = quant = None
     if "mask" in call and plan.reads_mask:
-        live = np.flatnonzero(keys * counts).tolist()
+        live = np.flatnonzero(np.logical_and(keys, counts)).tolist()
         biases = paged_mask(p.mask_type, call, plan.keys, counts, live).biases()
     if plan.mode.int8:
         qk, pv = (call.data(name, (p.head_num,)) for name in ("qkDescale", "pvDescale"))
@@ -99,10 +99,9 @@ def compute(p: MlaParams, call: Call, plan: Plan, spoiled: Collection[int]) -> d
     )
     results: dict[str, Data | Bits] = {"attenOut": out}
     if plan.mode.ring:
+        lse = lse if stays else np.asarray(lse)
         with np.errstate(over="ignore"):
-            results["lseOut"] = (lse if stays else np.asarray(lse)).astype(
-                call["lseOut"].dtype.numpy
-            )
+            results["lseOut"] = lse.astype(call["lseOut"].dtype.numpy)
     return {
         slot: written_rows(call, result, counts, plan.keys != 0, spoiled)
         for slot, result in results.items()

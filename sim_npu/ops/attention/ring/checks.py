@@ -8,13 +8,14 @@ import numpy as np
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.attention import sequences
-from sim_npu.ops.attention.arrays import jit_on_card, namespace
+from sim_npu.ops.attention.arrays import jit_on_card
 from sim_npu.ops.attention.dense import MASK_CONVENTION, check_convention
 from sim_npu.ops.attention.prefill import FOLD, Prefill, overflow_check
 from sim_npu.ops.attention.ring.params import RingParams
 from sim_npu.ops.attention.ring.signature import STANDARD_MASK
 from sim_npu.ops.attention.sequences import KEY_OVERRUN, SURPLUS_ROWS, TOKEN_OVERRUN
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
+from sim_npu.ops.define.values import is_nonzero
 from sim_npu.tensor import DType
 from sim_npu.tensor.buffer import Data
 
@@ -143,7 +144,8 @@ def _strays(mask: Data, reach: Data) -> Data:
     """The elements that are not as the causal triangle has them, within each row's `reach`."""
     (i, j), values = map(np.arange, mask.shape), mask.astype(np.float32)
     hides = values > 0 if DType.of(mask.dtype) is DType.BF16 else values <= _HIDES
-    return namespace(mask).where(j > i[:, None], ~hides, values != 0) & (j < reach[:, None])
+    wrong = mask.__array_namespace__().where(j > i[:, None], ~hides, is_nonzero(mask))
+    return wrong & (j < reach[:, None])
 
 
 def _first_stray(call: Call, plan: Prefill, rows: np.ndarray) -> str | None:

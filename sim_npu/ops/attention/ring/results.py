@@ -6,7 +6,7 @@ import numpy as np
 
 from sim_npu.gate import Call
 from sim_npu.kernels import merge_attention
-from sim_npu.ops.attention.arrays import filled, namespace
+from sim_npu.ops.attention.arrays import filled
 from sim_npu.ops.attention.prefill import WIDTH, Prefill
 from sim_npu.ops.attention.ring.params import RingParams
 from sim_npu.ops.attention.updates import in_tiles
@@ -26,7 +26,7 @@ def compute(p: RingParams, call: Call, plan: Prefill, spoiled: Collection[int]) 
         out, lse = merged.reshape(out.shape), total.reshape(lse.shape)
         unweighted = prev_lse == -np.inf  # The device multiplies by that zero, which keeps a NaN.
         if unweighted.any():
-            kept = namespace(prev_out).isfinite(prev_out)
+            kept = prev_out.__array_namespace__().isfinite(prev_out)
             out = filled(out, unweighted[..., None] & ~kept, np.nan)
     written = plan.live[plan.owner] | np.isin(plan.owner, list(spoiled))
     return _writes(call, out, lse, np.flatnonzero(written))

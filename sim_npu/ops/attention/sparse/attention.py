@@ -168,9 +168,8 @@ class SelectedAttention(Windowed):
         """Fills the rows of `results` that select something. A query's keys stay in the cache."""
 
         def attend(at: int) -> None:
-            _, positions = Selection(
-                requests, slice(at, at + 1), self.sparse_block_size
-            ).positions()
+            selection = Selection(requests, slice(at, at + 1), self.sparse_block_size)
+            _, positions = selection.positions()
             if not len(positions):
                 return
             size, count = bucket(len(positions), _PAGE), np.array([len(positions)], np.int32)
@@ -195,11 +194,9 @@ class SelectedAttention(Windowed):
             owners = requests.owner[own][query]
             slots[query, ranks_within(counts)] = requests.slots(owners, positions)
             rows = [as_operand(take(x, requests.rows.take(at, mode="clip"))) for x in queries]
-            parts, at = (
-                self._attend(requests, rows, slots.ravel(), counts),
-                np.where(counts, at, count),
-            )
-            results[:] = [put(whole, at, x) for whole, x in zip(results, parts, strict=True)]
+            parts = self._attend(requests, rows, slots.ravel(), counts)
+            kept = np.where(counts, at, count)
+            results[:] = [put(whole, kept, x) for whole, x in zip(results, parts, strict=True)]
 
     def _attend(
         self, requests: Requests, queries: list[Bits], slots: np.ndarray, counts: np.ndarray

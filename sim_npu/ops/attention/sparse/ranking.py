@@ -103,7 +103,6 @@ class Indexer(Sparse):
     def _scores(self, requests: Requests, own: slice) -> np.ndarray:
         """`[queries, the positions that the last sees]`, for some queries of one request."""
         call, rows, seen = requests.call, requests.rows[own], requests.visible[own.stop - 1]
-
         height = bucket(len(rows))
         queries = [None if x is None else padded(x[rows], height) for x in _by_query(call)]
         scores = np.empty((len(rows), seen), np.float32)
@@ -142,10 +141,8 @@ class Indexer(Sparse):
     def _rank_together(self, requests: Requests, count: int) -> Ranking:
         """On a card, a step takes many groups of queries. Each group shares its request's keys."""
         call, total = requests.call, len(requests.rows)
-        chosen, values = (
-            jnp.full((total, count), -1, jnp.int32),
-            jnp.full((total, count), -np.inf, jnp.float32),
-        )
+        chosen = jnp.full((total, count), -1, jnp.int32)
+        values = jnp.full((total, count), -np.inf, jnp.float32)
         # One more query, which sees nothing, pads the groups.
         rows, visible, owner = (
             np.append(x, 0) for x in (requests.rows, requests.visible, requests.owner)
