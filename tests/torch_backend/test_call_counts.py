@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 import sim_npu as npu
+from sim_npu.runtime import launch
 
 torch = pytest.importorskip("torch")
 
@@ -58,7 +59,8 @@ MOST = {norm: 250, swiglu: 160, cache_write: 480, paged_attention: 510, fused_at
 
 @pytest.mark.parametrize("inference", [True, False], ids=["inference", "autograd"])
 @pytest.mark.parametrize("make", MOST, ids=lambda make: make.__name__)
-def test_a_repeated_call_enters_few_functions(make, inference):
+def test_a_repeated_call_enters_few_functions(make, inference, monkeypatch):
+    monkeypatch.setattr(launch, "cache_watchers", set())  # Another test's allocator leaves one.
     device = npu.torch_backend.install(npu.Device())
     with torch.inference_mode(inference):
         call = make()

@@ -172,4 +172,7 @@ def _tile(
     return narrow(out, tokens[0].dtype), state
 
 
-_tiles = jax.jit(jax.vmap(_tile, (None, 0, None, 0, 0, None)))
+@jit
+def _tiles(*arguments: Any) -> tuple[Bits, jax.Array]:
+    """`_tile` for several sequences at once."""
+    return jax.vmap(_tile, (None, 0, None, 0, 0, None))(*arguments)
