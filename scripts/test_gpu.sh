@@ -27,7 +27,11 @@ if ! is_ready 2>/dev/null; then
   fi
 fi
 
-"$python" -m pytest -p sim_npu.pytest_plugin -n auto --maxprocesses=16 --dist worksteal \
+# Most of the time goes on compiling, so the workers share their programs.
+programs=$(mktemp -d)
+trap 'rm -rf "$programs"' EXIT
+JAX_COMPILATION_CACHE_DIR=$programs JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
+  "$python" -m pytest -p sim_npu.pytest_plugin -n auto --maxprocesses=16 --dist worksteal \
   tests/{kernels,tensor,ops,runtime,graph} tests/device/test_card_copies.py \
   tests/cli/test_presets.py "$@"
 "$python" benchmarks/gpu.py
