@@ -12,14 +12,12 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 
 from ..core.bits import Bits, as_bits, from_bits
-from ..core.platforms import is_hopper, on_card
+from ..core.platforms import BEFORE_0_11, is_hopper, on_card
 from ..core.threads import is_eager
 from . import looped, parallel
 from .paged import Paged
 
 BACKENDS = ("auto", "loop", "xla", "pallas", "pallas-interpret")
-_RECENT_JAX = jax.__version_info__ >= (0, 11)
-"""Under earlier ones the Hopper kernel has never been checked on a GPU, and must be asked for."""
 
 _setting: contextvars.ContextVar[tuple[str, set[str]] | None] = contextvars.ContextVar(
     "backend", default=None
@@ -63,8 +61,8 @@ def choose(backend: str | None, operands: list[Any], plain: bool) -> str:
     chosen = check(backend or default)
     if chosen == "auto" and not on_card():
         chosen = "loop"
-    elif chosen == "auto" and not (_RECENT_JAX and is_hopper()):
-        chosen = "xla"
+    elif chosen == "auto" and (BEFORE_0_11 or not is_hopper()):
+        chosen = "xla"  # Before jax 0.11 the Hopper kernel has never been checked on a GPU.
     elif chosen == "pallas" and is_eager():
         require_hopper()
     if chosen not in ("loop", "xla") and not (plain and _fits_pallas(*operands)):
@@ -97,7 +95,7 @@ def attend(p: Paged, backend: str) -> tuple[Bits, jax.Array]:
 
 
 def _in_pallas(kernel: Callable[..., Any], p: Paged) -> tuple[Bits, jax.Array]:
-    if _RECENT_JAX:  # Earlier ones cannot take this rule round a kernel that updates in place.
+    if not BEFORE_0_11:  # There, this rule cannot go round a kernel that updates in place.
         kernel = sequential_vmap(kernel)
     out, lse = kernel(
         from_bits(p.queries.q),

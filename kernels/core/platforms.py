@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+BEFORE_0_11 = jax.__version_info__ < (0, 11)
 _HOST = "cpu"
 
 

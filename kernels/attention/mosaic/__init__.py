@@ -13,8 +13,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...core.platforms import BEFORE_0_11
 from .block import STAGES, WARPGROUPS, Block
-from .hardware import BEFORE_0_11, TILE, Hardware
+from .hardware import TILE, Hardware
 from .join import join
 from .plan import PAIR, PART, ROWS, SEQUENCE, WARPGROUP, Plan, count_parts, first_units
 

@@ -10,10 +10,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...core.platforms import BEFORE_0_11
+
 TILE = 64
 """Query rows in a block, keys in a tile, and columns in a chunk of either: a wgmma's height."""
 MATRIX, PER_ROW = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1)
-BEFORE_0_11 = jax.__version_info__ < (0, 11)
 
 
 def interpreter() -> Any:

@@ -119,13 +119,8 @@ class Cache(NamedTuple):
         data = take(rows, tokens).reshape(runs.size, self._run)
         return Rows(runs.ravel(), data, taint, cache_mark=self._mark)
 
-    def read(self, call: Call, slots: np.ndarray) -> np.ndarray:
-        """`[len(slots), width]`, for slots inside the cache."""
-        runs = call.buffer(self.slot).read_rows(self._runs(slots).ravel(), self._run, self.dtype)
-        return runs.reshape(len(slots), self.width)
-
-    def data(self, call: Call, slots: np.ndarray) -> Data:
-        """As `read`, but rows that are on a card stay there."""
+    def read(self, call: Call, slots: np.ndarray) -> Data:
+        """`[len(slots), width]`, for slots inside the cache. Rows on a card stay there."""
         runs = call.buffer(self.slot).data_rows(self._runs(slots).ravel(), self._run, self.dtype)
         return runs.reshape(len(slots), self.width)
 

@@ -15,7 +15,7 @@ from sim_npu.ops.define.indexing import put
 from sim_npu.ops.define.params import Int, param
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, taint
 from sim_npu.ops.define.protocol import EXACT, Arrays, Cost, Taint, Write, Writes
-from sim_npu.ops.define.rows import written
+from sim_npu.ops.define.rows import looked_up, written
 from sim_npu.ops.define.samples import paged_cache, rotations
 from sim_npu.reference import compressor as reference
 
@@ -116,7 +116,7 @@ class _Listing(Declared):
         call.followed.update(self.inputs)  # Only the rows that are copied bring poison.
 
         def angles(slot: str, spare: int) -> Write:
-            found = call.buffer(slot).data_rows(firsts, plan["width"], call[slot].dtype.numpy)
+            found = looked_up(call, slot, firsts)
             data = found.__array_namespace__().full((count, plan["width"]), spare, found.dtype)
             data = put(data, rows, found)
             if poison := taint(call, slot):

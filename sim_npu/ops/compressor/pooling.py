@@ -148,7 +148,7 @@ class Pooling(Declared):
             return {}
         cache, index = Cache.of(call, STATE, nz=False), step.windows()
         slots, nothing = _slots(call, cache, step.history), np.repeat([0, -np.inf], plan["width"])
-        earlier = cache.data(call, slots)
+        earlier = cache.read(call, slots)
         known = states.__array_namespace__().vstack([earlier, states, nothing], dtype=np.float32)
         run = np.arange(index.shape[1]) // self.cmp_ratio  # Each has its own share of the channels.
         windows = known.reshape(len(known), 2, self._runs, -1)[index, :, run]

@@ -91,7 +91,7 @@ class AttnRes(Declared):
         bank = Cache(_BANK, tokens * plan["capacity"], 1, hidden, dtype, nz=False)
         used = firsts[:, None] + np.arange(self._blocks)
         rows = [call.data(name) if name in call else None for name in ("prefixSum", "addend")]
-        rows += [bank.data(call, used.ravel()).reshape(tokens, -1, hidden) if used.size else None]
+        rows += [bank.read(call, used.ravel()).reshape(tokens, -1, hidden) if used.size else None]
         weights = [call.bits(name) if name in call else None for name in (*_SCORING, _GAIN)]
         results = map_rows(
             kernels.attend_to_blocks, rows, *weights, self.norm_eps, self.output_norm_eps

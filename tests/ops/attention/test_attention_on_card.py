@@ -5,22 +5,17 @@ import numpy as np
 import pytest
 from helpers import SCALE, mla
 
-import sim_npu as npu
 from sim_npu import ops, testing
 from sim_npu.ops.attention import overflows
-from tests.cards import as_on_a_card, downloads
-from tests.ops.test_on_card import is_verdict, leave_on_card
+from tests.cards import downloads, is_verdict, launching
 
 
 def launch(params, inputs):
     """The outputs and the findings. Without a finding, no data may come to the host."""
-    with as_on_a_card():
-        device = npu.Device(sanitize="warn")
-        tensors = testing.to_device(params, inputs, device)
-        for tensor in tensors:
-            leave_on_card(tensor)
+    with launching(params, inputs, "warn") as (operation, tensors):
+        device = operation.device
         with downloads() as seen:
-            results = npu.Operation(params, device)(*tensors)
+            results = operation(*tensors)
             device.synchronize()
         assert device.findings or [each for each in seen if not is_verdict(each)] == []
         return [each.numpy() for each in results], device.findings

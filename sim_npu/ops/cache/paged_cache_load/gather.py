@@ -143,7 +143,7 @@ def gather(p: Reading, call: Call, spoiled: Collection[int]) -> dict[str, Rows]:
     slots = sequences.pages(size)[owner[sound], column].astype(np.int64) * size + row
 
     def rows(cache: Cache) -> Rows:
-        data, poison = cache.data(call, slots), cache.taint(call, slots)
+        data, poison = cache.read(call, slots), cache.taint(call, slots)
         if len(slots) < len(at):
             data = _spread(np.asarray(data).view(np.uint8), sound, POISON).view(cache.dtype)
             poison = poison and Taint(_spread(poison.rows, sound, False), poison.origin)
