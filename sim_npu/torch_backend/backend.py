@@ -14,6 +14,7 @@ from sim_npu._forks import use_device
 from sim_npu.device import Device, Stream
 from sim_npu.torch_backend.refusals import NO_DEVICE, UNCHOSEN
 from sim_npu.verdict import reporter
+from sim_npu.verdict.callers import is_inside
 
 
 class State:
@@ -120,9 +121,13 @@ def index_of(which: Any) -> int:
 
 
 def _check_unchosen() -> None:
-    """The main thread may count on the default, and so may any once that device is in use."""
+    """The main thread may count on the default, and so may any once that device is in use.
+
+    So may the one that PyTorch starts for `async_save`. It waits on that device, but for nothing.
+    """
     thread = threading.current_thread()
-    if not (thread is threading.main_thread() or active.thread.index or first().memory.in_use):
+    may = thread is threading.main_thread() or active.thread.index or first().memory.in_use
+    if not (may or is_inside("torch.distributed.checkpoint._async_thread_executor")):
         working = ", ".join(f"npu:{index}" for index in sorted(active.chosen))
         problem = f"Thread {thread.name} has set no device, and so uses npu:0, not {working}"
         first().sanitizer.report([UNCHOSEN.finding(problem)])

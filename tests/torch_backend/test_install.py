@@ -83,6 +83,7 @@ BREAKS = [
     (private, "COMPARING", "torch._moved", "printing and comparing"),
     (torch.autograd.profiler, "_set_is_profiler_enabled", lambda _: None, "profilers"),
     (torch.autograd.profiler.profile, "config", lambda _: None, "profilers"),
+    (torch.distributed.distributed_c10d, "_register_pg_in_world", id, "groups with two back ends"),
 ]
 
 

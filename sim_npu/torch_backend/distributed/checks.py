@@ -2,7 +2,11 @@
 
 from sim_npu.errors import Check, Refusal
 
-DEVICE = Refusal("hccl.device", "tensors on the device", "Move them to the npu.")
+DEVICE = Refusal(
+    "hccl.device",
+    "tensors on the device",
+    'Move them to the npu. For CPU tensors, make the group with "cpu:gloo,npu:hccl".',
+)
 STRIDED = Refusal(
     "hccl.contiguous", "contiguous tensors, or in a list dense ones", "Call contiguous() first."
 )

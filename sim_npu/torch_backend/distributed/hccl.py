@@ -17,7 +17,7 @@ from sim_npu.torch_backend.calls.wrapping import check_strides
 from sim_npu.torch_backend.distributed import checks, collective, operands
 from sim_npu.torch_backend.distributed.communicator import Communicator
 from sim_npu.torch_backend.distributed.link import Link, time_limit
-from sim_npu.torch_backend.internals.groups import Group
+from sim_npu.torch_backend.internals import groups
 from sim_npu.verdict.journal import name_rank
 
 Tensors = Sequence[torch.Tensor]
@@ -39,7 +39,7 @@ def communicator(name: str) -> Communicator:
     return comm
 
 
-class ProcessGroupHCCL(Group):
+class ProcessGroupHCCL(groups.Group):
     @dataclasses.dataclass
     class Options:
         hccl_config: dict[str, int | str] = dataclasses.field(default_factory=dict)
@@ -54,7 +54,8 @@ class ProcessGroupHCCL(Group):
         """`given` is what `torch.distributed` knows of the group."""
         options = options or self.Options()
         known, config, link = given or options, options.hccl_config, None
-        super().__init__(store, rank, size, known.group_id)
+        timeout = given and given.timeout
+        super().__init__(store, rank, size, known.group_id, timeout)
         self.options = options
         for key, value in config.items():
             if not isinstance(value, _CONFIG.get(key, int | str)):
@@ -63,8 +64,7 @@ class ProcessGroupHCCL(Group):
         if size > 1:
             ranks = list(known.global_ranks_in_group or range(size))
             name_rank(ranks[rank])
-            limit = time_limit(given and given.timeout)
-            link = Link(store, rank, ranks, f"{self._name}{ranks}", limit)
+            link = Link(store, rank, ranks, f"{self._name}{ranks}", time_limit(timeout))
         self.comm = Communicator(rank, size, link, buffer_bytes)
 
     def getBackendName(self) -> str:
@@ -78,6 +78,7 @@ class ProcessGroupHCCL(Group):
         return name if self.comm.is_prepared else ""
 
     def shutdown(self) -> None:
+        super().shutdown()
         self.comm.release()
         if self.comm.link:
             collective.close(self.comm.link)
@@ -220,3 +221,4 @@ def _create(given: Any, options: ProcessGroupHCCL.Options | None) -> ProcessGrou
 def register() -> None:
     dist.Backend.register_backend("hccl", _create, extended_api=True, devices=["npu"])
     vars(dist)["is_hccl_available"] = lambda: True
+    groups.register()

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.internals import accelerator, guard, private, profiling
+from sim_npu.torch_backend.internals import accelerator, groups, guard, private, profiling
 from sim_npu.verdict.callers import is_inside
 
 _CPU, _TRIPPED = torch.device("cpu"), "tripped"
@@ -136,6 +136,7 @@ _TRIALS = {
     "the texts of errors": _error_texts,
     "printing and comparing": _printing_and_comparing,
     "profilers": profiling.works,
+    "groups with two back ends": groups.works,
 }
 
 

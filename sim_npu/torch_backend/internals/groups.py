@@ -1,11 +1,19 @@
 """What `torch.distributed` asks of a process group written in Python, beside its collectives."""
 
 import datetime
-from typing import Any, Self
+import functools
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
+from sim_npu.errors import UnsupportedError
+from sim_npu.torch_backend import absent
+from sim_npu.torch_backend.internals import private
+
+_CPU, _NPU = torch.device("cpu"), "npu"
+_enter_group = c10d._register_pg_in_world
 _OLDER_NAMES = {
     "all_gather_single": "_allgather_base",
     "reduce_scatter_single": "_reduce_scatter_base",
@@ -22,6 +30,7 @@ OPERATORS = {
     **{name: f"{older}_" for newer, older in _OLDER_NAMES.items() for name in (newer, older)},
 }
 """For each method, the operator that a group in C++ would call, and a profile would list."""
+_COLLECTIVES = (*OPERATORS, "recv_anysource", "allgather_coalesced")
 
 
 def gloo(store: Any, rank: int, size: int, timeout: datetime.timedelta, host: str) -> Any:
@@ -33,18 +42,20 @@ def gloo(store: Any, rank: int, size: int, timeout: datetime.timedelta, host: st
 
 
 class Group(dist.ProcessGroup):
-    """It is its own back end."""
+    """It is its own back end for the npu, and may have Gloo beside it for the CPU."""
 
     supports_splitting = supports_coalescing = False
-    _device_types = property(lambda _: [torch.device("npu")])
+    _start_coalescing = absent.function("Coalescing the collectives of a device")
+    _hosts: Any = None
+    """An ordinary group of the same ranks, which takes the calls on CPU tensors."""
 
     def __init_subclass__(cls) -> None:
         for name in _OLDER_NAMES.keys() & vars(cls).keys():
             setattr(cls, _OLDER_NAMES[name], vars(cls)[name])
 
-    def __init__(self, store: Any, rank: int, size: int, name: str) -> None:
+    def __init__(self, store: Any, rank: int, size: int, name: str, timeout: Any) -> None:
         super().__init__(rank, size)
-        self._name, self._description, self._store = name, "", store
+        self._name, self._description, self._store, self._timeout = name, "", store, timeout
 
     def getGroupName(self) -> str:
         return self._name
@@ -61,5 +72,53 @@ class Group(dist.ProcessGroup):
     def get_group_store(self) -> Any:
         return self._store
 
-    def _get_backend(self, device: torch.device) -> Self:
-        return self
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(_NPU), *([_CPU] if self._hosts else [])]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """For a device without one, PyTorch raises its own error, which clients catch."""
+        return self if device.type == _NPU else (self._hosts or super())._get_backend(device)
+
+    def add_gloo(self) -> None:
+        place = dist.PrefixStore("hosts/", self._store), self.rank(), self.size()
+        self._hosts, kind = dist.ProcessGroup(*place), self.BackendType.GLOO
+        self._hosts._set_default_backend(kind)
+        self._hosts._register_backend(_CPU, kind, gloo(*place, self._timeout, ""))
+        vars(self).update({name: functools.partial(self._route, name) for name in _COLLECTIVES})
+
+    def _route(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """The first tensor chooses the back end. For a barrier, its options do."""
+        given = private.tree_leaves((args, kwargs))
+        device = next((each.device for each in given if hasattr(each, "device")), None)
+        if device and device.type == _NPU:
+            return getattr(type(self), name)(self, *args, **kwargs)
+        return getattr(self._hosts, name)(*args, **kwargs)
+
+    def shutdown(self) -> None:
+        if self._hosts:
+            vars(self).pop("_hosts").shutdown()
+            for name in _COLLECTIVES:
+                del vars(self)[name]
+
+
+def _enter_with_every_back_end(group: Any, *args: Any, backend_config: str, **kwargs: Any) -> None:
+    """PyTorch drops a group's other back ends when one of them is written in Python."""
+    others = {*backend_config.split(",")} - {"npu:hccl"}
+    if isinstance(group, Group) and others:
+        if others != {"cpu:gloo"}:
+            raise UnsupportedError(
+                f"A group of {backend_config!r} is not modelled. Only cpu:gloo can go with npu:hccl."
+            )
+        group.add_gloo()
+    _enter_group(group, *args, backend_config=backend_config, **kwargs)
+
+
+def register() -> None:
+    c10d._register_pg_in_world = _enter_with_every_back_end
+
+
+def works() -> bool:
+    """Making a group would open sockets, so this only sees that PyTorch would call the hook."""
+    called = "_register_pg_in_world" in c10d._new_process_group_helper.__code__.co_names
+    return called and c10d._register_pg_in_world is _enter_with_every_back_end

@@ -18,9 +18,9 @@ def free_port():
         return server.getsockname()[1]
 
 
-def run(module, names, size, folder, chip="Ascend910B2"):
+def run(module, names, size, folder, chip="Ascend910B2", backend="hccl"):
     """For each function, what each rank returned or raised. Each has a group of its own."""
-    command = [sys.executable, __file__, module, folder, chip, str(size)]
+    command = [sys.executable, __file__, module, folder, chip, backend, str(size)]
     env = os.environ | LOCAL | {"PYTHONPATH": str(ROOT)}
     ranks = [subprocess.Popen([*command, str(rank), *names], env=env) for rank in range(size)]
     try:
@@ -37,7 +37,7 @@ def run(module, names, size, folder, chip="Ascend910B2"):
     return {name: [outcome(name, rank) for rank in range(size)] for name in names}
 
 
-def main(module, folder, chip, size, rank, *names):
+def main(module, folder, chip, backend, size, rank, *names):
     import torch
     import torch.distributed as dist
 
@@ -47,13 +47,13 @@ def main(module, folder, chip, size, rank, *names):
     device = sim_npu.torch_backend.install(sim_npu.Device(chip, sanitize="strict"), devices=size)
     torch.npu.set_device(rank)
     for name in names:
-        dist.init_process_group("hccl", f"file://{folder}/{name}", rank=rank, world_size=size)
+        dist.init_process_group(backend, f"file://{folder}/{name}", rank=rank, world_size=size)
         try:
             result = getattr(importlib.import_module(module), name)(rank, size)
         except sim_npu.NpuError as error:
             result = str(error)
         except Exception:
-            result = traceback.format_exc(-3)
+            result = traceback.format_exc()
         Path(folder, f"{name}.{rank}").write_text(json.dumps(result))
         device.sanitizer.clear()
         dist.destroy_process_group()
