@@ -108,7 +108,7 @@ def _enter_with_every_back_end(group: Any, *args: Any, backend_config: str, **kw
     if isinstance(group, Group) and others:
         if others != {"cpu:gloo"}:
             raise UnsupportedError(
-                f"A group of {backend_config!r} is not modelled. Only cpu:gloo can go with npu:hccl."
+                f"A group of {backend_config!r} is not modelled. Only cpu:gloo goes with npu:hccl."
             )
         group.add_gloo()
     _enter_group(group, *args, backend_config=backend_config, **kwargs)
