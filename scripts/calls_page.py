@@ -11,17 +11,26 @@ INTRODUCTION = (
     "rules and findings. ATB's calls that write in place, such as `_npu_paged_attention`, are on "
     "`torch_npu` itself too."
 )
+GRADIENTS = (
+    "The last column names the arguments that a [backward pass](torch.md#compiling-and-gradients) "
+    "reaches from the call's first floating-point result. Its other arguments and results count as "
+    "constants. Where the column is empty, `backward()` raises `UnsupportedError`."
+)
 
 
 def page() -> str:
     sim_npu.torch_backend.install()
     from sim_npu.torch_backend.calls.overloads import DEFINED
 
-    blocks: list[Block] = [Heading(1, "PyTorch calls"), INTRODUCTION]
+    blocks: list[Block] = [Heading(1, "PyTorch calls"), INTRODUCTION, GRADIENTS]
     for namespace, title in PLACES.items():
-        rows = [(name, does) for (space, name), does in DEFINED.items() if space == namespace]
+        rows = [
+            (name, does, ", ".join(f"`{argument}`" for argument in gradients))
+            for (space, name), (does, gradients) in DEFINED.items()
+            if space == namespace
+        ]
         rows.sort(key=lambda row: row[0].lstrip("_"))
-        blocks += [Heading(2, title), Table(("Call", "Does"), rows)]
+        blocks += [Heading(2, title), Table(("Call", "Does", "Gradients"), rows)]
     return markdown(blocks)
 
 

@@ -181,8 +181,8 @@ def _fused(name):
 
 @_family("fusion_attention")
 def _fusion(name):
-    t = dict(list(_slots(mode(ops.FlashAttentionScore, "causal")).items())[:3])
-    return t | {"head_num": 4, "input_layout": "BSND", "scale": 0.125}
+    t = _slots(mode(ops.FlashAttentionScore, "causal"))
+    return t | {"sparse_mode": 3, "head_num": 4, "input_layout": "BSND", "scale": 0.125}
 
 
 @_family("attention_update")

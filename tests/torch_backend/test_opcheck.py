@@ -1,4 +1,4 @@
-"""Every call passes `torch.library.opcheck`, and keeps its writes when it is compiled."""
+"""Every call passes `opcheck`, keeps its writes when compiled, and has the manual's gradients."""
 
 from functools import partial
 from unittest import mock
@@ -17,6 +17,8 @@ from tests.torch_backend.every_call import (
     registered,
     sample,
 )
+from tests.torch_backend.gradient_references import REFERENCES
+from tests.torch_backend.gradient_table import table, untrue
 from tests.torch_backend.samples import DECLARED, overload
 
 torch = pytest.importorskip("torch")
@@ -24,8 +26,6 @@ generate_tests = pytest.importorskip("torch.testing._internal.optests.generate_t
 tree = torch.utils._pytree
 
 LOCAL = [family for family in (*DECLARED, *FAMILIES) if family not in (*COMMUNICATING, PINNING)]
-GRADIENTS = [name for name, (kind, _) in DECLARED.items() if kind.torch.gradient]
-GRADIENTS += ["npu::npu_fusion_attention", "npu::npu_format_cast"]
 
 HIDDEN_ALIASES = {
     "npu::npu_apply_rotary_pos_emb": "query",
@@ -75,7 +75,7 @@ def test_opcheck(family):
         assert opcheck(*sample(name)) == expected, name
 
 
-@pytest.mark.parametrize("name", GRADIENTS)
+@pytest.mark.parametrize("name", REFERENCES)
 def test_opcheck_with_gradients(name):
     """PyTorch's test of the autograd key knows only its own devices."""
     op, arguments = sample(name)
@@ -84,6 +84,16 @@ def test_opcheck_with_gradients(name):
     failures = opcheck(op, arguments)
     assert "NYI devices other than" in failures.pop("test_autograd_registration")
     assert not failures
+
+
+def test_the_table_of_gradients_has_every_call():
+    assert set(table()) == {name.partition(".")[0] for name in registered()}
+
+
+@pytest.mark.parametrize("family", LOCAL)
+def test_the_table_of_gradients_is_true(family):
+    for name in members(family):
+        assert not untrue(name), name
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 2), (2, 0), (29, 29), (29, 2)])
@@ -102,11 +112,12 @@ def test_a_rehearsal_pins_nothing():
 
 
 def products(rank, size):
-    return {name: opcheck(*sample(name)) for name in members("_mm_")}
+    return {name: opcheck(*sample(name)) | untrue(name) for name in members("_mm_")}
 
 
 def exchanges(rank, size):
-    return {name: opcheck(*sample(name)) for each in COMMUNICATING[1:] for name in members(each)}
+    names = (name for each in COMMUNICATING[1:] for name in members(each))
+    return {name: opcheck(*sample(name)) | untrue(name) for name in names}
 
 
 def test_opcheck_of_the_calls_that_communicate(tmp_path):

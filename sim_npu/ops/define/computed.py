@@ -1,5 +1,6 @@
 """Declared operators whose arithmetic is a plain JAX function of float32 arrays."""
 
+import collections
 import functools
 import math
 import operator
@@ -12,16 +13,17 @@ import numpy as np
 
 from sim_npu.gate import Call, by_shapes
 from sim_npu.gate.axes import Sizes, pattern
-from sim_npu.kernels.core.bits import Bits, from_bits, narrow, widen
+from sim_npu.kernels.core.bits import Bits, aligned_empty, from_bits, narrow, widen
 from sim_npu.kernels.core.programs import jit
 from sim_npu.ops.define.declared import Declared
 from sim_npu.ops.define.groups import Groups
 from sim_npu.ops.define.protocol import Arrays, Taint, Write
-from sim_npu.ops.define.rows import as_operand, in_tiles, leading, row_taint, written
+from sim_npu.ops.define.rows import as_operand, in_tiles, leading, row_taint, tile_bounds, written
 from sim_npu.ops.define.values import read
 from sim_npu.tensor.buffer import Data
 
 Shape = tuple[int, ...]
+_Static = tuple[tuple[str, Any], ...]
 _INT32 = np.dtype(np.int32)
 
 
@@ -57,22 +59,36 @@ class Whole(Declared):
         """The outputs that the device leaves as they are, whatever the kernel gives for them."""
         return ()
 
-    def gradients(self, call: Call, arrays: Arrays, grads: Sequence[np.ndarray]) -> Arrays:
-        """Those of the float32 inputs among `arrays`, from those of the leading outputs."""
+    def gradients(self, call: Call, arrays: Arrays, grads: Sequence[Any]) -> Arrays:
+        """Those of the float32 inputs among `arrays`, from those of the leading outputs.
 
-        def forward(varied: dict[str, Any]) -> list[Any]:
-            given = [*map({**arrays, **varied}.get, self.inputs)]
-            pairs = zip(self._apply(call, self.axes(call), given), grads, strict=False)
-            return [result.reshape(grad.shape).astype(grad.dtype) for result, grad in pairs]
+        An output that has no gradient has `None` in `grads`.
+        """
+        sizes = self.axes(call)
+        (static, traced), (grid, rows) = self._keywords(call, sizes), self._rows(call, sizes)
+        run = functools.partial(_pull_back, type(self).kernel, static, tuple(self.inputs), traced)
+        if not rows:
+            return run(dict(arrays), list(grads))
+        cut = {each.name: _as_rows(arrays[each.name], grid) for each in rows}
+        grads = [x if x is None else x.reshape(math.prod(grid), -1) for x in grads]
+        parts = collections.defaultdict(list)
+        for start, stop, size in tile_bounds([*cut.values()]):
+            # Padding repeats a row, since zeros might give NaN, and gets no gradient.
+            tile = {name: _padded(x[start:stop], size, x[start]) for name, x in cut.items()}
+            own = [x if x is None else _padded(x[start:stop], size, 0) for x in grads]
+            for name, part in run({**arrays, **tile}, own).items():
+                parts[name].append(np.asarray(part)[: stop - start] if name in cut else part)
+        return {
+            name: _from_rows(each, grid, arrays[name].shape) if name in cut else np.sum(each, 0)
+            for name, each in parts.items()
+        }
 
-        floats = {name: array for name, array in arrays.items() if array.dtype.kind == "f"}
-        return jax.vjp(forward, floats)[1](list(grads))[0]
-
-    def _keywords(self, call: Call, sizes: Sizes) -> dict[str, Any]:
-        return self.keywords(type(self).kernel, sizes, call[next(iter(self.inputs))].dtype.numpy)
-
-    def _apply(self, call: Call, sizes: Sizes, arrays: Sequence[Any]) -> list[Any]:
-        return _listed(type(self).kernel(*arrays, **self._keywords(call, sizes)))
+    def _keywords(self, call: Call, sizes: Sizes) -> tuple[_Static, dict[str, float]]:
+        """Those that a program is compiled for, and those that it is given."""
+        dtype = call[next(iter(self.inputs))].dtype.numpy
+        keywords = self.keywords(type(self).kernel, sizes, dtype)
+        traced = {name: value for name, value in keywords.items() if isinstance(value, float)}
+        return tuple(item for item in keywords.items() if item[0] not in traced), traced
 
     def _rows(self, call: Call, sizes: Sizes) -> tuple[Shape, list[_Input]]:
         """The axes that count rows, and the inputs that are cut into those."""
@@ -86,9 +102,7 @@ class Whole(Declared):
 
     @by_shapes
     def _program(self, call: Call, sizes: Sizes) -> _Program:
-        keywords, (grid, rows) = self._keywords(call, sizes), self._rows(call, sizes)
-        traced = {name: value for name, value in keywords.items() if isinstance(value, float)}
-        static = tuple(item for item in keywords.items() if item[0] not in traced)
+        (static, traced), (grid, rows) = self._keywords(call, sizes), self._rows(call, sizes)
         cut = [each.name for each in rows]
         shared = [self._input(call, n) for n in self.inputs if n in call and n not in cut]
         held = {x.name: (at, x.dtype) for at, x in enumerate([*shared, *rows])}
@@ -166,14 +180,6 @@ class Rowwise(Whole):
         first = self.rows.split()[0]
         return [name for name, tensor in self.inputs.items() if first in tensor.axes.split()[:1]]
 
-    def _apply(self, call: Call, sizes: Sizes, arrays: Sequence[Any]) -> list[Any]:
-        grid = pattern(self.rows).shape(sizes)
-        arrays = [
-            _as_rows(array, grid) if name in self._by_row and array is not None else array
-            for name, array in zip(self.inputs, arrays, strict=True)
-        ]
-        return super()._apply(call, sizes, arrays)
-
     def _rows(self, call: Call, sizes: Sizes) -> tuple[Shape, list[_Input]]:
         grid, rows = pattern(self.rows).shape(sizes), []
         for name in filter(call.__contains__, self.inputs):
@@ -189,6 +195,19 @@ class Rowwise(Whole):
 def _as_rows(array: Any, grid: Shape) -> Any:
     rest, xp = array.shape[len(grid) :], np if isinstance(array, np.ndarray) else jnp
     return xp.broadcast_to(array, grid + rest).reshape(-1, *rest)
+
+
+def _from_rows(tiles: Sequence[np.ndarray], grid: Shape, shape: Shape) -> np.ndarray:
+    """The gradient of an array of this shape, from that of its `_as_rows`."""
+    rows = np.concatenate(tiles).reshape(grid + shape[len(grid) :])
+    repeated = tuple(axis for axis, size in enumerate(grid) if size != shape[axis])
+    return rows.sum(repeated, keepdims=True) if repeated else rows
+
+
+def _padded(rows: np.ndarray, size: int, fill: Any) -> np.ndarray:
+    tile = aligned_empty((size, *rows.shape[1:]), rows.dtype)
+    tile[: len(rows)], tile[len(rows) :] = rows, fill
+    return tile
 
 
 def _narrows(dtype: np.dtype) -> bool:
@@ -216,7 +235,7 @@ def _opened(array: jax.Array, dtype: np.dtype, raw: bool) -> Any:
 @functools.partial(jit, static_argnums=range(4))
 def _run(
     kernel: Any,
-    static: tuple[tuple[str, Any], ...],
+    static: _Static,
     inputs: tuple[tuple[int, np.dtype, bool] | None, ...],
     dtypes: tuple[np.dtype, ...],
     traced: Mapping[str, float],
@@ -236,3 +255,22 @@ def _closed(result: Any, dtype: np.dtype) -> jax.Array:
         return from_bits(result)
     ready = isinstance(result, Bits) and result.dtype == dtype
     return (result if ready else narrow(from_bits(result), dtype)).array
+
+
+@functools.partial(jit, static_argnums=range(3))
+def _pull_back(
+    kernel: Any,
+    static: _Static,
+    inputs: tuple[str, ...],
+    traced: Mapping[str, float],
+    arrays: Mapping[str, jax.Array],
+    grads: Sequence[jax.Array | None],
+) -> Any:
+    def forward(varied: Mapping[str, jax.Array]) -> list[Any]:
+        results = _listed(kernel(*map({**arrays, **varied}.get, inputs), **dict(static), **traced))
+        pairs = zip(results, grads, strict=False)
+        return [g if g is None else widen(result).reshape(g.shape) for result, g in pairs]
+
+    floats = {name: array for name, array in arrays.items() if array.dtype.kind == "f"}
+    results, backward = jax.vjp(forward, floats)
+    return backward(list(grads[: len(results)]))[0]

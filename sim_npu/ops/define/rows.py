@@ -88,6 +88,11 @@ def in_tiles(
     return results
 
 
+def tile_bounds(rows: Sequence[np.ndarray]) -> list[tuple[int, int, int]]:
+    """Where each step of `in_tiles` starts and stops, and how many rows it is padded to."""
+    return [step[:3] for step in _steps(tuple(each.shape for each in rows), None, False)[1]]
+
+
 def resized(arrays: Sequence[Data | None], count: int) -> Any:
     """Arrays on a card, cut or padded with zeros to `count` rows, by one small program."""
     if all(x is None or len(x) == count for x in arrays):

@@ -23,8 +23,11 @@ class TorchCall:
 
     The results are the operator's outputs in order, or those that `returns` names, where one that
     a mode lacks is an empty tensor. A schema that returns nothing writes its outputs in place.
+
     `gradient` says that the call has a backward pass on the device, which is then the operator's
-    `gradients`. Without it, a backward pass is refused.
+    `gradients`. Without it, a backward pass is refused. `True` leads from every floating-point
+    result to every such argument. Names lead from the first such result to these arguments alone,
+    and not in vLLM-Ascend's version of the call.
 
     `adapt(call, arguments)` is for the rest. It gets the call's name with its namespace, and all
     arguments as attributes. It returns, by name, arguments to replace and parameters to add.
@@ -35,7 +38,7 @@ class TorchCall:
         *schemas: str,
         names: Mapping[str, str] = {},
         returns: tuple[str, ...] = (),
-        gradient: bool = False,
+        gradient: bool | tuple[str, ...] = False,
         adapt: Adapter | None = None,
     ) -> None:
         self.schemas, self.names, self.returns = schemas, names, returns

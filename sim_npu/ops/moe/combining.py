@@ -1,6 +1,6 @@
 """Adding up each token's rows from its experts."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -83,6 +83,7 @@ class MoeTokenUnpermute(_Combining):
         "npu::npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, "
         "Tensor? probs=None, bool padded_mode=False, SymInt[]? restore_shape=None) -> Tensor",
         adapt=lambda *_: {"restore_shape": None},  # The device ignores it.
+        gradient=("permuted_tokens", "probs"),
     )
 
     def known_axes(self, shapes: Shapes) -> Sizes:
@@ -107,6 +108,24 @@ class MoeTokenUnpermute(_Combining):
 
     def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
         return self._combine(call)
+
+    def gradients(self, call: Call, arrays: Arrays, grads: Sequence[np.ndarray]) -> Arrays:
+        """A weight of 0 has a gradient too, for which its row is read after all."""
+        rows, (grad,) = arrays["permutedTokens"], grads
+        weights = arrays.get("probs", np.ones((len(grad), 1), np.float32))
+        total = np.zeros(rows.shape, np.float32)
+        if not len(rows):
+            return {"permutedTokens": total, "probs": np.zeros_like(weights)}
+        at = arrays["sortedIndices"].reshape(weights.shape)
+        held = (at >= 0) & (at < len(rows))
+        terms = rows[np.where(held, at, 0)]
+        parts, dots = map_rows(kernels.combine_gradients, [terms, weights, grad], fewest=1)
+        used = held & (weights != 0)
+        if np.bincount(at[used]).max(initial=0) > 1:
+            np.add.at(total, at[used], parts[used])
+        else:  # Many times as fast.
+            total[at[used]] = parts[used]
+        return {"permutedTokens": total, "probs": np.where(held, dots, 0)}
 
 
 @register

@@ -77,6 +77,7 @@ class MoeGatingTopK(Gating, Rowwise):
         "float routed_scaling_factor, float eps, Tensor? bias_opt=None) "
         "-> (Tensor, Tensor, Tensor)",
         names={"bias_opt": "bias"},
+        gradient=("x",),
     )
 
     def unwritten(self, call: Call) -> Collection[str]:

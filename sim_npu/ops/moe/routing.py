@@ -1,7 +1,7 @@
 """Sorting tokens by expert. A pair is a token and one of its choices, numbered token by token."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ from sim_npu.kernels import moe as kernels
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, Work, register
 from sim_npu.ops.define.params import Bool, Int, Ints, param
 from sim_npu.ops.define.poison import POISONED_INDEX, check_indices, more, taint
-from sim_npu.ops.define.protocol import EXACT, Taint, Write, Writes
+from sim_npu.ops.define.protocol import EXACT, Arrays, Taint, Write, Writes
 from sim_npu.ops.define.rows import leading, map_rows
 from sim_npu.ops.define.samples import GAINS
 from sim_npu.ops.define.slots import FLOATS
@@ -193,6 +193,7 @@ class MoeTokenPermute(Declared):
         "npu::npu_moe_token_permute(Tensor tokens, Tensor indices, SymInt? num_out_tokens=None, "
         "bool padded_mode=False) -> (Tensor, Tensor)",
         adapt=_unless_all("num_out_tokens", "indices"),
+        gradient=("tokens",),
     )
 
     def known_axes(self, shapes: Shapes) -> Sizes:
@@ -209,3 +210,10 @@ class MoeTokenPermute(Declared):
             "permuted": leading(call.data("tokens")[tokens], _taken(call, "tokens", tokens)),
             "sortedIndices": np.argsort(order).astype(np.int32),
         }
+
+    def gradients(self, call: Call, arrays: Arrays, grads: Sequence[np.ndarray]) -> Arrays:
+        """Each token has the sum of those of its rows that were kept."""
+        order, grad = np.argsort(arrays["indices"].ravel(), kind="stable"), grads[0]
+        terms = np.zeros((len(order), grad.shape[1]), np.float32)
+        terms[order[: len(grad)]] = grad
+        return {"tokens": terms.reshape(len(arrays["tokens"]), -1, grad.shape[1]).sum(axis=1)}

@@ -43,7 +43,7 @@ class AclRmsNorm(Rowwise):
     torch = TorchCall(
         "npu::npu_rms_norm(Tensor input, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
         names={"input": "x"},
-        gradient=True,
+        gradient=("input", "gamma"),
     )
 
     def known_axes(self, shapes: Mapping[str, tuple[int, ...]]) -> Sizes:

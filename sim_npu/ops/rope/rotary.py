@@ -40,7 +40,7 @@ class RotaryMul(Rowwise):
         "npu::npu_rotary_mul(Tensor input, Tensor r1, Tensor r2, str rotary_mode='half', "
         "Tensor? rotate=None) -> Tensor",
         names={"input": "x", "r1": "cos", "r2": "sin"},
-        gradient=True,
+        gradient=("input", "r1", "r2"),
     )
 
     @property

@@ -1,7 +1,8 @@
 """Ties what a call has produced into PyTorch's autograd graph, so that the graph is never cut."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -24,30 +25,65 @@ def is_floating(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
+class Backward(NamedTuple):
+    """A call's backward pass. One that the device does not have must not be stated."""
+
+    to: tuple[str, ...]
+    """The arguments that get a gradient. The others are constants."""
+    function: Callable[[SimpleNamespace], Tensors] | None = None
+    """It gets the arguments and `grads`, with an entry for each result, and gives a gradient for
+    each floating-point tensor of `to`. Without it the call keeps the values of that one tensor."""
+    from_all: bool = False
+    """Whether every floating-point result is differentiable, and not only the first."""
+
+    def sources(self, arguments: Mapping[str, Any]) -> Tensors:
+        return [*filter(is_floating, private.tree_leaves([*map(arguments.get, self.to)]))]
+
+
+class _Unchanged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: Tensors, source: torch.Tensor) -> torch.Tensor:
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return None, grad
+
+
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, results: Tensors, gradients: Callable[..., Any], *saved: Any) -> Any:
+    def forward(ctx: Any, results: Tensors, gradients: Any, saved: Tensors, *_: Any) -> Any:
         ctx.gradients = gradients
         ctx.save_for_backward(*saved)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        return None, None, *ctx.gradients(list(grads), iter(ctx.saved_tensors))
+        return None, None, None, *ctx.gradients(grads, iter(ctx.saved_tensors))
 
 
-def connect(results: Tensors, given: dict[str, Any], backward: Callable[..., Tensors]) -> None:
-    """`backward(grads, **given)` has a gradient for each floating-point tensor, in schema order."""
-    names = [each.name for each in private.schema_of(backward).arguments if each.name in given]
-    values = [given[name] for name in names]
+def connect(
+    results: Tensors, given: dict[str, Any], backward: Backward, call: Callable[[], Any]
+) -> None:
+    """`call()` gives `backward.function` as a call in `torch.ops`, which compilers can trace."""
+    floats = [at for at, result in enumerate(results) if is_floating(result)]
+    floats, count = floats if backward.from_all else floats[:1], len(results)
+    if not floats:
+        return
+    if not backward.function:
+        _Unchanged.apply(results, *backward.sources(given))
+        return
     hole = object()  # Autograd keeps the tensors itself, and notices if they change.
-    frame = private.tree_map(lambda value: hole if is_floating(value) else value, values)
+    frame = private.tree_map(lambda value: hole if torch.is_tensor(value) else value, given)
+    saved, op = [*filter(torch.is_tensor, private.tree_leaves(given))], call()
 
-    def gradients(grads: Tensors, saved: Any) -> Tensors:
+    def gradients(grads: Tensors, saved: Iterator[torch.Tensor]) -> Tensors:
         filled = private.tree_map(lambda value: next(saved) if value is hole else value, frame)
-        return backward(grads, **dict(zip(names, filled, strict=True)))
+        return op([*map(dict(zip(floats, grads, strict=True)).get, range(count))], **filled)
 
-    _Differentiable.apply(results, gradients, *filter(is_floating, private.tree_leaves(values)))
+    _Differentiable.apply(
+        [results[at] for at in floats], gradients, saved, *backward.sources(given)
+    )
 
 
 class _Refusing(torch.autograd.Function):

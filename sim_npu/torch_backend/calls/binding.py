@@ -9,14 +9,13 @@ import torch
 from sim_npu.errors import UnsupportedError
 from sim_npu.gate.signature import ACLNN, fold
 from sim_npu.ops import Operator
-from sim_npu.ops.define.torch_call import TorchCall
+from sim_npu.ops.define.torch_call import TorchCall, is_fork
 from sim_npu.runtime import Launcher
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls import bridge, gradients, irregular, overloads
-from sim_npu.torch_backend.calls.autograd import is_floating
+from sim_npu.torch_backend.calls.autograd import Backward
 from sim_npu.torch_backend.calls.modes import mode
 from sim_npu.torch_backend.internals import private
-from sim_npu.torch_backend.tensors import memory
 
 _bindings: dict[str, "_Binding"] = {}
 """By schema. They last as long as the dispatcher's registrations do."""
@@ -49,7 +48,7 @@ class _Translation(NamedTuple):
 class _Binding:
     def __init__(self, operator: type[Operator], call: TorchCall, text: str) -> None:
         if call.gradient and not hasattr(operator, "gradients"):
-            raise ValueError(f"{operator.__name__}: gradient=True needs a Whole or a Rowwise.")
+            raise ValueError(f"{operator.__name__}: a gradient needs a Whole or a Rowwise.")
         self.namespace, separator, own = text.partition("::")
         if not separator:
             raise ValueError(f"{operator.__name__}: start the schema with a namespace, as npu::.")
@@ -62,8 +61,13 @@ class _Binding:
         self.returns_list = [isinstance(each.type, torch.ListType) for each in schema.returns]
         self.check, self.finish = irregular.CHECKS.get(self.name), irregular.RESULTS.get(self.name)
         self.launch: Any = bridge.zeros if self.name in irregular.ZEROING else bridge.launch
-        backward = self.backward if call.gradient else None
-        options: dict[str, Any] = {"hides_writes": True, "backward": backward}
+        self.backward = None
+        if call.gradient is True:
+            tensors = tuple(filter(self.tensors.__contains__, self.defaults))
+            self.backward = Backward(tensors, self._gradients, from_all=True)
+        elif call.gradient and not is_fork(self.full_name):
+            self.backward = Backward(call.gradient, self._gradients)
+        options: dict[str, Any] = {"hides_writes": True, "backward": self.backward}
         does = f"{operator.__name__}: {operator.__doc__}"
         overloads.define(self.namespace, own, does=does, **options)(self.forward)
 
@@ -114,8 +118,11 @@ class _Binding:
             return results if self.returns_list[0] else results[0]
         return (*results, *[None] * count)[:count] or None
 
-    def backward(self, a: SimpleNamespace) -> list[torch.Tensor]:
+    def _gradients(self, a: SimpleNamespace) -> list[torch.Tensor]:
+        assert self.backward
         arguments = {name: vars(a)[name] for name in self.defaults}
         known, values = self._translated(SimpleNamespace(**arguments))
-        wanted = [*filter(is_floating, memory.tensors_in([*arguments.values()]))]
-        return gradients.pull_back(known.params, [*map(values.get, known.inputs)], a.grads, wanted)
+        by_output = dict(zip(known.returned or range(len(a.grads)), a.grads, strict=False))
+        grads = [*map(by_output.get, range(1 + max(x or 0 for x in by_output)))]
+        inputs = [*map(values.get, known.inputs)]
+        return gradients.pull_back(known.params, inputs, grads, self.backward.sources(arguments))

@@ -8,7 +8,7 @@ import torch
 
 from sim_npu.ops.attention.flash import FlashAttentionScore
 from sim_npu.torch_backend.calls import bridge, gradients
-from sim_npu.torch_backend.calls.autograd import is_floating
+from sim_npu.torch_backend.calls.autograd import Backward
 from sim_npu.torch_backend.calls.overloads import define
 
 _CALL = "npu_fusion_attention"
@@ -24,10 +24,11 @@ def _launch(a: SimpleNamespace) -> tuple[FlashAttentionScore, list[Any]]:
     return bridge.made(FlashAttentionScore, **options), inputs
 
 
-def _backward(a: SimpleNamespace) -> list[torch.Tensor]:
-    params, inputs = _launch(a)
-    wanted = [*filter(is_floating, inputs)]
-    return gradients.pull_back(params, inputs, a.grads[:1], wanted)
+def _gradients(a: SimpleNamespace) -> list[torch.Tensor]:
+    return gradients.pull_back(*_launch(a), a.grads, _BACKWARD.sources(vars(a)))
+
+
+_BACKWARD = Backward(("query", "key", "value", "sink"), _gradients)
 
 
 @define(
@@ -39,10 +40,10 @@ def _backward(a: SimpleNamespace) -> list[torch.Tensor]:
     "SymInt[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, "
     "bool sync=False, str softmax_layout='', Tensor? sink=None, Tensor? dropout_mask=None, "
     "int seed=0, int offset=0) -> (Tensor, Tensor, Tensor, Tensor, SymInt, SymInt, SymInt)",
-    backward=_backward,
+    backward=_BACKWARD,
 )
 def _fusion_attention(a: SimpleNamespace) -> tuple[Any, ...]:
-    """Attention for training, MHA or GQA, with a backward pass.
+    """Attention for training, MHA or GQA.
 
     The integers serve dropout.
     """

@@ -10,6 +10,7 @@ from sim_npu import tensor
 from sim_npu.errors import UnsupportedError
 from sim_npu.ops.quant.int4 import ConvertWeightToInt4Pack
 from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.calls.autograd import Backward
 from sim_npu.torch_backend.calls.bridge import (
     format_of,
     is_nz,
@@ -18,7 +19,7 @@ from sim_npu.torch_backend.calls.bridge import (
     tag,
     unsupported,
 )
-from sim_npu.torch_backend.calls.modes import in_earnest, mode
+from sim_npu.torch_backend.calls.modes import in_earnest, mode, note_written
 from sim_npu.torch_backend.calls.overloads import OWN, define
 from sim_npu.torch_backend.calls.refusals import NO_FORMAT, STAYS_ND
 from sim_npu.torch_backend.calls.wrapping import require_contiguous, require_elements, warn
@@ -36,6 +37,7 @@ Format: Any = _Named("Format", {each.name: each.value for each in tensor.Format}
 _ND, _NZ = tensor.Format.ND, tensor.Format.FRACTAL_NZ
 _BY_RANK = {4: tensor.Format.NCHW, 5: tensor.Format.NCDHW}
 """What the device calls a tensor that was never cast. Its bytes lie as ND's do."""
+_SAME_VALUES = Backward(("input",))
 
 
 def _reported(x: torch.Tensor) -> tensor.Format:
@@ -68,7 +70,7 @@ def _retag(x: torch.Tensor, format: tensor.Format) -> None:
     "npu",
     "npu_format_cast(Tensor input, int acl_format, int? customize_dtype=None) -> Tensor",
     "_npu_format_cast(Tensor input, int acl_format) -> Tensor",
-    backward=lambda a: [a.grads[0].clone()],
+    backward=_SAME_VALUES,
 )
 def _cast(a: SimpleNamespace) -> torch.Tensor:
     """A copy tagged as ND or FRACTAL_NZ."""
@@ -81,6 +83,7 @@ def _cast(a: SimpleNamespace) -> torch.Tensor:
     "npu",
     "npu_format_cast_.acl_format(Tensor(a!) input, int acl_format, int? customize_dtype=None, "
     "int? input_dtype=None) -> Tensor(a!)",
+    backward=_SAME_VALUES,
 )
 def _cast_in_place(a: SimpleNamespace) -> torch.Tensor:
     """Tags a tensor as ND or FRACTAL_NZ. A view of a larger one gets memory of its own."""
@@ -142,8 +145,9 @@ def npu_format_cast(
     "npu_format_cast_(Tensor(a!) input, Tensor src, int? customize_dtype=None) -> Tensor(a!)",
 )
 def _cast_from(a: SimpleNamespace) -> torch.Tensor:
-    """Tags a tensor as ND or FRACTAL_NZ, or copies `src` into it, in the format that it has."""
+    """Tags a tensor as ND or FRACTAL_NZ. With `src` it copies that in, and has no gradient."""
     unsupported("npu_format_cast_", a, customize_dtype=None)
+    note_written(a.input)
     return a.input.copy_(a.src)
 
 

@@ -8,7 +8,7 @@ import functools
 import re
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,8 +27,18 @@ OWN = "sim_npu"
 """The namespace of the calls that only compiled graphs and backward passes make."""
 NAMESPACES = ("npu", "atb", "_C_ascend", "cann_ops_transformer")
 """Those of `torch.ops` in which the device's packages have their calls."""
-DEFINED: dict[tuple[str, str], str] = {}
-"""What each call does, by its namespace and name."""
+
+
+class Entry(NamedTuple):
+    """A call's line in the manual."""
+
+    does: str
+    gradients: tuple[str, ...]
+    """The arguments that a backward pass reaches, in any overload."""
+
+
+DEFINED: dict[tuple[str, str], Entry] = {}
+"""By namespace and name."""
 
 
 @functools.cache
@@ -57,8 +67,10 @@ def define(
         blank = dict.fromkeys(names)
         run = functools.partial(_updatable, updatable, function) if updatable else function
         for text in schemas:
-            name = Overload(namespace, text, run, blank, **options).name
-            DEFINED[namespace, name] = (does or function.__doc__ or "").partition("\n")[0]
+            overload = Overload(namespace, text, run, blank, **options)
+            key, line = (namespace, overload.name), (does or function.__doc__ or "").split("\n")[0]
+            earlier = DEFINED[key].gradients if key in DEFINED else ()
+            DEFINED[key] = Entry(line, overload.backward.to if overload.backward else earlier)
         return function
 
     return decorate
@@ -79,8 +91,7 @@ class Overload:
 
     nullable: arguments that may be `None` although the schema asks for a tensor.
     hides_writes: whether the call may write to an argument although the schema does not say so.
-    backward: given the arguments and `grads`, one for each result, gives a gradient for each
-      floating-point tensor among the arguments.
+    backward: without one, a backward pass that reaches a result or a written argument is refused.
     """
 
     def __init__(
@@ -92,7 +103,7 @@ class Overload:
         *,
         nullable: tuple[str, ...] = (),
         hides_writes: bool = False,
-        backward: Implementation | None = None,
+        backward: autograd.Backward | None = None,
     ) -> None:
         schema, library = private.parse_schema(text), _library(namespace)
         self.function, self.backward, self.nullable = function, backward, nullable
@@ -106,6 +117,8 @@ class Overload:
         ]
         kinds = [(each.name, str(each.type)) for each in schema.arguments]
         self.operands = {name: "List" in kind for name, kind in kinds if "Tensor" in kind}
+        if backward and (unknown := set(backward.to) - self.operands.keys()):
+            raise ValueError(f"{self.name} has no tensor {min(unknown)!r} to give a gradient to.")
         library.define(text)
         packet = getattr(getattr(torch.ops, namespace), schema.name)
         self.op = getattr(packet, schema.overload_name or "default")
@@ -188,8 +201,8 @@ class Overload:
 
     @functools.cached_property
     def _gradients(self) -> Any:
-        assert self.backward
-        return self._twin("backward", "Tensor[] grads", self.backward)
+        assert self.backward and self.backward.function
+        return self._twin("backward", "Tensor?[] grads", self.backward.function)
 
     @private.untraced
     def _track(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -202,8 +215,8 @@ class Overload:
         with private.below_autograd(), watching(writes):
             result = self.op.redispatch(below, *args, **kwargs)
         fresh, written = _others(result, tensors), list(_among(tensors, writes).values())
-        if self.backward and fresh and not written:
-            autograd.connect(fresh, given, self._gradients)
+        if self.backward and not written:
+            autograd.connect(fresh, given, self.backward, lambda: self._gradients)
         else:
             autograd.refuse(self.name, fresh, written, [x for x in tensors if x.requires_grad])
         return result
