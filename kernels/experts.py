@@ -110,6 +110,34 @@ def w4a8_product(x: Bits, words: Bits, scale: jax.Array, bias: jax.Array) -> jax
     return 16 * high + low + bias
 
 
+@jit
+@per_platform
+def products_by_group(x: Bits, y: Bits, starts: jax.Array, stops: jax.Array) -> Bits:
+    """[G, K, N]: for each run of the rows of `x` [M, K] and `y` [M, N], `x.T @ y` over that run.
+
+    Rows outside the runs may hold anything, and an empty run gives zeros.
+    """
+    count, half = x.shape[0], in_half(x, y)
+    size = min(count, 256, max(16, 1 << (count // len(starts)).bit_length() >> 1))
+
+    def product(run: tuple[jax.Array, jax.Array]) -> jax.Array:
+        start, stop = run
+
+        def add(step: jax.Array, sums: jax.Array) -> jax.Array:
+            rows = start + step * size + jnp.arange(size)
+            tiles = (
+                Bits(jnp.where((rows < stop)[:, None], each.array[rows], 0), each.dtype)
+                for each in (x, y)
+            )
+            left, right = (factor(tile, half) for tile in tiles)
+            return sums + matmul(left.T, right)
+
+        zeros = jnp.zeros((x.shape[1], y.shape[1]), jnp.float32)
+        return narrow(lax.fori_loop(0, -((start - stop) // size), add, zeros), x.dtype).array
+
+    return Bits(lax.map(product, (starts, stops)), x.dtype)
+
+
 def _one_row(x: Bits, matrix: Bits) -> jax.Array:
     """Widens and multiplies in one pass, twice as fast as a matrix product or a reduction."""
     weights = lax.optimization_barrier(widen(x)).reshape(_STREAMS, -1, 1)

@@ -193,6 +193,13 @@ def grouped_matmul(inputs: Inputs, *, totals: bool, transposed: bool = False) ->
     return out
 
 
+def grouped_matmul_split_k(
+    x: np.ndarray, weight: np.ndarray, groups: np.ndarray, group_list_type: int
+) -> np.ndarray:
+    runs = group_rows(groups, len(x), totals=not group_list_type)
+    return np.stack([x[own].T @ weight[own] for own in runs])
+
+
 def grouped_swiglu_quant(inputs: Inputs, limit: float) -> tuple[np.ndarray, np.ndarray]:
     weight = inputs["weight"]
     if weight.ndim == 5:

@@ -506,6 +506,15 @@ def grouped_matmul(experts=3, k=64, n=48, groups=None, listed=0):
 
 
 @limits(
+    ("experts", 1024, 1025, "grouped-matmul-split-k.experts"),
+    ("k", 65535, 65536, "grouped-matmul-split-k.extents"),
+    ("n", 65535, 65536, "grouped-matmul-split-k.extents"),
+)
+def grouped_matmul_split_k(experts=3, k=64, n=48):
+    return ops.GroupedMatmulSplitK(), [f16(21, k), f16(21, n), i64(experts)]
+
+
+@limits(
     ("n", 10240, 10304, "grouped-matmul-swiglu-quant.extents"),
     ("k", 65535, 65536, "grouped-matmul-swiglu-quant.extents"),
     ("groups", 3, 4, "grouped-matmul-swiglu-quant.group-count"),

@@ -20,7 +20,7 @@ CURVES = {
     "Compressor KeyPool",
     "grouped_matmul": "GroupedMatmul GroupedMatmulSwigluQuant GroupedMatmulW4A8 "
     "GroupedMatmulSwigluQuantV2 BgmvShrink BgmvExpand SgmvShrink SgmvExpand DispatchFfnCombine "
-    "MegaMoe",
+    "MegaMoe GroupedMatmulSplitK",
     "mla_decode": "MultiLatentAttention PagedAttention-mla FusedInferAttentionScore-decode "
     "FusedInferAttentionScore-spec",
     "attention_decode": "PagedAttention-gqa FusedInferAttentionScore-gqa",

@@ -151,6 +151,12 @@ def irregular():
                 t[:1], t[1:2], group_list=t[3], split_item=2, group_type=0
             ),
         ),
+        "split-k": (
+            lambda n: listed(ops.GroupedMatmulSplitK(), rows=n),
+            lambda t: npu_.npu_grouped_matmul(
+                [t[0].T], t[1:2], group_list=t[2], split_item=3, group_type=2
+            ),
+        ),
         "format": (
             lambda n: [torch.randn(n, 32).half().npu()],
             lambda t: npu_.npu_format_cast(t[0], 29) + 1,

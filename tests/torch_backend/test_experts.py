@@ -1,5 +1,7 @@
 """A mixture of experts through `torch_npu`, as vLLM-Ascend builds it, and its mistakes."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -127,6 +129,118 @@ def test_every_form_of_list_gives_the_same_product():
         grouped(x, weight, counts, bias=[bias.float()])
     with pytest.raises(npu.UnsupportedError, match="act_type"):
         grouped(x, weight, counts, act_type=1)
+
+
+def split_k(x, weight, groups, **options):
+    return grouped(x, weight, groups, **{"split_item": 3, "group_type": 2} | options)
+
+
+@pytest.mark.parametrize("counts", [[0, 40, 0, 1, 17], [0, 0, 3, 0, 0], [0] * 5, [300]], ids=str)
+def test_a_product_that_is_split_along_its_summed_axis(counts):
+    """The rows beyond the total were never written, and so must not be read."""
+    torch.manual_seed(0)
+    x, dy = torch.randn(sum(counts), 24).bfloat16(), torch.randn(sum(counts), 8).bfloat16()
+    pairs = zip(x.double().split(counts), dy.double().split(counts), strict=True)
+    want, counts = torch.stack([a.T @ b for a, b in pairs]), torch.tensor(counts).npu()
+    x, dy = x.npu(), dy.npu()
+    spare = [torch.cat([each, each.new_empty(2, each.shape[1])]) for each in (x, dy)]
+    for got in (
+        split_k(x.T, dy, counts),
+        split_k(x.T.contiguous(), dy.T.contiguous().T, counts.cumsum(0), group_list_type=0),
+        split_k(spare[0].T, spare[1], counts, split_item=2),
+    ):
+        assert got.dtype == x.dtype and not unwritten(got).any()
+        torch.testing.assert_close(got.cpu().double(), want, rtol=2**-8, atol=1e-5)
+
+
+def test_mistakes_in_a_product_that_is_split_along_its_summed_axis():
+    x, dy, counts = torch.ones(6, 16).npu(), torch.ones(6, 8).npu(), torch.tensor([2, 4]).npu()
+    partly = torch.cat([dy[:5], dy.new_empty(1, 8)])
+    assert unwritten(split_k(x.T, partly, counts)).all((1, 2)).tolist() == [False, True]
+    for untransposed in (x, x[:0], x[0]):
+        with pytest.raises(npu.LaunchError):
+            split_k(untransposed, dy, counts)
+    with refused("PARAM_INVALID", "setup", "grouped-matmul.lists"):
+        split_k(x.T, dy, None)
+    with found("groups.invalid-list", match="valid as running totals"):
+        split_k(x.T, dy, counts.cumsum(0))
+    for options in ({"bias": [dy[:2]]}, {"split_item": 0}, {"output_dtype": torch.half}):
+        with pytest.raises(npu.UnsupportedError, match="group_type 2"):
+            split_k(x.T, dy, counts, **options)
+
+
+class Stacked(torch.autograd.Function):
+    """`npu_grouped_matmul` has no backward pass, so a trainer writes one with two more calls."""
+
+    @staticmethod
+    def forward(ctx, rows, weights, counts):
+        ctx.save_for_backward(rows, weights, counts)
+        return grouped(rows, weights, counts)
+
+    @staticmethod
+    def backward(ctx, grad):
+        rows, weights, counts = ctx.saved_tensors
+        return grouped(grad, weights.mT, counts), split_k(rows.T, grad, counts), None
+
+
+class Apart(Stacked):
+    """Each expert has tensors of its own, and some have no rows."""
+
+    @staticmethod
+    def forward(ctx, rows, weights, counts):
+        ctx.save_for_backward(rows, weights, counts)
+        parts = rows.split(counts.tolist())
+        return torch.cat(calls.npu_grouped_matmul(parts, list(weights), group_type=-1))
+
+
+def fused_block(product, x, router, up, down):
+    weights, ids, _ = calls.npu_moe_gating_top_k(x @ router, CHOICES, renorm=1)
+    counts = torch.histc(ids.long(), EXPERTS, 0, EXPERTS)
+    rows, index = calls.npu_moe_token_permute(x, ids)
+    rows = calls.npu_swiglu(product.apply(rows, up.mT, counts))
+    return calls.npu_moe_token_unpermute(product.apply(rows, down.mT, counts), index, weights)
+
+
+def plain_block(x, router, up, down):
+    logits, ids = (x @ router).topk(CHOICES)
+    return plain(x, up.mT, down.mT, logits.softmax(1), ids)
+
+
+def trained(block, start, move):
+    """The losses of some steps of gradient descent, and how far the tensors have moved."""
+    x, target, *weights = (move(each.clone()) for each in start)
+    tensors, losses = [each.requires_grad_() for each in (x, *weights)], []
+    optimizer = torch.optim.SGD(tensors, lr=2)
+    for _ in range(4):
+        optimizer.zero_grad()
+        (loss := (block(*tensors) - target).square().mean()).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    pairs = zip(tensors, [start[0], *start[2:]], strict=True)
+    return losses, [now.detach().cpu().double() - then for now, then in pairs]
+
+
+@pytest.mark.parametrize("product", [Stacked, Apart])
+def test_a_block_trains_as_it_does_in_float64(product):
+    torch.manual_seed(0)
+    shapes = (WIDTH, EXPERTS), (EXPERTS, 2 * WIDTH, WIDTH), (EXPERTS, WIDTH, WIDTH)
+    start = [*torch.randn(2, 5, WIDTH), *(torch.randn(shape) / 8 for shape in shapes)]
+    losses, moves = trained(partial(fused_block, product), start, torch.Tensor.npu)
+    expected = trained(plain_block, start, torch.Tensor.double)
+    torch.testing.assert_close((losses, moves), expected, rtol=1e-4, atol=2e-6)
+    assert (np.diff(losses) < 0).all()
+    assert not moves[2].flatten(1).any(1).all(), "Some expert should have had no tokens."
+
+
+def test_every_experts_weight_in_place_of_the_chosen_ones_is_refused():
+    x, *_, weights, ids = layer(0, 6)
+    rows, index = calls.npu_moe_token_permute(tokens := x.npu().requires_grad_(), ids.int().npu())
+    with pytest.raises(npu.LaunchError, match=r"sortedIndices.*expected"):
+        calls.npu_moe_token_unpermute(
+            rows, index, x.new_zeros(6, EXPERTS).scatter(1, ids, weights).npu()
+        )
+    calls.npu_moe_token_unpermute(rows, index, weights.npu()).sum().backward()
+    torch.testing.assert_close(tokens.grad.cpu(), weights.sum(1, keepdim=True).expand_as(x))
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -66,8 +66,9 @@ class ExpertWeights(Declared):
 
 
 LIST_TYPE = Require("list-type", "group_list_type in (0, 1)", "Pass 1 for counts.")
+EXPERTS = Require("experts", f"experts <= {MAX_EXPERTS}", "Split the experts between calls.")
 GROUP_RULES = (
-    Require("experts", f"experts <= {MAX_EXPERTS}", "Split the experts between calls."),
+    EXPERTS,
     Require(
         "group-count",
         "experts in (1, dim(groupList, 0))",

@@ -12,15 +12,30 @@ import numpy as np
 from sim_npu.gate import Call, Signature, Sizes
 from sim_npu.kernels import Bits
 from sim_npu.kernels import experts as kernels
-from sim_npu.ops.define import Groups, Require, Rules, Shapes, T, Tensors, register
+from sim_npu.ops.define import Declared, Groups, Require, Rules, Shapes, T, Tensors, Work, register
 from sim_npu.ops.define.params import Bool, Dtype, Float, Int, param
-from sim_npu.ops.define.protocol import Arrays, Writes
-from sim_npu.ops.define.rows import as_operand, leading, map_rows, row_taint
+from sim_npu.ops.define.poison import taint
+from sim_npu.ops.define.protocol import Arrays, Taint, Writes
+from sim_npu.ops.define.rows import (
+    as_operand,
+    leading,
+    map_rows,
+    padded,
+    resized,
+    row_taint,
+    written,
+)
 from sim_npu.ops.define.samples import GAINS, draw
 from sim_npu.ops.define.slots import FLOATS, HALVES
 from sim_npu.ops.define.unmodelled import later
 from sim_npu.ops.matmul import products
-from sim_npu.ops.moe.expert_weights import EQUAL_RUNS, GROUP_RULES, LIST_TYPE, ExpertWeights
+from sim_npu.ops.moe.expert_weights import (
+    EQUAL_RUNS,
+    EXPERTS,
+    GROUP_RULES,
+    LIST_TYPE,
+    ExpertWeights,
+)
 from sim_npu.ops.quant.int4 import (
     ANY_WORD,
     PACKED_DOC,
@@ -32,7 +47,7 @@ from sim_npu.ops.quant.int4 import (
 from sim_npu.ops.quant.packed import Scales, pack, packed_offset, packed_scale
 from sim_npu.reference import moe as reference
 from sim_npu.tensor import DType
-from sim_npu.tensor.buffer import Data
+from sim_npu.tensor.buffer import Data, bucket
 
 _INT4_RULES = (
     WHOLE_WORDS,
@@ -208,6 +223,55 @@ class GroupedMatmul(ExpertWeights):
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
         given, totals = {**inputs, "weight": self._stacked(inputs)}, not self.group_list_type
         return [reference.grouped_matmul(given, totals=totals, transposed=self.transpose_weight)]
+
+
+@register
+class GroupedMatmulSplitK(Declared):
+    """Gives `xᵀ @ weight` over each group's rows of both, which is the gradient of its weight.
+
+    This is the device's GroupedMatmul with a group type of 2, which is given x transposed. An empty
+    group gives zeros, and rows beyond the list's total are not read.
+    """
+
+    group_list_type: int = param(0, Int(), "0 for running totals, 1 for counts.")
+
+    modes = {"totals": {}, "counts": {"group_list_type": 1}}
+    outputs = {"y": T("experts k n")}
+    oracle = reference.grouped_matmul_split_k
+    sizes = {"rows": 21, "experts": 3, "k": 64, "n": 48}
+    work = Work(kind="grouped_matmul", cube="2 * rows * k * n")
+
+    @property
+    def inputs(self) -> Tensors:
+        fix = "Pass npu_grouped_matmul [k, rows] as x and [rows, n] as weight."
+        return {
+            "x": T("rows k", FLOATS, fix=fix),
+            "weight": T("rows n", fill="rows**-0.5"),
+            "groupList": T("experts", "int64", values=Groups(totals=not self.group_list_type)),
+        }
+
+    @property
+    def rules(self) -> Rules:
+        return [
+            *later(self.prefix, self, group_list_type=(2,)),
+            LIST_TYPE,
+            EXPERTS,
+            Require("extents", "max(k, n) <= 65535", "Split the product."),
+        ]
+
+    def compute(self, call: Call, plan: Sizes, spoiled: Collection[int]) -> Writes:
+        owner = Groups(totals=not self.group_list_type).owners(call, "groupList")
+        bounds = np.searchsorted(owner, np.arange(plan["experts"] + 1)).astype(np.int32)
+        factors, size = [call.data("x"), call.data("weight")], bucket(plan["rows"], 16, 2)
+        if call.on_card:
+            operands = [*map(as_operand, resized(factors, size))]
+        else:
+            operands = [padded(np.asarray(each), size) for each in factors]
+        y = kernels.products_by_group(*operands, bounds[:-1], bounds[1:])
+        if not (found := taint(call, "x", "weight")):
+            return {"y": y}
+        reached = np.isin(np.arange(plan["experts"]), owner[found.rows[: len(owner)]])
+        return {"y": written(y.array.view(y.dtype), Taint(reached, found.origin))}
 
 
 @register

@@ -73,6 +73,9 @@ def connect(
     if not backward.function:
         _Unchanged.apply(results, *backward.sources(given))
         return
+    # A router's bias only steers the choice, and may be updated before the backward pass.
+    constants = (name for name in given if name not in backward.to and is_floating(given[name]))
+    given = given | {name: given[name].detach().clone() for name in constants}
     hole = object()  # Autograd keeps the tensors itself, and notices if they change.
     frame = private.tree_map(lambda value: hole if torch.is_tensor(value) else value, given)
     saved, op = [*filter(torch.is_tensor, private.tree_leaves(given))], call()

@@ -9,7 +9,7 @@ from sim_npu.errors import UnsupportedError
 from sim_npu.ops.define.torch_call import numbered_dtype
 from sim_npu.ops.matmul.products import is_transposed
 from sim_npu.ops.moe.expert_weights import MAX_LISTED
-from sim_npu.ops.moe.grouped import GroupedMatmul, GroupedMatmulSwigluQuant
+from sim_npu.ops.moe.grouped import GroupedMatmul, GroupedMatmulSplitK, GroupedMatmulSwigluQuant
 from sim_npu.ops.moe.w4a8 import GroupedMatmulSwigluQuantV2, GroupedMatmulW4A8
 from sim_npu.tensor import DType
 from sim_npu.torch_backend.calls import bridge
@@ -39,12 +39,16 @@ def _check_lists(a: SimpleNamespace) -> None:
         raise GROUP_TYPE.error(f"{_CALL}: Requires manual passing group_type")
     if a.group_type not in (-1, 0, 2):
         raise GROUP_TYPE.error(f"{_CALL}: The group type must be -1, 0 or 2, got {a.group_type}")
-    if a.group_type == 2 or isinstance(a.group_list, list):
-        raise UnsupportedError(f"{_CALL}: group_type 2 and host group lists are not modelled.")
+    if isinstance(a.group_list, list):
+        raise UnsupportedError(f"{_CALL}: host group lists are not modelled. Pass a tensor.")
     given = SimpleNamespace(**{name: vars(a)[name] or None for name in _UNMODELLED})
     bridge.unsupported(_CALL, given, **dict.fromkeys(_UNMODELLED))
     counts = {name: len(vars(a)[name] or ()) for name in ("x", "weight", *_TABLES)}
-    apart, shared = (a.split_item or 0) < 2, counts["x"] == 1 and a.group_type == 0
+    apart, shared = (a.split_item or 0) < 2, counts["x"] == 1 and a.group_type != -1
+    if a.group_type == 2 and a.x and a.weight and (apart or counts["weight"] > 1):
+        raise UnsupportedError(
+            f"{_CALL}: group_type 2 is modelled only for one weight, and split_item 2 or 3."
+        )
     if not (
         0 <= (a.split_item or 0) <= 3
         and 0 < counts["weight"] <= MAX_LISTED
@@ -114,6 +118,21 @@ def _w4a8(a: SimpleNamespace) -> torch.Tensor:
     return bridge.launch(made(GroupedMatmulW4A8, **_options(a, a.weight)), inputs, aclnn=True)[0]
 
 
+def _split_k(a: SimpleNamespace) -> torch.Tensor:
+    (x,), (weight,) = a.x, a.weight
+    dtype = numbered_dtype(_CALL, a, "output_dtype")
+    lacking = {name: vars(a)[name] for name in (*_TABLES, "per_token_scale")}
+    lacking["integer factors"] = not (x.is_floating_point() and weight.is_floating_point())
+    lacking["another output_dtype"] = dtype not in (None, bridge.dtype_of(x))
+    if what := next(filter(lacking.get, lacking), ""):
+        raise UnsupportedError(f"{_CALL}: group_type 2 is not modelled with {what}.")
+    params = made(GroupedMatmulSplitK, group_list_type=a.group_list_type or 0)
+    inputs = [x.mT if x.ndim == 2 else x, weight, a.group_list]
+    if x.ndim == weight.ndim == 2 and x.shape[1] == weight.shape[0] == 0:  # Every group is empty.
+        return bridge.zeros(params, inputs, aclnn=True)[0]
+    return bridge.launch(params, inputs, aclnn=True)[0]
+
+
 @define(
     "npu",
     _CALL + _ARGUMENTS.format("Tensor"),
@@ -121,8 +140,10 @@ def _w4a8(a: SimpleNamespace) -> torch.Tensor:
     hides_writes=True,
 )
 def _grouped_matmul(a: SimpleNamespace) -> list[torch.Tensor]:
-    """GroupedMatmul or GroupedMatmulW4A8: each group of rows times its expert's weight."""
+    """GroupedMatmul, GroupedMatmulW4A8 or, with `group_type=2`, GroupedMatmulSplitK."""
     _check_lists(a)
+    if a.group_type == 2:
+        return [_split_k(a)]
     if (a.x[0].dtype, a.weight[0].dtype) == (torch.int8, torch.int32):
         return [_w4a8(a)]
     if len(a.x) == 1 and a.group_type == 0:
