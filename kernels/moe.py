@@ -37,9 +37,18 @@ def _best(
     return lax.top_k(rank, k)[1]
 
 
+@jax.custom_jvp
+def _share(part: jax.Array, total: jax.Array) -> jax.Array:
+    """JAX's own derivative squares `total`, which vanishes for very low logits."""
+    return part / total
+
+
+_share.defjvps(lambda d, _, part, total: d / total, lambda d, share, _, total: -d / total * share)
+
+
 def _weights(p: jax.Array, experts: jax.Array, normalise: int, eps: ArrayLike) -> jax.Array:
     y = jnp.take_along_axis(p, experts, axis=1)
-    return y / (y.sum(axis=1, keepdims=True) + eps) if normalise else y
+    return _share(y, y.sum(axis=1, keepdims=True) + eps) if normalise else y
 
 
 def gate(

@@ -102,6 +102,8 @@ def arithmetic(name, params, inputs, outputs):
     if params.name in ("Compressor", "KeyPool"):
         exact = 2 * len(first) * (size["wkv"] + size["wgate"])
         return exact, exact
+    if params.name == "GroupedMatmulSplitK":  # Each row goes into one group's matrix.
+        return (2 * len(first) * result[0].size,) * 2
     if "matmul" in params.name.lower() or params.name == "Linear":
         inner = len(first) if params.name == "MatmulAddFp32" else first.shape[-1]
         exact = 2 * inner * result.size * (2 if "Swiglu" in name else 1)

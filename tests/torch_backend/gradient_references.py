@@ -105,6 +105,7 @@ def _unpermute(permuted_tokens, sorted_indices, probs):
 
 @_reference(
     "npu::npu_moe_gating_top_k",
+    very_low=lambda a: {"x": a["x"].float() - 46, "bias": None},
     softmax=lambda a: {"norm_type": 0, "group_select_mode": 0, "out_flag": True},
     renormalised=lambda a: {"norm_type": 0, "renorm": 1, "k_group": 4, "bias": None, "eps": 0.1},
 )

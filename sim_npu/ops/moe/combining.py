@@ -74,7 +74,12 @@ class MoeTokenUnpermute(_Combining):
     checks = (POISONED_INDEX, OUT_OF_RANGE, UNWRITTEN_ROW)
     inputs = {
         "permutedTokens": T("rows width", FLOATS),
-        "sortedIndices": T("tokens*choices", "int32", fill=(0, 13), fix="Flatten the indices."),
+        "sortedIndices": T(
+            "tokens*choices",
+            "int32",
+            fill=(0, 13),
+            fix="Flatten the indices, and give probs only the weights of the chosen experts.",
+        ),
         "probs": T("tokens choices", FLOATS, optional=True),
     }
     outputs = {"out": T("tokens width")}
