@@ -164,6 +164,10 @@ def _paged(name):
 
 @_family("_npu_flash_attention")
 def _flash(name):
+    if "qlens" in name:
+        t = _slots(params := mode(ops.SelfAttention, "prefix"), lengths=[9, 5]) | _heads(params)
+        t |= {"key_cache": t["key"], "value_cache": t["value"], "block_table": t["blockTables"]}
+        return t | {"context_lens": t["kvSeqLen"], "out": _zeros(14, params.head_num * 128)}
     params = mode(ops.SelfAttention, "unmasked" if "unpad" in name else "encoder")
     t = _slots(params, lengths=[9, 5], width=128) | _heads(params)
     return t | {"out": _zeros(14, params.head_num, 128)}

@@ -191,3 +191,23 @@ def test_flash_attention(torch_npu):
     agree(params, arrays, out)
     with found("self-attention.bool-mask"):
         torch_npu._npu_flash_attention(*(t | {"mask": t["mask"] != 0}).values(), SCALE, 2, 2, out)
+
+
+def prefixed(dtype="bfloat16", **sizes):
+    """A prefill over a paged cache, with the query and the output as `[tokens, hidden]`."""
+    params = ops.SelfAttention(**ops.SelfAttention.modes["prefix"])
+    arrays, t = upload(params, dtype=dtype, **sizes)
+    names = "query key_cache value_cache block_table mask seq_len context_lens".split()
+    given = dict(zip(names, t.values(), strict=True))
+    given |= {"query": t["query"].flatten(1), "out": torch.empty_like(t["query"].flatten(1))}
+    given |= {"num_heads": 4, "num_kv_heads": 2, "scale_value": params.qk_scale}
+    return params, arrays, given
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_flash_attention_after_a_prefix(torch_npu, dtype):
+    params, arrays, given = prefixed(dtype)
+    merged = {name: given[name].flatten(2) for name in ("key_cache", "value_cache")}
+    for space, changes in ((torch_npu, {}), (torch_npu.atb, merged), (torch.ops.atb, {})):
+        space._npu_flash_attention_qlens(**given | changes | {"out": given["out"].zero_()})
+        agree(params, arrays, given["out"].unflatten(1, (4, -1)))

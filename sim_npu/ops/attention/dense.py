@@ -17,8 +17,9 @@ from sim_npu.gate import Call
 from sim_npu.kernels import Bits, DenseBias, mla_prefill
 from sim_npu.kernels.core.bits import aligned_empty
 from sim_npu.kernels.core.threads import in_threads
-from sim_npu.ops.attention.arrays import padded_indices, padded_mask
+from sim_npu.ops.attention.arrays import jit_on_card, padded_indices, padded_mask
 from sim_npu.ops.define.rows import resized
+from sim_npu.ops.define.values import is_nonzero
 from sim_npu.tensor import DType
 from sim_npu.tensor.buffer import Data, bucket
 
@@ -28,6 +29,8 @@ _SHORT = 128
 """Prompts up to this length have a shape of their own, a quarter of the work of a whole tile."""
 _MASK_WIDTH = 512
 _BF16_FACTOR = -3e38
+_HIDES = -1000.0
+"""A float16 bias at or below this is taken to hide its key; -10000 and -inf are both in use."""
 
 MASK_CONVENTION = Check(
     "attention.mask-convention",
@@ -176,3 +179,26 @@ def check_convention(call: Call, slot: str) -> Iterator[Hazard]:
         row, column = divmod(int(bits.argmax()), width)
         problem = f"this {call[slot].dtype} mask has {float(largest.view(dtype)):g} at position"
         yield MASK_CONVENTION.found(call, f"{call.label(slot)}: {problem} [{row}, {column}]")
+
+
+@jit_on_card
+def _strays(mask: Data, reach: Data) -> Data:
+    """The elements that are not as the causal triangle has them, within each row's `reach`."""
+    (i, j), values = map(np.arange, mask.shape), mask.astype(np.float32)
+    hides = values > 0 if DType.of(mask.dtype) is DType.BF16 else values <= _HIDES
+    wrong = mask.__array_namespace__().where(j > i[:, None], ~hides, is_nonzero(mask))
+    return wrong & (j < reach[:, None])
+
+
+def check_triangle(call: Call, check: Check, width: int, reach: np.ndarray) -> Iterator[Hazard]:
+    """Finds the first element of the mask that is read and is not as the causal triangle has it.
+
+    The mask is read in rows of `width`, and `reach` counts what is read of each.
+    """
+    mask = call.data("mask", (len(reach), width))[:, : reach.max()]
+    if (wrong := _strays(mask, reach)).any():
+        row, column = divmod(int(wrong.argmax()), mask.shape[1])
+        wanted = "hides a key" if column > row else "has 0"
+        got = f"has {float(mask[row, column]):g} at [{row}, {column}]"
+        problem = f"{call.label('mask')}: {got}, where the triangle {wanted}"
+        yield next(check_convention(call, "mask"), None) or check.found(call, problem)

@@ -1,4 +1,4 @@
-"""SelfAttention in the modes that `_npu_flash_attention` and its unmasked form use."""
+"""SelfAttention in the modes that the `_npu_flash_attention` calls use."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -10,7 +10,7 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import ATB, Call, Sizes, Stage, host_data
 from sim_npu.gate.rules import INFERRED
 from sim_npu.gate.signature import Problem
-from sim_npu.ops.attention import sequences
+from sim_npu.ops.attention import prefix_encoder, sequences
 from sim_npu.ops.attention.arrays import filled
 from sim_npu.ops.attention.dense import MASK_CONVENTION, attend_dense, check_convention, mask_bias
 from sim_npu.ops.cache.tables import ranks_within
@@ -32,6 +32,9 @@ _OTHER_PARAMETERS = {
     "outDataType": -1,
     "qScale": 1,
 }
+_PREFIX_PARAMETERS = {"isTriuMask": 1, "kernelType": 1}
+"""What a prefix encoder is taken to do whether or not they say so: skip tiles, in float32."""
+_RANKS = {"query": 3, "key": 3, "value": 3, "seqLen": 1}
 
 BOOL_MASK = Check(
     "self-attention.bool-mask",
@@ -50,29 +53,34 @@ MASK_OVERREAD = Check(
 class CalcType(Choice):
     UNDEFINED = 0
     PA_ENCODER = 3
+    PREFIX_ENCODER = 4
 
 
 class MaskType(Choice):
     UNDEFINED = 0
     NORM = 1
+    NORM_COMPRESS = 3
 
 
 @register
 class SelfAttention(Declared):
     """Attention of packed sequences to themselves, under a mask; behind `_npu_flash_attention`.
 
-    Query `i` and key `j` of a sequence get `mask[i, j]`, and nothing else makes it causal. A
-    float16 mask is added to the scores; a bf16 one is multiplied by -3e38 first. Only `pa_encoder`
-    with a `norm` mask or none is modelled: ATB's other modes and parameters raise
-    `UnsupportedError`. The rules here are those that the arithmetic needs, and their statuses are
-    inferred.
+    In `pa_encoder`, query `i` and key `j` of a sequence get `mask[i, j]`, and nothing else makes it
+    causal. A float16 mask is added to the scores; a bf16 one is multiplied by -3e38 first.
+
+    In `prefix_encoder`, the keys and values are paged caches that already hold the new tokens.
+    `seqLen` counts those, and `kvSeqLen` all of a sequence's keys. The `norm_compress` mask is laid
+    over each 128 new tokens and their own keys. Earlier keys are seen, and later ones are not.
+
+    ATB's other modes and parameters raise `UnsupportedError`. The rules' statuses are inferred.
     """
 
     head_num: int = param(0, Int(), "Query heads.")
     kv_head_num: int = param(0, Int(), "Key and value heads; 0 means headNum.")
     qk_scale: float = param(1.0, Float(), "Multiplies the scores; no 1/sqrt(d) is implied.")
     calc_type: int | str = param(
-        CalcType.UNDEFINED, Int(choices=CalcType), "Only pa_encoder is modelled."
+        CalcType.UNDEFINED, Int(choices=CalcType), "Whether the keys are packed or paged."
     )
     mask_type: int | str = param(
         MaskType.UNDEFINED, Int(choices=MaskType, prefix="mask_type"), "Whether there is a mask."
@@ -81,19 +89,44 @@ class SelfAttention(Declared):
     modes = {
         "encoder": {"head_num": 2, "qk_scale": 192**-0.5, "calc_type": 3, "mask_type": 1},
         "unmasked": {"head_num": 4, "kv_head_num": 2, "qk_scale": 192**-0.5, "calc_type": 3},
+        "prefix": {
+            "head_num": 4,
+            "kv_head_num": 2,
+            "qk_scale": 128**-0.5,
+            "calc_type": 4,
+            "mask_type": 3,
+        },
     }
     work = Work(kind="attention_prefill")
-    checks = (BOOL_MASK, *sequences.CHECKS, MASK_OVERREAD, MASK_CONVENTION, POISONED_KEY)
-    dialect, sizes = ATB, {"lengths": (20, 5), "width": 192, "value_width": 128}
+    checks = (
+        *(BOOL_MASK, *sequences.CHECKS, MASK_OVERREAD, MASK_CONVENTION, POISONED_KEY),
+        *prefix_encoder.CHECKS,
+    )
+    dialect = ATB
     outputs = {"output": T("tokens head_num value_width", rows_from=("query",))}
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
-        only_defaults(cls.__name__, values, _OTHER_PARAMETERS)
+        implied = _PREFIX_PARAMETERS if values.get("calcType") == CalcType.PREFIX_ENCODER else {}
+        others = {
+            key: value for key, value in values.items() if (key, value) not in implied.items()
+        }
+        only_defaults(cls.__name__, others, _OTHER_PARAMETERS)
         return super().from_json(values)
 
     @property
+    def _paged(self) -> bool:
+        return self.calc_type == CalcType.PREFIX_ENCODER
+
+    @property
+    def sizes(self) -> Sizes:  # type: ignore[override]
+        packed = {"lengths": (20, 5), "width": 192, "value_width": 128}
+        return prefix_encoder.SIZES if self._paged else packed
+
+    @property
     def inputs(self) -> Tensors:
+        if self._paged:
+            return prefix_encoder.INPUTS
         return {
             "query": T("tokens head_num width", fix="Give a key and a value for each kv head."),
             "key": T("keys kv_heads width"),
@@ -108,19 +141,22 @@ class SelfAttention(Declared):
     @property
     def rules(self) -> Rules:
         def other_mode(call: Call) -> Problem:
-            modelled = (self.calc_type, call.chip.family) == (3, "Ascend910B")
-            modelled &= self.mask_type in (0, 1)
+            modelled = (self.calc_type, self.mask_type) in ((3, 0), (3, 1), (4, 3))
+            modelled &= call.chip.family == "Ascend910B"
             return not modelled and f"{self.calc_type} and {self.mask_type} on {call.chip.name}"
 
         def other_layout(call: Call) -> Problem:
-            for slot, rank in (("query", 3), ("key", 3), ("value", 3), ("seqLen", 1)):
+            for slot, rank in (prefix_encoder.RANKS if self._paged else _RANKS).items():
                 if call[slot].rank != rank:
                     return f"{slot} {list(call[slot].shape)}"
             mask, batch = call["mask"].shape if self.mask_type else (), call.dim("seqLen", 0)
             shared = mask[:-2] in ((), (1,), (1, 1), (batch,), (batch, 1))
             return not shared and f"mask {list(mask)}"
 
-        mode = "for calcType pa_encoder (3) and maskType 0 or 1 on an Atlas A2 or A3 chip"
+        mode = (
+            "for calcType pa_encoder (3) with maskType 0 or 1, or prefix_encoder (4) with 3, on an "
+            "Atlas A2 or A3 chip"
+        )
         layout = "for [tokens, heads, width], one row of lengths and a mask that all heads share"
         output = "output.shape == (tokens, head_num, value_width)"
         return [
@@ -131,12 +167,16 @@ class SelfAttention(Declared):
             Require("width", "mask_type or max(width, value_width) <= 576", "Split the heads."),
             Require("output", output, INFERRED, stage=Stage.SETUP),
             host_data("self-attention.host-lengths", "seqLen"),
+            *(prefix_encoder.RULES if self._paged else ()),
         ]
 
     def plan(self, call: Call) -> Any:
-        return call.host("seqLen").astype(np.int64)
+        return prefix_encoder.Plan.of(call) if self._paged else call.host("seqLen").astype(np.int64)
 
     def sanitize(self, call: Call, plan: Any) -> Iterator[Hazard]:
+        return (prefix_encoder.sanitize if self._paged else self._sanitize_packed)(call, plan)
+
+    def _sanitize_packed(self, call: Call, plan: np.ndarray) -> Iterator[Hazard]:
         if self.mask_type and call["mask"].dtype is DType.BOOL:
             problem = "is bool, which is reported to hang the device"
             yield BOOL_MASK.found(call, f"{call.label('mask')}: {problem}")
@@ -149,6 +189,15 @@ class SelfAttention(Declared):
         yield from check_dense_keys(call, ("key", "value"), rows, ends - plan, ends)
 
     def compute(self, call: Call, plan: Any, spoiled: Collection[int]) -> dict[str, Write]:
+        counts = plan.queries if self._paged else plan
+        if not counts.any():
+            return {}
+        keys = (prefix_encoder.operands if self._paged else self._packed)(call, plan, spoiled)
+        out, lse = attend_dense(call.data("query"), None, k_rope=None, scale=self.qk_scale, **keys)
+        out = filled(out, lse == -np.inf, np.nan)  # A softmax over no key divides 0 by 0.
+        return {"output": sequences.written_rows(call, out, counts, counts > 0, spoiled)}
+
+    def _packed(self, call: Call, plan: np.ndarray, spoiled: Collection[int]) -> dict[str, Any]:
         owner = np.repeat(np.arange(len(plan)), plan)
         first, bias = (np.cumsum(plan) - plan)[owner], None
         if self.mask_type:
@@ -157,41 +206,46 @@ class SelfAttention(Declared):
             bias = mask_bias(
                 mask, ranks_within(plan) + owner * height * (len(mask) > height), first
             )
-        query, key, value = map(call.data, ("query", "key", "value"))
+        key, value = map(call.data, ("key", "value"))
         stop = first + plan[owner] * ~np.isin(owner, list(spoiled))
-        operands = query, None, key, None, value
-        out, lse = attend_dense(*operands, start=first, stop=stop, scale=self.qk_scale, bias=bias)
-        out = filled(out, lse == -np.inf, np.nan)  # A softmax over no key divides 0 by 0.
-        return {"output": sequences.written_rows(call, out, plan, plan > 0, spoiled)}
+        return {"k": key, "v": value, "start": first, "stop": stop, "bias": bias}
 
     def cost(self, call: Call, plan: Any) -> Cost:
-        pairs = sum(length * length for length in plan.clip(0).tolist())
-        widths = call.dim("key", 2) + call.dim("value", 2)
-        return Cost(2 * self.head_num * widths * pairs, super().cost(call, plan).bytes)
+        widths = call.dim("key", -1) + call.dim("value", -1)
+        if self._paged:
+            rows = (
+                int(plan.keys.sum()) * call.dim("key", 2) + int(plan.queries.sum()) * self.head_num
+            )
+            pairs, moved = plan.pairs, rows * widths * call["query"].dtype.atb_size
+        else:
+            pairs = sum(length * length for length in plan.clip(0).tolist())
+            moved = super().cost(call, plan).bytes
+        return Cost(2 * self.head_num * widths * pairs, moved)
 
     def draw(self, rng: np.random.Generator, dtype: np.dtype, size: SimpleNamespace) -> Arrays:
         """The mask is causal."""
+        key_heads = self.kv_head_num or self.head_num
+        if self._paged:
+            return prefix_encoder.draw(rng, dtype, size, (self.head_num, key_heads), self.qk_scale)
         lengths = lengths_array(size.lengths, "lengths")
         width, value_width = size.width, size.value_width
-        key_heads = self.kv_head_num or self.head_num
         tokens, longest = int(lengths.sum()), int(lengths.max())
         if min(longest, width, value_width) < 1 or longest > _LONGEST_SAMPLE:
             raise ValueError(
                 f"Widths must be positive, and the longest length 1 to {_LONGEST_SAMPLE}."
             )
         spread = sequences.query_spread(self.qk_scale, width)
-        hides = -np.inf if dtype == np.float16 else 1
         arrays = {
             "query": normal(rng, (tokens, self.head_num, width), dtype, spread),
             "key": normal(rng, (tokens, key_heads, width), dtype),
             "value": normal(rng, (tokens, key_heads, value_width), dtype),
-            "mask": np.triu(np.full((longest, longest), hides, dtype), 1),
+            "mask": sequences.causal_mask(longest, dtype),
             "seqLen": lengths,
         }
         return {name: arrays[name] for name in self.inputs}
 
     def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return [oracle.masked_self(inputs, self.qk_scale)]
+        return [(oracle.prefixed if self._paged else oracle.masked_self)(inputs, self.qk_scale)]
 
     def tolerance(self, descs: Mapping[str, TensorDesc], output: str) -> Tolerance:
         return Tolerance.of_attention(descs["query"].dtype)

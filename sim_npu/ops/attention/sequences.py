@@ -56,6 +56,11 @@ def query_spread(scale: float, width: int) -> float:
     return SCORE_SPREAD / (scale * width**0.5)
 
 
+def causal_mask(side: int, dtype: np.dtype) -> np.ndarray:
+    """For samples of SelfAttention."""
+    return np.triu(np.full((side, side), -np.inf if dtype == np.float16 else 1, dtype), 1)
+
+
 def misfit_slices(slot: str, axis: int) -> Callable[[Call], Problem]:
     """For a rule that a mask of rank 3 has a slice for each sequence, which `slot` counts."""
 

@@ -45,6 +45,29 @@ def masked_self(inputs: Mapping[str, np.ndarray], scale: float) -> np.ndarray:
     return out
 
 
+def prefixed(inputs: Mapping[str, np.ndarray], scale: float) -> np.ndarray:
+    """Each sequence's last tokens attend to its keys in caches [pages, S, key heads, width].
+
+    The new tokens are cut into runs as long as the mask's side. A run sees all keys before it, and
+    its own under the mask, which counts as in `masked_self`.
+    """
+    query, keys, values, table, mask, news, totals = inputs.values()
+    bias, side = wide(mask) * (1.0 if mask.dtype == np.float16 else -3e38), len(mask)
+    out, row, size = np.zeros((*query.shape[:2], values.shape[3])), 0, keys.shape[1]
+    for pages, new, total in zip(table, news.tolist(), totals.tolist(), strict=False):
+        for before in range(total - new, total, side):
+            count = min(side, total - before)
+            j, own = np.arange(before + count), slice(row, row + count)
+            k, v = (wide(cache[pages[j // size], j % size]) for cache in (keys, values))
+            for head in range(query.shape[1]):
+                shared = head * keys.shape[2] // query.shape[1]
+                scores = scale * wide(query[own, head]) @ k[:, shared].T
+                scores[:, before:] += bias[:count, :count]
+                out[own, head] = softmax(scores)[0] @ v[:, shared]
+            row += count
+    return out
+
+
 def attention_update(
     lses: Sequence[np.ndarray], outs: Sequence[np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:

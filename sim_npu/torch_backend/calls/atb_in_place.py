@@ -49,6 +49,12 @@ def _as_nd(rows: torch.Tensor) -> torch.Tensor:
     return tag(copy_of(rows), Format.ND) if is_nz(rows) else rows
 
 
+def _by_head(tensor: torch.Tensor, heads: int, rank: int = 3) -> torch.Tensor:
+    """Splits the last axis of a tensor that has its heads and their width in one."""
+    merged = tensor.ndim == rank - 1 and heads > 0 and tensor.shape[-1] % heads == 0
+    return tensor.unflatten(-1, (heads, tensor.shape[-1] // heads)) if merged else tensor
+
+
 def _heads(a: SimpleNamespace) -> dict[str, Any]:
     return {"head_num": a.num_heads, "kv_head_num": a.num_kv_heads, "qk_scale": a.scale_value}
 
@@ -113,15 +119,27 @@ def _flash_attention(call: str, a: SimpleNamespace) -> None:
 )
 def _flash_attention_unpad(call: str, a: SimpleNamespace) -> None:
     """SelfAttention: prefill without a mask."""
-
-    def by_head(tensor: torch.Tensor, heads: int) -> torch.Tensor:
-        merged = tensor.ndim == 2 and heads > 0 and tensor.shape[1] % heads == 0
-        return tensor.unflatten(1, (heads, -1)) if merged else tensor
-
     params = made(ops.SelfAttention, **_heads(a), calc_type="pa_encoder")
-    keys = (by_head(x, a.num_kv_heads or a.num_heads) for x in (a.key, a.value))
-    inputs = [by_head(a.query, a.num_heads), *keys, on_host(call, a, "seq_len")]
-    launch(params, inputs, [by_head(contiguous_output(call, a, "out"), a.num_heads)])
+    keys = (_by_head(x, a.num_kv_heads or a.num_heads) for x in (a.key, a.value))
+    inputs = [_by_head(a.query, a.num_heads), *keys, on_host(call, a, "seq_len")]
+    launch(params, inputs, [_by_head(contiguous_output(call, a, "out"), a.num_heads)])
+    note_written(a.out)
+
+
+@_wraps(
+    "SelfAttention",
+    "_npu_flash_attention_qlens(Tensor query, Tensor key_cache, Tensor value_cache, "
+    "Tensor block_table, Tensor mask, Tensor seq_len, Tensor context_lens, int num_kv_heads, "
+    "int num_heads, float scale_value, Tensor(a!) out) -> ()",
+)
+def _flash_attention_qlens(call: str, a: SimpleNamespace) -> None:
+    """SelfAttention: causal prefill over a paged cache, after any cached prefix."""
+    mode = {"calc_type": "prefix_encoder", "mask_type": "norm_compress"}
+    params = made(ops.SelfAttention, **_heads(a), **mode)
+    caches = (_by_head(x, a.num_kv_heads or a.num_heads, 4) for x in (a.key_cache, a.value_cache))
+    lengths = (on_host(call, a, name) for name in ("seq_len", "context_lens"))
+    inputs = [_by_head(a.query, a.num_heads), *caches, a.block_table, a.mask, *lengths]
+    launch(params, inputs, [_by_head(contiguous_output(call, a, "out"), a.num_heads)])
     note_written(a.out)
 
 

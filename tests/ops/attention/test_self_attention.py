@@ -46,3 +46,20 @@ def test_a_mask_for_each_head_is_unsupported():
     inputs = testing.make_inputs(encoder(), dtype="float16")
     with pytest.raises(npu.UnsupportedError, match="all heads share"):
         testing.launch(encoder(), inputs | {"mask": np.zeros((2, 2, 20, 20), np.float16)})
+
+
+def prefix(**changes):
+    return ops.SelfAttention(**ops.SelfAttention.modes["prefix"] | changes)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_prefix_encoder_is_decode_at_each_new_token(dtype):
+    sizes = {"lengths": [131, 0, 1, 20], "cached": [128, 7, 300, 0], "block_size": 32}
+    inputs = testing.make_inputs(params := prefix(), dtype=dtype, **sizes)
+    check(params, inputs)
+    owner = np.repeat(np.arange(4), sizes["lengths"])
+    seen = np.concatenate([np.arange(129, 260), [301], np.arange(1, 21)])
+    steps = {"query": inputs["query"], "keyCache": inputs["key"], "valueCache": inputs["value"]}
+    steps |= {"blockTables": inputs["blockTables"][owner], "contextLens": seen}
+    decode = ops.PagedAttention(head_num=4, kv_head_num=2, qk_scale=params.qk_scale)
+    np.testing.assert_allclose(params.reference(inputs)[0], decode.reference(steps)[0], atol=1e-12)

@@ -9,18 +9,13 @@ from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call
 from sim_npu.ops.attention import sequences
 from sim_npu.ops.attention.arrays import jit_on_card
-from sim_npu.ops.attention.dense import MASK_CONVENTION, check_convention
+from sim_npu.ops.attention.dense import MASK_CONVENTION, check_triangle
 from sim_npu.ops.attention.prefill import FOLD, Prefill, overflow_check
 from sim_npu.ops.attention.ring.params import RingParams
 from sim_npu.ops.attention.ring.signature import STANDARD_MASK
 from sim_npu.ops.attention.sequences import KEY_OVERRUN, SURPLUS_ROWS, TOKEN_OVERRUN
 from sim_npu.ops.define.poison import POISONED_KEY, check_dense_keys, more
-from sim_npu.ops.define.values import is_nonzero
-from sim_npu.tensor import DType
 from sim_npu.tensor.buffer import Data
-
-_HIDES = -1000.0
-"""A float16 bias at or below this is taken to hide its key; -10000 and -inf are both in use."""
 
 HEAD_COUNT = Check(
     "ring.head-count",
@@ -126,9 +121,7 @@ def _check_mask(call: Call, plan: Prefill) -> Iterator[Hazard]:
             problem = f"slice {other[0]} differs from slice 0, which every sequence reads"
             yield MASK_MISREAD.found(call, f"{label}: {problem}")
             return
-    if (stray := _first_stray(call, plan, rows)) is not None:
-        hazards = list(check_convention(call, "mask"))
-        yield hazards[0] if hazards else MASK_PATTERN.found(call, f"{label}: {stray}")
+    yield from check_triangle(call, MASK_PATTERN, FOLD, _reach(plan, rows))
 
 
 @jit_on_card
@@ -139,24 +132,10 @@ def _differ(slices: Data, rows: Data, columns: Data) -> Data:
     return (in_row & (i < rows[:, None])).any(axis=1)
 
 
-@jit_on_card
-def _strays(mask: Data, reach: Data) -> Data:
-    """The elements that are not as the causal triangle has them, within each row's `reach`."""
-    (i, j), values = map(np.arange, mask.shape), mask.astype(np.float32)
-    hides = values > 0 if DType.of(mask.dtype) is DType.BF16 else values <= _HIDES
-    wrong = mask.__array_namespace__().where(j > i[:, None], ~hides, is_nonzero(mask))
-    return wrong & (j < reach[:, None])
-
-
-def _first_stray(call: Call, plan: Prefill, rows: np.ndarray) -> str | None:
-    """Describes the first element that is read and is not as the causal triangle has it."""
+def _reach(plan: Prefill, rows: np.ndarray) -> np.ndarray:
+    """How many elements are read of each row of the mask."""
     i = np.arange(rows.max())
     reach = np.zeros_like(i)
     for b in np.flatnonzero(rows).tolist():
         reach[: rows[b]] = np.maximum(reach[: rows[b]], plan.reach(i[: rows[b]], b))
-    mask = call.data("mask", (len(i), FOLD))[:, : reach.max()]
-    if not (wrong := _strays(mask, reach)).any():
-        return None
-    row, column = divmod(int(wrong.argmax()), mask.shape[1])
-    wanted = "hides a key" if column > row else "has 0"
-    return f"has {float(mask[row, column]):g} at [{row}, {column}], where the triangle {wanted}"
+    return reach
