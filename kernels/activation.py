@@ -15,6 +15,17 @@ def fast_gelu(x: jax.Array) -> jax.Array:
     return x * jax.nn.sigmoid(1.702 * x)
 
 
+def gelu(x: jax.Array, approximate: str) -> jax.Array:
+    return jax.nn.gelu(x, approximate=approximate == "tanh")
+
+
+def geglu(x: jax.Array, approximate: int, activate_left: bool) -> tuple[jax.Array, jax.Array]:
+    """One half of axis 1 times the GELU of the other, and that GELU."""
+    value, gate = jnp.split(x, 2, axis=1)[:: -1 if activate_left else 1]
+    activated = jax.nn.gelu(gate, approximate=bool(approximate))
+    return value * activated, activated
+
+
 def _clipped_glu(
     gate: jax.Array, value: jax.Array, limit: jax.Array, alpha: ArrayLike, bias: ArrayLike
 ) -> jax.Array:

@@ -45,6 +45,7 @@ DEVICE_RESULT = {
     "ring.nonfinite-scale": "the result is NaN",
     "ring.score-overflow": "the row is NaN",
     "rms-norm.ignored-bias": "no bias is added",
+    "self-attention.mask-pattern": "tiles are skipped as for the causal mask",
     "sparse-attention.ignored-value": "the key's latents serve as values",
     "sparse-attention.unread-index": "the index is not read",
     "shared-key.ignored-slots": "the window is used",

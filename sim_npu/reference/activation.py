@@ -1,5 +1,7 @@
 """Activations."""
 
+import math
+
 import numpy as np
 
 
@@ -10,6 +12,18 @@ def swiglu(x: np.ndarray, dim: int) -> np.ndarray:
 
 def fast_gelu(x: np.ndarray) -> np.ndarray:
     return x * (1 + np.tanh(0.851 * x)) / 2
+
+
+def gelu(x: np.ndarray, approximate: str) -> np.ndarray:
+    if approximate == "tanh":
+        return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+    return x * np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
+
+
+def geglu(x: np.ndarray, dim: int, approximate: int, activate_left: bool) -> list[np.ndarray]:
+    a, b = np.split(x, 2, dim)
+    activated = gelu(a if activate_left else b, "tanh" if approximate else "none")
+    return [activated * (b if activate_left else a), activated]
 
 
 def clamped_glu(

@@ -124,6 +124,26 @@ def self_attention(kv_heads=2, width=128):
 
 
 @limits(
+    ("width", 128, 144, "self-attention.prefix-width"),
+    ("value", 128, 144, "self-attention.prefix-width"),
+    ("kv_heads", 3, 4, "self-attention.kv-heads"),
+    ("block", 128, 144, "self-attention.block-size"),
+    ("block", 16, 24, "self-attention.block-size"),
+    ("side", 128, 512, "self-attention.mask-shape"),
+    ("side", 128, 127, "self-attention.mask-shape"),
+    ("rows", 2, 1, "self-attention.table-rows"),
+    ("keys", (5, 3), (5, 2), "self-attention.lengths"),
+    ("keys", (5, 3), (5,), "self-attention.shapes"),
+    ("new", 0, -1, "self-attention.lengths"),
+)
+def prefix_encoder(kv_heads=2, width=64, value=64, block=128, side=128, rows=2, new=3, keys=(9, 9)):
+    params = ops.SelfAttention(head_num=6, kv_head_num=kv_heads, calc_type=4, mask_type=3)
+    caches = [f16(4, block, kv_heads, each) for each in (width, value)]
+    others = [i32(rows, 1), f16(side, side), host(5, new), host(*keys)]
+    return params, [f16(8, 6, width), *caches, *others]
+
+
+@limits(
     ("heads", 128, 256, "fused-attention.latent-heads"),
     ("heads", 4, 6, "fused-attention.latent-heads"),
     ("kv_heads", 1, 2, "fused-attention.latent-kv-heads"),
@@ -657,6 +677,22 @@ def dynamic_quant(shape):
 )
 def swiglu(width=64, dim=-1):
     return ops.SwiGlu(dim=dim), [f16(6, width)]
+
+
+@limits(
+    ("width", 2, 3, "geglu.axis"),
+    ("dim", -2, -3, "geglu.axis"),
+    ("dim", 1, 2, "geglu.axis"),
+    ("approximate", 1, 2, "geglu.approximate"),
+    ("approximate", 0, -1, "geglu.approximate"),
+)
+def geglu(width=64, **options):
+    return ops.GeGlu(**options), [f16(6, width)]
+
+
+@limits(("approximate", "tanh", "sigmoid", "gelu.approximate"))
+def gelu(approximate):
+    return ops.Gelu(approximate=approximate), [f16(6, 64)]
 
 
 @limits(

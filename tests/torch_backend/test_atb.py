@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sim_npu import ops
+from sim_npu import LaunchError, SanitizerError, ops
 from tests.helpers import SCALE, found, mla, refused
 from tests.torch_backend.conversions import agree, upload
 
@@ -211,3 +211,53 @@ def test_flash_attention_after_a_prefix(torch_npu, dtype):
     for space, changes in ((torch_npu, {}), (torch_npu.atb, merged), (torch.ops.atb, {})):
         space._npu_flash_attention_qlens(**given | changes | {"out": given["out"].zero_()})
         agree(params, arrays, given["out"].unflatten(1, (4, -1)))
+
+
+def test_a_prefill_reads_only_the_rows_that_its_sequences_have(torch_npu):
+    params, arrays, given = prefixed(lengths=[20], cached=128)
+    pages, fresh = given["block_table"][0, :2].long(), {}
+    for name in ("key_cache", "value_cache"):
+        fresh[name] = torch.empty_like(given[name])
+        fresh[name][pages[0]], fresh[name][pages[1], :20] = (
+            given[name][pages[0]],
+            given[name][pages[1], :20],
+        )
+    torch_npu._npu_flash_attention_qlens(**given | fresh)
+    agree(params, arrays, given["out"].unflatten(1, (4, -1)))
+    longer = {"context_lens": given["context_lens"] + 1}
+    with pytest.raises(SanitizerError, match="cache.unwritten-slot"):
+        torch_npu._npu_flash_attention_qlens(**given | fresh | longer)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "match"),
+    [
+        ("seq_len", lambda x: x.npu(), "expected lengths on the host"),
+        ("context_lens", lambda x: x.npu(), "expected lengths on the host"),
+        ("context_lens", lambda x: x.long(), "int32"),
+        ("context_lens", lambda x: x - 129, "20 queries and 19 keys in sequence 0"),
+        ("block_table", lambda x: x.long(), "int32"),
+        ("mask", lambda x: x != 0, "bool"),
+        ("mask", lambda x: x.half(), "float16"),
+        ("query", lambda x: x.float(), "float"),
+        ("num_kv_heads", lambda _: 4, "kv_heads"),
+        ("out", lambda x: x.repeat(1, 2)[:, ::2], "contiguous"),
+        ("out", lambda x: x[1:], "output"),
+    ],
+)
+def test_a_prefill_refuses(torch_npu, name, change, match):
+    *_, given = prefixed()
+    with pytest.raises(LaunchError, match=match):
+        torch_npu._npu_flash_attention_qlens(**given | {name: change(given[name])})
+
+
+def test_a_captured_prefill_keeps_its_lengths_and_reads_new_data(torch_npu):
+    params, arrays, given = prefixed()
+    query = given["query"].clone()
+    given["query"].zero_()
+    with torch.npu.graph(graph := torch.npu.NPUGraph()):
+        torch_npu._npu_flash_attention_qlens(**given)
+    given["query"].copy_(query)
+    given["context_lens"] -= 7
+    graph.replay()
+    agree(params, arrays, given["out"].unflatten(1, (4, -1)))

@@ -63,3 +63,60 @@ def test_a_prefix_encoder_is_decode_at_each_new_token(dtype):
     steps |= {"blockTables": inputs["blockTables"][owner], "contextLens": seen}
     decode = ops.PagedAttention(head_num=4, kv_head_num=2, qk_scale=params.qk_scale)
     np.testing.assert_allclose(params.reference(inputs)[0], decode.reference(steps)[0], atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_prefix_encoder_matches_its_reference_at_any_sizes(seed):
+    rng = np.random.default_rng(seed)
+    kv_heads, width = [(1, 64), (3, 128), (2, 80), (1, 128)][seed]
+    params = prefix(head_num=kv_heads * int(rng.integers(1, 3)), kv_head_num=kv_heads)
+    sizes = {"lengths": rng.integers(1, 300, 3), "cached": rng.integers(0, 300, 3), "width": width}
+    inputs = testing.make_inputs(params, dtype="bfloat16", block_size=16 << seed, **sizes)
+    check(params, inputs | {"value": inputs["value"][..., : width - 16 * (seed % 2)].copy()})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "above", "rule"),
+    [
+        ("float16", 0, "self-attention.mask-pattern"),
+        ("float16", 1, "attention.mask-convention"),
+        ("bfloat16", 0, "self-attention.mask-pattern"),
+    ],
+)
+def test_a_wrong_compressed_mask_is_reported_and_applied(dtype, above, rule):
+    inputs = testing.make_inputs(params := prefix(), dtype=dtype, lengths=[140, 5])
+    wrong = inputs | {"mask": np.triu(np.full_like(inputs["mask"], above), 1)}
+    with found(rule, "warning"):
+        check(params, wrong)
+    with pytest.warns(npu.SanitizerWarning):
+        (out,) = check(params, wrong, npu.Device())
+    assert np.abs(out.astype(float) - params.reference(inputs)[0]).max() > 0.5
+
+
+def test_a_bfloat16_mask_of_minus_infinity_is_reported():
+    inputs = testing.make_inputs(prefix(), dtype="bfloat16")
+    with found("attention.mask-convention", "warning"):
+        check(prefix(), inputs | {"mask": np.triu(np.full_like(inputs["mask"], -np.inf), 1)})
+
+
+@pytest.mark.parametrize(
+    ("slot", "value", "rule", "severity"),
+    [
+        ("seqLen", [20, 25], "attention.token-overrun", "error"),
+        ("seqLen", [20, 4], "attention.surplus-rows", "warning"),
+        ("seqLen", [0, 0], "attention.surplus-rows", "warning"),
+        ("blockTables", [[0], [1]], "paged.table-width", "error"),
+        ("blockTables", [[0, -1], [999, 1]], "paged.block-id", "error"),
+    ],
+)
+def test_a_prefix_encoders_findings(slot, value, rule, severity):
+    inputs = testing.make_inputs(prefix(), dtype="float16") | {slot: np.array(value, np.int32)}
+    with found(rule, severity):
+        testing.launch(prefix(), inputs, npu.Device(sanitize="strict"))
+
+
+def test_a_prefix_encoder_takes_the_parameters_that_it_implies():
+    values = prefix().to_json()
+    assert ops.from_json("SelfAttention", values | {"isTriuMask": 1, "kernelType": 1}) == prefix()
+    with pytest.raises(npu.UnsupportedError, match="kernelType"):
+        ops.from_json("SelfAttention", values | {"kernelType": 2})
