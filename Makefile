@@ -10,6 +10,8 @@ VLLM_VENV ?= .venv-vllm-$(VLLM)
 MOONCAKE ?= 0.3.13.post1
 VLLM_BUILT := $(VLLM_VENV)/.vllm-$(VLLM)-ascend-$(VLLM_ASCEND)
 VLLM_READY := $(VLLM_BUILT)-mooncake-$(MOONCAKE)
+CLIENTS_VENV ?= .venv-clients
+CLIENTS := tests/clients/requirements.txt
 
 # A worker that crashes or hangs ends the run, as its replacement would only meet the same test.
 PARALLEL := -n 2 --dist loadfile --max-worker-restart=0
@@ -27,6 +29,7 @@ SLOW := tests/test_docs.py tests/test_examples.py tests/test_pytest_plugin.py te
 		test_profiler.py test_pytorch_profilers.py)
 
 .PHONY: run test test-slow test-lowest test-next test-transfer test-vllm test-gpu vllm vllm-env lint docs bench clean
+.PHONY: test-clients
 
 run: $(VENV)/.installed
 	$(BIN)/sim-npu run $(ARGS)
@@ -63,6 +66,11 @@ test-transfer: $(VLLM_READY)
 test-vllm: $(VLLM_READY)
 	$(VLLM_VENV)/bin/pytest tests/engine $(ARGS)
 
+# PyTorch's rendezvous listens on every interface.
+test-clients: $(CLIENTS_VENV)/.installed-clients
+	HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 GLOO_SOCKET_IFNAME=lo \
+		$(CLIENTS_VENV)/bin/sim-npu exec --loopback pytest --sim-npu tests/clients $(ARGS)
+
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -80,6 +88,7 @@ bench: $(VENV)/.installed-test
 
 clean:
 	rm -rf $(VENV) $(VENV)-next $(VENV)-lowest $(VENV)-gpu .venv-vllm-* build dist *.egg-info
+	rm -rf $(CLIENTS_VENV)
 
 $(BIN)/python $(VLLM_VENV)/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
@@ -103,6 +112,12 @@ $(VENV)-lowest/.installed: setup.cfg
 $(VENV)-next/.installed: setup.cfg
 	$(PYTHON_NEXT) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable . 'jax==0.11.*' pytest pytest-xdist
+	touch $@
+
+# DeepSpeed comes as source, and would otherwise look for an accelerator to compile for.
+$(CLIENTS_VENV)/.installed-clients: setup.cfg $(CLIENTS)
+	$(PYTHON) -m venv $(@D)
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(@D)/bin/pip install --quiet --editable . -r $(CLIENTS)
 	touch $@
 
 $(VLLM_READY): $(VLLM_BUILT)
