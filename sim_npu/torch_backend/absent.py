@@ -15,9 +15,9 @@ from sim_npu.errors import Finding, UnsupportedError
 from sim_npu.verdict import reporter
 from sim_npu.verdict.callers import is_library
 
-PACKAGES = ("torch_npu", "acl", "fla_npu", "cann_ops_transformer", "npugraph_ex")
+PACKAGES = ("torch_npu", "acl", "fla_npu", "cann_ops_transformer", "npugraph_ex", "torchair")
 """Those that have a stand-in."""
-_WATCHED = (*PACKAGES, "torchair", "cann_ops_nn")
+_WATCHED = (*PACKAGES, "cann_ops_nn")
 
 
 class UnknownCall(UnsupportedError, AttributeError):
@@ -58,12 +58,12 @@ def guard(package: str) -> Callable[[str], Any]:
 
 def _getter(module: str) -> Callable[[str], Any]:
     def __getattr__(name: str) -> Any:
-        raise _unknown(f"{module}.{name}")
+        raise unknown(f"{module}.{name}")
 
     return __getattr__
 
 
-def _unknown(name: str) -> UnknownCall:
+def unknown(name: str) -> UnknownCall:
     """What a `__getattr__` raises. It must call this itself."""
     asker = sys._getframe(2)
     use = "" if name.rpartition(".")[2].startswith("__") else _use(asker.f_code, asker.f_lasti)
@@ -126,6 +126,6 @@ def guard_namespace(namespace: Any) -> None:
             try:
                 return super().__getattr__(name)
             except AttributeError:
-                raise _unknown(f"torch.ops.{self.name}.{name}") from None
+                raise unknown(f"torch.ops.{self.name}.{name}") from None
 
     namespace.__class__ = Namespace

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-OURS = ("sim_npu", "torch_npu", "fla_npu", "cann_ops_transformer", "npugraph_ex")
+OURS = ("sim_npu", "torch_npu", "fla_npu", "cann_ops_transformer", "npugraph_ex", "torchair")
 """The packages of ours whose code can be on a stack."""
 _LIBRARIES = {
     *(*OURS, "torch", "triton", "jax", "absl", "typing_extensions"),

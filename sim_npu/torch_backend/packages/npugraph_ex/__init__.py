@@ -20,7 +20,7 @@ def register_replacement(search_fn: Any, replace_fn: Any, *_: Any, **__: Any) ->
 
 
 def get_npu_backend(*, compiler_config: Any = None, **_: Any) -> Callable[..., Any]:
-    return _NpuFxCompiler(compiler_config)
+    return _NpuFxCompiler(compiler_config or CompilerConfig())
 
 
 def _finalize() -> None:

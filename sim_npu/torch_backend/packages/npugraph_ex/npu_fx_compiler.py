@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from npugraph_ex.configs.compiler_config import CompilerConfig
+from npugraph_ex.configs._settings import Settings
 from sim_npu.torch_backend import absent
 
 
@@ -22,7 +22,9 @@ class _Compiled:
 
 
 class _NpuFxCompiler:
-    def __init__(self, compiler_config: CompilerConfig | None = None) -> None:
+    def __init__(self, compiler_config: Settings) -> None:
+        if not isinstance(compiler_config, Settings):
+            raise TypeError(f"Expected a CompilerConfig, got {compiler_config!r}.")
         self.config = compiler_config
 
     def _get_compiled_gm(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> _Compiled:

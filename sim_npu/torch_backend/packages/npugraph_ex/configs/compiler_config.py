@@ -1,11 +1,26 @@
+"""The settings of `npugraph_ex`. Most choose among passes, which change no result."""
+
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
+from npugraph_ex.configs._settings import OFF, ON, Fixed, Setting, Settings
 
-class CompilerConfig(SimpleNamespace):
-    """Options choose between ways of running a graph that all give the same results here."""
+_KNOWN = {
+    **dict.fromkeys(("force_eager", "static_kernel_compile", "super_kernel_optimize"), OFF),
+    **dict.fromkeys(("inplace_pass", "input_inplace_pass", "pattern_fusion_pass"), ON),
+    **dict.fromkeys(("remove_noop_ops", "remove_cat_ops", "reuse_graph_pool_in_same_fx"), ON),
+    "clone_input": ON,
+    "clone_output": OFF,
+    "frozen_parameter": Fixed(False),
+    "_vllm_aclnn_static_kernel_sym_range": Setting(None),
+}
 
 
-def _process_kwargs_options(config: CompilerConfig, kwargs: Mapping[str, Any]) -> None:
-    vars(config).update(kwargs.get("options", {}))
+class CompilerConfig(Settings):
+    def __init__(self) -> None:
+        super().__init__("npugraph_ex.CompilerConfig", _KNOWN)
+
+
+def _process_kwargs_options(config: Settings, kwargs: Mapping[str, Any]) -> None:
+    for name, value in (kwargs.get("options") or {}).items():
+        setattr(config, name, value)

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from sim_npu._forks import is_bad_fork as _is_in_bad_fork
 from sim_npu.torch_backend import absent, backend
 from torch_npu.npu import amp
+from torch_npu.npu._contexts import Reusable
 from torch_npu.npu.graphs import (
     NPUGraph,
     graph,
@@ -58,6 +59,7 @@ from torch_npu.npu.streams import (
     Event,
     ExternalEvent,
     Stream,
+    StreamContext,
     current_stream,
     default_stream,
     set_stream,
@@ -134,12 +136,22 @@ def set_device(device: Any) -> None:
     backend.select(device)
 
 
-def device(device: Any) -> AbstractContextManager[None]:
-    return backend.using(device)
+class device(Reusable):
+    """Makes a device the current one. With `None` or a negative index it changes nothing."""
+
+    def __init__(self, device: Any) -> None:
+        stays = device is None or (isinstance(device, int) and device < 0)
+        self.idx = -1 if stays else backend.index_of(device)
+
+    def _context(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.idx < 0 else backend.using(self.idx)
 
 
-def device_of(tensor: torch.Tensor) -> AbstractContextManager[None]:
-    return backend.using(tensor.device if tensor.device.type == "npu" else None)
+class device_of(device):
+    """The device of a tensor or a storage, if that is an `npu`."""
+
+    def __init__(self, obj: Any) -> None:
+        super().__init__(obj.device if obj.device.type == "npu" else None)
 
 
 def can_device_access_peer(device: Any, peer_device: Any) -> bool:

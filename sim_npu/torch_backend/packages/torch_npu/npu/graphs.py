@@ -23,6 +23,7 @@ from sim_npu.torch_backend.refusals import (
 from sim_npu.torch_backend.runtime.graphs import Dispatching, Updatable
 from sim_npu.verdict.callers import caller
 from torch_npu.npu import memory, streams, super_kernels
+from torch_npu.npu._contexts import Reusable
 from torch_npu.npu.pools import check_capture
 from torch_npu.npu.streams import Stream
 
@@ -138,26 +139,35 @@ def _capture_stream() -> Stream:
     return kept[index]
 
 
-@contextlib.contextmanager
-def graph(
-    npu_graph: NPUGraph,
-    pool: Any = None,
-    stream: Stream | None = None,
-    auto_dispatch_capture: bool = False,
-    capture_error_mode: str = "global",
-) -> Iterator[None]:
-    memory.empty_cache()
-    with streams.stream(stream or _capture_stream()):
-        npu_graph.capture_begin(pool, capture_error_mode)
-        if auto_dispatch_capture:
-            npu_graph._updatable = backend.state(Dispatching).calls[npu_graph._captured()] = []
-        try:
-            yield
-        except BaseException:
-            with contextlib.suppress(LaunchError):  # The block had no chance to join its streams.
-                npu_graph.capture_end()
-            raise
-        npu_graph.capture_end()
+class graph(Reusable):
+    """Captures its block. It can be entered again once the graph has been reset."""
+
+    def __init__(
+        self,
+        npu_graph: NPUGraph,
+        pool: Any = None,
+        stream: Stream | None = None,
+        auto_dispatch_capture: bool = False,
+        capture_error_mode: str = "global",
+    ) -> None:
+        self.npu_graph, self.capture_error_mode = npu_graph, capture_error_mode
+        self._pool, self._stream, self._dispatches = pool, stream, auto_dispatch_capture
+
+    @contextlib.contextmanager
+    def _context(self) -> Iterator[None]:
+        npu_graph = self.npu_graph
+        memory.empty_cache()
+        with streams.stream(self._stream or _capture_stream()):
+            npu_graph.capture_begin(self._pool, self.capture_error_mode)
+            if self._dispatches:
+                npu_graph._updatable = backend.state(Dispatching).calls[npu_graph._captured()] = []
+            try:
+                yield
+            except BaseException:
+                with contextlib.suppress(LaunchError):  # The block could not join its streams.
+                    npu_graph.capture_end()
+                raise
+            npu_graph.capture_end()
 
 
 def is_current_stream_capturing() -> bool:

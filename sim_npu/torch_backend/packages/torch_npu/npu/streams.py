@@ -10,6 +10,7 @@ from sim_npu import device as runtime
 from sim_npu.torch_backend import absent, backend
 from sim_npu.torch_backend.internals import backward, private
 from sim_npu.torch_backend.refusals import SECOND_WAIT
+from torch_npu.npu._contexts import Reusable
 
 _POOL_SIZE = 32
 
@@ -159,12 +160,26 @@ def set_stream(stream: Stream) -> None:
 
 
 @contextlib.contextmanager
-def stream(stream: Stream | None) -> Iterator[None]:
-    with backend.using(None if stream is None else stream.device_index):
+def _on(stream: Stream) -> Iterator[None]:
+    with backend.using(stream.device_index):
         before = backend.stream()
         try:
-            with before if stream is None else stream.inner as entered:
-                backward.note_change(entered)
+            with stream.inner:
+                backward.note_change(stream.inner)
                 yield
         finally:
             backward.note_change(before)
+
+
+class StreamContext(Reusable):
+    """Makes a stream, and its device, the current ones. With `None` it changes nothing."""
+
+    def __init__(self, stream: Stream | None) -> None:
+        self.stream = stream
+
+    def _context(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.stream is None else _on(self.stream)
+
+
+def stream(stream: Stream | None) -> StreamContext:
+    return StreamContext(stream)

@@ -1,0 +1,1 @@
+"""Converters that a program must ask for."""
