@@ -146,6 +146,12 @@ CAPTURED_GENERATOR = Refusal(
     "Do that before the capture. Each replay draws from the generator as it is then.",
     AclStatus.ACL_ERROR_API_NOT_SUPPORT,
 )
+DROPPED_GRADIENTS = Refusal(
+    "optim.set-to-none",
+    "no zero_grad(set_to_none=True) on a fused optimizer",
+    "It keeps its gradients in one tensor. Pass set_to_none=False, also through accelerate.",
+    AclStatus.ACL_ERROR_INVALID_PARAM,
+)
 NO_CALLBACKS = Refusal(
     "memory.allocator-callbacks",
     "callbacks for a pluggable allocator",

@@ -65,8 +65,9 @@ def register(folder: str) -> list[torch.library.Library]:
     package = _import_package(folder)
     npu = package.npu
     private.set_up_backend("npu", npu, device_guard=guard.Guard())
-    for module in pkgutil.iter_modules(npu.__path__):  # Or Python would load each a second time.
-        sys.modules[f"torch.npu.{module.name}"] = sys.modules[f"{npu.__name__}.{module.name}"]
+    for name in [name for name in sys.modules if name.startswith("torch_npu.npu.")]:
+        # Or Python would load each a second time.
+        sys.modules[name.replace("torch_npu", "torch", 1)] = sys.modules[name]
     libraries = [*aten.register(), composites.register(), *autocast.register()]
 
     def offer(operator: type[Operator]) -> None:

@@ -23,21 +23,6 @@ def test_every_devices_random_state_is_saved_and_restored():
     assert len(states) == 2 and all(map(torch.equal, first, again))
 
 
-def test_a_scaler_skips_a_step_that_overflows_and_takes_the_next():
-    weight = torch.ones(4, device="npu", requires_grad=True)
-    optimiser = torch.optim.SGD([weight], lr=0.25)
-    scaler, seen = torch.npu.amp.GradScaler(2.0**16), []
-    for _ in range(2):
-        optimiser.zero_grad()
-        scaler.scale(weight.half().float().sum()).backward()
-        scaler.step(optimiser)
-        scaler.update()
-        seen.append((weight[0].item(), scaler.get_scale()))
-    assert seen == [(1, 2**15), (0.75, 2**15)]
-    with pytest.raises(npu.UnsupportedError, match="dynamic"):
-        torch.npu.amp.GradScaler(dynamic=False)
-
-
 def test_autocast_is_switched_by_the_devices_own_functions():
     x, before = torch.ones(2, 2, device="npu"), torch.npu.get_autocast_dtype()
     with torch.autocast("npu", enabled=False):

@@ -22,6 +22,8 @@ _TABLE = tomllib.loads(resources.files("sim_npu.configs").joinpath("aten.toml").
 _MOST_AXES = 8
 CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 _MASKS = (torch.bool, torch.uint8)
+_SCALERS = (torch.amp.GradScaler.__module__, "torch.distributed.fsdp.sharded_grad_scaler")
+"""They invert their scale in float64, and go back to float32 at once."""
 Inputs = Sequence[tuple[str, torch.Tensor]]
 """The `npu` tensors that a call reads, each with the name of its argument."""
 
@@ -166,7 +168,7 @@ def instead_of_double(tensor: torch.Tensor) -> torch.dtype:
     is_exempt = _is_only_looked_at() or _is_autograds()
     if tensor.dtype == torch.float64 or is_exempt:
         return torch.float64
-    if not is_inside(torch.amp.GradScaler.__module__):  # It goes back to float32 at once.
+    if not any(map(is_inside, _SCALERS)):
         problem = f"A cast at {caller()} asks for float64 (double), and the device gives float32"
         backend.device().sanitizer.report([refusals.NO_DOUBLE.finding(problem)])
     return torch.float32

@@ -71,6 +71,7 @@ base_of = attrgetter("_base")
 any_requires_grad = torch._C._any_requires_grad
 backward_node = torch._C._current_autograd_node
 nodes_made, number_of = torch._C._autograd._get_sequence_nr, methodcaller("_sequence_nr")
+unscale_gradients = torch.amp.GradScaler._unscale_grads_
 run_backward = torch.autograd.graph._engine_run_backward
 view_origin = torch._C._autograd._get_creation_meta
 set_view_origin = torch._C._autograd._set_creation_meta

@@ -12,7 +12,7 @@ entry.load()  # First: this may be imported before PyTorch.
 
 from sim_npu.torch_backend import absent
 from sim_npu.torch_backend.calls.formats import Format, get_npu_format, npu_format_cast
-from torch_npu import _C, _inductor, atb, contrib, multiprocessing, npu, op_plugin, profiler
+from torch_npu import _C, _inductor, atb, contrib, multiprocessing, npu, op_plugin, optim, profiler
 
 hifloat8, float8_e8m0fnu, float4_e2m1fn_x2 = 290, 293, 296
 __getattr__ = absent.guard(__name__)
