@@ -12,6 +12,18 @@ from sim_npu._forks import is_bad_fork as _is_in_bad_fork
 from sim_npu.torch_backend import absent, backend
 from torch_npu.npu import amp
 from torch_npu.npu._contexts import Reusable
+from torch_npu.npu._typed import (
+    BFloat16Tensor,
+    BoolTensor,
+    ByteTensor,
+    CharTensor,
+    DoubleTensor,
+    FloatTensor,
+    HalfTensor,
+    IntTensor,
+    LongTensor,
+    ShortTensor,
+)
 from torch_npu.npu.graphs import (
     NPUGraph,
     graph,
