@@ -81,6 +81,8 @@ def sizes_of(name):
         return {"lengths": [KEYS] * 2, "block_size": KEYS} | (
             {"top_k": KEYS} if "Sparse" in name else {}
         )
+    if name == "SelfAttention-prefix":
+        return {"lengths": [KEYS // 2] * 2, "cached": KEYS // 2}
     attends = curve_of(name) not in (None, "matmul", "grouped_matmul")
     return {"lengths": [KEYS] * 2} if attends else {}
 

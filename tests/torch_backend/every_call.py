@@ -45,7 +45,8 @@ def members(family):
 def sample(name):
     """The overload, and fresh arguments by keyword, which are the same each time."""
     if name in DECLARED:
-        return declared_call(name)[2:]
+        # Only its unpaged form has a gradient.
+        return declared_call(name, "batched" if name == "npu::npu_lightning_indexer" else None)[2:]
     torch.manual_seed(0)
     op, arguments = overload(name), {}
     values = {fold(key): value for key, value in FAMILIES[family_of(name)](name).items()}

@@ -25,11 +25,11 @@ def overload(name):
     return getattr(getattr(getattr(torch.ops, namespace), name), which or "default")
 
 
-def declared_call(name, **sizes):
+def declared_call(name, only=None, **sizes):
     """A sample of the first mode that the schema can express, as arguments of the call."""
     kind, op = DECLARED[name][0], overload(name)
     targets = {fold(kind.torch.names.get(a.name, a.name)): a for a in op._schema.arguments}
-    for mode in kind.modes.values():
+    for mode in [kind.modes[only]] if only else kind.modes.values():
         params = kind(**mode)
         arrays, tensors = upload(params, **sizes)
         if targets.keys() >= set(map(fold, [*mode, *tensors])):

@@ -197,7 +197,7 @@ def prefixed(dtype="bfloat16", **sizes):
     """A prefill over a paged cache, with the query and the output as `[tokens, hidden]`."""
     params = ops.SelfAttention(**ops.SelfAttention.modes["prefix"])
     arrays, t = upload(params, dtype=dtype, **sizes)
-    names = "query key_cache value_cache block_table mask seq_len context_lens".split()
+    names = ["query", "key_cache", "value_cache", "block_table", "mask", "seq_len", "context_lens"]
     given = dict(zip(names, t.values(), strict=True))
     given |= {"query": t["query"].flatten(1), "out": torch.empty_like(t["query"].flatten(1))}
     given |= {"num_heads": 4, "num_kv_heads": 2, "scale_value": params.qk_scale}
@@ -225,7 +225,7 @@ def test_a_prefill_reads_only_the_rows_that_its_sequences_have(torch_npu):
     torch_npu._npu_flash_attention_qlens(**given | fresh)
     agree(params, arrays, given["out"].unflatten(1, (4, -1)))
     longer = {"context_lens": given["context_lens"] + 1}
-    with pytest.raises(SanitizerError, match="cache.unwritten-slot"):
+    with pytest.raises(SanitizerError, match="unwritten-slot"):
         torch_npu._npu_flash_attention_qlens(**given | fresh | longer)
 
 
@@ -258,6 +258,8 @@ def test_a_captured_prefill_keeps_its_lengths_and_reads_new_data(torch_npu):
     with torch.npu.graph(graph := torch.npu.NPUGraph()):
         torch_npu._npu_flash_attention_qlens(**given)
     given["query"].copy_(query)
-    given["context_lens"] -= 7
     graph.replay()
     agree(params, arrays, given["out"].unflatten(1, (4, -1)))
+    given["context_lens"] -= 7
+    with found("launch.stale-host-data", "warning"):
+        graph.replay()

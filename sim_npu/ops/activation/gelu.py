@@ -58,5 +58,5 @@ class GeGlu(SwiGlu):
         "npu::npu_geglu(Tensor input, int dim=-1, int approximate=1, bool activate_left=False) "
         "-> (Tensor, Tensor)",
         names={"input": "x"},
-        gradient=True,
+        gradient=("input",),
     )

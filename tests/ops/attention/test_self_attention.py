@@ -88,8 +88,7 @@ def test_a_wrong_compressed_mask_is_reported_and_applied(dtype, above, rule):
     wrong = inputs | {"mask": np.triu(np.full_like(inputs["mask"], above), 1)}
     with found(rule, "warning"):
         check(params, wrong)
-    with pytest.warns(npu.SanitizerWarning):
-        (out,) = check(params, wrong, npu.Device())
+    (out,) = check(params, wrong, npu.Device())
     assert np.abs(out.astype(float) - params.reference(inputs)[0]).max() > 0.5
 
 

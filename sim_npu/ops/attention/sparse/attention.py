@@ -198,6 +198,18 @@ class SelectedAttention(Windowed):
             kept = np.where(counts, at, count)
             results[:] = [put(whole, kept, x) for whole, x in zip(results, parts, strict=True)]
 
+    def _selected(self, requests: Requests) -> np.ndarray:
+        """For each query that a request owns, the rows of the key that it selects, and then -1."""
+        block, seen = self.sparse_block_size, requests.visible.max(initial=0)
+        longest = min(requests.call.dim("sparseIndices", -1), -(-seen // block)) * block
+        slots = np.full((len(requests.rows), bucket(longest, _PAGE, step=2)), -1, np.int32)
+        for first in range(0, len(slots), _CHECKED_ROWS):
+            own = slice(first, first + _CHECKED_ROWS)
+            query, positions = Selection(requests, own, block).positions()
+            places = query, ranks_within(np.bincount(query))
+            slots[own][places] = requests.slots(requests.owner[own][query], positions)
+        return slots
+
     def _attend(
         self, requests: Requests, queries: list[Bits], slots: np.ndarray, counts: np.ndarray
     ) -> list[Data]:

@@ -1,11 +1,14 @@
 """The lightning indexer: which positions each query will attend to."""
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from sim_npu.errors import Check, Hazard
 from sim_npu.gate import Call, Sizes
+from sim_npu.kernels.attention.sparse_gradients import of_index_scores
+from sim_npu.ops.attention.sparse.gradients import as_launched, pulled_back
 from sim_npu.ops.attention.sparse.layouts import CHECKS, WINDOW, Windowed
 from sim_npu.ops.attention.sparse.ranking import HEADS, Indexer
 from sim_npu.ops.attention.sparse.requests import PAGED
@@ -13,6 +16,7 @@ from sim_npu.ops.define import Require, Rules, T, Tensors, TorchCall, register
 from sim_npu.ops.define.params import Bool, Int, param
 from sim_npu.ops.define.protocol import Arrays, Writes
 from sim_npu.reference.attention import sparse as reference
+from sim_npu.tensor.buffer import bucket
 
 HUGE_COUNT = Check(
     "indexer.count",
@@ -20,6 +24,7 @@ HUGE_COUNT = Check(
     "sparseCount is above 8192, which the device lets through.",
     "Lower it.",
 )
+_OPERANDS = ("query", "key", "weights")
 _LENGTHS = (
     "Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_key=None, "
     "Tensor? block_table=None"
@@ -66,6 +71,8 @@ class LightningIndexer(_ByToken):
     It gives the best positions in falling order of score, and then -1. Positions count from the
     request's first token, and ties go to the lower. Lengths are read from the device as it runs,
     so a replay sees new ones. `TND` rows after the last total are unwritten.
+
+    In `torch_npu`'s call, the scores have a gradient unless the keys are paged.
     """
 
     return_value: bool = param(False, Bool(), "Whether to give the scores too, padded with -inf.")
@@ -82,6 +89,7 @@ class LightningIndexer(_ByToken):
             for space in ("npu", "_C_ascend")
         ),
         returns=("sparseIndices", "sparseValues"),
+        gradient=_OPERANDS,
     )
 
     @property
@@ -92,6 +100,17 @@ class LightningIndexer(_ByToken):
     def outputs(self) -> Tensors:
         values = {"sparseValues": T(f"{self._rows} 1 sparse_count")} if self.return_value else {}
         return {**super().outputs, **values}
+
+    def gradients(self, call: Call, arrays: Arrays, grads: Sequence[Any]) -> Arrays:
+        """The keys are ranked again, as the forward step ranked them."""
+        requests = self.requests(as_launched(call, arrays), self.axes(call))
+        width = min(self.sparse_count, bucket(requests.visible.max(initial=0), 128, 2))
+        chosen = self._rank(requests, width).chosen
+        slots = np.where(chosen < 0, -1, requests.slots(requests.owner[:, None], chosen))
+        query, key, weights = map(arrays.__getitem__, _OPERANDS)
+        grad = grads[1][..., 0, :width]
+        found = pulled_back(of_index_scores, requests, [query, weights], [key], slots, grad)
+        return dict(zip(("query", "weights", "key"), found, strict=True))
 
 
 @register

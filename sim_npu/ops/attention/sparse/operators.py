@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from sim_npu.gate import Call
 from sim_npu.kernels.attention.sparse import TILE, dequantise_tiles
+from sim_npu.kernels.attention.sparse_gradients import of_attention
 from sim_npu.ops.attention.sparse.attention import LATENT, ROPE, SelectedAttention, no_rope
+from sim_npu.ops.attention.sparse.gradients import as_launched, pulled_back
 from sim_npu.ops.attention.sparse.layouts import KEY_LENGTHS, WINDOW
 from sim_npu.ops.attention.sparse.requests import PAGED, Requests
 from sim_npu.ops.define import Require, Rules, T, Tensors, TorchCall, register
@@ -50,6 +53,9 @@ class SparseFlashAttention(SelectedAttention):
     0. `value` is read only if an entry selects more than 4 positions. Lengths are as for
     LightningIndexer. The log-sum-exp is `softmaxMax + log(softmaxSum)`. With `fork`, both rotary
     inputs may be left out.
+
+    In `torch_npu`'s call, the output has a gradient unless the keys are paged. A `value` that
+    equals the key gets the values' share of it, whether or not it is read.
     """
 
     modes = {
@@ -73,6 +79,7 @@ class SparseFlashAttention(SelectedAttention):
                 ("_C_ascend", _OPERANDS, 2, ""),
             )
         ),
+        gradient=("query", "key", "value", "query_rope", "key_rope"),
     )
 
     @property
@@ -102,6 +109,22 @@ class SparseFlashAttention(SelectedAttention):
                 lambda call: self._reads_value and "value" not in call and "none",
             ),
         ]
+
+    def gradients(self, call: Call, arrays: Arrays, grads: Sequence[Any]) -> Arrays:
+        requests = self.requests(as_launched(call, arrays), self.axes(call))
+        slots, key = self._selected(requests), arrays["key"]
+        value = arrays.get("value", key)
+        used = np.zeros(key.shape[:-1], bool)
+        np.put(used, slots[slots >= 0], True)
+        serves = self._reads_value or ("value" in call and np.array_equal(key[used], value[used]))
+        queries = arrays["query"], arrays["queryRope"]
+        keys = key, arrays["keyRope"], value if serves else key
+        kernel = partial(of_attention, scale=np.float32(self.scale_value))
+        parts = pulled_back(kernel, requests, queries, keys, slots, grads[0])
+        found = dict(zip(("query", "queryRope", "key", "keyRope", "value"), parts, strict=True))
+        if not serves:
+            found |= {"key": found["key"] + found["value"], "value": np.zeros_like(parts[-1])}
+        return found
 
 
 @register
