@@ -41,7 +41,7 @@ def pulled_back(
     """
     lead, total = requests.call["query"].rank - 2, query_rows(requests.call)
     live = (slots >= 0).any(axis=1)
-    rows, size = requests.rows[live], bucket(np.count_nonzero(live), _FEWEST_QUERIES, 2)
+    rows, size = requests.rows[live], bucket(int(live.sum()), _FEWEST_QUERIES, 2)
     *own, grad = (_padded(x.reshape(total, *x.shape[lead:])[rows], size) for x in (*queries, grad))
     pools = [x.reshape(-1, x.shape[-1]) for x in keys]
     count = len(pools[0])
