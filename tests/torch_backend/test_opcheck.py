@@ -76,9 +76,20 @@ def test_opcheck(family):
 
 
 @pytest.mark.parametrize("name", REFERENCES)
-def test_opcheck_with_gradients(name):
-    """PyTorch's test of the autograd key knows only its own devices."""
+def test_opcheck_with_gradients(name, monkeypatch):
+    """PyTorch's test of the autograd key knows only its own devices.
+
+    It also sums the results in the first one's dtype, so integers are put last.
+    """
     op, arguments = sample(name)
+    optests = torch.testing._internal.optests.aot_autograd
+    run = optests.wrapper_set_seed
+
+    def floats_first(*args):
+        results = tree.tree_leaves(run(*args))
+        return sorted(results, key=lambda x: not (torch.is_tensor(x) and x.is_floating_point()))
+
+    monkeypatch.setattr(optests, "wrapper_set_seed", floats_first)
     for x in tensors(arguments).values():
         x.requires_grad_(x.is_floating_point())
     failures = opcheck(op, arguments)
