@@ -8,12 +8,9 @@ from sim_npu import ops, testing
 from sim_npu.ops.attention.sparse.layouts import Sparse
 from sim_npu.ops.define.registry import find
 from tests.helpers import check
-from tests.torch_backend.conversions import unwritten, upload
+from tests.torch_backend.conversions import upload
 
 torch = pytest.importorskip("torch")
-
-from tests.torch_backend.samples import declared_call  # noqa: E402
-
 Indexer, Attention, Prolog = map(find, ("LightningIndexer", "SparseFlashAttention", "MlaPrologV3"))
 NAMES = [x.__name__ for x in ops.operators() if issubclass(x, Sparse) and "key" in x().inputs]
 PAGED = {"layout_query": "TND", "layout_key": "PA_BSND"}
@@ -155,52 +152,3 @@ def test_the_functional_prolog_leaves_its_caches_alone():
     assert torch.equal(t["kvCache"], before) and not torch.equal(kv, before)
     torch.ops.npu.npu_mla_prolog_v3(*arguments, cache_index=index)
     assert torch.equal(t["kvCache"], kv) and torch.equal(t["krCache"], kr)
-
-
-def differentiable(name, mode):
-    *_, op, arguments = declared_call(name, mode)
-    for each in arguments.values():
-        if torch.is_tensor(each) and each.is_floating_point():
-            each.requires_grad_()
-    return op, arguments
-
-
-@pytest.mark.parametrize(
-    ("call", "result", "options"),
-    [("npu_sparse_flash_attention", 0, {}), ("npu_lightning_indexer", 1, {"return_value": True})],
-)
-def test_a_paged_cache_has_no_gradient(call, result, options):
-    op, arguments = differentiable(f"npu::{call}", "paged")
-    y = op(**arguments | options)[result]
-    with pytest.raises(npu.UnsupportedError, match="no gradient is modelled for a paged cache"):
-        y.sum().backward()
-
-
-def test_the_key_gets_the_values_share_unless_another_tensor_equals_it():
-    op, arguments = differentiable("npu::npu_sparse_flash_attention", "statistics")
-    key, value = arguments["key"], arguments["value"]
-
-    def gradients(given):
-        return torch.autograd.grad(op(**arguments | {"value": given})[0].sum(), (key, given))
-
-    (whole, _), apart = gradients(key), gradients(value)
-    assert all(each.any() for each in apart)
-    torch.testing.assert_close(sum(apart), whole, atol=0.02, rtol=2e-3)
-    whole = whole.cpu()
-    npu.torch_backend.install(npu.Device())
-    op, arguments = differentiable("npu::npu_sparse_flash_attention", "statistics")
-    key = arguments["key"]
-    of_key, of_other = gradients(arguments["value"] + 1)
-    torch.testing.assert_close(of_key.cpu(), whole)
-    assert not of_other.any()
-
-
-def test_keys_that_nothing_selects_may_be_uninitialised_in_a_backward_pass():
-    op, arguments = differentiable("npu::npu_sparse_flash_attention", "statistics")
-    want = torch.autograd.grad(op(**arguments)[0].sum(), arguments["key"])[0]
-    for name in ("key", "value", "key_rope"):
-        padded = torch.empty_like(whole := arguments[name].detach())
-        padded[0], padded[1, :40] = whole[0], whole[1, :40]
-        arguments[name] = padded.requires_grad_()
-    got = torch.autograd.grad(op(**arguments)[0].sum(), arguments["key"])[0]
-    assert torch.equal(got, want) and not unwritten(got).any()

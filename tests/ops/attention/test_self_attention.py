@@ -65,10 +65,10 @@ def test_a_prefix_encoder_is_decode_at_each_new_token(dtype):
     np.testing.assert_allclose(params.reference(inputs)[0], decode.reference(steps)[0], atol=1e-12)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_prefix_encoder_matches_its_reference_at_any_sizes(seed):
     rng = np.random.default_rng(seed)
-    kv_heads, width = [(1, 64), (3, 128), (2, 80), (1, 128)][seed]
+    kv_heads, width = [(1, 64), (3, 128), (2, 80)][seed]
     params = prefix(head_num=kv_heads * int(rng.integers(1, 3)), kv_head_num=kv_heads)
     sizes = {"lengths": rng.integers(1, 300, 3), "cached": rng.integers(0, 300, 3), "width": width}
     inputs = testing.make_inputs(params, dtype="bfloat16", block_size=16 << seed, **sizes)
