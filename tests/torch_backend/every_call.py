@@ -45,7 +45,8 @@ def members(family):
 def sample(name):
     """The overload, and fresh arguments by keyword, which are the same each time."""
     if name in DECLARED:
-        return declared_call(name)[2:]
+        # Only its unpaged form has a gradient.
+        return declared_call(name, "batched" if name == "npu::npu_lightning_indexer" else None)[2:]
     torch.manual_seed(0)
     op, arguments = overload(name), {}
     values = {fold(key): value for key, value in FAMILIES[family_of(name)](name).items()}
@@ -164,6 +165,10 @@ def _paged(name):
 
 @_family("_npu_flash_attention")
 def _flash(name):
+    if "qlens" in name:
+        t = _slots(params := mode(ops.SelfAttention, "prefix"), lengths=[9, 5]) | _heads(params)
+        t |= {"key_cache": t["key"], "value_cache": t["value"], "block_table": t["blockTables"]}
+        return t | {"context_lens": t["kvSeqLen"], "out": _zeros(14, params.head_num * 128)}
     params = mode(ops.SelfAttention, "unmasked" if "unpad" in name else "encoder")
     t = _slots(params, lengths=[9, 5], width=128) | _heads(params)
     return t | {"out": _zeros(14, params.head_num, 128)}
