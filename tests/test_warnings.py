@@ -79,6 +79,7 @@ CORRECT_PROGRAMS = {
     "scatter-nd.repeated-index": "engines send all padding to one place",
     "triton.ignored-assertion": "the device compiles an assertion only for debugging",
     "triton.tight-buffer": "the compiler does not double every buffer, so such kernels can fit",
+    "wrapper.host-operand": "diffusers calls npu_geglu for a model on the CPU too",
 }
 
 

@@ -231,6 +231,23 @@ def test_a_second_derivative_is_refused(name):
         first.sum().backward()
 
 
+def test_a_tangent_is_refused_and_not_dropped():
+    x, forward = torch.ones(2, 32, device="npu"), torch.autograd.forward_ad
+    with forward.dual_level():
+        calls.npu_swiglu(x)
+        with pytest.raises(npu.UnsupportedError, match=r"npu_swiglu: .* forward-mode"):
+            calls.npu_swiglu(forward.make_dual(x, x))
+
+
+def test_geglu_alone_takes_a_cpu_tensor_and_warns(device):
+    x = torch.randn(3, 32)
+    got = calls.npu_geglu(x)
+    assert [finding.rule for finding in device.findings] == ["wrapper.host-operand"]
+    torch.testing.assert_close(got, [each.cpu() for each in calls.npu_geglu(x.npu())])
+    with pytest.raises(npu.LaunchError, match=r"memory\.other-device"):
+        calls.npu_gelu(x)
+
+
 def test_a_new_number_of_tokens_compiles_nothing(compilations):
     step(operands())
     with compilations() as seen:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import private
 
@@ -110,6 +111,11 @@ def refuse(call: str, results: Tensors, written: Tensors, sources: Tensors) -> N
     for tensor in filter(is_floating, written):
         if not _give_history(call, tensor, sources):
             _guard(call, [tensor, *sources])
+
+
+def refuse_tangents(call: str, tensors: Tensors) -> None:
+    if any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise UnsupportedError(f"{call}: the stand-in has no forward-mode derivative for any call.")
 
 
 def _give_history(call: str, tensor: torch.Tensor, sources: Tensors) -> bool:

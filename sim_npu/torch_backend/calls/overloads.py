@@ -207,6 +207,8 @@ class Overload:
     @private.untraced
     def _track(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         below = keys & private.AFTER_AUTOGRAD
+        if private.has_dual_level():
+            autograd.refuse_tangents(self.name, self._tensors(self._named(args, kwargs)))
         if not (torch.is_grad_enabled() and private.any_requires_grad(*args, **kwargs)):
             with private.below_autograd():
                 return self.op.redispatch(below, *args, **kwargs)

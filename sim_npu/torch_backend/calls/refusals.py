@@ -135,6 +135,12 @@ DEVICE_LENGTHS = Check(
     "A list of lengths is given as a device tensor, so the host waits for the stream to read it.",
     "Keep lengths on the CPU.",
 )
+HOST_OPERAND = Check(
+    "wrapper.host-operand",
+    "warning",
+    "npu_geglu is given a tensor on the CPU. It is computed here, and the device may refuse it.",
+    "Move the model to the NPU.",
+)
 STAYS_ND = Check(
     "format.not-allowed",
     "warning",
