@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
@@ -14,6 +15,7 @@ from sim_npu._forks import use_device
 from sim_npu.device import Device, Stream
 from sim_npu.torch_backend.refusals import NO_DEVICE, UNCHOSEN
 from sim_npu.verdict import reporter
+from sim_npu.verdict.callers import caller
 
 
 class State:
@@ -50,6 +52,8 @@ class Backend:
         self.visible: dict[int, int] = {}
         """The physical id for each index. Fixed once a device has been used."""
         self.options = SimpleNamespace(allow_internal_format=False)
+        self.sync_debug = 0
+        """1 if a wait for a stream is to warn, and 2 if it is to raise."""
         self.states: dict[type[State], Any] = {}
         self.physical: int | None = before.physical if before else None
         self.watcher: Callable[[Device], None] | None = before.watcher if before else None
@@ -177,3 +181,12 @@ def device(which: Any = None) -> Device:
 
 def stream(which: Any = None) -> Stream:
     return device(which).current_stream
+
+
+def announce_wait(what: object) -> None:
+    """For a call that makes the host wait for a stream, while `sync_debug` is on."""
+    message = f"called a synchronizing NPU operation: {what} at {(place := caller())}"
+    if active.sync_debug == 2:
+        raise RuntimeError(message)
+    file, _, line = place.rpartition(":")
+    warnings.warn_explicit(message, UserWarning, file, int(line or 0))

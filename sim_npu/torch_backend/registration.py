@@ -65,8 +65,9 @@ def register(folder: str) -> list[torch.library.Library]:
     package = _import_package(folder)
     npu = package.npu
     private.set_up_backend("npu", npu, device_guard=guard.Guard())
-    for module in pkgutil.iter_modules(npu.__path__):  # Or Python would load each a second time.
-        sys.modules[f"torch.npu.{module.name}"] = sys.modules[f"{npu.__name__}.{module.name}"]
+    for name, loaded in sys.modules.copy().items():  # Or Python would load each a second time.
+        if name.startswith(f"{npu.__name__}."):
+            sys.modules[name.replace("torch_npu", "torch", 1)] = loaded
     libraries = [*aten.register(), composites.register(), *autocast.register()]
 
     def offer(operator: type[Operator]) -> None:

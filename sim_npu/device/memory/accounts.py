@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from sim_npu._forks import freed_in_child
 from sim_npu._units import format_bytes
-from sim_npu.device.memory.allocator import Cache, block_size, segment_size
+from sim_npu.device.memory.allocator import Arena, Cache, Segment, block_size, segment_size
 from sim_npu.device.memory.contents import Contents
 from sim_npu.device.memory.lease import Lease
 from sim_npu.device.memory.pools import PoolLease, occupant
@@ -247,6 +247,11 @@ class Memory:
             tenants = (x for each in self._pooled for x in each.tenants)
             apart = (each for each in tenants if not isinstance(each, PooledBuffer))
             return [*own, *lent, *apart, *self._unclaimed.copy()]
+
+    def layout(self) -> tuple[list[Buffer], dict[Segment, Arena]]:
+        """The buffers that have a block of the caching allocator, and the segments with room."""
+        with self._lock:
+            return [*self._claims.copy().values()], self._cache.spare()
 
     def pooled_at(self, address: int, moment: int = 0) -> Buffer | None:
         """The buffer that an address stands for, to a task of that moment, in a graph pool or

@@ -89,6 +89,10 @@ class Arena:
         self._free = [each for each in self._free if each[0] < each[-1].size]
         return before - sum(room for room, *_ in self._free)
 
+    def segments(self) -> set[Segment]:
+        """Those that have a free range."""
+        return {each[-1] for each in self._free}
+
     def _remove(self, segment: Segment, start: int) -> int:
         stop = segment.stops[start]
         del segment.stops[start], segment.starts[stop]
@@ -124,6 +128,12 @@ class Cache:
         block = arena.take(size)
         assert block is not None, "A segment holds the block that it was made for."
         return block
+
+    def spare(self) -> dict[Segment, Arena]:
+        self.settle()
+        return {
+            x: each for pool in [*self._pools.values()] for each in pool for x in each.segments()
+        }
 
     def trim(self) -> None:
         self.settle()

@@ -17,6 +17,8 @@ def _launch(operator: Operator, given: Arguments, tensors: Tensors, count: int, 
     if operator.outs:
         inputs = [each for each in tensors if each[0] not in operator.outs]
     support.check(given, inputs)
+    if backend.active.sync_debug and support.may_wait and support.waits(given):
+        backend.announce_wait(operator.name)
     is_nested = stream.scheduler.draining and stream.scheduler.is_mine()  # As in a finalizer.
     if stream.recording or stream.open_group or stream.queue.entries or is_nested:
         for result in allocated(operator, given, tensors, count, (device, stream)):

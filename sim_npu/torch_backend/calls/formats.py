@@ -147,6 +147,24 @@ def _cast_from(a: SimpleNamespace) -> torch.Tensor:
     return a.input.copy_(a.src)
 
 
+def empty_with_format(size: Any, *, acl_format: int = _ND, **options: Any) -> torch.Tensor:
+    """`options` are those of `torch.empty`."""
+    options["device"] = options.get("device") or "npu"
+    return torch.ops.npu.npu_format_cast_(torch.empty(size, **options), int(acl_format))
+
+
+def get_storage_size(input: torch.Tensor) -> int:
+    """How many elements its whole storage has, in its format."""
+    if not memory.on_npu(input):
+        raise memory.mixed_devices("get_storage_size")
+    if is_nz(input) and (
+        input.ndim < 2 or input.size(-2) % 16 or input.size(-1) % max(16, 32 // input.itemsize)
+    ):
+        problem = f"the padding of an NZ tensor of shape {list(input.shape)} is not modelled"
+        raise UnsupportedError(f"get_storage_size: {problem}.")
+    return input.untyped_storage().nbytes() // input.itemsize
+
+
 @in_earnest
 def _wait_for_stream() -> None:
     backend.stream().synchronize()

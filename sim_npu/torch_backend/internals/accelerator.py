@@ -31,7 +31,7 @@ _BENEATH: dict[str, Any] = {
     "synchronizeDevice": "synchronize",
     "isAllocatorInitialized": "is_initialized",
     "emptyCache": "empty_cache",
-    "emptyHostCache": lambda: None,  # Pinned memory is not cached here.
+    "emptyHostCache": "host_empty_cache",
     "getDeviceStats": "memory_stats",
     "getMemoryInfo": "mem_get_info",
     "resetPeakStats": "reset_peak_memory_stats",

@@ -108,5 +108,7 @@ def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> None
     elif task.target and not source.dim() and (stream.defers or stream.queue.entries):
         task.out_of = source.clone()  # It goes by value, so `tensor[i] = 1` can be captured.
     else:
+        if backend.active.sync_debug and (task.source or source.dim()):
+            backend.announce_wait("a blocking copy")
         return stream.scheduler.run_blocking(task, stream.queue)
     stream.submit(task)

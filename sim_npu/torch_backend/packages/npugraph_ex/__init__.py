@@ -12,6 +12,7 @@ import torch_npu
 from npugraph_ex._acl_concrete_graph import static_kernel as _static_kernel
 from npugraph_ex.configs.compiler_config import CompilerConfig
 from npugraph_ex.npu_fx_compiler import _NpuFxCompiler
+from sim_npu.errors import UnsupportedError
 from sim_npu.torch_backend import absent
 
 
@@ -19,7 +20,9 @@ def register_replacement(search_fn: Any, replace_fn: Any, *_: Any, **__: Any) ->
     """Offers a fusion, which is not taken: the unfused calls give the same result."""
 
 
-def get_npu_backend(*, compiler_config: Any = None, **_: Any) -> Callable[..., Any]:
+def get_npu_backend(*, compiler_config: Any = None, **others: Any) -> Callable[..., Any]:
+    if given := [name for name, value in others.items() if value]:
+        raise UnsupportedError(f"get_npu_backend: only compiler_config is modelled, got {given}.")
     return _NpuFxCompiler(compiler_config or CompilerConfig())
 
 

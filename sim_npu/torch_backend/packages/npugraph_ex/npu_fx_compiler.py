@@ -1,11 +1,13 @@
 """The compiler itself."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from npugraph_ex.configs._settings import Settings
+from npugraph_ex.configs.compiler_config import _process_kwargs_options
 from sim_npu.torch_backend import absent
 
 
@@ -30,7 +32,8 @@ class _NpuFxCompiler:
     def _get_compiled_gm(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> _Compiled:
         return _Compiled(graph)
 
-    def __call__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
+    def __call__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any], **given: Any) -> Any:
+        _process_kwargs_options(copy.deepcopy(self.config), given)  # It refuses bad ones.
         return self._get_compiled_gm(graph, inputs)
 
 

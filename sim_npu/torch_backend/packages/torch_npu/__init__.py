@@ -11,8 +11,25 @@ from sim_npu.torch_backend.processes import entry
 entry.load()  # First: this may be imported before PyTorch.
 
 from sim_npu.torch_backend import absent
-from sim_npu.torch_backend.calls.formats import Format, get_npu_format, npu_format_cast
-from torch_npu import _C, _inductor, atb, contrib, multiprocessing, npu, op_plugin, profiler
+from sim_npu.torch_backend.calls.formats import (
+    Format,
+    empty_with_format,
+    get_npu_format,
+    get_storage_size,
+    npu_format_cast,
+)
+from torch_npu import (
+    _C,
+    _inductor,
+    atb,
+    contrib,
+    distributed,
+    multiprocessing,
+    npu,
+    op_plugin,
+    profiler,
+    utils,
+)
 
 hifloat8, float8_e8m0fnu, float4_e2m1fn_x2 = 290, 293, 296
 __getattr__ = absent.guard(__name__)

@@ -10,7 +10,7 @@ _KNOWN = {
     **dict.fromkeys(("inplace_pass", "input_inplace_pass", "pattern_fusion_pass"), ON),
     **dict.fromkeys(("remove_noop_ops", "remove_cat_ops", "reuse_graph_pool_in_same_fx"), ON),
     "clone_input": ON,
-    "clone_output": OFF,
+    **dict.fromkeys(("clone_output", "disable_static_kernel_compile_cache"), OFF),
     "frozen_parameter": Fixed(False),
     "_vllm_aclnn_static_kernel_sym_range": Setting(None),
 }

@@ -7,12 +7,15 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from sim_npu import device as runtime
 from sim_npu.device.refusals import UNJOINED
 from sim_npu.device.streams.queues import Group, Pool
 from sim_npu.errors import LaunchError, NpuError
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls.wrapping import warn
+from sim_npu.torch_backend.internals import graphed
 from sim_npu.torch_backend.refusals import (
     CAPTURE_SETTING,
     DEFAULT_STREAM,
@@ -20,6 +23,7 @@ from sim_npu.torch_backend.refusals import (
     UNFINISHED_GRAPH,
     UNUSED_UPDATE,
 )
+from sim_npu.torch_backend.runtime.generators import Generator
 from sim_npu.torch_backend.runtime.graphs import Dispatching, Updatable
 from sim_npu.verdict.callers import caller
 from torch_npu.npu import memory, streams, super_kernels
@@ -98,6 +102,11 @@ class NPUGraph:
             raise NpuError("This graph holds no capture. Record one with torch.npu.graph(g).")
         return self._recording
 
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        """A replay here moves on each generator that its capture drew from, registered or not."""
+        if not isinstance(generator, Generator):
+            raise TypeError(f'Expected a torch.Generator("npu") to register, got {generator!r}.')
+
     def replay(self) -> None:
         self._captured().replay()
 
@@ -168,6 +177,18 @@ class graph(Reusable):
                     npu_graph.capture_end()
                 raise
             npu_graph.capture_end()
+
+
+def make_graphed_callables(
+    callables: Any,
+    sample_args: Any,
+    num_warmup_iters: int = 3,
+    allow_unused_input: bool = False,
+    pool: Any = None,
+) -> Any:
+    """Gives functions or modules whose forward and backward passes are each a replay."""
+    pool = pool or graph_pool_handle()
+    return graphed.maker()(callables, sample_args, num_warmup_iters, allow_unused_input, pool)
 
 
 def is_current_stream_capturing() -> bool:

@@ -6,9 +6,48 @@ from typing import Any
 import torch_npu
 from sim_npu._units import format_bytes
 from sim_npu.torch_backend import backend
+from sim_npu.torch_backend.internals import pinning
+from sim_npu.torch_backend.tensors.memory import new_storage
+from torch_npu.npu import streams
+from torch_npu.npu._figures import Figures
+from torch_npu.npu._snapshots import memory_snapshot as memory_snapshot
 from torch_npu.npu.pools import MemPool as MemPool
 from torch_npu.npu.pools import NPUPluggableAllocator as NPUPluggableAllocator
 from torch_npu.npu.pools import use_mem_pool as use_mem_pool
+
+
+class _Raw(backend.State):
+    def __init__(self) -> None:
+        self.storages: dict[int, Any] = {}
+        """What the program holds only by its address."""
+
+
+def get_allocator_backend() -> str:
+    return "native"
+
+
+def caching_allocator_alloc(size: int, device: Any = None, stream: Any = None) -> int:
+    """The address of uninitialised memory. `stream` is a stream, or its `npu_stream`."""
+    if not isinstance(size, int) or size < 0:
+        raise ValueError(f"caching_allocator_alloc: expected a count of bytes, got {size!r}.")
+    with backend.using(device):
+        if isinstance(stream, int) and stream in backend.stream().current.by_id:
+            stream = streams.Stream(stream_id=stream)
+        if not isinstance(stream, streams.Stream | None):
+            raise TypeError(f"caching_allocator_alloc: expected a stream, got {stream!r}.")
+        with streams.stream(stream):
+            storage = new_storage(size)
+    if size:
+        backend.state(_Raw).storages[storage.data_ptr()] = storage
+    return storage.data_ptr()
+
+
+def caching_allocator_delete(mem_ptr: int) -> None:
+    if mem_ptr and backend.state(_Raw).storages.pop(mem_ptr, None) is None:
+        raise RuntimeError(
+            f"invalid device pointer: {mem_ptr:#x}. Delete each address from "
+            "caching_allocator_alloc once."
+        )
 
 
 def empty_cache() -> None:
@@ -45,15 +84,21 @@ def max_memory_reserved(device: Any = None) -> int:
     return backend.device(device).memory.peak_reserved
 
 
-def memory_stats(device: Any = None) -> dict[str, int]:
+def memory_stats(device: Any = None) -> Figures:
     """Totals only."""
     memory = backend.device(device).memory
     used, reserved = (memory.in_use, memory.peak), (memory.reserved, memory.peak_reserved)
-    return {
+    totals = {
         f"{kind}_bytes.all.{when}": nbytes
         for kind, figures in (("allocated", used), ("active", used), ("reserved", reserved))
         for when, nbytes in zip(("current", "peak"), figures, strict=True)
-    } | {"num_alloc_retries": memory.retries, "num_ooms": memory.refusals}
+    }
+    counts = {"num_alloc_retries": memory.retries, "num_ooms": memory.refusals}
+    return Figures("memory_stats", totals | counts)
+
+
+def memory_stats_as_nested_dict(device: Any = None) -> Figures:
+    return memory_stats(device).nested()
 
 
 def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
@@ -84,5 +129,26 @@ def reset_peak_memory_stats(device: Any = None) -> None:
     backend.device(device).memory.reset_peak()
 
 
+def host_memory_stats() -> Figures:
+    """The pinned tensors that are alive, each rounded up to a power of two. No history is kept."""
+    sizes = [size for each in pinning.storages(search=True) if (size := each.nbytes())]
+    rounded = sum(1 << (size - 1).bit_length() for size in sizes)
+    now = {"active_requests.current": len(sizes), "active_bytes.current": rounded}
+    return Figures("host_memory_stats", now)
+
+
+def host_memory_stats_as_nested_dict() -> Figures:
+    return host_memory_stats().nested()
+
+
+def host_empty_cache() -> None:
+    """Pinned memory is not cached here."""
+
+
+def reset_peak_host_memory_stats() -> None:
+    """`host_memory_stats` has no history to forget."""
+
+
+reset_accumulated_host_memory_stats = reset_peak_host_memory_stats
 memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
 reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats

@@ -45,7 +45,7 @@ def _drop(parts: dict[Any, UserPool]) -> None:
         each.is_dropped = True
 
 
-def _described(segment: Mapped) -> dict[str, Any]:
+def described(segment: Mapped) -> dict[str, Any]:
     device, nbytes, address, _ = segment.handle
     used, state = (nbytes, "active_allocated") if segment.is_live else (0, "inactive")
     return {
@@ -86,8 +86,8 @@ class MemPool:
     def snapshot(self, include_traces: bool = True) -> list[dict[str, Any]]:
         """Its segments on all devices. No traces are kept."""
         segments = (x for part in [*self._parts.values()] for x in part.segments.copy().values())
-        described = (_described(x) | {"segment_pool_id": self.id} for x in segments)
-        return sorted(described, key=lambda each: each["address"])
+        listed = (described(x) | {"segment_pool_id": self.id} for x in segments)
+        return sorted(listed, key=lambda each: each["address"])
 
 
 def check_capture(pool: Any) -> None:

@@ -74,6 +74,8 @@ class Stream(private.Stream):
         return self.inner.recording is not None
 
     def synchronize(self) -> None:
+        if backend.active.sync_debug:
+            backend.announce_wait("Stream.synchronize")
         self.inner.synchronize()
 
     def query(self) -> bool:

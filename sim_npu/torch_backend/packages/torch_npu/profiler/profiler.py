@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import torch
 from torch.profiler import ProfilerAction
+from torch.profiler import schedule as _schedule  # `transfer_to_npu` replaces it with ours.
 
 from sim_npu.device.tasks.activity import Activity
 from sim_npu.errors import UnsupportedError
@@ -51,7 +52,7 @@ def schedule(
     steps |= {"skip_first": skip_first, "skip_first_wait": skip_first_wait}
     for name, value in steps.items():
         steps[name] = check.count("schedule", name, value, least=int(name == "active"))
-    return torch.profiler.schedule(**steps)
+    return _schedule(**steps)
 
 
 class _Profilers(backend.State):
