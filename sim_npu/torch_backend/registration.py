@@ -65,9 +65,9 @@ def register(folder: str) -> list[torch.library.Library]:
     package = _import_package(folder)
     npu = package.npu
     private.set_up_backend("npu", npu, device_guard=guard.Guard())
-    for name, loaded in sys.modules.copy().items():  # Or Python would load each a second time.
-        if name.startswith(f"{npu.__name__}."):
-            sys.modules[name.replace("torch_npu", "torch", 1)] = loaded
+    for name in [name for name in sys.modules if name.startswith("torch_npu.npu.")]:
+        # Or Python would load each a second time.
+        sys.modules[name.replace("torch_npu", "torch", 1)] = sys.modules[name]
     libraries = [*aten.register(), composites.register(), *autocast.register()]
 
     def offer(operator: type[Operator]) -> None:

@@ -27,6 +27,7 @@ from torch_npu import (
     multiprocessing,
     npu,
     op_plugin,
+    optim,
     profiler,
     utils,
 )
