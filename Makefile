@@ -26,6 +26,7 @@ SLOW := tests/test_docs.py tests/test_examples.py tests/test_pytest_plugin.py te
 	$(addprefix tests/torch_backend/, \
 		distributed test_compile.py test_mutations.py test_opcheck.py test_opinfo.py \
 		test_processes.py ordering/test_many_programs.py test_sleep.py test_raw_copies.py \
+		test_back_ends.py test_transfer_to_npu.py \
 		test_profiler.py test_pytorch_profilers.py)
 
 .PHONY: run test test-slow test-lowest test-next test-transfer test-vllm test-gpu vllm vllm-env lint docs bench clean

@@ -1,4 +1,4 @@
-"""A program for CUDA, under `transfer_to_npu`. That changes PyTorch, so it needs its own process."""
+"""A program for CUDA, under `transfer_to_npu`. That changes PyTorch, so it runs apart."""
 
 import inspect
 import json
@@ -25,7 +25,7 @@ def tensors():
         made = [
             *(f(4, device=name) for f in (torch.hann_window, torch.randperm, torch.fft.fftfreq)),
             *(x.new_tensor([1], device=name), x.new_empty_strided([1], [1], device=name)),
-            *(torch.logspace(0, 1, 2, device=name), torch.as_tensor([1], torch.half, name)),
+            *(torch.logspace(0, 1, 2, device=name), torch.as_tensor([1], device=name)),
             *(x.to(name), x.to(device=name), x.cuda(name), torch.nn.PReLU().to(name).weight),
             torch.nn.PReLU(device="meta").to_empty(device=name).weight,
             torch.rand(1, device=name, generator=torch.Generator(name)),

@@ -53,7 +53,8 @@ def test_npugraphs_warms_up_captures_and_replays_for_each_size():
 
 def test_npugraphs_refuses_what_a_capture_forbids():
     compiled = torch.compile(lambda x: doubled(x, True), backend="npugraphs")
-    assert compiled(x := torch.ones(2).npu()).tolist() == [2, 2]
+    x = torch.ones(2).npu()
+    assert compiled(x).tolist() == [2, 2]
     with pytest.raises(npu.LaunchError, match="captur"):
         compiled(x)
 

@@ -131,9 +131,8 @@ class Cache:
 
     def spare(self) -> dict[Segment, Arena]:
         self.settle()
-        return {
-            x: each for pool in [*self._pools.values()] for each in pool for x in each.segments()
-        }
+        arenas = [each for pool in [*self._pools.values()] for each in pool]
+        return {segment: each for each in arenas for segment in each.segments()}
 
     def trim(self) -> None:
         self.settle()

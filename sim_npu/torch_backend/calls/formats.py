@@ -157,9 +157,8 @@ def get_storage_size(input: torch.Tensor) -> int:
     """How many elements its whole storage has, in its format."""
     if not memory.on_npu(input):
         raise memory.mixed_devices("get_storage_size")
-    if is_nz(input) and (
-        input.ndim < 2 or input.size(-2) % 16 or input.size(-1) % max(16, 32 // input.itemsize)
-    ):
+    rows, columns = (1, 1, *input.shape)[-2:]
+    if is_nz(input) and (rows % 16 or columns % max(16, 32 // input.itemsize)):
         problem = f"the padding of an NZ tensor of shape {list(input.shape)} is not modelled"
         raise UnsupportedError(f"get_storage_size: {problem}.")
     return input.untyped_storage().nbytes() // input.itemsize

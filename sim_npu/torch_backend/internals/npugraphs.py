@@ -49,9 +49,8 @@ class _Capture:
 
 
 class _Graph:
-    _boxed_call = True
-
     def __init__(self, graph: torch.fx.GraphModule, static: Collection[int]) -> None:
+        self._boxed_call = True  # It takes a list. Wrappers copy only an instance's own members.
         self._run, self._static = graph.forward, static
         self._captures: dict[object, _Capture | None] = {}
         devices = [*get_device_node_mapping(graph)]
@@ -64,7 +63,8 @@ class _Graph:
     def __call__(self, inputs: list[Any]) -> Any:
         if self._device is None or backend.stream(self._device).recording:
             return self._run(*inputs)
-        key = (*(_outline(each, at in self._static) for at, each in enumerate(inputs)),)
+        outlines = (_outline(each, at in self._static) for at, each in enumerate(inputs))
+        key = backend.active, *outlines
         if key not in self._captures:
             self._captures[key] = None
             return self._run(*inputs)

@@ -20,22 +20,16 @@ from torch_npu import profiler
 
 _FACTORIES = (
     *("arange", "range", "linspace", "logspace", "eye", "tril_indices", "triu_indices"),
-    *("empty", "empty_strided", "full", "ones", "zeros", "tensor", "scalar_tensor", "from_file"),
-    *("rand", "randint", "randn", "randperm", "normal", "sparse_coo_tensor", "sparse_csr_tensor"),
+    *("as_tensor", "tensor", "scalar_tensor", "sparse_coo_tensor", "sparse_csr_tensor"),
+    *("empty", "empty_strided", "full", "ones", "zeros", "from_file"),
+    *("rand", "randint", "randn", "randperm", "normal"),
     *(f"{name}_like" for name in ("empty", "full", "ones", "zeros", "rand", "randint", "randn")),
     *(f"{name}_window" for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")),
 )
 _METHODS = ("new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
 _PROFILER = ("profile", "schedule", "tensorboard_trace_handler")
-_MODULES = (
-    "",
-    ".memory",
-    ".random",
-    ".amp",
-    ".amp.autocast_mode",
-    ".amp.common",
-    ".amp.grad_scaler",
-)
+_AMP = ("", ".autocast_mode", ".common", ".grad_scaler")
+_MODULES = ("", ".memory", ".random", *(f".amp{name}" for name in _AMP))
 
 
 def _device(value: Any) -> Any:
@@ -74,19 +68,24 @@ def _wrap(owner: Any, name: str, **places: int | None) -> Any:
     return call
 
 
-def _wrap_factory(module: Any, name: str, position: int | None = None) -> None:
+def _wrap_factory(module: Any, name: str) -> None:
     """Parts of PyTorch recognise a factory by its identity."""
     private.device_constructors()  # `with torch.device(...)` caches the originals.
     operator = getattr(module, name).__name__
-    wrapper = _wrap(module, name, device=position)
+    wrapper = _wrap(module, name, device=None)
     wrapper.__module__, wrapper.__qualname__ = module.__name__, name  # For pickle.
     private.register_builtin(wrapper, f"aten::{operator}")  # For TorchScript.
+
+
+def _capability(device: Any = None) -> tuple[int, int] | None:
+    """PyTorch's compiler compares it, to choose among CUDA's features, and so needs numbers."""
+    is_pytorch = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
+    return torch.npu.get_device_capability(device) or ((0, 0) if is_pytorch else None)
 
 
 def _send_tensors() -> None:
     for name in _FACTORIES:
         _wrap_factory(torch, name)
-    _wrap_factory(torch, "as_tensor", 2)
     for name in ("fftfreq", "rfftfreq"):
         _wrap_factory(torch.fft, name)
     for name in _METHODS:
@@ -116,10 +115,11 @@ def _send_groups() -> None:
 def _send_modules() -> None:
     """`torch.cuda` keeps its own modules, since PyTorch reads other names from them."""
     for suffix in _MODULES:
-        theirs, ours = sys.modules[f"torch.cuda{suffix}"], sys.modules.get(f"torch.npu{suffix}")
-        for name, member in vars(ours).items() if ours else ():
+        theirs, ours = sys.modules[f"torch.cuda{suffix}"], sys.modules[f"torch.npu{suffix}"]
+        for name, member in vars(ours).items():
             if name in theirs.__all__ and not ismodule(member):
                 setattr(theirs, name, member)
+    torch.cuda.get_device_capability = _capability
     for name in _PROFILER:
         setattr(torch.profiler, name, getattr(profiler, name))
     torch.profiler.ProfilerActivity.CUDA = profiler.ProfilerActivity.NPU

@@ -35,7 +35,7 @@ class _Wrappers(backend.State):
         self.of: weakref.WeakValueDictionary[runtime.Stream, Stream] = weakref.WeakValueDictionary()
 
 
-class Stream(private.Stream):
+class Stream(Reusable, private.Stream):
     priority = 0
 
     def __new__(cls, device: Any = None, priority: int = 0, **known: Any) -> Self:
@@ -51,7 +51,7 @@ class Stream(private.Stream):
     def _wrap(cls, inner: runtime.Stream, device: Any) -> Self:
         index, kind = backend.index_of(device), private.DEVICE_TYPE
         self = super().__new__(cls, stream_id=inner.id, device_index=index, device_type=kind)
-        self.inner, self.npu_stream, self._entered = inner, inner.id, []
+        self.inner, self.npu_stream = inner, inner.id
         backend.state(_Wrappers).of[inner] = self
         return self
 
@@ -63,12 +63,11 @@ class Stream(private.Stream):
         return f"<torch.npu.Stream {self.stream_id}>"
 
     def __enter__(self) -> Self:
-        self._entered.append(entered := stream(self))
-        entered.__enter__()
+        super().__enter__()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._entered.pop().__exit__(None, None, None)
+    def _context(self) -> contextlib.AbstractContextManager[None]:
+        return _on(self)
 
     def is_capturing(self) -> bool:
         return self.inner.recording is not None
