@@ -11,7 +11,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from vllm_env import FROM_SOURCE, WITHOUT_COMPILED_PARTS, pip
+from environment import arguments, pip
+from vllm_env import FROM_SOURCE, WITHOUT_COMPILED_PARTS
 
 from sim_npu.torch_backend.transfer import libraries
 
@@ -38,6 +39,4 @@ def main(mooncake: str, vllm_ascend: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.prefix == sys.base_prefix:
-        sys.exit(__doc__)
-    main(*sys.argv[1:])
+    main(*arguments(2, __doc__))

@@ -1,8 +1,8 @@
 """Lets PyPI's torchvision, a CUDA build, be imported beside a CPU build of PyTorch.
 
 Its compiled operators then fail to load, which it survives except where it registers shape
-functions for two of them. vLLM uses only its transforms, so declaring those two is enough.
-`vllm_env.py` copies this file into an environment that needs it.
+functions for two of them. Our clients use only its transforms, so declaring those two is enough.
+`environment.py` copies this file into an environment that needs it.
 """
 
 import sys

@@ -9,15 +9,11 @@ dependencies that need the hardware.
 
 import importlib.metadata
 import os
-import platform
-import shutil
-import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-TORCH, TORCHVISION = "torch==2.13.0", "torchvision==0.28.0"
+from environment import ROOT, SITE, TORCH, arguments, check_system, install_torchvision, pip
+
 BUILD_TOOLS = ("setuptools>=77,<81", "setuptools-scm", "setuptools-rust", "wheel", "jinja2")
 PLUGIN_NEEDS = (
     *("numba", "scipy", "pandas", "decorator", "msgpack", "einops", "quart"),
@@ -34,28 +30,6 @@ WITHOUT_COMPILED_PARTS = {
 }
 
 
-def check_system() -> None:
-    """Triton publishes wheels for these systems alone, and no source release."""
-    system, machine, (libc, version) = platform.system(), platform.machine(), platform.libc_ver()
-    recent = libc == "glibc" and [*map(int, version.split(".")[:2])] >= [2, 27]
-    if system == "Linux" and machine in ("x86_64", "aarch64") and recent:
-        return
-    here = f"{system.replace('Darwin', 'macOS')} on {machine}"
-    if system == "Linux":
-        here += f" with glibc {version}" if libc == "glibc" else " without glibc"
-    sys.exit(
-        f"vLLM-Ascend needs Triton, which has no wheel for this system ({here}). "
-        "Nothing was installed.\nUse Linux on x86_64 or aarch64 with glibc 2.28 or later, as "
-        "PyTorch needs; a container will do. `make run` and `make test` need no Triton."
-    )
-
-
-def pip(verb: str, *arguments: str, **environment: str) -> None:
-    command = [sys.executable, "-m", "pip", verb, "--quiet", *arguments]
-    if subprocess.run(command, env=os.environ | environment, check=False).returncode:
-        sys.exit("pip failed, for the reason above. Run this again once that is mended.")
-
-
 def build(name: str, version: str, **environment: str) -> None:
     print(f"Building {name} {version}", flush=True)
     options = (*FROM_SOURCE, f"--no-binary={name}", "--force-reinstall")
@@ -67,14 +41,6 @@ def dependencies() -> list[str]:
     engine, plugin = (importlib.metadata.requires(name) or [] for name in ("vllm", "vllm-ascend"))
     pinned = [line for line in plugin if line.startswith("transformers")]
     return [*(line for line in engine if "extra ==" not in line), *pinned, *PLUGIN_NEEDS]
-
-
-def install_torchvision(site: Path) -> None:
-    pip("install", "--no-deps", TORCHVISION)
-    probe = [sys.executable, "-c", "import torchvision"]
-    if subprocess.run(probe, capture_output=True, check=False).returncode:
-        shutil.copy(ROOT / "scripts/torchvision_on_cpu.py", site)
-        (site / "torchvision_on_cpu.pth").write_text("import torchvision_on_cpu\n")
 
 
 def set_defaults(site: Path) -> None:
@@ -90,19 +56,16 @@ def set_defaults(site: Path) -> None:
 
 
 def main(vllm: str, vllm_ascend: str) -> None:
-    check_system()
+    check_system("vLLM-Ascend")
     print("Installing sim-npu, PyTorch and Triton", flush=True)
     pip("install", TORCH, "pytest", *BUILD_TOOLS, "--editable", f"{ROOT}[triton]")
     build("vllm", vllm, VLLM_VERSION_OVERRIDE=vllm)
     build("vllm-ascend", vllm_ascend)
     print("Installing their dependencies", flush=True)
     pip("install", "--no-warn-conflicts", TORCH, *dependencies())
-    site = Path(sysconfig.get_path("purelib"))
-    install_torchvision(site)
-    set_defaults(site)
+    install_torchvision()
+    set_defaults(SITE)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.prefix == sys.base_prefix:
-        sys.exit(__doc__)
-    main(*sys.argv[1:])
+    main(*arguments(2, __doc__))

@@ -1,15 +1,9 @@
 """What the installer of vLLM decides without installing anything."""
 
-import importlib.util
 import platform
-from pathlib import Path
 
 import pytest
-
-PATH = Path(__file__).parents[1] / "scripts" / "vllm_env.py"
-spec = importlib.util.spec_from_file_location(PATH.stem, PATH)
-script = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(script)
+import vllm_env as script
 
 
 @pytest.mark.parametrize(
