@@ -10,8 +10,14 @@ VLLM_VENV ?= .venv-vllm-$(VLLM)
 MOONCAKE ?= 0.3.13.post1
 VLLM_BUILT := $(VLLM_VENV)/.vllm-$(VLLM)-ascend-$(VLLM_ASCEND)
 VLLM_READY := $(VLLM_BUILT)-mooncake-$(MOONCAKE)
+SGLANG ?= 0.5.23
+SGLANG_VENV ?= .venv-sglang-$(SGLANG)
+SGLANG_HOME := $(subst ~/,$(HOME)/,$(SGLANG_VENV))
 CLIENTS_VENV ?= .venv-clients
 CLIENTS := tests/clients/requirements.txt
+
+CHECK_PYTHON := $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	"sim-npu needs Python 3.11 or later. Try: make PYTHON=python3.11")'
 
 # A worker that crashes or hangs ends the run, as its replacement would only meet the same test.
 PARALLEL := -n 2 --dist loadfile --max-worker-restart=0
@@ -29,7 +35,7 @@ SLOW := tests/test_docs.py tests/test_examples.py tests/test_pytest_plugin.py te
 		test_profiler.py test_pytorch_profilers.py)
 
 .PHONY: run test test-slow test-lowest test-next test-transfer test-vllm test-gpu vllm vllm-env lint docs bench clean
-.PHONY: test-clients
+.PHONY: test-clients sglang sglang-env
 
 run: $(VENV)/.installed
 	$(BIN)/sim-npu run $(ARGS)
@@ -58,6 +64,16 @@ vllm-env: $(VLLM_READY)
 # vLLM-Ascend writes a folder of its own wherever it is started.
 vllm: $(VLLM_READY)
 	cd $(VLLM_VENV) && bin/sim-npu exec $(CURDIR)/examples/vllm_generate.py $(ARGS)
+
+# The script knows what is left to do, since make's own rules cannot have spaces in their paths.
+sglang-env:
+	@rm -f "$(SGLANG_HOME)/no-kernels.txt"
+	@$(CHECK_PYTHON)
+	@test -x "$(SGLANG_HOME)/bin/pip" || $(PYTHON) -m venv "$(SGLANG_HOME)"
+	"$(SGLANG_HOME)/bin/python" scripts/sglang_env.py $(SGLANG) "$(SGL_KERNEL_NPU)"
+
+sglang: sglang-env
+	"$(SGLANG_HOME)/bin/sim-npu" exec examples/sglang_generate.py $(ARGS)
 
 # Mooncake listens on every interface.
 test-transfer: $(VLLM_READY)
@@ -88,11 +104,10 @@ bench: $(VENV)/.installed-test
 
 clean:
 	rm -rf $(VENV) $(VENV)-next $(VENV)-lowest $(VENV)-gpu .venv-vllm-* build dist *.egg-info
-	rm -rf $(CLIENTS_VENV)
+	rm -rf $(CLIENTS_VENV) .venv-sglang-*
 
 $(BIN)/python $(VLLM_VENV)/bin/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
-		"sim-npu needs Python 3.11 or later. Try: make PYTHON=python3.11")'
+	@$(CHECK_PYTHON)
 	$(PYTHON) -m venv $(@:%/bin/python=%)
 
 $(VENV)/.installed: setup.cfg | $(BIN)/python
