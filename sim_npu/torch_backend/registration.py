@@ -14,7 +14,7 @@ from sim_npu.ops.define import registry
 from sim_npu.torch_backend import absent, calls, profiles, triton
 from sim_npu.torch_backend.aten import autocast, composites
 from sim_npu.torch_backend.aten import kernels as aten
-from sim_npu.torch_backend.calls import binding, extension, overloads
+from sim_npu.torch_backend.calls import binding, extension, overloads, sgl_kernel
 from sim_npu.torch_backend.distributed import hccl, library
 from sim_npu.torch_backend.internals import accelerator, guard, private, storage
 from sim_npu.torch_backend.runtime.generators import Generator
@@ -81,6 +81,7 @@ def register(folder: str) -> list[torch.library.Library]:
     profiles.register(npu)
     library.register()
     extension.install()
+    sgl_kernel.install()
     triton.install()
     loading.install()
     for space in overloads.NAMESPACES:

@@ -8,6 +8,7 @@ import torch
 
 from sim_npu.errors import LaunchError, UnsupportedError
 from sim_npu.torch_backend import absent
+from sim_npu.torch_backend.calls import overloads
 
 LIBRARY = "libsgl_kernel_npu.so"
 REFUSED = {
@@ -38,7 +39,7 @@ _WHOSE = f"It is a call of sgl_kernel_npu's compiled library, {LIBRARY}"
 def batch_matmul_transpose(*args: Any, **kwargs: Any) -> None:
     """vLLM-Ascend's extension has this call too, but only there is its limit known."""
     try:
-        torch.ops._C_ascend.batch_matmul_transpose(*args, **kwargs)
+        overloads.calls_in("_C_ascend")["batch_matmul_transpose"](*args, **kwargs)
     except LaunchError as refusal:
         if not refusal.rule.endswith(".tokens"):
             raise

@@ -1,4 +1,4 @@
-"""The runtime's copies. Each returns a status, in which 0 is success."""
+"""The runtime's copies, and facts of a device. Each returns a status, in which 0 is success."""
 
 import operator
 from collections.abc import Callable
@@ -8,12 +8,26 @@ import numpy as np
 from sim_npu.device import Stream
 from sim_npu.errors import LaunchError, UnsupportedError
 from sim_npu.torch_backend import backend
-from sim_npu.torch_backend.refusals import COPY_DIRECTION, COPY_SIZE, COPY_STREAM
+from sim_npu.torch_backend.refusals import COPY_DIRECTION, COPY_SIZE, COPY_STREAM, NO_DEVICE
 from sim_npu.torch_backend.tensors.raw import copies
 from sim_npu.verdict.callers import caller
 
 _KINDS = copies.WITHIN_HOST, copies.TO_DEVICE, copies.TO_HOST, copies.WITHIN_DEVICE
 _OTHER_KINDS = range(4, 8)
+_ARCHITECTURE, _ARCHITECTURES = 601, {"Ascend910B": 2201, "Ascend310P": 2002}
+
+
+def get_device_info(device_id: int, attr: int) -> tuple[int, int]:
+    """The attribute's value, and then the status. Asking does not count as using the device."""
+    family = backend.first().chip.family
+    if attr != _ARCHITECTURE or family not in _ARCHITECTURES:
+        raise UnsupportedError(
+            f"acl.rt.get_device_info: attribute {attr} of an {family} is not modelled. "
+            "Use torch.npu.get_device_properties."
+        )
+    if operator.index(device_id) not in range(len(backend.physical_ids())):
+        return 0, int(NO_DEVICE.status)
+    return _ARCHITECTURES[family], 0
 
 
 def memcpy(dst: int, dest_max: int, src: int, count: int, kind: int) -> int:

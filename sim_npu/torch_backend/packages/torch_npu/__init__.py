@@ -15,4 +15,10 @@ from sim_npu.torch_backend.calls.formats import Format, get_npu_format, npu_form
 from torch_npu import _C, _inductor, atb, contrib, multiprocessing, npu, op_plugin, profiler
 
 hifloat8, float8_e8m0fnu, float4_e2m1fn_x2 = 290, 293, 296
+
+
+def _apply_all_patches() -> None:
+    """The import has made all of its changes to PyTorch, so none is left to make."""
+
+
 __getattr__ = absent.guard(__name__)
