@@ -1,0 +1,107 @@
+"""The back ends of `torch.compile` that `torch_npu` brings, and their settings."""
+
+import copy
+
+import pytest
+import torch
+
+import sim_npu as npu
+
+npu.torch_backend.install()
+import npugraph_ex  # noqa: E402
+import torchair  # noqa: E402
+
+runs = []
+
+
+@torch.library.custom_op("back_ends::doubled", mutates_args=())
+def doubled(x: torch.Tensor, waits: bool) -> torch.Tensor:
+    runs.append(torch.npu.is_current_stream_capturing())
+    return x * torch.tensor([2.0], device="npu") if waits else x * 2
+
+
+doubled.register_fake(lambda x, waits: torch.empty_like(x))
+
+
+@pytest.fixture(autouse=True)
+def _afresh():
+    runs.clear()
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("backend", ["npu", "npugraph_ex", "npugraphs"])
+def test_a_compiled_module_trains_as_on_the_cpu(backend):
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.SiLU())
+    ours = copy.deepcopy(plain).npu()
+    compiled = torch.compile(ours, backend=backend, fullgraph=True)
+    for x, y in torch.randn(3, 2, 5, 4):
+        for model, device in (plain, "cpu"), (compiled, "npu"):
+            (model(x.to(device)) * model(y.to(device))).mean().backward()  # Both are pending.
+            torch.optim.SGD(model.parameters(), 0.1).step()
+            model.zero_grad()
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), check_device=False)
+
+
+def test_npugraphs_warms_up_captures_and_replays_for_each_size():
+    compiled = torch.compile(lambda x: doubled(x, False) + 1, backend="npugraphs", dynamic=True)
+    inputs = [torch.arange(size) + 10.0 * step for step in range(4) for size in (2, 3)]
+    results = [compiled(x.npu()) for x in inputs]
+    assert [x.tolist() for x in results] == [(2 * x + 1).tolist() for x in inputs]
+    assert runs == [False, False, True, True]
+
+
+def test_npugraphs_refuses_what_a_capture_forbids():
+    compiled = torch.compile(lambda x: doubled(x, True), backend="npugraphs")
+    assert compiled(x := torch.ones(2).npu()).tolist() == [2, 2]
+    with pytest.raises(npu.LaunchError, match="captur"):
+        compiled(x)
+
+
+def test_npugraphs_does_not_capture_a_graph_that_uses_the_host():
+    compiled = torch.compile(lambda x: doubled(x.npu(), False), backend="npugraphs")
+    assert [compiled(torch.tensor([x])).item() for x in (1.0, 2.0, 3.0)] == [2, 4, 6]
+    assert runs == [False] * 3
+
+
+def test_npugraphs_reads_a_parameter_that_has_moved():
+    layer, x = torch.nn.Linear(1, 1, bias=False).npu().requires_grad_(False), torch.ones(1).npu()
+    compiled = torch.compile(layer, backend="npugraphs")
+    for value in (2.0, 3.0):
+        layer.weight.data = torch.full((1, 1), value).npu()
+        assert [compiled(x).item() for _ in range(3)] == [value] * 3
+
+
+def test_torchair_runs_each_call_through_the_gate():
+    config = torchair.CompilerConfig()
+    config.mode, config.debug.run_eagerly = "reduce-overhead", True
+    backend = torchair.get_npu_backend(compiler_config=config)
+    compiled = torch.compile(lambda x: torch.ops.npu.npu_swiglu(x) + 1, backend=backend)
+    assert (compiled(torch.zeros(2, 8).npu()) == 1).all()
+    with pytest.raises(npu.LaunchError, match=r"swiglu\.dtype"):
+        compiled(torch.zeros(2, 8).int().npu())
+    assert config.debug.run_eagerly and not torchair.CompilerConfig().debug.run_eagerly
+
+
+@pytest.mark.parametrize(
+    ("line", "error", "words"),
+    [
+        ("debug.run_eager = True", npu.UnsupportedError, "debug.run_eager is.*mean run_eagerly"),
+        ("debugging.run_eagerly = True", npu.UnsupportedError, "CompilerConfig.debugging"),
+        ("experimental_config.frozen_parameter = True", npu.UnsupportedError, "frozen_parameter"),
+        ("debug.graph_dump.type = 'py'", npu.UnsupportedError, "graph_dump.type = 'py'"),
+        ("mode = 'fast'", ValueError, "reduce-overhead"),
+        ("debug = True", TypeError, "run_eagerly"),
+    ],
+)
+def test_a_setting_that_is_misspelt_or_not_modelled_is_refused_by_name(line, error, words):
+    with pytest.raises(error, match=words):
+        exec(f"config.{line}", {"config": torchair.CompilerConfig()})
+
+
+def test_options_are_checked_by_whichever_way_they_come():
+    with pytest.raises(npu.UnsupportedError, match="custom_decompositions"):
+        npugraph_ex.get_npu_backend(custom_decompositions={torch.ops.aten.silu: None})
+    compiled = torch.compile(lambda x: x + 1, backend="npugraph_ex", options={"force_eagre": True})
+    with pytest.raises(Exception, match="Did you mean force_eager"):
+        compiled(torch.ones(1).npu())
