@@ -19,7 +19,7 @@ _NAME = "memory_snapshot"
 
 
 def _segment(index: int, segment: Segment, arena: Arena, live: list[Any]) -> Figures:
-    blocks = {
+    blocks: dict[int, dict[str, Any]] = {
         start: {"size": stop - start, "requested_size": 0, "state": "inactive"}
         for start, stop in segment.stops.items()
     }
