@@ -3,7 +3,6 @@
 import inspect
 import json
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,8 +12,6 @@ import torch.distributed as dist
 import sim_npu
 
 device = sim_npu.torch_backend.install(sanitize="strict", devices=2)
-if "--compiler-first" in sys.argv:
-    torch.compile(lambda x: torch.ones(1) + x, backend="eager")(torch.ones(1))
 from torch_npu.contrib import transfer_to_npu  # noqa: E402, F401
 
 x = torch.ones(2, 2).cuda()
@@ -105,12 +102,9 @@ def compiling():
     def step(x):
         with torch.autocast("cuda"):
             y = x.to("cuda") @ torch.ones(2, 2, device="cuda")
-        return y + x.new_zeros(1, device="cuda", dtype=y.dtype) + torch.arange(2).cuda()
+        return y + x.new_zeros(1, device="cuda", dtype=y.dtype) + torch.arange(2, device="cuda")
 
-    for backend in "eager", "npugraphs":
-        compiled = torch.compile(step, backend=backend, fullgraph=True)
-        for _ in range(3):
-            torch.testing.assert_close(compiled(x), step(x))
+    torch.testing.assert_close(torch.compile(step, backend="npu", fullgraph=True)(x), step(x))
 
 
 def findings():

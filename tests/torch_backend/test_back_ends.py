@@ -1,5 +1,6 @@
 """The back ends of `torch.compile` that `torch_npu` brings, and their settings."""
 
+import contextlib
 import copy
 
 import pytest
@@ -71,6 +72,25 @@ def test_npugraphs_reads_a_parameter_that_has_moved():
     for value in (2.0, 3.0):
         layer.weight.data = torch.full((1, 1), value).npu()
         assert [compiled(x).item() for _ in range(3)] == [value] * 3
+
+
+@pytest.mark.parametrize(
+    ("compiler", "line", "captures"),
+    [
+        (npugraph_ex, "clone_input = False", True),
+        (npugraph_ex, "force_eager = True", False),
+        (torchair, "mode = 'reduce-overhead'", True),
+        (torchair, "mode = 'reduce-overhead'; config.debug.run_eagerly = True", False),
+    ],
+)
+def test_a_compiler_that_captures_refuses_what_a_capture_forbids(compiler, line, captures):
+    exec(f"config.{line}", {"config": (config := compiler.CompilerConfig())})
+    backend, x = compiler.get_npu_backend(compiler_config=config), torch.ones(1).npu()
+    compiled = torch.compile(lambda x, waits: doubled(x.add_(1), waits), backend=backend)
+    assert [compiled(x, False).item() for _ in range(2)] == [4, 6]
+    assert runs == [False, *[True] * captures, False]
+    with pytest.raises(npu.LaunchError, match="captur") if captures else contextlib.nullcontext():
+        compiled(x, True)
 
 
 def test_torchair_runs_each_call_through_the_gate():

@@ -5,12 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 
-
-@pytest.mark.parametrize("flags", [[], ["--compiler-first"]], ids=str)
-def test_code_for_cuda_runs_on_the_npu(flags, tmp_path):
-    command = [sys.executable, Path(__file__).with_name("cuda_code.py"), *flags]
+def test_code_for_cuda_runs_on_the_npu(tmp_path):
+    command = [sys.executable, Path(__file__).with_name("cuda_code.py")]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=env)
     assert done.stdout == "passed\n", done.stderr

@@ -54,3 +54,11 @@ class Settings:
             raise TypeError(f"{name} is a group of settings. Set one of {', '.join(known)}.")
         known.check(name, value)
         vars(self)[key] = value
+
+
+class CompilerSettings(Settings):
+    """The root of the tree."""
+
+    def _captures(self) -> bool:
+        """Whether the compiler captures the graphs that it is given."""
+        raise NotImplementedError

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from npugraph_ex.configs._settings import OFF, ON, Fixed, Setting, Settings
+from npugraph_ex.configs._settings import OFF, ON, CompilerSettings, Fixed, Setting, Settings
 
 _KNOWN = {
     **dict.fromkeys(("force_eager", "static_kernel_compile", "super_kernel_optimize"), OFF),
@@ -16,9 +16,12 @@ _KNOWN = {
 }
 
 
-class CompilerConfig(Settings):
+class CompilerConfig(CompilerSettings):
     def __init__(self) -> None:
         super().__init__("npugraph_ex.CompilerConfig", _KNOWN)
+
+    def _captures(self) -> bool:
+        return not self.force_eager
 
 
 def _process_kwargs_options(config: Settings, kwargs: Mapping[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """The settings of `torchair`. Most choose among passes, which change no result."""
 
-from npugraph_ex.configs._settings import OFF, ON, Fixed, Setting, Settings
+from npugraph_ex.configs._settings import OFF, ON, CompilerSettings, Fixed, Setting
 
 _KNOWN = {
     "mode": Setting("max-autotune", "max-autotune", "reduce-overhead"),
@@ -33,6 +33,9 @@ _KNOWN = {
 }
 
 
-class CompilerConfig(Settings):
+class CompilerConfig(CompilerSettings):
     def __init__(self) -> None:
         super().__init__("torchair.CompilerConfig", _KNOWN)
+
+    def _captures(self) -> bool:
+        return self.mode == "reduce-overhead" and not self.debug.run_eagerly
