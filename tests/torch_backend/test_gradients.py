@@ -241,6 +241,7 @@ def test_a_tangent_is_refused_and_not_dropped():
 
 def test_geglu_alone_takes_a_cpu_tensor_and_warns(device):
     x = torch.randn(3, 32)
+    device.sanitizer.mode = "raise"
     got = calls.npu_geglu(x)
     assert [finding.rule for finding in device.findings] == ["wrapper.host-operand"]
     torch.testing.assert_close(got, [each.cpu() for each in calls.npu_geglu(x.npu())])

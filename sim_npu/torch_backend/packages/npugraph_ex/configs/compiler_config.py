@@ -3,22 +3,25 @@
 from collections.abc import Mapping
 from typing import Any
 
-from npugraph_ex.configs._settings import OFF, ON, Fixed, Setting, Settings
+from npugraph_ex.configs._settings import OFF, ON, CompilerSettings, Fixed, Setting, Settings
 
 _KNOWN = {
     **dict.fromkeys(("force_eager", "static_kernel_compile", "super_kernel_optimize"), OFF),
     **dict.fromkeys(("inplace_pass", "input_inplace_pass", "pattern_fusion_pass"), ON),
     **dict.fromkeys(("remove_noop_ops", "remove_cat_ops", "reuse_graph_pool_in_same_fx"), ON),
     "clone_input": ON,
-    "clone_output": OFF,
+    **dict.fromkeys(("clone_output", "disable_static_kernel_compile_cache"), OFF),
     "frozen_parameter": Fixed(False),
     "_vllm_aclnn_static_kernel_sym_range": Setting(None),
 }
 
 
-class CompilerConfig(Settings):
+class CompilerConfig(CompilerSettings):
     def __init__(self) -> None:
         super().__init__("npugraph_ex.CompilerConfig", _KNOWN)
+
+    def _captures(self) -> bool:
+        return not self.force_eager
 
 
 def _process_kwargs_options(config: Settings, kwargs: Mapping[str, Any]) -> None:
