@@ -127,6 +127,7 @@ from torch_npu.npu.super_kernels import super_kernel_scope_begin, super_kernel_s
 from torch_npu.npu.utils import clear_npu_overflow_flag, get_npu_overflow_flag
 
 _lazy_init = init
+_initialized = True  # Without it, torch.utils.checkpoint draws other numbers when it recomputes.
 __all__ = sorted(
     name
     for name, member in globals().items()
