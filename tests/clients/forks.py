@@ -18,7 +18,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         *("deepspeed", "peft", "transformers.trainer", "transformers.models.qwen3.modeling_qwen3"),
-        *("pytest", "sim_npu.torch_backend.processes.children"),
+        *("torch._inductor.compile_fx", "pytest", "sim_npu.torch_backend.processes.children"),
     ]
 )
 

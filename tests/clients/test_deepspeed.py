@@ -1,12 +1,15 @@
 """DeepSpeed's NPU accelerator with ZeRO, against plain PyTorch on the CPU."""
 
 import copy
+import ctypes
+import shutil
+import subprocess
 
 import pytest
 import torch
 from torch import nn
 
-from tests.clients.forks import on_ranks
+from tests.clients.forks import alone, on_ranks
 
 STEPS, CLIPPING = 4, 0.2
 ADAM = {"lr": 1e-2, "weight_decay": 0.1, "eps": 1e-3}
@@ -82,20 +85,41 @@ def on_cpu(ranks):
     return torch.stack(losses, 1).tolist()
 
 
+HOST = {"device": "cpu", "pin_memory": True}
+OFFLOADED = zero(3, offload_optimizer=HOST, offload_param=HOST)
 CASES = {
-    "fused-adam": (FUSED, 1e-5),
-    "zero1": (zero(1), 1e-5),
-    "zero2-bf16": (zero(2, overlap_comm=True) | BF16, 0.01),
-    "zero2-fp16": (zero(2) | FUSED | FP16, 2e-3),
-    "zero3": (zero(3) | FUSED, 1e-5),
-    "zero3-bf16": (zero(3) | BF16, 0.01),
-    "zero3-fp16": (zero(3, overlap_comm=False) | FP16, 2e-3),
+    1: {
+        "fused-adam": (FUSED, 1e-5),
+        "zero2-fp16": (zero(2) | FP16, 2e-3),
+        "zero3-bf16-offloaded": (OFFLOADED | BF16 | {"zero_force_ds_cpu_optimizer": False}, 0.01),
+    },
+    2: {
+        "zero1": (zero(1), 1e-5),
+        "zero2-bf16": (zero(2, overlap_comm=True) | BF16, 0.01),
+        "zero3-fp16": (zero(3) | FUSED | FP16, 2e-3),
+    },
 }
+"""For each number of ranks, configurations and the tolerances of their losses."""
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", CASES)
 def test_each_stage_agrees_with_the_cpu_through_a_checkpoint(ranks, tmp_path):
-    results = on_ranks(ranks, train_each, CASES, tmp_path)
+    results = on_ranks(ranks, train_each, CASES[ranks], tmp_path)
     for losses, expected in zip(results, on_cpu(ranks), strict=True):
-        for name, (_, tolerance) in CASES.items():
+        for name, (_, tolerance) in CASES[ranks].items():
             assert losses[name] == pytest.approx(expected, abs=tolerance), name
+
+
+def linker_flags():
+    from deepspeed.ops.op_builder.npu import CPUAdamBuilder
+
+    return CPUAdamBuilder().extra_ldflags()
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_its_optimizer_for_the_cpu_finds_the_libraries_that_it_links(tmp_path):
+    """The optimizer itself takes a minute to compile."""
+    (source := tmp_path / "library.c").write_text("int answer(void) { return 42; }")
+    library, flags = source.with_suffix(".so"), alone(linker_flags)
+    subprocess.run(["cc", "-shared", "-fPIC", source, *flags, "-o", library], check=True)
+    assert "-ltorch_npu" in flags and ctypes.CDLL(library).answer() == 42

@@ -27,8 +27,8 @@ def train(folder=None, *, lora=False, dropout=0.0, attention="sdpa", resume=None
 
     torch.manual_seed(0)
     config = transformers.Qwen3Config(
-        **{"vocab_size": 64, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2},
-        **{"head_dim": 32, "num_attention_heads": 4, "num_key_value_heads": 2},
+        vocab_size=64, hidden_size=64, intermediate_size=128, num_hidden_layers=2,
+        head_dim=32, num_attention_heads=4, num_key_value_heads=2,
         initializer_range=0.1,
         attention_dropout=dropout,
     )
@@ -36,7 +36,10 @@ def train(folder=None, *, lora=False, dropout=0.0, attention="sdpa", resume=None
     if lora:
         adapter = {"r": 4, "target_modules": "all-linear", "lora_dropout": dropout}
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **adapter))
-    text, masks = torch.randint(64, (4, 16)), torch.arange(16) < torch.tensor([[16], [13], [9], [8]])
+    text, masks = (
+        torch.randint(64, (4, 16)),
+        torch.arange(16) < torch.tensor([[16], [13], [9], [8]]),
+    )
     rows = [
         {"input_ids": ids, "labels": ids.masked_fill(~mask, -100), "attention_mask": mask.long()}
         for ids, mask in zip(text, masks, strict=True)

@@ -98,14 +98,16 @@ def test_autocast_takes_the_devices_arguments_and_is_a_class():
         amp.autocast(torch.bfloat16)
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_autocast_is_compiled_whole(backend):
+@pytest.mark.parametrize("whole", [True, False])
+def test_autocast_is_compiled_with_or_without_a_graph_break(whole):
     def square(x):
         with torch.npu.amp.autocast(dtype=torch.bfloat16):
+            if not whole:
+                torch._dynamo.graph_break()
             low = x @ x
         return low, x @ x
 
-    results = torch.compile(square, backend=backend, fullgraph=True)(torch.ones(2, 2).npu())
+    results = torch.compile(square, backend="aot_eager", fullgraph=whole)(torch.ones(2, 2).npu())
     assert [each.dtype for each in results] == [torch.bfloat16, torch.float32]
 
 
