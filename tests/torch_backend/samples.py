@@ -25,11 +25,11 @@ def overload(name):
     return getattr(getattr(getattr(torch.ops, namespace), name), which or "default")
 
 
-def declared_call(name, **sizes):
+def declared_call(name, only=None, **sizes):
     """A sample of the first mode that the schema can express, as arguments of the call."""
     kind, op = DECLARED[name][0], overload(name)
     targets = {fold(kind.torch.names.get(a.name, a.name)): a for a in op._schema.arguments}
-    for mode in kind.modes.values():
+    for mode in [kind.modes[only]] if only else kind.modes.values():
         params = kind(**mode)
         arrays, tensors = upload(params, **sizes)
         if targets.keys() >= set(map(fold, [*mode, *tensors])):
@@ -149,6 +149,12 @@ def irregular():
             lambda n: listed(ops.GroupedMatmul(), rows=n),
             lambda t: npu_.npu_grouped_matmul(
                 t[:1], t[1:2], group_list=t[3], split_item=2, group_type=0
+            ),
+        ),
+        "split-k": (
+            lambda n: listed(ops.GroupedMatmulSplitK(), rows=n),
+            lambda t: npu_.npu_grouped_matmul(
+                [t[0].T], t[1:2], group_list=t[2], split_item=3, group_type=2
             ),
         ),
         "format": (
