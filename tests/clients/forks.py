@@ -7,6 +7,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import pkgutil
 import socket
 from concurrent.futures import ProcessPoolExecutor
 
@@ -28,14 +29,15 @@ def _run(environment, job, args, kwargs):
     torch.set_num_threads(1)
     sim_npu.torch_backend.install(devices=int(environment.get("WORLD_SIZE", 1)))
     # As bytes: multiprocessing would share a tensor, which ends with this process.
-    return pickle.dumps(job(*args, **kwargs))
+    return pickle.dumps(pkgutil.resolve_name(job)(*args, **kwargs))
 
 
 def _in_each(environments, job, args, kwargs):
+    name = f"{job.__module__.removeprefix('tests.')}:{job.__name__}"  # `tests` is on the path.
     with contextlib.ExitStack() as stack:
         pools = [stack.enter_context(ProcessPoolExecutor(1, _CONTEXT)) for _ in environments]
         futures = [
-            pool.submit(_run, environment, job, args, kwargs)
+            pool.submit(_run, environment, name, args, kwargs)
             for pool, environment in zip(pools, environments, strict=True)
         ]
         return [pickle.loads(each.result()) for each in futures]

@@ -7,9 +7,8 @@ import subprocess
 
 import pytest
 import torch
+from clients.forks import alone, on_ranks
 from torch import nn
-
-from tests.clients.forks import alone, on_ranks
 
 STEPS, CLIPPING = 4, 0.2
 ADAM = {"lr": 1e-2, "weight_decay": 0.1, "eps": 1e-3}
