@@ -1,12 +1,15 @@
 """transformers' Trainer, accelerate and PEFT on a small random Qwen3, against the CPU."""
 
 import functools
+import os
 import tempfile
 from typing import NamedTuple
 
 import pytest
 import torch
 from clients.forks import alone, on_ranks
+
+import sim_npu
 
 
 class Trained(NamedTuple):
@@ -120,3 +123,24 @@ def test_a_resumed_run_with_dropout_repeats_the_whole_one(tmp_path):
     saved = str(tmp_path / "checkpoint-2")
     assert alone(train, resume=saved, gradient_checkpointing=True, **arguments) == whole
     assert whole.losses != pytest.approx(on_cpu(False).losses, abs=0.01)
+
+
+def scale_on_shards():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    sim_npu.torch_backend.install(sanitize="strict")
+    torch.npu.set_device(rank := int(os.environ["RANK"]))
+    torch.distributed.init_process_group("hccl")
+    weight, scaler = torch.ones(1, device="npu", requires_grad=True), ShardedGradScaler("npu")
+    optimizer = torch.optim.SGD([weight], lr=0.25)
+    for factor in (torch.inf if rank else 1, 1):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return weight.item(), scaler.get_scale()
+
+
+def test_every_rank_skips_a_step_that_overflows_on_one():
+    """Under the strict sanitizer, since the scaler's float64 deserves no warning."""
+    assert on_ranks(2, scale_on_shards) == [(0.75, 2**15)] * 2

@@ -10,7 +10,8 @@ from sim_npu.torch_backend import absent
 from sim_npu.torch_backend.refusals import DROPPED_GRADIENTS
 from sim_npu.verdict.callers import caller
 
-Group = State = dict[str, Any]
+Group = dict[str, Any]
+State = dict[str, Any]
 _NAME = "torch_npu.optim.NpuFusedOptimizerBase"
 
 
