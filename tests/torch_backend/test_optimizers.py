@@ -84,7 +84,7 @@ CASES = [
 def check(make, update, options, dtype=torch.float32, tolerance=2e-6):
     """With two groups, gradients that come and go, and a new optimizer from a state dict."""
     random = np.random.default_rng(0)
-    expected = [4 * random.normal(size=(3, 4)), random.normal(size=5), np.zeros(2)]
+    expected = [6 * random.normal(size=(3, 4)), random.normal(size=5), np.zeros(2)]
     weights = [torch.tensor(x, dtype=dtype, device="npu", requires_grad=True) for x in expected]
     states, steps = [defaultdict(float) for _ in weights], [0] * len(weights)
     each_own = [{}, {"lr": 0.05}, {"lr": 0.05}]
