@@ -136,6 +136,7 @@ def scale_on_shards():
     for factor in (torch.inf if rank else 1, 1):
         optimizer.zero_grad()
         scaler.scale(weight.sum() * factor).backward()
+        scaler.unscale_(optimizer)
         scaler.step(optimizer)
         scaler.update()
     return weight.item(), scaler.get_scale()
