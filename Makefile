@@ -82,9 +82,10 @@ test-transfer: $(VLLM_READY)
 test-vllm: $(VLLM_READY)
 	$(VLLM_VENV)/bin/pytest tests/engine $(ARGS)
 
-# PyTorch's rendezvous listens on every interface.
+# PyTorch's rendezvous listens on every interface. SGLang's tests skip without its kernel package.
 test-clients: $(CLIENTS_VENV)/.installed-clients
-	HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 GLOO_SOCKET_IFNAME=lo \
+	$(MAKE) sglang-env || test -f "$(SGLANG_HOME)/no-kernels.txt"
+	SGLANG_VENV="$(SGLANG_HOME)" HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 GLOO_SOCKET_IFNAME=lo \
 		$(CLIENTS_VENV)/bin/sim-npu exec --loopback pytest --sim-npu tests/clients $(ARGS)
 
 lint: $(VENV)/.installed-test
