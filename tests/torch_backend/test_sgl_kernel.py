@@ -73,3 +73,18 @@ def test_acl_tells_the_architecture(chip, architecture):
         assert acl.rt.get_device_info(missing, 601) == (0, 107001)
     with pytest.raises(npu.UnsupportedError, match="attribute 101"):
         acl.rt.get_device_info(0, 101)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_float32_rows_may_meet_a_weight_in_half_precision(dtype):
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(size, generator=generator) for size in [(5, 48), (16, 48)])
+    rows, narrow = x.npu(), weight.to(dtype).npu()
+    eager, graph = torch.nn.functional.linear(rows, narrow), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        replayed = torch.nn.functional.linear(rows, narrow)
+    graph.replay()
+    for each in (eager, replayed):
+        torch.testing.assert_close(each.cpu(), (x.double() @ narrow.cpu().double().T).float())
+    with pytest.raises(RuntimeError, match="dtype"):
+        narrow @ rows.T

@@ -12,6 +12,7 @@ from sim_npu.torch_backend.internals import threads
 
 NAMES = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm", "aten::_int_mm")
 
+_MM = torch.ops.aten.mm.default
 _HALVES = (torch.float16, torch.bfloat16)
 _FEW_ROWS = 4
 """Up to here PyTorch's own dot products of a half type are quicker than widening the weight."""
@@ -24,6 +25,8 @@ _WIDENED = 1 << 21
 def multiply(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     left, right = args[-2:]
     if left.dtype not in _HALVES:
+        if right.dtype in _HALVES and left.dtype == torch.float32 and op is _MM:
+            return op(left, right.float())  # SGLang's indexer counts on this of the device.
         return op(*args, **kwargs)
     is_plain = "out" not in kwargs and _is_plain(args)
     if is_plain and left.shape[0] > 1 and (runs := _equal_rows(left)):  # As in a dummy run.
