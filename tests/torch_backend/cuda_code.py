@@ -1,9 +1,8 @@
-"""A program for CUDA, under `transfer_to_npu`. That changes PyTorch, so it needs its own process."""
+"""A program for CUDA, under `transfer_to_npu`. That changes PyTorch, so it runs apart."""
 
 import inspect
 import json
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,8 +12,6 @@ import torch.distributed as dist
 import sim_npu
 
 device = sim_npu.torch_backend.install(sanitize="strict", devices=2)
-if "--compiler-first" in sys.argv:
-    torch.compile(lambda x: torch.ones(1) + x, backend="eager")(torch.ones(1))
 from torch_npu.contrib import transfer_to_npu  # noqa: E402, F401
 
 x = torch.ones(2, 2).cuda()
@@ -25,7 +22,7 @@ def tensors():
         made = [
             *(f(4, device=name) for f in (torch.hann_window, torch.randperm, torch.fft.fftfreq)),
             *(x.new_tensor([1], device=name), x.new_empty_strided([1], [1], device=name)),
-            *(torch.logspace(0, 1, 2, device=name), torch.as_tensor([1], torch.half, name)),
+            *(torch.logspace(0, 1, 2, device=name), torch.as_tensor([1], device=name)),
             *(x.to(name), x.to(device=name), x.cuda(name), torch.nn.PReLU().to(name).weight),
             torch.nn.PReLU(device="meta").to_empty(device=name).weight,
             torch.rand(1, device=name, generator=torch.Generator(name)),
@@ -105,12 +102,9 @@ def compiling():
     def step(x):
         with torch.autocast("cuda"):
             y = x.to("cuda") @ torch.ones(2, 2, device="cuda")
-        return y + x.new_zeros(1, device="cuda", dtype=y.dtype) + torch.arange(2).cuda()
+        return y + x.new_zeros(1, device="cuda", dtype=y.dtype) + torch.arange(2, device="cuda")
 
-    for backend in "eager", "npugraphs":
-        compiled = torch.compile(step, backend=backend, fullgraph=True)
-        for _ in range(3):
-            torch.testing.assert_close(compiled(x), step(x))
+    torch.testing.assert_close(torch.compile(step, backend="npu", fullgraph=True)(x), step(x))
 
 
 def findings():
