@@ -20,7 +20,7 @@ CURVES = {
     "Compressor KeyPool",
     "grouped_matmul": "GroupedMatmul GroupedMatmulSwigluQuant GroupedMatmulW4A8 "
     "GroupedMatmulSwigluQuantV2 BgmvShrink BgmvExpand SgmvShrink SgmvExpand DispatchFfnCombine "
-    "MegaMoe",
+    "MegaMoe GroupedMatmulSplitK",
     "mla_decode": "MultiLatentAttention PagedAttention-mla FusedInferAttentionScore-decode "
     "FusedInferAttentionScore-spec",
     "attention_decode": "PagedAttention-gqa FusedInferAttentionScore-gqa",
@@ -81,6 +81,8 @@ def sizes_of(name):
         return {"lengths": [KEYS] * 2, "block_size": KEYS} | (
             {"top_k": KEYS} if "Sparse" in name else {}
         )
+    if name == "SelfAttention-prefix":
+        return {"lengths": [KEYS // 2] * 2, "cached": KEYS // 2}
     attends = curve_of(name) not in (None, "matmul", "grouped_matmul")
     return {"lengths": [KEYS] * 2} if attends else {}
 
@@ -102,6 +104,8 @@ def arithmetic(name, params, inputs, outputs):
     if params.name in ("Compressor", "KeyPool"):
         exact = 2 * len(first) * (size["wkv"] + size["wgate"])
         return exact, exact
+    if params.name == "GroupedMatmulSplitK":  # Each row goes into one group's matrix.
+        return (2 * len(first) * result[0].size,) * 2
     if "matmul" in params.name.lower() or params.name == "Linear":
         inner = len(first) if params.name == "MatmulAddFp32" else first.shape[-1]
         exact = 2 * inner * result.size * (2 if "Swiglu" in name else 1)
