@@ -15,7 +15,7 @@ REFUSED = {
     "constrained decoding": ("apply_token_bitmask",),
     "speculative decoding": ("build_tree_kernel_efficient", "cache_loc_update"),
     "LoRA": ("sgemmv_expand", "sgemmv_shrink"),
-    "the fused MLA prologue": ("mla_preprocess",),
+    "the quantised MLA prologue": ("mla_preprocess",),
     "linear attention": (
         *("causal_conv1d", "chunk_gated_delta_rule", "chunk_kda_fwd", "mega_chunk_gdn"),
         *("recurrent_gated_delta_rule", "triangular_inverse"),
