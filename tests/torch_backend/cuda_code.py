@@ -79,6 +79,7 @@ def groups():
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     assert {dist.get_backend(), dist.get_backend(dist.new_group(backend="NCCL"))} == {"hccl"}
     assert dist.get_backend(dist.new_group([0], None, "cuda:nccl")) == "npu:hccl"
+    dist.all_reduce(torch.ones(1), group=dist.new_group(backend="cpu:gloo,cuda:nccl"))
     assert dist.device_mesh.init_device_mesh("cuda", (1,)).device_type == "npu"
     layer = torch.nn.Linear(2, 1).cuda()
     model = torch.nn.parallel.DistributedDataParallel(layer, ["cuda:0"], output_device="cuda:0")
