@@ -131,8 +131,10 @@ def test_a_closed_port_ends_the_script_before_pip_and_a_rerun_works(site, tmp_pa
 
 def test_a_server_that_never_answers_is_given_up(site, monkeypatch):
     monkeypatch.setattr(sglang_kernels, "SECONDS_TO_ANSWER", 0.2)
-    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(Unavailable, match="0.2"):
-        install(f"http://127.0.0.1:{silent.getsockname()[1]}/kernels.git", site)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/kernels.git"
+        with pytest.raises(Unavailable, match="no answer"):
+            install(url, site)
 
 
 def test_nobody_is_asked_for_a_password(site, tmp_path, monkeypatch):

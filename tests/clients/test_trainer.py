@@ -27,13 +27,8 @@ def train(folder=None, *, lora=False, dropout=0.0, attention="sdpa", resume=None
 
     torch.manual_seed(0)
     config = transformers.Qwen3Config(
-        vocab_size=64,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        head_dim=32,
-        num_attention_heads=4,
-        num_key_value_heads=2,
+        vocab_size=64, hidden_size=64, intermediate_size=128, num_hidden_layers=2,
+        head_dim=32, num_attention_heads=4, num_key_value_heads=2,
         initializer_range=0.1,
         attention_dropout=dropout,
     )

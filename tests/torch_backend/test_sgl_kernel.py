@@ -1,4 +1,4 @@
-"""What SGLang alone asks for: its kernel package's library, and the chip's architecture."""
+"""What SGLang alone asks for, above all the library of its kernel package."""
 
 import os
 

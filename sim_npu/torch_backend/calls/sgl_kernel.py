@@ -1,4 +1,4 @@
-"""The compiled library of SGLang's kernel package, whose calls come into `torch.ops.npu` with it."""
+"""The compiled library of SGLang's kernel package, which adds calls to `torch.ops.npu`."""
 
 import functools
 import os
