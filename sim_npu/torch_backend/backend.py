@@ -15,7 +15,7 @@ from sim_npu._forks import use_device
 from sim_npu.device import Device, Stream
 from sim_npu.torch_backend.refusals import NO_DEVICE, UNCHOSEN
 from sim_npu.verdict import reporter
-from sim_npu.verdict.callers import caller, is_inside
+from sim_npu.verdict.callers import caller
 
 
 class State:
@@ -130,7 +130,7 @@ def _check_unchosen() -> None:
     """
     thread = threading.current_thread()
     may = thread is threading.main_thread() or active.thread.index or first().memory.in_use
-    if not (may or is_inside("torch.distributed.checkpoint._async_thread_executor")):
+    if not (may or thread.name.startswith("AsyncCheckpointExecutor")):
         working = ", ".join(f"npu:{index}" for index in sorted(active.chosen))
         problem = f"Thread {thread.name} has set no device, and so uses npu:0, not {working}"
         first().sanitizer.report([UNCHOSEN.finding(problem)])
