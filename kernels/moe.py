@@ -136,10 +136,3 @@ def combine(terms: Bits, weights: Bits, biases: Bits | None, *skips: Bits) -> tu
     # all, and take four times as long.
     first, *others = jnp.unstack(weighted, axis=1)
     return (narrow(sum([*others, *map(widen, skips)], first), terms.dtype),)
-
-
-@jit
-def combine_gradients(terms: Bits, weights: Bits, grad: Bits) -> tuple[jax.Array, jax.Array]:
-    """Those of `combine`'s terms [N, K, D] and weights [N, K], from that of its sum [N, D]."""
-    spread = widen(grad)[:, None]
-    return spread * widen(weights)[..., None], (spread * widen(terms)).sum(axis=-1)

@@ -241,6 +241,8 @@ def test_a_prefill_reads_only_the_rows_that_its_sequences_have(torch_npu):
         ("mask", lambda x: x.half(), "float16"),
         ("query", lambda x: x.float(), "float"),
         ("num_kv_heads", lambda _: 4, "kv_heads"),
+        ("num_heads", lambda _: 6, "head_num=6.* Check the head counts"),
+        ("context_lens", lambda x: x[:1], "both its lengths"),
         ("out", lambda x: x.repeat(1, 2)[:, ::2], "contiguous"),
         ("out", lambda x: x[1:], "output"),
     ],

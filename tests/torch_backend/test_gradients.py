@@ -1,6 +1,7 @@
 """The backward passes of `torch_npu`'s calls: their numbers, and their conduct as tasks."""
 
 import inspect
+import tracemalloc
 
 import pytest
 
@@ -255,6 +256,44 @@ def test_a_new_number_of_tokens_compiles_nothing(compilations):
         for tokens in (5, 7, 8):
             step(operands(tokens, tokens))
     assert not seen
+
+
+@pytest.mark.parametrize(("call", "copies"), [("permute", 0.75), ("unpermute", 1.75)])
+def test_a_backward_step_makes_few_copies_of_the_experts_rows(call, copies):
+    x, ids = leaf(torch.ones(256, 256).npu()), torch.randint(16, (256, 8)).npu()
+    y, index = calls.npu_moe_token_permute(x, ids)
+    size = y.nbytes
+    if call == "unpermute":
+        y = calls.npu_moe_token_unpermute(x := leaf(y.detach()), index, ids / 16)
+    grad = torch.ones_like(y)
+    torch.autograd.grad(y, x, grad, retain_graph=True)[0].cpu()  # The first one imports modules.
+    tracemalloc.start()  # It sees NumPy's arrays, and not PyTorch's.
+    (got,) = torch.autograd.grad(y, x, grad)
+    torch.npu.synchronize()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak - got.nbytes < copies * size
+
+
+def test_a_tensor_that_an_adapter_replaces_does_not_get_zeros():
+    from sim_npu.torch_backend.calls.binding import bind
+
+    class Squares(ops.Whole):
+        inputs, outputs = {"x": ops.T("n", "float")}, {"y": ops.T("n")}
+        torch = ops.TorchCall(
+            "gradients::squares(Tensor x) -> Tensor",
+            adapt=lambda _, a: {"x": a.x.flatten()},
+            gradient=True,
+        )
+
+        def kernel(x):
+            return x**2
+
+    bind(Squares)
+    x, squares = leaf(torch.ones(2).npu()), torch.ops.gradients.squares
+    assert step([x], squares)[0].tolist() == [2, 2]
+    with pytest.raises(npu.UnsupportedError, match="`adapt`, which replaces x"):
+        step([x], lambda x: squares(x[None]))
 
 
 def test_an_operator_of_ones_own_has_gradients_from_every_result():

@@ -24,6 +24,8 @@ from sim_npu.tensor.buffer import Data
 SIDE = 128
 """The mask is a square of this side, laid over each diagonal block of a sequence's new tokens."""
 _CACHES = ("key", "value")
+_STEP_KEYS = 8192
+_SHAPES = "Check the head counts, and give each sequence both its lengths and a row of the table."
 _TRIANGLE = "Pass the 128 x 128 upper triangle: -inf in float16, 1 in bf16, and 0 elsewhere."
 
 MASK_PATTERN = Check(
@@ -36,7 +38,7 @@ CHECKS = (MASK_PATTERN, TABLE_WIDTH, BLOCK_ID, POISONED_INDEX, UNWRITTEN_SLOT, W
 SIZES = {"lengths": (20, 5), "cached": 128, "width": 128, "block_size": 128}
 RANKS = {"query": 3, "key": 4, "value": 4, "seqLen": 1}
 INPUTS: Tensors = {
-    "query": T("tokens head_num width", fix="Give both caches the same blocks and kv heads."),
+    "query": T("tokens head_num width", fix=_SHAPES),
     "key": T("blocks block_size kv_heads width"),
     "value": T("blocks block_size kv_heads value_width"),
     "blockTables": T("table_rows table_width", "int32"),
@@ -104,8 +106,19 @@ def sanitize(call: Call, plan: Plan) -> Iterator[Hazard]:
     yield from check_caches(call, _CACHES, table, lengths, nz=False)
 
 
-def operands(call: Call, plan: Plan, spoiled: Collection[int]) -> dict[str, Any]:
-    """What `attend_dense` needs of the keys. Only the pages in use are gathered."""
+def steps(call: Call, plan: Plan, spoiled: Collection[int]) -> Iterator[dict[str, Any]]:
+    """What `attend_dense` needs, for a few sequences at a time unless they are on a card.
+
+    Each gets a copy of its pages, so a prefix that they share can far outgrow the cache.
+    """
+    step = plan.keys.cumsum() // _STEP_KEYS * (not call.on_card)
+    query, tops = call.data("query"), plan.queries.cumsum() - plan.queries
+    for own in (step == each for each in np.unique(step[plan.queries > 0])):
+        keys = _keys(call, Plan(plan.queries * own, plan.keys * own), spoiled)
+        yield {"q": query[tops[own][0] :], **keys}
+
+
+def _keys(call: Call, plan: Plan, spoiled: Collection[int]) -> dict[str, Any]:
     keys = plan.keys * ~np.isin(np.arange(len(plan.keys)), list(spoiled))
     size, table = call.dim("key", 1), call.array("blockTables")[: len(keys)]
     counts = -(-keys // size)

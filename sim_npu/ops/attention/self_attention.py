@@ -192,12 +192,13 @@ class SelfAttention(Declared):
         counts = plan.queries if self._paged else plan
         if not counts.any():
             return {}
-        keys = (prefix_encoder.operands if self._paged else self._packed)(call, plan, spoiled)
-        out, lse = attend_dense(call.data("query"), None, k_rope=None, scale=self.qk_scale, **keys)
+        steps = (prefix_encoder.steps if self._paged else self._packed)(call, plan, spoiled)
+        parts = [attend_dense(q_rope=None, k_rope=None, scale=self.qk_scale, **x) for x in steps]
+        out, lse = map(np.concatenate, zip(*parts, strict=True)) if parts[1:] else parts[0]
         out = filled(out, lse == -np.inf, np.nan)  # A softmax over no key divides 0 by 0.
         return {"output": sequences.written_rows(call, out, counts, counts > 0, spoiled)}
 
-    def _packed(self, call: Call, plan: np.ndarray, spoiled: Collection[int]) -> dict[str, Any]:
+    def _packed(self, call: Call, plan: np.ndarray, spoiled: Collection[int]) -> list[Any]:
         owner = np.repeat(np.arange(len(plan)), plan)
         first, bias = (np.cumsum(plan) - plan)[owner], None
         if self.mask_type:
@@ -206,9 +207,9 @@ class SelfAttention(Declared):
             bias = mask_bias(
                 mask, ranks_within(plan) + owner * height * (len(mask) > height), first
             )
-        key, value = map(call.data, ("key", "value"))
+        query, key, value = map(call.data, ("query", "key", "value"))
         stop = first + plan[owner] * ~np.isin(owner, list(spoiled))
-        return {"k": key, "v": value, "start": first, "stop": stop, "bias": bias}
+        return [{"q": query, "k": key, "v": value, "start": first, "stop": stop, "bias": bias}]
 
     def cost(self, call: Call, plan: Any) -> Cost:
         widths = call.dim("key", -1) + call.dim("value", -1)

@@ -118,19 +118,17 @@ class MoeTokenUnpermute(_Combining):
         """A weight of 0 has a gradient too, for which its row is read after all."""
         rows, (grad,) = arrays["permutedTokens"], grads
         weights = arrays.get("probs", np.ones((len(grad), 1), np.float32))
-        total = np.zeros(rows.shape, np.float32)
-        if not len(rows):
-            return {"permutedTokens": total, "probs": np.zeros_like(weights)}
-        at = arrays["sortedIndices"].reshape(weights.shape)
-        held = (at >= 0) & (at < len(rows))
-        terms = rows[np.where(held, at, 0)]
-        parts, dots = map_rows(kernels.combine_gradients, [terms, weights, grad], fewest=1)
-        used = held & (weights != 0)
-        if np.bincount(at[used]).max(initial=0) > 1:
-            np.add.at(total, at[used], parts[used])
-        else:  # Many times as fast.
-            total[at[used]] = parts[used]
-        return {"permutedTokens": total, "probs": np.where(held, dots, 0)}
+        total, dots = np.zeros(rows.shape, np.float32), np.zeros_like(weights)
+        for choice, at in enumerate(arrays["sortedIndices"].reshape(weights.shape).T):
+            held = (at >= 0) & (at < len(rows))
+            dots[held, choice] = (grad[held] * rows[at[held]]).sum(axis=1)
+            used = held & (weights[:, choice] != 0)
+            parts = grad[used] * weights[used, choice, None]
+            if np.bincount(at[used]).max(initial=0) > 1:
+                np.add.at(total, at[used], parts)
+            else:  # Many times as fast.
+                total[at[used]] += parts
+        return {"permutedTokens": total, "probs": dots}
 
 
 @register

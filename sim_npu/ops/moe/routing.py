@@ -214,6 +214,7 @@ class MoeTokenPermute(Declared):
     def gradients(self, call: Call, arrays: Arrays, grads: Sequence[np.ndarray]) -> Arrays:
         """Each token has the sum of those of its rows that were kept."""
         order, grad = np.argsort(arrays["indices"].ravel(), kind="stable"), grads[0]
-        terms = np.zeros((len(order), grad.shape[1]), np.float32)
-        terms[order[: len(grad)]] = grad
-        return {"tokens": terms.reshape(len(arrays["tokens"]), -1, grad.shape[1]).sum(axis=1)}
+        total = np.zeros(arrays["tokens"].shape, np.float32)
+        for rows in np.argsort(order).reshape(len(total), -1).T:
+            total[rows < len(grad)] += grad[rows[rows < len(grad)]]
+        return {"tokens": total}

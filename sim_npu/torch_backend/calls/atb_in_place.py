@@ -50,9 +50,14 @@ def _as_nd(rows: torch.Tensor) -> torch.Tensor:
 
 
 def _by_head(tensor: torch.Tensor, heads: int, rank: int = 3) -> torch.Tensor:
-    """Splits the last axis of a tensor that has its heads and their width in one."""
-    merged = tensor.ndim == rank - 1 and heads > 0 and tensor.shape[-1] % heads == 0
-    return tensor.unflatten(-1, (heads, tensor.shape[-1] // heads)) if merged else tensor
+    """Splits the last axis of a tensor that has its heads and their width in one.
+
+    One that the heads do not divide counts as one head, which the operator then refuses.
+    """
+    if tensor.ndim != rank - 1:
+        return tensor
+    heads = heads if heads > 0 and tensor.shape[-1] % heads == 0 else 1
+    return tensor.unflatten(-1, (heads, tensor.shape[-1] // heads))
 
 
 def _heads(a: SimpleNamespace) -> dict[str, Any]:

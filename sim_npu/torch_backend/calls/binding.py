@@ -13,7 +13,7 @@ from sim_npu.ops.define.torch_call import TorchCall, is_fork
 from sim_npu.runtime import Launcher
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.calls import bridge, gradients, irregular, overloads
-from sim_npu.torch_backend.calls.autograd import Backward
+from sim_npu.torch_backend.calls.autograd import Backward, is_floating
 from sim_npu.torch_backend.calls.modes import mode
 from sim_npu.torch_backend.internals import private
 
@@ -122,6 +122,12 @@ class _Binding:
         assert self.backward
         arguments = {name: vars(a)[name] for name in self.defaults}
         known, values = self._translated(SimpleNamespace(**arguments))
+        for name in self.backward.to:
+            if is_floating(values[name]) and values[name] is not arguments[name]:
+                raise UnsupportedError(
+                    f"{self.name}: no gradient leads through `adapt`, which replaces {name}. "
+                    "Make that change in the kernel, or before the call."
+                )
         by_output = dict(zip(known.returned or range(len(a.grads)), a.grads, strict=False))
         grads = [*map(by_output.get, range(1 + max(x or 0 for x in by_output)))]
         inputs = [*map(values.get, known.inputs)]

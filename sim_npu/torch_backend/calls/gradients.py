@@ -98,7 +98,5 @@ class _Backward(Work):
 
 
 def _sum(found: Mapping[str, Any], slots: list[str], shape: Sequence[int]) -> torch.Tensor:
-    total = np.zeros(shape, np.float32)
-    for slot in slots:
-        total += np.asarray(found[slot]).reshape(shape)
-    return torch.from_numpy(total)
+    first, *others = [np.asarray(found[x]).reshape(shape) for x in slots] or [np.zeros(shape)]
+    return torch.from_numpy(np.require(sum(others, first), requirements=["W", "C"]))

@@ -1,8 +1,11 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import sim_npu as npu
 from sim_npu import ops, testing
+from sim_npu.ops.attention import prefix_encoder
 from tests.helpers import check, found
 
 
@@ -73,6 +76,22 @@ def test_a_prefix_encoder_matches_its_reference_at_any_sizes(seed):
     sizes = {"lengths": rng.integers(1, 300, 3), "cached": rng.integers(0, 300, 3), "width": width}
     inputs = testing.make_inputs(params, dtype="bfloat16", block_size=16 << seed, **sizes)
     check(params, inputs | {"value": inputs["value"][..., : width - 16 * (seed % 2)].copy()})
+
+
+def test_a_shared_prefix_is_not_copied_for_every_sequence_at_once(monkeypatch):
+    monkeypatch.setattr(prefix_encoder, "_STEP_KEYS", 1000)
+    lengths = np.resize([2, 0, 1, 3, 0], 120)
+    inputs = testing.make_inputs(prefix(), dtype="float16", lengths=lengths, cached=0)
+    shared = testing.make_inputs(prefix(), dtype="float16", lengths=[1], cached=400)
+    inputs |= {name: shared[name] for name in ("key", "value")}
+    inputs["blockTables"] = shared["blockTables"].repeat(len(lengths), 0)
+    inputs["kvSeqLen"] = 401 - np.arange(len(lengths), dtype=np.int32)
+    check(prefix(), inputs)
+    tracemalloc.start()
+    testing.launch(prefix(), inputs)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 24 << 20  # The copies alone come to 30 MiB.
 
 
 @pytest.mark.parametrize(
