@@ -123,6 +123,23 @@ def index_of(which: Any) -> int:
     return active.thread.index
 
 
+class Kinds(State):
+    """The types of device that `torch.npu` takes for its own."""
+
+    lasting = True
+
+    def __init__(self) -> None:
+        self.names = {"npu"}
+
+
+def named(which: Any) -> Any:
+    """For a device that a program gives to `torch.npu`, since `index_of` ignores its type."""
+    is_typed = isinstance(which, str | torch.device)
+    if is_typed and torch.device(which).type not in state(Kinds).names:
+        raise ValueError(f"Expected an npu device, but got: {which}")
+    return which
+
+
 def _check_unchosen() -> None:
     """The main thread may count on the default, and so may any once that device is in use.
 

@@ -68,6 +68,9 @@ def modules():
     assert (memory_allocated(), initial_seed()) == (torch.npu.memory_allocated(), 3)
     with torch.cuda.device("cuda:1"), torch.cuda.stream(stream := torch.cuda.Stream()):
         assert torch.npu.current_stream(1) == stream
+    with pytest.raises(ValueError, match="npu device"):
+        torch.cuda.set_device("cpu")
+    assert torch.cuda.is_bf16_supported(including_emulation=False)
     os.environ["TORCH_NPU_DEVICE_CAPABILITY"] = "8.0"
     assert torch.cuda.get_device_capability() == (8, 0)
     del os.environ["TORCH_NPU_DEVICE_CAPABILITY"]
@@ -76,7 +79,8 @@ def modules():
 
 def groups():
     assert dist.is_nccl_available()
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    first = torch.device("cuda", 0)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=first)
     assert {dist.get_backend(), dist.get_backend(dist.new_group(backend="NCCL"))} == {"hccl"}
     assert dist.get_backend(dist.new_group([0], None, "cuda:nccl")) == "npu:hccl"
     dist.all_reduce(torch.ones(1), group=dist.new_group(backend="cpu:gloo,cuda:nccl"))
@@ -106,6 +110,9 @@ def compiling():
         return y + x.new_zeros(1, device="cuda", dtype=y.dtype) + torch.arange(2, device="cuda")
 
     torch.testing.assert_close(torch.compile(step, backend="npu", fullgraph=True)(x), step(x))
+    assert torch.cuda.get_device_properties(0).name == torch.npu.get_device_name()
+    with pytest.raises(Exception, match='pass backend="aot_eager"'):
+        torch.compile(lambda x: x + 1)(x)
 
 
 def findings():

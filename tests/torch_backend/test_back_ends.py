@@ -74,6 +74,56 @@ def test_npugraphs_reads_a_parameter_that_has_moved():
         assert [compiled(x).item() for _ in range(3)] == [value] * 3
 
 
+def test_npugraphs_keeps_strides_and_what_shares_memory():
+    def views(x, wide):
+        y = x.as_strided((2, 2), (6, 1)) + wide
+        return y, y[0], y[:, :1].expand(2, 3)
+
+    def outcome(function, device):
+        x = torch.arange(24.0, device=device).view(4, 6)
+        results = function(x[:, :2], x[0, 1:3].expand(2, 2))
+        results[1].neg_()
+        return [(each.tolist(), each.stride()) for each in results]
+
+    compiled = torch.compile(views, backend="npugraphs")
+    assert [outcome(compiled, "npu") for _ in range(3)] == [outcome(views, "cpu")] * 3
+
+
+def test_npugraphs_saves_no_copy_of_a_parameter_for_backward():
+    layer, x = torch.nn.Linear(256, 256).npu(), torch.ones(1, 256).npu().requires_grad_()
+    compiled = torch.compile(layer, backend="npugraphs")
+    before = torch.npu.memory_allocated()
+    pending = [compiled(x) for _ in range(3)]
+    assert pending[-1].grad_fn and torch.npu.memory_allocated() - before < layer.weight.nbytes
+
+
+def test_a_list_of_numbers_is_a_constant_and_no_copy_in_the_capture():
+    def step(x):
+        y = x[[1, 0]] * torch.tensor([1.0, 2.0], device=x.device) + x.new_tensor([3.0])
+        y[:, [0]] = torch.as_tensor(x)[:, 1:]
+        return y
+
+    x, compiled = torch.rand(2, 2), torch.compile(step, backend="npugraph_ex", fullgraph=True)
+    torch.testing.assert_close(compiled(x.npu()).cpu(), step(x))
+
+
+@pytest.mark.parametrize("change", ["weight.data = weight + 1", "weight.add_(1)"])
+@pytest.mark.parametrize(
+    ("compiler", "group"), [(npugraph_ex, ""), (torchair, ".experimental_config")]
+)
+def test_frozen_parameters_must_stay_as_they_were(compiler, group, change):
+    exec(
+        f"config{group}.frozen_parameter = True", {"config": (config := compiler.CompilerConfig())}
+    )
+    layer = torch.nn.Linear(2, 2).npu().requires_grad_(False)
+    compiled = torch.compile(layer, backend=compiler.get_npu_backend(compiler_config=config))
+    for x in torch.rand(2, 2).npu():
+        assert torch.equal(compiled(x), layer(x))
+    exec(change, {"weight": layer.weight})
+    with pytest.raises(npu.UnsupportedError, match="frozen_parameter"):
+        compiled(x)
+
+
 @pytest.mark.parametrize(
     ("compiler", "line", "captures"),
     [
@@ -109,7 +159,6 @@ def test_torchair_runs_each_call_through_the_gate():
     [
         ("debug.run_eager = True", npu.UnsupportedError, "debug.run_eager is.*mean run_eagerly"),
         ("debugging.run_eagerly = True", npu.UnsupportedError, "CompilerConfig.debugging"),
-        ("experimental_config.frozen_parameter = True", npu.UnsupportedError, "frozen_parameter"),
         ("debug.graph_dump.type = 'py'", npu.UnsupportedError, "graph_dump.type = 'py'"),
         ("mode = 'fast'", ValueError, "reduce-overhead"),
         ("debug = True", TypeError, "run_eagerly"),

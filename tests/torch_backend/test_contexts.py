@@ -88,3 +88,13 @@ def test_a_graphs_context_captures_again_after_a_reset():
             x += step
         graph.replay()
     assert x.tolist() == [11, 11]
+
+
+@pytest.mark.parametrize("other", ["cpu", "cuda:0", torch.device("cuda", 1)])
+def test_a_device_of_another_type_is_refused(other):
+    names = """set_device device synchronize Stream current_stream default_stream get_device_name
+        get_device_properties get_device_limit mem_get_info memory_allocated memory_stats"""
+    for name in names.split():
+        with pytest.raises(ValueError, match=f"npu device, but got: {other}"):
+            getattr(torch.npu, name)(other)
+    assert torch.npu.current_device() == 0

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from sim_npu.errors import UnsupportedError
-from sim_npu.torch_backend import absent
+from sim_npu.torch_backend import absent, backend
 from sim_npu.torch_backend.internals import private
 
 _CPU, _NPU = torch.device("cpu"), "npu"
@@ -48,6 +49,8 @@ class Group(dist.ProcessGroup):
     _start_coalescing = absent.function("Coalescing the collectives of a device")
     _hosts: Any = None
     """An ordinary group of the same ranks, which takes the calls on CPU tensors."""
+    _bound: torch.device | None = None
+    """Its `device_id`. As `bound_device_id`, it would have a mesh split the group."""
 
     def __init_subclass__(cls) -> None:
         for name in _OLDER_NAMES.keys() & vars(cls).keys():
@@ -88,7 +91,10 @@ class Group(dist.ProcessGroup):
         vars(self).update({name: functools.partial(self._route, name) for name in _COLLECTIVES})
 
     def _route(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """The first tensor chooses the back end. For a barrier, its options do."""
+        """The first tensor chooses the back end. For a barrier, `device_id` or its options do."""
+        if name == "barrier" and self._bound:
+            with backend.using(self._bound):
+                return type(self).barrier(self, *args, **kwargs)
         given = private.tree_leaves((args, kwargs))
         device = next((each.device for each in given if hasattr(each, "device")), None)
         if device and device.type == _NPU:
@@ -103,7 +109,10 @@ class Group(dist.ProcessGroup):
 
 
 def _enter_with_every_back_end(group: Any, *args: Any, backend_config: str, **kwargs: Any) -> None:
-    """PyTorch drops a group's other back ends when one of them is written in Python."""
+    """PyTorch drops a group's device and other back ends when one of them is written in Python."""
+    if isinstance(group, Group):
+        inherited = getattr(dist.group.WORLD, "_bound", None)
+        group._bound = sys._getframe(1).f_locals.get("device_id") or inherited
     others = {*backend_config.split(",")} - {"npu:hccl"}
     if isinstance(group, Group) and others:
         if others != {"cpu:gloo"}:
@@ -120,5 +129,6 @@ def register() -> None:
 
 def works() -> bool:
     """Making a group would open sockets, so this only sees that PyTorch would call the hook."""
-    called = "_register_pg_in_world" in c10d._new_process_group_helper.__code__.co_names
+    code = c10d._new_process_group_helper.__code__
+    called = "_register_pg_in_world" in code.co_names and "device_id" in code.co_varnames
     return called and c10d._register_pg_in_world is _enter_with_every_back_end

@@ -17,9 +17,27 @@ from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import private
 
 
-def _copied(value: Any) -> Any:
-    """Unlike `clone`, it keeps the format tag."""
-    return torch.empty_like(value).copy_(value) if isinstance(value, torch.Tensor) else value
+def _room_for(value: torch.Tensor) -> torch.Tensor:
+    """The graph was traced for its strides, and its calls check the format tag."""
+    room = torch.empty_like(value)
+    is_alike = room.stride() == value.stride()
+    return room if is_alike else value.new_empty_strided(value.shape, value.stride())
+
+
+def _fill(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Along an axis that was expanded, there is only one element to copy."""
+    once = tuple(slice(None if stride else 1) for stride in source.stride())
+    target[once].copy_(source[once])
+
+
+def _result(value: Any, kept: dict[torch.UntypedStorage, torch.UntypedStorage]) -> Any:
+    """It lies in a copy of its storage, so that results which share memory still do."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if (storage := value.untyped_storage()) not in kept:
+        kept[storage] = storage.clone()
+    place = value.storage_offset(), value.shape, value.stride()
+    return value.new_empty(0).set_(kept[storage], *place)
 
 
 def _outline(value: Any, is_static: bool) -> object:
@@ -33,7 +51,7 @@ class _Capture:
 
     def __init__(self, run: Callable[..., Any], inputs: list[Any], static: Collection[int]) -> None:
         self._copies = {
-            at: _copied(each)
+            at: _room_for(each)
             for at, each in enumerate(inputs)
             if at not in static and isinstance(each, torch.Tensor)
         }
@@ -43,9 +61,12 @@ class _Capture:
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         for at, copy in self._copies.items():
-            copy.copy_(inputs[at])
+            _fill(copy, inputs[at])
         self._graph.replay()
-        return [*map(_copied, self._outputs)]
+        statics = (each for at, each in enumerate(inputs) if at not in self._copies)
+        storages = (each.untyped_storage() for each in statics if isinstance(each, torch.Tensor))
+        kept = {each: each for each in storages}
+        return [_result(each, kept) for each in self._outputs]
 
 
 class _Graph:

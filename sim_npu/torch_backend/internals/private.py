@@ -77,6 +77,7 @@ view_origin = torch._C._autograd._get_creation_meta
 set_view_origin = torch._C._autograd._set_creation_meta
 ORDINARY_VIEW = torch._C._autograd.CreationMeta.DEFAULT
 keeping_versions = torch.autograd._unsafe_preserve_version_counter
+version_of = torch.Tensor._version.__get__
 
 # Compilers.
 device_constructors = _device._device_constructors

@@ -82,6 +82,17 @@ def objects_and_barriers_leave_the_device_alone(rank, size):
     assert torch.npu.mem_get_info()[0] < free, "HCCL takes its buffers at its first call."
 
 
+def a_barrier_waits_for_the_device_that_its_group_was_given(rank, size):
+    dist.destroy_process_group()
+    place = {"rank": rank, "world_size": size, "device_id": torch.device("npu", rank)}
+    dist.init_process_group("cpu:gloo,npu:hccl", f"file://{sys.argv[2]}/bound", **place)
+    for group in None, dist.new_group(), dist.init_device_mesh("npu", (2, 1)).get_group(1):
+        with torch.npu.stream(torch.npu.Stream()):
+            x = torch.ones(2, device="npu")
+        dist.barrier(group)
+        assert x.tolist() == [1, 1]
+
+
 def hccl_alone_has_nothing_for_the_cpu(rank, size):
     group = dist.new_group(backend="hccl")
     with pytest.raises(LaunchError, match="cpu:gloo,npu:hccl"):
@@ -178,6 +189,7 @@ CASES = (each_tensor_goes_to_its_own_back_end, objects_and_barriers_leave_the_de
 CASES += (hccl_alone_has_nothing_for_the_cpu, data_parallel_on_the_cpu, mixed_precision, offloading)
 CASES += (shards_draw_their_own_numbers, first_fsdp, tensor_parallel, checkpoint)
 CASES += (checkpoint_in_a_thread, checkpoint_staged_in_a_thread)
+CASES += (a_barrier_waits_for_the_device_that_its_group_was_given,)
 NAMES = [case.__name__ for case in CASES]
 
 

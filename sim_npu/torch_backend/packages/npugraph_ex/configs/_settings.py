@@ -62,3 +62,7 @@ class CompilerSettings(Settings):
     def _captures(self) -> bool:
         """Whether the compiler captures the graphs that it is given."""
         raise NotImplementedError
+
+    def _freezes(self) -> bool:
+        """Whether it counts on parameters to stay as its first call found them."""
+        raise NotImplementedError

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from npugraph_ex.configs._settings import OFF, ON, CompilerSettings, Fixed, Setting, Settings
+from npugraph_ex.configs._settings import OFF, ON, CompilerSettings, Setting, Settings
 
 _KNOWN = {
     **dict.fromkeys(("force_eager", "static_kernel_compile", "super_kernel_optimize"), OFF),
@@ -11,7 +11,7 @@ _KNOWN = {
     **dict.fromkeys(("remove_noop_ops", "remove_cat_ops", "reuse_graph_pool_in_same_fx"), ON),
     "clone_input": ON,
     **dict.fromkeys(("clone_output", "disable_static_kernel_compile_cache"), OFF),
-    "frozen_parameter": Fixed(False),
+    "frozen_parameter": OFF,
     "_vllm_aclnn_static_kernel_sym_range": Setting(None),
 }
 
@@ -22,6 +22,9 @@ class CompilerConfig(CompilerSettings):
 
     def _captures(self) -> bool:
         return not self.force_eager
+
+    def _freezes(self) -> bool:
+        return self.frozen_parameter and not self.force_eager
 
 
 def _process_kwargs_options(config: Settings, kwargs: Mapping[str, Any]) -> None:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
+from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import private
 from torch_npu import profiler
 
@@ -77,10 +78,21 @@ def _wrap_factory(module: Any, name: str) -> None:
     private.register_builtin(wrapper, f"aten::{operator}")  # For TorchScript.
 
 
+def _pytorch_asks() -> bool:
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
+
+
 def _capability(device: Any = None) -> tuple[int, int] | None:
     """PyTorch's compiler compares it, to choose among CUDA's features, and so needs numbers."""
-    is_pytorch = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
-    return torch.npu.get_device_capability(device) or ((0, 0) if is_pytorch else None)
+    return torch.npu.get_device_capability(device) or ((0, 0) if _pytorch_asks() else None)
+
+
+def _properties(device: Any = None) -> Any:
+    """Inductor names its cache after AMD's field, unless PyTorch was built for CUDA."""
+    properties = torch.npu.get_device_properties(device)
+    if _pytorch_asks():
+        properties.gcnArchName = properties.name
+    return properties
 
 
 def _send_tensors() -> None:
@@ -119,7 +131,8 @@ def _send_modules() -> None:
         for name, member in vars(ours).items():
             if name in theirs.__all__ and not ismodule(member):
                 setattr(theirs, name, member)
-    torch.cuda.get_device_capability = _capability
+    backend.state(backend.Kinds).names.add("cuda")
+    torch.cuda.get_device_capability, torch.cuda.get_device_properties = _capability, _properties
     for name in _PROFILER:
         setattr(torch.profiler, name, getattr(profiler, name))
     torch.profiler.ProfilerActivity.CUDA = profiler.ProfilerActivity.NPU

@@ -38,7 +38,7 @@ def _lazy_call(callable: Callable[[], object], **_: Any) -> None:
     callable()
 
 
-def is_bf16_supported() -> bool:
+def is_bf16_supported(including_emulation: bool = False) -> bool:
     return backend.device().chip.has_bf16
 
 
@@ -51,7 +51,7 @@ def current_device() -> int:
 
 
 def set_device(device: Any) -> None:
-    backend.select(device)
+    backend.select(backend.named(device))
 
 
 class device(Reusable):
@@ -59,7 +59,7 @@ class device(Reusable):
 
     def __init__(self, device: Any) -> None:
         stays = device is None or (isinstance(device, int) and device < 0)
-        self.idx = -1 if stays else backend.index_of(device)
+        self.idx = -1 if stays else backend.index_of(backend.named(device))
 
     def _context(self) -> AbstractContextManager[None]:
         return nullcontext() if self.idx < 0 else backend.using(self.idx)
@@ -73,15 +73,15 @@ class device_of(device):
 
 
 def can_device_access_peer(device: Any, peer_device: Any) -> bool:
-    return backend.checked(device) != backend.checked(peer_device)
+    return backend.checked(backend.named(device)) != backend.checked(backend.named(peer_device))
 
 
 def synchronize(device: Any = None) -> None:
-    backend.device(backend.index_of(device)).synchronize()
+    backend.device(backend.index_of(backend.named(device))).synchronize()
 
 
 def get_device_name(device: Any = None) -> str:
-    return backend.device(device).chip.name
+    return backend.device(backend.named(device)).chip.name
 
 
 def get_device_capability(device: Any = None) -> tuple[int, int] | None:
@@ -95,7 +95,7 @@ def get_soc_version() -> int:
 
 
 def get_device_properties(device: Any = None) -> SimpleNamespace:
-    chip = backend.device(device).chip
+    chip = backend.device(backend.named(device)).chip
     return SimpleNamespace(
         name=chip.name,
         total_memory=chip.memory_bytes,

@@ -17,7 +17,7 @@ class _Limits(backend.State):
 
 
 def _all_of(device: Any) -> _Cores:
-    chip = backend.device(device).chip
+    chip = backend.device(backend.named(device)).chip
     return {"cube_core_num": chip.cube_cores, "vector_core_num": chip.vector_cores}
 
 

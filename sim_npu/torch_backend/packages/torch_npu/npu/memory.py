@@ -5,6 +5,7 @@ from typing import Any
 
 import torch_npu
 from sim_npu._units import format_bytes
+from sim_npu.device.memory.accounts import Memory
 from sim_npu.torch_backend import backend
 from sim_npu.torch_backend.internals import pinning
 from sim_npu.torch_backend.tensors.memory import new_storage
@@ -22,6 +23,10 @@ class _Raw(backend.State):
         """What the program holds only by its address."""
 
 
+def _of(device: Any) -> Memory:
+    return backend.device(backend.named(device)).memory
+
+
 def get_allocator_backend() -> str:
     return "native"
 
@@ -30,7 +35,7 @@ def caching_allocator_alloc(size: int, device: Any = None, stream: Any = None) -
     """The address of uninitialised memory. `stream` is a stream, or its `npu_stream`."""
     if not isinstance(size, int) or size < 0:
         raise ValueError(f"caching_allocator_alloc: expected a count of bytes, got {size!r}.")
-    with backend.using(device):
+    with backend.using(backend.named(device)):
         if isinstance(stream, int) and stream in backend.stream().current.by_id:
             stream = streams.Stream(stream_id=stream)
         if not isinstance(stream, streams.Stream | None):
@@ -64,29 +69,29 @@ def ipc_collect() -> None:
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:
-    memory = backend.device(backend.index_of(device)).memory
+    memory = _of(backend.index_of(None) if device is None else device)
     return memory.capacity - memory.taken, memory.capacity
 
 
 def memory_allocated(device: Any = None) -> int:
-    return backend.device(device).memory.in_use
+    return _of(device).in_use
 
 
 def max_memory_allocated(device: Any = None) -> int:
-    return backend.device(device).memory.peak
+    return _of(device).peak
 
 
 def memory_reserved(device: Any = None) -> int:
-    return backend.device(device).memory.reserved
+    return _of(device).reserved
 
 
 def max_memory_reserved(device: Any = None) -> int:
-    return backend.device(device).memory.peak_reserved
+    return _of(device).peak_reserved
 
 
 def memory_stats(device: Any = None) -> Figures:
     """Totals only."""
-    memory = backend.device(device).memory
+    memory = _of(device)
     used, reserved = (memory.in_use, memory.peak), (memory.reserved, memory.peak_reserved)
     totals = {
         f"{kind}_bytes.all.{when}": nbytes
@@ -116,17 +121,17 @@ def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None
         raise TypeError(f"The fraction must be a float, got {fraction!r}.")
     if not 0 <= fraction <= 1:
         raise ValueError(f"The fraction must lie between 0 and 1, got {fraction}.")
-    memory = backend.device(device).memory
+    memory = _of(device)
     memory.allowed = int(fraction * memory.capacity)
 
 
 def reset_accumulated_memory_stats(device: Any = None) -> None:
-    memory = backend.device(device).memory
+    memory = _of(device)
     memory.retries = memory.refusals = 0
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:
-    backend.device(device).memory.reset_peak()
+    _of(device).reset_peak()
 
 
 def host_memory_stats() -> Figures:

@@ -105,7 +105,7 @@ def use_mem_pool(pool: MemPool, device: Any = None) -> Iterator[None]:
     if not isinstance(pool, MemPool):
         raise TypeError(f"use_mem_pool takes a MemPool, got {pool!r}.")
     use_device()
-    memory = backend.device(index := backend.checked(device)).memory
+    memory = backend.device(index := backend.checked(backend.named(device))).memory
     if backend.stream(index).recording:
         check_capture(pool.id)
     part = UserPool(index, pool.allocator, use_on_oom=pool._use_on_oom)

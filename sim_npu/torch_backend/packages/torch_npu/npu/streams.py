@@ -42,7 +42,7 @@ class Stream(Reusable, private.Stream):
         if "stream_id" in known:
             current = backend.stream(device := known.get("device_index")).current
             return cls._wrap(current.by_id[known["stream_id"]], device)
-        return cls._wrap(backend.state(_Pools).take(device, priority), device)
+        return cls._wrap(backend.state(_Pools).take(backend.named(device), priority), device)
 
     def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
         self.priority = priority
@@ -147,11 +147,11 @@ class ExternalEvent(Event):
 
 
 def current_stream(device: Any = None) -> Stream:
-    return Stream.of(backend.stream(backend.index_of(device)), device)
+    return Stream.of(backend.stream(backend.index_of(backend.named(device))), device)
 
 
 def default_stream(device: Any = None) -> Stream:
-    return Stream.of(backend.device(backend.index_of(device)).default_stream, device)
+    return Stream.of(backend.device(backend.index_of(backend.named(device))).default_stream, device)
 
 
 def set_stream(stream: Stream) -> None:

@@ -21,7 +21,7 @@ _KNOWN = {
         "topology_sorting_strategy": Setting("DFS", "BFS", "DFS", "RDFS", "StableRDFS"),
         "keep_inference_input_mutations": ON,
         "enable_ref_data": OFF,
-        "frozen_parameter": Fixed(False),
+        "frozen_parameter": OFF,
         "aclgraph": {
             "_aclnn_static_shape_kernel": OFF,
             "_aclnn_static_shape_kernel_sym_value_range": Setting(None),
@@ -39,3 +39,6 @@ class CompilerConfig(CompilerSettings):
 
     def _captures(self) -> bool:
         return self.mode == "reduce-overhead" and not self.debug.run_eagerly
+
+    def _freezes(self) -> bool:
+        return self.experimental_config.frozen_parameter and not self.debug.run_eagerly
