@@ -81,14 +81,15 @@ class Group(dist.ProcessGroup):
 
     def _get_backend(self, device: torch.device) -> Any:
         """For a device without one, PyTorch raises its own error, which clients catch."""
-        return self if device.type == _NPU else (self._hosts or super())._get_backend(device)
+        others: Any = self._hosts or super()
+        return self if device.type == _NPU else others._get_backend(device)
 
     def add_gloo(self) -> None:
         place = dist.PrefixStore("hosts/", self._store), self.rank(), self.size()
         self._hosts, kind = dist.ProcessGroup(*place), self.BackendType.GLOO
         self._hosts._set_default_backend(kind)
         self._hosts._register_backend(_CPU, kind, gloo(*place, self._timeout, ""))
-        vars(self).update({name: functools.partial(self._route, name) for name in _COLLECTIVES})
+        self.__dict__.update({name: functools.partial(self._route, name) for name in _COLLECTIVES})
 
     def _route(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """The first tensor chooses the back end. For a barrier, `device_id` or its options do."""
@@ -103,9 +104,9 @@ class Group(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         if self._hosts:
-            vars(self).pop("_hosts").shutdown()
+            self.__dict__.pop("_hosts").shutdown()
             for name in _COLLECTIVES:
-                del vars(self)[name]
+                delattr(self, name)
 
 
 def _enter_with_every_back_end(group: Any, *args: Any, backend_config: str, **kwargs: Any) -> None:

@@ -59,7 +59,8 @@ class _Compiled:
     def __init__(self, graph: torch.fx.GraphModule, config: CompilerSettings) -> None:
         self.graph = graph
         self._untried = _only_device(graph) if config._captures() else None
-        self._freezes, self._frozen = config._freezes(), []
+        self._freezes = config._freezes()
+        self._frozen: list[tuple[int, int]] = []
 
     def __call__(self, *inputs: Any) -> Any:
         if self._frozen and self._frozen != _marks(inputs):
