@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from sim_npu.errors import UnsupportedError
-from sim_npu.torch_backend import absent
+from sim_npu.torch_backend import absent, backend
 from sim_npu.torch_backend.internals import private
 
 _CPU, _NPU = torch.device("cpu"), "npu"
@@ -48,6 +49,8 @@ class Group(dist.ProcessGroup):
     _start_coalescing = absent.function("Coalescing the collectives of a device")
     _hosts: Any = None
     """An ordinary group of the same ranks, which takes the calls on CPU tensors."""
+    _bound: torch.device | None = None
+    """Its `device_id`. As `bound_device_id`, it would have a mesh split the group."""
 
     def __init_subclass__(cls) -> None:
         for name in _OLDER_NAMES.keys() & vars(cls).keys():
@@ -78,17 +81,21 @@ class Group(dist.ProcessGroup):
 
     def _get_backend(self, device: torch.device) -> Any:
         """For a device without one, PyTorch raises its own error, which clients catch."""
-        return self if device.type == _NPU else (self._hosts or super())._get_backend(device)
+        others: Any = self._hosts or super()
+        return self if device.type == _NPU else others._get_backend(device)
 
     def add_gloo(self) -> None:
         place = dist.PrefixStore("hosts/", self._store), self.rank(), self.size()
         self._hosts, kind = dist.ProcessGroup(*place), self.BackendType.GLOO
         self._hosts._set_default_backend(kind)
         self._hosts._register_backend(_CPU, kind, gloo(*place, self._timeout, ""))
-        vars(self).update({name: functools.partial(self._route, name) for name in _COLLECTIVES})
+        self.__dict__.update({name: functools.partial(self._route, name) for name in _COLLECTIVES})
 
     def _route(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """The first tensor chooses the back end. For a barrier, its options do."""
+        """The first tensor chooses the back end. For a barrier, `device_id` or its options do."""
+        if name == "barrier" and self._bound:
+            with backend.using(self._bound):
+                return type(self).barrier(self, *args, **kwargs)
         given = private.tree_leaves((args, kwargs))
         device = next((each.device for each in given if hasattr(each, "device")), None)
         if device and device.type == _NPU:
@@ -97,13 +104,16 @@ class Group(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         if self._hosts:
-            vars(self).pop("_hosts").shutdown()
+            self.__dict__.pop("_hosts").shutdown()
             for name in _COLLECTIVES:
-                del vars(self)[name]
+                delattr(self, name)
 
 
 def _enter_with_every_back_end(group: Any, *args: Any, backend_config: str, **kwargs: Any) -> None:
-    """PyTorch drops a group's other back ends when one of them is written in Python."""
+    """PyTorch drops a group's device and other back ends when one of them is written in Python."""
+    if isinstance(group, Group):
+        inherited = getattr(dist.group.WORLD, "_bound", None)
+        group._bound = sys._getframe(1).f_locals.get("device_id") or inherited
     others = {*backend_config.split(",")} - {"npu:hccl"}
     if isinstance(group, Group) and others:
         if others != {"cpu:gloo"}:
@@ -120,5 +130,6 @@ def register() -> None:
 
 def works() -> bool:
     """Making a group would open sockets, so this only sees that PyTorch would call the hook."""
-    called = "_register_pg_in_world" in c10d._new_process_group_helper.__code__.co_names
+    code = c10d._new_process_group_helper.__code__
+    called = "_register_pg_in_world" in code.co_names and "device_id" in code.co_varnames
     return called and c10d._register_pg_in_world is _enter_with_every_back_end
