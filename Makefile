@@ -13,6 +13,8 @@ VLLM_READY := $(VLLM_BUILT)-mooncake-$(MOONCAKE)
 SGLANG ?= 0.5.23
 SGLANG_VENV ?= .venv-sglang-$(SGLANG)
 SGLANG_HOME := $(subst ~/,$(HOME)/,$(SGLANG_VENV))
+# SGLang takes any SGL_ variable for an old name of its own, and would advise renaming this one.
+unexport SGL_KERNEL_NPU
 CLIENTS_VENV ?= .venv-clients
 CLIENTS := tests/clients/requirements.txt
 
@@ -85,9 +87,9 @@ test-vllm: $(VLLM_READY)
 
 # PyTorch's rendezvous listens on every interface. SGLang's tests skip without its kernel package.
 test-clients: $(CLIENTS_VENV)/.installed-clients
-	$(MAKE) sglang-env || test -f "$(SGLANG_HOME)/no-kernels.txt"
+	$(MAKE) sglang-env SGL_KERNEL_NPU="$(SGL_KERNEL_NPU)" || test -f "$(SGLANG_HOME)/no-kernels.txt"
 	SGLANG_VENV="$(SGLANG_HOME)" HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 GLOO_SOCKET_IFNAME=lo \
-		$(CLIENTS_VENV)/bin/sim-npu exec --loopback pytest --sim-npu tests/clients $(ARGS)
+		$(CLIENTS_VENV)/bin/sim-npu exec --loopback pytest --sim-npu -ra tests/clients $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

@@ -70,11 +70,11 @@ def download(url: str, revision: str, scratch: Path) -> Path:
 
 
 def package_in(folder: Path) -> Path:
-    """`folder` is a checkout's root, the folder with the `setup.py`, or the package itself."""
-    for each in (folder / IN_CHECKOUT, folder / NAME, folder):
+    """`folder` is a checkout's root, the package itself, or any folder between the two."""
+    for each in (folder / IN_CHECKOUT, folder / NAME / NAME, folder / NAME, folder):
         if (first := each / "__init__.py").is_file() and NAME.encode() in first.read_bytes():
             return each
-    raise Unavailable(f"It is not that package, and has neither {IN_CHECKOUT} nor {NAME} in it.")
+    raise Unavailable(f"It is not that package, nor a checkout with {IN_CHECKOUT}/__init__.py.")
 
 
 def install(source: str, site: Path) -> None:
@@ -91,7 +91,10 @@ def install(source: str, site: Path) -> None:
         scratch = Path(name)
         if not os.path.isdir(folder):
             if not (parts := _URL.fullmatch(source)):
-                raise Unavailable("It is neither a folder nor a git URL.")
+                raise Unavailable(
+                    "It is neither a folder nor a git URL. For a revision of a local repository, "
+                    "write file:///FOLDER@REVISION."
+                )
             if record.is_file() and record.read_text() == source:
                 return
             folder = download(parts["url"], parts["revision"] or "HEAD", scratch)

@@ -4,6 +4,7 @@ import http.server
 import os
 import socket
 import subprocess
+import sys
 import threading
 
 import pytest
@@ -58,7 +59,7 @@ def repository(tmp_path):
     return root
 
 
-@pytest.mark.parametrize("inside", ["", f"python/{NAME}/", IN_CHECKOUT])
+@pytest.mark.parametrize("inside", ["", "python", f"python/{NAME}/", IN_CHECKOUT])
 def test_only_the_python_of_a_folder_is_copied(site, tmp_path, inside):
     write(tmp_path / "my work@2", "mine")
     install(f"my work@2/{inside}", site)
@@ -103,6 +104,7 @@ def test_a_bad_source_is_explained_and_leaves_the_old_copy(site, tmp_path, repos
     (tmp_path / "other/__init__.py").touch()
     for source, said in {
         "nowhere": "neither a folder nor a git URL",
+        f"{repository}@v1": "write file:///FOLDER@REVISION",
         "other": "not that package",
         f"{repository.as_uri()}@v2": "git said.*v2",
         f"{repository.as_uri()}@--all": "neither a folder nor a git URL",
@@ -127,6 +129,28 @@ def test_a_closed_port_ends_the_script_before_pip_and_a_rerun_works(site, tmp_pa
     for version in ("0.5.23", "0.5.23", "0.5.24"):
         sglang_env.main(version, mine)
     assert installed == ["0.5.23", "0.5.24"] and edition(site) == "mine"
+
+
+@pytest.mark.parametrize("target", ["sglang", "test-clients"])
+@pytest.mark.parametrize("exported", [False, True])
+def test_make_gives_the_source_to_the_installer_and_hides_it_from_sglang(
+    tmp_path, monkeypatch, target, exported
+):
+    (tmp_path / "bin").mkdir()
+    for tool in ("pip", "python", "sim-npu"):
+        (fake := tmp_path / "bin" / tool).write_text(
+            f'#!/bin/sh\necho "{tool} $3"; env | grep SGL_; :'
+        )
+        fake.chmod(0o755)
+    monkeypatch.delenv("MAKEFLAGS", raising=False)
+    source = ["SGL_KERNEL_NPU=my kernels"]
+    homes = [f"{name}_VENV={tmp_path}" for name in ("SGLANG", "CLIENTS")]
+    make = ["make", "-sC", sglang_env.ROOT, target, f"PYTHON={sys.executable}", *homes]
+    make.append(f"--old-file={tmp_path}/.installed-clients")
+    command = ["env", *source, *make] if exported else [*make, *source]
+    said = subprocess.check_output(command, text=True).splitlines()
+    assert "python my kernels" in said and any(line.startswith("sim-npu") for line in said)
+    assert source[0] not in said
 
 
 def test_a_server_that_never_answers_is_given_up(site, monkeypatch):
