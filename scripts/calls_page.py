@@ -14,7 +14,7 @@ INTRODUCTION = (
 GRADIENTS = (
     "The last column names the arguments that a [backward pass](torch.md#compiling-and-gradients) "
     "reaches from the call's first floating-point result. Its other arguments and results count as "
-    "constants. Where the column is empty, `backward()` raises `UnsupportedError`."
+    "constants. Where it says none, `backward()` raises `UnsupportedError`."
 )
 
 
@@ -25,7 +25,7 @@ def page() -> str:
     blocks: list[Block] = [Heading(1, "PyTorch calls"), INTRODUCTION, GRADIENTS]
     for namespace, title in PLACES.items():
         rows = [
-            (name, does, ", ".join(f"`{argument}`" for argument in gradients))
+            (name, does, ", ".join(f"`{argument}`" for argument in gradients) or "none")
             for (space, name), (does, gradients) in DEFINED.items()
             if space == namespace
         ]

@@ -24,7 +24,7 @@ def table():
     for section in page.read_text().split("\n## ")[1:]:
         title = section.split("`")[1]
         for call, cell in re.findall(r"^\| `(\w+)` \|.*\|(.*)\|$", section, re.MULTILINE):
-            rows[f"{_TITLES.get(title, title)}::{call}"] = re.findall(r"\w+", cell)
+            rows[f"{_TITLES.get(title, title)}::{call}"] = re.findall(r"`(\w+)`", cell)
     return rows
 
 

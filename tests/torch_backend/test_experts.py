@@ -131,6 +131,14 @@ def test_every_form_of_list_gives_the_same_product():
         grouped(x, weight, counts, act_type=1)
 
 
+@pytest.mark.parametrize("shape", [(32, 16), (1, 32, 16)])
+def test_a_single_weight_serves_every_group(shape):
+    seeded = torch.Generator().manual_seed(0)
+    x, weight = torch.randn(6, 32, generator=seeded), torch.randn(shape, generator=seeded)
+    got = grouped(x.npu(), weight.npu(), torch.tensor([1, 3, 2]).npu())
+    torch.testing.assert_close(got.cpu(), (x.double() @ weight.view(32, 16).double()).float())
+
+
 def split_k(x, weight, groups, **options):
     return grouped(x, weight, groups, **{"split_item": 3, "group_type": 2} | options)
 

@@ -49,8 +49,9 @@ class ExpertWeights(Declared):
         return groups.owners(call, "groupList")
 
     def _matrices(self, call: Call) -> products.Weights:
+        """A single one serves every group, whether it is listed or stacked."""
         if self.weight_count:
-            return lambda e: call.bits(f"weight{e}")
+            return lambda e: call.bits(f"weight{e % self.weight_count}")
         return products.matrices(call, "weight", *call["weight"].shape)
 
     def _stacked(self, inputs: Arrays) -> np.ndarray:
