@@ -84,7 +84,18 @@ class Group(dist.ProcessGroup):
         others: Any = self._hosts or super()
         return self if device.type == _NPU else others._get_backend(device)
 
-    def add_gloo(self) -> None:
+    def complete(self, back_ends: str, device: torch.device | None) -> None:
+        """PyTorch drops a group's device and other back ends when one is written in Python."""
+        self._bound = device or getattr(dist.group.WORLD, "_bound", None)
+        others = {*back_ends.split(",")} - {"npu:hccl"}
+        if others == {"cpu:gloo"}:
+            self._add_gloo()
+        elif others:
+            raise UnsupportedError(
+                f"A group of {back_ends!r} is not modelled. Only cpu:gloo goes with npu:hccl."
+            )
+
+    def _add_gloo(self) -> None:
         place = dist.PrefixStore("hosts/", self._store), self.rank(), self.size()
         self._hosts, kind = dist.ProcessGroup(*place), self.BackendType.GLOO
         self._hosts._set_default_backend(kind)
@@ -110,17 +121,8 @@ class Group(dist.ProcessGroup):
 
 
 def _enter_with_every_back_end(group: Any, *args: Any, backend_config: str, **kwargs: Any) -> None:
-    """PyTorch drops a group's device and other back ends when one of them is written in Python."""
     if isinstance(group, Group):
-        inherited = getattr(dist.group.WORLD, "_bound", None)
-        group._bound = sys._getframe(1).f_locals.get("device_id") or inherited
-    others = {*backend_config.split(",")} - {"npu:hccl"}
-    if isinstance(group, Group) and others:
-        if others != {"cpu:gloo"}:
-            raise UnsupportedError(
-                f"A group of {backend_config!r} is not modelled. Only cpu:gloo goes with npu:hccl."
-            )
-        group.add_gloo()
+        group.complete(backend_config, sys._getframe(1).f_locals.get("device_id"))
     _enter_group(group, *args, backend_config=backend_config, **kwargs)
 
 

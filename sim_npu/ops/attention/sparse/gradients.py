@@ -9,6 +9,7 @@ from sim_npu.errors import UnsupportedError
 from sim_npu.gate import Call
 from sim_npu.ops.attention.sparse.requests import Requests, query_rows
 from sim_npu.ops.define.protocol import Arrays
+from sim_npu.ops.define.rows import padded, to_numpy
 from sim_npu.tensor import Tensor
 from sim_npu.tensor.borrowed import BorrowedBuffer
 from sim_npu.tensor.buffer import bucket
@@ -54,4 +55,4 @@ def pulled_back(
 
 
 def _padded(array: np.ndarray, rows: int) -> np.ndarray:
-    return np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1))
+    return to_numpy(padded(array, rows))
