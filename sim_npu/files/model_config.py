@@ -15,6 +15,7 @@ _WIDTHS = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _REQUIRED = ("num_attention_heads", *_WIDTHS)
 _INDEXER = ("index_n_heads", "index_head_dim", "index_topk")
 _OPTIONAL = ("q_lora_rank", "hidden_size", "num_hidden_layers", "max_position_embeddings")
+_LANGUAGE_KEYS = ("text_config", "llm_config", "language_config")
 _LARGEST = 2**31
 _T = TypeVar("_T")
 
@@ -89,11 +90,9 @@ def load(path: str | Path, parse: Callable[[Any], _T]) -> _T:
 
 
 def language_part(values: Any) -> Mapping[str, Any]:
-    values = _object("the config", values)
-    if not values.get("text_config"):
-        return values
-    dtypes = {key: values[key] for key in ("dtype", "torch_dtype") if key in values}
-    return {**dtypes, **_object("text_config", values["text_config"])}
+    values = json_object("the config", values)
+    key = next((key for key in _LANGUAGE_KEYS if values.get(key)), None)
+    return json_object(key, values[key]) if key else values
 
 
 def require_known_attention(values: Mapping[str, Any]) -> None:
@@ -112,7 +111,7 @@ def require_known_attention(values: Mapping[str, Any]) -> None:
         raise UnsupportedError(f"The model {kind[:80]!r} {difference}, which is not modelled.")
 
 
-def _object(name: str, value: Any) -> Mapping[str, Any]:
+def json_object(name: str, value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError(f"expected {name} to be a JSON object, got {reprlib.repr(value)}.")
     return value
@@ -135,7 +134,7 @@ def _rope(values: Mapping[str, Any]) -> dict[str, Any]:
     """Transformers 5 writes `rope_parameters`, and prefers the older `rope_scaling` if present."""
     key = "rope_scaling" if values.get("rope_scaling") else "rope_parameters"
     theta = {"rope_theta": values["rope_theta"]} if "rope_theta" in values else {}
-    return {**theta, **_object(key, values.get(key) or {})}
+    return {**theta, **json_object(key, values.get(key) or {})}
 
 
 def _mscale(rope: Mapping[str, Any]) -> float:

@@ -1,9 +1,9 @@
 """Usage: sim-npu fit MODEL [FLAGS]
 
 Says whether a model's decode step fits the chip's memory and passes its checks, for each
-combination of sizes, with the largest batch and an estimate of the step's time. It uses
-descriptors alone. MODEL is a Hugging Face config.json, its folder, or a name such as deepseek-v3,
-deepseek-v3.2, qwen3-32b or llama-3.1-8b.
+combination of sizes, with the largest batch that vLLM would hold, and estimates of the step's time
+and of the time to a first token. It uses descriptors alone. MODEL is a Hugging Face config.json,
+its folder, or a name such as deepseek-v3, deepseek-v4-flash, qwen3-32b or llama-3.1-8b.
 
 Example:
   sim-npu fit deepseek-v3 --quantization=w8a8 --tensor_parallel=16,32 --batch=8,64 --context_len=32k
@@ -28,7 +28,7 @@ from sim_npu.cli.output import Console, Result
 _AXES = ("tensor_parallel", "data_parallel", "pipeline_parallel", "batch", "context_len")
 _OPTIONS = (
     *("dtype", "cache_mode", "block_size", "expert_parallel", "quantization"),
-    *("max_batched_tokens", "draft_tokens"),
+    *("max_batched_tokens", "draft_tokens", "language_model_only"),
 )
 _MOST_COMBINATIONS = 10_000
 
@@ -45,11 +45,16 @@ def define_flags(values: flags.FlagValues) -> None:
     listed("batch", "1,16,128", "Sequences in each replica.")
     listed("context_len", "4096,32768", "Tokens in each sequence, such as 500 or 32k.")
     choice("dtype", None, ["float16", "bfloat16", "bf16"], "By default the config's, or bfloat16.")
-    choice("quantization", "none", ["none", "w8a8", "w4a8"], "w4a8 has 4 bits in experts alone.")
+    text = "By default the checkpoint's. w4a8 has 4 bits in experts alone."
+    choice("quantization", None, ["none", "w8a8", "w4a8"], text)
+    text = "Leave out the part that sees images, as vLLM's flag of this name does."
+    flags.DEFINE_bool("language_model_only", False, text, flag_values=values)
+    text = "The share of the memory that vLLM takes: its --gpu-memory-utilization, and its default."
+    flags.DEFINE_float("memory_utilization", None, text, flag_values=values)
     modes = ["krope_ctkv", "nzcache", "int8_nzcache"]
     choice("cache_mode", "krope_ctkv", modes, "A latent cache's layout: ND, NZ, or NZ in int8.")
     count("block_size", 128, "Tokens in a block.", 1)
-    count("max_batched_tokens", 2048, "The longest prefill chunk, which sizes the workspace.", 1)
+    count("max_batched_tokens", 2048, "The longest prefill chunk.", 1)
     count("draft_tokens", 0, "Speculative tokens that a step verifies for each sequence.", 0)
     flags.DEFINE_string("plot", None, "Draw throughput against latency here.", flag_values=values)
     device_flags.define_flags(shared := flags.FlagValues())
@@ -73,6 +78,8 @@ def main(arguments: Arguments) -> Result:
     if (count := math.prod(map(len, axes))) > _MOST_COMBINATIONS:
         raise app.UsageError(f"Expected at most {_MOST_COMBINATIONS} combinations, got {count}.")
     options = {name: values[name].value for name in _OPTIONS}
+    if values.memory_utilization is not None:
+        options["memory_utilization"] = values.memory_utilization
     memory = None if values.memory is None else parse_memory(values.memory)
     config = DeviceConfig(values.chip, relax=tuple(values.relax), memory_bytes=memory)
     plot = plots.plot_path(values.plot)
@@ -84,8 +91,15 @@ def main(arguments: Arguments) -> Result:
         for sizes in itertools.product(*axes)
     ]
     rows = [asdict(each) | {"accepted": each.accepted} for each in fits]
-    report = {"chip": device.chip.name, "layers": model.layers, "rows": rows}
-    report["assumed"] = model.assumed or None
+    held = None if values.quantization else model.quantization
+    report = {
+        "chip": device.chip.name,
+        "layers": len(model.layers),
+        "dtype": values.dtype or model.dtype,
+        "quantization": held.name if held else values.quantization,
+        "note": (held and held.note) or None,
+        "rows": rows,
+    }
     if plot:
         _draw(rows, device.chip.name, plot)
     return Result(report, partial(_show, report))
@@ -102,24 +116,26 @@ def _runs(row: dict[str, Any]) -> bool:
 
 def _speed(row: dict[str, Any]) -> list[str]:
     if not _runs(row):
-        return ["-"] * 3
+        return ["-"] * 4
     low, high = (1e3 * each for each in row["step_range"])
     step, measured = 1e3 * row["step_seconds"], row["step_basis"].get("measured", 0)
     return [
         f"{step:.1f} ({low:.0f}-{high:.0f})",
         f"{measured:.0%}",
         f"{row['tokens_per_second']:.0f}",
+        f"{row['prefill_seconds']:.2f}",
     ]
 
 
 def _show(report: dict[str, Any], console: Console) -> None:
     rows = report["rows"]
+    kind = report["dtype"] if report["quantization"] == "none" else report["quantization"]
     console.line(
-        f"Decode on {report['chip']}, for {report['layers']} layers. Sizes are one device's.\n"
+        f"{report['layers']} layers in {kind}, on {report['chip']}. Sizes are one device's.\n"
     )
     sizes = ["split", "batch", "context", "weights", "cache", "max batch"]
     console.table(
-        [*sizes, "step, ms", "measured", "tokens/s", "verdict"],
+        [*sizes, "step, ms", "measured", "tokens/s", "prefill, s", "verdict"],
         [
             [
                 *(_split(row), row["batch"], row["context_len"]),
@@ -134,9 +150,12 @@ def _show(report: dict[str, Any], console: Console) -> None:
         console.line(f"\n{rule}: {reason}")
     for note in dict.fromkeys(row["note"] for row in rows if row["note"]):
         console.line(f"\n* {note}")
-    if report["assumed"]:
-        console.line(f"\n{report['assumed']}")
-    console.line("\nTimes are estimates; `measured` is the share of each that has data behind it.")
+    if report["note"]:
+        console.line(f"\n{report['note']}")
+    console.line(
+        "\nTimes are estimates; `measured` is the share of a step that has data behind it."
+        "\nPrefill is of one prompt that fills the context."
+    )
 
 
 def _draw(rows: list[dict[str, Any]], chip: str, path: Path) -> None:

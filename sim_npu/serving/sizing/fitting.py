@@ -1,19 +1,23 @@
-"""Will it fit, and how fast will it be? A model's decode step, from descriptors alone."""
+"""Will it fit, and how fast will it be? A model's steps, from descriptors alone."""
 
 import bisect
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from sim_npu._units import format_bytes
 from sim_npu.device import Device
 from sim_npu.device.refusals import CAPACITY
+from sim_npu.device.tasks.task import Demand
 from sim_npu.device.timing import model as timing
 from sim_npu.errors import LaunchError, Refusal
+from sim_npu.files.quantization import uniform
 from sim_npu.ops.attention.mla.params import BLOCK_SIZE
-from sim_npu.serving.sizing import step_time
+from sim_npu.serving.sizing import memory, step_time
 from sim_npu.serving.sizing.architecture import Architecture
-from sim_npu.serving.sizing.deployment import QUANTIZATIONS, Deployment
+from sim_npu.serving.sizing.deployment import Deployment
 from sim_npu.serving.sizing.launches import Step
+from sim_npu.serving.sizing.parts import Compressed, Delta, Grouped, Latent
 from sim_npu.tensor import DType
 
 HEAD_SPLIT = Refusal(
@@ -61,6 +65,9 @@ class Fit:
     """The shares of the time that are measured, extrapolated, and from a bound alone."""
     tokens_per_second: float | None = None
     """Of all replicas, at one token for each sequence and step."""
+    prefill_seconds: float | None = None
+    """To the first token of one prompt of `context_len`, on an idle replica."""
+    prefill_range: tuple[float, float] | None = None
     note: str | None = None
     """What another attention operator would make of it, if that differs."""
 
@@ -82,121 +89,147 @@ def fit(
     data_parallel: int = 1,
     pipeline_parallel: int = 1,
     expert_parallel: bool = False,
-    quantization: str = "none",
+    quantization: str | None = None,
     max_batched_tokens: int = 2048,
     draft_tokens: int = 0,
+    memory_utilization: float = memory.UTILIZATION,
+    language_model_only: bool = False,
 ) -> Fit:
     """Whether `device` takes this decode step and has room for it, and how long it would take.
 
-    `dtype` is by default the config's. `quantization` is `"none"`, `"w8a8"` or `"w4a8"`.
-    `max_batched_tokens`, the longest prefill chunk, sizes the workspace.
+    `dtype` and `quantization` are by default the checkpoint's; the latter may be `"none"`, `"w8a8"`
+    or `"w4a8"`. `max_batched_tokens` is the longest prefill chunk.
     """
     if not isinstance(config, Architecture):
         got = type(config).__name__
         raise TypeError(f"Expected an Architecture, got {got}. Use Architecture.load(MODEL).")
     sizes = tensor_parallel, data_parallel, pipeline_parallel, batch, context_len, block_size
-    if min(sizes) < 1 or draft_tokens < 0 or quantization not in QUANTIZATIONS:
-        raise ValueError(f"Expected sizes of 1 or more, and one of {', '.join(QUANTIZATIONS)}.")
-    if config.latent is None and cache_mode != "krope_ctkv":
+    if min(*sizes, max_batched_tokens) < 1 or draft_tokens < 0:
+        raise ValueError("Expected sizes of 1 or more.")
+    if not 0 < memory_utilization <= 1:
+        raise ValueError(f"Expected a memory_utilization up to 1, got {memory_utilization}.")
+    if cache_mode != "krope_ctkv" and not any(isinstance(x.mixer, Latent) for x in config.layers):
         raise ValueError(f"The cache mode {cache_mode} is for latent attention. Leave it out.")
     d = Deployment(
         model=config,
+        tower=None if language_model_only else config.tower,
         tensor=tensor_parallel,
         data=data_parallel,
         pipeline=pipeline_parallel,
         expert_parallel=expert_parallel,
-        dtype=DType.of(dtype or config.dtype).numpy.name,
-        quantization=quantization,
+        dtype=DType.of(dtype or config.dtype),
+        quantization=config.quantization if quantization is None else uniform(quantization),
+        by_flag=quantization is not None,
         cache_mode=cache_mode,
         block_size=block_size,
         context_len=context_len,
         chunk=max_batched_tokens,
+        drafts=draft_tokens,
+        utilization=memory_utilization,
     )
-    result = _memory(d, device, batch)
-    if refusal := _unsplittable(d):
-        return replace(result, heads=None, rule=refusal[0].name, reason=refusal[1])
-    step = Step(d, batch)
-    result = replace(result, max_batch=_largest_batch(d, device), note=_other_route(step, device))
-    if error := _refusal(step, device):
-        result = replace(result, rule=error.rule, reason=error.message)
-    return _timed(result, d, device, draft_tokens)
-
-
-def _unsplittable(d: Deployment) -> tuple[Refusal, str] | None:
-    m = d.model
-    if m.heads % d.tensor:
-        return HEAD_SPLIT, f"{m.heads} heads do not divide among {d.tensor} devices."
-    if not m.latent and m.kv_heads % d.tensor and d.tensor % m.kv_heads:
-        return HEAD_SPLIT, f"{m.kv_heads} key heads do not divide among {d.tensor} devices."
-    if m.layers < d.pipeline:
-        return MODEL_SPLIT, f"{m.layers} layers do not fill {d.pipeline} stages."
-    if d.expert_parallel and m.experts % d.stage_devices:
-        return MODEL_SPLIT, f"{m.experts} experts do not divide among {d.stage_devices} devices."
-    return None
-
-
-def _memory(d: Deployment, device: Device, batch: int) -> Fit:
-    workspace, buffers = d.workspace_bytes(batch), d.buffer_bytes
-    weights, cache = max(((d.weight_bytes(s), batch * d.cache_bytes(s)) for s in d.stages), key=sum)
+    held = memory.fullest(d, device.chip.memory_bytes)
     result = Fit(
         tensor_parallel=d.tensor,
         data_parallel=d.data,
         pipeline_parallel=d.pipeline,
         batch=batch,
         context_len=d.context_len,
-        heads=d.heads,
-        weight_bytes=weights,
-        cache_bytes=cache,
-        workspace_bytes=workspace,
-        buffer_bytes=buffers,
+        heads=None,
+        weight_bytes=held.weights,
+        cache_bytes=batch * held.sequence,
+        workspace_bytes=held.workspace,
+        buffer_bytes=held.buffers,
     )
-    capacity = device.chip.memory_bytes
-    if cache <= (room := max(capacity - weights - workspace - buffers, 0)):
-        return result
-    reason = (
-        f"The cache needs {format_bytes(cache)}, and {format_bytes(room)} is free "
-        f"of {format_bytes(capacity)}, beside weights of {format_bytes(weights)}."
+    if refusal := next(_unsplittable(d), None):
+        return replace(result, rule=refusal[0].name, reason=refusal[1])
+    if batch > held.sequences:
+        result = replace(result, rule=CAPACITY.name, reason=_no_room(held, batch, d))
+    step = Step(d, batch)
+    if error := _refusal(step, device):
+        result = replace(result, rule=error.rule, reason=error.message)
+    mixer = min((x.mixer for x in config.layers), key=lambda mixer: isinstance(mixer, Delta))
+    result = replace(
+        result,
+        heads=d.split(mixer.heads),
+        max_batch=_largest_batch(d, device, min(held.sequences, _LARGEST_BATCH)),
+        note=_other_route(step, device),
     )
-    return replace(result, rule=CAPACITY.name, reason=reason)
+    return _timed(result, d, device)
+
+
+def _unsplittable(d: Deployment) -> Iterator[tuple[Refusal, str]]:
+    for layer in dict.fromkeys(d.model.layers):
+        counts = {"heads": (m := layer.mixer).heads}
+        if isinstance(m, Grouped) and d.tensor % m.kv_heads:  # Fewer than the devices are repeated.
+            counts["key heads"] = m.kv_heads
+        elif isinstance(m, Delta):
+            counts["key heads of linear attention"] = m.key_heads
+        elif isinstance(m, Compressed):
+            counts["groups of heads"] = m.groups
+        for name, count in counts.items():
+            if count % d.tensor:
+                yield HEAD_SPLIT, f"{count} {name} do not divide among {d.tensor} devices."
+        if d.expert_parallel and layer.experts and (count := layer.experts.count) % d.stage_devices:
+            yield MODEL_SPLIT, f"{count} experts do not divide among {d.stage_devices} devices."
+    if (layers := len(d.model.layers)) < d.pipeline:
+        yield MODEL_SPLIT, f"{layers} layers do not fill {d.pipeline} stages."
+
+
+def _no_room(held: memory.Memory, batch: int, d: Deployment) -> str:
+    return (
+        f"The cache needs {format_bytes(batch * held.sequence)}, and {format_bytes(held.room)} is "
+        f"free beside weights of {format_bytes(held.weights)}, of the {format_bytes(held.budget)} "
+        f"that vLLM takes at a memory utilization of {d.utilization:g}."
+    )
 
 
 def _refusal(step: Step, device: Device, *, any_route: bool = False) -> LaunchError | None:
-    errors = [route.refusal(device) for route in step.routes()[: None if any_route else 1]]
-    others = (launch.refusal(device) for launch in step.others())
-    return errors[0] if all(errors) else next(filter(None, others), None)
-
-
-def _other_route(step: Step, device: Device) -> str | None:
-    usual, *others = step.routes()
-    for other in others:
-        if bool(error := other.refusal(device)) != bool(usual.refusal(device)):
-            verdict = f"refuses it ({error.rule})" if error else "would launch it"
-            return f"Unlike {usual.operator.__name__}, {other.operator.__name__} {verdict}."
+    for usual, *others in step.choices():
+        error = usual.refusal(device)
+        if error and (not any_route or all(other.refusal(device) for other in others)):
+            return error
     return None
 
 
-def _largest_batch(d: Deployment, device: Device) -> int:
+def _other_route(step: Step, device: Device) -> str | None:
+    for usual, *others in step.choices():
+        for other in others:
+            if bool(error := other.refusal(device)) != bool(usual.refusal(device)):
+                verdict = f"refuses it ({error.rule})" if error else "would launch it"
+                return f"Unlike {usual.operator.__name__}, {other.operator.__name__} {verdict}."
+    return None
+
+
+def _largest_batch(d: Deployment, device: Device, most: int) -> int:
     def is_refused(batch: int) -> bool:
         return bool(_refusal(Step(d, batch), device, any_route=True))
 
-    batches = range(1, _LARGEST_BATCH + 1)
-    most = bisect.bisect(batches, False, key=lambda batch: not _memory(d, device, batch).accepted)
     if most and is_refused(most):
-        return bisect.bisect(batches, False, hi=most, key=is_refused)
+        return bisect.bisect(range(1, most + 1), False, key=is_refused)
     return most
 
 
-def _timed(result: Fit, d: Deployment, device: Device, drafts: int) -> Fit:
+def _timed(result: Fit, d: Deployment, device: Device) -> Fit:
+    step, step_range, basis = _estimate(step_time.decode(d, result.batch), device)
+    prefill, prefill_range, _ = _estimate(step_time.prefill(d), device)
+    return replace(
+        result,
+        step_seconds=step,
+        step_range=step_range,
+        step_basis=basis,
+        tokens_per_second=result.batch * d.data / step,
+        prefill_seconds=prefill,
+        prefill_range=prefill_range,
+    )
+
+
+def _estimate(
+    demands: Counter[Demand], device: Device
+) -> tuple[float, tuple[float, float], dict[str, float]]:
     model, shares, low, high = timing.current(), Counter[str](), 0.0, 0.0
-    for demand, count in step_time.demands(d, result.batch, drafts):
+    for demand, count in demands.items():
         estimate = model.estimate(device.chip, demand)
         shares[estimate.basis] += round(1e9 * count * estimate.seconds)
         low, high = low + count * estimate.low, high + count * estimate.high
-    seconds = shares.total() / 1e9
-    return replace(
-        result,
-        step_seconds=seconds,
-        step_range=(low, high),
-        step_basis={basis: round(part / shares.total(), 3) for basis, part in (+shares).items()},
-        tokens_per_second=result.batch * d.data / seconds,
-    )
+    bases = {basis: round(part / shares.total(), 3) for basis, part in (+shares).items()}
+    return shares.total() / 1e9, (low, high), bases

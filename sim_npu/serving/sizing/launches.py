@@ -7,28 +7,44 @@ from sim_npu import ops
 from sim_npu.device import Device
 from sim_npu.errors import LaunchError
 from sim_npu.runtime import Launcher
-from sim_npu.serving.sizing.deployment import Deployment, Matrix, share
+from sim_npu.serving.sizing import weights
+from sim_npu.serving.sizing.deployment import Deployment, share
+from sim_npu.serving.sizing.parts import Compressed, Delta, Experts, Grouped, Latent, Mixer
+from sim_npu.serving.sizing.weights import Matrix
 from sim_npu.tensor import DType, Format, TensorDesc, nz_shape
 
-_NONE = TensorDesc()
 _PACKED: dict[str, Any] = {"layout_query": "TND", "layout_key": "PA_BSND"}
 
 
 class Launch(NamedTuple):
     operator: type[ops.Operator]
     params: dict[str, Any]
-    inputs: list[TensorDesc]
+    inputs: dict[str, TensorDesc]
+    """By slot. The others are left empty."""
 
     def refusal(self, device: Device) -> LaunchError | None:
         try:
-            Launcher(self.operator(**self.params), device).infer_shape(self.inputs)
+            operator = self.operator(**self.params)
+            inputs = (self.inputs.get(x.name, TensorDesc()) for x in operator.signature().inputs)
+            Launcher(operator, device).infer_shape(inputs)
         except LaunchError as error:
             return error
         return None
 
 
+def _launch(operator: type[ops.Operator], params: Any = (), /, **inputs: TensorDesc) -> Launch:
+    return Launch(operator, dict(params), inputs)
+
+
 def _ints(*shape: int, dtype: str = "int32") -> TensorDesc:
     return TensorDesc(dtype, shape)
+
+
+def _floats(*shape: int) -> TensorDesc:
+    return TensorDesc("float32", shape)
+
+
+_METADATA = _ints(1024)
 
 
 class Step:
@@ -38,110 +54,203 @@ class Step:
         self.d, self.batch = deployment, batch
         pages = share(deployment.context_len, deployment.block_size)
         self.pool = batch * pages, deployment.block_size
-        self.table, self.lengths = _ints(batch, pages), _ints(batch)
+        self.table, self.lengths, self.starts = _ints(batch, pages), _ints(batch), _ints(batch + 1)
 
     def _half(self, *shape: int) -> TensorDesc:
         return TensorDesc(self.d.half, shape)
 
-    def routes(self) -> list[Launch]:
-        """The operators that could each do the attention, the usual one first."""
-        latent = self.d.model.latent
-        if latent is None:
-            return self._grouped_routes()
-        mla, fused = self._latent_routes(latent.softmax_scale)
-        if not latent.index_topk or ops.MultiLatentAttention(**mla.params).mode.nz:
-            return [mla, fused] if self.d.cache_mode == "krope_ctkv" else [mla]
-        query, rope, latents, keys, *_ = mla.inputs
-        chosen = _ints(self.batch, 1, latent.index_topk)
-        inputs = [query, latents, latents, chosen, rope, keys, self.table, *[self.lengths] * 2]
-        return [Launch(ops.SparseFlashAttention, _PACKED, inputs)]
+    def choices(self) -> Iterator[list[Launch]]:
+        """For each piece of work, the operators that could each do it, the usual one first."""
+        d, rows = self.d, self._half(self.batch, self.d.model.hidden)
+        kinds = {layer: number for number, layer in enumerate(d.model.layers)}
+        for mixer in dict.fromkeys(layer.mixer for layer in kinds):
+            yield from self._mixer(mixer)
+        others = [_launch(ops.AddRmsNorm, x1=rows, x2=rows, gamma=self._half(d.model.hidden))]
+        for layer, number in kinds.items():
+            own = weights.of_layer(d, number, layer)
+            others += [self._product(each) for each in own.beside_experts() if each.rows > 1]
+            if own.mlp:
+                others.append(_launch(ops.SwiGlu, x=self._half(self.batch, own.mlp[0].columns)))
+            if layer.experts:
+                others += self._experts(layer.experts, own.expert)
+        yield from ([each] for each in (*others, self._product(weights.head(d))))
 
-    def _fused(self, kv_heads: int, *inputs: TensorDesc) -> Launch:
-        params = {"num_heads": self.d.heads, "num_key_value_heads": kv_heads}
-        inputs += (*[_NONE] * (7 - len(inputs)), self.lengths, self.table, *[_NONE] * 3)
+    def _mixer(self, mixer: Mixer) -> Iterator[list[Launch]]:
+        match mixer:
+            case Grouped():
+                return self._grouped(mixer)
+            case Latent():
+                return self._latent(mixer)
+            case Compressed():
+                return self._compressed(mixer)
+            case Delta():
+                return self._delta(mixer)
+
+    def _fused(self, heads: int, kv_heads: int, **inputs: TensorDesc) -> Launch:
+        params = {"num_heads": heads, "num_key_value_heads": kv_heads}
         options = {"input_layout": "BNSD", "block_size": self.d.block_size}
-        return Launch(ops.FusedInferAttentionScore, params | options, list(inputs))
+        inputs |= {"actualSeqLengthsKv": self.lengths, "blockTable": self.table}
+        return Launch(ops.FusedInferAttentionScore, params | options, inputs)
 
-    def _grouped_routes(self) -> list[Launch]:
-        d, width = self.d, self.d.model.head_dim
-        cache = TensorDesc(d.cache_parts[0][0], (*self.pool, d.kv_heads, width))
-        params = {"head_num": d.heads, "kv_head_num": d.kv_heads, "qk_scale": width**-0.5}
-        inputs = [self._half(self.batch, d.heads, width), cache, cache, self.table, self.lengths]
-        merged = TensorDesc(cache.dtype, (*self.pool, d.kv_heads * width))
-        fused = self._fused(d.kv_heads, self._half(self.batch, d.heads, 1, width), merged, merged)
-        return [Launch(ops.PagedAttention, params, inputs), fused]
+    def _grouped(self, m: Grouped) -> Iterator[list[Launch]]:
+        batch, heads, kv_heads = self.batch, self.d.split(m.heads), self.d.split(m.kv_heads)
+        query, new = (self._half(batch, count, m.width) for count in (heads, kv_heads))
+        cache, merged = (self._half(*self.pool, *x) for x in (new.shape[1:], [kv_heads * m.width]))
+        caches = {"keyCache": cache, "valueCache": cache}
+        if index := m.indexer:
+            yield [
+                _launch(
+                    ops.GenericBlockSparseAttention,
+                    q=query,
+                    k=cache,
+                    v=cache,
+                    sparseBlockCount=_ints(kv_heads, batch),
+                    sparseBlockIdx=_ints(kv_heads, batch, index.top_k // index.pool),
+                    cuSeqlensQ=_ints(batch + 1, dtype="int64"),
+                    sequsedKv=self.lengths,
+                    blockTable=self.table,
+                    metadata=_METADATA,
+                )
+            ]
+        else:
+            params = {"head_num": heads, "kv_head_num": kv_heads, "qk_scale": m.width**-0.5}
+            inputs = {"query": query, "blockTables": self.table, "contextLens": self.lengths}
+            rows = self._half(batch, heads, 1, m.width)
+            fused = self._fused(heads, kv_heads, query=rows, key=merged, value=merged)
+            yield [Launch(ops.PagedAttention, params, inputs | caches)] * (not m.window) + [fused]
+        yield [_launch(ops.ReshapeAndCache, key=new, value=new, slots=self.lengths, **caches)]
 
-    def _latent_routes(self, scale: float) -> list[Launch]:
-        d, parts = self.d, self.d.cache_parts[:2]
-        params: dict[str, Any] = {"head_num": d.heads, "kv_head_num": 1}
-        params |= {"qk_scale": scale, "cache_mode": d.cache_mode}
+    def _latent(self, m: Latent) -> Iterator[list[Launch]]:
+        batch, heads = self.batch, self.d.split(m.heads)
+        if m.indexer and self.d.cache_mode == "krope_ctkv":
+            yield [self._sparse(m, m.indexer.top_k)]
+        else:
+            yield self._dense_latent(m)
+        if (m.rank, m.rope) == (512, 64):  # Other widths get this far only with lifted limits.
+            angles = dict.fromkeys(("cos", "sin"), self._half(batch, 1, 1, m.rope))
+            yield [_launch(ops.InterleaveRope, x=self._half(batch, heads, 1, m.rope), **angles)]
+            inputs = {"kv": self._half(batch, 1, 1, m.rank + m.rope), "gamma": self._half(m.rank)}
+            inputs |= {"index": _ints(batch, dtype="int64"), **angles}
+            inputs |= {"kCache": self._keys(m.rope), "ckvCache": self._keys(m.rank)}
+            yield [Launch(ops.KvRmsNormRopeCache, {"cache_mode": "pa"}, inputs)]
+        if index := m.indexer:
+            inputs = {"query": self._half(batch, index.heads, index.width)}
+            inputs |= {"key": self._keys(index.width), "weights": self._half(batch, index.heads)}
+            if index.pool == 1:
+                params = _PACKED | {"sparse_count": index.top_k}
+                yield [Launch(ops.LightningIndexer, params, inputs | self._paged("int32"))]
+            else:
+                inputs |= self._paged("int64") | {"poolTailK": _ints(batch, dtype="int64")}
+                params = {"topk": index.top_k, "pool_size": index.pool}
+                yield [Launch(ops.PoolKeyIndexer, params, inputs)]
+
+    def _keys(self, width: int) -> TensorDesc:
+        return self._half(*self.pool, 1, width)
+
+    def _paged(self, dtype: str) -> dict[str, TensorDesc]:
+        slots = "actualSeqLengthsKey", "actualSeqLengthsQuery"
+        return {"blockTable": self.table} | dict.fromkeys(slots, _ints(self.batch, dtype=dtype))
+
+    def _sparse(self, m: Latent, top_k: int) -> Launch:
+        rows = self.batch, self.d.split(m.heads)
+        inputs = {"query": self._half(*rows, m.rank), "sparseIndices": _ints(self.batch, 1, top_k)}
+        inputs |= dict.fromkeys(("key", "value"), self._keys(m.rank)) | self._paged("int32")
+        if m.rope:
+            inputs |= {"queryRope": self._half(*rows, m.rope), "keyRope": self._keys(m.rope)}
+        return Launch(ops.SparseFlashAttention, _PACKED, inputs)
+
+    def _dense_latent(self, m: Latent) -> list[Launch]:
+        d, heads = self.d, self.d.split(m.heads)
+        params: dict[str, Any] = {"head_num": heads, "kv_head_num": 1}
+        params |= {"qk_scale": (m.nope + m.rope) ** -0.5, "cache_mode": d.cache_mode}
         mode = ops.MultiLatentAttention(**params).mode
+        inputs = {"blockTables": self.table, "contextLens": self.lengths}
+        inputs |= dict.fromkeys(("qkDescale", "pvDescale"), _floats(heads))
+        parts = ("", DType.INT8 if mode.int8 else d.half, m.rank), ("Rope", d.half, m.rope)
+        for part, dtype, width in parts:
+            inputs[f"query{part}"] = TensorDesc(dtype, (self.batch, heads, width))
+            tiled = TensorDesc(dtype, nz_shape((*self.pool, width), dtype), Format.FRACTAL_NZ)
+            inputs[f"kvCache{part}"] = tiled if mode.nz else self._keys(width)
+        query, rope = (self._half(self.batch, heads, 1, n) for n in (m.rank, m.rope))
+        keys, ropes = (self._half(self.pool[0], 1, d.block_size, n) for n in (m.rank, m.rope))
+        fused = self._fused(
+            heads, 1, query=query, key=keys, value=keys, queryRope=rope, keyRope=ropes
+        )
+        return [Launch(ops.MultiLatentAttention, params, inputs)] + [fused] * (not mode.nz)
 
-        def cache(dtype: DType, width: int) -> TensorDesc:
-            if mode.nz:
-                return TensorDesc(dtype, nz_shape((*self.pool, width), dtype), Format.FRACTAL_NZ)
-            return TensorDesc(dtype, (*self.pool, 1, width))
+    def _compressed(self, m: Compressed) -> Iterator[list[Launch]]:
+        batch, heads = self.batch, self.d.split(m.heads)
+        inputs = {"q": self._half(batch, heads, m.width), "sinks": _floats(heads)}
+        inputs |= {"oriKv": self._keys(m.width), "oriBlockTable": self.table}
+        inputs |= {"sequsedKv": self.lengths, "cuSeqlensQ": self.starts, "metadata": _METADATA}
+        if m.ratio:
+            inputs |= {"cmpKv": self._keys(m.width), "cmpBlockTable": self.table}
+        if m.indexer:
+            inputs["cmpSparseIndices"] = _ints(batch, 1, m.indexer.top_k)
+        params = {"layout_q": "TND", "ori_win_left": m.window - 1, "cmp_ratio": m.ratio}
+        yield [Launch(ops.SparseAttnSharedkv, params, inputs)]
+        if index := m.indexer:
+            scales = TensorDesc("float16", (batch, index.heads))
+            yield [
+                _launch(
+                    ops.QuantLightningIndexerV2,
+                    {"topk": index.top_k, "cmp_ratio": m.ratio},
+                    query=_ints(batch, index.heads, index.width, dtype="int8"),
+                    key=_ints(*self.pool, 1, index.width, dtype="int8"),
+                    weights=scales,
+                    queryDequantScale=scales,
+                    keyDequantScale=TensorDesc("float16", (*self.pool, 1)),
+                    metadata=_METADATA,
+                    blockTable=self.table,
+                    sequsedK=self.lengths,
+                    cuSeqlensQ=self.starts,
+                    cmpResidualK=self.lengths,
+                )
+            ]
 
-        inputs = [
-            *(TensorDesc(dtype, (self.batch, d.heads, width)) for dtype, width in parts),
-            *(cache(*part) for part in parts),
-            *(self.table, self.lengths, *[TensorDesc("float32", (d.heads,))] * (2 * mode.int8)),
+    def _delta(self, m: Delta) -> Iterator[list[Launch]]:
+        batch, heads, channels = self.batch, self.d.split(m.heads), self.d.split(m.channels)
+        keys = self._half(batch, self.d.split(m.key_heads), m.key_width)
+        inputs = {"query": keys, "key": keys, "value": self._half(batch, heads, m.width)}
+        inputs |= {"state": _floats(batch, heads, m.width, m.key_width)}
+        inputs |= {"ssmStateIndices": self.lengths}
+        if m.by_channel:
+            inputs |= {"g": _floats(batch, heads, m.key_width), "beta": _floats(batch, heads)}
+            params = {"layout": "TND", "state_v_first": True}
+            yield [Launch(ops.RecurrentKda, params, inputs | {"cuSeqlens": self.starts})]
+        else:
+            inputs |= {"g": _floats(batch, heads), "beta": self._half(batch, heads)}
+            yield [_launch(ops.RecurrentGatedDeltaRule, actualSeqLengths=self.starts, **inputs)]
+        yield [
+            _launch(
+                ops.CausalConv1dUpdate,
+                x=self._half(batch, channels),
+                weight=self._half(m.taps, channels),
+                convStates=self._half(batch, m.taps - 1, channels),
+                queryStartLoc=self.starts,
+                cacheIndices=self.lengths,
+            )
         ]
-        query, rope = (self._half(self.batch, d.heads, 1, width) for _, width in parts)
-        keys, ropes = (self._half(self.pool[0], 1, d.block_size, width) for _, width in parts)
-        fused = self._fused(1, query, keys, keys, rope, ropes)
-        return [Launch(ops.MultiLatentAttention, params, inputs), fused]
-
-    def others(self) -> Iterator[Launch]:
-        d, m, batch = self.d, self.d.model, self.batch
-        rows = self._half(batch, m.hidden)
-        yield Launch(ops.AddRmsNorm, {}, [rows, rows, self._half(m.hidden)])
-        yield from self._cache_write()
-        kinds = {at in m.expert_layers for at in range(m.layers)}
-        for matrix in (*d.attention, *(x for kind in kinds for x in d.mlp(experts=kind)), d.head):
-            yield self._product(matrix)
-            if matrix.name == "gate and up":
-                yield Launch(ops.SwiGlu, {}, [self._half(batch, matrix.columns)])
-        if m.expert_layers:
-            yield from self._experts(batch * d.data)
 
     def _product(self, matrix: Matrix) -> Launch:
         shape = self.batch, matrix.rows
-        if matrix.itemsize >= 2:
+        if not (matrix.scheme and matrix.scheme.int8_rows):
             weight = self._half(matrix.columns, matrix.rows)
-            return Launch(ops.Linear, {"has_bias": False}, [self._half(*shape), weight])
-        factors = (_ints(*each, dtype="int8") for each in (shape, (matrix.rows, matrix.columns)))
-        scale, per_token = (TensorDesc("float32", (n,)) for n in (matrix.columns, self.batch))
-        inputs = [*factors, scale, _NONE, per_token, _NONE]
-        return Launch(ops.QuantMatmul, {"output_dtype": self.d.half}, inputs)
+            return _launch(ops.Linear, {"has_bias": False}, x=self._half(*shape), weight=weight)
+        return _launch(
+            ops.QuantMatmul,
+            {"output_dtype": self.d.half},
+            x1=_ints(*shape, dtype="int8"),
+            x2=_ints(matrix.rows, matrix.columns, dtype="int8"),
+            scale=_floats(matrix.columns),
+            pertokenScale=_floats(self.batch),
+        )
 
-    def _cache_write(self) -> Iterator[Launch]:
-        d, batch = self.d, self.batch
-        if (c := d.model.latent) is None:
-            row = d.kv_heads, d.model.head_dim
-            new, cache = self._half(batch, *row), self._half(*self.pool, *row)
-            yield Launch(ops.ReshapeAndCache, {}, [new, new, cache, cache, self.lengths])
-            return
-        latent, rope = c.kv_lora_rank, c.qk_rope_head_dim
-        if (latent, rope) == (512, 64):  # Other widths get this far only with lifted limits.
-            angles, query = self._half(batch, 1, 1, rope), self._half(batch, d.heads, 1, rope)
-            yield Launch(ops.InterleaveRope, {}, [query, angles, angles])
-            caches = (self._half(*self.pool, 1, n) for n in (rope, latent))
-            inputs = [self._half(batch, 1, 1, latent + rope), self._half(latent), angles, angles]
-            inputs += [_ints(batch, dtype="int64"), *caches, *[_NONE] * 5]
-            yield Launch(ops.KvRmsNormRopeCache, {"cache_mode": "pa"}, inputs)
-        if c.index_topk:
-            heads, width = c.index_n_heads or 64, c.index_head_dim or 128
-            inputs = [self._half(batch, heads, width), self._half(*self.pool, 1, width)]
-            inputs += [self._half(batch, heads), self.table, self.lengths, self.lengths]
-            yield Launch(ops.LightningIndexer, _PACKED | {"sparse_count": c.index_topk}, inputs)
-
-    def _experts(self, tokens: int) -> Iterator[Launch]:
-        d, m = self.d, self.d.model
-        yield Launch(ops.MoeGatingTopK, {"k": m.top_k}, [self._half(tokens, m.experts), _NONE])
-        inputs = [self._half(tokens, m.hidden), _ints(tokens, m.top_k), _NONE, _NONE]
-        yield Launch(ops.MoeInitRouting, {"expert_num": m.experts}, inputs)
-        for _, rows, columns, _ in d.expert:
-            factors = self._half(tokens * m.top_k, rows), self._half(d.held_experts, rows, columns)
-            groups = _ints(d.held_experts, dtype="int64")
-            yield Launch(ops.GroupedMatmul, {}, [*factors, *[_NONE] * 5, groups])
+    def _experts(self, m: Experts, matrices: tuple[Matrix, ...]) -> Iterator[Launch]:
+        tokens, held = self.batch * self.d.data, self.d.held(m)[0]
+        yield _launch(ops.MoeGatingTopK, {"k": m.top_k}, x=self._half(tokens, m.count))
+        rows, chosen = self._half(tokens, m.hidden), _ints(tokens, m.top_k)
+        yield _launch(ops.MoeInitRouting, {"expert_num": m.count}, x=rows, expertIdx=chosen)
+        for width, columns, _ in matrices:
+            x, weight = self._half(tokens * m.top_k, width), self._half(held, width, columns)
+            yield _launch(ops.GroupedMatmul, x=x, weight=weight, groupList=_ints(held, dtype="int64"))
