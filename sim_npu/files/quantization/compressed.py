@@ -1,0 +1,146 @@
+"""LLM Compressor's format, compressed-tensors, which gives schemes to groups of modules."""
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from sim_npu.files.quantization import schemes
+from sim_npu.files.quantization.names import PREFIXES, spellings
+from sim_npu.files.quantization.patterns import Patterns
+from sim_npu.files.quantization.schemes import Quantization, Scheme
+
+_QUANTISES_ROWS = ("int-quantized", "naive-quantized", "float-quantized")
+_KINDS = {
+    ("int8 by channel", "int8 by tensor"): "W8A8",
+    ("int8 by channel", "dynamic int8 by token"): "W8A8_DYNAMIC",
+    ("int4 by channel", "dynamic int8 by token"): "W4A8_DYNAMIC",
+    ("int4 by group", ""): "W4A16",
+}
+"""By weights and activations."""
+_COLUMN_BYTES = {"W8A8": 10, "W4A8_DYNAMIC": 12}
+"""Where it has narrower scales than ModelSlim, or no offsets."""
+
+
+class _Target(NamedTuple):
+    pattern: str
+    kind: str
+    group: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grouped(Quantization):
+    targets: tuple[_Target, ...]
+    prefixes: tuple[str, ...]
+    chosen: Patterns = field(compare=False, repr=False)
+    ignored: Patterns = field(repr=False)
+    known: dict[tuple[str, ...], Scheme | None] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+
+    def scheme(self, *names: str) -> Scheme | None:
+        if names not in self.known:
+            self.known[names] = self._find(names)
+        return self.known[names]
+
+    def _find(self, names: tuple[str, ...]) -> Scheme | None:
+        whole = [prefix + name for name in spellings(names) for prefix in self.prefixes]
+        if "lm_head" in names or self.ignored.first(whole) is not None:
+            return None  # vLLM-Ascend has no scheme for a head in this format.
+        routed = schemes.is_routed(names[0])
+        if (at := self.chosen.first(whole)) is None:
+            at = self.chosen.first(["RoutedExperts", "Linear"] if routed else ["Linear"])
+        if at is None:
+            return None
+        _, kind, group = self.targets[at]
+        if kind == "W4A8_DYNAMIC" and not routed:
+            raise schemes.unloadable(
+                f"compressed-tensors' W4A8 outside routed experts ({names[0]})"
+            )
+        scheme = schemes.held(kind, names[0])
+        extra = _COLUMN_BYTES.get(kind, scheme.column_bytes)
+        return replace(scheme, column_bytes=extra, group=group)
+
+
+def is_fp8(values: Mapping[str, Any], source: str) -> bool:
+    """Whether all of its weights are plain FP8, and not MXFP8, which is scaled by group."""
+    weights = [_numbers(group, "weights", source) for group in _groups(values, source)]
+    return bool(weights) and all("float8" in each and "group" not in each for each in weights)
+
+
+def parse(values: Mapping[str, Any], source: str, *, multimodal: bool) -> Grouped:
+    targets: dict[str, _Target] = {}
+    for group in _groups(values, source):
+        kind, size = _kind(group, values.get("format"), source)
+        targets |= {x: _Target(x, kind, size) for x in _texts(group, "targets", source)}
+    notes = []
+    if sizes := {each.group for each in targets.values()} - {0, _expected_group(values)}:
+        notes.append(
+            f'vLLM-Ascend loads these groups only with "group_size": {min(sizes)} at the top of '
+            "quantization_config."
+        )
+    if values.get("kv_cache_scheme"):
+        notes.append("vLLM-Ascend does not use the checkpoint's kv_cache_scheme, so it is ignored.")
+    return Grouped(
+        name=schemes.title(each.kind for each in targets.values()),
+        note=" ".join(notes),
+        targets=tuple(targets.values()),
+        prefixes=PREFIXES if multimodal else ("model.", ""),
+        chosen=Patterns(list(targets), source),
+        ignored=Patterns(_texts(values, "ignore", source) if values.get("ignore") else [], source),
+    )
+
+
+def _expected_group(values: Mapping[str, Any]) -> int:
+    return size if isinstance(size := values.get("group_size"), int) else 32
+
+
+def _kind(group: Mapping[str, Any], form: Any, source: str) -> tuple[str, int]:
+    """As vLLM-Ascend calls it, and how many rows share a scale."""
+    weights, rows = (_numbers(group, key, source) for key in ("weights", "input_activations"))
+    own = group.get("format") or form
+    if own not in _QUANTISES_ROWS and form != "mixed-precision" and "int" in weights:
+        rows = ""  # vLLM-Ascend does not read them.
+    kind = _KINDS.get((weights, rows))
+    if kind is None or (rows and own not in _QUANTISES_ROWS):
+        raise schemes.unloadable(
+            f"compressed-tensors' {own} (weights: {weights or '16 bits'}; "
+            f"activations: {rows or '16 bits'})"
+        )
+    size = group["weights"].get("group_size") if kind == "W4A16" else 0
+    if kind == "W4A16" and (type(size) is not int or size < 1):
+        raise _malformed(source, "group_size", "a positive whole number", size)
+    return kind, size
+
+
+def _numbers(group: Mapping[str, Any], key: str, source: str) -> str:
+    """In words, such as "dynamic int8 by token". The defaults are the format's."""
+    if (values := group.get(key)) is None:
+        return ""
+    if not isinstance(values, Mapping):
+        raise _malformed(source, key, "a JSON object", values)
+    bits, size = values.get("num_bits", 8), values.get("group_size")
+    if type(bits) is not int:
+        raise _malformed(source, "num_bits", "a whole number", bits)
+    by = values.get("strategy") or ("channel" if size == -1 else "group" if size else "tensor")
+    dynamic = "dynamic " if values.get("dynamic") else ""
+    skewed = "" if values.get("symmetric", True) else "asymmetric "
+    return f"{skewed}{dynamic}{values.get('type', 'int')}{bits} by {by}".lower()
+
+
+def _groups(values: Mapping[str, Any], source: str) -> list[Mapping[str, Any]]:
+    groups = values.get("config_groups") or {}
+    if not isinstance(groups, Mapping) or not all(isinstance(x, Mapping) for x in groups.values()):
+        raise _malformed(source, "config_groups", "an object of objects", groups)
+    return list(groups.values())
+
+
+def _texts(values: Mapping[str, Any], key: str, source: str) -> list[str]:
+    texts = values.get(key)
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise _malformed(source, key, "a list of names", texts)
+    return texts
+
+
+def _malformed(source: str, key: str, wanted: str, value: Any) -> ValueError:
+    return ValueError(f"{source}: expected {key} to be {wanted}, got {reprlib.repr(value)}.")
