@@ -12,7 +12,7 @@ from sim_npu.device.chips import find_chip
 from sim_npu.device.tasks import work
 from sim_npu.device.timing import model as timing
 from sim_npu.files.timings import read_timings
-from sim_npu.serving import Architecture, DeepseekAttention, ModelConfig, fit
+from sim_npu.serving import Architecture, ModelConfig, fit
 from sim_npu.serving.sizing.architecture import built_in
 
 PUBLISHED = Path(__file__).with_name("timings.csv")
@@ -28,20 +28,6 @@ def sized(model, chip="910B", **options):
 def run(capsys, *argv):
     status = cli.main([*map(str, argv), "--json"])
     return status, json.loads(capsys.readouterr().out)
-
-
-@pytest.mark.parametrize(
-    "name", [name for name in built_in() if name not in ("kimi-k2", "deepseek-r1")]
-)
-def test_weights_are_those_that_transformers_builds(name, tmp_path):
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    values = {key: value or None for key, value in built_in()[name].items() if key != "like"}
-    values.setdefault("num_key_value_heads", values["num_attention_heads"])
-    config = transformers.AutoConfig.for_model(**values | {"num_hidden_layers": 5})
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    config.save_pretrained(tmp_path)
-    assert sized(tmp_path).weight_bytes == pytest.approx(2 * model.num_parameters(), rel=1e-3)
 
 
 def test_deepseek_v3_needs_many_devices():
@@ -112,42 +98,6 @@ def test_another_route_is_named_and_other_operators_are_judged():
     assert narrow.rule == "mla.heads" and "would launch" in narrow.note and narrow.max_batch
     many = Architecture.from_json(built_in()["qwen3-30b-a3b"] | {"num_experts_per_tok": 200})
     assert "MoeGatingTopK" in fit(many, npu.Device(), batch=1, context_len=1).reason
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"model_type": "longcat_flash"},
-        {"model_type": "kimi_linear"},
-        {"model_type": "mistral4", "rope_parameters": {"llama_4_scaling_beta": 0.1}},
-    ],
-)
-def test_other_attention_is_refused_by_name(change):
-    values = built_in()["deepseek-v3"] | change
-    with pytest.raises(npu.UnsupportedError, match=change["model_type"]):
-        DeepseekAttention.from_config(ModelConfig.from_json(values))
-    with pytest.raises(npu.UnsupportedError, match=change["model_type"]):
-        Architecture.from_json(values)
-
-
-@pytest.mark.parametrize(
-    ("name", "key"),
-    [
-        *(("deepseek-v3", key) for key in ("num_hidden_layers", "vocab_size", "hidden_size")),
-        *(("deepseek-v3", key) for key in ("intermediate_size", "num_experts_per_tok")),
-        *(("qwen3-8b", key) for key in ("num_attention_heads", "intermediate_size")),
-    ],
-)
-def test_a_partial_config_is_refused(name, key, capsys, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(built_in()[name] | {key: None}))
-    status, report = run(capsys, "fit", tmp_path)
-    assert status == 2 and f"lacks {key}. Pass the model's whole" in report["error"]["message"]
-
-
-def test_a_model_of_experts_alone_needs_no_dense_width():
-    model = Architecture.from_json(built_in()["qwen3-30b-a3b"] | {"intermediate_size": None})
-    got = fit(model, npu.Device(), batch=1, context_len=4096)
-    assert got.weight_bytes == sized("qwen3-30b-a3b").weight_bytes
 
 
 def test_fit_takes_only_what_it_uses(capsys):

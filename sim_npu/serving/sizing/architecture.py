@@ -16,6 +16,8 @@ from sim_npu.serving.sizing.parts import Layer, Tower
 from sim_npu.serving.sizing.towers import TOWERS
 
 _DTYPES = ("bfloat16", "float16", "float32")
+_TIED, _EITHER_TIES = "tie_word_embeddings", ("qwen2_vl", "qwen2_5_vl", "minimax_m3_vl")
+"""In these, the language part can tie the head against the word of the whole model's config."""
 
 
 @functools.cache
@@ -70,12 +72,14 @@ class Architecture:
             raise UnsupportedError(
                 f"The model {str(kind)[:80]!r} is not modelled. These are: {known}."
             )
-        tied = "tie_word_embeddings"
+        tied = keys.flag(_TIED, family.tied)
+        if not (tied and str(values.get("model_type")) in _EITHER_TIES):
+            tied = whole.flag(_TIED, tied)
         model = cls(
             layers=family.layers(keys),
             hidden=keys.size("hidden_size"),
             vocabulary=keys.size("vocab_size"),
-            tied=whole.flag(tied, family.tied) or keys.flag(tied),
+            tied=tied,
             streams=keys.size("hc_mult") if family.hyper else 0,
             drafts=bool(keys.optional("num_nextn_predict_layers", "mtp_num_hidden_layers")),
             dtype=_dtype(whole) or _dtype(keys) or "bfloat16",
@@ -94,7 +98,9 @@ class Architecture:
     def tower(self) -> Tower | None:
         """Read late too, so that the language part of any model can be sized."""
         keys = Keys(self._config.values)
-        if not (parts := [key for key in ("vision_config", "audio_config") if keys.values.get(key)]):
+        if not (
+            parts := [key for key in ("vision_config", "audio_config") if keys.values.get(key)]
+        ):
             return None
         kind = str(keys.values.get("model_type"))
         if kind not in TOWERS or "audio_config" in parts:

@@ -182,7 +182,9 @@ def _kimi(keys: Keys, layers: range) -> list[Mixer]:
     """Its lists count layers from 1."""
     latent, own = _latent(keys), keys.inner("dsa_config")
     indexed = own.listed("dsa_layers", int) or own.listed("layers", int) or ()
-    full = [replace(latent, indexer=_indexer(own)) if at + 1 in indexed else latent for at in layers]
+    full = [
+        replace(latent, indexer=_indexer(own)) if at + 1 in indexed else latent for at in layers
+    ]
     return _with_kimi_delta(keys, layers, full)
 
 

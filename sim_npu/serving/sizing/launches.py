@@ -157,7 +157,7 @@ class Step:
         inputs |= dict.fromkeys(("key", "value"), self._keys(m.rank)) | self._paged("int32")
         if m.rope:
             inputs |= {"queryRope": self._half(*rows, m.rope), "keyRope": self._keys(m.rope)}
-        return Launch(ops.SparseFlashAttention, _PACKED, inputs)
+        return Launch(ops.SparseFlashAttention, _PACKED | {"fork": not m.rope}, inputs)
 
     def _dense_latent(self, m: Latent) -> list[Launch]:
         d, heads = self.d, self.d.split(m.heads)
@@ -171,6 +171,7 @@ class Step:
             inputs[f"query{part}"] = TensorDesc(dtype, (self.batch, heads, width))
             tiled = TensorDesc(dtype, nz_shape((*self.pool, width), dtype), Format.FRACTAL_NZ)
             inputs[f"kvCache{part}"] = tiled if mode.nz else self._keys(width)
+        heads = 1 << (heads - 1).bit_length()  # vLLM-Ascend pads them for this operator.
         query, rope = (self._half(self.batch, heads, 1, n) for n in (m.rank, m.rope))
         keys, ropes = (self._half(self.pool[0], 1, d.block_size, n) for n in (m.rank, m.rope))
         fused = self._fused(
@@ -253,4 +254,6 @@ class Step:
         yield _launch(ops.MoeInitRouting, {"expert_num": m.count}, x=rows, expertIdx=chosen)
         for width, columns, _ in matrices:
             x, weight = self._half(tokens * m.top_k, width), self._half(held, width, columns)
-            yield _launch(ops.GroupedMatmul, x=x, weight=weight, groupList=_ints(held, dtype="int64"))
+            yield _launch(
+                ops.GroupedMatmul, x=x, weight=weight, groupList=_ints(held, dtype="int64")
+            )

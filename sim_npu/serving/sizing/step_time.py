@@ -100,7 +100,9 @@ def _mixer(d: Deployment, m: Mixer, step: Pass) -> Iterator[Demand]:
         case Compressed():
             entries = pooled and min(seen // pooled, index.top_k if index else seen)
             chosen = min(seen, m.window) + entries
-            yield work.latent_attention("sparse_attention", step.tokens, 1, chosen, heads, 2 * m.width)
+            yield work.latent_attention(
+                "sparse_attention", step.tokens, 1, chosen, heads, 2 * m.width
+            )
         case Latent():
             row = m.rank * (1 if d.cache_mode == "int8_nzcache" else 2) + 2 * m.rope
             if index:

@@ -153,7 +153,12 @@ def _tower(d: Deployment, t: Tower) -> Iterator[Matrix]:
     """One whose heads do not divide among the devices is repeated."""
     ways = 1 if t.heads % d.tensor else d.tensor
     inner, mlp = share(t.attention, ways), share(t.mlp, ways)
-    shapes = (t.hidden, 3 * inner), (inner, t.hidden), (t.hidden, mlp * (1 + t.gated)), (mlp, t.hidden)
+    shapes = (
+        (t.hidden, 3 * inner),
+        (inner, t.hidden),
+        (t.hidden, mlp * (1 + t.gated)),
+        (mlp, t.hidden),
+    )
     yield Matrix(1, t.others)
     for block in range(t.layers):
         for at, (rows, columns) in enumerate(shapes):
