@@ -9,6 +9,7 @@ from typing import Any
 from sim_npu.files.model_config import language_part
 from sim_npu.files.quantization import compressed, modelslim, schemes
 from sim_npu.files.quantization.schemes import Quantization, Scheme
+from sim_npu.files.quantization.values import json_object
 from sim_npu.files.text import read_json
 
 __all__ = ["UNIFORM", "Quantization", "Scheme", "read", "uniform"]
@@ -64,8 +65,7 @@ def read(config: Mapping[str, Any], folder: Path | None) -> Quantization:
     if not values and folder:
         for file, tool in _OWN_FILES.items():
             if (folder / file).is_file():
-                own = read_json(folder / file)
-                values = _object(own, "its content", str(folder / file))
+                values = json_object(read_json(folder / file), "its content", str(folder / file))
                 method = _method(values) or tool
     if method == "compressed-tensors" and not compressed.is_fp8(values, source):
         multimodal = "text_config" in config or "vision_config" in config
@@ -90,15 +90,8 @@ def _settings(config: Mapping[str, Any], source: str) -> Mapping[str, Any]:
     for part in (config, language_part(config)):
         for key in ("quantization_config", "compression_config"):
             if part.get(key) not in (None, {}):
-                return _object(part[key], key, source)
+                return json_object(part[key], key, source)
     return {}
-
-
-def _object(value: Any, name: str, source: str) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        got = reprlib.repr(value)
-        raise ValueError(f"{source}: expected {name} to be a JSON object, got {got}.")
-    return value
 
 
 def _method(values: Mapping[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """LLM Compressor's format, compressed-tensors, which gives schemes to groups of modules."""
 
-import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from sim_npu.files.quantization import schemes
 from sim_npu.files.quantization.names import PREFIXES, spellings
 from sim_npu.files.quantization.patterns import Patterns
 from sim_npu.files.quantization.schemes import Quantization, Scheme
+from sim_npu.files.quantization.values import json_object, malformed, whole
 
 _QUANTISES_ROWS = ("int-quantized", "naive-quantized", "float-quantized")
 _KINDS = {
@@ -18,7 +18,7 @@ _KINDS = {
     ("int4 by group", ""): "W4A16",
 }
 """By weights and activations."""
-_COLUMN_BYTES = {"W8A8": 10, "W4A8_DYNAMIC": 12}
+_COLUMN_BYTES = {"W8A8": 12, "W4A8_DYNAMIC": 12}
 """Where it has narrower scales than ModelSlim, or no offsets."""
 
 
@@ -44,11 +44,11 @@ class Grouped(Quantization):
         return self.known[names]
 
     def _find(self, names: tuple[str, ...]) -> Scheme | None:
-        whole = [prefix + name for name in spellings(names) for prefix in self.prefixes]
-        if "lm_head" in names or self.ignored.first(whole) is not None:
+        full = [prefix + name for name in spellings(names) for prefix in self.prefixes]
+        if "lm_head" in names or self.ignored.first(full) is not None:
             return None  # vLLM-Ascend has no scheme for a head in this format.
         routed = schemes.is_routed(names[0])
-        if (at := self.chosen.first(whole)) is None:
+        if (at := self.chosen.first(full)) is None:
             at = self.chosen.first(["RoutedExperts", "Linear"] if routed else ["Linear"])
         if at is None:
             return None
@@ -74,7 +74,8 @@ def parse(values: Mapping[str, Any], source: str, *, multimodal: bool) -> Groupe
         kind, size = _kind(group, values.get("format"), source)
         targets |= {x: _Target(x, kind, size) for x in _texts(group, "targets", source)}
     notes = []
-    if sizes := {each.group for each in targets.values()} - {0, _expected_group(values)}:
+    expected = 0, values.get("group_size", 32)
+    if sizes := [each.group for each in targets.values() if each.group not in expected]:
         notes.append(
             f'vLLM-Ascend loads these groups only with "group_size": {min(sizes)} at the top of '
             "quantization_config."
@@ -91,10 +92,6 @@ def parse(values: Mapping[str, Any], source: str, *, multimodal: bool) -> Groupe
     )
 
 
-def _expected_group(values: Mapping[str, Any]) -> int:
-    return size if isinstance(size := values.get("group_size"), int) else 32
-
-
 def _kind(group: Mapping[str, Any], form: Any, source: str) -> tuple[str, int]:
     """As vLLM-Ascend calls it, and how many rows share a scale."""
     weights, rows = (_numbers(group, key, source) for key in ("weights", "input_activations"))
@@ -107,21 +104,15 @@ def _kind(group: Mapping[str, Any], form: Any, source: str) -> tuple[str, int]:
             f"compressed-tensors' {own} (weights: {weights or '16 bits'}; "
             f"activations: {rows or '16 bits'})"
         )
-    size = group["weights"].get("group_size") if kind == "W4A16" else 0
-    if kind == "W4A16" and (type(size) is not int or size < 1):
-        raise _malformed(source, "group_size", "a positive whole number", size)
-    return kind, size
+    return kind, whole(group["weights"], "group_size", source) if kind == "W4A16" else 0
 
 
 def _numbers(group: Mapping[str, Any], key: str, source: str) -> str:
     """In words, such as "dynamic int8 by token". The defaults are the format's."""
     if (values := group.get(key)) is None:
         return ""
-    if not isinstance(values, Mapping):
-        raise _malformed(source, key, "a JSON object", values)
-    bits, size = values.get("num_bits", 8), values.get("group_size")
-    if type(bits) is not int:
-        raise _malformed(source, "num_bits", "a whole number", bits)
+    values = {"num_bits": 8, **json_object(values, key, source)}
+    bits, size = whole(values, "num_bits", source), values.get("group_size")
     by = values.get("strategy") or ("channel" if size == -1 else "group" if size else "tensor")
     dynamic = "dynamic " if values.get("dynamic") else ""
     skewed = "" if values.get("symmetric", True) else "asymmetric "
@@ -131,16 +122,12 @@ def _numbers(group: Mapping[str, Any], key: str, source: str) -> str:
 def _groups(values: Mapping[str, Any], source: str) -> list[Mapping[str, Any]]:
     groups = values.get("config_groups") or {}
     if not isinstance(groups, Mapping) or not all(isinstance(x, Mapping) for x in groups.values()):
-        raise _malformed(source, "config_groups", "an object of objects", groups)
+        raise malformed(source, "config_groups", "an object of objects", groups)
     return list(groups.values())
 
 
 def _texts(values: Mapping[str, Any], key: str, source: str) -> list[str]:
     texts = values.get(key)
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
-        raise _malformed(source, key, "a list of names", texts)
+        raise malformed(source, key, "a list of names", texts)
     return texts
-
-
-def _malformed(source: str, key: str, wanted: str, value: Any) -> ValueError:
-    return ValueError(f"{source}: expected {key} to be {wanted}, got {reprlib.repr(value)}.")

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sim_npu.files.model_config import count
 from sim_npu.files.quantization import schemes
 from sim_npu.files.quantization.names import PREFIXES, of_language_model, spellings
 from sim_npu.files.quantization.schemes import Quantization, Scheme
+from sim_npu.files.quantization.values import malformed, whole
 
 _SUFFIXES = (".weight", ".weight_packed", "")
 _WEIGHTS = (".weight", ".weight_packed", "_proj", ".experts")
+_TYPE = re.compile("[A-Z][A-Za-z0-9_]*")
 _CACHE_SCALE = re.compile(r"(.*?)layers\.(\d{1,9})\..*k_proj\.kv_cache_scale")
 
 
@@ -57,10 +58,9 @@ def parse(entries: Any, source: str) -> Described:
     kinds = {_kind(source, k, v) for k, v in entries.items() if k.endswith(_WEIGHTS)} - {"FLOAT"}
     if unknown := kinds - schemes.KINDS:
         raise schemes.unloadable(f"ModelSlim's {schemes.title(unknown)}")
-    try:
-        group = 0 if entries.get("group_size") in (None, 0, -1) else count(entries, "group_size")
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
+    group = (
+        0 if entries.get("group_size") in (None, 0, -1) else whole(entries, "group_size", source)
+    )
     if group and "W4A8_DYNAMIC" in kinds:
         raise schemes.unloadable(f"W4A8_DYNAMIC in groups of {group}, not by channel")
     found = {key.partition("layers.0.")[0] for key in entries if "layers.0." in key}
@@ -77,10 +77,8 @@ def parse(entries: Any, source: str) -> Described:
 
 
 def _kind(source: str, key: str, value: Any) -> str:
-    if not isinstance(value, str) or not value:
-        raise ValueError(
-            f'{source}: expected a type such as "W8A8" for {key[:200]}, got {reprlib.repr(value)}.'
-        )
+    if not isinstance(value, str) or not _TYPE.fullmatch(value):
+        raise malformed(source, key[:200], 'a type such as "W8A8" or "FLOAT"', value)
     return value
 
 
