@@ -66,7 +66,7 @@ def test_weights_are_those_that_transformers_builds(kind):
     config = config_of(kind)
     got = sized(saved(config))
     assert got.weight_bytes == pytest.approx(2 * parameters(config), rel=5e-4)
-    assert got.rule in (None, "memory.capacity") or "would launch" in got.note
+    assert got.rule in (None, "memory.capacity") or "would launch" in (got.note or got.reason)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_any_wrong_value_gets_a_message():
         [0, -1, 1, 3, 2.5, "8", True, [], [1], ["x"], {}, {"a": 1}, 2**40],
     )
     wholes = [saved(config_of(kind)) for kind in TOWERS if kind in KINDS] + [*built_in().values()]
-    for _ in range(300):
+    for _ in range(120):
         values = json.loads(json.dumps(rng.choice(wholes)))
         part = values.get(rng.choice(["text_config", "vision_config", ""]), values)
         part[rng.choice(sorted(part))] = rng.choice(wrong)

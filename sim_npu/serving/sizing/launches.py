@@ -101,6 +101,7 @@ class Step:
             yield [
                 _launch(
                     ops.GenericBlockSparseAttention,
+                    {"softmax_precision": 0},
                     q=query,
                     k=cache,
                     v=cache,
