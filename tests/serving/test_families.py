@@ -92,13 +92,14 @@ def test_named_models_have_their_published_sizes(name, billions):
     assert sized(built_in()[name]).weight_bytes == pytest.approx(2e9 * billions, rel=1e-3)
 
 
-def test_kimi_k3_has_the_weights_of_its_checkpoint(tmp_path):
+@pytest.mark.parametrize("int8", [False, True])
+def test_kimi_k3_has_the_weights_of_its_checkpoint(tmp_path, int8):
     from safetensors.torch import load_file
 
     from tests.engine import kimi
 
-    kimi.save(tmp_path)
-    for change in (lambda _: None, kimi.add_indexer):
+    kimi.save(tmp_path, int8_experts=int8)
+    for change in [lambda _: None] + [kimi.add_indexer] * (not int8):
         change(tmp_path)
         held = sum(each.nbytes for each in load_file(tmp_path / "model.safetensors").values())
         got = fit(Architecture.load(tmp_path), npu.Device("A3"), batch=1, context_len=64)

@@ -1,11 +1,11 @@
 """How a model is spread over devices, and served."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sim_npu.files.quantization import Quantization
 from sim_npu.serving.sizing.architecture import Architecture
-from sim_npu.serving.sizing.parts import Delta, Experts, Layer, Tower
+from sim_npu.serving.sizing.parts import Compressed, Delta, Experts, Layer, Tower
 from sim_npu.tensor import DType
 
 
@@ -69,6 +69,16 @@ class Deployment:
             base * at + max(at - (self.pipeline - 1 - spare), 0) for at in range(self.pipeline)
         ]
         stages = [layers[start:stop] for start, stop in zip(edges, [*edges[1:], None], strict=True)]
-        if self.drafts and self.model.drafts:  # It is built as the last layer that has keys.
-            stages[-1] += [each for each in layers if not isinstance(each[1].mixer, Delta)][-1:]
+        if self.drafts and self.model.drafts:
+            stages[-1] += _drafter(layers)
         return stages
+
+
+def _drafter(layers: Stage) -> Stage:
+    """It is built as the last layer that has keys, but compresses nothing."""
+    for number, layer in reversed(layers):
+        if isinstance(mixer := layer.mixer, Compressed):
+            return [(number, replace(layer, mixer=replace(mixer, ratio=0, indexer=None)))]
+        if not isinstance(mixer, Delta):
+            return [(number, layer)]
+    return []
