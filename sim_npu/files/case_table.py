@@ -144,7 +144,7 @@ def read_table(path: str | Path) -> list[Row]:
     text = read_text(path, limit=MAX_BYTES).replace(" ", "")
     if "expectederror" not in text.lower():
         raise NotACaseTable(f"{path}: not a case table, since it has no ExpectedError column.")
-    header, records = split_table(path, text, (*COLUMNS, ACCEPT))
+    header, records = split_table(path, text.split("\n"), (*COLUMNS, ACCEPT))
     if missing := [column for column in COLUMNS if column not in header]:
         raise ValueError(
             f"{path}: the header lacks {', '.join(missing)}. Expected all {len(COLUMNS)} columns "

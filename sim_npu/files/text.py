@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,35 @@ def read_text(path: str | Path, *, limit: int = 1 << 20) -> str:
         data = file.read(limit + 1)
     if len(data) > limit:
         raise ValueError(f"{path}: expected at most {limit:,} bytes of text. Is it the right file?")
+    return "".join(_lines(path, io.BufferedReader(io.BytesIO(data)), limit + 1))
+
+
+def read_lines(
+    path: str | Path, *, limit: int, longest: int = 1 << 20
+) -> Generator[str, None, None]:
+    """As `read_text`, but a line at a time and without its end, for a file too large to hold."""
+    with open(path, "rb") as file:
+        size, read = os.fstat(file.fileno()).st_size, 0  # A pipe states no size.
+        for line in _lines(path, file, longest + 1):
+            if max(size, read := read + len(line)) > limit or len(line) > longest:
+                raise ValueError(
+                    f"{path}: expected at most {limit:,} bytes of text, in lines of at most "
+                    f"{longest:,}. Is it the right file?"
+                )
+            yield line.removesuffix("\n")
+
+
+def _lines(path: str | Path, file: io.BufferedReader, longest: int) -> Iterator[str]:
+    count = 0
     try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        with io.TextIOWrapper(file, json.detect_encoding(file.peek(4))) as text:
+            while line := text.readline(longest):
+                count += 1
+                yield line
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        count += error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(
-            f"{path}, line {line}: this is not {error.encoding.upper()} text. Save it as UTF-8."
+            f"{path}, line {count}: this is not {error.encoding.upper()} text. Save it as UTF-8."
         ) from None
 
 

@@ -65,8 +65,9 @@ def seconds(tmp_path, monkeypatch):
     seconds = {kind: at + 1 for at, kind in enumerate(CURVES)}
     free = {"per_part": 0, "flops_per_second": 1e18, "bytes_per_second": 1e18, "p": 1}
     curves = [
-        {"kind": kind, "op": "", "chip": "Ascend910B2", "int8": False, "fixed": fixed, **free}
+        {"kind": kind, "op": "", "chip": "Ascend910B2", "int8": int8, "fixed": fixed, **free}
         for kind, fixed in seconds.items()
+        for int8 in (False, True)
     ]
     (path := tmp_path / "curves.json").write_text(json.dumps({"version": 1, "curves": curves}))
     monkeypatch.setenv("SIM_NPU_TIMING", str(path))

@@ -18,6 +18,7 @@ from sim_npu.cli.commands.run.config import RunConfig
 from sim_npu.cli.commands.run.outcome import Outcome
 from sim_npu.cli.device_flags import findings_unlogged
 from sim_npu.cli.output import Console, Result
+from sim_npu.device.tasks.activity import Observer
 from sim_npu.errors import NpuError
 from sim_npu.files.dumping import dump_launches
 from sim_npu.files.tensors import check_savable
@@ -29,13 +30,14 @@ from sim_npu.tensor import DType, Tensor
 from sim_npu.testing.quantised import quantisation_error
 
 
-def run(config: RunConfig) -> Result:
+def run(config: RunConfig, observer: Observer | None = None) -> Result:
     check_destination(config)
     params = workload.params_of(config)
     op = _create(params, config)
     inputs = workload.build_inputs(config, params)
+    watched = op.device.observe(observer) if observer else nullcontext()
     try:
-        with findings_unlogged(), tracing.traced(op.device, config.trace) as trace:
+        with findings_unlogged(), watched, tracing.traced(op.device, config.trace) as trace:
             outputs, seconds, report = _launch(op, inputs, config)
     except NpuError as error:
         for hint in _dtype_hints(op.signature, inputs):
