@@ -65,6 +65,7 @@ def users_files(tmp_path, monkeypatch):
     Path("docs").mkdir()
     Path("examples").symlink_to(ROOT / "examples")
     shutil.copy(ROOT / "tests/serving/timings.csv", "mine.csv")
+    shutil.copy(ROOT / "tests/files/kernel_details.csv", ".")
     Path("my_tables").mkdir()
     for folder in (".", "my_tables"):
         shutil.copy(ROOT / "configs/cases/mla.csv", folder)

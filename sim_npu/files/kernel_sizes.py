@@ -27,7 +27,7 @@ _OTHERS = {
     r"grad": NO_CURVE,
     r"groupedmatmul": "the experts' loads are not in the shapes",
     r"attention|indexer": _OPEN,
-    r"^n/a$": _NO_SHAPES,
+    r"^$": _NO_SHAPES,
 }
 _HALVES = {"float16", "bfloat16"}
 _MIXED = {
@@ -46,10 +46,12 @@ class _Matrices(NamedTuple):
 
 
 def sizes_of(
-    kernel: str, inputs: str, dtypes: str, formats: str, outputs: str, output_formats: str
+    name: str, inputs: str, dtypes: str, formats: str, outputs: str, output_formats: str
 ) -> tuple[tuple[str, Any], ...] | str:
-    """From the cells of a kernel's row: the columns of our own, or else why there are none."""
-    name = kernel.lower().replace("_", "")
+    """From the cells of a kernel's row: the columns of our own, or else why there are none.
+
+    `name` is its type, in small letters and digits alone.
+    """
     if not (_PRODUCT.fullmatch(name) or _ATTENTION.fullmatch(name)):
         return next((why for words, why in _OTHERS.items() if re.search(words, name)), NO_CURVE)
     if not any(_items(inputs)) or not any(_items(outputs)):

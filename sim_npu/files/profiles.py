@@ -5,10 +5,12 @@ import collections
 import functools
 import math
 import operator
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from sim_npu.files.kernel_sizes import sizes_of
 from sim_npu.files.measurements import MOST_ROWS, Measurements, Unused, new_row, number
@@ -53,14 +55,15 @@ def read_kernels(
     places = [next((header.index(x) for x in names if x in header), -1) for names in columns]
     pick, sizes = operator.itemgetter(*places), functools.lru_cache(1 << 14)(sizes_of)
     times: dict[Any, array.array[float]] = collections.defaultdict(lambda: array.array("d"))
+    spellings: dict[str, str] = {}
     for record in records:
         try:
             name, kernel, duration, *operands = pick([*record.whole(len(header)), ""])
             if not (name or kernel):
                 raise ValueError("expected a kernel's type. Remove rows of totals or notes.")
-            kernel = "N/A" if kernel in _NOTHING else kernel
+            kernel = spellings.setdefault(folded := _folded(kernel), kernel or "N/A")
             time = _time(header[places[2]], duration)
-            work = sizes(kernel, *operands)
+            work = sizes(folded, *operands)
             times[kernel, work if time or isinstance(work, str) else "it has no time"].append(time)
             if len(times) > MOST_ROWS:
                 raise ValueError(f"expected at most {MOST_ROWS:,} shapes. Profile fewer steps.")
@@ -76,6 +79,11 @@ def read_kernels(
         found.rows.append(row | {"total_microseconds": math.fsum(each)})
     found.rows.sort(key=lambda row: -row["total_microseconds"])
     return found
+
+
+@functools.lru_cache(1 << 10)
+def _folded(kernel: str) -> str:
+    return "" if kernel in _NOTHING else re.sub(r"[\W_]", "", normalize("NFKC", kernel).lower())
 
 
 def _time(column: str, cell: str) -> float:

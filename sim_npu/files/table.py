@@ -4,6 +4,7 @@ import collections
 import csv
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -108,7 +109,7 @@ def _split(line: str, delimiter: str) -> list[str] | None:
 
 
 def _folded(name: str) -> str:
-    return re.sub(r"[\s_]", "", name.lower())
+    return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", name).lower())
 
 
 def _clean(cell: str) -> str:

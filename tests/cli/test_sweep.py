@@ -5,6 +5,7 @@ import errno
 from importlib import resources
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import sim_npu as npu
@@ -32,6 +33,52 @@ def test_a_refused_combination_is_a_row_and_a_typing_mistake_stops_all(cli):
     done = cli("sweep", "--mode=decode", "--vary=headNum=16,20", "--context_len=5", *SMALL)
     assert done.status == 1 and "passed" in done.out and "headNum=20: " in done.out
     assert cli("sweep", "--mode=decode,int8").status == cli("sweep", "--batch=1,x").status == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--lengths=20 --context_len=16,300", "context_len=300 would be the same run. --lengths"),
+        ("--ragged=0.5,1 --lengths=20", "--lengths overrides"),
+        ("--size=lengths=20 --batch=1,2", "--size overrides"),
+        ("--q_len=1,2 --size=q_lengths=1", "--size overrides"),
+        ("--batch=1,2 --batch=3", "--batch overrides"),
+        ("--heads=16,32 --vary=headNum=16,32", "overrides"),
+        ("--vary=qkScale=0.1,0.2 --param=qk_scale=0.3", "--param overrides"),
+        ("--mode=decode,decode-nz --param=cacheMode=nzcache", "--param overrides"),
+        ("--context_len=16,32 --preset=deepseek-v3", "in deepseek-v3.flags overrides"),
+        ("--op=SelfAttention --heads=4,8 --param=headNum=8", "overrides --heads"),
+        ("--chip=A2,910B2", "mean the same"),
+    ],
+)
+def test_a_list_that_is_overridden_is_refused(cli, flags, said):
+    done = cli("sweep", *flags.split())
+    assert done.status == 2 and said in done.err
+
+
+def test_lists_that_override_others_are_run(cli):
+    Path("study.flags").write_text("--mode=decode\n--lengths=20\n--batch=1,2\n--heads=128")
+    flags = "--heads=16", "--context_len=5,9", *SMALL, "--json"
+    first, second = cli("sweep", "--flagfile=study.flags", *flags).json["rows"]
+    assert "batch" not in first and first["ok"] and first["error"] != second["error"]
+
+
+def test_a_value_that_has_no_effect_is_not_shown_as_a_result(cli, monkeypatch):
+    def problems(*flags):
+        rows = cli("sweep", *flags, "--repeats=1", "--json").json["rows"]
+        assert all(row["ok"] == (row["error"] is not None) for row in rows)
+        return [row["problem"] for row in rows]
+
+    assert (
+        problems("--mode=decode", "--heads=16", "--lengths=5", "--backend=auto,loop") == [None] * 2
+    )
+    assert "no effect" in problems("--op=RmsNorm", "--backend=auto,xla")[1]
+    sample = npu.ops.RmsNorm.sample
+    monkeypatch.setattr(
+        npu.ops.RmsNorm, "sample", lambda op, rng, _: sample(op, rng, np.dtype("f2"))
+    )
+    first, second = problems("--op=RmsNorm", "--dtype=float16,bfloat16")
+    assert first is None and "dtype=float16 makes the same inputs" in second
 
 
 @pytest.mark.parametrize(("soc", "status"), [("Ascend910B2", 0), ("ascend910b", 0), ("A100", 1)])
