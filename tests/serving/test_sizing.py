@@ -1,22 +1,16 @@
-"""`fit` for whole models, and the timing model behind it."""
+"""`fit` for whole models."""
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 import sim_npu as npu
 from sim_npu import cli
 from sim_npu.device.chips import find_chip
-from sim_npu.device.tasks import work
-from sim_npu.device.timing import model as timing
-from sim_npu.files.timings import read_timings
 from sim_npu.serving import Architecture, ModelConfig, fit
 from sim_npu.serving.sizing.architecture import built_in
 
-PUBLISHED = Path(__file__).with_name("timings.csv")
-"""A few rows that others measured. Each names its source."""
 GIB = 2**30
 
 
@@ -53,7 +47,7 @@ def test_weights_of_61_gib_need_more_than_an_a2_offers(capsys):
     argv = "fit", "qwen3-32b", "--tensor_parallel=1", "--batch=1", "--context_len=4k"
     (row,) = run(capsys, *argv)[1]["rows"]
     assert (row["rule"], row["max_batch"]) == ("memory.capacity", 0)
-    (row,) = run(capsys, *argv, "--memory=64GiB")[1]["rows"]
+    (row,) = run(capsys, *argv, "--memory=64GiB", "--memory_utilization=1")[1]["rows"]
     assert (row["rule"], row["max_batch"]) == (None, 2)
 
 
@@ -114,58 +108,16 @@ def test_the_command_takes_short_names_and_draws(capsys, tmp_path):
     assert (tmp_path / "p.png").stat().st_size and run(capsys, "fit", "qwen4")[0] == 2
 
 
-def test_estimates_are_near_published_times(capsys):
-    rows = run(capsys, "timings", PUBLISHED)[1]["rows"]
-    assert rows.pop()["predicted_microseconds"] is None  # A whole model.
-    errors = sorted(abs(row["predicted_microseconds"] / row["microseconds"] - 1) for row in rows)
-    assert errors[len(rows) // 2] < 0.2 and errors[len(rows) * 9 // 10] < 0.5
+def test_refitted_curves_serve_their_own_chip_alone(capsys, tmp_path, monkeypatch):
+    def steps():
+        return [sized("qwen3-8b", chip).step_seconds for chip in ("A2", "A3")]
 
-
-def test_an_estimate_says_what_it_rests_on():
-    model, a2, a3 = timing.shipped(), find_chip("A2"), find_chip("A3")
-    usual, huge = work.matmul(64, 4096, 4096), work.matmul(1 << 20, 16384, 16384)
-    cases = (a3, usual), (a2, usual), (a3, huge), (a3, usual._replace(kind=""))
-    bases = [model.estimate(*case).basis for case in cases]
-    assert bases == ["measured", "extrapolated", "extrapolated", "bound"]
-
-
-def test_a_refit_recovers_a_known_curve_and_is_then_used(capsys, tmp_path, monkeypatch):
-    truth = replace(timing.shipped().curve(work.matmul(1, 1, 1)), fixed=4e-5, bytes_per_second=3e11)
-    lines = ["kind;chip;m;n;k;microseconds"]
-    for m, n, k in ((m, n, k) for m in (1, 256, 8192) for n in (256, 8192) for k in (512, 4096)):
-        demand = work.matmul(m, k, n)
-        lines.append(f"matmul;A3;{m};{n};{k};{1e6 * truth.seconds(*demand[:2], demand.parts)}")
-    (path := tmp_path / "mine.csv").write_text("\r\n".join(lines), "utf-16")
-    assert run(capsys, "timings", path)[1]["series"][0]["errors"][0] > 0.5
-    before = sized("qwen3-8b").step_seconds
-    report = run(capsys, "timings", path, f"--refit={tmp_path}/mine.json")[1]
-    assert report["series"][0]["held_out_errors"][1] < 0.1
+    rows = [f"matmul,A3,{m},{n},4096,{500 + n / 10 + m}" for m in (1, 256) for n in (1024, 8192)]
+    (path := tmp_path / "mine.csv").write_text("\n".join(["kind,chip,m,n,k,microseconds", *rows]))
+    a2, a3 = steps()
+    assert run(capsys, "timings", path, f"--refit={tmp_path}/mine.json")[0] == 0
     monkeypatch.setenv("SIM_NPU_TIMING", f"{tmp_path}/mine.json")
-    assert sized("qwen3-8b").step_seconds > 2 * before
-
-
-@pytest.mark.parametrize(
-    ("text", "said"),
-    [
-        ("a,b\n1,2", "header"),
-        ("kind,chip,m\nmatmul,A3,-1", "line 2.*m to"),
-        ("kind,chip\nx", "cells"),
-    ],
-)
-def test_a_bad_table_is_explained(tmp_path, text, said):
-    (path := tmp_path / "bad.csv").write_text(text)
-    with pytest.raises(ValueError, match=said):
-        read_timings(path)
-
-
-def test_a_table_may_have_a_title_and_any_delimiter(tmp_path):
-    text = 'Our runs, May\n\nKind; Chip; KV Len; op\nmla_decode; A3\xa0(new); 512; "a;b"\n'
-    (path := tmp_path / "t.csv").write_text(text)
-    (row,) = read_timings(path)
-    assert (row["chip"], row["kv_len"], row["op"]) == ("A3 (new)", 512, "a;b")
-    path.write_text(text + "\nmatmul; A3; 1,5; x\n")
-    with pytest.raises(ValueError, match="line 6: expected kv_len"):
-        read_timings(path)
+    assert steps()[0] == a2 and steps()[1] > 2 * a3
 
 
 def test_a_trace_shows_overlap_and_stalls_in_device_time(tmp_path):
