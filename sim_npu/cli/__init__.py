@@ -35,6 +35,7 @@ COMMANDS = {
     "exec": "Run a program with the torch_npu stand-in installed.",
     "fit": "Say what a model needs, and how fast it would run.",
     "timings": "Set the timing model beside measurements.",
+    "probe": "Ask a real device what our rules infer, and compare.",
     "bench": "Time this machine against its own limits.",
 }
 
