@@ -8,7 +8,7 @@ import pwd
 import re
 import socket
 
-MOST_CHARACTERS = 400
+MOST_CHARACTERS = 800
 PRIVATE_PATTERNS = (
     r"""(?:'[^'\n]*[/\\][^'\n]*'|"[^"\n]*[/\\][^"\n]*")""",
     r"\S*[/\\](?:.*[/\\])?\S*",  # To the line's last slash, since a path may hold spaces.
@@ -25,7 +25,7 @@ def private_names() -> list[str]:
     names += [socket.gethostname().partition(".")[0], os.path.basename(os.path.expanduser("~"))]
     with contextlib.suppress(KeyError):
         names.append(pwd.getpwuid(os.getuid()).pw_name)
-    return [name for name in names if name]
+    return " ".join(names).split()
 
 
 def without_names(text: str) -> str:
@@ -36,8 +36,8 @@ def without_names(text: str) -> str:
 
 def scrubbed(text: str) -> str:
     """The start of an error's text, on one line."""
-    if len(text) > 4 * MOST_CHARACTERS:  # Half a name would not be recognised.
-        text = text[: 4 * MOST_CHARACTERS].rpartition(" ")[0]
+    if len(text) > 2 * MOST_CHARACTERS:  # Half a name would not be recognised.
+        text = text[: 2 * MOST_CHARACTERS].rpartition(" ")[0]
     for pattern in PRIVATE_PATTERNS:
         text = re.sub(pattern, "...", text, flags=re.IGNORECASE)
     return " ".join(without_names(text).split())[:MOST_CHARACTERS]

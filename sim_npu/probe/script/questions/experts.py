@@ -56,7 +56,7 @@ def untransposed_x() -> Any:
 
 @question("grouped-matmul.group-count", risky=True)
 def one_listed_weight() -> Any:
-    """A grouped product refuses several groups if its list of weights has only one matrix."""
+    """In a grouped product, a list of weights that has only one matrix serves every group."""
     x, weight = ones(4, 64), ones(64, 64)
     with control():
         grouped(x, [weight, weight.clone()], [2, 4])

@@ -51,7 +51,7 @@ def block_size() -> Any:
     return [taken(480), taken(481)]
 
 
-@question("probe.md: the chip's architecture")
+@question("probe.md: Attribute 601 of `acl.rt.get_device_info`")
 def architecture() -> Any:
     """`acl.rt.get_device_info(0, 601)` gives 2201 on an A2 or A3, and 2002 on a 310P."""
     with control():
