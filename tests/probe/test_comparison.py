@@ -91,7 +91,8 @@ def test_verdicts(name, theirs, ours, verdict):
 def test_one_changed_number_is_seen_however_deep_it_lies():
     rng = random.Random(0)
     for _ in range(200):
-        near, far = (x := rng.uniform(-9, 9)) + 0.09, x - 0.11
+        x, sign = rng.uniform(-9, 9), rng.choice([-1, 1])
+        near, far = x + 0.09 * sign, x + 0.11 * sign
         for _ in range(rng.randrange(4)):
             wrap = rng.choice([lambda y: [1, y], lambda y: [y, "inf"], lambda y: {"a": 1, "b": y}])
             x, near, far = map(wrap, (x, near, far))
