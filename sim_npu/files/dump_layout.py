@@ -73,7 +73,7 @@ def find_operations(folder: str | Path) -> list[OperationFolder]:
     if not found:
         raise ValueError(
             f"{folder}: expected folders such as 0_MultiLatentAttentionOperation, each with "
-            "before/ or after/, and found none."
+            "before/ or after/, or msProbe's step0/rank0/dump.json, and found none."
         )
     return found
 
@@ -95,7 +95,7 @@ def _is_kernel(folder: Path) -> bool:
     )
 
 
-def _by_number(path: Path) -> list[str | int]:
+def by_number(path: Path) -> list[str | int]:
     parts = re.split(r"([0-9]+)", path.name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
@@ -104,7 +104,7 @@ def _leaves(folder: Path, root: Path, seen: set[Path], depth: int) -> Iterator[P
     if depth > _MAX_DEPTH:
         raise ValueError(f"{folder}: expected folders at most {_MAX_DEPTH} deep.")
     nodes: list[Path] = []
-    for child in sorted(folder.iterdir(), key=_by_number):
+    for child in sorted(folder.iterdir(), key=by_number):
         if child.name in _STAGES or child.name.startswith(".") or not child.is_dir():
             continue
         if (real := confine(child, root).resolve()) not in seen:

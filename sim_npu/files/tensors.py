@@ -1,12 +1,13 @@
-"""Named arrays in `.safetensors` and `.npz` files. Nothing is ever unpickled."""
+"""Named arrays in `.safetensors` and `.npz` files, and the one of an `.npy`. Nothing is ever unpickled."""
 
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (it teaches NumPy, and so safetensors, the name "bfloat16")
+import ml_dtypes  # It also teaches NumPy, and so safetensors, the name "bfloat16".
 import numpy as np
 import safetensors.numpy
 
@@ -83,6 +84,27 @@ def _load_npz(path: str | Path) -> dict[str, np.ndarray]:
                 )
             arrays[name] = array
     return arrays
+
+
+def load_npy(path: str | Path) -> np.ndarray:
+    """In C's order and this machine's. Untyped 2-byte items are what NumPy makes of bfloat16."""
+    if Path(path).exists() and not Path(path).is_file():
+        raise ValueError(f"{path}: expected a regular file of tensors.")
+    try:
+        with np.errstate(over="ignore"):  # A map, since that checks the size before reading.
+            array = np.lib.format.open_memmap(path, "r")
+    except (ValueError, OverflowError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        if "Python objects" in str(error):
+            raise ValueError(f"{path}: holds pickled objects. Save a numeric array.") from None
+        raise _damaged(path, error) from None
+    if array.dtype == np.dtype("V2"):
+        return np.array(array, order="C").view(ml_dtypes.bfloat16)
+    if array.dtype.kind not in "biufc":
+        raise ValueError(
+            f"{path}: expected numbers, got items of type {str(array.dtype)[:80]}. Convert them "
+            "to float32, or save them with safetensors."
+        )
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
 def check_savable(path: str | Path, dtypes: Mapping[str, np.dtype]) -> None:

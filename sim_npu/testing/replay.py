@@ -15,7 +15,8 @@ from sim_npu.runtime import Operation
 from sim_npu.tensor import Tensor, host_tensor
 from sim_npu.testing.comparison import Comparison, compare, errors
 
-Verdict = Literal["match", "diverged", "undefined", "refused", "skipped"]
+Verdict = Literal["match", "diverged", "undefined", "refused", "skipped", "ignored"]
+"""What is `"ignored"` cannot be compared by its nature, and its `detail` says why."""
 
 _UNTOUCHED = 0x80  # A shadow mark that the sanitizer does not use, and that any write clears.
 _CHUNK = 1 << 20
@@ -47,10 +48,13 @@ class Outcome:
     detail: str = ""
     checks: list[OutputCheck] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    module: str | None = None
+    line: str | None = None
+    """Where the program made a call that failed, if the dump says."""
 
     @property
     def failed(self) -> bool:
-        return self.verdict not in ("match", "skipped")
+        return self.verdict not in ("match", "skipped", "ignored")
 
 
 class DumpedLaunch:

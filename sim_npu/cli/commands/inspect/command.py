@@ -1,12 +1,16 @@
-"""Usage: sim-npu inspect FILE [FLAGS]
+"""Usage: sim-npu inspect PATH [FLAGS]
 
-Shows each tensor of a .bin dump, a .safetensors file or an .npz file: its descriptor, statistics
-of its finite values, how many are NaN or infinite, and the first few.
+Shows each tensor of a .bin dump, or of a .pt, .npy, .npz or .safetensors file: its descriptor,
+statistics of its finite values, how many are NaN or infinite, and the first few.
 
-A .json file is a saved graph, shown as a listing and a memory plan, or holds RawTensor records:
-one, a list, or a PyPTO program dump.
+Of msProbe's dump, given as a folder or as one dump.json, it shows a summary and the first NaN and
+infinity. For one step of one rank it also lists the calls.
+
+Any other .json file is a saved graph, shown as a listing and a memory plan, or holds RawTensor
+records: one, a list, or a PyPTO program dump.
 
 Examples:
+  sim-npu inspect dump/step0/rank0
   sim-npu inspect before/intensor0_query.bin
   sim-npu inspect step.safetensors --values=32
   sim-npu inspect layer.json --size T=8 --plot=memory.png
@@ -24,12 +28,16 @@ from absl import app, flags
 from sim_npu._units import format_bytes
 from sim_npu.cli import host_memory
 from sim_npu.cli.arguments import Arguments
+from sim_npu.cli.commands.inspect.msprobe_report import inspect_dumps
 from sim_npu.cli.output import Console, Result
+from sim_npu.files import msprobe
 from sim_npu.files.dump import open_dump
-from sim_npu.files.tensors import load_tensors, loaded_bytes
+from sim_npu.files.tensors import load_npy, load_tensors, loaded_bytes
+from sim_npu.files.text import read_json
+from sim_npu.files.torch_tensors import as_array, load_saved
 
 _CHUNK = 1 << 20
-_SUFFIXES = (".bin", ".safetensors", ".npz", ".json")
+_SUFFIXES = (".bin", ".pt", ".pth", ".npy", ".npz", ".safetensors", ".json")
 # The planner's, repeated so that --help imports no JAX.
 _ALLOCATORS = ("no-reuse", "first-fit", "best-fit", "split-and-merge")
 
@@ -57,32 +65,60 @@ def _dump(path: Path, shown: int) -> list[dict[str, Any]]:
     return [row | described]
 
 
+def _row(name: str, array: np.ndarray, shown: int) -> dict[str, Any]:
+    row = {"name": name, "dtype": array.dtype.name, "shape": array.shape, "bytes": array.nbytes}
+    return row | _contents(array, shown)
+
+
 def _arrays(path: Path, shown: int) -> list[dict[str, Any]]:
     host_memory.require(loaded_bytes(path))
+    return [_row(name, array, shown) for name, array in load_tensors(path).items()]
+
+
+def _npy(path: Path, shown: int) -> list[dict[str, Any]]:
+    host_memory.require(path.stat().st_size)
+    array = load_npy(path)
+    guess = {"note": "NumPy saves no name for this type, so it is taken for bfloat16."}
+    return [_row(path.name, array, shown) | (guess if array.dtype.name == "bfloat16" else {})]
+
+
+def _saved(path: Path, shown: int) -> list[dict[str, Any]]:
+    host_memory.require(path.stat().st_size)
     return [
-        {"name": name, "dtype": array.dtype.name, "shape": array.shape, "bytes": array.nbytes}
-        | _contents(array, shown)
-        for name, array in load_tensors(path).items()
+        _row(name or path.name, as_array(each.tensor), shown)
+        | {"dtype": str(each.tensor.dtype).removeprefix("torch.")}
+        for name, each in load_saved(path).items()
     ]
+
+
+_READERS = {".bin": _dump, ".npy": _npy, ".pt": _saved, ".pth": _saved}
 
 
 def main(arguments: Arguments) -> Result:
     if len(arguments.operands) != 1:
         raise app.UsageError(f"inspect takes one file, got {len(arguments.operands)}.")
     path = Path(arguments.operands[0]).expanduser()
-    if path.is_dir():
-        raise app.UsageError(f"{path} is a folder. Name a file in it, or use `sim-npu replay`.")
-    if (suffix := path.suffix.lower()) not in _SUFFIXES:
+    dumps = msprobe.find_dumps(path) if path.is_dir() else {}
+    if path.is_dir() and not dumps:
+        raise app.UsageError(
+            f"{path} is a folder, and has no dump.json of msProbe's. Name a file in it, or use "
+            "`sim-npu replay`."
+        )
+    if (suffix := "" if dumps else path.suffix.lower()) not in _SUFFIXES and not dumps:
         raise app.UsageError(f"{path}: expected a name that ends in {', '.join(_SUFFIXES)}.")
     values = arguments.values
     graph_flag = next((name for name in ("size", "allocator", "plot") if values[name].present), "")
-    if suffix == ".json":
+    document = read_json(path, limit=msprobe.MAX_BYTES) if suffix == ".json" else None
+    if suffix == ".json" and not msprobe.is_dump(document):
         from sim_npu.cli.commands.inspect.graph_report import inspect_json
 
         return inspect_json(path, values, graph_flag)
     if graph_flag:
         raise app.UsageError(f"--{graph_flag} is for a saved graph, not for a file of tensors.")
-    rows = (_dump if suffix == ".bin" else _arrays)(path, values["values"].value)
+    if dumps or document:
+        dumps = dumps or msprobe.find_dumps(path)
+        return inspect_dumps(path, dumps, document)
+    rows = _READERS.get(suffix, _arrays)(path, values["values"].value)
     kind = "dump" if suffix == ".bin" else suffix[1:]
     return Result({"file": path, "kind": kind, "tensors": rows}, partial(_show, rows))
 
@@ -128,5 +164,7 @@ def _show(rows: Sequence[Mapping[str, Any]], console: Console) -> None:
             console.line(f"  {'values':<12}{' '.join(map(_spell, row['values']))}{more}")
         if row.get("source"):
             console.line(f"  {'held in':<12}{row['source']}")
+        if row.get("note"):
+            console.line(f"  {'note':<12}{row['note']}")
     if not rows:
         console.line("No tensors.")

@@ -1,10 +1,14 @@
-"""Usage: sim-npu replay DIR [FLAGS]
+"""Usage: sim-npu replay PATH [FLAGS]
 
 Reruns each operator of a dump on its dumped inputs, compares with its dumped outputs, and reports
-the first that diverges. DIR is any level of the dump. A SCOPE is a part of an operation's path, as
-this command prints it: a run such as 3, a folder, an operator's name, or 3/0_RingMLAOperation.
+the first that diverges. PATH is any level of msProbe's dump of a PyTorch program, made with the
+task "tensor", or of a dump of ATB's operations.
+
+--host and --param are for ATB's. A SCOPE is a part of an operation's path, as this command prints
+it: a run such as 3, a folder, an operator's name, or 3/0_RingMLAOperation.
 
 Examples:
+  sim-npu replay dump/step0/rank0
   sim-npu replay msit_dump_20250101_120000 --host contextLens=300,129 --plot=errors.png
   sim-npu replay dump --host 0:contextLens=300,129 --host 1:contextLens=301,130
 """
@@ -18,6 +22,7 @@ from sim_npu.cli import accepting, device_flags, plots
 from sim_npu.cli.arguments import Arguments
 from sim_npu.cli.output import Result
 from sim_npu.files.dump_layout import find_operations
+from sim_npu.files.msprobe import find_dumps
 
 _ACCEPTABLE = ("skipped",)
 
@@ -38,8 +43,13 @@ def main(arguments: Arguments) -> Result:
         raise app.UsageError(f"replay takes one dump folder, got {len(arguments.operands)}.")
     plot = plots.plot_path(arguments.values.plot)
     accept = accepting.from_flags(arguments.values, _ACCEPTABLE)
-    folders = find_operations(Path(arguments.operands[0]).expanduser())
+    path = Path(arguments.operands[0]).expanduser()
+    dumps = find_dumps(path)
+    folders = [] if dumps else find_operations(path)
     # These import JAX, which --help must not wait for.
-    from sim_npu.cli.commands.replay import replaying, report
+    from sim_npu.cli.commands.replay import msprobe, replaying, report
 
+    if dumps:
+        replay = msprobe.Replay(dumps, arguments)
+        return report.report(replay.outcomes, plot, accept, replay.notes, is_brief=True)
     return report.report(replaying.run(folders, arguments), plot, accept)

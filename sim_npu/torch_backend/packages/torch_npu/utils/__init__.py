@@ -3,6 +3,7 @@
 import torch
 
 from sim_npu.errors import UnsupportedError
+from torch_npu.utils import storage as storage
 
 
 def get_cann_version(module: str = "CANN") -> str:

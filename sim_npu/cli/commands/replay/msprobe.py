@@ -1,0 +1,148 @@
+"""Replaying msProbe's dumps: which entries can be compared, and how to dump what is lacking."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from absl import app
+
+from sim_npu.cli import device_flags
+from sim_npu.cli.arguments import Arguments
+from sim_npu.cli.output import track
+from sim_npu.files.msprobe import Dump, Entry, Recorded
+from sim_npu.files.torch_tensors import require_torch
+from sim_npu.testing.replay import Outcome, OutputCheck
+
+if TYPE_CHECKING:
+    from sim_npu.cli.commands.replay.rerunning import Rerunner
+
+_RANDOM, _NO_RESULT = "random", "result not dumped"
+_BY_NATURE = {
+    _RANDOM: r"rand\w*|bernoulli|multinomial|normal|uniform|(sim_)?exponential|geometric|cauchy"
+    r"|log_normal|poisson|binomial|gumbel_softmax|\w*random\w*|\w+_sample(?<!grid_sample)"
+    r"(?<!sub_sample)",
+    "collective": r"\w*(all_reduce|all_gather|reduce_scatter|all_?to_?all|moe_distribute)\w*"
+    r"|dispatch_ffn_combine",
+    "uninitialised": r"(new_)?empty\w*|resize(_as)?|\w*workspace|\w+_infer_output|\w+_metadata\w*",
+    "layout": r"stride|as_strided\w*|numpy|\w*format\w*|prefetch|convert_weight_to_int4pack",
+    _NO_RESULT: r"setitem",
+    "not unique": r"svd|qr|geqrf|(sym)?eigh?|lu(_factor\w*)?|ldl_factor\w*",
+}
+"""Calls whose outputs do not follow from what is dumped of their inputs, by the reason."""
+_CONFIG = {
+    "task": "tensor",
+    "level": "mix",
+    "dump_path": "./dump",
+    "step": [0],
+    "rank": [],
+    "tensor": {"list": [], "data_mode": ["all"]},
+}
+_STATISTICS = "The dump has only statistics of its tensors."
+_ONE_SIDE = "The dump lacks its inputs or its outputs."
+
+
+class Replay:
+    """Reads one `dump.json` at a time, and one call's tensors."""
+
+    def __init__(self, dumps: Mapping[Path, str], arguments: Arguments) -> None:
+        for flag in ("host", "param"):
+            if arguments.values[flag].present:
+                raise app.UsageError(f"--{flag} is for ATB's dumps; msProbe's hold all arguments.")
+        self._config = device_flags.from_flags(arguments.values)
+        self._rerunner: Rerunner | None = None
+        self._heats = bool(arguments.values.plot)
+        self._rank = -1.0
+        self.outcomes: dict[str, Outcome] = {}
+        self.notes: list[str] = []
+        self._drawn = ""
+        with device_flags.findings_unlogged():
+            for path, label in dumps.items():
+                self._replay(Dump(path, label))
+        self.notes += self._advice()
+
+    def _replay(self, dump: Dump) -> None:
+        for entry in track(dump.entries, dump.label):
+            outcome, label = self._outcome(dump, entry), dump.label + entry.name
+            if outcome.failed:
+                outcome = replace(outcome, **dump.place(entry.name)._asdict())
+            self.outcomes[label] = outcome
+            self._keep_one_heat_map(label)
+        if not self.notes and (first := dump.first_with("nan")) and first[1] is False:
+            name = dump.label + first[0].name
+            self.notes.append(f"The first to give a NaN when its inputs have none is {name}.")
+
+    def _outcome(self, dump: Dump, entry: Entry) -> Outcome:
+        if reason := _why_ignored(entry):
+            return Outcome("ignored", reason)
+        outcome = self._rerun(dump, entry)
+        if (
+            entry.outputs is None and outcome.verdict == "ignored"
+        ):  # It may be the one that crashed.
+            return Outcome("skipped", _ONE_SIDE)
+        if entry.outputs == [None] and not outcome.failed and entry.args is not None:
+            return replace(outcome, verdict="ignored", detail=_NO_RESULT)
+        return outcome
+
+    def _rerun(self, dump: Dump, entry: Entry) -> Outcome:
+        if entry.args is None:
+            return Outcome("skipped", _ONE_SIDE)
+        lacking = [x for x in entry.tensors_in + entry.tensors_out if x.numel and not dump.file(x)]
+        if lacking:
+            return Outcome("skipped", _why_lacking(dump, lacking[0]))
+        if self._rerunner is None:
+            require_torch(dump.path)
+            from sim_npu.cli.commands.replay.rerunning import Rerunner
+
+            self._rerunner = Rerunner(self._config.create())
+        return self._rerunner.outcome(dump, entry)
+
+    def _keep_one_heat_map(self, label: str) -> None:
+        """That of the first call to diverge, or else of the worst. Each is as large as a tensor."""
+        if not (checks := self.outcomes[label].checks):
+            return
+        rank = max(map(_rank, checks))
+        if self._heats and rank > self._rank:
+            self._rank, self._drawn, label = rank, label, self._drawn
+        if outcome := self.outcomes.get(label):
+            checks = [replace(each, heat=None) for each in outcome.checks]
+            self.outcomes[label] = replace(outcome, checks=checks)
+
+    def _advice(self) -> Iterator[str]:
+        details = {outcome.detail for outcome in self.outcomes.values()}
+        has_only_modules = details <= {"module"}
+        if has_only_modules:
+            yield "The dump has no calls of operators. Level L0 records only modules."
+        if has_only_modules or details & {_STATISTICS, _ONE_SIDE}:
+            yield (
+                'Replaying needs the values of each call. Dump again with this config.json, where "'
+                'list" can name a few modules or operators to keep the dump small:\n'
+                f"  {json.dumps(_CONFIG)}"
+            )
+
+
+def _rank(check: OutputCheck) -> float:
+    return check.comparison.error if check.comparison.passed else float("inf")
+
+
+def _why_ignored(entry: Entry) -> str | None:
+    if entry.is_module:
+        return "module"
+    if not entry.is_forward:
+        return "backward"
+    if entry.family == "Distributed":
+        return "collective"
+    name = entry.operator.strip("_").removeprefix("npu_")
+    if entry.family == "NPU" and "dropout" in name:
+        return _RANDOM
+    return next((why for why, names in _BY_NATURE.items() if re.fullmatch(names, name)), None)
+
+
+def _why_lacking(dump: Dump, tensor: Recorded) -> str:
+    if tensor.file is None:
+        return "msProbe saved no values for a tensor." if dump.task == "tensor" else _STATISTICS
+    if not tensor.statistics:
+        return "msProbe saved no values for a tensor, as it does not for one in the NZ format."
+    return "A file of its values is not in dump_tensor_data, beside dump.json."
