@@ -83,3 +83,21 @@ class Writer:
                 save = torch.save if hasattr(tensor, "on_host") else save_as_a_device_does
                 save(tensor.detach().contiguous().clone(), self.folder / "dump_tensor_data" / file)
         return record
+
+
+def write_example(folder, **header):
+    """A product and an activation in a module, with the files that say where they were called."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(rows, 64, generator=generator).bfloat16() for rows in (4, 32))
+    writer, module = Writer(folder, **header), "Module.mlp.Mlp.forward.0"
+    y = (x.double() @ weight.double().T).bfloat16()
+    z = (y.double() * y.double().sigmoid()).bfloat16()
+    names = writer.add("Functional.linear", y, x, weight, None), writer.add("Functional.silu", z, y)
+    writer.data[module] = writer.data[names[1]]
+    frames = [
+        "File /env/site-packages/torch/nn/modules/linear.py, line 134, in forward, \n return ...",
+        "File /home/me/model.py, line 12, in forward, \n return F.silu(self.up(x))",
+    ]
+    (folder / "stack.json").write_text(json.dumps({"0": [names, frames]}))
+    (folder / "construct.json").write_text(json.dumps(dict.fromkeys(names, module)))
+    return writer.write()

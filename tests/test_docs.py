@@ -73,6 +73,7 @@ def users_files(tmp_path, monkeypatch):
     safetensors.numpy.save_file(inputs, "step.safetensors")
     with npu.dump_launches(device := npu.Device(), "msit_dump_20250101_120000"):
         npu.testing.launch(mla(), inputs, device)
+    pytest.importorskip("msprobe_dumps").write_example(Path("msprobe_dump/step0/rank0"))
 
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)

@@ -1,4 +1,4 @@
-"""msProbe's dumps of PyTorch programs: `step<N>/<rank or process>/dump.json`, and what is beside it.
+"""msProbe's dumps of PyTorch programs: `step<N>/<rank or process>/dump.json` and its neighbours.
 
 Reading one needs no PyTorch, and opens no tensor.
 """
@@ -26,7 +26,7 @@ _CALL = re.compile(r"(.+)\.([^.]+)\.[0-9]+\.(forward|backward)")
 _FRAME = re.compile(r"File (.+), line ([0-9]+), in .*?, *\n *(.*)", re.DOTALL)
 _LIBRARY = re.compile(r"(site|dist)-packages[/\\](torch|torch_npu|msprobe)[/\\]")
 _STATISTICS = ("Max", "Min", "Mean", "Norm", "md5")
-_MAX_DEPTH, _MAX_RANK = 16, 64
+_MAX_DEPTH, _MAX_RANK, _MAX_ELEMENTS = 16, 64, 1 << 56
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Entry:
 
     name: str
     family: str
-    """Such as "Tensor", "Functional", "NPU", "torch.ops._C_ascend" or "Module"."""
+    """Such as "Tensor", "Functional", "NPU", "_C_ascend" or "Module"."""
     operator: str
     is_forward: bool
     args: list[Any] | None
@@ -76,6 +76,10 @@ class Entry:
     @property
     def is_module(self) -> bool:
         return self.family == "Module"
+
+    @property
+    def is_pytorchs(self) -> bool:
+        return self.family in ("Tensor", "Torch", "Functional", "VF", "Aten")
 
     @property
     def tensors_in(self) -> list[Recorded]:
@@ -149,7 +153,7 @@ class Dump:
         return path if os.path.isfile(path) else None
 
     def first_with(self, kind: str) -> tuple[Entry, bool | None] | None:
-        """The first entry to give a "nan" or an "inf", and whether its inputs had one, if they are there.
+        """The first entry to give a "nan" or an "inf", and whether its dumped inputs had one.
 
         One whose inputs had none comes before any other, since unwritten memory may hold either.
         """
@@ -199,7 +203,8 @@ def _entry(name: str, record: Any) -> Entry:
         raise ValueError(f"expected inputs and outputs, got {reprlib.repr(record)}.")
     family, operator, is_forward = name.partition(".")[0], "", "input" not in record
     if family != "Module" and (match := _CALL.fullmatch(name)):
-        family, operator, is_forward = match[1], match[2], match[3] == "forward"
+        family, operator = match[1].removeprefix("torch.ops."), match[2]
+        is_forward = match[3] == "forward"
     if ".parameters_grad" in name:
         record, is_forward = {"output": [*record.values()]}, False
     args, outputs = record.get("input_args", record.get("input")), record.get("output")
@@ -250,7 +255,7 @@ def _are_sizes(sizes: Sequence[Any]) -> bool:
 
 
 def _tensor(record: Mapping[str, Any]) -> Recorded:
-    if not _are_sizes(record["shape"]):
+    if not _are_sizes(record["shape"]) or math.prod(filter(None, record["shape"])) > _MAX_ELEMENTS:
         raise ValueError(f"expected a shape, got {reprlib.repr(record['shape'])}.")
     if (file := record.get("data_name")) == "-1":  # How older versions say that there is none.
         file = None

@@ -1,4 +1,4 @@
-"""Named arrays in `.safetensors` and `.npz` files, and the one of an `.npy`. Nothing is ever unpickled."""
+"""Named arrays in `.safetensors` and `.npz` files, and `.npy` files. Nothing is ever unpickled."""
 
 import tokenize
 import zipfile

@@ -75,7 +75,7 @@ def load_saved(path: Path) -> dict[str, Saved]:
     except Exception as error:  # A damaged pickle can raise anything.
         if named := re.search(r"GLOBAL ([\w.]{1,200})", str(error)):
             raise ValueError(
-                f"{path}: loading it would run {named[1]}, so it was not loaded. Save plain tensors."
+                f"{path}: loading it would run {named[1]}, and is refused. Save plain tensors."
             ) from None
         raise ValueError(f"{path}: not a readable file of tensors. Copy it again.") from None
     tensors = loaded if isinstance(loaded, dict) else {"": loaded}

@@ -1,4 +1,4 @@
-"""How far a device's output may lie from ours, when each has its own order of sums and roundings."""
+"""How far a device's output may lie from ours, when each sums and rounds in its own way."""
 
 import math
 import re
@@ -28,11 +28,11 @@ _MOVES = re.compile(
     r"embedding|(con)?cat(enate)?|\w*stack|\w*split\w*|\w*chunk|unbind|clone|(un)?squeeze|(un)?flatten"
     r"|reshape\w*|view\w*|expand\w*|repeat\w*|tile|t|transpose|permute|swap\w+|move\w+|narrow\w*"
     r"|select|index_select|gather|take\w*|masked_(select|scatter)|flip\w*|roll|tri[lu]|getitem"
-    r"|relu|abs|neg|a?max|a?min|topk|m?sort|kthvalue|max_pool\w+"
+    r"|relu|abs|neg|floor|ceil|trunc|sign|a?max|a?min|topk|m?sort|kthvalue|max_pool\w+"
 )
 _ROUNDED_ONCE = re.compile(
     r"[ri]?(add|sub|mul|(true)?div)|r?sqrt|reciprocal|square|to|type_as|float|half|bfloat16"
-    r"|where|masked_fill|fill|full\w*|pad|clamp\w*"
+    r"|round|where|masked_fill|fill|full\w*|pad|clamp\w*"
 )
 _SUMS = re.compile(
     r"(nan|cum)?sum|(nan)?mean|v?dot|vecdot|inner|trace|\w*m[mv]|matmul|linear|einsum|tensordot"
@@ -84,7 +84,7 @@ def _typical(values: np.ndarray) -> float:
 def allowance(
     operator: str, dtype: np.dtype, operands: Sequence[Any], own: Tolerance | None
 ) -> Allowance:
-    """`operands` are arrays and numbers. `own` is the operator's tolerance, if it is one of ours."""
+    """`operands` are arrays and numbers. `own` is the operator's tolerance, if it has one."""
     name = operator.strip("_")
     if own and own.band and (own.measure == "absolute" or not _is_float(dtype)):
         band = max(own.band, 1) if dtype.kind in "iu" else own.band

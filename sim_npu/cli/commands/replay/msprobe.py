@@ -5,19 +5,17 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from absl import app
 
+from sim_npu import torch_backend
 from sim_npu.cli import device_flags
 from sim_npu.cli.arguments import Arguments
 from sim_npu.cli.output import track
+from sim_npu.device import Device
 from sim_npu.files.msprobe import Dump, Entry, Recorded
 from sim_npu.files.torch_tensors import require_torch
 from sim_npu.testing.replay import Outcome, OutputCheck
-
-if TYPE_CHECKING:
-    from sim_npu.cli.commands.replay.rerunning import Rerunner
 
 _RANDOM, _NO_RESULT = "random", "result not dumped"
 _BY_NATURE = {
@@ -28,6 +26,7 @@ _BY_NATURE = {
     r"|dispatch_ffn_combine",
     "uninitialised": r"(new_)?empty\w*|resize(_as)?|\w*workspace|\w+_infer_output|\w+_metadata\w*",
     "layout": r"stride|as_strided\w*|numpy|\w*format\w*|prefetch|convert_weight_to_int4pack",
+    "about the host": r"get_physical_device_id|supports_\w+|\w+_pinned_host_mmap",
     _NO_RESULT: r"setitem",
     "not unique": r"svd|qr|geqrf|(sym)?eigh?|lu(_factor\w*)?|ldl_factor\w*",
 }
@@ -52,7 +51,7 @@ class Replay:
             if arguments.values[flag].present:
                 raise app.UsageError(f"--{flag} is for ATB's dumps; msProbe's hold all arguments.")
         self._config = device_flags.from_flags(arguments.values)
-        self._rerunner: Rerunner | None = None
+        self._device: Device | None = None
         self._heats = bool(arguments.values.plot)
         self._rank = -1.0
         self.outcomes: dict[str, Outcome] = {}
@@ -82,7 +81,7 @@ class Replay:
             entry.outputs is None and outcome.verdict == "ignored"
         ):  # It may be the one that crashed.
             return Outcome("skipped", _ONE_SIDE)
-        if entry.outputs == [None] and not outcome.failed and entry.args is not None:
+        if entry.outputs == [None] and outcome.verdict == "skipped" and not entry.is_pytorchs:
             return replace(outcome, verdict="ignored", detail=_NO_RESULT)
         return outcome
 
@@ -92,12 +91,12 @@ class Replay:
         lacking = [x for x in entry.tensors_in + entry.tensors_out if x.numel and not dump.file(x)]
         if lacking:
             return Outcome("skipped", _why_lacking(dump, lacking[0]))
-        if self._rerunner is None:
+        if self._device is None:
             require_torch(dump.path)
-            from sim_npu.cli.commands.replay.rerunning import Rerunner
+            self._device = torch_backend.install(self._config.create())
+        from sim_npu.cli.commands.replay.rerunning import rerun  # It imports PyTorch.
 
-            self._rerunner = Rerunner(self._config.create())
-        return self._rerunner.outcome(dump, entry)
+        return rerun(dump, entry, self._device)
 
     def _keep_one_heat_map(self, label: str) -> None:
         """That of the first call to diverge, or else of the worst. Each is as large as a tensor."""
@@ -117,8 +116,8 @@ class Replay:
             yield "The dump has no calls of operators. Level L0 records only modules."
         if has_only_modules or details & {_STATISTICS, _ONE_SIDE}:
             yield (
-                'Replaying needs the values of each call. Dump again with this config.json, where "'
-                'list" can name a few modules or operators to keep the dump small:\n'
+                "Replaying needs the values of each call. Dump again with this config.json, where "
+                '"list" can name a few modules or operators to keep the dump small:\n'
                 f"  {json.dumps(_CONFIG)}"
             )
 

@@ -15,7 +15,7 @@ Operator = Callable[..., Any]
 
 _BARRED = re.compile(
     r"from_file|set_?(data)?|data|.*sparse.*|.*(cudnn|miopen|mkldnn|fbgemm|quantize).*"
-    r"|cpu|cuda|pin_memory|(as_)?tensor|resize_?(as_?)?|new_.*|(col|row|crow|ccol)_indices.*"
+    r"|cpu|cuda|pin_memory|(as_)?tensor|resize_?(as_?)?|new_.*|segment_reduce|slice_inverse|(col|row|crow|ccol)_indices.*"
 )
 """PyTorch's operators that reach for files, storage or other back ends."""
 _PRIVATE = re.compile(
@@ -31,9 +31,6 @@ _METHODS = re.compile(
 """Those of a tensor that have no operator of their own name."""
 _NOT_FOR_VALUES = re.compile(r"swap_blocks|register_|device_|_view_from|supports_")
 """The device's calls that take bare addresses, or act on the host."""
-_SPACES = {"NPU": ("npu", "atb")} | {
-    f"torch.ops.{space}": (space,) for space in overloads.NAMESPACES
-}
 
 
 def _is_aten(name: str) -> bool:
@@ -68,8 +65,8 @@ def find(family: str, name: str) -> list[Operator]:
         owners = [torch.ops.aten]
     elif family in ("Torch", "VF"):
         owners = [torch] * _is_aten(name) + [torch.linalg] * _is_aten(f"linalg_{name}")
-    elif family in _SPACES and not _NOT_FOR_VALUES.search(name):
-        spaces = (space for space in _SPACES[family] if (space, name) in overloads.DEFINED)
-        owners = [getattr(torch.ops, space) for space in spaces]
+    elif family != overloads.OWN and not _NOT_FOR_VALUES.search(name):
+        spaces = ("npu", "atb") if family == "NPU" else (family,)
+        owners = [getattr(torch.ops, x) for x in spaces if (x, name) in overloads.DEFINED]
     found = (getattr(owner, name, None) for owner in owners)
     return [each for each in found if callable(each) and not isinstance(each, type)]
