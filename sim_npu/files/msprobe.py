@@ -25,6 +25,10 @@ _FOLDER = re.compile(r"(step|rank|proc)[0-9]*")
 _CALL = re.compile(r"(.+)\.([^.]+)\.[0-9]+\.(forward|backward)")
 _FRAME = re.compile(r"File (.+), line ([0-9]+), in .*?, *\n *(.*)", re.DOTALL)
 _LIBRARY = re.compile(r"(site|dist)-packages[/\\](torch|torch_npu|msprobe)[/\\]")
+_REORDERED = (
+    "{}: a tool has reordered its keys, which gave the order of the calls. What is called the "
+    "first may not be; use the file as msProbe wrote it."
+)
 _STATISTICS = ("Max", "Min", "Mean", "Norm", "md5")
 _MAX_DEPTH, _MAX_RANK, _MAX_ELEMENTS = 16, 64, 1 << 56
 
@@ -138,6 +142,8 @@ class Dump:
         if (framework := document.get("framework") or "pytorch") != "pytorch":
             raise ValueError(f"{path}: expected a dump of PyTorch, got {reprlib.repr(framework)}.")
         self.task, self.level = str(document["task"]), str(document.get("level"))
+        keys = list(document)
+        self.warning = _REORDERED.format(path) if keys.index("data") < keys.index("task") else None
         self.entries: list[Entry] = []
         for name, record in document["data"].items():
             try:
@@ -188,7 +194,7 @@ class Dump:
     @functools.cached_property
     def _stacks(self) -> dict[str, Any]:
         """Older versions give each name its frames, and later ones list the names of each stack."""
-        stacks = {}
+        stacks: dict[str, Any] = {}
         for key, value in self._beside("stack.json").items():
             match value:
                 case [list(names), list(frames)]:

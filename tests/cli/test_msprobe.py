@@ -167,12 +167,14 @@ def test_what_cannot_be_compared_is_counted_and_is_no_pass(cli, dump, verdicts):
     x = torch.randn(4, 8)
     dump.add("Functional.dropout", x * 2, x, 0.5, True)
     dump.add("Torch.multinomial", x, x, 1)
+    dump.add("NPU.npu_fusion_attention", x, x, x, x, 1, "BSH", keep_prob=0.9)
+    dump.add("Functional.scaled_dot_product_attention", x, x, x, x, dropout_p=0.5)
     dump.add("Distributed.all_reduce", x * 2, x)
     dump.add("Torch.empty_like", x * 2, x)
     dump.add("Tensor.stride", (1, 4), x)
     dump.add("Tensor.__setitem__", None, x, slice(1), 0)
     dump.data["Torch.exp.0.backward"] = {"input": [None], "output": [None]}
-    reasons = ["random", "random", "collective", "uninitialised", "layout", "result not dumped"]
+    reasons = [*["random"] * 4, "collective", "uninitialised", "layout", "result not dumped"]
     assert verdicts() == [*reasons, "backward"]
     assert cli("replay", RANK, "--accept=skipped").status == 1
     dump.add("Functional.dropout", x, x, 0.5, False)
@@ -211,6 +213,13 @@ def test_statistics_get_advice_and_need_no_pytorch(cli, monkeypatch):
     assert "Torch.sqrt.0.forward(float32[2]) -> float32[2]  (max nan" in cli("inspect", "dump").out
     done = cli("replay", "values")
     assert (done.status, "pip install 'sim-npu[torch]'" in done.err) == (2, True)
+
+
+def test_sorted_keys_are_pointed_out(cli):
+    index = write_example(RANK) / "dump.json"
+    assert "reordered" not in cli("replay", RANK).out
+    index.write_text(json.dumps(json.loads(index.read_text()), sort_keys=True))
+    assert all("reordered its keys" in cli(each, RANK).out for each in ("replay", "inspect"))
 
 
 class Trap:

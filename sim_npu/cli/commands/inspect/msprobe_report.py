@@ -28,6 +28,7 @@ def _summary(dump: Dump, lists_calls: bool) -> dict[str, Any]:
         "label": dump.label.rstrip("/"),
         "task": dump.task,
         "level": dump.level,
+        "warning": dump.warning,
         "counts": Counter(map(_kind, dump.entries)),
         "tensors": len(tensors),
         "with_values": len(files),
@@ -90,6 +91,8 @@ def _show(rows: Sequence[Mapping[str, Any]], console: Console) -> None:
         console.line(
             f"{row['label'] or row['file']}: task {row['task']}, level {row['level']}", "bold"
         )
+        if row["warning"]:
+            console.line(f"  {row['warning']}", "yellow")
         counts = ", ".join(f"{count:,} {kind}" for kind, count in row["counts"].items())
         console.line(f"  {'entries':<16}{counts or 'none'}")
         values = f"{row['with_values']:,} with values ({format_bytes(row['bytes'])})"

@@ -56,7 +56,7 @@ class Replay:
         self._rank = -1.0
         self.outcomes: dict[str, Outcome] = {}
         self.notes: list[str] = []
-        self._drawn = ""
+        self._drawn, self._has_nan = "", False
         with device_flags.findings_unlogged():
             for path, label in dumps.items():
                 self._replay(Dump(path, label))
@@ -69,7 +69,9 @@ class Replay:
                 outcome = replace(outcome, **dump.place(entry.name)._asdict())
             self.outcomes[label] = outcome
             self._keep_one_heat_map(label)
-        if not self.notes and (first := dump.first_with("nan")) and first[1] is False:
+        self.notes += filter(None, [dump.warning])
+        if not self._has_nan and (first := dump.first_with("nan")) and first[1] is False:
+            self._has_nan = True
             name = dump.label + first[0].name
             self.notes.append(f"The first to give a NaN when its inputs have none is {name}.")
 
@@ -134,9 +136,15 @@ def _why_ignored(entry: Entry) -> str | None:
     if entry.family == "Distributed":
         return "collective"
     name = entry.operator.strip("_").removeprefix("npu_")
-    if entry.family == "NPU" and "dropout" in name:
+    if entry.family == "NPU" and ("dropout" in name or _keep_prob(entry) != 1):
         return _RANDOM
     return next((why for why, names in _BY_NATURE.items() if re.fullmatch(names, name)), None)
+
+
+def _keep_prob(entry: Entry) -> object:
+    """Attention with dropout is not modelled, and could not be compared if it were."""
+    by_position = (entry.args or [])[9:10] if entry.operator == "npu_fusion_attention" else []
+    return entry.kwargs.get("keep_prob", *by_position or [1])
 
 
 def _why_lacking(dump: Dump, tensor: Recorded) -> str:
