@@ -90,9 +90,10 @@ def test_roundings_pass_and_small_faults_do_not_at_any_scale(dump, verdicts, dty
 
 
 def test_an_error_that_is_small_everywhere_shows_on_the_whole(dump, verdicts):
-    x = torch.randn(8, 64).half()
-    dump.add("Torch.tanh", (x.double().tanh() * (1 + 1.3 * 2**-10)).half(), x)
-    assert verdicts() == ["diverged"]
+    x = torch.randn(8, 64)
+    for roundings in (0.8, 1.5):
+        dump.add("Torch.exp", x.exp() * (1 + roundings * 2**-16), x)
+    assert verdicts() == ["match", "diverged"]
 
 
 def test_a_sum_that_cancels_may_lose_what_float32_loses(dump, verdicts):

@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,37 +64,36 @@ class Attempt:
         self, make: Callable[[Saved], Any], npu: str = "npu"
     ) -> tuple[list[Any], dict[str, Any]]:
         """`make` gives each tensor, and `npu` is the device that stands for the dump's."""
-        entry = self.entry
-
-        def made(value: Any) -> Any:
-            match value:
-                case Recorded():
-                    return make(self.tensor(value))
-                case list():
-                    return self.sequence(map(made, value))
-                case str() if _DEVICE.fullmatch(value):
-                    return npu
-                case Named("device", name):
-                    return "cpu" if name.startswith("cpu") and npu == "npu" else npu
-                case Named("dtype", name) if name.isdecimal():
-                    return int(name)
-                case Named("dtype" | "memory_format", name) if isinstance(
-                    known := vars(torch).get(name), torch.dtype | torch.memory_format
-                ):
-                    return known
-                # msProbe leaves out a dtype or a device that is not given by keyword.
-                case Named("") if dtype := _first_dtype(entry.tensors_out):
-                    return dtype
-                case Named() | dict():
-                    raise Unrecorded("The dump does not say what one of its arguments was.")
-            return value
-
+        entry, made = self.entry, partial(self._made, make=make, npu=npu)
         args = list(entry.args or ())
         if entry.operator == "to" and len(args) > 1:
             has_dtype = _LEFT_OUT in args[2:] or None in args[2:3] or "dtype" in entry.kwargs
             if type(args[1]) is int or (args[1] == _LEFT_OUT and has_dtype):
                 args[1] = "npu"
         return [*map(made, args)], {key: made(each) for key, each in entry.kwargs.items()}
+
+    def _made(self, value: Any, make: Callable[[Saved], Any], npu: str) -> Any:
+        match value:
+            case Recorded():
+                return make(self.tensor(value))
+            case list():
+                return self.sequence(self._made(each, make, npu) for each in value)
+            case str() if _DEVICE.fullmatch(value):
+                return npu
+            case Named("device", name):
+                return "cpu" if name.startswith("cpu") and npu == "npu" else npu
+            case Named("dtype", name) if name.isdecimal():
+                return int(name)
+            case Named("dtype" | "memory_format", name) if isinstance(
+                known := vars(torch).get(name), torch.dtype | torch.memory_format
+            ):
+                return known
+            # msProbe leaves out a dtype or a device that is not given by keyword.
+            case Named("") if dtype := _first_dtype(self.entry.tensors_out):
+                return dtype
+            case Named() | dict():
+                raise Unrecorded("The dump does not say what one of its arguments was.")
+        return value
 
     def _device_of(self, each: Saved) -> str:
         return "cpu" if each.was_on_host and not self.moves else "npu"
