@@ -218,9 +218,9 @@ def test_statistics_get_advice_and_need_no_pytorch(cli, monkeypatch):
 
 def test_sorted_keys_are_pointed_out(cli):
     index = write_example(RANK) / "dump.json"
-    assert "reordered" not in cli("replay", RANK).out
+    assert "reordered" not in cli("replay", RANK).err
     index.write_text(json.dumps(json.loads(index.read_text()), sort_keys=True))
-    assert all("reordered its keys" in cli(each, RANK).out for each in ("replay", "inspect"))
+    assert all("reordered its keys" in cli(each, RANK).err for each in ("replay", "inspect"))
 
 
 class Trap:

@@ -21,6 +21,8 @@ def inspect_dumps(path: Path, dumps: Mapping[Path, str], document: Any = None) -
 
 
 def _summary(dump: Dump, lists_calls: bool) -> dict[str, Any]:
+    if dump.warning:
+        Console(stderr=True).line(f"sim-npu: warning: {dump.warning}", "yellow")
     tensors = [x for entry in dump.entries for x in entry.tensors_in + entry.tensors_out]
     files = [file for each in tensors if (file := dump.file(each))]
     row: dict[str, Any] = {
@@ -28,7 +30,6 @@ def _summary(dump: Dump, lists_calls: bool) -> dict[str, Any]:
         "label": dump.label.rstrip("/"),
         "task": dump.task,
         "level": dump.level,
-        "warning": dump.warning,
         "counts": Counter(map(_kind, dump.entries)),
         "tensors": len(tensors),
         "with_values": len(files),
@@ -91,8 +92,6 @@ def _show(rows: Sequence[Mapping[str, Any]], console: Console) -> None:
         console.line(
             f"{row['label'] or row['file']}: task {row['task']}, level {row['level']}", "bold"
         )
-        if row["warning"]:
-            console.line(f"  {row['warning']}", "yellow")
         counts = ", ".join(f"{count:,} {kind}" for kind, count in row["counts"].items())
         console.line(f"  {'entries':<16}{counts or 'none'}")
         values = f"{row['with_values']:,} with values ({format_bytes(row['bytes'])})"

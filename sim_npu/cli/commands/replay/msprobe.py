@@ -11,7 +11,7 @@ from absl import app
 from sim_npu import torch_backend
 from sim_npu.cli import device_flags
 from sim_npu.cli.arguments import Arguments
-from sim_npu.cli.output import track
+from sim_npu.cli.output import Console, track
 from sim_npu.device import Device
 from sim_npu.files.msprobe import Dump, Entry, Recorded
 from sim_npu.files.torch_tensors import require_torch
@@ -69,7 +69,8 @@ class Replay:
                 outcome = replace(outcome, **dump.place(entry.name)._asdict())
             self.outcomes[label] = outcome
             self._keep_one_heat_map(label)
-        self.notes += filter(None, [dump.warning])
+        if dump.warning:
+            Console(stderr=True).line(f"sim-npu: warning: {dump.warning}", "yellow")
         if not self._has_nan and (first := dump.first_with("nan")) and first[1] is False:
             self._has_nan = True
             name = dump.label + first[0].name
