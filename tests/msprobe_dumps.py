@@ -78,6 +78,7 @@ class Writer:
         if tensor.numel():
             values = (tensor.abs() if tensor.is_complex() else tensor).double()
             record |= {"Max": values.max().item(), "Min": values.min().item()}
+            record["Norm"] = values.norm().item()
             if self.header["task"] == "tensor":
                 record["data_name"] = file
                 save = torch.save if hasattr(tensor, "on_host") else save_as_a_device_does

@@ -143,7 +143,8 @@ class Dump:
             raise ValueError(f"{path}: expected a dump of PyTorch, got {reprlib.repr(framework)}.")
         self.task, self.level = str(document["task"]), str(document.get("level"))
         keys = list(document)
-        self.warning = _REORDERED.format(path) if keys.index("data") < keys.index("task") else None
+        self.warnings = [_REORDERED.format(path)] * (keys.index("data") < keys.index("task"))
+        """More come as the neighbours are read."""
         self.entries: list[Entry] = []
         for name, record in document["data"].items():
             try:
@@ -170,26 +171,55 @@ class Dump:
         ]
         return min(found, key=lambda each: bool(each[1]), default=None)
 
+    def after(self, entry: Entry, count: int) -> list[Entry]:
+        start = self._positions[entry.name] + 1
+        return self.entries[start : start + count]
+
+    def inside(self, module: str) -> list[Entry]:
+        """The dumped calls and modules that it called."""
+        found = map(self._positions.get, self._children.get(module, ()))
+        return [self.entries[at] for at in found if at is not None]
+
+    def left_out(self) -> list[Entry]:
+        """The calls that were made, and that the dump's settings kept out of it."""
+        absent = (x for x in self._parents if x not in self._positions)
+        return [_entry(x, {}) for x in absent if _CALL.fullmatch(x)]
+
     def place(self, name: str) -> Place:
-        parent = self._parents.get(name)
-        parent = parent[0] if parent and isinstance(parent, list) else parent
         frames = self._stacks.get(name)
         texts = [x for x in frames if isinstance(x, str)] if isinstance(frames, list) else []
         matches = (_FRAME.fullmatch(text[:2000]) for text in texts)
         lines = (f"{x[1]}:{x[2]}: {x[3]}" for x in matches if x and not _LIBRARY.search(x[1]))
-        return Place(parent if isinstance(parent, str) else None, next(lines, None))
+        return Place(self._parents.get(name), next(lines, None))
 
     def _beside(self, name: str) -> dict[str, Any]:
         """These files only say where a call was, so one that a crash cut short is done without."""
-        if confine(path := self._root / name, self._root).is_file():
-            with contextlib.suppress(ValueError):
-                if isinstance(document := read_json(path, limit=MAX_BYTES), dict):
-                    return document
+        if not confine(path := self._root / name, self._root).is_file():
+            return {}
+        with contextlib.suppress(ValueError):
+            if isinstance(document := read_json(path, limit=MAX_BYTES), dict):
+                return document
+        self.warnings.append(f"{path}: not a JSON object, so where calls were made is not known.")
         return {}
 
     @functools.cached_property
-    def _parents(self) -> dict[str, Any]:
-        return self._beside("construct.json")
+    def _positions(self) -> dict[str, int]:
+        return {entry.name: at for at, entry in enumerate(self.entries)}
+
+    @functools.cached_property
+    def _parents(self) -> dict[str, str | None]:
+        parents = {}
+        for name, value in self._beside("construct.json").items():
+            parent = value[0] if value and isinstance(value, list) else value
+            parents[name] = parent if isinstance(parent, str) else None
+        return parents
+
+    @functools.cached_property
+    def _children(self) -> dict[str | None, list[str]]:
+        children: dict[str | None, list[str]] = {}
+        for name, parent in self._parents.items():
+            children.setdefault(parent, []).append(name)
+        return children
 
     @functools.cached_property
     def _stacks(self) -> dict[str, Any]:

@@ -91,6 +91,12 @@ def load_saved(path: Path) -> dict[str, Saved]:
     return {str(name): Saved(x.detach(), devices <= {"cpu"}) for name, x in tensors.items()}
 
 
+def load_one(path: Path) -> Saved:
+    if (one := load_saved(path).get("")) is None:
+        raise ValueError(f"{path}: expected one tensor, got a dictionary. Dump it again.")
+    return one
+
+
 def as_array(tensor: "torch.Tensor") -> np.ndarray:
     """A CPU tensor's values, or its bytes if NumPy has no such type."""
     import torch

@@ -161,7 +161,43 @@ def test_a_wrong_shape_dtype_or_answer_diverges(dump, verdicts):
     for output in (x.exp()[:2], x.exp().double(), x.exp().index_fill(0, torch.tensor(1), np.nan)):
         dump.add("Torch.exp", output, x)
     dump.add("Torch.equal", False, x, x)
-    assert verdicts() == ["diverged"] * 4
+    for source in (x.round().bfloat16(), x.long()):
+        dump.add("Tensor.float", source.bfloat16(), source)
+    assert verdicts() == ["diverged"] * 6
+
+
+def test_what_a_call_writes_in_place_is_compared_where_it_is_next_read(dump, verdicts):
+    query, (keys, values) = torch.randn(1, 2, 64).half(), torch.randn(2, 1, 128, 2, 64).half()
+    heads = (x.double().transpose(0, 1) for x in (query, keys[0, :16], values[0, :16]))
+    right = F.scaled_dot_product_attention(*heads).half().view(1, 128)
+    lengths = torch.tensor([16], dtype=torch.int32)
+    lengths.on_host = True
+    arguments = query, keys, values, 2, 2, 0.125, torch.zeros(1, 1, dtype=torch.int32), lengths
+    dump.add("NPU._npu_paged_attention", None, *arguments, out=torch.zeros_like(query))
+    assert verdicts() == ["result not dumped"]
+    dump.add("Torch.neg", -right * 1.1, right * 1.1)
+    assert verdicts() == ["skipped", "match"]
+    dump.add("Torch.neg", -right, right)
+    dump.add("NPU.npu_not_modelled", None, right)
+    assert verdicts() == ["match", "match", "match", "skipped"]
+
+
+def test_a_modules_output_must_be_that_of_the_call_which_it_repeats(cli, dump, verdicts):
+    x, parents = torch.randn(4, 4), {}
+    for at, output in enumerate((x.exp(), x.exp().T, x.exp(), x.sin())):
+        module = f"Module.layers.{at}.Act.forward.0"
+        parents[dump.add("Torch.exp", x.exp(), x)] = module
+        dump.data[module] = dump.data.pop(dump.add(f"Act{at}", output, x))
+    parents["Tensor.to.0.forward"] = parents["Tensor.stride.0.forward"] = None
+    (RANK / "construct.json").write_text(json.dumps(parents))
+    assert verdicts()[1::2] == ["module", "module", "module", "module's own work"]
+    done = cli("replay", RANK)
+    assert (done.status, "a fault there would not show: Act (1)." in done.out) == (0, True)
+    assert 'not dumped: Tensor.to (1). Dump with "risk_level": "ALL"' in done.out
+    changed = x.exp()
+    changed[1, 2] += 1e-3
+    torch.save(changed, values_of("Act2.0.forward"))
+    assert verdicts()[1::2] == ["module", "module", "diverged", "module's own work"]
 
 
 def test_what_cannot_be_compared_is_counted_and_is_no_pass(cli, dump, verdicts):
@@ -179,7 +215,9 @@ def test_what_cannot_be_compared_is_counted_and_is_no_pass(cli, dump, verdicts):
     assert verdicts() == [*reasons, "backward"]
     assert cli("replay", RANK, "--accept=skipped").status == 1
     dump.add("Functional.dropout", x, x, 0.5, False)
-    assert cli("replay", dump.write()).status == 0
+    done = cli("replay", dump.write())
+    assert done.status == 0
+    assert "Distributed.all_reduce (1), Tensor.__setitem__ (1), the backward pass (1)." in done.out
 
 
 def test_missing_values_are_skipped_and_not_sought_where_the_dump_was_made(cli):
@@ -207,7 +245,7 @@ def test_statistics_get_advice_and_need_no_pytorch(cli, monkeypatch):
     done = cli("replay", writer.write(), "--accept=skipped")
     assert done.status == 1
     assert "inputs have none is step0/rank0/Torch.sqrt.0.forward" in done.out
-    assert json.loads(done.out.splitlines()[-2])["task"] == "tensor"
+    assert json.loads(done.out.splitlines()[-2])["risk_level"] == "ALL"
     (shown,) = cli("inspect", RANK / "dump.json", "--json").json["dumps"]
     firsts = shown["first_nan"]["name"], shown["first_inf"]["name"]
     assert firsts == ("Torch.sqrt.0.forward", "Torch.reciprocal.0.forward")
@@ -221,6 +259,12 @@ def test_sorted_keys_are_pointed_out(cli):
     assert "reordered" not in cli("replay", RANK).err
     index.write_text(json.dumps(json.loads(index.read_text()), sort_keys=True))
     assert all("reordered its keys" in cli(each, RANK).err for each in ("replay", "inspect"))
+
+
+def test_a_neighbour_that_was_cut_short_is_pointed_out(cli):
+    (write_example(RANK) / "construct.json").write_text('{"Functional.')
+    done = cli("replay", RANK)
+    assert (done.status, "construct.json: not a JSON object" in done.err) == (0, True)
 
 
 class Trap:
@@ -248,7 +292,8 @@ def test_a_name_selects_only_operators(cli, dump):
     x = torch.zeros(2)
     names = """Torch.save Torch.load Torch.from_file Aten.from_file Aten.save Tensor.apply_
         Tensor.set_ Tensor.__reduce_ex__ Torch.serialization.save Torch.os.mkdir os.mkdir
-        Functional.torch Torch.manual_seed Torch.compile _C_ascend.swap_blocks_batch NPU.npu"""
+        Functional.torch Torch.manual_seed Torch.compile _C_ascend.swap_blocks_batch NPU.npu
+        Aten.get_gradients Aten.max_pool2d_with_indices_backward Torch.combinations"""
     for name in names.split():
         dump.add(name, x, x, "sprung")
     done = cli("replay", dump.write(), "--json")
@@ -261,6 +306,8 @@ def test_absurd_sizes_are_not_run(cli, dump):
     dump.add("Torch.full", x, (2**17, 2**17), 1.0)
     dump.add("Tensor.repeat", x, x, 2**33)
     dump.add("Torch.bincount", many, many)
+    dump.add("Torch.bincount", many, x.long(), minlength=2**40)
+    dump.add("Torch.masked_select", x, torch.zeros(2**13, 1), torch.zeros(2**13).bool())
     dump.add("Torch.repeat_interleave", x, x, many)
     rows = cli("replay", dump.write(), "--json").json["operations"]
     assert all("far more than the dump has" in row["detail"] for row in rows)

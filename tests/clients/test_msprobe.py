@@ -52,7 +52,7 @@ def test_a_dump_replays_clean_and_a_changed_output_is_named(tmp_path, capfd):
     torch.save(values, file)
     status, report = replay()
     first = report["first_failure"]
-    assert (status, report["counts"]["diverged"]) == (1, 1)
+    assert (status, report["counts"]["diverged"]) == (1, 2)  # The module repeats the call.
     assert first["path"].endswith("/Functional.silu.0.forward")
     assert first["outputs"][0]["index"] == [1, 2, 3]
     assert "layers.0.mlp.act_fn" in first["module"]

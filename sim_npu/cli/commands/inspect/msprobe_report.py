@@ -21,8 +21,6 @@ def inspect_dumps(path: Path, dumps: Mapping[Path, str], document: Any = None) -
 
 
 def _summary(dump: Dump, lists_calls: bool) -> dict[str, Any]:
-    if dump.warning:
-        Console(stderr=True).line(f"sim-npu: warning: {dump.warning}", "yellow")
     tensors = [x for entry in dump.entries for x in entry.tensors_in + entry.tensors_out]
     files = [file for each in tensors if (file := dump.file(each))]
     row: dict[str, Any] = {
@@ -40,6 +38,8 @@ def _summary(dump: Dump, lists_calls: bool) -> dict[str, Any]:
         if first := dump.first_with(kind):
             place = dump.place(first[0].name)._asdict()
             row[f"first_{kind}"] = {"name": first[0].name, "in_inputs": first[1], **place}
+    for warning in dump.warnings:
+        Console(stderr=True).line(f"sim-npu: warning: {warning}", "yellow")
     return row | {"calls": [*map(_call, dump.entries)] if lists_calls else None}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -104,7 +105,10 @@ class Attempt:
         count = len(self.entry.args or ()) + len(self.entry.kwargs)
         match self.entry.operator, tensors:  # The sizes of these follow from values.
             case "bincount", [first, *_]:
-                return float(first.max())
+                given = leaves([self.entry.args, self.entry.kwargs])
+                return max([float(first.max()), *(x for x in given if isinstance(x, int))])
+            case "masked_select", [first, mask, *_]:
+                return math.prod(np.broadcast_shapes(first.shape, mask.shape))
             case "one_hot", [first]:
                 least = float(first.max()) * first.numel()
             case "repeat_interleave", [*others, repeats] if others or count == 1:

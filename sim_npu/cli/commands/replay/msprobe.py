@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from absl import app
 from sim_npu import torch_backend
 from sim_npu.cli import device_flags
 from sim_npu.cli.arguments import Arguments
+from sim_npu.cli.commands.replay import modules
 from sim_npu.cli.output import Console, track
 from sim_npu.device import Device
 from sim_npu.files.msprobe import Dump, Entry, Recorded
@@ -31,9 +33,13 @@ _BY_NATURE = {
     "not unique": r"svd|qr|geqrf|(sym)?eigh?|lu(_factor\w*)?|ldl_factor\w*",
 }
 """Calls whose outputs do not follow from what is dumped of their inputs, by the reason."""
+_COMPUTING = (_RANDOM, "collective", _NO_RESULT, "not unique", "backward", modules.UNEXPLAINED)
+"""The reasons for ignoring an entry that may all the same be wrong."""
+_MAX_NAMED = 12
 _CONFIG = {
     "task": "tensor",
     "level": "mix",
+    "risk_level": "ALL",
     "dump_path": "./dump",
     "step": [0],
     "rank": [],
@@ -57,36 +63,39 @@ class Replay:
         self.outcomes: dict[str, Outcome] = {}
         self.notes: list[str] = []
         self._drawn, self._has_nan = "", False
+        self._unchecked: Counter[str] = Counter()
+        self._left_out: Counter[str] = Counter()
         with device_flags.findings_unlogged():
             for path, label in dumps.items():
                 self._replay(Dump(path, label))
         self.notes += self._advice()
 
     def _replay(self, dump: Dump) -> None:
+        has_calls = not all(entry.is_module for entry in dump.entries)
+        self._left_out.update(_kind(x) for x in dump.left_out() if not _why_ignored(x))
         for entry in track(dump.entries, dump.label):
-            outcome, label = self._outcome(dump, entry), dump.label + entry.name
+            outcome, label = self._outcome(dump, entry, has_calls), dump.label + entry.name
+            if outcome.verdict == "ignored" and outcome.detail in _COMPUTING:
+                self._unchecked[_kind(entry)] += 1
             if outcome.failed:
                 outcome = replace(outcome, **dump.place(entry.name)._asdict())
             self.outcomes[label] = outcome
             self._keep_one_heat_map(label)
-        if dump.warning:
-            Console(stderr=True).line(f"sim-npu: warning: {dump.warning}", "yellow")
+        for warning in dump.warnings:
+            Console(stderr=True).line(f"sim-npu: warning: {warning}", "yellow")
         if not self._has_nan and (first := dump.first_with("nan")) and first[1] is False:
             self._has_nan = True
             name = dump.label + first[0].name
             self.notes.append(f"The first to give a NaN when its inputs have none is {name}.")
 
-    def _outcome(self, dump: Dump, entry: Entry) -> Outcome:
+    def _outcome(self, dump: Dump, entry: Entry, has_calls: bool) -> Outcome:
+        if entry.is_module and entry.is_forward and has_calls:
+            return modules.check_module(dump, entry)
         if reason := _why_ignored(entry):
             return Outcome("ignored", reason)
         outcome = self._rerun(dump, entry)
-        if (
-            entry.outputs is None and outcome.verdict == "ignored"
-        ):  # It may be the one that crashed.
-            return Outcome("skipped", _ONE_SIDE)
-        if entry.outputs == [None] and outcome.verdict == "skipped" and not entry.is_pytorchs:
-            return replace(outcome, verdict="ignored", detail=_NO_RESULT)
-        return outcome
+        may_have_crashed = entry.outputs is None and outcome.verdict == "ignored"
+        return Outcome("skipped", _ONE_SIDE) if may_have_crashed else outcome
 
     def _rerun(self, dump: Dump, entry: Entry) -> Outcome:
         if entry.args is None:
@@ -114,9 +123,16 @@ class Replay:
 
     def _advice(self) -> Iterator[str]:
         details = {outcome.detail for outcome in self.outcomes.values()}
-        has_only_modules = details <= {"module"}
+        has_only_modules = details <= {modules.REPEATS, "backward"}
         if has_only_modules:
             yield "The dump has no calls of operators. Level L0 records only modules."
+        if self._unchecked and any(each.checks for each in self.outcomes.values()):
+            yield f"Ignored, so a fault there would not show: {_named(self._unchecked)}."
+        if self._left_out:
+            yield (
+                f"Made but not dumped: {_named(self._left_out)}. Dump with "
+                '"risk_level": "ALL" and an empty "list" to have them.'
+            )
         if has_only_modules or details & {_STATISTICS, _ONE_SIDE}:
             yield (
                 "Replaying needs the values of each call. Dump again with this config.json, where "
@@ -125,15 +141,29 @@ class Replay:
             )
 
 
+def _kind(entry: Entry) -> str:
+    """Its operator, or a module's class."""
+    if not entry.is_forward:
+        return "the backward pass"
+    name = entry.name.rsplit(".", 2)[0]
+    return name.rpartition(".")[2] if entry.is_module else name
+
+
+def _named(counts: Counter[str]) -> str:
+    names = [f"{name[:200]} ({count:,})" for name, count in counts.most_common(_MAX_NAMED)]
+    more = len(counts) - len(names)
+    return ", ".join(names) + f" and {more:,} others" * bool(more)
+
+
 def _rank(check: OutputCheck) -> float:
     return check.comparison.error if check.comparison.passed else float("inf")
 
 
 def _why_ignored(entry: Entry) -> str | None:
-    if entry.is_module:
-        return "module"
     if not entry.is_forward:
         return "backward"
+    if entry.is_module:
+        return modules.REPEATS
     if entry.family == "Distributed":
         return "collective"
     name = entry.operator.strip("_").removeprefix("npu_")

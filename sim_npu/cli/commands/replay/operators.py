@@ -15,9 +15,12 @@ Operator = Callable[..., Any]
 
 _BARRED = re.compile(
     r"from_file|set_?(data)?|data|.*sparse.*|.*(cudnn|miopen|mkldnn|fbgemm|quantize).*"
-    r"|cpu|cuda|pin_memory|(as_)?tensor|resize_?(as_?)?|new_.*|segment_reduce|slice_inverse|(col|row|crow|ccol)_indices.*"
+    r"|cpu|cuda|pin_memory|(as_)?tensor|resize_?(as_?)?|new_.*|segment_reduce|slice_inverse"
+    r"|(col|row|crow|ccol)_indices.*|get_gradients|[a-z].*_backward.*"
+    r"|range|combinations|histogram(dd)?|vander"
 )
-"""PyTorch's operators that reach for files, storage or other back ends."""
+"""PyTorch's operators that reach for files, storage or other back ends, that trust their indices,
+or whose size cannot be rehearsed."""
 _PRIVATE = re.compile(
     r"_(foreach_\w+|fused_adamw?_|softmax_backward_data|convolution|aminmax|add_relu_?"
     r"|adaptive_avg_pool2d|batch_norm_impl_index)"

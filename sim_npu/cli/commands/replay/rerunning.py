@@ -1,9 +1,11 @@
 """One call of msProbe's dump, made again on the simulated device and compared with its outputs."""
 
 import itertools
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,15 +18,20 @@ from sim_npu.device import Device
 from sim_npu.device.tasks.activity import Activity, Observer
 from sim_npu.errors import LaunchError, SanitizerError, UnsupportedError
 from sim_npu.files.msprobe import Dump, Entry, Named, Recorded, leaves
-from sim_npu.files.torch_tensors import Saved, as_array, load_saved
+from sim_npu.files.torch_tensors import Saved, as_array, load_one
 from sim_npu.ops.define.protocol import Tolerance
 from sim_npu.runtime.launch import Launch
 from sim_npu.testing.replay import Outcome, OutputCheck
+from sim_npu.torch_backend.internals import private
 from sim_npu.verdict.callers import caller
 
 _SMALL = 1 << 24
 """A result may have this many elements, whatever the dump says."""
-_PREFERRED = ("match", "ignored", "diverged", "undefined", "refused", "skipped")
+_HORIZON, _MAX_READERS = 64, 8
+"""How many entries are searched for what a call wrote in place, and how many tensors are tried."""
+_KEPT = re.compile("cache|state|var")
+"""Arguments that are written for a later step, so that the next of their size is another's."""
+_PREFERRED = ("match", "diverged", "ignored", "undefined", "refused", "skipped")
 
 
 class _Tolerances(Observer):
@@ -49,6 +56,58 @@ def rerun(dump: Dump, entry: Entry, device: Device) -> Outcome:
     if not (functions := operators.find(entry.family, entry.operator)):
         name = f"{entry.family}.{entry.operator}"[:200]
         return Outcome("skipped", f"{name} is not an operator that sim-npu models.")
+    outcome = _best(dump, entry, functions, device)
+    if entry.outputs == [None] and outcome.verdict == "ignored" and not entry.is_pytorchs:
+        return _through_readers(dump, entry, functions[0], device) or outcome
+    return outcome
+
+
+def _through_readers(dump: Dump, entry: Entry, function: Any, device: Device) -> Outcome | None:
+    """msProbe does not dump what a call writes in place, but the next to read it has it as input.
+
+    Which call that is, the dump does not say. So a difference is no proof, and is `skipped`.
+    """
+    outcomes = []
+    for at, argument in enumerate(private.schema_of(function.default).arguments):
+        given = entry.kwargs.get(argument.name, *(entry.args or [])[at : at + 1] or [None])
+        is_written = argument.alias_info and argument.alias_info.is_write
+        if not is_written or _KEPT.search(argument.name) or not isinstance(given, Recorded):
+            continue
+        differing = []
+        for reader, tensor in itertools.islice(_readers(dump, entry, given), _MAX_READERS):
+            giving = partial(_written, function, at, argument.name, tensor.shape)
+            outcome = _best(dump, replace(entry, outputs=[tensor]), [giving], device)
+            if outcome.verdict == "match":
+                outcomes.append(outcome)
+                break
+            differing.append(reader.name)
+        else:
+            if differing:
+                detail = (
+                    f"It may have diverged: it writes `{argument.name}` in place, and the next "
+                    f"tensor of that size, in {differing[0]}, is not the rerun's."
+                )
+                return Outcome("skipped", detail)
+    checks = [check for each in outcomes for check in each.checks]
+    return replace(outcomes[0], checks=checks) if outcomes else None
+
+
+def _readers(dump: Dump, entry: Entry, written: Recorded) -> Iterator[tuple[Entry, Recorded]]:
+    """The next tensors that may be `written`, or a view of it."""
+    for each in dump.after(entry, _HORIZON):
+        for tensor in each.tensors_out if each.is_module else each.tensors_in:
+            if (tensor.dtype, tensor.numel) == (written.dtype, written.numel) and dump.file(tensor):
+                yield each, tensor
+
+
+def _written(
+    function: Any, at: int, name: str, shape: tuple[int, ...], /, *args: Any, **kwargs: Any
+) -> Any:
+    function(*args, **kwargs)
+    return (args[at] if at < len(args) else kwargs[name]).reshape(shape)
+
+
+def _best(dump: Dump, entry: Entry, functions: Sequence[Any], device: Device) -> Outcome:
     tensors = entry.tensors_in + entry.tensors_out
     if unknown := next((x.dtype for x in tensors if not dtype_named(x.dtype)), None):
         return Outcome("skipped", f"PyTorch has no dtype {unknown[:80]}.")
@@ -57,10 +116,13 @@ def rerun(dump: Dump, entry: Entry, device: Device) -> Outcome:
         if (held := _describe(saved[each.file].tensor)) != str(each):
             detail = f"{each.file} holds {held}, and dump.json says {each}."
             return Outcome("diverged" if each in entry.tensors_out else "skipped", detail)
-    outcomes = []
+    outcomes: list[Outcome] = []
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for attempt in attempts(entry, saved, functions):
+            # Widening follows the plain attempt, and must not excuse a wrong dtype.
+            if attempt.widens and outcomes[-1].verdict == "diverged" and not outcomes[-1].checks:
+                continue
             outcomes.append(_try(attempt, device))
             if outcomes[-1].verdict in ("match", "ignored"):
                 break
@@ -70,12 +132,7 @@ def rerun(dump: Dump, entry: Entry, device: Device) -> Outcome:
 def _load(dump: Dump, tensors: list[Recorded]) -> dict[str | None, Saved]:
     files = {each.file: path for each in tensors if (path := dump.file(each))}
     host_memory.require(sum(path.stat().st_size for path in files.values()))
-    saved = {}
-    for name, path in files.items():
-        if (one := load_saved(path).get("")) is None:
-            raise ValueError(f"{path}: expected one tensor, got a dictionary. Dump it again.")
-        saved[name] = one
-    return saved
+    return {name: load_one(path) for name, path in files.items()}
 
 
 def _try(attempt: Attempt, device: Device) -> Outcome:
@@ -130,7 +187,7 @@ def _is_dtype_open(entry: Entry, dumped: torch.dtype, ours: torch.dtype) -> bool
     given = entry.kwargs.get("dtype", "")
     if given is None and dumped in (torch.float64, torch.int64, torch.bool):
         return True
-    is_given = Named in map(type, leaves([entry.args, given]))
+    is_given = entry.operator == "float" or Named in map(type, leaves([entry.args, given]))
     is_default = not is_given and not any("float" in each.dtype for each in entry.tensors_in)
     return is_default and ours == torch.float32 and dumped.is_floating_point
 
