@@ -3,6 +3,7 @@
 import array
 import collections
 import functools
+import itertools
 import math
 import operator
 import re
@@ -56,7 +57,11 @@ def read_kernels(
     pick, sizes = operator.itemgetter(*places), functools.lru_cache(1 << 14)(sizes_of)
     times: dict[Any, array.array[float]] = collections.defaultdict(lambda: array.array("d"))
     spellings: dict[str, str] = {}
-    for record in records:
+    for record, following in itertools.pairwise(itertools.chain(records, [None])):
+        assert record
+        if following is None and times and _is_cut(record, len(header)):
+            times["N/A", "the last line is cut short or damaged"].append(0)
+            break
         try:
             name, kernel, duration, *operands = pick([*record.whole(len(header)), ""])
             if not (name or kernel):
@@ -79,6 +84,12 @@ def read_kernels(
         found.rows.append(row | {"total_microseconds": math.fsum(each)})
     found.rows.sort(key=lambda row: -row["total_microseconds"])
     return found
+
+
+def _is_cut(record: Record, width: int) -> bool:
+    """Whether it is the start of a row, as an export that was stopped leaves it."""
+    begun = any(map(str.isalnum, "".join(record.cells)))
+    return begun and (bool(record.damage) or len(record.cells) < width)
 
 
 @functools.lru_cache(1 << 10)

@@ -1,13 +1,11 @@
 """Reads the file that the script saves. It is only ever data."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sim_npu.files.text import read_json
-from sim_npu.probe.script import outcomes
-from sim_npu.probe.script.outcomes import Answer
+from sim_npu.probe.script.outcomes import KINDS, VALUE, Answer, plain
 from sim_npu.probe.script.runner import FORMAT, VERSION
 
 _DEEPEST = 8
@@ -19,22 +17,22 @@ class Answers:
     versions: dict[str, str]
     by_name: dict[str, Answer]
 
+    @property
+    def are_simulated(self) -> bool:
+        return "sim_npu" in self.versions
+
 
 def _is_plain(value: Any, depth: int = _DEEPEST) -> bool:
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         return depth > 0 and all(_is_plain(item, depth - 1) for item in items)
-    if isinstance(value, float):
-        return math.isfinite(value)
-    return isinstance(value, str) or (isinstance(value, int) and abs(value) < 2**64)
+    return not isinstance(value, int) or abs(value) < 2**64
 
 
 def _is_answer(answer: Any) -> bool:
-    if not isinstance(answer, dict) or answer.get("kind") not in outcomes.KINDS:
+    if not isinstance(answer, dict) or answer.get("kind") not in KINDS or not _is_plain(answer):
         return False
-    if answer["kind"] == outcomes.VALUE:
-        return _is_plain(answer.get("value"))
-    return isinstance(answer.get("text"), str)
+    return "value" in answer if answer["kind"] == VALUE else isinstance(answer.get("text", ""), str)
 
 
 def read_answers(path: str | Path) -> Answers:
@@ -52,6 +50,9 @@ def read_answers(path: str | Path) -> Answers:
             raise ValueError(f'{path}: "{key}" is missing or malformed. {fix}')
     for name, answer in record["answers"].items():
         if not _is_answer(answer):
-            raise ValueError(f"{path}: the answer to {name[:80]!r} is malformed. {fix}")
+            raise ValueError(
+                f"{path}: the answer to {name[:80]!r} is malformed. Expected a form such as "
+                f'{{"kind": "value", "value": 5}} or {{"kind": "error", "text": "why"}}. {fix}'
+            )
     versions = {name: str(each) for name, each in record["versions"].items()}
-    return Answers(record["chip"], versions, record["answers"])
+    return Answers(record["chip"], versions, plain(record["answers"]))

@@ -13,9 +13,9 @@ _START = "#!/usr/bin/env python3\n# A probe for a real device, written by sim-np
 
 
 def is_script(path: Path) -> bool:
-    """Whether some release wrote this file, so that it may be replaced."""
+    """Whether some release wrote this file, or it is empty, so that it may be replaced."""
     with path.open("rb") as file:
-        return file.read(len(_START)) == _START.encode()
+        return file.read(len(_START)) in (_START.encode(), b"")
 
 
 def _split(module: ModuleType) -> tuple[list[ast.Import | ast.ImportFrom], str]:

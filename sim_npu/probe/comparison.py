@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from sim_npu.probe.answers import Answers
 from sim_npu.probe.script import questions  # noqa: F401 (It fills `QUESTIONS`.)
-from sim_npu.probe.script.asking import QUESTIONS, Question
+from sim_npu.probe.script.asking import CONTROL_FAILED, QUESTIONS, Question
 from sim_npu.probe.script.outcomes import (
     CRASH,
     ERROR,
@@ -22,6 +23,8 @@ from sim_npu.probe.script.runner import chosen, describe
 Verdict = Literal["agrees", "differs", "open", "not asked"]
 """An open answer is news, but sim-npu claims nothing that it could contradict."""
 VERDICTS = get_args(Verdict)
+_ROUNDING = 1e-3
+"""How far the simulator's own answer may move from one machine to the next."""
 
 
 @dataclass(frozen=True)
@@ -51,20 +54,27 @@ def _judge_hazard(question: Question, theirs: Answer) -> tuple[Verdict, str]:
         return "differs", "the device refuses what sim-npu takes it to accept in silence"
     if theirs["kind"] != VALUE:
         return "agrees", "the hazard is real"
-    if question.harmless is None:
-        return "open", "sim-npu allows any result"
     if close(theirs["value"], question.harmless, question.within):
         return "differs", "the device gives the intended result, so this may be a false alarm"
     return "agrees", "the device does not give the intended result"
 
 
-def judge(question: Question, theirs: Answer, ours: Answer) -> tuple[Verdict, str]:
+def judge(
+    question: Question, theirs: Answer, ours: Answer, *, simulated: bool = False
+) -> tuple[Verdict, str]:
+    """A `simulated` answer has none of a device's leeway: it must simply come out again."""
+    if ours["kind"] == NOT_ASKED and ours["text"].startswith(CONTROL_FAILED):
+        if "UnsupportedError" in ours["text"] or theirs["kind"] in (HANG, CRASH):
+            return "open", "sim-npu does not run its ordinary form"
+        return "differs", "its ordinary form fails on sim-npu, and passes on the device"
     if ours["kind"] in (NOT_ASKED, HANG, CRASH, FAULT):
         return "not asked", f"sim-npu could not answer ({describe(ours)})"
+    if simulated or theirs["kind"] in (UNDEFINED, NOT_MODELLED):
+        if close(theirs, ours, min(question.within, _ROUNDING)):
+            return "agrees", "sim-npu gives the same answer again"
+        return "differs", "sim-npu does not give this answer now"
     if ours["kind"] == NOT_MODELLED:
         return "open", "sim-npu does not model it"
-    if theirs["kind"] == NOT_MODELLED:
-        return "not asked", "the sim-npu that answered did not model it"
     if ours["kind"] == UNDEFINED:
         return _judge_hazard(question, theirs)
     if ours["kind"] == ERROR:
@@ -84,16 +94,18 @@ def answered(theirs: Mapping[str, Answer]) -> list[str]:
     return [name for name in QUESTIONS if name in theirs and theirs[name]["kind"] != NOT_ASKED]
 
 
-def compare(theirs: Mapping[str, Answer], ours: Mapping[str, Answer]) -> list[Row]:
+def compare(answers: Answers, ours: Mapping[str, Answer]) -> list[Row]:
     """A row for every question, and for every answer to one that this release does not know."""
-    rows, asked = [], answered(theirs)
+    rows, asked = [], answered(theirs := answers.by_name)
     for name in chosen(()):
         question, answer = QUESTIONS[name], theirs.get(name)
         verdict: Verdict = "not asked"
         if name in asked:
-            verdict, why = judge(question, theirs[name], ours[name])
+            verdict, why = judge(
+                question, theirs[name], ours[name], simulated=answers.are_simulated
+            )
         else:
-            why = answer["text"] if answer else "the file has no answer"
+            why = answer.get("text", "") if answer else "the file has no answer"
         rows.append(Row(name, verdict, why, question.rule, question.claim, answer, ours.get(name)))
     why = "this release of sim-npu has no such question"
     return rows + [Row(x, "not asked", why, device=theirs[x]) for x in theirs if x not in QUESTIONS]

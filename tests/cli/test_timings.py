@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import sim_npu as npu
+from sim_npu import ops, testing
 from sim_npu.device.chips import chips, find_chip
 from sim_npu.device.tasks import work
 from sim_npu.device.timing import model as timing
@@ -62,6 +64,39 @@ def test_an_estimate_says_what_it_rests_on():
     cases = (a3, usual), (a2, usual), (find_chip("910_9372"), usual), (a3, huge)
     assert [model.estimate(*case).basis for case in cases] == ["measured", *["extrapolated"] * 3]
     assert model.estimate(a3, usual._replace(kind="")).basis == "bound"
+
+
+def test_float32_borrows_the_16_bit_curve_at_a_quarter_of_its_rate():
+    model, a3 = timing.shipped(), find_chip("A3")
+    half, single = (model.estimate(a3, work.matmul(4096, 4096, 4096, size)) for size in (2, 4))
+    assert (half.basis, single.basis) == ("measured", "extrapolated")
+    assert single.seconds == pytest.approx(4 * half.seconds, rel=0.05)
+    assert single.high / single.seconds == pytest.approx(1.5 * half.high / half.seconds)
+
+
+@pytest.mark.parametrize(
+    ("params", "basis"),
+    [(ops.Linear(has_bias=False), "measured"), (ops.WeightQuantBatchMatmul(), "extrapolated")],
+)
+def test_a_trace_times_widened_weights_as_floats_and_never_as_measured(params, basis):
+    sizes = {"k": 256, "n": 512} | {"m" if basis == "measured" else "rows": 16}
+    with (device := npu.Device("A3")).trace() as trace:
+        testing.launch(params, testing.make_inputs(params, **sizes), device)
+    (totals,) = trace.summary().operators.values()
+    assert totals.basis == basis and totals.estimated_seconds < 1e-5  # In int8 it takes 19 µs.
+
+
+def test_a_trace_calls_only_the_measured_dtypes_of_pytorchs_products_measured():
+    torch = pytest.importorskip("torch")
+    npu.torch_backend.install(device := npu.Device("A3"))
+    found = {}
+    for dtype in (torch.bfloat16, torch.float32, torch.int8):
+        x = torch.ones(256, 256, dtype=dtype).npu()
+        with device.trace() as trace:
+            (torch._int_mm if dtype == torch.int8 else torch.mm)(x, x)
+        (found[dtype],) = trace.summary().operators.values()
+    assert [each.basis for each in found.values()] == ["measured", "extrapolated", "measured"]
+    assert found[torch.int8].estimated_seconds > 19e-6
 
 
 def test_a_chips_own_shipped_curve_wins_whatever_its_op():

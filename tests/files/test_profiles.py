@@ -180,7 +180,7 @@ def test_a_folder_stands_for_its_one_table(tmp_path):
 @pytest.mark.parametrize(
     ("last", "said"),
     [
-        (b"1,11,Abs11,Abs,AI_CO", "line 13: expected 13 cells"),
+        (b"1,11,Abs11,Abs,AI_CO\n1,12", "line 13: expected 13 cells"),
         (b'1,11,A,Abs,AI_CORE,0,"1,5",,,,,,', r"line 13: expected Duration\(us\).*decimal point"),
         (b"Total,,,,,,2000,,,,,,", "line 13: .*totals"),
         (b"\n" * 9000 + b"caf\xe9", "line 9013: this is not UTF-8"),
@@ -191,6 +191,14 @@ def test_a_damaged_profile_names_the_line(tmp_path, last, said):
     (path := tmp_path / "bad.csv").write_bytes(SAMPLE.read_bytes() + last)
     with pytest.raises(ValueError, match=said):
         read_timings(path, "A3")
+
+
+def test_a_last_line_that_is_cut_anywhere_is_counted_and_spoils_nothing(tmp_path):
+    line, whole = SAMPLE.read_text().splitlines()[1], read_timings(SAMPLE, "A3")
+    for end in range(1, line.rindex(",") + 1):
+        (path := tmp_path / SAMPLE.name).write_text(SAMPLE.read_text() + line[:end])
+        _, rows, (*unused, cut) = read_timings(path, "A3")
+        assert (rows, unused) == whole[1:] and "cut short" in cut.reason and cut.rows == 1
 
 
 def test_a_kernel_without_a_time_does_not_lower_the_median(tmp_path):

@@ -15,7 +15,7 @@ from sim_npu.ops.define import registry
 from sim_npu.probe import assembly, simulated
 from sim_npu.probe.comparison import close, judge
 from sim_npu.probe.script import outcomes, privacy
-from sim_npu.probe.script.asking import QUESTIONS
+from sim_npu.probe.script.asking import CONTROL_FAILED, QUESTIONS
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -26,6 +26,10 @@ def value(x):
 
 def other(kind):
     return {"kind": kind, "text": "words"}
+
+
+def unasked(why):
+    return {"kind": "not asked", "text": why}
 
 
 def test_every_question_names_a_rule_an_operator_or_a_line_of_the_manual():
@@ -75,7 +79,11 @@ def test_the_script_is_old_python_with_no_imports_but_the_standard_library():
         ("second_table", value(2), other("undefined"), "differs"),
         ("second_table", other("error"), other("undefined"), "differs"),
         ("mask_contents", value(0.0), other("undefined"), "differs"),
-        ("sparse_gap", value(4), other("undefined"), "open"),
+        ("sparse_gap", value(4), other("undefined"), "differs"),
+        ("sparse_gap", value(2), other("undefined"), "agrees"),
+        ("window", value(5), unasked("it needs Triton"), "not asked"),
+        ("window", value(5), unasked(f"{CONTROL_FAILED}: LaunchError"), "differs"),
+        ("window", value(5), unasked(f"{CONTROL_FAILED}: UnsupportedError"), "open"),
         ("sparse_gap", other("fault"), other("undefined"), "agrees"),
         ("both_send", other("hang"), other("undefined"), "agrees"),
         ("both_send", other("error"), other("undefined"), "agrees"),
@@ -110,6 +118,7 @@ def test_one_changed_number_is_seen_however_deep_it_lies():
         (RuntimeError("call aclnnX failed, error code is 161002"), "error"),
         (NotImplementedError("Could not run 'npu::npu_geglu' with the 'CPU' backend"), "error"),
         (RuntimeError("stream synchronize failed, error code:507035"), "fault"),
+        (RuntimeError("code is 161002 [ERROR] (PID:507123, Device:0) [PID: 507123]"), "error"),
     ],
 )
 def test_a_missing_call_is_no_refusal(error, kind):
@@ -148,15 +157,28 @@ def probe(tmp_path, capfd, monkeypatch):
 
 
 def test_the_status_is_0_only_if_something_agrees_and_nothing_differs(probe):
-    unasked = {"sink": other("not asked"), "later\n\x1b[2J": value(1)}
-    status, out = probe(answers=unasked)
+    rest = {"sink": other("not asked"), "later\n\x1b[2J": value(1)}
+    status, out = probe(answers=rest)
     assert status == 1 and "Nothing was compared" in out
-    status, out = probe(answers=unasked | {"window": value(5)})
+    status, out = probe(answers=rest | {"window": value(5)})
     assert status == 0 and "sink: words" in out and "no such question" in out and "\x1b" not in out
     status, out = probe("--json", answers={"window": value(5), "large_k": value(4)})
     differing = [x["rule"] for x in json.loads(out)["questions"] if x["verdict"] == "differs"]
     assert (status, differing) == (1, ["TopKTopP"])
     assert probe("--chip=A3", chip="Ascend950", answers={"window": value(5)})[0] == 0
+
+
+@pytest.mark.parametrize("answer", [value(None), value(float("nan")), {"kind": "error"}])
+def test_an_answer_that_was_edited_by_hand_differs(probe, answer):
+    status, out = probe("--json", answers={"window": answer})
+    assert status == 1 and json.loads(out)["counts"]["differs"] == 1
+    assert "window differs" in probe(answers={"window": answer})[1]
+
+
+def test_the_simulators_own_answers_have_no_margin(probe):
+    answers = {"graph_count": value(6)}
+    assert probe(answers=answers)[0] == 0
+    assert probe(answers=answers, versions={"sim_npu": "1"})[0] == 1
 
 
 @pytest.mark.parametrize(
@@ -177,8 +199,10 @@ def test_a_bad_file_is_refused(probe, changes, words):
     assert status == 2 and words in out
 
 
-def test_the_script_replaces_only_a_script(probe):
+def test_the_script_replaces_only_a_script(probe, capfd):
+    Path("npu_probe.py").touch()
     assert cli.main(["probe"]) == cli.main(["probe"]) == 0
     assert Path("npu_probe.py").read_text() == assembly.script()
+    assert cli.main(["probe", "npu_probe.py"]) == 2 and "--script names" in capfd.readouterr().err
     Path("train.py").write_text("mine")
     assert cli.main(["probe", "--script=train.py"]) == 2 and Path("train.py").read_text() == "mine"

@@ -9,7 +9,7 @@ import pytest
 import sim_npu as npu
 from sim_npu import cli
 from sim_npu.probe import assembly
-from sim_npu.probe.comparison import close
+from sim_npu.probe.comparison import close, judge
 from sim_npu.probe.script import outcomes
 from sim_npu.probe.script.asking import QUESTIONS, full, written_rows
 
@@ -76,8 +76,29 @@ KINDS = {name: kind for kind, names in FAILURES.items() for name in names.split(
 PAIRED = [name for name, each in QUESTIONS.items() if each.devices == 2]
 
 
+def altered(value):
+    """Each value that differs from it in one place."""
+    yield "altered"
+    if isinstance(value, dict):
+        yield from (value | {key: x} for key in value for x in altered(value[key]))
+    elif isinstance(value, list):
+        yield value[:-1]
+        yield from (
+            [*value[:i], x, *value[i + 1 :]] for i, y in enumerate(value) for x in altered(y)
+        )
+    elif not isinstance(value, str):
+        yield value + 0.01
+
+
 def check(name, answer):
+    """It is as claimed, and any change to it shows as a difference."""
     question = QUESTIONS[name]
+    changes = [{"kind": kind} for kind in outcomes.KINDS if kind != answer["kind"]]
+    changes += [{"text": "altered"}, *({"value": x} for x in altered(answer.get("value", 0)))]
+    verdicts = [judge(question, answer | x, answer, simulated=True)[0] for x in [{}, *changes]]
+    assert verdicts == ["agrees"] + ["differs"] * len(changes)
+    assert (answer["kind"] == "undefined") == (question.harmless is not None)
+    assert "..." not in answer.get("text", "")  # Where the script lies must not show.
     assert answer["kind"] == KINDS.get(name, "value"), answer
     if answer["kind"] == "value":
         assert close(answer["value"], RESULTS[name], question.within), answer
@@ -104,8 +125,7 @@ def test_written_rows_tells_nothing_of_memory_that_it_did_not_prepare(fresh_devi
 
 def test_the_script_on_the_simulator_agrees_until_an_answer_is_altered(tmp_path, capfd):
     (tmp_path / "npu_probe.py").write_text(assembly.script())
-    alone = ["total_memory", "channels_last", "integer_product"]
-    argv = ["exec", "--devices=2", "--chip=910_9382", "npu_probe.py", *alone, *PAIRED]
+    argv = ["exec", "--devices=2", "--chip=910_9382", "npu_probe.py", "total_memory", *PAIRED]
     done = subprocess.run(
         [sys.executable, "-m", "sim_npu", *argv], cwd=tmp_path, capture_output=True, text=True
     )
@@ -120,4 +140,4 @@ def test_the_script_on_the_simulator_agrees_until_an_answer_is_altered(tmp_path,
     assert cli.main(["probe", str(path)]) == 1
     shown = capfd.readouterr().out
     assert "channels_last differs" in shown and "rule     aten.memory-format" in shown
-    assert "Agree: 1. Differ: 1. Open: 1." in shown and "say nothing of a device" in shown
+    assert "Agree: 1. Differ: 1. Open: 0." in shown and "say nothing of a device" in shown

@@ -216,7 +216,8 @@ def test_elapsed_time_is_the_timing_models(device):
     start.record()
     graph.replay()
     end.record()
-    each = timing.current().estimate(device.chip, Demand(2 << 30, 12 << 20, False, "matmul", 1024))
+    product = Demand(2 << 30, 12 << 20, False, "matmul", 1024, "float32")
+    each = timing.current().estimate(device.chip, product)
     assert start.elapsed_time(end) == pytest.approx(0.035 + 10 * 1e3 * each.seconds)
     with refused("RT_PARAM_INVALID", "runtime", match="enable_timing"):
         start.elapsed_time(torch.npu.current_stream().record_event())

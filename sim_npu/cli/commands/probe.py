@@ -39,6 +39,8 @@ def main(arguments: Arguments) -> Result:
         raise app.UsageError("Give either --script, to write it, or the answers to compare.")
     if not operands and arguments.given("chip"):
         raise app.UsageError("--chip is for comparing answers. The script is the same for all.")
+    if operands and operands[0].endswith(".py"):
+        raise app.UsageError("Expected the answers that the script saved. --script names a script.")
     if operands:
         return _compare(Path(operands[0]).expanduser(), values.chip)
     return _write(Path(values.script).expanduser())
@@ -55,8 +57,8 @@ def _write(path: Path) -> Result:
     risky = [name for name, each in QUESTIONS.items() if each.risky]
     text = (
         f"Wrote {path}, which has {len(QUESTIONS)} questions. On a machine with an NPU, run:\n\n"
-        f"  python {path.name}\n\n"
-        f"The last {len(risky)} may hang or fault the device, and --safe leaves them out.\n"
+        f"  python {path.name} --safe\n\n"
+        f"Without --safe it asks {len(risky)} of them that may hang or fault the device.\n"
         "Then compare its answers, here or there: sim-npu probe answers.json"
     )
     return Result.text(text, {"script": str(path), "questions": list(QUESTIONS), "risky": risky})
@@ -75,7 +77,7 @@ def _compare(path: Path, chip: str | None) -> Result:
     names = comparison.answered(theirs.by_name)
     if names and os.isatty(2):
         Console(stderr=True).line(f"Asking a simulated {profile.name} {len(names)} questions...")
-    rows = comparison.compare(theirs.by_name, simulated.ask(profile.name, names))
+    rows = comparison.compare(theirs, simulated.ask(profile.name, names))
     counts = Counter(row.verdict for row in rows)
     ok = bool(counts["agrees"] and not counts["differs"])
     report = {
@@ -83,6 +85,7 @@ def _compare(path: Path, chip: str | None) -> Result:
         "chip": theirs.chip,
         "compared_with": profile.name,
         "versions": theirs.versions,
+        "simulated": theirs.are_simulated,
         "counts": {verdict: counts[verdict] for verdict in comparison.VERDICTS},
         "questions": list(map(asdict, rows)),
     }
@@ -97,7 +100,7 @@ def _show(report: dict[str, Any], console: Console) -> None:
 
     versions = ", ".join(f"{name} {each}" for name, each in report["versions"].items())
     line(f"{report['chip']} ({versions}) against a simulated {report['compared_with']}")
-    if "sim_npu" in report["versions"]:
+    if report["simulated"]:
         line("These answers are sim-npu's own, so they say nothing of a device.", "yellow")
     left_out: dict[str, list[str]] = {}
     for row in sorted(report["questions"], key=lambda row: row["verdict"] == "differs"):

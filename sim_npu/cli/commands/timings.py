@@ -75,13 +75,18 @@ def _compare(rows: "list[Row]", model: "Timing") -> list[dict[str, Any]]:
         if isinstance(sample := calibration.sample_of(row), str):
             row["reason"] = sample
             continue
-        seconds, *edges, row["basis"] = sample.estimate(model)
+        seconds, *edges, row["basis"] = model.estimate(sample.chip, sample.demand, sample.op)
         row["predicted_microseconds"] = 1e6 * seconds
         row["range_microseconds"] = [1e6 * edge for edge in edges]
         if row["microseconds"]:
             curve, held_out = model.curve(sample.demand, sample.op, sample.chip), None
-            if curve and (curve.op, curve.chip) == (sample.op, sample.chip.name):
-                held_out = None if sample.borrows else tuple(curve.held_out_errors or ()) or None
+            own = sample.op, sample.chip.name, sample.demand.int8
+            if (
+                curve
+                and (curve.op, curve.chip, curve.int8) == own
+                and not sample.demand.other_dtype
+            ):
+                held_out = tuple(curve.held_out_errors or ()) or None
             key = row["kind"], row["op"], row["chip"], row["dtype"], held_out
             series.setdefault(key, []).append(1e6 * seconds / row["microseconds"])
     names = "kind", "op", "chip", "dtype", "held_out_errors"

@@ -73,6 +73,8 @@ class Demand(NamedTuple):
     parts: int = 0
     """What costs time of its own: attention's sequences, a collective's ranks, and the depth of
     a matrix product, or in int8 its rows."""
+    other_dtype: str = ""
+    """Its dtype, if that has no curves of its own and borrows those of int8 or of 16-bit floats."""
 
 
 class Task:

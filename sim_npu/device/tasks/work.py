@@ -3,19 +3,22 @@
 from sim_npu.device.tasks.task import Demand
 
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_OTHER_DTYPES = {4: "float32", 0.5: "int4"}
 
 
 def matmul(m: int, k: int, n: int, itemsize: float = 2) -> Demand:
     """`[m, k] @ [k, n]`. Against weights of under two bytes, the rows are quantised first."""
     int8 = itemsize < 2
     moved = m * k * (4 if int8 else itemsize) + k * n * itemsize + m * n * max(itemsize, 2)
-    return Demand(2 * m * k * n, int(moved), int8, "matmul", m if int8 else k)
+    other = _OTHER_DTYPES.get(itemsize, "")
+    return Demand(2 * m * k * n, int(moved), int8, "matmul", m if int8 else k, other)
 
 
 def experts(rows: float, reached: float, hidden: int, inner: int, itemsize: float = 2) -> Demand:
     """Gated MLPs for `rows` routed tokens, which between them reach so many experts."""
     moved = 3 * reached * hidden * inner * itemsize + 2 * rows * (2 * hidden + 3 * inner)
-    return Demand(int(6 * rows * hidden * inner), int(moved), itemsize < 2, "grouped_matmul")
+    flops, other = int(6 * rows * hidden * inner), _OTHER_DTYPES.get(itemsize, "")
+    return Demand(flops, int(moved), itemsize < 2, "grouped_matmul", other_dtype=other)
 
 
 def experts_reached(tokens: int, top_k: int, total: int, held: float) -> float:

@@ -25,6 +25,8 @@ _ABOVE_BOUND, _FAR_ABOVE_BOUND = 1.5, 4
 """Assumed for work without measurements, from how far the measured kinds lie above their bounds."""
 _BEYOND = 1.5
 """How much wider a range is, on each side, beyond the measurements."""
+_FLOAT32_SLOWDOWN = 4
+"""Huawei's data sheets give float32 about a quarter of the 16-bit peak."""
 
 
 def lower_bound(chip: Chip, demand: Demand) -> float:
@@ -73,6 +75,7 @@ class Curve:
     def estimate(self, chip: Chip, demand: Demand) -> Estimate:
         own = find_chip(self.chip)
         slower = own.peak_flops / chip.peak_flops * 2.0 ** (self.int8 - demand.int8)
+        slower *= _FLOAT32_SLOWDOWN if demand.other_dtype == "float32" else 1
         narrower = own.bandwidth / chip.bandwidth if own.bandwidth and chip.bandwidth else 1
         whole = seconds = self.seconds(demand.flops * slower, demand.bytes * narrower, demand.parts)
         if demand.bytes < self.bytes[0]:  # What looks fixed in large launches need not be.
@@ -83,7 +86,7 @@ class Curve:
                 seconds = max(seconds, min(smallest, _SHORTEST_ATTENTION))
                 whole = max(whole, seconds)
         spans = (self.flops, demand.flops), (self.bytes, demand.bytes), (self.parts, demand.parts)
-        alike = own.name == chip.name and self.int8 == demand.int8
+        alike = own.name == chip.name and self.int8 == demand.int8 and not demand.other_dtype
         if alike and self.held_out_errors and all(low <= x <= high for (low, high), x in spans):
             return Estimate(seconds, seconds * self.spread[0], seconds * self.spread[1], "measured")
         low, high = seconds * self.spread[0] / _BEYOND, whole * self.spread[1] * _BEYOND

@@ -256,13 +256,14 @@ class Operator:
         return ""
 
     def demand(self, call: Call, plan: Any, int8: bool) -> Demand:
-        cost, first = self.cost(call, plan), call[call.signature.inputs[0].name].shape
+        cost, first = self.cost(call, plan), call[call.signature.inputs[0].name]
         kind, parts = known_kind(self.work_kind(call, cost)), 0
         if kind == "matmul":
-            parts = math.prod(first[:-1]) if int8 else first[-1]
+            parts = math.prod(first.shape[:-1]) if int8 else first.shape[-1]
         elif kind not in ("", "grouped_matmul"):
             parts = max(sequences(call), 1)
-        return Demand(int(cost.flops), int(cost.bytes), int8, kind, parts)
+        other = "float32" if first.dtype is DType.of("float32") else ""
+        return Demand(int(cost.flops), int(cost.bytes), int8, kind, parts, other)
 
     # What a test needs.
 

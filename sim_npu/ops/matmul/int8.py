@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sim_npu.device.tasks.task import Demand
 from sim_npu.gate import Call, Signature, Sizes
 from sim_npu.kernels.experts import Antiquant
 from sim_npu.ops.define import Declared, Require, Rules, T, Tensors, TorchCall, Work, register
@@ -194,6 +195,11 @@ class WeightQuantBatchMatmul(Declared):
         "int? weight_dtype=None) -> Tensor",
         adapt=_as_stored,
     )
+
+    def demand(self, call: Call, plan: Any, int8: bool) -> Demand:
+        """The weights are widened, and multiplied as floats."""
+        other = "w4a16" if self.int4 else "w8a16"
+        return super().demand(call, plan, False)._replace(other_dtype=other)
 
     @property
     def inputs(self) -> Tensors:

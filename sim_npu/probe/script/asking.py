@@ -20,6 +20,7 @@ class Lazy:
 
 torch, torch_npu, dist = Lazy("torch"), Lazy("torch_npu"), Lazy("torch.distributed")
 NAN = float("nan")
+CONTROL_FAILED = "its ordinary form failed"
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def control() -> Iterator[None]:
         yield
         torch.npu.synchronize()
     except Exception as error:
-        raise NotAsked(f"its ordinary form failed: {type(error).__name__}: {error}") from error
+        raise NotAsked(f"{CONTROL_FAILED}: {type(error).__name__}: {error}") from error
 
 
 def tensor(values: Any, dtype: str = "float16") -> Any:

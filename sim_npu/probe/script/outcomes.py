@@ -29,7 +29,10 @@ MISSING_WORDS = re.compile(
     re.IGNORECASE,
 )
 """A release that lacks a call, a keyword or a library, or a device that others have filled."""
-FAULT_WORDS = re.compile(r"\b507\d{3}\b|(?:ai|vector) ?core (?:exception|error)", re.IGNORECASE)
+FAULT_WORDS = re.compile(
+    r"(?<!PID:)(?<!PID: )\b507\d{3}\b|(?:ai|vector) ?core (?:exception|error)", re.IGNORECASE
+)
+"""The runtime's codes for a kernel that went wrong. Errors also state their process's id."""
 
 
 def told(kind: str, text: str) -> Answer:
@@ -51,7 +54,7 @@ def failure(error: Exception) -> Answer:
         if isinstance(error, ours.LaunchError):
             return {"kind": ERROR, "text": error.rule}
         if isinstance(error, ours.UnsupportedError):
-            return told(NOT_MODELLED, str(error))
+            return told(NOT_MODELLED, re.sub(r" at .+?\.py:\d+", "", str(error)))
     if isinstance(error, MISSING_TYPES) or MISSING_WORDS.search(text):
         return told(NOT_ASKED, f"this machine lacks something: {text}")
     return told(FAULT if FAULT_WORDS.search(text) else ERROR, text)

@@ -32,6 +32,7 @@ SETTINGS = (
     *("ASCEND_LAUNCH_BLOCKING", "TASK_QUEUE_ENABLE", "INF_NAN_MODE_ENABLE", "HCCL_BUFFSIZE"),
     *("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_NO_NPU_MEMORY_CACHING", "STREAMS_PER_DEVICE"),
     *("TRITON_ALL_BLOCKS_PARALLEL", "TRITON_INTERPRET", "RANK_TABLE_FILE"),
+    *("INF_NAN_MODE_FORCE_DISABLE", "HCCL_OP_EXPANSION_MODE"),
 )
 """The questions are about the defaults, so these are unset."""
 LOOPBACK = {
@@ -76,7 +77,7 @@ def chosen(patterns: Sequence[str]) -> list[str]:
 def describe(answer: Answer) -> str:
     if answer["kind"] == VALUE:
         return json.dumps(answer["value"])
-    return f"{answer['kind']}: {answer['text']}"
+    return f"{answer['kind']}: {answer.get('text', '')}"
 
 
 def opened(path: Path, options: argparse.Namespace) -> dict[str, Any]:
@@ -110,7 +111,9 @@ def ask_all(path: Path, options: argparse.Namespace) -> None:
     known = {name for name, each in answers.items() if each["kind"] != NOT_ASKED}
     names = [name for name in chosen(options.names) if options.names or name not in known]
     risky = [name for name in names if QUESTIONS[name].risky and not options.safe]
-    print(f"{record['chip']}: {len(names)} questions to ask, and {len(known)} answers from before.")
+    print(f"{record['chip']}: {len(names)} questions.")
+    if known and not options.names:
+        print(f"It keeps the {len(known)} answers in {path.name}. Delete that to start afresh.")
     if risky:
         print(f"The last {len(risky)} may hang or fault the device. --safe leaves them out.")
     save(path, record)

@@ -11,7 +11,7 @@ from scipy import optimize
 from sim_npu.device.chips import Chip, find_chip
 from sim_npu.device.tasks import work
 from sim_npu.device.tasks.task import Demand
-from sim_npu.device.timing.model import Curve, Estimate, Timing
+from sim_npu.device.timing.model import Curve, Timing
 from sim_npu.files.measurements import NEEDS, NO_CURVE, Row
 
 _FEWEST_ROWS, _FEWEST_GROUPS, _MOST_FOLDS = 3, 3, 16
@@ -50,16 +50,6 @@ class Sample(NamedTuple):
     def op(self) -> str:
         """A profile's kernels are what a program gets when it names no implementation."""
         return "" if self.row["profiled"] else self.row["op"]
-
-    @property
-    def borrows(self) -> bool:
-        """Whether its dtype has only another's curve to go by."""
-        return self.row["dtype"] not in _FITTED.get(self.row["kind"], [self.row["dtype"]])
-
-    def estimate(self, model: Timing) -> Estimate:
-        estimate = model.estimate(self.chip, self.demand, self.op)
-        weaker = self.borrows and estimate.basis == "measured"
-        return estimate._replace(basis="extrapolated") if weaker else estimate
 
 
 def _demand(row: Row, itemsize: float) -> Demand:
@@ -106,7 +96,9 @@ def sample_of(row: Row) -> Sample | str:
         return f"no {' or '.join(missing)} is given"
     if kind in _ITEMSIZES and dtype not in _ITEMSIZES[kind]:
         return f"the model lacks this work in {dtype}"
-    return Sample(row, chip, _demand(row, _ITEMSIZES.get(kind, {}).get(dtype, 0)))
+    demand = _demand(row, _ITEMSIZES.get(kind, {}).get(dtype, 0))
+    borrows = kind in _FITTED and dtype not in _FITTED[kind]
+    return Sample(row, chip, demand._replace(other_dtype=dtype) if borrows else demand)
 
 
 def errors(ratios: Iterable[float]) -> tuple[float, float]:
@@ -175,8 +167,8 @@ def refit(rows: Iterable[Row], base: Timing) -> list[Curve]:
     Rows whose chip has a remark, as in `A3 (new driver)`, are fitted apart.
     """
     series: dict[object, list[Sample]] = collections.defaultdict(list)
-    for s in map(sample_of, rows):
-        if isinstance(s, Sample) and s.row["microseconds"] and s.demand.kind and not s.borrows:
+    for s in (sample_of(row) for row in rows if row["microseconds"]):
+        if isinstance(s, Sample) and s.demand.kind and not s.demand.other_dtype:
             remark = s.row["chip"].partition(" ")[2]
             series[s.demand.kind, s.op, s.chip.name, remark, s.demand.int8].append(s)
     curves = [

@@ -137,7 +137,8 @@ class _Launch(Task):
             inputs = [x for name, x in self.arguments.items() if name not in self.operator.outs]
             left, right = memory.tensors_in(inputs)[-2:]
             flops = 2 * left.numel() * right.shape[-1]
-            return Demand(flops, sum(sizes), kind="matmul", parts=left.shape[-1])
+            int8, other = left.dtype == torch.int8, "float32" if left.element_size() > 2 else ""
+            return Demand(flops, sum(sizes), int8, "matmul", left.shape[0 if int8 else -1], other)
         return Demand(bytes=2 * sum(sizes[:-1]) if self.operator.pick else sum(sizes))
 
 

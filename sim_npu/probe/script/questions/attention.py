@@ -91,7 +91,7 @@ def sink() -> Any:
     """
 
     def attend(**options: Any) -> Any:
-        x = zeros(1, 1, 128)
+        x = zeros(1, 1, 128, dtype="bfloat16")  # As gpt-oss, which sinks were added for.
         options.update(num_query_heads=1, actual_seq_qlen=[1], actual_seq_kvlen=[1])
         return torch_npu.npu_fused_infer_attention_score_v2(
             x, x, x + 1, input_layout="TND", softmax_scale=0.1, return_softmax_lse=True, **options
@@ -99,7 +99,7 @@ def sink() -> Any:
 
     with control():
         attend()
-    out, lse = attend(learnable_sink=tensor([1.0]))
+    out, lse = attend(learnable_sink=tensor([1.0], "bfloat16"))
     return {"out": out.cpu()[0, 0, 0].item(), "lse": lse.item()}
 
 
@@ -127,7 +127,7 @@ def stale_tail() -> Any:
     return out.cpu()[0, 0, 0].item()
 
 
-@question("FlashAttentionScore", within=0.02)
+@question("FlashAttentionScore", within=0.02, risky=True)
 def switched_off_rows() -> Any:
     """Training attention leaves the rows after its last total unwritten."""
     x = ones(8, 1, 128)
@@ -192,9 +192,9 @@ def indexer_ties() -> Any:
     return ids.cpu().flatten()[[0, 1, 2, -1]].tolist()
 
 
-@question("sparse-attention.after-end", risky=True)
+@question("sparse-attention.after-end", within=0.05, harmless=4, risky=True)
 def sparse_gap() -> Any:
-    """Sparse attention takes a position that follows a -1, and may or may not use it.
+    """Sparse attention takes a position that follows a -1, but cannot be trusted to use it.
 
     Stopping at the -1 gives 2, and skipping it gives 4.
     """

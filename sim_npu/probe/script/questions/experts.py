@@ -79,7 +79,7 @@ def unknown_expert() -> Any:
     return {"rows": rows, "counts": counts}
 
 
-@question("wrapper.second-expert-range", harmless=[0, 1, 0, 0, 0, 0, 1, 0])
+@question("wrapper.second-expert-range", harmless=[0, 1, 0, 0, 0, 0, 1, 0], risky=True)
 def second_range() -> Any:
     """Routing keeps the default range of experts of its first call, so it gives too few counts."""
     with control():

@@ -62,7 +62,7 @@ def residual_rounding() -> Any:
     return {dtype: reciprocal_root(dtype) for dtype in ("float16", "bfloat16")}
 
 
-@question("wrapper.host-operand", within=0.01)
+@question("wrapper.host-operand", within=0.01, risky=True)
 def geglu_on_host() -> Any:
     """`npu_geglu` takes a CPU tensor, as diffusers gives it for a model on the CPU."""
     with control():

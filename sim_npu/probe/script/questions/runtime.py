@@ -65,14 +65,13 @@ def architecture() -> Any:
 def pageable_copy() -> Any:
     """A non-blocking copy from memory that is not pinned has read its source when it returns.
 
-    If not, a client that refills a NumPy buffer has a race that sim-npu misses.
+    If not, a client that refills a NumPy buffer has a race that sim-npu misses. The copy takes
+    milliseconds to reach the last element, which the host changes in microseconds.
     """
-    host, busy = torch.zeros(2**20), zeros(256, 256)
-    for _ in range(200):
-        torch.mm(busy, busy)
+    host = torch.zeros(2**24)
     copy = host.to("npu", non_blocking=True)
-    host.fill_(1)
-    return copy.cpu().sum().item()
+    host[-1] = 1
+    return copy.cpu()[-1].item()
 
 
 @question("torch.md: new ones come in turn from a pool of 32")
