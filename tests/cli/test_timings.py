@@ -189,6 +189,11 @@ def test_large_products_leave_small_ones_near_the_shipped_estimate(cli, monkeypa
     monkeypatch.setenv("SIM_NPU_TIMING", "r.json")
     assert changed()["Ascend910B2", PRODUCT] == pytest.approx(shipped(16, 4096, 4096), rel=0.05)
 
+    noise = {1024: 0.8, 4096: 0.97, 8192: 1.02, 12288: 1.0}  # As in any real profile.
+    rows = (f"matmul,910B2,,4096,{n},4096,{x * shipped(4096, 4096, n)}" for n, x in noise.items())
+    cli("timings", table(*rows), "--refit=r.json")
+    assert changed()["Ascend910B2", PRODUCT] == pytest.approx(shipped(16, 4096, 4096), rel=0.15)
+
 
 def test_a_refit_never_overwrites_the_table_in_a_folder(cli):
     Path(PROFILE.name).write_bytes(PROFILE.read_bytes())

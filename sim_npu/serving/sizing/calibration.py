@@ -15,6 +15,8 @@ from sim_npu.device.timing.model import Curve, Timing
 from sim_npu.files.measurements import NEEDS, NO_CURVE, Row
 
 _FEWEST_ROWS, _FEWEST_GROUPS, _MOST_FOLDS = 3, 3, 16
+_LOOSE, _FIRM = 0.01, 0.1
+"""How hard a fit is drawn to a number of its first guess, if some row shows it and if none does."""
 _GROUPED_BY = {
     "mla_decode": ("heads", "batch"),
     "attention_decode": ("heads", "kv_heads"),
@@ -120,19 +122,22 @@ def _fit(samples: Sequence[Sample], prior: Curve | None) -> Curve:
     (_, chip, demand), (*sizes, seconds) = samples[0], _columns(samples)
     peak = chip.peak_flops * (1 + demand.int8)
     least, most = [-30, -30, 0, 0, 0], np.log([1, 1, peak, 1e14, 8])
-    guess = np.log([1e-5, 1e-8, 0.7 * peak, 1e12, 2])
+    guess, pull = np.log([1e-5, 1e-8, 0.7 * peak, 1e12, 2]), np.full(5, _LOOSE)
     if prior:
         own = find_chip(prior.chip)
         wider = chip.bandwidth / own.bandwidth if chip.bandwidth and own.bandwidth else 1
         quicker = peak / (own.peak_flops * (1 + prior.int8))
         rates = prior.flops_per_second * quicker, prior.bytes_per_second * wider
         guess = np.log([prior.fixed, prior.per_part, *rates, prior.p]).clip(least, most)
+        overhead = prior.fixed + prior.per_part * sizes[2]
+        longest = np.argmax([overhead, sizes[0] / rates[0], sizes[1] / rates[1]], axis=0)
+        pull[:4] = np.where(np.isin([0, 0, 1, 2], longest), _LOOSE, _FIRM)
 
     def curve(logs: np.ndarray) -> Curve:
         return Curve(demand.kind, samples[0].op, chip.name, demand.int8, *np.exp(logs).tolist())
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        return np.append(np.log(curve(logs).seconds(*sizes) / seconds), 0.01 * (logs - guess))
+        return np.append(np.log(curve(logs).seconds(*sizes) / seconds), pull * (logs - guess))
 
     bounds = least, most
     best = optimize.least_squares(residuals, guess, bounds=bounds, loss="soft_l1", f_scale=0.1)
