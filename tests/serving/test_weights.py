@@ -35,6 +35,15 @@ def test_a_config_that_says_int8_is_sized_so():
     assert weights("qwen3-32b", {"quantization_config": W8A8}, quantization="none") > 1.8 * got
 
 
+def test_int8_with_one_scale_has_the_same_size_and_a_note(capsys, tmp_path):
+    group = GROUP | {"weights": {"num_bits": 8}, "input_activations": {"dynamic": True}}
+    change = {"quantization_config": W8A8 | {"config_groups": {"group_0": group}}}
+    (tmp_path / "config.json").write_text(json.dumps(built_in()["qwen3-8b"] | change))
+    got = report(capsys, tmp_path)[1]
+    assert got["rows"][0]["weight_bytes"] == weights("qwen3-8b", {"quantization_config": W8A8})
+    assert '"channel"' in got["note"]
+
+
 def test_a_description_beside_the_config_gives_each_matrix_its_own_type(capsys, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(built_in()["qwen3-30b-a3b"]))
     plain = report(capsys, tmp_path)[1]["rows"][0]["weight_bytes"]

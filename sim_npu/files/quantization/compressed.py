@@ -18,6 +18,13 @@ _KINDS = {
     ("int4 by group", ""): "W4A16",
 }
 """By weights and activations."""
+_COARSER = {
+    ("int8 by tensor", "int8 by tensor"): "W8A8",
+    ("int8 by tensor", "dynamic int8 by tensor"): "W8A8_DYNAMIC",
+    ("int8 by tensor", "dynamic int8 by token"): "W8A8_DYNAMIC",
+    ("int8 by channel", "dynamic int8 by tensor"): "W8A8_DYNAMIC",
+}
+"""The same weights with fewer scales, which vLLM-Ascend wants spelt out."""
 _COLUMN_BYTES = {"W8A8": 12, "W4A8_DYNAMIC": 12}
 """Where it has narrower scales than ModelSlim, or no offsets."""
 
@@ -70,10 +77,15 @@ def is_fp8(values: Mapping[str, Any], source: str) -> bool:
 
 def parse(values: Mapping[str, Any], source: str, *, multimodal: bool) -> Grouped:
     targets: dict[str, _Target] = {}
-    for group in _groups(values, source):
-        kind, size = _kind(group, values.get("format"), source)
-        targets |= {x: _Target(x, kind, size) for x in _texts(group, "targets", source)}
     notes = []
+    for group in _groups(values, source):
+        kind, size, is_coarse = _kind(group, values.get("format"), source)
+        if is_coarse and not notes:
+            notes.append(
+                'vLLM-Ascend loads int8 only with the strategy "channel" for weights, and "token" '
+                "for dynamic activations. This is sized as if it were converted so."
+            )
+        targets |= {x: _Target(x, kind, size) for x in _texts(group, "targets", source)}
     expected = 0, values.get("group_size", 32)
     if sizes := [each.group for each in targets.values() if each.group not in expected]:
         notes.append(
@@ -92,19 +104,20 @@ def parse(values: Mapping[str, Any], source: str, *, multimodal: bool) -> Groupe
     )
 
 
-def _kind(group: Mapping[str, Any], form: Any, source: str) -> tuple[str, int]:
-    """As vLLM-Ascend calls it, and how many rows share a scale."""
+def _kind(group: Mapping[str, Any], form: Any, source: str) -> tuple[str, int, bool]:
+    """As vLLM-Ascend calls it, how many rows share a scale, and whether it has too few scales."""
     weights, rows = (_numbers(group, key, source) for key in ("weights", "input_activations"))
     own = group.get("format") or form
     if own not in _QUANTISES_ROWS and form != "mixed-precision" and "int" in weights:
         rows = ""  # vLLM-Ascend does not read them.
-    kind = _KINDS.get((weights, rows))
+    kind = (_KINDS | _COARSER).get((weights, rows))
     if kind is None or (rows and own not in _QUANTISES_ROWS):
         raise schemes.unloadable(
             f"compressed-tensors' {own} (weights: {weights or '16 bits'}; "
             f"activations: {rows or '16 bits'})"
         )
-    return kind, whole(group["weights"], "group_size", source) if kind == "W4A16" else 0
+    size = whole(group["weights"], "group_size", source) if kind == "W4A16" else 0
+    return kind, size, (weights, rows) in _COARSER
 
 
 def _numbers(group: Mapping[str, Any], key: str, source: str) -> str:
