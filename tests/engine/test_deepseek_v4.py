@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.engine import checkpoints, models, runs
+from tests.engine import capacity, checkpoints, models, runs
 from tests.engine.runs import assert_rounding, errors
 
 pytestmark = runs.needs_newer
@@ -92,6 +92,7 @@ def test_every_log_probability(tmp_path, mode):
     requests = [runs.request(length, text=length, prompt_logprobs=0) for length in lengths]
     run = runs.served(tmp_path, requests, enforce_eager=mode == "eager", **ENGINE)
     runs.assert_findings(run.output)
+    capacity.assert_fit_agrees(tmp_path, run)
     found = [errors(model, result) for result in run.results]
     assert_rounding(np.concatenate([each[-8:] for each in found]), slack=2)  # There are few.
     window, entry, entries, selective = np.split(found[2], [128, 256, SELECTIVE])
@@ -108,6 +109,7 @@ def test_quantised_on_two_devices(tmp_path):
     engine = {"tensor_parallel_size": 2, "enable_expert_parallel": True, "quantization": "ascend"}
     run = runs.served(tmp_path, REQUESTS, flags=["--devices=2"], **ENGINE | engine)
     runs.assert_findings(run.output)
+    capacity.assert_fit_agrees(tmp_path, run)
     for result in run.results[1:]:
         assert_rounding(errors(model, result), slack=2)
 
@@ -138,6 +140,7 @@ def test_drafts(tmp_path):
         tmp_path, REQUESTS, speculative_config=drafts, disable_log_stats=False, **ENGINE
     )
     runs.assert_findings(run.output, "copy.source-partly-written")
+    capacity.assert_fit_agrees(tmp_path, run)
     assert_rounding(np.concatenate([errors(model, x)[-16:] for x in run.results]), slack=2)
     accepted, drafted = (run.counters[f"spec_decode_num_{x}_tokens"] for x in ("accepted", "draft"))
     assert 0 < accepted < drafted

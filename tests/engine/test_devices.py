@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine import models, runs
+from tests.engine import capacity, models, runs
 
 TWO = ["--devices=2"]
 
@@ -12,13 +12,15 @@ def check(folder, config, **engine):
     run = runs.served(folder, **{"flags": TWO, "max_num_seqs": 2} | engine)
     runs.assert_findings(run.output)
     runs.assert_greedy(model, run.results)
+    return run
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 @pytest.mark.parametrize("experts", ["sliced", "shared_out"])
 def test_tensor_parallel(tmp_path, experts, mode):
     engine = {"enable_expert_parallel": experts == "shared_out", "enforce_eager": mode == "eager"}
-    check(tmp_path, models.deepseek_moe(), tensor_parallel_size=2, **engine)
+    run = check(tmp_path, models.deepseek_moe(), tensor_parallel_size=2, **engine)
+    capacity.assert_fit_agrees(tmp_path, run)
 
 
 @runs.needs_newer
@@ -30,7 +32,8 @@ def test_decode_context_parallel(tmp_path):
 def test_pipeline_parallel(tmp_path):
     """The older plug-in's asynchronous scheduler loses a token here, as docs/vllm.md says."""
     engine = {"async_scheduling": False} if runs.IS_OLDER else {}
-    check(tmp_path, models.deepseek_moe(), pipeline_parallel_size=2, **engine)
+    run = check(tmp_path, models.deepseek_moe(), pipeline_parallel_size=2, **engine)
+    capacity.assert_fit_agrees(tmp_path, run)
 
 
 def test_data_parallel(tmp_path):

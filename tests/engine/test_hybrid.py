@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engine import models, runs
+from tests.engine import capacity, models, runs
 
 pytestmark = runs.needs_newer
 
@@ -40,6 +40,7 @@ def test_qwen3_5_with_drafts(tmp_path):
     drafts = {"method": "mtp", "num_speculative_tokens": 2}
     run = runs.served(tmp_path, REQUESTS, speculative_config=drafts, disable_log_stats=False)
     check(model, run, "copy.source-partly-written")
+    capacity.assert_fit_agrees(tmp_path, run)
     accepted, drafted = (run.counters[f"spec_decode_num_{x}_tokens"] for x in ("accepted", "draft"))
     assert 0 < accepted < drafted
 
@@ -47,12 +48,15 @@ def test_qwen3_5_with_drafts(tmp_path):
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_qwen3_next(tmp_path, mode):
     model = models.save(models.qwen3_next(), tmp_path)
-    check(model, runs.served(tmp_path, REQUESTS, enforce_eager=mode == "eager"))
+    check(model, run := runs.served(tmp_path, REQUESTS, enforce_eager=mode == "eager"))
+    capacity.assert_fit_agrees(tmp_path, run)
 
 
 def test_qwen3_5_on_two_devices(tmp_path):
     model = models.save(models.qwen3_5(), tmp_path)
-    check(model, runs.served(tmp_path, REQUESTS, flags=["--devices=2"], tensor_parallel_size=2))
+    run = runs.served(tmp_path, REQUESTS, flags=["--devices=2"], tensor_parallel_size=2)
+    check(model, run)
+    capacity.assert_fit_agrees(tmp_path, run)
 
 
 def test_qwen3_5_takes_over_cached_and_freed_states(tmp_path):

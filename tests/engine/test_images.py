@@ -7,7 +7,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from tests.engine import models, runs
+from tests.engine import capacity, models, runs
 
 pytestmark = runs.needs_newer
 
@@ -82,6 +82,7 @@ def test_an_image_between_words(tmp_path, config):
     engine = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 1, "video": 0}}
     run = runs.served(tmp_path, [request], **engine)
     runs.assert_findings(run.output)
+    capacity.assert_fit_agrees(tmp_path, run)
     assert run.results[0]["prompt"].count(IDS["image_token_id"]) == 12
     runs.assert_greedy(model, run.results)
     runs.assert_logprobs(model, run.results)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.engine import kimi, models, runs
+from tests.engine import capacity, kimi, models, runs
 
 pytestmark = runs.needs_newer
 
@@ -32,6 +32,7 @@ def test_log_probabilities_agree(tmp_path, quantization):
         tmp_path, requests, quantization=quantization, model_loader_extra_config=loader
     )
     runs.assert_findings(run.output)
+    capacity.assert_fit_agrees(tmp_path, run)
     found = errors(model, run.results)
     assert len(found) == 24 and np.quantile(found, 0.8) < 0.08
 
@@ -44,5 +45,6 @@ def test_k3_1_with_an_int8_cache(tmp_path):
     loader = {"enable_weights_track": False}
     run = runs.served(tmp_path, requests, model_loader_extra_config=loader, **engine)
     runs.assert_findings(run.output)
+    capacity.assert_fit_agrees(tmp_path, run)
     found = errors(model, run.results)
     assert len(found) == 24 and np.quantile(found, 0.8) < 0.08

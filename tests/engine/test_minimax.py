@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.engine import checkpoints, models, runs
+from tests.engine import capacity, checkpoints, models, runs
 from tests.engine.runs import assert_rounding, errors
 
 pytestmark = runs.needs_newer
@@ -57,6 +57,7 @@ def test_every_log_probability(tmp_path, mode):
     engine = {"dtype": "bfloat16", "max_num_batched_tokens": 190, "num_gpu_blocks_override": 64}
     run = runs.served(tmp_path, requests, enforce_eager=mode == "eager", **engine)
     runs.assert_findings(run.output)
+    capacity.assert_fit_agrees(tmp_path, run)
     found = [errors(model, result) for result in run.results]
     assert_rounding(np.concatenate([each[-8:] for each in found]), slack=2)  # There are few.
     everything, selective = np.split(found[2], [CHOSEN * BLOCK])

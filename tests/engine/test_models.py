@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from tests.engine import checkpoints, models, runs
+from tests.engine import capacity, checkpoints, models, runs
 from tests.engine.runs import PROMPTS, assert_findings, assert_greedy, served
 
 
@@ -15,11 +15,13 @@ def test_greedy_tokens_with_a_cold_and_a_warm_compile_cache(tmp_path, config):
     for _ in range(2):
         assert_findings((run := served(tmp_path)).output)
         assert_greedy(model, run.results)
+    capacity.assert_fit_agrees(tmp_path, run)
 
 
 def test_glm5(tmp_path):
     model = models.save(models.glm5(), tmp_path)
     assert_findings((run := served(tmp_path)).output)
+    capacity.assert_fit_agrees(tmp_path, run)
     assert_greedy(model, run.results)
 
 
@@ -32,6 +34,7 @@ def test_sampling_from_qwen3_moe(tmp_path):
     first, again, other, top_k, top_p, fresh, *greedy = run.results
     assert_findings(run.output)
     assert_greedy(model, greedy)
+    capacity.assert_fit_agrees(tmp_path, run)
     assert first["tokens"] == again["tokens"] != other["tokens"]
     assert len(set(fresh["tokens"]) - set(fresh["prompt"])) == 24
     for step, reported in zip(models.logprobs(model, first), first["logprobs"], strict=True):
@@ -51,6 +54,7 @@ def test_w8a8_deepseek(tmp_path):
     model = models.save(models.deepseek_moe(), tmp_path)
     checkpoints.quantise(model, tmp_path)
     assert_findings((run := served(tmp_path, quantization="ascend")).output)
+    capacity.assert_fit_agrees(tmp_path, run)
     regrets = np.concatenate([models.regret(model, result) for result in run.results])
     assert np.median(regrets) == 0 and regrets.mean() < 0.15
 
@@ -89,5 +93,6 @@ def test_sparse_deepseek_on_a_prompt_longer_than_its_top_k(tmp_path):
     model = models.save(config, tmp_path)
     requests = [PROMPTS[0], runs.request(config.index_topk + 700)]
     run = served(tmp_path, requests)
+    capacity.assert_fit_agrees(tmp_path, run)
     assert_findings(run.output)
     assert_greedy(model, run.results)

@@ -53,7 +53,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_float("memory_utilization", None, text, flag_values=values)
     modes = ["krope_ctkv", "nzcache", "int8_nzcache"]
     choice("cache_mode", "krope_ctkv", modes, "A latent cache's layout: ND, NZ, or NZ in int8.")
-    count("block_size", 128, "Tokens in a block.", 1)
+    count("block_size", None, "Tokens in a block. By default 128, but 64 for DeepSeek-V4.", 1)
     count("max_batched_tokens", 2048, "The longest prefill chunk.", 1)
     count("draft_tokens", 0, "Speculative tokens that a step verifies for each sequence.", 0)
     flags.DEFINE_string("plot", None, "Draw throughput against latency here.", flag_values=values)

@@ -11,6 +11,7 @@ from sim_npu.errors import UnsupportedError
 from sim_npu.files import model_config, quantization
 from sim_npu.files.config_keys import Keys
 from sim_npu.files.quantization import Quantization
+from sim_npu.serving.sizing import images, rotary
 from sim_npu.serving.sizing.families import FAMILIES
 from sim_npu.serving.sizing.parts import Layer, Tower
 from sim_npu.serving.sizing.towers import TOWERS
@@ -40,6 +41,7 @@ class Architecture:
     """Of the residual, if hyper-connections mix several; otherwise 0."""
     drafts: bool
     """Whether it has a layer that predicts further tokens."""
+    rotary: rotary.Tables
     dtype: str
     _config: Keys
     _folder: Path | None
@@ -76,12 +78,13 @@ class Architecture:
         if not (tied and str(values.get("model_type")) in _EITHER_TIES):
             tied = whole.flag(_TIED, tied)
         model = cls(
-            layers=family.layers(keys),
+            layers=(layers := family.layers(keys)),
             hidden=keys.size("hidden_size"),
             vocabulary=keys.size("vocab_size"),
             tied=tied,
             streams=keys.size("hc_mult") if family.hyper else 0,
             drafts=bool(keys.optional("num_nextn_predict_layers", "mtp_num_hidden_layers")),
+            rotary=rotary.read(keys, whole, layers),
             dtype=_dtype(whole) or _dtype(keys) or "bfloat16",
             _config=whole,
             _folder=folder,
@@ -111,6 +114,11 @@ class Architecture:
         tower = TOWERS[kind](keys, self.hidden)
         keys.require_all()
         return tower
+
+    @functools.cached_property
+    def image(self) -> images.Image:
+        """The largest that its tower takes."""
+        return images.largest(Keys(self._config.values), self._folder)
 
 
 def _dtype(keys: Keys) -> str | None:

@@ -71,6 +71,12 @@ def _upper_layers_slide(keys: Keys, layers: range) -> list[str]:
     return [_FULL if at < first else _SLIDING for at in layers]
 
 
+def _qwen3(keys: Keys, layers: range) -> list[Mixer]:
+    """vLLM gives its layers a window only if all have one."""
+    mixers = _windowed(keys, layers, usual=_upper_layers_slide)
+    return mixers if len(set(mixers)) == 1 else [_grouped(keys)] * len(layers)
+
+
 def _alternating(_: Keys, layers: range) -> list[str]:
     return _every(2, layers, _SLIDING)
 
@@ -87,6 +93,8 @@ def _gated_delta(keys: Keys, layers: range) -> list[Mixer]:
         key_width=keys.size("linear_key_head_dim"),
         width=keys.size("linear_value_head_dim"),
         taps=keys.size("linear_conv_kernel_dim"),
+        float32=keys.values.get("mamba_ssm_dtype") == "float32"
+        and keys.values.get("model_type") != "qwen3_next",  # vLLM ignores the key there.
     )
     kinds = _kinds(keys, layers, _FULL, _LINEAR)
     kinds = kinds or _every(keys.size("full_attention_interval"), layers, _LINEAR)
@@ -310,7 +318,7 @@ _FAMILIES = {
     "gpt_oss": Family(partial(_windowed, usual=_alternating), _experts_alone),
     "qwen2 qwen2_vl qwen2_5_vl": Family(_qwen2, _dense),
     "qwen2_moe": Family(_qwen2, _qwen_experts),
-    "qwen3 qwen3_vl": Family(partial(_windowed, usual=_upper_layers_slide), _dense),
+    "qwen3 qwen3_vl": Family(_qwen3, _dense),
     "qwen3_moe qwen3_vl_moe": Family(_llama, partial(_qwen_experts, shared=False)),
     "qwen3_5": Family(_gated_delta, _dense),
     "qwen3_5_moe qwen3_next": Family(_gated_delta, _qwen_experts),

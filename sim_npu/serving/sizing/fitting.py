@@ -12,8 +12,7 @@ from sim_npu.device.tasks.task import Demand
 from sim_npu.device.timing import model as timing
 from sim_npu.errors import LaunchError, Refusal
 from sim_npu.files.quantization import uniform
-from sim_npu.ops.attention.mla.params import BLOCK_SIZE
-from sim_npu.serving.sizing import memory, step_time
+from sim_npu.serving.sizing import caches, memory, step_time
 from sim_npu.serving.sizing.architecture import Architecture
 from sim_npu.serving.sizing.deployment import Deployment
 from sim_npu.serving.sizing.launches import Step
@@ -85,7 +84,7 @@ def fit(
     context_len: int,
     dtype: str | None = None,
     cache_mode: str = "krope_ctkv",
-    block_size: int = BLOCK_SIZE,
+    block_size: int | None = None,
     data_parallel: int = 1,
     pipeline_parallel: int = 1,
     expert_parallel: bool = False,
@@ -103,6 +102,7 @@ def fit(
     if not isinstance(config, Architecture):
         got = type(config).__name__
         raise TypeError(f"Expected an Architecture, got {got}. Use Architecture.load(MODEL).")
+    block_size = caches.usual_block_size(config) if block_size is None else block_size
     sizes = tensor_parallel, data_parallel, pipeline_parallel, batch, context_len, block_size
     if min(*sizes, max_batched_tokens) < 1 or draft_tokens < 0:
         raise ValueError("Expected sizes of 1 or more.")
@@ -127,7 +127,7 @@ def fit(
         drafts=draft_tokens,
         utilization=memory_utilization,
     )
-    held = memory.fullest(d, device.chip.memory_bytes)
+    held = memory.fullest(d, device.chip)
     result = Fit(
         tensor_parallel=d.tensor,
         data_parallel=d.data,

@@ -71,6 +71,8 @@ class Delta:
     key_width: int
     width: int
     taps: int
+    float32: bool = True
+    """Whether the state is, or has the model's dtype."""
     by_channel: bool = False
     """Whether each channel of the state decays at its own rate, as in Kimi's."""
     narrow_gate: bool = False
@@ -113,6 +115,8 @@ class Tower:
     """The width of all heads together."""
     mlp: int
     gated: bool = False
+    patch: int
+    """The values in a patch of pixels."""
     others: int
     """The weights that embed patches and positions, and merge the result into the text."""
     names: tuple[str, ...] = ()

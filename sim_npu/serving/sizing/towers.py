@@ -19,7 +19,8 @@ def _tower(own: Keys, others: int, *, gated: bool = False, names: str = "") -> T
         mlp=hidden * own.optional("mlp_ratio")
         or own.size("intermediate_size", "vt_intermediate_size"),
         gated=gated,
-        others=others + _COLOURS * own.size("patch_size") ** 2 * hidden * _frames(own),
+        patch=(patch := _COLOURS * own.size("patch_size") ** 2 * _frames(own)),
+        others=others + patch * hidden,
         names=tuple(f"visual.blocks.{{}}.{name}" for name in names.split()),
     )
 
