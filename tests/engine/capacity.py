@@ -21,11 +21,12 @@ def logged(output):
 
 
 def assert_fit_agrees(folder, run):
-    """For a run of `runs.generate` on a whole A2, where one group's buffers are 0.7% of the room."""
+    """For a run of `runs.generate` on a whole A2. One group's buffers are 0.7% of the room."""
     if runs.IS_OLDER:  # `fit` follows the newer one.
         return
     engine = json.loads((folder / "job.json").read_text())["engine"]
     tokens, sequences = logged(run.output)
+    is_latent_int8 = engine.get("kv_cache_dtype") == "int8" and "quantization" not in engine
     result = fit(
         Architecture.load(folder),
         npu.Device(),
@@ -36,7 +37,7 @@ def assert_fit_agrees(folder, run):
         expert_parallel=engine.get("enable_expert_parallel", False),
         max_batched_tokens=engine["max_num_batched_tokens"],
         draft_tokens=engine.get("speculative_config", {}).get("num_speculative_tokens", 0),
-        cache_mode="int8_nzcache" if engine.get("kv_cache_dtype") == "int8" else "krope_ctkv",
+        cache_mode="int8_nzcache" if is_latent_int8 else "krope_ctkv",
         language_model_only=engine.get("language_model_only", False),
     )
     assert result.max_batch == pytest.approx(sequences, rel=0.005), result

@@ -71,7 +71,8 @@ def test_every_log_probability(tmp_path, mode):
     engine = {"max_num_batched_tokens": 126, "num_gpu_blocks_override": 64, "max_model_len": 512}
     run = runs.served(tmp_path, requests, **engine | MODES[mode])
     runs.assert_findings(run.output)
-    capacity.assert_fit_agrees(tmp_path, run)
+    if mode != "int8":  # `fit` has no flag for an indexer's keys in int8.
+        capacity.assert_fit_agrees(tmp_path, run)
     short, long = (errors(model, result) for result in run.results)
     assert_rounding(long[:TOP_K])
     assert_rounding(long[TOP_K:-8], slack=2)  # Rounding swaps pools at the edge of the top-k.

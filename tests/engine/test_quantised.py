@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-from tests.engine import checkpoints, models, runs
+from tests.engine import capacity, checkpoints, models, runs
 from tests.engine.models import scores
 
 pytestmark = runs.needs_newer
@@ -99,6 +99,7 @@ def test_qwen3_with_an_int8_cache(tmp_path):
     half = in_bfloat16(model := models.save(models.qwen3(), tmp_path))
     steps = checkpoints.quantise_cache(model, tmp_path)
     run = runs.served(tmp_path, REQUESTS, quantization="ascend", kv_cache_dtype="int8")
+    capacity.assert_fit_agrees(tmp_path, run)
     runs.assert_findings(run.output)
 
     def rounding(result):
@@ -112,6 +113,7 @@ def test_sparse_deepseek_with_an_int8_cache(tmp_path):
     model = models.save(models.deepseek_sparse(), tmp_path)
     trace = tmp_path / "trace.json"
     run = runs.served(tmp_path, kv_cache_dtype="int8", flags=[f"--trace={trace}"])
+    capacity.assert_fit_agrees(tmp_path, run)
     runs.assert_findings(run.output)
     runs.assert_logprobs(model, run.results)
     assert all(x in trace.read_text() for x in ("KvQuantSparseFlashAttention", "DynamicBlockQuant"))

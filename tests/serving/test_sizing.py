@@ -51,15 +51,16 @@ def test_weights_of_61_gib_need_more_than_an_a2_offers(capsys):
     assert (row["rule"], row["max_batch"]) == (None, 2)
 
 
-def test_each_group_takes_twice_the_hccl_buffer_size(monkeypatch):
-    monkeypatch.delenv("HCCL_BUFFSIZE", raising=False)
-    assert sized("qwen3-8b").buffer_bytes == 0
-    assert sized("qwen3-8b", tensor_parallel=2).buffer_bytes == 400 << 20
+def test_only_the_group_that_dispatches_follows_the_hccl_buffer_size(monkeypatch):
+    options = {"tensor_parallel": 2, "pipeline_parallel": 2}
     monkeypatch.setenv("HCCL_BUFFSIZE", "1024")
-    assert sized("qwen3-8b", tensor_parallel=2, pipeline_parallel=2).buffer_bytes == 4 * GIB
+    assert sized("qwen3-30b-a3b").buffer_bytes == 0
+    assert sized("qwen3-30b-a3b", **options).buffer_bytes == 400 << 20
+    options["expert_parallel"] = True
+    assert sized("qwen3-30b-a3b", **options).buffer_bytes == (800 << 20) + 2 * GIB
     monkeypatch.setenv("HCCL_BUFFSIZE", "1G")
     with pytest.raises(ValueError, match=r"HCCL_BUFFSIZE.*'1G'"):
-        sized("qwen3-8b", tensor_parallel=2)
+        sized("qwen3-30b-a3b", **options)
 
 
 def test_memory_is_near_what_vllm_takes():

@@ -6,7 +6,7 @@ times the size of one, and that is often well above the bytes that it fills.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sim_npu.ops.attention.mla.params import BLOCK_SIZE
@@ -15,8 +15,6 @@ from sim_npu.serving.sizing.deployment import Deployment, Stage, share
 from sim_npu.serving.sizing.parts import Compressed, Delta, Grouped, Latent, Mixer
 
 _HALF, _FLOAT = 2, 4
-_SCALED_CHANNELS = 128
-"""An int8 latent that an indexer chooses from has a float32 scale for so many of its channels."""
 _STATES = 2
 """With prefix caching, a sequence keeps the state at its last block's edge beside the live one."""
 
@@ -49,12 +47,10 @@ def cache_bytes(d: Deployment, stage: Stage) -> int:
 
 def _key_bytes(d: Deployment, layer: _Layer) -> int:
     """Of a token's keys and values, or its latent, which no device splits."""
-    m, itemsize = layer.mixer, 1 if layer.is_int8 else _HALF
-    if isinstance(m, Grouped):
-        return 2 * d.split(m.kv_heads) * m.width * itemsize
+    if isinstance(m := layer.mixer, Grouped):
+        return 2 * d.split(m.kv_heads) * m.width * (1 if layer.is_int8 else _HALF)
     assert isinstance(m, Latent)
-    scales = share(m.rank, _SCALED_CHANNELS) if layer.is_int8 and m.indexer else 0
-    return m.rank * itemsize + m.rope * _HALF + scales * _FLOAT
+    return m.int8_row if layer.is_int8 else (m.rank + m.rope) * _HALF
 
 
 def _index_bytes(layer: _Layer, tokens: int) -> int:
@@ -151,10 +147,9 @@ def _compressed(d: Deployment, layers: list[_Layer]) -> tuple[int, int]:
     indexed = sum(bool(m.indexer) for m in mixers)
     size = _least_padding([len(alike) for alike, _ in kinds], indexed)
     blocks = sum(share(len(alike), size) * each for alike, each in kinds)
-    pages = max(_fullest_group(_targets(alike), share(len(alike), size)) for alike, _ in kinds)
-    pages += sum(layer.is_draft and layer.is_here for layer in layers)
+    pages = max(
+        _fullest_group([x for x in alike if not x.is_draft], share(len(alike), size))
+        for alike, _ in kinds
+    )
+    pages += sum(layer.is_draft and layer.is_here for layer in layers)  # It shares with no other.
     return blocks, pages * (page + small)
-
-
-def _targets(layers: Iterable[_Layer]) -> list[_Layer]:
-    return [layer for layer in layers if not layer.is_draft]

@@ -123,7 +123,7 @@ class Step:
 
     def _latent(self, m: Latent) -> Iterator[list[Launch]]:
         batch, heads = self.batch, self.d.split(m.heads)
-        if m.indexer and self.d.cache_mode == "krope_ctkv":
+        if m.indexer and self.d.cache_mode != "nzcache":
             yield [self._sparse(m, m.indexer.top_k)]
         else:
             yield self._dense_latent(m)
@@ -156,6 +156,11 @@ class Step:
         rows = self.batch, self.d.split(m.heads)
         inputs = {"query": self._half(*rows, m.rank), "sparseIndices": _ints(self.batch, 1, top_k)}
         inputs |= dict.fromkeys(("key", "value"), self._keys(m.rank)) | self._paged("int32")
+        if self.d.cache_mode == "int8_nzcache":
+            cache = _ints(*self.pool, 1, m.int8_row, dtype="int8")
+            inputs |= {"query": self._half(*rows, m.rank + m.rope), "key": cache, "value": cache}
+            params = _PACKED | {"rope_head_dim": m.rope}
+            return Launch(ops.KvQuantSparseFlashAttentionVllm, params, inputs)
         if m.rope:
             inputs |= {"queryRope": self._half(*rows, m.rope), "keyRope": self._keys(m.rope)}
         return Launch(ops.SparseFlashAttention, _PACKED | {"fork": not m.rope}, inputs)

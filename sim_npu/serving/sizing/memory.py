@@ -75,12 +75,26 @@ def _buffer_bytes(d: Deployment, stage: Stage, exchanges: bool) -> int:
 
 
 def _standing_bytes(d: Deployment, stage: Stage) -> int:
-    """ATB's pool, the rotary tables, the indexer's choices, and second copies of weights."""
+    """ATB's pool, the rotary tables, the indexer's choices, copies of weights, and spare states."""
     mixers = [layer.mixer for _, layer in stage]
     indexers = (m.indexer for m in mixers if isinstance(m, Latent | Compressed))
     chosen = 4 * d.chunk * max((each.top_k for each in indexers if each), default=0)
     copies = sum(matrix.nbytes(d) for each in stage for matrix in _copies(d, *each))
-    return DEFAULT_POOL_BYTES + d.model.rotary.nbytes(d.context_len) + chosen + copies
+    tables = d.model.rotary.nbytes(d.context_len)
+    return DEFAULT_POOL_BYTES + tables + chosen + copies + _sampled(d) * _spare_state_bytes(d)
+
+
+def _sampled(d: Deployment) -> int:
+    return min(_SAMPLED, d.chunk)
+
+
+def _spare_state_bytes(d: Deployment) -> int:
+    """Kimi's layers share one for each sequence. GLM's, beside an indexer that pools, have none."""
+    mixers = {layer.mixer for layer in d.model.layers}
+    if any(isinstance(m, Latent) and m.indexer and m.indexer.pool > 1 for m in mixers):
+        return 0
+    kimis = (m for m in mixers if isinstance(m, Delta) and m.by_channel)
+    return sum(4 * d.split(m.heads) * m.key_width * m.width for m in kimis)
 
 
 def _copies(d: Deployment, number: int, layer: Layer) -> Iterator[weights.Matrix]:
@@ -102,7 +116,7 @@ def _peak_bytes(d: Deployment, stage: Stage, exchanges: bool) -> int:
     if d.tower and stage is d.stages[0]:
         peaks.append(_tower_bytes(d, d.tower))
     if stage is d.stages[-1]:
-        peaks.append(_LOGIT_BYTES * min(_SAMPLED, d.chunk) * m.vocabulary)
+        peaks.append(_LOGIT_BYTES * _sampled(d) * m.vocabulary)
     return max(peaks)
 
 

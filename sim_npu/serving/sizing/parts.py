@@ -42,6 +42,11 @@ class Latent:
     gated: bool = False
     indexer: Indexer | None = None
 
+    @property
+    def int8_row(self) -> int:
+        """A token's bytes in an int8 cache. With an indexer, 128 channels have a float32 scale."""
+        return self.rank + 2 * self.rope + 4 * (self.rank // 128) * bool(self.indexer)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Compressed:
