@@ -179,6 +179,10 @@ def test_the_share_of_memory_is_vllms_and_can_be_set():
     assert batch(1000) > batch(900) > batch(100) == 0
 
 
+def test_a_stage_without_layers_is_refused():
+    assert sized(HYBRID, pipeline_parallel=3).rule == "model.split"
+
+
 def seeing(folder, name=None, processor=None):
     (folder / "config.json").write_text(json.dumps(SEEING))
     if name:

@@ -60,6 +60,7 @@ def fullest(d: Deployment, chip: Chip) -> Memory:
             sequence=cache_bytes(d, stage),
         )
         for stage in d.stages
+        if stage
     )
     return min(stages, key=lambda each: (each.sequences, -each.weights))
 
@@ -111,7 +112,7 @@ def _copies(d: Deployment, number: int, layer: Layer) -> Iterator[weights.Matrix
 def _peak_bytes(d: Deployment, stage: Stage, exchanges: bool) -> int:
     """The tower, the layers and the sampler run in turn."""
     m, layers = d.model, {layer for _, layer in stage}
-    widest = max((width for each in layers for width in _widths(d, each, exchanges)), default=0)
+    widest = max(width for each in layers for width in _widths(d, each, exchanges))
     peaks = [2 * d.chunk * (max(3, 4 * m.streams) * m.hidden + widest)]
     if d.tower and stage is d.stages[0]:
         peaks.append(_tower_bytes(d, d.tower))
