@@ -41,6 +41,7 @@ BLOCKS |= {"dense_intermediate_size": 512}
 LATENT = _SMALL | _EXPERTS | {"model_type": "deepseek_v3", "num_attention_heads": 16}
 LATENT |= {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128}
 LATENT |= {"qk_rope_head_dim": 64, "v_head_dim": 128}
+WIDE_LATENT = LATENT | {"hidden_size": 7168, "q_lora_rank": 1536, "first_k_dense_replace": 2}
 INDEXED = LATENT | _INDEXER | {"model_type": "deepseek_v32", "max_position_embeddings": 4096}
 INDEXED |= {"first_k_dense_replace": 2, "index_n_heads": 64}
 BORROWING = LATENT | _INDEXER | {"model_type": "glm_moe_dsa", "num_hidden_layers": 4}
@@ -120,6 +121,7 @@ FOUND = {
     "whole experts": Found(
         LATENT | {"hidden_size": 1024}, 1024, 2048, TWO | WHOLE, 8 * 294912, 1359, 24920.1
     ),
+    "copied projections": Found(WIDE_LATENT, 1024, 64, {}, 8 * 294912, 398, 25347.0),
     "indexed": Found(INDEXED, 4096, 2048, {}, 32 * 360448, 145, 5207.7),
     "indexed int8": Found(INDEXED, 4096, 256, INT8, 32 * 233472, 123, 8043.0),
     "borrowed index": Found(BORROWING, 1024, 256, {}, 8 * 655360, 155, 11454.9),
