@@ -42,6 +42,11 @@ class Latent:
     gated: bool = False
     indexer: Indexer | None = None
 
+    @property
+    def int8_row(self) -> int:
+        """A token's bytes in an int8 cache. With an indexer, 128 channels have a float32 scale."""
+        return self.rank + 2 * self.rope + 4 * (self.rank // 128) * bool(self.indexer)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Compressed:
@@ -71,6 +76,8 @@ class Delta:
     key_width: int
     width: int
     taps: int
+    float32: bool = True
+    """Whether the state is, or has the model's dtype."""
     by_channel: bool = False
     """Whether each channel of the state decays at its own rate, as in Kimi's."""
     narrow_gate: bool = False
@@ -113,6 +120,8 @@ class Tower:
     """The width of all heads together."""
     mlp: int
     gated: bool = False
+    patch: int
+    """The values in a patch of pixels."""
     others: int
     """The weights that embed patches and positions, and merge the result into the text."""
     names: tuple[str, ...] = ()
