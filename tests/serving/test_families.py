@@ -10,8 +10,8 @@ from sim_npu import cli
 from sim_npu.serving import Architecture, DeepseekAttention, ModelConfig, fit
 from sim_npu.serving.sizing.architecture import built_in
 from sim_npu.serving.sizing.families import FAMILIES
+from sim_npu.serving.sizing.families.towers import TOWERS
 from sim_npu.serving.sizing.parts import Delta
-from sim_npu.serving.sizing.towers import TOWERS
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
@@ -113,7 +113,7 @@ def test_a_missing_key_is_named_or_changes_nothing(kind):
     model, text = Architecture.from_json(whole), whole.get("text_config", whole)
     meaningful = {"tie_word_embeddings", "num_nextn_predict_layers", "sliding_window", "head_dim"}
     meaningful |= {"decoder_sparse_step", "mlp_only_layers", "mlp_layer_types", "layer_types"}
-    meaningful |= {"num_key_value_heads"} if kind == "llama" else set()
+    meaningful |= {"index_topk_freq", *["num_key_value_heads"] * (kind == "llama")}
     for key in text.keys() - meaningful - {"model_type"}:
         value = text.pop(key)
         try:
@@ -179,6 +179,14 @@ def test_other_attention_is_refused_by_name(change):
         DeepseekAttention.from_config(ModelConfig.from_json(values))
     with pytest.raises(npu.UnsupportedError, match=values["model_type"]):
         Architecture.from_json(values)
+
+
+def test_vllm_keeps_keys_for_an_indexer_that_only_transformers_shares():
+    whole = built_in()["glm-5.1"]
+    own, shared = sized(whole), sized(whole | {"index_topk_pattern": "FS" * 39})
+    listed = sized(whole | {"indexer_types": ["full", "shared"] * 39})
+    assert listed.weight_bytes == shared.weight_bytes < own.weight_bytes
+    assert shared.cache_bytes < listed.cache_bytes == own.cache_bytes
 
 
 def test_an_unknown_tower_is_refused_unless_it_is_left_out():

@@ -77,7 +77,7 @@ def is_fp8(values: Mapping[str, Any], source: str) -> bool:
 
 def parse(values: Mapping[str, Any], source: str, *, multimodal: bool) -> Grouped:
     targets: dict[str, _Target] = {}
-    notes = []
+    notes: list[str] = []
     for group in _groups(values, source):
         kind, size, is_coarse = _kind(group, values.get("format"), source)
         if is_coarse and not notes:

@@ -11,10 +11,9 @@ from sim_npu.errors import UnsupportedError
 from sim_npu.files import model_config, quantization
 from sim_npu.files.config_keys import Keys
 from sim_npu.files.quantization import Quantization
-from sim_npu.serving.sizing import images, rotary
-from sim_npu.serving.sizing.families import FAMILIES
+from sim_npu.serving.sizing.families import FAMILIES, images, rotary
+from sim_npu.serving.sizing.families.towers import TOWERS
 from sim_npu.serving.sizing.parts import Layer, Tower
-from sim_npu.serving.sizing.towers import TOWERS
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _TIED, _EITHER_TIES = "tie_word_embeddings", ("qwen2_vl", "qwen2_5_vl", "minimax_m3_vl")

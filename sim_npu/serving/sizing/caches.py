@@ -55,7 +55,7 @@ def _key_bytes(d: Deployment, layer: _Layer) -> int:
 
 def _index_bytes(layer: _Layer, tokens: int) -> int:
     """Of an indexer's keys. Beside a latent cache, it has one for each pool of tokens."""
-    if isinstance(m := layer.mixer, Delta) or not m.indexer or m.indexer.borrowed:
+    if isinstance(m := layer.mixer, Delta) or not m.indexer or not m.indexer.cached:
         return 0
     return tokens // (m.indexer.pool if isinstance(m, Latent) else 1) * m.indexer.width * _HALF
 

@@ -176,11 +176,14 @@ def _unsplittable(d: Deployment) -> Iterator[tuple[Refusal, str]]:
 
 
 def _no_room(held: memory.Memory, batch: int, d: Deployment) -> str:
+    windows = any(
+        isinstance(x.mixer, Grouped | Compressed) and x.mixer.window for x in d.model.layers
+    )
     return (
         f"The cache needs {format_bytes(batch * held.sequence)}, and {format_bytes(held.room)} is "
         f"free beside weights of {format_bytes(held.weights)}, of the {format_bytes(held.budget)} "
         f"that vLLM takes at a memory utilization of {d.utilization:g}."
-    )
+    ) + " That is with every sequence in prefill; a window needs less to decode." * windows
 
 
 def _refusal(step: Step, device: Device, *, any_route: bool = False) -> LaunchError | None:

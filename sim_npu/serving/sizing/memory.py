@@ -23,8 +23,6 @@ _LOGIT_BYTES = 10
 """The sampler holds a logit in 16 bits, and twice in float32."""
 _GROUP_BUFFER, _REPLICAS_BUFFER = 200 << 20, 50 << 20
 """The plug-in's choices. `HCCL_BUFFSIZE` sizes only the group that dispatches to experts."""
-_FUSED_HIDDEN = (*range(1024, 8193, 1024), 7680)
-"""The hidden sizes at which the plug-in prepares weights for the fused prologue."""
 
 
 class Memory(NamedTuple):
@@ -80,7 +78,7 @@ def _standing_bytes(d: Deployment, stage: Stage) -> int:
     mixers = [layer.mixer for _, layer in stage]
     indexers = (m.indexer for m in mixers if isinstance(m, Latent | Compressed))
     chosen = 4 * d.chunk * max((each.top_k for each in indexers if each), default=0)
-    copies = sum(matrix.nbytes(d) for each in stage for matrix in _copies(d, *each))
+    copies = sum(matrix.nbytes(d) for each in stage for matrix in weights.copies(d, *each))
     tables = d.model.rotary.nbytes(d.context_len)
     return DEFAULT_POOL_BYTES + tables + chosen + copies + _sampled(d) * _spare_state_bytes(d)
 
@@ -96,17 +94,6 @@ def _spare_state_bytes(d: Deployment) -> int:
         return 0
     kimis = (m for m in mixers if isinstance(m, Delta) and m.by_channel)
     return sum(4 * d.split(m.heads) * m.key_width * m.width for m in kimis)
-
-
-def _copies(d: Deployment, number: int, layer: Layer) -> Iterator[weights.Matrix]:
-    """Latent attention keeps projections in one layout to prefill, and in another to decode."""
-    if not isinstance(m := layer.mixer, Latent):
-        return
-    down, _, query, *ups = weights.of_layer(d, number, layer).mixer[:5]
-    if not m.indexer:
-        yield from ups
-    if m.query_rank and not m.gated and (down.scheme if m.indexer else down.rows in _FUSED_HIDDEN):
-        yield from (down, query)
 
 
 def _peak_bytes(d: Deployment, stage: Stage, exchanges: bool) -> int:

@@ -15,6 +15,8 @@ class Indexer:
     """The tokens that are scored, and chosen, as one."""
     borrowed: bool = False
     """Whether the layer takes an earlier layer's choice, and has no indexer of its own."""
+    cached: bool = True
+    """Whether vLLM keeps keys for it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,8 @@ from sim_npu.serving.sizing.parts import Compressed, Delta, Grouped, Latent, Lay
 
 _MIXERS, _MLPS = "self_attn linear_attn attn", "mlp block_sparse_moe ffn"
 """What checkpoints call the two halves of a layer."""
+_FUSED_HIDDEN = (*range(1024, 8193, 1024), 7680)
+"""The hidden sizes at which the plug-in prepares weights for the fused prologue."""
 
 
 class Matrix(NamedTuple):
@@ -138,6 +140,17 @@ def of_layer(d: Deployment, number: int, layer: Layer) -> Weights:
         expert=held(expert, _MLPS, "experts.0."),
         others=tuple(others),
     )
+
+
+def copies(d: Deployment, number: int, layer: Layer) -> Iterator[Matrix]:
+    """Latent attention keeps projections in one layout to prefill, and in another to decode."""
+    if not isinstance(m := layer.mixer, Latent):
+        return
+    down, _, query, *ups = of_layer(d, number, layer).mixer[:5]
+    if not m.indexer:
+        yield from ups
+    if m.query_rank and not m.gated and (down.scheme if m.indexer else down.rows in _FUSED_HIDDEN):
+        yield from (down, query)
 
 
 def _matrix(d: Deployment, rows: int, columns: int, names: list[str]) -> Matrix:

@@ -1,27 +1,21 @@
-"""How each family's `config.json` describes its layers."""
+"""How each family's `config.json` describes the attention of its layers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
 
 from sim_npu.errors import UnsupportedError
 from sim_npu.files.config_keys import Keys
 from sim_npu.serving.sizing.parts import (
     Compressed,
     Delta,
-    Experts,
     Grouped,
     Indexer,
     Latent,
-    Layer,
     Mixer,
 )
 
-_Mlp = tuple[int, Experts | None]
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _INDEXED = ("indexed_attention", "deepseek_sparse_attention", "minimax_m3_sparse")
-_EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts")
 
 
 def _kinds(keys: Keys, layers: range, *known: str) -> list[str] | None:
@@ -51,7 +45,7 @@ def _grouped(keys: Keys, *, divides: bool = False) -> Grouped:
     return Grouped(heads=heads, kv_heads=kv_heads or heads, width=width or keys.size("head_dim"))
 
 
-def _windowed(
+def windowed(
     keys: Keys, layers: range, *, usual: Callable[[Keys, range], list[str]], divides: bool = False
 ) -> list[Mixer]:
     full = _grouped(keys, divides=divides)
@@ -60,32 +54,32 @@ def _windowed(
     return [replace(full, window=window) if kind == _SLIDING else full for kind in kinds]
 
 
-def _all_alike(keys: Keys, layers: range) -> list[str]:
+def all_alike(keys: Keys, layers: range) -> list[str]:
     slides = keys.optional("sliding_window") and keys.flag("use_sliding_window", True)
     return [_SLIDING if slides else _FULL] * len(layers)
 
 
-def _upper_layers_slide(keys: Keys, layers: range) -> list[str]:
+def upper_layers_slide(keys: Keys, layers: range) -> list[str]:
     slides = keys.flag("use_sliding_window") and keys.stated("sliding_window")
     first = keys.stated("max_window_layers") if slides else len(layers)
     return [_FULL if at < first else _SLIDING for at in layers]
 
 
-def _qwen3(keys: Keys, layers: range) -> list[Mixer]:
+def qwen3(keys: Keys, layers: range) -> list[Mixer]:
     """vLLM gives its layers a window only if all have one."""
-    mixers = _windowed(keys, layers, usual=_upper_layers_slide)
+    mixers = windowed(keys, layers, usual=upper_layers_slide)
     return mixers if len(set(mixers)) == 1 else [_grouped(keys)] * len(layers)
 
 
-def _alternating(_: Keys, layers: range) -> list[str]:
+def alternating(_: Keys, layers: range) -> list[str]:
     return _every(2, layers, _SLIDING)
 
 
-def _by_pattern(keys: Keys, layers: range) -> list[str]:
+def by_pattern(keys: Keys, layers: range) -> list[str]:
     return _every(keys.size("sliding_window_pattern"), layers, _SLIDING)
 
 
-def _gated_delta(keys: Keys, layers: range) -> list[Mixer]:
+def gated_delta(keys: Keys, layers: range) -> list[Mixer]:
     full = replace(_grouped(keys), gated=True)
     linear = Delta(
         key_heads=keys.size("linear_num_key_heads"),
@@ -101,7 +95,7 @@ def _gated_delta(keys: Keys, layers: range) -> list[Mixer]:
     return [linear if kind == _LINEAR else full for kind in kinds]
 
 
-def _block_sparse(keys: Keys, layers: range) -> list[Mixer]:
+def block_sparse(keys: Keys, layers: range) -> list[Mixer]:
     full, own = _grouped(keys), keys.inner("sparse_attention_config")
     kinds = _kinds(keys, layers, _FULL, *_INDEXED)
     sparse = own.listed("sparse_attention_freq", int, len(layers)) or [0] * len(layers)
@@ -134,20 +128,25 @@ def _indexer(keys: Keys) -> Indexer:
     return Indexer(heads=heads, width=width, top_k=keys.size("index_topk"))
 
 
-def _deepseek(keys: Keys, layers: range) -> list[Mixer]:
+def deepseek(keys: Keys, layers: range) -> list[Mixer]:
     """vLLM gives any of these an indexer if the config has a top-k."""
     if keys.optional("index_topk"):
-        return _indexed(keys, layers)
+        return with_indexer(keys, layers)
     _kinds(keys, layers, _FULL)
     return [_latent(keys)] * len(layers)
 
 
-def _indexed(keys: Keys, layers: range, pool: int = 1, others: Sequence[str] = ()) -> list[Mixer]:
+def with_indexer(
+    keys: Keys, layers: range, pool: int = 1, others: Sequence[str] = ()
+) -> list[Mixer]:
     _kinds(keys, layers, _FULL, *_INDEXED, *others)
     latent, indexer = _latent(keys), replace(_indexer(keys), pool=pool)
+    skipped = _borrowers(keys, layers)
+    listed = keys.listed("indexer_types", str, len(layers))  # vLLM does not read this one.
+    borrowed = [kind == "shared" for kind in listed] if listed else skipped
     return [
-        replace(latent, indexer=replace(indexer, borrowed=borrowed))
-        for borrowed in _borrowers(keys, layers)
+        replace(latent, indexer=replace(indexer, borrowed=borrowed[at], cached=not skipped[at]))
+        for at in layers
     ]
 
 
@@ -155,9 +154,8 @@ def _borrowers(keys: Keys, layers: range) -> list[bool]:
     """Which layers take an earlier layer's choice of keys."""
     if isinstance(pattern := keys.values.get("index_topk_pattern"), str):
         keys = Keys({**keys.values, "index_topk_pattern": list(pattern)})
-    for key in ("indexer_types", "index_topk_pattern"):
-        if kinds := keys.listed(key, str, len(layers)):
-            return [kind in ("S", "shared") for kind in kinds]
+    if kinds := keys.listed("index_topk_pattern", str, len(layers)):
+        return [kind in ("S", "shared") for kind in kinds]
     period, offset = keys.optional("index_topk_freq") or 1, "index_skip_topk_offset"
     first = keys.optional(offset) if offset in keys.values else 2
     return [max(at - first + 1, 0) % period > 0 for at in layers]
@@ -186,7 +184,7 @@ def _with_kimi_delta(keys: Keys, layers: range, full: Sequence[Mixer]) -> list[M
     return [linear if at + 1 in numbers else full[at] for at in layers]
 
 
-def _kimi(keys: Keys, layers: range) -> list[Mixer]:
+def kimi(keys: Keys, layers: range) -> list[Mixer]:
     """Its lists count layers from 1."""
     latent, own = _latent(keys), keys.inner("dsa_config")
     indexed = own.listed("dsa_layers", int) or own.listed("layers", int) or ()
@@ -196,14 +194,14 @@ def _kimi(keys: Keys, layers: range) -> list[Mixer]:
     return _with_kimi_delta(keys, layers, full)
 
 
-def _glm_flash(keys: Keys, layers: range) -> list[Mixer]:
+def glm_flash(keys: Keys, layers: range) -> list[Mixer]:
     if "layer_types" not in keys.values:
         keys.lacks("layer_types")
-    full = _indexed(keys, layers, keys.size("index_kpool"), [_LINEAR])
+    full = with_indexer(keys, layers, keys.size("index_kpool"), [_LINEAR])
     return _with_kimi_delta(keys, layers, full)
 
 
-def _compressed(keys: Keys, layers: range) -> list[Mixer]:
+def compressed(keys: Keys, layers: range) -> list[Mixer]:
     kinds = _kinds(
         keys, layers, _SLIDING, "compressed_sparse_attention", "heavily_compressed_attention"
     )
@@ -228,108 +226,3 @@ def _compressed(keys: Keys, layers: range) -> list[Mixer]:
         else windowed
         for ratio in ratios or [0] * len(layers)
     ]
-
-
-def _dense(keys: Keys, layers: range) -> list[_Mlp]:
-    return [(keys.size("intermediate_size"), None)] * len(layers)
-
-
-def _experts(keys: Keys, width: int) -> Experts:
-    return Experts(
-        count=keys.size(*_EXPERTS),
-        top_k=keys.size("num_experts_per_tok", "num_experts_per_token"),
-        width=width,
-        hidden=keys.optional("routed_expert_hidden_size") or keys.size("hidden_size"),
-    )
-
-
-def _mixed(keys: Keys, sparse: Iterable[object], mlp: Callable[[], _Mlp], dense: str) -> list[_Mlp]:
-    """A width is needed only if some layer has it."""
-    return [mlp() if each else (keys.size(dense), None) for each in sparse]
-
-
-def _listed_sparse(keys: Keys, layers: range) -> list[bool] | None:
-    kinds = keys.listed("mlp_layer_types", str, len(layers))
-    return [kind != "dense" for kind in kinds] if kinds else None
-
-
-def _with_shared(keys: Keys) -> _Mlp:
-    width = keys.size("moe_intermediate_size")
-    return width * keys.stated("n_shared_experts", "num_shared_experts"), _experts(keys, width)
-
-
-def _dense_then_experts(keys: Keys, layers: range) -> list[_Mlp]:
-    if not keys.stated(*_EXPERTS):
-        return _dense(keys, layers)
-    if not (sparse := _listed_sparse(keys, layers)):
-        first, period = keys.stated("first_k_dense_replace"), keys.optional("moe_layer_freq") or 1
-        sparse = [at >= first and at % period == 0 for at in layers]
-    return _mixed(keys, sparse, partial(_with_shared, keys), "intermediate_size")
-
-
-def _all_with_shared(keys: Keys, layers: range) -> list[_Mlp]:
-    return [_with_shared(keys)] * len(layers)
-
-
-def _qwen_experts(keys: Keys, layers: range, *, shared: bool = True) -> list[_Mlp]:
-    def mlp() -> _Mlp:
-        experts = _experts(keys, keys.size("moe_intermediate_size"))
-        return keys.stated("shared_expert_intermediate_size") if shared else 0, experts
-
-    period, plain = keys.optional("decoder_sparse_step") or 1, keys.listed("mlp_only_layers", int)
-    sparse = ((at + 1) % period == 0 and at not in (plain or ()) for at in layers)
-    return _mixed(keys, sparse, mlp, "intermediate_size")
-
-
-def _experts_alone(keys: Keys, layers: range) -> list[_Mlp]:
-    return [(0, _experts(keys, keys.size("intermediate_size")))] * len(layers)
-
-
-def _minimax_experts(keys: Keys, layers: range) -> list[_Mlp]:
-    def mlp() -> _Mlp:
-        experts = _experts(keys, keys.size("intermediate_size"))
-        return keys.stated("shared_intermediate_size"), experts
-
-    sparse = _listed_sparse(keys, layers) or keys.listed("moe_layer_freq", int, len(layers))
-    return _mixed(keys, sparse or [True] * len(layers), mlp, "dense_intermediate_size")
-
-
-class Family(NamedTuple):
-    mixers: Callable[[Keys, range], list[Mixer]]
-    mlps: Callable[[Keys, range], list[_Mlp]]
-    tied: bool = False
-    """Whether the head is the embedding, where the config does not say."""
-    hyper: bool = False
-    """Whether the residual has several streams, which hyper-connections mix."""
-
-    def layers(self, keys: Keys) -> tuple[Layer, ...]:
-        layers = keys.layers("num_hidden_layers")
-        parts = zip(self.mixers(keys, layers), self.mlps(keys, layers), strict=True)
-        return tuple(Layer(mixer=mixer, mlp=mlp, experts=many) for mixer, (mlp, many) in parts)
-
-
-_llama = partial(_windowed, usual=_all_alike, divides=True)
-_qwen2 = partial(_windowed, usual=_upper_layers_slide, divides=True)
-_FAMILIES = {
-    "llama mistral ministral": Family(_llama, _dense),
-    "mixtral": Family(_llama, _experts_alone),
-    "gemma2": Family(partial(_windowed, usual=_alternating), _dense, tied=True),
-    "gemma3": Family(partial(_windowed, usual=_by_pattern), _dense, tied=True),
-    "gpt_oss": Family(partial(_windowed, usual=_alternating), _experts_alone),
-    "qwen2 qwen2_vl qwen2_5_vl": Family(_qwen2, _dense),
-    "qwen2_moe": Family(_qwen2, _qwen_experts),
-    "qwen3 qwen3_vl": Family(_qwen3, _dense),
-    "qwen3_moe qwen3_vl_moe": Family(_llama, partial(_qwen_experts, shared=False)),
-    "qwen3_5": Family(_gated_delta, _dense),
-    "qwen3_5_moe qwen3_next": Family(_gated_delta, _qwen_experts),
-    "glm4_moe": Family(_llama, _dense_then_experts),
-    "minimax_m2": Family(partial(_windowed, usual=_all_alike), _experts_alone),
-    "minimax_m3 minimax_m3_vl": Family(_block_sparse, _minimax_experts),
-    "deepseek_v2 deepseek_v3 kimi_k2 glm4_moe_lite": Family(_deepseek, _dense_then_experts),
-    "deepseek_v32 glm_moe_dsa": Family(_indexed, _dense_then_experts),
-    "deepseek_v4": Family(_compressed, _all_with_shared, hyper=True),
-    "kimi_linear": Family(_kimi, _dense_then_experts),
-    "glm5_next": Family(_glm_flash, _dense_then_experts, hyper=True),
-}
-FAMILIES = {kind: family for kinds, family in _FAMILIES.items() for kind in kinds.split()}
-"""By `model_type`, without the `_text` that the language part of a larger model has."""
