@@ -1,6 +1,5 @@
 """Taking sizes from a `config.json`, without ever guessing one."""
 
-import reprlib
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -21,7 +20,10 @@ class Keys:
 
     def require_all(self) -> None:
         if lacking := ", ".join(dict.fromkeys(self._lacking)):
-            raise ValueError(f"lacks {lacking}. Pass the model's whole config.json.")
+            raise ValueError(
+                f"lacks {lacking}. Pass the model's whole config.json, and add what that leaves "
+                "to the defaults of transformers."
+            )
 
     def lacks(self, key: str) -> None:
         self._lacking.append(self._path + key)
@@ -69,5 +71,4 @@ class Keys:
         return entries[: layers or None]
 
     def wrong(self, key: str, expected: str) -> ValueError:
-        got = reprlib.repr(self.values.get(key))
-        return ValueError(f"expected {self._path}{key} to be {expected}, got {got}.")
+        return model_config.malformed(self._path + key, expected, self.values.get(key))

@@ -3,7 +3,8 @@
 import math
 import re
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -51,7 +52,20 @@ class ModelConfig:
         return (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * self.mscale * self.mscale
 
     def require_known_attention(self) -> None:
-        require_known_attention(self._values)
+        """Some models have the keys of plain latent or grouped attention, and compute another."""
+        values = self._values
+        kind, layers = str(values.get("model_type")), str(values.get("layer_types"))
+        slides = values.get("sliding_window") and values.get("use_sliding_window", True)
+        differences = {
+            "scales its latents, and has two attention blocks a layer": kind.startswith("longcat"),
+            "has layers of linear attention": kind == "kimi_linear"
+            or re.search("linear|mamba", layers),
+            "has no rotary embedding": values.get("mla_use_nope"),
+            "scales its queries by their position": self.rope_parameters.get("llama_4_scaling_beta"),
+            "attends within a window": slides or re.search("sliding|chunked", layers),
+        }
+        if difference := next((text for text, has in differences.items() if has), None):
+            raise UnsupportedError(f"The model {kind[:80]!r} {difference}, which is not modelled.")
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -68,7 +82,7 @@ class ModelConfig:
                 "such as DeepSeek-V3."
             )
         given = (key for key in _OPTIONAL + _INDEXER if values.get(key) not in (None, 0))
-        counts, rope = {key: count(values, key) for key in (*_REQUIRED, *given)}, _rope(values)
+        counts, rope = {key: count(values, key) for key in (*_REQUIRED, *given)}, rope_settings(values)
         interleave = bool(values.get("rope_interleave", True))
         return cls(
             **counts,
@@ -83,8 +97,15 @@ def load(path: str | Path, parse: Callable[[Any], _T]) -> _T:
     if Path(path).is_dir():
         path = Path(path, "config.json")
     values = read_json(path)
-    try:
+    with blaming(path):
         return parse(values)
+
+
+@contextmanager
+def blaming(path: str | Path) -> Iterator[None]:
+    """Puts the file's name in front of what is found wrong with it."""
+    try:
+        yield
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -95,42 +116,30 @@ def language_part(values: Any) -> Mapping[str, Any]:
     return json_object(key, values[key]) if key else values
 
 
-def require_known_attention(values: Mapping[str, Any]) -> None:
-    """Some models have the keys of plain latent or grouped attention, and compute another."""
-    kind, layers = str(values.get("model_type")), str(values.get("layer_types"))
-    slides = values.get("sliding_window") and values.get("use_sliding_window", True)
-    differences = {
-        "scales its latents, and has two attention blocks a layer": kind.startswith("longcat"),
-        "has layers of linear attention": kind == "kimi_linear"
-        or re.search("linear|mamba", layers),
-        "has no rotary embedding": values.get("mla_use_nope"),
-        "scales its queries by their position": _rope(values).get("llama_4_scaling_beta"),
-        "attends within a window": slides or re.search("sliding|chunked", layers),
-    }
-    if difference := next((text for text, has in differences.items() if has), None):
-        raise UnsupportedError(f"The model {kind[:80]!r} {difference}, which is not modelled.")
+def malformed(name: str, wanted: str, value: Any) -> ValueError:
+    return ValueError(f"expected {name} to be {wanted}, got {reprlib.repr(value)}.")
 
 
 def json_object(name: str, value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
-        raise ValueError(f"expected {name} to be a JSON object, got {reprlib.repr(value)}.")
+        raise malformed(name, "a JSON object", value)
     return value
 
 
-def _number(values: Mapping[str, Any], key: str) -> float:
+def number(values: Mapping[str, Any], key: str) -> float:
     value = values.get(key)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < _LARGEST:
-        raise ValueError(f"expected {key} to be a positive number, got {reprlib.repr(value)}.")
+        raise malformed(key, "a positive number", value)
     return value
 
 
 def count(values: Mapping[str, Any], key: str) -> int:
-    if (value := _number(values, key)) % 1:
-        raise ValueError(f"expected {key} to be a whole number, got {value}.")
+    if (value := number(values, key)) % 1:
+        raise malformed(key, "a whole number", value)
     return int(value)
 
 
-def _rope(values: Mapping[str, Any]) -> dict[str, Any]:
+def rope_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """Transformers 5 writes `rope_parameters`, and prefers the older `rope_scaling` if present."""
     key = "rope_scaling" if values.get("rope_scaling") else "rope_parameters"
     theta = {"rope_theta": values["rope_theta"]} if "rope_theta" in values else {}
@@ -141,4 +150,4 @@ def _mscale(rope: Mapping[str, Any]) -> float:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default" or not rope.get("mscale_all_dim"):
         return 1.0
-    return 1 + 0.1 * _number(rope, "mscale_all_dim") * math.log(max(_number(rope, "factor"), 1))
+    return 1 + 0.1 * number(rope, "mscale_all_dim") * math.log(max(number(rope, "factor"), 1))

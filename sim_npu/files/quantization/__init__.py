@@ -3,13 +3,13 @@
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sim_npu.files.model_config import language_part
+from sim_npu.files.model_config import blaming, json_object, language_part, load
 from sim_npu.files.quantization import compressed, modelslim, schemes
 from sim_npu.files.quantization.schemes import Quantization, Scheme
-from sim_npu.files.quantization.values import json_object
 from sim_npu.files.text import read_json
 
 __all__ = ["UNIFORM", "Quantization", "Scheme", "read", "uniform"]
@@ -51,7 +51,8 @@ def read(config: Mapping[str, Any], folder: Path | None) -> Quantization:
     exception: it counts as not quantised, with a note.
     """
     source = str(Path(folder or "", "config.json"))
-    values, text = _settings(config, source), language_part(config)
+    with blaming(source):
+        values, text = _settings(config), language_part(config)
     method = _method(values)
     if method in ("", "ascend") and modelslim.describes(values):
         return modelslim.parse(values, source)
@@ -65,11 +66,12 @@ def read(config: Mapping[str, Any], folder: Path | None) -> Quantization:
     if not values and folder:
         for file, tool in _OWN_FILES.items():
             if (folder / file).is_file():
-                values = json_object(read_json(folder / file), "its content", str(folder / file))
+                values = load(folder / file, partial(json_object, "its content"))
                 method = _method(values) or tool
-    if method == "compressed-tensors" and not compressed.is_fp8(values, source):
-        multimodal = "text_config" in config or "vision_config" in config
-        return compressed.parse(values, source, multimodal=multimodal)
+    with blaming(source):
+        if method == "compressed-tensors" and not compressed.is_fp8(values):
+            multimodal = "text_config" in config or "vision_config" in config
+            return compressed.parse(values, source, multimodal=multimodal)
     if values and not _is_fp8(method, values):
         named = f"{method} {_algorithm(values)}".strip()
         raise schemes.unloadable(named or f"a method that has no name, {reprlib.repr(values)}")
@@ -85,12 +87,12 @@ def read(config: Mapping[str, Any], folder: Path | None) -> Quantization:
     )
 
 
-def _settings(config: Mapping[str, Any], source: str) -> Mapping[str, Any]:
+def _settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """In the order in which vLLM looks."""
     for part in (config, language_part(config)):
         for key in ("quantization_config", "compression_config"):
             if part.get(key) not in (None, {}):
-                return json_object(part[key], key, source)
+                return json_object(key, part[key])
     return {}
 
 

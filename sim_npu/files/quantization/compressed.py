@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from sim_npu.files.model_config import count, json_object, malformed
 from sim_npu.files.quantization import schemes
 from sim_npu.files.quantization.names import PREFIXES, spellings
 from sim_npu.files.quantization.patterns import Patterns
 from sim_npu.files.quantization.schemes import Quantization, Scheme
-from sim_npu.files.quantization.values import json_object, malformed, whole
 
 _QUANTISES_ROWS = ("int-quantized", "naive-quantized", "float-quantized")
 _KINDS = {
@@ -69,23 +69,23 @@ class Grouped(Quantization):
         return replace(scheme, column_bytes=extra, group=group)
 
 
-def is_fp8(values: Mapping[str, Any], source: str) -> bool:
+def is_fp8(values: Mapping[str, Any]) -> bool:
     """Whether all of its weights are plain FP8, and not MXFP8, which is scaled by group."""
-    weights = [_numbers(group, "weights", source) for group in _groups(values, source)]
+    weights = [_numbers(group, "weights") for group in _groups(values)]
     return bool(weights) and all("float8" in each and "group" not in each for each in weights)
 
 
 def parse(values: Mapping[str, Any], source: str, *, multimodal: bool) -> Grouped:
     targets: dict[str, _Target] = {}
     notes: list[str] = []
-    for group in _groups(values, source):
-        kind, size, is_coarse = _kind(group, values.get("format"), source)
+    for group in _groups(values):
+        kind, size, is_coarse = _kind(group, values.get("format"))
         if is_coarse and not notes:
             notes.append(
                 'vLLM-Ascend loads int8 only with the strategy "channel" for weights, and "token" '
                 "for dynamic activations. This is sized as if it were converted so."
             )
-        targets |= {x: _Target(x, kind, size) for x in _texts(group, "targets", source)}
+        targets |= {x: _Target(x, kind, size) for x in _texts(group, "targets")}
     expected = 0, values.get("group_size", 32)
     if sizes := [each.group for each in targets.values() if each.group not in expected]:
         notes.append(
@@ -100,13 +100,13 @@ def parse(values: Mapping[str, Any], source: str, *, multimodal: bool) -> Groupe
         targets=tuple(targets.values()),
         prefixes=PREFIXES if multimodal else ("model.", ""),
         chosen=Patterns(list(targets), source),
-        ignored=Patterns(_texts(values, "ignore", source) if values.get("ignore") else [], source),
+        ignored=Patterns(_texts(values, "ignore") if values.get("ignore") else [], source),
     )
 
 
-def _kind(group: Mapping[str, Any], form: Any, source: str) -> tuple[str, int, bool]:
+def _kind(group: Mapping[str, Any], form: Any) -> tuple[str, int, bool]:
     """As vLLM-Ascend calls it, how many rows share a scale, and whether it has too few scales."""
-    weights, rows = (_numbers(group, key, source) for key in ("weights", "input_activations"))
+    weights, rows = (_numbers(group, key) for key in ("weights", "input_activations"))
     own = group.get("format") or form
     if own not in _QUANTISES_ROWS and form != "mixed-precision" and "int" in weights:
         rows = ""  # vLLM-Ascend does not read them.
@@ -116,31 +116,31 @@ def _kind(group: Mapping[str, Any], form: Any, source: str) -> tuple[str, int, b
             f"compressed-tensors' {own} (weights: {weights or '16 bits'}; "
             f"activations: {rows or '16 bits'})"
         )
-    size = whole(group["weights"], "group_size", source) if kind == "W4A16" else 0
+    size = count(group["weights"], "group_size") if kind == "W4A16" else 0
     return kind, size, (weights, rows) in _COARSER
 
 
-def _numbers(group: Mapping[str, Any], key: str, source: str) -> str:
+def _numbers(group: Mapping[str, Any], key: str) -> str:
     """In words, such as "dynamic int8 by token". The defaults are the format's."""
     if (values := group.get(key)) is None:
         return ""
-    values = {"num_bits": 8, **json_object(values, key, source)}
-    bits, size = whole(values, "num_bits", source), values.get("group_size")
+    values = {"num_bits": 8, **json_object(key, values)}
+    bits, size = count(values, "num_bits"), values.get("group_size")
     by = values.get("strategy") or ("channel" if size == -1 else "group" if size else "tensor")
     dynamic = "dynamic " if values.get("dynamic") else ""
     skewed = "" if values.get("symmetric", True) else "asymmetric "
     return f"{skewed}{dynamic}{values.get('type', 'int')}{bits} by {by}".lower()
 
 
-def _groups(values: Mapping[str, Any], source: str) -> list[Mapping[str, Any]]:
+def _groups(values: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     groups = values.get("config_groups") or {}
     if not isinstance(groups, Mapping) or not all(isinstance(x, Mapping) for x in groups.values()):
-        raise malformed(source, "config_groups", "an object of objects", groups)
+        raise malformed("config_groups", "an object of objects", groups)
     return list(groups.values())
 
 
-def _texts(values: Mapping[str, Any], key: str, source: str) -> list[str]:
+def _texts(values: Mapping[str, Any], key: str) -> list[str]:
     texts = values.get(key)
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
-        raise malformed(source, key, "a list of names", texts)
+        raise malformed(key, "a list of names", texts)
     return texts

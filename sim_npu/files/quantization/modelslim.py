@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sim_npu.files.model_config import blaming, count, malformed
 from sim_npu.files.quantization import schemes
 from sim_npu.files.quantization.names import PREFIXES, of_language_model, spellings
 from sim_npu.files.quantization.schemes import Quantization, Scheme
-from sim_npu.files.quantization.values import malformed, whole
 
 _SUFFIXES = (".weight", ".weight_packed", "")
 _WEIGHTS = (".weight", ".weight_packed", "_proj", ".experts")
@@ -30,8 +30,9 @@ class Described(Quantization):
             for key in (f"{a}{name}{b}" for a in self.prefixes for b in _SUFFIXES):
                 if key not in self.entries:
                     continue
-                if (kind := _kind(self.source, key, self.entries[key])) == "FLOAT":
-                    return None
+                with blaming(self.source):
+                    if (kind := _kind(key, self.entries[key])) == "FLOAT":
+                        return None
                 scheme = schemes.held(kind, names[0])
                 return replace(scheme, group=self.group) if scheme.group and self.group else scheme
         if not names[0].startswith("layers."):
@@ -55,12 +56,11 @@ def parse(entries: Any, source: str) -> Described:
             f'{source}: expected an object such as {{"lm_head.weight": "FLOAT"}}, '
             f"got {reprlib.repr(entries)}."
         )
-    kinds = {_kind(source, k, v) for k, v in entries.items() if k.endswith(_WEIGHTS)} - {"FLOAT"}
+    with blaming(source):
+        kinds = {_kind(k, v) for k, v in entries.items() if k.endswith(_WEIGHTS)} - {"FLOAT"}
+        group = 0 if entries.get("group_size") in (None, 0, -1) else count(entries, "group_size")
     if unknown := kinds - schemes.KINDS:
         raise schemes.unloadable(f"ModelSlim's {schemes.title(unknown)}")
-    group = (
-        0 if entries.get("group_size") in (None, 0, -1) else whole(entries, "group_size", source)
-    )
     if group and "W4A8_DYNAMIC" in kinds:
         raise schemes.unloadable(f"W4A8_DYNAMIC in groups of {group}, not by channel")
     found = {key.partition("layers.0.")[0] for key in entries if "layers.0." in key}
@@ -76,9 +76,9 @@ def parse(entries: Any, source: str) -> Described:
     )
 
 
-def _kind(source: str, key: str, value: Any) -> str:
+def _kind(key: str, value: Any) -> str:
     if not isinstance(value, str) or not _TYPE.fullmatch(value):
-        raise malformed(source, key[:200], 'a type such as "W8A8" or "FLOAT"', value)
+        raise malformed(key[:200], 'a type such as "W8A8" or "FLOAT"', value)
     return value
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import regex
 
+from sim_npu.files.model_config import blaming
+
 _SECONDS = 10
 """Of processor time, for all that one list is ever asked. One match has a tenth of that."""
 _LONGEST, _MOST_REPEATS = 1 << 16, 10_000
@@ -39,7 +41,8 @@ class Patterns:
                         if pattern.match(spelling, timeout=_SECONDS / 10):
                             return at
                 except (TimeoutError, MemoryError):
-                    raise self._error(pattern.pattern, "takes too long to match") from None
+                    with blaming(self._source):
+                        raise _error(pattern.pattern, "takes too long to match") from None
             return named
         finally:
             self._spent += time.thread_time() - start
@@ -48,17 +51,18 @@ class Patterns:
         """Compiling has no time limit, and writes counted repeats out."""
         counts = (max(int(digits[:9]), 1) for digits in re.findall(r"\{\s*0*(\d+)", text))
         if len(text) > _LONGEST or math.prod(counts) > _MOST_REPEATS:
-            raise self._error(text, "is too large")
+            raise _error(text, "is too large")
         try:
             return regex.compile(text)
         except (regex.error, RecursionError, OverflowError, ValueError) as error:
-            raise self._error(text, f"is not valid ({error})") from None
+            raise _error(text, f"is not valid ({error})") from None
 
-    def _error(self, text: str, problem: str) -> ValueError:
-        return ValueError(
-            f"{self._source}: the regular expression {reprlib.repr(text)} {problem}. "
-            "Write a simpler one, or pass --quantization."
-        )
+
+def _error(text: str, problem: str) -> ValueError:
+    return ValueError(
+        f"the regular expression {reprlib.repr(text)} {problem}. "
+        "Write a simpler one, or pass --quantization."
+    )
 
 
 def _meant(pattern: str, spellings: Sequence[str]) -> Sequence[str]:
