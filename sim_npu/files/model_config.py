@@ -61,7 +61,9 @@ class ModelConfig:
             "has layers of linear attention": kind == "kimi_linear"
             or re.search("linear|mamba", layers),
             "has no rotary embedding": values.get("mla_use_nope"),
-            "scales its queries by their position": self.rope_parameters.get("llama_4_scaling_beta"),
+            "scales its queries by their position": self.rope_parameters.get(
+                "llama_4_scaling_beta"
+            ),
             "attends within a window": slides or re.search("sliding|chunked", layers),
         }
         if difference := next((text for text, has in differences.items() if has), None):
@@ -82,7 +84,10 @@ class ModelConfig:
                 "such as DeepSeek-V3."
             )
         given = (key for key in _OPTIONAL + _INDEXER if values.get(key) not in (None, 0))
-        counts, rope = {key: count(values, key) for key in (*_REQUIRED, *given)}, rope_settings(values)
+        counts, rope = (
+            {key: count(values, key) for key in (*_REQUIRED, *given)},
+            rope_settings(values),
+        )
         interleave = bool(values.get("rope_interleave", True))
         return cls(
             **counts,

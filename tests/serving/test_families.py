@@ -198,10 +198,10 @@ def test_an_unknown_tower_is_refused_unless_it_is_left_out():
 
 
 def test_the_whole_models_dtype_outranks_its_language_parts():
-    text = built_in()["qwen3-8b"] | {"dtype": "float32"}
-    assert Architecture.from_json({"text_config": text}).dtype == "float32"
+    text = built_in()["qwen3-8b"] | {"dtype": "float16"}
+    assert Architecture.from_json({"text_config": text}).dtype == "float16"
     assert (
-        Architecture.from_json({"text_config": text, "torch_dtype": "float16"}).dtype == "float16"
+        Architecture.from_json({"text_config": text, "torch_dtype": "bfloat16"}).dtype == "bfloat16"
     )
 
 
@@ -225,3 +225,36 @@ def test_a_config_without_a_list_of_layers_means_what_transformers_takes_it_to(k
         "linear" if isinstance(m, Delta) else "sliding" if m.window else "full" for m in mixers
     ]
     assert [f"{each}_attention" for each in kinds] == listed["layer_types"]
+
+
+@pytest.mark.parametrize(
+    "own", [{}, {"head_dim": 128, "num_attention_heads": 32, "num_key_value_heads": 16}]
+)
+def test_gemma_3_is_read_as_it_is_published(own):
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240} | own
+    text |= {"num_hidden_layers": 12, "sliding_window": 1024}
+    whole = saved(transformers.Gemma3Config(text_config=dict(text)))
+    assert sized(whole | {"text_config": text}) == sized(whole)
+    with pytest.raises(ValueError, match=r"lacks .*vocab_size"):
+        Architecture.from_json(text)
+
+
+def test_attention_without_its_gate_has_fewer_weights():
+    whole = built_in()["qwen3-next-80b-a3b"]
+    fewer = sized(whole).weight_bytes - sized(whole | {"attn_output_gate": False}).weight_bytes
+    assert fewer == 12 * 2048 * 16 * 256 * 2
+
+
+@pytest.mark.parametrize(
+    ("change", "longest"),
+    [
+        ({}, 40960),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, 81920),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, 40960),
+        ({"max_position_embeddings": None, "model_max_length": 1000}, 1000),
+    ],
+)
+def test_a_context_past_the_models_own_has_a_note(change, longest):
+    values = built_in()["qwen3-8b"] | change
+    assert sized(values, context_len=longest).note is None
+    assert f"allows {longest} tokens" in sized(values, context_len=longest + 1).note

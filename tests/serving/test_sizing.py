@@ -101,6 +101,28 @@ def test_fit_takes_only_what_it_uses(capsys):
         fit(ModelConfig.from_json(built_in()["deepseek-v3"]), npu.Device(), batch=1, context_len=1)
 
 
+@pytest.mark.parametrize(
+    ("name", "option", "said"),
+    [
+        ("qwen3-8b", {"dtype": "int8"}, "bfloat16 or float16"),
+        ("qwen3-8b", {"expert_parallel": True}, "no experts"),
+        ("qwen3-8b", {"cache_mode": "int8_nzcache"}, "for latent attention"),
+        ("deepseek-v3.2", {"cache_mode": "int8"}, "int8_nzcache, got 'int8'"),
+    ],
+)
+def test_an_option_that_cannot_have_its_effect_is_refused(name, option, said):
+    with pytest.raises(ValueError, match=said):
+        sized(name, **option)
+
+
+def test_the_tables_fit_80_columns_and_time_only_what_runs(capsys):
+    flags = "--quantization=w8a8", "--tensor_parallel=8,16", "--batch=1,128", "--context_len=32k"
+    assert cli.main(["fit", "deepseek-v3", *flags]) == 0
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("TP")]
+    assert len(rows) == 4 + 1 and max(map(len, rows)) <= 80
+    assert rows[-1].split()[:3] == ["TP16", "1", "32768"]
+
+
 def test_the_command_takes_short_names_and_draws(capsys, tmp_path):
     pytest.importorskip("matplotlib")
     flags = "--chip=910B", "--context_len=32k", "--tensor_parallel=2", f"--plot={tmp_path}/p.png"

@@ -117,3 +117,24 @@ def test_each_kind_of_layer_is_put_to_the_gate(name, change, operator):
     model = Architecture.from_json(built_in()[name] | change)
     got = fit(model, npu.Device(), tensor_parallel=8, batch=1, context_len=128, quantization="w8a8")
     assert operator in got.reason and got.max_batch == 0
+
+
+def test_qwen3_next_has_a_layer_that_drafts_though_its_config_names_none():
+    name, layer = "qwen3-next-80b-a3b", 2 * 513 * 3 * 2048 * 512
+    assert weights(name, draft_tokens=1) - weights(name) == pytest.approx(layer, rel=0.02)
+    assert weights(name, {"num_nextn_predict_layers": 0}, draft_tokens=1) == weights(name)
+
+
+@pytest.mark.parametrize("stem", ["model.layers.36", "mtp.layers.0", "mtp.0", None])
+def test_the_layer_that_drafts_has_the_type_that_the_description_gives_it(stem):
+    names = ["self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_proj", "mlp.down_proj"]
+    kinds = {f"model.layers.{at}.{x}.weight": "W8A8_DYNAMIC" for at in range(36) for x in names}
+    kinds |= {f"{stem}.{name}.weight": "FLOAT" for name in names if stem}
+    change = {"num_nextn_predict_layers": 1, "quantization_config": kinds}
+    added = weights("qwen3-8b", change, draft_tokens=1) - weights("qwen3-8b", change)
+    layer = 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288)
+    assert added == pytest.approx(layer * (2 if stem else 1), rel=3e-3)
+
+
+def test_a_float32_checkpoint_is_served_in_16_bits():
+    assert weights("qwen3-8b", {"torch_dtype": "float32"}) == weights("qwen3-8b")

@@ -44,7 +44,9 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("expert_parallel", False, text, flag_values=values)
     listed("batch", "1,16,128", "Sequences in each replica.")
     listed("context_len", "4096,32768", "Tokens in each sequence, such as 500 or 32k.")
-    choice("dtype", None, ["float16", "bfloat16", "bf16"], "By default the config's, or bfloat16.")
+    choice(
+        "dtype", None, ["float16", "bfloat16", "bf16"], "By default float16 if the config says so."
+    )
     text = "By default the checkpoint's. w4a8 has 4 bits in experts alone."
     choice("quantization", None, ["none", "w8a8", "w4a8"], text)
     text = "Leave out the part that sees images, as vLLM's flag of this name does."
@@ -114,48 +116,48 @@ def _runs(row: dict[str, Any]) -> bool:
     return row["batch"] <= row["max_batch"]
 
 
-def _speed(row: dict[str, Any]) -> list[str]:
-    if not _runs(row):
-        return ["-"] * 4
+def _case(row: dict[str, Any]) -> list[object]:
+    return [_split(row), row["batch"], row["context_len"]]
+
+
+def _memory(row: dict[str, Any]) -> list[object]:
+    verdict = (row["rule"] or "accepted") + " *" * bool(row["note"])
+    sizes = (format_bytes(row[key]) for key in ("weight_bytes", "cache_bytes"))
+    return [*_case(row), *sizes, row["max_batch"], verdict]
+
+
+def _speed(row: dict[str, Any]) -> list[object]:
     low, high = (1e3 * each for each in row["step_range"])
-    step, measured = 1e3 * row["step_seconds"], row["step_basis"].get("measured", 0)
     return [
-        f"{step:.1f} ({low:.0f}-{high:.0f})",
-        f"{measured:.0%}",
+        *_case(row),
+        f"{1e3 * row['step_seconds']:.1f} ({low:.0f}-{high:.0f})",
+        f"{row['step_basis'].get('measured', 0):.0%}",
         f"{row['tokens_per_second']:.0f}",
         f"{row['prefill_seconds']:.2f}",
     ]
 
 
 def _show(report: dict[str, Any], console: Console) -> None:
-    rows = report["rows"]
+    """In two tables, so that each fits 80 columns."""
+    rows, case = report["rows"], ["split", "batch", "context"]
     kind = report["dtype"] if report["quantization"] == "none" else report["quantization"]
     console.line(
         f"{report['layers']} layers in {kind}, on {report['chip']}. Sizes are one device's.\n"
     )
-    sizes = ["split", "batch", "context", "weights", "cache", "max batch"]
-    console.table(
-        [*sizes, "step, ms", "measured", "tokens/s", "prefill, s", "verdict"],
-        [
-            [
-                *(_split(row), row["batch"], row["context_len"]),
-                format_bytes(row["weight_bytes"]),
-                *(format_bytes(row["cache_bytes"]), row["max_batch"], *_speed(row)),
-                (row["rule"] or "accepted") + " *" * bool(row["note"]),
-            ]
-            for row in rows
-        ],
-    )
+    console.table([*case, "weights", "cache", "max batch", "verdict"], map(_memory, rows))
     for rule, reason in {x["rule"]: x["reason"] for x in reversed(rows) if x["rule"]}.items():
         console.line(f"\n{rule}: {reason}")
     for note in dict.fromkeys(row["note"] for row in rows if row["note"]):
         console.line(f"\n* {note}")
     if report["note"]:
         console.line(f"\n{report['note']}")
-    console.line(
-        "\nTimes are estimates; `measured` is the share of a step that has data behind it."
-        "\nPrefill is of one prompt that fills the context."
-    )
+    if timed := [_speed(row) for row in rows if _runs(row)]:
+        console.line()
+        console.table([*case, "step, ms", "measured", "tokens/s", "prefill, s"], timed)
+        console.line(
+            "\nTimes are estimates; `measured` is the share of a step that has data behind it."
+            "\nPrefill is of one prompt that fills the context."
+        )
 
 
 def _draw(rows: list[dict[str, Any]], chip: str, path: Path) -> None:

@@ -18,9 +18,9 @@ _OTHER_MODEL = re.compile("mtp|draft|vis|vit|vpm|audio|encoder|talker|projector"
 
 
 def spellings(names: Iterable[str]) -> Iterator[str]:
-    """The names themselves, and then those that they have when fused, split or stacked."""
-    yield from (names := tuple(names))
+    """Each name itself, and then those that it has when fused, split or stacked."""
     for name in names:
+        yield name
         parent, _, leaf = name.rpartition(".")
         if other := _OTHER.get(leaf):
             yield f"{parent}.{other}"

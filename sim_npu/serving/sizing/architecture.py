@@ -11,11 +11,13 @@ from sim_npu.errors import UnsupportedError
 from sim_npu.files import model_config, quantization
 from sim_npu.files.config_keys import Keys
 from sim_npu.files.quantization import Quantization
-from sim_npu.serving.sizing.families import FAMILIES, images, rotary
+from sim_npu.serving.sizing.families import FAMILIES, GEMMA3_UNSTATED, images, rotary
 from sim_npu.serving.sizing.families.towers import TOWERS
 from sim_npu.serving.sizing.parts import Layer, Tower
 
-_DTYPES = ("bfloat16", "float16", "float32")
+_DTYPES = {"bfloat16": "bfloat16", "float16": "float16", "float32": "bfloat16"}
+"""What vLLM serves a checkpoint of each dtype in."""
+_DRAFTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 _TIED, _EITHER_TIES = "tie_word_embeddings", ("qwen2_vl", "qwen2_5_vl", "minimax_m3_vl")
 """In these, the language part can tie the head against the word of the whole model's config."""
 
@@ -64,6 +66,8 @@ class Architecture:
     @classmethod
     def _parse(cls, values: Any, folder: Path | None) -> Self:
         text = model_config.language_part(values)
+        if text is not values and text.get("model_type") == "gemma3_text":
+            text = {**GEMMA3_UNSTATED, **text}
         keys, whole = Keys(text), Keys(values)
         if not (kind := text.get("model_type") or values.get("model_type")):
             keys.lacks("model_type")
@@ -76,13 +80,14 @@ class Architecture:
         tied = keys.flag(_TIED, family.tied)
         if not (tied and str(values.get("model_type")) in _EITHER_TIES):
             tied = whole.flag(_TIED, tied)
+        says_drafts = any(key in text for key in _DRAFTS)
         model = cls(
             layers=(layers := family.layers(keys)),
             hidden=keys.size("hidden_size"),
             vocabulary=keys.size("vocab_size"),
             tied=tied,
             streams=keys.size("hc_mult") if family.hyper else 0,
-            drafts=bool(keys.optional("num_nextn_predict_layers", "mtp_num_hidden_layers")),
+            drafts=bool(keys.optional(*_DRAFTS)) if says_drafts else family.drafts,
             rotary=rotary.read(keys, whole, layers),
             dtype=_dtype(whole) or _dtype(keys) or "bfloat16",
             _config=whole,
@@ -125,5 +130,5 @@ def _dtype(keys: Keys) -> str | None:
         if dtype := keys.values.get(key):
             if (name := str(dtype).removeprefix("torch.")) not in _DTYPES:
                 raise keys.wrong(key, f"one of {', '.join(_DTYPES)}")
-            return name
+            return _DTYPES[name]
     return None

@@ -37,8 +37,7 @@ def cache_bytes(d: Deployment, stage: Stage) -> int:
     for each in d.stages:
         for number, layer in each:
             is_int8 = d.cache_mode == "int8_nzcache" or d.quantization.int8_cache(number)
-            is_draft = len(layers) == len(d.model.layers)
-            layers.append(_Layer(layer.mixer, each is stage, is_int8, is_draft))
+            layers.append(_Layer(layer.mixer, each is stage, is_int8, layer.is_draft))
     kinds = {type(layer.mixer) for layer in layers}
     pool = _compressed if Compressed in kinds else _hybrid if Delta in kinds else _attention
     blocks, block_bytes = pool(d, layers)

@@ -28,7 +28,7 @@ class Deployment:
     pipeline: int
     expert_parallel: bool
     dtype: DType
-    """Of weights that are not quantised."""
+    """Of activations and caches, and of weights that are not quantised."""
     quantization: Quantization
     by_flag: bool
     """Whether the quantisation is one that was asked for, and not a checkpoint's."""
@@ -40,11 +40,6 @@ class Deployment:
     drafts: int
     utilization: float
     """The share of a device's memory that vLLM may take."""
-
-    @property
-    def half(self) -> DType:
-        """Of activations and caches."""
-        return DType.of("bfloat16") if self.dtype == DType.of("float32") else self.dtype
 
     @property
     def stage_devices(self) -> int:
@@ -78,7 +73,7 @@ def _drafter(layers: Stage) -> Stage:
     """It is built as the last layer that has keys, but compresses nothing."""
     for number, layer in reversed(layers):
         if isinstance(mixer := layer.mixer, Compressed):
-            return [(number, replace(layer, mixer=replace(mixer, ratio=0, indexer=None)))]
+            mixer = replace(mixer, ratio=0, indexer=None)
         if not isinstance(mixer, Delta):
-            return [(number, layer)]
+            return [(number, replace(layer, mixer=mixer, is_draft=True))]
     return []

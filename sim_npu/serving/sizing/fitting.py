@@ -32,6 +32,7 @@ MODEL_SPLIT = Refusal(
     phase="create",
 )
 _LARGEST_BATCH = 1 << 20
+_CACHE_MODES = ("krope_ctkv", "nzcache", "int8_nzcache")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +69,7 @@ class Fit:
     """To the first token of one prompt of `context_len`, on an idle replica."""
     prefill_range: tuple[float, float] | None = None
     note: str | None = None
-    """What another attention operator would make of it, if that differs."""
+    """That the context is past the model's own, or that another operator's verdict differs."""
 
     @property
     def accepted(self) -> bool:
@@ -108,6 +109,15 @@ def fit(
         raise ValueError("Expected sizes of 1 or more.")
     if not 0 < memory_utilization <= 1:
         raise ValueError(f"Expected a memory_utilization up to 1, got {memory_utilization}.")
+    if (floats := DType.of(dtype or config.dtype)) not in (
+        DType.of("bfloat16"),
+        DType.of("float16"),
+    ):
+        raise ValueError(f"Expected the dtype bfloat16 or float16, got {dtype}. See quantization.")
+    if cache_mode not in _CACHE_MODES:
+        raise ValueError(f"Expected one of {', '.join(_CACHE_MODES)}, got {cache_mode!r}.")
+    if expert_parallel and not any(layer.experts for layer in config.layers):
+        raise ValueError("The model has no experts, so vLLM refuses expert_parallel. Leave it out.")
     if cache_mode != "krope_ctkv" and not any(isinstance(x.mixer, Latent) for x in config.layers):
         raise ValueError(f"The cache mode {cache_mode} is for latent attention. Leave it out.")
     d = Deployment(
@@ -117,7 +127,7 @@ def fit(
         data=data_parallel,
         pipeline=pipeline_parallel,
         expert_parallel=expert_parallel,
-        dtype=DType.of(dtype or config.dtype),
+        dtype=floats,
         quantization=config.quantization if quantization is None else uniform(quantization),
         by_flag=quantization is not None,
         cache_mode=cache_mode,
@@ -152,7 +162,7 @@ def fit(
         result,
         heads=d.split(mixer.heads),
         max_batch=_largest_batch(d, device, min(held.sequences, _LARGEST_BATCH)),
-        note=_other_route(step, device),
+        note=" ".join(filter(None, (_too_long(d), _other_route(step, device)))) or None,
     )
     return _timed(result, d, device)
 
@@ -192,6 +202,15 @@ def _refusal(step: Step, device: Device, *, any_route: bool = False) -> LaunchEr
         if error and (not any_route or all(other.refusal(device) for other in others)):
             return error
     return None
+
+
+def _too_long(d: Deployment) -> str | None:
+    if not 0 < (longest := d.model.rotary.longest) < d.context_len:
+        return None
+    return (
+        f"The config allows {longest} tokens, and vLLM refuses more unless the model is extended, "
+        "as by YaRN with a larger max_position_embeddings."
+    )
 
 
 def _other_route(step: Step, device: Device) -> str | None:

@@ -57,7 +57,7 @@ class Step:
         self.table, self.lengths, self.starts = _ints(batch, pages), _ints(batch), _ints(batch + 1)
 
     def _half(self, *shape: int) -> TensorDesc:
-        return TensorDesc(self.d.half, shape)
+        return TensorDesc(self.d.dtype, shape)
 
     def choices(self) -> Iterator[list[Launch]]:
         """For each piece of work, the operators that could each do it, the usual one first."""
@@ -172,7 +172,7 @@ class Step:
         mode = ops.MultiLatentAttention(**params).mode
         inputs = {"blockTables": self.table, "contextLens": self.lengths}
         inputs |= dict.fromkeys(("qkDescale", "pvDescale"), _floats(heads))
-        parts = ("", DType.INT8 if mode.int8 else d.half, m.rank), ("Rope", d.half, m.rope)
+        parts = ("", DType.INT8 if mode.int8 else d.dtype, m.rank), ("Rope", d.dtype, m.rope)
         for part, dtype, width in parts:
             inputs[f"query{part}"] = TensorDesc(dtype, (self.batch, heads, width))
             tiled = TensorDesc(dtype, nz_shape((*self.pool, width), dtype), Format.FRACTAL_NZ)
@@ -246,7 +246,7 @@ class Step:
             return _launch(ops.Linear, {"has_bias": False}, x=self._half(*shape), weight=weight)
         return _launch(
             ops.QuantMatmul,
-            {"output_dtype": self.d.half},
+            {"output_dtype": self.d.dtype},
             x1=_ints(*shape, dtype="int8"),
             x2=_ints(matrix.rows, matrix.columns, dtype="int8"),
             scale=_floats(matrix.columns),

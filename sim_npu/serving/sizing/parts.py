@@ -109,6 +109,8 @@ class Layer:
     mlp: int
     """The width of the MLP that every token takes. Beside experts, that is the shared one."""
     experts: Experts | None = None
+    is_draft: bool = False
+    """Whether it is the one that predicts further tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)

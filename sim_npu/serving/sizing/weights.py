@@ -1,5 +1,6 @@
 """The weights that one device holds."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -118,8 +119,12 @@ def _mixing(d: Deployment, weights: int) -> list[Matrix]:
 
 
 def of_layer(d: Deployment, number: int, layer: Layer) -> Weights:
+    """The layer that drafts is held as the checkpoint says, or else as the one that it is like."""
+    stems = [f"layers.{len(d.model.layers)}", "mtp.layers.0", "mtp.0"] * layer.is_draft
+    stems.append(f"layers.{number}")
+
     def held(named: Iterable[_Named], halves: str, *paths: str) -> tuple[Matrix, ...]:
-        starts = [f"layers.{number}.{half}.{path}" for half in halves.split() for path in paths]
+        starts = [".".join(each) for each in itertools.product(stems, halves.split(), paths)]
         return tuple(
             _matrix(d, rows, columns, [start + name for start in starts for name in names.split()])
             for rows, columns, names in named

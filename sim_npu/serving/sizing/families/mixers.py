@@ -80,7 +80,7 @@ def by_pattern(keys: Keys, layers: range) -> list[str]:
 
 
 def gated_delta(keys: Keys, layers: range) -> list[Mixer]:
-    full = replace(_grouped(keys), gated=True)
+    full = replace(_grouped(keys), gated=keys.flag("attn_output_gate", True))
     linear = Delta(
         key_heads=keys.size("linear_num_key_heads"),
         heads=keys.size("linear_num_value_heads"),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sim_npu.files import model_config
 from sim_npu.files.config_keys import Keys
 from sim_npu.serving.sizing.parts import Compressed, Grouped, Layer
 
@@ -13,6 +14,8 @@ class Tables(NamedTuple):
     positions: int
     """0 if the config does not say."""
     position_bytes: int
+    longest: int
+    """The longest context that vLLM serves unless it is told to go further, or 0."""
 
     def nbytes(self, context_len: int) -> int:
         return max(self.positions, context_len) * self.position_bytes
@@ -29,7 +32,18 @@ def read(text: Keys, whole: Keys, layers: Sequence[Layer]) -> Tables:
     else:  # vLLM's own table, and the plug-in's cosines and sines.
         channel_bytes = 3 * 2
     position_bytes = 0 if text.flag("mla_use_nope") else width * channel_bytes
-    return Tables(text.optional("max_position_embeddings"), position_bytes)
+    positions = text.optional("max_position_embeddings")
+    longest = (text.optional("model_max_length") or positions) * _stretch(text)
+    return Tables(positions, position_bytes, int(longest))
+
+
+def _stretch(text: Keys) -> float:
+    """Other kinds of scaling, and Gemma 3's, are in the stated length already."""
+    rope = model_config.rope_settings(text.values)
+    stretches = rope.get("rope_type", rope.get("type")) in ("linear", "dynamic")
+    if stretches and "gemma3" not in str(text.values.get("model_type")):
+        return model_config.number(rope, "factor")
+    return 1
 
 
 def _rotated(text: Keys) -> float:
