@@ -1,4 +1,4 @@
-"""`fit`'s largest batch, against the concurrency that vLLM logs when it has sized its cache."""
+"""`fit`'s concurrency, against what vLLM logs when it has sized its cache."""
 
 import json
 import re
@@ -40,4 +40,4 @@ def assert_fit_agrees(folder, run):
         cache_mode="int8_nzcache" if is_latent_int8 else "krope_ctkv",
         language_model_only=engine.get("language_model_only", False),
     )
-    assert result.max_batch == pytest.approx(sequences, rel=0.005), result
+    assert result.concurrency == pytest.approx(sequences, rel=0.005), result

@@ -66,7 +66,8 @@ def test_fit(tmp_path, capsys):
         *["model.head-split"] * 3,
     ]
     assert report["rows"][0]["cache_bytes"] == 61 * 2 * 4096 * 576 * 2
-    _, report = run(capsys, "fit", config, *axes, "--cache_mode=int8_nzcache", "--relax=mla.heads")
+    flags = "--cache_mode=int8_nzcache", "--relax=mla.heads", "--memory_utilization=1"
+    _, report = run(capsys, "fit", config, *axes, *flags)
     assert [row["accepted"] for row in report["rows"][:6]] == [True, True, False] * 2
     assert report["rows"][0]["cache_bytes"] == 61 * 2 * 4096 * (512 + 128)
     assert run(capsys, "fit", config, "--batch=0")[0] == run(capsys, "fit")[0] == 2

@@ -170,7 +170,18 @@ def test_what_vllm_found(name):
     result = sized(config, context_len=tokens, max_batched_tokens=chunk, **options)
     assert result.cache_bytes == sequence
     assert others(result) == pytest.approx(taken, rel=0.08 if "compressed" in name else 0, abs=12)
-    assert result.max_batch == pytest.approx(concurrency, rel=0.001, abs=1)
+    assert result.concurrency == pytest.approx(concurrency, rel=0.001, abs=1)
+    if "sliding_window" not in config:
+        assert result.max_batch == pytest.approx(concurrency, rel=0.001, abs=1)
+
+
+def test_only_one_sequence_needs_room_for_a_prefill_behind_its_window():
+    """It has 1000 + 2 * 512 tokens, and the others 1000 + 2, each from inside a block of 128."""
+    options = {"context_len": 8192, "max_batched_tokens": 512, "memory": 200 * MIB}
+    most = sized(WINDOW, **options).max_batch
+    full = sized(WINDOW, batch=most, **options)
+    assert full.accepted and full.cache_bytes == (17 + 9 * (most - 1)) * 262144
+    assert not sized(WINDOW, batch=most + 1, **options).accepted
 
 
 def test_the_share_of_memory_is_vllms_and_can_be_set():

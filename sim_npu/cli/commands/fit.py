@@ -44,9 +44,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("expert_parallel", False, text, flag_values=values)
     listed("batch", "1,16,128", "Sequences in each replica.")
     listed("context_len", "4096,32768", "Tokens in each sequence, such as 500 or 32k.")
-    choice(
-        "dtype", None, ["float16", "bfloat16", "bf16"], "By default float16 if the config says so."
-    )
+    text = "By default float16 if the config says so, and otherwise bfloat16."
+    choice("dtype", None, ["float16", "bfloat16", "bf16"], text)
     text = "By default the checkpoint's. w4a8 has 4 bits in experts alone."
     choice("quantization", None, ["none", "w8a8", "w4a8"], text)
     text = "Leave out the part that sees images, as vLLM's flag of this name does."

@@ -55,6 +55,8 @@ class Fit:
     workspace_bytes: int
     buffer_bytes: int
     """HCCL's."""
+    concurrency: float
+    """What vLLM logs as its maximum, which takes every sequence to be in prefill."""
     rule: str | None = None
     reason: str | None = None
     max_batch: int = 0
@@ -109,10 +111,7 @@ def fit(
         raise ValueError("Expected sizes of 1 or more.")
     if not 0 < memory_utilization <= 1:
         raise ValueError(f"Expected a memory_utilization up to 1, got {memory_utilization}.")
-    if (floats := DType.of(dtype or config.dtype)) not in (
-        DType.of("bfloat16"),
-        DType.of("float16"),
-    ):
+    if (floats := DType.of(dtype or config.dtype)).numpy.name not in ("bfloat16", "float16"):
         raise ValueError(f"Expected the dtype bfloat16 or float16, got {dtype}. See quantization.")
     if cache_mode not in _CACHE_MODES:
         raise ValueError(f"Expected one of {', '.join(_CACHE_MODES)}, got {cache_mode!r}.")
@@ -146,9 +145,10 @@ def fit(
         context_len=d.context_len,
         heads=None,
         weight_bytes=held.weights,
-        cache_bytes=batch * held.sequence,
+        cache_bytes=held.cache(batch),
         workspace_bytes=held.workspace,
         buffer_bytes=held.buffers,
+        concurrency=round(held.room / held.prefilling, 2),
     )
     if refusal := next(_unsplittable(d), None):
         return replace(result, rule=refusal[0].name, reason=refusal[1])
@@ -186,14 +186,11 @@ def _unsplittable(d: Deployment) -> Iterator[tuple[Refusal, str]]:
 
 
 def _no_room(held: memory.Memory, batch: int, d: Deployment) -> str:
-    windows = any(
-        isinstance(x.mixer, Grouped | Compressed) and x.mixer.window for x in d.model.layers
-    )
     return (
-        f"The cache needs {format_bytes(batch * held.sequence)}, and {format_bytes(held.room)} is "
+        f"The cache needs {format_bytes(held.cache(batch))}, and {format_bytes(held.room)} is "
         f"free beside weights of {format_bytes(held.weights)}, of the {format_bytes(held.budget)} "
         f"that vLLM takes at a memory utilization of {d.utilization:g}."
-    ) + " That is with every sequence in prefill; a window needs less to decode." * windows
+    )
 
 
 def _refusal(step: Step, device: Device, *, any_route: bool = False) -> LaunchError | None:

@@ -5,6 +5,7 @@ its share. What it allocates before or after, such as captured graphs, is outsid
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from sim_npu._config import hccl_buffer_bytes
@@ -33,8 +34,13 @@ class Memory(NamedTuple):
     weights: int
     workspace: int
     buffers: int
-    sequence: int
-    """The cache of one."""
+    prefilling: int
+    """The cache of a sequence, with the chunks in flight behind each window."""
+    decoding: int
+
+    def cache(self, batch: int) -> int:
+        """All sequences share the chunks in flight, so one is counted as in prefill."""
+        return self.prefilling + (batch - 1) * self.decoding
 
     @property
     def room(self) -> int:
@@ -43,21 +49,23 @@ class Memory(NamedTuple):
 
     @property
     def sequences(self) -> int:
-        return self.room // self.sequence
+        return max((self.room - self.prefilling) // self.decoding + 1, 0)
 
 
 def fullest(d: Deployment, chip: Chip) -> Memory:
     """Of the stage that has room for the fewest sequences."""
     exchanges = chip.generation == "A3" and d.expert_parallel and d.stage_devices > 1
+    steady = replace(d, chunk=min(1 + d.drafts, d.chunk))
     stages = (
         Memory(
             budget=int(chip.memory_bytes * d.utilization),
             weights=weights.weight_bytes(d, stage),
             workspace=_standing_bytes(d, stage) + _peak_bytes(d, stage, exchanges),
             buffers=_buffer_bytes(d, stage, exchanges),
-            sequence=cache_bytes(d, stage),
+            prefilling=cache_bytes(d, stage),
+            decoding=cache_bytes(steady, same),
         )
-        for stage in d.stages
+        for stage, same in zip(d.stages, steady.stages, strict=True)
         if stage
     )
     return min(stages, key=lambda each: (each.sequences, -each.weights))
