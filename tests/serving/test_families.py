@@ -66,7 +66,7 @@ def test_weights_are_those_that_transformers_builds(kind):
     config = config_of(kind)
     got = sized(saved(config))
     assert got.weight_bytes == pytest.approx(2 * parameters(config), rel=5e-4)
-    assert got.rule in (None, "memory.capacity") or "would launch" in (got.note or got.reason)
+    assert got.rule in (None, "memory.capacity"), got.reason
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,8 @@ class Step:
         return Launch(ops.SparseFlashAttention, _PACKED | {"fork": not m.rope}, inputs)
 
     def _dense_latent(self, m: Latent) -> list[Launch]:
-        d, heads = self.d, self.d.split(m.heads)
+        """vLLM-Ascend pads the heads to a power of two."""
+        d, heads = self.d, 1 << (self.d.split(m.heads) - 1).bit_length()
         params: dict[str, Any] = {"head_num": heads, "kv_head_num": 1}
         params |= {"qk_scale": (m.nope + m.rope) ** -0.5, "cache_mode": d.cache_mode}
         mode = ops.MultiLatentAttention(**params).mode
@@ -177,7 +178,6 @@ class Step:
             inputs[f"query{part}"] = TensorDesc(dtype, (self.batch, heads, width))
             tiled = TensorDesc(dtype, nz_shape((*self.pool, width), dtype), Format.FRACTAL_NZ)
             inputs[f"kvCache{part}"] = tiled if mode.nz else self._keys(width)
-        heads = 1 << (heads - 1).bit_length()  # vLLM-Ascend pads them for this operator.
         query, rope = (self._half(self.batch, heads, 1, n) for n in (m.rank, m.rope))
         keys, ropes = (self._half(self.pool[0], 1, d.block_size, n) for n in (m.rank, m.rope))
         fused = self._fused(
