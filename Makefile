@@ -26,8 +26,8 @@ PARALLEL := -n 2 --dist loadfile --max-worker-restart=0
 
 # The suites that start processes, run whole programs or draw many random cases.
 SLOW := tests/test_docs.py tests/test_examples.py tests/test_pytest_plugin.py tests/bench \
-	tests/verdict $(addprefix tests/cli/, test_script.py test_loopback.py test_stalls.py test_msprobe.py) \
-	$(addprefix tests/probe/, test_questions.py test_script.py) \
+	tests/verdict $(addprefix tests/cli/, test_script.py test_loopback.py test_stalls.py) \
+	tests/cli/test_msprobe.py $(addprefix tests/probe/, test_questions.py test_script.py) \
 	tests/test_packaging.py tests/parallel tests/testing/test_cases.py tests/ops/test_fuzz.py \
 	$(addprefix tests/ops/, test_on_card.py test_card_steps.py attention/test_attention_on_card.py) \
 	$(addprefix tests/kernels/attention/, test_backends.py test_accelerator_routes.py) \
