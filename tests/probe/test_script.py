@@ -52,6 +52,11 @@ sys.exit(probe.main())
 """
 
 
+def in_the_foreground():
+    """A shell's background job ignores Ctrl-C, and so would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Starts a Python that has only the standard library and the files written here."""
@@ -63,7 +68,12 @@ def start(tmp_path, monkeypatch):
     Path("others.py").write_text(OTHER_QUESTIONS)
     Path("torch.py").write_text(TORCH)
     Path("torch_npu.py").write_text('__version__ = "2.1.0.post10"')
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    pipes = {
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+        "text": True,
+        "preexec_fn": in_the_foreground,
+    }
     return lambda *argv: subprocess.Popen([sys.executable, "-S", *argv], **pipes)
 
 
