@@ -84,10 +84,8 @@ class ModelConfig:
                 "such as DeepSeek-V3."
             )
         given = (key for key in _OPTIONAL + _INDEXER if values.get(key) not in (None, 0))
-        counts, rope = (
-            {key: count(values, key) for key in (*_REQUIRED, *given)},
-            rope_settings(values),
-        )
+        counts = {key: count(values, key) for key in (*_REQUIRED, *given)}
+        rope = rope_settings(values)
         interleave = bool(values.get("rope_interleave", True))
         return cls(
             **counts,

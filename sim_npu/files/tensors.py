@@ -22,6 +22,12 @@ _DAMAGE = (
 )
 
 
+def refuse_special(path: str | Path) -> None:
+    """A folder or a pipe. A missing file is left to whatever opens it."""
+    if Path(path).exists() and not Path(path).is_file():
+        raise ValueError(f"{path}: expected a regular file of tensors.")
+
+
 def _is_npz(path: str | Path) -> bool:
     suffix = Path(path).suffix.lower()
     if suffix not in (".npz", ".safetensors"):
@@ -38,8 +44,7 @@ def loaded_bytes(path: str | Path) -> int:
     """About how much memory `load_tensors` needs, found without reading any array."""
     npz = _is_npz(path)
     size = Path(path).stat().st_size
-    if not Path(path).is_file():
-        raise ValueError(f"{path}: expected a regular file of tensors.")
+    refuse_special(path)
     if not npz:
         return size
     try:
@@ -88,8 +93,7 @@ def _load_npz(path: str | Path) -> dict[str, np.ndarray]:
 
 def load_npy(path: str | Path) -> np.ndarray:
     """In C's order and this machine's. Untyped 2-byte items are what NumPy makes of bfloat16."""
-    if Path(path).exists() and not Path(path).is_file():
-        raise ValueError(f"{path}: expected a regular file of tensors.")
+    refuse_special(path)
     try:
         with np.errstate(over="ignore"):  # A map, since that checks the size before reading.
             array = np.lib.format.open_memmap(path, "r")

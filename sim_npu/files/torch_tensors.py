@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import ml_dtypes  # noqa: F401 (it teaches NumPy the names of bfloat16 and float8)
 import numpy as np
 
+from sim_npu.files.tensors import refuse_special
+
 if TYPE_CHECKING:
     import torch
 
@@ -54,8 +56,7 @@ def _check_archive(path: Path) -> None:
 def load_saved(path: Path) -> dict[str, Saved]:
     """A file's one tensor, under the name "", or its dictionary of tensors."""
     torch = require_torch(path)
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path}: expected a regular file of tensors.")
+    refuse_special(path)
     _check_archive(path)
     devices: set[str] = set()
 

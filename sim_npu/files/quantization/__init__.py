@@ -12,9 +12,9 @@ from sim_npu.files.quantization import compressed, modelslim, schemes
 from sim_npu.files.quantization.schemes import Quantization, Scheme
 from sim_npu.files.text import read_json
 
-__all__ = ["UNIFORM", "Quantization", "Scheme", "read", "uniform"]
+__all__ = ["Quantization", "Scheme", "read", "uniform"]
 
-UNIFORM = {"none": None, "w8a8": "W8A8_DYNAMIC", "w4a8": "W4A8_DYNAMIC"}
+_UNIFORM = {"none": None, "w8a8": "W8A8_DYNAMIC", "w4a8": "W4A8_DYNAMIC"}
 """The names that `uniform` takes, and what they make of routed experts."""
 _DESCRIPTION = "quant_model_description.json"
 _LARGEST_DESCRIPTION = 1 << 28
@@ -37,9 +37,9 @@ class _Uniform(Quantization):
 
 def uniform(name: str) -> Quantization:
     """Every matrix that is asked about is W8A8, except that `"w4a8"` halves routed experts."""
-    if name not in UNIFORM:
-        raise ValueError(f"Expected a quantization among {', '.join(UNIFORM)}, got {name!r}.")
-    if (experts := UNIFORM[name]) is None:
+    if name not in _UNIFORM:
+        raise ValueError(f"Expected a quantization among {', '.join(_UNIFORM)}, got {name!r}.")
+    if (experts := _UNIFORM[name]) is None:
         return Quantization()
     return _Uniform(name=schemes.title([experts, "W8A8_DYNAMIC"]), experts=experts)
 

@@ -105,9 +105,8 @@ class Architecture:
     def tower(self) -> Tower | None:
         """Read late too, so that the language part of any model can be sized."""
         keys = Keys(self._config.values)
-        if not (
-            parts := [key for key in ("vision_config", "audio_config") if keys.values.get(key)]
-        ):
+        parts = [key for key in ("vision_config", "audio_config") if keys.values.get(key)]
+        if not parts:
             return None
         kind = str(keys.values.get("model_type"))
         if kind not in TOWERS or "audio_config" in parts:

@@ -229,8 +229,9 @@ def _largest_batch(d: Deployment, device: Device, most: int) -> int:
 
 
 def _timed(result: Fit, d: Deployment, device: Device) -> Fit:
-    step, step_range, basis = _estimate(step_time.decode(d, result.batch), device)
-    prefill, prefill_range, _ = _estimate(step_time.prefill(d), device)
+    model = timing.current()
+    step, step_range, basis = _estimate(step_time.decode(d, result.batch), model, device)
+    prefill, prefill_range, _ = _estimate(step_time.prefill(d), model, device)
     return replace(
         result,
         step_seconds=step,
@@ -243,9 +244,9 @@ def _timed(result: Fit, d: Deployment, device: Device) -> Fit:
 
 
 def _estimate(
-    demands: Counter[Demand], device: Device
+    demands: Counter[Demand], model: timing.Timing, device: Device
 ) -> tuple[float, tuple[float, float], dict[str, float]]:
-    model, shares, low, high = timing.current(), Counter[str](), 0.0, 0.0
+    shares, low, high = Counter[str](), 0.0, 0.0
     for demand, count in demands.items():
         estimate = model.estimate(device.chip, demand)
         shares[estimate.basis] += round(1e9 * count * estimate.seconds)

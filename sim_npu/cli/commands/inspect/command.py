@@ -104,7 +104,8 @@ def main(arguments: Arguments) -> Result:
             f"{path} is a folder, and has no dump.json of msProbe's. Name a file in it, or use "
             "`sim-npu replay`."
         )
-    if (suffix := "" if dumps else path.suffix.lower()) not in _SUFFIXES and not dumps:
+    suffix = "" if dumps else path.suffix.lower()
+    if not dumps and suffix not in _SUFFIXES:
         raise app.UsageError(f"{path}: expected a name that ends in {', '.join(_SUFFIXES)}.")
     values = arguments.values
     graph_flag = next((name for name in ("size", "allocator", "plot") if values[name].present), "")
@@ -116,8 +117,7 @@ def main(arguments: Arguments) -> Result:
     if graph_flag:
         raise app.UsageError(f"--{graph_flag} is for a saved graph, not for a file of tensors.")
     if dumps or document:
-        dumps = dumps or msprobe.find_dumps(path)
-        return inspect_dumps(path, dumps, document)
+        return inspect_dumps(path, dumps or msprobe.find_dumps(path), document)
     rows = _READERS.get(suffix, _arrays)(path, values["values"].value)
     kind = "dump" if suffix == ".bin" else suffix[1:]
     return Result({"file": path, "kind": kind, "tensors": rows}, partial(_show, rows))
